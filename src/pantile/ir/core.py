@@ -1,0 +1,113 @@
+"""The structured SSA form shared by the tile level and the thread level.
+
+At the tile level a value is a tile that belongs to a whole program. At the thread level it belongs to one
+thread, and is a scalar or a vector of registers: a type with no axis or one, and no extent.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pantile.ir.dtypes import DType
+from pantile.ir.errors import Location
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    """An axis of `size` elements, of which the first `extent` are live (all, when it is None).
+
+    `extent` is an int32 scalar in `0..size`. Only `Axis(1)`, with no extent, broadcasts.
+    """
+
+    size: int
+    extent: Value | None = None
+
+
+UNIT = Axis(1)
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    dtype: DType
+    axes: tuple[Axis, ...] = ()
+
+    @staticmethod
+    def of(dtype: DType, *shape: int) -> Type:
+        return Type(dtype, tuple(Axis(size) for size in shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def count(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    def with_dtype(self, dtype: DType) -> Type:
+        return Type(dtype, self.axes)
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """Every element of an integer value lies in `low..high` and is a multiple of `divisor`."""
+
+    low: int
+    high: int
+    divisor: int = 1
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """The result of `op`, or a parameter of a block when `op` is None."""
+
+    type: Type
+    op: Op | None = field(default=None, repr=False)
+    facts: Facts | None = None
+    name: str | None = None  # the Python variable that held it, for readable output
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def constant(self) -> Any:
+        """A number for a constant scalar, a tuple for a constant vector, otherwise None."""
+        return self.op.attrs["value"] if self.op is not None and self.op.name == "constant" else None
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    operands: list[Value]
+    attrs: dict[str, Any]
+    results: list[Value] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+    location: Location | None = None
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Ops in order. `yields` go back to the op that owns the block."""
+
+    params: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        """Every op at every depth, each before those that it contains."""
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()

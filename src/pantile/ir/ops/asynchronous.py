@@ -1,0 +1,178 @@
+"""Thread-level ops that only some targets have: copy engines, transaction barriers and warpgroup products.
+
+They follow the PTX instructions that their descriptions name. Addresses and masks are as in `ops.thread`.
+"""
+
+from __future__ import annotations
+
+from pantile.ir.core import Op
+from pantile.ir.dtypes import int32, uint64
+from pantile.ir.ops.registry import Effect, declare, require
+
+
+def _scalars(op: Op, least: int, most: int) -> None:
+    scalar = all(value.dtype is int32 and not value.shape for value in op.operands)
+    require(op, scalar and least <= len(op.operands) <= most, f"{least} to {most} int32 scalars")
+
+
+def _check_matrices(op: Op, elements: int, itemsize: int) -> None:
+    require(op, op.attrs["matrices"] in (1, 2, 4), "1, 2 or 4 matrices")
+    require(op, elements * itemsize == 4 * op.attrs["matrices"] * op.operands[0].type.count, "4 bytes for each matrix")
+
+
+@declare("thread", Effect.READ_SHARED)
+def load_matrix(op: Op) -> None:
+    """`ldmatrix.m8n8.b16` of 1, 2 or 4 `matrices`, `transposed` or not, for each address. Any dtype is packed."""
+    _check_matrices(op, op.result.type.count, op.result.dtype.bytes)
+
+
+@declare("thread", Effect.WRITE_SHARED)
+def store_matrix(op: Op) -> None:
+    """`store_matrix(addresses, data)`: `stmatrix`, with the attributes of `load_matrix`."""
+    _check_matrices(op, op.operands[1].type.count, op.operands[1].dtype.bytes)
+
+
+@declare("thread", Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC)
+def copy_async(op: Op) -> None:
+    """`copy_async(base, offsets, mask, addresses)`: `cp.async` of `width` elements (4, 8 or 16 bytes) an access.
+
+    It reads `tensor` and writes `buffer`. A masked access reads nothing and writes zeros.
+    """
+    require(op, op.operands[1].type.count == op.operands[3].type.count, "an address for each offset")
+
+
+@declare("thread", Effect.ORDERED)
+def copy_commit(op: Op) -> None:
+    """`cp.async.commit_group`."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.ORDERED)
+def copy_wait(op: Op) -> None:
+    """`cp.async.wait_group`: all but the last `pending` of this thread's groups are complete."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.ORDERED)
+def copy_arrive(op: Op) -> None:
+    """`cp.async.mbarrier.arrive.noinc`: one arrival at the address, once this thread's earlier copies are complete."""
+    _scalars(op, 1, 1)
+
+
+@declare("thread", Effect.ORDERED)
+def mbarrier_init(op: Op) -> None:
+    """`mbarrier.init` at the address, for `count` arrivals."""
+    _scalars(op, 1, 1)
+
+
+@declare("thread", Effect.ORDERED)
+def mbarrier_init_fence(op: Op) -> None:
+    """`fence.mbarrier_init.release.cluster`."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.ORDERED)
+def mbarrier_arrive(op: Op) -> None:
+    """`mbarrier_arrive(address[, rank])`: one arrival from each thread, here or in that block of the cluster."""
+    _scalars(op, 1, 2)
+
+
+@declare("thread", Effect.ORDERED)
+def mbarrier_expect(op: Op) -> None:
+    """`mbarrier.arrive.expect_tx` at the address, for `bytes`."""
+    _scalars(op, 1, 1)
+
+
+@declare("thread", Effect.ORDERED)
+def mbarrier_wait(op: Op) -> None:
+    """`mbarrier_wait(address, parity)`: spins on `mbarrier.try_wait.parity`."""
+    _scalars(op, 2, 2)
+
+
+@declare("thread", Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC)
+def tensor_load(op: Op) -> None:
+    """`tensor_load(address, mbarrier, *coordinates)`: `cp.async.bulk.tensor` of one box into `buffer`.
+
+    `map` is a position in the launch's tensor maps, and coordinates run innermost first. `multicast` is a mask of
+    ranks, or 0. `cache` is as for `load`.
+    """
+    _scalars(op, 3, 7)
+
+
+@declare("thread", Effect.READ_SHARED | Effect.WRITE_GLOBAL | Effect.ASYNC)
+def tensor_store(op: Op) -> None:
+    """`tensor_store(address, *coordinates)`: one box from `buffer` through `map`. With `add`, `cp.reduce.async`."""
+    _scalars(op, 2, 6)
+
+
+@declare("thread", Effect.ORDERED)
+def tensor_commit(op: Op) -> None:
+    """`cp.async.bulk.commit_group`."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.ORDERED)
+def tensor_wait(op: Op) -> None:
+    """`cp.async.bulk.wait_group.read`: all but this thread's last `pending` groups have read their shared memory."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.ORDERED)
+def tensor_prefetch(op: Op) -> None:
+    """`prefetch.tensormap` of `map`."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.ORDERED)
+def proxy_fence(op: Op) -> None:
+    """`fence.proxy.async.shared::cta`: this thread's shared writes become visible to copies and products."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.READ_SHARED | Effect.ASYNC | Effect.ORDERED)
+def wgmma(op: Op) -> None:
+    """`wgmma(a, b[, acc])`: `wgmma.fence`, one `wgmma.mma_async` for each of `steps`, and `wgmma.commit_group`.
+
+    The shape is m64, `n`, and 32 bytes of k. `dtypes` are those of a and b, where float32 means TF32. b is a uint64
+    descriptor; a is one too, or a vector of register fragments. `transposed` says for each whether it is MN-major.
+    A step `(c, i, j)` accumulates into the n/2 elements from c, adds j to b, and adds i to a or takes a's fragment
+    from element i. With no acc, the first step at each c overwrites. `buffers` are those that it reads.
+
+    The result is in flight: until `wgmma_wait` has returned it, it may only be carried by a loop or be the
+    accumulator of another `wgmma`.
+    """
+    require(op, op.operands[1].dtype is uint64 and op.attrs["n"] % 8 == 0 and op.attrs["n"] <= 256, "a legal shape")
+    require(op, all(acc.type == op.result.type for acc in op.operands[2:]), "an accumulator of the result's type")
+
+
+@declare("thread", Effect.ORDERED)
+def wgmma_wait(op: Op) -> None:
+    """`wgmma.wait_group` for all but `pending` groups. Gives back its operands, no longer in flight.
+
+    `buffers` are those that the finished groups were reading.
+    """
+    require(op, [value.type for value in op.operands] == [value.type for value in op.results], "results like operands")
+
+
+@declare("thread", Effect.ORDERED)
+def set_registers(op: Op) -> None:
+    """`setmaxnreg` to `count`, by a whole warpgroup. `more` says whether that is an increase."""
+    require(op, op.attrs["count"] % 8 == 0 and 24 <= op.attrs["count"] <= 256, "a multiple of 8 from 24 to 256")
+
+
+@declare("thread", Effect.ORDERED)
+def cluster_barrier(op: Op) -> None:
+    """`barrier.cluster.arrive` and `.wait`, not `.aligned`, by every thread of the cluster."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.ORDERED)
+def wait_for_previous(op: Op) -> None:
+    """`griddepcontrol.wait`: earlier work on the stream is complete and visible."""
+    _scalars(op, 0, 0)
+
+
+@declare("thread", Effect.ORDERED)
+def release_next(op: Op) -> None:
+    """`griddepcontrol.launch_dependents`."""
+    _scalars(op, 0, 0)

@@ -1,0 +1,83 @@
+"""Constants, parameters and control flow, at both levels.
+
+At the thread level conditions and loop bounds may differ between threads, which then diverge.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pantile.ir.core import Op, Value
+from pantile.ir.dtypes import bool_, int64
+from pantile.ir.ops.registry import Effect, declare, require
+
+
+def _same_types(*lists: Sequence[Value]) -> bool:
+    return len({tuple(value.type for value in values) for values in lists}) == 1
+
+
+def _is_condition(value: Value) -> bool:
+    return value.dtype is bool_ and not value.shape
+
+
+@declare("both", Effect.NONE)
+def constant(op: Op) -> None:
+    """`value`: a Python number that the dtype holds exactly, or at the thread level a tuple of them."""
+    value = op.attrs["value"]
+    require(op, op.result.shape == ((len(value),) if isinstance(value, tuple) else ()), "a value for each element")
+
+
+@declare("both", Effect.NONE)
+def argument(op: Op) -> None:
+    """The run-time scalar `name`."""
+    require(op, not op.result.shape, "a scalar result")
+
+
+@declare("both", Effect.NONE)
+def size(op: Op) -> None:
+    """The size of dimension `dim`, in the program's index dtype."""
+    require(op, op.result.dtype.is_integer and not op.result.shape, "an integer result")
+
+
+@declare("thread", Effect.NONE)
+def stride(op: Op) -> None:
+    """The stride of `tensor` along `axis`, in elements. It may be anything for an axis of one element."""
+    require(op, op.result.dtype is int64, "an int64 result")
+
+
+@declare("both", Effect.NONE)
+def program_index(op: Op) -> None:
+    """This program's position on grid axis `axis`, in the index dtype. Lowering removes it."""
+    require(op, op.result.dtype.is_integer and not op.result.shape, "an integer result")
+
+
+@declare("both", Effect.NESTED)
+def for_(op: Op) -> None:
+    """`for(count, *initial)`: runs its block with parameters `(i, *carried)` for i from 0 to count - 1.
+
+    The block yields the next carried values, and the last are the results. A count below 1 runs nothing.
+    `pipelined` marks a loop whose loads may be made early. `unroll`, if present, is a factor.
+    """
+    count, *initial = op.operands
+    (body,) = op.blocks
+    require(op, count.dtype.is_integer and not count.shape and body.params[0].type == count.type, "an integer count")
+    require(op, _same_types(initial, body.params[1:], body.yields, op.results), "carried values that keep their types")
+
+
+@declare("both", Effect.NESTED)
+def while_(op: Op) -> None:
+    """`while(condition, *initial)`: while the condition holds, runs its block on the carried values.
+
+    The block yields `(next condition, *next carried)`.
+    """
+    condition, *initial = op.operands
+    (body,) = op.blocks
+    require(op, _is_condition(condition) and _is_condition(body.yields[0]), "a scalar bool condition")
+    require(op, _same_types(initial, body.params, body.yields[1:], op.results), "carried values that keep their types")
+
+
+@declare("both", Effect.NESTED)
+def if_(op: Op) -> None:
+    """`if(condition)`: runs the first of its two blocks or the second, and gives what that block yields."""
+    require(op, _is_condition(op.operands[0]), "a scalar bool condition")
+    require(op, _same_types(*(block.yields for block in op.blocks), op.results), "branches that yield the same types")

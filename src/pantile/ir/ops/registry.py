@@ -1,0 +1,66 @@
+"""The table in which each op is declared once."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Any, Literal, TypeVar
+
+from pantile.ir.core import Op
+from pantile.ir.errors import CompileError
+
+Level = Literal["tile", "thread", "both"]
+Rule = Callable[[Op], None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Effect(Flag):
+    """What an op does besides giving results. A global access names its `tensor`, a shared one its `buffer`."""
+
+    NONE = 0
+    READ_GLOBAL = auto()
+    WRITE_GLOBAL = auto()
+    READ_SHARED = auto()
+    WRITE_SHARED = auto()
+    ASYNC = auto()  # the access is made later, by the copy engine or the tensor cores
+    ORDERED = auto()  # it synchronises or changes state, so it is never moved, merged or removed
+    VARYING = auto()  # its result depends on where it stands, so it is never moved or merged
+    NESTED = auto()  # it has the effects of its blocks
+
+
+@dataclass
+class Declaration:
+    name: str
+    level: Level
+    effects: Effect
+    rule: Rule  # raises CompileError when the op is ill-typed
+    doc: str
+    numpy: Callable[..., Any] | None = None
+    elementwise: bool = False
+
+    def meaning(self, function: _Function) -> _Function:
+        """Decorates the op's meaning in NumPy."""
+        self.numpy = function
+        return function
+
+
+OPS: dict[str, Declaration] = {}
+
+
+def declare(level: Level, effects: Effect) -> Callable[[Rule], Declaration]:
+    """Declares the op that is named after the decorated type rule, and described by its docstring."""
+
+    def register(rule: Rule) -> Declaration:
+        name = rule.__name__.rstrip("_")
+        OPS[name] = Declaration(name, level, effects, rule, inspect.getdoc(rule) or "")
+        return OPS[name]
+
+    return register
+
+
+def require(op: Op, condition: object, needs: str) -> None:
+    if not condition:
+        got = ", ".join(f"{value.dtype}{list(value.shape)}" for value in op.operands)
+        raise CompileError(f"{op.name} needs {needs}" + (f", got {got}" if got else ""), op.location)

@@ -1,0 +1,142 @@
+"""A whole kernel: its parameters, its grid, its body, and at the thread level how it is launched."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from pantile.ir.core import Block
+from pantile.ir.dtypes import DType, int32
+from pantile.ir.errors import Location
+
+ALIGNMENT = 16
+"""Bytes of the widest access, and the only alignment that a kernel is specialised on."""
+
+NARROW_LIMIT = 1 << 30
+"""A program with int32 indices is only given sizes up to this, so that sums of indices cannot wrap."""
+
+
+class Stride(Enum):
+    """What the compiler knows of a stride."""
+
+    ZERO = "zero"
+    UNIT = "unit"
+    ALIGNED = "aligned"  # a positive multiple of ALIGNMENT bytes below 2^40, or the axis has one element
+    ANY = "any"
+
+
+@dataclass(frozen=True)
+class TensorParam:
+    """A tensor argument. `aligned` says that it is not empty and starts on a multiple of ALIGNMENT."""
+
+    name: str
+    dtype: DType
+    dims: tuple[str, ...]
+    strides: tuple[Stride, ...]
+    aligned: bool
+    writable: bool
+
+
+@dataclass(frozen=True)
+class GridAxis:
+    """One axis of the grid: `ceil(size of dim / tile)` programs, plus the size of `extra` if there is one."""
+
+    dim: str
+    tile: int
+    extra: str | None = None
+    cluster: int = 1  # set by lowering: the count is rounded up to a multiple of this
+
+    def count(self, sizes: Mapping[str, int]) -> int:
+        count = -(-sizes[self.dim] // self.tile) + (sizes[self.extra] if self.extra else 0)
+        return -(-count // self.cluster) * self.cluster
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A range of a block's shared memory. Buffers that are never live together may overlap."""
+
+    name: str
+    size: int
+    align: int = 16
+    offset: int = -1  # from a 1024-aligned base; set by allocation
+
+
+RAGGED = 1 << 30
+"""The size of the clipped dimension of a ragged tensor map."""
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A descriptor for the tensor copy engine, encoded on the host. `axes` and `box` run innermost first.
+
+    The engine clips only at encoded sizes. With `ragged` (a position in `axes`), that dimension has size RAGGED
+    and two more are appended whose offsets cancel modulo 2^64. Rows `start..start+count` are then addressed as
+    `RAGGED - count` in that dimension and `(start + count, RAGGED)` in the last two, and clip after `count`.
+    """
+
+    tensor: str
+    axes: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int  # 0, 32, 64 or 128 bytes
+    ragged: int | None = None
+
+    def geometry(
+        self, shape: Sequence[int], strides: Sequence[int], itemsize: int
+    ) -> tuple[list[int], list[int], list[int]]:
+        """The sizes, byte strides and box to encode for a tensor with these element strides."""
+        sizes = [shape[axis] for axis in self.axes]
+        steps = [itemsize] + [strides[axis] * itemsize if shape[axis] > 1 else ALIGNMENT for axis in self.axes[1:]]
+        if self.ragged is None:
+            return sizes, steps, list(self.box)
+        sizes[self.ragged] = RAGGED
+        step = steps[self.ragged]
+        return [*sizes, 2**31 - 2**16, 2**31 - 2**16], [*steps, step, (2**34 - step) % 2**34], [*self.box, 1, 1]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a lowered program starts: a one-dimensional grid of one-dimensional blocks."""
+
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    persistent: bool = False  # launch no more blocks (whole clusters) than are resident at once
+    min_blocks: int = 0  # blocks that registers must leave room for on a multiprocessor; 0 leaves it open
+    tensor_maps: tuple[TensorMap, ...] = ()
+    dependent: bool = False  # may start early, as it runs `wait_for_previous` before touching global memory
+
+
+@dataclass(eq=False)
+class Program:
+    """A kernel, specialised. It is lowered when `launch` is set, and then holds thread-level ops only."""
+
+    name: str
+    level: Literal["tile", "thread"]
+    tensors: dict[str, TensorParam]
+    scalars: dict[str, DType]
+    dims: dict[str, int]  # every dimension's name, and a number that its size is a multiple of
+    grid: list[GridAxis] = field(default_factory=list)  # slowest first
+    body: Block = field(default_factory=Block)
+    index_dtype: DType = int32  # of sizes and span starts; int64 once a size passes NARROW_LIMIT
+    threads: int | None = None  # of a kernel written at the thread level
+    launch: Launch | None = None
+    location: Location | None = None
+    notes: list[tuple[str, Location | None]] = field(default_factory=list)  # slow paths that lowering took
+
+    def blocks(self, sizes: Mapping[str, int]) -> int:
+        """How many programs the grid has."""
+        return math.prod(axis.count(sizes) for axis in self.grid)
+
+
+@dataclass
+class Arguments:
+    """One call on the CPU. Each array has its parameter's full shape, and the caller's own strides."""
+
+    tensors: dict[str, NDArray[Any]]
+    sizes: dict[str, int]
+    scalars: dict[str, Any]

@@ -1,0 +1,84 @@
+"""How a kernel meets the hardware."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Schedule:
+    """Choices that change a kernel's speed, and never its result beyond rounding.
+
+    What is left out is chosen by the compiler. What a target lacks (clusters, a loading warp) is ignored there.
+
+    Attributes:
+        tile: Elements in a span of each named dimension. They need not be powers of two.
+        warps: Warps that compute. Loading warps come on top.
+        stages: Slots in the ring buffer of each tensor that is loaded in a loop. 1 loads each tile where it is used.
+        loader: Whether warps of their own fill the ring buffers.
+        overlap: Whether a loop's last `dot` is put off until the next step's first has started.
+        turns: Whether groups of computing warps take turns on the tensor cores.
+        cluster: One grid dimension, and how many neighbouring programs along it share the loads they have in common.
+        persistent: Whether a block stays resident and runs one program after another.
+        group: Programs are ordered in bands of this many along the last grid dimension but one, so that the cache
+            serves both operands of a product. 1 is row order.
+    """
+
+    tile: Mapping[str, int] = field(default_factory=dict)
+    warps: int | None = None
+    stages: int | None = None
+    loader: bool | None = None
+    overlap: bool = False
+    turns: bool = False
+    cluster: Mapping[str, int] = field(default_factory=dict)
+    persistent: bool | None = None
+    group: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tile", "cluster"):
+            given = getattr(self, name)
+            if not isinstance(given, Mapping):
+                raise TypeError(f"Schedule: {name} must map dimension names to sizes, got {given!r}")
+            for dim, size in given.items():
+                _check_count(f"{name}[{dim!r}]", size)
+            object.__setattr__(self, name, MappingProxyType(dict(sorted(given.items()))))
+        for name in ("warps", "stages", "group"):
+            if getattr(self, name) is not None:
+                _check_count(name, getattr(self, name))
+        for name in ("loader", "overlap", "turns", "persistent"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise TypeError(f"Schedule: {name} must be True or False, got {getattr(self, name)!r}")
+        if len(self.cluster) > 1 or any(size not in (1, 2, 4, 8) for size in self.cluster.values()):
+            raise ValueError(f"Schedule: cluster takes one dimension and 1, 2, 4 or 8, got {dict(self.cluster)}")
+
+    def _given(self) -> dict[str, Any]:
+        """The fields that were set, as plain data."""
+        values = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        plain = {name: dict(value) if isinstance(value, Mapping) else value for name, value in values.items()}
+        return {name: value for name, value in plain.items() if value != {}}
+
+    def __repr__(self) -> str:
+        return f"Schedule({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self._given() == other._given()
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._given(),)
+
+
+def _restore(given: dict[str, Any]) -> Schedule:
+    return Schedule(**given)
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"Schedule: {name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"Schedule: {name} must be at least 1, got {value}")
