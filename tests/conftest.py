@@ -1,0 +1,27 @@
+"""What every test gets: one thread, a kernel cache of its own, and a skip where it needs a GPU and has none."""
+
+import os
+
+import pytest
+
+# Set before NumPy or PyTorch load: test processes run side by side, and more threads only fight for the cores.
+for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(name, "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps tests out of the user's cache. The workers of one run share the folder, so each kernel is built once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PANTILE_CACHE_DIR", str(folder))
+        yield folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
