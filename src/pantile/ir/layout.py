@@ -55,7 +55,11 @@ class Layout:
         merged: list[list[Factor]] = [[] for _ in kept]
         for axis, out in zip(kept, merged, strict=True):
             for factor in axis:
-                if out and out[-1].over_threads == factor.over_threads and out[-1].size * out[-1].stride == factor.stride:
+                if (
+                    out
+                    and out[-1].over_threads == factor.over_threads
+                    and out[-1].size * out[-1].stride == factor.stride
+                ):
                     out[-1] = replace(out[-1], size=out[-1].size * factor.size)
                 else:
                     out.append(factor)

@@ -10,7 +10,9 @@ __all__ = ["TARGETS", "Feature", "Target", "find"]
 TARGETS = {
     target.name: target
     for target in [
-        Target("sm_90a", "cuda", "sm_90a", 32, 232448, 65536, 132, ~Feature.NONE, MMA_SYNC + MMA_SYNC_FP8, 989e12, 3.35e12),
+        Target(
+            "sm_90a", "cuda", "sm_90a", 32, 232448, 65536, 132, ~Feature.NONE, MMA_SYNC + MMA_SYNC_FP8, 989e12, 3.35e12
+        ),
     ]
 }
 

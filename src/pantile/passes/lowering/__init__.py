@@ -1,0 +1,143 @@
+"""Turns a planned tile program into the code of each warp role."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pantile.ir.core import Block, Value
+from pantile.ir.program import Launch, Program
+from pantile.ir.schedule import Schedule
+from pantile.passes import allocation, barriers
+from pantile.passes.lowering.computing import Computing
+from pantile.passes.lowering.flight import turn_barrier
+from pantile.passes.lowering.grid import Position, each_program
+from pantile.passes.lowering.loader import Loader
+from pantile.passes.lowering.ring import RingMemory
+from pantile.passes.lowering.staging import Staging
+from pantile.passes.lowering.threads import Threads
+from pantile.passes.plan import MAX_THREADS, Plan
+from pantile.passes.products import GROUP
+from pantile.passes.rewrite import clone_block, remove_dead, substitute
+from pantile.targets import Feature, Target
+
+_MOST_REGISTERS = 240  # that a computing thread is given when registers change hands
+
+
+def _blank(program: Program) -> Program:
+    return replace(program, level="thread", body=Block(), notes=list(program.notes))
+
+
+def _follow_previous(b: Threads) -> None:
+    if b.target.has(Feature.DEPENDENT_LAUNCH):
+        b.op("release_next")
+        b.op("wait_for_previous")
+
+
+def tile_program(plan: Plan) -> Program:
+    rings = sum(ring.stages * (ring.slot_bytes + 16) for ring in set(plan.rings.values()))
+    room = plan.target.shared_bytes - rings
+    while True:
+        staging = Staging(plan, max(room, 0))
+        program = _roles(plan, staging)
+        assert program.launch is not None
+        excess = program.launch.shared_bytes - plan.target.shared_bytes
+        if excess <= 0 or not staging.staged:
+            return program
+        room = staging.buffer.size - excess
+
+
+def _register_split(plan: Plan) -> tuple[int, int] | None:
+    """Registers for each loading and computing thread, where the loading warps should give theirs away."""
+    threads = plan.threads + GROUP
+    wanted = plan.rings and plan.products and plan.target.has(Feature.REGISTER_TRANSFER)
+    if not wanted or plan.threads % GROUP or not 3 * GROUP <= threads <= MAX_THREADS - GROUP:
+        return None
+    total = plan.target.registers // threads // 8 * 8 * threads
+    least = 24 if len(plan.products) > 1 else 40  # one product leaves registers to spare
+    computing = min((total - least * GROUP) // plan.threads // 8 * 8, _MOST_REGISTERS)
+    return min((total - computing * plan.threads) // GROUP // 8 * 8, 56), computing
+
+
+def _roles(plan: Plan, staging: Staging) -> Program:
+    program, target, schedule = _blank(plan.program), plan.target, plan.schedule
+    b = Threads(program, target, plan.threads, alone=not plan.rings)
+    rings = {ring: RingMemory(ring, plan.cluster) for ring in plan.rings.values()}
+    split = _register_split(plan)
+    groups = plan.threads // GROUP
+    turns = schedule.turns and 2 <= groups <= 4 and any(p.kind == "warpgroup" for p in plan.products.values())
+
+    def compute() -> None:
+        if split:
+            b.op("set_registers", count=split[1], more=True)
+        b.enter()
+        for memory in rings.values():
+            memory.start(b)
+        if turns:  # the last warpgroup gives the first its turn
+            with b.when(b.apply("eq", b.div(b.warp, 4), groups - 1)):
+                b.op("barrier_arrive", [turn_barrier(b, 1)], threads=2 * GROUP)
+        each_program(b, schedule, lambda at: _run(Computing(b, plan, at, rings, staging, turns)))
+        if turns:
+            with b.when(b.apply("lt", b.warp, 4)):
+                b.op("barrier", [turn_barrier(b, 0)], threads=2 * GROUP)
+        staging.finish(b)
+
+    def load() -> None:
+        if split:
+            b.op("set_registers", count=split[0], more=False)
+        with b.when(b.apply("eq", b.special("thread_id"), plan.threads)):
+            for memory in rings.values():
+                memory.start(b)
+            each_program(b, schedule, lambda at: _run(Loader(b, plan, at, rings)))
+
+    if rings:
+        with b.when(b.apply("eq", b.special("thread_id"), plan.threads)):
+            for memory in rings.values():
+                memory.initialise(b)
+            b.op("mbarrier_init_fence")
+        b.op("cluster_barrier" if plan.cluster > 1 else "barrier")
+        _follow_previous(b)
+        b.branch(b.apply("lt", b.special("warp_id"), plan.threads // target.warp_size), compute, load)
+        if plan.cluster > 1:
+            b.op("cluster_barrier")  # a block must outlive the arrivals that its neighbours send it
+    else:
+        _follow_previous(b)
+        compute()
+    remove_dead(program.body)
+    shared_bytes = allocation.allocate(program.body, b.scratch)
+    barriers.insert(program, b.scratch, b.barrier_ops)
+    program.launch = Launch(
+        threads=plan.threads + (GROUP if split else target.warp_size if rings else 0),
+        shared_bytes=shared_bytes,
+        cluster=plan.cluster,
+        persistent=bool(schedule.persistent),
+        min_blocks=1 if split else 0,
+        tensor_maps=tuple(b.maps),
+        dependent=target.has(Feature.DEPENDENT_LAUNCH),
+    )
+    return program
+
+
+def _run(role: Computing | Loader) -> None:
+    role.block(role.plan.program.body, ())
+
+
+def thread_program(traced: Program, schedule: Schedule, target: Target) -> Program:
+    """A kernel written at the thread level needs only its place in the grid, and its shared memory laid out."""
+    assert traced.threads is not None
+    program = _blank(traced)
+    b = Threads(program, target, traced.threads)
+
+    def run(position: Position) -> None:
+        body = clone_block(traced.body, {})
+        places: dict[Value, Value] = {
+            op.result: position.indices[op.attrs["axis"]] for op in body.walk() if op.name == "program_index"
+        }
+        substitute(body, places)
+        b.block.ops += body.ops
+
+    _follow_previous(b)
+    each_program(b, replace(schedule, persistent=False), run)
+    remove_dead(program.body)
+    shared_bytes = allocation.allocate(program.body, ())
+    program.launch = Launch(traced.threads, shared_bytes, dependent=target.has(Feature.DEPENDENT_LAUNCH))
+    return program

@@ -1,0 +1,267 @@
+"""The computing warps' code: the whole kernel, with each ring load replaced by a wait for its slot."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from pantile.ir.core import Block, Op, Value
+from pantile.ir.layout import SCALAR, Layout
+from pantile.passes.lowering import dot, shared
+from pantile.passes.lowering.flight import Flight, Started
+from pantile.passes.lowering.grid import Position
+from pantile.passes.lowering.memory import Access
+from pantile.passes.lowering.ring import RingMemory, Slot
+from pantile.passes.lowering.shared import Home
+from pantile.passes.lowering.staging import Staging
+from pantile.passes.lowering.threads import Threads
+from pantile.passes.lowering.tiles import Tiles
+from pantile.passes.lowering.walker import Walker
+from pantile.passes.masks import accessed, extents
+from pantile.passes.plan import Plan
+from pantile.passes.rewrite import inputs, users
+from pantile.passes.rings import Ring, views
+from pantile.passes.spread import coalesced, contiguous_axis, warp_reach
+
+_SECTOR = 32  # bytes that memory moves at least
+
+
+class Computing(Walker):
+    def __init__(
+        self,
+        b: Threads,
+        plan: Plan,
+        position: Position,
+        rings: Mapping[Ring, RingMemory],
+        staging: Staging,
+        turns: bool,
+    ) -> None:
+        super().__init__(b, plan, position)
+        self.rings, self.staging = rings, staging
+        self.users = users(plan.program.body)
+        self.homes: dict[Value, Home] = {}
+        self.slots: dict[Value, Slot] = {}
+        self.flight = Flight(b, self.values, turns)
+        self.tiles = Tiles(b, self.get, plan.layouts)
+        self.lagging: dict[Block, tuple[list[Started], list[tuple[Slot, Value]]]] = {}
+
+    def get(self, value: Value, layout: Layout) -> Value:
+        """The registers that hold a value in a layout."""
+        if not value.shape:
+            return self.values[value]
+        self.flight.need(value)
+
+        def make() -> Value:
+            if value in self.values:
+                return shared.convert(self.b, self.values[value], self.plan.layouts[value], layout)
+            if value in self.homes:
+                return shared.read(self.b, self.homes[value], layout)
+            assert value.op is not None
+            return self.tiles.compute(value.op, layout)
+
+        return self.b.once((value, layout), make)
+
+    def feed(self, value: Value, place: Value) -> Value:
+        return self.get(value, self.plan.layouts[place])
+
+    def block(self, block: Block, wanted: Sequence[tuple[Value, Value]]) -> list[Value]:
+        outside, self.flight.started = self.flight.started, []
+        used = [*(inputs(op) for op in block.ops), set(block.yields)]
+        spans: dict[Value, tuple[int, int]] = {}  # the first and last op that reads each ring load
+        for op in block.ops:
+            if op in self.plan.rings:
+                names = {view for view, _ in views(op.result, self.users)}
+                aliases = {view.op for view in names}
+                at = [
+                    i
+                    for i, each in enumerate(used)
+                    if each & names and (i == len(block.ops) or block.ops[i] not in aliases)
+                ]
+                spans[op.result] = at[0], at[-1]
+        results: list[Value] = []
+        for position, op in enumerate([*block.ops, None]):
+            for value, (first, _) in spans.items():
+                if first == position:
+                    self.slots[value].memory.wait(self.b, self.slots[value])
+            if op is None:
+                self.flight.pass_turn()
+                lagging = self._lag(block)
+                results = [
+                    self.values[value] if value in lagging else self.feed(value, place) for value, place in wanted
+                ]
+            else:
+                self.b.location = op.location
+                self.op(op)
+            for value, (_, last) in spans.items():
+                if last == position:
+                    self.flight.release(self.slots[value])
+        self.flight.finish()
+        self.flight.started = outside
+        return results
+
+    def op(self, op: Op) -> None:
+        if op in self.plan.rings:
+            memory = self.rings[self.plan.rings[op]]
+            self.flight.make_room(memory)
+            self.slots[op.result] = memory.advance(self.b)
+            self.homes[op.result] = memory.home(self.b, self.slots[op.result])
+        elif op.name == "dot":
+            self._dot(op)
+        elif (
+            not op.blocks and op.name not in ("store", "atomic") and not any(v.shape for v in (*op.operands, op.result))
+        ):
+            super().op(op)
+        elif op.blocks or not op.results or op.result not in self.plan.on_demand:
+            self.flight.pass_turn()
+            self._tile_op(op)
+
+    def _tile_op(self, op: Op) -> None:
+        if op.blocks:
+            starts_more = any(inner.name == "dot" or inner in self.plan.rings for b in op.blocks for inner in b.walk())
+            self.flight.finish() if starts_more else self.flight.need(*inputs(op))
+            self.control_flow(op)
+        elif op.name == "share":
+            (x,) = op.operands
+            data = self.get(x, self.plan.layouts[x])
+            self.homes[op.result] = shared.new_home(self.b, op.attrs["format"], x.name or "operand")
+            shared.write(self.b, self.homes[op.result], data, self.plan.layouts[x])
+        elif op.name == "load":
+            layout = self._memory_layout(op)
+            self.bind(
+                op.result, shared.convert(self.b, self._access(op, layout).load(), layout, self.plan.layouts[op.result])
+            )
+        elif op.name in ("store", "atomic"):
+            self._write(op)
+        else:
+            self.bind(op.result, self.tiles.compute(op, self.plan.layouts[op.result]))
+
+    def _memory_layout(self, op: Op) -> Layout:
+        """The tile's own layout, unless most of each sector would be wasted in it."""
+        tile, warp = accessed(op), self.plan.target.warp_size
+        tensor, own = self.plan.program.tensors[op.attrs["tensor"]], self.plan.layouts[tile]
+        axis = contiguous_axis(op, tensor)
+        if (
+            axis is None
+            or tile.type.count < 4 * self.b.count
+            or warp_reach(own, axis, warp) * tile.dtype.bytes >= _SECTOR // 2
+        ):
+            return own
+        better = coalesced(op, tensor, self.b.count, warp)
+        return better if warp_reach(better, axis, warp) * tile.dtype.bytes >= _SECTOR else own
+
+    def _extents(self, op: Op) -> dict[int, Value]:
+        return {axis: self.values[extent] for axis, extent in extents(op).items()}
+
+    def _access(self, op: Op, layout: Layout) -> Access:
+        indices = [self.tiles.onto(value, layout) for value in op.operands[: len(op.attrs["index"])]]
+        return Access(self.b, op, layout, indices, self._extents(op))
+
+    def _write(self, op: Op) -> None:
+        b, tile, live = self.b, accessed(op), self.position.live
+        if self.staging.takes(op):
+            starts = [self.values[value] for value in op.operands[: len(op.attrs["index"])]]
+            self.staging.store(b, op, self.get(tile, self.plan.layouts[tile]), starts, self._extents(op), live)
+        elif op.name == "store":
+            layout = self._memory_layout(op)
+            self._access(op, layout).store(self.get(tile, layout), live)
+        else:
+            layout = self.plan.layouts[op.result]
+            given = op.operands[len(op.attrs["index"]) : len(op.operands) - len(op.attrs["cut"])]
+            data = [b.splat(self.tiles.onto(value, layout), layout.count) for value in given]
+            access = self._access(op, layout)
+            # One thread's release or acquire stands for the whole program's.
+            b.block.ops += b.barrier_ops() if op.attrs["order"] in ("release", "acq_rel") else []
+            old = access.atomic(data, live)
+            b.block.ops += b.barrier_ops() if op.attrs["order"] in ("acquire", "acq_rel") else []
+            if self.users[op.result]:
+                self.bind(op.result, old if b.owns(layout).constant else shared.exchange(b, old, layout, layout))
+
+    def _dot(self, op: Op) -> None:
+        product, flight = self.plan.products[op], self.flight
+        sources: list[dot.Source] = []
+        for value, flipped in zip(op.operands, op.attrs["flipped"], strict=False):
+            if value in self.homes and (sources or op.attrs["shared_left"]):
+                sources.append(self.homes[value].transpose((1, 0) if flipped else (0, 1)))
+            else:
+                flight.pass_turn() if value not in self.values else None
+                sources.append(self.get(value, product.a_whole or SCALAR))
+        left, right = sources
+        assert isinstance(right, Home)
+        acc = None
+        for value in op.operands[2:]:
+            chained = product.kind == "warpgroup" and flight.holds(value) and len(self.users[value]) == 1
+            if chained and self.plan.layouts[value] == product.c:
+                next(each for each in flight.started if each.result is value).result = None
+                acc = self.values[value]
+            else:
+                flight.pass_turn() if self.plan.layouts[value] != product.c else None
+                acc = self.get(value, product.c)
+        if product.kind != "warpgroup":
+            flight.pass_turn()
+            self.bind(op.result, getattr(dot, product.kind)(self.b, op, product, left, right, acc))
+            return
+        buffers = [home.buffer for home in sources if isinstance(home, Home)]
+        flight.pass_turn() if self.b.scratch.intersection(buffers) else flight.take_turn()
+        self.bind(op.result, dot.warpgroup(self.b, op, product, left, right, acc))
+        reads = [self.slots[value] for value in op.operands[:2] if value in self.slots]
+        flight.started.append(Started(op.result, buffers, reads, isinstance(left, Value)))
+
+    def loop(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
+        """A step whose products only accumulate leaves them running, and waits for those of the step before."""
+        (body,), b = op.blocks, self.b
+        if op.name == "for":
+            rings = [self.plan.rings[inner] for inner in body.ops if inner in self.plan.rings]
+            self.lagging[body] = [], [(None, b.variable(0, ring.stages - 1)) for ring in rings]  # type: ignore[misc]
+        results = super().loop(op, first, initial, groups)
+        started, held = self.lagging.pop(body, ([], []))
+        if not started:
+            return results
+        places = [i for i, group in enumerate(groups) if any(group[3] is each.result for each in started)]
+        buffers = tuple(dict.fromkeys(buffer for each in started for buffer in each.buffers))
+        running = [results[i] for i in places]
+        wait = b.op("wgmma_wait", running, [value.type for value in running], pending=0, buffers=buffers)
+        with b.when(b.apply("gt", first, 0)):
+            for slot, variable in held:
+                slot.memory.release(b, b.read(variable))
+        finished = dict(zip(places, wait.results, strict=True))
+        return [finished.get(i, result) for i, result in enumerate(results)]
+
+    def _lag(self, body: Block) -> set[Value]:
+        """At the end of a loop's step: leaves its products running if it can, and gives their results."""
+        b, started = self.b, self.flight.started
+        if body not in self.lagging or not started or not all(self._may_lag(body, each) for each in started):
+            return set()
+        slots = [slot for each in started for slot in each.releases]
+        loads = [self.rings[self.plan.rings[op]] for op in body.walk() if op in self.plan.rings]
+        if any(self.flight.held(slot.memory) + loads.count(slot.memory) > slot.memory.ring.stages for slot in slots):
+            return set()
+        held = [(slot, variable) for slot, (_, variable) in zip(slots, self.lagging[body][1], strict=False)]
+        b.op("wgmma_wait", pending=len(started), buffers=())
+        with b.when(b.apply("gt", self.values[body.params[0]], 0)):
+            for slot, variable in held:
+                slot.memory.release(b, b.read(variable))
+        for slot, variable in held:
+            variable.facts = slot.number.facts
+            b.op("write", [variable, slot.number])
+        self.lagging[body], self.flight.started = (started, held), []
+        return {each.result for each in started if each.result is not None}
+
+    def _may_lag(self, body: Block, started: Started) -> bool:
+        rewritten = {self.homes[op.result].buffer for op in body.walk() if op.name == "share"}
+        if started.from_registers or rewritten.intersection(started.buffers):
+            return False
+        if started.result is None:
+            return True
+        if self.users[started.result] != [body]:
+            return False
+        param = body.params[1 + body.yields.index(started.result)]
+        (user, *others), layouts = self.users[param] or [body], self.plan.layouts
+        if (
+            others
+            or not isinstance(user, Op)
+            or user not in body.ops
+            or user.name != "dot"
+            or user.operands[2:] != [param]
+        ):
+            return False
+        result = self.plan.layouts[started.result]
+        return self.plan.products[user].kind == "warpgroup" and layouts[param] == layouts[user.result] == result

@@ -1,0 +1,106 @@
+"""The instructions of a matrix product."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pantile.ir.core import Op, Type, Value
+from pantile.ir.dtypes import uint32, uint64
+from pantile.ir.layout import Layout, threads
+from pantile.passes.lowering import shared
+from pantile.passes.lowering.shared import Home
+from pantile.passes.lowering.threads import Threads, vector
+from pantile.passes.products import GROUP, Product
+
+Source = Home | Value
+"""An operand in shared memory, or the left one in registers, laid out as `Product.a_whole`."""
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+def _descriptor(b: Threads, home: Home, side: int, offset: Value) -> Value:
+    """Fields, in 16-byte units: the address, the distance between panels, and that between groups of eight rows."""
+    tile = home.tile
+    start = b.apply("shr", b.apply("and", b.add(home.address, offset), 0x3FFFF), 4)
+    low = b.cast(b.add(start, (tile.panel_bytes if tile.inner == side else 16) << 12), uint32)
+    high = b.constant(8 * tile.swizzle >> 4 | _SWIZZLE_CODES[tile.swizzle] << 30, uint32)
+    return b.value("repack", [b.take([low, high], (0, 1))], Type(uint64))
+
+
+def warpgroup(b: Threads, op: Op, product: Product, left: Source, right: Home, acc: Value | None) -> Value:
+    """Starts the product. Its result is in flight."""
+    (m, k), n = product.a_whole.shape if product.a_whole else (0, 0), product.c.shape[1]
+    down, across = product.parts
+    rows, columns, depth = m // down, n // across, product.a.shape[1]
+
+    def at(home: Home, *position: int) -> int:
+        return int(home.tile.linear(np.array(position)))
+
+    right_part = b.mul(b.digit(threads(across, GROUP * down)), at(right, 0, columns) if across > 1 else 0)
+    operands = [left, _descriptor(b, right, 1, right_part)]
+    if isinstance(left, Home):
+        operands[0] = _descriptor(
+            b, left, 0, b.mul(b.digit(threads(down, GROUP)), at(left, rows, 0) if down > 1 else 0)
+        )
+    fragment = product.a.count // (rows // 64)
+    steps = tuple(
+        (
+            (row // 64 * columns + column) // 2,
+            at(left, row, inner) >> 4 if isinstance(left, Home) else (row // 64 * k + inner) // depth * fragment,
+            at(right, inner, column) >> 4,
+        )
+        for inner in range(0, k, depth)
+        for row in range(0, rows, 64)
+        for column in range(0, columns, product.width)
+    )
+    return b.op(
+        "wgmma",
+        [value for value in (*operands, acc) if isinstance(value, Value)],
+        [vector(op.result.dtype, product.c.count)],
+        n=product.width,
+        dtypes=(op.operands[0].dtype, op.operands[1].dtype),
+        transposed=(isinstance(left, Home) and left.tile.inner == 0, right.tile.inner == 1),
+        steps=steps,
+        buffers=tuple(dict.fromkeys(home.buffer for home in (left, right) if isinstance(home, Home))),
+    ).result
+
+
+def warp(b: Threads, op: Op, product: Product, left: Source, right: Home, acc: Value | None) -> Value:
+    instruction = product.instruction
+    assert instruction and product.b and product.a_whole
+    acc = acc or b.splat(b.constant(0, op.result.dtype), product.c.count)
+    a, b_, c = instruction.a.count, instruction.b.count, instruction.c.count
+    wide = product.b.count // b_
+    steps = tuple(((i * wide + j) * c, i * a, j * b_) for j in range(wide) for i in range(product.a.count // a))
+    for inner in range(0, right.tile.shape[0], instruction.shape[2]):
+        if isinstance(left, Home):
+            first = shared.read(b, left, product.a, (0, inner))
+        else:
+            first = b.take([left], product.a_whole.registers_at(product.a.offsets + np.array([0, inner])) or ())
+        second = shared.read(b, right, product.b, (inner, 0))
+        acc = b.value("mma", [first, second, acc], acc.type, instruction=instruction.name, steps=steps)
+    return acc
+
+
+def scalar(b: Threads, op: Op, product: Product, left: Source, right: Home, acc: Value | None) -> Value:
+    """Sums this product by itself before adding `acc`, which keeps rounding errors from growing with a long loop."""
+    assert isinstance(left, Home) and product.b
+    dtype, depth = op.result.dtype, product.a.shape[1]
+    total = b.splat(b.constant(0, dtype), product.c.count)
+    rows, columns = (np.unique(product.c.offsets[:, axis]) for axis in (0, 1))
+
+    def line(data: Value, layout: Layout, *coordinates: object) -> Value:
+        return b.take([data], layout.registers_at(np.stack(np.broadcast_arrays(*coordinates), 1)) or ())  # type: ignore[call-overload]
+
+    for start in range(0, right.tile.shape[0], depth):
+        first = b.cast(shared.read(b, left, product.a, (0, start)), dtype)
+        second = b.cast(shared.read(b, right, product.b, (start, 0)), dtype)
+        for inner in range(depth):
+            factors = [line(first, product.a, rows, inner), line(second, product.b, inner, columns)]
+            total = b.value("outer_add", [*factors, total], total.type)
+    offsets = product.c.offsets
+    total = b.take(
+        [total],
+        (np.searchsorted(rows, offsets[:, 0]) * len(columns) + np.searchsorted(columns, offsets[:, 1])).tolist(),
+    )
+    return total if acc is None else b.add(acc, total)

@@ -1,0 +1,118 @@
+"""The protocol of a ring buffer.
+
+Each slot has two transaction barriers. `full` completes when the slot's bytes have landed, and `empty` when every
+reader, in every block that receives the copy, has let it go. Each role counts its own way round the ring, and keeps
+counting from one program to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pantile.ir.core import Op, Value
+from pantile.ir.dtypes import int32
+from pantile.ir.program import RAGGED, Buffer, TensorMap
+from pantile.passes.lowering.shared import Home
+from pantile.passes.lowering.threads import Threads
+from pantile.passes.products import GROUP
+from pantile.passes.rings import Ring
+
+
+def coordinates(
+    b: Threads,
+    op: Op,
+    tensor_map: TensorMap,
+    starts: Sequence[Value],
+    extents: dict[int, Value],
+    within: Sequence[Value],
+) -> list[Value]:
+    """The engine's coordinates of the box that lies `within` a memory op's tile."""
+    found, extra = [], []
+    for position, dim in enumerate(tensor_map.axes):
+        axis, start = op.attrs["index"][dim].axis, b.cast(starts[dim], int32)
+        if position == tensor_map.ragged:
+            extra = [b.add(start, extents[axis]), b.constant(RAGGED)]
+            start = b.sub(RAGGED, extents[axis])
+        found.append(start if axis is None else b.add(start, within[axis]))
+    return found + extra
+
+
+@dataclass(eq=False)
+class Slot:
+    memory: RingMemory
+    number: Value
+    phase: Value
+    filled: bool = False  # whether the readers have waited for it
+
+
+class RingMemory:
+    def __init__(self, ring: Ring, cluster: int) -> None:
+        self.ring = ring
+        self.ranks = cluster if ring.boxes.rank_step else 1
+        name = ring.boxes.map.tensor
+        self.slots = Buffer(f"{name}_ring", ring.stages * ring.slot_bytes, ring.tile.align)
+        self.barriers = Buffer(f"{name}_barriers", 16 * ring.stages, 8)
+        self.counters: tuple[Value, Value]
+
+    def _readers(self, b: Threads) -> int:
+        """How many threads let a slot go as one."""
+        return b.target.warp_size if self.ring.read_by_threads else GROUP
+
+    def _barrier(self, b: Threads, number: Value | int, empty: bool) -> Value:
+        return b.add(b.address(self.barriers), b.mul(number, 8), 8 * self.ring.stages * empty)
+
+    def initialise(self, b: Threads) -> None:
+        b.op("tensor_prefetch", map=b.map_number(self.ring.boxes.map))
+        for number in range(self.ring.stages):
+            for empty, count in ((False, 1), (True, b.count // self._readers(b) * self.ranks)):
+                b.op("mbarrier_init", [self._barrier(b, number, empty)], count=count, buffer=self.barriers)
+
+    def start(self, b: Threads) -> None:
+        """Begins a role at the first slot."""
+        self.counters = b.variable(0, self.ring.stages - 1), b.variable(0, 1)
+
+    def advance(self, b: Threads) -> Slot:
+        number, phase = (b.read(counter) for counter in self.counters)
+        wraps = b.apply("eq", number, self.ring.stages - 1)
+        b.op("write", [self.counters[0], b.apply("where", wraps, b.constant(0), b.add(number, 1))])
+        b.op("write", [self.counters[1], b.apply("xor", phase, b.cast(wraps, int32))])
+        return Slot(self, number, phase)
+
+    def home(self, b: Threads, slot: Slot) -> Home:
+        return Home(self.ring.tile, self.slots, b.add(b.address(self.slots), b.mul(slot.number, self.ring.slot_bytes)))
+
+    def fill(self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value]) -> None:
+        slot, tile, boxes = self.advance(b), self.ring.tile, self.ring.boxes
+        full = self._barrier(b, slot.number, False)
+        waits = [self._barrier(b, slot.number, True), b.apply("xor", slot.phase, 1)]
+        b.op("mbarrier_wait", waits, buffer=self.barriers)
+        b.op("mbarrier_expect", [full], bytes=tile.bytes, buffer=self.barriers)
+        rank = b.mod(b.special("block_id"), self.ranks)
+        step = boxes.rank_step or (0,) * len(tile.shape)
+        address = b.add(self.home(b, slot).address, b.mul(rank, int(tile.linear(np.array(step)))))
+        for origin in boxes.origins:
+            within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
+            place = coordinates(b, op, boxes.map, starts, extents, within)
+            b.op(
+                "tensor_load",
+                [b.add(address, int(tile.linear(np.array(origin)))), full, *place],
+                map=b.map_number(boxes.map),
+                buffer=self.slots,
+                multicast=(1 << self.ranks) - 1 if self.ranks > 1 else 0,
+                cache=op.attrs.get("cache"),
+            )
+
+    def wait(self, b: Threads, slot: Slot) -> None:
+        if not slot.filled:
+            b.op("mbarrier_wait", [self._barrier(b, slot.number, False), slot.phase], buffer=self.barriers)
+            slot.filled = True
+
+    def release(self, b: Threads, number: Value) -> None:
+        if self.ring.read_by_threads:
+            b.op("warp_barrier")
+        member, empty = b.mod(b.thread, self._readers(b)), self._barrier(b, number, True)
+        with b.when(b.apply("lt", member, self.ranks)):
+            b.op("mbarrier_arrive", [empty, member] if self.ranks > 1 else [empty], buffer=self.barriers)

@@ -1,0 +1,129 @@
+"""Turns the extents in types into explicit masks.
+
+Afterwards every tile is full size, and its padding may hold anything. Padding is replaced only where it could reach
+a live element (`dot`, `reduce`, `scan`, `pad`), and not when it is known to be zero already, as a load's is.
+"""
+
+from __future__ import annotations
+
+import math
+
+from pantile.ir.core import Block, Op, Type, Value
+from pantile.ir.dtypes import DType, limits
+from pantile.ir.errors import Location
+from pantile.ir.program import Program
+from pantile.passes.rewrite import blocks, substitute
+
+Cuts = frozenset[tuple[int, Value]]
+_KEEP_ZERO = ("cast", "bitcast", "neg", "abs", "broadcast", "add", "sub", "mul", "minimum", "maximum")
+
+
+def identity(kind: str, dtype: DType) -> float:
+    """The value that a reduction ignores."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else limits(dtype)
+    return {"add": 0, "maximum": low, "minimum": high}[kind]
+
+
+def extents(op: Op) -> dict[int, Value]:
+    """The extent of each cut axis of a memory op or a mask."""
+    cut = op.attrs["cut"]
+    return dict(zip(cut, op.operands[len(op.operands) - len(cut) :], strict=True))
+
+
+def accessed(op: Op) -> Value:
+    """The tile that a memory op reads or writes."""
+    return op.result if op.name == "load" else op.operands[len(op.attrs["index"])]
+
+
+def apply(program: Program) -> None:
+    masker = _Masker()
+    masker.block(program.body)
+    substitute(program.body, masker.same)
+    for block in blocks(program.body):
+        for value in [*block.params, *(result for op in block.ops for result in op.results)]:
+            value.type = Type.of(value.dtype, *value.shape)
+
+
+def _cuts(value: Value, only: int | None = None) -> Cuts:
+    axes = enumerate(value.type.axes)
+    return frozenset((i, axis.extent) for i, axis in axes if axis.extent is not None and only in (None, i))
+
+
+def _attach(op: Op, cuts: Cuts) -> None:
+    ordered = sorted(cuts, key=lambda cut: cut[0])
+    op.attrs["cut"] = tuple(axis for axis, _ in ordered)
+    op.operands += [extent for _, extent in ordered]
+
+
+class _Masker:
+    def __init__(self) -> None:
+        self.zero: dict[Value, Cuts] = {}  # past each of these extents, the value is zero
+        self.same: dict[Value, Value] = {}
+        self.out: list[Op] = []
+
+    def block(self, block: Block) -> None:
+        outer, self.out = self.out, []
+        for op in block.ops:
+            for inner in op.blocks:
+                self.block(inner)
+            self.op(op)
+        block.ops, self.out = self.out, outer
+
+    def op(self, op: Op) -> None:
+        if op.name == "pad":
+            x, other = op.operands
+            self.alias(op.result, self.mask(x, other, _cuts(x) - _cuts(op.result), op.location))
+            return
+        if op.name == "broadcast" and op.operands[0].shape == op.result.shape:
+            self.alias(op.result, op.operands[0])
+            return
+        if op.name in ("load", "store", "atomic"):
+            _attach(op, _cuts(op.result if op.results else accessed(op)))
+        elif op.name in ("reduce", "scan"):
+            (x,) = op.operands
+            op.operands[0] = self.fill(x, identity(op.attrs["kind"], x.dtype), _cuts(x, op.attrs["axis"]), op)
+        elif op.name == "dot":
+            a, b = op.operands[:2]
+            for _, extent in sorted(_cuts(a, 1) | _cuts(b, 0), key=lambda cut: cut[0]):
+                for side in (0, 1):
+                    op.operands[side] = self.fill(op.operands[side], 0, frozenset({(1 - side, extent)}), op)
+        self.out.append(op)
+        if len(op.results) == 1:
+            self.zero[op.result] = self.zeros_of(op)
+
+    def alias(self, value: Value, equal: Value) -> None:
+        self.same[value] = self.same.get(equal, equal)
+        self.zero[value] = self.zero.get(equal, frozenset())
+
+    def zeros_of(self, op: Op) -> Cuts:
+        if op.name == "load":
+            return _cuts(op.result)
+        known = [self.zero.get(value, frozenset()) for value in op.operands]
+        if op.name == "transpose":
+            return frozenset((op.attrs["order"].index(axis), extent) for axis, extent in known[0])
+        if op.name == "mul":
+            for side in (0, 1):
+                scale = op.operands[1 - side].constant
+                if scale is not None and math.isfinite(scale):
+                    return known[side]
+        if op.name in _KEEP_ZERO and all(value.shape == op.result.shape for value in op.operands):
+            return known[0].intersection(*known)
+        return frozenset()
+
+    def fill(self, x: Value, number: float, cuts: Cuts, user: Op) -> Value:
+        constant = Op("constant", [], {"value": float(number) if x.dtype.is_float else number}, location=user.location)
+        constant.results = [Value(Type(x.dtype), constant)]
+        self.out.append(constant)
+        return self.mask(x, constant.result, cuts, user.location)
+
+    def mask(self, x: Value, other: Value, cuts: Cuts, location: Location | None) -> Value:
+        source = other.op.operands[0] if other.op is not None and other.op.name == "broadcast" else other
+        known = self.zero.get(x, frozenset()) if source.constant == 0 else frozenset()
+        if not cuts - known:
+            return x
+        op = Op("mask", [x, other], {}, location=location)
+        _attach(op, cuts - known)
+        op.results = [Value(x.type, op, name=x.name)]
+        self.out.append(op)
+        self.zero[op.result] = known | cuts if source.constant == 0 else frozenset()
+        return op.result

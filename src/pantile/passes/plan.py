@@ -1,0 +1,81 @@
+"""Runs the tile-level passes, and holds what they decide for lowering."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from pantile.ir.core import Op, Value
+from pantile.ir.errors import CompileError
+from pantile.ir.layout import Layout
+from pantile.ir.program import Program
+from pantile.ir.schedule import Schedule
+from pantile.passes import layouts, masks, operands, overlap, prefetch, products, rings
+from pantile.passes.rewrite import clone, remove_dead
+from pantile.targets import Feature, Target
+
+MAX_THREADS = 1024
+MAX_ELEMENTS = 512  # of one tile in one thread; twice what its registers hold
+
+
+@dataclass
+class Plan:
+    program: Program
+    schedule: Schedule
+    target: Target
+    threads: int  # that compute
+    products: dict[Op, products.Product]
+    rings: dict[Op, rings.Ring]
+    layouts: dict[Value, Layout]
+    on_demand: set[Value]
+
+    @property
+    def cluster(self) -> int:
+        return max((axis.cluster for axis in self.program.grid), default=1)
+
+
+def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
+    program = clone(traced)
+    warps, warp = schedule.warps or 4, target.warp_size
+    loader = bool(schedule.loader) and target.has(Feature.TENSOR_COPY)
+    if (warps + loader) * warp > MAX_THREADS:
+        raise CompileError(f"Schedule: warps={warps} is more than a block of {target} can have", program.location)
+    masks.apply(program)
+    remove_dead(program.body)
+    if schedule.overlap and loader and target.has(Feature.WARPGROUP_PRODUCT):
+        overlap.apply(program)
+        remove_dead(program.body)
+    chosen = products.choose(program, warps, target)
+    _set_cluster(program, schedule, loader and target.has(Feature.CLUSTERS))
+    ringed = rings.choose(program, schedule, chosen) if loader else {}
+    if not any(ring.boxes.rank_step for ring in ringed.values()):
+        program.grid = list(traced.grid)
+    if (schedule.stages or 1) > 1:
+        prefetch.apply(program, ringed)
+        remove_dead(program.body)
+    free = layouts.on_demand(program, ringed)
+    assigned = layouts.assign(program, chosen, free, warps * warp, warp)
+    _check_sizes(program, assigned, free)
+    operands.place(program, chosen, ringed, assigned, free, warps * warp, warp)
+    remove_dead(program.body)
+    return Plan(program, schedule, target, warps * warp, chosen, ringed, assigned, free)
+
+
+def _set_cluster(program: Program, schedule: Schedule, usable: bool) -> None:
+    for dim, size in schedule.cluster.items():
+        found = [i for i, axis in enumerate(program.grid) if axis.dim == dim]
+        if not found:
+            raise CompileError(f"Schedule: cluster names {dim!r}, which is not a grid dimension", program.location)
+        # A program past the last tile has an empty span. An index or a ragged group has no such form.
+        if usable and program.grid[found[0]].tile > 1 and program.grid[found[0]].extra is None:
+            program.grid[found[0]] = replace(program.grid[found[0]], cluster=size)
+
+
+def _check_sizes(program: Program, assigned: dict[Value, Layout], free: set[Value]) -> None:
+    for op in program.body.walk():
+        for value in (*op.results, *op.operands):
+            if (value not in free or op.name in ("store", "reduce")) and assigned[value].count > MAX_ELEMENTS:
+                raise CompileError(
+                    f"a {list(value.shape)} tile gives each thread {assigned[value].count} elements, and the limit is "
+                    f"{MAX_ELEMENTS}: use smaller tiles or more warps, or step over the dimension",
+                    op.location,
+                )

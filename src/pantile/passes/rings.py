@@ -1,0 +1,110 @@
+"""Chooses the loads that a loading warp makes ahead of time, and gives each a ring buffer.
+
+The loading warp runs the kernel's scalar code and control flow, and nothing else. So a load qualifies when its tensor
+is only read, and neither its address nor whether it happens depends on a tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from pantile.ir.core import Block, Op, Value
+from pantile.ir.program import Program
+from pantile.ir.schedule import Schedule
+from pantile.passes import tensor_copy
+from pantile.passes.dependence import TILES, Dependence
+from pantile.passes.products import Product
+from pantile.passes.rewrite import nested, users
+from pantile.passes.shared_tile import SharedTile
+from pantile.passes.spread import contiguous_axis
+
+
+@dataclass(eq=False)
+class Ring:
+    """Slots that the loading warp fills in order. Loads that are never held at the same time share one ring."""
+
+    tile: SharedTile
+    boxes: tensor_copy.Boxes
+    stages: int = 1
+    read_by_threads: bool = False  # otherwise only warpgroup products read it
+    held: list[tuple[int, int]] = field(default_factory=list)  # where in the program a slot is in use
+
+    @property
+    def slot_bytes(self) -> int:
+        return -(-self.tile.bytes // self.tile.align) * self.tile.align
+
+
+def views(
+    value: Value, used: Mapping[Value, list[Op | Block]], order: tuple[int, ...] | None = None
+) -> Iterator[tuple[Value, tuple[int, ...]]]:
+    """A value and its transposes, each with the value's axis for each of its own."""
+    order = tuple(range(len(value.shape))) if order is None else order
+    yield value, order
+    for user in used.get(value, ()):
+        if isinstance(user, Op) and user.name == "transpose":
+            yield from views(user.result, used, tuple(order[axis] for axis in user.attrs["order"]))
+
+
+def serves(tile: SharedTile, product: Product, side: int) -> bool:
+    """Whether a product can read an operand that lies in shared memory in this form."""
+    if product.kind != "warpgroup":
+        return True
+    along_k = tile.inner != side
+    return tile.swizzle > 0 and (along_k or (tile.dtype.bytes == 2 and product.granule(side, side) % tile.panel == 0))
+
+
+def choose(program: Program, schedule: Schedule, products: Mapping[Op, Product]) -> dict[Op, Ring]:
+    dependence, used = Dependence(program), users(program.body)
+    places = list(nested(program.body))
+    order = {op: position for position, (op, _) in enumerate(places)}
+    around_of = dict(places)
+    shared_axis = next((i for i, axis in enumerate(program.grid) if axis.cluster > 1), None)
+    rings: dict[Op, Ring] = {}
+    for op, around in places:
+        if op.name != "load" or not op.result.shape or program.tensors[op.attrs["tensor"]].writable:
+            continue
+        uses = [(user, view, axes) for view, axes in views(op.result, used) for user in used[view]]
+        operands = [
+            (products[user], side, axes)
+            for user, view, axes in uses
+            if isinstance(user, Op) and user.name == "dot"
+            for side in (0, 1)
+            if user.operands[side] is view
+        ]
+        streamed = any(outer.attrs.get("pipelined") for outer in around) or bool(schedule.persistent and not products)
+        if not (operands or streamed):
+            continue
+        sources = dependence.of(op.operands) | dependence.control(around)
+        why = "it depends on a computed tile" if TILES in sources else tensor_copy.obstacle(op, program)
+        inner = contiguous_axis(op, program.tensors[op.attrs["tensor"]])
+        if why or inner is None:
+            if operands:
+                program.notes.append((f"{op.attrs['tensor']} is loaded through registers: {why}", op.location))
+            continue
+        granule = math.gcd(*(product.granule(side, axes.index(inner)) for product, side, axes in operands))
+        tile = SharedTile.swizzled(op.result.dtype, op.result.shape, inner, granule)
+        if not (products and tile.swizzle):
+            tile = tensor_copy.unswizzled(op, inner)
+        ranks = 1 if shared_axis is None or shared_axis in sources else program.grid[shared_axis].cluster
+        boxes = tensor_copy.boxes(op, program, tile, ranks)
+        if boxes is None:
+            continue
+
+        last = max(_end(user, len(around), order, around_of) for user, _, _ in uses)
+        free = (r for r in rings.values() if (r.tile, r.boxes) == (tile, boxes) and r.held[-1][1] < order[op])
+        rings[op] = ring = next(free, None) or Ring(tile, boxes)
+        ring.held.append((order[op], last))
+        ring.stages = max(ring.stages, (schedule.stages or 1) if streamed else 1)
+        direct = sum(p.kind == "warpgroup" and serves(tile.transpose(axes), p, side) for p, side, axes in operands)
+        ring.read_by_threads |= direct < sum(not isinstance(u, Op) or u.name != "transpose" for u, _, _ in uses)
+    return rings
+
+
+def _end(user: Op | Block, depth: int, order: Mapping[Op, int], around: Mapping[Op, tuple[Op, ...]]) -> int:
+    """The position by which a use is over, counting a whole loop or branch that the load is outside of."""
+    if isinstance(user, Block):
+        user = next(op for op in order if user in op.blocks)
+    op = (*around[user], user)[min(depth, len(around[user]))]
+    return order[op] + sum(1 for block in op.blocks for _ in block.walk())
