@@ -23,6 +23,8 @@ class Schedule:
         turns: Whether groups of computing warps take turns on the tensor cores.
         cluster: One grid dimension, and how many neighbouring programs along it share the loads they have in common.
         persistent: Whether a block stays resident and runs one program after another.
+        balance: A grid dimension along which the work grows or shrinks, as under a causal mask. A persistent block then
+            runs its programs in pairs, one from each end.
         group: Programs are ordered in bands of this many along the last grid dimension but one, so that the cache
             serves both operands of a product. 1 is row order.
     """
@@ -35,6 +37,7 @@ class Schedule:
     turns: bool = False
     cluster: Mapping[str, int] = field(default_factory=dict)
     persistent: bool | None = None
+    balance: str | None = None
     group: int | None = None
 
     def __post_init__(self) -> None:
@@ -51,6 +54,8 @@ class Schedule:
         for name in ("loader", "overlap", "turns", "persistent"):
             if not isinstance(getattr(self, name), bool | None):
                 raise TypeError(f"Schedule: {name} must be True or False, got {getattr(self, name)!r}")
+        if not isinstance(self.balance, str | None):
+            raise TypeError(f"Schedule: balance must name a dimension, got {self.balance!r}")
         if len(self.cluster) > 1 or any(size not in (1, 2, 4, 8) for size in self.cluster.values()):
             raise ValueError(f"Schedule: cluster takes one dimension and 1, 2, 4 or 8, got {dict(self.cluster)}")
 

@@ -39,6 +39,8 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     loader = bool(schedule.loader) and target.has(Feature.TENSOR_COPY)
     if (warps + loader) * warp > MAX_THREADS:
         raise CompileError(f"Schedule: warps={warps} is more than a block of {target} can have", program.location)
+    if schedule.balance not in (None, *(axis.dim for axis in program.grid)):
+        raise CompileError(f"Schedule: balance names {schedule.balance!r}, not a grid dimension", program.location)
     masks.apply(program)
     remove_dead(program.body)
     if schedule.overlap and loader and target.has(Feature.WARPGROUP_PRODUCT):

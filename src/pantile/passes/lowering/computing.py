@@ -67,16 +67,16 @@ class Computing(Walker):
         outside, self.flight.started = self.flight.started, []
         used = [*(inputs(op) for op in block.ops), set(block.yields)]
         spans: dict[Value, tuple[int, int]] = {}  # the first and last op that reads each ring load
-        for op in block.ops:
-            if op in self.plan.rings:
-                names = {view for view, _ in views(op.result, self.users)}
+        for load in block.ops:
+            if load in self.plan.rings:
+                names = {view for view, _ in views(load.result, self.users)}
                 aliases = {view.op for view in names}
                 at = [
                     i
                     for i, each in enumerate(used)
                     if each & names and (i == len(block.ops) or block.ops[i] not in aliases)
                 ]
-                spans[op.result] = at[0], at[-1]
+                spans[load.result] = at[0], at[-1]
         results: list[Value] = []
         for position, op in enumerate([*block.ops, None]):
             for value, (first, _) in spans.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dtypes import uint32, uint64
@@ -89,8 +90,8 @@ def scalar(b: Threads, op: Op, product: Product, left: Source, right: Home, acc:
     total = b.splat(b.constant(0, dtype), product.c.count)
     rows, columns = (np.unique(product.c.offsets[:, axis]) for axis in (0, 1))
 
-    def line(data: Value, layout: Layout, *coordinates: object) -> Value:
-        return b.take([data], layout.registers_at(np.stack(np.broadcast_arrays(*coordinates), 1)) or ())  # type: ignore[call-overload]
+    def line(data: Value, layout: Layout, *coordinates: ArrayLike) -> Value:
+        return b.take([data], layout.registers_at(np.stack(np.broadcast_arrays(*coordinates), 1)) or ())
 
     for start in range(0, right.tile.shape[0], depth):
         first = b.cast(shared.read(b, left, product.a, (0, start)), dtype)

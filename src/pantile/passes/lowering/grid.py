@@ -34,8 +34,8 @@ def each_program(b: Threads, schedule: Schedule, run: Callable[[Position], None]
     counts = [b.div(b.add(_tiles(b, axis), axis.cluster - 1), axis.cluster) for axis in grid]
     first = b.div(b.special("block_id"), cluster)
 
-    def one(number: Value) -> None:
-        indices, live = _unravel(b, number, counts, schedule.group or 1), b.constant(True)
+    def at(indices: list[Value]) -> None:
+        live = b.constant(True)
         for i, axis in enumerate(grid):
             if axis.cluster > 1:
                 index = b.add(b.mul(indices[i], cluster), b.mod(b.special("block_id"), cluster))
@@ -44,14 +44,29 @@ def each_program(b: Threads, schedule: Schedule, run: Callable[[Position], None]
         run(Position([b.cast(index, b.program.index_dtype) for index in indices], live))
 
     if not schedule.persistent:
-        one(first)
+        at(_unravel(b, first, counts, schedule.group or 1))
         return
+    folded = next((i for i, axis in enumerate(grid) if axis.dim == schedule.balance), None)
+    shares = [b.div(b.add(count, 1), 2) if i == folded else count for i, count in enumerate(counts)]
     total = b.constant(1)
-    for count in counts:
+    for count in shares:
         total = integers.assume(b.mul(total, count), 1)
     step = integers.assume(b.div(b.special("block_count", 1), cluster), 1)
-    rounds = b.add(b.div(integers.assume(b.sub(b.sub(total, first), 1), 0), step), 1)
-    b.loop(rounds, (), lambda i: one(integers.assume(b.add(first, b.mul(i, step)), 0)), programs=True)
+
+    def one_round(number: Value) -> None:
+        indices = _unravel(b, integers.assume(b.add(first, b.mul(number, step)), 0), shares, schedule.group or 1)
+        if folded is None:
+            at(indices)
+            return
+        near = indices[folded]
+        far = integers.assume(b.sub(b.sub(counts[folded], 1), near), 0)
+
+        def either(second: Value) -> None:
+            at([*indices[:folded], b.apply("where", b.apply("eq", second, 0), near, far), *indices[folded + 1 :]])
+
+        b.loop(b.add(b.cast(b.apply("ne", near, far), int32), 1), (), either, programs=True)
+
+    b.loop(b.add(b.div(b.sub(b.sub(total, first), 1), step), 1), (), one_round, programs=True)
 
 
 def _unravel(b: Threads, number: Value, counts: list[Value], group: int) -> list[Value]:

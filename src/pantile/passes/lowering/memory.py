@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pantile.ir import integers
 from pantile.ir.core import Op, Type, Value
@@ -61,7 +62,7 @@ class Access:
         attrs = {name: self.op.attrs[name] for name in ("tensor", "kind", "order", "scope")}
         return self.b.value("atomic_global", [*place, *data], data[0].type, width=1, **attrs)
 
-    def _attrs(self, width: int) -> dict[str, object]:
+    def _attrs(self, width: int) -> dict[str, Any]:
         return {"tensor": self.op.attrs["tensor"], "cache": self.op.attrs.get("cache"), "width": width}
 
     def width(self) -> tuple[int, Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,7 @@ class _Accesses:
 
     addresses: Value
     order: list[int]
-    attrs: dict[str, int | bool]
+    attrs: dict[str, Any]
 
 
 def new_home(b: Threads, tile: SharedTile, name: str) -> Home:
@@ -191,7 +192,8 @@ def _addresses(b: Threads, home: Home, origin: list[Value], origins: Positions, 
         (row - row[0]).tobytes(): (flip, row) for flip in range(tile.swizzle_mask, -1, -16) for row in [first ^ flip]
     }
     classes: dict[bytes, tuple[int, int]] = {}
-    bases, picks, steps = [], [], []
+    bases: list[Value] = []
+    picks, steps = [], []
     for offset, row in zip(offsets, table, strict=True):
         key = (row - row[0]).tobytes()
         if key not in classes:

@@ -59,7 +59,7 @@ class Walker:
             case "size":
                 return b.size(op.attrs["dim"])
             case "program_index":
-                return self.position.indices[op.attrs["axis"]]
+                return self.position.indices[int(op.attrs["axis"])]
             case "load":
                 return Access(b, op, SCALAR, operands, {}).load()
             case "broadcast" | "reshape" | "transpose":
