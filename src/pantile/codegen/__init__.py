@@ -1,0 +1,54 @@
+"""From a lowered program to C++, and from there to machine code. None of it needs a GPU."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from pantile.codegen.artifacts import Binary, Parameter, Resources, Source, ToolchainError
+
+if TYPE_CHECKING:
+    from pantile.ir.program import Program
+    from pantile.targets import Target
+
+__all__ = [
+    "Binary",
+    "Parameter",
+    "Resources",
+    "Source",
+    "ToolchainError",
+    "build",
+    "disassemble",
+    "emit",
+    "toolchain",
+]
+
+
+def _part(target: Target, name: str) -> ModuleType:
+    """Imported on demand, since a call that finds its kernel in the disk cache never needs the emitter."""
+    return importlib.import_module(f"{__name__}.{target.dialect}.{name}")
+
+
+def emit(program: Program, target: Target) -> Source:
+    """The C++ of a lowered program."""
+    source: Source = _part(target, "dialect").emit(program, target)
+    return source
+
+
+def build(source: Source, target: Target) -> Binary:
+    """Compiles with the vendor's library. Several threads may do so at once."""
+    binary: Binary = _part(target, "toolchain").build(source, target)
+    return binary
+
+
+def disassemble(source: Source, binary: Binary, target: Target) -> str:
+    """The machine code as text, or the vendor's portable assembly when no disassembler is installed."""
+    text: str = _part(target, "toolchain").disassemble(source, binary, target)
+    return text
+
+
+def toolchain(target: Target) -> str:
+    """Names the compiler that `build` would use, without loading it. Raises ToolchainError when there is none."""
+    identity: str = _part(target, "toolchain").identity()
+    return identity

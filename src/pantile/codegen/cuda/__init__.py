@@ -1,0 +1,1 @@
+"""The CUDA dialect of the emitter, and NVIDIA's tools."""

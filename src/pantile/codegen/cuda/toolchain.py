@@ -1,0 +1,79 @@
+"""Builds CUDA C++ into a cubin, and reads the result."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from pantile.codegen.artifacts import Binary, Resources, Source
+from pantile.codegen.cuda import nvrtc
+
+if TYPE_CHECKING:
+    from pantile.targets import Target
+
+_UNUSED_VARIABLES = "177,550"
+_DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "--dump-sass"}
+
+
+def identity() -> str:
+    """The library's name and length tell releases apart, and loading it to ask would take longer than a warm start."""
+    return f"{os.path.basename(nvrtc.path())} ({os.path.getsize(nvrtc.path())} bytes)"
+
+
+def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
+    options = [
+        f"-arch={target.architecture}",
+        "-std=c++17",
+        f"-diag-suppress={_UNUSED_VARIABLES}",
+        "--ptxas-options=-v",
+    ]
+    return nvrtc.run(source.text, f"{source.entry}.cu", options, output)
+
+
+def build(source: Source, target: Target) -> Binary:
+    image, log = _compile(source, target, "CUBIN")
+    return Binary(image, read_resources(log, source.shared_bytes), log)
+
+
+def read_resources(log: str, dynamic_shared: int) -> Resources:
+    """Reads the report of `ptxas -v`."""
+
+    def numbers(pattern: str) -> list[int]:
+        return [int(number) for number in re.findall(pattern, log)]
+
+    return Resources(
+        registers=max(numbers(r"Used (\d+) registers"), default=0),
+        spill_bytes=sum(numbers(r"(\d+) bytes spill")),
+        stack_bytes=sum(numbers(r"(\d+) bytes stack frame")),
+        shared_bytes=dynamic_shared + sum(numbers(r"(\d+) bytes smem")),
+        notices=tuple(dict.fromkeys(line.strip() for line in re.findall(r"\(C75\d\d\).*", log))),
+    )
+
+
+def _find(tool: str) -> str | None:
+    import shutil
+
+    packages = ("nvidia/cu13/bin", f"nvidia/cuda_{tool}/bin", "triton/backends/nvidia/bin")
+    folders = [os.path.join(root, package) for package in packages for root in sys.path if os.path.isabs(root)]
+    folders += [*os.get_exec_path(), *(os.path.join(root, "bin") for root in nvrtc.toolkits())]
+    return shutil.which(tool, path=os.pathsep.join(folders))
+
+
+def disassemble(source: Source, binary: Binary, target: Target) -> str:
+    import subprocess
+    import tempfile
+
+    failure = None
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary.image)
+        cubin.flush()
+        for tool, option in _DISASSEMBLERS.items():
+            if program := _find(tool):
+                done = subprocess.run([program, option, cubin.name], capture_output=True, text=True, check=False)
+                if done.returncode == 0:
+                    return done.stdout
+                failure = failure or f"{program} could not read {source.entry}: {done.stderr.strip()}"
+    ptx = _compile(source, target, "PTX")[0].rstrip(b"\0").decode()
+    return f"// {' '.join(failure.split())}\n{ptx}" if failure else ptx

@@ -1,0 +1,227 @@
+"""The disk cache of compiled kernels.
+
+An entry is one file, written under a private name and then renamed, so processes share the folder without locks.
+A file that fails its checksum counts as absent, and a folder that cannot be written only costs time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import re
+import struct
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pantile import codegen
+from pantile.codegen import Binary, Parameter, Resources, Source
+from pantile.ir.dtypes import BY_NAME
+from pantile.ir.errors import Location
+from pantile.ir.program import GridAxis, Launch, Program, TensorMap
+from pantile.ir.schedule import Schedule
+from pantile.targets import Target
+
+FORMAT = 1
+
+_MAGIC = b"PANTILE\0"
+_HEADER = struct.Struct("<8sI32sQ")  # magic, format, SHA-256 of the rest, bytes of JSON; then the JSON and the image
+_ENTRY = re.compile(r"[0-9a-f]{64}\.pantile")
+_UNFINISHED = re.compile(r"[0-9a-f]{64}\.pantile\.[0-9a-f]{16}")
+_COMPILER = ("ir", "targets", "passes", "codegen")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A compiled kernel, with all that a launch needs. `extra` is the caller's, and must be JSON data."""
+
+    name: str
+    target: str
+    source: Source
+    binary: Binary
+    launch: Launch
+    grid: tuple[GridAxis, ...]
+    notes: tuple[tuple[str, Location | None], ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def build(lowered: Program, target: Target, extra: Mapping[str, Any] | None = None) -> Entry:
+        """Emits and compiles a lowered program."""
+        source = codegen.emit(lowered, target)
+        assert lowered.launch is not None
+        binary, grid, notes = codegen.build(source, target), tuple(lowered.grid), tuple(lowered.notes)
+        return Entry(lowered.name, target.name, source, binary, lowered.launch, grid, notes, extra or {})
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A file in the cache. `name` and `target` are None when this version cannot read it."""
+
+    key: str
+    name: str | None
+    target: str | None
+    bytes: int
+    modified: float
+
+
+def directory() -> Path:
+    """`PANTILE_CACHE_DIR`, or else `pantile` in the user's cache folder."""
+    if chosen := os.environ.get("PANTILE_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "pantile")
+
+
+def key(program_text: str, schedule: Schedule, target: Target) -> str:
+    """Names what compiling this traced program would give, with this compiler and toolchain."""
+    chip = {each.name: getattr(target, each.name) for each in dataclasses.fields(target)}
+    chip["matrix"] = [instruction.name for instruction in target.matrix]
+    parts = [FORMAT, program_text, repr(schedule), repr(chip), _compiler_hash(), codegen.toolchain(target)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def fetch(key: str, make: Callable[[], Entry]) -> Entry:
+    """The stored entry, or else the one from `make`, which is then stored."""
+    entry = load(key)
+    if entry is None:
+        entry = make()
+        store(key, entry)
+    return entry
+
+
+def load(key: str) -> Entry | None:
+    """The entry, if it is there and whole."""
+    try:
+        return _decode(key, _path(key).read_bytes())
+    except (OSError, ValueError, KeyError, TypeError, struct.error):
+        return None
+
+
+def store(key: str, entry: Entry) -> None:
+    """Saves the entry, or warns that it cannot."""
+    data, path = _encode(key, entry), _path(key)
+    private = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        private.write_bytes(data)
+        os.replace(private, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            private.unlink()
+        warnings.warn(
+            f"cannot write to the kernel cache in {path.parent} ({error.strerror}), so the next process will compile "
+            "again. PANTILE_CACHE_DIR chooses another folder",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def entries() -> list[Listing]:
+    """What is stored, newest first."""
+    found = []
+    for path, status in _files(_ENTRY):
+        entry = load(path.stem)
+        name, target = (entry.name, entry.target) if entry else (None, None)
+        found.append(Listing(path.stem, name, target, status.st_size, status.st_mtime))
+    return sorted(found, key=lambda listing: -listing.modified)
+
+
+def size() -> int:
+    """Bytes that `clear` would free."""
+    return sum(status.st_size for _, status in _files(_ENTRY) + _files(_UNFINISHED))
+
+
+def clear() -> int:
+    """Removes every entry and what killed processes left half written, but no other file. Gives the entries' count."""
+    stored = _files(_ENTRY)
+    for path, _ in stored + _files(_UNFINISHED):
+        path.unlink(missing_ok=True)
+    return len(stored)
+
+
+def _path(key: str) -> Path:
+    return directory() / f"{key}.pantile"
+
+
+def _files(pattern: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
+    found = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for path in directory().iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another process may be clearing
+                if pattern.fullmatch(path.name) and path.is_file():
+                    found.append((path, path.stat()))
+    return found
+
+
+@functools.cache
+def _compiler_hash() -> str:
+    return _hash_sources(Path(codegen.__file__).parent.parent)
+
+
+def _hash_sources(root: Path) -> str:
+    digest = hashlib.sha256()
+    for package in _COMPILER:
+        for folder, children, names in os.walk(root / package):
+            children[:] = sorted(child for child in children if child != "__pycache__")
+            for name in sorted(name for name in names if name.endswith(".py")):
+                with open(os.path.join(folder, name), "rb") as file:
+                    digest.update(name.encode() + b"\0" + file.read() + b"\0")
+    return digest.hexdigest()
+
+
+def _encode(key: str, entry: Entry) -> bytes:
+    source, binary = entry.source, entry.binary
+    record = {
+        "key": key,
+        "name": entry.name,
+        "target": entry.target,
+        "source": {"text": source.text, "entry": source.entry, "shared_bytes": source.shared_bytes},
+        "parameters": [[each.kind, each.name, each.dtype.name, each.index] for each in source.parameters],
+        "resources": dataclasses.asdict(binary.resources),
+        "log": binary.log,
+        "launch": dataclasses.asdict(entry.launch),
+        "grid": [dataclasses.asdict(axis) for axis in entry.grid],
+        "notes": [[text, place and dataclasses.asdict(place)] for text, place in entry.notes],
+        "extra": dict(entry.extra),
+    }
+    text = json.dumps(record, default=int).encode()  # `default` is for NumPy's integers
+    body = text + binary.image
+    return _HEADER.pack(_MAGIC, FORMAT, hashlib.sha256(body).digest(), len(text)) + body
+
+
+def _decode(key: str, data: bytes) -> Entry:
+    magic, version, checksum, length = _HEADER.unpack_from(data)
+    body = data[_HEADER.size :]
+    if (magic, version, checksum) != (_MAGIC, FORMAT, hashlib.sha256(body).digest()):
+        raise ValueError("damaged, or of another format")
+    record = json.loads(body[:length])
+    if record["key"] != key:
+        raise ValueError("stored under another key")
+    parameters = tuple(
+        Parameter(kind, name, BY_NAME[dtype], index) for kind, name, dtype, index in record["parameters"]
+    )
+    maps = tuple(TensorMap(**_frozen(each)) for each in record["launch"].pop("tensor_maps"))
+    return Entry(
+        record["name"],
+        record["target"],
+        Source(parameters=parameters, **record["source"]),
+        Binary(body[length:], Resources(**_frozen(record["resources"])), record["log"]),
+        Launch(tensor_maps=maps, **_frozen(record["launch"])),
+        tuple(GridAxis(**axis) for axis in record["grid"]),
+        tuple((text, _location(place)) for text, place in record["notes"]),
+        record["extra"],
+    )
+
+
+def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
+def _location(fields: dict[str, Any] | None) -> Location | None:
+    return None if fields is None else Location(**{**fields, "caller": _location(fields["caller"])})

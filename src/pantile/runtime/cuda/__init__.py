@@ -1,0 +1,5 @@
+"""NVIDIA GPUs, through the CUDA driver."""
+
+from pantile.runtime.cuda.device import devices
+
+__all__ = ["devices"]

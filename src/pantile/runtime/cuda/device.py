@@ -1,0 +1,139 @@
+"""CUDA devices, and the kernels loaded on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buffer
+from typing import TYPE_CHECKING
+
+from pantile.runtime.cuda import driver as cuda
+from pantile.runtime.cuda.launch import make_launcher
+from pantile.runtime.device import Device, DeviceError, Function, Launcher, Strided
+from pantile.targets import TARGETS, Target
+
+if TYPE_CHECKING:
+    from pantile.runtime.cache import Entry
+
+_MOST_BLOCKS = 2**31 - 1
+_DETECTING = threading.Lock()
+
+
+def devices() -> tuple[CudaDevice, ...]:
+    """The visible devices, numbered as PyTorch and JAX number them."""
+    with _DETECTING:
+        return _detect(cuda.load())
+
+
+@functools.cache
+def _detect(driver: cuda.Driver) -> tuple[CudaDevice, ...]:
+    count = c_int()
+    driver.call("cuDeviceGetCount", byref(count))
+    return tuple(CudaDevice(driver, index) for index in range(count.value))
+
+
+class CudaDevice(Device):
+    def __init__(self, driver: cuda.Driver, index: int) -> None:
+        self.driver, self.index, self._handle = driver, index, c_int()
+        name, memory = create_string_buffer(256), c_size_t()
+        driver.call("cuDeviceGet", byref(self._handle), index)
+        driver.call("cuDeviceGetName", name, len(name), self._handle)
+        driver.call("cuDeviceTotalMem_v2", byref(memory), self._handle)
+        self.name, self.memory_bytes = name.value.decode(), memory.value
+        major = self._attribute(cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        self.architecture = f"sm_{major}{self._attribute(cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)}"
+        self.multiprocessors = self._attribute(cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self.cache_bytes = self._attribute(cuda.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
+        self._functions: dict[object, CudaFunction] = {}
+        self._loading = threading.Lock()
+
+    def _attribute(self, name: int) -> int:
+        value = c_int()
+        self.driver.call("cuDeviceGetAttribute", byref(value), name, self._handle)
+        return value.value
+
+    @functools.cached_property
+    def target(self) -> Target:
+        for target in TARGETS.values():
+            if target.architecture.removesuffix("a") == self.architecture:
+                return dataclasses.replace(target, multiprocessors=self.multiprocessors)
+        raise DeviceError(f"{self} is {self.architecture}, but Pantile only has targets for {', '.join(TARGETS)}")
+
+    @functools.cached_property
+    def context(self) -> c_void_p:
+        """The primary context, which frameworks share. It is made on first use, since it takes device memory."""
+        context = c_void_p()
+        self.driver.call("cuDevicePrimaryCtxRetain", byref(context), self._handle, doing=f"starting {self}")
+        return context
+
+    def load(self, entry: Entry) -> Function:
+        # Nothing is ever unloaded: a captured graph may run a kernel long after its last Python reference has gone.
+        identity = entry.binary.image, entry.source, entry.launch, entry.grid
+        with self._loading:
+            if identity not in self._functions:
+                with self.driver.beside_capture(), self.driver.inside(self.context):
+                    self._functions[identity] = CudaFunction(self, entry)
+            return self._functions[identity]
+
+    def zero(self, stream: int, address: int, count: int) -> None:
+        if not count:
+            return
+        driver, current = self.driver, c_void_p()
+        arguments = c_uint64(address), 0, c_size_t(count), c_void_p(stream)
+        driver.quick.cuCtxGetCurrent(byref(current))
+        if current.value == self.context.value:
+            driver.call("cuMemsetD8Async", *arguments)
+        else:
+            with driver.inside(self.context):
+                driver.call("cuMemsetD8Async", *arguments)
+
+
+class CudaFunction(Function):
+    """Made with the device's context current."""
+
+    def __init__(self, device: CudaDevice, entry: Entry) -> None:
+        self.device, self.entry, self.handle = device, entry, c_void_p()
+        call = functools.partial(device.driver.call, doing=f"loading {entry.name} for {entry.target} on {device}")
+        launch, module, count = entry.launch, c_void_p(), c_int()
+        call("cuModuleLoadData", byref(module), entry.binary.image)
+        call("cuModuleGetFunction", byref(self.handle), module, entry.source.entry.encode())
+        if launch.shared_bytes:
+            limit = cuda.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", self.handle, limit, int(launch.shared_bytes))
+        self.resident: int | None = None  # blocks that run at once, when the kernel is persistent
+        if launch.persistent and launch.cluster > 1:
+            shape = {cuda.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: (launch.cluster, 1, 1)}
+            config = cuda.configure(device.multiprocessors * launch.cluster, launch.threads, launch.shared_bytes, shape)
+            call("cuOccupancyMaxActiveClusters", byref(count), self.handle, byref(config))
+            self.resident = count.value * launch.cluster
+        elif launch.persistent:
+            needs = int(launch.threads), c_size_t(launch.shared_bytes)
+            call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(count), self.handle, *needs)
+            self.resident = count.value * device.multiprocessors
+        if self.resident == 0:
+            raise DeviceError(f"{entry.name} does not fit on {device}: it needs {entry.binary.resources}")
+
+    def prepare(
+        self,
+        tensors: Mapping[str, Strided],
+        sizes: Mapping[str, int],
+        scalars: Mapping[str, float],
+        varying: Sequence[str] = (),
+    ) -> Launcher:
+        blocks = math.prod(axis.count(sizes) for axis in self.entry.grid)
+        if self.resident is not None:
+            blocks = min(blocks, self.resident)
+        if blocks == 0:
+            return lambda stream, *values: None
+        if blocks > _MOST_BLOCKS:
+            raise DeviceError(
+                f"{self.entry.name} has {blocks} programs, and a launch takes {_MOST_BLOCKS} blocks: "
+                "use larger tiles, or Schedule(persistent=True)"
+            )
+        device = self.device
+        return make_launcher(
+            device.driver, device.context, self.handle, self.entry, blocks, tensors, sizes, scalars, varying
+        )

@@ -1,0 +1,101 @@
+"""What the runtime needs of a GPU, whoever made it. Addresses and streams are the driver's own, as integers."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from pantile.runtime.cache import Entry
+    from pantile.targets import Target
+
+VENDORS = ("cuda",)
+
+
+class DeviceError(RuntimeError):
+    """There is no such GPU, or its driver refused a request."""
+
+
+class Strided(Protocol):
+    """A tensor's geometry, with one entry for each of its parameter's dimensions. Strides count elements."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def strides(self) -> Sequence[int]: ...
+
+
+class Launcher(Protocol):
+    def __call__(self, stream: int, /, *values: float) -> None:
+        """Queues the kernel. `values` are the tensors' addresses and then the varying scalars, in `prepare`'s order.
+
+        Any thread may call it, whichever device is current there. An empty grid queues nothing.
+        """
+
+
+class Function(ABC):
+    """A kernel that is loaded on one device."""
+
+    @abstractmethod
+    def prepare(
+        self,
+        tensors: Mapping[str, Strided],
+        sizes: Mapping[str, int],
+        scalars: Mapping[str, float],
+        varying: Sequence[str] = (),
+    ) -> Launcher:
+        """Does all the work of a launch that depends on neither addresses nor the stream.
+
+        Each of the kernel's scalars is either fixed in `scalars`, or named in `varying` and given with each launch.
+        """
+
+
+class Device(ABC):
+    """One GPU."""
+
+    index: int
+    name: str
+    architecture: str
+    multiprocessors: int
+    memory_bytes: int
+    cache_bytes: int  # of the last level
+
+    @property
+    @abstractmethod
+    def target(self) -> Target:
+        """The target with this chip's own multiprocessor count. Raises DeviceError when the chip has none."""
+
+    @abstractmethod
+    def load(self, entry: Entry) -> Function:
+        """Loads machine code, once however often it is asked for. This is legal while a graph is being captured."""
+
+    @abstractmethod
+    def zero(self, stream: int, address: int, count: int) -> None:
+        """Queues the zeroing of `count` bytes."""
+
+    def __repr__(self) -> str:
+        return f"{self.name} (device {self.index})"
+
+
+def get(index: int = 0, vendor: str = "cuda") -> Device:
+    """The device that the vendor's driver numbers `index`, which is always the same object."""
+    if vendor not in VENDORS:
+        raise DeviceError(f"vendor must be one of {', '.join(VENDORS)}, got {vendor!r}")
+    found: Sequence[Device] = importlib.import_module(f"pantile.runtime.{vendor}").devices()
+    if not 0 <= index < len(found):
+        raise DeviceError(f"there is no {vendor} device {index}: the driver reports {len(found)}")
+    return found[index]
+
+
+def devices() -> list[Device]:
+    """Every GPU that a working driver reports."""
+    found: list[Device] = []
+    for vendor in VENDORS:
+        try:
+            found += importlib.import_module(f"pantile.runtime.{vendor}").devices()
+        except DeviceError:
+            continue
+    return found
