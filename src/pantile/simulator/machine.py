@@ -1,0 +1,187 @@
+"""Starts blocks, and takes their warpgroups in a seeded order until all have finished or none can move."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from pantile.ir.errors import Location
+from pantile.ir.program import Arguments, Program
+from pantile.simulator.arrays import name_threads
+from pantile.simulator.code import Code
+from pantile.simulator.errors import SimulationError
+from pantile.simulator.state import MULTIPROCESSORS, Cluster, Run, Strand, ThreadBlock
+from pantile.targets import Target
+
+Group = list[Strand]
+"""Threads that start together. They split where they diverge and join again when they reach the same place."""
+
+_MOST_THREADS = 1024
+_IDLE, _STUCK = 2, 1000  # turns of a spin, with memory unchanged, after which it gives way; and gives up
+_SPECIALISED = {"wgmma", "wgmma_wait", "set_registers", "mbarrier_wait", "barrier_arrive"}
+
+
+def run(
+    program: Program,
+    target: Target,
+    arguments: Arguments,
+    *,
+    seed: int = 0,
+    bank_conflicts: Counter[Location | None] | None = None,
+) -> None:
+    """Runs a lowered program, writing to the arrays in `arguments`.
+
+    Args:
+        seed: Chooses the order in which warpgroups run, copies finish and atomics land.
+        bank_conflicts: If given, gains for each line the extra passes that its shared accesses take.
+
+    Raises:
+        SimulationError: The program did something undefined, or hung.
+    """
+    if program.launch is None:
+        raise ValueError(f"program must be lowered, but {program.name} has no launch")
+    launch = Run(program, target, arguments, seed, bank_conflicts)
+    if not launch.blocks:
+        return
+    try:
+        _check_launch(launch)
+        with np.errstate(all="ignore"):
+            _Machine(launch).finish()
+    except SimulationError as error:
+        raise SimulationError(error.kind, f"{program.name}: {error.message}", error.location, error.other) from None
+
+
+def _check_launch(run: Run) -> None:
+    launch, most = run.launch, run.target.shared_bytes
+    for wrong, message in (
+        (not 0 < launch.threads <= _MOST_THREADS, f"a block has 1 to {_MOST_THREADS} threads, not {launch.threads}"),
+        (launch.shared_bytes > most, f"a block has at most {most} bytes of shared memory, not {launch.shared_bytes}"),
+        (run.blocks % launch.cluster, f"{run.blocks} blocks do not make whole clusters of {launch.cluster}"),
+    ):
+        if wrong:
+            raise SimulationError("illegal", message, run.program.location)
+
+
+class _Machine:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._code = Code(run)
+        self._groups: list[Group] = []
+        self._unstarted = iter(range(run.blocks // run.launch.cluster))
+        # Where warpgroups have no roles of their own, a whole block takes a step for the price of one of them.
+        self._width = run.warpgroup if run.names & _SPECIALISED else run.launch.threads
+
+    def finish(self) -> None:
+        run, random = self._run, self._run.random
+        for _ in range(MULTIPROCESSORS):
+            self._start_cluster()
+        while self._groups:
+            order = random.sample(self._groups, len(self._groups))
+            early = run.late and random.random() < 0.1
+            if not early and any(self._turn(group, _IDLE) for group in order):
+                continue
+            if run.late:
+                run.late.pop(random.randrange(len(run.late)))()
+            elif not any(self._turn(group, _STUCK) for group in order):
+                raise self._deadlock()
+
+    def _start_cluster(self) -> None:
+        index = next(self._unstarted, None)
+        if index is not None:
+            threads = np.arange(self._run.launch.threads)
+            for block in Cluster(self._run, index).blocks:
+                for first in range(0, len(threads), self._width):
+                    self._groups.append([Strand(block, threads[first : first + self._width], self._code.values.copy())])
+
+    def _turn(self, group: Group, patience: int) -> bool:
+        """Runs some segments, and says whether any could be run."""
+        block = group[0].block
+        try:
+            for moves in range(self._run.random.randint(1, 16)):
+                if not self._move(group, patience):
+                    return moves > 0
+                if not group:
+                    self._groups.remove(group)
+                    if not block.running:
+                        self._retire(block)
+                    break
+        except SimulationError as error:
+            error.message = f"block {block.index}: {error.message}"
+            raise
+        return True
+
+    def _move(self, group: Group, patience: int) -> bool:
+        """Runs a segment of the strand that is furthest behind, so that strands meet again after a branch."""
+        for strand in group:
+            if strand.polls >= patience and strand.changes == self._run.changes:
+                continue
+            segment = self._code.segments[strand.place]
+            ready = segment.gate is None or segment.gate.ready(strand, *[strand.values[s] for s in segment.operands])
+            if ready is False or not (ready is True or ready.any()):
+                continue
+            group.remove(strand)
+            if ready is not True and not ready.all():
+                live = self._code.live(strand.place)
+                group.append(strand.part(~ready, live, strand.place))
+                strand = strand.part(ready, live, strand.place)
+            self._step(group, strand)
+            group.sort(key=lambda each: each.place)
+            return True
+        return False
+
+    def _step(self, group: Group, strand: Strand) -> None:
+        segment = self._code.segments[strand.place]
+        for step in segment.steps:
+            step(strand)
+        strand.place = segment.target
+        parts = [strand]
+        if segment.condition is not None:
+            taken = strand.values[segment.condition]
+            count = np.count_nonzero(taken)
+            if not count:
+                strand.place = segment.otherwise
+            elif count < len(taken):
+                ways = (taken, segment.target), (~taken, segment.otherwise)
+                parts = [strand.part(rows, self._code.live(place), place) for rows, place in ways]
+        for part in parts:
+            if segment.spin is not None:
+                in_vain = part.place == segment.target and part.changes == self._run.changes
+                part.polls, part.changes = part.polls + 1 if in_vain else 0, self._run.changes
+            if part.place == len(self._code.segments):
+                part.block.running -= part.count
+                continue
+            twin = next((other for other in group if other.place == part.place), None)
+            if twin is not None:
+                group.remove(twin)
+                part = twin.joined(part, self._code.live(part.place))
+            group.append(part)
+
+    def _retire(self, block: ThreadBlock) -> None:
+        if block.owed.any():
+            threads = self._run.launch.threads
+            seen = block.clocks.release(np.arange(threads) + block.rank * threads)[block.clocks.cluster]
+            if (late := block.owed > seen).any():
+                op = self._run.agents.history[block.owed[late].min()]
+                why = "nothing has waited for it"
+                if op.name == "mbarrier_arrive" or op.attrs.get("multicast"):
+                    why = "a block must outlive what its cluster sends it"
+                raise SimulationError("exit", f"the block can exit before this {op.name} is done: {why}", op.location)
+        if not any(peer.running for peer in block.cluster.blocks):
+            self._start_cluster()
+
+    def _deadlock(self) -> SimulationError:
+        lines, locations = [], []
+        strands = [strand for group in self._groups for strand in group]
+        for strand in strands:
+            segment = self._code.segments[strand.place]
+            if strand.polls >= _STUCK and strand.changes == self._run.changes:
+                op = next(later.spin for later in self._code.segments[strand.place :] if later.spin)
+                why = "spinning on memory that no running block changes"
+            else:
+                assert segment.gate is not None and segment.op is not None
+                op, operands = segment.op, [strand.values[slot] for slot in segment.operands]
+                why = f"{op.name} waits for {segment.gate.awaited(strand, *operands)}"
+            lines.append(f"  block {strand.block.index}, {name_threads(strand.threads)} at {op.location}: {why}")
+            locations.append(op.location)
+        return SimulationError("deadlock", "no thread can go on\n" + "\n".join(lines), locations[0])

@@ -1,0 +1,119 @@
+"""Atomics and fences, which order threads without making them wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pantile.ir.core import Op
+from pantile.simulator.arrays import Array, rounds
+from pantile.simulator.clocks import join
+from pantile.simulator.ops.memory import Active, locate, named_tensor
+from pantile.simulator.ops.table import Action, means
+from pantile.simulator.state import Run, Strand
+
+_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "add": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exchange": lambda old, new: new,
+}
+
+
+def _apply(run: Run, active: Active, memory: Array, places: Array, order: Array, operands: tuple[Array, ...]) -> Array:
+    """Makes the updates one after another in `order`, and gives the old values."""
+    dtype, kind = operands[0].dtype, active.op.attrs["kind"]
+    data, *expected = (active.data(value, dtype.itemsize) for value in operands)
+    olds = np.empty_like(data)
+    for positions in rounds(places[order]):
+        rows = order[positions]
+        old = olds[rows] = memory[places[rows]]
+        if kind == "compare_exchange":
+            new = np.where(old == expected[0][rows], data[rows], old)
+        else:
+            new = _COMBINE[kind](old.view(dtype), data[rows].view(dtype)).view(old.dtype)
+        memory[places[rows]] = new
+        run.changes += new.tobytes() != old.tobytes()
+    return olds
+
+
+def _shuffled(run: Run, active: Active) -> Array:
+    """Threads in a seeded order, each with its own accesses in program order."""
+    turns = np.random.default_rng(run.random.getrandbits(32)).permutation(run.agents.threads)
+    return np.argsort(turns[active.ids], kind="stable")
+
+
+def _synchronise(run: Run, active: Active, addresses: Array, order: Array) -> None:
+    """Passes clocks through the addresses. A relaxed atomic carries what fences before and after it order."""
+    op, block = active.op, active.strand.block
+    ordering = op.attrs.get("order", "relaxed")
+    if ordering == "relaxed" and "fence" not in run.names:
+        return
+    scopes = (False,) if op.attrs.get("scope", "block") == "block" else (False, True)
+    for thread, address in zip(active.ids[order].tolist(), addresses[order].tolist()):
+        me = np.array([thread])
+        for wide in scopes:
+            key = address if wide else (address, block.index)
+            if found := run.published.get(key):
+                if ordering in ("acquire", "acq_rel"):
+                    block.clocks.acquire(me, found)
+                else:
+                    block.observed[thread, wide] = join(block.observed.get((thread, wide), {}), found)
+            sent = block.clocks.release(me) if ordering in ("release", "acq_rel") else block.fenced.get((thread, wide))
+            if sent:
+                run.published[key] = join(found or {}, sent)
+
+
+@means("atomic_global")
+def _atomic_global(run: Run, op: Op) -> Action:
+    tensor = named_tensor(run, op, op.operands[3].dtype.bytes)
+
+    def update(strand: Strand, base: Array, offsets: Array, mask: Array, *operands: Array) -> Array:
+        if not (active := Active(op, strand, base + offsets, mask)):
+            return np.zeros_like(operands[0])
+        places, ranks = locate(tensor, active)
+        tensor.check_writable(op)
+        assert tensor.shadow is not None
+        order = _shuffled(run, active)
+        tensor.shadow.update(active.access, tensor.cells(ranks, 1), tensor.name)
+        _synchronise(run, active, tensor.low + places * tensor.itemsize, order)
+        olds = _apply(run, active, tensor.runs(1), places, order, operands)
+        return active.result(olds) if op.results else olds
+
+    return update
+
+
+@means("atomic_shared")
+def _atomic_shared(run: Run, op: Op) -> Action:
+    size = op.operands[2].dtype.bytes
+
+    def update(strand: Strand, addresses: Array, mask: Array, *operands: Array) -> Array:
+        if not (active := Active(op, strand, addresses, mask)):
+            return np.zeros_like(operands[0])
+        shared, order = strand.block.shared, _shuffled(run, active)
+        shared.check_update(active.access, active.addresses, size)
+        _synchronise(run, active, active.addresses, order)
+        olds = _apply(run, active, shared.items(size), active.addresses // size, order, operands)
+        return active.result(olds) if op.results else olds
+
+    return update
+
+
+@means("fence")
+def _fence(run: Run, op: Op) -> Action:
+    scopes = (False,) if op.attrs["scope"] == "block" else (False, True)
+
+    def fence(strand: Strand) -> None:
+        block = strand.block
+        for thread in strand.ids.tolist():
+            me = np.array([thread])
+            for wide in scopes:
+                if found := block.observed.pop((thread, wide), None):
+                    block.clocks.acquire(me, found)
+            block.fenced.update(dict.fromkeys([(thread, wide) for wide in scopes], block.clocks.release(me)))
+
+    return fence
