@@ -151,7 +151,7 @@ class Code:
 
         def select(strand: Strand) -> None:
             taken = strand.values[condition]
-            count = np.count_nonzero(taken)
+            count = int(np.count_nonzero(taken))
             if count in (0, len(taken)):
                 steps, yields = sides[count == 0]
                 for step in steps:

@@ -46,7 +46,7 @@ def _sums(products: Array) -> Array:
 def _registers(value: Array, threads: int, starts: Array, count: int) -> Array:
     """`count` registers from each starting element, as (warp, lane // 4, lane % 4, fragment, register)."""
     raw = packed(value, threads, 1).view(np.uint8).reshape(threads, -1)
-    picked = raw.take((starts * value.itemsize)[:, None] + np.arange(4 * count), axis=1)
+    picked: Array = raw.take((starts * value.itemsize)[:, None] + np.arange(4 * count), axis=1)
     return picked.view(np.uint32).reshape(threads // 32, 8, 4, len(starts), count)
 
 
