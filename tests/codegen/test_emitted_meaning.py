@@ -176,10 +176,8 @@ def accepted(name, dtype, sketch):
 
 
 ARITHMETIC = [name for name, op in OPS.items() if op.elementwise and name not in ("where", "cast", "bitcast")]
-ULPS = {
-    "fast_tanh": 2**13,
-    **dict.fromkeys(["exp", "exp2", "log", "log2", "rsqrt", "reciprocal", "pow", "sin", "cos", "tanh", "erf"], 4),
-}
+INEXACT = ("exp", "exp2", "log", "log2", "rsqrt", "reciprocal", "pow", "sin", "cos", "tanh", "erf")
+ULPS = {"fast_tanh": 2**13, **dict.fromkeys(INEXACT, 4)}
 
 
 def test_arithmetic_on_edge_values(trial, sketch):

@@ -156,7 +156,7 @@ def test_warp_products_and_the_remaining_ops(sketch):
             transposed=True,
         )
     code = in_registers(b)
-    for name in ("LDGSTS.*ZFILL", "HMMA.16816.F32.BF16", "HMMA.1688.F32.TF32", "IMMA", "LDSM.16.MT88", "UTMAREDG"):
+    for name in (r"LDGSTS.*128.*P\d", "HMMA.16816.F32.BF16", "HMMA.1688.F32.TF32", "IMMA", "LDSM.16.MT88", "UTMAREDG"):
         assert count(code, name), name
 
 

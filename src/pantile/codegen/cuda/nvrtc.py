@@ -74,6 +74,12 @@ def _check(status: int, detail: str = "") -> None:
         raise ToolchainError(f"NVRTC failed with {_library().nvrtcGetErrorString(status).decode()}{detail}")
 
 
+def version() -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _check(_library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor)))
+    return major.value, minor.value
+
+
 def _output(program: ctypes.c_void_p, kind: str) -> bytes:
     size = ctypes.c_size_t()
     _check(getattr(_library(), f"nvrtcGet{kind}Size")(program, ctypes.byref(size)))

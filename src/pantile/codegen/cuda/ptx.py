@@ -45,6 +45,7 @@ def ordered(name: str, parameters: Sequence[str], text: str, results: tuple[str,
         outputs = ", ".join(operand(ctype, f"r[{at}]", mode) for at in range(count))
         parameters = [f"{ctype}* r", *parameters]
     pieces = textwrap.wrap(text, _WIDTH - 16, drop_whitespace=False, break_long_words=False, break_on_hyphens=False)
-    lines = [*(f'"{piece}"' for piece in pieces), *textwrap.wrap(f': {outputs} : {inputs} : "memory"', _WIDTH - 6)]
+    tail = f': {outputs} : {inputs} : "memory"'
+    lines = [*(f'"{piece}"' for piece in pieces), *textwrap.wrap(" ".join(tail.split()), _WIDTH - 6)]
     joined = " ".join(lines) if sum(map(len, lines)) < _WIDTH - 16 else "\n      ".join(lines)
     return f"DEVICE void {name}({', '.join(parameters)}) {{\n  asm volatile({joined});\n}}"

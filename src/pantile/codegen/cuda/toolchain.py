@@ -29,6 +29,8 @@ def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
         f"-diag-suppress={_UNUSED_VARIABLES}",
         "--ptxas-options=-v",
     ]
+    if nvrtc.version() >= (12, 9):
+        options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit skips the assembler's report
     return nvrtc.run(source.text, f"{source.entry}.cu", options, output)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
@@ -65,9 +65,11 @@ class CUlaunchConfig(ctypes.Structure):
     )
 
 
-def configure(blocks: int, threads: int, shared_bytes: int, attributes: dict[int, tuple[int, ...]]) -> CUlaunchConfig:
+def configure(
+    blocks: int, threads: int, shared_bytes: int, attributes: Mapping[int, tuple[int, ...]]
+) -> CUlaunchConfig:
     """A one-dimensional launch on the default stream."""
-    listed = (CUlaunchAttribute * len(attributes))(*((name, 0, value) for name, value in attributes.items()))
+    listed = (CUlaunchAttribute * len(attributes))(*(CUlaunchAttribute(key, 0, row) for key, row in attributes.items()))
     return CUlaunchConfig(blocks, 1, 1, threads, 1, 1, shared_bytes, 0, listed if attributes else None, len(listed))
 
 

@@ -119,7 +119,7 @@ def make_launcher(
             free += _SLOT
 
     early = {cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)} if launch.dependent else {}
-    config = cuda.configure(blocks, launch.threads, launch.shared_bytes, dict(early))
+    config = cuda.configure(blocks, launch.threads, launch.shared_bytes, early)
     config_pointer, pointers = byref(config), (c_void_p * len(places))(*places)
     pack, queue = struct.Struct("".join(formats)).pack_into, driver.library.cuLaunchKernelEx
     current, wanted = c_void_p(), context.value

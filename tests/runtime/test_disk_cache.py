@@ -1,0 +1,180 @@
+"""The disk cache survives other processes, damage, and folders that cannot be written."""
+
+import dataclasses
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from pantile import codegen
+from pantile.codegen import Binary, Parameter, Resources, Source
+from pantile.ir.dtypes import bfloat16, int64
+from pantile.ir.errors import Location
+from pantile.ir.program import GridAxis, Launch, TensorMap
+from pantile.ir.schedule import Schedule
+from pantile.runtime import cache
+from pantile.targets import TARGETS
+
+KEY = "ab" * 32
+ENTRY = cache.Entry(
+    "matmul",
+    "sm_90a",
+    Source("// text", "matmul_kernel", (Parameter("map", "a", bfloat16), Parameter("stride", "c", int64, 1)), 4096),
+    Binary(bytes(range(256)) * 2000, Resources(168, 0, 0, 4096, ("(C7510) serialised",)), "log"),
+    Launch(384, 4096, 2, True, 1, (TensorMap("a", (1, 0), (64, 128), 128, 1),), True),
+    (GridAxis("m", 128, "groups", 2),),
+    (("a slow path", Location("a.py", 3, 4, 9, Location("b.py", 1))), ("another", None)),
+    {"tiles": {"m": 128}},
+)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PANTILE_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+def script(text):
+    """Runs Python in a process of its own that has this module's names."""
+    prefix = f"import os, runpy; globals().update(runpy.run_path({__file__!r}))\n"
+    return subprocess.run([sys.executable, "-c", prefix + text], capture_output=True, text=True, check=False)
+
+
+def test_an_entry_is_built_once_and_comes_back_whole():
+    assert cache.load(KEY) is None
+    assert cache.fetch(KEY, lambda: ENTRY) is ENTRY
+    assert cache.fetch(KEY, pytest.fail) == ENTRY
+
+
+def test_the_key_follows_all_that_is_compiled(monkeypatch):
+    target, schedule = TARGETS["sm_90a"], Schedule(stages=4)
+    keys = [cache.key("text", schedule, target), cache.key("other", schedule, target)]
+    assert keys[0] == cache.key("text", Schedule(stages=4), dataclasses.replace(target))
+    keys.append(cache.key("text", Schedule(stages=3), target))
+    keys.append(cache.key("text", schedule, dataclasses.replace(target, multiprocessors=114)))
+    monkeypatch.setattr(codegen, "toolchain", lambda target: "another")
+    keys.append(cache.key("text", schedule, target))
+    monkeypatch.setattr(cache, "_compiler_hash", lambda: "edited")
+    keys.append(cache.key("text", schedule, target))
+    assert len(set(keys)) == len(keys)
+
+
+def test_editing_the_compiler_changes_its_hash(tmp_path):
+    (tmp_path / "passes/lowering").mkdir(parents=True)
+    hashes = set()
+    for text in ("a = 1", "a = 2"):
+        (tmp_path / "passes/lowering/loops.py").write_text(text)
+        hashes.add(cache._hash_sources(tmp_path))
+    assert len(hashes) == 2
+
+
+def test_a_hit_loads_neither_the_emitter_nor_nvrtc():
+    done = script(
+        "cache.key('text', Schedule(), TARGETS['sm_90a'])\n"
+        "print('pantile.codegen.emitter' in sys.modules, 'libnvrtc' in open('/proc/self/maps').read())"
+    )
+    assert done.stdout.split() == ["False", "False"], done.stderr
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:20],
+        lambda data: data[:-1],
+        lambda data: data[:-1] + b"?",
+        lambda data: data[:8] + b"\x7f" + data[9:],
+        lambda data: data[:44] + bytes([data[44] ^ 1]) + data[45:],
+    ],
+    ids=["empty", "half a header", "cut short", "a changed byte", "another format", "a wrong length"],
+)
+def test_a_damaged_entry_is_built_again(folder, damage):
+    cache.store(KEY, ENTRY)
+    (path,) = folder.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [listing.name for listing in cache.entries()] == [None]
+    assert cache.fetch(KEY, lambda: ENTRY) is ENTRY
+    assert cache.load(KEY) == ENTRY
+
+
+def test_an_entry_under_another_name_is_refused(folder):
+    cache.store(KEY, ENTRY)
+    (folder / f"{KEY}.pantile").rename(folder / f"{'cd' * 32}.pantile")
+    assert cache.load("cd" * 32) is None
+
+
+def test_eight_processes_start_cold_together(folder):
+    done = script(
+        "gate, opener = os.pipe()\n"
+        "for _ in range(8):\n"
+        "    if not os.fork():\n"
+        "        os.close(opener), os.read(gate, 1)\n"
+        "        fine = cache.fetch(KEY, lambda: ENTRY) == ENTRY\n"
+        "        for _ in range(5):\n"
+        "            cache.store(KEY, ENTRY)\n"
+        "            fine &= cache.load(KEY) == ENTRY\n"
+        "        os._exit(0 if fine else 1)\n"
+        "os.close(opener)\n"
+        "print([os.wait()[1] for _ in range(8)])"
+    )
+    assert done.stdout.strip() == str([0] * 8) and "cannot write" not in done.stderr, done.stderr
+    assert [path.name for path in folder.iterdir()] == [f"{KEY}.pantile"]
+
+
+def test_a_killed_builder_holds_nobody_up(folder):
+    done = script("os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\ncache.store(KEY, ENTRY)")
+    assert done.returncode == -signal.SIGKILL
+    assert cache.load(KEY) is None and cache.entries() == [] and cache.size() > 0
+    assert cache.fetch(KEY, lambda: ENTRY) == cache.load(KEY)
+    assert cache.clear() == 1 and not list(folder.iterdir())
+
+
+def test_a_full_folder_leaves_nothing_behind(folder):
+    done = script(
+        "import resource\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
+        "print(cache.fetch(KEY, lambda: ENTRY) is ENTRY)"
+    )
+    assert done.stdout.strip() == "True" and "cannot write to the kernel cache" in done.stderr
+    assert not list(folder.iterdir())
+
+
+def test_a_read_only_folder_is_still_read(folder):
+    cache.store(KEY, ENTRY)
+    (folder / f"{KEY}.pantile").chmod(0o444)
+    folder.chmod(0o555)
+    done = script(
+        "os.chdir(cache.directory()); os.environ['PANTILE_CACHE_DIR'] = '.'\n"
+        "if os.geteuid() == 0: os.seteuid(65534)  # root could write anyway\n"
+        "print(cache.load(KEY) == ENTRY, cache.fetch('cd' * 32, lambda: ENTRY) is ENTRY)"
+    )
+    folder.chmod(0o755)
+    assert done.stdout.split() == ["True", "True"] and "Permission denied" in done.stderr, done.stderr
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_a_folder_that_cannot_be_made(folder):
+    folder.write_text("a file is in the way")
+    with pytest.warns(RuntimeWarning, match="PANTILE_CACHE_DIR"):
+        assert cache.fetch(KEY, lambda: ENTRY) is ENTRY
+    assert (cache.entries(), cache.size(), cache.clear()) == ([], 0, 0)
+
+
+def test_clearing_spares_other_files(folder):
+    cache.store(KEY, ENTRY)
+    (listing,) = cache.entries()
+    assert (listing.key, listing.name, listing.target, listing.bytes) == (KEY, "matmul", "sm_90a", cache.size())
+    others = {folder / "notes.pantile", folder / KEY}
+    for path in others:
+        path.write_text("mine")
+    assert cache.clear() == 1 and set(folder.iterdir()) == others
+
+
+def test_the_default_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("PANTILE_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert cache.directory() == tmp_path / "xdg/pantile"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert cache.directory() == tmp_path / ".cache/pantile"
