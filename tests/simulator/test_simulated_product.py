@@ -50,7 +50,7 @@ def product(kernel, m, n, k, cluster=1, fault=None):
             g.do("mbarrier_expect", signal, bytes=A_BYTES if fault == "too few bytes" else STAGE_BYTES)
             g.line(11)
             g.do("tensor_load", slot, signal, step * 64, top, buffer=ring, map=0, multicast=0)
-            share = slot + A_BYTES + rank * (B_BYTES // cluster) + (1024 if fault == "overrun" else 0)
+            share = slot + A_BYTES + rank * (B_BYTES // cluster) + (STAGES * STAGE_BYTES if fault == "overrun" else 0)
             mask = 2**cluster - 1 if cluster > 1 else 0
             g.do(
                 "tensor_load",
@@ -163,6 +163,7 @@ def test_the_product_is_exact_in_every_order(kernel, shape, cluster):
 @pytest.mark.parametrize(
     ("fault", "kind", "lines"),
     [
+        ("overrun", "bounds", {11}),
         ("early release", "race", {11, 21}),
         ("too few bytes", "race", {11}),
         ("no wait for the product", "in-flight", {21, 30}),
@@ -179,13 +180,13 @@ def test_a_planted_fault_is_named(kernel, fault, kind, lines):
     assert g.fails(kind, **launch) == lines
 
 
-@pytest.mark.parametrize("fault", ["no wait for full", "no wait for empty", "no barrier after init", "overrun"])
+@pytest.mark.parametrize("fault", ["no wait for full", "no wait for empty", "no barrier after init"])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_fault_whose_first_symptom_depends_on_the_order_is_still_caught(kernel, fault, seed):
     g, launch, _ = product(kernel, 128, 128, 320, fault=fault)
     with pytest.raises(SimulationError) as caught:
         g.run(seed, **launch)
-    assert caught.value.kind in ("race", "unwritten", "illegal", "bounds")
+    assert caught.value.kind in ("race", "unwritten", "illegal")
     assert caught.value.location.line in (10, 11, 20, 21)
 
 

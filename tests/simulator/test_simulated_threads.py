@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
+from pantile.ir import integers
 from pantile.ir.dtypes import int32
 from pantile.ir.errors import Location
 from pantile.simulator import SimulationError
@@ -34,6 +35,14 @@ def test_loops_and_branches_may_differ_between_threads(kernel):
         turns = range(t % 7 - 1)
         expected = [sum(i if i < t // 16 else 100 for i in turns), max(turns, default=-1), len(turns[t % 2 :: 2])]
         assert out[t].tolist() == expected
+
+
+def test_division_floors_unless_its_operands_are_assumed_not_negative(kernel):
+    g = kernel(1, x=np.array([-7], np.int32), out=(out := zeros(2)))
+    g.store("out", 0, g.load("x", 0) // 3)
+    g.store("out", 1, g.wrap(integers.assume(g.load("x", 0).value, 0)) // 3)
+    g.run()
+    assert out.tolist() == [-3, (2**32 - 7) // 3]
 
 
 def test_warps_of_one_group_can_wait_for_each_other_from_different_places(kernel):
@@ -172,7 +181,7 @@ def test_a_vector_may_not_run_off_a_row(kernel):
 def test_huge_strides_touch_only_their_elements(kernel, tmp_path):
     rows = np.memmap(tmp_path / "sparse", np.int32, "w+", shape=(3, 1 << 30))[:, :4]
     g = kernel(3, x=rows)
-    g.store("x", g.address(g.thread)[1] * (1 << 30), g.thread + [1, 2, 3, 4], width=4)
+    g.store("x", g.address(g.thread)[1] * (1 << 30), g.thread + g.constant([1, 2, 3, 4]), width=4)
     g.run()
     assert rows.tolist() == [[1, 2, 3, 4], [2, 3, 4, 5], [3, 4, 5, 6]]
 
@@ -268,7 +277,7 @@ def test_a_spin_that_nothing_ends_is_a_deadlock(kernel):
     g = kernel(1, flag=zeros(1))
     g.line(9)
     g.repeat([0], lambda turns: [g.atomic("flag", 0, "add", 0).eq(0), turns + 1])
-    with pytest.raises(SimulationError, match="kernel.py:9: spinning"):
+    with pytest.raises(SimulationError, match=r"kernel\.py:9: spinning"):
         g.run()
 
 

@@ -49,7 +49,7 @@ class Tensor:
         if array.size and not nested:
             self._table = np.unique(self.places())
             self.count = len(self._table)
-        ascending = np.flip(array[None], [axis + 1 for axis, step in enumerate(self.strides) if step < 0])
+        ascending = np.flip(array[None], tuple(axis + 1 for axis, step in enumerate(self.strides) if step < 0))
         self._flat = as_strided(ascending.view(f"u{self.itemsize}"), (self._span,), (self.itemsize,))
         self._runs: dict[int, Array] = {}
         self.shadow: Shadow | None = None  # only if the kernel writes it, or something that it overlaps

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pantile.ir import integers
 from pantile.ir.core import Op
 from pantile.ir.ops import OPS
 from pantile.simulator.arrays import Array, spread
@@ -47,6 +48,10 @@ def _shared_address(run: Run, op: Op) -> Action:
 def _elementwise(run: Run, op: Op) -> Action:
     meaning = OPS[op.name].numpy
     assert meaning is not None
+    if op.name in ("floordiv", "mod") and all(integers.facts(value).low >= 0 for value in op.operands):
+        # Generated code divides these unsigned, so a range that was wrongly assumed goes wrong here too.
+        dtype, unsigned = op.result.dtype.numpy, f"u{op.result.dtype.bytes}"
+        return lambda _, a, b: meaning(op, a.view(unsigned), b.view(unsigned)).view(dtype)
     return lambda _, *values: meaning(op, *values)
 
 
