@@ -75,7 +75,7 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType | None = None) -> Value:
         """A scalar, or from a sequence a vector. A sequence of one number gives a scalar."""
-        numbers = np.asarray(value).reshape(-1).tolist() if isinstance(value, list | tuple | np.ndarray) else [value]
+        numbers = np.array(value, object).reshape(-1).tolist()
         if dtype is None:
             dtype = bool_ if isinstance(numbers[0], bool) else float32 if isinstance(numbers[0], float) else int32
         if dtype.is_float:

@@ -14,34 +14,48 @@ from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Buffer, Program
 from pantile.passes.allocation import buffers_of, overlap
 
-Access = tuple[Buffer | str, str]  # a place, and "read", "write" or the kind of an atomic
+Access = tuple[
+    Buffer | str, str
+]  # a place, and "read", "write", "own" (either, by a buffer's own protocol) or the kind of an atomic
 Pending = frozenset[Access]
 
 
-def insert(program: Program, scratch: Collection[Buffer], make_barrier: Callable[[], list[Op]]) -> None:
-    _Inserter(program, scratch, make_barrier).block(program.body, frozenset())
+def insert(
+    program: Program,
+    scratch: Collection[Buffer],
+    self_ordered: Collection[Buffer],
+    make_barrier: Callable[[], list[Op]],
+) -> None:
+    """Accesses to one of the `self_ordered` buffers conflict only with those to others that overlap it."""
+    _Inserter(program, scratch, self_ordered, make_barrier).block(program.body, frozenset())
 
 
 def _conflict(old: Access, new: Access) -> bool:
     (a, first), (b, second) = old, new
     if isinstance(a, Buffer) and isinstance(b, Buffer):
         # Writes to one buffer with no read between them are parts of one tile.
-        return overlap(a, b) and "write" in (first, second) and not (a is b and first == second)
+        return overlap(a, b) and (first, second) != ("read", "read") and not (a is b and first == second)
     return a == b and (first != second or first in ("write", "exchange", "compare_exchange"))
 
 
 class _Inserter:
-    def __init__(self, program: Program, scratch: Collection[Buffer], make_barrier: Callable[[], list[Op]]) -> None:
-        self.program, self.scratch, self.make_barrier = program, scratch, make_barrier
-        ops = program.body.walk()
-        self.read_async = {b for op in ops if Effect.ASYNC in OPS[op.name].effects for b in buffers_of(op)}
+    def __init__(
+        self,
+        program: Program,
+        scratch: Collection[Buffer],
+        own: Collection[Buffer],
+        make_barrier: Callable[[], list[Op]],
+    ) -> None:
+        self.program, self.scratch, self.own, self.make_barrier = program, scratch, own, make_barrier
+        readers = [op for op in program.body.walk() if Effect.ASYNC | Effect.READ_SHARED in OPS[op.name].effects]
+        self.read_async = {buffer for op in readers for buffer in buffers_of(op) if buffer not in own}
 
     def accesses(self, op: Op) -> set[Access]:
         effects = OPS[op.name].effects
         found: set[Access] = set()
         if op.name != "shared_address":
             kind = "write" if Effect.WRITE_SHARED in effects else "read"
-            found = {(buffer, kind) for buffer in buffers_of(op) if buffer in self.scratch}
+            found = {(b, "own" if b in self.own else kind) for b in buffers_of(op) if b in self.scratch}
         if effects & (Effect.READ_GLOBAL | Effect.WRITE_GLOBAL) and "tensor" in op.attrs:
             kind = op.attrs.get("kind", "write" if Effect.WRITE_GLOBAL in effects else "read")
             if self.program.tensors[op.attrs["tensor"]].writable:

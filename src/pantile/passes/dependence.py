@@ -18,7 +18,7 @@ Sources = frozenset[object]
 
 
 class Dependence:
-    """A value's sources are TILES, MEMORY, grid axes (by number), and the loop parameters (`Value`) that it varies with."""
+    """A source is TILES, MEMORY, a grid axis (by number), or a loop parameter that the value varies with."""
 
     def __init__(self, program: Program) -> None:
         self._program = program

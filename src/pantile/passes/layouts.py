@@ -71,7 +71,7 @@ def assign(
     memory = [op for op in program.body.walk() if op.name in ("load", "store", "atomic")]
     for op in sorted(memory, key=lambda op: (-accessed(op).type.count, accessed(op).dtype.bytes)):
         layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp)
-        anchor({value: layout for value in (accessed(op), *op.results)})
+        anchor(dict.fromkeys((accessed(op), *op.results), layout))
     rest = [v for block in blocks(program.body) for v in (*block.params, *(r for op in block.ops for r in op.results))]
     for value in sorted(rest, key=lambda value: -value.type.count):
         if value not in layouts:

@@ -12,7 +12,7 @@ from pantile.ir.layout import Layout
 from pantile.ir.program import Program
 from pantile.passes.products import Product
 from pantile.passes.rewrite import blocks
-from pantile.passes.rings import Ring, serves
+from pantile.passes.rings import serves
 from pantile.passes.shared_tile import SharedTile
 from pantile.passes.spread import free_conversion, warp_reach
 
@@ -28,7 +28,7 @@ def _untransposed(value: Value) -> tuple[Value, bool]:
 def place(
     program: Program,
     products: Mapping[Op, Product],
-    rings: Mapping[Op, Ring],
+    in_shared: Mapping[Op, SharedTile],
     layouts: Mapping[Value, Layout],
     free: Collection[Value],
     count: int,
@@ -43,8 +43,7 @@ def place(
             value = op.operands[side]
             root, flipped = _untransposed(value)
             order = (1, 0) if flipped else (0, 1)
-            ring = rings.get(root.op) if root.op else None
-            if ring is not None and serves(ring.tile.transpose(order), product, side):
+            if root.op in in_shared and serves(in_shared[root.op].transpose(order), product, side):
                 op.operands[side], flips[side] = root, flipped
                 continue
             whole = product.a_whole if side == 0 else None

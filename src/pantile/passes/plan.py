@@ -9,7 +9,7 @@ from pantile.ir.errors import CompileError
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.passes import layouts, masks, operands, overlap, prefetch, products, rings
+from pantile.passes import layouts, masks, operands, overlap, prefetch, products, rings, streams
 from pantile.passes.rewrite import clone, remove_dead
 from pantile.targets import Feature, Target
 
@@ -25,6 +25,7 @@ class Plan:
     threads: int  # that compute
     products: dict[Op, products.Product]
     rings: dict[Op, rings.Ring]
+    streams: dict[Op, streams.Stream]
     layouts: dict[Value, Layout]
     on_demand: set[Value]
 
@@ -51,15 +52,19 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     ringed = rings.choose(program, schedule, chosen) if loader else {}
     if not any(ring.boxes.rank_step for ring in ringed.values()):
         program.grid = list(traced.grid)
+    streamed = {}
     if (schedule.stages or 1) > 1:
-        prefetch.apply(program, ringed)
+        if target.has(Feature.COPY_ASYNC):
+            streamed = streams.choose(program, chosen, ringed, warps * warp, warp)
+        prefetch.apply(program, {*ringed, *streamed})
         remove_dead(program.body)
-    free = layouts.on_demand(program, ringed)
+    in_shared = {op: how.tile for found in (ringed, streamed) for op, how in found.items()}
+    free = layouts.on_demand(program, in_shared)
     assigned = layouts.assign(program, chosen, free, warps * warp, warp)
     _check_sizes(program, assigned, free)
-    operands.place(program, chosen, ringed, assigned, free, warps * warp, warp)
+    operands.place(program, chosen, in_shared, assigned, free, warps * warp, warp)
     remove_dead(program.body)
-    return Plan(program, schedule, target, warps * warp, chosen, ringed, assigned, free)
+    return Plan(program, schedule, target, warps * warp, chosen, ringed, streamed, assigned, free)
 
 
 def _set_cluster(program: Program, schedule: Schedule, usable: bool) -> None:

@@ -31,10 +31,6 @@ class Ring:
     read_by_threads: bool = False  # otherwise only warpgroup products read it
     held: list[tuple[int, int]] = field(default_factory=list)  # where in the program a slot is in use
 
-    @property
-    def slot_bytes(self) -> int:
-        return -(-self.tile.bytes // self.tile.align) * self.tile.align
-
 
 def views(
     value: Value, used: Mapping[Value, list[Op | Block]], order: tuple[int, ...] | None = None
@@ -45,6 +41,26 @@ def views(
     for user in used.get(value, ()):
         if isinstance(user, Op) and user.name == "transpose":
             yield from views(user.result, used, tuple(order[axis] for axis in user.attrs["order"]))
+
+
+OperandUse = tuple[Product, int, tuple[int, ...]]
+"""A product, which of its operands a tile is, and the tile's axis for each of the operand's."""
+
+
+def operand_uses(load: Op, used: Mapping[Value, list[Op | Block]], products: Mapping[Op, Product]) -> list[OperandUse]:
+    return [
+        (products[user], side, axes)
+        for view, axes in views(load.result, used)
+        for user in dict.fromkeys(used[view])
+        if isinstance(user, Op) and user.name == "dot"
+        for side in (0, 1)
+        if user.operands[side] is view
+    ]
+
+
+def granule(uses: list[OperandUse], inner: int) -> int:
+    """What a tile's panels must divide to serve all these uses."""
+    return math.gcd(*(product.granule(side, axes.index(inner)) for product, side, axes in uses))
 
 
 def serves(tile: SharedTile, product: Product, side: int) -> bool:
@@ -66,13 +82,7 @@ def choose(program: Program, schedule: Schedule, products: Mapping[Op, Product])
         if op.name != "load" or not op.result.shape or program.tensors[op.attrs["tensor"]].writable:
             continue
         uses = [(user, view, axes) for view, axes in views(op.result, used) for user in used[view]]
-        operands = [
-            (products[user], side, axes)
-            for user, view, axes in uses
-            if isinstance(user, Op) and user.name == "dot"
-            for side in (0, 1)
-            if user.operands[side] is view
-        ]
+        operands = operand_uses(op, used, products)
         streamed = any(outer.attrs.get("pipelined") for outer in around) or bool(schedule.persistent and not products)
         if not (operands or streamed):
             continue
@@ -83,8 +93,7 @@ def choose(program: Program, schedule: Schedule, products: Mapping[Op, Product])
             if operands:
                 program.notes.append((f"{op.attrs['tensor']} is loaded through registers: {why}", op.location))
             continue
-        granule = math.gcd(*(product.granule(side, axes.index(inner)) for product, side, axes in operands))
-        tile = SharedTile.swizzled(op.result.dtype, op.result.shape, inner, granule)
+        tile = SharedTile.swizzled(op.result.dtype, op.result.shape, inner, granule(operands, inner))
         if not (products and tile.swizzle):
             tile = tensor_copy.unswizzled(op, inner)
         ranks = 1 if shared_axis is None or shared_axis in sources else program.grid[shared_axis].cluster

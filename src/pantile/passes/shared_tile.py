@@ -67,6 +67,11 @@ class SharedTile:
         return max(8 * self.swizzle, 128)
 
     @property
+    def slot_bytes(self) -> int:
+        """Bytes from one such tile to the next."""
+        return -(-self.bytes // self.align) * self.align
+
+    @property
     def swizzle_mask(self) -> int:
         """The address bits that are flipped by the bits three places above them."""
         return max(self.swizzle - 16, 0)

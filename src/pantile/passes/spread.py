@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import dropwhile
 
 import numpy as np
 
@@ -69,6 +70,16 @@ def warp_reach(layout: Layout, axis: int, warp: int) -> int:
     for factor in layout.axes[axis]:
         if factor.over_threads and factor.size * factor.stride > warp:
             return reach * max(warp // factor.stride, 1)
+        reach *= factor.size
+    return reach
+
+
+def access_reach(layout: Layout, axis: int, warp: int) -> int:
+    """How many neighbouring elements along `axis` a warp covers with one run from each lane."""
+    reach = layout.run(axis)
+    for factor in dropwhile(lambda factor: not factor.over_threads, split_threads(layout.axes[axis], warp)):
+        if not factor.over_threads or factor.stride >= warp:
+            break
         reach *= factor.size
     return reach
 

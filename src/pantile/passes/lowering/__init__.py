@@ -34,14 +34,14 @@ def _follow_previous(b: Threads) -> None:
 
 
 def tile_program(plan: Plan) -> Program:
-    rings = sum(ring.stages * (ring.slot_bytes + 16) for ring in set(plan.rings.values()))
+    rings = sum(ring.stages * (ring.tile.slot_bytes + 16) for ring in set(plan.rings.values()))
     room = plan.target.shared_bytes - rings
     while True:
         staging = Staging(plan, max(room, 0))
         program = _roles(plan, staging)
         assert program.launch is not None
         excess = program.launch.shared_bytes - plan.target.shared_bytes
-        if excess <= 0 or not staging.staged:
+        if excess <= 0 or room <= 0:
             return program
         room = staging.buffer.size - excess
 
@@ -104,7 +104,7 @@ def _roles(plan: Plan, staging: Staging) -> Program:
         compute()
     remove_dead(program.body)
     shared_bytes = allocation.allocate(program.body, b.scratch)
-    barriers.insert(program, b.scratch, b.barrier_ops)
+    barriers.insert(program, b.scratch, b.self_ordered, b.barrier_ops)
     program.launch = Launch(
         threads=plan.threads + (GROUP if split else target.warp_size if rings else 0),
         shared_bytes=shared_bytes,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.layout import SCALAR, Layout
@@ -13,14 +14,15 @@ from pantile.passes.lowering.memory import Access
 from pantile.passes.lowering.ring import RingMemory, Slot
 from pantile.passes.lowering.shared import Home
 from pantile.passes.lowering.staging import Staging
+from pantile.passes.lowering.stream import StreamedLoop
 from pantile.passes.lowering.threads import Threads
 from pantile.passes.lowering.tiles import Tiles
 from pantile.passes.lowering.walker import Walker
 from pantile.passes.masks import accessed, extents
 from pantile.passes.plan import Plan
-from pantile.passes.rewrite import inputs, users
+from pantile.passes.rewrite import inputs, slice_for, users
 from pantile.passes.rings import Ring, views
-from pantile.passes.spread import coalesced, contiguous_axis, warp_reach
+from pantile.passes.spread import access_reach, coalesced, contiguous_axis
 
 _SECTOR = 32  # bytes that memory moves at least
 
@@ -42,6 +44,8 @@ class Computing(Walker):
         self.slots: dict[Value, Slot] = {}
         self.flight = Flight(b, self.values, turns)
         self.tiles = Tiles(b, self.get, plan.layouts)
+        self.streamed: dict[Block, StreamedLoop] = {}
+        self.fetch_ahead: Callable[[], None] = lambda: None
         self.lagging: dict[Block, tuple[list[Started], list[tuple[Slot, Value]]]] = {}
 
     def get(self, value: Value, layout: Layout) -> Value:
@@ -58,7 +62,7 @@ class Computing(Walker):
             assert value.op is not None
             return self.tiles.compute(value.op, layout)
 
-        return self.b.once((value, layout), make)
+        return self.b.once((self, value, layout), make)
 
     def feed(self, value: Value, place: Value) -> Value:
         return self.get(value, self.plan.layouts[place])
@@ -77,6 +81,7 @@ class Computing(Walker):
                     if each & names and (i == len(block.ops) or block.ops[i] not in aliases)
                 ]
                 spans[load.result] = at[0], at[-1]
+        outer_fetch, self.fetch_ahead = self.fetch_ahead, self._begin_step(block)
         results: list[Value] = []
         for position, op in enumerate([*block.ops, None]):
             for value, (first, _) in spans.items():
@@ -84,6 +89,7 @@ class Computing(Walker):
                     self.slots[value].memory.wait(self.b, self.slots[value])
             if op is None:
                 self.flight.pass_turn()
+                self.fetch_ahead()
                 lagging = self._lag(block)
                 results = [
                     self.values[value] if value in lagging else self.feed(value, place) for value, place in wanted
@@ -95,8 +101,28 @@ class Computing(Walker):
                 if last == position:
                     self.flight.release(self.slots[value])
         self.flight.finish()
-        self.flight.started = outside
+        self.flight.started, self.fetch_ahead = outside, outer_fetch
         return results
+
+    def _begin_step(self, block: Block) -> Callable[[], None]:
+        """If the block is a step of a streamed loop, waits for its tiles, and gives what starts the later copies."""
+        if block not in self.streamed:
+            return lambda: None
+        loop, index = self.streamed[block], self.values[block.params[0]]
+        kinds = {self.plan.products[op].kind for op in block.ops if op.name == "dot"}
+        loop.step(index, fenced=any(product.kind == "warpgroup" for product in self.plan.products.values()))
+        self.homes.update({op.result: loop.home(op, index) for op in loop.streams})
+        if kinds != {"warp"}:
+            loop.fetch_ahead()
+        return loop.fetch_ahead
+
+    def _accesses_at(self, body: Block, loads: list[Op], step: Value) -> list[Access]:
+        other = copy(self)
+        other.values = {**self.values, body.params[0]: step}
+        other.tiles = Tiles(self.b, other.get, self.plan.layouts)
+        for op in slice_for(body, [value for load in loads for value in load.operands]):
+            other.op(op)
+        return [other._access(op, self.plan.streams[op].layout) for op in loads]
 
     def op(self, op: Op) -> None:
         if op in self.plan.rings:
@@ -104,6 +130,8 @@ class Computing(Walker):
             self.flight.make_room(memory)
             self.slots[op.result] = memory.advance(self.b)
             self.homes[op.result] = memory.home(self.b, self.slots[op.result])
+        elif op in self.plan.streams:
+            return
         elif op.name == "dot":
             self._dot(op)
         elif (
@@ -135,18 +163,16 @@ class Computing(Walker):
             self.bind(op.result, self.tiles.compute(op, self.plan.layouts[op.result]))
 
     def _memory_layout(self, op: Op) -> Layout:
-        """The tile's own layout, unless most of each sector would be wasted in it."""
+        """The tile's own layout, unless its accesses would fill so little of each sector that an exchange pays."""
         tile, warp = accessed(op), self.plan.target.warp_size
         tensor, own = self.plan.program.tensors[op.attrs["tensor"]], self.plan.layouts[tile]
         axis = contiguous_axis(op, tensor)
-        if (
-            axis is None
-            or tile.type.count < 4 * self.b.count
-            or warp_reach(own, axis, warp) * tile.dtype.bytes >= _SECTOR // 2
-        ):
+        if axis is None or tile.type.count < 4 * self.b.count or self.staging.room <= 0:
             return own
         better = coalesced(op, tensor, self.b.count, warp)
-        return better if warp_reach(better, axis, warp) * tile.dtype.bytes >= _SECTOR else own
+        enough = _SECTOR if op.name == "store" else _SECTOR // 2
+        reach = [access_reach(layout, axis, warp) * tile.dtype.bytes for layout in (own, better)]
+        return better if reach[0] < enough and reach[1] >= _SECTOR else own
 
     def _extents(self, op: Op) -> dict[int, Value]:
         return {axis: self.values[extent] for axis, extent in extents(op).items()}
@@ -197,7 +223,10 @@ class Computing(Walker):
                 acc = self.get(value, product.c)
         if product.kind != "warpgroup":
             flight.pass_turn()
-            self.bind(op.result, getattr(dot, product.kind)(self.b, op, product, left, right, acc))
+            if product.kind == "warp":
+                self.bind(op.result, dot.warp(self.b, op, product, left, right, acc, self.fetch_ahead))
+            else:
+                self.bind(op.result, dot.scalar(self.b, op, product, left, right, acc))
             return
         buffers = [home.buffer for home in sources if isinstance(home, Home)]
         flight.pass_turn() if self.b.scratch.intersection(buffers) else flight.take_turn()
@@ -208,6 +237,15 @@ class Computing(Walker):
     def loop(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
         """A step whose products only accumulate leaves them running, and waits for those of the step before."""
         (body,), b = op.blocks, self.b
+        streams = {inner: self.plan.streams[inner] for inner in body.ops if inner in self.plan.streams}
+        if streams:
+            stages = self.plan.schedule.stages or 2
+            loop = StreamedLoop(b, streams, stages, first, lambda step: self._accesses_at(body, list(streams), step))
+            self.streamed[body] = loop
+            loop.begin()
+            results = super().loop(op, first, initial, groups)
+            loop.end()
+            return results
         if op.name == "for":
             rings = [self.plan.rings[inner] for inner in body.ops if inner in self.plan.rings]
             self.lagging[body] = [], [(None, b.variable(0, ring.stages - 1)) for ring in rings]  # type: ignore[misc]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -66,7 +68,10 @@ def warpgroup(b: Threads, op: Op, product: Product, left: Source, right: Home, a
     ).result
 
 
-def warp(b: Threads, op: Op, product: Product, left: Source, right: Home, acc: Value | None) -> Value:
+def warp(
+    b: Threads, op: Op, product: Product, left: Source, right: Home, acc: Value | None, meanwhile: Callable[[], None]
+) -> Value:
+    """`meanwhile` builds what should be issued behind the first instructions."""
     instruction = product.instruction
     assert instruction and product.b and product.a_whole
     acc = acc or b.splat(b.constant(0, op.result.dtype), product.c.count)
@@ -80,6 +85,7 @@ def warp(b: Threads, op: Op, product: Product, left: Source, right: Home, acc: V
             first = b.take([left], product.a_whole.registers_at(product.a.offsets + np.array([0, inner])) or ())
         second = shared.read(b, right, product.b, (inner, 0))
         acc = b.value("mma", [first, second, acc], acc.type, instruction=instruction.name, steps=steps)
+        meanwhile()
     return acc
 
 

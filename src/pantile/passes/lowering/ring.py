@@ -53,7 +53,7 @@ class RingMemory:
         self.ring = ring
         self.ranks = cluster if ring.boxes.rank_step else 1
         name = ring.boxes.map.tensor
-        self.slots = Buffer(f"{name}_ring", ring.stages * ring.slot_bytes, ring.tile.align)
+        self.slots = Buffer(f"{name}_ring", ring.stages * ring.tile.slot_bytes, ring.tile.align)
         self.barriers = Buffer(f"{name}_barriers", 16 * ring.stages, 8)
         self.counters: tuple[Value, Value]
 
@@ -82,7 +82,9 @@ class RingMemory:
         return Slot(self, number, phase)
 
     def home(self, b: Threads, slot: Slot) -> Home:
-        return Home(self.ring.tile, self.slots, b.add(b.address(self.slots), b.mul(slot.number, self.ring.slot_bytes)))
+        return Home(
+            self.ring.tile, self.slots, b.add(b.address(self.slots), b.mul(slot.number, self.ring.tile.slot_bytes))
+        )
 
     def fill(self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value]) -> None:
         slot, tile, boxes = self.advance(b), self.ring.tile, self.ring.boxes

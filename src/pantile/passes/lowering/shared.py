@@ -120,8 +120,15 @@ def _plan(b: Threads, home: Home, layout: Layout, start: Sequence[int] | None, m
             return found
     width = math.gcd(layout.run(tile.inner), room)
     order = runs(layout, tile.inner, width)
-    addresses = _addresses(b, home, b.origin(layout), layout.origins(b.count), offsets[order[::width]])
-    return _Accesses(addresses, order, {"width": width})
+    return _Accesses(addresses(b, home, layout, order[::width], start), order, {"width": width})
+
+
+def addresses(
+    b: Threads, home: Home, layout: Layout, registers: list[int], start: Sequence[int] | None = None
+) -> Value:
+    """Where the elements in these registers lie."""
+    offsets = layout.offsets[registers] + np.array(start or [0] * len(layout.axes))
+    return _addresses(b, home, b.origin(layout), layout.origins(b.count), offsets)
 
 
 def _starts_with(factors: Sequence[Factor], run: int, lanes: Factor) -> bool:
@@ -161,8 +168,8 @@ def _by_matrices(b: Threads, home: Home, layout: Layout, offsets: Positions) -> 
             weight *= factor.size
     origin = [b.add(0, *(b.mul(b.digit(factor), int(move[axis])) for factor, move in moves)) for axis in (0, 1)]
     numbers = sum(np.outer(np.arange(b.count) // factor.stride % factor.size, move) for factor, move in moves)
-    addresses = _addresses(b, home, origin, np.asarray(numbers), groups[:, 0])
-    return _Accesses(addresses, order, {"matrices": count, "transposed": transposed})
+    rows = _addresses(b, home, origin, np.asarray(numbers), groups[:, 0])
+    return _Accesses(rows, order, {"matrices": count, "transposed": transposed})
 
 
 def _addresses(b: Threads, home: Home, origin: list[Value], origins: Positions, offsets: Positions) -> Value:

@@ -39,7 +39,7 @@ class Staging:
     """`room` is the shared memory that may be spent on staging."""
 
     def __init__(self, plan: Plan, room: int) -> None:
-        self.plan = plan
+        self.plan, self.room = plan, room
         self.staged: dict[Op, _Staged] = {}
         count = plan.threads // GROUP
         if plan.target.has(Feature.TENSOR_COPY) and any(p.kind == "warpgroup" for p in plan.products.values()):

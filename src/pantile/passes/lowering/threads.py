@@ -31,6 +31,7 @@ class Threads(Builder):
     count: int
     alone: bool = True
     scratch: set[Buffer] = field(default_factory=set)
+    self_ordered: set[Buffer] = field(default_factory=set)  # scratch whose own protocol orders its accesses
     maps: list[TensorMap] = field(default_factory=list)
 
     def __post_init__(self) -> None:

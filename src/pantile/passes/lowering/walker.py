@@ -75,7 +75,6 @@ class Walker:
                 first, lambda: self.block(op.blocks[0], then), lambda: self.block(op.blocks[1], otherwise)
             )
         else:
-            (body,) = op.blocks
             initial = [self.feed(group[2], group[0]) for group in groups]
             results = self.loop(op, first, initial, groups)
         for group, result in zip(groups, results, strict=True):

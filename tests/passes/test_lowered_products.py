@@ -1,0 +1,129 @@
+"""Products give the interpreter's result under every kind of schedule."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import pantile as pt
+from pantile import Schedule
+
+BF16 = ml_dtypes.bfloat16
+
+
+@pt.kernel("m k, k n -> m n: result")
+def matmul(a, b, c, *, result=pt.float32, precision="exact"):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.float32 if a.dtype.is_float else pt.int32)
+    for k in pt.steps("k"):
+        acc = pt.dot(a[m, k], b[k, n], acc, precision=precision)
+    c[m, n] = acc
+
+
+def small_integers(shape, dtype, seed, order="C"):
+    """Sums of these are exact in every dtype, so any difference is a fault."""
+    return np.asarray(np.random.default_rng(seed).integers(-2, 3, shape).astype(dtype), order=order)
+
+
+def check(schedule, m, n, k, *, dtype=BF16, orders="CF", result=pt.float32, target="sm_90a", **constants):
+    a, b = small_integers((m, k), dtype, 0, orders[0]), small_integers((k, n), dtype, 1, orders[1])
+    with pt.simulate(target):
+        got = matmul.using(schedule)(a, b, result=result, **constants)
+    expected = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32).astype(result.numpy)
+    np.testing.assert_array_equal(got.astype(np.float64), expected.astype(np.float64))
+
+
+def tiles(m, n, k, **rest):
+    return Schedule(tile={"m": m, "n": n, "k": k}, **rest)
+
+
+SCHEDULES = {
+    "default": Schedule(),
+    "large": tiles(128, 256, 64, warps=8, stages=4, cluster={"m": 2}, persistent=True),
+    "cluster along n": tiles(128, 64, 64, warps=8, stages=3, cluster={"n": 2}, persistent=False),
+    "two blocks of rows": tiles(128, 64, 32, warps=4, stages=2, persistent=True, group=2),
+    "columns split": tiles(64, 128, 16, warps=8, stages=1),
+    "odd sizes": tiles(192, 80, 48, warps=12, stages=3),
+    "balanced": tiles(64, 64, 64, warps=4, stages=2, persistent=True, balance="m"),
+    "turns": tiles(128, 64, 64, warps=8, stages=3, turns=True),
+    "no loader": tiles(64, 64, 64, warps=4, stages=3, loader=False),
+    "no pipeline": tiles(64, 64, 32, warps=4, stages=1, loader=False),
+    "warp instructions": tiles(32, 64, 32, warps=4, stages=2),
+    "warp instructions, no loader": tiles(48, 32, 32, warps=2, stages=3, loader=False),
+    "no instruction fits": tiles(8, 12, 24, warps=1, stages=1),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedules(name):
+    size = 40 if name == "no instruction fits" else 264
+    check(SCHEDULES[name], size, size // 2 + 4 if size > 40 else size, 136, result=pt.bfloat16)
+
+
+@pytest.mark.parametrize("orders", ["CC", "FC", "FF"])
+@pytest.mark.parametrize("name", ["large", "columns split", "odd sizes", "warp instructions"])
+def test_transposed_operands(name, orders):
+    check(SCHEDULES[name], 136, 136, 72, orders=orders)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (65, 33, 47), (130, 8, 0), (64, 64, 8)])
+def test_odd_and_empty_sizes(shape):
+    check(SCHEDULES["two blocks of rows"], *shape)
+
+
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+@pytest.mark.parametrize("rows", [32, 64])
+@pytest.mark.parametrize(
+    ("dtype", "result", "precision"),
+    [
+        (np.float16, pt.float16, "exact"),
+        (np.float32, pt.float32, "exact"),
+        (np.float32, pt.float32, "tf32"),
+        (np.int8, pt.int32, "exact"),
+        (ml_dtypes.float8_e4m3fn, pt.float32, "exact"),
+    ],
+)
+def test_dtypes(dtype, result, precision, rows, orders):
+    schedule = tiles(rows, 64, 32, warps=4, stages=2)
+    check(schedule, 80, 80, 80, dtype=dtype, result=result, precision=precision, orders=orders)
+
+
+@pt.kernel("m d, n d, n d -> m d: float32")
+def softmax_product(q, k, v, out):
+    m, d = pt.tile("m"), pt.span("d")
+    queries = q[m, d]
+    top, total, acc = pt.full((m, 1), -np.inf, pt.float32), pt.zeros((m, 1), pt.float32), pt.zeros((m, d), pt.float32)
+    for n in pt.steps("n"):
+        s = pt.dot(queries, k[n, d].T)
+        new = pt.maximum(top, pt.max(s, 1, keepdims=True))
+        p, shrink = pt.exp2(s - new), pt.exp2(top - new)
+        top, total = new, total * shrink + pt.sum(p, 1, keepdims=True)
+        acc = pt.dot(p.astype(v.dtype), v[n, d], acc * shrink)
+    out[m, d] = acc / total
+
+
+@pytest.mark.parametrize("keys", [8, 200])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"warps": 8},
+        {"warps": 8, "overlap": True},
+        {"warps": 8, "overlap": True, "turns": True, "persistent": True},
+        {"warps": 4, "overlap": True, "stages": 1},
+        {"warps": 8, "loader": False},
+        {"warps": 2, "loader": False},
+    ],
+    ids=str,
+)
+def test_chained_products(options, keys):
+    random = np.random.default_rng(0)
+    q, k, v = (random.normal(size=(rows, 64)).astype(np.float16) for rows in (300, keys, keys))
+    kernel = softmax_product.using(Schedule(**{"tile": {"m": 128, "n": 48}, "stages": 2, **options}))
+    with pt.simulate("sm_90a"):
+        got = kernel(q, k, v)
+    np.testing.assert_allclose(got, softmax_product(q, k, v), atol=2e-3)
+
+
+def test_a_schedule_that_does_not_fit_is_refused():
+    spec = pt.TensorSpec((512, 512), pt.bfloat16)
+    with pytest.raises(pt.CompileError, match="bytes of shared memory"):
+        matmul.using(tiles(128, 256, 64, warps=8, stages=8)).compile(spec, spec, target="sm_90a").source  # noqa: B018
