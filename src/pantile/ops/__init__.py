@@ -1,0 +1,20 @@
+"""The operator library. Each function takes PyTorch tensors or NumPy arrays, and returns the same kind."""
+
+from pantile.ops.elements import add, gelu_mul, silu_mul
+from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
+from pantile.ops.products import linear, matmul
+from pantile.ops.softmaxes import softmax
+from pantile.ops.sums import sum
+
+__all__ = [
+    "add",
+    "add_rms_norm",
+    "gelu_mul",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "rms_norm",
+    "silu_mul",
+    "softmax",
+    "sum",
+]

@@ -1,0 +1,57 @@
+"""Argument checks that operators share. Sizes may be symbolic, so they are only compared."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pantile as pt
+from pantile.runtime.host import TensorSpec
+
+FLOATS = (pt.float16, pt.bfloat16, pt.float32)
+
+
+def describe(**tensors: TensorSpec) -> str:
+    return ", ".join(f"{name}: {list(x.shape)}" for name, x in tensors.items())
+
+
+def floating(operator: str, **tensors: TensorSpec | None) -> None:
+    for name, x in tensors.items():
+        if x is not None and x.dtype not in FLOATS:
+            raise TypeError(f"{operator}: {name} must be float16, bfloat16 or float32, got {x.dtype}")
+
+
+def same_dtype(operator: str, **tensors: TensorSpec) -> None:
+    (first, x), *others = tensors.items()
+    for name, other in others:
+        if other.dtype is not x.dtype:
+            raise TypeError(f"{operator}: {name} must be {x.dtype}, as {first} is, got {other.dtype}")
+
+
+def shaped(operator: str, shape: Sequence[int], like: str, **tensors: TensorSpec | None) -> None:
+    for name, x in tensors.items():
+        if x is not None and (x.ndim != len(shape) or x.shape != tuple(shape)):
+            raise ValueError(f"{operator}: {name} must have shape {list(shape)} to match {like}, got {list(x.shape)}")
+
+
+def not_scalar(operator: str, **tensors: TensorSpec) -> None:
+    for name, x in tensors.items():
+        if not x.ndim:
+            raise ValueError(f"{operator}: {name} must have at least one dimension, got none")
+
+
+def axis(operator: str, x: TensorSpec, dim: int) -> int:
+    """`dim`, counted from the front. A scalar is taken to have one dimension."""
+    rank = max(x.ndim, 1)
+    if not -rank <= dim < rank:
+        raise ValueError(f"{operator}: dim must be from {-rank} to {rank - 1}, got {dim} ({describe(x=x)})")
+    return dim % rank
+
+
+def broadcast(operator: str, first: Sequence[int], second: Sequence[int], **tensors: TensorSpec) -> tuple[int, ...]:
+    """The shape that `first` and `second`, which belong to the two tensors, broadcast to."""
+    rank, shape = max(len(first), len(second)), []
+    for a, b in zip(*([1] * (rank - len(sizes)) + list(sizes) for sizes in (first, second)), strict=True):
+        if a != b and a != 1 and b != 1:
+            raise ValueError(f"{operator}: {' and '.join(tensors)} do not broadcast ({describe(**tensors)})")
+        shape.append(b if a == 1 else a)
+    return tuple(shape)

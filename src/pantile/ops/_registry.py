@@ -1,0 +1,149 @@
+"""How an operator is checked and timed. Each family's `cases.py` lists its operators in `ENTRIES`.
+
+Importing this module, or a `cases.py`, imports no framework.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pantile.ir.dtypes import DType, bfloat16
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A random tensor: normal, or uniform over the range of an integer dtype.
+
+    Attributes:
+        dtype: None takes the case's.
+        order: The axes from slowest to fastest in memory. None is row-major.
+        edit: Changes the values in place, to plant infinities and the like. It gets a NumPy array or a tensor.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+    order: tuple[int, ...] | None = None
+    edit: Callable[[Any], None] | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call: `function(**tensors, **options)`, with a tensor made from each of `inputs`.
+
+    Attributes:
+        inputs: In the order of the function's parameters. A shape stands for `Input(shape)`.
+        quick: Whether the quick level runs it.
+        fused: Inputs that are neighbouring slices, along the last axis, of one tensor.
+    """
+
+    name: str
+    inputs: Mapping[str, Input | tuple[int, ...]]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    dtype: DType = bfloat16
+    quick: bool = False
+    fused: tuple[str, ...] = ()
+
+    @property
+    def specs(self) -> dict[str, Input]:
+        return {name: spec if isinstance(spec, Input) else Input(spec) for name, spec in self.inputs.items()}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A case to time. `flops` and `bytes` are the least that the whole job needs.
+
+    Attributes:
+        backward: Whether the job is the call followed by the gradients of every floating input.
+        group: Rows with one group share a mean: "rows" (and elements), "products" or "small products".
+        bound: Which roof the rate is compared with, "memory" or "compute".
+        quick: Whether it is in the short table.
+    """
+
+    case: Case
+    flops: int
+    bytes: int
+    backward: bool = False
+    group: str = "rows"
+    bound: str = "memory"
+    quick: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.case.name} {self.case.dtype}" + (" forward+backward" if self.backward else "")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A bad call, which must raise ValueError or TypeError with `argument` in its message."""
+
+    argument: str
+    case: Case
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An operator, with all that `verify` and `bench` need. Every function takes the operator's arguments.
+
+    Attributes:
+        function: The public operator.
+        reference: The formula in NumPy, computed in the dtype of its inputs.
+        baseline: The formula in plain PyTorch. In float64 it also gives the true gradients.
+        shaped: Makes a case with so many rows and columns, from which the harness derives its faults.
+        tile: A number of rows and of columns next to which the operator's tiles end.
+        cases: Small enough for the simulator.
+        large_cases: Run as well on a GPU, to reach every schedule.
+        peers: For each contender, a function that imports and returns it, or raises ImportError. A contender
+            is built afresh for each benchmark.
+    """
+
+    name: str
+    function: Function
+    reference: Function
+    baseline: Function
+    shaped: Callable[[int, int], Case]
+    tile: tuple[int, int]
+    cases: Sequence[Case]
+    large_cases: Sequence[Case] = ()
+    refusals: Sequence[Refusal] = ()
+    benchmarks: Sequence[Benchmark] = ()
+    peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
+
+
+def torch_peers(baseline: Function) -> dict[str, Callable[[], Function]]:
+    """The baseline run eagerly, and compiled for the shapes at hand."""
+
+    def compiled() -> Function:
+        torch = importlib.import_module("torch")
+        torch.compiler.reset()  # or the limit on recompiling one function would send later shapes to eager mode
+        function: Function = torch.compile(baseline, fullgraph=True, dynamic=False)
+        return function
+
+    return {"PyTorch": lambda: baseline, "torch.compile": compiled}
+
+
+@cache
+def _all() -> dict[str, Entry]:
+    root = Path(__file__).parent
+    families = [module.name for module in pkgutil.iter_modules([str(root)]) if module.ispkg]
+    modules = [importlib.import_module(f"pantile.ops.{family}.cases") for family in families]
+    return {entry.name: entry for module in modules for entry in module.ENTRIES}
+
+
+def entries(names: Iterable[str] | None = None) -> list[Entry]:
+    """The named operators, or all of them."""
+    known = _all()
+    chosen = list(names or known)
+    for name in chosen:
+        if name not in known:
+            raise ValueError(f"operator must be one of {', '.join(known)}, got {name!r}")
+    return [known[name] for name in chosen]

@@ -1,0 +1,99 @@
+"""What operators over rows share: viewing tensors as `... m n`, and fitting rows to a program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pantile as pt
+from pantile.runtime import host
+from pantile.runtime.host import Array
+
+WHOLE = 32768
+"""The most float32 values that a program keeps: half of a multiprocessor's registers."""
+
+ABREAST = 16
+"""Rows to a program when neighbouring rows, not a row's elements, are next to each other in memory."""
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(size: int) -> int:
+    """The least that is not below `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def multiprocessors() -> int:
+    """How many programs it takes to fill the machine. The interpreter runs one at a time."""
+    target = host.target()
+    return target.multiprocessors if target else 1
+
+
+def by_columns(strides: Sequence[int]) -> bool:
+    """Whether a `... m n` tensor is contiguous along m rather than n."""
+    return strides[-2] == 1 and strides[-1] > 1
+
+
+def fits_whole(x: Array, limit: int) -> bool:
+    return x.shape[-1] * (ABREAST if by_columns(x.strides) else 1) <= limit
+
+
+def merge_leading(arrays: Sequence[Array], keep: int) -> list[Array]:
+    """Merges all axes but the last `keep`, which may differ between the arrays, into as few as their strides allow."""
+    rank = arrays[0].ndim - keep
+    if any(array.size == 0 for array in arrays):
+        return [array.reshape(math.prod(array.shape[:rank]), *array.shape[rank:]) for array in arrays]
+    leading = host.collapse(*(array[(..., *[0] * keep)] for array in arrays))[0].shape
+    return [array.reshape(*leading, *array.shape[rank:]) for array in arrays]
+
+
+def as_rows(*arrays: Array | None) -> list[Any]:
+    """`... m n` views of arrays that agree in all but their last size. None stays None.
+
+    Of the axes that cannot be merged, m is the one along which the first array is contiguous, or else the longest.
+    """
+    merged = merge_leading([array for array in arrays if array is not None], 1)
+    first = merged[0]
+    m = max(range(first.ndim - 1), key=lambda axis: (first.strides[axis] == 1, first.shape[axis], axis))
+    views = (array.movedim(m, -2) for array in merged)
+    return [None if array is None else next(views) for array in arrays]
+
+
+def row_count(call: pt.Call) -> int:
+    return math.prod(size for dim, size in call.sizes.items() if dim == "m" or dim.startswith("..."))
+
+
+def is_small(call: pt.Call) -> bool:
+    """Whether the time goes on latency, so that work is better spread thinly over many threads."""
+    return row_count(call) * call.sizes["n"] <= 8192 * call.target.multiprocessors
+
+
+def whole_rows(call: pt.Call, tensor: str, per_thread: int) -> pt.Schedule:
+    """Programs that each hold whole rows, with about `per_thread` elements to a thread."""
+    n, lanes = max(call.sizes["n"], 1), call.target.warp_size
+    width = power_of_two(n)
+    rows = ABREAST if by_columns(call.strides[tensor]) else 1
+    warps = min(max(rows * width // (lanes * per_thread), 4), 16)
+    sweep = warps * lanes * 16 // call.dtypes[tensor].bytes  # what the program loads with one instruction
+    rows = max(rows, warps * lanes * per_thread // width)
+    return pt.Schedule(tile={"m": rows, "n": min(width, cdiv(n, sweep) * sweep)}, warps=warps, stages=1)
+
+
+def stepped_rows(call: pt.Call, tensor: str, per_thread: int, warps: int = 16) -> pt.Schedule:
+    """Programs that go along their rows a tile at a time."""
+    count = warps * call.target.warp_size * per_thread
+    rows = 4 * ABREAST if by_columns(call.strides[tensor]) else 1
+    return pt.Schedule(tile={"m": rows, "n": count // rows}, warps=warps, stages=1)
+
+
+def row_parts(x: Array, least: int) -> int:
+    """Among how many programs to share each row, giving each `least` elements or more, when rows are too few."""
+    *batch, m, n = x.shape
+    abreast = 4 * ABREAST if by_columns(x.strides) else 1
+    programs = math.prod(batch) * cdiv(m, abreast)
+    if not 0 < programs < multiprocessors():
+        return 1
+    return max(min(4 * multiprocessors() // programs, n * abreast // least), 1)

@@ -1,0 +1,135 @@
+"""The checks of `attention`'s arguments, and the shapes of its results."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import pantile as pt
+from pantile.ops import _checks
+from pantile.runtime.host import TensorSpec
+
+FP8 = (pt.float8_e4m3fn, pt.float8_e5m2)
+
+
+class Tensors(NamedTuple):
+    """The operator's tensors, as specs, Arrays or gradients. Any but the first three may be None."""
+
+    q: Any
+    k: Any
+    v: Any
+    sinks: Any
+    alibi_slopes: Any
+    mask: Any
+    seed: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+
+    @property
+    def sequences(self) -> Any:
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+
+def shapes(*specs: TensorSpec | None, return_lse: bool, **options: Any) -> Any:
+    given = Tensors(*specs)
+    _check_packing(given)
+    _check_heads(given)
+    _check_extras(given)
+    _check_options(given, **options)
+    *batch, length, heads, _ = given.q.shape
+    y = TensorSpec((*batch, length, heads, given.v.shape[-1]), pt.bfloat16 if given.q.dtype in FP8 else given.q.dtype)
+    lse = TensorSpec((*batch, heads, length), pt.float32)
+    return [y, lse] if return_lse else [y], [*specs, y, lse]
+
+
+def _check_packing(given: Tensors) -> None:
+    starts = {"cu_seqlens_q": given.cu_seqlens_q, "cu_seqlens_k": given.cu_seqlens_k}
+    packed = given.cu_seqlens_q is not None
+    if packed != (given.cu_seqlens_k is not None):
+        raise ValueError("attention: cu_seqlens_q and cu_seqlens_k must be given together, got only one")
+    for name, x in starts.items() if packed else ():
+        if x.dtype not in (pt.int32, pt.int64):
+            raise TypeError(f"attention: {name} must be int32 or int64, got {x.dtype}")
+        if x.ndim != 1 or x.shape[0] < 1:
+            raise ValueError(f"attention: {name} must have shape [B + 1], got {list(x.shape)}")
+        _checks.shaped("attention", given.cu_seqlens_q.shape, "cu_seqlens_q", **{name: x})
+    layout = "[T, H, D] with cu_seqlens_q" if packed else "[B, S, H, D] without cu_seqlens_q"
+    for name, x in zip("qkv", given, strict=False):
+        if x.ndim != 4 - packed:
+            raise ValueError(f"attention: {name} must be {layout}, got {list(x.shape)}")
+    if packed and given.mask is not None:
+        raise ValueError("attention: mask cannot be used with cu_seqlens_q; use mask_mod or score_mod")
+
+
+def _check_heads(given: Tensors) -> None:
+    q, k, v = given[:3]
+    if q.dtype not in (*_checks.FLOATS, *FP8):
+        raise TypeError(f"attention: q must be float16, bfloat16, float32 or FP8, got {q.dtype}")
+    _checks.same_dtype("attention", q=q, k=k, v=v)
+    problem = None
+    if k.shape[-1] != q.shape[-1]:
+        problem = f"k has head size {k.shape[-1]} but q has {q.shape[-1]}"
+    elif k.shape[:-3] != q.shape[:-3]:
+        problem = f"k has batch size {k.shape[0]} but q has {q.shape[0]}"
+    elif q.shape[-2] % k.shape[-2] != 0 if k.shape[-2] != 0 else q.shape[-2] != 0:
+        problem = f"the {q.shape[-2]} heads of q must be a multiple of the {k.shape[-2]} of k"
+    if problem:
+        raise ValueError(f"attention: {problem} ({_checks.describe(q=q, k=k)})")
+    _checks.shaped("attention", (*k.shape[:-1], v.shape[-1]), "k", v=v)
+    for name, x in (("q", q), ("v", v)):
+        if x.shape[-1] % 8 != 0 or x.shape[-1] < 8 or x.shape[-1] > 256:
+            raise ValueError(f"attention: {name} must have a head size in 8, 16, ..., 256, got {x.shape[-1]}")
+
+
+def _broadcasts(name: str, x: TensorSpec | None, shape: tuple[int, ...], meaning: str) -> None:
+    if x is not None and (x.ndim > len(shape) or any(a != b and a != 1 for a, b in zip(x.shape[::-1], shape[::-1]))):
+        raise ValueError(f"attention: {name} must broadcast to {meaning} = {list(shape)}, got {list(x.shape)}")
+
+
+def _check_extras(given: Tensors) -> None:
+    q, k, mask, seed = given.q, given.k, given.mask, given.seed
+    batch, heads = given.sequences, q.shape[-2]
+    scales = {"q_scale": given.q_scale, "k_scale": given.k_scale, "v_scale": given.v_scale}
+    _checks.floating("attention", sinks=given.sinks, alibi_slopes=given.alibi_slopes, **scales)
+    _checks.shaped("attention", (heads,), "the heads of q", sinks=given.sinks)
+    _broadcasts("alibi_slopes", given.alibi_slopes, (batch, heads), "[B, H]")
+    for name, x in scales.items():
+        if x is not None and q.dtype not in FP8:
+            raise ValueError(f"attention: {name} is for FP8 inputs, but q is {q.dtype}")
+        own = (heads, "[B, H]") if name == "q_scale" else (k.shape[-2], "[B, Hkv]")
+        _broadcasts(name, x, (batch, own[0]), own[1])
+    if mask is not None and mask.dtype not in (pt.bool_, *_checks.FLOATS):
+        raise TypeError(f"attention: mask must be bool, float16, bfloat16 or float32, got {mask.dtype}")
+    _broadcasts("mask", mask, (batch, heads, q.shape[-3], k.shape[-3]), "[B, H, Sq, Sk]")
+    if seed is not None and seed.dtype not in (pt.int32, pt.int64):
+        raise TypeError(f"attention: seed must be an integer, or an int32 or int64 tensor, got {seed.dtype}")
+    if seed is not None and math.prod(seed.shape) != 1:
+        raise ValueError(f"attention: seed must have one element, got shape {list(seed.shape)}")
+
+
+def _check_options(
+    given: Tensors,
+    *,
+    scale: float | None,
+    window: tuple[int, ...] | None,
+    softcap: float | None,
+    dropout_p: float,
+    score_mod: Any,
+    mask_mod: Any,
+    causal: bool,
+    deterministic: bool,
+) -> None:
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"attention: scale must be finite, got {scale}")
+    if window is not None and (len(window) != 2 or min(window) < -1):
+        raise ValueError(f"attention: window must be (left, right), each None, -1, or 0 or more, got {window}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"attention: softcap must be above 0 and finite, or None, got {softcap}")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"attention: dropout_p must be from 0 to 1, got {dropout_p}")
+    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        if isinstance(function, str):
+            raise TypeError(f"attention: {name} must be a pt.function, got {function!r}")

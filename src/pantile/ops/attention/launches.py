@@ -1,0 +1,218 @@
+"""The host code of `attention`. Kernels see `[B, H, S, D]` or `[H, T, D]` views of its tensors."""
+
+from __future__ import annotations
+
+import dis
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pantile as pt
+from pantile.ops import sums
+from pantile.ops._rows import cdiv, power_of_two
+from pantile.ops.attention import backward as gradient_kernels
+from pantile.ops.attention import lists, schedules
+from pantile.ops.attention.arguments import FP8, Tensors
+from pantile.ops.attention.forward import attention, fill_unused
+from pantile.ops.attention.walk import Kernels, Options
+from pantile.runtime import host
+from pantile.runtime.host import Array, TensorSpec
+
+_UNBOUNDED = 1 << 30
+_INTERPRETED_TILE = 512
+
+Tile = Callable[[schedules.Work], tuple[int, int]]
+
+
+def _by_heads(x: Array) -> Array:
+    return x.transpose(-3, -2)
+
+
+def _operand(x: Array, dtype: pt.DType | None = None) -> Array:
+    """A view with aligned rows. A copy costs little beside the products, and keeps them on their fastest path."""
+    steps = [stride * x.dtype.bytes for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1]
+    usable = x.aligned and x.strides[-1] == 1 and all(step > 0 and step % 16 == 0 for step in steps)
+    return _by_heads(x if usable and dtype in (None, x.dtype) else host.copy(x, dtype=dtype))
+
+
+def _aligned_rows(shape: Sequence[int]) -> Array:
+    return host.empty((*shape[:-1], cdiv(shape[-1], 4) * 4), pt.float32)[..., : shape[-1]]
+
+
+def _reads(function: pt.Function | None, position: int) -> bool:
+    """Whether a function may use one of its positional arguments."""
+    if function is None:
+        return False
+    code = function.function.__code__
+    if position >= code.co_argcount or code.co_varnames[position] in code.co_cellvars:
+        return True
+    name = code.co_varnames[position]
+    named = (step.argval for step in dis.get_instructions(code) if step.opcode in dis.haslocal)
+    return any(name in (each if isinstance(each, tuple) else (each,)) for each in named)
+
+
+class Problem:
+    """One call, in the form that the kernels take."""
+
+    def __init__(
+        self,
+        given: Tensors,
+        *,
+        causal: bool,
+        scale: float | None,
+        window: tuple[int, ...] | None,
+        softcap: float | None,
+        dropout_p: float,
+        score_mod: pt.Function | None,
+        mask_mod: pt.Function | None,
+    ) -> None:
+        q, k, v = given[:3]
+        self.given, self.score_mod, self.mask_mod = given, score_mod, mask_mod
+        self.starts = given.cu_seqlens_q, given.cu_seqlens_k
+        self.packed = given.cu_seqlens_q is not None
+        self.scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
+        self.is_empty = 0 in self.scores or given.sequences == 0
+        self.scale = q.shape[-1] ** -0.5 if scale is None else scale
+        self.mask = given.mask and given.mask.expand(self.scores)
+        self.slopes = self.per_head(given.alibi_slopes, q)
+        self.seed = given.seed.reshape(()) if dropout_p else None
+        left, right = (side if 0 <= side < _UNBOUNDED else None for side in window or (-1, -1))
+        additive = self.mask is not None and self.mask.dtype is not pt.bool_
+        exact = bool(additive or score_mod or self.slopes or v.dtype is pt.float32 or self.scale < 1e-30)
+        self.options = Options(left, 0 if causal else right, softcap, dropout_p, exact)
+        if not self.is_empty:
+            # Weights in 8 bits would break the accuracy rule, so their product with v is made in 16.
+            wide = pt.bfloat16 if q.dtype in FP8 else None
+            narrow = wide if q.shape[-1] % 16 else None
+            self.operands = _operand(q, narrow), _operand(k, narrow), _operand(v, wide)
+
+    def per_head(self, x: Array | None, like: Array) -> Array | None:
+        return x and x.expand(self.given.sequences, like.shape[-2])
+
+    def launch(self, kernels: Kernels, tile: Tile, *more: Array | None, out: Any, by_keys: bool = False) -> None:
+        """Calls one of the main kernels, after listing its tiles if a mask may hide some."""
+        boolean = self.mask if self.mask is not None and self.mask.dtype is pt.bool_ else None
+        options, kinds, tiles = self.options, None, None
+        sparse = boolean is not None or self.mask_mod is not None
+        if sparse or host.target() is None:
+            rows, columns = self._tile(tile, by_keys)
+            options = options._replace(rows=rows, columns=columns)
+        if sparse:
+            kinds, tiles = self._list(boolean, options, by_keys)
+        shared = (*self.operands, *self.starts, kinds, tiles, self.slopes, self.mask, self.seed)
+        constants = {"options": options, "score_mod": self.score_mod, "mask_mod": self.mask_mod}
+        kernels[self.packed](*shared, *more, self.scale, out=out, **constants)
+
+    def _tile(self, tile: Tile, by_keys: bool) -> tuple[int, int]:
+        target, (q, _, v) = host.target(), self.operands
+        if target is None:  # NumPy computes the padding too, so the interpreter's tiles must not dwarf the tensors
+            m, n = (min(max(power_of_two(size), 64), _INTERPRETED_TILE) for size in self.scores[-2:])
+            return (n, m) if by_keys else (m, n)
+        dtypes = {name: x.dtype for name, x in (("v", v), ("mask", self.mask), ("seed", self.seed)) if x is not None}
+        constants = {"options": self.options, "score_mod": self.score_mod, "mask_mod": self.mask_mod}
+        return tile(schedules.describe(dtypes, q.shape[-1], v.shape[-1], constants, target.shared_bytes))
+
+    def _list(self, mask: Array | None, options: Options, by_keys: bool) -> tuple[Array, Array]:
+        """The kind of each tile, and each row's list of tiles. Sequences and heads share them where they can."""
+        assert options.rows and options.columns
+        *leading, m, n = self.scores
+        own, other = (n, m) if by_keys else (m, n)
+        rows = cdiv(own, options.rows) + self.packed * self.given.sequences
+        columns = cdiv(other, 4 * options.columns) * 4
+        varies = [_reads(self.mask_mod, axis) or bool(mask and mask.strides[axis]) for axis in (0, 1)][self.packed :]
+        distinct = [size if differs else 1 for size, differs in zip(leading, varies, strict=True)]
+        kinds = host.zeros((*distinct, rows, columns), pt.int32)
+        tiles = host.empty((*distinct, rows, columns + lists.LEAD), pt.int32)
+        mask = mask and mask[tuple(slice(size) for size in distinct)]
+        extent = kinds[..., :1, :1].expand(*distinct, m, n)
+        constants = {"options": options, "mask_mod": self.mask_mod, "by_keys": by_keys}
+        lists.classify_tiles[self.packed](extent, *self.starts, mask, out=kinds, **constants)
+        lists.list_tiles(kinds.flatten(0, -2), out=tiles.flatten(0, -2))
+        return kinds.expand(*leading, rows, columns), tiles.expand(*leading, *tiles.shape[-2:])
+
+
+def forward(*arrays: Array | None, save: bool, return_lse: bool, deterministic: bool, **options: Any) -> Any:
+    given = Tensors(*arrays)
+    problem, q, k = Problem(given, **options), given.q, given.k
+    y = host.empty((*q.shape[:-1], given.v.shape[-1]), pt.bfloat16 if q.dtype in FP8 else q.dtype)
+    lse = host.empty(problem.scores[:-1], pt.float32) if save or return_lse else None
+    if not problem.is_empty:
+        scales = problem.per_head(given.q_scale, q), *(problem.per_head(x, k) for x in (given.k_scale, given.v_scale))
+        problem.launch(attention, schedules.forward_tile, given.sinks, *scales, out=(_by_heads(y), lse))
+    elif lse is not None and given.sinks is not None:
+        host.copy(given.sinks[:, None], out=lse)
+    if problem.is_empty or problem.packed:
+        fill_unused(None if problem.is_empty else given.cu_seqlens_q, _by_heads(y), 0.0)
+        if lse is not None and problem.is_empty and given.sinks is None:
+            fill_unused(None, lse[..., None], -math.inf)
+        elif lse is not None and problem.packed:
+            fill_unused(given.cu_seqlens_q, lse[..., None], -math.inf)
+    return [y, lse] if return_lse else [y], [*arrays, y, lse]
+
+
+def _sum_to(x: Array, spec: TensorSpec) -> Array:
+    """Sums over the axes along which a tensor was broadcast."""
+    for axis, size in enumerate((1,) * (x.ndim - spec.ndim) + tuple(spec.shape)):
+        if size == 1 and x.shape[axis] != 1:
+            x = sums.sum(x, axis).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return x.reshape(spec.shape)
+
+
+def _head_totals(rows: Array | None, starts: Array | None, spec: TensorSpec) -> Array | None:
+    """The gradient of a value for each head, from each token's share of it."""
+    if rows is None:
+        return None
+    return _sum_to(sums.sum(rows, -1) if starts is None else gradient_kernels.sequence_totals(starts, rows), spec)
+
+
+def backward(
+    grads: Sequence[Array | None],
+    residuals: Sequence[Any],
+    specs: Sequence[TensorSpec | None],
+    *,
+    return_lse: bool,
+    deterministic: bool,
+    **options: Any,
+) -> list[Array | None]:
+    *arrays, y, lse = residuals
+    given, wanted = Tensors(*arrays), Tensors(*specs)
+    if given.q.dtype in FP8:
+        raise TypeError(f"attention: q is {given.q.dtype}, and FP8 inputs have no gradients")
+    problem, rows = Problem(given, **options), lse.shape
+    found: dict[str, Array | None] = dict.fromkeys(Tensors._fields)
+    if lse.size == 0:
+        return list(found.values())
+
+    dy = _operand(grads[0] or host.zeros(y.shape, y.dtype))
+    summed = wanted.q is not None and not deterministic and not problem.is_empty
+    levels, deltas = _aligned_rows(rows), _aligned_rows(rows)
+    dsinks = wanted.sinks and _aligned_rows(rows)
+    dq_sum = host.empty((*rows, given.q.shape[-1]), pt.float32) if summed else None
+    sinks = dsinks and given.sinks[:, None].expand(rows)
+    inputs = _by_heads(y), dy, lse, grads[1] if return_lse else None, sinks
+    gradient_kernels.attention_prepare(*inputs, out=(levels, deltas, dsinks, dq_sum), options=problem.options)
+    found["sinks"] = _head_totals(dsinks, given.cu_seqlens_q, wanted.sinks)
+    if problem.is_empty:
+        return list(found.values())
+
+    if summed or wanted.k or wanted.v or wanted.alibi_slopes or wanted.mask:
+        found["k"], found["v"] = dk, dv = [host.empty(x.shape, x.dtype) for x in (given.k, given.v)]
+        dslopes = wanted.alibi_slopes and _aligned_rows((*rows[:-1], problem.scores[-1]))
+        dmask = wanted.mask and host.zeros(problem.scores, pt.float32)
+        out = _by_heads(dk), _by_heads(dv), dslopes, dmask
+        main, tile = gradient_kernels.attention_backward, schedules.backward_tile
+        problem.launch(main, tile, dy, levels, deltas, dq_sum, out=out, by_keys=True)
+        for x in out[:2] if problem.packed else ():
+            fill_unused(given.cu_seqlens_k, x, 0.0)
+        found["alibi_slopes"] = _head_totals(dslopes, given.cu_seqlens_k, wanted.alibi_slopes)
+        found["mask"] = dmask and _sum_to(dmask, wanted.mask)
+    if wanted.q:
+        found["q"] = dq = host.empty(given.q.shape, given.q.dtype)
+        if summed:
+            gradient_kernels.attention_finish(dq_sum, problem.scale, out=_by_heads(dq))
+        else:
+            alone, tile = gradient_kernels.attention_backward_queries, schedules.backward_queries_tile
+            problem.launch(alone, tile, dy, levels, deltas, out=_by_heads(dq))
+            if problem.packed:
+                fill_unused(given.cu_seqlens_q, _by_heads(dq), 0.0)
+    return list(found.values())

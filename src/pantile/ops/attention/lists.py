@@ -1,0 +1,49 @@
+"""Finds the tiles that a boolean mask or a `mask_mod` leaves, so that the main kernels visit no others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pantile as pt
+from pantile.ops.attention import schedules
+from pantile.ops.attention.scores import allowed
+from pantile.ops.attention.walk import CUT, HIDDEN, WHOLE, Options, kernels, place
+
+LEAD = 4
+"""Entries by which a list is longer than a row of kinds: one for the count, and the rest to keep rows aligned."""
+
+
+@kernels("@ h m n, b+1?, b+1?, @ h m n? -> @ h r c", schedules.classify)
+def classify_tiles(
+    extent: pt.Tensor,
+    starts_q: pt.Tensor | None,
+    starts_k: pt.Tensor | None,
+    mask: pt.Tensor | None,
+    kinds: pt.Tensor,
+    *,
+    options: Options,
+    mask_mod: Any,
+    by_keys: bool,
+) -> None:
+    """`extent` is never read: it has the shape of the scores. `kinds` starts as HIDDEN."""
+    walk = place(starts_q, starts_k, options, by_keys=by_keys)
+    numbers, size = pt.tile("c"), options.columns or 1
+    low, high = walk.reach()
+    low = pt.maximum(low, walk.origin + numbers.start * size)
+    high = pt.minimum(high, walk.origin + numbers.stop * size)
+    for step in pt.steps(walk.others, size=size, within=(low, high)):
+        visible = allowed(walk, step, walk.head, mask, mask_mod)
+        count = pt.sum(pt.sum(pt.where(visible, 1, pt.zeros((walk.own, size), pt.int32)), 1), 0)
+        kind = pt.where(count == 0, HIDDEN, pt.where(count == walk.own.extent * step.extent, WHOLE, CUT))
+        if walk.own.extent > 0:
+            kinds[*walk.batch, walk.head, walk.number, (step.start - walk.origin) // size] = kind
+
+
+@pt.kernel("r c -> r c+4", schedule=schedules.compact)
+def list_tiles(kinds: pt.Tensor, tiles: pt.Tensor) -> None:
+    r, count = pt.index("r"), 0
+    for c in pt.steps("c"):
+        seen = pt.where(kinds[r, c] != HIDDEN, 1, 0)
+        tiles[r, pt.where(seen == 1, count + pt.cumsum(seen, 0), -1)] = c.index
+        count += pt.sum(seen, 0)
+    tiles[r, 0] = count

@@ -1,0 +1,142 @@
+"""Where a program stands in the matrix of scores, and which tiles of it the program visits.
+
+A program owns one tile of queries and walks along the keys, or owns one of keys and walks along the queries. Its own
+positions are the rows of every tile here, so the second kind sees the scores transposed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pantile as pt
+
+HIDDEN, CUT, WHOLE = 0, 1, 2
+"""How much of a tile a mask lets through."""
+
+
+class Options(NamedTuple):
+    """What the kernels know when they are compiled.
+
+    Attributes:
+        left, right: The window, with None for no bound. A causal mask has `right` 0.
+        exact: Whether scores may be of any size, so that a row's maximum is subtracted before a change of base.
+        rows, columns: The tile's size, where the schedule is not free to choose it.
+    """
+
+    left: int | None = None
+    right: int | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+    exact: bool = False
+    rows: int | None = None
+    columns: int | None = None
+
+
+class Kernels(NamedTuple):
+    """One function, for a batch and for packed sequences."""
+
+    dense: pt.Kernel
+    packed: pt.Kernel
+
+
+def kernels(signature: str, schedule: Callable[[pt.Call], pt.Schedule]) -> Callable[[Callable[..., None]], Kernels]:
+    """As `pt.kernel`, with `@` for the batch dimension, which packed tensors lack."""
+    return lambda f: Kernels(*(pt.kernel(signature.replace("@", b), schedule=schedule)(f) for b in ("b", "")))
+
+
+class Walk(NamedTuple):
+    """A program's place. Positions count from the start of the sequence; spans, from the start of the tensor."""
+
+    batch: tuple[Any, ...]  # the leading index of a tensor whose signature has `@`
+    b: Any  # the sequence
+    head: Any
+    own: pt.Span
+    number: Any  # of `own` among all tiles, in the lists of tiles
+    first: Any  # the position at which `own` starts
+    height: Any  # the sequence's length, along `own`
+    others: Any  # what is walked: a dimension, or the sequence's span of it
+    origin: Any  # where that starts
+    width: Any  # its length
+    before: int | None  # a row sees this many columns before its diagonal
+    after: int | None
+    size: int | None
+    by_keys: bool
+
+    def positions(self, step: pt.Span) -> tuple[pt.Tile, pt.Tile]:
+        """Those of the rows, as a column, and those of the columns, as a row."""
+        rows = self.first + pt.arange(self.own.size)
+        columns = step.start - self.origin + pt.arange(step.size)
+        return rows[:, None], columns[None, :]
+
+    def coordinates(self, step: pt.Span) -> tuple[pt.Tile, pt.Tile]:
+        """The positions of the queries and of the keys."""
+        rows, columns = self.positions(step)
+        return (columns, rows) if self.by_keys else (rows, columns)
+
+    def read(self, mask: pt.Tensor, h: Any, step: pt.Span) -> pt.Tile:
+        """This step's tile of a `[B, H, Sq, Sk]` tensor."""
+        return mask[self.b, h, step, self.own].pad(0).T if self.by_keys else mask[self.b, h, self.own, step].pad(0)
+
+    def reach(self) -> tuple[Any, Any]:
+        """The range of columns that the window lets any of the rows see."""
+        diagonal = self.first + (self.width - self.height)
+        low = 0 if self.before is None else diagonal - self.before
+        high = self.width if self.after is None else diagonal + self.own.extent + self.after
+        return self.origin + low, self.origin + high
+
+    def steps(self, tiles: pt.Tensor | None, h: Any) -> Any:
+        """The tiles that are not hidden altogether. A row of `tiles` has their count, and then their numbers."""
+        if tiles is not None:
+            row = (*self.batch, h, self.number)
+            return pt.steps(self.others, size=self.size, only=(tiles[*row, 0], lambda step: tiles[*row, step + 1]))
+        if self.before is None and self.after is None:
+            return pt.steps(self.others, size=self.size)
+        return pt.steps(self.others, size=self.size, within=self.reach())
+
+    def is_cut(self, step: pt.Span, kinds: pt.Tensor | None, h: Any) -> Any:
+        """Whether the tile holds a score that must not count."""
+        start, diagonal = step.start - self.origin, self.first + (self.width - self.height)
+        cut = step.extent < step.size
+        if self.by_keys:
+            cut = cut | (self.own.extent < self.own.size)
+        if self.after is not None:
+            cut = cut | (start + (step.size - 1) > diagonal + self.after)
+        if self.before is not None:
+            cut = cut | (start < diagonal + (self.own.size - 1) - self.before)
+        if kinds is not None:
+            cut = cut | (kinds[*self.batch, h, self.number, start // step.size] == CUT)
+        return cut
+
+    def in_window(self, step: pt.Span) -> pt.Tile:
+        """Bounds are worked out for each row, which leaves one comparison a bound for each element."""
+        rows, _ = self.positions(step)
+        start, columns = step.start - self.origin, pt.arange(step.size)[None, :]
+        diagonal = rows + (self.width - self.height - start)
+        stop = step.extent if self.after is None else pt.minimum(diagonal + (self.after + 1), step.extent)
+        if self.by_keys:
+            stop = pt.where(rows < self.height, stop, 0)
+        return columns < stop if self.before is None else (columns < stop) & (columns >= diagonal - self.before)
+
+
+def sequence(starts: pt.Tensor, b: Any, dim: str) -> pt.Span:
+    """Sequence b's span of a packed dimension."""
+    return pt.span(dim)[starts[b] : starts[b + 1]]
+
+
+def place(starts_q: Any, starts_k: Any, options: Options, *, heads: str = "h", by_keys: bool = False) -> Walk:
+    """Declares the grid. Under a causal mask the programs with the most to do come first."""
+    own_dim, other_dim = ("n", "m") if by_keys else ("m", "n")
+    before, after = (options.right, options.left) if by_keys else (options.left, options.right)
+    rest = (before, after, options.columns, by_keys)
+    if starts_q is None:
+        b, head = pt.index("b"), pt.index(heads)
+        own = pt.tile(own_dim, size=options.rows, reverse=not by_keys)
+        rows = (own, own.start // own.size, own.start, pt.size(own_dim))
+        return Walk((b,), b, head, *rows, other_dim, 0, pt.size(other_dim), *rest)
+    own_starts, other_starts = (starts_k, starts_q) if by_keys else (starts_q, starts_k)
+    head = pt.index(heads)
+    b, own = pt.ragged(own_starts, own_dim, size=options.rows, reverse=not by_keys)
+    mine, others = sequence(own_starts, b, own_dim), sequence(other_starts, b, other_dim)
+    rows = (own, own.start // own.size + b, own.start - mine.start, mine.extent)
+    return Walk((), b, head, *rows, others, others.start, others.extent, *rest)

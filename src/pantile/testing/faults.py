@@ -1,0 +1,268 @@
+"""The ways in which kernels fail for their users, as checks that apply to any operator."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pantile as pt
+from pantile.ir import dtypes
+from pantile.ops._registry import Case, Entry, Refusal
+from pantile.testing import accuracy, data
+from pantile.testing.accuracy import Comparison, Layout
+from pantile.testing.data import Tensor
+
+FAR = 1 << 30
+
+
+class Skipped(Exception):
+    """This machine cannot make a check."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where checks run. `device` is None when there is only NumPy."""
+
+    mode: str
+    target: str
+    device: str | None
+
+    def running(self, seed: int = 0) -> contextlib.AbstractContextManager[Any]:
+        return pt.simulate(self.target, seed=seed) if self.mode == "simulator" else contextlib.nullcontext()
+
+    def torch(self, gpu: bool = False) -> Any:
+        if gpu and self.mode != "gpu":
+            raise Skipped("needs a GPU")
+        if self.device is None:
+            raise Skipped("needs PyTorch")
+        return data.import_torch()
+
+
+@dataclass(frozen=True)
+class Check:
+    """`run` returns the errors that it measured, if any, or raises."""
+
+    kind: str
+    name: str
+    run: Callable[[Entry, Machine], list[Comparison] | None]
+
+
+def _run(entry: Entry, case: Case, tensors: Mapping[str, Tensor], layout: Layout | None = None) -> dict[str, Tensor]:
+    return accuracy.evaluate(entry.function, tensors, case.options, partial(accuracy.output_gradients, layout=layout))
+
+
+def _require_same(first: Mapping[str, Tensor], second: Mapping[str, Tensor], when: str) -> None:
+    for name, value in first.items():
+        if not data.same_bits(value, second[name]):
+            raise AssertionError(f"{name} differs {when}")
+
+
+def _accurate(
+    case: Case, entry: Entry, machine: Machine, layout: Layout | None = None, backward: bool = True
+) -> list[Comparison]:
+    tensors = {name: layout(x) if layout else x for name, x in data.make_inputs(case, machine.device).items()}
+    return accuracy.measure(entry, tensors, case.options, backward, layout)
+
+
+def _misaligned(x: Tensor) -> Tensor:
+    return data.place(x, data.dense_strides(x.shape), offset=1)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return data.place(x, data.dense_strides(x.shape, range(x.ndim)[::-1]))
+
+
+def _spread(x: Tensor) -> Tensor:
+    return data.place(x, [2 * stride for stride in data.dense_strides(x.shape)])
+
+
+def _repeated(x: Tensor) -> Tensor:
+    """One row, over and over."""
+    if x.ndim < 2:
+        return x
+    return data.view(data.clone(x).reshape(-1), x.shape, [0, *data.dense_strides(x.shape[1:])])
+
+
+def _padded(x: Tensor, fill: float) -> Tensor:
+    """Aligned rows with a gap after each, so that the fastest path reads next to the filling."""
+    return data.place(x, data.dense_strides([-(-size // 16) * 16 + 16 for size in x.shape]), offset=64, fill=fill)
+
+
+def _summed(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
+    machine.torch()
+    tensors = data.make_inputs(case, machine.device)
+    return accuracy.measure(entry, tensors, case.options, True, lambda g: g.new_ones(()).expand(g.shape))
+
+
+def _far_rows(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
+    """Tensors of three rows share one buffer, of which only those rows are ever touched."""
+    room = 1 << 20
+    try:
+        buffer = data.allocate(2 * FAR + room, case.dtype, machine.device)
+    except (MemoryError, RuntimeError) as error:
+        raise Skipped(f"needs {(2 * FAR * case.dtype.bytes) >> 30} GiB of address space") from error
+    offsets = iter(range(0, room, room // 16))
+
+    def layout(x: Tensor) -> Tensor:
+        if not x.ndim or x.shape[0] != 3 or dtypes.BY_NAME[data.dtype_name(x)] is not case.dtype:
+            return x
+        far = data.view(buffer, x.shape, [FAR, *data.dense_strides(x.shape[1:])], next(offsets))
+        far[...] = x
+        return far.data if data.is_torch(far) else far  # or autograd takes a write to one for a write to all
+
+    return _accurate(case, entry, machine, layout)
+
+
+def _dead_data(case: Case, entry: Entry, machine: Machine) -> None:
+    tensors = data.make_inputs(case, machine.device)
+    layouts = [partial(_padded, fill=fill) for fill in (0.0, math.nan)]
+    clean, dirty = (_run(entry, case, {name: lay(x) for name, x in tensors.items()}, lay) for lay in layouts)
+    _require_same(clean, dirty, "when the padding holds NaN")
+
+
+def _all_written(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
+    torch = machine.torch()
+    tensors = data.make_inputs(case, machine.device)
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")  # in which PyTorch fills fresh memory with NaN
+    try:
+        poisoned = _run(entry, case, tensors)
+    finally:
+        torch.set_deterministic_debug_mode(before)
+    _require_same(poisoned, _run(entry, case, tensors), "when fresh memory holds NaN")
+    return accuracy.measure(entry, tensors, case.options, True)
+
+
+def _repeatable(case: Case, entry: Entry, machine: Machine) -> None:
+    tensors = data.make_inputs(case, machine.device)
+    first = _run(entry, case, tensors)
+    with machine.running(seed=1):
+        _require_same(first, _run(entry, case, tensors), "on a second call")
+
+
+def _traced(case: Case, entry: Entry, machine: Machine) -> None:
+    torch = machine.torch()
+    tensors = data.make_inputs(case, machine.device)
+
+    def ones(outputs: Mapping[str, Tensor]) -> list[Tensor]:
+        return [torch.ones_like(y) for y in outputs.values()]
+
+    real = accuracy.evaluate(entry.function, tensors, case.options, ones)
+    with torch._subclasses.FakeTensorMode() as mode:
+        fake = accuracy.evaluate(
+            entry.function, {n: mode.from_tensor(x) for n, x in tensors.items()}, case.options, ones
+        )
+    for name, y in real.items():
+        # An eager gradient may be a view of the output's, where a traced call would make a copy.
+        seen, traced = ((list(t.shape), t.stride() if "output" in name else "any", t.dtype) for t in (y, fake[name]))
+        if seen != traced:
+            raise AssertionError(f"{name} has shape, strides and dtype {seen}, but is traced as {traced}")
+
+
+def _second_thread(case: Case, entry: Entry, machine: Machine) -> None:
+    tensors = data.make_inputs(case, machine.device)
+
+    def call() -> dict[str, Tensor]:
+        with machine.running():
+            return _run(entry, case, tensors)
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(call).result()
+    _require_same(_run(entry, case, tensors), other, "in a second thread")
+
+
+def _graph(case: Case, entry: Entry, machine: Machine) -> None:
+    torch = machine.torch(gpu=True)
+    tensors, fresh = (data.make_inputs(case, machine.device, seed) for seed in (0, 1))
+    gradients = accuracy.output_gradients(accuracy.evaluate(entry.function, tensors, case.options))
+    expected = accuracy.evaluate(entry.function, fresh, case.options, lambda outputs: gradients)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = accuracy.evaluate(entry.function, tensors, case.options, lambda outputs: gradients)
+    graph.replay()
+    for name, x in tensors.items():
+        x.copy_(fresh[name])
+    graph.replay()
+    _require_same(expected, captured, "when a graph is replayed with new inputs")
+
+
+def _two_streams(case: Case, entry: Entry, machine: Machine) -> None:
+    torch = machine.torch(gpu=True)
+    sources = [data.make_inputs(case, machine.device, seed) for seed in (0, 1)]
+    expected = [_run(entry, case, tensors) for tensors in sources]
+    late = [{name: torch.zeros_like(x) for name, x in tensors.items()} for tensors in sources]
+    streams, found = [torch.cuda.Stream() for _ in sources], []
+    torch.cuda.synchronize()
+    for stream, source, tensors in zip(streams, sources, late, strict=True):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # a launch on any other stream would run ahead of its inputs
+            for name, x in tensors.items():
+                x.copy_(source[name])
+            found.append(_run(entry, case, tensors))
+    torch.cuda.synchronize()
+    for wanted, got in zip(expected, found, strict=True):
+        _require_same(wanted, got, "on a stream of its own")
+
+
+def _require_refusal(argument: str, call: Callable[[], object]) -> None:
+    try:
+        call()
+    except (ValueError, TypeError) as error:
+        if not re.search(rf"\b{argument}\b", str(error)):
+            raise AssertionError(f"the error does not name {argument}: {error}") from error
+    else:
+        raise AssertionError(f"a bad {argument} was accepted")
+
+
+def _refused(refusal: Refusal, entry: Entry, machine: Machine) -> None:
+    tensors = data.make_inputs(refusal.case, machine.device)
+    _require_refusal(refusal.argument, partial(entry.function, **tensors, **refusal.case.options))
+
+
+def _bad_tensors(case: Case, entry: Entry, machine: Machine) -> None:
+    tensors = data.make_inputs(case, machine.device)
+    for name, x in tensors.items():
+        wrong = [[1.0], data.cast(x, "float64")]
+        if machine.mode == "gpu" and len(tensors) > 1:
+            wrong.append(x.cpu())
+        for bad in wrong:
+            _require_refusal(name, partial(entry.function, **{**tensors, name: bad}, **case.options))
+
+
+def checks(entry: Entry, mode: str, full: bool) -> Iterator[Check]:
+    """Every check of one operator. The simulator's quick level is the shortest, as it is the slowest machine."""
+    cases = [case for case in (*entry.cases, *(entry.large_cases if mode == "gpu" else ())) if full or case.quick]
+    for case in cases:
+        yield Check("accuracy", f"{case.name} {case.dtype}", partial(_accurate, case))
+    rows, columns = entry.tile
+    usual, ragged = entry.shaped(rows + 1, columns + 8), entry.shaped(rows + 1, columns + 1)
+    yield Check("dead data", "NaN in the padding", partial(_dead_data, ragged))
+    if mode == "simulator" and not full:
+        return
+    yield Check("accuracy", "with no gradient", partial(_accurate, usual, backward=False))
+    sizes = [(0, columns), (rows, 0), (rows + 1, columns + 1)]
+    for size in sizes + ([(1, 1), (rows - 1, columns - 1), (rows, columns)] if full else []):
+        yield Check("empty and ragged", f"{size[0]} x {size[1]}", partial(_accurate, entry.shaped(*size)))
+    yield Check("empty and ragged", "every output is written", partial(_all_written, ragged))
+    yield Check("size limits", "a stride of 2^30", partial(_far_rows, entry.shaped(3, columns)))
+    if mode == "gpu" or (full and mode == "interpreter"):
+        yield Check("size limits", "65,539 rows", partial(_accurate, entry.shaped(65539, 8)))
+    layouts = {"misaligned": _misaligned, "transposed": _transposed}
+    for name, layout in (layouts | ({"every other element": _spread, "stride 0": _repeated} if full else {})).items():
+        yield Check("arguments", name, partial(_accurate, usual, layout=layout))
+    yield Check("arguments", "the gradient of a sum", partial(_summed, usual))
+    yield Check("arguments", "wrong kind, dtype or device", partial(_bad_tensors, usual))
+    for refusal in entry.refusals:
+        yield Check("arguments", refusal.case.name, partial(_refused, refusal))
+    yield Check("hidden writes", "a second call", partial(_repeatable, usual))
+    if full:
+        yield Check("hidden writes", "traced shapes", partial(_traced, usual))
+    yield Check("device, stream, graph", "a second thread", partial(_second_thread, usual))
+    yield Check("device, stream, graph", "graph replay", partial(_graph, usual))
+    yield Check("device, stream, graph", "two streams", partial(_two_streams, usual))

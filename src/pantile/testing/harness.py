@@ -1,0 +1,113 @@
+"""Runs every check of every operator: what `pantile verify` reports."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from pantile import targets
+from pantile.ops._registry import Entry, entries
+from pantile.testing import data, workers
+from pantile.testing.accuracy import Comparison
+from pantile.testing.faults import Check, Machine, Skipped, checks
+
+MODES = ("gpu", "simulator", "interpreter")
+LEVELS = ("quick", "full")
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of one check. `message` says why it failed, or what was skipped."""
+
+    operator: str
+    kind: str
+    case: str
+    status: Literal["passed", "failed", "skipped"]
+    comparisons: tuple[Comparison, ...] = ()
+    message: str = ""
+    seconds: float = 0.0
+
+    @property
+    def worst(self) -> Comparison | None:
+        """The comparison that uses most of its bound."""
+
+        def share(comparison: Comparison) -> float:
+            return comparison.error / comparison.bound if comparison.bound else math.inf if comparison.error else 0.0
+
+        return max(self.comparisons, key=share, default=None)
+
+
+def find_machine(mode: str, target: str = "sm_90a") -> Machine:
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+    has_torch = importlib.util.find_spec("torch") is not None
+    if mode == "gpu" and not (has_torch and data.import_torch().cuda.is_available()):
+        raise RuntimeError("verifying on a GPU needs one, and a CUDA build of PyTorch")
+    return Machine(mode, targets.find(target).name, "cuda" if mode == "gpu" else "cpu" if has_torch else None)
+
+
+def run(entry: Entry, check: Check, machine: Machine) -> Result:
+    """Makes one check. Whatever it raises is its failure."""
+    start = time.perf_counter()
+    result = partial(Result, entry.name, check.kind, check.name)
+    try:
+        with machine.running():
+            comparisons = tuple(check.run(entry, machine) or ())
+        if machine.mode == "gpu":
+            machine.torch().cuda.synchronize()
+    except Skipped as reason:
+        return result("skipped", message=str(reason))
+    except Exception as error:
+        message = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
+        return result("failed", (), message, time.perf_counter() - start)
+    failed = "; ".join(str(comparison) for comparison in comparisons if not comparison.passed)
+    note = "gradients were skipped: they need PyTorch" if comparisons and machine.device is None else ""
+    return result("failed" if failed else "passed", comparisons, failed or note, time.perf_counter() - start)
+
+
+def _plan(names: Iterable[str] | None, mode: str, level: str) -> list[tuple[Entry, Check]]:
+    if level not in LEVELS:
+        raise ValueError(f"level must be one of {', '.join(LEVELS)}, got {level!r}")
+    return [(entry, check) for entry in entries(names) for check in checks(entry, mode, level == "full")]
+
+
+def count(names: Iterable[str] | None = None, *, mode: str, level: str = "quick") -> int:
+    """How many results `verify` gives."""
+    return len(_plan(names, mode, level))
+
+
+def _work(names: list[str], level: str, machine: Machine, number: int) -> tuple[Result, bool]:
+    """Makes one check in a worker, and says whether the worker can go on: a fault on a GPU spoils its process."""
+    result = run(*_plan(names, machine.mode, level)[number], machine)
+    if machine.device is not None:
+        machine.torch().set_num_threads(1)
+    if machine.mode == "gpu":
+        try:
+            machine.torch().cuda.synchronize()
+            machine.torch().cuda.empty_cache()
+        except RuntimeError:
+            return result, False
+    return result, True
+
+
+def verify(
+    names: Iterable[str] | None = None, *, mode: str, target: str = "sm_90a", level: str = "quick", jobs: int = 1
+) -> Iterator[Result]:
+    """Checks the named operators, or all, and yields each result when it is known.
+
+    With several `jobs` the checks are shared among processes, which mostly compile, and come back in any order.
+    """
+    chosen = [entry.name for entry in entries(names)]
+    machine, plan = find_machine(mode, target), _plan(chosen, mode, level)
+    if jobs <= 1:
+        yield from (run(entry, check, machine) for entry, check in plan)
+        return
+    patience = 120 if mode == "gpu" else 1800
+    for number, outcome in workers.share(partial(_work, chosen, level, machine), len(plan), jobs, patience):
+        entry, check = plan[number]
+        yield Result(entry.name, check.kind, check.name, "failed", (), outcome) if isinstance(outcome, str) else outcome

@@ -1,0 +1,69 @@
+"""A pool of processes that outlives a task that crashes, hangs or spoils its process."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def _serve(task: Callable[[int], tuple[Any, bool]], connection: Any) -> None:
+    try:
+        while True:
+            connection.send(task(connection.recv()))
+    except (EOFError, KeyboardInterrupt):
+        return
+
+
+def share(
+    task: Callable[[int], tuple[T, bool]], count: int, jobs: int, patience: float
+) -> Iterator[tuple[int, T | str]]:
+    """Runs `task` on each number below `count`, and yields the number with its value, or with what went wrong.
+
+    A task returns its value and whether its process is fit for another. It may take `patience` seconds.
+    """
+    context = multiprocessing.get_context("spawn")  # a forked child cannot use its parent's GPU context
+    waiting = list(range(count))[::-1]
+    processes: dict[Any, Any] = {}
+    busy: dict[Any, tuple[int, float]] = {}
+
+    def stop(connection: Any) -> None:
+        process = processes.pop(connection)
+        process.kill()
+        process.join()
+        connection.close()
+
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < jobs:
+                connection = next((idle for idle in processes if idle not in busy), None)
+                if connection is None:
+                    connection, theirs = context.Pipe()
+                    processes[connection] = context.Process(target=_serve, args=(task, theirs), daemon=True)
+                    processes[connection].start()
+                    theirs.close()
+                busy[connection] = waiting.pop(), time.monotonic()
+                connection.send(busy[connection][0])
+            ready = wait(list(busy), timeout=1)
+            for connection, (number, start) in list(busy.items()):
+                outcome: T | str
+                if connection in ready:
+                    try:
+                        outcome, fit = connection.recv()
+                    except (EOFError, OSError):
+                        outcome, fit = "its process crashed", False
+                elif time.monotonic() - start > patience:
+                    outcome, fit = f"it did not finish in {patience:g} s", False
+                else:
+                    continue
+                del busy[connection]
+                if not fit:
+                    stop(connection)
+                yield number, outcome
+    finally:
+        for connection in list(processes):
+            stop(connection)

@@ -1,0 +1,56 @@
+"""Every operator through the harness, on each kind of machine."""
+
+import numpy as np
+import pytest
+
+from pantile.ops._registry import entries
+from pantile.testing import accuracy, data, harness
+
+NAMES = [entry.name for entry in entries()]
+
+
+def assert_verified(name, **how):
+    results = list(harness.verify([name], **how))
+    assert [f"{r.kind}, {r.case}: {r.message}" for r in results if r.status == "failed"] == []
+    allowed = set() if how["mode"] == "gpu" else {"needs a GPU"}
+    assert {r.message for r in results if r.status == "skipped"} <= allowed
+    assert any(r.comparisons for r in results)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_interpreter(name):
+    assert_verified(name, mode="interpreter", level="full")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_simulator(name):
+    assert_verified(name, mode="simulator", level="quick")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_simulator_in_full(name):
+    assert_verified(name, mode="simulator", level="full")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_gpu(name):
+    assert_verified(name, mode="gpu", level="full")
+
+
+def test_every_public_operator_is_registered():
+    from pantile import ops
+
+    assert {entry.name: entry.function for entry in entries()} == {name: getattr(ops, name) for name in ops.__all__}
+
+
+@pytest.mark.parametrize("entry", entries(), ids=NAMES)
+def test_the_numpy_and_pytorch_formulas_agree(entry):
+    for case in entry.cases:
+        tensors = {n: x.double() if data.is_float(x) else x for n, x in data.make_inputs(case, "cpu").items()}
+        by_torch = accuracy.evaluate(entry.baseline, tensors, case.options)
+        with np.errstate(all="ignore"):
+            by_numpy = accuracy.evaluate(entry.reference, {n: x.numpy() for n, x in tensors.items()}, case.options)
+        for name, value in by_torch.items():
+            np.testing.assert_allclose(by_numpy[name], value.numpy(), rtol=1e-9, atol=1e-9, err_msg=case.name)
