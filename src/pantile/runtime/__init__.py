@@ -1,0 +1,1 @@
+"""Calling kernels: specialisation, caches, plans, devices and frameworks."""

@@ -1,0 +1,140 @@
+"""The seam between the runtime and the libraries that own tensors. An adapter is imported with its first tensor."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from pantile.runtime.array import Array, Memory
+    from pantile.runtime.device import Device
+    from pantile.runtime.operator import Entry, Operator
+    from pantile.runtime.plans import Keep
+
+# A library's module, its tensor class there, and our adapter.
+_ADAPTERS = (("numpy", "ndarray", "numpy_arrays"), ("torch", "Tensor", "torch_tensors"))
+
+
+class Description(NamedTuple):
+    """All that a plan depends on in one tensor. The dtype and the device are the framework's own objects."""
+
+    shape: Sequence[int]
+    strides: tuple[int, ...]
+    dtype: Hashable
+    device: Hashable
+    phase: int  # its address modulo 16
+    flaw: str | None = None  # why it cannot be written, to follow "it"
+
+
+class Place(ABC):
+    """One framework's memory on one device.
+
+    Attributes:
+        device: The GPU, or None for the CPU.
+        address: Gives a tensor's address.
+        stream: Gives the stream on which this thread now queues work for the GPU.
+    """
+
+    device: Device | None = None
+    address: Callable[[Any], int]
+    stream: Callable[[], int]
+
+    @abstractmethod
+    def allocator(self, memory: Memory) -> Callable[[], Any]:
+        """A function that makes a new uninitialised tensor like this."""
+
+    @abstractmethod
+    def view(self, tensor: Any, array: Array) -> Any:
+        """The framework's view of `tensor`, which is the whole of the array's memory."""
+
+    @abstractmethod
+    def wrote(self, tensor: Any) -> None:
+        """Tells the framework that one of the caller's tensors has changed."""
+
+
+class Framework(ABC):
+    """One library."""
+
+    kind: str  # what its tensors are called in messages
+
+    @abstractmethod
+    def describe(
+        self, owner: str, names: Sequence[str], tensors: Sequence[Any]
+    ) -> tuple[list[Any], tuple[Description | None, ...], list[int]]:
+        """The tensors to use, their descriptions and their addresses. None stays None, with address 0.
+
+        A tensor whose memory does not hold its values in the plain strided way is replaced by a copy, with a flaw.
+        """
+
+    @abstractmethod
+    def place(self, device: Any, subject: str) -> Place:
+        """Where tensors on this device live. `subject` starts the message if kernels cannot run there."""
+
+    def apply(self, operator: Operator, tensors: Sequence[Any], options: dict[str, Any], keep: Keep) -> Sequence[Any]:
+        """An operator's outputs, with whatever the framework needs to differentiate or trace the call."""
+        return operator.run_forward(tensors, options, save=False)[0]
+
+    def shortcut(self, operator: Operator) -> Entry | None:
+        """A faster way into the operator for warm calls on a GPU. It hands all others to `operator.dispatch`."""
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _for_type(kind: type) -> Framework | None:
+    for library, name, adapter in _ADAPTERS:
+        base = getattr(sys.modules.get(library), name, None)
+        if base is not None and issubclass(kind, base):
+            found: Framework = importlib.import_module(f"{__name__}.{adapter}").FRAMEWORK
+            return found
+    return None
+
+
+def owning(value: object) -> Framework | None:
+    """The framework whose tensor this is, if it is one."""
+    kind: Any = type(value)
+    return _for_type(kind)
+
+
+def common(owner: str, names: Sequence[str], tensors: Sequence[Any]) -> Framework:
+    """The one framework that all of a call's tensors belong to."""
+    chosen, first = None, ""
+    for name, tensor in zip(names, tensors, strict=True):
+        if tensor is None:
+            continue
+        kind: Any = type(tensor)
+        framework = _for_type(kind)
+        if framework is None:
+            raise TypeError(f"{owner}: {name} must be a PyTorch tensor or a NumPy array, got {kind.__name__}")
+        if chosen is None:
+            chosen, first = framework, name
+        elif framework is not chosen:
+            raise TypeError(f"{owner}: {name} is {framework.kind} but {first} is {chosen.kind}")
+    return chosen or importlib.import_module(f"{__name__}.numpy_arrays").FRAMEWORK
+
+
+def is_compiling(value: object) -> bool:
+    """Whether `torch.compile` is tracing the caller, and `value` is one of its tensors."""
+    if not hasattr(value, "is_cuda"):
+        return False
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, which `torch.compile` will run between two graphs and not look into."""
+    import torch
+
+    disabled: Callable[..., Any] = torch.compiler.disable(function)
+    return disabled
+
+
+def apply_while_compiling(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> Sequence[Any]:
+    """Puts the operator in the graph that `torch.compile` is tracing."""
+    from pantile.runtime.frameworks.torch_library import call
+
+    return call(operator, tensors, options)

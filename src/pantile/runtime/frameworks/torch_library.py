@@ -1,0 +1,215 @@
+"""Operators as `torch.ops.pantile`, for whatever must see a call whole: `torch.compile`, modes, tensor subclasses.
+
+`NAME(*tensors, *options, save=True)` gives two lists: the outputs, and those residuals that are tensors of their own.
+`NAME_backward` gives the wanted gradients. A `pt.function` crosses as a string with its content hash, followed by its
+tensors. `call` is traced by Dynamo, so it and its helpers are plain Python.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from pantile.ir.dtypes import DType
+from pantile.language.functions import Function, from_token, token_of
+from pantile.runtime import simulation
+from pantile.runtime.frameworks.torch_autograd import first_order
+from pantile.runtime.frameworks.torch_tensors import autocast
+from pantile.runtime.operator import REGISTRY, Operator, Specs, origins
+from pantile.runtime.spec import TensorSpec, as_dtype
+from pantile.runtime.tables import bound_tensors, rebind
+
+_LIBRARY = torch.library.Library("pantile", "FRAGMENT")  # type: ignore[no-untyped-call]
+_REGISTERED: set[str] = set()
+_FUNCTIONS: dict[str, Function] = {}
+_REGISTERING = threading.Lock()
+_TYPES = {bool: "bool", int: "int", float: "float", str: "str", tuple: "int[]", DType: "ScalarType", Function: "str"}
+_FUNCTION = "pt.function "
+_ABSENT = torch.float64  # a list of tensors cannot hold None, so an empty one of a dtype that we lack stands for it
+
+
+def call(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> list[Any]:
+    """The operator's outputs, through the dispatcher."""
+    register(operator.key)
+    if operator.autocast:
+        tensors = autocast(tensors)
+    save = False
+    if operator.backward is not None and torch.is_grad_enabled():
+        for tensor in tensors:
+            save = save or (tensor is not None and tensor.requires_grad)
+    outputs, _ = getattr(torch.ops.pantile, operator.key).default(*tensors, *_encode(operator, options), save)
+    return [None if output.dtype == _ABSENT else output for output in outputs]
+
+
+def call_backward(
+    operator: Operator, grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, options: dict[str, Any]
+) -> list[Any]:
+    register(operator.key)
+    specs = [part for x in wanted for part in ((list(x.shape), getattr(torch, x.dtype.name)) if x else (None, None))]
+    backward = getattr(torch.ops.pantile, f"{operator.key}_backward").default
+    found = iter(backward(list(grads), list(residuals), *specs, *_encode(operator, [*options.values()])))
+    return [None if spec is None else next(found) for spec in wanted]
+
+
+def _encode(operator: Operator, options: Sequence[Any]) -> list[Any]:
+    encoded = []
+    for kinds, value in zip(operator.options.values(), options, strict=True):
+        if isinstance(value, Function):
+            token, tensors = token_of(value)
+            _pin(token)
+            encoded += [_FUNCTION + " ".join([token, *tensors]), list(tensors.values())]
+        elif kinds[0] is Function:
+            encoded += [value, []]
+        elif kinds[0] is DType and isinstance(value, (DType, str)):
+            encoded.append(getattr(torch, value if isinstance(value, str) else value.name))
+        else:
+            encoded.append(value)
+    return encoded
+
+
+def _decode(operator: Operator, encoded: Sequence[Any]) -> dict[str, Any]:
+    values, options = iter(encoded), []
+    for kinds in operator.options.values():
+        value = next(values)
+        tensors = next(values) if kinds[0] is Function else None
+        if tensors is not None and value is not None and value.startswith(_FUNCTION):
+            token, *names = value.removeprefix(_FUNCTION).split()
+            _pin(token)
+            value = _FUNCTIONS[token].bind(**dict(zip(names, tensors, strict=True)))
+        options.append(value)
+    return operator.read_options(options)
+
+
+def register(key: str) -> bool:
+    """Defines an operator's two ops, once. Dynamo runs this while it traces, since it is marked as a constant."""
+    with _REGISTERING:
+        if key not in _REGISTERED:
+            _Ops(REGISTRY[key]).define()
+            _REGISTERED.add(key)
+    return True
+
+
+def _pin(token: str) -> bool:
+    """Keeps a function for good, as a graph that names it may run after the caller has dropped it."""
+    if token not in _FUNCTIONS:
+        _FUNCTIONS[token] = from_token(token)
+    return True
+
+
+# This is `torch.compiler.assume_constant_result`, which would import Dynamo.
+register._dynamo_marked_constant = _pin._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class _Ops:
+    """The kernels behind one operator's ops."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.operator = operator
+        self.count = len(operator.tensors)
+        self.options = []
+        for name, kinds in operator.options.items():
+            self.options.append(f"{_TYPES[kinds[0]]}{'?' * (len(kinds) > 1)} {name}")
+            self.options += [f"Tensor[] {name}_tensors"] if kinds[0] is Function else []
+
+    def define(self) -> None:
+        operator, key = self.operator, self.operator.key
+        tensors = [f"Tensor{'?' * (name in operator.optional)} {name}" for name in operator.tensors]
+        arguments = [*tensors, *self.options, "bool save=True"]
+        self._define(key, arguments, "(Tensor[], Tensor[])", self.forward, self.fake_forward)
+        if operator.backward is not None:
+            wanted = [f"SymInt[]? {name}_shape, ScalarType? {name}_dtype" for name in operator.tensors]
+            arguments = ["Tensor?[] grads", "Tensor?[] residuals", *wanted, *self.options]
+            self._define(f"{key}_backward", arguments, "Tensor[]", self.backward, self.fake_backward)
+        torch.library.register_autograd(f"pantile::{key}", self.differentiate, setup_context=self.save, lib=_LIBRARY)
+
+    def _define(self, name: str, arguments: list[str], results: str, real: Any, fake: Any) -> None:
+        # Any strides serve, so Inductor need not copy an input to give it the strides that it was traced with.
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+        _LIBRARY.define(f"{name}({', '.join(arguments)}) -> {results}", tags=tags)  # type: ignore[no-untyped-call]
+        real = torch.compiler.disable(real) if "torch._dynamo" in sys.modules else real
+        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"pantile::{name}", fake, lib=_LIBRARY)
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], bool]:
+        """The tensors, the options and `save`, which the dispatcher leaves out when it has its default."""
+        end = self.count + len(self.options)
+        save = all(arguments[end:]) and self.operator.backward is not None
+        return arguments[: self.count], _decode(self.operator, arguments[self.count : end]), save
+
+    def _shapes(self, tensors: Sequence[Any], options: dict[str, Any]) -> tuple[Specs, Specs, list[int | None]]:
+        """The outputs, the residuals, and each residual's place among the inputs and outputs if it is one."""
+        name, bound = self.operator.name, bound_tensors(options.items())
+        specs: list[TensorSpec | None] = []
+        for key, x in [*zip(self.operator.tensors, tensors, strict=True), *bound.items()]:
+            if x is not None and x.device != tensors[0].device:
+                first = f"{self.operator.tensors[0]} is on {tensors[0].device}"
+                raise ValueError(f"{name}: {key} is on {x.device} but {first}")
+            specs.append(None if x is None else TensorSpec(x.shape, as_dtype(x.dtype, f"{name}: the dtype of {key}")))
+        inputs = specs[: self.count]
+        outputs, residuals = self.operator.shapes(*inputs, **rebind(options, iter(specs[self.count :])))
+        return outputs, residuals, origins(residuals, [*inputs, *outputs])
+
+    def forward(self, *arguments: Any) -> tuple[list[Any], list[Any]]:
+        tensors, options, save = self._split(arguments)
+        outputs, residuals = self.operator.run_forward(tensors, options, save=save)
+        seen = {id(x) for x in (None, *tensors, *outputs)}
+        own = [residual for residual in residuals if id(residual) not in seen]
+        return [_allocate(tensors[0], None) if output is None else output for output in outputs], own
+
+    def fake_forward(self, *arguments: Any) -> tuple[list[Any], list[Any]]:
+        tensors, options, save = self._split(arguments)
+        outputs, residuals, places = self._shapes(tensors, options)
+        own = [spec for spec, place in zip(residuals, places, strict=True) if save and spec and place is None]
+        return [_allocate(tensors[0], spec) for spec in outputs], [_allocate(tensors[0], spec) for spec in own]
+
+    def _wanted(self, arguments: Sequence[Any]) -> Iterator[TensorSpec | None]:
+        for shape, dtype in zip(arguments[: 2 * self.count : 2], arguments[1 : 2 * self.count : 2], strict=True):
+            yield None if dtype is None else TensorSpec(shape, dtype)
+
+    def backward(self, grads: list[Any], residuals: list[Any], *arguments: Any) -> list[Any]:
+        options = _decode(self.operator, arguments[2 * self.count :])
+        gradients = self.operator.run_backward(grads, residuals, [*self._wanted(arguments)], options, fresh=True)
+        return [gradient for gradient in gradients if gradient is not None]
+
+    def fake_backward(self, grads: list[Any], residuals: list[Any], *arguments: Any) -> list[Any]:
+        like = next(grad for grad in grads if grad is not None)
+        return [_allocate(like, spec) for spec in self._wanted(arguments) if spec is not None]
+
+    def save(self, ctx: Any, inputs: Sequence[Any], output: tuple[list[Any], list[Any]]) -> None:
+        tensors, options, ctx.saved = self._split(inputs)
+        outputs, own = output
+        ctx.set_materialize_grads(False)
+        differentiable = self.operator.backward is not None
+        ctx.mark_non_differentiable(*own, *(x for x in outputs if x.dtype == _ABSENT or not differentiable))
+        if ctx.saved:
+            _, specs, places = self._shapes(tensors, options)
+            known, fresh = [*tensors, *outputs], iter(own)
+            residuals = [x and (next(fresh) if at is None else known[at]) for x, at in zip(specs, places, strict=True)]
+            ctx.save_for_backward(*residuals, *bound_tensors(options.items()).values())
+            ctx.residuals, ctx.simulation = len(residuals), simulation.active.get()
+            ctx.specs = [None if x is None else TensorSpec(x.shape, x.dtype) for x in tensors]
+            ctx.options = options
+
+    def differentiate(self, ctx: Any, grads: list[Any], _: list[Any]) -> tuple[Any, ...]:
+        if not ctx.saved:
+            raise RuntimeError(f"{self.operator.name} was traced without gradients, so it saved nothing for backward")
+        needs, saved = ctx.needs_input_grad, ctx.saved_tensors
+        rest = [[None] * len(need) if isinstance(need, list) else None for need in needs[self.count :]]
+        wanted = [spec if need else None for spec, need in zip(ctx.specs, needs, strict=False)]
+        if all(grad is None for grad in grads) or not any(wanted):
+            return *[None] * self.count, *rest
+        residuals, options = saved[: ctx.residuals], rebind(ctx.options, iter(saved[ctx.residuals :]))
+
+        def run() -> list[Any]:
+            return call_backward(self.operator, grads, residuals, wanted, options)
+
+        return *first_order(self.operator.name, run, [*grads, *residuals], ctx.simulation), *rest
+
+
+def _allocate(like: torch.Tensor, spec: TensorSpec | None) -> torch.Tensor:
+    shape, dtype = ((0,), _ABSENT) if spec is None else (spec.shape, getattr(torch, spec.dtype.name))
+    return torch.empty(shape, dtype=dtype, device=like.device)

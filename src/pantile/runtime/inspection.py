@@ -1,0 +1,63 @@
+"""Which kernels a call runs: found by watching real calls, or by recording one with no data."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pantile import targets
+from pantile.language.functions import Function
+from pantile.runtime import frameworks, replay
+from pantile.runtime.compiled import Compiled, build
+from pantile.runtime.kernel import default_target, stand_in
+from pantile.runtime.recorder import record
+from pantile.runtime.spec import TensorSpec
+from pantile.targets import Target
+
+__all__ = ["compile_call", "observe"]
+
+
+@contextmanager
+def observe() -> Iterator[list[Compiled]]:
+    """Gives a list that gains an entry for each launch that any thread makes inside the block."""
+    launches: list[Compiled] = []
+    token = object()
+    replay.observers[token] = launches
+    try:
+        yield launches
+    finally:
+        del replay.observers[token]
+
+
+def compile_call(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    target: str | Target | None = None,
+    backward: bool = False,
+    **kwargs: Any,
+) -> list[Compiled]:
+    """The kernels that `function(*args, **kwargs)` would launch on a GPU, compiled, in order.
+
+    `TensorSpec`s may stand for tensors. With `backward`, those that give every input's gradient follow.
+    """
+    owner = getattr(function, "__name__", "call")
+
+    def convert(name: str, value: Any) -> Any:
+        if isinstance(value, TensorSpec) or frameworks.owning(value) is not None:
+            return stand_in(owner, name, value)
+        if isinstance(value, Function) and value.tensors:
+            return value.bind(**{key: convert(key, tensor) for key, tensor in value.tensors.items()})
+        return tuple(convert(name, item) for item in value) if type(value) is tuple else value
+
+    def code(_: object) -> list[Any]:
+        names = [*inspect.signature(function).parameters, *["an argument"] * len(args)]
+        function(*map(convert, names, args), **{name: convert(name, value) for name, value in kwargs.items()})
+        return []
+
+    plan = record(code, [], default_target() if target is None else targets.find(target), backward)
+    kernels = [step.kernel for step in plan.steps]
+    build(kernels)
+    return kernels

@@ -1,0 +1,275 @@
+"""`pt.kernel`: a definition that can be called on tensors, or compiled without any."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from pantile import targets
+from pantile.ir.dtypes import DType, bool_
+from pantile.ir.errors import CompileError
+from pantile.ir.schedule import Schedule
+from pantile.language.definition import Definition
+from pantile.language.reads import Reads
+from pantile.runtime import frameworks
+from pantile.runtime.array import Array, Memory, empty, zeros
+from pantile.runtime.compiled import Compiled, build
+from pantile.runtime.overlap import overlaps_itself
+from pantile.runtime.plans import Plans
+from pantile.runtime.recorder import Late, Plan, Step, record, recording
+from pantile.runtime.spec import Call, TensorSpec, as_dtype, is_dtype, row_major
+from pantile.runtime.tables import freeze, rebind
+from pantile.runtime.variants import Variants
+from pantile.targets import Target
+
+__all__ = ["Kernel", "kernel"]
+
+Scheduler = Schedule | Callable[[Call], Schedule]
+
+_DEFAULT_SCHEDULE = Schedule()
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
+
+
+def kernel(
+    signature: str,
+    *,
+    schedule: Scheduler | None = None,
+    outputs: Callable[..., Any] | None = None,
+    threads: int | None = None,
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Makes a kernel of a function.
+
+        @pt.kernel("n, n -> n")
+        def add(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor) -> None:
+            n = pt.tile("n")
+            c[n] = a[n] + b[n]
+
+    Args:
+        signature: The dimensions of each tensor parameter, inputs before the arrow and outputs after it.
+        schedule: A `Schedule`, or a function from a `Call` to one. The compiler chooses what it leaves out.
+        outputs: A function from the inputs' specs to the outputs', where the signature cannot give them.
+        threads: Makes it a thread-level kernel, with this many threads in a block.
+    """
+    if not isinstance(signature, str):
+        raise TypeError(f'a kernel needs a signature, as in @pt.kernel("m k, k n -> m n"), got {signature!r}')
+    return lambda function: Kernel(Definition(function, signature, outputs=outputs, threads=threads), schedule)
+
+
+class Kernel:
+    """What `pt.kernel` makes. Call it as `kernel(*inputs, *scalars, out=None, **constants)`.
+
+    It takes PyTorch tensors or NumPy arrays, runs where they live, and returns its outputs as the same kind: one
+    alone, or several in a tuple. An input that shares memory with an output is read as it was before the call.
+    """
+
+    def __init__(self, definition: Definition, schedule: Scheduler | None = None) -> None:
+        functools.update_wrapper(self, definition.function, updated=())
+        self._definition = definition
+        self._variants = Variants(definition)
+        self._adopt(schedule)
+
+    def _adopt(self, schedule: Scheduler | None) -> None:
+        if not (schedule is None or isinstance(schedule, Schedule) or callable(schedule)):
+            raise TypeError(f"{self.name}: schedule must be a Schedule or a function that gives one, got {schedule!r}")
+        self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
+        self._watch: Callable[[], bool] | None = None
+        self._plans = Plans(self.name, may_write=True)
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    @property
+    def signature(self) -> str:
+        return self._definition.signature
+
+    @property
+    def schedule(self) -> Scheduler:
+        return self._schedule
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}: {self.signature}>"
+
+    def using(self, schedule: Scheduler | None) -> Kernel:
+        """The same kernel with another schedule."""
+        other = copy.copy(self)
+        other._adopt(schedule)
+        return other
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if frameworks.is_compiling(args[0] if args else None):
+            return frameworks.outside_compiler(self._call)(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = self._definition.name
+        tensors, scalars, dtypes, constants = self._arrange(args, kwargs)
+        plan = recording.get()
+        results: Sequence[Any]
+        if plan is not None:
+            for key, tensor in tensors.items():
+                if tensor is not None and not isinstance(tensor, Array):
+                    raise TypeError(f"{name}: in host code {key} must be an Array, got {type(tensor).__name__}")
+            results = self._record(plan, tensors, scalars, dtypes, constants)[1]
+        else:
+
+            def code(arrays: list[Array | None]) -> list[Array | None]:
+                late = {key: Late(position) for position, key in enumerate(scalars)}
+                return self._record(_current(), dict(zip(tensors, arrays, strict=True)), late, dtypes, constants)[1]
+
+            options = (*dtypes.values(), *[freeze(value, name, key) for key, value in constants.items()])
+            results = self._plans.run([*tensors], [*tensors.values()], options, code, [*scalars.values()])
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def compile(self, /, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Compiled:
+        """Compiles the kernel as for a call with these arguments, in which `TensorSpec`s may stand for tensors.
+
+        It needs no GPU. The target is by default that of this machine's first GPU, or else sm_90a.
+        """
+        from pantile import codegen
+
+        chosen = default_target() if target is None else targets.find(target)
+        tensors, scalars, dtypes, constants = self._arrange(args, kwargs)
+        arrays = {name: None if x is None else stand_in(self.name, name, x) for name, x in tensors.items()}
+        found: list[Compiled] = []
+
+        def code(_: object) -> list[Array | None]:
+            found.append(self._record(_current(), arrays, scalars, dtypes, constants)[0])
+            return []
+
+        record(code, [], chosen)
+        try:
+            codegen.toolchain(chosen)
+        except codegen.ToolchainError:
+            _ = found[0].source  # all but the machine code can be had without the vendor's compiler
+        else:
+            build(found)
+        return found[0]
+
+    def _arrange(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any], dict[str, DType], dict[str, Any]]:
+        tensors, scalars, constants = self._definition.arrange(args, kwargs)
+        dtypes = self._definition.scalar_dtypes(scalars)
+        for name, value in constants.items():
+            if is_dtype(value):
+                constants[name] = as_dtype(value, f"{self.name}: {name}")
+        return tensors, {name: _number(value, dtypes[name]) for name, value in scalars.items()}, dtypes, constants
+
+    def _record(
+        self,
+        plan: Plan,
+        given: dict[str, Array | None],
+        scalars: dict[str, Any],
+        dtypes: dict[str, DType],
+        constants: dict[str, Any],
+    ) -> tuple[Compiled, list[Array | None]]:
+        """Adds a launch to the plan, and gives its program and its outputs."""
+        definition = self._definition
+        constants = rebind(constants, iter([*given.values()][len(definition.operands) :]))
+        binding = definition.bind(given, constants)
+        arrays = {name: x.expand(binding.specs[name].shape) for name, x in given.items() if x is not None}
+        for operand in definition.operands:
+            name = operand.name
+            if not operand.written or name not in binding.specs:
+                continue
+            if name not in arrays:
+                arrays[name] = (zeros if operand.zeroed else empty)(*binding.specs[name])
+            elif overlaps_itself(arrays[name]):
+                layout = f"shape {list(arrays[name].shape)}, strides {list(arrays[name].strides)}"
+                raise ValueError(f"{self.name}: {name} is written, so its elements must not overlap ({layout})")
+            elif operand.zeroed:
+                _clear(plan, arrays[name])
+            plan.written.add(arrays[name].memory)
+        arrays = {name: arrays[name] for name in binding.specs}
+        if plan.target is None and definition.threads is not None:
+            raise CompileError(
+                f"{self.name} is a thread-level kernel: call it on GPU tensors, or inside `with pt.simulate():`"
+            )
+        schedule = self._choose(plan, arrays, binding.sizes, constants)
+        compiled, still_valid = self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
+        plan.depend_on(still_valid)
+        if compiled.program.blocks(binding.sizes):
+            plan.steps.append(Step(compiled, arrays, binding.sizes, scalars))
+        return compiled, [arrays.get(operand.name) for operand in definition.outputs]
+
+    def _choose(
+        self, plan: Plan, arrays: Mapping[str, Array], sizes: Mapping[str, int], constants: Mapping[str, Any]
+    ) -> Schedule:
+        if isinstance(self._schedule, Schedule):
+            return self._schedule
+        if plan.target is None:
+            return _DEFAULT_SCHEDULE
+        dtypes = {name: array.dtype for name, array in arrays.items()}
+        strides = {name: array.strides for name, array in arrays.items()}
+        aligned = {name: array.aligned for name, array in arrays.items()}
+        schedule = self._schedule(Call(dict(sizes), dtypes, strides, aligned, constants, plan.target))
+        if not isinstance(schedule, Schedule):
+            raise TypeError(f"{self.name}: the schedule function must return a Schedule, got {schedule!r}")
+        if self._watch is None or not self._watch():
+            self._watch = _watch(self._schedule)
+        if self._watch is not None:
+            plan.depend_on(self._watch)
+        return schedule
+
+
+def _watch(schedule: object) -> Callable[[], bool] | None:
+    """A check on what a schedule function reads. The library's own never change, so warm calls do not pay for them."""
+    function = getattr(schedule, "__func__", None) or getattr(schedule, "func", schedule)
+    if not isinstance(function, FunctionType) or (function.__module__ or "").startswith("pantile."):
+        return None
+    reads = Reads()
+    reads.everything(function)
+    return reads.checker()
+
+
+def _current() -> Plan:
+    plan = recording.get()
+    assert plan is not None
+    return plan
+
+
+def _number(value: Any, dtype: DType) -> float:
+    """A plain Python number that fits the dtype."""
+    if not dtype.is_float:
+        return bool(value) if dtype is bool_ else int(value)
+    number = float(value)
+    return math.copysign(math.inf, number) if abs(number) >= _FLOAT32_OVERFLOW else number
+
+
+def _clear(plan: Plan, array: Array) -> None:
+    from pantile.runtime.movement import clear  # it is a kernel itself
+
+    memory = array.memory
+    if memory.position is None and memory not in plan.written and array.size == memory.whole().size:
+        memory.zeroed = True
+    elif memory in plan.written or not memory.zeroed:
+        clear(array)
+
+
+def stand_in(owner: str, name: str, value: Any) -> Array:
+    """An Array like a `TensorSpec` or a real tensor, for recording without data."""
+    if isinstance(value, TensorSpec):
+        strides = row_major(value.shape) if value.strides is None else value.strides
+        dtype, shape, phase = value.dtype, value.shape, 0 if value.aligned else value.dtype.bytes
+    else:
+        (found,) = frameworks.common(owner, [name], [value]).describe(owner, [name], [value])[1]
+        assert found is not None
+        dtype = as_dtype(found.dtype, f"{owner}: the dtype of {name}")
+        shape, strides, phase = tuple(found.shape), found.strides, found.phase
+    return Memory(dtype, shape, strides, 0, name, phase).whole()
+
+
+def default_target() -> Target:
+    from pantile.runtime import device
+
+    for found in device.devices():
+        try:
+            return found.target
+        except device.DeviceError:
+            continue
+    return targets.find("sm_90a")

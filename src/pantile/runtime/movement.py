@@ -1,0 +1,58 @@
+"""The runtime's own kernels: copying between any two layouts, and zeroing a strided array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pantile import language as pt
+from pantile.ir.schedule import Schedule
+from pantile.runtime.array import Array, collapse, empty
+from pantile.runtime.kernel import kernel
+from pantile.runtime.spec import Call
+
+
+def _tiles(call: Call) -> Schedule:
+    """A transposition takes squares, so that both sides move whole sectors. Otherwise a tile is rows of the output."""
+    source = call.strides.get("source")
+    if source is not None and source[-2] == 1 and source[-1] not in (0, 1):
+        return Schedule(tile={"m": 64, "n": 64})
+    columns = next((size for size in (16, 128, 512) if call.sizes["n"] <= size), 2048)
+    return Schedule(tile={"m": 2048 // columns, "n": columns})
+
+
+@kernel("... m n -> ... m n", schedule=_tiles)
+def copy_elements(source: Any, destination: Any) -> None:
+    m, n = pt.tile("m n")
+    destination[..., m, n] = source[..., m, n]
+
+
+@kernel("-> ... m n", schedule=_tiles)
+def zero_elements(destination: Any) -> None:
+    m, n = pt.tile("m n")
+    destination[..., m, n] = pt.zeros((m, n), destination.dtype)
+
+
+def _matrices(destination: Array, *others: Array) -> list[Array]:
+    """Views with at least two axes, in the order of the destination's memory."""
+    order = sorted(range(destination.ndim), key=lambda axis: -abs(destination.strides[axis]))
+    views = collapse(*(array.permute(order) for array in (destination, *others)))
+    return [view[None] if view.ndim == 1 else view for view in views]
+
+
+def copy(source: Array, out: Array | None = None, dtype: Any = None) -> Array:
+    """Copies into `out`, to whose shape and dtype the source is converted, or else into a new contiguous array."""
+    if out is None:
+        out = empty(source.shape, source.dtype if dtype is None else dtype)
+    if out.size:
+        into, origin = _matrices(out, source.expand(out.shape))
+        if 1 in origin.strides[:-2] and origin.strides[-1] != 1:
+            axis = origin.strides.index(1)
+            into, origin = into.movedim(axis, -2), origin.movedim(axis, -2)
+        copy_elements(origin, out=into)
+    return out
+
+
+def clear(array: Array) -> None:
+    """Writes zeros."""
+    if array.size:
+        zero_elements(out=_matrices(array)[0])

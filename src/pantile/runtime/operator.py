@@ -1,0 +1,251 @@
+"""One description of an operator, which every framework runs, differentiates and traces."""
+
+from __future__ import annotations
+
+import numbers
+import threading
+import typing
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pantile.ir.dtypes import DType
+from pantile.language.functions import Function
+from pantile.runtime import frameworks
+from pantile.runtime.array import Array, Memory, empty, zeros
+from pantile.runtime.movement import copy
+from pantile.runtime.plans import Keep, Plans
+from pantile.runtime.recorder import Plan, Result, covers_allocation, recording
+from pantile.runtime.spec import TensorSpec, as_dtype
+from pantile.runtime.tables import bound_tensors, freeze, rebind
+
+Entry = Callable[[tuple[Any, ...]], Any]
+Specs = Sequence[TensorSpec | None]
+Arrays = Sequence[Array | None]
+
+REGISTRY: dict[str, Operator] = {}
+"""Every operator, by `key`."""
+
+_NAMING = threading.Lock()
+_WORDS = {
+    bool: "True or False",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    tuple: "a sequence of integers",
+    DType: "a dtype",
+    Function: "a name or a pt.function",
+    type(None): "None",
+}
+
+
+class Operator:
+    """An operator. Call it with its tensors and then its options, all by position.
+
+    It returns one output alone, or several in a tuple. They are fresh and contiguous, and inputs are never written.
+
+    Args:
+        name: Its name in messages, and in a framework's own registry.
+        tensors: The names of its tensors, with `?` after those that may be None. The first may not.
+        options: Each option's type: bool, int, float, str, tuple (of integers), DType or Function, and `| None` if it
+            may be None. The three functions get them by keyword. A Function's tensors arrive as Arrays, and get no
+            gradient.
+        shapes: `shapes(*specs) -> (outputs, residuals)`, two lists of `TensorSpec` or None. It makes every check. A
+            residual that is one of the input or output specs, the very object, saves that tensor.
+        forward: `forward(*arrays, save) -> (outputs, residuals)`, as `shapes` said. Residuals only count if `save`.
+        backward: `backward(grads, residuals, wanted) -> gradients`. `grads` has an entry for each output: None if it
+            was not used, else an Array of any strides. `wanted` has the spec of each input whose gradient is needed,
+            else None. A gradient may be a view of one of `grads`, and None stands for zeros.
+        autocast: Whether its inputs follow `torch.autocast`, as a product's do.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        tensors: str,
+        options: Mapping[str, Any],
+        shapes: Callable[..., tuple[Specs, Specs]],
+        forward: Callable[..., tuple[Arrays, Arrays]],
+        backward: Callable[..., Arrays] | None = None,
+        *,
+        autocast: bool = False,
+    ) -> None:
+        self.name, self.shapes, self.forward, self.backward, self.autocast = name, shapes, forward, backward, autocast
+        self.tensors = tuple(word.removesuffix("?") for word in tensors.split())
+        self.optional = frozenset(word.removesuffix("?") for word in tensors.split() if word.endswith("?"))
+        self.options = {key: typing.get_args(kind) or (kind,) for key, kind in options.items()}
+        if not self.tensors or self.tensors[0] in self.optional:
+            raise ValueError(f"{name}: an operator's first tensor must not be optional, got {tensors!r}")
+        for key, kinds in self.options.items():
+            if kinds[0] not in _WORDS or kinds[1:] not in ((), (type(None),)):
+                raise TypeError(f"{name}: the option {key} cannot have the type {options[key]}")
+        with _NAMING:  # a framework's registry keeps a name for ever, and a notebook may define it again
+            self.key = name if name not in REGISTRY else f"{name}_{len(REGISTRY)}"
+            REGISTRY[self.key] = self
+        self.forget()
+
+    def __repr__(self) -> str:
+        return f"<operator {self.name}>"
+
+    def forget(self) -> None:
+        """Drops the recorded plans, so that the host code runs again."""
+        self._forwards = Plans(self.name, may_write=False)
+        self._backwards = Plans(f"{self.name} backward", may_write=False)
+        self._enter: Entry = self.dispatch
+        self._has_shortcut = False
+
+    def __call__(self, /, *arguments: Any) -> Any:
+        if arguments and frameworks.is_compiling(arguments[0]):
+            count = len(self.tensors)
+            return _returned(frameworks.apply_while_compiling(self, arguments[:count], arguments[count:]))
+        return self._enter(arguments)
+
+    def dispatch(self, arguments: tuple[Any, ...], keep: Keep = None) -> Any:
+        """A call in full generality. `keep` is offered the plan, if the call is no more than its replay."""
+        count = len(self.tensors)
+        if len(arguments) != count + len(self.options):
+            raise TypeError(
+                f"{self.name} takes {', '.join([*self.tensors, *self.options])}, got {len(arguments)} values"
+            )
+        tensors, options = arguments[:count], self.read_options(arguments[count:])
+        for name, tensor in zip(self.tensors, tensors, strict=True):
+            if tensor is None and name not in self.optional:
+                raise TypeError(f"{self.name}: {name} must be a tensor, got None")
+        plan = recording.get()
+        if plan is not None:
+            return _returned(self._inline(plan, tensors, options))
+        framework = frameworks.common(self.name, self.tensors, tensors)
+        if not self._has_shortcut and (shortcut := framework.shortcut(self)):
+            self._enter, self._has_shortcut = shortcut, True
+        return _returned(framework.apply(self, tensors, options, keep))
+
+    def read_options(self, values: Sequence[Any]) -> dict[str, Any]:
+        """The options by name, each checked and in its one form."""
+        return {name: self._option(name, value) for name, value in zip(self.options, values, strict=True)}
+
+    def _option(self, name: str, value: Any) -> Any:
+        kinds = self.options[name]
+        kind, truth = kinds[0], isinstance(value, bool | np.bool_)
+        if value is None:
+            if type(None) in kinds:
+                return None
+        elif kind is DType:
+            return as_dtype(value, f"{self.name}: {name}")
+        elif kind is float and (type(value) is float or isinstance(value, numbers.Real)):
+            return float(value) + 0.0  # the two zeros are one key, so they must be one option
+        elif kind is int and isinstance(value, numbers.Integral) and not truth:
+            return int(value)
+        elif kind is bool and truth:
+            return bool(value)
+        elif kind is tuple and isinstance(value, tuple | list) and all(isinstance(x, numbers.Integral) for x in value):
+            return tuple(map(int, value))
+        elif (kind in (str, Function) and isinstance(value, str)) or (kind is Function and isinstance(value, Function)):
+            return value
+        got = type(value).__name__ if frameworks.owning(value) else repr(value)
+        raise TypeError(f"{self.name}: {name} must be {' or '.join(_WORDS[each] for each in kinds)}, got {got}")
+
+    def run_forward(
+        self, tensors: Sequence[Any], options: dict[str, Any], *, save: bool, keep: Keep = None
+    ) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The outputs of a call on real tensors, and its residuals if `save`."""
+        bound, count = bound_tensors(options.items()), len(tensors)
+
+        def code(arrays: list[Array | None]) -> Sequence[Result]:
+            outputs, residuals = self._record_forward(arrays[:count], rebind(options, iter(arrays[count:])), save)
+            return [outputs, residuals] if save else outputs
+
+        key = (save, *self._key(options))
+        results = self._forwards.run([*self.tensors, *bound], [*tensors, *bound.values()], key, code, keep=keep)
+        return (results[0], results[1]) if save else (results, ())
+
+    def run_backward(
+        self, grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, options: dict[str, Any], *, fresh: bool
+    ) -> Sequence[Any]:
+        """The wanted gradients, on real tensors. With `fresh`, each is a contiguous tensor of its own."""
+        bound = bound_tensors(options.items())
+        first, second = len(grads), len(grads) + len(residuals)
+
+        def code(arrays: list[Array | None]) -> Arrays:
+            given = rebind(options, iter(arrays[second:]))
+            return self._record_backward(arrays[:first], arrays[first:second], wanted, given, fresh)
+
+        names = ["an output's gradient"] * len(grads) + ["a saved tensor"] * len(residuals) + [*bound]
+        key = (fresh, first, tuple(spec and (spec.shape, spec.dtype) for spec in wanted), *self._key(options))
+        return self._backwards.run(names, [*grads, *residuals, *bound.values()], key, code)
+
+    def _key(self, options: dict[str, Any]) -> list[Hashable]:
+        return [freeze(value, self.name, name) for name, value in options.items()]
+
+    def _inline(self, plan: Plan, arrays: Arrays, options: dict[str, Any]) -> Arrays:
+        """A call from other host code."""
+        for name, array in zip(self.tensors, arrays, strict=True):
+            if array is not None and not isinstance(array, Array):
+                raise TypeError(f"{self.name}: in host code {name} must be an Array, got {type(array).__name__}")
+        asked, plan.backward = plan.backward, False
+        save = asked and self.backward is not None
+        outputs, residuals = self._record_forward(arrays, options, save)
+        wanted = [TensorSpec(x.shape, x.dtype) if x is not None and x.dtype.is_float else None for x in arrays]
+        if save and any(wanted):
+            grads = [empty(y.shape, y.dtype) if y is not None and y.dtype.is_float else None for y in outputs]
+            self._record_backward(grads, residuals, wanted, options, fresh=False)
+        plan.backward = asked
+        return outputs
+
+    def _record_forward(self, arrays: Arrays, options: dict[str, Any], save: bool) -> tuple[Arrays, Arrays]:
+        specs = [None if array is None else TensorSpec(array.shape, array.dtype) for array in arrays]
+        output_specs, residual_specs = self.shapes(*specs, **options)
+        outputs, residuals = self.forward(*arrays, save=save, **options)
+        taken = {array.memory for array in arrays if array is not None}
+        self._compare("outputs", outputs, output_specs)
+        outputs = [None if array is None else _own(array, taken) for array in outputs]
+        if not save:
+            return outputs, []
+        self._compare("residuals", residuals, residual_specs)
+        known = [*arrays, *outputs]
+        return outputs, [
+            None if array is None else _own(array, taken) if origin is None else known[origin]
+            for array, origin in zip(residuals, origins(residual_specs, [*specs, *output_specs]), strict=True)
+        ]
+
+    def _record_backward(
+        self, grads: Arrays, residuals: Arrays, wanted: Specs, options: dict[str, Any], fresh: bool
+    ) -> Arrays:
+        assert self.backward is not None
+        found = self.backward(list(grads), list(residuals), list(wanted), **options)
+        if len(found) != len(wanted):
+            raise RuntimeError(f"{self.name}: backward must give {len(wanted)} gradients, got {len(found)}")
+        gradients: list[Array | None] = []
+        taken: set[Memory] = set()
+        for name, array, spec in zip(self.tensors, found, wanted, strict=True):
+            if spec is None or array is None:
+                gradients.append(None if spec is None else zeros(spec.shape, spec.dtype))
+                continue
+            if array.shape != spec.shape:
+                raise RuntimeError(f"{self.name}: the gradient of {name} must have shape {list(spec.shape)}: {array}")
+            array = array if array.dtype is spec.dtype else copy(array, dtype=spec.dtype)
+            gradients.append(_own(array, taken) if fresh else array)
+        return gradients
+
+    def _compare(self, what: str, arrays: Arrays, specs: Specs) -> None:
+        """A compiled graph is built on what `shapes` said, so `forward` is held to it."""
+        got, promised = ([x and (x.shape, x.dtype) for x in each] for each in (arrays, specs))
+        if got != promised:
+            raise RuntimeError(f"{self.name}: forward gave the {what} {got}, but shapes said {promised}")
+
+
+def origins(residuals: Specs, known: Specs) -> list[int | None]:
+    """For each residual, the position in `known` of the very same spec, if it is there."""
+    return [next((i for i, each in enumerate(known) if each is spec and spec is not None), None) for spec in residuals]
+
+
+def _own(array: Array, taken: set[Memory]) -> Array:
+    """The array as a contiguous allocation that no other result shares."""
+    if not covers_allocation(array) or array.memory in taken:
+        array = copy(array)
+    taken.add(array.memory)
+    return array
+
+
+def _returned(outputs: Sequence[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -1,0 +1,106 @@
+"""Runs host code without data, to record a plan: the kernels that it launches, and the arrays that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from pantile.runtime.array import Array, Memory
+from pantile.runtime.compiled import Compiled
+from pantile.runtime.spec import row_major
+from pantile.targets import Target
+
+Result: TypeAlias = "Array | Sequence[Result] | None"
+HostCode = Callable[[list[Array | None]], Sequence[Result]]
+
+
+class Late(NamedTuple):
+    """Stands for a run-time scalar that each call gives anew."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch."""
+
+    kernel: Compiled
+    tensors: dict[str, Array]
+    sizes: dict[str, int]
+    scalars: dict[str, Any]
+
+
+@dataclass
+class Plan:
+    """What host code did. With `backward`, each operator that it calls also records its gradient's kernels."""
+
+    target: Target | None
+    backward: bool = False
+    steps: list[Step] = field(default_factory=list)
+    results: Sequence[Result] = ()
+    written: set[Memory] = field(default_factory=set)
+    checks: list[Callable[[], bool]] = field(default_factory=list)
+
+    def depend_on(self, check: Callable[[], bool]) -> None:
+        if check not in self.checks:
+            self.checks.append(check)
+
+    def validity(self) -> Callable[[], bool]:
+        """Whether recording again would give the same plan."""
+        checks = tuple(self.checks)
+        if len(checks) == 1:
+            return checks[0]
+
+        def valid() -> bool:
+            for check in checks:  # noqa: SIM110 - this runs on every call, and a generator is slower
+                if not check():
+                    return False
+            return True
+
+        return valid
+
+
+recording: ContextVar[Plan | None] = ContextVar("pantile_recording", default=None)
+
+
+def target() -> Target | None:
+    """The kind of GPU that the host code is running for, or None under the interpreter."""
+    plan = recording.get()
+    if plan is None:
+        raise RuntimeError("target() is for host code: call it from an operator's forward or backward")
+    return plan.target
+
+
+def record(code: HostCode, arguments: list[Array | None], target: Target | None, backward: bool = False) -> Plan:
+    plan = Plan(target, backward)
+    token = recording.set(plan)
+    try:
+        results = code(arguments)
+    finally:
+        recording.reset(token)
+    # An allocation that is returned in another shape is made in that shape, which saves a view on every call.
+    for array in reversed([*arrays_in(results)]):
+        if covers_allocation(array):
+            array.memory.shape, array.memory.strides = array.shape, row_major(array.shape)
+    plan.results = results
+    return plan
+
+
+def arrays_in(result: Result) -> Iterator[Array]:
+    if isinstance(result, Array):
+        yield result
+    elif result is not None:
+        for each in result:
+            yield from arrays_in(each)
+
+
+def needs_view(array: Array) -> bool:
+    """Whether a result differs from the tensor that its memory is."""
+    return not array.is_whole and not (covers_allocation(array) and array.shape == array.memory.shape)
+
+
+def covers_allocation(array: Array) -> bool:
+    """Whether the array is the whole of something that the call allocates, in row-major order."""
+    return array.memory.position is None and array.is_contiguous and array.size == array.memory.whole().size

@@ -1,0 +1,172 @@
+"""Turns a plan into a function that carries it out on real tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pantile.ir.program import Arguments
+from pantile.runtime import simulation
+from pantile.runtime.array import Array, Memory
+from pantile.runtime.compiled import Compiled, build, machine_code
+from pantile.runtime.frameworks import Place
+from pantile.runtime.frameworks.numpy_arrays import window
+from pantile.runtime.recorder import Late, Plan, Result, arrays_in, needs_view
+
+Replay = Callable[[Sequence[Any], Sequence[int], Sequence[Any]], tuple[Any, ...]]
+"""Takes a call's tensors, their addresses and its late scalars, and gives the plan's results."""
+
+observers: dict[object, list[Compiled]] = {}
+"""Lists that are told of every launch."""
+
+_JUNK = 0xA5A5A5A5A5A5A5A5
+
+
+def _report(kernels: Sequence[Compiled]) -> None:
+    for launches in list(observers.values()):
+        launches.extend(kernels)
+
+
+def on_cpu(plan: Plan, place: Place) -> Replay:
+    """Runs each step in the interpreter, or in the simulator if the plan has a target."""
+
+    def replay(tensors: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> tuple[Any, ...]:
+        memories = _Memories(place, tensors, addresses)
+        for step in plan.steps:
+            views = {name: memories.window(x, x.memory in plan.written) for name, x in step.tensors.items()}
+            values = {name: scalars[x.position] if isinstance(x, Late) else x for name, x in step.scalars.items()}
+            _run(step.kernel, Arguments(views, dict(step.sizes), values))
+            _report([step.kernel])
+        for memory in plan.written:
+            if memory.position is not None:
+                place.wrote(tensors[memory.position])
+        return tuple(map(memories.result, plan.results))
+
+    return replay
+
+
+class _Memories:
+    """The tensors of one call on the CPU."""
+
+    def __init__(self, place: Place, tensors: Sequence[Any], addresses: Sequence[int]) -> None:
+        self.place, self.tensors, self.addresses = place, tensors, addresses
+        self.made: dict[Memory, tuple[Any, int]] = {}
+
+    def find(self, memory: Memory) -> tuple[Any, int]:
+        if memory.position is not None:
+            return self.tensors[memory.position], self.addresses[memory.position]
+        if memory not in self.made:
+            tensor = self.place.allocator(memory)()
+            self.made[memory] = tensor, self.place.address(tensor)
+            self.window(memory.whole(), True)[...] = _initial(memory)
+        return self.made[memory]
+
+    def window(self, array: Array, writable: bool) -> Any:
+        tensor, address = self.find(array.memory)
+        return window(address, array, tensor, writable)
+
+    def result(self, result: Result) -> Any:
+        if not isinstance(result, Array):
+            return None if result is None else tuple(map(self.result, result))
+        tensor = self.find(result.memory)[0]
+        return self.place.view(tensor, result) if needs_view(result) else tensor
+
+
+def _initial(memory: Memory) -> Any:
+    """Fresh memory holds NaN or junk, so that an element which no kernel writes shows."""
+    if memory.zeroed:
+        return 0
+    return np.nan if memory.dtype.is_float else np.array(_JUNK, np.uint64).astype(memory.dtype.numpy)
+
+
+def _run(kernel: Compiled, arguments: Arguments) -> None:
+    if kernel.target is None:
+        from pantile.ir import interpreter
+
+        interpreter.run(kernel.program, arguments)
+    else:
+        from pantile import simulator
+
+        current = simulation.active.get()
+        simulator.run(kernel.lowered_program, kernel.target, arguments, seed=current.seed if current else 0)
+
+
+def on_gpu(plan: Plan, place: Place) -> Replay:
+    """Writes the plan out as straight-line Python, since a loop over its steps would cost as much as the launches."""
+    device = place.device
+    assert device is not None
+    kernels = [step.kernel for step in plan.steps]
+    build(kernels)
+    script = _Script(place)
+    last_use = {array.memory: step for step in plan.steps for array in step.tensors.values()}
+    returned = {array.memory for array in arrays_in(plan.results)}
+    for step in plan.steps:
+        late = {name: value for name, value in step.scalars.items() if isinstance(value, Late)}
+        fixed = {name: value for name, value in step.scalars.items() if name not in late}
+        launcher = device.load(machine_code(step.kernel)).prepare(step.tensors, step.sizes, fixed, list(late))
+        values = [*map(script.address, step.tensors.values()), *(f"scalars[{x.position}]" for x in late.values())]
+        script.lines.append(f"{script.constant(launcher)}(stream, {', '.join(values)})")
+        # The framework's allocator orders reuse by stream, so scratch can go back as soon as its last launch is queued.
+        for memory in dict.fromkeys(array.memory for array in step.tensors.values()):
+            if last_use[memory] is step and memory.position is None and memory not in returned:
+                script.lines.append(f"del {script.tensor(memory)}")
+    for position in sorted(memory.position for memory in plan.written if memory.position is not None):
+        script.lines.append(f"{script.constant(place.wrote)}(tensors[{position}])")
+    script.lines.append(f"if {script.constant(observers)}: {script.constant(_report)}({script.constant(kernels)})")
+    script.lines.append(f"return {script.result(plan.results)}")
+    return script.finish()
+
+
+class _Script:
+    """A replay's source. All that depends on sizes is a closure constant, so plans of one form share their code."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.constants: list[Any] = []
+        self.allocated: dict[Memory, int] = {}
+        self.lines = [f"stream = {self.constant(place.stream)}()"]
+
+    def constant(self, value: Any) -> str:
+        self.constants.append(value)
+        return f"c{len(self.constants) - 1}"
+
+    def tensor(self, memory: Memory) -> str:
+        if memory.position is not None:
+            return f"tensors[{memory.position}]"
+        if memory not in self.allocated:
+            number = self.allocated[memory] = len(self.allocated)
+            self.lines.append(f"t{number} = {self.constant(self.place.allocator(memory))}()")
+            self.lines.append(f"a{number} = {self.constant(self.place.address)}(t{number})")
+            if memory.zeroed:
+                assert self.place.device is not None
+                count = self.constant(math.prod(memory.shape) * memory.dtype.bytes)
+                self.lines.append(f"{self.constant(self.place.device.zero)}(stream, a{number}, {count})")
+        return f"t{self.allocated[memory]}"
+
+    def address(self, array: Array) -> str:
+        memory = array.memory
+        self.tensor(memory)
+        base = f"a{self.allocated[memory]}" if memory.position is None else f"addresses[{memory.position}]"
+        return f"{base} + {self.constant(array.offset * array.dtype.bytes)}" if array.offset else base
+
+    def result(self, result: Result) -> str:
+        if not isinstance(result, Array):
+            return "None" if result is None else f"({''.join(f'{self.result(each)}, ' for each in result)})"
+        tensor = self.tensor(result.memory)
+        return f"{self.constant(self.place.view)}({tensor}, {self.constant(result)})" if needs_view(result) else tensor
+
+    def finish(self) -> Replay:
+        return _factory(len(self.constants), "\n        ".join(self.lines))(*self.constants)
+
+
+@functools.lru_cache(maxsize=1024)
+def _factory(constants: int, body: str) -> Callable[..., Replay]:
+    names = ", ".join(f"c{number}" for number in range(constants))
+    source = f"def make({names}):\n    def replay(tensors, addresses, scalars):\n        {body}\n    return replay"
+    scope: dict[str, Callable[..., Replay]] = {}
+    exec(compile(source, "<pantile plan>", "exec"), scope)
+    return scope["make"]

@@ -1,0 +1,39 @@
+"""The switch that sends CPU arrays to the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from pantile import targets
+from pantile.targets import Target
+
+
+class Simulation(NamedTuple):
+    target: Target
+    seed: int
+
+
+active: ContextVar[Simulation | None] = ContextVar("pantile_simulation", default=None)
+
+
+def simulate(target: str | Target = "sm_90a", *, seed: int = 0) -> AbstractContextManager[None]:
+    """Inside this block, kernels called on CPU arrays run as they were lowered for a GPU, with its real schedule.
+
+    The simulator raises on an access that is out of bounds or misaligned, a race or a deadlock. `seed` chooses the
+    order in which warps run. It applies to the thread that enters it, and to the gradients of what ran inside.
+    """
+    if not isinstance(seed, int) or seed < 0:
+        raise ValueError(f"simulate: seed must be an integer of at least 0, got {seed!r}")
+    return entered(Simulation(targets.find(target), seed))
+
+
+@contextmanager
+def entered(simulation: Simulation | None) -> Iterator[None]:
+    token = active.set(simulation)
+    try:
+        yield
+    finally:
+        active.reset(token)

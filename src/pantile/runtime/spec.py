@@ -1,0 +1,106 @@
+"""Descriptions of tensors and calls that hold no data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pantile.ir.dtypes import BY_NAME, DType
+from pantile.targets import Target
+
+_KNOWN: dict[object, DType] = {dtype.numpy: dtype for dtype in BY_NAME.values()}
+
+
+def as_dtype(dtype: object, what: str = "dtype") -> DType:
+    """Our name for a NumPy or PyTorch dtype, or a dtype's name. `what` starts the message if we have none."""
+    if isinstance(dtype, DType):
+        return dtype
+    found = None
+    if isinstance(dtype, str):
+        found = BY_NAME.get(dtype)
+    elif isinstance(dtype, np.dtype):
+        found = _KNOWN.get(dtype)
+    elif isinstance(dtype, type) and issubclass(dtype, np.generic):
+        found = _KNOWN.get(np.dtype(dtype))
+    elif is_dtype(dtype):
+        found = BY_NAME.get(str(dtype).removeprefix("torch."))
+    if found is None:
+        shown = dtype.__name__ if isinstance(dtype, type) else dtype
+        raise TypeError(f"{what} must be one of {', '.join(BY_NAME)}, got {shown}")
+    return found
+
+
+def is_dtype(value: object) -> bool:
+    """Whether the value is some framework's dtype, supported or not."""
+    if isinstance(value, type):
+        return issubclass(value, np.generic)
+    kind = type(value)
+    return isinstance(value, DType | np.dtype) or (kind.__name__ == "dtype" and kind.__module__ == "torch")
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a contiguous array, in elements."""
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return tuple(reversed(strides))
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """A tensor without its data.
+
+    Attributes:
+        shape: Its sizes.
+        dtype: Its element type. NumPy's and PyTorch's are accepted, and so are names.
+        strides: In elements. None is row-major order.
+        aligned: Whether it starts on a multiple of 16 bytes, as a fresh allocation does.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    strides: tuple[int, ...] | None
+    aligned: bool
+
+    def __init__(
+        self, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None, aligned: bool = True
+    ) -> None:
+        if strides is not None and len(strides) != len(shape):
+            raise ValueError(f"TensorSpec: strides {list(strides)} do not match shape {list(shape)}")
+        if any(isinstance(size, int) and size < 0 for size in shape):
+            raise ValueError(f"TensorSpec: shape must not be negative, got {list(shape)}")
+        self.__dict__.update(
+            shape=tuple(shape),
+            dtype=as_dtype(dtype, "TensorSpec: dtype"),
+            strides=None if strides is None else tuple(strides),
+            aligned=aligned,
+        )
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a schedule function is told. Tensors that were left out do not appear.
+
+    Attributes:
+        sizes: The size of each named dimension.
+        dtypes: Each tensor's dtype.
+        strides: Each tensor's strides, in elements.
+        aligned: Whether each tensor starts on a multiple of 16 bytes.
+        constants: The compile-time values.
+        target: The kind of GPU.
+    """
+
+    sizes: Mapping[str, int]
+    dtypes: Mapping[str, DType]
+    strides: Mapping[str, tuple[int, ...]]
+    aligned: Mapping[str, bool]
+    constants: Mapping[str, Any]
+    target: Target

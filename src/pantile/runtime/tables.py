@@ -1,0 +1,68 @@
+"""The pieces of the in-memory caches: a bounded table, and keys for compile-time values."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pantile.ir.dtypes import DType
+from pantile.language.functions import Function
+from pantile.runtime import frameworks
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_PLAIN = frozenset({type(None), bool, int, str, DType})
+_ADDING = threading.Lock()
+
+
+def remember(table: dict[K, V], key: K, value: V, limit: int) -> V:
+    """Adds an entry, dropping the oldest from a full table. Look-ups stay those of a plain dict, with no lock."""
+    with _ADDING:
+        if key not in table and len(table) >= limit:
+            del table[next(iter(table))]
+        table[key] = value
+    return value
+
+
+def freeze(value: Any, owner: str, name: str) -> Hashable:
+    """A key that tells apart what `==` does not (1, 1.0 and True; the two zeros), and holds no tensor."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if isinstance(value, float):
+        return kind, value.hex()
+    if isinstance(value, Function):
+        return kind, value.digest, tuple(value.tensors)
+    if isinstance(value, tuple | list):
+        return kind, tuple(freeze(item, owner, name) for item in value)
+    if isinstance(value, set | frozenset):
+        return kind, frozenset(freeze(item, owner, name) for item in value)
+    if isinstance(value, Mapping):
+        return kind, tuple(freeze(item, owner, name) for item in value.items())
+    if frameworks.owning(value) is not None:
+        raise TypeError(f"{owner}: {name} is a compile-time value, so it cannot be or hold a tensor")
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"{owner}: {name} is a compile-time value, so it must be hashable, got {kind.__name__}"
+        ) from None
+    return kind, value
+
+
+def bound_tensors(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The tensors that the `pt.function`s among these named values are bound to."""
+    functions = [(name, value) for name, value in values if isinstance(value, Function)]
+    return {f"{name}.{key}": tensor for name, function in functions for key, tensor in function.tensors.items()}
+
+
+def rebind(values: Mapping[str, Any], tensors: Iterator[Any]) -> dict[str, Any]:
+    """The values, with each tensor of a `pt.function` replaced by the next of `tensors`."""
+    return {
+        name: value.bind(**{key: next(tensors) for key in value.tensors})
+        if isinstance(value, Function) and value.tensors
+        else value
+        for name, value in values.items()
+    }

@@ -1,0 +1,137 @@
+"""Specialisation: what a kernel is told of a call's tensors, and the programs that were traced for such calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pantile.ir.dtypes import DType, int32, int64
+from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Program, Stride, TensorParam
+from pantile.ir.schedule import Schedule
+from pantile.language.definition import Binding, Definition, Traced
+from pantile.runtime.array import Array
+from pantile.runtime.compiled import Compiled
+from pantile.runtime.tables import freeze, remember
+from pantile.targets import Target
+
+LIMIT = 512
+"""Specialisations that one kernel keeps in memory."""
+
+_LONGEST_STRIDE = 1 << 40
+_PROBE_TILE = 256
+_INTERPRETED_ELEMENTS = 1 << 21  # in the largest value: 8 MB of float32
+_LONGEST_INTERPRETED_TILE = 1 << 18
+
+
+def classify(array: Array) -> tuple[Stride, ...]:
+    """What the compiler may assume of each stride."""
+    classes = []
+    for size, stride in zip(array.shape, array.strides, strict=True):
+        step = stride * array.dtype.bytes
+        if size > 1 and stride in (0, 1):
+            classes.append(Stride.UNIT if stride else Stride.ZERO)
+        elif size == 1 or (0 < step < _LONGEST_STRIDE and step % ALIGNMENT == 0):
+            classes.append(Stride.ALIGNED)
+        else:
+            classes.append(Stride.ANY)
+    if 1 in array.shape and Stride.UNIT not in classes:
+        classes[array.ndim - 1 - array.shape[::-1].index(1)] = Stride.UNIT
+    return tuple(classes)
+
+
+def _divisors(params: Mapping[str, TensorParam], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Only rows that can be read in whole vectors are told apart, so a new batch size or length compiles nothing."""
+    divisors: dict[str, int] = {}
+    for param in params.values():
+        if param.aligned and len(param.dims) >= 2 and Stride.ANY not in param.strides:
+            for dim, stride in zip(param.dims, param.strides, strict=True):
+                if stride is Stride.UNIT:
+                    divisors[dim] = max(divisors.get(dim, 1), math.gcd(sizes[dim], ALIGNMENT // param.dtype.bytes))
+    return divisors
+
+
+@dataclass(eq=False)
+class _Trace:
+    traced: Traced
+    compiled: dict[Hashable, Compiled] = field(default_factory=dict)
+    interpreted_tile: int | None = None
+
+
+class Variants:
+    """The traces of one definition, which every kernel made by `using` shares."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._traces: dict[Hashable, list[_Trace]] = {}
+        self._written = {operand.name for operand in definition.operands if operand.written}
+
+    def select(
+        self,
+        arrays: Mapping[str, Array],
+        binding: Binding,
+        scalars: Mapping[str, DType],
+        constants: Mapping[str, Any],
+        schedule: Schedule,
+        target: Target | None,
+    ) -> tuple[Compiled, Callable[[], bool]]:
+        """The program for this call, and a check that nothing it read has changed. No target means the interpreter."""
+        sizes, name = binding.sizes, self.definition.name
+        params = {
+            key: TensorParam(key, x.dtype, binding.dims[key], classify(x), x.aligned, key in self._written)
+            for key, x in arrays.items()
+        }
+        if target is None:  # NumPy takes any strides, so one program serves them all
+            params = {
+                key: TensorParam(key, x.dtype, x.dims, (Stride.ANY,) * len(x.dims), False, x.writable)
+                for key, x in params.items()
+            }
+        divisors = _divisors(params, sizes)
+        index_dtype = int64 if max(sizes.values(), default=0) > NARROW_LIMIT else int32
+        frozen = tuple(freeze(value, name, key) for key, value in constants.items())
+        kind = (tuple(params.values()), tuple(divisors.items()), tuple(scalars.values()), frozen, index_dtype)
+
+        def trace(tiles: Mapping[str, int], default: int | None = None) -> _Trace:
+            key = (kind, frozenset(tiles.items()), default)
+            known = self._traces.get(key, [])
+            for each in known:
+                if each.traced.fits(sizes) and each.traced.still_valid():
+                    return each
+            fill = (lambda _: default) if default else None
+            new = _Trace(self.definition.trace(params, divisors, sizes, scalars, constants, tiles, index_dtype, fill))
+            remember(self._traces, key, [*(each for each in known if each.traced.still_valid()), new], LIMIT)
+            return new
+
+        if target is None:
+            probe = trace({}, _PROBE_TILE)
+            probe.interpreted_tile = probe.interpreted_tile or _interpreted_tile(probe.traced)
+            chosen = trace({}, probe.interpreted_tile)
+            variant: Hashable = None
+        else:
+            from pantile.passes import complete
+
+            def program(tiles: Mapping[str, int]) -> Program:
+                return trace(tiles).traced.program
+
+            schedule = complete(schedule, program, sizes, target)
+            chosen = trace(schedule.tile)
+            variant = repr(schedule), id(target)  # the entry keeps its target alive
+        if variant not in chosen.compiled:
+            used = schedule if target else Schedule(tile=chosen.traced.tiles)
+            remember(chosen.compiled, variant, Compiled(chosen.traced.program, used, target), LIMIT)
+        return chosen.compiled[variant], chosen.traced.still_valid
+
+
+def _interpreted_tile(probe: Traced) -> int:
+    """The largest power of two that keeps every value small, when each tile that is free to change has that size."""
+    free = {size for size in probe.tiles.values() if _PROBE_TILE <= size < 2 * _PROBE_TILE}
+    if not free:
+        return _PROBE_TILE
+    tile = _LONGEST_INTERPRETED_TILE
+    for shape in {value.shape for op in probe.program.body.walk() for value in op.results}:
+        rank = sum(size in free for size in shape)
+        fixed = math.prod(size for size in shape if size not in free)
+        while rank and tile > 2 and fixed * tile**rank > _INTERPRETED_ELEMENTS:
+            tile //= 2
+    return tile
