@@ -1,12 +1,17 @@
 """What every test gets: one thread, a kernel cache of its own, and a skip where it needs a GPU and has none."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 # Set before NumPy or PyTorch load: test processes run side by side, and more threads only fight for the cores.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(name, "1")
+
+# Processes that tests start use this checkout too, installed or not.
+SOURCE = str(Path(__file__).parent.parent / "src")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SOURCE, os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,6 @@
+"""`python -m pantile`."""
+
+from pantile.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""What a run measured, and its form in a file."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+
+@dataclass
+class Roofs:
+    """The best rates measured on this card, in bytes and FLOPs a second. `problems` says why one is missing."""
+
+    bandwidth: float | None = None
+    flops: float | None = None
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Row:
+    """One case. Times are median seconds a call.
+
+    Attributes:
+        seconds: Pantile's time, or None if `error` says what went wrong.
+        spread: The distance between Pantile's slowest and fastest replay, as a share of its time.
+        problems: For each peer that has no time, why not.
+    """
+
+    operator: str
+    case: str
+    group: str
+    bound: str
+    flops: int
+    bytes: int
+    seconds: float | None = None
+    spread: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def fastest_peer(self) -> str | None:
+        return min(self.peers, key=self.peers.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours: above 1, Pantile is faster."""
+        return min(self.peers.values()) / self.seconds if self.seconds and self.peers else None
+
+    @property
+    def rate(self) -> float | None:
+        """FLOPs or bytes a second, whichever bounds the case."""
+        return (self.flops if self.bound == "compute" else self.bytes) / self.seconds if self.seconds else None
+
+    def share(self, roofs: Roofs) -> float | None:
+        roof = roofs.flops if self.bound == "compute" else roofs.bandwidth
+        return self.rate / roof if self.rate and roof else None
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The ratios of one group. `missing` counts the cases that have none, and so are not in the mean."""
+
+    geometric: float
+    lowest: float
+    cases: int
+    missing: int
+
+
+@dataclass(frozen=True)
+class HostTime:
+    """Median host seconds of a warm eager call."""
+
+    seconds: float
+    pytorch_seconds: float
+
+
+@dataclass(frozen=True)
+class FirstCall:
+    """Seconds from an operator's first call in a process to its result. Importing it comes before, and is apart."""
+
+    operator: str
+    case: str
+    empty_cache: float
+    warm_cache: float
+    importing: float
+
+
+@dataclass
+class Report:
+    """A run, so far. `problems` holds the parts that failed as a whole."""
+
+    machine: dict[str, Any]
+    roofs: Roofs = field(default_factory=Roofs)
+    rows: list[Row] = field(default_factory=list)
+    host_time: HostTime | None = None
+    first_calls: list[FirstCall] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    complete: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.problems or self.roofs.problems) or any(row.error for row in self.rows)
+
+    def means(self) -> dict[str, Mean]:
+        means = {}
+        for group in dict.fromkeys(row.group for row in self.rows):
+            ratios = [row.ratio for row in self.rows if row.group == group]
+            if known := [ratio for ratio in ratios if ratio]:
+                means[group] = Mean(statistics.geometric_mean(known), min(known), len(known), len(ratios) - len(known))
+        return means
+
+    def to_json(self) -> dict[str, Any]:
+        data = {"format": FORMAT, **asdict(self), "means": {name: asdict(m) for name, m in self.means().items()}}
+        for row, plain in zip(self.rows, data["rows"], strict=True):  # type: ignore[call-overload]
+            plain.update(fastest_peer=row.fastest_peer, ratio=row.ratio, rate=row.rate, share=row.share(self.roofs))
+        return data
+
+    def save(self, path: Path) -> None:
+        """Replaces the file in one step, so that a run that is killed leaves a whole one."""
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_text(json.dumps(self.to_json(), indent=1) + "\n")
+        draft.replace(path)
+
+
+def describe(error: BaseException) -> str:
+    """An exception in a few lines."""
+    return f"{type(error).__name__}: " + "\n".join(str(error).strip().splitlines()[:4])[:500]

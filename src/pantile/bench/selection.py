@@ -1,0 +1,49 @@
+"""Which cases and peers a run covers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pantile.ops._registry import Benchmark, Entry, entries
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One case to time. It holds names only, so it can be sent to another process."""
+
+    operator: str
+    position: int
+    peers: tuple[str, ...]
+
+    @property
+    def entry(self) -> Entry:
+        return entries([self.operator])[0]
+
+    @property
+    def benchmark(self) -> Benchmark:
+        return self.entry.benchmarks[self.position]
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.benchmark.name}"
+
+
+def select(
+    operators: Sequence[str] = (), cases: Sequence[str] = (), peers: Sequence[str] = (), *, quick: bool = False
+) -> list[Choice]:
+    """The cases whose name or group contains one of `cases`. An empty filter passes all, and the peer "none" none."""
+    chosen = entries(operators)
+    known = list(dict.fromkeys(name for entry in entries() for name in entry.peers))
+    wanted = {peer.lower() for peer in peers}
+    for peer in sorted(wanted - {"none", *map(str.lower, known)}):
+        raise ValueError(f"peer must be one of {', '.join(known)} or none, got {peer!r}")
+    choices = [
+        Choice(entry.name, position, tuple(name for name in entry.peers if not wanted or name.lower() in wanted))
+        for entry in chosen
+        for position, benchmark in enumerate(entry.benchmarks)
+        if benchmark.quick or not quick
+        if not cases or any(text in benchmark.name or text == benchmark.group for text in cases)
+    ]
+    if not choices:
+        raise ValueError(f"no case matches {' or '.join(map(repr, cases))}: `pantile bench --list` shows them")
+    return choices

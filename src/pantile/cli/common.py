@@ -1,0 +1,94 @@
+"""What the commands share: options, errors, tables and progress bars."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")]
+Operators = Annotated[list[str] | None, typer.Argument(help="Operators. All of them if none is named.")]
+Jobs = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Processes. One a core by default.")]
+
+
+class CommandError(Exception):
+    """Ends a command with a message and no traceback."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@contextlib.contextmanager
+def user_input() -> Iterator[None]:
+    """Reports the library's refusal of what the user typed as a wrong command line."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise CommandError(str(error), 2) from error
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Prints text as it is: shapes such as [2, 3] are not markup. A pipe gets room for whole tables."""
+    out = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not out.is_terminal and "COLUMNS" not in os.environ:
+        out.width = 160
+    return out
+
+
+def print_json(data: dict[str, Any]) -> None:
+    typer.echo(json.dumps({"format": 1, **data}, indent=1, allow_nan=False))
+
+
+def table(*columns: str) -> Table:
+    """A column whose name starts with ">" holds numbers."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns:
+        made.add_column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
+    return made
+
+
+def progress() -> Progress:
+    """A bar on the error stream, which vanishes when it is done."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    out = console(stderr=True)
+    return Progress(*columns, console=out, transient=True, refresh_per_second=2, disable=not out.is_terminal)
+
+
+def claim(paths: Iterable[Path], force: bool) -> None:
+    """Makes the folders for files about to be written, and refuses to replace one without `--force`."""
+    paths = list(paths)
+    for path in paths:
+        if path.is_dir():
+            raise CommandError(f"{path} is a folder", 2)
+        if path.exists() and not force:
+            raise CommandError(f"{path} exists: pass --force to overwrite it", 2)
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def cores() -> int:
+    """How many worker processes to start. Each holds a PyTorch, so very large machines do not get one a core."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"

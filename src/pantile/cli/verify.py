@@ -1,0 +1,114 @@
+"""`pantile verify`."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.text import Text
+
+from pantile.cli.common import (
+    CommandError,
+    Jobs,
+    Json,
+    Operators,
+    console,
+    cores,
+    print_json,
+    progress,
+    table,
+    user_input,
+)
+
+if TYPE_CHECKING:
+    from pantile.testing.harness import Result
+
+
+class Mode(StrEnum):
+    gpu = "gpu"
+    simulator = "simulator"
+    interpreter = "interpreter"
+
+
+def verify(
+    operators: Operators = None,
+    on: Annotated[Mode | None, typer.Option(help="By default the GPU if there is one, else the simulator.")] = None,
+    target: Annotated[str | None, typer.Option(help="Simulate this target, even where there is a GPU.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="Run every case and dtype, not a sample.")] = False,
+    jobs: Jobs = None,
+    json: Json = False,
+) -> None:
+    """Check the operators' outputs and gradients against float64, on ordinary and on awkward inputs."""
+    from pantile import targets
+    from pantile.cli import machine
+    from pantile.ops._registry import entries
+
+    with user_input():
+        names = [entry.name for entry in entries(dict.fromkeys(operators or ()))]
+        simulated = targets.find(target or "sm_90a").name
+    if target and on not in (None, Mode.simulator):
+        raise CommandError(f"--target chooses what to simulate, so it cannot go with --on {on}", 2)
+    mode = on or (Mode.simulator if target else Mode.gpu)
+    if mode is Mode.gpu and (reason := machine.why_no_gpu()):
+        if on:
+            raise CommandError(f"cannot verify on a GPU: {reason}")
+        console(stderr=True).print(f"Using the simulator, since {reason}.")
+        mode = Mode.simulator
+    level = "full" if full else "quick"
+    results = run_checks(names, mode.value, simulated, level, jobs or cores())
+    if json:
+        where = {"mode": mode.value, "target": simulated if mode is Mode.simulator else None, "level": level}
+        counts = {status: sum(r.status == status for r in results) for status in ("passed", "failed", "skipped")}
+        print_json({**where, **counts, "machine": machine.describe(), "results": list(map(_plain, results))})
+    else:
+        show_checks(results, f"in the simulator of {simulated}" if mode is Mode.simulator else _PLACES[mode])
+    raise typer.Exit(int(any(result.status == "failed" for result in results)))
+
+
+_PLACES = {Mode.gpu: "on the GPU", Mode.interpreter: "in the interpreter"}
+
+
+def run_checks(names: Sequence[str], mode: str, target: str, level: str, jobs: int) -> list[Result]:
+    """Runs the checks behind a progress bar, and prints each failure as soon as it is known."""
+    from pantile.testing import harness
+
+    results = []
+    with progress() as bar:
+        task = bar.add_task("starting", total=harness.count(names, mode=mode, level=level))
+        for result in harness.verify(names, mode=mode, target=target, level=level, jobs=jobs):
+            results.append(result)
+            label = f"{result.operator}, {result.kind}, {result.case}"
+            bar.update(task, advance=1, description=label)
+            if result.status == "failed":
+                bar.console.print(f"FAILED {label}: {result.message}", style="red", soft_wrap=True)
+    return sorted(results, key=lambda result: names.index(result.operator))
+
+
+def _plain(result: Result) -> dict[str, Any]:
+    """JSON has no infinity, so an error without a size is null."""
+    data = asdict(result)
+    for comparison in data["comparisons"]:
+        comparison.update({key: None for key in ("error", "bound") if not math.isfinite(comparison[key])})
+    return data
+
+
+def show_checks(results: Sequence[Result], where: str) -> None:
+    rows = table("operator", ">passed", ">failed", ">skipped", ">worst error / bound", ">seconds")
+    for name in dict.fromkeys(result.operator for result in results):
+        own = [result for result in results if result.operator == name]
+        count = Counter(result.status for result in own)
+        shares = [c.error / c.bound for result in own for c in result.comparisons if c.bound]
+        failed = Text(str(count["failed"]), "bold red" if count["failed"] else "")
+        worst, seconds = f"{max(shares):.2f}" if shares else "-", f"{sum(result.seconds for result in own):.1f}"
+        rows.add_row(name, str(count["passed"]), failed, str(count["skipped"]), worst, seconds)
+    out, total = console(), Counter(result.status for result in results)
+    out.print(rows)
+    for note, times in Counter(r.message for r in results if r.message and r.status != "failed").items():
+        out.print(f"{times} checks: {note}", style="yellow")
+    summary = f"Checks {where}: {total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped"
+    out.print(summary, style="bold red" if total["failed"] else "bold green")

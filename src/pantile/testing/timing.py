@@ -1,0 +1,157 @@
+"""Timing on a GPU: inputs that the cache cannot serve, CUDA graphs replayed in turn, and a median."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+__all__ = ["Timing", "benchmark"]
+
+ROTATION_BYTES = 200 << 20
+"""More than this passes through the cache between two reads of one input."""
+
+ROUNDS = 7
+REST = 0.005  # seconds between replays: without it, one contender's heat slows the next
+REPLAY_SECONDS = 0.002  # long enough to hide the few microseconds that a graph takes to start
+MOST_CALLS = 256  # in one graph, which bounds the host time of capturing it
+
+Job = Callable[[], object]
+Replay = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds of GPU time for one call, in each replay."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def seconds(self) -> float:
+        """The median."""
+        return statistics.median(self.samples)
+
+
+class Clock(Protocol):
+    """All that timing needs from a device."""
+
+    def capture(self, jobs: Sequence[Job]) -> Replay:
+        """Records the jobs. The result runs them from a cold cache, and returns the seconds that they took."""
+
+    def rest(self) -> None:
+        """Lets the device idle for a moment."""
+
+
+class CudaClock:
+    """CUDA graphs and events, on PyTorch's current device."""
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise RuntimeError("timing needs a GPU, and PyTorch finds none")
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._sweep = torch.ones(ROTATION_BYTES // 2, dtype=torch.float32, device="cuda")
+
+    def capture(self, jobs: Sequence[Job]) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            for job in (jobs[0], jobs[-1]):  # compiling, tuning and making handles cannot be captured
+                job()
+            torch.cuda.synchronize()
+            graph.capture_begin()
+            try:
+                for job in jobs:
+                    job()
+            finally:
+                graph.capture_end()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+
+        def replay() -> float:
+            # The sweep empties the cache, and keeps the GPU busy while the host is still submitting the graph.
+            self._sweep.sum()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+
+        return replay
+
+    def rest(self) -> None:
+        time.sleep(REST)
+
+
+def _copy(value: Any) -> Any:
+    """A tensor with the same values, strides and alignment, in memory of its own."""
+    if not isinstance(value, torch.Tensor) or value.numel() == 0:
+        return value
+    lead = int(value.storage_offset()) % 16
+    span = lead + 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    memory = value.detach().as_strided((span,), (1,), value.storage_offset() - lead).clone()
+    return memory.as_strided(value.shape, value.stride(), lead).requires_grad_(value.requires_grad)
+
+
+def _tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+
+
+def record(clock: Clock, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Replay:
+    """Captures calls on rotating copies of the tensors. The result replays them, and gives seconds a call.
+
+    Inputs too small to fill the rotation in MOST_CALLS calls are each read once a replay, and replays start cold.
+    The copies are private because some functions overwrite their inputs.
+    """
+    size = sum(tensor.numel() * tensor.element_size() for tensor in _tensors(args, kwargs))
+    copies = min(ROTATION_BYTES // size + 1, MOST_CALLS) if size else 1
+    jobs = [partial(function, *map(_copy, args), **{k: _copy(v) for k, v in kwargs.items()}) for _ in range(copies)]
+    pilot = clock.capture(jobs)
+    pilot()  # a graph's first replay also uploads it
+    laps = min(math.ceil(REPLAY_SECONDS / max(pilot(), 1e-6)), MOST_CALLS // copies)
+    replay = clock.capture(jobs * laps) if laps > 1 else pilot
+    replay()
+    return lambda: replay() / (len(jobs) * laps)  # naming `jobs` keeps the graph's inputs alive
+
+
+def race(clock: Clock, replays: Mapping[str, Replay]) -> dict[str, Timing]:
+    """Replays the contenders in turn, starting with another one each round."""
+    names = list(replays)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for lap in range(ROUNDS):
+        for place in range(len(names)):
+            name = names[(lap + place) % len(names)]
+            clock.rest()
+            samples[name].append(replays[name]())
+    return {name: Timing(tuple(times)) for name, times in samples.items()}
+
+
+def benchmark(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Timing:
+    """The GPU time of `function(*args, **kwargs)`, without the host's share.
+
+    Tensor arguments are copied, and the copies rotate through more than 200 MB so that the cache does not serve them.
+    The calls are captured in a CUDA graph, which is replayed seven times with a short rest between.
+
+    Args:
+        function: Anything that can be captured in a CUDA graph: a kernel, an operator, a PyTorch function.
+        *args: Its arguments. Tensors must be PyTorch's and on the GPU. They are never written.
+        **kwargs: The same.
+
+    Returns:
+        A `Timing`, whose `seconds` is the median time of one call.
+
+    Raises:
+        RuntimeError: There is no GPU.
+    """
+    if not callable(function):
+        raise TypeError(f"benchmark: function must be callable, got {type(function).__name__}")
+    clock = CudaClock()
+    here = torch.device("cuda", torch.cuda.current_device())
+    for name, value in (*enumerate(args), *kwargs.items()):
+        if hasattr(value, "shape") and hasattr(value, "dtype") and value.shape and value.device != here:
+            raise ValueError(f"benchmark: argument {name} must be a tensor on {here}, got one on {value.device}")
+    return race(clock, {"": record(clock, function, args, kwargs)})[""]

@@ -1,0 +1,265 @@
+"""`pantile.patch` on tiny models with random weights, and on a GPU at Llama-3-8B's layer sizes."""
+
+import copy
+import functools
+import io
+import pickle
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+import pantile
+from pantile.runtime.inspection import observe
+from pantile.testing import assert_close
+
+TINY = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,
+}
+IDS = torch.randint(3, 96, (2, 9), generator=torch.Generator().manual_seed(0))
+
+
+def build(family="llama", dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **TINY | options)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:  # fresh norms are all ones and biases all zeros, which would hide their misuse
+            torch.nn.init.normal_(parameter, mean=0.0 if name.endswith("bias") else 1.0, std=0.2)
+    return model
+
+
+def patched(model):
+    pantile.patch(model)
+    return model
+
+
+def outcome(model, ids):
+    """The logits, then the gradient of each parameter."""
+    result = model(ids, labels=ids)
+    return (result.logits.detach(), *torch.autograd.grad(result.loss, list(model.parameters())))
+
+
+def assert_agrees(model, ids=IDS):
+    """Patches the model, and holds it to the accuracy rule. Returns the report and the kernels that ran."""
+    exact, plain = outcome(copy.deepcopy(model).double(), ids), outcome(model, ids)
+    report = pantile.patch(model)
+    with observe() as launches:
+        ours = outcome(model, ids)
+    assert_close(ours, exact, baseline=plain)
+    return report, launches
+
+
+def kernels_run(function, *arguments):
+    with observe() as launches, torch.no_grad():
+        function(*arguments)
+    return len(launches)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"dtype": torch.float32}),
+        ("llama", {"dtype": torch.float16, "attention_bias": True, "mlp_bias": True}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
+        ("mistral", {}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 16}),
+        ("smollm3", {}),
+        ("granite", {}),
+    ],
+    ids=str,
+)
+def test_logits_and_gradients_agree(family, options):
+    report, launches = assert_agrees(build(family, **{"dtype": torch.bfloat16} | options))
+    gate = "gelu_mul" if "hidden_act" in options else "silu_mul"
+    assert Counter(report.replaced.values()) == {"linear": 15, "rms_norm": 9 if family == "qwen3" else 5, gate: 2}
+    assert len(launches) >= 2 * len(report.replaced)
+
+
+@pytest.mark.parametrize("name", ["silu", "swish", "gelu", "gelu_python", "gelu_new", "gelu_pytorch_tanh"])
+def test_each_activation_keeps_its_own_formula(name):
+    mlp = build(hidden_act=name).model.layers[0].mlp
+    x = 3 * torch.randn(5, 32)
+    exact, plain = copy.deepcopy(mlp).double()(x.double()), mlp(x)
+    assert "" in pantile.patch(mlp).replaced
+    assert_close(mlp(x), exact, baseline=plain)
+
+
+def test_parameters_ties_and_state_dict_are_kept(tmp_path):
+    model = build(tie_word_embeddings=True)
+    modules, parameters, keys = list(model.modules()), list(model.parameters()), list(model.state_dict())
+    pantile.patch(model)
+    assert list(map(id, model.modules())) == list(map(id, modules))
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert list(model.state_dict()) == keys
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(loaded(IDS).logits, build(tie_word_embeddings=True)(IDS).logits)
+
+
+def test_generate_gives_the_stock_tokens():
+    options = {"attention_mask": torch.ones_like(IDS), "max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    assert torch.equal(patched(build()).generate(IDS, **options), build().generate(IDS, **options))
+
+
+def test_patching_twice_changes_nothing():
+    model = build()
+    first, classes = pantile.patch(model), [type(module) for module in model.modules()]
+    assert pantile.patch(model) == first
+    assert [type(module) for module in model.modules()] == classes
+
+
+def test_report_says_what_was_left():
+    report = pantile.patch(build())
+    assert report.left == {
+        "model.embed_tokens": "no rule for Embedding",
+        "model.layers.0.self_attn": "no rule for LlamaAttention",
+        "model.layers.1.self_attn": "no rule for LlamaAttention",
+        "model.rotary_emb": "no rule for LlamaRotaryEmbedding",
+    }
+    assert "replaced 22 modules" in str(report)
+    assert "2  no rule for LlamaAttention" in str(report)
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded])
+def test_a_copy_is_patched_and_has_its_own_weights(duplicate):
+    model = patched(build(tie_word_embeddings=True))
+    twin, expected, count = duplicate(model), model(IDS).logits, kernels_run(model, IDS)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert kernels_run(twin, IDS) == count > 0
+    assert torch.equal(twin(IDS).logits, expected)
+    assert twin.lm_head.weight is twin.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["before patching", "after patching"])
+def test_hooks_still_fire(early):
+    model, seen = build(), []
+    layer = model.model.layers[0]
+    if not early:
+        pantile.patch(model)
+    for name in ("post_attention_layernorm", "mlp.gate_proj", "mlp.act_fn", "mlp"):
+        layer.get_submodule(name).register_forward_hook(lambda *_, name=name: seen.append(name))
+    if early:
+        assert "has hooks" in pantile.patch(model).left["model.layers.0.mlp"]
+    model(IDS)
+    assert seen == ["post_attention_layernorm", "mlp.gate_proj", "mlp.act_fn", "mlp"]
+
+
+def test_gradient_checkpointing():
+    model = build(dtype=torch.bfloat16).train()
+    model.gradient_checkpointing_enable()
+    assert_agrees(model)
+
+
+def test_autocast_gives_the_stock_dtypes():
+    model = build()
+    exact = copy.deepcopy(model).double()(IDS).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        plain, ours = model(IDS).logits, patched(model)(IDS).logits
+    assert ours.dtype == plain.dtype == torch.bfloat16
+    assert_close(ours, exact, baseline=plain)
+
+
+def test_a_norm_kept_in_float32_promotes_as_stock_does():
+    norm, x = build().model.norm, torch.randn(3, 32).bfloat16()
+    exact, plain = copy.deepcopy(norm).double()(x.double()), norm(x)
+    assert patched(norm)(x).dtype == plain.dtype == torch.float32
+    assert_close(norm(x), exact, baseline=plain)
+
+
+def test_a_patched_layer_compiles_whole():
+    layer = patched(build().model.layers[0])
+    block, x = torch.nn.Sequential(layer.input_layernorm, layer.mlp), torch.randn(5, 32)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), block(x))
+    assert kernels_run(compiled, x) == kernels_run(block, x) > 0
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Packed(torch.Tensor):
+    """Stands for the tensor subclasses that quantisation libraries keep weights in."""
+
+
+def linear_with(**attributes):
+    module = torch.nn.Linear(8, 8)
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Doubled(8, 8), "Doubled is a subclass"),
+        (lambda: torch.nn.utils.parametrizations.weight_norm(linear_with()), "is a subclass"),
+        (lambda: linear_with(forward=torch.relu), "forward of Linear has been replaced"),
+        (lambda: linear_with().double(), "float64 weights"),
+        (lambda: linear_with().to(torch.float8_e4m3fn), "float8_e4m3fn weights"),
+        (lambda: linear_with(weight=torch.nn.Parameter(torch.ones(8, 8, dtype=torch.int8), False)), "int8 weights"),
+        (lambda: linear_with(weight=torch.nn.Parameter(torch.ones(8, 8).as_subclass(Packed))), "of type Packed"),
+        (lambda: build(hidden_act="relu").model.layers[0].mlp, "ReLU, is unknown"),
+        (lambda: build("gemma", head_dim=8).model.norm, "no rule for GemmaRMSNorm"),
+    ],
+)
+def test_unknown_maths_is_left_alone(make, reason):
+    module = make()
+    before = type(module)
+    assert reason in pantile.patch(module).left[""]
+    assert type(module) is before
+
+
+def test_a_class_that_another_library_patched_is_left_alone(monkeypatch):
+    norm = build().model.norm
+    stock = type(norm).forward
+    monkeypatch.setattr(type(norm), "forward", functools.wraps(stock)(lambda self, x: stock(self, x) + 1))
+    assert "has been replaced" in pantile.patch(norm).left[""]
+
+
+def test_a_model_made_float64_later_runs_as_stock():
+    model = patched(build()).double()
+    assert kernels_run(model, IDS) == 0
+    assert torch.equal(model(IDS).logits, build().double()(IDS).logits)
+    assert pantile.patch(model).replaced == {}
+
+
+def test_only_modules_can_be_patched():
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
+        pantile.patch("llama")
+
+
+@pytest.mark.gpu
+def test_llama_3_8b_layers_run_on_wgmma_and_tma():
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    with torch.device("cuda"):
+        model = build(dtype=torch.bfloat16, vocab_size=128256, initializer_range=0.02, **sizes)
+        ids = torch.randint(3, 128256, (2, 512))
+    report, launches = assert_agrees(model, ids)
+    assert Counter(report.replaced.values()) == {"linear": 15, "rms_norm": 5, "silu_mul": 2}
+    assert {launch.target.name for launch in launches} == {"sm_90a"}
+    on_hopper = ["wgmma.mma_async" in each.source and "cp.async.bulk.tensor" in each.source for each in launches]
+    assert sum(on_hopper) >= 3 * 15  # each linear, and its two gradients

@@ -1,0 +1,40 @@
+"""Every example runs, and so does the README's code."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(name):
+    return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_every_example_has_a_test():
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if f"test_{path.stem}" not in globals()] == []
+
+
+def test_first_kernel():
+    built = run("first_kernel.py")["built"]
+    assert "wgmma" in built.source
+    assert built.resources.spill_bytes == 0
+
+
+def test_fine_tune(capsys):
+    run("fine_tune.py")
+    losses = np.array(re.findall(r"stock loss (\S+), Pantile loss (\S+)", capsys.readouterr().out), dtype=float)
+    assert losses[-1, 1] < 0.7 * losses[0, 1]
+    np.testing.assert_allclose(losses[:, 1], losses[:, 0], atol=2e-4)  # they are printed to four places
+
+
+def test_readme_kernel(tmp_path):
+    script = tmp_path / "readme.py"
+    script.write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1])
+    names = runpy.run_path(str(script))
+    from pantile.testing import assert_close
+
+    a, b = names["a"].cpu(), names["b"].cpu()
+    assert_close(names["c"].cpu(), a.double() @ b.double(), baseline=a @ b)
