@@ -55,7 +55,7 @@ MACROS = {
 
 
 class Host(Dialect):
-    """One thread and no shared memory. Its only narrow float is bfloat16."""
+    """One thread and no shared memory. It has no float16."""
 
     preamble = PREAMBLE
     library = portable.LIBRARY | {name: f"#define {name}{text}" if text else " " for name, text in MACROS.items()}
@@ -86,7 +86,7 @@ class Trial:
     def __init__(self, builder, machine, folder):
         self.b, self.machine, self.folder = builder, machine, folder
         self.arrays, self.expected = {}, {}
-        self.dtypes = [d for d in BY_NAME.values() if machine == "gpu" or not d.name.startswith(("float8", "float16"))]
+        self.dtypes = [d for d in BY_NAME.values() if machine == "gpu" or d.name != "float16"]
 
     def given(self, array, dtype, width=1, **where):
         name = f"in{len(self.arrays)}"
@@ -220,6 +220,17 @@ def test_every_cast(trial):
         value = trial.given(x, source)
         for target in trial.dtypes:
             trial.expect(f"{source} to {target}", trial.b.cast(value, target), convert(x, target))
+    trial.check()
+
+
+def test_every_8_bit_float_and_every_tie_between_two(trial):
+    for dtype in (each for each in trial.dtypes if each.name.startswith("float8")):
+        every = np.arange(256, dtype=np.uint8).view(dtype.numpy)
+        wide = every.astype(np.float32)
+        trial.sweep(f"from {dtype}", lambda x: trial.b.cast(x, float32), [every], [dtype], wide)
+        ties = (np.sort(wide)[1:] + np.sort(wide)[:-1]) / 2
+        x = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+        trial.sweep(f"to {dtype}", lambda x, to=dtype: trial.b.cast(x, to), [x], [float32], convert(x, dtype))
     trial.check()
 
 

@@ -17,6 +17,7 @@ from pantile.ir.errors import CompileError, Location
 from pantile.ir.ops import OPS
 from pantile.ir.ops.tile import ATOMICS, ORDERS, SCOPES
 from pantile.ir.program import TensorMap
+from pantile.targets import TARGETS, nvidia
 
 FLOAT8 = BY_NAME["float8_e4m3fn"], BY_NAME["float8_e5m2"]
 
@@ -311,9 +312,10 @@ def test_source_names_variables_and_lines(sketch):
 def test_what_cannot_be_emitted_names_the_line(sketch):
     b = sketch()
     b.location = Location("kernel.py", 7)
-    b.store("y", b.cast(b.load("x", float32, 4), FLOAT8[0]))
-    with pytest.raises(CompileError, match=r"no instruction for pack float8 e4m3fn\n.*kernel\.py:7"):
-        codegen.emit(b.program, dataclasses.replace(b.target, architecture="sm_80"))
+    x, acc = b.load("x", FLOAT8[0], 16, 16), b.constant([0.0] * 4)
+    b.store("y", b.value("mma", [x, x, acc], acc.type, instruction=b.target.matrix[4].name, steps=((0, 0, 0),)))
+    with pytest.raises(CompileError, match=r"sm_80 has no matrix instruction .*e4m3.*\n.*kernel\.py:7"):
+        codegen.emit(b.program, TARGETS["sm_80"])
     b.program.body.ops.clear()
     b.store("y", b.value("program_index", (), Type(int32), axis=0))
     with pytest.raises(CompileError, match="program_index cannot be emitted"):
@@ -362,3 +364,23 @@ def test_a_missing_nvrtc_is_explained(monkeypatch, tmp_path):
     for name in ("libnvrtc.so.11.2", "libnvrtc.so.12", "libnvrtc.alt.so.12"):
         (tmp_path / name).touch()
     assert nvrtc.path.__wrapped__().endswith("/libnvrtc.so.12")
+
+
+def test_ampere_does_without_the_later_instructions(sketch):
+    b = sketch()
+    b.target = TARGETS["sm_80"]
+    for dtype in FLOAT8:
+        b.store(f"y_{dtype}", b.cast(b.cast(b.load(f"x_{dtype}", dtype, 4, 4), float32), FLOAT8[0]), 4)
+    value = b.load("x", bfloat16, 1)
+    attributes = {"tensor": "x", "width": 1, "kind": "add", "order": "relaxed", "scope": "device"}
+    b.value("atomic_global", [*b.places(1, 1), value], value.type, **attributes)
+    assembly = b.compile()[2]
+    assert "sm_80" in assembly and "CAS" in assembly
+
+
+def test_a_chip_newer_than_nvrtc_gets_ptx(sketch):
+    b = sketch()
+    b.target = nvidia.nearest(990, 64 << 10)
+    b.store("y", b.id("thread_id"))
+    _, binary, assembly = b.compile()
+    assert binary.image.endswith(b"\0") and ".entry sketch_kernel" in assembly and binary.resources.registers > 0

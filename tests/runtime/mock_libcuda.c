@@ -29,7 +29,7 @@ typedef struct {
 #define WORD(x) ((unsigned long)(x))
 
 char mock_log[1 << 20];
-int mock_failure, mock_parameters, mock_delay, mock_blocks = 2, mock_devices = 2;
+int mock_failure, mock_parameters, mock_delay, mock_blocks = 2, mock_devices = 2, mock_chip = 61;
 static size_t used;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread unsigned long stack[16];
@@ -75,7 +75,8 @@ CUresult cuDeviceGet(CUdevice *device, int index) { return *device = index, 0; }
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) { return snprintf(name, room, "Mock %d", device), 0; }
 CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) { return *bytes = 80ul << 30, 0; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice device) {
-  *value = name == 16 ? 114 : name == 38 ? 50 << 20 : name == 75 ? (device ? 6 : 9) : device;
+  int chip = device ? mock_chip : 90;
+  *value = name == 16 ? 114 : name == 38 ? 50 << 20 : name == 97 ? 80 << 10 : name == 75 ? chip / 10 : chip % 10;
   return 0;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return *context = (CUcontext)(HIGH + device), 0; }

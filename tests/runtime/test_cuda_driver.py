@@ -19,6 +19,7 @@ from pantile.ir.program import RAGGED, GridAxis, Launch, TensorMap
 from pantile.runtime import device
 from pantile.runtime.cache import Entry
 from pantile.runtime.cuda import driver
+from pantile.targets import TARGETS, Feature
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
@@ -52,7 +53,7 @@ def prepare(kernel, m=300):
 class Mock:
     def __init__(self, path):
         self.library = ctypes.CDLL(str(path))
-        self.set(failure=0, parameters=len(PARAMETERS), delay=0, blocks=2, devices=2)
+        self.set(failure=0, parameters=len(PARAMETERS), delay=0, blocks=2, devices=2, chip=61)
         self.library.mock_forget()
 
     def set(self, **values):
@@ -83,6 +84,7 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def mock(library, monkeypatch):
+    monkeypatch.delenv("PANTILE_TARGET", raising=False)
     made = Mock(library)
     loaded = driver.Driver(str(library))
     monkeypatch.setattr(driver, "load", lambda: loaded)
@@ -111,6 +113,30 @@ def test_detection(mock):
         _ = second.target
     with pytest.raises(device.DeviceError, match="no cuda device 2"):
         device.get(2)
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "architecture"),
+    [(86, "sm_86", "sm_86"), (103, "sm_103", "sm_103a"), (87, "sm_86", "sm_87"), (130, "sm_120", "sm_130")],
+)
+def test_each_chip_gets_the_nearest_target(mock, chip, name, architecture):
+    mock.set(chip=chip)
+    target = device.get(1).target
+    assert (target.name, target.architecture) == (name, architecture)
+    if name != f"sm_{chip}":
+        assert target.shared_bytes == 80 << 10 and not target.has(Feature.REGISTER_TRANSFER)
+
+
+def test_another_targets_lowering(mock, monkeypatch):
+    mock.set(chip=80)
+    monkeypatch.setenv("PANTILE_TARGET", "sm_89")
+    target = device.get(0).target
+    assert (target.name, target.architecture, target.multiprocessors) == ("sm_89", "sm_90a", 114)
+    assert (target.features, target.shared_bytes) == (TARGETS["sm_89"].features, 99 << 10)
+    for name, message in (("sm_89", "lacks mma.sync.*e4m3"), ("sm_100", "tensor copy.*shared memory"), ("a", "one of")):
+        monkeypatch.setenv("PANTILE_TARGET", name)
+        with pytest.raises(device.DeviceError, match=f"PANTILE_TARGET .*{message}"):
+            _ = device.get(1).target
 
 
 def test_no_driver_or_no_device(mock, library, monkeypatch, tmp_path):

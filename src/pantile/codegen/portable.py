@@ -1,18 +1,19 @@
 """The part of every dialect that is plain C++.
 
-A dialect adds `as_float`, `as_bits`, `permute`, `truncate_to_*`, `pack_*` and `unpack_*` for floats, the `fast_*`
-functions, `least_or_nan` and `greatest_or_nan`, and must provide the single-precision functions of `math.h`.
+A dialect adds `as_float`, `as_bits`, `permute`, `truncate_to_*`, `pack_*` and `unpack_*` for 16-bit floats, the
+`fast_*` functions, `least_or_nan` and `greatest_or_nan`, and must provide the single-precision functions of `math.h`.
 """
 
 from __future__ import annotations
 
-from pantile.codegen import arithmetic, control, memory, packing
+from pantile.codegen import arithmetic, control, float8, memory, packing
 
 HANDLERS = {**control.HANDLERS, **packing.HANDLERS, **arithmetic.HANDLERS, **memory.HANDLERS}
 
 _GENERIC = "template <class T> DEVICE T"
 
 LIBRARY = {
+    **float8.LIBRARY,
     # Arguments are passed by value: `?:` on two array elements would choose between their addresses.
     "select": f"{_GENERIC} select(bool condition, T a, T b) {{ return condition ? a : b; }}",
     "least": f"{_GENERIC} least(T a, T b) {{ return a < b ? a : b; }}",

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
+
+from pantile.targets import TARGETS, Target
 
 if TYPE_CHECKING:
     from pantile.runtime.cache import Entry
-    from pantile.targets import Target
 
 VENDORS = ("cuda",)
 
@@ -63,10 +67,41 @@ class Device(ABC):
     memory_bytes: int
     cache_bytes: int  # of the last level
 
-    @property
     @abstractmethod
+    def own_target(self) -> Target | None:
+        """The target that suits this kind of chip, if one does."""
+
+    @functools.cached_property
     def target(self) -> Target:
-        """The target with this chip's own multiprocessor count. Raises DeviceError when the chip has none."""
+        """What kernels are compiled for here, with this chip's own multiprocessor count.
+
+        `PANTILE_TARGET` names another target whose lowering is to be built for this chip. It is read once.
+        Raises DeviceError when the chip has no target, or cannot execute the one named.
+        """
+        target = self.own_target()
+        if target is None:
+            raise DeviceError(f"{self} is {self.architecture}, but Pantile only has targets for {', '.join(TARGETS)}")
+        if name := os.environ.get("PANTILE_TARGET"):
+            target = self._borrowed(name, target)
+        return replace(target, multiprocessors=self.multiprocessors)
+
+    def _borrowed(self, name: str, own: Target) -> Target:
+        if name not in TARGETS:
+            raise DeviceError(f"PANTILE_TARGET must be one of {', '.join(TARGETS)}, got {name!r}")
+        if name == own.name:
+            return own
+        other = TARGETS[name]
+        lacking = [str(feature.name).lower().replace("_", " ") for feature in other.features & ~own.features]
+        lacking += [instruction.name for instruction in other.matrix if instruction not in own.matrix][:1]
+        if other.shared_bytes > own.shared_bytes:
+            lacking.append(f"{other.shared_bytes} bytes of shared memory")
+        if lacking:
+            raise DeviceError(
+                f"PANTILE_TARGET is {name}, but {self} is {self.architecture} and lacks {', '.join(lacking)}"
+            )
+        return replace(
+            other, architecture=own.architecture, peak_flops=own.peak_flops, peak_bandwidth=own.peak_bandwidth
+        )
 
     @abstractmethod
     def load(self, entry: Entry) -> Function:

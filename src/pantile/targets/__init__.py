@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from pantile.targets.matrix import MMA_SYNC, MMA_SYNC_FP8
+from pantile.targets import nvidia
 from pantile.targets.target import Feature, Target
 
 __all__ = ["TARGETS", "Feature", "Target", "find"]
 
-TARGETS = {
-    target.name: target
-    for target in [
-        Target(
-            "sm_90a", "cuda", "sm_90a", 32, 232448, 65536, 132, ~Feature.NONE, MMA_SYNC + MMA_SYNC_FP8, 989e12, 3.35e12
-        ),
-    ]
-}
+TARGETS = {target.name: target for target in nvidia.TARGETS}
 
 
 def find(target: str | Target) -> Target:

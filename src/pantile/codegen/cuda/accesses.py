@@ -9,8 +9,10 @@ from __future__ import annotations
 from pantile.codegen.cuda.ptx import numbered, operand, ordered
 from pantile.codegen.emitter import Access, Emitter, ctype
 from pantile.ir.core import Op
-from pantile.ir.dtypes import DType, bfloat16, float16, float32
+from pantile.ir.dtypes import DType, bfloat16, float16, float32, uint16
+from pantile.targets.nvidia import capability
 
+_FIRST_WITH_BFLOAT16_ADD = 90
 SCOPES = {"block": "cta", "device": "gpu", "system": "sys"}
 _HINTS = {None: "", "once": ".L1::evict_first", "keep": ".L1::evict_last"}
 _KINDS = {"exchange": "exch", "compare_exchange": "cas"}
@@ -62,6 +64,8 @@ def atomic(e: Emitter, op: Op, space: str, dtype: DType) -> str:
         raise e.error(f"there is no atomic {kind} of {dtype}")
     if dtype is float32 and kind in ("max", "min"):
         return _float_extreme(e, kind, order, scope, space)
+    if dtype is bfloat16 and capability(e.target.name) < _FIRST_WITH_BFLOAT16_ADD:
+        return _bfloat16_add(e, order, scope, space)
     wanted = any(result in e.used for result in op.results) or kind in _KINDS or order not in ("relaxed", "release")
     return _instruction(e, kind, order, scope, space, dtype, wanted)
 
@@ -102,6 +106,21 @@ def _float_extreme(e: Emitter, kind: str, order: str, scope: str, space: str) ->
   for (float guess = value;;) {{
     float old = {swap}(address, {better}(guess, value), guess);
     if (as_bits(old) == as_bits(guess){settled}) return old;
+    guess = old;
+  }}
+}}""",
+    )
+
+
+def _bfloat16_add(e: Emitter, order: str, scope: str, space: str) -> str:
+    name = f"atomic_add_bfloat16_{space}_{order}_{scope}"
+    swap = _instruction(e, "compare_exchange", order, scope, space, uint16, True)
+    return e.helper(
+        name,
+        f"""DEVICE u32 {name}({_address(space, "void*")}, u32 value) {{
+  for (u32 guess = 0;;) {{
+    u32 old = {swap}(address, pack_bfloat16(unpack_bfloat16(guess, 0) + unpack_bfloat16(value, 0), 0), guess);
+    if (old == guess) return old;
     guess = old;
   }}
 }}""",

@@ -7,7 +7,9 @@ from pantile.codegen.cuda.ptx import numbered, ordered
 from pantile.codegen.emitter import Emitter, Handler
 from pantile.codegen.memory import places
 from pantile.ir.core import Op
+from pantile.targets.nvidia import capability
 
+_FIRST_WITHOUT_MULTICAST = 120
 _POLICIES = {"once": "evict_first", "keep": "evict_last"}
 
 
@@ -40,7 +42,9 @@ def _box(e: Emitter, op: Op) -> None:
     arguments = [_map(e, op), *map(e.scalar, op.operands)]
     name, box = f"{op.name}_{rank}d", f"[%0, {numbered(1 + len(addresses), rank)}]"
     if loading:
-        instruction = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        # A chip without multicast runs the cluster's form as a slow subroutine.
+        space = "cta" if capability(e.target.name) >= _FIRST_WITHOUT_MULTICAST else "cluster"
+        instruction = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     elif op.attrs.get("add"):
         name, instruction = f"{name}_add", f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add.bulk_group"
     else:

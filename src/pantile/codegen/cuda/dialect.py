@@ -10,15 +10,16 @@ from pantile.ir.core import Op
 from pantile.ir.dtypes import DType
 from pantile.ir.program import Program
 from pantile.targets import Target
+from pantile.targets.nvidia import capability
 
 _FIRST_WITH_FLOAT8 = 89
 
 
 class Cuda(Dialect):
     def __init__(self, target: Target) -> None:
-        capability = int("".join(filter(str.isdigit, target.architecture)))
+        native = capability(target.name) >= _FIRST_WITH_FLOAT8
         self.preamble = "#define DEVICE static __device__ __forceinline__"
-        self.library = portable.LIBRARY | library.LIBRARY | (library.FLOAT8 if capability >= _FIRST_WITH_FLOAT8 else {})
+        self.library = portable.LIBRARY | library.LIBRARY | (library.FLOAT8 if native else {})
         self.handlers = portable.HANDLERS | threads.HANDLERS | copies.HANDLERS | matrices.HANDLERS
 
     def qualifiers(self, e: Emitter) -> str:

@@ -59,4 +59,4 @@ def _float8(dtype: str, kind: str) -> dict[str, str]:
 
 
 FLOAT8 = _float8("float8_e4m3fn", "e4m3") | _float8("float8_e5m2", "e5m2")
-"""From compute capability 8.9. A table with the same `pack_*` and `unpack_*` names would serve older chips."""
+"""From compute capability 8.9."""

@@ -80,6 +80,16 @@ def version() -> tuple[int, int]:
     return major.value, minor.value
 
 
+@functools.cache
+def capabilities() -> tuple[int, ...]:
+    """The compute capabilities that this release knows."""
+    count = ctypes.c_int()
+    _check(_library().nvrtcGetNumSupportedArchs(ctypes.byref(count)))
+    known = (ctypes.c_int * count.value)()
+    _check(_library().nvrtcGetSupportedArchs(known))
+    return tuple(known)
+
+
 def _output(program: ctypes.c_void_p, kind: str) -> bytes:
     size = ctypes.c_size_t()
     _check(getattr(_library(), f"nvrtcGet{kind}Size")(program, ctypes.byref(size)))

@@ -7,8 +7,9 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
-from pantile.codegen.artifacts import Binary, Resources, Source
+from pantile.codegen.artifacts import Binary, Resources, Source, ToolchainError
 from pantile.codegen.cuda import nvrtc
+from pantile.targets.nvidia import capability
 
 if TYPE_CHECKING:
     from pantile.targets import Target
@@ -22,9 +23,9 @@ def identity() -> str:
     return f"{os.path.basename(nvrtc.path())} ({os.path.getsize(nvrtc.path())} bytes)"
 
 
-def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
+def _compile(source: Source, architecture: str, output: str) -> tuple[bytes, str]:
     options = [
-        f"-arch={target.architecture}",
+        f"-arch={architecture}",
         "-std=c++17",
         f"-diag-suppress={_UNUSED_VARIABLES}",
         "--ptxas-options=-v",
@@ -34,8 +35,22 @@ def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
     return nvrtc.run(source.text, f"{source.entry}.cu", options, output)
 
 
+def _architecture(target: Target) -> str:
+    """The target's own, or for a chip that is newer than NVRTC the last one that it knows."""
+    wanted = capability(target.architecture)
+    if wanted in nvrtc.capabilities():
+        return target.architecture
+    known = max(each for each in nvrtc.capabilities() if each <= wanted)
+    if target.architecture.endswith("a"):
+        release = ".".join(map(str, nvrtc.version()))
+        raise ToolchainError(f"NVRTC {release} does not know {target}: `pip install 'pantile[cuda]'` gives a later one")
+    return f"sm_{known}"
+
+
 def build(source: Source, target: Target) -> Binary:
-    image, log = _compile(source, target, "CUBIN")
+    """For a chip that is newer than NVRTC the image is PTX, for the driver to compile, and resources are estimates."""
+    architecture = _architecture(target)
+    image, log = _compile(source, architecture, "CUBIN" if architecture == target.architecture else "PTX")
     return Binary(image, read_resources(log, source.shared_bytes), log)
 
 
@@ -67,6 +82,8 @@ def disassemble(source: Source, binary: Binary, target: Target) -> str:
     import subprocess
     import tempfile
 
+    if not binary.image.startswith(b"\x7fELF"):
+        return binary.image.rstrip(b"\0").decode()
     failure = None
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(binary.image)
@@ -77,5 +94,5 @@ def disassemble(source: Source, binary: Binary, target: Target) -> str:
                 if done.returncode == 0:
                     return done.stdout
                 failure = failure or f"{program} could not read {source.entry}: {done.stderr.strip()}"
-    ptx = _compile(source, target, "PTX")[0].rstrip(b"\0").decode()
+    ptx = _compile(source, _architecture(target), "PTX")[0].rstrip(b"\0").decode()
     return f"// {' '.join(failure.split())}\n{ptx}" if failure else ptx

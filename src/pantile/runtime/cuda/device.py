@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import threading
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 from pantile.runtime.cuda import driver as cuda
 from pantile.runtime.cuda.launch import make_launcher
 from pantile.runtime.device import Device, DeviceError, Function, Launcher, Strided
-from pantile.targets import TARGETS, Target
+from pantile.targets import Target, nvidia
 
 if TYPE_CHECKING:
     from pantile.runtime.cache import Entry
@@ -55,12 +54,9 @@ class CudaDevice(Device):
         self.driver.call("cuDeviceGetAttribute", byref(value), name, self._handle)
         return value.value
 
-    @functools.cached_property
-    def target(self) -> Target:
-        for target in TARGETS.values():
-            if target.architecture.removesuffix("a") == self.architecture:
-                return dataclasses.replace(target, multiprocessors=self.multiprocessors)
-        raise DeviceError(f"{self} is {self.architecture}, but Pantile only has targets for {', '.join(TARGETS)}")
+    def own_target(self) -> Target | None:
+        room = self._attribute(cuda.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        return nvidia.nearest(nvidia.capability(self.architecture), room)
 
     @functools.cached_property
     def context(self) -> c_void_p:
