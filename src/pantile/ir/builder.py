@@ -154,7 +154,7 @@ class Builder:
         index = Value(count.type, facts=Facts(0, max(integers.facts(count).high - 1, 0)))
         with self.inside(Block([index, *(Value(value.type, name=value.name) for value in initial)])) as block:
             block.yields = list(body(*block.params) or ())
-        return self.op("for", [count, *initial], [value.type for value in initial], [block], **attrs).results
+        return [*self.op("for", [count, *initial], [value.type for value in initial], [block], **attrs).results]
 
     def branch(
         self,
@@ -170,7 +170,7 @@ class Builder:
             with self.inside(Block()) as block:
                 block.yields = list(build() or ())
             blocks.append(block)
-        return self.op("if", [condition], [value.type for value in blocks[0].yields], blocks).results
+        return [*self.op("if", [condition], [value.type for value in blocks[0].yields], blocks).results]
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
