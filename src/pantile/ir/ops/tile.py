@@ -2,16 +2,22 @@
 
 A tile means the array of its live elements. Where an operand's axis is live for longer than the result's, it is
 cut; it is never live for less, except in `pad`. Scalars are tiles with no axes.
+
+An op's meaning takes the op, the live shape of its tile, for a memory op the tensor, and then the operands.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from pantile.ir.core import UNIT, Op, Value
-from pantile.ir.dtypes import float32, int32
+from pantile.ir.dtypes import float32, int32, limits
 from pantile.ir.ops.elementwise import broadcasts
+from pantile.ir.ops.indexing import Array, Shape, cut, scattered, update, window
 from pantile.ir.ops.registry import Effect, declare, require
 
 ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange", "compare_exchange")
@@ -48,10 +54,30 @@ def load(op: Op) -> None:
     _check_index(op, op.result)
 
 
+@load.meaning
+def _load(op: Op, shape: Shape, tensor: Array, *indices: Any) -> Any:
+    tile = window(op, shape, tensor, indices)
+    if tile is None:
+        inside, coordinates = scattered(op, shape, tensor, indices)
+        tile = np.zeros(shape, tensor.dtype)
+        tile[inside] = tensor[coordinates]
+    return tile[()]
+
+
 @declare("tile", Effect.WRITE_GLOBAL)
 def store(op: Op) -> None:
     """`store(*indices, value)`, with the attributes of `load`. The value has the tensor's dtype and gives the axes."""
     _check_index(op, op.operands[len(op.attrs["index"])])
+
+
+@store.meaning
+def _store(op: Op, shape: Shape, tensor: Array, *operands: Any) -> None:
+    view = window(op, shape, tensor, operands)
+    if view is not None:
+        view[...] = operands[-1]
+    else:
+        inside, coordinates = scattered(op, shape, tensor, operands)
+        tensor[coordinates] = np.asarray(operands[-1])[inside]
 
 
 @declare("tile", Effect.READ_GLOBAL | Effect.WRITE_GLOBAL)
@@ -61,16 +87,57 @@ def atomic(op: Op) -> None:
     require(op, op.attrs["kind"] in ATOMICS and op.attrs["order"] in ORDERS, "a known kind and order")
 
 
+def _compare_exchange(old: Array, value: Array, expected: Array) -> Array:
+    bits = f"u{old.itemsize}"
+    return np.where(old.view(bits) == expected.view(bits), value, old)
+
+
+_UPDATES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exchange": lambda old, value: value,
+    "compare_exchange": _compare_exchange,
+}
+
+
+@atomic.meaning
+def _atomic(op: Op, shape: Shape, tensor: Array, *operands: Any) -> Any:
+    data, combine = [np.asarray(x) for x in operands[len(op.attrs["index"]) :]], _UPDATES[op.attrs["kind"]]
+    view = window(op, shape, tensor, operands)
+    if view is not None:
+        old = view.copy()
+        view[...] = combine(old, *data)
+    else:
+        inside, coordinates = scattered(op, shape, tensor, operands)
+        old = np.zeros(shape, tensor.dtype)
+        old[inside] = update(tensor, coordinates, combine, *(x[inside] for x in data))
+    return old[()]
+
+
 @declare("tile", Effect.NONE)
 def iota(op: Op) -> None:
     """0, 1, 2 and so on along the result's one axis."""
     require(op, op.result.dtype is int32 and len(op.result.shape) == 1, "an int32 result with one axis")
 
 
+@iota.meaning
+def _iota(op: Op, shape: Shape) -> Array:
+    return np.arange(shape[0], dtype=np.int32)
+
+
 @declare("tile", Effect.NONE)
 def broadcast(op: Op) -> None:
     """The operand, repeated and cut to the result's axes as an elementwise op's would be."""
     require(op, broadcasts(op.operands[0], op.result), f"a shape that broadcasts to {list(op.result.shape)}")
+
+
+@broadcast.meaning
+def _broadcast(op: Op, shape: Shape, x: Any) -> Array:
+    return np.broadcast_to(cut(x, shape), shape)
 
 
 @declare("tile", Effect.NONE)
@@ -81,10 +148,25 @@ def pad(op: Op) -> None:
     require(op, x.dtype is other.dtype is op.result.dtype, "operands of one dtype")
 
 
+@pad.meaning
+def _pad(op: Op, shape: Shape, x: Array, other: Any) -> Array:
+    live: Array = cut(x, shape)
+    if live.shape == shape:
+        return live
+    padded = np.broadcast_to(cut(other, shape), shape).copy()
+    padded[tuple(map(slice, live.shape))] = live
+    return padded
+
+
 @declare("tile", Effect.NONE)
 def reshape(op: Op) -> None:
     """The same elements in row-major order. An axis with an extent is not split or merged."""
     require(op, op.operands[0].type.count == op.result.type.count, f"as many elements as {list(op.result.shape)}")
+
+
+@reshape.meaning
+def _reshape(op: Op, shape: Shape, x: Any) -> Any:
+    return x.reshape(shape)[()]
 
 
 @declare("tile", Effect.NONE)
@@ -94,11 +176,21 @@ def transpose(op: Op) -> None:
     require(op, op.result.type.axes == tuple(axes[i] for i in op.attrs["order"]), "a permutation of its axes")
 
 
+@transpose.meaning
+def _transpose(op: Op, shape: Shape, x: Array) -> Array:
+    return x.transpose(op.attrs["order"])
+
+
 @declare("tile", Effect.NONE)
 def slice_(op: Op) -> None:
     """As many elements along `axis` as the result has, from the constant `start`."""
     axis = op.attrs["axis"]
     require(op, 0 <= op.attrs["start"] <= op.operands[0].shape[axis] - op.result.shape[axis], "a range inside the tile")
+
+
+@slice_.meaning
+def _slice(op: Op, shape: Shape, x: Array) -> Any:
+    return cut(x[(slice(None),) * op.attrs["axis"] + (slice(op.attrs["start"], None),)], shape)
 
 
 @declare("tile", Effect.NONE)
@@ -107,6 +199,11 @@ def concatenate(op: Op) -> None:
     axis = op.attrs["axis"]
     require(op, sum(value.shape[axis] for value in op.operands) == op.result.shape[axis], "sizes that add up")
     require(op, all(value.type.axes[axis].extent is None for value in op.operands[:-1]), "whole tiles before the last")
+
+
+@concatenate.meaning
+def _concatenate(op: Op, shape: Shape, *parts: Array) -> Array:
+    return np.concatenate([cut(part, shape) for part in parts], op.attrs["axis"])
 
 
 @declare("tile", Effect.NONE)
@@ -120,10 +217,31 @@ def reduce(op: Op) -> None:
     require(op, op.result.type.axes == (*x.type.axes[:axis], UNIT, *x.type.axes[axis + 1 :]), "other result axes")
 
 
+def _working_dtype(op: Op) -> Any:
+    """Floats are summed in float64, so that the meaning favours no order of summation."""
+    return np.float64 if op.result.dtype.is_float and op.attrs["kind"] == "add" else op.result.dtype.numpy
+
+
+@reduce.meaning
+def _reduce(op: Op, shape: Shape, x: Array) -> Any:
+    kind, dtype = op.attrs["kind"], op.result.dtype
+    low, high = (-np.inf, np.inf) if dtype.is_float else limits(dtype)
+    identity = {"add": 0, "maximum": low, "minimum": high}[kind]
+    total = getattr(np, kind).reduce(x, op.attrs["axis"], _working_dtype(op), keepdims=True, initial=identity)
+    return total.astype(dtype.numpy, copy=False)
+
+
 @declare("tile", Effect.NONE)
 def scan(op: Op) -> None:
     """The inclusive running `kind` (as for `reduce`) along `axis`, from the last live element if `reverse`."""
     require(op, op.result.type == op.operands[0].type and not op.result.dtype.is_narrow, "a 32-bit or 64-bit operand")
+
+
+@scan.meaning
+def _scan(op: Op, shape: Shape, x: Array) -> Any:
+    axis = op.attrs["axis"]
+    order = (slice(None),) * axis + (slice(None, None, -1 if op.attrs["reverse"] else 1),)
+    return getattr(np, op.attrs["kind"]).accumulate(x[order], axis, _working_dtype(op))[order].astype(x.dtype)
 
 
 @declare("tile", Effect.NONE)
@@ -139,3 +257,17 @@ def dot(op: Op) -> None:
     require(op, op.result.shape == (a.shape[0], b.shape[1]), "another result shape")
     require(op, op.result.dtype is (float32 if a.dtype.is_float else int32), "a float32 or int32 result")
     require(op, all(c.dtype is op.result.dtype and c.shape == op.result.shape for c in acc), "a matching accumulator")
+
+
+@dot.meaning
+def _dot(op: Op, shape: Shape, a: Array, b: Array, *acc: Array) -> Any:
+    inner = min(a.shape[1], b.shape[0])
+    a, b = a[: shape[0], :inner], b[:inner, : shape[1]]
+    if op.result.dtype.is_float:
+        total = a.astype(np.float32, copy=False) @ b.astype(np.float32, copy=False)
+    else:
+        wide = np.float64 if a.itemsize == 1 else np.int64  # BLAS is exact on products of bytes
+        total = (a.astype(wide) @ b.astype(wide)).astype(np.int64).astype(np.int32)
+    for each in acc:
+        total += cut(each, shape)
+    return total

@@ -1,0 +1,113 @@
+"""A program as text. The text is deterministic, and has everything that decides the generated code."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from pantile.ir.core import Block, Op, Type, Value
+from pantile.ir.dtypes import DType, limits
+from pantile.ir.ops.tile import Index
+from pantile.ir.program import Buffer, Program
+
+
+def show(program: Program, *, locations: bool = False) -> str:
+    """The program's text. A comment gives what is known of an integer, and with `locations` each op's line."""
+    printer = _Printer(locations)
+    printer.block(program.body, "  ")
+    head = [f"kernel {program.name} ({program.level} level, {program.index_dtype} indices)"]
+    for tensor in program.tensors.values():
+        axes = ", ".join(f"{dim}: {stride.value}" for dim, stride in zip(tensor.dims, tensor.strides, strict=True))
+        head.append(
+            f"  tensor {tensor.name}: {tensor.dtype}[{axes}]{' aligned' * tensor.aligned}{' written' * tensor.writable}"
+        )
+    head += [f"  scalar {name}: {dtype}" for name, dtype in program.scalars.items()]
+    head.append("  dims " + ", ".join(dim + f" % {n}" * (n > 1) for dim, n in program.dims.items()))
+    for axis in program.grid:
+        extra = f" + {axis.extra}" * (axis.extra is not None) + f" in clusters of {axis.cluster}" * (axis.cluster > 1)
+        head.append(f"  grid {axis.dim} by {axis.tile}{extra}")
+    head += [f"  threads {program.threads}"] * (program.threads is not None)
+    head += [f"  {printer.data(program.launch)}"] * (program.launch is not None)
+    head += [
+        f"  shared {name}: {x.size} bytes at {x.offset}, aligned to {x.align}" for x, name in printer.buffers.items()
+    ]
+    return "\n".join([*head, "", *printer.lines, ""])
+
+
+class _Printer:
+    def __init__(self, locations: bool) -> None:
+        self.locations = locations
+        self.lines: list[str] = []
+        self.names: dict[Value, str] = {}
+        self.buffers: dict[Buffer, str] = {}
+
+    def name(self, value: Value) -> str:
+        if value not in self.names:
+            self.names[value] = f"%{value.name + '.' if value.name else ''}{len(self.names)}"
+        return self.names[value]
+
+    def type(self, type_: Type) -> str:
+        axes = [f"{self.name(axis.extent)} of {axis.size}" if axis.extent else str(axis.size) for axis in type_.axes]
+        return type_.dtype.name + (f"[{', '.join(axes)}]" if axes else "")
+
+    def uses(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.name, values))
+
+    def definitions(self, values: Iterable[Value]) -> str:
+        return ", ".join(f"{self.name(value)}: {self.type(value.type)}" for value in values)
+
+    def comment(self, values: Iterable[Value], op: Op | None = None) -> str:
+        notes = []
+        for value in values:
+            facts = value.facts
+            if facts is not None and value.constant is None:
+                bounds = f"{facts.low}..{facts.high}" * ((facts.low, facts.high) != limits(value.dtype))
+                notes.append(f"{bounds}{f' by {facts.divisor}' * (facts.divisor > 1)}".strip() or "any")
+            else:
+                notes.append("any")
+        parts = [", ".join(notes)] * (set(notes) > {"any"} or bool(notes and "any" not in notes))
+        parts += [str(op.location)] if self.locations and op is not None and op.location else []
+        return "  # " + "; ".join(parts) if parts else ""
+
+    def data(self, item: Any) -> str:
+        if isinstance(item, str | int | float | DType | None):
+            return repr(item)
+        if isinstance(item, Buffer):
+            return self.buffers.setdefault(item, f"{item.name}.{len(self.buffers)}")
+        if isinstance(item, Index):
+            return (
+                item.kind + f" {item.axis}" * (item.axis is not None) + " inside" * item.inside + " flush" * item.flush
+            )
+        if isinstance(item, Value):
+            return self.name(item)
+        if isinstance(item, Enum):
+            return str(item)
+        if isinstance(item, np.ndarray | np.generic):
+            return self.data(item.tolist())
+        if isinstance(item, tuple | list):
+            return f"({', '.join(map(self.data, item))})"
+        if isinstance(item, set | frozenset):
+            return f"{{{', '.join(sorted(map(self.data, item)))}}}"
+        if isinstance(item, Mapping):
+            return ", ".join(f"{key}={self.data(value)}" for key, value in sorted(item.items()))
+        if dataclasses.is_dataclass(item) and not callable(item):
+            return (
+                f"{type(item).__name__}({self.data({f.name: getattr(item, f.name) for f in dataclasses.fields(item)})})"
+            )
+        return getattr(item, "__qualname__", type(item).__name__) if callable(item) else repr(item)
+
+    def block(self, block: Block, indent: str) -> None:
+        for op in block.ops:
+            results = self.definitions(op.results) + " = " * bool(op.results)
+            arguments = ", ".join(filter(None, [self.uses(op.operands), self.data(op.attrs)]))
+            self.lines.append(f"{indent}{results}{op.name}({arguments}){self.comment(op.results, op)}")
+            for i, inner in enumerate(op.blocks):
+                label = ("then", "else")[i] if op.name == "if" else f"do({self.definitions(inner.params)})"
+                self.lines.append(f"{indent}{label}:{self.comment(inner.params)}")
+                self.block(inner, indent + "  ")
+        if block.yields:
+            self.lines.append(f"{indent}yield {self.uses(block.yields)}")

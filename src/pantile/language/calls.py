@@ -1,0 +1,89 @@
+"""Which calls the tracer follows, how their arguments bind, and Python's builtins on run-time values."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from pantile.ir.dtypes import float32, int32
+from pantile.language import grid, maths, tiles
+from pantile.language.context import current, error
+from pantile.language.reads import is_own
+from pantile.language.tiles import Tile
+
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "torch", "jax"}
+
+
+def is_users(function: Any) -> bool:
+    """Whether the tracer should follow a function, and not just run it."""
+    if not isinstance(function, FunctionType):
+        return False
+    module = function.__globals__.get("__name__") or ""
+    return not is_own(module) and module.partition(".")[0] not in _LIBRARIES
+
+
+def parameters(
+    arguments: ast.arguments, defaults: Sequence[Any], keyword_defaults: Mapping[str, Any]
+) -> inspect.Signature:
+    parameter = inspect.Parameter
+    positional = [*arguments.posonlyargs, *arguments.args]
+    values = [*[parameter.empty] * (len(positional) - len(defaults)), *defaults]
+    found = []
+    for i, (each, value) in enumerate(zip(positional, values, strict=True)):
+        kind = parameter.POSITIONAL_ONLY if i < len(arguments.posonlyargs) else parameter.POSITIONAL_OR_KEYWORD
+        found.append(parameter(each.arg, kind, default=value))
+    if arguments.vararg:
+        found.append(parameter(arguments.vararg.arg, parameter.VAR_POSITIONAL))
+    for each in arguments.kwonlyargs:
+        found.append(
+            parameter(each.arg, parameter.KEYWORD_ONLY, default=keyword_defaults.get(each.arg, parameter.empty))
+        )
+    if arguments.kwarg:
+        found.append(parameter(arguments.kwarg.arg, parameter.VAR_KEYWORD))
+    return inspect.Signature(found)
+
+
+def _extreme(builtin: Callable[..., Any], elementwise: Callable[[Any, Any], Tile]) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], Tile):
+            raise error(f"to reduce a tile, use pt.{builtin.__name__}")
+        items = list(args[0]) if len(args) == 1 else args
+        if kwargs or not any(isinstance(item, Tile) for item in items):
+            return builtin(items, **kwargs)
+        return functools.reduce(elementwise, items)
+
+    return function
+
+
+def _conversion(builtin: Callable[..., Any], convert: Callable[[Tile], Tile]) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return convert(args[0]) if len(args) == 1 and isinstance(args[0], Tile) else builtin(*args, **kwargs)
+
+    return function
+
+
+def _range(*bounds: Any) -> Any:
+    return grid.counted(*bounds) if any(isinstance(bound, Tile) for bound in bounds) else range(*bounds)
+
+
+def _next(*args: Any) -> Any:
+    if current().depth:
+        raise error("next() cannot be used inside a run-time loop or branch")
+    return next(*args)
+
+
+BUILTINS: dict[int, Callable[..., Any]] = {
+    id(range): _range,
+    id(reversed): lambda items: items[::-1] if isinstance(items, range) else reversed(items),
+    id(next): _next,
+    id(min): _extreme(min, maths.minimum),
+    id(max): _extreme(max, maths.maximum),
+    id(float): _conversion(float, lambda x: x.astype(float32)),
+    id(int): _conversion(int, lambda x: x if x.dtype.is_integer else x.astype(int32)),
+    id(bool): _conversion(bool, tiles.truth),
+}

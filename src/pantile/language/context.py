@@ -1,0 +1,153 @@
+"""The state of one trace, which the language's functions find through `current`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from pantile.ir import integers
+from pantile.ir.builder import Builder
+from pantile.ir.core import Type, Value
+from pantile.ir.dtypes import int32
+from pantile.ir.errors import CompileError
+from pantile.ir.program import NARROW_LIMIT, GridAxis, Program
+from pantile.ir.verifier import verify
+from pantile.language.reads import Reads
+from pantile.language.signature import batch_dim
+from pantile.language.tidy import tidy
+
+_OVERRUN = 8  # a cluster runs fewer than this many programs past the last tile
+
+
+class Whole(NamedTuple):
+    """The tile of a dimension that is loaded whole, whether the size fills it, and the schedule's entry for it."""
+
+    tile: int
+    exact: bool
+    scheduled: int | None
+
+
+def whole_tile(size: int, scheduled: int | None) -> Whole:
+    """The schedule's tile if it covers `size`. Otherwise a bucket that wastes at most a fifth of a long row."""
+    if scheduled is not None and scheduled >= size:
+        tile = scheduled
+    elif size <= 16:
+        tile = 1 << max(size - 1, 0).bit_length()
+    else:
+        step = max(16, 1 << (size - 1).bit_length() - 3)
+        tile = -(-size // step) * step
+    return Whole(tile, tile == size, scheduled)
+
+
+class Context:
+    def __init__(
+        self, program: Program, sizes: Mapping[str, int], schedule: Mapping[str, int], default: Callable[[str], int]
+    ) -> None:
+        self.program = program
+        self.builder = Builder(program)
+        self.reads = Reads()
+        self.tiles: dict[str, int] = {}
+        self.wholes: dict[str, Whole] = {}
+        self.depth = 0  # run-time loops and branches around the present line
+        self.call: Callable[..., Any] = lambda function, *args, **kwargs: function(*args, **kwargs)
+        self.sigmoids: dict[Value, Value] = {}  # result -> operand; the chain rule would give inf * 0 for them
+        self.aliases: dict[Value, Value] = {}  # copies that `with_derivative` made to tell a variable apart
+        self.buffers = 0
+        self._actual, self._schedule, self._default = sizes, schedule, default
+        # Sizes are made first, so that a whole dimension has the same extent in every scope.
+        self._sizes = {dim: self._make_size(dim) for dim in program.dims}
+        self._extents = {dim: self.builder.cast(size, int32) for dim, size in self._sizes.items()}
+        self.batch: list[Value] = []
+        while (dim := batch_dim(len(self.batch))) in program.dims:
+            self.batch.append(self.grid_axis(GridAxis(dim, 1)))
+
+    @property
+    def threaded(self) -> bool:
+        return self.program.level == "thread"
+
+    @property
+    def limit(self) -> int:
+        """No size is greater."""
+        return NARROW_LIMIT if self.program.index_dtype is int32 else 1 << 60
+
+    def _make_size(self, dim: str) -> Value:
+        return self.builder.constant(int(dim), self.program.index_dtype) if dim.isdigit() else self.builder.size(dim)
+
+    def argument(self, name: str) -> Value:
+        value = self.builder.value("argument", (), Type(self.program.scalars[name]), name=name)
+        value.name = name
+        return value
+
+    def size(self, dim: str) -> Value:
+        if dim not in self._sizes:
+            known = ", ".join(name for name in self._sizes if not name.startswith("...")) or "none"
+            raise error(f"{dim!r} is not a dimension of this call, which has {known}")
+        return self._sizes[dim]
+
+    def whole(self, dim: str) -> tuple[int, Value]:
+        """The tile that holds all of `dim`, and its extent. From here on the program is specific to that bucket."""
+        size = self.size(dim)
+        if dim.isdigit():
+            return max(int(dim), 1), self._extents[dim]
+        whole = self.wholes[dim] = whole_tile(self._actual[dim], self._schedule.get(dim))
+        for value in (size, self._extents[dim]):
+            integers.assume(value, whole.tile if whole.exact else 0, whole.tile, self.program.dims[dim])
+        return whole.tile, self._extents[dim]
+
+    def tile(self, name: str, multiple_of: int) -> int:
+        """The schedule's tile size under `name`, rounded up to what the kernel needs."""
+        if name not in self.tiles:
+            given = self._schedule.get(name) or self._default(name)
+            self.tiles[name] = -(-given // multiple_of) * multiple_of
+        if self.tiles[name] % multiple_of:
+            raise error(f"the tile of {name} is already {self.tiles[name]}; give multiple_of where it is first used")
+        return self.tiles[name]
+
+    def grid_axis(self, axis: GridAxis) -> Value:
+        """Adds the fastest axis so far to the grid, and gives this program's position on it."""
+        if self.depth:
+            raise error("the grid cannot be declared inside a run-time loop or branch")
+        self.program.grid.append(axis)
+        type_ = Type(self.program.index_dtype)
+        position = self.builder.value("program_index", (), type_, axis=len(self.program.grid) - 1)
+        return integers.assume(position, 0, None if axis.extra else self.limit // axis.tile + _OVERRUN)
+
+    def finish(self) -> Program:
+        tidy(self.program, self.aliases)
+        verify(self.program)
+        return self.program
+
+
+_CURRENT: ContextVar[Context | None] = ContextVar("pantile_trace", default=None)
+
+
+@contextmanager
+def activate(context: Context) -> Iterator[None]:
+    token = _CURRENT.set(context)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def active() -> Context | None:
+    return _CURRENT.get()
+
+
+def current() -> Context:
+    context = _CURRENT.get()
+    if context is None:
+        raise RuntimeError("this is part of the kernel language, and only works inside a function under @pt.kernel")
+    return context
+
+
+def error(message: str) -> CompileError:
+    """An error at the expression that is being traced."""
+    return CompileError(message, current().builder.location)
+
+
+def tile_level(what: str) -> None:
+    if current().threaded:
+        raise error(f"{what} works on whole tiles, so a kernel with threads= cannot use it")

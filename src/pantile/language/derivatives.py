@@ -1,0 +1,118 @@
+"""Forward-mode derivatives of functions that work element by element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pantile.ir.core import Op, Value
+from pantile.ir.dtypes import float32
+from pantile.ir.errors import CompileError
+from pantile.language import maths, tiles
+from pantile.language.context import current
+from pantile.language.tiles import Operand, Tile, as_tile, select
+
+_LN2 = math.log(2)
+
+# The slope of y = op(x), as a function of x and y.
+_SLOPES: dict[str, Callable[[Tile, Tile], Operand]] = {
+    "neg": lambda x, y: -1.0,
+    "abs": lambda x, y: select(x > 0, 1.0, select(x < 0, -1.0, 0.0)),
+    "exp": lambda x, y: y,
+    "exp2": lambda x, y: y * _LN2,
+    "log": lambda x, y: 1 / x,
+    "log2": lambda x, y: 1 / (x * _LN2),
+    "sqrt": lambda x, y: 0.5 / y,
+    "rsqrt": lambda x, y: -0.5 * y * y * y,
+    "reciprocal": lambda x, y: -y * y,
+    "sin": lambda x, y: maths.cos(x),
+    "cos": lambda x, y: -maths.sin(x),
+    "tanh": lambda x, y: 1 - y * y,
+    "fast_tanh": lambda x, y: 1 - y * y,
+    "erf": lambda x, y: maths.exp(-x * x) * (2 / math.sqrt(math.pi)),
+}
+
+# The slopes of y = op(a, b) in a and in b.
+_PARTIALS: dict[str, tuple[Callable[[Tile, Tile, Tile], Operand], ...]] = {
+    "add": (lambda a, b, y: 1.0, lambda a, b, y: 1.0),
+    "sub": (lambda a, b, y: 1.0, lambda a, b, y: -1.0),
+    "mul": (lambda a, b, y: b, lambda a, b, y: a),
+    "div": (lambda a, b, y: 1 / b, lambda a, b, y: -y / b),
+    "pow": (
+        lambda a, b, y: select(b == 0, 0.0, b * maths.pow(a, b - 1)),
+        lambda a, b, y: select(a == 0, 0.0, y * maths.log(a)),
+    ),
+}
+_FLAT = ("floor", "ceil", "round_even")
+
+
+def with_derivative(function: Callable[..., Any], x: Operand, *rest: Any) -> tuple[Tile, Tile]:
+    """`function(x, *rest)` and its derivative in x, for a function that works element by element.
+
+    x is passed as float32. Where `minimum` or `maximum` ties, the second operand counts: `maximum(x, 0)` has slope
+    0 at 0.
+    """
+    context, source = current(), as_tile(x, float32)._value
+    # A copy, so that other uses of the same tile inside the function count as constants.
+    variable = context.builder.op("cast", [source], [source.type]).result
+    context.aliases[variable] = source
+    y = as_tile(context.call(function, Tile(variable), *rest))
+    slope = _Tangents(variable).of(y._value)
+    return y, tiles.spread(as_tile(0.0 if slope is None else slope, float32), y._value.type.axes)
+
+
+def _times(a: Operand, b: Operand) -> Operand:
+    return b if isinstance(a, float) and a == 1 else a * b
+
+
+class _Tangents:
+    """The derivative of each value in one variable. None stands for zero, which must not meet an infinity."""
+
+    def __init__(self, variable: Value) -> None:
+        self.known: dict[Value, Operand | None] = {variable: 1.0}
+        self.variable = variable
+
+    def of(self, value: Value) -> Operand | None:
+        if value not in self.known:
+            self.known[value] = self._derive(value, value.op) if value.op and value.dtype.is_float else None
+        return self.known[value]
+
+    def _reaches(self, op: Op) -> bool:
+        """Whether the variable feeds a loop or a branch."""
+        inner = [each for block in op.blocks for each in block.walk()]
+        defined = {result for each in inner for result in each.results}
+        used = [value for each in (op, *inner) for value in each.operands]
+        used += [value for each in (op, *inner) for block in each.blocks for value in block.yields]
+        return any(value not in defined and self.of(value) is not None for value in used)
+
+    def _derive(self, value: Value, op: Op) -> Operand | None:
+        if op.blocks:
+            if self._reaches(op):
+                raise CompileError("with_derivative cannot follow a run-time loop or branch; use pt.where", op.location)
+            return None
+        y, operand = Tile(value), current().sigmoids.get(value)
+        if operand is not None:
+            inner = self.of(operand)
+            return None if inner is None else _times(inner, y * (1 - y))
+        operands, slopes = [Tile(each) for each in op.operands], [self.of(each) for each in op.operands]
+        if op.name in _FLAT or all(slope is None for slope in slopes):
+            return None
+        if op.name in ("cast", "broadcast"):
+            return slopes[0]
+        if op.name in ("where", "minimum", "maximum"):
+            a, b = operands[-2:]
+            first = operands[0] if op.name == "where" else a < b if op.name == "minimum" else a > b
+            return select(first, *(0.0 if slope is None else slope for slope in slopes[-2:]))
+        if op.name == "reshape" and slopes[0] is not None:
+            full = tiles.spread(as_tile(slopes[0], float32), op.operands[0].type.axes)
+            return tiles.reshaped(full, value.type.axes)
+        rules: Any = (_SLOPES[op.name],) if op.name in _SLOPES else _PARTIALS.get(op.name)
+        if rules is None:
+            raise CompileError(
+                f"with_derivative needs a function that works element by element, not {op.name}", op.location
+            )
+        terms = [
+            _times(slope, rule(*operands, y)) for slope, rule in zip(slopes, rules, strict=True) if slope is not None
+        ]
+        return terms[0] if len(terms) == 1 else terms[0] + terms[1]

@@ -1,0 +1,315 @@
+"""The half of the tracer that evaluates expressions and follows calls."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+from pantile.ir.errors import Location
+from pantile.language import calls, control, source, tiles
+from pantile.language.context import Context, error
+from pantile.language.reads import MISSING, is_own
+from pantile.language.state import Closure, Frame
+from pantile.language.tiles import Tile, Undefined
+
+OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
+    ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and",
+    ast.BitOr: "or", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+}  # fmt: skip
+_FUNCTIONS: dict[type, Callable[..., Any]] = {
+    **{node: getattr(operator, f"__{name}__") for node, name in OPERATORS.items()},
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+_DEEPEST = 48  # calls within calls; each takes a dozen of Python's own frames
+
+
+def defined(value: Any) -> Any:
+    if isinstance(value, Undefined):
+        raise error(value.reason)
+    return value
+
+
+class Evaluator(ABC):
+    frame: Frame
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.builder, self.reads = context, context.builder, context.reads
+        self._calls = 0
+        context.call = self.call
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Any) -> None: ...
+
+    @abstractmethod
+    def body(self, node: source.FunctionNode) -> Any:
+        """Runs a function's body in the present frame, and gives what it returns."""
+
+    def at(self, node: ast.expr | ast.stmt) -> None:
+        """Makes `node` the place of the ops and errors that follow."""
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
+        file = self.frame.function.__code__.co_filename
+        self.builder.location = Location(file, node.lineno, node.col_offset, end, self.frame.caller)
+
+    def evaluate(self, node: ast.expr) -> Any:
+        method = getattr(self, "_" + type(node).__name__.lower(), None)
+        if method is None:
+            self.at(node)
+            raise error("this kind of expression cannot be used in a kernel")
+        return method(node)
+
+    def test(self, node: ast.expr) -> Tile | bool:
+        value = self.evaluate(node)
+        self.at(node)
+        return self.truth(value)
+
+    @staticmethod
+    def truth(value: Any) -> Tile | bool:
+        """A Python bool if the answer is known now, and otherwise a run-time one."""
+        if not isinstance(value, Tile) or value.ndim:
+            return bool(value)
+        condition = tiles.truth(value)
+        return condition if condition._value.constant is None else bool(condition._value.constant)
+
+    def choose(self, condition: Tile | bool, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """`then() if condition else otherwise()`, which runs only the side that is taken."""
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        variables, key = self.frame.variables, "$the result"
+        control.branch(
+            self.frame, condition, lambda: variables.update({key: then()}), lambda: variables.update({key: otherwise()})
+        )
+        return defined(variables.pop(key))
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(function, Closure):
+            frame = Frame(
+                function.frame.function, self.builder.location, source.assigned(function.node), function.frame
+            )
+            return self._enter(function.node, frame, function.defaults, function.keyword_defaults, args, kwargs)
+        if isinstance(function, FunctionType):
+            if not calls.is_users(function):
+                return self._native(function, args, kwargs)
+            node = None if inspect.isgeneratorfunction(function) else source.tree(function)
+            if node is None:
+                self.reads.everything(function)
+                return function(*args, **kwargs)
+            return self.follow(function, node, self.builder.location, args, kwargs)
+        if isinstance(function, MethodType) and calls.is_users(function.__func__):
+            return self.call(function.__func__, function.__self__, *args, **kwargs)
+        if isinstance(function, functools.partial):
+            parts = [self.reads.attribute(function, name) for name in ("func", "args", "keywords")]
+            return self.call(parts[0], *parts[1], *args, **{**parts[2], **kwargs})
+        if isinstance(function, type):
+            start = getattr(function, "__init__", None)
+            if calls.is_users(start) and function.__new__ is object.__new__:
+                instance: Any = object.__new__(function)
+                self.call(start, instance, *args, **kwargs)
+                return instance
+        elif calls.is_users(method := inspect.getattr_static(type(function), "__call__", None)):
+            return self.call(method, function, *args, **kwargs)
+        return self._native(calls.BUILTINS.get(id(function), function), args, kwargs)
+
+    def _native(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Functions that `map`, `reduce` or `sorted` call back are still followed."""
+        if not is_own(getattr(function, "__module__", None)):
+            args = [functools.partial(self.call, each) if calls.is_users(each) else each for each in args]
+            kwargs = {key: functools.partial(self.call, x) if calls.is_users(x) else x for key, x in kwargs.items()}
+        return function(*args, **kwargs)
+
+    def follow(
+        self, function: FunctionType, node: source.FunctionNode, caller: Location | None, args: Any, kwargs: Any
+    ) -> Any:
+        self.reads.function(function)
+        frame = Frame(function, caller, source.assigned(node))
+        return self._enter(node, frame, function.__defaults__ or (), function.__kwdefaults__ or {}, args, kwargs)
+
+    def _enter(self, node: source.FunctionNode, frame: Frame, defaults: Any, named: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            bound = calls.parameters(node.args, defaults, named).bind(*args, **kwargs)
+        except TypeError as problem:
+            raise error(f"{getattr(node, 'name', 'the lambda')}: {problem}") from None
+        if self._calls == _DEEPEST:
+            raise error("calls are nested too deeply; recursion must end at compile time")
+        bound.apply_defaults()
+        frame.variables.update(bound.arguments)
+        outer, location = getattr(self, "frame", frame), self.builder.location
+        self.frame, self._calls = frame, self._calls + 1
+        try:
+            result = self.body(node)
+        finally:
+            self.frame, self._calls = outer, self._calls - 1
+        self.builder.location = location
+        return defined(result)
+
+    def closure(self, node: source.FunctionNode) -> Closure:
+        pairs = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
+        named = {each.arg: self.evaluate(value) for each, value in pairs if value is not None}
+        return Closure(node, self.frame, tuple(self.evaluate(each) for each in node.args.defaults), named)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if owner is None:
+            raise error(f"None has no attribute {name}; test an optional tensor with `is None` first")
+        getter = getattr(getattr(type(owner), name, None), "fget", None)
+        return defined(self.call(getter, owner) if calls.is_users(getter) else self.reads.attribute(owner, name))
+
+    def item(self, owner: Any, key: Any) -> Any:
+        if owner is None:
+            raise error("this is None, so it cannot be indexed; test an optional tensor with `is None` first")
+        return defined(owner[key])
+
+    def _lookup(self, name: str) -> Any:
+        frame: Frame | None = self.frame
+        while frame is not None:
+            if name in frame.variables or name in frame.names:
+                return frame.variables.get(name, MISSING)
+            frame = frame.parent
+        function = self.frame.function
+        if name in function.__code__.co_freevars and function.__closure__:
+            return self.reads.cell(function.__closure__[function.__code__.co_freevars.index(name)])
+        value = self.reads.name(function.__globals__, name)
+        return function.__builtins__.get(name, MISSING) if value is MISSING else value
+
+    def _name(self, node: ast.Name) -> Any:
+        value = self._lookup(node.id)
+        if value is MISSING or isinstance(value, Undefined):
+            self.at(node)
+            raise error(f"{node.id} is not defined" if value is MISSING else value.reason)
+        return value
+
+    def _constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _attribute(self, node: ast.Attribute) -> Any:
+        owner = self.evaluate(node.value)
+        self.at(node)
+        return self.attribute(owner, node.attr)
+
+    def _subscript(self, node: ast.Subscript) -> Any:
+        owner, key = self.evaluate(node.value), self.evaluate(node.slice)
+        self.at(node)
+        return self.item(owner, key)
+
+    def _slice(self, node: ast.Slice) -> slice:
+        return slice(*(None if part is None else self.evaluate(part) for part in (node.lower, node.upper, node.step)))
+
+    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items: list[Any] = []
+        for node in nodes:
+            items += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+        return items
+
+    def _tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self._items(node.elts))
+
+    def _list(self, node: ast.List) -> list[Any]:
+        return self._items(node.elts)
+
+    def _set(self, node: ast.Set) -> set[Any]:
+        return set(self._items(node.elts))
+
+    def _dict(self, node: ast.Dict) -> dict[Any, Any]:
+        entries: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            entries.update(self.evaluate(value) if key is None else {self.evaluate(key): self.evaluate(value)})
+        return entries
+
+    def _call(self, node: ast.Call) -> Any:
+        function, args = self.evaluate(node.func), self._items(node.args)
+        kwargs: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            kwargs.update(value if keyword.arg is None else {keyword.arg: value})
+        self.at(node)
+        return self.call(function, *args, **kwargs)
+
+    def _binop(self, node: ast.BinOp) -> Any:
+        left, right = self.evaluate(node.left), self.evaluate(node.right)
+        self.at(node)
+        return _FUNCTIONS[type(node.op)](left, right)
+
+    def _unaryop(self, node: ast.UnaryOp) -> Any:
+        operand = self.evaluate(node.operand)
+        self.at(node)
+        if isinstance(node.op, ast.Not):
+            condition = self.truth(operand)
+            return ~condition if isinstance(condition, Tile) else not condition
+        return _FUNCTIONS[type(node.op)](operand)
+
+    def _boolop(self, node: ast.BoolOp, position: int = 0) -> Any:
+        value = self.evaluate(node.values[position])
+        if position == len(node.values) - 1:
+            return value
+        self.at(node)
+        sides = [lambda: self._boolop(node, position + 1), lambda: value]
+        return self.choose(self.truth(value), *(sides if isinstance(node.op, ast.And) else reversed(sides)))
+
+    def _compare(self, node: ast.Compare, position: int = 0, left: Any = None) -> Any:
+        left = left if position else self.evaluate(node.left)
+        right = self.evaluate(node.comparators[position])
+        self.at(node)
+        outcome = _FUNCTIONS[type(node.ops[position])](left, right)
+        if position == len(node.ops) - 1:
+            return outcome
+        if isinstance(outcome, Tile) and outcome.ndim:
+            return outcome & self._compare(node, position + 1, right)
+        return self.choose(self.truth(outcome), lambda: self._compare(node, position + 1, right), lambda: False)
+
+    def _ifexp(self, node: ast.IfExp) -> Any:
+        return self.choose(self.test(node.test), lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
+
+    def _namedexpr(self, node: ast.NamedExpr) -> Any:
+        value = self.evaluate(node.value)
+        self.assign(node.target, value)
+        return value
+
+    def _lambda(self, node: ast.Lambda) -> Closure:
+        return self.closure(node)
+
+    def _joinedstr(self, node: ast.JoinedStr) -> str:
+        return "".join(self.evaluate(part) for part in node.values)
+
+    def _formattedvalue(self, node: ast.FormattedValue) -> str:
+        value = self.evaluate(node.value)
+        value = value if node.conversion < 0 else {"r": repr, "s": str, "a": ascii}[chr(node.conversion)](value)
+        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+
+    def _comprehend(self, clauses: Sequence[ast.comprehension], make: Callable[[], Any]) -> list[Any]:
+        """Comprehensions run at compile time, in a scope of their own."""
+
+        def run(clause: ast.comprehension, *rest: ast.comprehension) -> Iterator[Any]:
+            items = self.evaluate(clause.iter)
+            self.at(clause.iter)
+            for item in items:
+                self.assign(clause.target, item)
+                if all(self.test(condition) for condition in clause.ifs):
+                    yield from run(*rest) if rest else [make()]
+
+        outer = self.frame
+        self.frame = Frame(outer.function, outer.caller, (), outer)
+        try:
+            return list(run(*clauses))
+        finally:
+            self.frame = outer
+
+    def _listcomp(self, node: ast.ListComp) -> list[Any]:
+        return self._comprehend(node.generators, lambda: self.evaluate(node.elt))
+
+    def _generatorexp(self, node: ast.GeneratorExp) -> Iterator[Any]:
+        return iter(self._comprehend(node.generators, lambda: self.evaluate(node.elt)))
+
+    def _setcomp(self, node: ast.SetComp) -> set[Any]:
+        return set(self._comprehend(node.generators, lambda: self.evaluate(node.elt)))
+
+    def _dictcomp(self, node: ast.DictComp) -> dict[Any, Any]:
+        return dict(self._comprehend(node.generators, lambda: (self.evaluate(node.key), self.evaluate(node.value))))

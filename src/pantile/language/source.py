@@ -1,0 +1,159 @@
+"""Finds the syntax tree of a function, wherever `linecache` has its source."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import os
+import time
+from collections.abc import Iterator, Sequence
+from types import CodeType, FunctionType
+
+from pantile.ir.errors import CompileError, Location
+
+FunctionNode = ast.FunctionDef | ast.Lambda
+
+_STARTED = time.time()
+_VERSIONS: dict[str, list[list[str]]] = {}  # each text that a file has had, the latest first
+_TREES: dict[tuple[CodeType, str], FunctionNode | None] = {}
+
+
+def locate(function: FunctionType) -> Location:
+    return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+
+
+def remember(function: FunctionType) -> list[list[str]]:
+    """Reads a function's file now, so that editing it later does not change what the function means."""
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    lines, versions = linecache.getlines(file, function.__globals__), _VERSIONS.setdefault(file, [])
+    if lines and (not versions or versions[0] != lines):
+        versions.insert(0, lines)
+    return versions
+
+
+def tree(function: FunctionType) -> FunctionNode | None:
+    """The function's definition, with the file's line numbers, or None if there is no source."""
+    code = function.__code__
+    key = code, code.co_filename
+    if key not in _TREES:
+        versions = remember(function)
+        if versions and _edited(code.co_filename):
+            versions = [lines for lines in versions if _defines(lines, code)]
+            if not versions:
+                raise CompileError(
+                    f"{code.co_filename} was edited after it was imported; import it again", locate(function)
+                )
+        _TREES[key] = (_lambda if code.co_name == "<lambda>" else _definition)(versions[0], code) if versions else None
+    return _TREES[key]
+
+
+def _edited(file: str) -> bool:
+    try:
+        return os.stat(file).st_mtime > _STARTED - 1
+    except OSError:
+        return False
+
+
+def _defines(lines: Sequence[str], code: CodeType) -> bool:
+    """Whether a text still has this function. Test runners rewrite asserts, so then only the position is compared."""
+    rewritten = any(name.startswith("@py") for name in (*code.co_varnames, *code.co_names))
+    return any(
+        (each.co_name, each.co_firstlineno) == (code.co_name, code.co_firstlineno)
+        and (
+            rewritten
+            or (each.co_code, each.co_names, _literals(each)) == (code.co_code, code.co_names, _literals(code))
+        )
+        for each in _compiled("".join(lines))
+    )
+
+
+def _literals(code: CodeType) -> list[object]:
+    return [(each.co_code, _literals(each)) if isinstance(each, CodeType) else each for each in code.co_consts]
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(text: str) -> list[CodeType]:
+    try:
+        found = [compile(text, "<source>", "exec", dont_inherit=True)]
+    except SyntaxError:
+        return []
+    for code in found:
+        found += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return found
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(text: str) -> list[ast.AST]:
+    try:
+        return [node for node in ast.walk(ast.parse(text)) if isinstance(node, FunctionNode)]
+    except SyntaxError:
+        return []
+
+
+def _definition(lines: Sequence[str], code: CodeType) -> FunctionNode | None:
+    """Parses only the function's own lines if it can, which is far quicker than parsing a long file."""
+    first = code.co_firstlineno
+    if first > len(lines):
+        return None
+    indent = len(lines[first - 1]) - len(lines[first - 1].lstrip())
+    last = max(first, *(end or 0 for _, end, _, _ in code.co_positions()))
+    while last < len(lines) and (not lines[last][: indent + 1].strip() or lines[last].lstrip().startswith("#")):
+        last += 1
+    before = "\n" * (first - 2) + "if 1:\n" if indent else "\n" * (first - 1)
+    for text in (before + "".join(lines[first - 1 : last]), "".join(lines)):
+        for node in _parse(text):
+            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+                if min(each.lineno for each in (node, *node.decorator_list)) == first:
+                    return node
+    return None
+
+
+def _lambda(lines: Sequence[str], code: CodeType) -> FunctionNode | None:
+    """Of the lambdas on the line, the innermost whose body holds all of the code."""
+    spans = [
+        ((line, column), (end, end_column))
+        for line, end, column, end_column in code.co_positions()
+        if line is not None and end is not None and (column or end_column)
+    ]
+    found = [
+        node for node in _parse("".join(lines)) if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
+    ]
+    if len(found) > 1 and not spans:
+        return None
+    for node in sorted(found, key=lambda each: -each.col_offset):
+        low, high = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
+        if len(found) == 1 or all(low <= start and end <= high for start, end in spans):
+            return node
+    return None
+
+
+def _own_nodes(node: ast.AST, stop: tuple[type, ...]) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, stop):
+            yield from _own_nodes(child, stop)
+
+
+@functools.cache
+def assigned(node: ast.AST) -> tuple[str, ...]:
+    """The names that a function or a loop binds in its own scope, in order."""
+    names, shared = [], set()
+    for each in _own_nodes(node, (ast.FunctionDef, ast.Lambda, ast.comprehension)):
+        if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load):
+            names.append(each.id)
+        elif isinstance(each, ast.FunctionDef):
+            names.append(each.name)
+        elif isinstance(each, ast.Nonlocal):
+            shared.update(each.names)
+    return tuple(name for name in dict.fromkeys(names) if name not in shared)
+
+
+@functools.cache
+def exits(node: ast.AST) -> bool:
+    """Whether a statement holds a `return`, or a `break` or `continue` of a loop around it."""
+    if any(isinstance(each, ast.Return) for each in _own_nodes(node, (ast.FunctionDef, ast.expr))):
+        return True
+    inner = _own_nodes(node, (ast.FunctionDef, ast.For, ast.While, ast.expr))
+    return any(isinstance(each, ast.Break | ast.Continue) for each in inner)

@@ -1,0 +1,246 @@
+"""A kernel's tensors, and how spans, integers and tiles of integers index them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pantile.ir import integers
+from pantile.ir.core import UNIT, Axis, Type, Value
+from pantile.ir.dtypes import DType, float32
+from pantile.ir.ops.tile import ORDERS, SCOPES, Index
+from pantile.ir.program import TensorParam
+from pantile.language import accesses, signature, tiles
+from pantile.language.accesses import Shared
+from pantile.language.context import current, error
+from pantile.language.spans import Span, span
+from pantile.language.tiles import Operand, Tile, as_index, as_tile
+
+
+class Tensor:
+    """An array in global memory. Indexing it loads a tile, and assigning to an index stores one.
+
+    Each dimension takes an integer, a span, a slice, or a tile of integers to gather by. Tiles of integers
+    broadcast together, and their axes stand where the first of them does. Outside the tensor a load gives 0 and a
+    store does nothing; a negative index never wraps.
+    """
+
+    __slots__ = ("_batched", "_param")
+
+    def __init__(self, param: TensorParam, batched: bool) -> None:
+        self._param, self._batched = param, batched
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return self._param.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self._param.dims)
+
+    @property
+    def shape(self) -> tuple[Tile, ...]:
+        """The sizes, as run-time integers."""
+        return tuple(Tile(current().size(dim)) for dim in self._param.dims)
+
+    def __getitem__(self, index: Any) -> Tile:
+        return load(self, index)
+
+    def __setitem__(self, index: Any, value: Operand) -> None:
+        store(self, index, value)
+
+    def __iter__(self) -> Any:
+        raise error(f"cannot iterate over {self!r}")
+
+    def __repr__(self) -> str:
+        return f"the tensor {self._param.name} (index it to load a tile)"
+
+    def _entries(self, index: Any) -> list[Any]:
+        """One entry for each dimension, with `...` written out, and any None in its place."""
+        entries, name = list(index) if isinstance(index, tuple) else [index], self._param.name
+        dots = [i for i, entry in enumerate(entries) if entry is ...]
+        batch = current().batch if self._batched else []
+        count = sum(entry is not None and entry is not ... for entry in entries)
+        own = self._param.dims[len(batch) :]
+        if self._batched and dots != [0]:
+            raise error(f"{name} has batch dimensions, so its index must start with ...")
+        if len(dots) > 1 or count > len(own) or (count < len(own) and (self._batched or not dots)):
+            raise error(f"{name} needs an index for each of [{', '.join(own)}], got {count}")
+        if dots:
+            points = [Tile(point, dim) for point, dim in zip(batch, self._param.dims, strict=False)]
+            entries[dots[0] : dots[0] + 1] = points + [slice(None)] * (len(own) - count)
+        return entries
+
+
+@dataclass
+class _Access:
+    index: list[Index]
+    operands: list[Value]
+    axes: tuple[Axis, ...]
+
+
+def _covers(dim: str, inner: str | None) -> bool:
+    """Whether `dim` is at least as long as `inner` in every call."""
+    left, operator, right = signature.terms(dim)
+    other = right if inner == left else left if inner == right else None
+    if inner is None or dim == inner or other is None:
+        return dim == inner
+    return other.isdigit() and (operator == "+" or (operator == "*" and int(other) > 0))
+
+
+def _is_inside(tile: Tile, dim: str, reach: int = 0) -> bool:
+    own, size = integers.facts(tile._value), integers.facts(current().size(dim))
+    return _covers(dim, tile._inside) or (own.low >= 0 and own.high + reach < size.low)
+
+
+def _access(tensor: Tensor, index: Any) -> _Access:
+    dims, entries = iter(tensor._param.dims), []
+    for entry in tensor._entries(index):
+        dim = "" if entry is None else next(dims)
+        if isinstance(entry, slice):
+            entry = span(dim)[entry]
+        elif entry is not None and not isinstance(entry, Span):
+            entry = as_index(entry, f"an index of {tensor._param.name}")
+        entries.append((dim, entry))
+    gathers = tiles.aligned([entry for _, entry in entries if isinstance(entry, Tile) and entry.ndim])
+    axes: list[Axis] = []
+    places, gathered = [], None
+    for _, entry in entries:
+        if isinstance(entry, Tile) and entry.ndim and gathered is None:
+            gathered = len(axes)
+            axes += tiles.meet(*(each._value.type.axes for each in gathers))
+        places.append(len(axes))
+        if not isinstance(entry, Tile):
+            axes.append(UNIT if entry is None else entry._axis())
+    access = _Access([], [], tuple(axes))
+
+    def gather(tile: Tile, dim: str, first: int) -> None:
+        own = tile._value.type.axes
+        access.index.append(Index("gather", inside=_is_inside(tile, dim)))
+        access.operands.append(
+            tiles.reshaped(tile, [*[UNIT] * first, *own, *[UNIT] * (len(axes) - first - len(own))])._value
+        )
+
+    for (dim, entry), place in zip(entries, places, strict=True):
+        if isinstance(entry, Span) and entry._step is not None:
+            gather(entry.index, dim, place)
+        elif isinstance(entry, Span):
+            size = axes[place].size
+            inside = (entry._inside and _covers(dim, entry._dim)) or _is_inside(
+                Tile(entry._start._value), dim, size - 1
+            )
+            flush = axes[place].extent is None or (entry._dim == dim and entry._flush(size))
+            access.index.append(Index("span", place, inside, flush))
+            access.operands.append(entry._start._value)
+        elif entry is not None and entry.ndim:
+            gather(gathers.pop(0), dim, gathered or 0)
+        elif entry is not None:
+            access.index.append(Index("point", inside=_is_inside(entry, dim)))
+            access.operands.append(entry._value)
+    return access
+
+
+def _fit(tensor: Tensor, access: _Access, operands: list[Operand]) -> list[Value]:
+    """Converts and broadcasts what is to be written. Only elements that are live in it and in the index are."""
+    items, rank = [], len(access.axes)
+    for operand in operands:
+        tile = as_tile(operand, tensor.dtype)
+        own = tile._value.type.axes
+        extra, own = own[: max(len(own) - rank, 0)], own[max(len(own) - rank, 0) :]
+        pairs = zip(reversed(own), reversed(access.axes), strict=False)
+        if any(axis != UNIT for axis in extra) or any(x != UNIT and x.size != y.size for x, y in pairs):
+            shape = [axis.size for axis in access.axes]
+            raise error(f"cannot write {tile!r} to an index of {tensor._param.name} with shape {shape}")
+        items.append(tiles.with_rank(tiles.reshaped(tile, own), rank))
+    axes = tiles.meet(access.axes, *(item._value.type.axes for item in items))
+    for i, entry in enumerate(access.index):
+        if entry.axis is not None and axes[entry.axis] != access.axes[entry.axis]:
+            access.index[i] = replace(entry, flush=False)
+    return [tiles.spread(item, axes)._value for item in items]
+
+
+def check(tensor: Any, *, write: bool = False, cache: str | None = None) -> None:
+    if not isinstance(tensor, Tensor | Shared):
+        raise error(f"expected a tensor, got {tensor!r}")
+    if write and isinstance(tensor, Tensor) and not tensor._param.writable:
+        raise error(f"{tensor._param.name} is an input; to write it, mark it with ! in the signature")
+    if cache not in (None, "once", "keep"):
+        raise error(f'cache must be None, "once" or "keep", got {cache!r}')
+
+
+def load(tensor: Tensor, index: Any, *, cache: str | None = None) -> Tile:
+    """`tensor[index]`. `cache` is a hint: "once" for data that is not read again, "keep" for data that is."""
+    check(tensor, cache=cache)
+    context = current()
+    if context.threaded:
+        return accesses.load(tensor, index, 1, True, cache)
+    access = _access(tensor, index)
+    attrs = {"tensor": tensor._param.name, "index": tuple(access.index), "cache": cache}
+    return Tile(context.builder.value("load", access.operands, Type(tensor.dtype, access.axes), **attrs))
+
+
+def store(tensor: Tensor, index: Any, value: Operand, *, cache: str | None = None) -> None:
+    """`tensor[index] = value`, which is broadcast and converted to the tensor's dtype. `cache` is as for `load`."""
+    check(tensor, write=True, cache=cache)
+    context = current()
+    if context.threaded:
+        accesses.store(tensor, index, value, True, cache)
+        return
+    access = _access(tensor, index)
+    data = _fit(tensor, access, [value])
+    context.builder.op(
+        "store", access.operands + data, tensor=tensor._param.name, index=tuple(access.index), cache=cache
+    )
+
+
+def _atomic(kind: str, tensor: Any, index: Any, operands: list[Operand], order: str, scope: str) -> Tile:
+    check(tensor, write=True)
+    if order not in ORDERS or scope not in SCOPES:
+        raise error(f"order must be one of {ORDERS} and scope one of {SCOPES}, got {order!r} and {scope!r}")
+    dtype, context = tensor.dtype, current()
+    floats = kind == "add" and dtype.bytes == 2 or (dtype is float32 and kind not in ("and", "or", "xor"))
+    if not (floats if dtype.is_float else dtype.bytes >= 4):
+        raise error(f"there is no atomic {kind} on {dtype}")
+    if context.threaded:
+        return accesses.atomic(kind, tensor, index, operands, order, scope)
+    access = _access(tensor, index)
+    data = _fit(tensor, access, operands)
+    attrs = {"tensor": tensor._param.name, "index": tuple(access.index), "cache": None}
+    op = context.builder.op(
+        "atomic", access.operands + data, [data[0].type], (), **attrs, kind=kind, order=order, scope=scope
+    )
+    return Tile(op.result)
+
+
+def _update(kind: str, doc: str) -> Any:
+    def function(tensor: Tensor, index: Any, value: Operand, *, order: str = "relaxed", scope: str = "device") -> Tile:
+        return _atomic(kind, tensor, index, [value], order, scope)
+
+    function.__name__ = function.__qualname__ = f"atomic_{kind}"
+    function.__doc__ = doc
+    return function
+
+
+atomic_add = _update(
+    "add",
+    """Adds to each element of `tensor[index]` in one indivisible step, and gives the old values.
+
+    It takes integers of 32 or 64 bits, float32 and 16-bit floats. `order` is "relaxed", "acquire", "release" or
+    "acq_rel", and `scope` is "block", "device" or "system".
+    """,
+)
+atomic_max = _update("max", "As `atomic_add`, keeping the greater. It takes integers and float32.")
+atomic_min = _update("min", "As `atomic_add`, keeping the lesser. It takes integers and float32.")
+atomic_and = _update("and", "As `atomic_add`, with & on integers.")
+atomic_or = _update("or", "As `atomic_add`, with | on integers.")
+atomic_xor = _update("xor", "As `atomic_add`, with ^ on integers.")
+atomic_exchange = _update("exchange", "As `atomic_add`, replacing the element. It takes integers and float32.")
+
+
+def atomic_compare_exchange(
+    tensor: Tensor, index: Any, expected: Operand, value: Operand, *, order: str = "relaxed", scope: str = "device"
+) -> Tile:
+    """As `atomic_exchange`, but only where the element has the bits of `expected`."""
+    return _atomic("compare_exchange", tensor, index, [value, expected], order, scope)

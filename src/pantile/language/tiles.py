@@ -1,0 +1,463 @@
+"""The values of a kernel, with NumPy's operators and broadcasting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from pantile.ir import integers
+from pantile.ir.core import UNIT, Axis, Type, Value
+from pantile.ir.dtypes import DType, bool_, float32, int32
+from pantile.language.context import current, error, tile_level
+from pantile.language.promotion import Number, common, promote
+
+Operand: TypeAlias = "Tile | bool | int | float"
+
+
+@dataclass(frozen=True)
+class Undefined:
+    """Stands in a variable that has no one value after a run-time branch or loop. Only reading it is an error."""
+
+    reason: str
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Tile, Any], Tile]:
+    def method(self: Tile, other: Any) -> Tile:
+        if getattr(other, "__array_priority__", 0) == SPAN_PRIORITY and name in ("add", "mul"):
+            return NotImplemented  # type: ignore[no-any-return]
+        return binary(name, other, self) if reflected else binary(name, self, other)
+
+    return method
+
+
+SPAN_PRIORITY = 1001  # lets `offset + span` reach the span's own method, from a tile as from a NumPy number
+
+
+class Tile:
+    """An immutable array that belongs to one program, or with no axes a run-time scalar.
+
+    An axis that comes from a span is live only as far as that span is, and a tile means the array of its live
+    elements. In a kernel with `threads=`, a tile is one thread's scalar or vector.
+    """
+
+    __slots__ = ("_inside", "_value")
+    __array_ufunc__ = None
+
+    def __init__(self, value: Value, inside: str | None = None) -> None:
+        self._value = value
+        self._inside = inside  # a dimension that every live element is a position of
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return self._value.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis, live or not, known at compile time."""
+        return self._value.type.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._value.type.axes)
+
+    @property
+    def T(self) -> Tile:  # noqa: N802
+        """The tile with its axes reversed."""
+        return self.transpose(*reversed(range(self.ndim)))
+
+    def transpose(self, *order: int) -> Tile:
+        """The tile whose axis i is this one's axis `order[i]`."""
+        order = tuple(axis_of(self, axis) for axis in _spread(order) or reversed(range(self.ndim)))
+        if sorted(order) != list(range(self.ndim)):
+            raise error(f"transpose needs each of the {self.ndim} axes once, got {order}")
+        if order == tuple(range(self.ndim)):
+            return self
+        return derived("transpose", [self], [self._value.type.axes[axis] for axis in order], order=order)
+
+    def astype(self, dtype: DType) -> Tile:
+        """Converts. Floats round to nearest even, FP8 saturates, and a float becomes an integer by truncation."""
+        return self if dtype is self.dtype else Tile(current().builder.cast(self._value, check_dtype(dtype)))
+
+    def bitcast(self, dtype: DType) -> Tile:
+        """The same bits as another dtype of the same width; at the thread level, of any width that divides them."""
+        context, type_ = current(), self._value.type
+        if check_dtype(dtype).bits != self.dtype.bits and context.threaded and bool_ not in (dtype, self.dtype):
+            count = max(type_.count * self.dtype.bytes // dtype.bytes, 1)
+            return Tile(context.builder.value("repack", [self._value], vector_type(dtype, count)))
+        return self if dtype is self.dtype else Tile(context.builder.apply("bitcast", self._value, dtype=dtype))
+
+    def reshape(self, *shape: Any) -> Tile:
+        """The same elements in row-major order. An axis that may be partly live cannot be split or merged."""
+        entries, type_ = _spread(shape), self._value.type
+        sizes = [static(getattr(entry, "size", entry), "a size") for entry in entries]
+        if sizes.count(-1) == 1 and 0 not in sizes:
+            sizes[sizes.index(-1)] = type_.count // -math.prod(sizes)
+        if math.prod(sizes) != type_.count or min(sizes, default=1) < 1:
+            raise error(f"cannot reshape {list(self.shape)} to {sizes}")
+        axes = [Axis(size) for size in sizes]
+        for i, axis in enumerate(type_.axes):
+            if axis.extent is not None:
+                before = math.prod(self.shape[:i])
+                places = [j for j in range(len(axes)) if axes[j] == Axis(axis.size) and math.prod(sizes[:j]) == before]
+                if not places:
+                    raise error(f"axis {i} may be partly live, so reshape cannot split or merge it; use .pad(0) first")
+                axes[min(places, key=lambda j: isinstance(entries[j], int))] = axis
+        return reshaped(self, axes)
+
+    def pad(self, value: Operand = 0, axis: int | None = None) -> Tile:
+        """Makes every element live, along one axis or all. Those that were not live become `value`."""
+        own, chosen = self._value.type.axes, range(self.ndim) if axis is None else [axis_of(self, axis)]
+        axes = tuple(Axis(each.size) if i in chosen else each for i, each in enumerate(own))
+        if axes == own:
+            return self
+        dtype = common([self.dtype, kind_of(value)])
+        other = as_tile(value, dtype)
+        if other.ndim:
+            raise error(f"pad needs a scalar to fill with, got {other!r}")
+        return derived("pad", [self.astype(dtype), other], axes)
+
+    def __getitem__(self, key: Any) -> Tile:
+        entries = list(key) if isinstance(key, tuple) else [key]
+        missing = self.ndim - sum(entry is not None and entry is not ... for entry in entries)
+        if missing < 0:
+            raise error(f"too many indices for {self!r}")
+        if current().threaded:
+            return self._registers(entries)
+        rest = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
+        entries[rest : rest + 1] = [slice(None)] * missing
+        tile, axis = self, 0
+        for entry in entries:
+            if entry is not None:
+                tile, axis = tile._slice(axis, entry) if isinstance(entry, slice) else tile._pick(axis, entry), axis + 1
+        remaining = iter(tile._value.type.axes)
+        pairs = [(entry, UNIT if entry is None else next(remaining)) for entry in entries]
+        return reshaped(tile, [each for entry, each in pairs if entry is None or isinstance(entry, slice)])
+
+    def _registers(self, entries: Sequence[Any]) -> Tile:
+        if len(entries) != 1 or entries[0] is None:
+            raise error("a thread's value is a scalar or a vector, and takes one index")
+        key = entries[0] if isinstance(entries[0], slice) else static(entries[0], "the index of a register")
+        picks = np.arange(self._value.type.count)[key].reshape(-1).tolist()
+        if not picks:
+            raise error(f"this slice of {self!r} is empty")
+        return Tile(current().builder.take([self._value], picks))
+
+    def _slice(self, axis: int, key: slice) -> Tile:
+        axes = list(self._value.type.axes)
+        size, extent = axes[axis].size, axes[axis].extent
+        bounds = [each if each is None else static(each, "a tile's slice") for each in (key.start, key.stop, key.step)]
+        if extent is not None and any(each is not None and each < 0 for each in bounds):
+            raise error(f"axis {axis} may be partly live, so it cannot be indexed from its end")
+        start, stop, step = slice(*bounds).indices(size)
+        if step != 1 or stop <= start:
+            raise error(f"a tile's slice needs a step of 1 and at least one of the {size} elements")
+        if stop - start == size:
+            return self
+        live = None if extent is None else clamped(Tile(extent) - start, 0, stop - start)
+        axes[axis] = make_axis(stop - start, live)
+        return derived("slice", [self], axes, axis=axis, start=start)
+
+    def _pick(self, axis: int, key: Any) -> Tile:
+        """One position of an axis, which stays as UNIT. A position that is not live gives 0."""
+        own = self._value.type.axes[axis]
+        if isinstance(key, Tile):
+            if key.ndim or not key.dtype.is_integer:
+                raise error(f"a tile takes integers and slices as indices, got {key!r}; only tensors can be gathered")
+            chosen = select(positions(self, axis) == key, self, False)
+            return reduced("add", chosen.astype(promote([self.dtype])), axis).astype(self.dtype)
+        index = static(key, "a tile's index")
+        if not (0 if own.extent is not None else -own.size) <= index < own.size:
+            raise error(f"index {index} is outside axis {axis}, which has up to {own.size} elements")
+        index %= own.size
+        return self._slice(axis, slice(index, index + 1)).pad(False, axis)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise error("a tile cannot be changed in place; make a new one with pt.where or pt.concatenate")
+
+    def __iter__(self) -> Iterator[Tile]:
+        if not self.ndim or self._value.type.axes[0].extent is not None:
+            raise error(f"cannot iterate over {self!r}")
+        return (self[i] for i in range(self.shape[0]))
+
+    def __bool__(self) -> bool:
+        if self.ndim:
+            raise error(f"{self!r} has no single truth value; use pt.where, or & | ~")
+        raise error("this needs a truth value at compile time, but got a run-time one")
+
+    def __index__(self) -> int:
+        raise error(f"this needs a compile-time number, got {self!r}; pt.unroll(range(...)) makes a loop's index one")
+
+    def __float__(self) -> float:
+        raise error(f"this needs a compile-time number, got {self!r}; use pantile's maths on run-time values")
+
+    def __repr__(self) -> str:
+        return f"a tile {self.dtype}{list(self.shape)}" if self.ndim else f"a run-time {self.dtype}"
+
+    def __neg__(self) -> Tile:
+        return apply("neg", promote([self.dtype]), self)
+
+    def __pos__(self) -> Tile:
+        return self
+
+    def __abs__(self) -> Tile:
+        return apply("abs", promote([self.dtype]), self)
+
+    def __invert__(self) -> Tile:
+        return apply("not", bool_ if self.dtype is bool_ else promote([self.dtype]), self)
+
+    def __pow__(self, exponent: Operand) -> Tile:
+        return power(self, exponent)
+
+    def __rpow__(self, base: Operand) -> Tile:
+        return power(base, self)
+
+    def __matmul__(self, other: Tile) -> Tile:
+        return product(self, other, None, "exact")
+
+    def __divmod__(self, other: Operand) -> tuple[Tile, Tile]:
+        return self // other, self % other
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("gt"), _operator("ge")
+
+    def __eq__(self, other: object) -> Tile:  # type: ignore[override]
+        return binary("eq", self, other)
+
+    def __ne__(self, other: object) -> Tile:  # type: ignore[override]
+        return binary("ne", self, other)
+
+
+def _spread(arguments: Sequence[Any]) -> Sequence[Any]:
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
+
+
+def check_dtype(dtype: Any) -> DType:
+    if not isinstance(dtype, DType):
+        raise error(f"expected a pantile dtype such as pt.float32, got {dtype!r}")
+    return dtype
+
+
+def static(value: Any, what: str) -> int:
+    if not isinstance(value, int | np.integer):
+        raise error(f"{what} must be a compile-time integer, got {value!r}")
+    return int(value)
+
+
+def axis_of(tile: Tile, axis: Any) -> int:
+    if not -tile.ndim <= static(axis, "an axis") < tile.ndim:
+        raise error(f"{tile!r} has no axis {axis}")
+    return int(axis) % tile.ndim
+
+
+def kind_of(operand: Any) -> DType | Number:
+    """A tile's dtype, or the Python number that the operand is."""
+    if isinstance(operand, Tile):
+        return operand._value.type.dtype
+    number = operand.item() if isinstance(operand, np.generic) else operand
+    if isinstance(number, int | float):
+        return number
+    raise error(operand.reason if isinstance(operand, Undefined) else f"expected a tile or a number, got {operand!r}")
+
+
+def as_tile(operand: Any, dtype: DType | None = None) -> Tile:
+    kind = kind_of(operand)
+    if isinstance(operand, Tile):
+        return operand if dtype is None else operand.astype(dtype)
+    dtype = dtype or common([kind])
+    if isinstance(kind, float) and dtype.is_integer and not kind.is_integer():
+        return as_tile(kind).astype(dtype)
+    return Tile(current().builder.constant(kind, dtype))
+
+
+def as_index(operand: Any, what: str) -> Tile:
+    """A scalar or tile of int32 or int64."""
+    tile = as_tile(operand)
+    if not tile.dtype.is_integer:
+        raise error(f"{what} must be an integer, got {operand!r}")
+    if tile.dtype.kind == "uint" and tile.dtype.bits == 64:
+        raise error(f"{what} cannot be uint64; cast it with astype(pt.int64)")
+    return tile.astype(promote([tile.dtype, int32]))
+
+
+def as_scalar(operand: Any, what: str) -> Tile:
+    tile = as_index(operand, what)
+    if tile.ndim:
+        raise error(f"{what} must be a scalar, got {tile!r}")
+    return tile
+
+
+def vector_type(dtype: DType, count: int) -> Type:
+    return Type.of(dtype, count) if count > 1 else Type(dtype)
+
+
+def make_axis(size: int, live: Tile | None) -> Axis:
+    """An axis with `live` elements, a number in 0..size. It has no extent if it is known to be full."""
+    if live is None or integers.facts(live._value).low >= size:
+        return Axis(size)
+    return Axis(size, integers.assume(live.astype(int32)._value, 0, size))
+
+
+def derived(name: str, operands: Sequence[Tile], axes: Sequence[Axis], **attrs: Any) -> Tile:
+    """A tile op whose result has its first operand's dtype."""
+    tile_level(name)
+    type_ = Type(operands[0].dtype, tuple(axes))
+    return Tile(current().builder.value(name, [each._value for each in operands], type_, **attrs))
+
+
+def reshaped(tile: Tile, axes: Sequence[Axis]) -> Tile:
+    value = tile._value
+    if value.op is not None and value.op.name == "reshape" and tuple(axes) != value.type.axes:
+        value = value.op.operands[0]
+    if tuple(axes) != value.type.axes:
+        value = derived("reshape", [Tile(value)], axes)._value
+    return Tile(value, tile._inside)
+
+
+def with_rank(tile: Tile, rank: int) -> Tile:
+    """A scalar as it is, and a tile with leading axes of one added."""
+    return tile if tile.ndim in (0, rank) else reshaped(tile, (UNIT,) * (rank - tile.ndim) + tile._value.type.axes)
+
+
+def aligned(tiles: Sequence[Tile]) -> list[Tile]:
+    """Gives tiles one rank, after checking that they broadcast."""
+    shaped = [tile for tile in tiles if tile._value.type.axes]
+    if len(shaped) < 2:
+        return list(tiles)
+    rank = max(tile.ndim for tile in shaped)
+    for back in range(1, rank + 1):
+        axes = [tile._value.type.axes[-back] for tile in shaped if tile.ndim >= back]
+        if len({axis.size for axis in axes if axis != UNIT}) > 1:
+            raise error(f"shapes {' and '.join(str(list(tile.shape)) for tile in shaped)} do not broadcast")
+    return [with_rank(tile, rank) for tile in tiles]
+
+
+def meet(*groups: Sequence[Axis]) -> tuple[Axis, ...]:
+    """Axes that are live where all of these are. They have one rank or none, and broadcast."""
+    return current().builder.join([Value(Type(int32, tuple(axes))) for axes in groups])
+
+
+def spread(tile: Tile, axes: Sequence[Axis]) -> Tile:
+    """Repeats and cuts a tile to `axes`, which are live only where it is."""
+    context = current()
+    if tile._value.type.axes == tuple(axes):
+        return tile
+    if context.threaded:
+        return Tile(context.builder.take([tile._value], [0] * axes[0].size))
+    op = tile._value.op
+    source = Tile(op.operands[0]) if op is not None and op.name == "broadcast" else tile
+    source = with_rank(source, len(axes))
+    return source if source._value.type.axes == tuple(axes) else derived("broadcast", [source], axes)
+
+
+def iota(axis: Axis) -> Tile:
+    context = current()
+    if context.threaded:
+        return Tile(context.builder.constant(list(range(axis.size)), int32))
+    return Tile(integers.assume(context.builder.value("iota", (), Type(int32, (axis,))), 0, axis.size - 1))
+
+
+def positions(tile: Tile, axis: int) -> Tile:
+    """Each element's position along `axis`, shaped to broadcast with the tile."""
+    axes = tile._value.type.axes
+    return reshaped(iota(axes[axis]), [each if i == axis else UNIT for i, each in enumerate(axes)])
+
+
+def reduced(kind: str, tile: Tile, axis: int) -> Tile:
+    axes = tile._value.type.axes
+    if axes[axis] == UNIT:
+        return tile
+    return derived("reduce", [tile], (*axes[:axis], UNIT, *axes[axis + 1 :]), kind=kind, axis=axis)
+
+
+def apply(name: str, dtype: DType, *operands: Any) -> Tile:
+    """An elementwise op on operands that are converted to `dtype` and broadcast."""
+    tiles = aligned([as_tile(operand, dtype) for operand in operands])
+    return Tile(current().builder.apply(name, *[tile._value for tile in tiles]))
+
+
+def binary(name: str, left: Any, right: Any) -> Tile:
+    kinds = [kind_of(left), kind_of(right)]
+    if name in ("and", "or", "xor", "eq", "ne") and all(kind is bool_ or isinstance(kind, bool) for kind in kinds):
+        return apply(name, bool_, left, right)
+    dtype = float32 if name == "div" else promote(kinds)
+    if dtype is float32 and name in ("floordiv", "mod"):
+        raise error("// and % need integers; for floats, use pt.floor(a / b)")
+    if dtype is float32 and name in ("and", "or", "xor", "shl", "shr"):
+        raise error("bitwise operators need integers or bools; for a float's bits, use bitcast")
+    if name in ("shl", "shr"):
+        dtype = promote(kinds[:1]) if isinstance(left, Tile) else dtype
+        if isinstance(kinds[1], int) and not 0 <= kinds[1] < dtype.bits:
+            raise error(f"cannot shift {dtype} by {kinds[1]} bits")
+    return apply(name, dtype, left, right)
+
+
+def clamped(x: Any, low: Any, high: Any) -> Tile:
+    return binary("minimum", binary("maximum", x, low), high)
+
+
+def truth(operand: Any) -> Tile:
+    tile = as_tile(operand)
+    return tile if tile.dtype is bool_ else tile != 0
+
+
+def select(condition: Any, a: Any, b: Any) -> Tile:
+    dtype = common([kind_of(a), kind_of(b)])
+    tiles = aligned([truth(condition), as_tile(a, dtype), as_tile(b, dtype)])
+    return Tile(current().builder.apply("where", *[tile._value for tile in tiles]))
+
+
+def power(base: Any, exponent: Any) -> Tile:
+    """Small whole exponents multiply, which is exact for integers and keeps the sign of a negative base."""
+    kind = kind_of(exponent)
+    if isinstance(kind, DType) or not 0 <= kind <= 64 or kind != int(kind):
+        return apply("pow", float32, base, exponent)
+    factor, count = as_tile(base, promote([kind_of(base), kind])), int(kind)
+    if count < 2:
+        return factor if count else spread(as_tile(1, factor.dtype), factor._value.type.axes)
+    half = power(factor, count // 2)
+    return half * half * factor if count % 2 else half * half
+
+
+def product(left: Any, right: Any, acc: Any, precision: str) -> Tile:
+    tile_level("dot")
+    a, b = as_tile(left), as_tile(right)
+    if precision not in ("exact", "tf32"):
+        raise error(f'precision must be "exact" or "tf32", got {precision!r}')
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        needs = "matching inner sizes" if a.ndim == b.ndim == 2 else "two matrices"
+        raise error(f"dot needs {needs}, got {list(a.shape)} and {list(b.shape)}")
+    if a.dtype is not b.dtype and not all(x.dtype.is_float and x.dtype.bytes == 1 for x in (a, b)):
+        raise error(f"dot needs operands of one dtype, got {a.dtype} and {b.dtype}; convert one with astype")
+    dtype = float32 if a.dtype.is_float else int32
+    if not a.dtype.is_float and (a.dtype is bool_ or promote([a.dtype]) is not int32):
+        raise error(f"dot sums integers in int32, so it cannot take {a.dtype}")
+    axes: tuple[Axis, ...] = (a._value.type.axes[0], b._value.type.axes[1])
+    operands = [a._value, b._value]
+    if acc is not None:
+        if promote([kind_of(acc), dtype]) is not dtype:
+            raise error(f"dot of {a.dtype} needs an accumulator of {dtype}, got {acc!r}")
+        total = as_tile(acc, dtype)
+        own = with_rank(total, 2)._value.type.axes if total.ndim <= 2 else None
+        if own is None or any(x != UNIT and x.size != y.size for x, y in zip(own, axes, strict=False)):
+            raise error(f"dot gives {[axis.size for axis in axes]}, but its accumulator is {list(total.shape)}")
+        axes = meet(axes, own)
+        operands.append((total if total.shape == (a.shape[0], b.shape[1]) else spread(total, axes))._value)
+    precision = precision if a.dtype is float32 else "exact"
+    return Tile(current().builder.value("dot", operands, Type(dtype, axes), precision=precision))
