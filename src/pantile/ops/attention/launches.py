@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,7 +44,9 @@ def _reads(function: pt.Function | None, position: int) -> bool:
     """Whether a function may use one of its positional arguments."""
     if function is None:
         return False
-    code = function.function.__code__
+    code = getattr(function.__wrapped__, "__code__", None)
+    if not inspect.isfunction(function.__wrapped__) or code is None:
+        return True
     if position >= code.co_argcount or code.co_varnames[position] in code.co_cellvars:
         return True
     name = code.co_varnames[position]
@@ -150,19 +153,13 @@ def forward(*arrays: Array | None, save: bool, return_lse: bool, deterministic: 
     return [y, lse] if return_lse else [y], [*arrays, y, lse]
 
 
-def _sum_to(x: Array, spec: TensorSpec) -> Array:
-    """Sums over the axes along which a tensor was broadcast."""
-    for axis, size in enumerate((1,) * (x.ndim - spec.ndim) + tuple(spec.shape)):
-        if size == 1 and x.shape[axis] != 1:
-            x = sums.sum(x, axis).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return x.reshape(spec.shape)
-
-
 def _head_totals(rows: Array | None, starts: Array | None, spec: TensorSpec) -> Array | None:
     """The gradient of a value for each head, from each token's share of it."""
     if rows is None:
         return None
-    return _sum_to(sums.sum(rows, -1) if starts is None else gradient_kernels.sequence_totals(starts, rows), spec)
+    if starts is not None:
+        return sums.sum_to(gradient_kernels.sequence_totals(starts, rows), spec)
+    return sums.sum_to(sums.sum_into(rows, -1, host.empty(rows.shape[:-1], pt.float32)), spec)
 
 
 def backward(
@@ -205,7 +202,7 @@ def backward(
         for x in out[:2] if problem.packed else ():
             fill_unused(given.cu_seqlens_k, x, 0.0)
         found["alibi_slopes"] = _head_totals(dslopes, given.cu_seqlens_k, wanted.alibi_slopes)
-        found["mask"] = dmask and _sum_to(dmask, wanted.mask)
+        found["mask"] = dmask and sums.sum_to(dmask, wanted.mask)
     if wanted.q:
         found["q"] = dq = host.empty(given.q.shape, given.q.dtype)
         if summed:

@@ -56,7 +56,7 @@ class Scores(NamedTuple):
         """Also gives, if asked, the derivative of the score by the scaled product, or None where that is 1."""
         walk, cap, slope = self.walk, self.options.softcap, None
         if cap is not None:
-            s = (pt.tanh if self.dtype is pt.float32 else pt.fast_tanh)(s * (self.scale / cap))
+            s = pt.tanh(s * (self.scale * (1 / cap)), fast=self.dtype is not pt.float32)
             slope = 1 - s * s if derive else None
         if not self.options.exact:
             return s, slope
@@ -76,7 +76,7 @@ class Scores(NamedTuple):
 
     def kept(self, step: pt.Span) -> pt.Tile:
         """Which weights dropout spares. That depends on the seed and their coordinates, and not on the tiles."""
-        draw = pt.random_uniform(self.seed[()], self.walk.b, self.h, *self.walk.coordinates(step))
+        draw = pt.uniform(self.seed[()], self.walk.b, self.h, *self.walk.coordinates(step))
         return draw >= self.options.dropout
 
     def boost(self) -> float:

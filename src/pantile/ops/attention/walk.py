@@ -121,7 +121,7 @@ class Walk(NamedTuple):
 
 def sequence(starts: pt.Tensor, b: Any, dim: str) -> pt.Span:
     """Sequence b's span of a packed dimension."""
-    return pt.span(dim)[starts[b] : starts[b + 1]]
+    return pt.span(dim).narrow(starts[b], starts[b + 1])
 
 
 def place(starts_q: Any, starts_k: Any, options: Options, *, heads: str = "h", by_keys: bool = False) -> Walk:
@@ -136,7 +136,7 @@ def place(starts_q: Any, starts_k: Any, options: Options, *, heads: str = "h", b
         return Walk((b,), b, head, *rows, other_dim, 0, pt.size(other_dim), *rest)
     own_starts, other_starts = (starts_k, starts_q) if by_keys else (starts_q, starts_k)
     head = pt.index(heads)
-    b, own = pt.ragged(own_starts, own_dim, size=options.rows, reverse=not by_keys)
+    b, own = pt.ragged(own_starts, own_dim, size=options.rows)
     mine, others = sequence(own_starts, b, own_dim), sequence(other_starts, b, other_dim)
     rows = (own, own.start // own.size + b, own.start - mine.start, mine.extent)
     return Walk((), b, head, *rows, others, others.start, others.extent, *rest)
