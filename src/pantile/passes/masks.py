@@ -59,15 +59,20 @@ class _Masker:
     def __init__(self) -> None:
         self.zero: dict[Value, Cuts] = {}  # past each of these extents, the value is zero
         self.same: dict[Value, Value] = {}
+        self.masked: dict[Value, Value] = {}  # used from then on, so that both need not stay in registers
         self.out: list[Op] = []
 
     def block(self, block: Block) -> None:
-        outer, self.out = self.out, []
+        outer = self.out, self.masked
+        self.out, self.masked = [], dict(self.masked)
         for op in block.ops:
+            if op.name != "pad":
+                op.operands = [self.masked.get(value, value) for value in op.operands]
             for inner in op.blocks:
                 self.block(inner)
             self.op(op)
-        block.ops, self.out = self.out, outer
+        block.ops = self.out
+        self.out, self.masked = outer
 
     def op(self, op: Op) -> None:
         if op.name == "pad":
@@ -82,6 +87,8 @@ class _Masker:
         elif op.name in ("reduce", "scan"):
             (x,) = op.operands
             op.operands[0] = self.fill(x, identity(op.attrs["kind"], x.dtype), _cuts(x, op.attrs["axis"]), op)
+            if x.op is None or x.op.name != "broadcast":
+                self.masked[x] = op.operands[0]
         elif op.name == "dot":
             a, b = op.operands[:2]
             for _, extent in sorted(_cuts(a, 1) | _cuts(b, 0), key=lambda cut: cut[0]):

@@ -61,7 +61,10 @@ def coalesced(op: Op, tensor: TensorParam, count: int, warp: int) -> Layout:
     inner = contiguous_axis(op, tensor)
     wide = inner is not None and is_aligned(tensor) and op.name != "atomic"
     vector = ALIGNMENT // tensor.dtype.bytes if wide else 1
-    return spread(accessed(op).shape, count, warp, -1 if inner is None else inner, vector)
+    shape, axis = accessed(op).shape, -1 if inner is None else inner
+    # Warps take different rows where there are enough, so that reducing a row needs no barrier.
+    widest = count // math.gcd(math.prod(shape) // shape[axis], count // warp) if shape else 0
+    return spread(shape, count, warp, axis, vector, widest)
 
 
 def warp_reach(layout: Layout, axis: int, warp: int) -> int:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from functools import partial
 
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.layout import SCALAR, Layout
-from pantile.passes.lowering import dot, shared
+from pantile.passes.lowering import dot, lagging, shared
 from pantile.passes.lowering.flight import Flight, Started
 from pantile.passes.lowering.grid import Position
 from pantile.passes.lowering.memory import Access
@@ -46,7 +47,7 @@ class Computing(Walker):
         self.tiles = Tiles(b, self.get, plan.layouts)
         self.streamed: dict[Block, StreamedLoop] = {}
         self.fetch_ahead: Callable[[], None] = lambda: None
-        self.lagging: dict[Block, tuple[list[Started], list[tuple[Slot, Value]]]] = {}
+        self.lagging: dict[Block, lagging.Lag] = {}
 
     def get(self, value: Value, layout: Layout) -> Value:
         """The registers that hold a value in a layout."""
@@ -90,10 +91,9 @@ class Computing(Walker):
             if op is None:
                 self.flight.pass_turn()
                 self.fetch_ahead()
-                lagging = self._lag(block)
-                results = [
-                    self.values[value] if value in lagging else self.feed(value, place) for value, place in wanted
-                ]
+                lag = self.lagging.get(block)
+                running = lag.end_step(self.flight, self.values[block.params[0]]) if lag else set()
+                results = [self.values[x] if x in running else self.feed(x, place) for x, place in wanted]
             else:
                 self.b.location = op.location
                 self.op(op)
@@ -145,7 +145,9 @@ class Computing(Walker):
     def _tile_op(self, op: Op) -> None:
         if op.blocks:
             starts_more = any(inner.name == "dot" or inner in self.plan.rings for b in op.blocks for inner in b.walk())
-            self.flight.finish() if starts_more else self.flight.need(*inputs(op))
+            if starts_more:
+                self.flight.finish()
+            self.flight.need(*inputs(op))
             self.control_flow(op)
         elif op.name == "share":
             (x,) = op.operands
@@ -208,7 +210,8 @@ class Computing(Walker):
             if value in self.homes and (sources or op.attrs["shared_left"]):
                 sources.append(self.homes[value].transpose((1, 0) if flipped else (0, 1)))
             else:
-                flight.pass_turn() if value not in self.values else None
+                if self.plan.layouts[value] != product.a_whole:
+                    flight.pass_turn()
                 sources.append(self.get(value, product.a_whole or SCALAR))
         left, right = sources
         assert isinstance(right, Home)
@@ -219,7 +222,8 @@ class Computing(Walker):
                 next(each for each in flight.started if each.result is value).result = None
                 acc = self.values[value]
             else:
-                flight.pass_turn() if self.plan.layouts[value] != product.c else None
+                if self.plan.layouts[value] != product.c:
+                    flight.pass_turn()
                 acc = self.get(value, product.c)
         if product.kind != "warpgroup":
             flight.pass_turn()
@@ -229,77 +233,32 @@ class Computing(Walker):
                 self.bind(op.result, dot.scalar(self.b, op, product, left, right, acc))
             return
         buffers = [home.buffer for home in sources if isinstance(home, Home)]
-        flight.pass_turn() if self.b.scratch.intersection(buffers) else flight.take_turn()
+        if self.b.scratch.intersection(buffers):  # a barrier may come first
+            flight.pass_turn()
+        else:
+            flight.take_turn()
         self.bind(op.result, dot.warpgroup(self.b, op, product, left, right, acc))
         reads = [self.slots[value] for value in op.operands[:2] if value in self.slots]
         flight.started.append(Started(op.result, buffers, reads, isinstance(left, Value)))
 
     def loop(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
-        """A step whose products only accumulate leaves them running, and waits for those of the step before."""
         (body,), b = op.blocks, self.b
+        plain = partial(super().loop, op, first, initial, groups)
         streams = {inner: self.plan.streams[inner] for inner in body.ops if inner in self.plan.streams}
         if streams:
             stages = self.plan.schedule.stages or 2
             loop = StreamedLoop(b, streams, stages, first, lambda step: self._accesses_at(body, list(streams), step))
             self.streamed[body] = loop
             loop.begin()
-            results = super().loop(op, first, initial, groups)
+            results = plain()
             loop.end()
             return results
-        if op.name == "for":
-            rings = [self.plan.rings[inner] for inner in body.ops if inner in self.plan.rings]
-            self.lagging[body] = [], [(None, b.variable(0, ring.stages - 1)) for ring in rings]  # type: ignore[misc]
-        results = super().loop(op, first, initial, groups)
-        started, held = self.lagging.pop(body, ([], []))
-        if not started:
-            return results
-        places = [i for i, group in enumerate(groups) if any(group[3] is each.result for each in started)]
-        buffers = tuple(dict.fromkeys(buffer for each in started for buffer in each.buffers))
-        running = [results[i] for i in places]
-        wait = b.op("wgmma_wait", running, [value.type for value in running], pending=0, buffers=buffers)
-        with b.when(b.apply("gt", first, 0)):
-            for slot, variable in held:
-                slot.memory.release(b, b.read(variable))
-        finished = dict(zip(places, wait.results, strict=True))
-        return [finished.get(i, result) for i, result in enumerate(results)]
+        if op.name != "for" or not (accumulators := lagging.accumulators(body, self.plan, self.users)):
+            return plain()
 
-    def _lag(self, body: Block) -> set[Value]:
-        """At the end of a loop's step: leaves its products running if it can, and gives their results."""
-        b, started = self.b, self.flight.started
-        if body not in self.lagging or not started or not all(self._may_lag(body, each) for each in started):
-            return set()
-        slots = [slot for each in started for slot in each.releases]
-        loads = [self.rings[self.plan.rings[op]] for op in body.walk() if op in self.plan.rings]
-        if any(self.flight.held(slot.memory) + loads.count(slot.memory) > slot.memory.ring.stages for slot in slots):
-            return set()
-        held = [(slot, variable) for slot, (_, variable) in zip(slots, self.lagging[body][1], strict=False)]
-        b.op("wgmma_wait", pending=len(started), buffers=())
-        with b.when(b.apply("gt", self.values[body.params[0]], 0)):
-            for slot, variable in held:
-                slot.memory.release(b, b.read(variable))
-        for slot, variable in held:
-            variable.facts = slot.number.facts
-            b.op("write", [variable, slot.number])
-        self.lagging[body], self.flight.started = (started, held), []
-        return {each.result for each in started if each.result is not None}
+        def run() -> list[Value]:
+            self.lagging[body] = lag = lagging.Lag(b, body, self.plan, accumulators)
+            return lag.finish(plain(), [group[3] for group in groups])
 
-    def _may_lag(self, body: Block, started: Started) -> bool:
-        rewritten = {self.homes[op.result].buffer for op in body.walk() if op.name == "share"}
-        if started.from_registers or rewritten.intersection(started.buffers):
-            return False
-        if started.result is None:
-            return True
-        if self.users[started.result] != [body]:
-            return False
-        param = body.params[1 + body.yields.index(started.result)]
-        (user, *others), layouts = self.users[param] or [body], self.plan.layouts
-        if (
-            others
-            or not isinstance(user, Op)
-            or user not in body.ops
-            or user.name != "dot"
-            or user.operands[2:] != [param]
-        ):
-            return False
-        result = self.plan.layouts[started.result]
-        return self.plan.products[user].kind == "warpgroup" and layouts[param] == layouts[user.result] == result
+        # The path with no step joins only after the wait, or the vendor's compiler serialises the products.
+        return b.branch(b.apply("gt", first, 0), run, lambda: initial)

@@ -114,6 +114,7 @@ class RingMemory:
 
     def release(self, b: Threads, number: Value) -> None:
         if self.ring.read_by_threads:
+            b.op("proxy_fence")  # or the engine can overwrite the slot while this thread's reads are still queued
             b.op("warp_barrier")
         member, empty = b.mod(b.thread, self._readers(b)), self._barrier(b, number, True)
         with b.when(b.apply("lt", member, self.ranks)):
