@@ -245,6 +245,9 @@ class StandIn(device.Device):
     def __init__(self):
         self.stream, self.streams, self.prepared = 7, [], 0
 
+    def own_target(self):
+        return self.target
+
     def zero(self, stream, address, count):
         window(address, host.empty((count,), pt.uint8), None, True)[...] = 0
 
@@ -331,6 +334,32 @@ def test_replay_of_scratch_zeros_offsets_and_late_scalars(gpu):
         "tail", "x", {}, lambda x: ([TensorSpec(x.shape[1:], x.dtype)], []), lambda x, save: ([x[-1]], [])
     )
     torch.testing.assert_close(tail(x.detach()), x[-1])
+
+
+def test_warm_calls_keep_their_gradients(gpu):
+    for _ in range(4):
+        check_gradients(scaled, *inputs(3, 8))
+    x, weight = inputs(3, 8)
+    with torch.no_grad():
+        assert not warm(x, weight).requires_grad
+    torch.testing.assert_close(torch.autograd.grad(scaled(x.detach(), weight).sum(), weight)[0], 2 * x.sum(0))
+
+
+def test_a_warm_kernel_takes_new_scalars_and_notices_shared_memory(gpu, monkeypatch):
+    @pt.kernel("m n -> m n")
+    def by_rows(x, y, step, *, sign=1):
+        m, n = pt.index("m"), pt.tile("n")
+        y[m, n] = sign * x[m, n] + step
+
+    x, out = torch.arange(16).view(4, 4), torch.empty(4, 4, dtype=torch.int64).T
+    for step, sign in [(1, 1), (2, 1), (3, 1), (2**40, 1), (3, -1), (-4, -1), (5, -1)]:
+        assert by_rows(x, step, out=out, sign=sign) is out
+        torch.testing.assert_close(out, sign * x + step)
+    with monkeypatch.context() as patch:
+        patch.setattr(by_rows, "_arrange", lambda *args: pytest.fail("took the general path"))
+        torch.testing.assert_close(by_rows(x, 9, out=out, sign=-1), 9 - x)
+    expected = 9 - x
+    torch.testing.assert_close(by_rows(x, 9, out=x.T, sign=-1), expected)
 
 
 @pytest.mark.gpu

@@ -68,7 +68,7 @@ class Array:
         return self.offset == 0 and self.shape == self.memory.shape and self.strides == self.memory.strides
 
     @property
-    def mT(self) -> Array:  # noqa: N802
+    def mT(self) -> Array:
         return self.transpose(-2, -1)
 
     def spec(self) -> TensorSpec:

@@ -18,8 +18,9 @@ from pantile.language.reads import Reads
 from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
 from pantile.runtime.compiled import Compiled, build
+from pantile.runtime.frameworks import Entry, Form
 from pantile.runtime.overlap import overlaps_itself
-from pantile.runtime.plans import Plans
+from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Late, Plan, Step, record, recording
 from pantile.runtime.spec import Call, TensorSpec, as_dtype, is_dtype, row_major
 from pantile.runtime.tables import freeze, rebind
@@ -31,6 +32,7 @@ __all__ = ["Kernel", "kernel"]
 Scheduler = Schedule | Callable[[Call], Schedule]
 
 _DEFAULT_SCHEDULE = Schedule()
+_SIMPLE = frozenset({type(None), bool, int, str, DType})
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
 
 
@@ -78,6 +80,7 @@ class Kernel:
         self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
         self._watch: Callable[[], bool] | None = None
         self._plans = Plans(self.name, may_write=True)
+        self._enter: Entry | None = None
 
     @property
     def name(self) -> str:
@@ -103,9 +106,24 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if frameworks.is_compiling(args[0] if args else None):
             return frameworks.outside_compiler(self._call)(args, kwargs)
-        return self._call(args, kwargs)
+        definition, out = self._definition, kwargs.get("out")
+        inputs, outputs = len(definition.inputs), len(definition.outputs)
+        outs = (None,) * outputs if out is None else out if isinstance(out, (tuple, list)) else (out,)
+        if self._enter is None or len(args) != inputs + len(definition.scalars) or len(outs) != outputs:
+            return self._call(args, kwargs)
+        constants = [(name, type(value), value) for name, value in kwargs.items() if name != "out"]
+        for _, kind, value in constants:
+            if kind not in _SIMPLE and not (kind is float and value):  # a key cannot tell the two zeros apart
+                return self._call(args, kwargs)
+        return self._enter((*args[:inputs], *outs, *args[inputs:], tuple(constants)))
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _missed(self, arguments: tuple[Any, ...], keep: Keep) -> Any:
+        """A call for which the shortcut had no plan."""
+        inputs, operands = len(self._definition.inputs), len(self._definition.operands)
+        kwargs = {"out": arguments[inputs:operands], **{name: value for name, _, value in arguments[-1]}}
+        return self._call((*arguments[:inputs], *arguments[operands:-1]), kwargs, keep)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], keep: Keep = None) -> Any:
         name = self._definition.name
         tensors, scalars, dtypes, constants = self._arrange(args, kwargs)
         plan = recording.get()
@@ -122,7 +140,11 @@ class Kernel:
                 return self._record(_current(), dict(zip(tensors, arrays, strict=True)), late, dtypes, constants)[1]
 
             options = (*dtypes.values(), *[freeze(value, name, key) for key, value in constants.items()])
-            results = self._plans.run([*tensors], [*tensors.values()], options, code, [*scalars.values()])
+            keep = keep if _is_simple(constants) else None
+            results = self._plans.run([*tensors], [*tensors.values()], options, code, [*scalars.values()], keep)
+            if self._enter is None:
+                form = Form(name, self._missed, (True,) * len(self._definition.operands), len(scalars), (False,))
+                self._enter = frameworks.common(name, [*tensors], [*tensors.values()]).shortcut(form)
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def compile(self, /, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Compiled:
@@ -225,6 +247,11 @@ def _watch(schedule: object) -> Callable[[], bool] | None:
     reads = Reads()
     reads.everything(function)
     return reads.checker()
+
+
+def _is_simple(constants: Mapping[str, Any]) -> bool:
+    """Whether none can change in place or bring tensors. Defaults are not in the shortcut's key, so they must not."""
+    return all(type(value) in _SIMPLE or type(value) is float for value in constants.values())
 
 
 def _current() -> Plan:

@@ -14,13 +14,13 @@ from pantile.ir.dtypes import DType
 from pantile.language.functions import Function
 from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
+from pantile.runtime.frameworks import Entry, Form, is_compiling
 from pantile.runtime.movement import copy
 from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Plan, Result, covers_allocation, recording
 from pantile.runtime.spec import TensorSpec, as_dtype
 from pantile.runtime.tables import bound_tensors, freeze, rebind
 
-Entry = Callable[[tuple[Any, ...]], Any]
 Specs = Sequence[TensorSpec | None]
 Arrays = Sequence[Array | None]
 
@@ -96,7 +96,7 @@ class Operator:
         self._has_shortcut = False
 
     def __call__(self, /, *arguments: Any) -> Any:
-        if arguments and frameworks.is_compiling(arguments[0]):
+        if arguments and is_compiling(arguments[0]):
             count = len(self.tensors)
             return _returned(frameworks.apply_while_compiling(self, arguments[:count], arguments[count:]))
         return self._enter(arguments)
@@ -116,9 +116,14 @@ class Operator:
         if plan is not None:
             return _returned(self._inline(plan, tensors, options))
         framework = frameworks.common(self.name, self.tensors, tensors)
-        if not self._has_shortcut and (shortcut := framework.shortcut(self)):
+        if not self._has_shortcut and (shortcut := framework.shortcut(self._form())):
             self._enter, self._has_shortcut = shortcut, True
         return _returned(framework.apply(self, tensors, options, keep))
+
+    def _form(self) -> Form:
+        optional = tuple(name in self.optional for name in self.tensors)
+        typed = tuple(float not in kinds for kinds in self.options.values())
+        return Form(self.name, self.dispatch, optional, 0, typed, True, self.autocast, self.backward is not None)
 
     def read_options(self, values: Sequence[Any]) -> dict[str, Any]:
         """The options by name, each checked and in its one form."""

@@ -25,6 +25,10 @@ class Hazard(NamedTuple):
     high: int
 
 
+def meeting(hazards: Sequence[Hazard], addresses: Sequence[int]) -> list[Hazard]:
+    return [each for each in hazards if each.low < addresses[each.written] - addresses[each.other] < each.high]
+
+
 class Ready(NamedTuple):
     """A plan that can be replayed for as long as `valid()` holds."""
 
@@ -67,14 +71,12 @@ class Plans:
         if ready is None or not ready.valid():
             place = self._place(framework, names, descriptions)
             ready = remember(self._table, key, self._prepare(place, names, descriptions, code), LIMIT)
-        if ready.hazards:
-            gaps = [(each, addresses[each.written] - addresses[each.other]) for each in ready.hazards]
-            if near := tuple((each, gap) for each, gap in gaps if each.low < gap < each.high):
-                ready = self._table.get((key, near))
-                if ready is None or not ready.valid():
-                    place = self._place(framework, names, descriptions)
-                    safe = self._separate(code, [each for each, _ in near], addresses)
-                    ready = remember(self._table, (key, near), self._prepare(place, names, descriptions, safe), LIMIT)
+        if near := meeting(ready.hazards, addresses):
+            shared = (key, *[(each, addresses[each.written] - addresses[each.other]) for each in near])
+            ready = self._table.get(shared)
+            if ready is None or not ready.valid():
+                place, safe = self._place(framework, names, descriptions), self._separate(code, near, addresses)
+                ready = remember(self._table, shared, self._prepare(place, names, descriptions, safe), LIMIT)
         elif keep is not None and ready.on_gpu and not any(each and each.flaw for each in descriptions):
             keep(ready)
         return ready.replay(usable, addresses, scalars)

@@ -28,7 +28,7 @@ def remember(table: dict[K, V], key: K, value: V, limit: int) -> V:
 
 def freeze(value: Any, owner: str, name: str) -> Hashable:
     """A key that tells apart what `==` does not (1, 1.0 and True; the two zeros), and holds no tensor."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if isinstance(value, float):
@@ -54,8 +54,9 @@ def freeze(value: Any, owner: str, name: str) -> Hashable:
 
 def bound_tensors(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """The tensors that the `pt.function`s among these named values are bound to."""
-    functions = [(name, value) for name, value in values if isinstance(value, Function)]
-    return {f"{name}.{key}": tensor for name, function in functions for key, tensor in function.tensors.items()}
+    return {
+        f"{name}.{key}": x for name, value in values if isinstance(value, Function) for key, x in value.tensors.items()
+    }
 
 
 def rebind(values: Mapping[str, Any], tensors: Iterator[Any]) -> dict[str, Any]:

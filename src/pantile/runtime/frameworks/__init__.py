@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from pantile.runtime.array import Array, Memory
     from pantile.runtime.device import Device
-    from pantile.runtime.operator import Entry, Operator
+    from pantile.runtime.operator import Operator
     from pantile.runtime.plans import Keep
 
 # A library's module, its tensor class there, and our adapter.
@@ -28,6 +28,22 @@ class Description(NamedTuple):
     device: Hashable
     phase: int  # its address modulo 16
     flaw: str | None = None  # why it cannot be written, to follow "it"
+
+
+Entry = Callable[[tuple[Any, ...]], Any]
+
+
+class Form(NamedTuple):
+    """The arguments that a shortcut takes, in one tuple: tensors, then run-time scalars, then options."""
+
+    name: str
+    general: Callable[[tuple[Any, ...], Keep], Any]  # takes every call that the shortcut has no plan for
+    optional: tuple[bool, ...]  # whether each tensor may be None
+    scalars: int
+    options: tuple[bool, ...]  # whether each one's type counts as well as its value
+    traced: bool = False  # whether the framework's tracers must see the call
+    autocast: bool = False
+    differentiable: bool = False
 
 
 class Place(ABC):
@@ -78,8 +94,8 @@ class Framework(ABC):
         """An operator's outputs, with whatever the framework needs to differentiate or trace the call."""
         return operator.run_forward(tensors, options, save=False)[0]
 
-    def shortcut(self, operator: Operator) -> Entry | None:
-        """A faster way into the operator for warm calls on a GPU. It hands all others to `operator.dispatch`."""
+    def shortcut(self, form: Form) -> Entry | None:
+        """A faster way in for warm calls on a GPU."""
         return None
 
 
@@ -129,7 +145,8 @@ def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, which `torch.compile` will run between two graphs and not look into."""
     import torch
 
-    disabled: Callable[..., Any] = torch.compiler.disable(function)
+    disable: Any = torch.compiler.disable
+    disabled: Callable[..., Any] = disable(function)
     return disabled
 
 

@@ -16,30 +16,52 @@ from pantile.runtime.tables import bound_tensors
 
 if TYPE_CHECKING:
     from pantile.runtime.operator import Operator
+    from pantile.runtime.plans import Keep, Ready
 
 
-def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
-    outputs: Sequence[Any] = _function(operator).apply(options, *tensors)
+_spec = functools.lru_cache(maxsize=1024)(TensorSpec)
+
+
+def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any], keep: Keep) -> Sequence[Any]:
+    """The outputs, joined to the graph. `keep` is offered a plan whose replay does the same."""
+    run = functools.partial(
+        operator.run_forward, options=options, save=True, keep=keep and _joined(operator, options, keep)
+    )
+    outputs: Sequence[Any] = _function(operator).apply(run, options, *tensors)
     return outputs
+
+
+def _joined(operator: Operator, options: dict[str, Any], keep: Callable[[Ready], object]) -> Keep:
+    join, count = _function(operator).apply, len(operator.tensors)
+
+    def offer(ready: Ready) -> None:
+        def replay(arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
+            return join(lambda tensors: ready.replay(tensors, addresses, scalars), options, *arguments[:count])
+
+        keep(ready._replace(replay=replay))
+
+    return offer
 
 
 @functools.cache
 def _function(operator: Operator) -> Any:
     """A class for each operator, whose name autograd shows in `grad_fn` and in its errors."""
 
-    def forward(ctx: Any, options: dict[str, Any], *tensors: Any) -> tuple[Any, ...]:
-        outputs, residuals = operator.run_forward(tensors, options, save=True)
+    def forward(
+        ctx: Any, run: Callable[[Sequence[Any]], Any], options: dict[str, Any], *tensors: Any
+    ) -> tuple[Any, ...]:
+        outputs, residuals = run(tensors)
         ctx.set_materialize_grads(False)
         # A function's tensors are saved only so that autograd notices if they change.
         ctx.save_for_backward(*residuals, *bound_tensors(options.items()).values())
-        needs = ctx.needs_input_grad[1:]
-        ctx.wanted = [TensorSpec(x.shape, x.dtype) if need else None for x, need in zip(tensors, needs, strict=True)]
+        needs = ctx.needs_input_grad[2:]
+        ctx.wanted = [_spec(x.shape, x.dtype) if need else None for x, need in zip(tensors, needs, strict=True)]
         ctx.options, ctx.residuals, ctx.simulation = options, len(residuals), simulation.active.get()
         return tuple(outputs)
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         if all(grad is None for grad in grads):
-            return (None,) * (1 + len(ctx.wanted))
+            return (None,) * (2 + len(ctx.wanted))
         residuals = ctx.saved_tensors[: ctx.residuals]
 
         def run() -> Sequence[Any]:
@@ -49,12 +71,12 @@ def _function(operator: Operator) -> Any:
                 return torch_library.call_backward(operator, grads, residuals, ctx.wanted, ctx.options)
             return operator.run_backward(grads, residuals, ctx.wanted, ctx.options, fresh=False)
 
-        return None, *first_order(operator.name, run, [*grads, *residuals], ctx.simulation)
+        return None, None, *first_order(operator.name, run, [*grads, *residuals], ctx.simulation)
 
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(f"pantile's {operator.name} has no forward-mode derivative")
 
-    methods = {each.__name__: staticmethod(each) for each in (forward, backward, jvp)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
     return type(f"Pantile{operator.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
 
 

@@ -17,6 +17,7 @@ import torch
 from pantile.ir.dtypes import DType
 from pantile.language.functions import Function, from_token, token_of
 from pantile.runtime import simulation
+from pantile.runtime.frameworks import outside_compiler
 from pantile.runtime.frameworks.torch_autograd import first_order
 from pantile.runtime.frameworks.torch_tensors import autocast
 from pantile.runtime.operator import REGISTRY, Operator, Specs, origins
@@ -130,7 +131,7 @@ class _Ops:
         # Any strides serve, so Inductor need not copy an input to give it the strides that it was traced with.
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
         _LIBRARY.define(f"{name}({', '.join(arguments)}) -> {results}", tags=tags)  # type: ignore[no-untyped-call]
-        real = torch.compiler.disable(real) if "torch._dynamo" in sys.modules else real
+        real = outside_compiler(real) if "torch._dynamo" in sys.modules else real
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"pantile::{name}", fake, lib=_LIBRARY)
 

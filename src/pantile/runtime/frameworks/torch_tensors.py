@@ -12,12 +12,12 @@ from torch.autograd import forward_ad
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime import device as devices
 from pantile.runtime.array import Array, Memory
-from pantile.runtime.frameworks import Description, Framework, Place, torch_shortcut
+from pantile.runtime.frameworks import Description, Entry, Form, Framework, Place, torch_shortcut
 from pantile.runtime.frameworks.torch_shortcut import PLAIN
 from pantile.runtime.tables import bound_tensors
 
 if TYPE_CHECKING:
-    from pantile.runtime.operator import Entry, Operator
+    from pantile.runtime.operator import Operator
     from pantile.runtime.plans import Keep
 
 _C: Any = torch._C
@@ -104,16 +104,17 @@ class _Torch(Framework):
             from pantile.runtime.frameworks import torch_library
 
             return torch_library.call(operator, tensors, [*options.values()])
+        keep = None if bound else keep
         if operator.autocast and _C._is_any_autocast_enabled():
             tensors, keep = autocast(tensors), None
         if operator.backward is not None and _needs_autograd(tensors):
             from pantile.runtime.frameworks import torch_autograd
 
-            return torch_autograd.apply(operator, tensors, options)
-        return operator.run_forward(tensors, options, save=False, keep=None if bound else keep)[0]
+            return torch_autograd.apply(operator, tensors, options, keep)
+        return operator.run_forward(tensors, options, save=False, keep=keep)[0]
 
-    def shortcut(self, operator: Operator) -> Entry:
-        return torch_shortcut.make(operator)
+    def shortcut(self, form: Form) -> Entry:
+        return torch_shortcut.make(form)
 
 
 def is_watched() -> bool:
@@ -124,7 +125,8 @@ def is_watched() -> bool:
 def _needs_autograd(tensors: Sequence[Any]) -> bool:
     """Dual tensors count, so that forward mode raises where it would otherwise lose their tangents."""
     present = [tensor for tensor in tensors if tensor is not None]
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in present):
+    unpack: Any = forward_ad.unpack_dual
+    if forward_ad._current_level >= 0 and any(unpack(x).tangent is not None for x in present):
         return True
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in present)
 
