@@ -49,6 +49,6 @@ def disassemble(source: Source, binary: Binary, target: Target) -> str:
 
 
 def toolchain(target: Target) -> str:
-    """Names the compiler that `build` would use, without loading it. Raises ToolchainError when there is none."""
-    identity: str = _part(target, "toolchain").identity()
+    """Names the compiler that `build` would use. Raises ToolchainError when there is none."""
+    identity: str = _part(target, "toolchain").identity(target)
     return identity

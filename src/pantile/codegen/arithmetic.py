@@ -39,6 +39,8 @@ def _unsigned(dtype: DType) -> str:
 def _float_expression(e: Emitter, name: str) -> Expression:
     if name in _FLOAT_HELPERS:
         return e.caller(_FLOAT_HELPERS[name])
+    if f"own_{name}" in e.dialect.library:
+        return e.caller(f"own_{name}")
     if name in _FLOAT_FUNCTIONS:
         return lambda *operands: f"{_FLOAT_FUNCTIONS[name]}({', '.join(operands)})"
     return "-{}".format if name == "neg" else f"{{}} {_OPERATORS[name]} {{}}".format

@@ -49,6 +49,7 @@ class Resources:
         stack_bytes: Local memory of each thread.
         shared_bytes: For each block.
         notices: The assembler's warnings that it gave up an optimisation, such as overlapping matrix products.
+        resident_warps: How many a multiprocessor holds at once. Only AMD's targets give it.
     """
 
     registers: int
@@ -56,6 +57,7 @@ class Resources:
     stack_bytes: int
     shared_bytes: int
     notices: tuple[str, ...] = ()
+    resident_warps: int | None = None
 
 
 @dataclass(frozen=True)

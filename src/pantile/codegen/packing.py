@@ -83,6 +83,13 @@ def from_words(e: Emitter, words: Terms, result: Value) -> Terms:
     return e.define(result.name, kind, e.caller("as_float") if dtype is float32 else "(int){}".format, words)
 
 
+def fragments(e: Emitter, words: Terms, value: Value, starts: list[int], registers: int) -> list[Terms]:
+    """A column for each register of the fragments that start at those elements."""
+    if any(start * value.dtype.bytes % 4 for start in starts):
+        raise e.error("a matrix fragment must start on a whole register")
+    return [[words[start * value.dtype.bytes // 4 + at] for start in starts] for at in range(registers)]
+
+
 def convert(e: Emitter, hint: str | None, terms: Terms, count: int, source: DType, target: DType) -> Terms:
     """`dtypes.convert` of `count` elements. Narrow types pass through float32 or int32."""
     if source is target:

@@ -1,7 +1,8 @@
 """The part of every dialect that is plain C++.
 
 A dialect adds `as_float`, `as_bits`, `permute`, `truncate_to_*`, `pack_*` and `unpack_*` for 16-bit floats, the
-`fast_*` functions, `least_or_nan` and `greatest_or_nan`, and must provide the single-precision functions of `math.h`.
+`fast_*` functions, `least_or_nan` and `greatest_or_nan`, and the single-precision functions of `math.h`
+or its `own_*` ones. `functions` has many of these in plain C++.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ lies the other way. Targets with `LOAD_MATRIX` need neither.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -47,7 +47,7 @@ def _lies_along(program: Program, source: Op | None, flipped: bool) -> int | Non
     return None if axis is None else axis ^ flipped
 
 
-def widen(program: Program, op: Op, products: Mapping[Op, Product], warp: int) -> Product:
+def widen(program: Program, op: Op, products: Mapping[Op, Product], dots: Sequence[Op], warp: int) -> Product:
     """The warp-wide product of `op`, reordered. Products that come before it must have been already."""
     product = products[op]
     instruction, (down, across) = product.instruction, product.parts
@@ -68,7 +68,7 @@ def widen(program: Program, op: Op, products: Mapping[Op, Product], warp: int) -
     for side, count in enumerate((tall, wide)):
         source, flipped = origins[side]
         if _lies_along(program, source, flipped) == side:
-            readers = sum(_origin(value)[0] is source for dot in products for value in dot.operands[:2])
+            readers = sum(_origin(value)[0] is source for dot in dots for value in dot.operands[:2])
             # Whole pieces meet every bank only without a swizzle, which a tile that is also read by rows must keep.
             alone = source is not None and source.name == "load" and readers == 1
             interleaved[side] = math.gcd(count, piece if alone else piece // 2)

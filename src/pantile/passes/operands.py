@@ -68,5 +68,7 @@ def place(
 def _format(value: Value, layout: Layout, product: Product, side: int, warp: int) -> SharedTile:
     """Rows run the way that the threads hold neighbours, if the instruction allows; else along the inner dimension."""
     inner = max((1 - side, side), key=lambda axis: (layout.run(axis), warp_reach(layout, axis, warp)))
+    if product.unswizzled[side] and inner == side:
+        return SharedTile.plain(value.dtype, value.shape, inner)
     tile = SharedTile.swizzled(value.dtype, value.shape, inner, product.granule(side, inner))
     return tile if serves(tile, product, side) else SharedTile.swizzled(value.dtype, value.shape, 1 - side)

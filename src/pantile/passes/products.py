@@ -11,6 +11,7 @@ from pantile.ir.dtypes import float32, int8, uint8
 from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
+from pantile.passes import fragments
 from pantile.passes.rewrite import carried, users
 from pantile.passes.spread import spread
 from pantile.targets import Feature, Target
@@ -32,6 +33,7 @@ class Product:
     instruction: MatrixInstruction | None = None
     parts: tuple[int, int] = (1, 1)  # warps or warpgroups along m and n
     width: int = 0  # n of a warpgroup instruction
+    unswizzled: tuple[bool, bool] = (False, False)  # operands that are read along their rows, in whole pieces
 
     def granule(self, side: int, axis: int) -> int:
         """What the panels of an operand must divide if `axis` runs along its rows; 0 for no constraint."""
@@ -48,6 +50,8 @@ def choose(program: Program, warps: int, target: Target) -> dict[Op, Product]:
         if product is None and not exact:
             program.notes.append(("no matrix instruction fits this dot's shape and dtype", op.location))
         products[op] = product or _scalar(op, warps, target)
+        if products[op].kind == "warp" and not target.has(Feature.LOAD_MATRIX):
+            products[op] = fragments.widen(program, op, products, dots, target.warp_size)
     return products
 
 

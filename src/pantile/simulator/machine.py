@@ -12,11 +12,22 @@ from pantile.simulator.arrays import name_threads
 from pantile.simulator.code import Code
 from pantile.simulator.errors import SimulationError
 from pantile.simulator.state import MULTIPROCESSORS, Cluster, Run, Strand, ThreadBlock
-from pantile.targets import Target
+from pantile.targets import Feature, Target
 
 Group = list[Strand]
 """Threads that start together. They split where they diverge and join again when they reach the same place."""
 
+_NEEDS = {
+    "load_matrix": Feature.LOAD_MATRIX,
+    "store_matrix": Feature.STORE_MATRIX,
+    "copy_async": Feature.COPY_ASYNC,
+    "tensor_load": Feature.TENSOR_COPY,
+    "tensor_store": Feature.TENSOR_COPY,
+    "wgmma": Feature.WARPGROUP_PRODUCT,
+    "set_registers": Feature.REGISTER_TRANSFER,
+    "cluster_barrier": Feature.CLUSTERS,
+    "wait_for_previous": Feature.DEPENDENT_LAUNCH,
+}
 _MOST_THREADS = 1024
 _IDLE, _STUCK = 2, 1000  # turns of a spin, with memory unchanged, after which it gives way; and gives up
 _SPECIALISED = {"wgmma", "wgmma_wait", "set_registers", "mbarrier_wait", "barrier_arrive"}
@@ -61,6 +72,11 @@ def _check_launch(run: Run) -> None:
     ):
         if wrong:
             raise SimulationError("illegal", message, run.program.location)
+    instructions = {instruction.name for instruction in run.target.matrix}
+    for op in run.ops:
+        lacking = not run.target.has(_NEEDS.get(op.name, Feature.NONE))
+        if lacking or (op.name == "mma" and op.attrs["instruction"] not in instructions):
+            raise SimulationError("illegal", f"{run.target} has no {op.attrs.get('instruction', op.name)}", op.location)
 
 
 class _Machine:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from pantile.targets import nvidia
+from pantile.targets import amd, nvidia
 from pantile.targets.target import Feature, Target
 
 __all__ = ["TARGETS", "Feature", "Target", "find"]
 
-TARGETS = {target.name: target for target in nvidia.TARGETS}
+TARGETS = {target.name: target for target in (*nvidia.TARGETS, *amd.TARGETS)}
 
 
 def find(target: str | Target) -> Target:

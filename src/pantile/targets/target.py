@@ -20,6 +20,17 @@ class Feature(Flag):
     DEPENDENT_LAUNCH = auto()
 
 
+@dataclass(frozen=True)
+class Banks:
+    """Shared memory has `count` banks of 4 bytes, and a pass serves as many neighbouring lanes as could fill them.
+
+    Where 16-byte reads take their lanes in another order, `wide_reads` gives the pass of each four lanes in 32.
+    """
+
+    count: int = 32
+    wide_reads: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, repr=False)
 class Target:
     """A kind of GPU. Sizes are bytes; peaks are from the data sheet of the chip's main product."""
@@ -35,6 +46,7 @@ class Target:
     matrix: tuple[MatrixInstruction, ...]  # the best first
     peak_flops: float  # dense, 16-bit
     peak_bandwidth: float
+    banks: Banks = Banks()
 
     def __repr__(self) -> str:
         return self.name

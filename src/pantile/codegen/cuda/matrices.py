@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pantile.codegen.cuda.ptx import numbered, ordered
 from pantile.codegen.emitter import Emitter, Handler, ctype
-from pantile.codegen.packing import from_words, to_words
+from pantile.codegen.packing import fragments, from_words, to_words
 from pantile.codegen.writer import Terms, integer
 from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import float32, int32, uint64
@@ -50,13 +50,6 @@ def _store_matrix(e: Emitter, op: Op) -> None:
     e.each(e.caller(name), e[addresses], *(words[at::count] for at in range(count)))
 
 
-def _fragments(e: Emitter, words: Terms, value: Value, starts: list[int], registers: int) -> list[Terms]:
-    """A column for each register of the fragments that start at those elements."""
-    if any(start * value.dtype.bytes % 4 for start in starts):
-        raise e.error("a matrix fragment must start on a whole register")
-    return [[words[start * value.dtype.bytes // 4 + at] for start in starts] for at in range(registers)]
-
-
 def _mma(e: Emitter, op: Op) -> Terms:
     (a, b, acc), text = op.operands, op.attrs["instruction"]
     instruction = next((each for each in e.target.matrix if each.name == text), None)
@@ -69,8 +62,8 @@ def _mma(e: Emitter, op: Op) -> Terms:
     parameters, results = _words("a", sizes[1]) + _words("b", sizes[2]), (ctype(acc.dtype), sizes[0], "+")
     e.helper(name, ordered(name, parameters, f"{text} {total}, {left}, {right}, {total};", results))
     outputs, rows, columns = (list(each) for each in zip(*op.attrs["steps"], strict=True))
-    inputs = _fragments(e, to_words(e, e[a], a.dtype), a, rows, sizes[1])
-    inputs += _fragments(e, to_words(e, e[b], b.dtype), b, columns, sizes[2])
+    inputs = fragments(e, to_words(e, e[a], a.dtype), a, rows, sizes[1])
+    inputs += fragments(e, to_words(e, e[b], b.dtype), b, columns, sizes[2])
     result, call = e.copy(op.result.name or acc.name, e[acc]), e.caller(name)
     e.each(lambda to, *words: call(f"&{to}", *words), [result[at] for at in outputs], *inputs)
     return result
@@ -118,7 +111,7 @@ def _wgmma(e: Emitter, op: Op) -> Terms:
         if words is None:
             left = [_advanced(e, a, i)]
         else:
-            left = [column[0].text for column in _fragments(e, words, a, [i], _WARPGROUP_FRAGMENT)]
+            left = [column[0].text for column in fragments(e, words, a, [i], _WARPGROUP_FRAGMENT)]
         e.line(call(f"&{result[c].text}", *left, _advanced(e, b, j)) + ";")
     e.line('asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory");')
     return result

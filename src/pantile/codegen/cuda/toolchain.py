@@ -18,7 +18,7 @@ _UNUSED_VARIABLES = "177,550"
 _DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "--dump-sass"}
 
 
-def identity() -> str:
+def identity(target: Target) -> str:
     """The library's name and length tell releases apart, and loading it to ask would take longer than a warm start."""
     return f"{os.path.basename(nvrtc.path())} ({os.path.getsize(nvrtc.path())} bytes)"
 

@@ -190,7 +190,8 @@ def mma(op: Op) -> None:
     """`mma(a, b, acc)`: runs the warp-wide matrix `instruction` (a name) once for each of `steps`, in order.
 
     A step `(c, i, j)` adds to the fragment of acc that starts at element c the product of the fragments that start
-    at a[i] and b[j]. A fragment's elements are in the order of the vendor's manual. Gives the new acc.
+    at a[i] and b[j]. A fragment's elements are in the order of the vendor's manual; on AMD's chips a is the
+    manual's B and b its A (see `targets.amd`). Gives the new acc.
     """
     require(op, op.result.type == op.operands[2].type and op.attrs["steps"], "an accumulator and steps")
 

@@ -76,9 +76,11 @@ def warp(
     assert instruction and product.b and product.a_whole
     acc = acc or b.splat(b.constant(0, op.result.dtype), product.c.count)
     a, b_, c = instruction.a.count, instruction.b.count, instruction.c.count
-    wide = product.b.count // b_
-    steps = tuple(((i * wide + j) * c, i * a, j * b_) for j in range(wide) for i in range(product.a.count // a))
-    for inner in range(0, right.tile.shape[0], instruction.shape[2]):
+    deep = product.a.shape[1] // instruction.shape[2]  # instructions along k that one read serves
+    tall, wide = product.a.count // a // deep, product.b.count // b_ // deep
+    places = [(i, j, d) for d in range(deep) for j in range(wide) for i in range(tall)]
+    steps = tuple(((i * wide + j) * c, (i * deep + d) * a, (j * deep + d) * b_) for i, j, d in places)
+    for inner in range(0, right.tile.shape[0], product.a.shape[1]):
         if isinstance(left, Home):
             first = shared.read(b, left, product.a, (0, inner))
         else:

@@ -9,7 +9,7 @@ from pantile.simulator.arrays import EVERY, Array, Rows, packed, spread
 from pantile.simulator.errors import SimulationError
 from pantile.simulator.ops.table import WHOLE_WARPS, Action, Stages, full_warps, means
 from pantile.simulator.races import Access
-from pantile.simulator.shared import count_conflicts
+from pantile.simulator.shared import extra_passes
 from pantile.simulator.state import Run, Strand
 from pantile.simulator.tensors import Tensor
 
@@ -55,7 +55,9 @@ class Active:
     def count_conflicts(self, size: int) -> None:
         if (counts := self.strand.block.run.conflicts) is not None:
             positions = np.arange(self.total)[self.rows] % self.each
-            count_conflicts(counts, self.op, positions, self.threads, self.addresses, size)
+            banks, reading = self.strand.block.run.target.banks, self.op.name.startswith("load")
+            if extra := extra_passes(banks, reading, positions, self.threads, self.addresses, size):
+                counts[self.op.location] += extra
 
 
 def check_dependency(op: Op, strand: Strand, threads: Array) -> None:

@@ -1,4 +1,4 @@
-"""The tensor cores. Layouts follow the PTX manual, and share nothing with the compiler's own."""
+"""The tensor cores. Layouts follow the vendors' manuals, and share nothing with the compiler's own."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pantile.ir.core import Op
 from pantile.ir.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int8, int32, uint8, uint64
 from pantile.simulator.arrays import Array, packed, rounds, spread, swizzled
 from pantile.simulator.errors import SimulationError
+from pantile.simulator.ops import waves
 from pantile.simulator.ops.table import WHOLE_WARPGROUP, WHOLE_WARPS, Stages, agreed, full_warps, means
 from pantile.simulator.races import Access
 from pantile.simulator.state import InFlight, Products, Run, Strand
@@ -78,6 +79,8 @@ def _check_starts(op: Op, position: int | None, starts: Array, size: int) -> Non
 
 @means("mma", waits=True)
 def _mma(run: Run, op: Op) -> Stages:
+    if not op.attrs["instruction"].startswith("mma.sync") or run.target.dialect != "cuda":
+        return _wave_product(run, op)
     name = _MMA.fullmatch(op.attrs["instruction"])
     if name is None or int(name[1]) * _TYPES[name[3]].bytes not in (16, 32):
         raise SimulationError("unsupported", f"there is no model of {op.attrs['instruction']}", op.location)
@@ -100,6 +103,45 @@ def _mma(run: Run, op: Op) -> Stages:
             # Element 2r + e of lane 4g + t is row g + 8r, column 2t + e.
             tiles = _sums(a[:, left] @ b[:, right]).reshape(warps, -1, 2, 8, 4, 2)
             acc[:, columns] += tiles.transpose(0, 3, 4, 1, 2, 5).reshape(strand.count, -1)
+        return acc
+
+    return [WHOLE_WARPS, multiply]
+
+
+def _wave_product(run: Run, op: Op) -> Stages:
+    """MFMA and WMMA, whose A is the op's second operand."""
+    name = op.attrs["instruction"]
+    held = waves.fragments(name, run.target.name)
+    if held is None or len(held.a_row) != run.warp or run.target.dialect != "hip":
+        raise SimulationError("unsupported", f"there is no model of {name} on {run.target}", op.location)
+    types = [waves.element(each, run.target.name) for each in held.operands]
+    c_starts, b_starts, a_starts = np.array(op.attrs["steps"]).T
+    each, sums = held.a_row.shape[1], held.d_row.shape[1]
+    for position, starts, size in ((1, a_starts, each), (0, b_starts, each), (2, c_starts, sums)):
+        _check_starts(op, position, starts, size * op.operands[position].dtype.bytes)
+    if [op.operands[1].dtype, op.operands[0].dtype] != types or op.result.dtype.is_float != types[0].is_float:
+        raise SimulationError("illegal", f"{name} was given {[value.dtype for value in op.operands]}", op.location)
+    side, depth = int(held.a_row.max()) + 1, int(held.a_inner.max()) + 1
+    batches = [(steps, (c_starts[steps, None] + np.arange(sums)).ravel()) for steps in rounds(c_starts)]
+
+    def matrices(strand: Strand, value: Array, starts: Array, dtype: DType) -> Array:
+        """By (wave, step, line, k)."""
+        distinct, which = np.unique(starts, return_inverse=True)
+        numbers = _numbers(spread(value, strand.count), dtype)[:, distinct[:, None] + np.arange(each)]
+        lanes = numbers.reshape(-1, run.warp, len(distinct), each).swapaxes(1, 2)
+        whole = np.empty((*lanes.shape[:2], side, depth), lanes.dtype)
+        whole[:, :, held.a_row, held.a_inner] = lanes
+        if each == depth and not np.array_equal(lanes[:, :, :side], lanes[:, :, side:], equal_nan=True):
+            raise SimulationError("illegal", f"{name} needs the same operands in both halves of a wave", op.location)
+        return whole[:, which]
+
+    def multiply(strand: Strand, b: Array, a: Array, acc: Array) -> Array:
+        full_warps(op, strand)
+        products = matrices(strand, a, a_starts, types[0]) @ matrices(strand, b, b_starts, types[1]).swapaxes(2, 3)
+        results = _sums(products)[:, :, held.d_row, held.d_column].swapaxes(1, 2)
+        acc = spread(acc, strand.count).copy()
+        for steps, columns in batches:
+            acc[:, columns] += results[:, :, steps].reshape(strand.count, -1)
         return acc
 
     return [WHOLE_WARPS, multiply]
