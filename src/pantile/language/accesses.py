@@ -100,9 +100,8 @@ def store(array: Tensor | Shared, index: Any, value: Operand, mask: Operand, cac
     count = operands[-2].type.count
     data = _data(value, array.dtype, count)
     attrs |= {"width": check_width(array, max(data.type.count // count, 1))}
-    current().builder.op(
-        f"store_{space}", [*operands, data], **attrs, **({"cache": cache} if space == "global" else {})
-    )
+    attrs |= {"cache": cache} if space == "global" else {}
+    current().builder.op(f"store_{space}", [*operands, data], **attrs)
 
 
 def atomic(kind: str, array: Tensor | Shared, index: Any, values: Sequence[Operand], order: str, scope: str) -> Tile:

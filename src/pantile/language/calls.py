@@ -71,6 +71,10 @@ def _range(*bounds: Any) -> Any:
     return grid.counted(*bounds) if any(isinstance(bound, Tile) for bound in bounds) else range(*bounds)
 
 
+def _reversed(items: Any) -> Any:
+    return items[::-1] if isinstance(items, range) else reversed(items)
+
+
 def _next(*args: Any) -> Any:
     if current().depth:
         raise error("next() cannot be used inside a run-time loop or branch")
@@ -79,7 +83,7 @@ def _next(*args: Any) -> Any:
 
 BUILTINS: dict[int, Callable[..., Any]] = {
     id(range): _range,
-    id(reversed): lambda items: items[::-1] if isinstance(items, range) else reversed(items),
+    id(reversed): _reversed,
     id(next): _next,
     id(min): _extreme(min, maths.minimum),
     id(max): _extreme(max, maths.maximum),

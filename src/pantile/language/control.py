@@ -121,9 +121,9 @@ def _choose(condition: Tile, blocks: tuple[Block, Block], pairs: Sequence[tuple[
 def _select(condition: Tile, a: Any, b: Any) -> Tile:
     if common([kind_of(a), kind_of(b)]) is bool_:
         if b is False or same(b, condition):
-            return condition & a
+            return tiles.binary("and", condition, a)
         if a is True or same(a, condition):
-            return condition | b
+            return tiles.binary("or", condition, b)
     return tiles.select(condition, a, b)
 
 
@@ -188,7 +188,8 @@ class _LoopTracer:
             self.builder.location = location
             changes = snapshot.undo()
             after = {slot: changes.get(slot, slot.get()) for slot in (*self.carried, *changes)}
-            if not all([self._settled(slot, value, before.get(slot), block) for slot, value in after.items()]):
+            settled = [self._settled(slot, value, before.get(slot), block) for slot, value in after.items()]
+            if not all(settled):
                 return None
             for slot, each in self.carried.items():
                 for type_, old, new in zip(each.types, before[slot], flatten(after[slot])[1], strict=True):

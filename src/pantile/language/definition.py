@@ -223,7 +223,7 @@ class Definition:
             constants: From `arrange`.
             tiles: `Schedule.tile`.
             index_dtype: int64 if a size is above `NARROW_LIMIT`.
-            default_tile: The tile size for a name that `tiles` leaves out, else 16. It is rounded up as the kernel asks.
+            default_tile: The tile size for a name that `tiles` leaves out, else 16.
         """
         present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         divisors = {dim: max(int(dim), 1) if dim.isdigit() else dims.get(dim, 1) for dim in sizes}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import inspect
 import operator
@@ -112,7 +113,7 @@ class Evaluator(ABC):
             return self.call(parts[0], *parts[1], *args, **{**parts[2], **kwargs})
         if isinstance(function, type):
             start = getattr(function, "__init__", None)
-            if calls.is_users(start) and function.__new__ is object.__new__:
+            if calls.is_users(start) and not any("__new__" in vars(base) for base in function.__mro__[:-1]):
                 instance: Any = object.__new__(function)
                 self.call(start, instance, *args, **kwargs)
                 return instance
@@ -178,7 +179,7 @@ class Evaluator(ABC):
         if name in function.__code__.co_freevars and function.__closure__:
             return self.reads.cell(function.__closure__[function.__code__.co_freevars.index(name)])
         value = self.reads.name(function.__globals__, name)
-        return function.__builtins__.get(name, MISSING) if value is MISSING else value
+        return vars(builtins).get(name, MISSING) if value is MISSING else value
 
     def _name(self, node: ast.Name) -> Any:
         value = self._lookup(node.id)

@@ -34,7 +34,7 @@ class Loop(Generic[_Item]):
         high = max(known(self.count).high - 1, 0)
 
         def item(i: Tile) -> _Item:
-            return self.item(self.count - 1 - i if high == 0 else assumed(self.count - 1 - i, 0, high))
+            return self.item(assumed(self.count - 1 - i, 0, high) if high else i)
 
         return Loop(self.count, item, self.attrs)
 

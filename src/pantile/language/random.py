@@ -8,7 +8,7 @@ from pantile.language.maths import mul_high
 from pantile.language.spans import Span
 from pantile.language.tiles import Tile, as_tile
 
-# The constants of Philox4x32-10, from Salmon and others, "Parallel random numbers: as easy as 1, 2, 3".
+# The constants of Philox4x32-10.
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _ROUNDS = 10

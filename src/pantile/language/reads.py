@@ -65,6 +65,7 @@ class Reads:
         value = getattr(owner, name)
         if id(owner) not in self._outside or (isinstance(owner, ModuleType) and is_own(owner.__name__)):
             return value
+        test: tuple[str, tuple[Any, ...]]
         if isinstance(value, MethodType):
             test = "getattr({}, {}).__func__ is {}", (owner, name, value.__func__)
             self.watch(value.__self__)

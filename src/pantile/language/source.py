@@ -85,7 +85,7 @@ def _compiled(text: str) -> list[CodeType]:
 
 
 @functools.lru_cache(maxsize=8)
-def _parse(text: str) -> list[ast.AST]:
+def _parse(text: str) -> list[FunctionNode]:
     try:
         return [node for node in ast.walk(ast.parse(text)) if isinstance(node, FunctionNode)]
     except SyntaxError:
@@ -104,9 +104,9 @@ def _definition(lines: Sequence[str], code: CodeType) -> FunctionNode | None:
     before = "\n" * (first - 2) + "if 1:\n" if indent else "\n" * (first - 1)
     for text in (before + "".join(lines[first - 1 : last]), "".join(lines)):
         for node in _parse(text):
-            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                if min(each.lineno for each in (node, *node.decorator_list)) == first:
-                    return node
+            named = isinstance(node, ast.FunctionDef) and node.name == code.co_name
+            if named and first in [each.lineno for each in (node, *getattr(node, "decorator_list", ()))]:
+                return node
     return None
 
 

@@ -31,7 +31,6 @@ class Span:
 
     __slots__ = ("_dim", "_grain", "_inside", "_length", "_size", "_skipped", "_start", "_step")
     __array_ufunc__ = None
-    __array_priority__ = tiles.SPAN_PRIORITY
 
     def __init__(
         self, dim: str, start: Tile, length: Tile, size: int | None, inside: bool = True, grain: int | None = None

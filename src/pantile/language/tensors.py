@@ -200,7 +200,7 @@ def _atomic(kind: str, tensor: Any, index: Any, operands: list[Operand], order: 
     if order not in ORDERS or scope not in SCOPES:
         raise error(f"order must be one of {ORDERS} and scope one of {SCOPES}, got {order!r} and {scope!r}")
     dtype, context = tensor.dtype, current()
-    floats = kind == "add" and dtype.bytes == 2 or (dtype is float32 and kind not in ("and", "or", "xor"))
+    floats = (kind == "add" and dtype.bytes == 2) or (dtype is float32 and kind not in ("and", "or", "xor"))
     if not (floats if dtype.is_float else dtype.bytes >= 4):
         raise error(f"there is no atomic {kind} on {dtype}")
     if context.threaded:

@@ -21,7 +21,7 @@ from pantile.language.accesses import Shared
 from pantile.language.context import current, error
 from pantile.language.tensors import Tensor
 from pantile.language.tiles import Operand, Tile, as_scalar, as_tile, static
-from pantile.targets import TARGETS
+from pantile.targets.nvidia import MMA_SYNC_FP8
 
 __all__ = [
     "Shared",
@@ -179,7 +179,7 @@ def _shared_array(array: Any) -> Shared:
 
 
 def load_matrix(array: Shared, index: Any, *, matrices: int = 4, transposed: bool = False) -> Tile:
-    """`ldmatrix`: lane `8 * i + r` names row r of matrix i, and each lane gets 4 bytes of each of 1, 2 or 4 matrices."""
+    """`ldmatrix`: lane `8 * i + r` names row r of matrix i, and each lane gets 4 bytes of 1, 2 or 4 matrices."""
     builder, addresses = _builder(), accesses.addresses(_shared_array(array), index)
     count = addresses.type.count * static(matrices, "matrices") * 4 // array.dtype.bytes
     attrs = {"buffer": array._buffer, "matrices": matrices, "transposed": bool(transposed)}

@@ -27,14 +27,16 @@ class Undefined:
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tile, Any], Tile]:
     def method(self: Tile, other: Any) -> Tile:
-        if getattr(other, "__array_priority__", 0) == SPAN_PRIORITY and name in ("add", "mul"):
+        if _is_span(other) and name in ("add", "mul"):
             return NotImplemented  # type: ignore[no-any-return]
         return binary(name, other, self) if reflected else binary(name, self, other)
 
     return method
 
 
-SPAN_PRIORITY = 1001  # lets `offset + span` reach the span's own method, from a tile as from a NumPy number
+def _is_span(value: Any) -> bool:
+    """Spans are built on tiles, so this module knows them only by a field."""
+    return hasattr(value, "_grain")
 
 
 class Tile:
@@ -67,7 +69,7 @@ class Tile:
         return len(self._value.type.axes)
 
     @property
-    def T(self) -> Tile:  # noqa: N802
+    def T(self) -> Tile:
         """The tile with its axes reversed."""
         return self.transpose(*reversed(range(self.ndim)))
 
@@ -95,7 +97,7 @@ class Tile:
     def reshape(self, *shape: Any) -> Tile:
         """The same elements in row-major order. An axis that may be partly live cannot be split or merged."""
         entries, type_ = _spread(shape), self._value.type
-        sizes = [static(getattr(entry, "size", entry), "a size") for entry in entries]
+        sizes = [static(entry.size if _is_span(entry) else entry, "a size") for entry in entries]
         if sizes.count(-1) == 1 and 0 not in sizes:
             sizes[sizes.index(-1)] = type_.count // -math.prod(sizes)
         if math.prod(sizes) != type_.count or min(sizes, default=1) < 1:
@@ -107,7 +109,7 @@ class Tile:
                 places = [j for j in range(len(axes)) if axes[j] == Axis(axis.size) and math.prod(sizes[:j]) == before]
                 if not places:
                     raise error(f"axis {i} may be partly live, so reshape cannot split or merge it; use .pad(0) first")
-                axes[min(places, key=lambda j: isinstance(entries[j], int))] = axis
+                axes[min(places, key=lambda j: not _is_span(entries[j]))] = axis
         return reshaped(self, axes)
 
     def pad(self, value: Operand = 0, axis: int | None = None) -> Tile:

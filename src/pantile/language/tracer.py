@@ -52,7 +52,7 @@ class Tracer(Evaluator):
     def body(self, node: source.FunctionNode) -> Any:
         if isinstance(node, ast.Lambda):
             return self.evaluate(node.body)
-        self.frame.variables.update({_RETURNED: False, _RESULT: None})
+        self.frame.variables.update({_RETURNED: False, _RESULT: None, _BROKE: False})
         self.block(node.body)
         return self.frame.variables[_RESULT]
 
@@ -90,7 +90,7 @@ class Tracer(Evaluator):
     def _step(self, node: ast.For | ast.While, *, unrolled: bool) -> Tile | bool:
         """Runs a loop's body once, and gives whether the loop ends there."""
         variables = self.frame.variables
-        outer, variables[_BROKE] = variables.get(_BROKE, False), False
+        outer, variables[_BROKE] = variables[_BROKE], False
         self.block(node.body)
         broke, variables[_BROKE] = variables[_BROKE], outer
         if variables[_RETURNED] is not False and not (unrolled and variables[_RETURNED] is True):
@@ -119,7 +119,6 @@ class Tracer(Evaluator):
             name: Undefined(f"{name} belongs to the run-time loop at {place}, which has ended") for name in targets
         }
         self.frame.variables.update(undefined)
-        self.frame.variables.setdefault(_BROKE, False)
         control.for_loop(self.frame, source.assigned(node), items, step)
         self.frame.variables.update(undefined)
 
@@ -145,7 +144,6 @@ class Tracer(Evaluator):
                 self.choose(self._step(node, unrolled=unrolled), lambda: False, lambda: self.test(node.test))
             )
 
-        self.frame.variables.setdefault(_BROKE, False)
         condition = self.test(node.test)
         for _ in range(_MOST_STEPS):
             if condition is not True:

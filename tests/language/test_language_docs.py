@@ -1,0 +1,25 @@
+import re
+import runpy
+from pathlib import Path
+
+from pantile import language
+from pantile.language.reference import page
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_reference_is_current():
+    assert (DOCS / "reference.md").read_text() == page(), "run python -m pantile.language.reference > docs/reference.md"
+
+
+def test_the_reference_describes_every_function():
+    text = page()
+    functions = [name for name in language.__all__ if callable(getattr(language, name)) and name.islower()]
+    assert [name for name in functions if f"`pt.{name}(" not in text] == []
+    assert "|  |" not in text
+
+
+def test_the_examples_of_the_manual_run(tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / "language.md").read_text(), re.DOTALL)
+    (tmp_path / "manual.py").write_text("\n".join(examples))
+    assert "mirror" in runpy.run_path(str(tmp_path / "manual.py"), run_name="manual")
