@@ -15,7 +15,7 @@ from pantile.targets import TARGETS, Target
 if TYPE_CHECKING:
     from pantile.runtime.cache import Entry
 
-VENDORS = ("cuda",)
+VENDORS = ("cuda", "hip")
 
 
 class DeviceError(RuntimeError):

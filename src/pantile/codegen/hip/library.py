@@ -51,7 +51,9 @@ _COMMON = {
     "unpack_float16": """DEVICE float unpack_float16(u32 word, int at) {
   return __builtin_bit_cast(_Float16, (u16)(word >> 16 * at));
 }""",
-    "saturated": "DEVICE float saturated(float x, float top) { return x != x ? x : __builtin_amdgcn_fmed3f(x, top, -top); }",
+    "saturated": """DEVICE float saturated(float x, float top) {
+  return x != x ? x : __builtin_amdgcn_fmed3f(x, top, -top);
+}""",
 }
 
 _NATIVE_BFLOAT16 = """DEVICE u32 pack_bfloat16(float a, float b) {

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 import threading
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING
 
 from pantile.runtime.cuda import driver as cuda
+from pantile.runtime.parameters import Parameters
 
 if TYPE_CHECKING:
     from pantile.ir.dtypes import DType
@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from pantile.runtime.cache import Entry
     from pantile.runtime.device import Launcher, Strided
 
-_SLOT = 8
 _MAP_BYTES = 8 * cuda.CU_TENSOR_MAP_NUM_QWORDS
-_FORMATS = {"bool": "?7x", "int32": "i4x", "uint32": "I4x", "int64": "q", "uint64": "Q", "float32": "f4x"}
 _SWIZZLES = {
     0: cuda.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: cuda.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -40,12 +38,14 @@ _RAW = {1: cuda.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: cuda.CU_TENSOR_MAP_DATA_TYPE_U
 
 
 class _Map:
-    """A tensor map in the parameter buffer. It is encoded by the first launch, which brings a real address."""
+    """A tensor map, in aligned memory. It is encoded by the first launch, which brings a real address."""
 
-    __slots__ = ("address", "driver", "dtype", "geometry", "replace", "room", "slot", "spec")
+    __slots__ = ("address", "driver", "dtype", "geometry", "memory", "replace", "room", "slot", "spec")
 
-    def __init__(self, driver: cuda.Driver, spec: TensorMap, dtype: DType, tensor: Strided, slot: int, at: int) -> None:
-        self.driver, self.spec, self.dtype, self.slot, self.room = driver, spec, dtype, slot, c_void_p(at)
+    def __init__(self, driver: cuda.Driver, spec: TensorMap, dtype: DType, tensor: Strided, slot: int) -> None:
+        self.driver, self.spec, self.dtype, self.slot = driver, spec, dtype, slot
+        self.memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        self.room = c_void_p(-(-ctypes.addressof(self.memory) // _MAP_BYTES) * _MAP_BYTES)
         self.geometry = spec.geometry(tensor.shape, tensor.strides, dtype.bytes)
         self.replace = driver.quick.cuTensorMapReplaceAddress
         self.address: int | None = None
@@ -90,38 +90,17 @@ def make_launcher(
     scalars: Mapping[str, float],
     varying: Sequence[str],
 ) -> Launcher:
-    """One buffer holds a slot for each value of a call, then the fixed parameters, then the tensor maps."""
-    parameters, launch = entry.source.parameters, entry.launch
-    dtypes = {each.name: each.dtype.name for each in parameters if each.kind == "scalar"}
-    # A scalar that the kernel never reads has no dtype here, and is packed as a truth value, which takes any number.
-    formats = ["Q"] * len(tensors) + [_FORMATS[dtypes.get(name, "bool")] for name in varying]
-    slots = {name: slot for slot, name in enumerate(tensors)}
-    free = _SLOT * len(formats)
-    buffer = ctypes.create_string_buffer(free + _SLOT * len(parameters) + _MAP_BYTES * (len(launch.tensor_maps) + 1))
-    start = ctypes.addressof(buffer)
-    first_map = -(-(start + free + _SLOT * len(parameters)) // _MAP_BYTES) * _MAP_BYTES
-
-    maps, places = [], []
-    for each in parameters:
+    launch, laid = entry.launch, Parameters(entry.source.parameters, tensors, sizes, scalars, varying)
+    buffer, pointers, maps = laid.buffer, laid.pointers, []
+    for position, each in enumerate(entry.source.parameters):
         if each.kind == "map":
-            spec, at = launch.tensor_maps[each.index], first_map + _MAP_BYTES * each.index
-            maps.append(_Map(driver, spec, each.dtype, tensors[each.name], slots[each.name], at))
-            places.append(at)
-        elif each.kind == "pointer":
-            places.append(start + _SLOT * slots[each.name])
-        elif each.kind == "scalar" and each.name in varying:
-            places.append(start + _SLOT * (len(tensors) + varying.index(each.name)))
-        else:
-            known = sizes if each.kind == "size" else scalars
-            value = tensors[each.name].strides[each.index] if each.kind == "stride" else known[each.name]
-            struct.pack_into(_FORMATS[each.dtype.name], buffer, free, value)
-            places.append(start + free)
-            free += _SLOT
+            slot = list(tensors).index(each.name)
+            maps.append(_Map(driver, launch.tensor_maps[each.index], each.dtype, tensors[each.name], slot))
+            pointers[position] = maps[-1].room.value
 
     early = {cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)} if launch.dependent else {}
     config = cuda.configure(blocks, launch.threads, launch.shared_bytes, early)
-    config_pointer, pointers = byref(config), (c_void_p * len(places))(*places)
-    pack, queue = struct.Struct("".join(formats)).pack_into, driver.library.cuLaunchKernelEx
+    config_pointer, pack, queue = byref(config), laid.pack, driver.library.cuLaunchKernelEx
     current, wanted = c_void_p(), context.value
     read_current, current_pointer = driver.quick.cuCtxGetCurrent, byref(current)
     lock = threading.Lock()  # held until the driver has copied the parameters

@@ -49,7 +49,8 @@ class TorchPlace(Place):
 
 
 def gpu_at(where: torch.device) -> devices.Device | None:
-    return devices.get(where.index) if where.type == "cuda" else None
+    """A ROCm build of PyTorch calls its devices "cuda" too."""
+    return devices.get(where.index, "hip" if torch.version.hip else "cuda") if where.type == "cuda" else None
 
 
 def _address(owner: str, name: str, tensor: torch.Tensor) -> int:
@@ -106,7 +107,7 @@ class _Torch(Framework):
             return torch_library.call(operator, tensors, [*options.values()])
         keep = None if bound else keep
         if operator.autocast and _C._is_any_autocast_enabled():
-            tensors, keep = autocast(tensors), None
+            tensors, keep = autocast(tensors, operator.autocast), None
         if operator.backward is not None and _needs_autograd(tensors):
             from pantile.runtime.frameworks import torch_autograd
 
@@ -131,13 +132,15 @@ def _needs_autograd(tensors: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in present)
 
 
-def autocast(tensors: Sequence[Any]) -> Sequence[Any]:
+def autocast(tensors: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:
     """The operands of a product, as `torch.autocast` would hand them to PyTorch's own."""
     kind = tensors[0].device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return tensors
     dtype, eligible = torch.get_autocast_dtype(kind), (torch.float32, torch.float16, torch.bfloat16)
-    return [x.to(dtype) if x is not None and x.dtype in eligible else x for x in tensors]
+    return [
+        x.to(dtype) if i in positions and x is not None and x.dtype in eligible else x for i, x in enumerate(tensors)
+    ]
 
 
 FRAMEWORK = _Torch()

@@ -1,0 +1,5 @@
+"""AMD GPUs, through the HIP runtime."""
+
+from pantile.runtime.hip.device import devices
+
+__all__ = ["devices"]
