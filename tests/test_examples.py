@@ -23,6 +23,12 @@ def test_first_kernel():
     assert built.resources.spill_bytes == 0
 
 
+def test_attention():
+    built = run("attention.py")["built"]
+    assert "wgmma" in built.source
+    assert (built.resources.spill_bytes, built.resources.notices, built.notes) == (0, (), [])
+
+
 def test_fine_tune(capsys):
     run("fine_tune.py")
     losses = np.array(re.findall(r"stock loss (\S+), Pantile loss (\S+)", capsys.readouterr().out), dtype=float)

@@ -198,12 +198,14 @@ __all__ = [
 # Imported on first use, which keeps `import pantile` quick and free of any framework.
 _LAZY = {
     "SimulationError": ("pantile.simulator", "SimulationError"),
+    "nn": ("pantile.nn", None),
     "ops": ("pantile.ops", None),
     "patch": ("pantile.integrations.patching", "patch"),
     "testing": ("pantile.testing", None),
 }
 
 if _typing.TYPE_CHECKING:
+    from pantile import nn as nn
     from pantile import ops, testing
     from pantile.integrations.patching import patch
     from pantile.simulator import SimulationError

@@ -85,7 +85,8 @@ def kernels_run(function, *arguments):
 def test_logits_and_gradients_agree(family, options):
     report, launches = assert_agrees(build(family, **{"dtype": torch.bfloat16} | options))
     gate = "gelu_mul" if "hidden_act" in options else "silu_mul"
-    assert Counter(report.replaced.values()) == {"linear": 15, "rms_norm": 9 if family == "qwen3" else 5, gate: 2}
+    norms = 9 if family == "qwen3" else 5
+    assert Counter(report.replaced.values()) == {"linear": 15, "rms_norm": norms, gate: 2, "attention": 2}
     assert len(launches) >= 2 * len(report.replaced)
 
 
@@ -127,12 +128,10 @@ def test_report_says_what_was_left():
     report = pantile.patch(build())
     assert report.left == {
         "model.embed_tokens": "no rule for Embedding",
-        "model.layers.0.self_attn": "no rule for LlamaAttention",
-        "model.layers.1.self_attn": "no rule for LlamaAttention",
         "model.rotary_emb": "no rule for LlamaRotaryEmbedding",
     }
-    assert "replaced 22 modules" in str(report)
-    assert "2  no rule for LlamaAttention" in str(report)
+    assert "replaced 24 modules" in str(report)
+    assert "1  no rule for Embedding" in str(report)
 
 
 def saved_and_loaded(model):
@@ -259,7 +258,7 @@ def test_llama_3_8b_layers_run_on_wgmma_and_tma():
         model = build(dtype=torch.bfloat16, vocab_size=128256, initializer_range=0.02, **sizes)
         ids = torch.randint(3, 128256, (2, 512))
     report, launches = assert_agrees(model, ids)
-    assert Counter(report.replaced.values()) == {"linear": 15, "rms_norm": 5, "silu_mul": 2}
+    assert Counter(report.replaced.values()) == {"linear": 15, "rms_norm": 5, "silu_mul": 2, "attention": 2}
     assert {launch.target.name for launch in launches} == {"sm_90a"}
     on_hopper = ["wgmma.mma_async" in each.source and "cp.async.bulk.tensor" in each.source for each in launches]
     assert sum(on_hopper) >= 3 * 15  # each linear, and its two gradients

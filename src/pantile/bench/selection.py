@@ -37,8 +37,12 @@ def select(
     wanted = {peer.lower() for peer in peers}
     for peer in sorted(wanted - {"none", *map(str.lower, known)}):
         raise ValueError(f"peer must be one of {', '.join(known)} or none, got {peer!r}")
+
+    def is_wanted(peer: str) -> bool:
+        return not wanted or peer.lower() in wanted
+
     choices = [
-        Choice(entry.name, position, tuple(name for name in entry.peers if not wanted or name.lower() in wanted))
+        Choice(entry.name, position, tuple(filter(is_wanted, benchmark.peers or entry.peers)))
         for entry in chosen
         for position, benchmark in enumerate(entry.benchmarks)
         if benchmark.quick or not quick

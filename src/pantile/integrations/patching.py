@@ -36,7 +36,7 @@ def _summary(title: str, values: Iterable[str]) -> list[str]:
 
 
 def patch(model: torch.nn.Module) -> PatchReport:
-    """Puts a model's linears, RMS norms and gated MLPs on Pantile's operators, in place.
+    """Puts a model's linears, RMS norms, gated MLPs and attention on Pantile's operators, in place.
 
     Each module stays the same object, with its parameters, hooks and state dict. A module is changed only if its
     maths is known: subclasses, replaced `forward` methods, and float64 or quantised weights are left alone.
@@ -52,6 +52,7 @@ def patch(model: torch.nn.Module) -> PatchReport:
         raise TypeError(f"patch: model must be a torch.nn.Module, got {type(model).__name__}")
     report = PatchReport({}, {})
     fused: set[torch.nn.Module] = set()
+    kept = _kept_configurations(model)
     for name, module in model.named_modules():
         rule = _rule_for(type(module))
         if rule is None:
@@ -59,12 +60,27 @@ def patch(model: torch.nn.Module) -> PatchReport:
                 report.left[name] = f"no rule for {type(module).__name__}"
         elif reason := _objection(module, rule):
             report.left[name] = reason
+        elif rule.switch and id(module.config) in kept:
+            report.left[name] = "it shares its masks with attention that is left"
         else:
+            if rule.switch:
+                rule.switch(module)
             if not isinstance(module, Replacement):
                 module.__class__ = replacement_class(rule.replacement, type(module))
             report.replaced[name] = rule.operator(module)
             fused.update(getattr(module, child) for child in rule.fuses)
     return report
+
+
+def _kept_configurations(model: torch.nn.Module) -> set[int]:
+    """Those with attention that cannot be replaced. The form of the masks follows the configuration, for all of it."""
+    kept = set()
+    for module in model.modules():
+        rule = _rule_for(type(module))
+        attends = rule.switch is not None if rule else type(module).__name__.endswith("Attention")
+        if attends and hasattr(module, "config") and (rule is None or _objection(module, rule)):
+            kept.add(id(module.config))
+    return kept
 
 
 def _rule_for(cls: type) -> Rule | None:

@@ -7,12 +7,12 @@ still knows the maths, and otherwise behaves as the module that `patch` would ha
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import torch
 
 from pantile import ops
+from pantile.integrations import huggingface
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ACTIVATIONS = {
@@ -60,10 +60,15 @@ class Replacement(torch.nn.Module):
         return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-@cache
+_classes: dict[tuple[type, type], type[Replacement]] = {}
+
+
 def replacement_class(replacement: type[Replacement], stock: type) -> type[Replacement]:
-    # transformers looks for words such as "RMSNorm" in class names, so the stock name is kept in the new one.
-    return type(f"Pantile{stock.__name__}", (replacement, stock), {"_stock": stock, "__module__": __name__})
+    bases = replacement, stock
+    if bases not in _classes:
+        # transformers looks for words such as "RMSNorm" in class names, so the stock name is kept in the new one.
+        _classes[bases] = type(f"Pantile{stock.__name__}", bases, {"_stock": stock, "__module__": __name__})
+    return _classes[bases]
 
 
 def _blank(replacement: type[Replacement], stock: type) -> Replacement:
@@ -114,3 +119,11 @@ class GatedMLP(Replacement):
         if name == "silu":
             return self.down_proj(ops.silu_mul(gate, up))
         return self.down_proj(ops.gelu_mul(gate, up, approximate="tanh" if name == "gelu_tanh" else "none"))
+
+
+class Attention(Replacement):
+    """Its stock `forward` calls the implementation that its configuration names, which a new process must be given."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        huggingface.register()
+        super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from pantile.integrations import replacements
+from pantile.integrations import huggingface, replacements
 from pantile.integrations.replacements import activation, is_plain
 
-# Their norms and MLPs are Llama's, line for line. Each is a folder of transformers, and its classes' prefix.
+# Their norms and MLPs are Llama's, line for line, and their attention goes through transformers' interface.
+# Each is a folder of transformers, and its classes' prefix.
 _LLAMA_FAMILY = {
     "llama": "Llama",
     "mistral": "Mistral",
@@ -32,6 +33,8 @@ class Rule:
         operator: Names the operator that a module will call.
         objection: Says why a module of one of these classes must be left all the same, or returns None.
         fuses: Children whose work the replacement does itself.
+        switch: For modules that follow a setting of the configuration, which they share: changes it. It is called
+            only if all of them can be replaced.
     """
 
     classes: frozenset[str]
@@ -39,12 +42,19 @@ class Rule:
     operator: Callable[[Any], str]
     objection: Callable[[Any], str | None]
     fuses: tuple[str, ...] = ()
+    switch: Callable[[Any], None] | None = None
+
+
+def _is_stock_decorator(wrapper: Any) -> bool:
+    """Whether it is one of those with which transformers itself wraps a `forward`."""
+    return str(getattr(wrapper, "__globals__", {}).get("__name__")).startswith(("transformers.utils.", "kernels."))
 
 
 def forward_is_stock(module: torch.nn.Module, cls: type[torch.nn.Module]) -> bool:
     """Whether `forward` is still the one written in the class, not one put on the instance or on the class later."""
-    code = getattr(cls.forward, "__code__", None)  # unlike a function's name, `functools.wraps` does not copy it
-    written_here = getattr(inspect.getmodule(cls), "__dict__", None) is getattr(cls.forward, "__globals__", ())
+    forward = inspect.unwrap(cls.forward, stop=lambda wrapper: not _is_stock_decorator(wrapper))
+    code = getattr(forward, "__code__", None)  # unlike a function's name, `functools.wraps` does not copy it
+    written_here = getattr(inspect.getmodule(cls), "__dict__", None) is getattr(forward, "__globals__", ())
     named = code is not None and code.co_qualname == f"{cls.__qualname__}.forward"
     return "forward" not in vars(module) and written_here and named
 
@@ -72,6 +82,22 @@ def _odd_mlp(module: Any) -> str | None:
     return _odd_weights(module)
 
 
+def _odd_attention(module: Any) -> str | None:
+    chosen = module.config._attn_implementation
+    if chosen not in (None, "eager", "sdpa", huggingface.NAME):
+        return f"the attention implementation {chosen} was chosen"
+    if getattr(module.config, "output_attentions", False):
+        return "the configuration asks for attention weights"
+    if module.head_dim not in range(8, 257, 8):
+        return f"a head size of {module.head_dim}"
+    dtypes = {weight.dtype for weight in module.parameters()}
+    return "float64 weights" if torch.float64 in dtypes else None
+
+
+def _choose_attention(module: Any) -> None:
+    module.config._attn_implementation = huggingface.register()
+
+
 RULES = (
     Rule(frozenset({"torch.nn.modules.linear.Linear"}), replacements.Linear, lambda _: "linear", _odd_weights),
     Rule(_family("RMSNorm"), replacements.RMSNorm, lambda _: "rms_norm", _odd_weights),
@@ -82,4 +108,5 @@ RULES = (
         _odd_mlp,
         fuses=("act_fn",),
     ),
+    Rule(_family("Attention"), replacements.Attention, lambda _: "attention", _odd_attention, switch=_choose_attention),
 )

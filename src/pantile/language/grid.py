@@ -110,6 +110,7 @@ def steps(
     *,
     reverse: bool = False,
     within: tuple[Tile | int | None, Tile | int | None] | None = None,
+    only: tuple[Tile | int, Callable[[Tile], Tile | int]] | None = None,
     size: int | None = None,
     multiple_of: int = 1,
     by: str | None = None,
@@ -117,7 +118,9 @@ def steps(
     """The pipelined loop: `for k in pt.steps("k")` visits each tile of a dimension or of a span.
 
     `within=(start, stop)` skips the tiles that lie wholly outside those positions, and leaves the others as they
-    are. The tile size is `size`, or the schedule's entry for `by` or else for the dimension.
+    are. `only=(count, pick)` visits the tiles numbered `pick(0)` to `pick(count - 1)`, such as those in a list that
+    another kernel made; one that does not exist is empty. The tile size is `size`, or the schedule's entry for `by`
+    or else for the dimension.
     """
     whole = _range(over, "stepped over")
     name = by or whole._dim
@@ -132,9 +135,17 @@ def steps(
         count = cdiv(assumed(skipped + part._length, 0, known(whole._length).high), width) - first
         if not integers.is_multiple(skipped._value, width):
             count = select(part._length > 0, count, 0)
-    last = known(whole._length).high // width
+    last, tiles = known(whole._length).high // width, count
+    if only is not None:
+        if within is not None or not isinstance(only, tuple | list) or len(only) != 2 or not callable(only[1]):
+            raise error(f"only must be (count, function of the step), and cannot go with within, got {only!r}")
+        count = clamped(as_scalar(only[0], "the count of only"), 0, known(count).high).astype(count.dtype)
 
     def item(i: Tile) -> Span:
+        if only is not None:
+            picked = as_scalar(only[1](i), "a tile's number")
+            picked = select((picked >= 0) & (picked < tiles), picked, tiles).astype(tiles.dtype)
+            return _piece(whole, assumed(picked, 0, last + 1), width, exists=False)
         number = first + i
         return _piece(whole, number if number._value is first._value else assumed(number, 0, last), width, exists=True)
 
@@ -160,11 +171,14 @@ def split(whole: Span | str, *, over: str, size: int | None = None, by: str | No
     return part, source._but(**bounds, grain=width if flush and source._size is None else None)
 
 
-def ragged(offsets: Tensor, dim: str, *, size: int | None = None, multiple_of: int = 1) -> tuple[Tile, Span]:
+def ragged(
+    offsets: Tensor, dim: str, *, size: int | None = None, multiple_of: int = 1, reverse: bool = False
+) -> tuple[Tile, Span]:
     """Tiles a dimension that is packed with groups, as an axis of the grid. Gives a group and a span inside it.
 
     `offsets` holds where each group ends. If the signature gives it a dimension such as `b+1`, it holds where the
-    first starts as well. The grid is sized without reading it, so some programs get an empty span.
+    first starts as well. The grid is sized without reading it, so some programs get an empty span. With
+    `reverse` the last tile starts first.
     """
     if not isinstance(offsets, Tensor) or offsets.ndim != 1 or not offsets.dtype.is_integer:
         raise error(f"ragged needs a tensor of integer offsets with one dimension, got {offsets!r}")
@@ -172,6 +186,9 @@ def ragged(offsets: Tensor, dim: str, *, size: int | None = None, multiple_of: i
     (entries,) = offsets._param.dims
     width = _tile_size(whole._dim, size, multiple_of)
     number = Tile(context.grid_axis(GridAxis(whole._dim, width, extra=entries)))
+    if reverse:
+        count = cdiv(whole._length, width) + Tile(context.size(entries))
+        number = assumed(count - 1 - number, 0, known(count).high)
     leading = int(signature.terms(entries)[1:] == ("+", "1"))
     groups = Tile(context.size(entries)) - leading
 

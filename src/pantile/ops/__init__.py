@@ -1,5 +1,6 @@
 """The operator library. Each function takes PyTorch tensors or NumPy arrays, and returns the same kind."""
 
+from pantile.ops.attention import attention, merge_attention
 from pantile.ops.elements import add, gelu_mul, silu_mul
 from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
 from pantile.ops.products import linear, matmul
@@ -9,10 +10,12 @@ from pantile.ops.sums import sum
 __all__ = [
     "add",
     "add_rms_norm",
+    "attention",
     "gelu_mul",
     "layer_norm",
     "linear",
     "matmul",
+    "merge_attention",
     "rms_norm",
     "silu_mul",
     "softmax",

@@ -44,6 +44,7 @@ class Case:
         inputs: In the order of the function's parameters. A shape stands for `Input(shape)`.
         quick: Whether the quick level runs it.
         fused: Inputs that are neighbouring slices, along the last axis, of one tensor.
+        gradients: Whether the call has any.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Case:
     dtype: DType = bfloat16
     quick: bool = False
     fused: tuple[str, ...] = ()
+    gradients: bool = True
 
     @property
     def specs(self) -> dict[str, Input]:
@@ -67,6 +69,7 @@ class Benchmark:
         group: Rows with one group share a mean: "rows" (and elements), "products" or "small products".
         bound: Which roof the rate is compared with, "memory" or "compute".
         quick: Whether it is in the short table.
+        peers: Those of the operator's peers that can run it. None is all.
     """
 
     case: Case
@@ -76,6 +79,7 @@ class Benchmark:
     group: str = "rows"
     bound: str = "memory"
     quick: bool = False
+    peers: tuple[str, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -104,6 +108,7 @@ class Entry:
         large_cases: Run as well on a GPU, to reach every schedule.
         peers: For each contender, a function that imports and returns it, or raises ImportError. A contender
             is built afresh for each benchmark.
+        program_per_row: Whether each row is a program or more, so that only a GPU runs 65,539 of them in good time.
     """
 
     name: str
@@ -117,6 +122,7 @@ class Entry:
     refusals: Sequence[Refusal] = ()
     benchmarks: Sequence[Benchmark] = ()
     peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
+    program_per_row: bool = False
 
 
 def torch_peers(baseline: Function) -> dict[str, Callable[[], Function]]:

@@ -57,7 +57,7 @@ class Operator:
         backward: `backward(grads, residuals, wanted) -> gradients`. `grads` has an entry for each output: None if it
             was not used, else an Array of any strides. `wanted` has the spec of each input whose gradient is needed,
             else None. A gradient may be a view of one of `grads`, and None stands for zeros.
-        autocast: Whether its inputs follow `torch.autocast`, as a product's do.
+        autocast: Whether its inputs follow `torch.autocast`, as a product's do, or the names of those that do.
     """
 
     def __init__(
@@ -69,10 +69,12 @@ class Operator:
         forward: Callable[..., tuple[Arrays, Arrays]],
         backward: Callable[..., Arrays] | None = None,
         *,
-        autocast: bool = False,
+        autocast: bool | str = False,
     ) -> None:
-        self.name, self.shapes, self.forward, self.backward, self.autocast = name, shapes, forward, backward, autocast
+        self.name, self.shapes, self.forward, self.backward = name, shapes, forward, backward
         self.tensors = tuple(word.removesuffix("?") for word in tensors.split())
+        following = autocast.split() if isinstance(autocast, str) else self.tensors if autocast else ()
+        self.autocast = tuple(self.tensors.index(each) for each in following)
         self.optional = frozenset(word.removesuffix("?") for word in tensors.split() if word.endswith("?"))
         self.options = {key: typing.get_args(kind) or (kind,) for key, kind in options.items()}
         if not self.tensors or self.tensors[0] in self.optional:
@@ -123,7 +125,7 @@ class Operator:
     def _form(self) -> Form:
         optional = tuple(name in self.optional for name in self.tensors)
         typed = tuple(float not in kinds for kinds in self.options.values())
-        return Form(self.name, self.dispatch, optional, 0, typed, True, self.autocast, self.backward is not None)
+        return Form(self.name, self.dispatch, optional, 0, typed, True, bool(self.autocast), self.backward is not None)
 
     def read_options(self, values: Sequence[Any]) -> dict[str, Any]:
         """The options by name, each checked and in its one form."""

@@ -31,6 +31,7 @@ _ATTENTION = host.Operator(
     arguments.shapes,
     launches.forward,
     launches.backward,
+    autocast="q k v",
 )
 
 

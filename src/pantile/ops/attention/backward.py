@@ -171,7 +171,7 @@ def attention_backward_queries(
     dq[*batch, h, m, :] = acc * scale
 
 
-@pt.kernel("b+1, h m -> b h", schedule=schedules.totals)
+@pt.kernel("b+1, h m -> b h: float32", schedule=schedules.totals)
 def sequence_totals(starts: pt.Tensor, x: pt.Tensor, totals: pt.Tensor) -> None:
     b, h = pt.index("b h")
     acc = pt.zeros((pt.tile_size("m"),), pt.float32)

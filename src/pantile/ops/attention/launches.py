@@ -113,7 +113,7 @@ class Problem:
             return (n, m) if by_keys else (m, n)
         dtypes = {name: x.dtype for name, x in (("v", v), ("mask", self.mask), ("seed", self.seed)) if x is not None}
         constants = {"options": self.options, "score_mod": self.score_mod, "mask_mod": self.mask_mod}
-        return tile(schedules.describe(dtypes, q.shape[-1], v.shape[-1], constants, target.shared_bytes))
+        return tile(schedules.describe(dtypes, q.shape[-1], v.shape[-1], constants, target))
 
     def _list(self, mask: Array | None, options: Options, by_keys: bool) -> tuple[Array, Array]:
         """The kind of each tile, and each row's list of tiles. Sequences and heads share them where they can."""

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv, power_of_two
+from pantile.ops.attention import fitting
+from pantile.targets import Target
 
 _BARRIERS = 1024  # bytes of shared memory
 
@@ -22,18 +24,20 @@ class Work(NamedTuple):
     d: int
     e: int
     heavy: bool
-    shared_bytes: int
+    target: Target
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.target.shared_bytes
 
 
-def describe(
-    dtypes: Mapping[str, pt.DType], d: int, e: int, constants: Mapping[str, object], shared_bytes: int
-) -> Work:
+def describe(dtypes: Mapping[str, pt.DType], d: int, e: int, constants: Mapping[str, object], target: Target) -> Work:
     additive = dtypes.get("mask", pt.bool_) is not pt.bool_
-    return Work(dtypes["v"], d, e, additive or "seed" in dtypes, shared_bytes)
+    return Work(dtypes["v"], d, e, additive or "seed" in dtypes, target)
 
 
 def _work(call: pt.Call) -> Work:
-    return describe(call.dtypes, call.sizes["d"], call.sizes["e"], call.constants, call.target.shared_bytes)
+    return describe(call.dtypes, call.sizes["d"], call.sizes["e"], call.constants, call.target)
 
 
 def _width(size: int, dtype: pt.DType, step: int = 64) -> int:
@@ -46,8 +50,22 @@ def _head_tiles(work: Work, step: int = 64) -> dict[str, int]:
     return {dim: _width(size, work.dtype, step if size <= 96 else 64) for dim, size in (("d", work.d), ("e", work.e))}
 
 
+def _fit(work: Work, kind: fitting.Kind) -> fitting.Fit:
+    d, e = _head_tiles(work, 32).values()
+    return fitting.fit(kind, work.target, work.dtype.bytes, d, e, work.heavy)
+
+
+def _fitted(call: pt.Call, kind: fitting.Kind) -> pt.Schedule:
+    work = _work(call)
+    rows, columns, warps, stages = _fit(work, kind)
+    m, n = (columns, rows) if kind == "backward" else (rows, columns)
+    return pt.Schedule(tile={"m": m, "n": n, **_head_tiles(work, 32)}, warps=warps, stages=stages, persistent=False)
+
+
 def forward_tile(work: Work) -> tuple[int, int]:
     """Queries and keys."""
+    if fitting.is_needed(work.target):
+        return _fit(work, "forward")[:2]
     d, e = _head_tiles(work, 32).values()
     if work.dtype is pt.float32:
         return (64, 32) if 4 * (64 * d + 32 * (d + e + 64)) <= work.shared_bytes else (16, 16)
@@ -58,6 +76,8 @@ def forward_tile(work: Work) -> tuple[int, int]:
 
 
 def forward(call: pt.Call) -> pt.Schedule:
+    if fitting.is_needed(call.target):
+        return _fitted(call, "forward")
     work, options = _work(call), call.constants["options"]
     m, n = forward_tile(work)
     tile = {"m": m, "n": n, **_head_tiles(work, 32)}
@@ -78,6 +98,8 @@ def forward(call: pt.Call) -> pt.Schedule:
 
 def backward_tile(work: Work) -> tuple[int, int]:
     """Keys and queries."""
+    if fitting.is_needed(work.target):
+        return _fit(work, "backward")[:2]
     d, e = _head_tiles(work).values()
     if work.dtype is pt.float32:
         return (32, 32) if 4 * 64 * (d + e + 64) <= work.shared_bytes else (16, 16)
@@ -87,6 +109,8 @@ def backward_tile(work: Work) -> tuple[int, int]:
 
 
 def backward(call: pt.Call) -> pt.Schedule:
+    if fitting.is_needed(call.target):
+        return _fitted(call, "backward")
     work = _work(call)
     n, m = backward_tile(work)
     heads = _head_tiles(work)
@@ -99,6 +123,8 @@ def backward(call: pt.Call) -> pt.Schedule:
 
 def backward_queries_tile(work: Work) -> tuple[int, int]:
     """Queries and keys."""
+    if fitting.is_needed(work.target):
+        return _fit(work, "queries")[:2]
     if work.dtype is pt.float32:
         return backward_tile(work)
     width = sum(_head_tiles(work).values())
@@ -107,6 +133,8 @@ def backward_queries_tile(work: Work) -> tuple[int, int]:
 
 
 def backward_queries(call: pt.Call) -> pt.Schedule:
+    if fitting.is_needed(call.target):
+        return _fitted(call, "queries")
     work = _work(call)
     m, n = backward_queries_tile(work)
     stages = 1 if work.dtype is pt.float32 else 2

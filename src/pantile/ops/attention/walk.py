@@ -136,7 +136,8 @@ def place(starts_q: Any, starts_k: Any, options: Options, *, heads: str = "h", b
         return Walk((b,), b, head, *rows, other_dim, 0, pt.size(other_dim), *rest)
     own_starts, other_starts = (starts_k, starts_q) if by_keys else (starts_q, starts_k)
     head = pt.index(heads)
-    b, own = pt.ragged(own_starts, own_dim, size=options.rows)
+    b, own = pt.ragged(own_starts, own_dim, size=options.rows, reverse=not by_keys)
     mine, others = sequence(own_starts, b, own_dim), sequence(other_starts, b, other_dim)
+    others = others.narrow(stop=pt.where(own.extent > 0, others.stop, 0))  # the grid has programs to spare
     rows = (own, own.start // own.size + b, own.start - mine.start, mine.extent)
     return Walk((), b, head, *rows, others, others.start, others.extent, *rest)

@@ -37,7 +37,7 @@ def call(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> 
     """The operator's outputs, through the dispatcher."""
     register(operator.key)
     if operator.autocast:
-        tensors = autocast(tensors)
+        tensors = autocast(tensors, operator.autocast)
     save = False
     if operator.backward is not None and torch.is_grad_enabled():
         for tensor in tensors:

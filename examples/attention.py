@@ -1,0 +1,54 @@
+"""Causal attention with grouped heads, written to be copied and changed. `pantile.ops.attention` grew from this loop."""
+
+import math
+
+import torch
+
+import pantile as pt
+from pantile.testing import check
+
+# The compiler starts each step's scores while the step before multiplies its weights by v, and pairs long causal
+# programs with short ones.
+SCHEDULE = pt.Schedule(
+    tile={"m": 128, "n": 128}, warps=8, stages=2, overlap=True, turns=True, persistent=True, balance="m"
+)
+
+
+@pt.kernel("b m h d, b n g d, b n g d -> b m h d", schedule=SCHEDULE)
+def attention(q: pt.Tensor, k: pt.Tensor, v: pt.Tensor, y: pt.Tensor, scale: float) -> None:
+    b, h = pt.index("b h")
+    m = pt.tile("m", reverse=True)
+    g = h // (pt.size("h") // pt.size("g"))
+    behind = pt.size("n") - pt.size("m")  # query i sees the keys up to i + behind
+    factor = scale * math.log2(math.e)  # exp2 is one instruction
+
+    queries = q[b, m, h, :]
+    top = pt.full((m, 1), -math.inf, pt.float32)
+    total = pt.zeros((m, 1), pt.float32)
+    acc = pt.zeros((m, pt.span("d").size), pt.float32)
+    for n in pt.steps("n", within=(0, m.stop + behind)):
+        s = pt.dot(queries, k[b, n, g, :].pad(0).T)  # with its padding live, the one mask below is all that is needed
+        if n.start + n.size - 1 > m.start + behind:  # only tiles on the diagonal pay for it
+            keys = n.start + pt.arange(n.size)
+            s = pt.where(keys[None, :] <= m.index[:, None] + behind, s, -math.inf)
+        new = pt.maximum(top, pt.max(s, 1, keepdims=True) * factor)
+        shift = pt.where(new == -math.inf, 0.0, new)  # a row may have seen no key yet
+        shrink, p = pt.exp2(top - shift), pt.exp2(s * factor - shift)
+        top, total = new, total * shrink + pt.sum(p, 1, keepdims=True)
+        acc = pt.dot(p.astype(v.dtype), v[b, n, g, :].pad(0), acc * shrink)
+    y[b, m, h, :] = acc * pt.where(total == 0, 0.0, 1 / total)
+
+
+def reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    s = torch.einsum("bmhd,bnhd->bhmn", q, k) * scale
+    seen = torch.ones_like(s, dtype=torch.bool).tril(k.shape[1] - q.shape[1])
+    return torch.einsum("bhmn,bnhd->bmhd", s.masked_fill(~seen, -math.inf).softmax(-1), v)
+
+
+if __name__ == "__main__":
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    q, k, v = (torch.randn(2, n, h, 128, device=device).bfloat16() for n, h in ((200, 4), (300, 2), (300, 2)))
+    print(*check(attention, reference, q, k, v, 128**-0.5))
+    built = attention.compile(q, k, v, 128**-0.5, target="sm_90a")
+    print(built.resources)

@@ -1,0 +1,1 @@
+"""Pantile inside other libraries' models."""

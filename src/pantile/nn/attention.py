@@ -1,0 +1,87 @@
+"""`Attention`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pantile import ops
+from pantile.nn.linear import Linear
+
+Rotary = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+
+
+class Attention(torch.nn.Module):
+    """Multi-head attention with its four projections, which are named as in a Hugging Face Llama.
+
+    Args:
+        dim: The size of the last dimension of the input and the output.
+        heads: Heads of the queries.
+        kv_heads: Heads of the keys and values. It divides `heads`, and by default equals it.
+        head_dim: A multiple of 8, up to 256. By default `dim / heads`.
+        bias: Whether the projections have one.
+        dropout: The chance that a weight is dropped in training.
+        causal, window, softcap, scale: As for `ops.attention`.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
+        bias: bool = False,
+        dropout: float = 0.0,
+        causal: bool = False,
+        window: tuple[int | None, int | None] | None = None,
+        softcap: float | None = None,
+        scale: float | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        kv_heads = heads if kv_heads is None else kv_heads
+        if heads < 1 or kv_heads < 1 or heads % kv_heads:
+            raise ValueError(f"Attention: heads must be a positive multiple of kv_heads, got {heads} and {kv_heads}")
+        if head_dim is None and dim % heads:
+            raise ValueError(f"Attention: without head_dim, dim must be a multiple of heads, got {dim} and {heads}")
+        head_dim = dim // heads if head_dim is None else head_dim
+        if head_dim not in range(8, 257, 8):
+            raise ValueError(f"Attention: head_dim must be one of 8, 16, ..., 256, got {head_dim}")
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"Attention: dropout must be from 0 to 1, got {dropout}")
+        self.heads, self.kv_heads, self.head_dim, self.dropout = heads, kv_heads, head_dim, dropout
+        self.causal, self.window, self.softcap, self.scale = causal, window, softcap, scale
+        self.q_proj = Linear(dim, heads * head_dim, bias, device, dtype)
+        self.k_proj = Linear(dim, kv_heads * head_dim, bias, device, dtype)
+        self.v_proj = Linear(dim, kv_heads * head_dim, bias, device, dtype)
+        self.o_proj = Linear(heads * head_dim, dim, bias, device, dtype)
+
+    def forward(
+        self, x: torch.Tensor, context: torch.Tensor | None = None, *, rotary: Rotary | None = None, **options: Any
+    ) -> Any:
+        """Gives a tensor like x.
+
+        Args:
+            x: `[B, S, dim]`, or `[T, dim]` with `cu_seqlens_q` and `cu_seqlens_k`.
+            context: What the keys and values are made from. By default x.
+            rotary: Takes q and k, as `[..., heads, head_dim]`, and returns them with positions applied.
+            options: For `ops.attention`, such as `mask` or `score_mod`. They override the module's own.
+        """
+        if options.get("return_lse"):
+            raise ValueError("Attention: return_lse is an option of ops.attention only")
+        context = x if context is None else context
+        q = self.q_proj(x).unflatten(-1, (self.heads, self.head_dim))
+        k = self.k_proj(context).unflatten(-1, (self.kv_heads, self.head_dim))
+        v = self.v_proj(context).unflatten(-1, (self.kv_heads, self.head_dim))
+        if rotary is not None:
+            q, k = rotary(q, k)
+        own = {"causal": self.causal, "window": self.window, "softcap": self.softcap, "scale": self.scale}
+        own["dropout_p"] = self.dropout if self.training else 0.0
+        return self.o_proj(ops.attention(q, k, v, **{**own, **options}).flatten(-2))
+
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}, kv_heads={self.kv_heads}, head_dim={self.head_dim}, causal={self.causal}"

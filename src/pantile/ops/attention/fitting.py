@@ -1,0 +1,55 @@
+"""Tiles of attention for chips with little shared memory or no asynchronous copies: the largest that fit.
+
+These are chosen by counting bytes and registers, not by timing.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from pantile.targets import Feature, Target
+
+Kind = Literal["forward", "backward", "queries"]
+
+_THREADS = 256
+_SLACK = 2048  # bytes for barriers, statistics and alignment
+_TILES = {
+    "forward": ((128, 64), (128, 32), (64, 64), (64, 32), (64, 16), (32, 16), (16, 16), (8, 8)),
+    "backward": ((128, 32), (64, 32), (64, 16), (32, 32), (32, 16), (16, 16), (8, 8)),
+    "queries": ((128, 32), (64, 32), (64, 16), (32, 16), (16, 16), (8, 8)),
+}
+_MOST_SUMS = {"forward": 96, "backward": 64, "queries": 64}  # accumulators of a thread, in a warp of 32
+
+
+class Fit(NamedTuple):
+    """A program owns `rows` positions, and walks along the others `columns` at a time."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def is_needed(target: Target) -> bool:
+    return target.shared_bytes < 128 << 10 or not target.has(Feature.COPY_ASYNC)
+
+
+def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool) -> Fit:
+    """`d` and `e` are the heads' tiles."""
+    scalar, lanes = itemsize == 4, target.warp_size
+    copied = target.has(Feature.COPY_ASYNC) and not scalar
+    for rows, columns in _TILES[kind]:
+        warps = _THREADS // lanes
+        if kind != "backward" and not scalar:
+            warps = min(warps, max(rows // 16, 4))
+        # Weights pass through shared memory unless each warp has whole rows, in the order that a product reads.
+        direct = not scalar and rows >= 16 * warps and all(x.a.count < x.shape[2] for x in target.matrix)
+        exchanged = (2 - direct if kind == "backward" else 1 - direct) * rows * columns * itemsize
+        owned, walked = rows * (d if kind == "forward" else d + e) * itemsize, columns * (d + e) * itemsize
+        walked += 4 * rows * columns * heavy
+        room = target.shared_bytes - owned - exchanged - (_SLACK if copied or not direct else 0)
+        sums = rows * {"forward": e + columns, "backward": d + e, "queries": d}[kind] // (warps * lanes)
+        most = _MOST_SUMS[kind] * (2 if copied or lanes > 32 else 1) // (2 if scalar else 1)
+        if walked * (2 if copied else 1) <= room and sums <= most:
+            break
+    return Fit(rows, columns, warps, 1 if scalar else 2)
