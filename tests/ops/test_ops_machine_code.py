@@ -27,7 +27,7 @@ def benchmarks():
             yield pytest.param(entry, benchmark, id=f"{entry.name} {benchmark.name}")
 
 
-@pytest.mark.parametrize(("entry", "benchmark"), benchmarks())
+@pytest.mark.parametrize(("entry", "benchmark"), list(benchmarks()))
 def test_benchmarked_schedules(entry, benchmark):
     kernels = build(entry, benchmark.case, benchmark.backward)
     for kernel in kernels:

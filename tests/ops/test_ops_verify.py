@@ -24,12 +24,6 @@ def test_interpreter(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_simulator(name):
-    assert_verified(name, mode="simulator", level="quick")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_simulator_in_full(name):
     assert_verified(name, mode="simulator", level="full")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.runtime import host
-from pantile.runtime.host import Array
+from pantile.runtime.host import Array, TensorSpec
 
 WHOLE = 32768
 """The most float32 values that a program keeps: half of a multiprocessor's registers."""
@@ -30,6 +30,10 @@ def multiprocessors() -> int:
     """How many programs it takes to fill the machine. The interpreter runs one at a time."""
     target = host.target()
     return target.multiprocessors if target else 1
+
+
+def allocate(specs: Sequence[TensorSpec | None]) -> list[Array | None]:
+    return [None if spec is None else host.empty(spec.shape, spec.dtype) for spec in specs]
 
 
 def by_columns(strides: Sequence[int]) -> bool:

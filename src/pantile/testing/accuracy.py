@@ -16,6 +16,7 @@ from pantile.testing import data
 from pantile.testing.data import Tensor
 
 Layout = Callable[[Tensor], Tensor]
+_FINFO: Callable[[Any], Any] = ml_dtypes.finfo
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def compare(name: str, actual: Tensor, exact: Tensor, plain: Tensor | None = Non
             error = math.inf
         theirs = rounded if plain is None else _wide(plain, actual)
         plain_error = _largest(theirs - truth, finite & (abs(theirs) < math.inf))
-        info = ml_dtypes.finfo(dtypes.BY_NAME[dtype].numpy if dtype in dtypes.BY_NAME else np.dtype(dtype))
+        info = _FINFO(dtypes.BY_NAME[dtype].numpy if dtype in dtypes.BY_NAME else np.dtype(dtype))
         step = float(info.eps) * max(_largest(truth, finite), float(info.smallest_normal))
     return Comparison(name, error, 2 * plain_error + step)
 

@@ -7,11 +7,12 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import pantile as pt
+from pantile import targets
 from pantile.ir import dtypes
 from pantile.ops._registry import Case, Entry, Refusal
 from pantile.testing import accuracy, data
@@ -67,7 +68,13 @@ def _accurate(
     case: Case, entry: Entry, machine: Machine, layout: Layout | None = None, backward: bool = True
 ) -> list[Comparison]:
     tensors = {name: layout(x) if layout else x for name, x in data.make_inputs(case, machine.device).items()}
-    return accuracy.measure(entry, tensors, case.options, backward, layout)
+    return accuracy.measure(entry, tensors, case.options, backward and case.gradients, layout)
+
+
+def _on_tiny_gpu(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
+    """A small case fills two multiprocessors, so it gets the kernels and schedules that large ones really get."""
+    with pt.simulate(replace(targets.find(machine.target), multiprocessors=2)):
+        return _accurate(case, entry, machine)
 
 
 def _misaligned(x: Tensor) -> Tensor:
@@ -240,6 +247,8 @@ def checks(entry: Entry, mode: str, full: bool) -> Iterator[Check]:
     cases = [case for case in (*entry.cases, *(entry.large_cases if mode == "gpu" else ())) if full or case.quick]
     for case in cases:
         yield Check("accuracy", f"{case.name} {case.dtype}", partial(_accurate, case))
+        if mode == "simulator" and full:
+            yield Check("accuracy", f"{case.name} {case.dtype}, on a tiny GPU", partial(_on_tiny_gpu, case))
     rows, columns = entry.tile
     usual, ragged = entry.shaped(rows + 1, columns + 8), entry.shaped(rows + 1, columns + 1)
     yield Check("dead data", "NaN in the padding", partial(_dead_data, ragged))
@@ -247,11 +256,11 @@ def checks(entry: Entry, mode: str, full: bool) -> Iterator[Check]:
         return
     yield Check("accuracy", "with no gradient", partial(_accurate, usual, backward=False))
     sizes = [(0, columns), (rows, 0), (rows + 1, columns + 1)]
-    for size in sizes + ([(1, 1), (rows - 1, columns - 1), (rows, columns)] if full else []):
+    for size in sizes + ([(1, columns), (columns, 1), (rows - 1, columns - 1), (rows, columns)] if full else []):
         yield Check("empty and ragged", f"{size[0]} x {size[1]}", partial(_accurate, entry.shaped(*size)))
     yield Check("empty and ragged", "every output is written", partial(_all_written, ragged))
     yield Check("size limits", "a stride of 2^30", partial(_far_rows, entry.shaped(3, columns)))
-    if mode == "gpu" or (full and mode == "interpreter"):
+    if mode == "gpu" or (full and mode == "interpreter" and not entry.program_per_row):
         yield Check("size limits", "65,539 rows", partial(_accurate, entry.shaped(65539, 8)))
     layouts = {"misaligned": _misaligned, "transposed": _transposed}
     for name, layout in (layouts | ({"every other element": _spread, "stride 0": _repeated} if full else {})).items():

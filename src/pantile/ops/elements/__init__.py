@@ -7,6 +7,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks
+from pantile.ops._rows import allocate
 from pantile.ops.elements import kernels
 from pantile.ops.sums import sum_to
 from pantile.runtime import host
@@ -84,7 +85,7 @@ def _gated_backward(
     approximate: str | None = None,
 ) -> Any:
     gate, up = residuals
-    results = [spec and host.empty(spec.shape, spec.dtype) for spec in wanted]
+    results = allocate(wanted)
     *inputs, dgate, dup = _flat(gate, up, grads[0], *results)
     kernels.gated_backward(*inputs, out=(dgate, dup), activation=_activation(approximate, gate.dtype))
     return results

@@ -116,7 +116,7 @@ _GATED_REFUSALS = [
     Refusal("up", Case("shapes that differ", {"gate": (2, 8), "up": (2, 9)})),
     Refusal("up", Case("dtypes that differ", {"gate": (2, 8), "up": Input((2, 8), pt.float16)})),
 ]
-_TANH = {"label": ", tanh", "options": {"approximate": "tanh"}}
+_TANH: dict[str, Any] = {"label": ", tanh", "options": {"approximate": "tanh"}}
 
 _SILU_MUL = Entry(
     "silu_mul",

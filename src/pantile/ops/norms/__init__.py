@@ -8,7 +8,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import as_rows, fits_whole
+from pantile.ops._rows import allocate, as_rows, fits_whole
 from pantile.ops.norms import kernels, schedules
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
@@ -66,7 +66,7 @@ def _gradients(
     offset: float = 0.0,
 ) -> list[Array | None]:
     """Gives the gradients of x, the weight and the bias, or None for each that is not wanted."""
-    results = [spec and host.empty(spec.shape, spec.dtype) for spec in wanted]
+    results = allocate(wanted)
     x, dy, dtotal, dx, *statistics = as_rows(x, dy, dtotal, results[0], mean, rstd)
     statistics = _columns(*statistics)
     *batch, m, n = x.shape
@@ -75,7 +75,7 @@ def _gradients(
         slope, level = (None if given is None else host.empty((*batch, m), pt.float32) for given in (rstd, mean))
         kernels.norm_projections(x, dy, weight, *statistics, out=(slope, level), offset=offset)
     count = schedules.backward_parts(x.shape)
-    shares = [spec and host.empty((*batch, count, n), pt.float32) for spec in wanted[1:]]
+    shares = allocate([spec and TensorSpec((*batch, count, n), pt.float32) for spec in wanted[1:]])
     kernels.norm_backward(x, dy, dtotal, weight, *statistics, slope, level, out=(dx, *shares), offset=offset)
     if any(shares):
         flat = [share and share.reshape(math.prod(batch) * count, n) for share in shares]

@@ -7,8 +7,8 @@ import math
 import pantile as pt
 from pantile.ops._rows import WHOLE, cdiv, is_small, multiprocessors, stepped_rows, whole_rows
 
-LONGEST, LONGEST_BACKWARD = WHOLE, WHOLE // 4
-"""The longest rows that are held whole. The backward pass keeps four values for each element."""
+LONGEST, LONGEST_BACKWARD = WHOLE // 2, WHOLE // 4
+"""The longest rows that are held whole. An element takes two registers forward, and four backward."""
 
 
 def whole(call: pt.Call) -> pt.Schedule:

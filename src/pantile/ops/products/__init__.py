@@ -8,7 +8,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks
-from pantile.ops._rows import by_columns, cdiv, merge_leading
+from pantile.ops._rows import allocate, by_columns, cdiv, merge_leading
 from pantile.ops.elements import activation_gradient
 from pantile.ops.products import kernels, schedules
 from pantile.ops.sums import sum_into, sum_to
@@ -148,7 +148,7 @@ def _linear_backward(
     if activation is not None:
         dy = activation_gradient(unactivated, dy, _activations.find(activation, x.dtype))
     dy = _packed(dy.flatten(0, -2), x.shape[-1])
-    dx, dweight, dbias = (spec and host.empty(spec.shape, spec.dtype) for spec in wanted)
+    dx, dweight, dbias = allocate(wanted)
     if dx is not None:
         _multiply(dy, weight, dx.flatten(0, -2))
     if dweight is not None:

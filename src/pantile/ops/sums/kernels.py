@@ -6,7 +6,7 @@ import pantile as pt
 from pantile.ops.sums.schedules import sums
 
 
-def add_up(x: pt.Tensor, m: pt.Span, columns: pt.Span) -> pt.Tile:
+def add_up(x: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> pt.Tile:
     acc = pt.zeros((m, pt.tile_size("n")), pt.float32)  # threads meet once, after the loop
     for n in pt.steps(columns):
         acc += x[..., m, n]
