@@ -86,6 +86,23 @@ def test_a_wrong_result_is_never_timed(entry):
     assert (row.seconds, row.ratio, row.peers) == (None, None, {})
 
 
+@pytest.mark.parametrize(("healthy", "culprit"), [(0, "Pantile"), (1, "PyTorch")])
+def test_a_contender_that_faults_in_a_worker_is_not_run_again(entry, monkeypatch, healthy, culprit):
+    waits = iter(range(healthy))
+
+    def wait(device):
+        if next(waits, None) is None:
+            raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(_registry, "_all", lambda: {entry.name: entry})
+    monkeypatch.setattr(warm, "_wait", wait)
+    faults, usable = warm._run_once(select(), "cpu", 0)
+    assert (list(faults), usable) == ([culprit], False)
+    row = time_case(entry, FORWARD, ["PyTorch"], FakeClock(), "cpu", faults)
+    assert "illegal memory access" in (row.problems["PyTorch"] if healthy else row.error)
+    assert (row.peers, row.seconds is not None) == ({}, bool(healthy))
+
+
 def test_a_backward_job_gives_every_gradient(entry):
     tensors = make_inputs(CASE, "cpu")
     gradients = as_job(entry.function, BOTH)(*make_gradients(entry, BOTH, tensors), **tensors)
@@ -151,6 +168,6 @@ def test_workers_leave_compiled_code_but_not_their_tuning():
         assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(cache)
         for name in ("kernel.py", "kernel.best_config"):
             (cache / name).touch()
-        assert len(list(warm.warm([choice], "cpu", 1, cache))) == 1
+        assert list(warm.warm([choice], "cpu", 1, cache)) == [(choice, {})]
         assert [path.name for path in cache.glob("kernel.*")] == ["kernel.py"]
     assert dict(os.environ) == before

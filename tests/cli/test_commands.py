@@ -41,7 +41,7 @@ def test_info(cli):
     assert cli("--version").split() == ["pantile", facts["pantile"]] == ["pantile", pantile.__version__]
     assert "matmul" in facts["operators"]
     assert facts["targets"]["sm_90a"]["toolchain"]
-    assert "Target sm_90a" in cli("info")
+    assert "sm_90a" in cli("info")
 
 
 def test_compile_writes_files_and_never_overwrites_silently(cli, tmp_path):
@@ -100,7 +100,7 @@ def test_bench_without_a_gpu_times_nothing(cli):
 
 
 def test_verify_uses_the_simulator(cli):
-    report = cli("verify", "add", "-j1", "--json")
+    report = cli("verify", "add", "--quick", "-j1", "--json")
     assert (report["mode"], report["target"], report["failed"]) == ("simulator", "sm_90a", 0)
     assert report["passed"] > 0
 
@@ -109,5 +109,5 @@ def test_verify_fails_on_a_wrong_operator(cli, monkeypatch):
     (add,) = _registry.entries(["add"])
     wrong = dataclasses.replace(add, function=lambda a, b: add.function(a, b) * float("nan"))
     monkeypatch.setattr(_registry, "_all", lambda: {"add": wrong})
-    assert "FAILED add" in cli("verify", "--on", "interpreter", "-j1", status=1)
-    assert cli("verify", "--on", "interpreter", "-j1", "--json", status=1)["failed"] > 0
+    assert "FAILED add" in cli("verify", "--on", "interpreter", "--quick", "-j1", status=1)
+    assert cli("verify", "--on", "interpreter", "--quick", "-j1", "--json", status=1)["failed"] > 0

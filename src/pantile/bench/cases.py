@@ -42,9 +42,23 @@ def as_job(function: Callable[..., Any], benchmark: Benchmark) -> Callable[..., 
     return both if benchmark.backward else forward
 
 
-def time_case(entry: Entry, benchmark: Benchmark, peers: Sequence[str], clock: Clock, device: str) -> Row:
-    """Never raises: a wrong result or a failure of ours is the row's error, and a peer's is one of its problems."""
+def time_case(
+    entry: Entry,
+    benchmark: Benchmark,
+    peers: Sequence[str],
+    clock: Clock,
+    device: str,
+    faults: Mapping[str, str] | None = None,
+) -> Row:
+    """Never raises: a wrong result or a failure of ours is the row's error, and a peer's is one of its problems.
+
+    `faults` names contenders that are already known to crash, which are reported and not run.
+    """
     row = Row(entry.name, benchmark.name, benchmark.group, benchmark.bound, benchmark.flops, benchmark.bytes)
+    if faults and OURS in faults:
+        row.error = faults[OURS]
+        return row
+    row.problems = {name: f"failed ({fault})" for name, fault in (faults or {}).items()}
     try:
         tensors = make_inputs(benchmark.case, device=device)
         comparisons = measure(entry, tensors, benchmark.case.options, backward=benchmark.backward)
@@ -53,11 +67,13 @@ def time_case(entry: Entry, benchmark: Benchmark, peers: Sequence[str], clock: C
             return row
         gradients = make_gradients(entry, benchmark, tensors)
         replays = {OURS: record(clock, as_job(entry.function, benchmark), gradients, tensors)}
-        for name in peers:
+        for name in [name for name in peers if name not in row.problems]:
             try:
                 replays[name] = record(clock, as_job(entry.peers[name](), benchmark), gradients, tensors)
             except ImportError as error:
                 row.problems[name] = f"not installed ({error})"
+            except NotImplementedError as error:
+                row.problems[name] = f"does not apply ({error})"
             except Exception as error:
                 row.problems[name] = f"failed ({describe(error)})"
         timings = race(clock, replays)

@@ -13,7 +13,7 @@ import torch
 
 def main(request: dict[str, Any]) -> dict[str, float]:
     device = torch.device(request["device"])
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
     tensors = {
         name: torch.randn(shape, device=device).to(getattr(torch, dtype))
         for name, (shape, dtype) in request["inputs"].items()

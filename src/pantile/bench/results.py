@@ -117,7 +117,7 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         data = {"format": FORMAT, **asdict(self), "means": {name: asdict(m) for name, m in self.means().items()}}
-        for row, plain in zip(self.rows, data["rows"], strict=True):  # type: ignore[call-overload]
+        for row, plain in zip(self.rows, data["rows"], strict=True):
             plain.update(fastest_peer=row.fastest_peer, ratio=row.ratio, rate=row.rate, share=row.share(self.roofs))
         return data
 

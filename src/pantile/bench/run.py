@@ -65,12 +65,15 @@ class Run:
 
     def _race(self, report: Report, clock: Clock) -> Iterator[str]:
         with private_inductor_cache() as cache:
+            faults: dict[Choice, dict[str, str]] = {}
             if self.jobs > 1:
-                for _ in warm(self.cases, self.device, self.jobs, cache):
+                for choice, found in warm(self.cases, self.device, self.jobs, cache):
+                    faults[choice] = found
                     yield f"compiling in {self.jobs} processes"
             yield "roofs"
             report.roofs = measure_roofs(clock, self.device)
             for choice in self.cases:
                 yield str(choice)
                 torch.cuda.empty_cache()  # the last case's graphs hold their memory until then
-                report.rows.append(time_case(choice.entry, choice.benchmark, choice.peers, clock, self.device))
+                row = time_case(choice.entry, choice.benchmark, choice.peers, clock, self.device, faults.get(choice))
+                report.rows.append(row)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from pantile.bench.cases import as_job, make_gradients
+from pantile.bench.cases import OURS, as_job, make_gradients
+from pantile.bench.results import describe
 from pantile.bench.selection import Choice
+from pantile.testing import workers
 from pantile.testing.data import make_inputs
+
+_PATIENCE = 150  # seconds for one case
 
 
 @contextlib.contextmanager
@@ -36,26 +39,36 @@ def private_inductor_cache() -> Iterator[Path]:
             os.environ.update(before)
 
 
-def _run_once(choice: Choice, device: str) -> None:
+def _run_once(choices: Sequence[Choice], device: str, number: int) -> tuple[dict[str, str], bool]:
+    """Returns the contender that faulted on the GPU, if one did, and whether this process can go on."""
+    choice = choices[number]
     entry, benchmark = choice.entry, choice.benchmark
-    tensors = make_inputs(benchmark.case, device=device)
-    gradients = make_gradients(entry, benchmark, tensors)
-    for build in (lambda: entry.function, *(entry.peers[name] for name in choice.peers)):
+    builders = {OURS: lambda: entry.function, **{name: entry.peers[name] for name in choice.peers}}
+    for name, build in builders.items():
         with contextlib.suppress(Exception):  # it fails again in the timed run, which reports it
-            as_job(build(), benchmark)(*gradients, **tensors)
-    del tensors, gradients
-    torch.cuda.empty_cache()
+            tensors = make_inputs(benchmark.case, device=device)
+            as_job(build(), benchmark)(*make_gradients(entry, benchmark, tensors), **tensors)
+        try:
+            _wait(device)
+        except RuntimeError as error:
+            return {name: describe(error)}, False
+    return {}, True
 
 
-def warm(choices: Sequence[Choice], device: str, jobs: int, inductor_cache: Path) -> Iterator[None]:
-    """Runs each case once, and yields as each ends. A worker that fails only leaves its compiling for later."""
+def _wait(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def warm(choices: Sequence[Choice], device: str, jobs: int, cache: Path) -> Iterator[tuple[Choice, dict[str, str]]]:
+    """Runs each case once. As each ends, yields it with the contenders that must not be run again, and why.
+
+    A fault on a GPU spoils its process and a hang blocks it, so in the timed run either would cost every later case.
+    """
     slow_first = sorted(choices, key=lambda choice: not choice.benchmark.backward)
-    pool = ProcessPoolExecutor(jobs, mp_context=multiprocessing.get_context("spawn"))
-    try:
-        for _ in as_completed([pool.submit(_run_once, choice, device) for choice in slow_first]):
-            yield
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for number, outcome in workers.share(partial(_run_once, slow_first, device), len(choices), jobs, _PATIENCE):
+        yield slow_first[number], {OURS: f"while compiling, {outcome}"} if isinstance(outcome, str) else outcome
     # The workers tuned their kernels on a GPU that they shared. Tuning again on a quiet one is only fair to the peer.
-    for verdict in inductor_cache.rglob("*.best_config"):
+    for verdict in cache.rglob("*.best_config"):
         verdict.unlink()

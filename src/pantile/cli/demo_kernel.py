@@ -21,7 +21,7 @@ from pantile.testing.data import make_inputs
 HOPPER = pt.Schedule(tile={"m": 128, "n": 256, "k": 64}, stages=4, cluster={"m": 2})
 
 
-@pt.kernel("m k, k n -> m n", schedule=HOPPER)
+@pt.kernel("m k, k n -> m n")
 def matmul(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor) -> None:
     m, n = pt.tile("m n")
     acc = pt.zeros((m, n), pt.float32)
@@ -42,7 +42,15 @@ _INSTRUCTIONS = {
 def show(out: Console, *, on_gpu: bool) -> bool:
     """Returns whether the kernel's result met the accuracy rule."""
     source = inspect.getsource(inspect.unwrap(matmul)).rstrip()
-    out.print(Syntax(f"HOPPER = pt.{HOPPER!r}\n\n{source}\n", "python", theme="ansi_dark", background_color="default"))
+    out.print(
+        Syntax(
+            f"{source}\n\nhopper = matmul.using(pt.{HOPPER!r})\n",
+            "python",
+            theme="ansi_dark",
+            background_color="default",
+            word_wrap=True,
+        )
+    )
     try:
         _show_machine_code(out)
     except ToolchainError as error:
@@ -52,7 +60,7 @@ def show(out: Console, *, on_gpu: bool) -> bool:
     out.print(f"\nRunning it on [200, 328] @ [328, 264] {where}.")
     try:
         with contextlib.nullcontext() if on_gpu else pt.simulate("sm_90a"):
-            (comparison,) = check(matmul, lambda a, b: a @ b, *tensors.values())
+            (comparison,) = check(matmul if on_gpu else matmul.using(HOPPER), lambda a, b: a @ b, *tensors.values())
     except AssertionError as error:
         out.print(f"FAILED: {error}", style="bold red")
         return False
@@ -62,7 +70,7 @@ def show(out: Console, *, on_gpu: bool) -> bool:
 
 def _show_machine_code(out: Console) -> None:
     start, square = time.perf_counter(), pt.TensorSpec((4096, 4096), pt.bfloat16)
-    built = matmul.compile(square, square, target="sm_90a")
+    built = matmul.using(HOPPER).compile(square, square, target="sm_90a")
     lines, assembly = built.source.count("\n"), built.assembly
     out.print(f"For sm_90a that is {lines} lines of CUDA C++, compiled in {time.perf_counter() - start:.1f} s:\n")
     show_kernels([built])

@@ -94,6 +94,7 @@ def _encode(tokenizer: Any, prompt: str) -> list[int]:
 
 def show(out: Console, name: str | None, prompt: str, tokens: int, device: str) -> bool:
     """Returns whether the patched model chose the stock model's tokens."""
+    torch.set_num_threads(1)  # PyTorch's idle threads spin, and would take the cores from NumPy's
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     out.print(f"{name or MODEL}, in float32, with greedy decoding.")

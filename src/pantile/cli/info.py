@@ -29,8 +29,9 @@ def info(json: Json = False) -> None:
         rows.add_row("Driver", facts["driver"] or "unknown")
     else:
         rows.add_row("GPU", "none: kernels run in the interpreter and the simulator")
-    for name, target in facts["targets"].items():
-        rows.add_row(f"Target {name}", target["toolchain"] or target["problem"])
+    compilers = {name: target["toolchain"] or target["problem"] for name, target in facts["targets"].items()}
+    for compiler in dict.fromkeys(compilers.values()):
+        rows.add_row("Targets", f"{', '.join(name for name in compilers if compilers[name] == compiler)}: {compiler}")
     rows.add_row("Packages", ", ".join(f"{name} {version}" for name, version in facts["packages"].items() if version))
     rows.add_row("Cache", f"{cache.directory()} ({size(cache.size())})")
     rows.add_row("Operators", ", ".join(operators))

@@ -13,7 +13,7 @@ from pantile import codegen
 from pantile.runtime import device
 from pantile.targets import TARGETS
 
-_PACKAGES = ("numpy", "torch", "transformers", "triton", "liger-kernel")
+_PACKAGES = ("numpy", "torch", "transformers", "triton", "liger-kernel", "nvidia-cuda-nvrtc", "nvidia-cublas")
 
 
 def why_no_gpu() -> str | None:

@@ -39,7 +39,7 @@ def verify(
     operators: Operators = None,
     on: Annotated[Mode | None, typer.Option(help="By default the GPU if there is one, else the simulator.")] = None,
     target: Annotated[str | None, typer.Option(help="Simulate this target, even where there is a GPU.")] = None,
-    full: Annotated[bool, typer.Option("--full", help="Run every case and dtype, not a sample.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Run a sample of the checks.")] = False,
     jobs: Jobs = None,
     json: Json = False,
 ) -> None:
@@ -59,7 +59,7 @@ def verify(
             raise CommandError(f"cannot verify on a GPU: {reason}")
         console(stderr=True).print(f"Using the simulator, since {reason}.")
         mode = Mode.simulator
-    level = "full" if full else "quick"
+    level = "quick" if quick else "full"
     results = run_checks(names, mode.value, simulated, level, jobs or cores())
     if json:
         where = {"mode": mode.value, "target": simulated if mode is Mode.simulator else None, "level": level}
