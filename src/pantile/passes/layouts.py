@@ -17,7 +17,7 @@ from pantile.ir.ops import OPS
 from pantile.ir.program import Program
 from pantile.passes.masks import accessed
 from pantile.passes.products import Product
-from pantile.passes.rewrite import blocks, carried
+from pantile.passes.rewrite import blocks, carried, only_renames
 from pantile.passes.spread import coalesced, spread
 
 Rule = Callable[[Layout], Layout | None]
@@ -31,17 +31,11 @@ def on_demand(program: Program, ring_loads: Collection[Op]) -> set[Value]:
         if len(op.results) != 1 or not op.result.shape:
             continue
         tiles = [value for value in op.operands if value.shape]
-        if op.name == "transpose" and tiles[0] in shared:
+        if only_renames(op) and op.operands[0] in shared:
             shared.add(op.result)
-        elif all(value in cheap for value in tiles) and _is_cheap(op):
-            cheap.add(op.result)
+        elif OPS[op.name].elementwise or op.name in ("iota", "broadcast") or only_renames(op):
+            cheap.update(op.results if all(value in cheap for value in tiles) else ())
     return cheap | shared
-
-
-def _is_cheap(op: Op) -> bool:
-    if op.name == "reshape":
-        return [n for n in op.operands[0].shape if n > 1] == [n for n in op.result.shape if n > 1]
-    return OPS[op.name].elementwise or op.name in ("iota", "broadcast", "transpose")
 
 
 def assign(

@@ -92,6 +92,13 @@ def carried(op: Op) -> list[list[Value]]:
     return [list(group) for group in zip(op.results, params, op.operands[1:], yields, strict=True)]
 
 
+def only_renames(op: Op | Block) -> bool:
+    """Whether an op is a transpose, or a reshape that only adds or drops axes of one element."""
+    if isinstance(op, Op) and op.name == "reshape" and op.result.shape:
+        return [n for n in op.operands[0].shape if n > 1] == [n for n in op.result.shape if n > 1]
+    return isinstance(op, Op) and op.name == "transpose"
+
+
 def slice_for(block: Block, wanted: Iterable[Value]) -> list[Op]:
     """The ops of a block that the wanted values are computed from, in order."""
     needed, found = set(wanted), []

@@ -16,7 +16,7 @@ from pantile.ir.schedule import Schedule
 from pantile.passes import tensor_copy
 from pantile.passes.dependence import TILES, Dependence
 from pantile.passes.products import Product
-from pantile.passes.rewrite import nested, users
+from pantile.passes.rewrite import nested, only_renames, users
 from pantile.passes.shared_tile import SharedTile
 from pantile.passes.spread import contiguous_axis
 
@@ -35,12 +35,12 @@ class Ring:
 def views(
     value: Value, used: Mapping[Value, list[Op | Block]], order: tuple[int, ...] | None = None
 ) -> Iterator[tuple[Value, tuple[int, ...]]]:
-    """A value and its transposes, each with the value's axis for each of its own."""
+    """A value and its renamings. A transpose comes with the value's axis for each of its own, a reshape with none."""
     order = tuple(range(len(value.shape))) if order is None else order
     yield value, order
     for user in used.get(value, ()):
-        if isinstance(user, Op) and user.name == "transpose":
-            yield from views(user.result, used, tuple(order[axis] for axis in user.attrs["order"]))
+        if isinstance(user, Op) and only_renames(user):
+            yield from views(user.result, used, order and tuple(order[axis] for axis in user.attrs.get("order", ())))
 
 
 OperandUse = tuple[Product, int, tuple[int, ...]]
@@ -52,7 +52,7 @@ def operand_uses(load: Op, used: Mapping[Value, list[Op | Block]], products: Map
         (products[user], side, axes)
         for view, axes in views(load.result, used)
         for user in dict.fromkeys(used[view])
-        if isinstance(user, Op) and user.name == "dot"
+        if axes and isinstance(user, Op) and user.name == "dot"
         for side in (0, 1)
         if user.operands[side] is view
     ]
@@ -107,7 +107,7 @@ def choose(program: Program, schedule: Schedule, products: Mapping[Op, Product])
         ring.held.append((order[op], last))
         ring.stages = max(ring.stages, (schedule.stages or 1) if streamed else 1)
         direct = sum(p.kind == "warpgroup" and serves(tile.transpose(axes), p, side) for p, side, axes in operands)
-        ring.read_by_threads |= direct < sum(not isinstance(u, Op) or u.name != "transpose" for u, _, _ in uses)
+        ring.read_by_threads |= direct < sum(not only_renames(user) for user, _, _ in uses)
     return rings
 
 

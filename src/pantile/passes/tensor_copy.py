@@ -41,7 +41,7 @@ def obstacle(op: Op, program: Program) -> str | None:
             return "an index may not fit in 32 bits"
         if stride is Stride.ZERO and (entry.kind == "span" or not entry.inside):
             return "it is broadcast"
-        if op.name != "load" and known.low < 0 and not entry.inside:
+        if op.name != "load" and entry.kind == "span" and known.low < 0 and not entry.inside:
             return "it may start before the tensor"
         unit = ALIGNMENT // tensor.dtype.bytes
         if stride is Stride.UNIT and (not integers.is_multiple(start, unit) or accessed(op).shape[inner] % unit):

@@ -69,19 +69,9 @@ class Computing(Walker):
         return self.get(value, self.plan.layouts[place])
 
     def block(self, block: Block, wanted: Sequence[tuple[Value, Value]]) -> list[Value]:
-        outside, self.flight.started = self.flight.started, []
-        used = [*(inputs(op) for op in block.ops), set(block.yields)]
-        spans: dict[Value, tuple[int, int]] = {}  # the first and last op that reads each ring load
-        for load in block.ops:
-            if load in self.plan.rings:
-                names = {view for view, _ in views(load.result, self.users)}
-                aliases = {view.op for view in names}
-                at = [
-                    i
-                    for i, each in enumerate(used)
-                    if each & names and (i == len(block.ops) or block.ops[i] not in aliases)
-                ]
-                spans[load.result] = at[0], at[-1]
+        outside = self.flight.started, self.flight.read
+        self.flight.started, self.flight.read = [], []
+        spans = {op.result: self._held(block, op) for op in block.ops if op in self.plan.rings}
         outer_fetch, self.fetch_ahead = self.fetch_ahead, self._begin_step(block)
         results: list[Value] = []
         for position, op in enumerate([*block.ops, None]):
@@ -100,9 +90,26 @@ class Computing(Walker):
             for value, (_, last) in spans.items():
                 if last == position:
                     self.flight.release(self.slots[value])
+            if op is not None and self._is_long(op):
+                self.flight.flush()
         self.flight.finish()
-        self.flight.started, self.fetch_ahead = outside, outer_fetch
+        self.flight.flush()
+        (self.flight.started, self.flight.read), self.fetch_ahead = outside, outer_fetch
         return results
+
+    def _is_long(self, op: Op) -> bool:
+        """Whether an op takes long enough to be worth the fence that letting go of slots needs."""
+        return op.name in ("reduce", "store") or (op.name == "dot" and self.plan.products[op].kind == "warp")
+
+    def _held(self, block: Block, load: Op) -> tuple[int, int]:
+        """The op before which a ring load is waited for, and the last one to read it. The yield counts as an op."""
+        names = {view for view, _ in views(load.result, self.users)}
+        at = [i for i, op in enumerate(block.ops) if inputs(op) & names and not names.intersection(op.results)]
+        at += [len(block.ops)] if names.intersection(block.yields) else []
+        # A wait in the middle of a stretch of arithmetic would keep its two halves from being fused and interleaved.
+        start = block.ops.index(load)
+        dots = [i + 1 for i, op in enumerate(block.ops[start : at[0] + 1], start) if op.name == "dot"]
+        return min(at[0], dots[-1] if dots else at[0]), at[-1]
 
     def _begin_step(self, block: Block) -> Callable[[], None]:
         """If the block is a step of a streamed loop, waits for its tiles, and gives what starts the later copies."""
@@ -141,12 +148,14 @@ class Computing(Walker):
         elif op.blocks or not op.results or op.result not in self.plan.on_demand:
             self.flight.pass_turn()
             self._tile_op(op)
+            self.flight.busy = True
 
     def _tile_op(self, op: Op) -> None:
         if op.blocks:
             starts_more = any(inner.name == "dot" or inner in self.plan.rings for b in op.blocks for inner in b.walk())
             if starts_more:
                 self.flight.finish()
+                self.flight.flush()
             self.flight.need(*inputs(op))
             self.control_flow(op)
         elif op.name == "share":
@@ -240,6 +249,7 @@ class Computing(Walker):
         self.bind(op.result, dot.warpgroup(self.b, op, product, left, right, acc))
         reads = [self.slots[value] for value in op.operands[:2] if value in self.slots]
         flight.started.append(Started(op.result, buffers, reads, isinstance(left, Value)))
+        flight.busy = False
 
     def loop(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
         (body,), b = op.blocks, self.b

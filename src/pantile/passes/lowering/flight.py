@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from pantile.ir.core import Value
 from pantile.ir.program import Buffer
-from pantile.passes.lowering.ring import RingMemory, Slot
+from pantile.passes.lowering.ring import RingMemory, Slot, release
 from pantile.passes.lowering.threads import TURN_BARRIERS, Threads
 from pantile.passes.products import GROUP
 
@@ -29,7 +29,9 @@ class Flight:
     def __init__(self, b: Threads, values: dict[Value, Value], turns: bool) -> None:
         self.b, self.values, self.turns = b, values, turns
         self.started: list[Started] = []
+        self.read: list[Slot] = []  # finished with, and let go together by `flush` since that takes a fence
         self.has_turn = False
+        self.busy = False  # whether other work has been built since the last product or wait
 
     def holds(self, value: Value) -> bool:
         return any(product.result is value for product in self.started)
@@ -41,6 +43,12 @@ class Flight:
             return
         self.pass_turn()
         del self.started[:count]
+        slot = next((slot for product in done for slot in product.reads), None)
+        if self.busy and slot is not None:
+            # The vendor's compiler lifts a wait to the top of its basic block, above the work that it should follow.
+            # Waiting again for a slot that is already full starts a new block.
+            slot.memory.wait(self.b, slot, again=True)
+        self.busy = False
         results = [product.result for product in done if product.result is not None]
         registers = [self.values[result] for result in results]
         buffers = tuple(dict.fromkeys(buffer for product in done for buffer in product.buffers))
@@ -50,8 +58,14 @@ class Flight:
         for result, finished in zip(results, wait.results, strict=True):
             finished.name = result.name
             self.values[result] = finished
-        for slot in (slot for product in done for slot in product.releases):
-            slot.memory.release(self.b, slot.number)
+        self._release([slot for product in done for slot in product.releases])
+
+    def _release(self, slots: list[Slot]) -> None:
+        release(self.b, [(slot.memory, slot.number) for slot in slots])
+
+    def flush(self) -> None:
+        slots, self.read = self.read, []
+        self._release(slots)
 
     def need(self, *values: Value) -> None:
         self.finish(max((i + 1 for i, product in enumerate(self.started) if product.result in values), default=0))
@@ -61,13 +75,15 @@ class Flight:
         if readers:
             readers[-1].releases.append(slot)
         else:
-            slot.memory.release(self.b, slot.number)
+            self.read.append(slot)
 
     def held(self, memory: RingMemory) -> int:
         return sum(slot.memory is memory for product in self.started for slot in product.releases)
 
     def make_room(self, memory: RingMemory) -> None:
         """Makes sure that the loading warp has a free slot for the load that comes now."""
+        if any(slot.memory is memory for slot in self.read):
+            self.flush()
         while self.held(memory) >= memory.ring.stages:
             self.finish(1)
 

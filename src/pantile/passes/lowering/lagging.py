@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from pantile.ir.core import Block, Op, Value
 from pantile.passes.lowering.flight import Flight, Started
-from pantile.passes.lowering.ring import RingMemory
+from pantile.passes.lowering.ring import RingMemory, release
 from pantile.passes.lowering.threads import Threads
 from pantile.passes.plan import Plan
 
@@ -73,5 +73,4 @@ class Lag:
         return [finished.get(i, result) for i, result in enumerate(results)]
 
     def _release(self) -> None:
-        for memory, variable in self.held:
-            memory.release(self.b, self.b.read(variable))
+        release(self.b, [(memory, self.b.read(variable)) for memory, variable in self.held])

@@ -40,6 +40,15 @@ def coordinates(
     return found + extra
 
 
+def release(b: Threads, slots: Sequence[tuple[RingMemory, Value]]) -> None:
+    """Lets go of these slots, each given by its ring and number."""
+    if any(memory.ring.read_by_threads for memory, _ in slots):
+        b.op("proxy_fence")  # or the engine can overwrite a slot while this thread's reads are still queued
+        b.op("warp_barrier")
+    for memory, number in slots:
+        memory.arrive(b, number)
+
+
 @dataclass(eq=False)
 class Slot:
     memory: RingMemory
@@ -107,15 +116,12 @@ class RingMemory:
                 cache=op.attrs.get("cache"),
             )
 
-    def wait(self, b: Threads, slot: Slot) -> None:
-        if not slot.filled:
+    def wait(self, b: Threads, slot: Slot, again: bool = False) -> None:
+        if again or not slot.filled:
             b.op("mbarrier_wait", [self._barrier(b, slot.number, False), slot.phase], buffer=self.barriers)
             slot.filled = True
 
-    def release(self, b: Threads, number: Value) -> None:
-        if self.ring.read_by_threads:
-            b.op("proxy_fence")  # or the engine can overwrite the slot while this thread's reads are still queued
-            b.op("warp_barrier")
+    def arrive(self, b: Threads, number: Value) -> None:
         member, empty = b.mod(b.thread, self._readers(b)), self._barrier(b, number, True)
         with b.when(b.apply("lt", member, self.ranks)):
             b.op("mbarrier_arrive", [empty, member] if self.ranks > 1 else [empty], buffer=self.barriers)

@@ -87,6 +87,10 @@ class Staging:
         staged = self.staged[op]
         part, whole, inner = staged.part, staged.whole, staged.whole.inner
         group, leader = b.div(b.warp, 4), b.apply("eq", b.mod(b.thread, GROUP), 0)
+        # The engine clips a store at the far edges only.
+        live = b.all(
+            live, *(b.apply("ge", x, 0) for x, e in zip(starts, op.attrs["index"], strict=True) if not e.inside)
+        )
         corner = [b.constant(0), b.constant(0)]
         for axis, factor in staged.groups:
             corner[axis] = b.mul(b.digit(factor), part.shape[axis])
