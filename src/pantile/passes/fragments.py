@@ -31,6 +31,8 @@ def _origin(value: Value) -> tuple[Op | None, bool]:
         op = tile.op
         if op is not None and op.name in ("dot", "load"):
             found.append((op, flipped))
+        elif op is not None and op.name == "if":
+            pending += [(block.yields[op.results.index(tile)], flipped) for block in op.blocks]
         elif op is not None and (op.name in ("transpose", "mask") or OPS[op.name].elementwise):
             turned = flipped ^ (op.name == "transpose" and tuple(op.attrs["order"]) == (1, 0))
             earlier = [each for each in op.operands if each.type.count == tile.type.count and each not in seen]
@@ -58,7 +60,9 @@ def widen(program: Program, op: Op, products: Mapping[Op, Product], dots: Sequen
 
     lanes = [factor for factor in instruction.a.axes[1] if factor.over_threads]
     held, feeder = instruction.a.count, origins[0][0]
-    run = math.gcd(piece, k // ik * held)
+    along = [_lies_along(program, *origin) for origin in origins]
+    # Where both lie across k, lanes that are half a swizzle's rows apart meet different banks.
+    run = math.gcd(4 if along == [0, 1] else piece, k // ik * held)
     if feeder in products and not origins[0][1]:  # it stays in registers if the orders agree
         run = math.gcd(products[feeder].c.run(1), k // ik * held)
     each = max(run, held)  # elements of a fragment that are read at once
@@ -66,8 +70,8 @@ def widen(program: Program, op: Op, products: Mapping[Op, Product], dots: Sequen
 
     interleaved, crosswise = [1, 1], [False, False]
     for side, count in enumerate((tall, wide)):
-        source, flipped = origins[side]
-        if _lies_along(program, source, flipped) == side:
+        source = origins[side][0]
+        if along[side] == side:
             readers = sum(_origin(value)[0] is source for dot in dots for value in dot.operands[:2])
             # Whole pieces meet every bank only without a swizzle, which a tile that is also read by rows must keep.
             alone = source is not None and source.name == "load" and readers == 1

@@ -92,7 +92,9 @@ def _run(kernel: Compiled, arguments: Arguments) -> None:
         from pantile import simulator
 
         current = simulation.active.get()
-        simulator.run(kernel.lowered_program, kernel.target, arguments, seed=current.seed if current else 0)
+        seed, found = (current.seed, current.conflicts) if current else (0, None)
+        conflicts = None if found is None else found[kernel.name]
+        simulator.run(kernel.lowered_program, kernel.target, arguments, seed=seed, bank_conflicts=conflicts)
 
 
 def on_gpu(plan: Plan, place: Place) -> Replay:

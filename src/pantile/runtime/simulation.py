@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from pantile import targets
+from pantile.ir.errors import Location
 from pantile.targets import Target
 
 
 class Simulation(NamedTuple):
     target: Target
     seed: int
+    conflicts: defaultdict[str, Counter[Location | None]] | None = None  # gathers bank conflicts, by kernel and line
 
 
 active: ContextVar[Simulation | None] = ContextVar("pantile_simulation", default=None)

@@ -18,7 +18,7 @@ _TILES = {
     "backward": ((128, 32), (64, 32), (64, 16), (32, 32), (32, 16), (16, 16), (8, 8)),
     "queries": ((128, 32), (64, 32), (64, 16), (32, 16), (16, 16), (8, 8)),
 }
-_MOST_SUMS = {"forward": 96, "backward": 64, "queries": 64}  # accumulators of a thread, in a warp of 32
+_MOST_SUMS = {"forward": 80, "backward": 64, "queries": 64}  # accumulators of a thread, in a warp of 32
 
 
 class Fit(NamedTuple):
@@ -38,18 +38,23 @@ def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool) 
     """`d` and `e` are the heads' tiles."""
     scalar, lanes = itemsize == 4, target.warp_size
     copied = target.has(Feature.COPY_ASYNC) and not scalar
+    doubled = target.matrix[0].a.count == target.matrix[0].shape[2]  # each half of a warp holds whole operands
     for rows, columns in _TILES[kind]:
         warps = _THREADS // lanes
         if kind != "backward" and not scalar:
             warps = min(warps, max(rows // 16, 4))
         # Weights pass through shared memory unless each warp has whole rows, in the order that a product reads.
-        direct = not scalar and rows >= 16 * warps and all(x.a.count < x.shape[2] for x in target.matrix)
+        direct = not scalar and rows >= 16 * warps and not doubled
         exchanged = (2 - direct if kind == "backward" else 1 - direct) * rows * columns * itemsize
         owned, walked = rows * (d if kind == "forward" else d + e) * itemsize, columns * (d + e) * itemsize
         walked += 4 * rows * columns * heavy
         room = target.shared_bytes - owned - exchanged - (_SLACK if copied or not direct else 0)
         sums = rows * {"forward": e + columns, "backward": d + e, "queries": d}[kind] // (warps * lanes)
-        most = _MOST_SUMS[kind] * (2 if copied or lanes > 32 else 1) // (2 if scalar else 1)
+        most = (
+            _MOST_SUMS[kind]
+            * (2 if copied or lanes > 32 else 1)
+            // (2 if scalar or (doubled and kind != "forward") else 1)
+        )
         if walked * (2 if copied else 1) <= room and sums <= most:
             break
     return Fit(rows, columns, warps, 1 if scalar else 2)

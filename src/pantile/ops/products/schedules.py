@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv, multiprocessors, row_count
+from pantile.targets import Feature
 
 
 class Shape(NamedTuple):
@@ -28,6 +29,12 @@ SHAPES = (
     Shape(64, 32, 4, 8, 0.24),
 )
 
+PREFETCHED = {
+    64: (Shape(256, 256, 8, 2, 1.0), Shape(128, 128, 4, 2, 0.8), Shape(64, 64, 4, 2, 0.4), Shape(32, 64, 4, 2, 0.25)),
+    32: (Shape(128, 128, 8, 2, 1.0), Shape(64, 64, 4, 2, 0.6), Shape(32, 64, 4, 2, 0.35)),
+}
+"""By warp size, for chips that fetch the next tiles through registers. These speeds are estimates, not timings."""
+
 
 def product(call: pt.Call) -> pt.Schedule:
     m, n, width = call.sizes["m"], call.sizes["n"], call.target.multiprocessors
@@ -38,6 +45,12 @@ def product(call: pt.Call) -> pt.Schedule:
 
     def programs(shape: Shape) -> int:
         return batch * cdiv(m, shape.m) * cdiv(n, shape.n)
+
+    if not call.target.has(Feature.COPY_ASYNC):
+        shapes = PREFETCHED[call.target.warp_size]
+        best = min(shapes, key=lambda shape: cdiv(programs(shape), width) * shape.m * shape.n / shape.speed)
+        tile = {"m": best.m, "n": best.n, "k": 128 // call.dtypes["a"].bytes}
+        return pt.Schedule(tile=tile, warps=best.warps, stages=best.stages, persistent=False, group=8)
 
     best = min(SHAPES, key=lambda shape: cdiv(programs(shape), width) * shape.m * shape.n / shape.speed)
     tile = {"m": best.m, "n": best.n, "k": 128 // call.dtypes["a"].bytes}
