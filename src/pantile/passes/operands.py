@@ -10,11 +10,13 @@ from collections.abc import Collection, Mapping
 from pantile.ir.core import Op, Value
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
+from pantile.passes import banking
 from pantile.passes.products import Product
 from pantile.passes.rewrite import blocks
 from pantile.passes.rings import serves
 from pantile.passes.shared_tile import SharedTile
 from pantile.passes.spread import free_conversion, warp_reach
+from pantile.targets import Target
 
 
 def _untransposed(value: Value) -> tuple[Value, bool]:
@@ -32,10 +34,12 @@ def place(
     layouts: Mapping[Value, Layout],
     free: Collection[Value],
     count: int,
-    warp: int,
+    target: Target,
 ) -> None:
     """Afterwards a dot's operand is in registers, or is a ring load or a `share`, seen transposed if `flipped`."""
     copies: dict[Value, list[Op]] = {}
+    uses: dict[Op, list[banking.Use]] = {}
+    warp = target.warp_size
     for op, product in products.items():
         flips = [False, False]
         op.attrs["shared_left"] = True
@@ -56,8 +60,13 @@ def place(
                 made = [Op("share", [root], {"format": tile}, location=op.location)]
                 made[0].results = [Value(root.type, made[0], name=root.name)]
                 copies.setdefault(root, []).append(made[0])
+                uses[made[0]] = [banking.Use(layouts[root], reading=False)]
+            if fragment := (product.a, product.b)[side]:
+                uses[made[0]].append(banking.Use(fragment.transpose(order), reading=True))
             op.operands[side], flips[side] = made[0].result, flipped
         op.attrs["flipped"] = tuple(flips)
+    for copy, own in uses.items():
+        copy.attrs["format"] = banking.improve(copy.attrs["format"], own, target)
     for block in list(blocks(program.body)):
         ops = [copy for param in block.params for copy in copies.get(param, [])]
         for op in block.ops:

@@ -62,7 +62,7 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     free = layouts.on_demand(program, in_shared)
     assigned = layouts.assign(program, chosen, free, warps * warp, warp)
     _check_sizes(program, assigned, free)
-    operands.place(program, chosen, in_shared, assigned, free, warps * warp, warp)
+    operands.place(program, chosen, in_shared, assigned, free, warps * warp, target)
     remove_dead(program.body)
     return Plan(program, schedule, target, warps * warp, chosen, ringed, streamed, assigned, free)
 

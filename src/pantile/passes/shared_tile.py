@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pantile.ir.dtypes import DType
+from pantile.ir.program import ALIGNMENT
 
 SWIZZLES = (128, 64, 32)
 
@@ -21,6 +22,7 @@ class SharedTile:
     Rows are cut into panels of `panel` elements, and each panel holds its part of every row. With a `swizzle`, a
     panel is that many bytes wide and its 16-byte pieces are permuted by the address bits from 7 up, so that a
     column of eight pieces meets every bank. The copy engine writes this form and the tensor cores read it.
+    A tile that neither touches may have `own_flips` in place of that permutation.
     """
 
     dtype: DType
@@ -28,6 +30,7 @@ class SharedTile:
     order: tuple[int, ...]
     panel: int
     swizzle: int = 0
+    own_flips: tuple[tuple[int, int], ...] | None = None
 
     @staticmethod
     def swizzled(dtype: DType, shape: Sequence[int], inner: int, granule: int = 0) -> SharedTile:
@@ -76,6 +79,16 @@ class SharedTile:
         """The address bits that are flipped by the bits three places above them."""
         return max(self.swizzle - 16, 0)
 
+    @property
+    def flips(self) -> tuple[tuple[int, int], ...]:
+        """Pairs of a shift and a mask: the address bits in the mask are flipped by those so many places above."""
+        return ((3, self.swizzle_mask),) if self.own_flips is None else self.own_flips
+
+    @property
+    def piece(self) -> int:
+        """The most elements that one access can move."""
+        return math.gcd(math.gcd(ALIGNMENT, *(mask for _, mask in self.flips)) // self.dtype.bytes, self.panel)
+
     def row_strides(self) -> dict[int, int]:
         """Bytes between neighbours along each axis but the inner one."""
         strides, stride = {}, self.panel * self.dtype.bytes
@@ -93,8 +106,10 @@ class SharedTile:
         return np.asarray(offset, np.int64)
 
     def offsets(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        linear = self.linear(positions)
-        return linear ^ (linear >> 3 & self.swizzle_mask)
+        offsets = linear = self.linear(positions)
+        for shift, mask in self.flips:
+            offsets = offsets ^ (linear >> shift & mask)
+        return offsets
 
     def transpose(self, order: Sequence[int]) -> SharedTile:
         """The same bytes, seen as the transposed tile."""

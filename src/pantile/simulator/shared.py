@@ -11,12 +11,9 @@ from pantile.ir.program import Buffer
 from pantile.simulator.arrays import Array
 from pantile.simulator.errors import SimulationError
 from pantile.simulator.races import Access, Shadow
-from pantile.targets.target import Banks
 
 BASE = 1024
 """The address of a block's first byte."""
-
-_BANK_BYTES = 4
 
 
 def cell_bytes(ops: Sequence[Op]) -> int:
@@ -115,16 +112,3 @@ class SharedMemory:
         thread = access.threads.item(row % len(access.threads))
         who = f" by thread {thread % self._block_threads}" if thread < access.clocks.agents.threads else ""
         return f"{access.op.name}{who} touches shared address {addresses[wrong][0]}"
-
-
-def extra_passes(banks: Banks, reading: bool, instructions: Array, threads: Array, addresses: Array, size: int) -> int:
-    """What bank conflicts cost. No chip is known to use more than 32 banks for a write."""
-    size = max(size, _BANK_BYTES)
-    lanes = _BANK_BYTES * (banks.count if reading else min(banks.count, 32)) // size
-    turn = threads // lanes
-    if reading and size == 16 and banks.wide_reads:
-        turn = threads // 32 * 8 + np.array(banks.wide_reads)[threads % 32 // 4]
-    passes = np.unique(instructions.astype(np.int64) << 16 | turn, return_inverse=True)[1]
-    words = np.unique(passes << 32 | addresses // size)
-    loads = np.bincount((words >> 32) * lanes + words % lanes, minlength=(int(passes.max()) + 1) * lanes)
-    return int((loads.reshape(-1, lanes).max(1) - 1).sum())

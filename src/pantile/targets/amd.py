@@ -17,8 +17,9 @@ from pantile.ir.dtypes import (
     int8,
 )
 from pantile.ir.layout import Factor, Layout, registers, threads
+from pantile.targets.banks import Banks
 from pantile.targets.matrix import MatrixInstruction
-from pantile.targets.target import Banks, Feature, Target
+from pantile.targets.target import Feature, Target
 
 _LINE = (threads(16, 1),)
 

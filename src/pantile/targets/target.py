@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Flag, auto
 
+from pantile.targets.banks import Banks
 from pantile.targets.matrix import MatrixInstruction
 
 
@@ -18,17 +19,6 @@ class Feature(Flag):
     REGISTER_TRANSFER = auto()  # warpgroups can give each other registers
     CLUSTERS = auto()
     DEPENDENT_LAUNCH = auto()
-
-
-@dataclass(frozen=True)
-class Banks:
-    """Shared memory has `count` banks of 4 bytes, and a pass serves as many neighbouring lanes as could fill them.
-
-    Where 16-byte reads take their lanes in another order, `wide_reads` gives the pass of each four lanes in 32.
-    """
-
-    count: int = 32
-    wide_reads: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +36,7 @@ class Target:
     matrix: tuple[MatrixInstruction, ...]  # the best first
     peak_flops: float  # dense, 16-bit
     peak_bandwidth: float
-    banks: Banks = Banks()
+    banks: Banks = field(default_factory=Banks)
 
     def __repr__(self) -> str:
         return self.name

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from pantile.ir.core import Value
 from pantile.ir.dtypes import DType
 from pantile.ir.layout import Factor, Layout, threads
 from pantile.ir.program import ALIGNMENT, Buffer
+from pantile.passes import banking
 from pantile.passes.lowering.threads import Threads, vector
 from pantile.passes.shared_tile import SharedTile
 from pantile.passes.spread import free_conversion, split_threads, warp_reach
@@ -48,14 +51,17 @@ def new_home(b: Threads, tile: SharedTile, name: str) -> Home:
     return Home(tile, buffer, b.address(buffer))
 
 
-def home_for(b: Threads, dtype: DType, shape: Sequence[int], *layouts: Layout) -> Home:
-    """Scratch for a tile that is written and read in these layouts."""
-
+def _scratch_tile(b: Threads, dtype: DType, shape: Sequence[int], *layouts: Layout) -> SharedTile:
     def merit(axis: int) -> tuple[int, int]:
         reach = sum(warp_reach(layout, axis, b.target.warp_size) for layout in layouts)
         return math.prod(min(layout.run(axis), 8) for layout in layouts), reach
 
-    return new_home(b, SharedTile.swizzled(dtype, shape, max(reversed(range(len(shape))), key=merit)), "exchange")
+    return SharedTile.swizzled(dtype, shape, max(reversed(range(len(shape))), key=merit))
+
+
+def home_for(b: Threads, dtype: DType, shape: Sequence[int], *layouts: Layout) -> Home:
+    """Scratch for a tile that is written and read in these layouts."""
+    return new_home(b, _scratch_tile(b, dtype, shape, *layouts), "exchange")
 
 
 def read(b: Threads, home: Home, layout: Layout, start: Sequence[int] | None = None) -> Value:
@@ -86,7 +92,9 @@ def exchange(b: Threads, data: Value, source: Layout, target: Layout) -> Value:
     """A tile in another layout, through shared memory."""
     if not source.axes:
         source = target = Layout(((),))
-    home = home_for(b, data.dtype, source.shape, source, target)
+    tile = _scratch_tile(b, data.dtype, source.shape, source, target)
+    uses = banking.Use(source, reading=False), banking.Use(target, reading=True)
+    home = new_home(b, banking.improve(tile, uses, b.target), "exchange")
     write(b, home, data, source)
     return read(b, home, target)
 
@@ -113,7 +121,7 @@ def runs(layout: Layout, axis: int, width: int) -> list[int]:
 def _plan(b: Threads, home: Home, layout: Layout, start: Sequence[int] | None, matrices: bool) -> _Accesses:
     tile = home.tile
     offsets = layout.offsets + np.array(start or [0] * len(layout.axes))
-    room = math.gcd(ALIGNMENT // tile.dtype.bytes, tile.panel, start[tile.inner] if start else 0)
+    room = math.gcd(tile.piece, start[tile.inner] if start else 0)
     if matrices and len(layout.axes) == 2 and room * tile.dtype.bytes == ALIGNMENT:
         found = _by_matrices(b, home, layout, offsets)
         if found is not None:
@@ -190,14 +198,17 @@ def _addresses(b: Threads, home: Home, origin: list[Value], origins: Positions, 
             b.mul(b.mod(column, tile.panel), tile.dtype.bytes),
             *(b.mul(position[axis], stride) for axis, stride in tile.row_strides().items()),
         )
-        return b.apply("xor", linear, b.apply("and", b.apply("shr", linear, 3), tile.swizzle_mask))
+        address = linear
+        for shift, mask in tile.flips:
+            address = b.apply("xor", address, b.apply("and", b.apply("shr", linear, shift), mask))
+        return address
 
     if np.all(tile.offsets(origins + lowest) - tile.offsets(origins) == tile.offsets(lowest) + 0 * origins[:, 0]):
         lowest *= 0  # so that accesses to other parts of the tile share this base
     base, first = compute(lowest), tile.offsets(origins + lowest)
-    known = {
-        (row - row[0]).tobytes(): (flip, row) for flip in range(tile.swizzle_mask, -1, -16) for row in [first ^ flip]
-    }
+    flippable = reduce(or_, (mask for _, mask in tile.flips), 0)
+    flips = [flip for flip in range(flippable, -1, -4) if not flip & ~flippable]
+    known = {(row - row[0]).tobytes(): (flip, row) for flip in flips for row in [first ^ flip]}
     classes: dict[bytes, tuple[int, int]] = {}
     bases: list[Value] = []
     picks, steps = [], []

@@ -9,7 +9,6 @@ from pantile.simulator.arrays import EVERY, Array, Rows, packed, spread
 from pantile.simulator.errors import SimulationError
 from pantile.simulator.ops.table import WHOLE_WARPS, Action, Stages, full_warps, means
 from pantile.simulator.races import Access
-from pantile.simulator.shared import extra_passes
 from pantile.simulator.state import Run, Strand
 from pantile.simulator.tensors import Tensor
 
@@ -56,7 +55,7 @@ class Active:
         if (counts := self.strand.block.run.conflicts) is not None:
             positions = np.arange(self.total)[self.rows] % self.each
             banks, reading = self.strand.block.run.target.banks, self.op.name.startswith("load")
-            if extra := extra_passes(banks, reading, positions, self.threads, self.addresses, size):
+            if extra := banks.extra_passes(reading, positions, self.threads, self.addresses, size):
                 counts[self.op.location] += extra
 
 
