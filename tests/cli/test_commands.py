@@ -5,12 +5,15 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import pantile
-from pantile.cli import machine, main
+from pantile.cli import machine, main, verify
 from pantile.ops import _registry
+from pantile.runtime import device
+from pantile.targets import TARGETS
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def test_help_imports_no_framework():
         [sys.executable, "-X", "importtime", "-m", "pantile", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0
-    assert all(name in done.stdout for name in ("demo", "info", "verify", "bench", "compile", "cache"))
+    assert all(name in done.stdout for name in ("demo", "info", "verify", "bench", "report", "compile", "cache"))
     assert "torch" not in done.stderr
 
 
@@ -56,6 +59,18 @@ def test_compile_writes_files_and_never_overwrites_silently(cli, tmp_path):
     assert source.read_text() == "mine"
     assert "registers" in cli(*command, "--force")
     assert "wgmma" in source.read_text()
+
+
+def test_compile_for_amd_writes_resources(cli, tmp_path):
+    (kernel,) = cli("compile", "add", "--target", "gfx942", "-o", tmp_path, "--json")["kernels"]
+    files = {path.name.partition(".")[2]: path.read_text() for path in tmp_path.iterdir()}
+    assert set(files) == {"ir", "lowered.ir", "hip", "s", "json"}
+    assert "gfx942" in files["s"]
+    assert json.loads(files["json"]) == {"format": 1, "target": "gfx942", **kernel}
+
+
+def test_compile_keeps_the_dtypes_that_an_operator_demands(cli):
+    assert cli("compile", "merge_attention", "--dtype", "float16", "--json")["kernels"]
 
 
 def test_compile_fills_the_cache_and_clear_empties_it(cli, tmp_path, monkeypatch):
@@ -103,6 +118,24 @@ def test_verify_uses_the_simulator(cli):
     report = cli("verify", "add", "--quick", "-j1", "--json")
     assert (report["mode"], report["target"], report["failed"]) == ("simulator", "sm_90a", 0)
     assert report["passed"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "mode"),
+    [
+        ("", "gpu"),
+        ("--target sm_89", "gpu"),
+        ("--target gfx942", "simulator"),
+        ("--target sm_89 --on simulator", "simulator"),
+    ],
+)
+def test_verify_simulates_only_a_chip_that_is_absent(cli, monkeypatch, options, mode):
+    monkeypatch.setattr(machine, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(machine, "describe", dict)
+    monkeypatch.setattr(device, "devices", lambda: [SimpleNamespace(target=TARGETS["sm_89"])])
+    monkeypatch.setattr(verify, "run_checks", lambda *_: [])
+    assert cli("verify", *options.split(), "--json")["mode"] == mode
+    assert "the GPU's target is sm_89" in cli("verify", "--target", "sm_80", "--on", "gpu", status=1)
 
 
 def test_verify_fails_on_a_wrong_operator(cli, monkeypatch):

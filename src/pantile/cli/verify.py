@@ -38,7 +38,7 @@ class Mode(StrEnum):
 def verify(
     operators: Operators = None,
     on: Annotated[Mode | None, typer.Option(help="By default the GPU if there is one, else the simulator.")] = None,
-    target: Annotated[str | None, typer.Option(help="Simulate this target, even where there is a GPU.")] = None,
+    target: Annotated[str | None, typer.Option(help="Check this target: simulated, unless it is the GPU's.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Run a sample of the checks.")] = False,
     jobs: Jobs = None,
     json: Json = False,
@@ -51,10 +51,10 @@ def verify(
     with user_input():
         names = [entry.name for entry in entries(dict.fromkeys(operators or ()))]
         simulated = targets.find(target or "sm_90a").name
-    if target and on not in (None, Mode.simulator):
-        raise CommandError(f"--target chooses what to simulate, so it cannot go with --on {on}", 2)
-    mode = on or (Mode.simulator if target else Mode.gpu)
-    if mode is Mode.gpu and (reason := machine.why_no_gpu()):
+    if target and on is Mode.interpreter:
+        raise CommandError("--target cannot go with --on interpreter, which has no target", 2)
+    mode = on or Mode.gpu
+    if mode is Mode.gpu and (reason := machine.why_no_gpu() or _why_not(target)):
         if on:
             raise CommandError(f"cannot verify on a GPU: {reason}")
         console(stderr=True).print(f"Using the simulator, since {reason}.")
@@ -63,14 +63,21 @@ def verify(
     results = run_checks(names, mode.value, simulated, level, jobs or cores())
     if json:
         where = {"mode": mode.value, "target": simulated if mode is Mode.simulator else None, "level": level}
-        counts = {status: sum(r.status == status for r in results) for status in ("passed", "failed", "skipped")}
-        print_json({**where, **counts, "machine": machine.describe(), "results": list(map(_plain, results))})
+        print_json({**where, "machine": machine.describe(), **to_json(results)})
     else:
         show_checks(results, f"in the simulator of {simulated}" if mode is Mode.simulator else _PLACES[mode])
     raise typer.Exit(int(any(result.status == "failed" for result in results)))
 
 
 _PLACES = {Mode.gpu: "on the GPU", Mode.interpreter: "in the interpreter"}
+
+
+def _why_not(target: str | None) -> str | None:
+    """Why the GPU cannot stand for the target that was asked for."""
+    from pantile.runtime import device
+
+    own = device.devices()[0].target.name if target else None
+    return None if own == target else f"the GPU's target is {own}"
 
 
 def run_checks(names: Sequence[str], mode: str, target: str, level: str, jobs: int) -> list[Result]:
@@ -87,6 +94,11 @@ def run_checks(names: Sequence[str], mode: str, target: str, level: str, jobs: i
             if result.status == "failed":
                 bar.console.print(f"FAILED {label}: {result.message}", style="red", soft_wrap=True)
     return sorted(results, key=lambda result: names.index(result.operator))
+
+
+def to_json(results: Sequence[Result]) -> dict[str, Any]:
+    counts = {status: sum(r.status == status for r in results) for status in ("passed", "failed", "skipped")}
+    return {**counts, "results": list(map(_plain, results))}
 
 
 def _plain(result: Result) -> dict[str, Any]:
