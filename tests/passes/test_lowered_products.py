@@ -123,6 +123,28 @@ def test_chained_products(options, keys):
     np.testing.assert_allclose(got, softmax_product(q, k, v), atol=2e-3)
 
 
+@pt.kernel("m d, n d, n d -> m d: float32")
+def decayed_product(q, k, v, out):
+    m, d = pt.tile("m"), pt.span("d")
+    top, acc = pt.zeros((m, 1), pt.float32), pt.zeros((m, d), pt.float32)
+    for n in pt.steps("n"):
+        s = pt.dot(q[m, d], k[n, d].T)
+        acc = pt.dot(s.astype(v.dtype), v[n, d], acc * top)
+        top = pt.max(s, 1, keepdims=True)
+    out[m, d] = acc
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_a_loop_carries_a_tile_between_products_of_two_layouts(target):
+    """Only the second product has a matrix instruction. Their layouts reach `top` from opposite sides."""
+    q, k = small_integers((64, 32), np.float32, 0), small_integers((64, 32), np.float32, 1)
+    v = small_integers((64, 32), np.float16, 2)
+    with pt.simulate(target):
+        got = decayed_product.using(Schedule(tile={"m": 64, "n": 32}, warps=2))(q, k, v)
+    first, second = np.hsplit(q @ k.T, 2)
+    np.testing.assert_array_equal(got, first @ v[:32] * first.max(1, keepdims=True) + second @ v[32:])
+
+
 def test_a_schedule_that_does_not_fit_is_refused():
     spec = pt.TensorSpec((512, 512), pt.bfloat16)
     with pytest.raises(pt.CompileError, match="bytes of shared memory"):

@@ -70,6 +70,9 @@ def assign(
     for value in sorted(rest, key=lambda value: -value.type.count):
         if value not in layouts:
             anchor({value: spread(value.shape, count, warp, vector=16 // value.dtype.bytes)})
+    for loop in (op for op in program.body.walk() if op.blocks and op.name != "if"):
+        for result, param, *_ in carried(loop):  # they are the same registers, though two anchors may have met here
+            layouts[result] = layouts[param]
     return layouts
 
 
