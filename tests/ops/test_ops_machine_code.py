@@ -1,20 +1,26 @@
-"""What the main schedules compile to for Hopper. No GPU is needed."""
+"""What the main schedules compile to for each target. No GPU is needed."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 import pantile as pt
 from pantile.ops._registry import entries
 from pantile.runtime.inspection import compile_call
+from pantile.targets import TARGETS, Feature
 from pantile.testing.data import dense_strides
 
+FAMILIES = ("sm_80", "sm_120", "gfx942", "gfx1100")
+WIDE_LOAD = r"LDG(STS)?\.E\S*\.128|UTMALDG|UBLKCP|global_load_(dwordx4|b128)"
 
-def build(entry, case, backward):
-    specs = [
-        pt.TensorSpec(x.shape, x.dtype or case.dtype, dense_strides(x.shape, x.order)) for x in case.specs.values()
-    ]
-    return compile_call(entry.function, *specs, target="sm_90a", backward=backward, **case.options)
+
+def build(entry, case, backward, target="sm_90a"):
+    specs = {
+        name: pt.TensorSpec(x.shape, x.dtype or case.dtype, dense_strides(x.shape, x.order))
+        for name, x in case.specs.items()
+    }
+    return compile_call(entry.function, **specs, target=target, backward=backward, **case.options)
 
 
 def assert_lean(kernel):
@@ -39,6 +45,43 @@ def test_benchmarked_schedules(entry, benchmark):
     assert re.search(r"LDG\.E\S*\.128|UTMALDG|UBLKCP", kernels[0].assembly), kernels[0]
 
 
+def matrix_instruction(target):
+    if target.dialect == "hip":
+        return "v_mfma" if target.warp_size == 64 else "v_wmma"
+    return r"\b[HQI]GMMA" if target.has(Feature.WARPGROUP_PRODUCT) else r"\b[HQI]MMA"
+
+
+def assert_fits(entry, benchmark, name):
+    target, kernels = TARGETS[name], build(entry, benchmark.case, benchmark.backward, name)
+    for kernel in kernels:
+        assert_lean(kernel)
+        assert kernel.resources.shared_bytes <= target.shared_bytes, kernel
+        dots = [op for op in kernel.program.body.walk() if op.name == "dot"]
+        if any(op.operands[0].dtype is not pt.float32 for op in dots):
+            assert not any("no matrix instruction" in note for note in kernel.notes), kernel
+            assert re.search(matrix_instruction(target), kernel.assembly), kernel
+            assert re.search(WIDE_LOAD, kernel.assembly), kernel
+    assert any(re.search(WIDE_LOAD, kernel.assembly) for kernel in kernels), kernels
+
+
+def main_benchmark(entry):
+    """Of those in the short table, the one with most work."""
+    return max(entry.benchmarks, key=lambda benchmark: (benchmark.quick, benchmark.backward, benchmark.flops))
+
+
+@pytest.mark.parametrize("entry", entries(), ids=lambda entry: entry.name)
+@pytest.mark.parametrize("target", FAMILIES)
+def test_main_schedules_in_each_family(target, entry):
+    assert_fits(entry, replace(main_benchmark(entry), backward=any(b.backward for b in entry.benchmarks)), target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("entry", "benchmark"), list(benchmarks()))
+@pytest.mark.parametrize("target", TARGETS)
+def test_benchmarked_schedules_on_every_target(target, entry, benchmark):
+    assert_fits(entry, benchmark, target)
+
+
 def test_new_batch_sizes_reuse_the_kernels():
     for entry in entries(["rms_norm", "softmax", "sum", "silu_mul"]):
         first, second = ([k.ir for k in build(entry, entry.shaped(rows, 4096), True)] for rows in (8192, 5001))
@@ -47,7 +90,8 @@ def test_new_batch_sizes_reuse_the_kernels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", entries(), ids=lambda entry: entry.name)
-def test_every_case_compiles(entry):
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_case_compiles(target, entry):
     for case in (*entry.cases, *entry.large_cases):
-        for kernel in build(entry, case, case.dtype.is_float):
+        for kernel in build(entry, case, case.dtype.is_float and case.gradients, target):
             assert kernel.resources.notices == (), (case.name, kernel)

@@ -110,6 +110,8 @@ def _mma(e: Emitter, op: Op) -> Terms:
         raise e.error(f"{e.target} has no matrix instruction {name}")
     words, sums, kind = instruction.a.count * a.dtype.bytes // 4, range(instruction.c.count), ctype(acc.dtype)
     call, operand = _builtin(instruction, words)
+    # LLVM sinks a product to its first use but leaves the loads behind, so all its fragments stay in registers.
+    pin = ' asm volatile("" :: "v"(c));' if name.startswith("v_wmma") else ""
     left, right = ([f"{side}{at}" for at in range(words)] for side in "ab")
     definition = f"""DEVICE void {name}({kind}* r, {", ".join(f"u32 {each}" for each in left + right)}) {{
   typedef u32 Words VECTOR({words});
@@ -118,7 +120,7 @@ def _mma(e: Emitter, op: Op) -> Terms:
   Operand a = __builtin_bit_cast(Operand, Words{{{", ".join(left)}}});
   Operand b = __builtin_bit_cast(Operand, Words{{{", ".join(right)}}});
   Sums c = {{{", ".join(f"r[{at}]" for at in sums)}}};
-  c = {call};
+  c = {call};{pin}
   {" ".join(f"r[{at}] = c[{at}];" for at in sums)}
 }}"""
     issue = e.caller(e.helper(name, definition))

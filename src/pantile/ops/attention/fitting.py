@@ -41,7 +41,7 @@ def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool) 
     doubled = target.matrix[0].a.count == target.matrix[0].shape[2]  # each half of a warp holds whole operands
     for rows, columns in _TILES[kind]:
         warps = _THREADS // lanes
-        if kind != "backward" and not scalar:
+        if kind != "backward" and not scalar and not doubled:
             warps = min(warps, max(rows // 16, 4))
         # Weights pass through shared memory unless each warp has whole rows, in the order that a product reads.
         direct = not scalar and rows >= 16 * warps and not doubled
@@ -55,6 +55,7 @@ def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool) 
             * (2 if copied or lanes > 32 else 1)
             // (2 if scalar or (doubled and kind != "forward") else 1)
         )
+        most -= 16 * (doubled and kind == "forward")  # for its larger fragments
         if walked * (2 if copied else 1) <= room and sums <= most:
             break
     return Fit(rows, columns, warps, 1 if scalar else 2)

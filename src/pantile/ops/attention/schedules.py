@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pantile as pt
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.ops.attention import fitting
-from pantile.targets import Target
+from pantile.targets import Feature, Target
 
 _BARRIERS = 1024  # bytes of shared memory
 
@@ -103,6 +103,12 @@ def backward_tile(work: Work) -> tuple[int, int]:
     d, e = _head_tiles(work).values()
     if work.dtype is pt.float32:
         return (32, 32) if 4 * 64 * (d + e + 64) <= work.shared_bytes else (16, 16)
+    if not work.target.has(Feature.WARPGROUP_PRODUCT):  # fragments take registers too, and so does a loading warp
+        loader = work.target.has(Feature.TENSOR_COPY)
+        if max(d, e) > 128:
+            return 64, 16 if loader else 32
+        if loader and max(d, e) > 64 and not work.heavy:
+            return 128, 32
     if max(d, e) > 128 or work.heavy or 2 * 256 * (d + e) + 49152 > work.shared_bytes:
         return 64, 64
     return 128, 64
