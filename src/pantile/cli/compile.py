@@ -87,7 +87,7 @@ def _call(entry: Entry, shapes: Sequence[str]) -> tuple[dict[str, tuple[int, ...
 
 
 def _files(kernels: Sequence[Compiled], target: Target, folder: Path) -> dict[Path, str]:
-    files = {}
+    files: dict[Path, str] = {}
     for number, kernel in enumerate(kernels, 1):
         forms = {
             "ir": kernel.ir,

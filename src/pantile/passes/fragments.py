@@ -63,7 +63,7 @@ def widen(program: Program, op: Op, products: Mapping[Op, Product], dots: Sequen
     along = [_lies_along(program, *origin) for origin in origins]
     # Where both lie across k, lanes that are half a swizzle's rows apart meet different banks.
     run = math.gcd(4 if along == [0, 1] else piece, k // ik * held)
-    if feeder in products and not origins[0][1]:  # it stays in registers if the orders agree
+    if feeder is not None and feeder in products and not origins[0][1]:  # it stays in registers if the orders agree
         run = math.gcd(products[feeder].c.run(1), k // ik * held)
     each = max(run, held)  # elements of a fragment that are read at once
     inner = (registers(run, 1), *lanes, registers(each // run, run))

@@ -47,7 +47,7 @@ def place(
             value = op.operands[side]
             root, flipped = _untransposed(value)
             order = (1, 0) if flipped else (0, 1)
-            if root.op in in_shared and serves(in_shared[root.op].transpose(order), product, side):
+            if root.op and root.op in in_shared and serves(in_shared[root.op].transpose(order), product, side):
                 op.operands[side], flips[side] = root, flipped
                 continue
             whole = product.a_whole if side == 0 else None
