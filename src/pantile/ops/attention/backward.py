@@ -11,7 +11,7 @@ from pantile.ops.attention.forward import SHARED
 from pantile.ops.attention.scores import LOG2_E, Scores, allowed, distance, exponent, power
 from pantile.ops.attention.walk import Options, kernels, place, sequence
 
-_INPUTS = f"{SHARED}, @ h m e, @ h m, @ h m"
+_INPUTS = f"{SHARED}, @ h m e, @ h m, @ h m, @ h m?"
 
 
 @pt.kernel(
@@ -44,14 +44,73 @@ def attention_prepare(
         dq_sum[..., m, :] = pt.zeros((m, pt.span("d")), pt.float32)
 
 
-def _gradients(
-    scores: Scores, step: pt.Span, cut: Any, mask_mod: Any, s: pt.Tile, dp: pt.Tile, level: pt.Tile, delta: pt.Tile
-) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
-    """From the two products: the weights, the scores' gradients, and those of the scaled products."""
-    s, slope = scores.adjust(s, step, derive=True)
+def _weights(scores: Scores, step: pt.Span, cut: Any, mask_mod: Any, s: pt.Tile, level: pt.Tile) -> pt.Tile:
     p = power(s * scores.factor() - level, scores.options)
     if cut:
         p = pt.where(allowed(scores.walk, step, scores.h, scores.mask, mask_mod), p, 0.0)
+    return p
+
+
+@kernels(f"{SHARED}, @ h m e, @ h m, @ h m?, h? -> @ h m: float32, @ h m: float32", schedules.backward_queries)
+def attention_refine(
+    q: pt.Tensor,
+    k: pt.Tensor,
+    v: pt.Tensor,
+    starts_q: pt.Tensor | None,
+    starts_k: pt.Tensor | None,
+    kinds: pt.Tensor | None,
+    tiles: pt.Tensor | None,
+    slopes: pt.Tensor | None,
+    mask: pt.Tensor | None,
+    seed: pt.Tensor | None,
+    dy: pt.Tensor,
+    levels: pt.Tensor,
+    dlse: pt.Tensor | None,
+    sinks: pt.Tensor | None,
+    deltas: pt.Tensor,
+    norms: pt.Tensor,
+    scale: float,
+    *,
+    options: Options,
+    score_mod: Any,
+    mask_mod: Any,
+) -> None:
+    """For float32, whose gradients would show the rounding of the saved output and LSE.
+
+    A row's norm makes its weights add up to 1. Its delta comes from the products that it will be subtracted from, so
+    their errors cancel.
+    """
+    walk = place(starts_q, starts_k, options)
+    batch, h, m = walk.batch, walk.head, walk.own
+    g = h // (pt.size("h") // pt.size("g"))
+    scores = Scores(walk, h, scale, slopes, mask, seed, options, score_mod, v.dtype)
+    queries, grads, level = q[*batch, h, m, :].pad(0), dy[*batch, h, m, :].pad(0), levels[*batch, h, m][:, None]
+    total, weighted = pt.zeros((m, 1), pt.float32), pt.zeros((m, 1), pt.float32)
+    for n in walk.steps(tiles, h):
+        cut = walk.is_cut(n, kinds, h)
+        s, _ = scores.adjust(pt.dot(queries, k[*batch, g, n, :].pad(0).T), n)
+        dp = pt.dot(grads, v[*batch, g, n, :].pad(0).T)
+        p = _weights(scores, n, cut, mask_mod, s, level)
+        if options.dropout:
+            dp = pt.where(scores.kept(n), dp * scores.boost(), 0.0)
+        total, weighted = total + pt.sum(p, 1, keepdims=True), weighted + pt.sum(p * dp, 1, keepdims=True)
+    if sinks is not None:
+        total += power(exponent(sinks[h].astype(pt.float32), options) - level, options)
+    total = pt.where(total == 0, 1.0, total)
+    delta = (weighted / total)[:, 0]
+    deltas[*batch, h, m] = delta if dlse is None else delta - dlse[*batch, h, m]
+    norms[*batch, h, m] = 1 / total[:, 0]
+
+
+def _gradients(
+    scores: Scores, step: pt.Span, cut: Any, mask_mod: Any, s: pt.Tile, dp: pt.Tile, row: tuple[pt.Tile, pt.Tile, Any]
+) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
+    """From the two products: the weights, the scores' gradients, and those of the scaled products."""
+    level, delta, norm = row
+    s, slope = scores.adjust(s, step, derive=True)
+    p = _weights(scores, step, cut, mask_mod, s, level)
+    if norm is not None:
+        p = p * norm
     if scores.options.dropout:
         kept = scores.kept(step)
         dscore = p * (pt.where(kept, dp * scores.boost(), 0.0) - delta)
@@ -79,6 +138,7 @@ def attention_backward(
     dy: pt.Tensor,
     levels: pt.Tensor,
     deltas: pt.Tensor,
+    norms: pt.Tensor | None,
     dq_sum: pt.Tensor | None,
     dk: pt.Tensor,
     dv: pt.Tensor,
@@ -105,9 +165,10 @@ def attention_backward(
             level = levels[*batch, h, m].pad(0)[None, :]
             grads = dy[*batch, h, m, :].pad(0)
             delta = deltas[*batch, h, m].pad(0)[None, :]
+            norm = None if norms is None else norms[*batch, h, m].pad(0)[None, :]
             s = pt.dot(keys, queries.T)
             dp = pt.dot(values, grads.T)
-            p, dscore, ds = _gradients(scores, m, cut, mask_mod, s, dp, level, delta)
+            p, dscore, ds = _gradients(scores, m, cut, mask_mod, s, dp, (level, delta, norm))
             if dslopes is not None:
                 dslope -= pt.sum(dscore * distance(walk, m), 1, keepdims=True)
             if dmask is not None:
@@ -146,6 +207,7 @@ def attention_backward_queries(
     dy: pt.Tensor,
     levels: pt.Tensor,
     deltas: pt.Tensor,
+    norms: pt.Tensor | None,
     dq: pt.Tensor,
     scale: float,
     *,
@@ -160,13 +222,14 @@ def attention_backward_queries(
     scores = Scores(walk, h, scale, slopes, mask, seed, options, score_mod, v.dtype)
     queries, grads = q[*batch, h, m, :], dy[*batch, h, m, :]
     level, delta = levels[*batch, h, m][:, None], deltas[*batch, h, m][:, None]
+    norm = None if norms is None else norms[*batch, h, m][:, None]
     acc = pt.zeros((m, pt.span("d").size), pt.float32)
     for n in walk.steps(tiles, h):
         cut = walk.is_cut(n, kinds, h)
         keys = k[*batch, g, n, :].pad(0)
         s = pt.dot(queries, keys.T)
         dp = pt.dot(grads, v[*batch, g, n, :].pad(0).T)
-        _, _, ds = _gradients(scores, n, cut, mask_mod, s, dp, level, delta)
+        _, _, ds = _gradients(scores, n, cut, mask_mod, s, dp, (level, delta, norm))
         acc = pt.dot(ds.astype(v.dtype), keys, acc)
     dq[*batch, h, m, :] = acc * scale
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import pantile as pt
@@ -96,13 +96,16 @@ def _slopes(*shape: int) -> Input:
 
 def _fp8(batch: int, length: int, heads: tuple[int, int], size: int, **rest: Any) -> Case:
     shapes = {"q_scale": (batch, heads[0]), "k_scale": (heads[1],), "v_scale": ()}
-    scales = {name: Input(shape, pt.float32, mean=0.8, scale=0.1) for name, shape in shapes.items()}
+    scales: dict[str, Any] = {name: Input(shape, pt.float32, mean=0.8, scale=0.1) for name, shape in shapes.items()}
     return _case(batch, length, heads, size, "scales", dtype=pt.float8_e4m3fn, **scales, **rest)
 
 
 _SINKS = Input((2,), pt.float32, mean=2)
-_EVERYTHING = {"causal": True, "window": (90, None), "softcap": 4.0, "sinks": _SINKS, "alibi_slopes": _slopes(2)}
+_EVERYTHING: dict[str, Any] = {"causal": True, "window": (90, None), "softcap": 4.0}
+_EVERYTHING |= {"sinks": _SINKS, "alibi_slopes": _slopes(2)}
 _EVERYTHING |= {"dropout_p": 0.2, "seed": 5, "score_mod": _TILTED, "mask_mod": _BLOCKS, "return_lse": True}
+# Of two equally accurate gradients with only two elements, one has twice the other's error about a time in five.
+_SIX_HEADS: dict[str, Any] = {**_EVERYTHING, "sinks": Input((6,), pt.float32, mean=2), "alibi_slopes": _slopes(2, 6)}
 
 _CASES = [
     _case(1, 300, (2, 1), 128, causal=True, quick=True),
@@ -133,7 +136,7 @@ _CASES = [
     _case(1, 400, 2, 64, mask_mod=_PREFIX, deterministic=True),
     _case(1, (150, 270), (2, 1), 128, causal=True, deterministic=True),
     _case(1, 150, (2, 1), 64, "every option", **_EVERYTHING),
-    _case(1, 70, (2, 1), 16, "every option", dtype=pt.float32, deterministic=True, **_EVERYTHING),
+    _case(2, 70, (6, 3), 16, "every option", dtype=pt.float32, deterministic=True, **_SIX_HEADS),
     _packed((130, 0, 1, 20), (130, 0, 1, 20), (2, 1), 128, causal=True, return_lse=True, quick=True),
     _packed((5, 70, 0, 140), (0, 150, 9, 30), 2, (64, 32), spare=3, sinks=_SINKS, alibi_slopes=_slopes(4, 2)),
     _packed((140, 3, 60), (140, 50, 200), (2, 1), 64, label="every option", deterministic=True, **_EVERYTHING),
@@ -202,7 +205,7 @@ def _benchmarks(case: Case, share: float, rivals: Any, group: str = "", quick: b
 
 
 def _fused(batch: int, length: int, heads: Any, size: int, causal: bool, quick: bool = False) -> list[Benchmark]:
-    case = _case(batch, length, heads, size, **({"causal": True} if causal else {}))
+    case = _case(batch, length, heads, size, causal=True) if causal else _case(batch, length, heads, size)
     return _benchmarks(case, 0.5 if causal else 1, peers.FUSED, quick=quick)
 
 
@@ -220,7 +223,7 @@ _BENCHMARKS = [
     *_fused(4, 4096, 8, 256, True),
     *_flexible("softcap function", 1, score_mod=SOFTCAP),
     *_flexible("window function", (_WINDOW * 8192 - _WINDOW**2 / 2) / 8192**2, mask_mod=WINDOW),
-    *_flexible("document function", sum((b - a) ** 2 for a, b in zip(_EDGES, _EDGES[1:])) / 2**27, mask_mod=DOCUMENTS),
+    *_flexible("document function", sum((b - a) ** 2 for a, b in pairwise(_EDGES)) / 2**27, mask_mod=DOCUMENTS),
 ]
 
 

@@ -55,7 +55,7 @@ def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
     sequences = list(_sequences(q, k, get("cu_seqlens_q"), get("cu_seqlens_k")))
 
     def at(name: str, b: int, h: int, count: int = heads) -> Any:
-        return 1 if get(name) is None else np.broadcast_to(get(name), (len(sequences), count))[b, h]
+        return 1 if get(name) is None else np.broadcast_to(options[name], (len(sequences), count))[b, h]
 
     for b, rows, keys in sequences:
         m, n = len(q[rows]), len(k[keys])
@@ -133,7 +133,8 @@ def baseline(q: Any, k: Any, v: Any, **options: Any) -> Any:
 
     starts = options.get("cu_seqlens_q"), options.get("cu_seqlens_k")
     count, heads = len(q) if starts[0] is None else len(starts[0]) - 1, q.shape[-2]
-    numbers, every_head = torch.arange(count, device=q.device), torch.arange(heads, device=q.device)
+    numbers = torch.arange(count, device=q.device)
+    every_head: Any = torch.arange(heads, device=q.device)
     q, k, v = (_dequantised(x, options.get(f"{name}_scale")) for name, x in zip("qkv", (q, k, v), strict=True))
     k, v = (x.repeat_interleave(heads // max(x.shape[-2], 1), -2) for x in (k, v))
 

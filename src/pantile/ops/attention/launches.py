@@ -86,7 +86,9 @@ class Problem:
         if not self.is_empty:
             # Weights in 8 bits would break the accuracy rule, so their product with v is made in 16.
             wide = pt.bfloat16 if q.dtype in FP8 else None
-            narrow = wide if q.shape[-1] % 16 else None
+            target = host.target()
+            native = target is None or any(each.dtypes == (q.dtype, k.dtype) for each in target.matrix)
+            narrow = wide if q.shape[-1] % 16 or not native else None
             self.operands = _operand(q, narrow), _operand(k, narrow), _operand(v, wide)
 
     def per_head(self, x: Array | None, like: Array) -> Array | None:
@@ -181,24 +183,34 @@ def backward(
         return list(found.values())
 
     dy = _operand(grads[0] or host.zeros(y.shape, y.dtype))
+    dlse = grads[1] if return_lse else None
+    # The weight of a row's only key is 1 whatever its score. Computing that gradient would give noise, and not 0.
+    single = problem.scores[-1] == 1 or problem.options.left == problem.options.right == 0
+    if single and given.sinks is None and dlse is None:
+        wanted = wanted._replace(q=None, k=None, alibi_slopes=None, mask=None)
     summed = wanted.q is not None and not deterministic and not problem.is_empty
     levels, deltas = _aligned_rows(rows), _aligned_rows(rows)
     dsinks = wanted.sinks and _aligned_rows(rows)
     dq_sum = host.empty((*rows, given.q.shape[-1]), pt.float32) if summed else None
     sinks = dsinks and given.sinks[:, None].expand(rows)
-    inputs = _by_heads(y), dy, lse, grads[1] if return_lse else None, sinks
+    inputs = _by_heads(y), dy, lse, dlse, sinks
     gradient_kernels.attention_prepare(*inputs, out=(levels, deltas, dsinks, dq_sum), options=problem.options)
     found["sinks"] = _head_totals(dsinks, given.cu_seqlens_q, wanted.sinks)
     if problem.is_empty:
         return list(found.values())
 
+    norms = _aligned_rows(rows) if y.dtype is pt.float32 else None
+    if norms is not None:
+        refine, tile = gradient_kernels.attention_refine, schedules.backward_queries_tile
+        problem.launch(refine, tile, dy, levels, dlse, given.sinks, out=(deltas, norms))
     if summed or wanted.k or wanted.v or wanted.alibi_slopes or wanted.mask:
-        found["k"], found["v"] = dk, dv = [host.empty(x.shape, x.dtype) for x in (given.k, given.v)]
+        dk, dv = (host.empty(x.shape, x.dtype) for x in (given.k, given.v))
+        found["k"], found["v"] = wanted.k and dk, dv
         dslopes = wanted.alibi_slopes and _aligned_rows((*rows[:-1], problem.scores[-1]))
         dmask = wanted.mask and host.zeros(problem.scores, pt.float32)
         out = _by_heads(dk), _by_heads(dv), dslopes, dmask
         main, tile = gradient_kernels.attention_backward, schedules.backward_tile
-        problem.launch(main, tile, dy, levels, deltas, dq_sum, out=out, by_keys=True)
+        problem.launch(main, tile, dy, levels, deltas, norms, dq_sum, out=out, by_keys=True)
         for x in out[:2] if problem.packed else ():
             fill_unused(given.cu_seqlens_k, x, 0.0)
         found["alibi_slopes"] = _head_totals(dslopes, given.cu_seqlens_k, wanted.alibi_slopes)
@@ -209,7 +221,7 @@ def backward(
             gradient_kernels.attention_finish(dq_sum, problem.scale, out=_by_heads(dq))
         else:
             alone, tile = gradient_kernels.attention_backward_queries, schedules.backward_queries_tile
-            problem.launch(alone, tile, dy, levels, deltas, out=_by_heads(dq))
+            problem.launch(alone, tile, dy, levels, deltas, norms, out=_by_heads(dq))
             if problem.packed:
                 fill_unused(given.cu_seqlens_q, _by_heads(dq), 0.0)
     return list(found.values())

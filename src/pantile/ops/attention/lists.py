@@ -41,7 +41,8 @@ def classify_tiles(
 
 @pt.kernel("r c -> r c+4", schedule=schedules.compact)
 def list_tiles(kinds: pt.Tensor, tiles: pt.Tensor) -> None:
-    r, count = pt.index("r"), 0
+    r = pt.index("r")
+    count: Any = 0
     for c in pt.steps("c"):
         seen = pt.where(kinds[r, c] != HIDDEN, 1, 0)
         tiles[r, pt.where(seen == 1, count + pt.cumsum(seen, 0), -1)] = c.index
