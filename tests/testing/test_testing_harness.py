@@ -133,6 +133,23 @@ if __name__ == "__main__":
     assert run_script(tmp_path, script).strip() == str(expected)
 
 
+def test_workers_leave_no_semaphore_behind(tmp_path):
+    (tmp_path / "locks.py").write_text("""
+import multiprocessing, os
+locks = []
+def task(number):
+    locks.append(multiprocessing.RLock())
+    if number == 0:
+        os._exit(1)
+    return number, True
+if __name__ == "__main__":
+    from pantile.testing.workers import share
+    print(list(share(task, 2, 1, patience=60)))
+""")
+    done = subprocess.run([sys.executable, tmp_path / "locks.py"], capture_output=True, text=True, check=True)
+    assert (done.stdout.strip(), done.stderr) == ("[(0, 'its process crashed'), (1, 1)]", "")
+
+
 def test_unknown_names_are_refused():
     with pytest.raises(ValueError, match="operator must be one of"):
         harness.count(["softmin"], mode="interpreter")

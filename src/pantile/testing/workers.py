@@ -12,6 +12,10 @@ T = TypeVar("T")
 
 
 def _serve(task: Callable[[int], tuple[Any, bool]], connection: Any) -> None:
+    # A worker ends by being killed. Under "spawn", which it inherits, a library's lock (tqdm's, in torch.compile) is
+    # a named semaphore that would outlive it. Under "fork" it has no name. A daemon starts no process either way.
+    if "fork" in multiprocessing.get_all_start_methods():
+        multiprocessing.set_start_method("fork", force=True)
     try:
         while True:
             connection.send(task(connection.recv()))
