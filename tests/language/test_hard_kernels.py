@@ -16,6 +16,12 @@ def test_the_schedule_does_not_change_the_result(name):
     CASES[name].check(pt.Schedule())
 
 
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "conv2d")) for n in CASES])
+def test_in_the_simulator(name):
+    with pt.simulate("sm_90a"):
+        CASES[name].check()
+
+
 def test_top_p_draws_in_proportion_from_the_tokens_it_keeps():
     rows = np.tile(np.float32([0.05, 0.5, 0.15, 0.3]), (300, 1))
     tokens, kept = top_p(rows, 0.7, 7)

@@ -1,8 +1,9 @@
 import re
 import runpy
+import typing
 from pathlib import Path
 
-from pantile import language
+from pantile import language, simulator
 from pantile.language.reference import page
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -23,3 +24,10 @@ def test_the_examples_of_the_manual_run(tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / "language.md").read_text(), re.DOTALL)
     (tmp_path / "manual.py").write_text("\n".join(examples))
     assert "mirror" in runpy.run_path(str(tmp_path / "manual.py"), run_name="manual")
+
+
+def test_the_debugging_page_runs_and_lists_every_kind_of_error(tmp_path):
+    text = (DOCS / "debugging.md").read_text()
+    (tmp_path / "manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    assert (runpy.run_path(str(tmp_path / "manual.py"), run_name="manual")["expected"] == 256).all()
+    assert tuple(re.findall(r"^\| `([a-z-]+)` \|", text, re.MULTILINE)) == typing.get_args(simulator.errors.Kind)
