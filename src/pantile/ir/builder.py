@@ -205,9 +205,9 @@ class Builder:
         if a.dtype.is_float:
             return a if name in ("mul", "div") and b.constant == 1 else None
         if a.dtype is bool_:
-            for x, y in ((a, b), (b, a)):
-                if name in ("and", "or") and isinstance(y.constant, bool):
-                    return x if y.constant == (name == "and") else y
+            for other, fixed in ((a, b), (b, a)):
+                if name in ("and", "or") and isinstance(fixed.constant, bool):
+                    return other if fixed.constant == (name == "and") else fixed
             return None
         x, y = integers.facts(a), integers.facts(b)
         if name in COMPARISONS:

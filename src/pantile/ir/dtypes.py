@@ -94,7 +94,7 @@ def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
         if from_float or dtype.is_float:
             values = values.astype(np.float32, copy=False)
         if dtype.is_float and dtype.bytes == 1:
-            top = np.float32(ml_dtypes.finfo(dtype.numpy).max)
+            top = np.float32(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call, unused-ignore]
             values = np.asarray(np.clip(values, -top, top))
         elif from_float and dtype.is_integer:
             low, high = limits(dtype)
