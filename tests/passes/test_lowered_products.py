@@ -149,3 +149,25 @@ def test_a_schedule_that_does_not_fit_is_refused():
     spec = pt.TensorSpec((512, 512), pt.bfloat16)
     with pytest.raises(pt.CompileError, match="bytes of shared memory"):
         matmul.using(tiles(128, 256, 64, warps=8, stages=8)).compile(spec, spec, target="sm_90a").source  # noqa: B018
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_120"])
+@pytest.mark.parametrize("k", [0, 16, 200])
+def test_a_step_leaves_its_last_instructions_to_the_next(target, k):
+    check(tiles(64, 64, 64, warps=4, stages=3), 72, 72, k, target=target)
+
+
+@pt.kernel("m k, k n -> m n: float32 = 0")
+def added_up(a, b, c):
+    m, n, k = pt.tile("m n k")
+    pt.atomic_add(c, (m, n), pt.dot(a[m, k], b[k, n]))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_atomics_on_whole_and_cut_products(target, order):
+    a, b = small_integers((72, 64), BF16, 0), small_integers((64, 43), BF16, 1)
+    c = np.empty((72, 43), np.float32, order=order)
+    with pt.simulate(target):
+        added_up.using(tiles(64, 32, 32, warps=2))(a, b, out=c)
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))

@@ -17,7 +17,7 @@ from pantile.ir.ops import OPS
 from pantile.ir.program import Program
 from pantile.passes.masks import accessed
 from pantile.passes.products import Product
-from pantile.passes.rewrite import blocks, carried, only_renames
+from pantile.passes.rewrite import blocks, carried, only_renames, users
 from pantile.passes.spread import coalesced, spread
 
 Rule = Callable[[Layout], Layout | None]
@@ -44,9 +44,11 @@ def assign(
     edges: dict[Value, list[tuple[Value, Rule]]] = defaultdict(list)
     for op in program.body.walk():
         for source, target, rule in _edges(op):
-            if source.shape and target.shape and source not in free and target not in free:
+            passes_on = source not in free or op.name == "reduce"  # which asks for its operand's own layout
+            if source.shape and target.shape and passes_on and target not in free:
                 edges[source].append((target, rule))
     layouts: dict[Value, Layout] = {}
+    used = users(program.body)
 
     def anchor(seeds: Mapping[Value, Layout]) -> None:
         pending = deque(value for value in seeds if value not in layouts)
@@ -65,7 +67,12 @@ def assign(
     memory = [op for op in program.body.walk() if op.name in ("load", "store", "atomic")]
     for op in sorted(memory, key=lambda op: (-accessed(op).type.count, accessed(op).dtype.bytes)):
         layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp)
+        if op.name == "store" and accessed(op) in free:  # it can be made wherever its indices are
+            layout = next((layouts[x] for x in op.operands if x in layouts and x.shape == layout.shape), layout)
         anchor(dict.fromkeys((accessed(op), *op.results), layout))
+        if op.name == "load" and op.result in free:  # it lies in shared memory, and is best read along its rows there
+            readers = [user for user in used[op.result] if isinstance(user, Op) and OPS[user.name].elementwise]
+            anchor({user.result: layout for user in readers if user.result.shape == op.result.shape})
     rest = [v for block in blocks(program.body) for v in (*block.params, *(r for op in block.ops for r in op.results))]
     for value in sorted(rest, key=lambda value: -value.type.count):
         if value not in layouts:

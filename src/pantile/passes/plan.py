@@ -9,7 +9,7 @@ from pantile.ir.errors import CompileError
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.passes import layouts, masks, operands, overlap, prefetch, products, rings, streams
+from pantile.passes import layouts, masks, operands, overlap, prefetch, products, rings, streams, turning
 from pantile.passes.rewrite import clone, remove_dead
 from pantile.targets import Feature, Target
 
@@ -47,6 +47,7 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     if schedule.overlap and loader and target.has(Feature.WARPGROUP_PRODUCT):
         overlap.apply(program)
         remove_dead(program.body)
+    turning.apply(program, target)
     chosen = products.choose(program, warps, target)
     _set_cluster(program, schedule, loader and target.has(Feature.CLUSTERS))
     ringed = rings.choose(program, schedule, chosen) if loader else {}

@@ -38,10 +38,15 @@ def load(e: Emitter, access: Access) -> str:
     count = access.registers
     name, suffixes, data = _spell("load", access, 0)
     text, parameters = f"ld{suffixes} {data}, [%{count}];", [_address(access.space, "const void*")]
+    before = ""
+    if access.space == "global" and access.cache == "once":
+        before = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+        text = f"ld{suffixes.replace('first', 'first.L2::cache_hint')} {data}, [%{count}], policy;"
     if access.masked:
         zeros = "".join(f"mov.b{64 if '64' in access.ctype else 32} %{at}, 0; " for at in range(count))
-        text = f"{{.reg .pred p; setp.ne.b32 p, %{count + 1}, 0; {zeros}@p {text}}}"
+        before += f".reg .pred p; setp.ne.b32 p, %{count + 1}, 0; {zeros}@p "
         parameters.append("bool mask")
+    text = f"{{{before}{text}}}" if before else text
     return e.helper(name, ordered(name, parameters, text, (access.ctype, count, "=&" if access.masked else "=")))
 
 

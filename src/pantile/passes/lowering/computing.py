@@ -48,6 +48,7 @@ class Computing(Walker):
         self.streamed: dict[Block, StreamedLoop] = {}
         self.fetch_ahead: Callable[[], None] = lambda: None
         self.lagging: dict[Block, lagging.Lag] = {}
+        self.owed: dict[Op, list[Value]] = {}
 
     def get(self, value: Value, layout: Layout) -> Value:
         """The registers that hold a value in a layout."""
@@ -237,7 +238,8 @@ class Computing(Walker):
         if product.kind != "warpgroup":
             flight.pass_turn()
             if product.kind == "warp":
-                self.bind(op.result, dot.warp(self.b, op, product, left, right, acc, self.fetch_ahead))
+                owed = self.owed.get(op)
+                self.bind(op.result, dot.warp(self.b, op, product, left, right, acc, self.fetch_ahead, owed))
             else:
                 self.bind(op.result, dot.scalar(self.b, op, product, left, right, acc))
             return
@@ -253,7 +255,7 @@ class Computing(Walker):
 
     def loop(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
         (body,), b = op.blocks, self.b
-        plain = partial(super().loop, op, first, initial, groups)
+        plain = partial(self._trailing if self._trails(op) else super().loop, op, first, initial, groups)
         streams = {inner: self.plan.streams[inner] for inner in body.ops if inner in self.plan.streams}
         if streams:
             stages = self.plan.schedule.stages or 2
@@ -263,7 +265,7 @@ class Computing(Walker):
             results = plain()
             loop.end()
             return results
-        if op.name != "for" or not (accumulators := lagging.accumulators(body, self.plan, self.users)):
+        if op.name != "for" or not (accumulators := lagging.accumulators(body, self.plan, self.users, "warpgroup")):
             return plain()
 
         def run() -> list[Value]:
@@ -272,3 +274,28 @@ class Computing(Walker):
 
         # The path with no step joins only after the wait, or the vendor's compiler serialises the products.
         return b.branch(b.apply("gt", first, 0), run, lambda: initial)
+
+    def _trails(self, loop: Op) -> bool:
+        """Whether a loop's only product adds up tiles that were copied ahead, with warp-wide instructions."""
+        (body,) = loop.blocks
+        dots = [op for op in body.walk() if op.name == "dot"]
+        if loop.name != "for" or len(dots) != 1 or not lagging.accumulators(body, self.plan, self.users, "warp"):
+            return False
+        return all(x.op in self.plan.rings or x.op in self.plan.streams for x in dots[0].operands[:2])
+
+    def _trailing(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
+        """Each step leaves its last instructions to the next, where they cover the wait for the first fragments."""
+        b, step = self.b, self.step(op, groups)
+        (only,) = (inner for inner in op.blocks[0].ops if inner.name == "dot")
+        product = self.plan.products[only]
+        assert product.b is not None
+        nothing = [b.splat(b.constant(0, x.dtype), y.count) for x, y in zip(only.operands, (product.a, product.b))]
+
+        def build(*params: Value) -> list[Value]:
+            self.owed[only] = list(params[-2:])
+            return [*step(*params[:-2]), *self.owed[only]]
+
+        *results, left, right = self.repeat(op, first, [*initial, *nothing], build)
+        place = [group[3] for group in groups].index(only.result)
+        results[place] = dot.multiply(b, product, [left, right], results[place])
+        return results

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -68,25 +68,49 @@ def warpgroup(b: Threads, op: Op, product: Product, left: Source, right: Home, a
     ).result
 
 
-def warp(
-    b: Threads, op: Op, product: Product, left: Source, right: Home, acc: Value | None, meanwhile: Callable[[], None]
-) -> Value:
-    """`meanwhile` builds what should be issued behind the first instructions."""
+def fragments(b: Threads, product: Product, left: Source, right: Home, inner: int) -> list[Value]:
+    """The registers of both operands, for one slice of the inner dimension."""
+    assert product.b and product.a_whole
+    if isinstance(left, Home):
+        first = shared.read(b, left, product.a, (0, inner))
+    else:
+        first = b.take([left], product.a_whole.registers_at(product.a.offsets + np.array([0, inner])) or ())
+    return [first, shared.read(b, right, product.b, (inner, 0))]
+
+
+def multiply(b: Threads, product: Product, operands: Sequence[Value], acc: Value) -> Value:
+    """Adds the product of one slice's fragments."""
     instruction = product.instruction
-    assert instruction and product.b and product.a_whole
-    acc = acc or b.splat(b.constant(0, op.result.dtype), product.c.count)
+    assert instruction and product.b
     a, b_, c = instruction.a.count, instruction.b.count, instruction.c.count
     deep = product.a.shape[1] // instruction.shape[2]  # instructions along k that one read serves
     tall, wide = product.a.count // a // deep, product.b.count // b_ // deep
     places = [(i, j, d) for d in range(deep) for j in range(wide) for i in range(tall)]
     steps = tuple(((i * wide + j) * c, (i * deep + d) * a, (j * deep + d) * b_) for i, j, d in places)
+    return b.value("mma", [*operands, acc], acc.type, instruction=instruction.name, steps=steps)
+
+
+def warp(
+    b: Threads,
+    op: Op,
+    product: Product,
+    left: Source,
+    right: Home,
+    acc: Value | None,
+    meanwhile: Callable[[], None],
+    owed: list[Value] | None = None,
+) -> Value:
+    """`meanwhile` builds what should be issued behind the first instructions.
+
+    With `owed`, each slice is multiplied only once the next has been asked for. It holds the fragments that the step
+    before left over, and is given those that this one leaves.
+    """
+    acc = acc or b.splat(b.constant(0, op.result.dtype), product.c.count)
     for inner in range(0, right.tile.shape[0], product.a.shape[1]):
-        if isinstance(left, Home):
-            first = shared.read(b, left, product.a, (0, inner))
-        else:
-            first = b.take([left], product.a_whole.registers_at(product.a.offsets + np.array([0, inner])) or ())
-        second = shared.read(b, right, product.b, (inner, 0))
-        acc = b.value("mma", [first, second, acc], acc.type, instruction=instruction.name, steps=steps)
+        operands = fragments(b, product, left, right, inner)
+        if owed is not None:
+            operands, owed[:] = list(owed), operands
+        acc = multiply(b, product, operands, acc)
         meanwhile()
     return acc
 

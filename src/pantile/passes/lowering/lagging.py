@@ -15,17 +15,17 @@ from pantile.passes.lowering.threads import Threads
 from pantile.passes.plan import Plan
 
 
-def accumulators(body: Block, plan: Plan, users: Mapping[Value, list[Op | Block]]) -> set[Value]:
-    """The results of warpgroup products that the next step takes only as a product's accumulator."""
+def accumulators(body: Block, plan: Plan, users: Mapping[Value, list[Op | Block]], kind: str) -> set[Value]:
+    """The results of products of this kind that the next step takes only as such a product's accumulator."""
 
-    def is_warpgroup(op: Op | Block | None) -> bool:
-        return isinstance(op, Op) and op in body.ops and op.name == "dot" and plan.products[op].kind == "warpgroup"
+    def is_product(op: Op | Block | None) -> bool:
+        return isinstance(op, Op) and op in body.ops and op.name == "dot" and plan.products[op].kind == kind
 
     found = set()
     for param, result in zip(body.params[1:], body.yields, strict=True):
-        if is_warpgroup(result.op) and users[result] == [body] and len(users[param]) == 1:
+        if is_product(result.op) and users[result] == [body] and len(users[param]) == 1:
             (user,) = users[param]
-            accumulates = isinstance(user, Op) and is_warpgroup(user) and user.operands[2:] == [param]
+            accumulates = isinstance(user, Op) and is_product(user) and user.operands[2:] == [param]
             if accumulates and plan.layouts[param] == plan.layouts[result] == plan.layouts[user.result]:  # type: ignore[union-attr]
                 found.add(result)
     return found

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from pantile.ir import integers
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dtypes import int64
@@ -58,9 +60,15 @@ class Access:
 
     def atomic(self, data: list[Value], allowed: Value) -> Value:
         """The old values, in the threads that own them."""
-        _, place = self.place(1, self.b.all(allowed, self.b.owns(self.layout)))
+        b, layout = self.b, self.layout
+        axis = contiguous_axis(self.op, b.program.tensors[self.op.attrs["tensor"]])
+        order = list(range(layout.count))
+        if axis is not None:  # the vendor's compiler branches round masked atomics, once for a run with one mask
+            order.sort(key=lambda register: np.delete(layout.offsets[register], axis).tolist())
+        _, place = self.place(1, b.all(allowed, b.owns(layout)), order)
         attrs = {name: self.op.attrs[name] for name in ("tensor", "kind", "order", "scope")}
-        return self.b.value("atomic_global", [*place, *data], data[0].type, width=1, **attrs)
+        old = b.value("atomic_global", [*place, *(b.take([x], order) for x in data)], data[0].type, width=1, **attrs)
+        return b.take([old], np.argsort(order).tolist())
 
     def _attrs(self, width: int) -> dict[str, Any]:
         return {"tensor": self.op.attrs["tensor"], "cache": self.op.attrs.get("cache"), "width": width}
@@ -88,10 +96,12 @@ class Access:
         )
         return any(value.shape and value.shape[axis] > 1 for value in gathers)
 
-    def place(self, width: int, allowed: Value | None = None) -> tuple[list[int], list[Value]]:
+    def place(
+        self, width: int, allowed: Value | None = None, order: list[int] | None = None
+    ) -> tuple[list[int], list[Value]]:
         """The registers in the order of access, and the base, offsets and mask of the accesses."""
         b, layout, tensor = self.b, self.layout, self.b.program.tensors[self.op.attrs["tensor"]]
-        order = runs(layout, contiguous_axis(self.op, tensor) or 0, width)
+        order = order or runs(layout, contiguous_axis(self.op, tensor) or 0, width)
         heads = order[::width]
         origin = b.origin(layout)
         base = offsets = b.constant(0, int64)

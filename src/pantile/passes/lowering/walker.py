@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pantile.ir import integers
 from pantile.ir.core import Block, Op, Value
@@ -80,8 +80,9 @@ class Walker:
         for group, result in zip(groups, results, strict=True):
             self.bind(group[0], result)
 
-    def loop(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
-        b, (body,) = self.b, op.blocks
+    def step(self, op: Op, groups: list[list[Value]]) -> Callable[..., list[Value]]:
+        """What builds a loop's body from its parameters, and gives what it yields."""
+        (body,) = op.blocks
         own = body.params[:1] if op.name == "for" else []
         wanted = [(value, value) for value in body.yields[: op.name == "while"]] + [(g[3], g[0]) for g in groups]
 
@@ -90,6 +91,13 @@ class Walker:
                 self.bind(value, param)
             return self.block(body, wanted)
 
+        return build
+
+    def loop(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
+        return self.repeat(op, first, initial, self.step(op, groups))
+
+    def repeat(self, op: Op, first: Value, initial: list[Value], build: Callable[..., list[Value]]) -> list[Value]:
+        b = self.b
         if op.name == "for":
             return b.loop(first, initial, build, **{k: v for k, v in op.attrs.items() if k == "unroll"})
         with b.inside(Block([Value(value.type) for value in initial])) as block:
