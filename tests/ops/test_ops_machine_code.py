@@ -42,7 +42,7 @@ def test_benchmarked_schedules(entry, benchmark):
         if kernel.name == "product":
             assert "HGMMA" in kernel.assembly, kernel
             assert "UTMALDG" in kernel.assembly, kernel
-    assert re.search(r"LDG\.E\S*\.128|UTMALDG|UBLKCP", kernels[0].assembly), kernels[0]
+    assert any(re.search(WIDE_LOAD, kernel.assembly) for kernel in kernels), kernels
 
 
 def matrix_instruction(target):

@@ -81,8 +81,8 @@ def whole_rows(call: pt.Call, tensor: str, per_thread: int) -> pt.Schedule:
     width = power_of_two(n)
     rows = ABREAST if by_columns(call.strides[tensor]) else 1
     warps = min(max(rows * width // (lanes * per_thread), 4), 16)
-    sweep = warps * lanes * 16 // call.dtypes[tensor].bytes  # what the program loads with one instruction
     rows = max(rows, warps * lanes * per_thread // width)
+    sweep = cdiv(warps, rows) * lanes * 16 // call.dtypes[tensor].bytes  # what one instruction loads of a row
     return pt.Schedule(tile={"m": rows, "n": min(width, cdiv(n, sweep) * sweep)}, warps=warps, stages=1)
 
 

@@ -62,38 +62,68 @@ def _fitted(call: pt.Call, kind: fitting.Kind) -> pt.Schedule:
     return pt.Schedule(tile={"m": m, "n": n, **_head_tiles(work, 32)}, warps=warps, stages=stages, persistent=False)
 
 
+def _is_paired(work: Work) -> bool:
+    """Where threads make the copies, two blocks of four warps hide each other's barriers."""
+    copies = work.target.has(Feature.COPY_ASYNC) and not work.target.has(Feature.TENSOR_COPY)
+    return copies and work.dtype is not pt.float32 and not work.heavy
+
+
 def forward_tile(work: Work) -> tuple[int, int]:
     """Queries and keys."""
+    d, e = _head_tiles(work, 32).values()
+    if _is_paired(work):
+        return (128, 64) if max(d, e) <= 64 else (128, 32) if max(d, e) <= 128 else (64, 32)
     if fitting.is_needed(work.target):
         return _fit(work, "forward")[:2]
-    d, e = _head_tiles(work, 32).values()
     if work.dtype is pt.float32:
         return (64, 32) if 4 * (64 * d + 32 * (d + e + 64)) <= work.shared_bytes else (16, 16)
-    for keys in (64, 32) if work.heavy else (128, 64, 32) if e <= 128 else (80, 64, 32):
+    for keys in (64, 32) if work.heavy else (128, 64, 32) if e <= 128 else (64, 32):
         if 2 * (128 * d + 2 * keys * (d + e + 256 * work.heavy)) + _BARRIERS <= work.shared_bytes:
             return 128, keys
     return 64, 32
 
 
 def forward(call: pt.Call) -> pt.Schedule:
+    work, options = _work(call), call.constants["options"]
+    (m, n), heads = forward_tile(work), _head_tiles(work, 32)
+    if _is_paired(work):
+        return pt.Schedule(tile={"m": m, "n": n, **heads}, warps=4, stages=2, persistent=False)
     if fitting.is_needed(call.target):
         return _fitted(call, "forward")
-    work, options = _work(call), call.constants["options"]
-    m, n = forward_tile(work)
-    tile = {"m": m, "n": n, **_head_tiles(work, 32)}
     if work.dtype is pt.float32:
-        return pt.Schedule(tile=tile, warps=8, stages=1)
-    even = "starts_q" not in call.dtypes and "tiles" not in call.dtypes
-    triangle = options.right is not None and options.left is None
+        return pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1)
+    stages, even = 2, _is_even(call)
+    if _is_plain(call) and options.left is None and options.right is None:
+        # A larger tile is a few percent faster, if its padding does not cost more than that.
+        if max(heads.values()) <= 64 and _padding(call.sizes["m"], 192) < 1.1 * _padding(call.sizes["m"], m):
+            m, stages = 192, 3
+        elif set(heads.values()) == {128} and _padding(call.sizes["n"], 176) < 1.025 * _padding(call.sizes["n"], n):
+            n = 176
+    balance = "m" if even and _is_triangle(call) else None
+    tile = {"m": m, "n": n, **heads}
     return pt.Schedule(
-        tile=tile,
-        warps=m // 16,
-        stages=2,
-        overlap=True,
-        turns=True,
-        persistent=even,
-        balance="m" if even and triangle else None,
+        tile=tile, warps=m // 16, stages=stages, overlap=True, turns=True, persistent=even, balance=balance
     )
+
+
+def _padding(size: int, tile: int) -> float:
+    return cdiv(size, tile) * tile / max(size, 1)
+
+
+def _is_even(call: pt.Call) -> bool:
+    """Whether the host knows how much each program has to do."""
+    return "starts_q" not in call.dtypes and "tiles" not in call.dtypes
+
+
+def _is_triangle(call: pt.Call) -> bool:
+    return call.constants["options"].right is not None and call.constants["options"].left is None
+
+
+def _is_plain(call: pt.Call) -> bool:
+    """Whether warpgroup products run, with no option that needs registers: the largest tiles leave none over."""
+    options, sixteen = call.constants["options"], call.dtypes["q"].bytes == 2
+    extras = options.exact or options.softcap or options.dropout
+    return call.target.has(Feature.WARPGROUP_PRODUCT) and sixteen and _is_even(call) and not extras
 
 
 def backward_tile(work: Work) -> tuple[int, int]:
@@ -109,7 +139,7 @@ def backward_tile(work: Work) -> tuple[int, int]:
             return 64, 16 if loader else 32
         if loader and max(d, e) > 64 and not work.heavy:
             return 128, 32
-    if max(d, e) > 128 or work.heavy or 2 * 256 * (d + e) + 49152 > work.shared_bytes:
+    if max(d, e) > 128 or work.heavy:
         return 64, 64
     return 128, 64
 
@@ -122,9 +152,13 @@ def backward(call: pt.Call) -> pt.Schedule:
     heads = _head_tiles(work)
     if work.dtype is pt.float32:
         return pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1)
+    if _is_plain(call) and max(heads.values()) <= 64 and call.sizes["m"] > 64:
+        m = 128
     rings = 2 * (n + 2 * m) * sum(heads.values()) + 8 * m * n * work.heavy
-    stages = 2 if rings + 4 * m * n + 16384 <= work.shared_bytes else 1
-    return pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=stages, persistent=False)
+    stages = 2 if rings + 2 * m * n * (1 + (n < 128)) + 16384 + _BARRIERS <= work.shared_bytes else 1
+    balanced = _is_plain(call) and _is_triangle(call) and n == 64  # with more keys, persistence costs spills
+    tile = {"m": m, "n": n, **heads}
+    return pt.Schedule(tile=tile, warps=8, stages=stages, persistent=balanced, balance="n" if balanced else None)
 
 
 def backward_queries_tile(work: Work) -> tuple[int, int]:

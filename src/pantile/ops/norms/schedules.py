@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import pantile as pt
-from pantile.ops._rows import WHOLE, cdiv, is_small, multiprocessors, stepped_rows, whole_rows
+from pantile.ops._rows import WHOLE, by_columns, cdiv, is_small, multiprocessors, power_of_two, stepped_rows, whole_rows
+from pantile.targets import Feature
 
 LONGEST, LONGEST_BACKWARD = WHOLE // 2, WHOLE // 4
 """The longest rows that are held whole. An element takes two registers forward, and four backward."""
+
+_A_WARP_EACH = range(513, 769)  # rows that two warps would share badly
+_STEPPED = ("x", "dy", "dtotal")
 
 
 def whole(call: pt.Call) -> pt.Schedule:
@@ -24,15 +29,26 @@ def projections(call: pt.Call) -> pt.Schedule:
 
 
 def backward(call: pt.Call) -> pt.Schedule:
-    if "dx" in call.dtypes and "slope" not in call.dtypes:
-        return whole_rows(call, "x", 16)
-    return stepped_rows(call, "x", 16, warps=8)
+    if "dx" not in call.dtypes or "slope" in call.dtypes:
+        return stepped_rows(call, "x", 16, warps=8)
+    n, crosswise = call.sizes["n"], by_columns(call.strides["x"])
+    schedule = whole_rows(call, "x", 32 if n in _A_WARP_EACH and not crosswise else 16)
+    if "p" not in call.sizes or n <= 256 or crosswise or not call.target.has(Feature.COPY_ASYNC):
+        return schedule
+    # The parameters' sums leave registers for few programs, so each must ask for its rows several steps ahead.
+    step = math.prod(schedule.tile.values()) * sum(call.dtypes[x].bytes for x in _STEPPED if x in call.dtypes)
+    return replace(schedule, stages=min(max((int(call.target.shared_bytes / _resident(n)) - 4096) // step, 1), 4))
+
+
+def _resident(n: int) -> float:
+    """How many programs of the backward kernel a multiprocessor holds."""
+    return 2 if n in _A_WARP_EACH else 8192 / max(power_of_two(n), 2048)
 
 
 def backward_parts(shape: tuple[int, ...]) -> int:
-    """Among how many programs the rows are shared: as many as are resident at once, at 16 elements to a thread."""
+    """Among how many programs the rows are shared: as many as are resident at once."""
     *batch, m, n = shape
-    resident = multiprocessors() * 8192 // max(n, 2048)
+    resident = int(multiprocessors() * _resident(n))
     return max(min(resident // max(math.prod(batch), 1), cdiv(m, max(2048 // max(n, 1), 1))), 1)
 
 

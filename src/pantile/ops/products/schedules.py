@@ -55,7 +55,7 @@ def product(call: pt.Call) -> pt.Schedule:
     best = min(SHAPES, key=lambda shape: cdiv(programs(shape), width) * shape.m * shape.n / shape.speed)
     tile = {"m": best.m, "n": best.n, "k": 128 // call.dtypes["a"].bytes}
     stages = min(best.stages, (call.target.shared_bytes - 1024) // (128 * (best.m + best.n)))
-    waves = programs(best) > width
+    waves = programs(best) > width and call.target.has(Feature.TENSOR_COPY)
     cluster = {"m": 2} if waves and best.m == 128 and (cdiv(m, 128) % 2 == 0 or m > 2048) else {}
     return pt.Schedule(tile=tile, warps=best.warps, stages=stages, cluster=cluster, persistent=waves, group=8)
 

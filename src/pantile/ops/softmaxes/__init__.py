@@ -47,7 +47,7 @@ def _forward(x: Array, *, save: bool, dim: int) -> Any:
 def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[Any], *, dim: int) -> Any:
     dx = host.empty(wanted[0].shape, wanted[0].dtype)
     y, dy, out = _along(dim, residuals[0], grads[0], dx)
-    if fits_whole(y, schedules.LONGEST_BACKWARD):
+    if fits_whole(y, schedules.LONGEST):
         kernels.softmax_backward(y, dy, out=out)
     elif (shape := _parts(y))[-1] == 1:
         kernels.softmax_backward_stepped(y, dy, out=out)

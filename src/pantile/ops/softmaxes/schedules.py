@@ -5,8 +5,9 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops._rows import WHOLE, is_small, stepped_rows, whole_rows
 
-LONGEST, LONGEST_BACKWARD = WHOLE, WHOLE // 2
-"""The longest rows that are held whole."""
+LONGEST = WHOLE // 2
+"""The longest rows that are held whole. Longer ones would leave a multiprocessor one program, and so nothing to load
+while that computes."""
 
 LEAST_PART = 4096
 MOST_PARTS = 64
@@ -21,7 +22,8 @@ def whole_backward(call: pt.Call) -> pt.Schedule:
 
 
 def stepped(call: pt.Call) -> pt.Schedule:
-    return stepped_rows(call, "x", 32)
+    """Programs are few enough that the cache keeps much of their rows for the second pass."""
+    return stepped_rows(call, "x", 32, warps=8 if call.sizes["n"] * call.dtypes["x"].bytes <= 96 << 10 else 16)
 
 
 def stepped_backward(call: pt.Call) -> pt.Schedule:

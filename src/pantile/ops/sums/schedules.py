@@ -10,10 +10,8 @@ LEAST_PART = 32768
 
 
 def sums(call: pt.Call) -> pt.Schedule:
-    warps, thread_bytes = (8, 16) if is_small(call) and call.sizes["n"] <= 2048 else (8, 64)
+    small, columns = is_small(call), by_columns(call.strides["x"])
+    warps, thread_bytes = 8 if small or columns else 4, 16 if small and call.sizes["n"] <= 2048 else 64
     count = warps * call.target.warp_size * thread_bytes // call.dtypes["x"].bytes
-    if by_columns(call.strides["x"]):
-        width = min(count // 64, power_of_two(call.sizes["n"]))
-    else:
-        width = min(count, power_of_two(call.sizes["n"]))
+    width = min(count // 128 if columns else count, power_of_two(call.sizes["n"]))
     return pt.Schedule(tile={"m": count // width, "n": width}, warps=warps, stages=1)
