@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -30,6 +30,7 @@ from pantile.targets import Target
 __all__ = ["Kernel", "kernel"]
 
 Scheduler = Schedule | Callable[[Call], Schedule]
+Candidates = Sequence[Schedule] | Callable[[Call], Iterable[Schedule] | None]
 
 _DEFAULT_SCHEDULE = Schedule()
 _SIMPLE = frozenset({type(None), bool, int, str, DType})
@@ -40,6 +41,7 @@ def kernel(
     signature: str,
     *,
     schedule: Scheduler | None = None,
+    candidates: Candidates | None = None,
     outputs: Callable[..., Any] | None = None,
     threads: int | None = None,
 ) -> Callable[[Callable[..., Any]], Kernel]:
@@ -53,12 +55,15 @@ def kernel(
     Args:
         signature: The dimensions of each tensor parameter, inputs before the arrow and outputs after it.
         schedule: A `Schedule`, or a function from a `Call` to one. The compiler chooses what it leaves out.
+        candidates: The schedules that tuning may choose among, or a function from a `Call` to them. No other tuned
+            schedule is ever used, so an empty list holds a call to `schedule`. None, given or returned, lets the
+            tuner try neighbours of `schedule`.
         outputs: A function from the inputs' specs to the outputs', where the signature cannot give them.
         threads: Makes it a thread-level kernel, with this many threads in a block.
     """
     if not isinstance(signature, str):
         raise TypeError(f'a kernel needs a signature, as in @pt.kernel("m k, k n -> m n"), got {signature!r}')
-    return lambda function: Kernel(Definition(function, signature, outputs=outputs, threads=threads), schedule)
+    return lambda f: Kernel(Definition(f, signature, outputs=outputs, threads=threads), schedule, candidates)
 
 
 class Kernel:
@@ -68,15 +73,23 @@ class Kernel:
     alone, or several in a tuple. An input that shares memory with an output is read as it was before the call.
     """
 
-    def __init__(self, definition: Definition, schedule: Scheduler | None = None) -> None:
+    def __init__(
+        self, definition: Definition, schedule: Scheduler | None = None, candidates: Candidates | None = None
+    ) -> None:
         functools.update_wrapper(self, definition.function, updated=())
         self._definition = definition
         self._variants = Variants(definition)
-        self._adopt(schedule)
+        self._adopt(schedule, candidates)
 
-    def _adopt(self, schedule: Scheduler | None) -> None:
+    def _adopt(self, schedule: Scheduler | None, candidates: Candidates | None) -> None:
         if not (schedule is None or isinstance(schedule, Schedule) or callable(schedule)):
             raise TypeError(f"{self.name}: schedule must be a Schedule or a function that gives one, got {schedule!r}")
+        listed = isinstance(candidates, list | tuple) and all(isinstance(each, Schedule) for each in candidates)
+        if not (candidates is None or listed or callable(candidates)):
+            raise TypeError(
+                f"{self.name}: candidates must be a list of Schedules or a function that gives one, got {candidates!r}"
+            )
+        self._candidates = candidates
         self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
         self._watch: Callable[[], bool] | None = None
         self._plans = Plans(self.name, may_write=True)
@@ -98,9 +111,9 @@ class Kernel:
         return f"<kernel {self.name}: {self.signature}>"
 
     def using(self, schedule: Scheduler | None) -> Kernel:
-        """The same kernel with another schedule."""
+        """The same kernel with another schedule, which tuning never replaces."""
         other = copy.copy(self)
-        other._adopt(schedule)
+        other._adopt(schedule, ())
         return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
