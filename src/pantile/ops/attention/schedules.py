@@ -7,7 +7,7 @@ has a function that gives its (rows, columns), which its schedule calls too.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv, power_of_two
@@ -18,12 +18,18 @@ _BARRIERS = 1024  # bytes of shared memory
 
 
 class Work(NamedTuple):
-    """What tile sizes depend on. `heavy` options need registers or shared memory for every score."""
+    """What tile sizes depend on.
+
+    Attributes:
+        heavy: Whether an option needs registers or shared memory for every score.
+        plain: Whether none needs more than a few registers. The largest tiles leave none over.
+    """
 
     dtype: pt.DType
     d: int
     e: int
     heavy: bool
+    plain: bool
     target: Target
 
     @property
@@ -31,9 +37,11 @@ class Work(NamedTuple):
         return self.target.shared_bytes
 
 
-def describe(dtypes: Mapping[str, pt.DType], d: int, e: int, constants: Mapping[str, object], target: Target) -> Work:
+def describe(dtypes: Mapping[str, pt.DType], d: int, e: int, constants: Mapping[str, Any], target: Target) -> Work:
     additive = dtypes.get("mask", pt.bool_) is not pt.bool_
-    return Work(dtypes["v"], d, e, additive or "seed" in dtypes, target)
+    options = constants["options"]
+    plain = not (options.exact or options.softcap or options.dropout or constants["mask_mod"] or "mask" in dtypes)
+    return Work(dtypes["v"], d, e, additive or "seed" in dtypes, plain, target)
 
 
 def _work(call: pt.Call) -> Work:
@@ -65,7 +73,7 @@ def _fitted(call: pt.Call, kind: fitting.Kind) -> pt.Schedule:
 def _is_paired(work: Work) -> bool:
     """Where threads make the copies, two blocks of four warps hide each other's barriers."""
     copies = work.target.has(Feature.COPY_ASYNC) and not work.target.has(Feature.TENSOR_COPY)
-    return copies and work.dtype is not pt.float32 and not work.heavy
+    return copies and work.plain
 
 
 def forward_tile(work: Work) -> tuple[int, int]:
@@ -93,7 +101,7 @@ def forward(call: pt.Call) -> pt.Schedule:
     if work.dtype is pt.float32:
         return pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1)
     stages, even = 2, _is_even(call)
-    if _is_plain(call) and options.left is None and options.right is None:
+    if _may_grow(call) and options.left is None and options.right is None:
         # A larger tile is a few percent faster, if its padding does not cost more than that.
         if max(heads.values()) <= 64 and _padding(call.sizes["m"], 192) < 1.1 * _padding(call.sizes["m"], m):
             m, stages = 192, 3
@@ -119,11 +127,10 @@ def _is_triangle(call: pt.Call) -> bool:
     return call.constants["options"].right is not None and call.constants["options"].left is None
 
 
-def _is_plain(call: pt.Call) -> bool:
-    """Whether warpgroup products run, with no option that needs registers: the largest tiles leave none over."""
-    options, sixteen = call.constants["options"], call.dtypes["q"].bytes == 2
-    extras = options.exact or options.softcap or options.dropout
-    return call.target.has(Feature.WARPGROUP_PRODUCT) and sixteen and _is_even(call) and not extras
+def _may_grow(call: pt.Call) -> bool:
+    """Whether the tiles may be larger than those that suit every call."""
+    sixteen = call.dtypes["q"].bytes == 2
+    return call.target.has(Feature.WARPGROUP_PRODUCT) and sixteen and _is_even(call) and _work(call).plain
 
 
 def backward_tile(work: Work) -> tuple[int, int]:
@@ -152,11 +159,11 @@ def backward(call: pt.Call) -> pt.Schedule:
     heads = _head_tiles(work)
     if work.dtype is pt.float32:
         return pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1)
-    if _is_plain(call) and max(heads.values()) <= 64 and call.sizes["m"] > 64:
+    if _may_grow(call) and max(heads.values()) <= 64 and call.sizes["m"] > 64:
         m = 128
     rings = 2 * (n + 2 * m) * sum(heads.values()) + 8 * m * n * work.heavy
     stages = 2 if rings + 2 * m * n * (1 + (n < 128)) + 16384 + _BARRIERS <= work.shared_bytes else 1
-    balanced = _is_plain(call) and _is_triangle(call) and n == 64  # with more keys, persistence costs spills
+    balanced = _may_grow(call) and _is_triangle(call) and n == 64  # with more keys, persistence costs spills
     tile = {"m": m, "n": n, **heads}
     return pt.Schedule(tile=tile, warps=8, stages=stages, persistent=balanced, balance="n" if balanced else None)
 
