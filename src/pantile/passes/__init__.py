@@ -5,8 +5,6 @@ from __future__ import annotations
 from pantile.ir.errors import CompileError
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.passes import lowering, plan
-from pantile.passes.allocation import buffers_of
 from pantile.passes.defaults import complete
 from pantile.targets import Target
 
@@ -15,6 +13,9 @@ __all__ = ["complete", "lower"]
 
 def lower(program: Program, schedule: Schedule, target: Target) -> Program:
     """The program as `target` runs it. `schedule` is complete, and `program` was traced with its tiles."""
+    from pantile.passes import lowering, plan  # a call that the disk cache serves never loads these
+    from pantile.passes.allocation import buffers_of
+
     if program.level == "thread":
         lowered = lowering.thread_program(program, schedule, target)
     else:
