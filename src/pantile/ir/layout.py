@@ -138,6 +138,16 @@ class Layout:
             axes.append(axis)
         return Layout.of(*reversed(axes))
 
+    def regroup(self, size: int) -> Layout | None:
+        """The layout when the elements along the last axis are cut up or joined to make `size`, each in the thread
+        that has it. The pieces of an element are neighbouring registers. None if some to be joined are not in one."""
+        own = self.shape[-1]
+        if size >= own:
+            pieces = registers(size // own, 0)
+            return Layout.of(*self.axes[:-1], (pieces, *self.axes[-1]))
+        split = self.reshape((*self.shape[:-1], size, own // size))
+        return None if split is None or self.run(-1) % (own // size) else Layout.of(*split.axes[:-1])
+
     def resize(self, axis: int, size: int) -> Layout | None:
         """The layout with more or fewer registers at the top of `axis`, and threads as they are; None if none is."""
         factors = list(self.axes[axis])

@@ -87,12 +87,19 @@ class Tile:
         return self if dtype is self.dtype else Tile(current().builder.cast(self._value, check_dtype(dtype)))
 
     def bitcast(self, dtype: DType) -> Tile:
-        """The same bits as another dtype of the same width; at the thread level, of any width that divides them."""
+        """The same bits as another dtype. With another width the last axis grows or shrinks, as in NumPy's `view`."""
         context, type_ = current(), self._value.type
-        if check_dtype(dtype).bits != self.dtype.bits and context.threaded and bool_ not in (dtype, self.dtype):
+        if check_dtype(dtype).bits == self.dtype.bits or bool_ in (dtype, self.dtype):
+            return self if dtype is self.dtype else Tile(context.builder.apply("bitcast", self._value, dtype=dtype))
+        if context.threaded:
             count = max(type_.count * self.dtype.bytes // dtype.bytes, 1)
             return Tile(context.builder.value("repack", [self._value], vector_type(dtype, count)))
-        return self if dtype is self.dtype else Tile(context.builder.apply("bitcast", self._value, dtype=dtype))
+        if not self.ndim or self.shape[-1] * self.dtype.bytes % dtype.bytes:
+            raise error(f"bitcast to {dtype} needs a last axis that holds a whole number of them, got {self!r}")
+        if type_.axes[-1].extent is not None:
+            raise error("the last axis may be partly live, so bitcast cannot change its size; use .pad(0) first")
+        axes = (*type_.axes[:-1], Axis(self.shape[-1] * self.dtype.bytes // dtype.bytes))
+        return Tile(context.builder.value("reinterpret", [self._value], Type(dtype, axes)))
 
     def reshape(self, *shape: Any) -> Tile:
         """The same elements in row-major order. An axis that may be partly live cannot be split or merged."""

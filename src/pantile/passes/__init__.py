@@ -6,20 +6,22 @@ from pantile.ir.errors import CompileError
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
 from pantile.passes.defaults import complete
-from pantile.targets import Target
+from pantile.targets import Feature, Target
 
 __all__ = ["complete", "lower"]
 
 
 def lower(program: Program, schedule: Schedule, target: Target) -> Program:
     """The program as `target` runs it. `schedule` is complete, and `program` was traced with its tiles."""
-    from pantile.passes import lowering, plan  # a call that the disk cache serves never loads these
+    from pantile.passes import lowering, pairing, plan  # a call that the disk cache serves never loads these
     from pantile.passes.allocation import buffers_of
 
     if program.level == "thread":
         lowered = lowering.thread_program(program, schedule, target)
     else:
         lowered = lowering.tile_program(plan.make(program, schedule, target))
+    if target.has(Feature.PAIRED_ARITHMETIC):
+        pairing.apply(lowered)
     assert lowered.launch is not None
     if lowered.launch.shared_bytes > target.shared_bytes:
         buffers = {buffer for op in lowered.body.walk() for buffer in buffers_of(op)}

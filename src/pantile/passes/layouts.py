@@ -124,6 +124,8 @@ def _edges(op: Op) -> list[tuple[Value, Value, Rule]]:
             return [(x, op.result, lambda a: a.transpose(order)), (op.result, x, lambda a: a.transpose(back))]
         case "reshape":
             return reshaped(lambda layout, to: layout.reshape(to.shape))
+        case "reinterpret":
+            return reshaped(lambda layout, to: layout.regroup(to.shape[-1]))
         case "slice" | "concatenate":
             return reshaped(lambda layout, to: layout.resize(op.attrs["axis"], to.shape[op.attrs["axis"]]))
     return [edge for result in op.results for value in op.operands for edge in both(result, value)]

@@ -31,7 +31,7 @@ _MMA = (
 _FP8 = {float8_e4m3fn: "e4m3", float8_e5m2: "e5m2"}
 MMA_SYNC_FP8 = _MMA + tuple(_mma_sync(a, b, f"f32.{_FP8[a]}.{_FP8[b]}.f32") for a in _FP8 for b in _FP8)
 
-_AMPERE = Feature.LOAD_MATRIX | Feature.COPY_ASYNC
+_AMPERE = Feature.LOAD_MATRIX | Feature.COPY_ASYNC | Feature.PAIRED_ARITHMETIC
 _LASTING = _AMPERE | Feature.STORE_MATRIX | Feature.TENSOR_COPY | Feature.DEPENDENT_LAUNCH  # in every later chip
 _DESKTOP = _LASTING | Feature.REGISTER_TRANSFER  # it has clusters, but no multicast for them to use
 _SERVER = _DESKTOP | Feature.CLUSTERS

@@ -19,6 +19,7 @@ class Feature(Flag):
     REGISTER_TRANSFER = auto()  # warpgroups can give each other registers
     CLUSTERS = auto()
     DEPENDENT_LAUNCH = auto()
+    PAIRED_ARITHMETIC = auto()  # on the two 16-bit floats of a register
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pantile.codegen import portable
 from pantile.codegen.artifacts import Source
-from pantile.codegen.cuda import accesses, copies, library, matrices, threads
+from pantile.codegen.cuda import accesses, copies, library, matrices, pairs, threads
 from pantile.codegen.emitter import Access, Dialect, Emitter
 from pantile.ir.core import Op
 from pantile.ir.dtypes import DType
@@ -20,7 +20,7 @@ class Cuda(Dialect):
         native = capability(target.name) >= _FIRST_WITH_FLOAT8
         self.preamble = "#define DEVICE static __device__ __forceinline__"
         self.library = portable.LIBRARY | library.LIBRARY | (library.FLOAT8 if native else {})
-        self.handlers = portable.HANDLERS | threads.HANDLERS | copies.HANDLERS | matrices.HANDLERS
+        self.handlers = portable.HANDLERS | threads.HANDLERS | copies.HANDLERS | matrices.HANDLERS | pairs.HANDLERS
 
     def qualifiers(self, e: Emitter) -> str:
         launch = e.launch

@@ -78,6 +78,13 @@ def repack(op: Op) -> None:
 
 
 @declare("thread", Effect.NONE)
+def paired(op: Op) -> None:
+    """The `kind` ("add", "sub", "mul") of 16-bit floats, rounded to their own dtype. A scalar operand is repeated."""
+    dtype = op.result.dtype
+    require(op, dtype.is_float and dtype.bytes == 2 and all(x.dtype is dtype for x in op.operands), "16-bit floats")
+
+
+@declare("thread", Effect.NONE)
 def outer_add(op: Op) -> None:
     """`outer_add(a, b, acc)`: element `i * len(b) + j` is `acc + a[i] * b[j]`, fused for float32."""
     a, b, acc = op.operands

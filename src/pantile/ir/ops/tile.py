@@ -170,6 +170,19 @@ def _reshape(op: Op, shape: Shape, x: Any) -> Any:
 
 
 @declare("tile", Effect.NONE)
+def reinterpret(op: Op) -> None:
+    """The bytes along the last axis, which has no extent, as elements of another width, the lowest first."""
+    x, result = op.operands[0], op.result
+    require(op, x.shape and x.shape[:-1] == result.shape[:-1], "the result's other axes")
+    require(op, x.shape[-1] * x.dtype.bytes == result.shape[-1] * result.dtype.bytes, "as many bytes in a row")
+
+
+@reinterpret.meaning
+def _reinterpret(op: Op, shape: Shape, x: Array) -> Array:
+    return np.ascontiguousarray(x).view(op.result.dtype.numpy)
+
+
+@declare("tile", Effect.NONE)
 def transpose(op: Op) -> None:
     """Axis i of the result is axis `order[i]` of the operand."""
     axes = op.operands[0].type.axes

@@ -11,7 +11,7 @@ from pantile.ir.layout import SCALAR, Layout
 from pantile.ir.ops import OPS
 from pantile.passes.lowering import reduce, shared
 from pantile.passes.lowering.memory import live_elements
-from pantile.passes.lowering.threads import Threads
+from pantile.passes.lowering.threads import Threads, vector
 from pantile.passes.masks import extents
 from pantile.passes.spread import free_conversion
 
@@ -59,6 +59,14 @@ class Tiles:
         flat = [each.reshape((x.type.count,)) for each in (self.layouts[x], layout)]
         assert flat[0] and flat[1]
         return shared.exchange(self.b, self.get(x, self.layouts[x]), flat[0], flat[1])
+
+    def _reinterpret(self, op: Op, layout: Layout) -> Value:
+        (x,), dtype = op.operands, op.result.dtype
+        source = layout.regroup(x.shape[-1]) or self.layouts[x]
+        made = source.regroup(layout.shape[-1])
+        assert made is not None
+        data = self.b.value("repack", [self.get(x, source)], vector(dtype, made.count))
+        return shared.convert(self.b, data, made, layout)
 
     def _slice(self, op: Op, layout: Layout) -> Value:
         (x,), source = op.operands, self.layouts[op.operands[0]]

@@ -74,6 +74,13 @@ def _repack(run: Run, op: Op) -> Action:
     return lambda _, value: np.ascontiguousarray(value).view(dtype)
 
 
+@means("paired")
+def _paired(run: Run, op: Op) -> Action:
+    meaning, dtype = OPS[op.attrs["kind"]].numpy, op.result.dtype.numpy
+    assert meaning is not None
+    return lambda _, a, b: meaning(op, a.astype(np.float32), b.astype(np.float32)).astype(dtype)
+
+
 @means("outer_add")
 def _outer_add(run: Run, op: Op) -> Action:
     wide = np.float64 if op.result.dtype.is_float else op.result.dtype.numpy

@@ -1,0 +1,27 @@
+"""Arithmetic on the two 16-bit floats of a register."""
+
+from __future__ import annotations
+
+from pantile.codegen.cuda.ptx import pure
+from pantile.codegen.emitter import Emitter, Handler
+from pantile.codegen.packing import spread
+from pantile.codegen.writer import Terms
+from pantile.ir.core import Op
+from pantile.ir.dtypes import float16
+
+# Every chip has the fused form for bfloat16. The constants are pairs of 1, -1 and -0.
+_BFLOAT16 = {"add": ("0x3f803f80", "%2, c, %1"), "sub": ("0xbf80bf80", "%2, c, %1"), "mul": ("0x80008000", "%1, %2, c")}
+
+
+def _paired(e: Emitter, op: Op) -> Terms:
+    kind, result = op.attrs["kind"], op.result
+    if result.dtype is float16:
+        text = f"{kind}.rn.f16x2 %0, %1, %2;"
+    else:
+        text = "{{.reg .b32 c; mov.b32 c, {}; fma.rn.bf16x2 %0, {};}}".format(*_BFLOAT16[kind])
+    name = f"{kind}_{result.dtype}_pair"
+    e.helper(name, pure(name, "u32", ["u32 a", "u32 b"], text))
+    return e.define(result.name, "u32", e.caller(name), *(spread(e, x, result.type.count) for x in op.operands))
+
+
+HANDLERS: dict[str, Handler] = {"paired": _paired}
