@@ -9,7 +9,7 @@ from pantile.ir.errors import CompileError
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.passes import layouts, masks, operands, overlap, prefetch, products, rings, streams, turning
+from pantile.passes import layouts, masks, operands, overlap, prefetch, products, rings, streams, turning, widening
 from pantile.passes.rewrite import clone, remove_dead
 from pantile.targets import Feature, Target
 
@@ -43,6 +43,7 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     if schedule.balance not in (None, *(axis.dim for axis in program.grid)):
         raise CompileError(f"Schedule: balance names {schedule.balance!r}, not a grid dimension", program.location)
     masks.apply(program)
+    widening.apply(program, target)
     remove_dead(program.body)
     if schedule.overlap and loader and target.has(Feature.WARPGROUP_PRODUCT):
         overlap.apply(program)
