@@ -95,18 +95,32 @@ class RingMemory:
             self.ring.tile, self.slots, b.add(b.address(self.slots), b.mul(slot.number, self.ring.tile.slot_bytes))
         )
 
+    def _share(self, b: Threads) -> tuple[Value, tuple[int, ...]]:
+        """This block's rank among those that fill a slot together, and how far apart their boxes lie."""
+        return b.mod(b.special("block_id"), self.ranks), self.ring.boxes.rank_step or (0,) * len(self.ring.tile.shape)
+
+    def _place(
+        self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value], origin: Sequence[int]
+    ) -> list[Value]:
+        rank, step = self._share(b)
+        within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
+        return coordinates(b, op, self.ring.boxes.map, starts, extents, within)
+
+    def warm(self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value]) -> None:
+        """Asks into the cache what `fill` would copy."""
+        for origin in self.ring.boxes.origins:
+            b.op("tensor_warm", self._place(b, op, starts, extents, origin), map=b.map_number(self.ring.boxes.map))
+
     def fill(self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value]) -> None:
         slot, tile, boxes = self.advance(b), self.ring.tile, self.ring.boxes
         full = self._barrier(b, slot.number, False)
         waits = [self._barrier(b, slot.number, True), b.apply("xor", slot.phase, 1)]
         b.op("mbarrier_wait", waits, buffer=self.barriers)
         b.op("mbarrier_expect", [full], bytes=tile.bytes, buffer=self.barriers)
-        rank = b.mod(b.special("block_id"), self.ranks)
-        step = boxes.rank_step or (0,) * len(tile.shape)
+        rank, step = self._share(b)
         address = b.add(self.home(b, slot).address, b.mul(rank, int(tile.linear(np.array(step)))))
         for origin in boxes.origins:
-            within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
-            place = coordinates(b, op, boxes.map, starts, extents, within)
+            place = self._place(b, op, starts, extents, origin)
             b.op(
                 "tensor_load",
                 [b.add(address, int(tile.linear(np.array(origin)))), full, *place],
