@@ -22,7 +22,7 @@ def apply(program: Program) -> None:
         ops: list[Op] = []
         for op in block.ops:
             wide = op.operands[0].op if op.name == "cast" else None
-            if wide and wide in block.ops and len(used[wide.result]) == 1 and _pairs(wide, op.result):
+            if wide and wide in block.ops and len(used[op.operands[0]]) == 1 and _pairs(wide, op.result):
                 with b.inside(Block()) as before:
                     b.location = op.location
                     op.operands = [_narrowed(b, x, op.result.dtype) for x in wide.operands]
