@@ -35,8 +35,8 @@ def apply(program: Program) -> None:
 
 def _pairs(wide: Op, result: Value) -> bool:
     dtype = result.dtype
-    fits = dtype.is_float and dtype.bytes == 2 and result.type.count > 1 and wide.result.dtype is float32
-    return fits and wide.name in ("add", "sub", "mul") and all(_is_exact(x, dtype) for x in wide.operands)
+    fits = dtype.is_float and dtype.bytes == 2 and result.type.count > 1 and wide.name in ("add", "sub", "mul")
+    return fits and wide.result.dtype is float32 and all(_is_exact(x, dtype) for x in wide.operands)
 
 
 def _is_exact(x: Value, dtype: DType) -> bool:
