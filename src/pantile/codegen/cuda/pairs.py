@@ -15,12 +15,14 @@ _BFLOAT16 = {"add": ("0x3f803f80", "%2, c, %1"), "sub": ("0xbf80bf80", "%2, c, %
 
 def _paired(e: Emitter, op: Op) -> Terms:
     kind, result = op.attrs["kind"], op.result
-    if result.dtype is float16:
+    if kind == "fma":
+        text = f"fma.rn.{'f16' if result.dtype is float16 else 'bf16'}x2 %0, %1, %2, %3;"
+    elif result.dtype is float16:
         text = f"{kind}.rn.f16x2 %0, %1, %2;"
     else:
         text = "{{.reg .b32 c; mov.b32 c, {}; fma.rn.bf16x2 %0, {};}}".format(*_BFLOAT16[kind])
     name = f"{kind}_{result.dtype}_pair"
-    e.helper(name, pure(name, "u32", ["u32 a", "u32 b"], text))
+    e.helper(name, pure(name, "u32", ["u32 x", "u32 y", "u32 z"][: len(op.operands)], text))
     return e.define(result.name, "u32", e.caller(name), *(spread(e, x, result.type.count) for x in op.operands))
 
 

@@ -79,7 +79,7 @@ def repack(op: Op) -> None:
 
 @declare("thread", Effect.NONE)
 def paired(op: Op) -> None:
-    """The `kind` ("add", "sub", "mul") of 16-bit floats, rounded to their own dtype. A scalar operand is repeated."""
+    """The `kind` ("add", "sub", "mul", "fma") of 16-bit floats, rounded once to their dtype. Scalars are repeated."""
     dtype = op.result.dtype
     require(op, dtype.is_float and dtype.bytes == 2 and all(x.dtype is dtype for x in op.operands), "16-bit floats")
 

@@ -76,9 +76,9 @@ def _repack(run: Run, op: Op) -> Action:
 
 @means("paired")
 def _paired(run: Run, op: Op) -> Action:
-    meaning, dtype = OPS[op.attrs["kind"]].numpy, op.result.dtype.numpy
-    assert meaning is not None
-    return lambda _, a, b: meaning(op, a.astype(np.float32), b.astype(np.float32)).astype(dtype)
+    kinds: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "fma": lambda a, b, c: a * b + c}
+    meaning, dtype = kinds[op.attrs["kind"]], op.result.dtype.numpy
+    return lambda _, *values: meaning(*(x.astype(np.float32) for x in values)).astype(dtype)
 
 
 @means("outer_add")
