@@ -4,6 +4,8 @@ from pantile.ops.attention import attention, merge_attention
 from pantile.ops.elements import add, gelu_mul, silu_mul
 from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
 from pantile.ops.products import linear, matmul
+from pantile.ops.quantization import quantize
+from pantile.ops.scaled import scaled_matmul
 from pantile.ops.softmaxes import softmax
 from pantile.ops.sums import sum
 
@@ -16,7 +18,9 @@ __all__ = [
     "linear",
     "matmul",
     "merge_attention",
+    "quantize",
     "rms_norm",
+    "scaled_matmul",
     "silu_mul",
     "softmax",
     "sum",

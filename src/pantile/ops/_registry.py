@@ -109,6 +109,8 @@ class Entry:
         peers: For each contender, a function that imports and returns it, or raises ImportError. A contender
             is built afresh for each benchmark.
         program_per_row: Whether each row is a program or more, so that only a GPU runs 65,539 of them in good time.
+        decode: For outputs that stand for others, as quantised values and their scales do. It maps the outputs by
+            name and the options to what the accuracy rule compares, by name.
     """
 
     name: str
@@ -123,6 +125,7 @@ class Entry:
     benchmarks: Sequence[Benchmark] = ()
     peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
     program_per_row: bool = False
+    decode: Function = lambda outputs, options: outputs
 
 
 def torch_peers(baseline: Function) -> dict[str, Callable[[], Function]]:

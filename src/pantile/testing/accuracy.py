@@ -162,7 +162,7 @@ def measure(
         exact = _numpy_reference(entry, dense, options, "float64")
         single = _numpy_reference(entry, dense, options, "float32")
         plain = {name: data.cast(single[name], data.dtype_name(y)) for name, y in ours.items() if name in single}
-        return _compare_all(ours, exact, plain)
+        return _compare_all(*(entry.decode(results, options) for results in (ours, exact, plain)))
     wide = {name: _widen(x) for name, x in dense.items()}
     exact = evaluate(entry.baseline, wide, options, gradients if backward else None)
     plain = evaluate(entry.baseline, dense, options, gradients if backward else None)
@@ -171,7 +171,7 @@ def measure(
             raise AssertionError(
                 f"{name} is {y.dtype} on {y.device}, expected {plain[name].dtype} on {plain[name].device}"
             )
-    return _compare_all(ours, exact, plain)
+    return _compare_all(*(entry.decode(results, options) for results in (ours, exact, plain)))
 
 
 def assert_close(actual: Any, expected: Any, *, baseline: Any = None) -> None:

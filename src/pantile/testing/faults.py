@@ -14,7 +14,7 @@ from typing import Any
 import pantile as pt
 from pantile import targets
 from pantile.ir import dtypes
-from pantile.ops._registry import Case, Entry, Refusal
+from pantile.ops._registry import Case, Entry, Function, Refusal
 from pantile.testing import accuracy, data
 from pantile.testing.accuracy import Comparison, Layout
 from pantile.testing.data import Tensor
@@ -54,8 +54,12 @@ class Check:
     run: Callable[[Entry, Machine], list[Comparison] | None]
 
 
+def _evaluate(entry: Entry, case: Case, tensors: Mapping[str, Tensor], gradients: Function) -> dict[str, Tensor]:
+    return accuracy.evaluate(entry.function, tensors, case.options, gradients if case.gradients else None)
+
+
 def _run(entry: Entry, case: Case, tensors: Mapping[str, Tensor], layout: Layout | None = None) -> dict[str, Tensor]:
-    return accuracy.evaluate(entry.function, tensors, case.options, partial(accuracy.output_gradients, layout=layout))
+    return _evaluate(entry, case, tensors, partial(accuracy.output_gradients, layout=layout))
 
 
 def _require_same(first: Mapping[str, Tensor], second: Mapping[str, Tensor], when: str) -> None:
@@ -143,7 +147,7 @@ def _all_written(case: Case, entry: Entry, machine: Machine) -> list[Comparison]
     finally:
         torch.set_deterministic_debug_mode(before)
     _require_same(poisoned, _run(entry, case, tensors), "when fresh memory holds NaN")
-    return accuracy.measure(entry, tensors, case.options, True)
+    return accuracy.measure(entry, tensors, case.options, case.gradients)
 
 
 def _repeatable(case: Case, entry: Entry, machine: Machine) -> None:
@@ -160,11 +164,9 @@ def _traced(case: Case, entry: Entry, machine: Machine) -> None:
     def ones(outputs: Mapping[str, Tensor]) -> list[Tensor]:
         return [torch.ones_like(y) for y in outputs.values()]
 
-    real = accuracy.evaluate(entry.function, tensors, case.options, ones)
+    real = _evaluate(entry, case, tensors, ones)
     with torch._subclasses.FakeTensorMode() as mode:
-        fake = accuracy.evaluate(
-            entry.function, {n: mode.from_tensor(x) for n, x in tensors.items()}, case.options, ones
-        )
+        fake = _evaluate(entry, case, {n: mode.from_tensor(x) for n, x in tensors.items()}, ones)
     for name, y in real.items():
         # An eager gradient may be a view of the output's, where a traced call would make a copy.
         seen, traced = ((list(t.shape), t.stride() if "output" in name else "any", t.dtype) for t in (y, fake[name]))
@@ -188,10 +190,10 @@ def _graph(case: Case, entry: Entry, machine: Machine) -> None:
     torch = machine.torch(gpu=True)
     tensors, fresh = (data.make_inputs(case, machine.device, seed) for seed in (0, 1))
     gradients = accuracy.output_gradients(accuracy.evaluate(entry.function, tensors, case.options))
-    expected = accuracy.evaluate(entry.function, fresh, case.options, lambda outputs: gradients)
+    expected = _evaluate(entry, case, fresh, lambda outputs: gradients)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = accuracy.evaluate(entry.function, tensors, case.options, lambda outputs: gradients)
+        captured = _evaluate(entry, case, tensors, lambda outputs: gradients)
     graph.replay()
     for name, x in tensors.items():
         x.copy_(fresh[name])
@@ -265,7 +267,8 @@ def checks(entry: Entry, mode: str, full: bool) -> Iterator[Check]:
     layouts = {"misaligned": _misaligned, "transposed": _transposed}
     for name, layout in (layouts | ({"every other element": _spread, "stride 0": _repeated} if full else {})).items():
         yield Check("arguments", name, partial(_accurate, usual, layout=layout))
-    yield Check("arguments", "the gradient of a sum", partial(_summed, usual))
+    if usual.gradients:
+        yield Check("arguments", "the gradient of a sum", partial(_summed, usual))
     yield Check("arguments", "wrong kind, dtype or device", partial(_bad_tensors, usual))
     for refusal in entry.refusals:
         yield Check("arguments", refusal.case.name, partial(_refused, refusal))

@@ -7,8 +7,9 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks
-from pantile.ops._rows import allocate
+from pantile.ops._rows import allocate, as_rows
 from pantile.ops.elements import kernels
+from pantile.ops.quantization import FUSED_OPTIONS, Block, is_fusable, quantized, quantized_specs
 from pantile.ops.sums import sum_to
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
@@ -91,6 +92,21 @@ def _gated_backward(
     return results
 
 
+def _quantized_shapes(gate: TensorSpec, up: TensorSpec, *, quantize: Any, block: Block | None) -> Any:
+    (y,), _ = _silu_shapes(gate, up)
+    return quantized_specs("silu_mul", y, quantize, block), []
+
+
+def _quantized_forward(gate: Array, up: Array, *, save: bool, quantize: Any, block: Block | None) -> Any:
+    if not is_fusable(gate, block):
+        (y,), _ = _gated_forward(gate, up, save=False)
+        return quantized(y, quantize, block), []
+    results = allocate(quantized_specs("silu_mul", gate, quantize, block))
+    gate, up, q, scale = as_rows(gate, up, *results)
+    kernels.gated_quantized(gate, up, out=(q, scale), activation=_activation(None, gate.dtype), block=block)
+    return results, []
+
+
 def activation_gradient(x: Array, dy: Array, activation: pt.Function | None) -> Array:
     """The gradient of x, given that of `activation(x)`."""
     dx = host.empty(x.shape, x.dtype)
@@ -101,6 +117,7 @@ def activation_gradient(x: Array, dy: Array, activation: pt.Function | None) -> 
 
 _ADD = host.Operator("add", "a b", {}, _add_shapes, _add_forward, _add_backward)
 _SILU_MUL = host.Operator("silu_mul", "gate up", {}, _silu_shapes, _gated_forward, _gated_backward)
+_SILU_MUL_QUANTIZED = host.Operator("silu_mul", "gate up", FUSED_OPTIONS, _quantized_shapes, _quantized_forward)
 _GELU_MUL = host.Operator("gelu_mul", "gate up", {"approximate": str}, _gelu_shapes, _gated_forward, _gated_backward)
 
 
@@ -109,9 +126,15 @@ def add(a: Any, b: Any) -> Any:
     return _ADD(a, b)
 
 
-def silu_mul(gate: Any, up: Any) -> Any:
-    """`silu(gate) * up`, for tensors of one shape and dtype. They may be the halves of one tensor."""
-    return _SILU_MUL(gate, up)
+def silu_mul(gate: Any, up: Any, *, quantize: Any = None, block: tuple[int, int] | None = None) -> Any:
+    """`silu(gate) * up`, for tensors of one shape and dtype. They may be the halves of one tensor.
+
+    `quantize` and `block` are the `dtype` and `block` of `ops.quantize`, which is then applied to the result. That
+    gives `(q, scale)`, with no gradient.
+    """
+    if quantize is None and block is None:
+        return _SILU_MUL(gate, up)
+    return _SILU_MUL_QUANTIZED(gate, up, quantize, block)
 
 
 def gelu_mul(gate: Any, up: Any, *, approximate: str = "none") -> Any:

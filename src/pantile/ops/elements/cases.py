@@ -11,6 +11,7 @@ import numpy as np
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, torch_peers
 from pantile.ops.elements import add, gelu_mul, silu_mul
+from pantile.ops.quantization import cases as quantization
 
 
 def activate(x: Any, name: str) -> Any:
@@ -118,22 +119,25 @@ _GATED_REFUSALS = [
 ]
 _TANH: dict[str, Any] = {"label": ", tanh", "options": {"approximate": "tanh"}}
 
+_SILU_BASELINE = quantization.then_quantized(silu_baseline, quantization.baseline)
 _SILU_MUL = Entry(
     "silu_mul",
     silu_mul,
-    silu_reference,
-    silu_baseline,
+    quantization.then_quantized(silu_reference, quantization.reference),
+    _SILU_BASELINE,
     shaped=_gated,
     tile=(4, 256),
-    cases=_GATED_CASES,
-    large_cases=_GATED_LARGE,
-    refusals=_GATED_REFUSALS,
+    cases=[*_GATED_CASES, *quantization.fused_cases(partial(_gated, fused=("gate", "up")))],
+    large_cases=[*_GATED_LARGE, *quantization.large_fused_cases(_gated)],
+    refusals=[*_GATED_REFUSALS, *quantization.fused_refusals(_gated(2, 8))],
     benchmarks=[
         *_timed(_gated(8192, 14336), 3, 5, quick=True),
         *_timed(_gated(4096, 11008, label=", halves", fused=("gate", "up")), 3, 5),
         _timed(_gated(16, 14336), 3, 5)[0],
+        *quantization.fused_benchmarks(_gated(8192, 14336), 5),
     ],
-    peers={**torch_peers(silu_baseline), "Liger": liger_silu},
+    peers={**torch_peers(_SILU_BASELINE), "Liger": liger_silu},
+    decode=quantization.decode,
 )
 
 _GELU_MUL = Entry(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops.elements.schedules import elements
+from pantile.ops.elements.schedules import elements, quantized_elements
+from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
 
 
 @pt.kernel("... m n, ... m n -> ... m n", schedule=elements)
@@ -16,6 +17,15 @@ def add(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor) -> None:
 def gated(gate: pt.Tensor, up: pt.Tensor, y: pt.Tensor, *, activation: pt.Function) -> None:
     m, n = pt.tile("m n")
     y[..., m, n] = activation(gate[..., m, n].astype(pt.float32)) * up[..., m, n]
+
+
+@pt.kernel("... m n, ... m n -> ... m n, ... i j", schedule=quantized_elements)
+def gated_quantized(
+    gate: pt.Tensor, up: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, activation: pt.Function, block: Block
+) -> None:
+    m, n = pt.tile("m"), tile_of_blocks("n", block[1], whole=block[1] < 0)
+    y = activation(gate[..., m, n].astype(pt.float32)) * up[..., m, n]
+    store_quantized(y.astype(gate.dtype), q, scale, m, n, block)
 
 
 @pt.kernel("... m n, ... m n?, ... m n -> ... m n?, ... m n?", schedule=elements)

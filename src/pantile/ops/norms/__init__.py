@@ -10,6 +10,7 @@ import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate, as_rows, fits_whole
 from pantile.ops.norms import kernels, schedules
+from pantile.ops.quantization import FUSED_OPTIONS, Block, is_fusable, quantized, quantized_specs
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
@@ -122,6 +123,25 @@ def _add_backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Wanted
     return [wanted[0] and dx, wanted[1] and dx, dweight]
 
 
+def _quantized_shapes(
+    x: TensorSpec, residual: TensorSpec, weight: TensorSpec | None, *, eps: float, quantize: Any, block: Block | None
+) -> Any:
+    (y, total), _ = _add_shapes(x, residual, weight, eps=eps)
+    return [*quantized_specs("add_rms_norm", y, quantize, block), total], []
+
+
+def _quantized_forward(
+    x: Array, residual: Array, weight: Array | None, *, save: bool, eps: float, quantize: Any, block: Block | None
+) -> Any:
+    if not is_fusable(x, block, schedules.LONGEST):
+        (y, total), _ = _add_forward(x, residual, weight, save=False, eps=eps)
+        return [*quantized(y, quantize, block), total], []
+    results = allocate([*quantized_specs("add_rms_norm", x, quantize, block), x.spec()])
+    rows, residual, *outputs = as_rows(x, residual, *results)
+    kernels.norm_quantized(rows, residual, weight, eps, out=tuple(outputs), block=block)
+    return results, []
+
+
 def _layer_shapes(x: TensorSpec, weight: TensorSpec | None, bias: TensorSpec | None, *, eps: float) -> Any:
     y, rstd = _check("layer_norm", x, eps, weight=weight, bias=bias)
     return [y], [x, weight, TensorSpec(rstd.shape, rstd.dtype), rstd]
@@ -143,6 +163,9 @@ _RMS_NORM = host.Operator(
 _ADD_RMS_NORM = host.Operator(
     "add_rms_norm", "x residual weight?", {"eps": float}, _add_shapes, _add_forward, _add_backward
 )
+_ADD_RMS_NORM_QUANTIZED = host.Operator(
+    "add_rms_norm", "x residual weight?", {"eps": float, **FUSED_OPTIONS}, _quantized_shapes, _quantized_forward
+)
 _LAYER_NORM = host.Operator(
     "layer_norm", "x weight? bias?", {"eps": float}, _layer_shapes, _layer_forward, _layer_backward
 )
@@ -159,14 +182,26 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, weight_offset: fl
     return _RMS_NORM(x, weight, eps, weight_offset)
 
 
-def add_rms_norm(x: Any, residual: Any, weight: Any = None, eps: float = 1e-6) -> Any:
+def add_rms_norm(
+    x: Any,
+    residual: Any,
+    weight: Any = None,
+    eps: float = 1e-6,
+    *,
+    quantize: Any = None,
+    block: tuple[int, int] | None = None,
+) -> Any:
     """`(rms_norm(x + residual, weight, eps), x + residual)`, in one pass.
 
     Args:
         x, residual: `[..., N]`, of one dtype, which both results have.
         weight: `[N]`, of any floating dtype.
+        quantize, block: The `dtype` and `block` of `ops.quantize`, which is then applied to the normalised rows.
+            The result is `(q, scale, x + residual)`, and has no gradient.
     """
-    return _ADD_RMS_NORM(x, residual, weight, eps)
+    if quantize is None and block is None:
+        return _ADD_RMS_NORM(x, residual, weight, eps)
+    return _ADD_RMS_NORM_QUANTIZED(x, residual, weight, eps, quantize, block)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, torch_peers
 from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
+from pantile.ops.quantization import cases as quantization
 
 
 def _mean(x: Any) -> Any:
@@ -129,6 +130,7 @@ def _refusals(names: str) -> list[Refusal]:
 
 
 _RMS, _ADD, _LAYER = "x weight", "x residual weight", "x weight bias"
+_ADD_BASELINE = quantization.then_quantized(add_baseline, quantization.baseline)
 
 
 def _offset(*shape: int) -> Case:
@@ -152,15 +154,19 @@ ENTRIES = [
     Entry(
         "add_rms_norm",
         add_rms_norm,
-        add_reference,
-        add_baseline,
+        quantization.then_quantized(add_reference, quantization.reference),
+        _ADD_BASELINE,
         shaped=partial(_case, _ADD),
         tile=(4, 256),
-        cases=_cases(_ADD),
-        large_cases=_large(_ADD),
-        refusals=_refusals(_ADD),
-        benchmarks=_benchmarks(_ADD, 4, 4, (16384, 4096), (16, 4096)),
-        peers={**torch_peers(add_baseline), "Liger": liger_add},
+        cases=[*_cases(_ADD), *quantization.fused_cases(partial(_case, _ADD))],
+        large_cases=[*_large(_ADD), *quantization.large_fused_cases(partial(_case, _ADD))],
+        refusals=[*_refusals(_ADD), *quantization.fused_refusals(_case(_ADD, 2, 8))],
+        benchmarks=[
+            *_benchmarks(_ADD, 4, 4, (16384, 4096), (16, 4096)),
+            *quantization.fused_benchmarks(_case(_ADD, 16384, 4096), 7),
+        ],
+        peers={**torch_peers(_ADD_BASELINE), "Liger": liger_add},
+        decode=quantization.decode,
     ),
     Entry(
         "layer_norm",

@@ -6,6 +6,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops.norms import schedules
+from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
 
 FORWARD = "... m n, ... m n?, n?, n? -> ... m n, ... m n?, ... m: float32?, ... m: float32?"
 
@@ -62,6 +63,25 @@ def norm(
     y[..., m, n] = affine(row * scale, gain, shift, offset)
     if rstd is not None:
         rstd[..., m] = scale[:, 0]
+
+
+@pt.kernel("... m n, ... m n, n? -> ... m n, ... i j, ... m n", schedule=schedules.whole)
+def norm_quantized(
+    x: pt.Tensor,
+    residual: pt.Tensor,
+    weight: pt.Tensor | None,
+    q: pt.Tensor,
+    scale: pt.Tensor,
+    total: pt.Tensor,
+    eps: float,
+    *,
+    block: Block,
+) -> None:
+    m, n = pt.tile("m"), tile_of_blocks("n", block[1], whole=True)
+    row, gain = read(x, residual, m, n), optional(weight, n)
+    total[..., m, n] = row
+    normed = affine(row * pt.rsqrt(average(row * row) + eps), gain, None, 0.0)
+    store_quantized(normed.astype(x.dtype), q, scale, m, n, block)
 
 
 @pt.kernel(FORWARD, schedule=schedules.stepped)
