@@ -24,6 +24,14 @@ def private_cache(tmp_path_factory):
         yield folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_tuning_file(tmp_path_factory):
+    """Keeps the user's tuned schedules out of the tests, and the tests' out of the user's file."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PANTILE_TUNING_FILE", str(tmp_path_factory.mktemp("tuning") / "tuned.json"))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

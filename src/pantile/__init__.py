@@ -183,6 +183,7 @@ __all__ = [
     "thread",
     "tile",
     "tile_size",
+    "tune",
     "uint8",
     "uint16",
     "uint32",
@@ -202,6 +203,7 @@ _LAZY = {
     "ops": ("pantile.ops", None),
     "patch": ("pantile.integrations.patching", "patch"),
     "testing": ("pantile.testing", None),
+    "tune": ("pantile.tuning.api", "tune"),
 }
 
 if _typing.TYPE_CHECKING:
@@ -209,6 +211,7 @@ if _typing.TYPE_CHECKING:
     from pantile import ops, testing
     from pantile.integrations.patching import patch
     from pantile.simulator import SimulationError
+    from pantile.tuning.api import tune
 else:
 
     def __getattr__(name):

@@ -24,6 +24,7 @@ from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Late, Plan, Step, record, recording
 from pantile.runtime.spec import Call, TensorSpec, as_dtype, is_dtype, row_major
 from pantile.runtime.tables import freeze, rebind
+from pantile.runtime.tuned import Choice
 from pantile.runtime.variants import Variants
 from pantile.targets import Target
 
@@ -92,6 +93,10 @@ class Kernel:
         self._candidates = candidates
         self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
         self._watch: Callable[[], bool] | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drops the recorded plans, so that each call chooses its schedule again."""
         self._plans = Plans(self.name, may_write=True)
         self._enter: Entry | None = None
 
@@ -225,24 +230,43 @@ class Kernel:
             raise CompileError(
                 f"{self.name} is a thread-level kernel: call it on GPU tensors, or inside `with pt.simulate():`"
             )
-        schedule = self._choose(plan, arrays, binding.sizes, constants)
-        compiled, still_valid = self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
+
+        def select(schedule: Schedule) -> tuple[Compiled, Callable[[], bool]]:
+            if schedule not in selected:
+                selected[schedule] = self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
+            return selected[schedule]
+
+        selected: dict[Schedule, tuple[Compiled, Callable[[], bool]]] = {}
+        compiled, still_valid = select(self._choose(plan, arrays, binding.sizes, constants, lambda s: select(s)[0]))
         plan.depend_on(still_valid)
         if compiled.program.blocks(binding.sizes):
             plan.steps.append(Step(compiled, arrays, binding.sizes, scalars))
         return compiled, [arrays.get(operand.name) for operand in definition.outputs]
 
     def _choose(
-        self, plan: Plan, arrays: Mapping[str, Array], sizes: Mapping[str, int], constants: Mapping[str, Any]
+        self,
+        plan: Plan,
+        arrays: Mapping[str, Array],
+        sizes: Mapping[str, int],
+        constants: Mapping[str, Any],
+        select: Callable[[Schedule], Compiled],
     ) -> Schedule:
-        if isinstance(self._schedule, Schedule):
-            return self._schedule
         if plan.target is None:
-            return _DEFAULT_SCHEDULE
+            return self._schedule if isinstance(self._schedule, Schedule) else _DEFAULT_SCHEDULE
         dtypes = {name: array.dtype for name, array in arrays.items()}
         strides = {name: array.strides for name, array in arrays.items()}
         aligned = {name: array.aligned for name, array in arrays.items()}
-        schedule = self._schedule(Call(dict(sizes), dtypes, strides, aligned, constants, plan.target))
+        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target)
+        choice = Choice(self, call, arrays, self._own_schedule(plan, call), select)
+        if plan.choices is None:
+            return choice.schedule()
+        plan.choices[len(plan.steps)] = choice
+        return choice.default
+
+    def _own_schedule(self, plan: Plan, call: Call) -> Schedule:
+        if isinstance(self._schedule, Schedule):
+            return self._schedule
+        schedule = self._schedule(call)
         if not isinstance(schedule, Schedule):
             raise TypeError(f"{self.name}: the schedule function must return a Schedule, got {schedule!r}")
         if self._watch is None or not self._watch():

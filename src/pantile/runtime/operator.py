@@ -195,7 +195,8 @@ class Operator:
         wanted = [TensorSpec(x.shape, x.dtype) if x is not None and x.dtype.is_float else None for x in arrays]
         if save and any(wanted):
             grads = [empty(y.shape, y.dtype) if y is not None and y.dtype.is_float else None for y in outputs]
-            self._record_backward(grads, residuals, wanted, options, fresh=False)
+            plan.incoming += [grad for grad in grads if grad is not None]
+            plan.gradients += self._record_backward(grads, residuals, wanted, options, fresh=False)
         plan.backward = asked
         return outputs
 

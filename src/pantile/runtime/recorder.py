@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.spec import row_major
 from pantile.targets import Target
+
+if TYPE_CHECKING:
+    from pantile.runtime.tuned import Choice
 
 Result: TypeAlias = "Array | Sequence[Result] | None"
 HostCode = Callable[[list[Array | None]], Sequence[Result]]
@@ -34,7 +37,12 @@ class Step:
 
 @dataclass
 class Plan:
-    """What host code did. With `backward`, each operator that it calls also records its gradient's kernels."""
+    """What host code did. With `backward`, each operator that it calls also records its gradient's kernels.
+
+    Attributes:
+        incoming, gradients: What those kernels take as the gradients of outputs, and what they give.
+        choices: Set by the tuner. Every kernel then takes its own schedule, and is listed by its step's position.
+    """
 
     target: Target | None
     backward: bool = False
@@ -42,6 +50,9 @@ class Plan:
     results: Sequence[Result] = ()
     written: set[Memory] = field(default_factory=set)
     checks: list[Callable[[], bool]] = field(default_factory=list)
+    incoming: list[Array] = field(default_factory=list)
+    gradients: list[Array | None] = field(default_factory=list)
+    choices: dict[int, Choice] | None = None
 
     def depend_on(self, check: Callable[[], bool]) -> None:
         if check not in self.checks:

@@ -87,7 +87,7 @@ class CudaClock:
         time.sleep(REST)
 
 
-def _copy(value: Any) -> Any:
+def private_copy(value: Any) -> Any:
     """A tensor with the same values, strides and alignment, in memory of its own."""
     if not isinstance(value, torch.Tensor) or value.numel() == 0:
         return value
@@ -101,18 +101,26 @@ def _tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tenso
     return [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
 
 
-def record(clock: Clock, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Replay:
-    """Captures calls on rotating copies of the tensors. The result replays them, and gives seconds a call.
+def rotation(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[list[Any], dict[str, Any]]]:
+    """Sets of arguments to go through in turn. The copies are private because some functions overwrite their inputs.
 
     Inputs too small to fill the rotation in MOST_CALLS calls are each read once a replay, and replays start cold.
-    The copies are private because some functions overwrite their inputs.
     """
     size = sum(tensor.numel() * tensor.element_size() for tensor in _tensors(args, kwargs))
     copies = min(ROTATION_BYTES // size + 1, MOST_CALLS) if size else 1
-    jobs = [partial(function, *map(_copy, args), **{k: _copy(v) for k, v in kwargs.items()}) for _ in range(copies)]
+    return [([*map(private_copy, args)], {k: private_copy(v) for k, v in kwargs.items()}) for _ in range(copies)]
+
+
+def record(clock: Clock, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Replay:
+    """Captures calls on rotating copies of the tensors. The result replays them, and gives seconds a call."""
+    return capture(clock, [partial(function, *values, **named) for values, named in rotation(args, kwargs)])
+
+
+def capture(clock: Clock, jobs: list[Job]) -> Replay:
+    """Captures as many laps of the jobs as make a replay long enough. The result gives seconds a job."""
     pilot = clock.capture(jobs)
     pilot()  # a graph's first replay also uploads it
-    laps = min(math.ceil(REPLAY_SECONDS / max(pilot(), 1e-6)), MOST_CALLS // copies)
+    laps = min(math.ceil(REPLAY_SECONDS / max(pilot(), 1e-6)), MOST_CALLS // len(jobs))
     replay = clock.capture(jobs * laps) if laps > 1 else pilot
     replay()
     return lambda: replay() / (len(jobs) * laps)  # naming `jobs` keeps the graph's inputs alive
