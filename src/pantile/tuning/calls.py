@@ -19,7 +19,7 @@ from pantile.runtime.tuned import Choice
 from pantile.targets import Target
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Site:
     """The launches of a plan, by their positions, that one entry would serve."""
 

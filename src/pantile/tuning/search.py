@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import statistics
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pantile.ir.schedule import Schedule
 from pantile.runtime import tuned
 from pantile.runtime.compiled import Compiled, machine_code
+from pantile.runtime.device import DeviceError
 from pantile.runtime.operator import REGISTRY
 from pantile.runtime.tuned import Choice, TuningError
 from pantile.tuning import store
@@ -143,9 +143,8 @@ def search(
     tensors: Sequence[Any],
     clock: Clock,
     card: str,
-    tick: Callable[[], object] = lambda: None,
 ) -> Iterator[Tuned]:
-    """Tunes one site after another, and stores each result before it yields it. `tick` follows each candidate."""
+    """Tunes one site after another, and stores each result before it yields it."""
     from pantile.tuning.trials import Trials
 
     if not fields:
@@ -155,7 +154,7 @@ def search(
     trials = Trials(recorded, tensors, clock)
     settled: dict[int, Compiled] = {}
     for each in fields:
-        winner, result = _Contest(recorded, settled, each, trials, clock).run(tick)
+        winner, result = _Contest(recorded, settled, each, trials, clock).run()
         _keep(each.site.choice, winner, result, card)
         settled.update(dict.fromkeys(each.site.steps, winner.compiled))
         yield result
@@ -169,7 +168,7 @@ class _Contest:
     trials: Trials
     clock: Clock
 
-    def run(self, tick: Callable[[], object]) -> tuple[Candidate, Tuned]:
+    def run(self) -> tuple[Candidate, Tuned]:
         from pantile.testing import timing
 
         default, choice = self.field.default, self.field.site.choice
@@ -185,7 +184,6 @@ class _Contest:
             for candidate in self.field.survivors():
                 if (replay := self._check(candidate)) is not None:
                     replays[candidate], times[candidate] = replay, self._glance(replay, min(times.values()))
-                tick()
         # The fastest of many glances is partly luck, so the decision rests on a race of its own.
         finalists = sorted((each for each in times if each is not default), key=times.__getitem__)[:_FINALISTS]
         runners = [default, *(each for each in finalists if times[each] < _HOPELESS * min(times.values()))]
@@ -202,7 +200,7 @@ class _Contest:
         return self.trials.variant(self.recorded.using(kernels))
 
     def _check(self, candidate: Candidate) -> Replay | None:
-        from pantile.runtime.device import DeviceError
+        from torch import OutOfMemoryError
 
         try:
             variant = self._variant(candidate)
@@ -211,6 +209,8 @@ class _Contest:
             self.field.rejected[candidate.schedule] = "gives another result"
         except DeviceError as error:
             self.field.rejected[candidate.schedule] = f"does not launch: {error}"
+        except OutOfMemoryError:
+            raise
         except RuntimeError as error:  # a fault spoils the process's use of the GPU, so nothing more can be timed
             name = self.field.site.choice.kernel.name
             raise TuningError(f"{name} failed with {candidate.schedule}: {error}") from error
@@ -246,8 +246,3 @@ def _keep(choice: Choice, winner: Candidate, result: Tuned, card: str) -> None:
     choice.kernel._forget()
     for operator in list(REGISTRY.values()):
         operator.forget()
-
-
-def reasons(rejected: dict[Schedule, str]) -> dict[str, int]:
-    """How many candidates fell for each kind of reason."""
-    return dict(Counter(reason.partition(":")[0] for reason in rejected.values()))
