@@ -79,9 +79,8 @@ class _Printer:
         if isinstance(item, Buffer):
             return self.buffers.setdefault(item, f"{item.name}.{len(self.buffers)}")
         if isinstance(item, Index):
-            return (
-                item.kind + f" {item.axis}" * (item.axis is not None) + " inside" * item.inside + " flush" * item.flush
-            )
+            place = f" {item.axis}" * (item.axis is not None) + f" by {item.step}" * (item.step > 1)
+            return item.kind + place + " inside" * item.inside + " flush" * item.flush
         if isinstance(item, Value):
             return self.name(item)
         if isinstance(item, Enum):

@@ -77,6 +77,8 @@ class TensorMap:
     The engine clips only at encoded sizes. With `ragged` (a position in `axes`), that dimension has size RAGGED
     and two more are appended whose offsets cancel modulo 2^64. Rows `start..start+count` are then addressed as
     `RAGGED - count` in that dimension and `(start + count, RAGGED)` in the last two, and clip after `count`.
+
+    With `skips`, the box takes every so-manyth element along each axis.
     """
 
     tensor: str
@@ -84,6 +86,10 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
     ragged: int | None = None
+    skips: tuple[int, ...] = ()
+
+    def element_strides(self, rank: int) -> list[int]:
+        return [*self.skips, *[1] * (rank - len(self.skips))]
 
     def geometry(
         self, shape: Sequence[int], strides: Sequence[int], itemsize: int
@@ -91,11 +97,12 @@ class TensorMap:
         """The sizes, byte strides and box to encode for a tensor with these element strides."""
         sizes = [shape[axis] for axis in self.axes]
         steps = [itemsize] + [strides[axis] * itemsize if shape[axis] > 1 else ALIGNMENT for axis in self.axes[1:]]
+        box = [side * skip for side, skip in zip(self.box, self.element_strides(len(self.box)), strict=True)]
         if self.ragged is None:
-            return sizes, steps, list(self.box)
+            return sizes, steps, box
         sizes[self.ragged] = RAGGED
         step = steps[self.ragged]
-        return [*sizes, 2**31 - 2**16, 2**31 - 2**16], [*steps, step, (2**34 - step) % 2**34], [*self.box, 1, 1]
+        return [*sizes, 2**31 - 2**16, 2**31 - 2**16], [*steps, step, (2**34 - step) % 2**34], [*box, 1, 1]
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,11 @@ class Span:
         grain = self._grain if stop is None and (start is None or self._grain == 0) else None
         return self._but(start=first, length=assumed(end - first, 0, known(self._length).high), grain=grain)
 
+    def pad(self) -> Span:
+        """The span with all `size` positions live. Those outside a tensor read as 0 and are not written."""
+        size = self.size
+        return self._but(length=tiles.as_tile(size, self._length.dtype), size=size, inside=False, grain=None)
+
     def _contiguous(self, what: str) -> None:
         if self._step is not None:
             raise error(f"a strided span cannot be {what}; do that before giving it a stride")

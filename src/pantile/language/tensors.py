@@ -125,7 +125,13 @@ def _access(tensor: Tensor, index: Any) -> _Access:
 
     for (dim, entry), place in zip(entries, places, strict=True):
         if isinstance(entry, Span) and entry._step is not None:
-            gather(entry.index, dim, place)
+            step = entry._step._value.constant
+            if step is None or step < 1:
+                gather(entry.index, dim, place)
+            else:
+                whole = axes[place].extent is None
+                access.index.append(Index("span", place, _is_inside(entry.index, dim), whole, int(step)))
+                access.operands.append(entry._start._value)
         elif isinstance(entry, Span):
             size = axes[place].size
             inside = (entry._inside and _covers(dim, entry._dim)) or _is_inside(

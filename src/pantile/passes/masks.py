@@ -12,7 +12,7 @@ from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import DType, limits
 from pantile.ir.errors import Location
 from pantile.ir.program import Program
-from pantile.passes.rewrite import blocks, substitute
+from pantile.passes.rewrite import blocks, merges_rows, substitute
 
 Cuts = frozenset[tuple[int, Value]]
 _KEEP_ZERO = ("cast", "bitcast", "neg", "abs", "broadcast", "add", "sub", "mul", "minimum", "maximum")
@@ -108,6 +108,8 @@ class _Masker:
         known = [self.zero.get(value, frozenset()) for value in op.operands]
         if op.name == "transpose":
             return frozenset((op.attrs["order"].index(axis), extent) for axis, extent in known[0])
+        if merges_rows(op):
+            return frozenset((1, extent) for axis, extent in known[0] if axis == len(op.operands[0].shape) - 1)
         if op.name == "mul":
             for side in (0, 1):
                 scale = op.operands[1 - side].constant

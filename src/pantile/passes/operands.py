@@ -12,8 +12,8 @@ from pantile.ir.layout import Layout
 from pantile.ir.program import Program
 from pantile.passes import banking
 from pantile.passes.products import Product
-from pantile.passes.rewrite import blocks
-from pantile.passes.rings import serves
+from pantile.passes.rewrite import blocks, merges_rows
+from pantile.passes.rings import serves, serves_as
 from pantile.passes.shared_tile import SharedTile
 from pantile.passes.spread import free_conversion, warp_reach
 from pantile.targets import Target
@@ -36,7 +36,10 @@ def place(
     count: int,
     target: Target,
 ) -> None:
-    """Afterwards a dot's operand is in registers, or is a ring load or a `share`, seen transposed if `flipped`."""
+    """Afterwards a dot's operand is in registers, or is a ring load or a `share`, seen transposed if `flipped`.
+
+    A ring load with more than two axes is seen with its rows merged.
+    """
     copies: dict[Value, list[Op]] = {}
     uses: dict[Op, list[banking.Use]] = {}
     warp = target.warp_size
@@ -47,8 +50,9 @@ def place(
             value = op.operands[side]
             root, flipped = _untransposed(value)
             order = (1, 0) if flipped else (0, 1)
-            if root.op and root.op in in_shared and serves(in_shared[root.op].transpose(order), product, side):
-                op.operands[side], flips[side] = root, flipped
+            loaded = root.op.operands[0] if root.op and merges_rows(root.op) else root
+            if loaded.op and loaded.op in in_shared and serves_as(in_shared[loaded.op], product, side, flipped):
+                op.operands[side], flips[side] = loaded, flipped
                 continue
             whole = product.a_whole if side == 0 else None
             if whole and (value in free or free_conversion(layouts[value], whole, count) is not None):

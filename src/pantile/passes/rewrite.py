@@ -92,8 +92,18 @@ def carried(op: Op) -> list[list[Value]]:
     return [list(group) for group in zip(op.results, params, op.operands[1:], yields, strict=True)]
 
 
+def merges_rows(op: Op | Block | None) -> bool:
+    """Whether an op is a reshape that makes a matrix of a tile by merging all its axes but the last."""
+    if not isinstance(op, Op) or op.name != "reshape":
+        return False
+    before, after = op.operands[0].shape, op.result.shape
+    return len(before) > len(after) == 2 and before[-1] == after[-1]
+
+
 def only_renames(op: Op | Block) -> bool:
-    """Whether an op is a transpose, or a reshape that only adds or drops axes of one element."""
+    """Whether an op is a transpose, or a reshape that merges rows or only adds or drops axes of one element."""
+    if merges_rows(op):
+        return True
     if isinstance(op, Op) and op.name == "reshape" and op.result.shape:
         return [n for n in op.operands[0].shape if n > 1] == [n for n in op.result.shape if n > 1]
     return isinstance(op, Op) and op.name == "transpose"

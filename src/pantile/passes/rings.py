@@ -16,7 +16,7 @@ from pantile.ir.schedule import Schedule
 from pantile.passes import tensor_copy
 from pantile.passes.dependence import TILES, Dependence
 from pantile.passes.products import Product
-from pantile.passes.rewrite import nested, only_renames, users
+from pantile.passes.rewrite import merges_rows, nested, only_renames, users
 from pantile.passes.shared_tile import SharedTile
 from pantile.passes.spread import contiguous_axis
 
@@ -35,11 +35,17 @@ class Ring:
 def views(
     value: Value, used: Mapping[Value, list[Op | Block]], order: tuple[int, ...] | None = None
 ) -> Iterator[tuple[Value, tuple[int, ...]]]:
-    """A value and its renamings. A transpose comes with the value's axis for each of its own, a reshape with none."""
-    order = tuple(range(len(value.shape))) if order is None else order
+    """A value and its renamings, each with the value's axis for each of its own, or with none where that is lost.
+
+    Where all axes but the last are merged, the first stands for them.
+    """
+    in_order = tuple(range(len(value.shape)))
+    order = in_order if order is None else order
     yield value, order
     for user in used.get(value, ()):
-        if isinstance(user, Op) and only_renames(user):
+        if isinstance(user, Op) and merges_rows(user):
+            yield from views(user.result, used, (0, order[-1]) if order == in_order else ())
+        elif isinstance(user, Op) and only_renames(user):
             yield from views(user.result, used, order and tuple(order[axis] for axis in user.attrs.get("order", ())))
 
 
@@ -60,7 +66,13 @@ def operand_uses(load: Op, used: Mapping[Value, list[Op | Block]], products: Map
 
 def granule(uses: list[OperandUse], inner: int) -> int:
     """What a tile's panels must divide to serve all these uses."""
-    return math.gcd(*(product.granule(side, axes.index(inner)) for product, side, axes in uses))
+    return math.gcd(*(product.granule(side, axes.index(inner)) for product, side, axes in uses if inner in axes))
+
+
+def serves_as(tile: SharedTile, product: Product, side: int, flipped: bool) -> bool:
+    """Whether a product can read a tile where it lies, as a matrix or as the transpose of that."""
+    matrix = tile.matrix()
+    return matrix is not None and serves(matrix.transpose((1, 0) if flipped else (0, 1)), product, side)
 
 
 def serves(tile: SharedTile, product: Product, side: int) -> bool:
@@ -106,7 +118,7 @@ def choose(program: Program, schedule: Schedule, products: Mapping[Op, Product])
         rings[op] = ring = next(free, None) or Ring(tile, boxes)
         ring.held.append((order[op], last))
         ring.stages = max(ring.stages, (schedule.stages or 1) if streamed else 1)
-        direct = sum(p.kind == "warpgroup" and serves(tile.transpose(axes), p, side) for p, side, axes in operands)
+        direct = sum(p.kind == "warpgroup" and serves_as(tile, p, side, axes[0] > 0) for p, side, axes in operands)
         ring.read_by_threads |= direct < sum(not only_renames(user) for user, _, _ in uses)
     return rings
 

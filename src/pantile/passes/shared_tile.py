@@ -111,6 +111,13 @@ class SharedTile:
             offsets = offsets ^ (linear >> shift & mask)
         return offsets
 
+    def matrix(self) -> SharedTile | None:
+        """The same bytes, seen with all axes but the last merged. None unless they lie in that order."""
+        if len(self.shape) == 2:
+            return self
+        in_order = self.order == tuple(range(len(self.shape)))
+        return replace(self, shape=(self.rows, self.columns), order=(0, 1)) if in_order else None
+
     def transpose(self, order: Sequence[int]) -> SharedTile:
         """The same bytes, seen as the transposed tile."""
         shape = tuple(self.shape[axis] for axis in order)

@@ -47,7 +47,7 @@ def spread(shape: Sequence[int], count: int, warp: int, inner: int = -1, vector:
 def contiguous_axis(op: Op, tensor: TensorParam) -> int | None:
     """The axis of a memory op's tile along which elements are neighbours in memory."""
     spans = zip(op.attrs["index"], tensor.strides, strict=True)
-    axes = [index.axis for index, stride in spans if index.kind == "span" and stride is Stride.UNIT]
+    axes = [index.axis for index, stride in spans if (index.kind, index.step, stride) == ("span", 1, Stride.UNIT)]
     return max(axes, key=lambda axis: accessed(op).shape[axis], default=None)
 
 

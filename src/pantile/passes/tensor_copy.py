@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from pantile.ir import integers
 from pantile.ir.core import Op
 from pantile.ir.dtypes import bool_, int32
+from pantile.ir.ops.tile import Index
 from pantile.ir.program import ALIGNMENT, Program, Stride, TensorMap
 from pantile.passes.masks import accessed, extents
 from pantile.passes.shared_tile import SharedTile
 from pantile.passes.spread import contiguous_axis, is_aligned
 
-_BOX = 256  # the most elements along one side of a box
+_BOX = 256  # the most elements along one side of a box, counting those that it skips
+_SKIP = 8  # the longest step that a box can take
 
 
 @dataclass(frozen=True)
@@ -43,17 +45,25 @@ def obstacle(op: Op, program: Program) -> str | None:
             return "it is broadcast"
         if op.name != "load" and entry.kind == "span" and known.low < 0 and not entry.inside:
             return "it may start before the tensor"
+        if (skip := _skip(op, entry)) > 1 and (
+            op.name != "load" or skip > _SKIP or skip * op.result.shape[entry.axis] > _BOX
+        ):
+            return "its span has a stride that the engine cannot take"
         unit = ALIGNMENT // tensor.dtype.bytes
         if stride is Stride.UNIT and (not integers.is_multiple(start, unit) or accessed(op).shape[inner] % unit):
             return "its span along a row is not 16-byte aligned"
         if stride is Stride.UNIT and op.name != "load" and program.dims[dim] % unit:
             return "its rows do not end on a 16-byte boundary"
     narrowed = _narrowed(op)
-    if len(narrowed) > 1 or any(index[dim].axis == inner or not index[dim].inside for dim in narrowed):
+    if len(narrowed) > 1 or any(index[d].axis == inner or not index[d].inside or index[d].step > 1 for d in narrowed):
         return "its span is narrowed in a way that the engine cannot clip"
     if sum(stride is not Stride.ZERO for stride in tensor.strides) + 2 * len(narrowed) > 5:
         return "it has too many dimensions"
     return None
+
+
+def _skip(op: Op, entry: Index) -> int:
+    return entry.step if entry.axis is not None and accessed(op).shape[entry.axis] > 1 else 1
 
 
 def _narrowed(op: Op) -> list[int]:
@@ -76,11 +86,11 @@ def boxes(op: Op, program: Program, tile: SharedTile, ranks: int = 1) -> Boxes |
     box[tile.inner] = tile.panel
     share = list(tile.shape)
     rank_step = None
-    outer = tile.order[0] if len(tile.order) == 2 else None
+    outer = next((axis for axis in tile.order[:-1] if tile.shape[axis] > 1), None)
     if ranks > 1 and tile.columns // tile.panel % ranks == 0:
         share[tile.inner] //= ranks
-    elif ranks > 1 and outer is not None and tile.rows % (8 * ranks) == 0:
-        box[outer] = share[outer] = tile.rows // ranks
+    elif ranks > 1 and outer is not None and tile.rows % (8 * ranks) == 0 and tile.shape[outer] % ranks == 0:
+        box[outer] = share[outer] = tile.shape[outer] // ranks
     if share != list(tile.shape):
         rank_step = tuple(0 if part == whole else part for part, whole in zip(share, tile.shape, strict=True))
     if outer is not None and box[outer] > _BOX:
@@ -97,4 +107,6 @@ def boxes(op: Op, program: Program, tile: SharedTile, ranks: int = 1) -> Boxes |
     points = [d for d in reversed(range(len(index))) if d not in spans and tensor.strides[d] is not Stride.ZERO]
     sides = (*(box[index[dim].axis] for dim in spans), *(1 for _ in points))
     ragged = next((spans.index(dim) for dim in _narrowed(op)), None)
-    return Boxes(TensorMap(tensor.name, (*spans, *points), sides, tile.swizzle, ragged), tuple(origins), rank_step)
+    skips = tuple(_skip(op, index[dim]) for dim in spans)
+    tensor_map = TensorMap(tensor.name, (*spans, *points), sides, tile.swizzle, ragged, skips * (max(skips) > 1))
+    return Boxes(tensor_map, tuple(origins), rank_step)

@@ -32,6 +32,7 @@ class EncodedMap:
         self.tensor, self._op, self._span = tensor, op, description.swizzle
         self.sizes, self._steps, self.box = description.geometry(tensor.shape, tensor.strides, tensor.itemsize)
         inner, span, axis = self.box[0] * tensor.itemsize, self._span, description.axes[0]
+        self._skips = description.element_strides(len(self.box))
         for legal, rule in (
             (1 <= len(self.sizes) == len(self.box) <= 5, "1 to 5 dimensions"),
             (tensor.address % 16 == 0, "a tensor that starts on a multiple of 16 bytes"),
@@ -42,6 +43,7 @@ class EncodedMap:
                 "strides of 16n bytes below 2^40",
             ),
             (all(1 <= size <= 256 for size in self.box), "box sizes from 1 to 256"),
+            (self._skips[0] == 1 and max(self._skips) <= 8, "element strides up to 8, and 1 innermost"),
             (inner % 16 == 0, "a box whose rows are a multiple of 16 bytes"),
             (span in (0, 32, 64, 128), "a swizzle of 32, 64 or 128 bytes, or none"),
             (not span or inner <= span, "a box whose rows are no longer than the swizzle"),
@@ -54,6 +56,7 @@ class EncodedMap:
         if span and inner < span:
             message = f"box rows of {inner} bytes under a {span}-byte swizzle have no documented layout"
             raise SimulationError("unsupported", message, op.location)
+        self.box = [-(-side // skip) for side, skip in zip(self.box, self._skips)]
         self.row_count = math.prod(self.box[1:])
         self.bytes = inner * self.row_count
         self._chunks = np.arange(0, self.bytes, 16)
@@ -72,15 +75,18 @@ class EncodedMap:
         if start[0] * itemsize % 16:
             message = f"{op.name} starts at innermost coordinate {start[0]}, which is not a multiple of 16 bytes"
             raise SimulationError("alignment", message, op.location)
-        inside = [range(max(-at, 0), min(box, size - at)) for at, box, size in zip(start, self.box, self.sizes)]
+        inside = [
+            range(max(-(at // skip), 0), min(box, -((at - size) // skip)))
+            for at, box, size, skip in zip(start, self.box, self.sizes, self._skips)
+        ]
         if not all(inside):
             return None
-        corner = sum((at + part.start) * step for at, part, step in zip(start, inside, self._steps))
+        corner = sum((at + i.start * skip) * step for at, i, skip, step in zip(start, inside, self._skips, self._steps))
         offsets = np.array([(corner + (1 << 63)) % (1 << 64) - (1 << 63)])
         rows = np.zeros(1, np.intp)
         for axis in reversed(range(1, len(start))):
             steps = np.arange(len(inside[axis]))
-            offsets = (offsets[:, None] + steps * self._steps[axis]).reshape(-1)
+            offsets = (offsets[:, None] + steps * self._skips[axis] * self._steps[axis]).reshape(-1)
             rows = (rows[:, None] * self.box[axis] + inside[axis].start + steps).reshape(-1)
         width = len(inside[0])
         return Box(rows, inside[0].start, width, *self.tensor.locate(op, offsets // itemsize, width, thread))

@@ -34,7 +34,7 @@ def window(op: Op, shape: Shape, tensor: Array, indices: Sequence[Any]) -> Array
         if index.kind == "gather" or (index.kind == "span" and index.axis < last):
             return None
         start = int(value)
-        stop = start + (1 if index.kind == "point" else shape[index.axis])
+        stop = start + (1 if index.kind == "point" else max((shape[index.axis] - 1) * index.step + 1, 0))
         if start < 0 or stop > limit:
             return None
         if index.kind == "span":
@@ -42,9 +42,31 @@ def window(op: Op, shape: Shape, tensor: Array, indices: Sequence[Any]) -> Array
                 raise _broken(op, "flush")
             key += [None] * (index.axis - last - 1)
             last = index.axis
-        key.append(start if index.kind == "point" else slice(start, stop))
+        key.append(start if index.kind == "point" else slice(start, stop, index.step))
     view = tensor[(*key, *[None] * (len(shape) - last - 1), ...)]
     return view if view.shape == shape else None
+
+
+def overhanging(op: Op, shape: Shape, tensor: Array, indices: Sequence[Any]) -> Array | None:
+    """A copy of the selection with zeros outside the tensor, if it is made of points and spans in order."""
+    source: list[Any] = []
+    target, last = [slice(None)] * len(shape), -1
+    for index, value, limit in zip(op.attrs["index"], indices, tensor.shape, strict=False):
+        if index.kind == "gather" or (index.kind == "span" and index.axis < last):
+            return None
+        start, count = int(value), 1 if index.kind == "point" else shape[index.axis]
+        first = min(max(-(start // index.step), 0), count)
+        stop = max(min(-((start - limit) // index.step), count), first)
+        if index.inside and stop - first < count:
+            return None
+        begin = start + first * index.step
+        source.append(slice(begin, begin + (stop - first) * index.step, index.step))
+        if index.kind == "span":
+            target[index.axis], last = slice(first, stop), index.axis
+    tile, part = np.zeros(shape, tensor.dtype), tensor[(*source, ...)]
+    if part.size:
+        tile[tuple(target)] = part.reshape(tile[tuple(target)].shape)
+    return tile
 
 
 def scattered(op: Op, shape: Shape, tensor: Array, indices: Sequence[Any]) -> tuple[Array, tuple[Array, ...]]:
@@ -53,7 +75,8 @@ def scattered(op: Op, shape: Shape, tensor: Array, indices: Sequence[Any]) -> tu
     for index, value, limit in zip(op.attrs["index"], indices, tensor.shape, strict=False):
         positions = np.asarray(cut(value, shape), np.int64)
         if index.kind == "span":
-            positions = positions + np.arange(shape[index.axis]).reshape(-1, *[1] * (len(shape) - index.axis - 1))
+            steps = np.arange(shape[index.axis]) * index.step
+            positions = positions + steps.reshape(-1, *[1] * (len(shape) - index.axis - 1))
         within = (positions >= 0) & (positions < limit)
         if index.inside and inside.size and not within.all():
             raise _broken(op, "inside")

@@ -17,7 +17,7 @@ import numpy as np
 from pantile.ir.core import UNIT, Op, Value
 from pantile.ir.dtypes import float32, int32, limits
 from pantile.ir.ops.elementwise import broadcasts
-from pantile.ir.ops.indexing import Array, Shape, cut, scattered, update, window
+from pantile.ir.ops.indexing import Array, Shape, cut, overhanging, scattered, update, window
 from pantile.ir.ops.registry import Effect, declare, require
 
 ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange", "compare_exchange")
@@ -29,8 +29,9 @@ SCOPES = ("block", "device", "system")
 class Index:
     """How a memory op addresses one dimension of its tensor, with one integer operand.
 
-    A `point` takes a scalar. A `span` takes a scalar start and runs along the tile's `axis`. A `gather` takes a
-    tile that broadcasts onto the op's tile. Outside the tensor a load reads 0 and a write is dropped.
+    A `point` takes a scalar. A `span` takes a scalar start and runs along the tile's `axis`, with its positions `step`
+    apart. A `gather` takes a tile that broadcasts onto the op's tile. Outside the tensor a load reads 0 and a write
+    is dropped.
 
     `inside` promises that every live position is within the tensor. `flush` promises, for a span, that every
     position that is not live lies past the tensor's end.
@@ -40,6 +41,7 @@ class Index:
     axis: int | None = None
     inside: bool = False
     flush: bool = False
+    step: int = 1
 
 
 def _check_index(op: Op, tile: Value) -> None:
@@ -57,6 +59,8 @@ def load(op: Op) -> None:
 @load.meaning
 def _load(op: Op, shape: Shape, tensor: Array, *indices: Any) -> Any:
     tile = window(op, shape, tensor, indices)
+    if tile is None:
+        tile = overhanging(op, shape, tensor, indices)
     if tile is None:
         inside, coordinates = scattered(op, shape, tensor, indices)
         tile = np.zeros(shape, tensor.dtype)

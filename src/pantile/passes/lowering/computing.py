@@ -218,7 +218,7 @@ class Computing(Walker):
         sources: list[dot.Source] = []
         for value, flipped in zip(op.operands, op.attrs["flipped"], strict=False):
             if value in self.homes and (sources or op.attrs["shared_left"]):
-                sources.append(self.homes[value].transpose((1, 0) if flipped else (0, 1)))
+                sources.append(self.homes[value].matrix().transpose((1, 0) if flipped else (0, 1)))
             else:
                 if self.plan.layouts[value] != product.a_whole:
                     flight.pass_turn()

@@ -109,8 +109,8 @@ class Access:
         for dim, (entry, index) in enumerate(zip(self.op.attrs["index"], self.indices, strict=True)):
             start, steps = b.cast(index, int64), b.constant(0, int64)
             if entry.kind == "span":
-                start = b.add(start, b.cast(origin[entry.axis], int64))
-                steps = _constants(b, layout.offsets[heads, entry.axis].tolist(), start)
+                start = b.add(start, b.mul(b.cast(origin[entry.axis], int64), entry.step))
+                steps = _constants(b, (layout.offsets[heads, entry.axis] * entry.step).tolist(), start)
             elif index.shape:
                 start, steps = steps, b.cast(b.take([index], heads), int64)
             if not entry.inside:

@@ -36,7 +36,7 @@ def coordinates(
         if position == tensor_map.ragged:
             extra = [b.add(start, extents[axis]), b.constant(RAGGED)]
             start = b.sub(RAGGED, extents[axis])
-        found.append(start if axis is None else b.add(start, within[axis]))
+        found.append(start if axis is None else b.add(start, b.mul(within[axis], op.attrs["index"][dim].step)))
     return found + extra
 
 

@@ -33,6 +33,11 @@ class Home:
     buffer: Buffer
     address: Value
 
+    def matrix(self) -> Home:
+        tile = self.tile.matrix()
+        assert tile is not None
+        return replace(self, tile=tile)
+
     def transpose(self, order: Sequence[int]) -> Home:
         return replace(self, tile=self.tile.transpose(order))
 
@@ -119,6 +124,9 @@ def runs(layout: Layout, axis: int, width: int) -> list[int]:
 
 
 def _plan(b: Threads, home: Home, layout: Layout, start: Sequence[int] | None, matrices: bool) -> _Accesses:
+    if len(layout.axes) > 2 and layout.shape == home.tile.shape and home.tile.matrix():
+        home = home.matrix()  # matrix instructions know only two axes
+        layout, start = Layout.of([f for axis in layout.axes[-2::-1] for f in axis], layout.axes[-1]), None
     tile = home.tile
     offsets = layout.offsets + np.array(start or [0] * len(layout.axes))
     room = math.gcd(tile.piece, start[tile.inner] if start else 0)

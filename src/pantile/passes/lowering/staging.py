@@ -62,7 +62,9 @@ class Staging:
     def _examine(self, op: Op) -> _Staged | None:
         program, value = self.plan.program, accessed(op)
         inner = contiguous_axis(op, program.tensors[op.attrs["tensor"]])
-        if len(value.shape) != 2 or min(value.shape) < 8 or inner is None or tensor_copy.obstacle(op, program):
+        if inner is None or min(value.shape[inner], value.type.count // value.shape[inner]) < 8:
+            return None
+        if tensor_copy.obstacle(op, program):
             return None
         axes = [split_threads(axis, GROUP) for axis in self.plan.layouts[value].axes]
         groups = [
@@ -91,7 +93,7 @@ class Staging:
         live = b.all(
             live, *(b.apply("ge", x, 0) for x, e in zip(starts, op.attrs["index"], strict=True) if not e.inside)
         )
-        corner = [b.constant(0), b.constant(0)]
+        corner = [b.constant(0) for _ in part.shape]
         for axis, factor in staged.groups:
             corner[axis] = b.mul(b.digit(factor), part.shape[axis])
         piece, halves = self._pieces(staged)
@@ -99,7 +101,7 @@ class Staging:
         boxes = tensor_copy.boxes(op, self.plan.program, tile)
         assert boxes is not None
         for turn, column in enumerate(range(0, whole.columns, tile.columns)):
-            shift = np.eye(2, dtype=np.int64)[inner] * column
+            shift = np.eye(len(corner), dtype=np.int64)[inner] * column
             mine = b.mul(group, self.buffer.size * GROUP // b.count)
             home = shared.Home(tile, self.buffer, b.add(b.address(self.buffer), mine, turn % halves * tile.bytes))
             if turn == 0 or turn >= halves:
@@ -111,7 +113,7 @@ class Staging:
             b.op("barrier", [b.add(group, STAGING_BARRIERS)], threads=GROUP)
             with b.when(b.all(leader, live)):
                 for origin in boxes.origins:
-                    within = [b.add(corner[axis], int(shift[axis]) + origin[axis]) for axis in (0, 1)]
+                    within = [b.add(at, int(shift[axis]) + origin[axis]) for axis, at in enumerate(corner)]
                     address = b.add(home.address, int(tile.linear(np.array(origin))))
                     place = coordinates(b, op, boxes.map, starts, extents, within)
                     number = b.map_number(boxes.map)

@@ -70,7 +70,7 @@ class _Map:
             (c_uint64 * rank)(*sizes),
             (c_uint64 * rank)(*steps[1:]),
             (c_uint32 * rank)(*box),
-            (c_uint32 * rank)(*[1] * rank),
+            (c_uint32 * rank)(*self.spec.element_strides(rank)),
             cuda.CU_TENSOR_MAP_INTERLEAVE_NONE,
             _SWIZZLES[self.spec.swizzle],
             cuda.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
