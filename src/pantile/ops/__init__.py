@@ -1,6 +1,7 @@
 """The operator library. Each function takes PyTorch tensors or NumPy arrays, and returns the same kind."""
 
 from pantile.ops.attention import attention, merge_attention
+from pantile.ops.convolution import conv2d
 from pantile.ops.elements import add, gelu_mul, silu_mul
 from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
 from pantile.ops.products import linear, matmul
@@ -13,6 +14,7 @@ __all__ = [
     "add",
     "add_rms_norm",
     "attention",
+    "conv2d",
     "gelu_mul",
     "layer_norm",
     "linear",

@@ -1,0 +1,176 @@
+"""Convolutions over channels-last views. Output position p and tap r meet at row `p * stride + top + r * down`.
+
+A program takes a box of images, rows and columns. Its window for one tap is the same box, shifted, and what falls
+outside the image reads as 0, which is the padding. The schedule gives the box and the depth in channels. The
+interpreter has none, and would waste its time on huge ones, so there the host gives them.
+"""
+
+from __future__ import annotations
+
+import pantile as pt
+from pantile.ops.convolution import schedules
+
+Box = tuple[int, int, int]
+Spans = tuple[pt.Span, pt.Span, pt.Span]
+
+
+def _shifted(box: Spans, stride: tuple[int, int], row: pt.Tile, column: pt.Tile) -> Spans:
+    b, p, q = box
+    return b.pad(), p.pad() * stride[0] + row, q.pad() * stride[1] + column
+
+
+def _as_rows(tile: pt.Tile) -> pt.Tile:
+    return tile.reshape(-1, tile.shape[-1])
+
+
+def _add_product(a: pt.Tile, b: pt.Tile, acc: pt.Tile) -> pt.Tile:
+    # One long chain of additions would lose bits that float32 results show.
+    return acc + pt.dot(a, b) if a.dtype is pt.float32 else pt.dot(a, b, acc)
+
+
+def _counts(box: Box) -> tuple[pt.Tile, ...]:
+    return tuple(pt.cdiv(pt.size(dim), side) for dim, side in zip("bpq", box, strict=True))
+
+
+def _share_of_boxes(box: Box) -> tuple[pt.Tile, pt.Span]:
+    """This program's number, and the numbers of its boxes."""
+    images, rows, columns = _counts(box)
+    return pt.split(pt.span("b*p*q").narrow(stop=images * rows * columns), over="n", size=1)
+
+
+def _numbered(box: Box, number: pt.Tile) -> Spans:
+    corner = zip("bpq", box, pt.unravel(number, _counts(box)), strict=True)
+    b, p, q = (pt.span(dim, size=side).pad() + at * side for dim, side, at in corner)
+    return b, p, q
+
+
+@pt.kernel("... b h w c, ... o r s c, ... o? -> ... b p q o; r*s*c", schedule=schedules.convolve)
+def convolve(
+    x: pt.Tensor,
+    weight: pt.Tensor,
+    bias: pt.Tensor | None,
+    y: pt.Tensor,
+    top: int,
+    left: int,
+    down: int,
+    across: int,
+    *,
+    stride: tuple[int, int],
+    box: Box | None = None,
+    depth: int | None = None,
+) -> None:
+    b, p, q = pt.tile("b p q", size=box)
+    o, depth = pt.tile("o"), depth or pt.tile_size("c")
+    steps = pt.cdiv(pt.size("c"), depth), pt.size("r"), pt.size("s")
+    acc = pt.zeros((b.size * p.size * q.size, o), pt.float32)
+    for step in pt.steps(pt.span("r*s*c").narrow(stop=steps[0] * steps[1] * steps[2]), size=1):
+        block, r, s = pt.unravel(step.start, steps)
+        c = pt.span("c", size=depth).pad() + block * depth
+        window = x[..., *_shifted((b, p, q), stride, top + r * down, left + s * across), c]
+        acc = _add_product(_as_rows(window), weight[..., o, r, s, c].T, acc)
+    if bias is not None:
+        acc += bias[..., o]
+    y[..., b, p, q, o] = acc.reshape(b.size, p.size, q.size, o)
+
+
+@pt.kernel("... b h w c, ... b p q o -> ... n o t c; b*p*q")
+def correlate(
+    x: pt.Tensor,
+    dy: pt.Tensor,
+    shares: pt.Tensor,
+    top: int,
+    left: int,
+    down: int,
+    across: int,
+    width: int,
+    *,
+    stride: tuple[int, int],
+    box: Box,
+    taps: int,
+) -> None:
+    """The weight's gradient in n shares. Tap t is `r * width + s`, and a program keeps `taps` of them."""
+    share, boxes = _share_of_boxes(box)
+    first = pt.tile("t", size=taps).start
+    o, c = pt.tile("o c")
+    places = [divmod(first + i, width) for i in range(taps)]
+    sums = [pt.zeros((o, c), pt.float32) for _ in places]
+    for number in pt.steps(boxes, size=1):
+        spans = _numbered(box, number.start)
+        grad = _as_rows(dy[..., *spans, o]).T
+        windows = [x[..., *_shifted(spans, stride, top + r * down, left + s * across), c] for r, s in places]
+        sums = [_add_product(grad, _as_rows(window), acc) for window, acc in zip(windows, sums, strict=True)]
+    for i, acc in enumerate(sums):
+        shares[..., share, o, first + i, c] = acc
+
+
+@pt.kernel("b h w c g, o r s c g, o g? -> b p q o g", schedule=schedules.convolve_depthwise)
+def convolve_depthwise(
+    x: pt.Tensor,
+    weight: pt.Tensor,
+    bias: pt.Tensor | None,
+    y: pt.Tensor,
+    top: int,
+    left: int,
+    down: int,
+    across: int,
+    *,
+    stride: tuple[int, int],
+    width: int,
+    box: Box | None = None,
+) -> None:
+    """For groups too narrow for a matrix product. Threads lie along the groups, and unroll `width` taps of a row."""
+    b, p, q = pt.tile("b p q", size=box)
+    o, g = pt.index("o"), pt.tile("g")
+    acc = pt.zeros((b.size, p.size, q.size, g), pt.float32)
+    for c in range(pt.size("c")):
+        for r in range(pt.size("r")):
+            for first in range(0, pt.size("s"), width):
+                for s in [first + i for i in range(width)]:
+                    window = x[*_shifted((b, p, q), stride, top + r * down, left + s * across), c, g]
+                    acc += window * weight[o, r, s, c, g]
+    if bias is not None:
+        acc += bias[o, g]
+    y[b, p, q, o, g] = acc
+
+
+@pt.kernel("b h w c g, b p q o g -> n o t c g; b*p*q")
+def correlate_depthwise(
+    x: pt.Tensor,
+    dy: pt.Tensor,
+    shares: pt.Tensor,
+    top: int,
+    left: int,
+    down: int,
+    across: int,
+    width: int,
+    *,
+    stride: tuple[int, int],
+    box: Box,
+    taps: int,
+) -> None:
+    share, boxes = _share_of_boxes(box)
+    first = pt.tile("t", size=taps).start
+    (o, c), g = pt.index("o c"), pt.tile("g")
+    places = [divmod(first + i, width) for i in range(taps)]
+    sums = [pt.zeros((*box, g), pt.float32) for _ in places]  # threads meet once, after the loop
+    for number in pt.steps(boxes, size=1):
+        spans = _numbered(box, number.start)
+        grad = dy[*spans, o, g]
+        windows = [x[*_shifted(spans, stride, top + r * down, left + s * across), c, g] for r, s in places]
+        sums = [acc + grad * window for window, acc in zip(windows, sums, strict=True)]
+    for i, acc in enumerate(sums):
+        shares[share, o, first + i, c, g] = pt.sum(_as_rows(acc), 0)
+
+
+@pt.kernel("... g -> ... g", schedule=pt.Schedule(tile={"g": 256}))
+def collect(x: pt.Tensor, rows: pt.Tensor) -> None:
+    """A copy of something small, which does not repay a transposition in tiles."""
+    g = pt.tile("g")
+    rows[..., g] = x[..., g]
+
+
+@pt.kernel("b h w c -> b h v d", schedule=schedules.surround)
+def surround(x: pt.Tensor, wider: pt.Tensor, left: int) -> None:
+    """A copy with zeros to the left and right of each row, and after the channels."""
+    b, h, v, d = pt.tile("b h v d")
+    wider[b, h, v, d] = x[b, h, v - left, d]

@@ -1,0 +1,202 @@
+"""Which kernels a convolution and its gradients run, and on which views.
+
+Images are `[batch, rows, columns, channels]` here, and weights `[outputs, rows, columns, inputs]`, with any strides.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pantile as pt
+from pantile.ops._rows import cdiv
+from pantile.ops.convolution import kernels, schedules
+from pantile.ops.sums import sum_into
+from pantile.runtime import host
+from pantile.runtime.host import Array
+
+FEW_CHANNELS = 16
+"""Below this many input channels, a row of taps is folded into them."""
+
+
+class Axis(NamedTuple):
+    """Along rows or columns, output p and tap r meet at the input's position `p * stride + start + r * dilation`."""
+
+    stride: int
+    start: int
+    dilation: int
+
+
+POINTWISE = Axis(1, 0, 1)
+Axes = tuple[Axis, Axis]
+
+
+def _placement(axes: Axes) -> tuple[int, int, int, int]:
+    return axes[0].start, axes[1].start, axes[0].dilation, axes[1].dilation
+
+
+def _strides(axes: Axes) -> tuple[int, int]:
+    return axes[0].stride, axes[1].stride
+
+
+def _padded(shape: Sequence[int], dtype: pt.DType) -> Array:
+    """A new array whose last axis starts on multiples of 16 bytes."""
+    vector = 16 // dtype.bytes
+    return host.empty((*shape[:-1], cdiv(shape[-1], vector) * vector), dtype)[..., : shape[-1]]
+
+
+def _packed(x: Array) -> Array:
+    """x, or a copy of it if its last axis cannot be read in whole vectors."""
+    *outer, (size, inner) = zip(x.shape, x.strides, strict=True)
+    steps = [stride * x.dtype.bytes for count, stride in outer if count > 1]
+    regular = x.aligned and (inner == 1 or size == 1) and all(step > 0 and step % 16 == 0 for step in steps)
+    return x if regular or host.target() is None else host.copy(x, _padded(x.shape, x.dtype))
+
+
+def _is_depthwise(weight: Array, groups: int) -> bool:
+    return groups > 1 and weight.shape[-1] == 1
+
+
+def _split(x: Array, axis: int, groups: int, depthwise: bool) -> Array:
+    """A view with an axis for the groups, if there are several: the last if `depthwise`, and otherwise the first."""
+    if groups == 1:
+        return x
+    axis %= x.ndim
+    parts = x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+    return parts.movedim(axis, -1 if depthwise else 0)
+
+
+def _filters(weight: Array, groups: int) -> Array:
+    if not _is_depthwise(weight, groups):
+        return _packed(_split(weight, 0, groups, False))
+    weight = _split(weight, 0, groups, True)
+    rows: Array = kernels.collect(weight, out=_padded(weight.shape, weight.dtype))
+    return rows
+
+
+def _merge_positions(x: Array, y: Array, taps: int, axes: Axes) -> tuple[Array, Array]:
+    """Where each position stands alone, views of both as one long row, which boxes cover with no waste."""
+    if taps == 1 and x.shape[:-1] == y.shape[:-1] and all(axis[:2] == (1, 0) for axis in axes):
+        first, second = (each.view(*each.shape[:-4], 1, 1, -1, each.shape[-1]) for each in (x, y))
+        if first is not None and second is not None:
+            return first, second
+    return x, y
+
+
+def _apply(x: Array, weight: Array, bias: Array | None, y: Array, axes: Axes, depthwise: bool) -> None:
+    """One launch, on views that `_split` made."""
+    if depthwise:
+        box = None if host.target() else schedules.interpreted_box(y.shape[:3])
+        width = schedules.unrolled(weight.shape[2])
+        kernels.convolve_depthwise(
+            x, weight, bias, *_placement(axes), out=y, stride=_strides(axes), width=width, box=box
+        )
+    else:
+        x, y = _merge_positions(x, y, math.prod(weight.shape[-3:-1]), axes)
+        fixed = {} if host.target() else {"box": schedules.interpreted_box(y.shape[-4:-1]), "depth": x.shape[-1]}
+        kernels.convolve(x, weight, bias, *_placement(axes), out=y, stride=_strides(axes), **fixed)
+
+
+def _folds(weight: Array, axes: Axes, groups: int) -> bool:
+    return groups == 1 and weight.shape[3] < FEW_CHANNELS and weight.shape[2] > 1 and axes[1].dilation == 1
+
+
+def _folded(x: Array, axis: Axis, columns: int, taps: int) -> Array:
+    """For each of `columns` outputs, the channels of its `taps` inputs side by side. These windows overlap in memory.
+
+    Zeros follow each position's channels, as many as make every window start on a multiple of 16 bytes.
+    """
+    (b, h, _, c), vector = x.shape, 16 // x.dtype.bytes
+    unit = vector // math.gcd(vector, axis.stride)
+    channels, length = cdiv(c, unit) * unit, (columns - 1) * axis.stride + taps
+    wider = host.empty((b, h, cdiv(length, vector) * vector, channels), x.dtype)
+    kernels.surround(x, -axis.start, out=wider)
+    return Array(wider.memory, 0, (b, h, columns, taps * channels), (*wider.strides[:2], axis.stride * channels, 1))
+
+
+def forward(x: Array, weight: Array, bias: Array | None, y: Array, axes: Axes, groups: int) -> None:
+    if not (x.size and weight.size and y.size):
+        host.copy(bias or host.zeros((), y.dtype), y)
+        return
+    if _folds(weight, axes, groups):
+        x = _folded(x, axes[1], y.shape[2], weight.shape[2])
+        weight = _folded(weight, axes[1]._replace(start=0), 1, weight.shape[2])
+        axes = axes[0], POINTWISE
+    depthwise = _is_depthwise(weight, groups)
+    x, weight = _packed(_split(x, -1, groups, depthwise)), _filters(weight, groups)
+    _apply(x, weight, bias and _split(bias, 0, groups, depthwise), _split(y, -1, groups, depthwise), axes, depthwise)
+
+
+def _phases(axis: Axis, size: int, taps: int) -> list[tuple[slice, slice, Axis] | None]:
+    """Inputs a stride apart meet the same taps, so their gradient is a convolution with a stride of 1.
+
+    For each phase: its inputs, its taps, and where they meet in the output. None if no tap meets it.
+    """
+    period = axis.stride // math.gcd(axis.stride, axis.dilation)
+    phases: list[tuple[slice, slice, Axis] | None] = [None] * min(axis.stride, size)
+    for tap in range(min(period, taps)):
+        shift, phase = divmod(axis.start + tap * axis.dilation, axis.stride)
+        if phase < size:
+            backwards = Axis(1, -shift, -period * axis.dilation // axis.stride)
+            phases[phase] = slice(phase, None, axis.stride), slice(tap, None, period), backwards
+    return phases
+
+
+def gradient_view(dy: Array, weight: Array, groups: int) -> Array:
+    """The output's gradient, as the two functions below take it."""
+    return _packed(_split(dy, -1, groups, _is_depthwise(weight, groups)))
+
+
+def input_gradient(dy: Array, weight: Array, shape: Sequence[int], axes: Axes, groups: int) -> Array:
+    if not (dy.size and weight.size and math.prod(shape)):
+        return host.zeros(shape, dy.dtype)
+    rows, columns = (_phases(axis, shape[i], weight.shape[i]) for i, axis in enumerate(axes, 1))
+    dx = (host.empty if all(rows + columns) else host.zeros)(shape, dy.dtype)
+    depthwise = _is_depthwise(weight, groups)
+    weight, into = _filters(weight, groups), _split(dx, -1, groups, depthwise)
+    lead = (slice(None),) * (1 if depthwise else weight.ndim - 3)
+    weight = weight.transpose(len(lead) - 1, len(lead) + 2)
+    for (h, r, down), (w, s, across) in itertools.product(filter(None, rows), filter(None, columns)):
+        _apply(dy, weight[*lead, r, s], None, into[*lead, h, w], (down, across), depthwise)
+    return dx
+
+
+def weight_gradient(x: Array, dy: Array, weight: Array, axes: Axes, groups: int) -> Array:
+    if not (x.size and dy.size and weight.size):
+        return host.zeros(weight.shape, weight.dtype)
+    outputs, height, width, inputs = weight.shape
+    if _folds(weight, axes, groups):
+        x = _folded(x, axes[1], dy.shape[2], width)
+        wide = _correlate(x, dy, (outputs, height, 1, x.shape[3]), (axes[0], POINTWISE), 1, False)
+        return wide.reshape(outputs, height, width, -1)[..., :inputs]
+    depthwise = _is_depthwise(weight, groups)
+    return _correlate(_packed(_split(x, -1, groups, depthwise)), dy, weight.shape, axes, groups, depthwise)
+
+
+def _correlate(x: Array, dy: Array, shape: Sequence[int], axes: Axes, groups: int, depthwise: bool) -> Array:
+    """Programs sum shares of the positions in float32, and the shares are then added in a fixed order."""
+    outputs, height, width, inputs = shape
+    dweight, counts = host.empty(shape, x.dtype), (groups, outputs // groups, height * width, inputs)
+    total = _split(dweight.flatten(1, 2), 0, groups, depthwise)
+    if depthwise:
+        kernel, axis = kernels.correlate_depthwise, 0
+        plan = schedules.correlate_depthwise(host.target(), x.dtype, dy.shape[:3], counts)
+    else:
+        kernel, axis = kernels.correlate, total.ndim - 3
+        x, dy = _merge_positions(x, dy, height * width, axes)
+        plan = schedules.correlate(host.target(), x.dtype, dy.shape[-4:-1], _strides(axes), counts)
+    shares = total[None] if plan.shares == 1 else host.empty((plan.shares, *total.shape), pt.float32)
+    options = {"stride": _strides(axes), "box": plan.box, "taps": plan.taps}
+    kernel.using(plan.schedule)(x, dy, *_placement(axes), width, out=shares.movedim(0, axis), **options)
+    if plan.shares > 1:
+        sum_into(shares, 0, total)
+    return dweight
+
+
+def bias_gradient(dy: Array, weight: Array, dtype: pt.DType, groups: int) -> Array:
+    dbias, depthwise = host.empty(weight.shape[:1], dtype), _is_depthwise(weight, groups)
+    first = 0 if depthwise else dy.ndim - 4
+    sum_into(dy.flatten(first, first + 2), first, _split(dbias, 0, groups, depthwise))
+    return dbias

@@ -1,0 +1,226 @@
+"""Schedules of the convolutions, and the boxes of positions that their programs take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import pantile as pt
+from pantile.ops._rows import cdiv, power_of_two
+from pantile.targets import Feature, Target
+
+Box = tuple[int, int, int]
+
+
+class Shape(NamedTuple):
+    """The tile of a product's result. `speed` is its rate in a full wave, as a share of the best tile's."""
+
+    m: int
+    n: int
+    warps: int
+    speed: float
+
+
+WARPGROUP = (
+    Shape(128, 256, 8, 1.0),
+    Shape(256, 160, 8, 1.0),
+    Shape(256, 128, 8, 0.98),
+    Shape(128, 192, 8, 0.96),
+    Shape(128, 160, 8, 0.92),
+    Shape(128, 128, 8, 0.88),
+    Shape(256, 96, 8, 0.8),
+    Shape(256, 64, 8, 0.6),
+    Shape(64, 128, 4, 0.6),
+    Shape(128, 64, 4, 0.55),
+    Shape(64, 64, 4, 0.42),
+    Shape(256, 32, 8, 0.32),
+    Shape(256, 16, 8, 0.17),
+)
+WARP = (Shape(128, 128, 8, 1.0), Shape(128, 64, 4, 0.8), Shape(64, 64, 4, 0.6), Shape(128, 32, 4, 0.5))
+"""For chips whose warps multiply alone. These speeds are estimates, not timings."""
+
+SCALAR = (Shape(128, 128, 8, 1.0), Shape(128, 64, 8, 0.85), Shape(64, 64, 8, 0.65), Shape(128, 16, 4, 0.35))
+
+INTERPRETED = 4096
+"""Positions in a box when there is no GPU."""
+
+_SKIP, _SIDE = 8, 256  # the copy engine's longest stride, and the most positions that one side of its box can span
+_RESERVED = 2048  # shared memory for barriers and alignment
+
+
+def _boxes(sizes: Sequence[int], box: Sequence[int]) -> int:
+    return math.prod(cdiv(size, side) for size, side in zip(sizes, box, strict=True))
+
+
+def best_box(sizes: Sequence[int], count: int, stride: Sequence[int] = (1, 1)) -> Box:
+    """The box of `count` positions that wastes least on images, rows and columns of these sizes. Wide ones win ties."""
+    sides = [1 << bit for bit in range(count.bit_length())]
+    boxes = [(count // (p * q), p, q) for q in sides[::-1] for p in sides[::-1] if count % (p * q) == 0]
+
+    def cost(box: Box) -> float:
+        copied = all(side == 1 or (step <= _SKIP and side * step <= _SIDE) for side, step in zip(box[1:], stride))
+        return _boxes(sizes, box) * (1 if copied else 1.5)
+
+    return min(boxes, key=cost)
+
+
+def interpreted_box(sizes: Sequence[int], count: int = INTERPRETED) -> Box:
+    b, p, q = sizes
+    q = min(max(q, 1), count)
+    p = min(max(p, 1), count // q)
+    return min(power_of_two(b), count // (p * q)), p, q
+
+
+def _shapes(target: Target, dtype: pt.DType) -> Sequence[Shape]:
+    return SCALAR if dtype is pt.float32 else WARPGROUP if target.has(Feature.WARPGROUP_PRODUCT) else WARP
+
+
+def _groups(sizes: Mapping[str, int]) -> int:
+    return math.prod(size for dim, size in sizes.items() if dim.startswith("..."))
+
+
+def _can_copy(target: Target, dtype: pt.DType, box: Box, stride: Sequence[int]) -> bool:
+    strided = (step for side, step in zip(box[1:], stride, strict=True) if side > 1)
+    return target.has(Feature.TENSOR_COPY) and dtype is not pt.float32 and max(strided, default=1) <= _SKIP
+
+
+def _stages(target: Target, dtype: pt.DType, elements: int, kept: int = 0, most: int = 8) -> int:
+    """As many stages of so many elements as fit beside `kept` bytes."""
+    if dtype is pt.float32 or not target.has(Feature.COPY_ASYNC):
+        return 2
+    most = most if target.has(Feature.TENSOR_COPY) else 3
+    return max(min((target.shared_bytes - _RESERVED - kept) // (elements * dtype.bytes), most), 2)
+
+
+def convolve(call: pt.Call) -> pt.Schedule:
+    sizes, target, dtype, stride = call.sizes, call.target, call.dtypes["x"], call.constants["stride"]
+    positions = sizes["b"], sizes["p"], sizes["q"]
+
+    def programs(shape: Shape) -> int:
+        return _groups(sizes) * _boxes(positions, best_box(positions, shape.m, stride)) * cdiv(sizes["o"], shape.n)
+
+    def cost(shape: Shape) -> float:
+        return cdiv(programs(shape), target.multiprocessors) * shape.m * shape.n / shape.speed
+
+    shape = min(_shapes(target, dtype), key=cost)
+    return convolve_with(call, shape, programs(shape) > target.multiprocessors)
+
+
+def convolve_with(call: pt.Call, shape: Shape, waves: bool) -> pt.Schedule:
+    sizes, target, dtype, stride = call.sizes, call.target, call.dtypes["x"], call.constants["stride"]
+    box = best_box((sizes["b"], sizes["p"], sizes["q"]), shape.m, stride)
+    depth = 16 if dtype is pt.float32 else min((64, 32, 16), key=lambda k: cdiv(sizes["c"], k) * (k + 12))
+    loader = _can_copy(target, dtype, box, stride)
+    return pt.Schedule(
+        tile={**dict(zip("bpq", box, strict=True)), "o": shape.n, "c": depth},
+        warps=shape.warps,
+        stages=_stages(target, dtype, (shape.m + shape.n) * depth, kept=2 * shape.m * math.gcd(shape.n, 64) * loader),
+        loader=loader,
+        persistent=waves and loader,
+        group=1,
+    )
+
+
+class Sharing(NamedTuple):
+    """How the weight's gradient is shared out: each of `shares` programs sums some boxes, for `taps` taps."""
+
+    schedule: pt.Schedule | None
+    box: Box
+    taps: int
+    shares: int
+
+
+GRADIENT = (
+    Shape(128, 256, 8, 1.0),
+    Shape(256, 128, 8, 0.98),
+    Shape(128, 192, 8, 0.96),
+    Shape(192, 160, 12, 0.96),
+    Shape(128, 128, 8, 0.85),
+    Shape(128, 64, 8, 0.6),
+    Shape(64, 128, 4, 0.6),
+    Shape(64, 64, 4, 0.45),
+    Shape(64, 32, 4, 0.25),
+    Shape(64, 16, 4, 0.13),
+)
+"""Tiles of output by input channels, for warpgroups."""
+
+_LEAST_STEPS = 8  # in a share
+_SUMMING = 6  # what storing and summing a share's tile costs, in steps
+
+
+def _divisor(number: int, most: int) -> int:
+    return max(each for each in range(1, max(most, 1) + 1) if number % each == 0)
+
+
+def correlate(
+    target: Target | None, dtype: pt.DType, positions: Box, stride: Sequence[int], weight: Sequence[int]
+) -> Sharing:
+    """`weight` has the counts of groups, output channels, taps and input channels."""
+    if target is None:
+        return Sharing(None, interpreted_box(positions), 1, 1)
+    grouped = dtype is not pt.float32 and target.has(Feature.WARPGROUP_PRODUCT)
+    choices = [
+        _share_out(target, dtype, positions, stride, weight, shape)
+        for shape in (GRADIENT if grouped else _shapes(target, dtype))
+    ]
+    return min(choices, key=lambda choice: choice[0])[1]
+
+
+def _share_out(
+    target: Target, dtype: pt.DType, positions: Box, stride: Sequence[int], weight: Sequence[int], shape: Shape
+) -> tuple[float, Sharing]:
+    groups, o, all_taps, c = weight
+    count = 16 if dtype is pt.float32 else 64
+    box = best_box(positions, count, stride)
+    loader = _can_copy(target, dtype, box, stride)
+    narrow = loader and shape.n <= 64 and target.has(Feature.WARPGROUP_PRODUCT)
+    taps = _divisor(all_taps, min(256 // shape.n, 9)) if narrow else 1
+    tiles, steps = groups * cdiv(o, shape.m) * cdiv(c, shape.n) * all_taps // taps, _boxes(positions, box)
+    shares = max(min(target.multiprocessors // tiles, steps // _LEAST_STEPS), 1)
+    schedule = pt.Schedule(
+        tile={"o": shape.m, "c": shape.n},
+        warps=shape.warps,
+        stages=_stages(target, dtype, (shape.m + taps * shape.n) * count),
+        loader=loader,
+        persistent=False,
+        group=1,
+    )
+    length = cdiv(steps, shares) / shape.speed + _SUMMING
+    cost = cdiv(tiles * shares, target.multiprocessors) * shape.m * shape.n * taps * length
+    return cost, Sharing(schedule, box, taps, shares)
+
+
+def _groups_abreast(groups: int, dtype: pt.DType) -> int:
+    """Groups in a tile: up to a cache line, wasting little."""
+    line = 128 // dtype.bytes
+    return min((line, line // 2, line // 4), key=lambda size: cdiv(groups, size) * (size + line // 16))
+
+
+def convolve_depthwise(call: pt.Call) -> pt.Schedule:
+    sizes, dtype = call.sizes, call.dtypes["x"]
+    groups = _groups_abreast(sizes["g"], dtype)
+    box = best_box((sizes["b"], sizes["p"], sizes["q"]), 128 * 32 // dtype.bytes * 2 // groups)
+    tile = {**dict(zip("bpq", box, strict=True)), "g": groups}
+    return pt.Schedule(tile=tile, warps=128 // call.target.warp_size, stages=1)
+
+
+def unrolled(width: int) -> int:
+    """How many of a row's taps a depthwise kernel unrolls."""
+    return _divisor(width, 7)
+
+
+def correlate_depthwise(target: Target | None, dtype: pt.DType, positions: Box, weight: Sequence[int]) -> Sharing:
+    if target is None:
+        return Sharing(None, interpreted_box(positions), 1, 1)
+    groups, o, all_taps, c = weight
+    abreast, taps = _groups_abreast(groups, dtype), _divisor(all_taps, 9)
+    box = best_box(positions, 128 * 16 // dtype.bytes // abreast)
+    tiles = cdiv(groups, abreast) * o * c * all_taps // taps
+    shares = max(min(3 * target.multiprocessors // tiles, _boxes(positions, box) // _LEAST_STEPS), 1)
+    return Sharing(pt.Schedule(tile={"g": abreast}, warps=128 // target.warp_size, stages=1), box, taps, shares)
+
+
+def surround(call: pt.Call) -> pt.Schedule:
+    channels = power_of_two(call.sizes["d"])
+    return pt.Schedule(tile={"b": 1, "h": max(32 // channels, 1), "v": 128, "d": channels}, warps=4, stages=1)
