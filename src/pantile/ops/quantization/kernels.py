@@ -5,8 +5,6 @@ A block is a number of rows and of columns that share a scale, with -1 for all o
 
 from __future__ import annotations
 
-import math
-
 import pantile as pt
 from pantile.ops.quantization import schedules
 
@@ -22,6 +20,7 @@ LARGEST = {
 LEAST_SCALE = 2.0**-126
 """The least normal float32, whose reciprocal is finite."""
 
+_EXPONENT = 1 << 24  # its lowest bit, in a float32 that is shifted left by one
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which it leaves in the lowest bits
 
 
@@ -49,8 +48,9 @@ def _in_blocks(x: pt.Tile, block: Block) -> pt.Tile:
 
 
 def _peaks(blocks: pt.Tile) -> pt.Tile:
-    size = pt.abs(blocks.astype(pt.float32))
-    return pt.max(pt.where(size < math.inf, size, 0.0), (1, 3), keepdims=True)
+    """The greatest finite magnitudes. Doubling drops the sign, and raising the exponent wraps inf and NaN round."""
+    keys = blocks.astype(pt.float32).bitcast(pt.uint32) * 2 + _EXPONENT
+    return ((pt.maximum(pt.max(keys, (1, 3), keepdims=True), _EXPONENT) - _EXPONENT) >> 1).bitcast(pt.float32)
 
 
 def _scales(peaks: pt.Tile, dtype: pt.DType) -> pt.Tile:
