@@ -2,5 +2,7 @@
 
 from pantile.nn.attention import Attention
 from pantile.nn.linear import Linear
+from pantile.nn.mlp import GatedMLP
+from pantile.nn.moe import MoE
 
-__all__ = ["Attention", "Linear"]
+__all__ = ["Attention", "GatedMLP", "Linear", "MoE"]

@@ -3,9 +3,12 @@
 from pantile.ops.attention import attention, merge_attention
 from pantile.ops.convolution import conv2d
 from pantile.ops.elements import add, gelu_mul, silu_mul
+from pantile.ops.experts import moe
+from pantile.ops.grouped import grouped_matmul
 from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
 from pantile.ops.products import linear, matmul
 from pantile.ops.quantization import quantize
+from pantile.ops.routing import route
 from pantile.ops.scaled import scaled_matmul
 from pantile.ops.softmaxes import softmax
 from pantile.ops.sums import sum
@@ -16,12 +19,15 @@ __all__ = [
     "attention",
     "conv2d",
     "gelu_mul",
+    "grouped_matmul",
     "layer_norm",
     "linear",
     "matmul",
     "merge_attention",
+    "moe",
     "quantize",
     "rms_norm",
+    "route",
     "scaled_matmul",
     "silu_mul",
     "softmax",

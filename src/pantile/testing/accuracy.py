@@ -124,8 +124,8 @@ def evaluate(
     leaves = {name: tensors[name].detach().requires_grad_() for name in wanted}
     with torch.enable_grad():
         outputs = _named(function(**{**tensors, **leaves}, **options))
-        given = [g.to(y.dtype) for g, y in zip(gradients(outputs), outputs.values(), strict=True)]
-        found = torch.autograd.grad(list(outputs.values()), list(leaves.values()), given)
+        given = [(y, g) for g, y in zip(gradients(outputs), outputs.values(), strict=True) if data.is_float(y)]
+        found = torch.autograd.grad([y for y, _ in given], list(leaves.values()), [g.to(y.dtype) for y, g in given])
     named = {f"gradient of {name}": gradient for name, gradient in zip(wanted, found, strict=True)}
     return {name: y.detach() for name, y in outputs.items()} | named
 

@@ -1,0 +1,43 @@
+"""Other libraries' experts, with the arguments of `moe`."""
+
+from __future__ import annotations
+
+import importlib
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from pantile.ops._registry import Function
+
+
+def transformers() -> Function:
+    """A Qwen3 model's experts under `experts_implementation="grouped_mm"`. Mixtral's are the same code."""
+    torch = importlib.import_module("torch")
+    model = importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    config = model.Qwen3MoeConfig(num_experts=1, hidden_size=8, moe_intermediate_size=8)
+    config._experts_implementation = "grouped_mm"
+    module = model.Qwen3MoeExperts(config)
+
+    def call(x: Any, w1: Any, w2: Any, weights: Any, ids: Any) -> Any:
+        module.num_experts, module.hidden_dim, module.intermediate_dim = w2.shape
+        return torch.func.functional_call(module, {"gate_up_proj": w1, "down_proj": w2}, (x, ids, weights))
+
+    return call
+
+
+def liger() -> Function:
+    """Liger reads a count of tiles on the host, which a graph cannot hold. It gets that from its first call, free."""
+    torch = importlib.import_module("torch")
+    fused = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
+    read, known = torch.Tensor.item, SimpleNamespace(count=None)
+
+    def item(tensor: Any) -> Any:
+        if not torch.cuda.is_current_stream_capturing():
+            known.count = read(tensor)
+        return known.count
+
+    def call(x: Any, w1: Any, w2: Any, weights: Any, ids: Any) -> Any:
+        with mock.patch.object(torch.Tensor, "item", item):
+            return fused.apply(x, w1, w2, ids, weights)
+
+    return call

@@ -1,0 +1,85 @@
+"""Schedules of the grouped products. The host never sees the groups, so it goes by their mean size."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import pantile as pt
+from pantile.ops._rows import cdiv
+from pantile.runtime import host
+from pantile.targets import Feature
+
+_NARROW = (8, 16, 32, 64, 96, 128, 160, 192)  # heights that warpgroup products take as their right operand
+_STAGING = 16 << 10
+
+
+class Rows(NamedTuple):
+    """How rows are tiled. If `swapped` they are the right operand, which needs to be only 8 wide."""
+
+    height: int
+    swapped: bool
+
+
+def row_tiles(rows: int, groups: int, dtype: pt.DType) -> Rows:
+    """While groups are short the time goes on reading their matrices, so one tile should hold nearly any group."""
+    target, mean = host.target(), rows / max(groups, 1)
+    likely = min(mean + 2.5 * math.sqrt(mean) + 2, rows)
+    if target is None or dtype is pt.float32:
+        return Rows(64, False)
+    if target.has(Feature.WARPGROUP_PRODUCT):
+        return next((Rows(height, True) for height in _NARROW if likely <= height), Rows(128, False))
+    return Rows(next((height for height in (16, 32, 64) if likely <= height), 128), False)
+
+
+def _stages(call: pt.Call, step_bytes: int, most: int) -> int:
+    if not call.target.has(Feature.COPY_ASYNC):
+        return 2
+    return max(min((call.target.shared_bytes - _STAGING) // step_bytes, most), 2)
+
+
+def product(call: pt.Call, matrices: int) -> pt.Schedule:
+    """For a kernel that multiplies each tile of rows by so many matrices at once."""
+    target, height, width = call.target, call.constants["height"], call.dtypes["a"].bytes
+    if width == 4:
+        return pt.Schedule(tile={"n": 64, "k": 16}, warps=8, stages=2, group=8)
+    if not target.has(Feature.WARPGROUP_PRODUCT):
+        tile = {"n": 128 // matrices, "k": 128 // width}
+        stages = _stages(call, 128 * (height + 128), 4)
+        return pt.Schedule(tile=tile, warps=8 if height > 64 else 4, stages=stages, persistent=False, group=8)
+    tiles = min(call.sizes["t"], call.sizes["e"] + call.sizes["m"] // height)
+    if height <= 64:
+        columns, depth = 64 * matrices, 512 // matrices
+    else:
+        wide = tiles * cdiv(call.sizes["n"] * matrices, 256) >= target.multiprocessors
+        columns, depth = 256 if wide else 128, 128
+    return pt.Schedule(
+        tile={"n": columns // matrices, "k": depth // width},
+        warps=4 if height <= 64 or columns // matrices == 64 else 8,
+        stages=_stages(call, depth * (height + columns), 6),
+        persistent=True,
+        group=1 if height <= 64 else 8,
+    )
+
+
+def grouped_product(call: pt.Call) -> pt.Schedule:
+    return product(call, 1)
+
+
+def grouped_outer(call: pt.Call) -> pt.Schedule:
+    target, (e, k, n) = call.target, (call.sizes[dim] for dim in "ekn")
+    if call.dtypes["a"] is pt.float32:
+        return pt.Schedule(tile={"k": 64, "n": 64, "m": 16}, warps=8, stages=2, group=8)
+    if not target.has(Feature.WARPGROUP_PRODUCT):
+        tile = {"k": 128, "n": 128, "m": 32}
+        return pt.Schedule(tile=tile, warps=8, stages=_stages(call, 16 << 10, 4), persistent=False, group=8)
+    if e * cdiv(k, 128) * cdiv(n, 256) < target.multiprocessors:
+        return pt.Schedule(tile={"k": 64, "n": 128, "m": 64}, warps=4, stages=4, persistent=False, group=8)
+    cluster = {"k": 2} if cdiv(k, 128) % 2 == 0 else {}
+    tile = {"k": 128, "n": 256, "m": 64}
+    return pt.Schedule(tile=tile, warps=8, stages=4, cluster=cluster, persistent=True, group=8)
+
+
+def list_tiles(call: pt.Call) -> pt.Schedule:
+    lanes = call.target.warp_size
+    return pt.Schedule(tile={"e": 4 * lanes, "t": lanes}, warps=1, stages=1)
