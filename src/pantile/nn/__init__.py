@@ -1,8 +1,9 @@
 """PyTorch modules that run on Pantile's operators."""
 
 from pantile.nn.attention import Attention
+from pantile.nn.conv import Conv2d
 from pantile.nn.linear import Linear
 from pantile.nn.mlp import GatedMLP
 from pantile.nn.moe import MoE
 
-__all__ = ["Attention", "GatedMLP", "Linear", "MoE"]
+__all__ = ["Attention", "Conv2d", "GatedMLP", "Linear", "MoE"]
