@@ -19,6 +19,8 @@ class Schedule:
         warps: Warps that compute. Loading warps come on top.
         stages: Slots in the ring buffer of each tensor that is loaded in a loop. 1 loads each tile where it is used.
         loader: Whether warps of their own fill the ring buffers.
+        lockstep: Whether the tiles of a step are waited for and let go as one. That takes fewer instructions where
+            there are many, and holds each for longer.
         overlap: Whether a loop's last `dot` is put off until the next step's first has started.
         turns: Whether groups of computing warps take turns on the tensor cores.
         cluster: One grid dimension, and how many neighbouring programs along it share the loads they have in common.
@@ -35,6 +37,7 @@ class Schedule:
     warps: int | None = None
     stages: int | None = None
     loader: bool | None = None
+    lockstep: bool = False
     overlap: bool = False
     turns: bool = False
     cluster: Mapping[str, int] = field(default_factory=dict)
@@ -54,7 +57,7 @@ class Schedule:
         for name in ("warps", "stages", "group", "head_start"):
             if getattr(self, name) is not None:
                 _check_count(name, getattr(self, name))
-        for name in ("loader", "overlap", "turns", "persistent"):
+        for name in ("loader", "lockstep", "overlap", "turns", "persistent"):
             if not isinstance(getattr(self, name), bool | None):
                 raise TypeError(f"Schedule: {name} must be True or False, got {getattr(self, name)!r}")
         if not isinstance(self.balance, str | None):

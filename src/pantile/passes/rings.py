@@ -16,7 +16,7 @@ from pantile.ir.schedule import Schedule
 from pantile.passes import tensor_copy
 from pantile.passes.dependence import TILES, Dependence
 from pantile.passes.products import Product
-from pantile.passes.rewrite import merges_rows, nested, only_renames, users
+from pantile.passes.rewrite import blocks, merges_rows, nested, only_renames, users
 from pantile.passes.shared_tile import SharedTile
 from pantile.passes.spread import contiguous_axis
 
@@ -30,6 +30,7 @@ class Ring:
     stages: int = 1
     read_by_threads: bool = False  # otherwise only warpgroup products read it
     held: list[tuple[int, int]] = field(default_factory=list)  # where in the program a slot is in use
+    lead: Ring | None = None  # the ring, filled earlier in the same step, whose barriers serve for this one too
 
 
 def views(
@@ -115,12 +116,25 @@ def choose(program: Program, schedule: Schedule, products: Mapping[Op, Product])
 
         last = max(_end(user, len(around), order, around_of) for user, _, _ in uses)
         free = (r for r in rings.values() if (r.tile, r.boxes) == (tile, boxes) and r.held[-1][1] < order[op])
-        rings[op] = ring = next(free, None) or Ring(tile, boxes)
+        rings[op] = ring = Ring(tile, boxes) if schedule.lockstep else next(free, None) or Ring(tile, boxes)
         ring.held.append((order[op], last))
         ring.stages = max(ring.stages, (schedule.stages or 1) if streamed else 1)
         direct = sum(p.kind == "warpgroup" and serves_as(tile, p, side, axes[0] > 0) for p, side, axes in operands)
         ring.read_by_threads |= direct < sum(not only_renames(user) for user, _, _ in uses)
+    if schedule.lockstep:
+        _join(program, rings)
     return rings
+
+
+def _join(program: Program, rings: Mapping[Op, Ring]) -> None:
+    """The first ring of a block leads those others that the same blocks of a cluster fill."""
+    for block in blocks(program.body):
+        leads: dict[bool, Ring] = {}
+        for ring in (rings[op] for op in block.ops if op in rings):
+            lead = leads.setdefault(ring.boxes.rank_step is None, ring)
+            if lead is not ring and lead.stages == ring.stages:
+                ring.lead = lead
+                lead.read_by_threads |= ring.read_by_threads
 
 
 def _end(user: Op | Block, depth: int, order: Mapping[Op, int], around: Mapping[Op, tuple[Op, ...]]) -> int:

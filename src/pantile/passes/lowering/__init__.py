@@ -18,6 +18,7 @@ from pantile.passes.lowering.threads import Threads
 from pantile.passes.plan import MAX_THREADS, Plan
 from pantile.passes.products import GROUP
 from pantile.passes.rewrite import clone_block, remove_dead, substitute
+from pantile.passes.rings import Ring
 from pantile.targets import Feature, Target
 
 _MOST_REGISTERS = 240  # that a computing thread is given when registers change hands
@@ -62,7 +63,9 @@ def _register_split(plan: Plan) -> tuple[int, int] | None:
 def _roles(plan: Plan, staging: Staging) -> Program:
     program, target, schedule = _blank(plan.program), plan.target, plan.schedule
     b = Threads(program, target, plan.threads, alone=not plan.rings)
-    rings = {ring: RingMemory(ring, plan.cluster) for ring in plan.rings.values()}
+    rings: dict[Ring, RingMemory] = {}
+    for ring in dict.fromkeys(plan.rings.values()):
+        rings[ring] = RingMemory(ring, plan.cluster, ring.lead and rings[ring.lead])
     split = _register_split(plan)
     groups = plan.threads // GROUP
     turns = schedule.turns and 2 <= groups <= 4 and any(p.kind == "warpgroup" for p in plan.products.values())

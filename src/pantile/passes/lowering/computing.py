@@ -72,7 +72,7 @@ class Computing(Walker):
     def block(self, block: Block, wanted: Sequence[tuple[Value, Value]]) -> list[Value]:
         outside = self.flight.started, self.flight.read
         self.flight.started, self.flight.read = [], []
-        spans = {op.result: self._held(block, op) for op in block.ops if op in self.plan.rings}
+        spans = self._spans(block)
         outer_fetch, self.fetch_ahead = self.fetch_ahead, self._begin_step(block)
         results: list[Value] = []
         for position, op in enumerate([*block.ops, None]):
@@ -101,6 +101,16 @@ class Computing(Walker):
     def _is_long(self, op: Op) -> bool:
         """Whether an op takes long enough to be worth the fence that letting go of slots needs."""
         return op.name in ("reduce", "store") or (op.name == "dot" and self.plan.products[op].kind == "warp")
+
+    def _spans(self, block: Block) -> dict[Value, tuple[int, int]]:
+        """When each slot is held. One that others go with is held from the first read of any to the last."""
+        rings = {op: self.plan.rings[op] for op in block.ops if op in self.plan.rings}
+        spans = {}
+        for op, ring in rings.items():
+            if ring.lead is None:
+                firsts, lasts = zip(*(self._held(block, x) for x in rings if x is op or rings[x].lead is ring))
+                spans[op.result] = min(firsts), max(lasts)
+        return spans
 
     def _held(self, block: Block, load: Op) -> tuple[int, int]:
         """The op before which a ring load is waited for, and the last one to read it. The yield counts as an op."""

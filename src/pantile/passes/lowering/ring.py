@@ -2,7 +2,7 @@
 
 Each slot has two transaction barriers. `full` completes when the slot's bytes have landed, and `empty` when every
 reader, in every block that receives the copy, has let it go. Each role counts its own way round the ring, and keeps
-counting from one program to the next.
+counting from one program to the next. A ring with a lead has only its slots, and goes by the lead's barriers and count.
 """
 
 from __future__ import annotations
@@ -58,13 +58,16 @@ class Slot:
 
 
 class RingMemory:
-    def __init__(self, ring: Ring, cluster: int) -> None:
-        self.ring = ring
+    def __init__(self, ring: Ring, cluster: int, lead: RingMemory | None) -> None:
+        self.ring, self.lead = ring, lead or self
+        self.filled_bytes = 0  # of a slot and those that go with it
+        self.lead.filled_bytes += ring.tile.bytes
         self.ranks = cluster if ring.boxes.rank_step else 1
         name = ring.boxes.map.tensor
         self.slots = Buffer(f"{name}_ring", ring.stages * ring.tile.slot_bytes, ring.tile.align)
         self.barriers = Buffer(f"{name}_barriers", 16 * ring.stages, 8)
         self.counters: tuple[Value, Value]
+        self.current: Slot
 
     def _readers(self, b: Threads) -> int:
         """How many threads let a slot go as one."""
@@ -75,20 +78,24 @@ class RingMemory:
 
     def initialise(self, b: Threads) -> None:
         b.op("tensor_prefetch", map=b.map_number(self.ring.boxes.map))
-        for number in range(self.ring.stages):
+        for number in range(self.ring.stages if self.lead is self else 0):
             for empty, count in ((False, 1), (True, b.count // self._readers(b) * self.ranks)):
                 b.op("mbarrier_init", [self._barrier(b, number, empty)], count=count, buffer=self.barriers)
 
     def start(self, b: Threads) -> None:
         """Begins a role at the first slot."""
-        self.counters = b.variable(0, self.ring.stages - 1), b.variable(0, 1)
+        if self.lead is self:
+            self.counters = b.variable(0, self.ring.stages - 1), b.variable(0, 1)
 
     def advance(self, b: Threads) -> Slot:
+        if self.lead is not self:
+            return self.lead.current
         number, phase = (b.read(counter) for counter in self.counters)
         wraps = b.apply("eq", number, self.ring.stages - 1)
         b.op("write", [self.counters[0], b.apply("where", wraps, b.constant(0), b.add(number, 1))])
         b.op("write", [self.counters[1], b.apply("xor", phase, b.cast(wraps, int32))])
-        return Slot(self, number, phase)
+        self.current = Slot(self, number, phase)
+        return self.current
 
     def home(self, b: Threads, slot: Slot) -> Home:
         return Home(
@@ -113,10 +120,11 @@ class RingMemory:
 
     def fill(self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value]) -> None:
         slot, tile, boxes = self.advance(b), self.ring.tile, self.ring.boxes
-        full = self._barrier(b, slot.number, False)
-        waits = [self._barrier(b, slot.number, True), b.apply("xor", slot.phase, 1)]
-        b.op("mbarrier_wait", waits, buffer=self.barriers)
-        b.op("mbarrier_expect", [full], bytes=tile.bytes, buffer=self.barriers)
+        full = self.lead._barrier(b, slot.number, False)
+        if self.lead is self:
+            waits = [self._barrier(b, slot.number, True), b.apply("xor", slot.phase, 1)]
+            b.op("mbarrier_wait", waits, buffer=self.barriers)
+            b.op("mbarrier_expect", [full], bytes=self.filled_bytes, buffer=self.barriers)
         rank, step = self._share(b)
         address = b.add(self.home(b, slot).address, b.mul(rank, int(tile.linear(np.array(step)))))
         for origin in boxes.origins:
