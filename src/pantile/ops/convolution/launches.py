@@ -163,7 +163,15 @@ def input_gradient(dy: Array, weight: Array, shape: Sequence[int], axes: Axes, g
     return dx
 
 
+def _met(taps: int, outputs: int, axis: Axis) -> slice:
+    """The inputs up to the last that an output meets. A box that overhangs dy would multiply the rest by zero."""
+    return slice(max((outputs - 1) * axis.stride + axis.start + (taps - 1) * axis.dilation + 1, 0))
+
+
 def weight_gradient(x: Array, dy: Array, weight: Array, axes: Axes, groups: int) -> Array:
+    depthwise = _is_depthwise(weight, groups)
+    positions = dy.shape[1:3] if depthwise else dy.shape[-3:-1]
+    x = x[:, *map(_met, weight.shape[1:3], positions, axes)]
     if not (x.size and dy.size and weight.size):
         return host.zeros(weight.shape, weight.dtype)
     outputs, height, width, inputs = weight.shape
@@ -171,7 +179,6 @@ def weight_gradient(x: Array, dy: Array, weight: Array, axes: Axes, groups: int)
         x = _folded(x, axes[1], dy.shape[2], width)
         wide = _correlate(x, dy, (outputs, height, 1, x.shape[3]), (axes[0], POINTWISE), 1, False)
         return wide.reshape(outputs, height, width, -1)[..., :inputs]
-    depthwise = _is_depthwise(weight, groups)
     return _correlate(_packed(_split(x, -1, groups, depthwise)), dy, weight.shape, axes, groups, depthwise)
 
 
