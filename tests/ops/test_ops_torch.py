@@ -16,7 +16,7 @@ DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 
 def results(function, case, tensors):
-    return accuracy.evaluate(function, tensors, case.options, accuracy.output_gradients)
+    return accuracy.evaluate(function, tensors, case.options, accuracy.output_gradients if case.gradients else None)
 
 
 @DEVICES
@@ -36,7 +36,7 @@ def test_opcheck(entry, device):
         return lambda *arguments: Watcher(graph).run(*arguments)
 
     torch.compiler.reset()
-    leaves = {name: x.requires_grad_() for name, x in tensors.items()}
+    leaves = {name: x.requires_grad_(case.gradients and x.is_floating_point()) for name, x in tensors.items()}
     torch.compile(entry.function, backend=backend, fullgraph=True)(**leaves, **case.options)
     ((operator, args, kwargs),) = calls
     assert set(torch.library.opcheck(operator, args, kwargs).values()) == {"SUCCESS"}

@@ -1,5 +1,7 @@
 """Every operator through the harness, on each kind of machine."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -36,7 +38,8 @@ def test_gpu(name):
 def test_every_public_operator_is_registered():
     from pantile import ops
 
-    assert {entry.name: entry.function for entry in entries()} == {name: getattr(ops, name) for name in ops.__all__}
+    public = {name: getattr(ops, name) for name in ops.__all__ if not inspect.isclass(getattr(ops, name))}
+    assert {entry.name: inspect.unwrap(entry.function) for entry in entries()} == public
 
 
 @pytest.mark.parametrize("entry", entries(), ids=NAMES)

@@ -67,6 +67,7 @@ def time_case(
             return row
         gradients = make_gradients(entry, benchmark, tensors)
         replays = {OURS: record(clock, as_job(entry.function, benchmark), gradients, tensors)}
+        tensors = entry.peer_inputs(tensors, benchmark.case.options)
         for name in [name for name in peers if name not in row.problems]:
             try:
                 replays[name] = record(clock, as_job(entry.peers[name](), benchmark), gradients, tensors)

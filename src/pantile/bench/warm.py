@@ -47,7 +47,8 @@ def _run_once(choices: Sequence[Choice], device: str, number: int) -> tuple[dict
     for name, build in builders.items():
         with contextlib.suppress(Exception):  # it fails again in the timed run, which reports it
             tensors = make_inputs(benchmark.case, device=device)
-            as_job(build(), benchmark)(*make_gradients(entry, benchmark, tensors), **tensors)
+            given = tensors if name == OURS else entry.peer_inputs(tensors, benchmark.case.options)
+            as_job(build(), benchmark)(*make_gradients(entry, benchmark, tensors), **given)
         try:
             _wait(device)
         except RuntimeError as error:

@@ -5,6 +5,7 @@ from pantile.ops.convolution import conv2d
 from pantile.ops.elements import add, gelu_mul, silu_mul
 from pantile.ops.experts import moe
 from pantile.ops.grouped import grouped_matmul
+from pantile.ops.int4 import Int4Weight, int4_linear
 from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
 from pantile.ops.products import linear, matmul
 from pantile.ops.quantization import quantize
@@ -14,12 +15,14 @@ from pantile.ops.softmaxes import softmax
 from pantile.ops.sums import sum
 
 __all__ = [
+    "Int4Weight",
     "add",
     "add_rms_norm",
     "attention",
     "conv2d",
     "gelu_mul",
     "grouped_matmul",
+    "int4_linear",
     "layer_norm",
     "linear",
     "matmul",

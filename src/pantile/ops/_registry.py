@@ -99,7 +99,7 @@ class Entry:
     """An operator, with all that `verify` and `bench` need. Every function takes the operator's arguments.
 
     Attributes:
-        function: The public operator.
+        function: The public operator, or what makes its arguments from tensors and has it as `__wrapped__`.
         reference: The formula in NumPy, computed in the dtype of its inputs.
         baseline: The formula in plain PyTorch. In float64 it also gives the true gradients.
         shaped: Makes a case with so many rows and columns, from which the harness derives its faults.
@@ -111,6 +111,7 @@ class Entry:
         program_per_row: Whether each row is a program or more, so that only a GPU runs 65,539 of them in good time.
         decode: For outputs that stand for others, as quantised values and their scales do. It maps the outputs by
             name and the options to what the accuracy rule compares, by name.
+        peer_inputs: Maps a benchmark's tensors by name and its options to the tensors that peers get. It is not timed.
     """
 
     name: str
@@ -126,6 +127,7 @@ class Entry:
     peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
     program_per_row: bool = False
     decode: Function = lambda outputs, options: outputs
+    peer_inputs: Function = lambda tensors, options: tensors
 
 
 def torch_peers(baseline: Function) -> dict[str, Callable[[], Function]]:

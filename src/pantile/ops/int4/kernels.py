@@ -1,0 +1,59 @@
+"""The product with packed weights, and their unpacking."""
+
+from __future__ import annotations
+
+import pantile as pt
+from pantile.ops.int4 import codes, schedules
+
+
+@pt.kernel("m k, n w, g n, g n?, n? -> p m n", schedule=schedules.product)
+def int4_product(
+    x: pt.Tensor,
+    words: pt.Tensor,
+    scales: pt.Tensor,
+    zeros: pt.Tensor | None,
+    bias: pt.Tensor | None,
+    y: pt.Tensor,
+    *,
+    group: int | None,
+    cache: str | None = None,
+) -> None:
+    """The weights are the left operand, which matrix instructions take from registers, and the few tokens the right.
+
+    A group's scale multiplies its sum, so no weight is rounded. The schedule's `abreast` is how many groups' products
+    start before the first is used.
+    """
+    part, inner = pt.split("k", over="p")
+    n, m = pt.tile("n m")
+    acc = pt.zeros((n, m), pt.float32)
+    for k in pt.steps(inner):
+        values, scale = codes.load(words, scales, zeros, n, k, group, x.dtype, cache)
+        groups, sums = scale.shape[1], []
+        for g in pt.unroll(range(groups)):
+            columns = slice(g * k.size // groups, (g + 1) * k.size // groups)
+            sums.append((pt.dot(values[:, columns], x[m, k[columns]].pad(0, 1).T), scale[:, g : g + 1]))
+            if len(sums) == pt.tile_size("abreast") or g == groups - 1:
+                acc, sums = sum((total * factor for total, factor in sums), acc), []
+    y[part, m, n] = acc.T if bias is None else acc.T + bias[n]
+
+
+@pt.kernel("n w, g n, g n?, k? -> n k", schedule=schedules.unpack)
+def int4_unpack(
+    words: pt.Tensor,
+    scales: pt.Tensor,
+    zeros: pt.Tensor | None,
+    order: pt.Tensor | None,
+    matrix: pt.Tensor,
+    *,
+    group: int | None,
+) -> None:
+    n, k = pt.tile("n k")
+    values, scale = codes.load(words, scales, zeros, n, k, group, matrix.dtype)
+    weights = values.reshape(*scale.shape, -1) * scale[:, :, None]
+    matrix[n, k if order is None else order[k]] = weights.reshape(values.shape)
+
+
+@pt.kernel("m k, k -> m k", schedule=schedules.reorder)
+def int4_reorder(x: pt.Tensor, order: pt.Tensor, y: pt.Tensor) -> None:
+    m, k = pt.tile("m k")
+    y[m, k] = x[m, order[k]]

@@ -1,0 +1,290 @@
+"""`Int4Weight`: where it comes from, and how it is stored."""
+
+from __future__ import annotations
+
+import importlib
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+import pantile as pt
+from pantile.ops import _checks
+from pantile.ops.int4 import codes, kernels, packing, parts
+from pantile.runtime import host
+from pantile.runtime.host import Array, TensorSpec
+
+FORMAT_VERSION = 1
+_TENSORS = ("words", "scales", "zeros", "order")
+
+
+def _unpack_shapes(words: TensorSpec, *rest: Any, columns: int, group: int | None, dtype: pt.DType | None) -> Any:
+    parts.check("Int4Weight.dequantize", columns, group, words, *rest)
+    if dtype not in (None, *_checks.FLOATS):
+        raise TypeError(f"Int4Weight.dequantize: dtype must be float16, bfloat16 or float32, got {dtype}")
+    return [TensorSpec((words.shape[0], columns), dtype or parts.natural_dtype(rest[0]))], []
+
+
+def _unpack(words: Array, *rest: Any, save: bool, columns: int, group: int | None, dtype: pt.DType | None) -> Any:
+    matrix = host.empty((words.shape[0], columns), dtype or parts.natural_dtype(rest[0]))
+    kernels.int4_unpack(words, *rest, out=matrix, group=group)
+    return [matrix], []
+
+
+UNPACK = host.Operator(
+    "int4_dequantize",
+    "words scales zeros? order?",
+    {"columns": int, "group": int | None, "dtype": pt.DType | None},
+    _unpack_shapes,
+    _unpack,
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Int4Weight:
+    """An `[N, K]` matrix of 4-bit weights, for `int4_linear`. The class methods make one, where their tensors are.
+
+    Attributes:
+        group: How many neighbouring columns share a scale, or None for a whole row.
+    """
+
+    _words: Any
+    _scales: Any
+    _zeros: Any
+    _order: Any
+    _columns: int
+    group: int | None
+
+    def __repr__(self) -> str:
+        return f"Int4Weight(shape={list(self.shape)}, group={self.group}, device={self.device})"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._words.shape[0], self._columns
+
+    @property
+    def device(self) -> Any:
+        return getattr(self._words, "device", "cpu")
+
+    @classmethod
+    def quantize(cls, w: Any, group: int | None = 128, *, symmetric: bool = False) -> Int4Weight:
+        """Rounds each element of `w [N, K]` to the nearest of 16 even steps over its group's range.
+
+        Args:
+            w: Of any floating dtype, which the scales take too.
+            group: A power of two from 32 up, or None or -1 for whole rows.
+            symmetric: Whether the range is centred on 0, which saves storing a zero for each group.
+        """
+        owner = "Int4Weight.quantize"
+        columns = parts.require(owner, "w", w, "N K", _checks.FLOATS)[1]
+        group = _group(owner, group, columns)
+        words, scales, zeros = packing.QUANTIZE(w, group, symmetric)
+        return cls(words, scales, zeros, None, columns, group)
+
+    @classmethod
+    def from_gptq(
+        cls, qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, version: int = 1, group: int | None = None
+    ) -> Int4Weight:
+        """From a layer of a 4-bit GPTQ checkpoint.
+
+        Args:
+            qweight: int32 `[K/8, N]`.
+            qzeros: int32 `[groups, N/8]`.
+            scales: `[groups, N]`.
+            g_idx: Each column's group, `[K]`.
+            version: 1 where the checkpoint's format is "gptq", whose zeros are stored less one, and 2 for "gptq_v2".
+            group: The checkpoint's group size. It is needed only if the shapes leave it in doubt.
+        """
+        owner = "Int4Weight.from_gptq"
+        if version not in (1, 2):
+            raise ValueError(f"{owner}: version must be 1 or 2, got {version!r}")
+        words, rows = parts.require(owner, "qweight", qweight, "K/8 N", [pt.int32])
+        groups, _ = parts.require(owner, "scales", scales, f"groups {rows}", _checks.FLOATS)
+        parts.require(owner, "qzeros", qzeros, f"{groups} {pt.cdiv(rows, 8)}", [pt.int32])
+        given = {"qweight": qweight.T, "scales": scales.T, "qzeros": qzeros.T, "g_idx": g_idx}
+        return cls._converted(owner, given, 8 * words, group, "columns", "gptq1" if version == 1 else "rows")
+
+    @classmethod
+    def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, group: int | None = None) -> Int4Weight:
+        """From a layer of an AWQ checkpoint of version "gemm".
+
+        Args:
+            qweight: int32 `[K, N/8]`.
+            qzeros: int32 `[groups, N/8]`.
+            scales: `[groups, N]`.
+            group: As for `from_gptq`.
+        """
+        owner = "Int4Weight.from_awq"
+        columns, words = parts.require(owner, "qweight", qweight, "K N/8", [pt.int32])
+        groups, _ = parts.require(owner, "scales", scales, f"groups {8 * words}", _checks.FLOATS)
+        parts.require(owner, "qzeros", qzeros, f"{groups} {words}", [pt.int32])
+        given = {"qweight": qweight.T, "scales": scales.T, "qzeros": qzeros.T, "g_idx": None}
+        return cls._converted(owner, given, columns, group, "awq", "awq")
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: Any,
+        weight_scale: Any,
+        weight_zero_point: Any = None,
+        weight_g_idx: Any = None,
+        weight_shape: Any = None,
+        *,
+        group: int | None = None,
+    ) -> Int4Weight:
+        """From a layer of a 4-bit compressed-tensors checkpoint in the format "pack-quantized".
+
+        Args:
+            weight_packed: int32 `[N, K/8]`.
+            weight_scale: `[N, groups]`.
+            weight_zero_point: None if symmetric, else int32 `[N/8, groups]` or int8 `[N, groups]`.
+            weight_g_idx: Each column's group, `[K]`.
+            weight_shape: N and K. Without it, K is taken to be a multiple of 8.
+            group: As for `from_gptq`.
+        """
+        owner, zeros = "Int4Weight.from_compressed_tensors", weight_zero_point
+        rows, words = parts.require(owner, "weight_packed", weight_packed, "N K/8", [pt.int32])
+        _, groups = parts.require(owner, "weight_scale", weight_scale, f"{rows} groups", _checks.FLOATS)
+        if zeros is not None:
+            height = rows if parts.spec(owner, "weight_zero_point", zeros).dtype is pt.int8 else pt.cdiv(rows, 8)
+            parts.require(owner, "weight_zero_point", zeros, f"{height} {groups}", [pt.int32, pt.int8])
+        shape = np.array([rows, 8 * words]) if weight_shape is None else _read(weight_shape)
+        if shape.shape != (2,) or shape.dtype.kind not in "iu" or (shape[0], -(-shape[1] // 8)) != (rows, words):
+            raise ValueError(f"{owner}: weight_shape {shape.tolist()} does not fit 4-bit weight_packed {[rows, words]}")
+        given = {"weight_packed": weight_packed, "weight_scale": weight_scale, "weight_zero_point": zeros}
+        return cls._converted(owner, given | {"weight_g_idx": weight_g_idx}, int(shape[1]), group, "columns", "rows")
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Any, scales: Any) -> Int4Weight:
+        """From one matrix of MXFP4 weights, as gpt-oss stores each expert's.
+
+        Args:
+            blocks: uint8 `[N, K/32, 16]`, two E2M1 codes to a byte with the first in the low bits.
+            scales: uint8 `[N, K/32]`, each an E8M0 exponent.
+        """
+        owner = "Int4Weight.from_mxfp4"
+        rows, groups, _ = parts.require(owner, "blocks", blocks, "N K/32 16", [pt.uint8])
+        parts.require(owner, "scales", scales, f"{rows} {groups}", [pt.uint8])
+        given = {"blocks": blocks.reshape(rows, 16 * groups), "scales": scales, "zeros": None, "g_idx": None}
+        return cls._converted(owner, given, codes.BLOCK * groups, codes.BLOCK, "columns", "")
+
+    @classmethod
+    def _converted(cls, owner: str, given: dict[str, Any], columns: int, group: int | None, *how: str) -> Int4Weight:
+        """`given` holds, by the caller's names, the codes, scales and zeros with rows first, and the columns' groups."""
+        (_, scales_name, _, index_name), (source, scales, zeros, index) = given, given.values()
+        parts.require_together(owner, {name: x for name, x in given.items() if name != index_name})
+        groups = scales.shape[1]
+        group = _likely_group(owner, scales_name, columns, groups) if group is None else _group(owner, group, columns)
+        if codes.group_count(columns, group) != groups:
+            raise ValueError(f"{owner}: {scales_name} has {groups} groups, not those of group={group} in K={columns}")
+        order = None if index is None else _sorted_columns(owner, index_name, index, columns, group)
+        order = None if order is None else _beside(order, source)
+        words, scales, zeros = packing.CONVERT(source, scales, zeros, order, columns, *how)
+        if zeros is not None and (_read(zeros) == codes.MIDDLE).all():
+            zeros = None
+        return cls(words, scales, zeros, order, columns, group)
+
+    def dequantize(self, dtype: Any = None) -> Any:
+        """The `[N, K]` matrix, rounded to `dtype`: by default that of the scales, or bfloat16 for MXFP4."""
+        return UNPACK(self._words, self._scales, self._zeros, self._order, self._columns, self.group, dtype)
+
+    def to(self, device: Any) -> Int4Weight:
+        """The same weights as PyTorch tensors on `device`."""
+        torch = importlib.import_module("torch")
+        if not isinstance(device, str | int | torch.device):
+            raise TypeError(f"Int4Weight.to: device must be a torch.device or its name, got {device!r}")
+
+        def moved(x: Any) -> Any:
+            if isinstance(x, np.ndarray):  # through integers, since PyTorch does not know NumPy's bfloat16
+                x = torch.tensor(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
+            return x.to(device)
+
+        return replace(self, **{f"_{name}": moved(x) for name, x in self._tensors().items()})
+
+    def _tensors(self) -> dict[str, Any]:
+        return {name: x for name in _TENSORS if (x := getattr(self, f"_{name}")) is not None}
+
+    def state_dict(self, prefix: str = "") -> dict[str, Any]:
+        """Contiguous tensors by name, each after `prefix`, from which `from_state_dict` makes these weights again."""
+        present = [self._zeros is not None, self._order is not None]
+        header = np.array([FORMAT_VERSION, *self.shape, self.group or 0, *present], np.int64)
+        return {prefix + name: x for name, x in {"format": _beside(header, self._words), **self._tensors()}.items()}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any], prefix: str = "") -> Int4Weight:
+        """The weights that `state_dict` gave. Their tensors are not copied, and other entries are ignored."""
+        owner = "Int4Weight.from_state_dict"
+        if not isinstance(state, Mapping):
+            raise TypeError(f"{owner}: state must map names to tensors, got {type(state).__name__}")
+        if (key := prefix + "format") not in state:
+            raise ValueError(f"{owner}: state has no {key!r}")
+        parts.require(owner, key, state[key], "fields", [pt.int64])
+        header = _read(state[key]).tolist()
+        if header[:1] != [FORMAT_VERSION]:
+            found = header[0] if header else None
+            raise ValueError(f"{owner}: {key} has version {found}, and this Pantile reads version {FORMAT_VERSION}")
+        if len(header) != 6 or min(header) < 0 or max(header[4:]) > 1:
+            raise ValueError(f"{owner}: {key} is damaged: {header}")
+        _, rows, columns, group, *present = header
+        given = {prefix + name: state.get(prefix + name) for name in _TENSORS}
+        for (name, x), expected in zip(given.items(), (True, True, *present), strict=True):
+            if (x is not None) != expected:
+                raise ValueError(f"{owner}: {key} says that there is {'a' if expected else 'no'} {name!r} in state")
+        parts.require(owner, prefix + "words", given[prefix + "words"], f"{rows} K/8", [pt.int32])
+        specs = [None if x is None else parts.spec(owner, name, x) for name, x in given.items()]
+        parts.check(owner, columns, group or None, *specs, prefix=prefix)
+        parts.require_together(owner, given)
+        words, scales, zeros, order = given.values()
+        if order is not None and not np.array_equal(np.sort(_read(order)), np.arange(columns)):
+            raise ValueError(f"{owner}: {prefix}order must hold each of the {columns} columns once")
+        return cls(words, scales, zeros, order, columns, group or None)
+
+
+def _read(x: Any) -> Any:
+    """Small integers, on the host."""
+    return np.asarray(x.cpu() if hasattr(x, "cpu") else x)
+
+
+def _beside(values: Any, tensor: Any) -> Any:
+    """A NumPy array as a tensor of the same kind, and on the same device, as another."""
+    if isinstance(tensor, np.ndarray):
+        return values
+    return importlib.import_module("torch").from_numpy(values).to(tensor.device)
+
+
+def _group(owner: str, group: Any, columns: int) -> int | None:
+    if isinstance(group, bool) or not isinstance(group, numbers.Integral | None):
+        raise TypeError(f"{owner}: group must be an integer or None, got {group!r}")
+    if group is None or group == -1 or (int(group) >= max(columns, 1) and not parts.is_group(int(group))):
+        return None
+    if not parts.is_group(int(group)):
+        raise ValueError(f"{owner}: group must be a power of two from 32 up, or None for whole rows, got {group}")
+    return int(group)
+
+
+def _likely_group(owner: str, name: str, columns: int, groups: int) -> int | None:
+    """One power of two at most gives so many groups. It is in doubt if another size gives equal ones."""
+    if groups == 1:
+        return None
+    least = pt.cdiv(columns, max(groups, 1))
+    group = max(1 << (least - 1).bit_length(), codes.BLOCK)
+    if codes.group_count(columns, group) != groups or (least != group and least * groups == columns > 0):
+        raise ValueError(
+            f"{owner}: {name} has {groups} groups for K={columns}. The weights must have 4 bits, and groups must be "
+            "whole rows or a power of two from 32 up; if the last is short, give group="
+        )
+    return group
+
+
+def _sorted_columns(owner: str, name: str, index: Any, columns: int, group: int | None) -> Any:
+    """The order that brings each group's columns together, or None if they are already."""
+    parts.require(owner, name, index, f"{columns}", [pt.int32, pt.int64])
+    groups, wanted = _read(index), np.arange(columns) // (group or max(columns, 1))
+    if np.array_equal(groups, wanted) or (groups == -1).all():  # compressed-tensors leaves an unused one at -1
+        return None
+    order = np.argsort(groups, kind="stable").astype(np.int32)
+    if not np.array_equal(groups[order], wanted):
+        raise ValueError(f"{owner}: {name} must give {group or columns} columns to each group from 0 up")
+    return order
