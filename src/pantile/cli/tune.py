@@ -35,7 +35,8 @@ class Job(NamedTuple):
 
     @property
     def label(self) -> str:
-        shapes = ["x".join(map(str, spec.shape)) or "()" for spec in self.case.specs.values()]
+        specs = self.case.specs.values()
+        shapes = [("x".join(map(str, x.shape)) or "()") + "(permuted)" * (x.order is not None) for x in specs]
         options = [f"{name}={value}" for name, value in self.case.options.items()]
         return " ".join([self.entry.name, *shapes, self.case.dtype.name, *options, *["backward"] * self.backward])
 

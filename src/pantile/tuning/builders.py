@@ -27,11 +27,17 @@ PATIENCE = 120.0
 _SERVE = "import sys; sys.path.insert(0, sys.argv[1]); from pantile.tuning.builders import serve; serve()"
 
 
+def summary(error: Exception) -> str:
+    """The message's first line, with the next if that only leads up to it."""
+    first, *rest = (str(error).strip() or type(error).__name__).splitlines()
+    return " ".join([first, *rest[: first.endswith(":")]])
+
+
 def _attempt(compiled: Compiled) -> cache.Entry | str:
     try:
         return machine_code(compiled)
     except Exception as error:  # a schedule that nobody has tried may fail anywhere in the compiler
-        return (str(error) or type(error).__name__).splitlines()[0]
+        return summary(error)
 
 
 def serve() -> None:

@@ -15,7 +15,7 @@ from pantile.runtime.device import DeviceError
 from pantile.runtime.operator import REGISTRY
 from pantile.runtime.tuned import Choice, TuningError
 from pantile.tuning import store
-from pantile.tuning.builders import Builders
+from pantile.tuning.builders import Builders, summary
 from pantile.tuning.calls import Recorded, Site
 from pantile.tuning.neighbours import neighbours
 
@@ -86,7 +86,7 @@ class Field:
             try:
                 compiled = choice.select(schedule)
             except Exception as error:  # the kernel's own Python runs here, and may refuse a tile in any way
-                self.rejected[schedule] = f"does not compile: {(str(error) or type(error).__name__).splitlines()[0]}"
+                self.rejected[schedule] = f"does not compile: {summary(error)}"
                 continue
             if compiled not in self._seen:
                 self._seen.add(compiled)

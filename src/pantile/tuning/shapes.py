@@ -26,6 +26,7 @@ _SPELLINGS = {
 }
 _COLUMNS = {word.replace("_", ""): name for name, words in _SPELLINGS.items() for word in words}
 _LABELS = {"", "name", "layer", "model", "note", "notes", "comment", "id"}
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|summe|gesamt):?", re.IGNORECASE)
 _NEEDED = "m, n and k, or operator and shapes"
 _MOST_PROBLEMS = 20
 
@@ -73,10 +74,8 @@ def read(file: Path, tokens: Sequence[int]) -> tuple[list[Request], list[str]]:
         raise ValueError(f"{file} has no header: a line must name the columns {_NEEDED}")
     else:
         rows = []
-    if not rows:
-        raise ValueError(f"{file} holds no shapes")
     sizes = [cell for row in rows for heading, cell in row.cells if _COLUMNS.get(_word(heading)) in ("m", "n", "k")]
-    reader, requests, problems = _Reader(tokens, values.decimal_mark(sizes, separator)), [], []
+    reader, requests, problems = _Reader(file, tokens, values.decimal_mark(sizes, separator)), [], []
     for row in rows:
         try:
             requests += reader.requests(row)
@@ -84,7 +83,9 @@ def read(file: Path, tokens: Sequence[int]) -> tuple[list[Request], list[str]]:
             problems.append(str(error))
     if problems:
         raise ValueError(listed(problems))
-    notes = [f"{file}: the column {heading!r} is not used" for heading in reader.unused]
+    if not requests:
+        raise ValueError(f"{file} holds no shapes")
+    notes = list(reader.notes)
     return requests, notes + [f"{file} gives every m, so --tokens is not used"] * (
         bool(tokens) and not reader.took_tokens
     )
@@ -123,12 +124,16 @@ def _is_row_member(key: str, cell: Cell) -> bool:
 
 @dataclass
 class _Reader:
+    file: Path
     tokens: Sequence[int]
     mark: str | None
     took_tokens: bool = False
-    unused: dict[str, None] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
 
     def requests(self, row: Row) -> list[Request]:
+        if any(isinstance(cell.value, str) and _TOTAL.fullmatch(cell.value) for _, cell in row.cells):
+            self.notes[f"{row.where}: a row of totals is not used"] = None
+            return []
         cells: dict[str, Cell] = {}
         others = []
         for heading, cell in row.cells:
@@ -139,9 +144,11 @@ class _Reader:
                 raise cell.error(f"{heading} takes one value, got a list")
             if name is None:
                 others.append((heading, cell))
-            elif cells.setdefault(name, cell).value != cell.value:
+            elif cells.setdefault(name, cell) is not cell and cells[name].value != cell.value:
                 raise cell.error(f"{name} is given twice")
         given = {name: cell for name, cell in cells.items() if not cell.is_blank}
+        if "shapes" in given and "operator" not in given:
+            raise cells.get("operator", given["shapes"]).error("a row with shapes must name its operator")
         operator = str(given["operator"].value).lower().rpartition(".")[2] if "operator" in given else "linear"
         try:
             (entry,) = entries([operator])
@@ -184,7 +191,7 @@ class _Reader:
             if cell.is_blank or _word(heading) in _LABELS:
                 continue
             if (parameter := parameters.get(_word(heading))) is None or parameter.default is parameter.empty:
-                self.unused[heading] = None
+                self.notes[f"{self.file}: the column {heading!r} is not used"] = None
             elif isinstance(parameter.default, bool):
                 options[parameter.name] = values.flag(cell)
             elif (value := _option(cell)) is not None:

@@ -52,15 +52,18 @@ def text_of(file: Path) -> str:
     if data.startswith(_WORKBOOKS):
         raise ValueError(f"{file} is a workbook or an archive: save the sheet as CSV")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:64]:
+    if encoding == "utf-8" and 4 * data.count(0) > len(data):
         encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace") if encoding == "utf-8" else "\0"
     if "\0" in text:
-        raise ValueError(f"{file} is not text, or is cut short: save it as CSV or JSON")
-    return re.sub(r"\r+\n|\r", "\n", text.translate(_INVISIBLE))
+        raise ValueError(
+            f"{file} is not text, or is damaged (it has a NUL or half a character): save it as CSV or JSON"
+        )
+    text = re.sub(r"\r+\n|\r", "\n", text.translate(_INVISIBLE))
+    return re.sub(r"(?m)^```\w* *$", "", text)  # a fence, pasted with the rest
 
 
 def tidy(text: str) -> str:
@@ -97,7 +100,7 @@ def read_json(file: Path, text: str) -> list[Cell]:
             return Cell(items, where), end + 1
         members: dict[str, Cell] = {}
         for key, item in zip(items[::2], items[1::2], strict=True):
-            if members.setdefault(key.value, item).value != item.value:
+            if members.setdefault(key.value, item) is not item and members[key.value].value != item.value:
                 raise key.error(f"{key.value!r} is given twice")
         return Cell(members, where), end + 1
 
