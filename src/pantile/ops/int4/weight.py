@@ -172,7 +172,7 @@ class Int4Weight:
 
     @classmethod
     def _converted(cls, owner: str, given: dict[str, Any], columns: int, group: int | None, *how: str) -> Int4Weight:
-        """`given` holds, by the caller's names, the codes, scales and zeros with rows first, and the columns' groups."""
+        """`given` has the codes, scales and zeros with rows first, and each column's group, by the caller's names."""
         (_, scales_name, _, index_name), (source, scales, zeros, index) = given, given.values()
         parts.require_together(owner, {name: x for name, x in given.items() if name != index_name})
         groups = scales.shape[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,18 +19,36 @@ from pantile.runtime.host import Array, TensorSpec
 Activation = str | pt.Function | None
 
 
-def _packed(x: Array, reuse: int) -> Array:
-    """x, or a copy of it in aligned rows if tensor cores would otherwise wait for narrow loads."""
-    vector = 16 // x.dtype.bytes
-    *outer, inner = x.mT.strides if by_columns(x.strides) else x.strides
-    regular = x.aligned and inner == 1 and outer[-1] > 0 and all(stride % vector == 0 for stride in outer)
-    if regular or not (x.dtype.is_narrow and host.target() and schedules.repays_packing(x.size, reuse)):
+def _packed(x: Array, reuse: int, inner: int = -1) -> Array:
+    """x, or a copy of it in aligned rows if tensor cores would otherwise wait for it.
+
+    `inner` is the axis that the product sums over. Tensor cores take bytes only in rows that run along it.
+    """
+    vector, turned = 16 // x.dtype.bytes, inner == -2 if x.dtype.bytes == 1 else by_columns(x.strides)
+    source = x.mT if turned else x
+    *outer, step = source.strides
+    regular = x.aligned and step == 1 and outer[-1] > 0 and all(stride % vector == 0 for stride in outer)
+    if regular or x.dtype.bytes > 2 or not (host.target() and schedules.repays_packing(x.size, reuse)):
         return x
-    source = x.mT if by_columns(x.strides) else x
     *rows, n = source.shape
     packed = host.empty((*rows, cdiv(n, vector) * vector), x.dtype)[..., :n]
     host.copy(source, packed)
-    return packed if source is x else packed.mT
+    return packed.mT if turned else packed
+
+
+def _is_placed(activation: Activation) -> bool:
+    """Whether an activation takes the spans of its rows and columns."""
+    if not isinstance(activation, pt.Function):
+        return False
+    parameters = inspect.signature(activation.__wrapped__).parameters.values()
+    positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names = [each.name for each in positional if each.default is each.empty and each.name not in activation.tensors]
+    if len(names) not in (0, 1, 3):
+        raise TypeError(
+            f"linear: activation must take (y) or (y, rows, columns), and its tensors through bind, "
+            f"got {activation.__name__}({', '.join(names)})"
+        )
+    return len(names) == 3
 
 
 def _multiply(
@@ -39,35 +58,39 @@ def _multiply(
     bias: Array | None = None,
     activation: pt.Function | None = None,
     unactivated: Array | None = None,
+    *,
+    invariant: bool = False,
 ) -> Array:
     """`c = activation(a @ b + bias)`, for operands of two or more dimensions. The outputs are contiguous."""
     (*batch, m, n), k = c.shape, a.shape[-1]
     outputs = [c] if unactivated is None else [c, unactivated]
     if math.prod(b.shape[:-2]) == 1 and (rows := a.view(math.prod(batch) * m, k)) is not None:
         outputs = [output.reshape(rows.shape[0], n) for output in outputs]
-        a, b = _packed(rows, n), _packed(b.reshape(k, n), rows.shape[0])
+        a, b = _packed(rows, n), _packed(b.reshape(k, n), rows.shape[0], -2)
     else:
-        a, b = _packed(a, n).expand(*batch, m, k), _packed(b, m).expand(*batch, k, n)
+        a, b = _packed(a, n).expand(*batch, m, k), _packed(b, m, -2).expand(*batch, k, n)
         a, b, *outputs = merge_leading([a, b, *outputs], 2)
     *batch, m, n = outputs[0].shape
-    parts = schedules.inner_parts(tuple(batch), m, n, k)
-    if parts > 1 and bias is None and activation is None and a.dtype.is_float:
-        shares = host.empty((*batch, parts, m, n), pt.float32)
-        a, b = a.reshape(*batch, m, parts, k // parts).transpose(-3, -2), b.reshape(*batch, parts, k // parts, n)
-        kernels.product(a, b, None, out=(shares, None))
-        sum_into(shares, -3, outputs[0])
+    ending = {"out": (*outputs, None)[:2], "activation": activation, "placed": _is_placed(activation)}
+    once = schedules.reads_once(m)
+    if invariant:  # the interpreter's BLAS orders a sum by the number of rows, so it gets one at a time
+        kernels.invariant_product(a, b, bias, **ending, rows=None if host.target() else 1)
+    elif (parts := schedules.inner_parts(tuple(batch), m, n, k)) > 1:
+        shares = host.empty((*batch, parts, m, n), pt.float32 if a.dtype.is_float else pt.int32)
+        kernels.product_shares(a, b, out=shares, once=once)
+        kernels.product_finish(shares, bias, **ending)
     else:
-        kernels.product(a, b, bias, out=(*outputs, None)[:2], activation=activation)
+        kernels.product(a, b, bias, **ending, once=once)
     return c
 
 
-def _gradient(a: Array, b: Array, spec: TensorSpec) -> Array:
+def _gradient(a: Array, b: Array, spec: TensorSpec, invariant: bool = False) -> Array:
     """`a @ b`, summed over the batch dimensions that an operand like `spec` was broadcast along."""
     m, n = a.shape[-2], b.shape[-1]
     shape = (*_checks.broadcast("matmul", a.shape[:-2], b.shape[:-2]), m, n)
     result = host.empty(spec.shape, spec.dtype)
     if math.prod(shape) == result.size:
-        _multiply(a, b, result.reshape(shape))
+        _multiply(a, b, result.reshape(shape), invariant=invariant)
     elif math.prod(spec.shape[:-2]) == 1:  # the whole batch joins the inner dimension
         _multiply(a.mT.flatten(0, -2).mT, b.flatten(0, -2), result.reshape(m, n))
     else:
@@ -88,7 +111,7 @@ def _matrices(a: Array, b: Array, c: Array) -> tuple[Array, Array, Array]:
     return (a[None], b, c[..., None, :]) if a.ndim == 1 else (a, b, c)
 
 
-def _matmul_shapes(a: TensorSpec, b: TensorSpec, *, out_dtype: pt.DType | None) -> Any:
+def _matmul_shapes(a: TensorSpec, b: TensorSpec, *, out_dtype: pt.DType | None, batch_invariant: bool) -> Any:
     if a.dtype not in (*_checks.FLOATS, pt.int8):
         raise TypeError(f"matmul: a must be float16, bfloat16, float32 or int8, got {a.dtype}")
     _checks.same_dtype("matmul", a=a, b=b)
@@ -102,22 +125,30 @@ def _matmul_shapes(a: TensorSpec, b: TensorSpec, *, out_dtype: pt.DType | None) 
     return [_matmul_result(a, b, out_dtype)], [a, b]
 
 
-def _matmul_forward(a: Array, b: Array, *, save: bool, out_dtype: pt.DType | None) -> Any:
+def _matmul_forward(a: Array, b: Array, *, save: bool, out_dtype: pt.DType | None, batch_invariant: bool) -> Any:
     result = _matmul_result(a, b, out_dtype)
     c = host.empty(result.shape, result.dtype)
-    _multiply(*_matrices(a, b, c))
+    _multiply(*_matrices(a, b, c), invariant=batch_invariant)
     return [c], [a, b]
 
 
 def _matmul_backward(
-    grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[TensorSpec | None], *, out_dtype: pt.DType | None
+    grads: Sequence[Any],
+    residuals: Sequence[Any],
+    wanted: Sequence[TensorSpec | None],
+    *,
+    out_dtype: pt.DType | None,
+    batch_invariant: bool,
 ) -> Any:
     (dc,), (a, b) = grads, residuals
     a, b, dc = _matrices(a, b, dc if dc.dtype is a.dtype else host.copy(dc, dtype=a.dtype))
-    return [wanted[0] and _gradient(dc, b.mT, wanted[0]), wanted[1] and _gradient(a.mT, dc, wanted[1])]
+    da = wanted[0] and _gradient(dc, b.mT, wanted[0], batch_invariant)
+    return [da, wanted[1] and _gradient(a.mT, dc, wanted[1])]
 
 
-def _linear_shapes(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, *, activation: Activation) -> Any:
+def _linear_shapes(
+    x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, *, activation: Activation, batch_invariant: bool
+) -> Any:
     _checks.floating("linear", x=x, weight=weight, bias=bias)
     _checks.same_dtype("linear", x=x, weight=weight)
     _checks.not_scalar("linear", x=x)
@@ -128,41 +159,58 @@ def _linear_shapes(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, *
     if isinstance(activation, str) and activation not in _activations.NAMED:
         names = ", ".join(_activations.NAMED)
         raise ValueError(f"linear: activation must be one of {names}, or a pt.function, got {activation!r}")
+    _is_placed(activation)
     shape = (*x.shape[:-1], weight.shape[0])
     return [TensorSpec(shape, x.dtype)], [x, weight, None if activation is None else TensorSpec(shape, x.dtype)]
 
 
-def _linear_forward(x: Array, weight: Array, bias: Array | None, *, save: bool, activation: Activation) -> Any:
+def _linear_forward(
+    x: Array, weight: Array, bias: Array | None, *, save: bool, activation: Activation, batch_invariant: bool
+) -> Any:
     y = host.empty((*x.shape[:-1], weight.shape[0]), x.dtype)
     unactivated = host.empty(y.shape, y.dtype) if save and activation is not None else None
     rows = x.flatten(0, -2)  # a copy costs less than tiles that are mostly empty, as a strided batch can leave them
     outputs = y.flatten(0, -2), unactivated and unactivated.flatten(0, -2)
-    _multiply(rows, weight.mT, outputs[0], bias, _activations.find(activation, x.dtype), outputs[1])
+    function = _activations.find(activation, x.dtype)
+    _multiply(rows, weight.mT, outputs[0], bias, function, outputs[1], invariant=batch_invariant)
     return [y], [x, weight, unactivated]
 
 
 def _linear_backward(
-    grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[TensorSpec | None], *, activation: Activation
+    grads: Sequence[Any],
+    residuals: Sequence[Any],
+    wanted: Sequence[TensorSpec | None],
+    *,
+    activation: Activation,
+    batch_invariant: bool,
 ) -> Any:
     (dy,), (x, weight, unactivated) = grads, residuals
-    if activation is not None:
+    if _is_placed(activation):
+        dy = kernels.placed_gradient(unactivated.flatten(0, -2), dy.flatten(0, -2), activation=activation)
+    elif activation is not None:
         dy = activation_gradient(unactivated, dy, _activations.find(activation, x.dtype))
     dy = _packed(dy.flatten(0, -2), x.shape[-1])
     dx, dweight, dbias = allocate(wanted)
     if dx is not None:
-        _multiply(dy, weight, dx.flatten(0, -2))
+        _multiply(dy, weight, dx.flatten(0, -2), invariant=batch_invariant)
     if dweight is not None:
         _multiply(dy.mT, x.flatten(0, -2), dweight)
     return [dx, dweight, dbias and sum_into(dy, 0, dbias)]
 
 
 _MATMUL = host.Operator(
-    "matmul", "a b", {"out_dtype": pt.DType | None}, _matmul_shapes, _matmul_forward, _matmul_backward, autocast=True
+    "matmul",
+    "a b",
+    {"out_dtype": pt.DType | None, "batch_invariant": bool},
+    _matmul_shapes,
+    _matmul_forward,
+    _matmul_backward,
+    autocast=True,
 )
 _LINEAR = host.Operator(
     "linear",
     "x weight bias?",
-    {"activation": pt.Function | None},
+    {"activation": pt.Function | None, "batch_invariant": bool},
     _linear_shapes,
     _linear_forward,
     _linear_backward,
@@ -170,7 +218,7 @@ _LINEAR = host.Operator(
 )
 
 
-def matmul(a: Any, b: Any, *, out_dtype: Any = None) -> Any:
+def matmul(a: Any, b: Any, *, out_dtype: Any = None, batch_invariant: bool = False) -> Any:
     """`a @ b`, summed in float32, or exactly in int32 for int8 operands.
 
     Args:
@@ -178,11 +226,14 @@ def matmul(a: Any, b: Any, *, out_dtype: Any = None) -> Any:
         b: `[..., K, N]` or `[K]`, of the same dtype. Batch dimensions broadcast, and a vector's is dropped from
             the result, as in PyTorch.
         out_dtype: Of the result, `[..., M, N]`. By default the operands', or int32 for int8.
+        batch_invariant: Whether a row's result keeps its bits whatever the other rows are, and however many.
     """
-    return _MATMUL(a, b, out_dtype)
+    return _MATMUL(a, b, out_dtype, batch_invariant)
 
 
-def linear(x: Any, weight: Any, bias: Any = None, *, activation: Activation = None) -> Any:
+def linear(
+    x: Any, weight: Any, bias: Any = None, *, activation: Activation = None, batch_invariant: bool = False
+) -> Any:
     """`activation(x @ weight.T + bias)`, with shape `[..., N]` and the dtype of x.
 
     Args:
@@ -190,6 +241,9 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: Activation = No
         weight: `[N, K]`, of the same dtype.
         bias: `[N]`, of any floating dtype.
         activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", or a `pt.function` that maps a float32
-            tile element by element. Its gradient is derived from its code.
+            tile element by element. Its gradient is derived from its code. If it takes `(y, rows, columns)` it also
+            gets the tile's spans, with which to index the tensors that are bound to it. Rows are counted through all
+            the leading dimensions of x.
+        batch_invariant: Whether a row's result keeps its bits whatever the other rows are, and however many.
     """
-    return _LINEAR(x, weight, bias, activation)
+    return _LINEAR(x, weight, bias, activation, batch_invariant)

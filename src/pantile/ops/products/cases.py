@@ -41,6 +41,12 @@ def linear_baseline(x: Any, weight: Any, bias: Any = None, activation: str | Non
     return y if activation is None else getattr(torch.nn.functional, activation)(y)
 
 
+def _integer_product(a: Any, b: Any) -> Any:
+    import torch
+
+    return torch._int_mm(a, b)
+
+
 def _matmul(m: int, n: int, k: int, layout: str = "nn", **rest: Any) -> Case:
     """`layout` has a letter for each operand: t if it is a transposed view."""
     a, b = ((1, 0) if letter == "t" else None for letter in layout)
@@ -61,7 +67,9 @@ def _timed(case: Case, backward: bool = False, quick: bool = False) -> Benchmark
     n, products = rows if "weight" in case.inputs else columns, 3 if backward else 1
     flops, moved = 2 * m * n * k * products, (m * k + n * k + m * n) * case.dtype.bytes * products
     group, bound = "products" if m >= 1024 else "small products", "compute" if m > 256 else "memory"
-    return Benchmark(case, flops, moved, backward, group, bound, quick)
+    if case.dtype is pt.int8:
+        return Benchmark(case, flops, moved + 3 * m * n, backward, "int8", bound, quick, ("torch._int_mm",))
+    return Benchmark(case, flops, moved, backward, group, bound, quick, ("cuBLAS",))
 
 
 _MATMUL = Entry(
@@ -107,8 +115,9 @@ _MATMUL = Entry(
     benchmarks=[
         *(_timed(_matmul(4096, 4096, 4096, layout), quick=layout == "nn") for layout in ("nn", "tn")),
         _timed(_matmul(4096, 4096, 4096, dtype=pt.float16)),
+        *(_timed(_matmul(size, size, size, "nt", dtype=pt.int8)) for size in (4096, 8192)),
     ],
-    peers={"cuBLAS": lambda: matmul_baseline},
+    peers={"cuBLAS": lambda: matmul_baseline, "torch._int_mm": lambda: _integer_product},
 )
 
 _LARGE = [(size,) * 3 for size in (1024, 2048, 4096, 8192)] + [

@@ -60,6 +60,24 @@ def product(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile=tile, warps=best.warps, stages=stages, cluster=cluster, persistent=waves, group=8)
 
 
+invariant = product
+SHARES_AT_ONCE = 4
+
+
+def is_turned(m: int, n: int) -> bool:
+    """Whether a tile is computed transposed. Matrix instructions take few columns more readily than few rows."""
+    return m % 64 != 0 and n % 64 == 0
+
+
+def reads_once(m: int) -> bool:
+    return False
+
+
+def finish(call: pt.Call) -> pt.Schedule:
+    rows = 1 if row_count(call) * call.sizes["n"] <= 1024 * 8 * call.target.multiprocessors else 2
+    return pt.Schedule(tile={"m": rows, "n": 512}, warps=4, stages=1)
+
+
 def inner_parts(batch: tuple[int, ...], m: int, n: int, k: int) -> int:
     """Into how many equal parts to cut k, when the result has too few tiles to fill the machine."""
     programs, parts = math.prod(batch) * cdiv(m, 64) * cdiv(n, 64), 1

@@ -7,9 +7,10 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import cdiv
+from pantile.ops.products.kernels import product_finish
 from pantile.ops.quantization.kernels import LARGEST
 from pantile.ops.scaled import kernels, schedules
-from pantile.ops.scaled.schedules import BLOCK
+from pantile.ops.scaled.schedules import BLOCK, Scaling
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
@@ -71,28 +72,32 @@ def _along_k(x: Array) -> Array:
     return host.copy(x, host.empty((rows, cdiv(k, 16) * 16), x.dtype)[:, :k])
 
 
+def _scaling(operands: list[Array], scales: list[Array]) -> Scaling:
+    counts = [(scale.shape[0], x.shape[0]) for scale, x in zip(scales, operands, strict=True)]
+    shared = tuple(-1 if count == 1 else 1 if count == rows else BLOCK for count, rows in counts)
+    stepped = tuple(scale.shape[1] != 1 for scale in scales)
+    return Scaling(shared, stepped, operands[0].dtype.is_float or any(stepped) or operands[0].shape[1] >= _EXACT_DEPTH)
+
+
 def _forward(
     a: Array, b: Array, a_scale: Array, b_scale: Array, bias: Array | None, *, save: bool, out_dtype: pt.DType | None
 ) -> Any:
     c = host.empty((a.shape[0], b.shape[1]), out_dtype or pt.bfloat16)
     if not c.size:
         return [c], []
-    scales = [x.reshape(1, 1) if x.ndim < 2 else x for x in (a_scale, b_scale)]
-    scales[1] = scales[1].mT
-    shared = tuple(-1 if x.shape[0] == 1 else 1 if x.shape[0] == size else BLOCK for x, size in zip(scales, c.shape))
-    stepped = tuple(x.shape[1] != 1 for x in scales)
-    promote = a.dtype.is_float or any(stepped) or a.shape[1] >= _EXACT_DEPTH
-    kernels.scaled_product(
-        _along_k(a),
-        _along_k(b.mT),
-        *scales,
-        bias,
-        out=c,
-        shared=shared,
-        stepped=stepped,
-        promote=promote,
-        trick=schedules.TRICK,
-    )
+    (m, k), n = a.shape, b.shape[1]
+    a_scale, b_scale = (x.reshape(1, 1) if x.ndim < 2 else x for x in (a_scale, b_scale))
+    turned, parts = schedules.is_turned(m, n), schedules.inner_parts(m, n, k)
+    order = -1 if turned else 1
+    operands, scales = [_along_k(a), _along_k(b.mT)][::order], [a_scale, b_scale.mT][::order]
+    scaling = _scaling(operands, scales)
+    if parts == 1:
+        biases = [None, bias][::order]
+        kernels.scaled_product(*operands, *scales, *biases, out=c.mT if turned else c, scaling=scaling, trick=schedules.TRICK)
+    else:
+        shares = host.empty((parts, m, n), pt.float32)
+        kernels.scaled_shares(*operands, *scales, out=shares.mT if turned else shares, scaling=scaling)
+        product_finish(shares, bias, out=(c, None))
     return [c], []
 
 

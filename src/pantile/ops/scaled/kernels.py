@@ -1,62 +1,84 @@
-"""The product of 8-bit operands with scales."""
+"""The product of 8-bit operands with scales. Both operands are rows along k, so they can change places."""
 
 from __future__ import annotations
 
 import pantile as pt
 from pantile.ops.scaled import schedules
-from pantile.ops.scaled.schedules import BLOCK
+from pantile.ops.scaled.schedules import BLOCK, Scaling
 
 
-def scales_along(scale: pt.Tensor, span: pt.Span, shared: int, depth: pt.Tile | int) -> pt.Tile:
-    """The scales of a span of rows or columns, of which `shared` have the same one, or all if it is -1."""
+def _scales(scale: pt.Tensor, span: pt.Span, shared: int, depth: pt.Tile | int) -> pt.Tile:
+    """Those of a span of an operand's rows, in one block along k."""
     if shared == 1:
-        return scale[span, depth]
+        return scale[span, depth].pad(0)
     if shared < 0:
         return scale[0, depth]
-    return scale[span.start // shared if shared % span.size == 0 else span.index // shared, depth]
+    return scale[span.start // shared if shared % span.size == 0 else span.index.pad(0) // shared, depth]
 
 
-def column(x: pt.Tile) -> pt.Tile:
+def _column(x: pt.Tile) -> pt.Tile:
     return x[:, None] if x.ndim else x
 
 
-@pt.kernel("m k, n k, i p, j q, n? -> m n", schedule=schedules.scaled)
+def _multiply(
+    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, inner: pt.Span, scaling: Scaling, trick
+) -> tuple[pt.Span, pt.Span, pt.Tile]:
+    """This program's spans and its tile of `a @ b.T`.
+
+    A promoted sum takes registers twice, so its columns are made in strips, whose products use the same ones in turn.
+    """
+    shared, stepped, promoted = scaling
+    width = pt.tile_size("strip" if promoted else "n")
+    m, n = pt.tile("m"), pt.tile("n", multiple_of=width)
+    strips = [n[start : start + width] for start in pt.unroll(range(0, n.size, width))]
+    sums = [pt.zeros((m, width), pt.float32 if promoted or a.dtype.is_float else pt.int32) for _ in strips]
+
+    def step_scales(depth: pt.Tile) -> list[pt.Tile | float]:
+        rows = _column(_scales(a_scale, m, shared[0], depth)) if stepped[0] else 1.0
+        return [rows, *[_scales(b_scale, strip, shared[1], depth) if stepped[1] else 1.0 for strip in strips]]
+
+    ahead = step_scales(inner.start // BLOCK)
+    for k in pt.steps(inner, size=BLOCK if any(stepped) else None):
+        left, rights = a[m, k], [b[strip, k].pad(0, axis=0).T for strip in strips]
+        if "regs" in trick:
+            left = left.bitcast(pt.uint8).bitcast(a.dtype)
+        for i, right in enumerate(rights):
+            if not promoted:
+                sums[i] = pt.dot(left, right, sums[i])
+                continue
+            part = pt.dot(left, right)
+            if i == 0 and any(stepped):  # while that runs, ask for the next step's scales
+                factors = [ahead[0] * columns for columns in ahead[1:]]
+                ahead = step_scales(k.start // BLOCK + 1)
+            sums[i] += part * factors[i] if any(stepped) else part
+    rows = 1.0 if stepped[0] else _column(_scales(a_scale, m, shared[0], 0))
+    columns = 1.0 if stepped[1] else _scales(b_scale, n, shared[1], 0)
+    return m, n, pt.concatenate(sums, 1) * (rows * columns)
+
+
+@pt.kernel("m k, n k, i p, j q, m?, n? -> m n", schedule=schedules.scaled)
 def scaled_product(
     a: pt.Tensor,
     b: pt.Tensor,
     a_scale: pt.Tensor,
     b_scale: pt.Tensor,
-    bias: pt.Tensor | None,
+    row_bias: pt.Tensor | None,
+    column_bias: pt.Tensor | None,
     c: pt.Tensor,
     *,
-    shared: tuple[int, int],
-    stepped: tuple[bool, bool],
-    promote: bool,
+    scaling: Scaling,
     trick: str = "",
 ) -> None:
-    """`a @ b.T`. Each operand's scales are `shared` among so many of its rows, and if `stepped` change along k.
+    m, n, total = _multiply(a, b, a_scale, b_scale, pt.span("k"), scaling, trick)
+    if row_bias is not None:
+        total += row_bias[m][:, None]
+    c[m, n] = total if column_bias is None else total + column_bias[n]
 
-    With `promote`, each step's product starts from zero and is then added in float32. That takes registers twice, so
-    the columns are made in strips, which use the same ones for their products.
-    """
-    width = pt.tile_size("strip") if promote else pt.tile_size("n")
-    m, n = pt.tile("m"), pt.tile("n", multiple_of=width)
-    strips = [n[start : start + width] for start in pt.unroll(range(0, n.size, width))]
-    sums = [pt.zeros((m, strip), pt.float32 if promote or a.dtype.is_float else pt.int32) for strip in strips]
-    for k in pt.steps("k", size=BLOCK if any(stepped) else None):
-        rows = column(scales_along(a_scale, m, shared[0], k.start // BLOCK)) if stepped[0] else 1.0
-        factors = [scales_along(b_scale, s, shared[1], k.start // BLOCK) if stepped[1] else 1.0 for s in strips]
-        left, rights = a[m, k], [b[strip, k].T for strip in strips]
-        if "regs" in trick:
-            left = left.bitcast(pt.uint8).bitcast(a.dtype)
-        for i, right in enumerate(rights):
-            if promote:
-                sums[i] += pt.dot(left, right) * (rows * factors[i])
-            else:
-                sums[i] = pt.dot(left, right, sums[i])
-    total = pt.concatenate([x.pad(0) for x in sums], 1) if len(sums) > 1 else sums[0]
-    if not stepped[0]:
-        total = total * column(scales_along(a_scale, m, shared[0], 0))
-    if not stepped[1]:
-        total = total * scales_along(b_scale, n, shared[1], 0)
-    c[m, n] = total if bias is None else total + bias[n]
+
+@pt.kernel("m k, n k, i p, j q -> s m n", schedule=schedules.scaled)
+def scaled_shares(
+    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, shares: pt.Tensor, *, scaling: Scaling
+) -> None:
+    part, inner = pt.split("k", over="s", size=BLOCK if any(scaling.stepped) else None)
+    m, n, total = _multiply(a, b, a_scale, b_scale, inner, scaling, "")
+    shares[part, m, n] = total

@@ -15,6 +15,20 @@ TRICK = ""
 _STAGING = 16 * 1024  # shared memory that the rings leave for the result
 
 
+class Scaling(NamedTuple):
+    """How the scales of the two operands enter their product.
+
+    Attributes:
+        shared: How many rows have the same scale, with -1 for all.
+        stepped: Whether the scales change along k, from block to block.
+        promoted: Whether each step's product starts from zero, and is then added in float32.
+    """
+
+    shared: tuple[int, ...]
+    stepped: tuple[bool, ...]
+    promoted: bool
+
+
 class Shape(NamedTuple):
     """A tile, made `strip` columns at a time. `speed` is its rate in a full wave, as a share of the best tile's."""
 
@@ -41,10 +55,24 @@ _WARPS = (Shape(128, 128, 128, 8, 1.0), Shape(64, 64, 64, 4, 0.5), Shape(32, 64,
 def _shapes(call: pt.Call) -> list[Shape]:
     if not call.target.has(Feature.WARPGROUP_PRODUCT):
         return list(_WARPS)
-    if not call.constants["stepped"][1] or call.constants["shared"][1] < 0:
+    shared, stepped, _ = call.constants["scaling"]
+    if not stepped[1] or shared[1] < 0:
         return list(_WARPGROUPS)
     # A strip should lie within a block. Where each column has a scale of its own, those take registers as well.
-    return [s for s in _WARPGROUPS if BLOCK % s.strip == 0 and (s.n == s.strip or call.constants["shared"][1] > 1)]
+    return [s for s in _WARPGROUPS if BLOCK % s.strip == 0 and (s.n == s.strip or shared[1] > 1)]
+
+
+PARTS = 1
+TURN = False
+
+
+def is_turned(m: int, n: int) -> bool:
+    """Whether to compute the transpose. Matrix instructions take few columns more readily than few rows."""
+    return TURN
+
+
+def inner_parts(m: int, n: int, k: int) -> int:
+    return PARTS
 
 
 def scaled(call: pt.Call) -> pt.Schedule:

@@ -22,9 +22,9 @@ def sum_into(x: Array, axis: int, total: Array) -> Array:
         *batch, m, _ = rows.shape
         columns = by_columns(rows.strides)
         parts = host.empty((*batch, count, m), pt.float32).mT if columns else host.empty((*batch, m, count), pt.float32)
-        kernels.sum_parts(rows, out=parts)
+        kernels.sum_parts(rows, out=parts, cache=schedules.CACHE)
         rows = parts
-    kernels.sum_rows(rows, out=out[..., 0])
+    kernels.sum_rows(rows, out=out[..., 0], cache=schedules.CACHE)
     return total
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops._rows import by_columns, is_small, power_of_two
 
+CACHE = None
 LEAST_PART = 32768
 """Below this many elements to a program, a second launch costs more than sharing a row saves."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from pantile.ir.program import ALIGNMENT, Stride
 from pantile.passes.lowering.shared import runs
 from pantile.passes.lowering.threads import Threads, vector
 from pantile.passes.spread import contiguous_axis, is_aligned
+
+DUAL = 0
 
 
 def live_elements(b: Threads, layout: Layout, extents: Mapping[int, Value], registers: Sequence[int]) -> Value:
@@ -60,6 +62,13 @@ class Access:
 
     def atomic(self, data: list[Value], allowed: Value) -> Value:
         """The old values, in the threads that own them."""
+        if not DUAL:
+            return self._atomic(data, allowed)
+        b, unmasked = self.b, replace(self, extents={})
+        whole = b.all(*(b.apply("ge", extent, self.layout.shape[axis]) for axis, extent in self.extents.items()))
+        return b.branch(whole, lambda: [unmasked._atomic(data, allowed)], lambda: [self._atomic(data, allowed)])[0]
+
+    def _atomic(self, data: list[Value], allowed: Value) -> Value:
         b, layout = self.b, self.layout
         axis = contiguous_axis(self.op, b.program.tensors[self.op.attrs["tensor"]])
         order = list(range(layout.count))
