@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -44,3 +45,11 @@ def test_readme_kernel(tmp_path):
 
     a, b = names["a"].cpu(), names["b"].cpu()
     assert_close(names["c"].cpu(), a.double() @ b.double(), baseline=a @ b)
+
+
+@pytest.mark.parametrize("page", ["operators", "int4", "experts", "convolution"])
+def test_the_manuals_examples_keep_their_own_assertions(page, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL))
+    assert "\nassert " in code
+    (script := tmp_path / "manual.py").write_text(code)
+    runpy.run_path(str(script))

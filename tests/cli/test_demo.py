@@ -43,7 +43,7 @@ def test_the_whole_demo_without_a_hub(monkeypatch, capsys):
     text = capsys.readouterr().out
     assert stop.value.code == 0, text
     for expected in ("def matmul", "wgmma", " 0 failed", "nothing is timed", "random weights", "tokens are the same"):
-        assert expected in text
+        assert expected in " ".join(text.split())
 
 
 def test_a_silent_hub_is_not_waited_for(monkeypatch):

@@ -38,7 +38,12 @@ def test_it_has_the_same_arguments_and_starts_from_the_same_values():
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(
     ("given", "autocast"),
-    [(torch.float32, None), (torch.float32, torch.bfloat16), (torch.bfloat16, torch.bfloat16), (torch.float32, torch.float16)],
+    [
+        (torch.float32, None),
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.bfloat16),
+        (torch.float32, torch.float16),
+    ],
 )
 def test_results_and_gradients_have_the_stock_dtypes_and_accuracy(given, autocast, bias, shape):
     (ours, stock), x = pair(bias), torch.randn(shape).to(given)

@@ -85,7 +85,7 @@ def test_shares_of_the_weights_gradient_add_up(groups):
 
 def test_what_lies_beside_channels_last_views_is_not_read():
     def among_nan(x):
-        b, c, h, w = x.shape
+        h, w = x.shape[2:]
         return data.place(x, [(h + 1) * (w + 1) * 32, 1, (w + 1) * 32, 32], offset=64, fill=math.nan)
 
     x, weight = (among_nan(integers(*shape, dtype=torch.float16)) for shape in ((2, 20, 5, 6), (8, 20, 3, 3)))

@@ -21,7 +21,9 @@ def results(function, case, tensors):
 
 @DEVICES
 @EVERY
-def test_opcheck(entry, device):
+def test_opcheck(entry, device, monkeypatch):
+    close = torch.allclose  # opcheck finds changed inputs with it, and it takes no FP8
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **how: close(a.double(), b.double(), **how))
     case = entry.shaped(5, 24)
     tensors = data.make_inputs(case, device)
     calls = []

@@ -219,7 +219,8 @@ def _run(
     from pantile.testing.data import import_torch, make_inputs
     from pantile.tuning import search, store
 
-    gpu, clock, done = _gpu(), None, set()
+    done: set[str] = set()
+    gpu, clock = _gpu(), None
     if gpu is None:
         report["not_timed"] = machine.why_no_gpu()
         return

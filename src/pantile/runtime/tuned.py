@@ -68,7 +68,7 @@ def read(file: Path) -> dict[str, Any]:
 
     try:
         data = file.read_bytes()
-        document = json.loads(data) if data.strip() else {"format": FORMAT, "entries": []}
+        document: Any = json.loads(data) if data.strip() else {"format": FORMAT, "entries": []}
     except (FileNotFoundError, NotADirectoryError):
         return {"format": FORMAT, "entries": []}
     except OSError as error:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import torch
 
 from pantile.ops._registry import Input
@@ -64,7 +63,7 @@ class Trials:
         self._clock = clock
         self._copies = timing.rotation(self._tensors, {})
         used = {array.dtype for step in recorded.plan.steps for array in step.tensors.values()}
-        halves = [float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in used if dtype.is_float and dtype.bytes == 2]
+        halves = [torch.finfo(getattr(torch, each.name)).eps for each in used if each.is_float and each.bytes == 2]
         self._rounding = max([_REORDERED_SUMS, *halves])
         self._expected = [result.clone() for result in self._run(self.variant(recorded.plan))]
 
@@ -94,7 +93,7 @@ def agree(actual: torch.Tensor, expected: torch.Tensor, rounding: float) -> bool
         return data.same_bits(actual, expected)
     relative = 2 * torch.finfo(expected.dtype).eps + rounding
     step = torch.finfo(expected.dtype).smallest_normal * torch.finfo(expected.dtype).eps
-    for ours, theirs in zip(actual.reshape(-1).split(_CHUNK), expected.reshape(-1).split(_CHUNK), strict=True):
+    for ours, theirs in zip(*(torch.split(x.reshape(-1), _CHUNK) for x in (actual, expected)), strict=True):
         a, b = ours.float(), theirs.float()
         sample = b[:: max(len(b) >> 16, 1) | 1].abs()
         sample = sample[sample.isfinite() & (sample > 0)]

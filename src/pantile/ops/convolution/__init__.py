@@ -94,7 +94,7 @@ def _inside(x: Array, channels_last: bool) -> Array:
 
 
 def _forward(x: Array, weight: Array, bias: Array | None, *, save: bool, **options: Any) -> Any:
-    (spec,), _ = _shapes(x.spec(), weight.spec(), bias and bias.spec(), **options)
+    (spec,), _ = _shapes(x.spec(), weight.spec(), bias.spec() if bias else None, **options)
     y = host.empty(spec.shape, spec.dtype)
     images, filters, into = (_inside(each, options["channels_last"]) for each in (x, weight, y))
     result = into if into.is_contiguous else host.empty(into.shape, into.dtype)

@@ -29,7 +29,7 @@ def conv2d_reference(
         ends = [((size - 1) // 2, size // 2) for size in reach]
     else:
         ends = [(amount, amount) for amount in _pair(0 if padding == "valid" else padding)]
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), *ends]), reach, (2, 3))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), *ends]), reach, (2, 3))
     windows = windows[:, :, ::down, ::across, ::skip_rows, ::skip_columns]
     parts = zip(np.split(windows, groups, 1), np.split(weight, groups), strict=True)
     y = np.concatenate([np.einsum("bcpqrs,ocrs->bopq", *part, optimize=True) for part in parts], 1)

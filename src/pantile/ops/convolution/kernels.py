@@ -14,7 +14,7 @@ Box = tuple[int, int, int]
 Spans = tuple[pt.Span, pt.Span, pt.Span]
 
 
-def _shifted(box: Spans, stride: tuple[int, int], row: pt.Tile, column: pt.Tile) -> Spans:
+def _shifted(box: Spans, stride: tuple[int, int], row: pt.Tile | int, column: pt.Tile | int) -> Spans:
     b, p, q = box
     return b.pad(), p.pad() * stride[0] + row, q.pad() * stride[1] + column
 

@@ -154,7 +154,7 @@ def _divisor(number: int, most: int) -> int:
 
 
 def correlate(
-    target: Target | None, dtype: pt.DType, positions: Box, stride: Sequence[int], weight: Sequence[int]
+    target: Target | None, dtype: pt.DType, positions: Sequence[int], stride: Sequence[int], weight: Sequence[int]
 ) -> Sharing:
     """`weight` has the counts of groups, output channels, taps and input channels."""
     if target is None:
@@ -168,7 +168,12 @@ def correlate(
 
 
 def _share_out(
-    target: Target, dtype: pt.DType, positions: Box, stride: Sequence[int], weight: Sequence[int], shape: Shape
+    target: Target,
+    dtype: pt.DType,
+    positions: Sequence[int],
+    stride: Sequence[int],
+    weight: Sequence[int],
+    shape: Shape,
 ) -> tuple[float, Sharing]:
     groups, o, all_taps, c = weight
     count = 16 if dtype is pt.float32 else 64
@@ -210,7 +215,9 @@ def unrolled(width: int) -> int:
     return _divisor(width, 7)
 
 
-def correlate_depthwise(target: Target | None, dtype: pt.DType, positions: Box, weight: Sequence[int]) -> Sharing:
+def correlate_depthwise(
+    target: Target | None, dtype: pt.DType, positions: Sequence[int], weight: Sequence[int]
+) -> Sharing:
     if target is None:
         return Sharing(None, interpreted_box(positions), 1, 1)
     groups, o, all_taps, c = weight

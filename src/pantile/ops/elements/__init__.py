@@ -9,7 +9,8 @@ import pantile as pt
 from pantile.ops import _activations, _checks
 from pantile.ops._rows import allocate, as_rows
 from pantile.ops.elements import kernels
-from pantile.ops.quantization import FUSED_OPTIONS, Block, is_fusable, quantized, quantized_specs
+from pantile.ops.quantization import FUSED_OPTIONS, is_fusable, quantized, quantized_specs
+from pantile.ops.quantization.kernels import Block
 from pantile.ops.sums import sum_to
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec

@@ -82,7 +82,7 @@ def baseline(
     if w1_scale is not None:
         w1, w2 = (_dequantized(w.to(s.dtype), s).to(x.dtype) for w, s in ((w1, w1_scale), (w2, w2_scale)))
     function = getattr(torch.nn.functional, activation)
-    rows, weights, ids = (torch.atleast_2d(each).flatten(0, -2) for each in (x, weights, ids))
+    rows, weights, ids = (each[None].flatten(0, -2) for each in (x, weights, ids))
     y = torch.zeros_like(rows)
     for expert, (first, second) in enumerate(zip(w1, w2, strict=True)):
         token, choice = torch.where(ids == expert)

@@ -26,7 +26,7 @@ def place_pairs(ids: pt.Tensor, places: pt.Tensor, ends: pt.Tensor) -> None:
     ends[expert] = placed
 
 
-def _each_choice(places: pt.Tensor, token: pt.Tile, first: pt.Tile, count: int) -> list[tuple[pt.Tile, pt.Tile]]:
+def _each_choice(places: pt.Tensor, token: pt.Tile, first: int, count: int) -> list[tuple[int, pt.Tile]]:
     """`count` of a token's choices, each with its place."""
     choices = [first + j for j in pt.unroll(range(count))]
     return [(j, pt.where(j < pt.size("j"), places[token, j], -1)) for j in choices]

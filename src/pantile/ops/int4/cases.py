@@ -90,7 +90,7 @@ def _case(
         inputs["order"] = Input((k,), pt.int32, edit=_shuffle)
     if "bias" in kind:
         inputs["bias"] = Input((n,))
-    words = [f"{m} x {n} x {k}", f"group {group}" if group else "whole rows", kind, scales and f"{scales} scales"]
+    words = [f"{m} x {n} x {k}", f"group {group}" if group else "whole rows", kind, f"{scales} scales" * bool(scales)]
     return Case(", ".join(filter(None, words)), inputs, {"k": k, "group": group}, gradients=False, **rest)
 
 

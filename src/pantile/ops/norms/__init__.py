@@ -10,7 +10,8 @@ import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate, as_rows, fits_whole
 from pantile.ops.norms import kernels, schedules
-from pantile.ops.quantization import FUSED_OPTIONS, Block, is_fusable, quantized, quantized_specs
+from pantile.ops.quantization import FUSED_OPTIONS, is_fusable, quantized, quantized_specs
+from pantile.ops.quantization.kernels import Block
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 

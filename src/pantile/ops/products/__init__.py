@@ -72,10 +72,10 @@ def _multiply(
         a, b, *outputs = merge_leading([a, b, *outputs], 2)
     *batch, m, n = outputs[0].shape
     ending = {"out": (*outputs, None)[:2], "activation": activation, "placed": _is_placed(activation)}
-    once = schedules.reads_once(m)
+    once, work = schedules.reads_once(m), schedules.Work(math.prod(batch), m, n, k * a.dtype.bytes)
     if invariant:  # the interpreter's BLAS orders a sum by the number of rows, so it gets one at a time
         kernels.invariant_product(a, b, bias, **ending, rows=None if host.target() else 1)
-    elif (parts := schedules.inner_parts(tuple(batch), m, n, k)) > 1:
+    elif (parts := schedules.inner_parts(work, a.dtype)) > 1:
         shares = host.empty((*batch, parts, m, n), pt.float32 if a.dtype.is_float else pt.int32)
         kernels.product_shares(a, b, out=shares, once=once)
         kernels.product_finish(shares, bias, **ending)

@@ -1,13 +1,14 @@
-"""Schedules of the matrix product."""
+"""Schedules of the matrix product, and the model of its cost that chooses among them."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pantile as pt
-from pantile.ops._rows import cdiv, multiprocessors, row_count
-from pantile.targets import Feature
+from pantile.ops._rows import cdiv, row_count
+from pantile.runtime import host
+from pantile.targets import Feature, Target
 
 
 class Shape(NamedTuple):
@@ -18,15 +19,30 @@ class Shape(NamedTuple):
     warps: int
     stages: int
     speed: float
+    depth: int = 128  # bytes of k in a step
 
 
-SHAPES = (
+STREAMED = (
     Shape(128, 256, 8, 4, 1.0),
     Shape(128, 192, 8, 4, 0.96),
     Shape(128, 128, 8, 5, 0.88),
     Shape(64, 128, 4, 6, 0.65),
     Shape(64, 64, 4, 8, 0.42),
     Shape(64, 32, 4, 8, 0.24),
+    Shape(16, 64, 4, 8, 0.14),
+)
+
+WARPGROUPS = (
+    *STREAMED[:3],
+    Shape(128, 96, 8, 7, 0.75),
+    Shape(128, 64, 8, 4, 0.62, 256),
+    Shape(128, 48, 8, 4, 0.5, 256),
+    Shape(64, 128, 4, 4, 0.65, 256),
+    Shape(64, 64, 4, 6, 0.45, 256),
+    Shape(64, 48, 4, 7, 0.38, 256),
+    Shape(64, 32, 4, 8, 0.28, 256),
+    Shape(32, 64, 4, 4, 0.29, 256),
+    Shape(16, 64, 4, 5, 0.17, 256),
 )
 
 PREFETCHED = {
@@ -35,33 +51,80 @@ PREFETCHED = {
 }
 """By warp size, for chips that fetch the next tiles through registers. These speeds are estimates, not timings."""
 
+SCALAR = (Shape(128, 128, 8, 2, 0.06, 64), Shape(64, 64, 8, 2, 0.04, 64))
+
+# Times are in microseconds, on Hopper. Only their ratios matter.
+_PRODUCTS = 6.3e6  # bytes of k, times rows and columns, that a multiprocessor gets through
+_BANDWIDTH = 3.2e4  # bytes of memory, for each multiprocessor
+_FINISH = 2.0  # the launch that adds up shares
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_LEAST_PART = 1024  # bytes of k
+_HEAD_START = 128 << 10  # bytes that a program asks into the cache early
+SHARES_AT_ONCE = 4
+
+
+def _shapes(target: Target, dtype: pt.DType) -> Sequence[Shape]:
+    if dtype is pt.float32:
+        return SCALAR
+    if target.has(Feature.WARPGROUP_PRODUCT):
+        return WARPGROUPS
+    return STREAMED if target.has(Feature.COPY_ASYNC) else PREFETCHED[target.warp_size]
+
+
+class Work(NamedTuple):
+    """Products of `[m, k]` by `[k, n]`, where `depth` is the bytes of k."""
+
+    batch: int
+    m: int
+    n: int
+    depth: int
+
+    def programs(self, shape: Shape) -> int:
+        return self.batch * cdiv(self.m, shape.m) * cdiv(self.n, shape.n)
+
+    def time(self, shape: Shape, parts: int, width: int) -> float:
+        """On so many multiprocessors. The slower of arithmetic and memory counts, and a little of the other."""
+        waves = cdiv(self.programs(shape) * parts, width)
+        arithmetic = waves * shape.m * shape.n * self.depth / parts / shape.speed / _PRODUCTS
+        memory = self.batch * (self.m + self.n) * self.depth / width / _BANDWIDTH
+        shares = _FINISH + 8 * parts * self.batch * self.m * self.n / width / _BANDWIDTH if parts > 1 else 0
+        return max(arithmetic, memory) + 0.1 * min(arithmetic, memory) + shares
+
+
+def inner_parts(work: Work, dtype: pt.DType) -> int:
+    """Into how many parts to cut k, when the result has too few tiles to fill the machine."""
+    target = host.target()
+    if target is None:
+        return 1
+    width = target.multiprocessors
+    choices = [
+        (work.time(shape, parts, width), parts)
+        for shape in _shapes(target, dtype)
+        for parts in _PARTS
+        if parts == 1 or (0 < work.programs(shape) * parts <= width and work.depth >= parts * _LEAST_PART)
+    ]
+    return min(choices)[1]
+
 
 def product(call: pt.Call) -> pt.Schedule:
-    m, n, width = call.sizes["m"], call.sizes["n"], call.target.multiprocessors
-    batch = row_count(call) // max(m, 1)
-    if call.dtypes["a"] is pt.float32:
-        side = 128 if batch * cdiv(m, 128) * cdiv(n, 128) >= width and min(m, n) > 64 else 64
-        return pt.Schedule(tile={"m": side, "n": side, "k": 16}, warps=8, stages=2, group=8)
-
-    def programs(shape: Shape) -> int:
-        return batch * cdiv(m, shape.m) * cdiv(n, shape.n)
-
-    if not call.target.has(Feature.COPY_ASYNC):
-        shapes = PREFETCHED[call.target.warp_size]
-        best = min(shapes, key=lambda shape: cdiv(programs(shape), width) * shape.m * shape.n / shape.speed)
-        tile = {"m": best.m, "n": best.n, "k": 128 // call.dtypes["a"].bytes}
+    sizes, target, size = call.sizes, call.target, call.dtypes["a"].bytes
+    work = Work(row_count(call) // max(sizes["m"], 1), sizes["m"], sizes["n"], max(sizes["k"], 1) * size)
+    parts, width = sizes.get("p", 1), target.multiprocessors
+    best = min(_shapes(target, call.dtypes["a"]), key=lambda shape: work.time(shape, parts, width))
+    tile = {"m": best.m, "n": best.n, "k": best.depth // size}
+    if size == 4 or not target.has(Feature.COPY_ASYNC):
         return pt.Schedule(tile=tile, warps=best.warps, stages=best.stages, persistent=False, group=8)
-
-    best = min(SHAPES, key=lambda shape: cdiv(programs(shape), width) * shape.m * shape.n / shape.speed)
-    tile = {"m": best.m, "n": best.n, "k": 128 // call.dtypes["a"].bytes}
-    stages = min(best.stages, (call.target.shared_bytes - 1024) // (128 * (best.m + best.n)))
-    waves = programs(best) > width and call.target.has(Feature.TENSOR_COPY)
-    cluster = {"m": 2} if waves and best.m == 128 and (cdiv(m, 128) % 2 == 0 or m > 2048) else {}
-    return pt.Schedule(tile=tile, warps=best.warps, stages=stages, cluster=cluster, persistent=waves, group=8)
-
-
-invariant = product
-SHARES_AT_ONCE = 4
+    waves = work.programs(best) * parts > width and target.has(Feature.TENSOR_COPY)
+    paired = waves and best.m == 128 and (cdiv(work.m, 128) % 2 == 0 or work.m > 2048)
+    return pt.Schedule(
+        tile=tile,
+        warps=best.warps,
+        stages=min(best.stages, (target.shared_bytes - 1024) // (best.depth * (best.m + best.n))),
+        cluster={"m": 2} if paired else {},
+        persistent=waves,
+        group=8,
+        head_start=_HEAD_START // (best.depth * best.n) if work.m <= 512 else None,
+    )
 
 
 def is_turned(m: int, n: int) -> bool:
@@ -70,20 +133,13 @@ def is_turned(m: int, n: int) -> bool:
 
 
 def reads_once(m: int) -> bool:
-    return False
+    """Whether one program alone reads each tile of the right operand, which then need not stay in the cache."""
+    return m <= 64
 
 
 def finish(call: pt.Call) -> pt.Schedule:
     rows = 1 if row_count(call) * call.sizes["n"] <= 1024 * 8 * call.target.multiprocessors else 2
     return pt.Schedule(tile={"m": rows, "n": 512}, warps=4, stages=1)
-
-
-def inner_parts(batch: tuple[int, ...], m: int, n: int, k: int) -> int:
-    """Into how many equal parts to cut k, when the result has too few tiles to fill the machine."""
-    programs, parts = math.prod(batch) * cdiv(m, 64) * cdiv(n, 64), 1
-    while 0 < 2 * parts * programs <= multiprocessors() and k % (128 * parts) == 0 and k >= 2048 * parts:
-        parts *= 2
-    return parts
 
 
 def repays_packing(size: int, reuse: int) -> bool:

@@ -67,7 +67,7 @@ def baseline(x: Any, dtype: pt.DType, block: Block | None = None) -> Any:
         within = (-1, -3)[: len(parts)]
         scale = (blocks.abs().amax(within, keepdim=True) / top).clamp(min=LEAST_SCALE)
         q, scale = (blocks / scale).reshape(padded.shape), scale.squeeze(within)
-        q = q[(..., *[slice(size) for size in x.shape[-2:]])]
+        q = q[..., : x.shape[-2], : x.shape[-1]] if x.ndim > 1 else q[: x.shape[-1]]
     if not exact:
         q = (q if dtype.is_float else q.round()).clamp(-top, top).to(getattr(torch, dtype.name))
     return q, scale

@@ -46,7 +46,7 @@ def _weights(logits: pt.Tile, among: pt.Tile | None, sigmoid: bool) -> pt.Tile:
 
 
 def _experts() -> pt.Tile:
-    return pt.span("g")[None, :, None] * pt.size("s") + pt.span("s")[None, None, :]
+    return pt.span("g").index[None, :, None] * pt.size("s") + pt.span("s").index[None, None, :]
 
 
 @pt.kernel("m g s, g s? -> m k: float32, m k: int32", schedule=schedules.whole_tokens)

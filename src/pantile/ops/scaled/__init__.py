@@ -93,7 +93,9 @@ def _forward(
     scaling = _scaling(operands, scales)
     if parts == 1:
         biases = [None, bias][::order]
-        kernels.scaled_product(*operands, *scales, *biases, out=c.mT if turned else c, scaling=scaling, trick=schedules.TRICK)
+        kernels.scaled_product(
+            *operands, *scales, *biases, out=c.mT if turned else c, scaling=scaling, trick=schedules.TRICK
+        )
     else:
         shares = host.empty((parts, m, n), pt.float32)
         kernels.scaled_shares(*operands, *scales, out=shares.mT if turned else shares, scaling=scaling)

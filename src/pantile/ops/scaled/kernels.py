@@ -21,7 +21,7 @@ def _column(x: pt.Tile) -> pt.Tile:
 
 
 def _multiply(
-    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, inner: pt.Span, scaling: Scaling, trick
+    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, inner: pt.Span, scaling: Scaling, trick: str
 ) -> tuple[pt.Span, pt.Span, pt.Tile]:
     """This program's spans and its tile of `a @ b.T`.
 

@@ -6,7 +6,7 @@ import pantile as pt
 from pantile.ops.sums.schedules import sums
 
 
-def add_up(x: pt.Tensor, m: pt.Span, columns: pt.Span | str, cache) -> pt.Tile:
+def add_up(x: pt.Tensor, m: pt.Span, columns: pt.Span | str, cache: str | None) -> pt.Tile:
     acc = pt.zeros((m, pt.tile_size("n")), pt.float32)  # threads meet once, after the loop
     for n in pt.steps(columns):
         acc += pt.load(x, (..., m, n), cache=cache)
@@ -14,13 +14,13 @@ def add_up(x: pt.Tensor, m: pt.Span, columns: pt.Span | str, cache) -> pt.Tile:
 
 
 @pt.kernel("... m n -> ... m", schedule=sums)
-def sum_rows(x: pt.Tensor, total: pt.Tensor, *, cache=None) -> None:
+def sum_rows(x: pt.Tensor, total: pt.Tensor, *, cache: str | None = None) -> None:
     m = pt.tile("m")
     total[..., m] = add_up(x, m, "n", cache)
 
 
 @pt.kernel("... m n -> ... m p: float32", schedule=sums)
-def sum_parts(x: pt.Tensor, parts: pt.Tensor, *, cache=None) -> None:
+def sum_parts(x: pt.Tensor, parts: pt.Tensor, *, cache: str | None = None) -> None:
     part, columns = pt.split("n", over="p")
     m = pt.tile("m")
     parts[..., m, part] = add_up(x, m, columns, cache)

@@ -65,7 +65,7 @@ def _roles(plan: Plan, staging: Staging) -> Program:
     b = Threads(program, target, plan.threads, alone=not plan.rings)
     rings: dict[Ring, RingMemory] = {}
     for ring in dict.fromkeys(plan.rings.values()):
-        rings[ring] = RingMemory(ring, plan.cluster, ring.lead and rings[ring.lead])
+        rings[ring] = RingMemory(ring, plan.cluster, rings[ring.lead] if ring.lead else None)
     split = _register_split(plan)
     groups = plan.threads // GROUP
     turns = schedule.turns and 2 <= groups <= 4 and any(p.kind == "warpgroup" for p in plan.products.values())

@@ -55,5 +55,5 @@ class HeadStart(Loader):
 
     def loop(self, op: Op, first: Value, initial: list[Value], groups: list[list[Value]]) -> list[Value]:
         if op.name == "for":
-            first = self.b.apply("minimum", first, self.plan.schedule.head_start if op.attrs["pipelined"] else 1)
+            first = self.b.apply("minimum", first, (op.attrs["pipelined"] and self.plan.schedule.head_start) or 1)
         return super().loop(op, first, initial, groups)
