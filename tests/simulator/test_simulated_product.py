@@ -101,6 +101,9 @@ def product(kernel, m, n, k, cluster=1, fault=None):
                 buffers=(ring,),
                 steps=tuple((0, 2 * i, 2 * i) for i in range(4)),
             )
+            if fault == "a second wait for full":
+                g.line(23)
+                g.do("mbarrier_wait", full + position % STAGES * 8, position // STAGES & 1)
             g.do("wgmma_wait", pending=2 if fault == "early release" else 1)
             with g.when(step >= 1):
                 release(position - 1)
@@ -166,6 +169,7 @@ def test_the_product_is_exact_in_every_order(kernel, shape, cluster):
         ("overrun", "bounds", {11}),
         ("early release", "race", {11, 21}),
         ("too few bytes", "race", {11}),
+        ("a second wait for full", "race", {11, 23}),
         ("no wait for the product", "in-flight", {21, 30}),
         ("no wait for the store", "race", {31, 32}),
         ("no barrier before the store", "race", {31, 32}),

@@ -155,3 +155,13 @@ def test_unknown_names_are_refused():
         harness.count(["softmin"], mode="interpreter")
     with pytest.raises(ValueError, match="mode must be one of"):
         list(harness.verify(mode="tpu"))
+
+
+def test_checks_go_on_in_another_process_once_this_one_is_spoilt(monkeypatch):
+    made_here, run = [], harness.run
+    monkeypatch.setattr(harness, "run", lambda *given: made_here.append(given) or run(*given))
+    monkeypatch.setattr(harness, "_is_fit", lambda machine: len(made_here) < 2)
+    results = list(harness.verify(["add"], mode="interpreter"))
+    assert len(made_here) == 2
+    assert len({(result.kind, result.case) for result in results}) == harness.count(["add"], mode="interpreter")
+    assert all(result.status != "failed" for result in results)

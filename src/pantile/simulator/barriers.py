@@ -38,6 +38,7 @@ class TransactionBarrier:
         self.bytes = 0
         self.loads: list[Op] = []  # in flight
         self.clock: Clock = {}  # what a successful wait acquires
+        self.waits: list[tuple[Op, Callable[[Clock], bool]]] = []  # since the last phase, and whether a clock saw each
         self._gathered: Clock = {}
         self._clocks = clocks
 
@@ -73,6 +74,11 @@ class TransactionBarrier:
             raise SimulationError(
                 "race", f"{message}: too few bytes were expected", op.location, self.loads[0].location
             )
+        for wait, is_seen in self.waits:
+            if not is_seen(self._gathered):
+                message = f"a wait can miss its phase of the mbarrier at {self.address} and hang"
+                raise SimulationError("race", f"{message}: the next may end first", wait.location, op.location)
+        self.waits.clear()
         self.clock = join(self._gathered, self._clocks.only(self.agent, self._clocks.agents.now))
         self.phases += 1
         self.pending = self.count

@@ -81,18 +81,22 @@ def count(names: Iterable[str] | None = None, *, mode: str, level: str = "quick"
     return len(_plan(names, mode, level))
 
 
-def _work(names: list[str], level: str, machine: Machine, number: int) -> tuple[Result, bool]:
-    """Makes one check in a worker, and says whether the worker can go on: a fault on a GPU spoils its process."""
-    result = run(*_plan(names, machine.mode, level)[number], machine)
-    if machine.device is not None:
-        machine.torch().set_num_threads(1)
+def _is_fit(machine: Machine) -> bool:
+    """Whether this process can go on. A fault on a GPU spoils it."""
     if machine.mode == "gpu":
         try:
             machine.torch().cuda.synchronize()
             machine.torch().cuda.empty_cache()
         except RuntimeError:
-            return result, False
-    return result, True
+            return False
+    return True
+
+
+def _work(names: list[str], level: str, machine: Machine, first: int, number: int) -> tuple[Result, bool]:
+    result = run(*_plan(names, machine.mode, level)[first + number], machine)
+    if machine.device is not None:
+        machine.torch().set_num_threads(1)
+    return result, _is_fit(machine)
 
 
 def verify(
@@ -101,13 +105,17 @@ def verify(
     """Checks the named operators, or all, and yields each result when it is known.
 
     With several `jobs` the checks are shared among processes, which mostly compile, and come back in any order.
+    With one they run here, until a fault on the GPU makes another process necessary.
     """
     chosen = [entry.name for entry in entries(names)]
     machine, plan = find_machine(mode, target), _plan(chosen, mode, level)
-    if jobs <= 1:
-        yield from (run(entry, check, machine) for entry, check in plan)
-        return
-    patience = 120 if mode == "gpu" else 1800
-    for number, outcome in workers.share(partial(_work, chosen, level, machine), len(plan), jobs, patience):
-        entry, check = plan[number]
+    done = 0
+    for entry, check in plan if jobs <= 1 else ():
+        yield run(entry, check, machine)
+        done += 1
+        if not _is_fit(machine):
+            break
+    work, patience = partial(_work, chosen, level, machine, done), 120 if mode == "gpu" else 1800
+    for number, outcome in workers.share(work, len(plan) - done, max(jobs, 1), patience):
+        entry, check = plan[done + number]
         yield Result(entry.name, check.kind, check.name, "failed", (), outcome) if isinstance(outcome, str) else outcome

@@ -35,7 +35,7 @@ def _follow_previous(b: Threads) -> None:
 
 
 def tile_program(plan: Plan) -> Program:
-    rings = sum(ring.stages * (ring.tile.slot_bytes + 16) for ring in set(plan.rings.values()))
+    rings = sum(ring.stages * (ring.tile.slot_bytes + 16) + 8 for ring in set(plan.rings.values()))
     room = plan.target.shared_bytes - rings
     while True:
         staging = Staging(plan, max(room, 0))

@@ -46,8 +46,8 @@ class Flight:
         slot = next((slot for product in done for slot in product.reads), None)
         if self.busy and slot is not None:
             # The vendor's compiler lifts a wait to the top of its basic block, above the work that it should follow.
-            # Waiting again for a slot that is already full starts a new block.
-            slot.memory.wait(self.b, slot, again=True)
+            # The loop round a barrier's wait starts a new block.
+            slot.memory.pass_through(self.b)
         self.busy = False
         results = [product.result for product in done if product.result is not None]
         registers = [self.values[result] for result in results]

@@ -65,7 +65,7 @@ class RingMemory:
         self.ranks = cluster if ring.boxes.rank_step else 1
         name = ring.boxes.map.tensor
         self.slots = Buffer(f"{name}_ring", ring.stages * ring.tile.slot_bytes, ring.tile.align)
-        self.barriers = Buffer(f"{name}_barriers", 16 * ring.stages, 8)
+        self.barriers = Buffer(f"{name}_barriers", 16 * ring.stages + 8, 8)
         self.counters: tuple[Value, Value]
         self.current: Slot
 
@@ -76,11 +76,17 @@ class RingMemory:
     def _barrier(self, b: Threads, number: Value | int, empty: bool) -> Value:
         return b.add(b.address(self.barriers), b.mul(number, 8), 8 * self.ring.stages * empty)
 
+    def _idle(self, b: Threads) -> Value:
+        """A barrier at which nothing ever arrives."""
+        return self._barrier(b, self.ring.stages, True)
+
     def initialise(self, b: Threads) -> None:
         b.op("tensor_prefetch", map=b.map_number(self.ring.boxes.map))
         for number in range(self.ring.stages if self.lead is self else 0):
             for empty, count in ((False, 1), (True, b.count // self._readers(b) * self.ranks)):
                 b.op("mbarrier_init", [self._barrier(b, number, empty)], count=count, buffer=self.barriers)
+        if self.lead is self:
+            b.op("mbarrier_init", [self._idle(b)], count=1, buffer=self.barriers)
 
     def start(self, b: Threads) -> None:
         """Begins a role at the first slot."""
@@ -138,10 +144,14 @@ class RingMemory:
                 cache=op.attrs.get("cache"),
             )
 
-    def wait(self, b: Threads, slot: Slot, again: bool = False) -> None:
-        if again or not slot.filled:
+    def wait(self, b: Threads, slot: Slot) -> None:
+        if not slot.filled:
             b.op("mbarrier_wait", [self._barrier(b, slot.number, False), slot.phase], buffer=self.barriers)
             slot.filled = True
+
+    def pass_through(self, b: Threads) -> None:
+        """A wait that never blocks. A slot's own barrier cannot serve: it may be filled again before a warp looks."""
+        b.op("mbarrier_wait", [self._idle(b), b.constant(1)], buffer=self.barriers)
 
     def arrive(self, b: Threads, number: Value) -> None:
         member, empty = b.mod(b.thread, self._readers(b)), self._barrier(b, number, True)

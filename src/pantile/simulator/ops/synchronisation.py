@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from pantile.ir.core import Op
 from pantile.simulator.arrays import EVERY, Array, distinct, spread
 from pantile.simulator.barriers import Meeting, TransactionBarrier
-from pantile.simulator.clocks import join
+from pantile.simulator.clocks import Clock, join
 from pantile.simulator.errors import SimulationError
 from pantile.simulator.ops.table import WHOLE_WARPGROUP, WHOLE_WARPS, Action, Gate, Stages, agreed, means
 from pantile.simulator.state import Cluster, Run, Strand, ThreadBlock
@@ -173,7 +175,15 @@ def _mbarrier_wait(run: Run, op: Op) -> Stages:
     def acquire(strand: Strand, addresses: Array, parity: Array) -> None:
         for address, rows in distinct(addresses):
             ids = strand.ids[rows]
-            strand.clocks.acquire(ids, mbarrier(op, strand.block, address, ids).clock)
+            found = mbarrier(op, strand.block, address, ids)
+            strand.clocks.acquire(ids, found.clock)
+            found.waits.append((op, partial(is_seen, strand.block, ids, strand.threads[rows], run.agents.tick(op))))
+
+    def is_seen(block: ThreadBlock, ids: Array, threads: Array, time: int, clock: Clock) -> bool:
+        """A product that began after the wait and has finished also shows that its whole warpgroup got past."""
+        seen = clock[block.clocks.cluster]
+        late = set((threads[seen[ids] < time] // run.warpgroup).tolist())
+        return all(group in block.products and seen[block.products[group].agent] > time for group in late)
 
     return [Gate(ready, awaited), acquire]
 
