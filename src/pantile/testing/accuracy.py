@@ -163,7 +163,7 @@ def measure(
         single = _numpy_reference(entry, dense, options, "float32")
         plain = {name: data.cast(single[name], data.dtype_name(y)) for name, y in ours.items() if name in single}
         return _compare_all(*(entry.decode(results, options) for results in (ours, exact, plain)))
-    given[:] = map(data.clone, given)  # the layout tests us. cuBLAS faults on a stride of 2^30
+    given[:] = [g.contiguous() for g in given]  # the layout tests us, and cuBLAS faults on a stride of 2^30
     wide = {name: _widen(x) for name, x in dense.items()}
     exact = evaluate(entry.baseline, wide, options, gradients if backward else None)
     plain = evaluate(entry.baseline, dense, options, gradients if backward else None)

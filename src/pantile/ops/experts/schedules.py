@@ -51,7 +51,7 @@ def gate_backward(call: pt.Call) -> pt.Schedule:
 
 
 def gated_vectors(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"n": 2, "k": 2048}, warps=256 // call.target.warp_size, stages=1)
+    return pt.Schedule(tile={"n": 4, "k": 1024}, warps=128 // call.target.warp_size, stages=2)
 
 
 def summed_vectors(call: pt.Call) -> pt.Schedule:

@@ -36,16 +36,15 @@ def _forward(x: Array, bias: Array | None, *weight: Any, save: bool, columns: in
     m, n = tokens.shape[0], words.shape[0]
     if order is not None:
         tokens = kernels.int4_reorder(tokens, order)
-    if schedules.repays_unpacking(m, x.dtype):
+    if schedules.repays_unpacking(m):
         y = linear(tokens, UNPACK(words, scales, zeros, None, columns, group, x.dtype), bias)
     else:
-        y, count = host.empty((m, n), x.dtype), schedules.inner_parts(m, n, columns, x.dtype)
-        options = {"group": group, "cache": schedules.weight_cache(m)}
+        y, count = host.empty((m, n), x.dtype), schedules.inner_parts(m, n, columns)
         if count == 1:
-            kernels.int4_product(tokens, words, scales, zeros, bias, out=y[None], **options)
+            kernels.int4_product(tokens, words, scales, zeros, bias, out=y[None], group=group)
         else:
             shares = host.empty((count, m, n), pt.float32)
-            kernels.int4_product(tokens, words, scales, zeros, None, out=shares, **options)
+            kernels.int4_product(tokens, words, scales, zeros, None, out=shares, group=group)
             product_finish(shares, bias, out=(y, None))
     return [y.reshape(*x.shape[:-1], n)], list(weight)
 

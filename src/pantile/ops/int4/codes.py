@@ -71,7 +71,6 @@ def load(
     k: pt.Span,
     group: int | None,
     dtype: pt.DType,
-    cache: str | None = None,
 ) -> tuple[pt.Tile, pt.Tile]:
     """Rows n and columns k of the matrix, as exact values of `dtype` and a float32 scale for each row of each group.
 
@@ -79,7 +78,7 @@ def load(
     """
     groups, half = max(k.size // (group or k.size), 1), pt.float16 if dtype is pt.float16 else pt.bfloat16
     g = pt.span("g", k.start // group if group else 0, size=groups)
-    packed = pt.load(words, (n, pt.span("w", k.start // 8, size=k.size // 8)), cache=cache)
+    packed = words[n, pt.span("w", k.start // 8, size=k.size // 8)]
     packed, scale = packed.pad(0).reshape(n.size, groups, -1, 1, 4), scales[g, n].pad(0).T
     if scales.dtype is pt.uint8:
         values, scale = _floats(packed, half), _power(scale)

@@ -16,7 +16,6 @@ def int4_product(
     y: pt.Tensor,
     *,
     group: int | None,
-    cache: str | None = None,
 ) -> None:
     """The weights are the left operand, which matrix instructions take from registers, and the few tokens the right.
 
@@ -27,7 +26,7 @@ def int4_product(
     n, m = pt.tile("n m")
     acc = pt.zeros((n, m), pt.float32)
     for k in pt.steps(inner):
-        values, scale = codes.load(words, scales, zeros, n, k, group, x.dtype, cache)
+        values, scale = codes.load(words, scales, zeros, n, k, group, x.dtype)
         groups, sums = scale.shape[1], []
         for g in pt.unroll(range(groups)):
             columns = slice(g * k.size // groups, (g + 1) * k.size // groups)

@@ -2,41 +2,83 @@
 
 from __future__ import annotations
 
-import pantile as pt
-from pantile.ops._rows import cdiv, multiprocessors, power_of_two
-from pantile.targets import Feature
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-_ROWS = 64  # of the weights, in a program for few tokens
-_RESIDENT = 3  # such programs on one multiprocessor
+import pantile as pt
+from pantile.ops._rows import cdiv, power_of_two
+from pantile.runtime import host
+from pantile.targets import Feature, Target
+
+
+class Shape(NamedTuple):
+    """A tile of the weights. It runs at full speed with `resident` programs on a multiprocessor."""
+
+    n: int
+    k: int
+    warps: int
+    stages: int
+    abreast: int = 1
+    resident: range = range(1, 2)
+
+
+_FINISH = 130_000  # what adding up shares costs, in weights that a multiprocessor gets through meanwhile
 _LEAST_PART = 1024  # columns
 
 
+def _tokens(target: Target, m: int) -> int:
+    least, most = (8, 128) if target.has(Feature.WARPGROUP_PRODUCT) else (16, 32)
+    return min(max(power_of_two(m), least), most)
+
+
+def _shapes(target: Target, m: int) -> Sequence[Shape]:
+    if not target.has(Feature.WARPGROUP_PRODUCT):
+        return [Shape(64, 128, 4, 2 + target.has(Feature.COPY_ASYNC), resident=range(3, 5))]
+    if m <= 16:
+        return [Shape(256, 256, 16, 4, 2), Shape(64, 512, 4, 2, 2, range(2, 4))]
+    if m <= 32:
+        return [Shape(256, 256, 8, 3, 2), Shape(64, 256, 4, 3, 2, range(3, 4))]
+    return [Shape(256, 128, 8, 5), Shape(128, 128, 8, 6)] if m <= 64 else [Shape(128, 128, 8, 4)]
+
+
+def _cost(target: Target, m: int, n: int, k: int, shape: Shape, parts: int) -> float:
+    """Unpacking takes the time, so this counts the weights of the busiest multiprocessor."""
+    load = cdiv(cdiv(m, _tokens(target, m)) * cdiv(n, shape.n) * parts, target.multiprocessors)
+    if parts > 1 and load >= shape.resident.stop:
+        return math.inf
+    uneven = 1.15 if load >= shape.resident.stop > 2 else 1
+    return max(load, shape.resident.start) * uneven * shape.n * k / parts + _FINISH * (parts > 1) * (1 + parts * m / 64)
+
+
 def product(call: pt.Call) -> pt.Schedule:
-    target, m = call.target, min(max(power_of_two(call.sizes["m"]), 8), 128)
+    target, (m, n, k, parts) = call.target, (call.sizes[dim] for dim in "mnkp")
     if call.dtypes["x"] is pt.float32:
         return pt.Schedule(tile={"m": 16, "n": 64, "k": 32, "abreast": 1}, warps=4, stages=2, group=1)
-    if not target.has(Feature.WARPGROUP_PRODUCT):
-        tile = {"m": min(max(m, 16), 32), "n": _ROWS, "k": 128, "abreast": 1}
-        return pt.Schedule(tile=tile, warps=4, stages=2 + target.has(Feature.COPY_ASYNC), persistent=False, group=1)
-    if m > 32:
-        tile = {"m": m, "n": 128, "k": 128, "abreast": 1}
-        return pt.Schedule(tile=tile, warps=8, stages=4, lockstep=True, persistent=False, group=1)
-    tile = {"m": m, "n": _ROWS, "k": 256, "abreast": 2}
-    return pt.Schedule(tile=tile, warps=4, stages=3, lockstep=True, persistent=False, group=1, head_start=5)
+    best = min(_shapes(target, m), key=lambda shape: _cost(target, m, n, k, shape, parts))
+    return pt.Schedule(
+        tile={"m": _tokens(target, m), "n": best.n, "k": best.k, "abreast": best.abreast},
+        warps=best.warps,
+        stages=best.stages,
+        lockstep=target.has(Feature.WARPGROUP_PRODUCT),
+        persistent=False,
+        group=1,
+    )
 
 
-def inner_parts(m: int, n: int, k: int, dtype: pt.DType) -> int:
+def inner_parts(m: int, n: int, k: int) -> int:
     """Into how many parts to cut k, so that each multiprocessor has warps enough to hide the unpacking."""
-    programs, room = (cdiv(n, _ROWS), _RESIDENT) if m <= 32 else (cdiv(m, 128) * cdiv(n, 128), 1)
-    return max(min(room * multiprocessors() // max(programs, 1), k // _LEAST_PART), 1)
+    target = host.target()
+    if target is None:
+        return 1
+    return min(
+        range(1, max(k // _LEAST_PART, 1) + 1),
+        key=lambda parts: min(_cost(target, m, n, k, shape, parts) for shape in _shapes(target, m)),
+    )
 
 
-def weight_cache(m: int) -> str | None:
-    return "once" if m <= 32 else None
-
-
-def repays_unpacking(m: int, dtype: pt.DType) -> bool:
-    return m > 256
+def repays_unpacking(m: int) -> bool:
+    return m > 768
 
 
 def unpack(call: pt.Call) -> pt.Schedule:

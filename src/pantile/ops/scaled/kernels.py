@@ -21,7 +21,7 @@ def _column(x: pt.Tile) -> pt.Tile:
 
 
 def _multiply(
-    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, inner: pt.Span, scaling: Scaling, trick: str
+    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, inner: pt.Span, scaling: Scaling
 ) -> tuple[pt.Span, pt.Span, pt.Tile]:
     """This program's spans and its tile of `a @ b.T`.
 
@@ -40,8 +40,6 @@ def _multiply(
     ahead = step_scales(inner.start // BLOCK)
     for k in pt.steps(inner, size=BLOCK if any(stepped) else None):
         left, rights = a[m, k], [b[strip, k].pad(0, axis=0).T for strip in strips]
-        if "regs" in trick:
-            left = left.bitcast(pt.uint8).bitcast(a.dtype)
         for i, right in enumerate(rights):
             if not promoted:
                 sums[i] = pt.dot(left, right, sums[i])
@@ -67,9 +65,8 @@ def scaled_product(
     c: pt.Tensor,
     *,
     scaling: Scaling,
-    trick: str = "",
 ) -> None:
-    m, n, total = _multiply(a, b, a_scale, b_scale, pt.span("k"), scaling, trick)
+    m, n, total = _multiply(a, b, a_scale, b_scale, pt.span("k"), scaling)
     if row_bias is not None:
         total += row_bias[m][:, None]
     c[m, n] = total if column_bias is None else total + column_bias[n]
@@ -80,5 +77,5 @@ def scaled_shares(
     a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, shares: pt.Tensor, *, scaling: Scaling
 ) -> None:
     part, inner = pt.split("k", over="s", size=BLOCK if any(scaling.stepped) else None)
-    m, n, total = _multiply(a, b, a_scale, b_scale, inner, scaling, "")
+    m, n, total = _multiply(a, b, a_scale, b_scale, inner, scaling)
     shares[part, m, n] = total

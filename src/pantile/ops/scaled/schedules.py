@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pantile as pt
-from pantile.ops._rows import cdiv
+from pantile.ops._rows import cdiv, multiprocessors, power_of_two
+from pantile.runtime import host
 from pantile.targets import Feature
 
 BLOCK = 128
 """The side of a block of elements that share a scale."""
-TRICK = ""
 
 _STAGING = 16 * 1024  # shared memory that the rings leave for the result
 
@@ -41,60 +42,70 @@ class Shape(NamedTuple):
 
 _WARPGROUPS = (
     Shape(128, 256, 128, 8, 1.0),
+    Shape(192, 128, 128, 12, 0.97),
     Shape(128, 192, 192, 8, 0.96),
     Shape(128, 128, 128, 8, 0.88),
+    Shape(128, 96, 96, 8, 0.75),
     Shape(128, 64, 64, 8, 0.6),
+    Shape(128, 48, 48, 8, 0.5),
     Shape(64, 128, 128, 4, 0.55),
     Shape(64, 64, 64, 4, 0.4),
     Shape(64, 32, 32, 4, 0.24),
 )
+_STEPPED = (Shape(192, 128, 128, 12, 1.0), *(s._replace(speed=0.95 * s.speed) for s in _WARPGROUPS[3:]))
+"""Scales that change at each step take registers, and a third warpgroup hides the time that they take to apply."""
 _WARPS = (Shape(128, 128, 128, 8, 1.0), Shape(64, 64, 64, 4, 0.5), Shape(32, 64, 64, 4, 0.3))
 """For chips without warpgroup products. These speeds are estimates, not timings."""
 
+_FEW = 32  # tokens
+_LEAST_PART = 1024  # columns
 
-def _shapes(call: pt.Call) -> list[Shape]:
+
+def _shapes(call: pt.Call) -> Sequence[Shape]:
     if not call.target.has(Feature.WARPGROUP_PRODUCT):
-        return list(_WARPS)
+        return _WARPS
     shared, stepped, _ = call.constants["scaling"]
-    if not stepped[1] or shared[1] < 0:
-        return list(_WARPGROUPS)
-    # A strip should lie within a block. Where each column has a scale of its own, those take registers as well.
-    return [s for s in _WARPGROUPS if BLOCK % s.strip == 0 and (s.n == s.strip or shared[1] > 1)]
-
-
-PARTS = 1
-TURN = False
+    if stepped[1] and shared[1] > 0:  # a strip lies within a block, and a scale for each column takes registers
+        return [s for s in _STEPPED if BLOCK % s.n == 0 and (s.warps <= 8 or shared[1] > 1)]
+    return _STEPPED if any(stepped) else _WARPGROUPS
 
 
 def is_turned(m: int, n: int) -> bool:
     """Whether to compute the transpose. Matrix instructions take few columns more readily than few rows."""
-    return TURN
+    target = host.target()
+    return target is not None and target.has(Feature.WARPGROUP_PRODUCT) and m <= _FEW < n
 
 
-def inner_parts(m: int, n: int, k: int) -> int:
-    return PARTS
+def inner_parts(m: int, n: int, k: int, stepped: bool) -> int:
+    """Into how many parts to cut k. Each step waits for its product and its scales, so small tiles need company."""
+    resident = (4 if stepped else 2) if m <= _FEW else 1
+    return max(min(resident * multiprocessors() // (cdiv(m, 64) * cdiv(n, 64)), k // _LEAST_PART), 1)
 
 
 def scaled(call: pt.Call) -> pt.Schedule:
-    m, n, target = call.sizes["m"], call.sizes["n"], call.target
+    m, n, parts, target = call.sizes["m"], call.sizes["n"], call.sizes.get("s", 1), call.target
 
     def waves(shape: Shape) -> int:
-        return cdiv(cdiv(m, shape.m) * cdiv(n, shape.n), target.multiprocessors)
+        return cdiv(cdiv(m, shape.m) * cdiv(n, shape.n) * parts, target.multiprocessors)
 
-    step = BLOCK  # bytes of shared memory for each row of an operand's tile
     native = any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.matrix)
-    widened = 0 if native else 2 * BLOCK
-    shapes = [s for s in _shapes(call) if native or (s.n == s.strip and (s.m + s.n) * widened < target.shared_bytes)]
-    best = min(shapes, key=lambda shape: waves(shape) * shape.m * shape.n / shape.speed)
-    room = target.shared_bytes - (best.m + best.n) * widened - _STAGING * target.has(Feature.WARPGROUP_PRODUCT)
-    stages = min(max(room // (step * (best.m + best.n)), 1), 12 if target.has(Feature.TENSOR_COPY) else 4)
-    persistent = waves(best) > 1 and target.has(Feature.TENSOR_COPY)
-    paired = persistent and best.m == 128 and (cdiv(m, 128) % 2 == 0 or m > 2048)
+    warpgroups, widened = target.has(Feature.WARPGROUP_PRODUCT), 0 if native else 2 * BLOCK
+    if warpgroups and n <= _FEW:
+        width = max(power_of_two(n), 16)
+        best = Shape(64, width, width, 4, 1.0)
+        resident = min(max(waves(best), 2), 4)
+    else:
+        fitting = (
+            s for s in _shapes(call) if native or (s.n == s.strip and (s.m + s.n) * widened < target.shared_bytes)
+        )
+        best, resident = min(fitting, key=lambda shape: waves(shape) * shape.m * shape.n / shape.speed), 1
+    room = (target.shared_bytes - (best.m + best.n) * widened - _STAGING * warpgroups) // resident
+    stages = min(max(room // (BLOCK * (best.m + best.n)), 1), 12 if target.has(Feature.TENSOR_COPY) else 4)
     return pt.Schedule(
         tile={"m": best.m, "n": best.n, "strip": best.strip, "k": BLOCK},
         warps=best.warps,
         stages=stages if target.has(Feature.COPY_ASYNC) else 2,
-        cluster={"m": 2} if paired else {},
-        persistent=persistent,
+        lockstep=warpgroups,
+        persistent=resident == 1 and waves(best) > 1 and target.has(Feature.TENSOR_COPY),
         group=8,
     )

@@ -18,8 +18,6 @@ from pantile.passes.lowering.shared import runs
 from pantile.passes.lowering.threads import Threads, vector
 from pantile.passes.spread import contiguous_axis, is_aligned
 
-DUAL = 0
-
 
 def live_elements(b: Threads, layout: Layout, extents: Mapping[int, Value], registers: Sequence[int]) -> Value:
     """Whether each of these registers lies within the extents."""
@@ -61,9 +59,7 @@ class Access:
         self.widest(move)
 
     def atomic(self, data: list[Value], allowed: Value) -> Value:
-        """The old values, in the threads that own them."""
-        if not DUAL:
-            return self._atomic(data, allowed)
+        """The old values, in the threads that own them. A whole tile goes without masks, which cost atomics dearly."""
         b, unmasked = self.b, replace(self, extents={})
         whole = b.all(*(b.apply("ge", extent, self.layout.shape[axis]) for axis, extent in self.extents.items()))
         return b.branch(whole, lambda: [unmasked._atomic(data, allowed)], lambda: [self._atomic(data, allowed)])[0]
