@@ -38,9 +38,10 @@ def test_benchmarked_schedules(entry, benchmark):
     kernels = build(entry, benchmark.case, benchmark.backward)
     for kernel in kernels:
         assert_lean(kernel)
-        assert kernel.notes == [], kernel
+        by_warps = kernel.name == "product" and kernel.schedule.warps % 4 != 0
+        assert len(kernel.notes) == by_warps, kernel  # such a result crosses shared memory, to be stored in wide pieces
         if kernel.name == "product":
-            assert "HGMMA" in kernel.assembly, kernel
+            assert re.search("HMMA" if by_warps else "[HI]GMMA", kernel.assembly), kernel
             assert "UTMALDG" in kernel.assembly, kernel
     assert any(re.search(WIDE_LOAD, kernel.assembly) for kernel in kernels), kernels
 

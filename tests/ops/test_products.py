@@ -9,6 +9,8 @@ import torch
 
 import pantile as pt
 from pantile import ops
+from pantile.ops.products import schedules
+from pantile.ops.products.kernels import product
 from pantile.runtime.inspection import observe
 from pantile.testing import check, data
 
@@ -131,3 +133,15 @@ def test_batch_invariance_on_a_gpu(n, k, dtype):
     x, b = torch.randn(4096, k, device="cuda").to(dtype), torch.randn(n, k, device="cuda").to(dtype).T
     invariant = lambda a: ops.matmul(a, b, out_dtype=torch.float32, batch_invariant=True)  # noqa: E731
     assert rows_that_change(invariant, x, (1, 2, 16, 17, 33, 64, 100, 128, 257, 512, 1024, 3000)) == []
+
+
+@pytest.mark.parametrize("shape", schedules.WARPGROUPS, ids=lambda shape: f"{shape.m}x{shape.n}")
+@pytest.mark.parametrize(("dtype", "order"), [(BF16, "C"), (BF16, "F"), (np.int8, "F")])
+def test_every_tile_of_the_cost_model_is_exact(monkeypatch, shape, dtype, order):
+    monkeypatch.setattr(schedules, "_shapes", lambda *_: [shape])
+    a, b = small_integers(shape.m - 3, 304, dtype=dtype), small_integers(304, shape.n + 16, dtype=dtype)
+    result = np.empty((len(a), b.shape[1]), np.int32 if dtype is np.int8 else np.float32)
+    with pt.simulate("sm_90a"), observe() as launched:
+        product.using(schedules.product)(a, np.asarray(b, order=order), None, out=(result, None))
+    assert launched[0].schedule.tile["n"] == shape.n
+    np.testing.assert_array_equal(result, a.astype(np.float32) @ b.astype(np.float32))

@@ -44,7 +44,6 @@ SCHEDULES = {
     "columns split": tiles(64, 128, 16, warps=8, stages=1),
     "odd sizes": tiles(192, 80, 48, warps=12, stages=3),
     "balanced": tiles(64, 64, 64, warps=4, stages=2, persistent=True, balance="m"),
-    "head start": tiles(64, 64, 64, warps=4, stages=2, cluster={"n": 2}, head_start=2),
     "turns": tiles(128, 64, 64, warps=8, stages=3, turns=True),
     "no loader": tiles(64, 64, 64, warps=4, stages=3, loader=False),
     "no pipeline": tiles(64, 64, 32, warps=4, stages=1, loader=False),

@@ -29,8 +29,6 @@ class Schedule:
             runs its programs in pairs, one from each end.
         group: Programs are ordered in bands of this many along the last grid dimension but one, so that the cache
             serves both operands of a product. 1 is row order.
-        head_start: Steps of a loop whose tiles the loading warp asks into the cache while the kernel before is still
-            running. It pays in short kernels that are bound by memory.
     """
 
     tile: Mapping[str, int] = field(default_factory=dict)
@@ -44,7 +42,6 @@ class Schedule:
     persistent: bool | None = None
     balance: str | None = None
     group: int | None = None
-    head_start: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("tile", "cluster"):
@@ -54,7 +51,7 @@ class Schedule:
             for dim, size in given.items():
                 _check_count(f"{name}[{dim!r}]", size)
             object.__setattr__(self, name, MappingProxyType(dict(sorted(given.items()))))
-        for name in ("warps", "stages", "group", "head_start"):
+        for name in ("warps", "stages", "group"):
             if getattr(self, name) is not None:
                 _check_count(name, getattr(self, name))
         for name in ("loader", "lockstep", "overlap", "turns", "persistent"):

@@ -93,11 +93,14 @@ def stepped_rows(call: pt.Call, tensor: str, per_thread: int, warps: int = 16) -
     return pt.Schedule(tile={"m": rows, "n": count // rows}, warps=warps, stages=1)
 
 
-def row_parts(x: Array, least: int) -> int:
-    """Among how many programs to share each row, giving each `least` elements or more, when rows are too few."""
+def row_parts(x: Array, least: int, resident: int = 4, abreast: int = 4 * ABREAST) -> int:
+    """Among how many programs to share each row, giving each `least` elements or more, when rows are too few.
+
+    A multiprocessor holds `resident` programs, and each takes `abreast` rows where those are what is contiguous.
+    """
     *batch, m, n = x.shape
-    abreast = 4 * ABREAST if by_columns(x.strides) else 1
+    abreast = abreast if by_columns(x.strides) else 1
     programs = math.prod(batch) * cdiv(m, abreast)
     if not 0 < programs < multiprocessors():
         return 1
-    return max(min(4 * multiprocessors() // programs, n * abreast // least), 1)
+    return max(min(resident * multiprocessors() // programs, n * abreast // least), 1)

@@ -14,14 +14,11 @@ TILES = "tiles"
 MEMORY = "memory"
 """The value needs a product, a reduction, or memory that the kernel writes: it is more than an address."""
 
-LOADED = "loaded"
-"""The value needs something read from global memory."""
-
 Sources = frozenset[object]
 
 
 class Dependence:
-    """A source is TILES, MEMORY, LOADED, a grid axis (by number), or a loop parameter that the value varies with."""
+    """A source is TILES, MEMORY, a grid axis (by number), or a loop parameter that the value varies with."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -53,8 +50,6 @@ class Dependence:
             sources = self.of(op.operands)
             if op.name == "program_index":
                 sources |= {op.attrs["axis"]}
-            if op.name == "load":
-                sources |= {LOADED}
             if op.name in ("dot", "reduce", "scan") or ("tensor" in op.attrs and self._writable(op)):
                 sources |= {TILES, MEMORY}
             for result in op.results:
@@ -66,7 +61,7 @@ class Dependence:
     def _control_flow(self, op: Op) -> None:
         control = self.control([op])
         for param in op.blocks[0].params:
-            self._add(param, frozenset({param}) | (control & {TILES, MEMORY, LOADED}))
+            self._add(param, frozenset({param}) | (control & {TILES, MEMORY}))
         for block in op.blocks:
             self._block(block)
         for group in carried(op):

@@ -69,18 +69,9 @@ def _tensor_prefetch(e: Emitter, op: Op) -> None:
     e.line(f"{op.name}({argument});")
 
 
-def _tensor_warm(e: Emitter, op: Op) -> None:
-    rank, arguments = len(op.operands), [_map(e, op), *map(e.scalar, op.operands)]
-    name, parameters = f"{op.name}_{rank}d", ["const TensorMap& map", *(f"int at{axis}" for axis in range(rank))]
-    text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [%0, {numbered(1, rank)}];"
-    e.helper(name, ordered(name, parameters, text))
-    e.line(e.caller(name)(*arguments) + ";")
-
-
 HANDLERS: dict[str, Handler] = {
     "copy_async": _copy_async,
     "tensor_load": _box,
     "tensor_store": _box,
-    "tensor_warm": _tensor_warm,
     "tensor_prefetch": _tensor_prefetch,
 }

@@ -99,15 +99,6 @@ def tensor_load(op: Op) -> None:
     _scalars(op, 3, 7)
 
 
-@declare("thread", Effect.ORDERED)
-def tensor_warm(op: Op) -> None:
-    """`tensor_warm(*coordinates)`: `cp.async.bulk.prefetch.tensor` of one box of `map` into the L2 cache.
-
-    That cache is coherent, so it may come before `wait_for_previous`.
-    """
-    _scalars(op, 1, 5)
-
-
 @declare("thread", Effect.READ_SHARED | Effect.WRITE_GLOBAL | Effect.ASYNC)
 def tensor_store(op: Op) -> None:
     """`tensor_store(address, *coordinates)`: one box from `buffer` through `map`. With `add`, `cp.reduce.async`."""

@@ -56,8 +56,8 @@ def product(
     _conclude(_multiply(a, b, m, n, "k", once), m, n, bias, c, unactivated, activation, placed)
 
 
-invariant_product = product.using(schedules.product)
-"""Never tuned. Each of the model's schedules adds along k in the same order."""
+invariant_product = product.using(schedules.invariant)
+"""Never tuned. Each of its schedules adds along k in the same order."""
 
 
 @pt.kernel("... m k, ... k n -> ... p m n", schedule=schedules.product)

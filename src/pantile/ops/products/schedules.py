@@ -33,16 +33,23 @@ STREAMED = (
 )
 
 WARPGROUPS = (
-    *STREAMED[:3],
-    Shape(128, 96, 8, 7, 0.75),
-    Shape(128, 64, 8, 4, 0.62, 256),
-    Shape(128, 48, 8, 4, 0.5, 256),
-    Shape(64, 128, 4, 4, 0.65, 256),
-    Shape(64, 64, 4, 6, 0.45, 256),
-    Shape(64, 48, 4, 7, 0.38, 256),
-    Shape(64, 32, 4, 8, 0.28, 256),
-    Shape(32, 64, 4, 4, 0.29, 256),
-    Shape(16, 64, 4, 5, 0.17, 256),
+    *STREAMED[:2],
+    Shape(128, 224, 8, 4, 0.96),
+    Shape(128, 128, 8, 6, 0.93),
+    Shape(128, 96, 8, 7, 0.85),
+    Shape(128, 64, 8, 8, 0.7),
+    Shape(128, 48, 8, 9, 0.6),
+    Shape(64, 128, 4, 4, 0.72, 256),
+    Shape(64, 96, 4, 5, 0.68, 256),
+    Shape(64, 64, 4, 6, 0.55, 256),
+    Shape(64, 48, 4, 7, 0.45, 256),
+    Shape(64, 32, 4, 8, 0.32, 256),
+    Shape(48, 64, 4, 7, 0.42, 256),
+    Shape(32, 64, 4, 8, 0.32, 256),
+    Shape(32, 48, 6, 10, 0.2, 256),
+    Shape(16, 64, 4, 5, 0.2, 512),
+    Shape(16, 48, 6, 6, 0.13, 512),
+    Shape(8, 64, 4, 5, 0.11, 512),
 )
 
 PREFETCHED = {
@@ -56,18 +63,21 @@ SCALAR = (Shape(128, 128, 8, 2, 0.06, 64), Shape(64, 64, 8, 2, 0.04, 64))
 # Times are in microseconds, on Hopper. Only their ratios matter.
 _PRODUCTS = 6.3e6  # bytes of k, times rows and columns, that a multiprocessor gets through
 _BANDWIDTH = 3.2e4  # bytes of memory, for each multiprocessor
-_FINISH = 2.0  # the launch that adds up shares
+_MOST_BANDWIDTH = 6.6e4  # that one multiprocessor draws when others are idle
+_UNEVEN = 0.83  # the share of memory's speed that is reached when multiprocessors have unequal work
+_COPIES = 9.5e4  # bytes that a multiprocessor copies from the cache
+_FILLING = 5  # how much longer the copy engine takes over a row outside its tensor
+_FINISH = 1.8  # the launch that adds up shares
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _LEAST_PART = 1024  # bytes of k
-_HEAD_START = 128 << 10  # bytes that a program asks into the cache early
 SHARES_AT_ONCE = 4
 
 
-def _shapes(target: Target, dtype: pt.DType) -> Sequence[Shape]:
+def _shapes(target: Target, dtype: pt.DType, m: int) -> Sequence[Shape]:
     if dtype is pt.float32:
         return SCALAR
     if target.has(Feature.WARPGROUP_PRODUCT):
-        return WARPGROUPS
+        return [shape for shape in WARPGROUPS if shape.m >= min(m, 64)]
     return STREAMED if target.has(Feature.COPY_ASYNC) else PREFETCHED[target.warp_size]
 
 
@@ -82,13 +92,25 @@ class Work(NamedTuple):
     def programs(self, shape: Shape) -> int:
         return self.batch * cdiv(self.m, shape.m) * cdiv(self.n, shape.n)
 
+    def is_paired(self, shape: Shape, parts: int, width: int) -> bool:
+        """Whether two programs, one above the other, share each tile of the right operand."""
+        rows = cdiv(self.m, shape.m)
+        if self.programs(shape) * parts <= width:
+            return rows == 2 and shape.m >= 64
+        return shape.m == 128 and (rows % 2 == 0 or self.m > 2048)
+
     def time(self, shape: Shape, parts: int, width: int) -> float:
-        """On so many multiprocessors. The slower of arithmetic and memory counts, and a little of the other."""
-        waves = cdiv(self.programs(shape) * parts, width)
-        arithmetic = waves * shape.m * shape.n * self.depth / parts / shape.speed / _PRODUCTS
-        memory = self.batch * (self.m + self.n) * self.depth / width / _BANDWIDTH
+        """On so many multiprocessors. The slowest of arithmetic, memory and copies counts, and a little of the rest."""
+        programs = self.programs(shape) * parts
+        length = cdiv(programs, width) * self.depth / parts  # of k, in the busiest multiprocessor
+        arithmetic = length * shape.m * shape.n / shape.speed / _PRODUCTS
+        outside = -self.m % shape.m / cdiv(max(self.m, 1), shape.m)
+        copies = length * (shape.m + outside * (_FILLING - 1) + shape.n / (1 + self.is_paired(shape, parts, width)))
+        bandwidth = min(width * _BANDWIDTH, max(programs, 1) * _MOST_BANDWIDTH)
+        bandwidth *= _UNEVEN if 0.5 < programs / width < 0.8 or 1 < programs / width < 1.6 else 1
+        times = arithmetic, copies / _COPIES, self.batch * (self.m + self.n) * self.depth / bandwidth
         shares = _FINISH + 8 * parts * self.batch * self.m * self.n / width / _BANDWIDTH if parts > 1 else 0
-        return max(arithmetic, memory) + 0.1 * min(arithmetic, memory) + shares
+        return 0.9 * max(times) + 0.1 * sum(times) + shares
 
 
 def inner_parts(work: Work, dtype: pt.DType) -> int:
@@ -99,7 +121,7 @@ def inner_parts(work: Work, dtype: pt.DType) -> int:
     width = target.multiprocessors
     choices = [
         (work.time(shape, parts, width), parts)
-        for shape in _shapes(target, dtype)
+        for shape in _shapes(target, dtype, work.m)
         for parts in _PARTS
         if parts == 1 or (0 < work.programs(shape) * parts <= width and work.depth >= parts * _LEAST_PART)
     ]
@@ -107,15 +129,27 @@ def inner_parts(work: Work, dtype: pt.DType) -> int:
 
 
 def product(call: pt.Call) -> pt.Schedule:
+    return _cheapest(call, _shapes(call.target, call.dtypes["a"], call.sizes["m"]))
+
+
+def invariant(call: pt.Call) -> pt.Schedule:
+    """Only tiles of whole warpgroups, with one depth, so that the same instructions make every sum."""
+    shapes = _shapes(call.target, call.dtypes["a"], call.sizes["m"])
+    depth = shapes[0].depth
+    alike = [s._replace(depth=depth, stages=s.stages * s.depth // depth) for s in shapes if s.warps % 4 == 0]
+    return _cheapest(call, alike)
+
+
+def _cheapest(call: pt.Call, shapes: Sequence[Shape]) -> pt.Schedule:
     sizes, target, size = call.sizes, call.target, call.dtypes["a"].bytes
     work = Work(row_count(call) // max(sizes["m"], 1), sizes["m"], sizes["n"], max(sizes["k"], 1) * size)
     parts, width = sizes.get("p", 1), target.multiprocessors
-    best = min(_shapes(target, call.dtypes["a"]), key=lambda shape: work.time(shape, parts, width))
+    best = min(shapes, key=lambda shape: work.time(shape, parts, width))
     tile = {"m": best.m, "n": best.n, "k": best.depth // size}
     if size == 4 or not target.has(Feature.COPY_ASYNC):
         return pt.Schedule(tile=tile, warps=best.warps, stages=best.stages, persistent=False, group=8)
     waves = work.programs(best) * parts > width and target.has(Feature.TENSOR_COPY)
-    paired = waves and best.m == 128 and (cdiv(work.m, 128) % 2 == 0 or work.m > 2048)
+    paired = work.is_paired(best, parts, width) and target.has(Feature.TENSOR_COPY)
     return pt.Schedule(
         tile=tile,
         warps=best.warps,
@@ -123,7 +157,6 @@ def product(call: pt.Call) -> pt.Schedule:
         cluster={"m": 2} if paired else {},
         persistent=waves,
         group=8,
-        head_start=_HEAD_START // (best.depth * best.n) if work.m <= 512 else None,
     )
 
 
@@ -134,7 +167,7 @@ def is_turned(m: int, n: int) -> bool:
 
 def reads_once(m: int) -> bool:
     """Whether one program alone reads each tile of the right operand, which then need not stay in the cache."""
-    return m <= 64
+    return m <= 128
 
 
 def finish(call: pt.Call) -> pt.Schedule:

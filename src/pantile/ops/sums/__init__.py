@@ -17,7 +17,7 @@ from pantile.runtime.host import Array, TensorSpec
 def sum_into(x: Array, axis: int, total: Array) -> Array:
     """Sums along an axis into `total`, which has the shape of x without it."""
     rows, out = as_rows(x.movedim(axis, -1), total[..., None])
-    count = row_parts(rows, schedules.LEAST_PART)
+    count = row_parts(rows, schedules.LEAST_PART, schedules.RESIDENT, schedules.ABREAST)
     if count > 1:
         *batch, m, _ = rows.shape
         columns = by_columns(rows.strides)

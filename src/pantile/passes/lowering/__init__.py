@@ -11,7 +11,7 @@ from pantile.passes import allocation, barriers
 from pantile.passes.lowering.computing import Computing
 from pantile.passes.lowering.flight import turn_barrier
 from pantile.passes.lowering.grid import Position, each_program
-from pantile.passes.lowering.loader import HeadStart, Loader
+from pantile.passes.lowering.loader import Loader
 from pantile.passes.lowering.ring import RingMemory
 from pantile.passes.lowering.staging import Staging
 from pantile.passes.lowering.threads import Threads
@@ -99,9 +99,6 @@ def _roles(plan: Plan, staging: Staging) -> Program:
                 memory.initialise(b)
             b.op("mbarrier_init_fence")
         b.op("cluster_barrier" if plan.cluster > 1 else "barrier")
-        if schedule.head_start and target.has(Feature.DEPENDENT_LAUNCH):
-            with b.when(b.apply("eq", b.special("thread_id"), plan.threads)):
-                each_program(b, replace(schedule, persistent=False), lambda at: _run(HeadStart(b, plan, at, rings)))
         _follow_previous(b)
         b.branch(b.apply("lt", b.special("warp_id"), plan.threads // target.warp_size), compute, load)
         if plan.cluster > 1:

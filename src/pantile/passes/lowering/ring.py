@@ -119,11 +119,6 @@ class RingMemory:
         within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
         return coordinates(b, op, self.ring.boxes.map, starts, extents, within)
 
-    def warm(self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value]) -> None:
-        """Asks into the cache what `fill` would copy."""
-        for origin in self.ring.boxes.origins:
-            b.op("tensor_warm", self._place(b, op, starts, extents, origin), map=b.map_number(self.ring.boxes.map))
-
     def fill(self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value]) -> None:
         slot, tile, boxes = self.advance(b), self.ring.tile, self.ring.boxes
         full = self.lead._barrier(b, slot.number, False)

@@ -40,8 +40,10 @@ def _numbers(raw: Array, dtype: DType) -> Array:
     return raw.view(dtype.numpy).astype(np.float32 if dtype.is_float else np.float64)
 
 
-def _sums(products: Array) -> Array:
-    return products if products.dtype == np.float32 else products.astype(np.int64).astype(np.int32)
+def _multiply(a: Array, b: Array) -> Array:
+    """Rounded once from float64. In float32 the BLAS would make a sum depend on its place in the tile."""
+    exact = np.matmul(a, b, dtype=np.float64)
+    return exact.astype(np.float32) if a.dtype == np.float32 else exact.astype(np.int64).astype(np.int32)
 
 
 def _registers(value: Array, threads: int, starts: Array, count: int) -> Array:
@@ -101,7 +103,7 @@ def _mma(run: Run, op: Op) -> Stages:
         acc = spread(acc, strand.count).copy()
         for left, right, columns in batches:
             # Element 2r + e of lane 4g + t is row g + 8r, column 2t + e.
-            tiles = _sums(a[:, left] @ b[:, right]).reshape(warps, -1, 2, 8, 4, 2)
+            tiles = _multiply(a[:, left], b[:, right]).reshape(warps, -1, 2, 8, 4, 2)
             acc[:, columns] += tiles.transpose(0, 3, 4, 1, 2, 5).reshape(strand.count, -1)
         return acc
 
@@ -137,8 +139,8 @@ def _wave_product(run: Run, op: Op) -> Stages:
 
     def multiply(strand: Strand, b: Array, a: Array, acc: Array) -> Array:
         full_warps(op, strand)
-        products = matrices(strand, a, a_starts, types[0]) @ matrices(strand, b, b_starts, types[1]).swapaxes(2, 3)
-        results = _sums(products)[:, :, held.d_row, held.d_column].swapaxes(1, 2)
+        left, right = matrices(strand, a, a_starts, types[0]), matrices(strand, b, b_starts, types[1])
+        results = _multiply(left, right.swapaxes(2, 3))[:, :, held.d_row, held.d_column].swapaxes(1, 2)
         acc = spread(acc, strand.count).copy()
         for steps, columns in batches:
             acc[:, columns] += results[:, :, steps].reshape(strand.count, -1)
@@ -238,7 +240,7 @@ def _wgmma(run: Run, op: Op) -> Stages:
             total = spread(acc.data if isinstance(acc, InFlight) else acc, strand.count).copy()
         for c, i, j in parts:
             # Element 4b + 2r + e of lane 4g + t of warp w is row 16w + 8r + g, column 8b + 2t + e.
-            pairs = _sums(left[i] @ right[j]).view(np.uint64).reshape(4, 2, 8, n // 8, 4)
+            pairs = _multiply(left[i], right[j]).view(np.uint64).reshape(4, 2, 8, n // 8, 4)
             held = np.ascontiguousarray(pairs.transpose(0, 2, 4, 3, 1))
             total[:, c : c + n // 2] += held.reshape(strand.count, -1).view(total.dtype)
         products.issued.append(run.agents.now)

@@ -222,7 +222,7 @@ def _proxy_fence(run: Run, op: Op) -> Action:
     return lambda strand: strand.clocks.fence_proxy(strand.ids)
 
 
-@means("release_next", "mbarrier_init_fence", "tensor_prefetch", "tensor_warm")
+@means("release_next", "mbarrier_init_fence", "tensor_prefetch")
 def _hint(run: Run, op: Op) -> Action:
     """These change when things happen, or order what the barrier that must follow them orders anyway."""
     return lambda strand, *_: None
