@@ -11,7 +11,7 @@ import torch
 
 import pantile as pt
 from pantile.runtime import cache, tuned
-from pantile.runtime.inspection import observe
+from pantile.runtime.inspection import compile_call, observe
 from pantile.tuning import store
 
 FORMAT_1 = """\
@@ -118,6 +118,14 @@ def test_the_users_entries_go_before_shipped_ones(file, tmp_path, monkeypatch):
     for schedule, expected in ((by(16)._given(), 16), (None, 32), (by(48)._given(), 64)):
         file.write([{**entry, "schedule": schedule}])
         assert tile_used(make(module="pantile.shop")) == expected
+
+
+@pytest.mark.parametrize("entry", tuned.read(tuned.SHIPPED)["entries"], ids=lambda entry: str(entry["sizes"]))
+def test_each_shipped_schedule_is_used(file, entry):
+    m, n, k = (entry["sizes"][dim] for dim in "mnk")
+    x, weight = pt.TensorSpec((m, k), pt.bfloat16), pt.TensorSpec((n, k), pt.bfloat16)
+    used = [kernel.schedule for kernel in compile_call(pt.ops.linear, x, weight, target=entry["target"])]
+    assert any(entry["schedule"].items() <= schedule._given().items() for schedule in used), used
 
 
 @pytest.mark.parametrize(

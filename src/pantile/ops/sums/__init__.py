@@ -8,7 +8,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import as_rows, by_columns, row_parts
+from pantile.ops._rows import as_rows, by_columns
 from pantile.ops.sums import kernels, schedules
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
@@ -17,14 +17,14 @@ from pantile.runtime.host import Array, TensorSpec
 def sum_into(x: Array, axis: int, total: Array) -> Array:
     """Sums along an axis into `total`, which has the shape of x without it."""
     rows, out = as_rows(x.movedim(axis, -1), total[..., None])
-    count = row_parts(rows, schedules.LEAST_PART, schedules.RESIDENT, schedules.ABREAST)
+    count = schedules.parts(rows)
     if count > 1:
         *batch, m, _ = rows.shape
         columns = by_columns(rows.strides)
         parts = host.empty((*batch, count, m), pt.float32).mT if columns else host.empty((*batch, m, count), pt.float32)
-        kernels.sum_parts(rows, out=parts, cache=schedules.CACHE)
+        kernels.sum_parts(rows, out=parts)
         rows = parts
-    kernels.sum_rows(rows, out=out[..., 0], cache=schedules.CACHE)
+    kernels.sum_rows(rows, out=out[..., 0])
     return total
 
 

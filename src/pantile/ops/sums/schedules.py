@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops._rows import by_columns, is_small, power_of_two
+from pantile.ops._rows import by_columns, is_small, power_of_two, row_parts
+from pantile.runtime.host import Array
+from pantile.targets import Feature
 
-CACHE = None
-RESIDENT = 8
-ABREAST = 128
-LEAST_PART = 32768
-"""Below this many elements to a program, a second launch costs more than sharing a row saves."""
+_LEAST_PART = 32768  # below this many elements to a program, a second launch costs more than sharing a row saves
+_ABREAST = 128  # rows in a program, where it is they that are contiguous
+_LONG = 16  # steps that repay a ring
+
+
+def parts(x: Array) -> int:
+    return row_parts(x, _LEAST_PART, 2 if by_columns(x.strides) else 16, _ABREAST)
 
 
 def sums(call: pt.Call) -> pt.Schedule:
     small, columns = is_small(call), by_columns(call.strides["x"])
     warps, thread_bytes = 8 if small or columns else 4, 16 if small and call.sizes["n"] <= 2048 else 64
     count = warps * call.target.warp_size * thread_bytes // call.dtypes["x"].bytes
-    width = min(count // ABREAST if columns else count, power_of_two(call.sizes["n"]))
-    return pt.Schedule(tile={"m": count // width, "n": width}, warps=warps, stages=1)
+    width = min(count // _ABREAST if columns else count, power_of_two(call.sizes["n"]))
+    long = call.sizes["n"] >= _LONG * width * call.sizes.get("p", 1)
+    stages = 6 if columns and long and call.target.has(Feature.TENSOR_COPY) else 1
+    return pt.Schedule(tile={"m": count // width, "n": width}, warps=warps, stages=stages)

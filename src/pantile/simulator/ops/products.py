@@ -42,7 +42,7 @@ def _numbers(raw: Array, dtype: DType) -> Array:
 
 def _multiply(a: Array, b: Array) -> Array:
     """Rounded once from float64. In float32 the BLAS would make a sum depend on its place in the tile."""
-    exact = np.matmul(a, b, dtype=np.float64)
+    exact: Array = np.matmul(a, b, dtype=np.float64)
     return exact.astype(np.float32) if a.dtype == np.float32 else exact.astype(np.int64).astype(np.int32)
 
 
