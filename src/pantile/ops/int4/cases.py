@@ -126,7 +126,7 @@ ENTRIES = [
             _case(9, 48, 1024, 512, "reordered", pt.float32),
             _case(7, 40, 200, 64, "bias", dtype=pt.float32),
             _case(130, 32, 256),
-            _case(600, 32, 64, 32, "reordered, bias", dtype=pt.float16),
+            _case(800, 32, 64, 32, "reordered, bias", dtype=pt.float16),
         ],
         large_cases=[
             _case(16, 14336, 4096, quick=True),
