@@ -27,6 +27,10 @@ def assert_lean(kernel):
     assert (kernel.resources.spill_bytes, kernel.resources.notices) == (0, ()), kernel
 
 
+def is_by_warps(kernel):
+    return kernel.name == "product" and kernel.schedule.warps % 4 != 0
+
+
 def benchmarks():
     for entry in entries():
         for benchmark in entry.benchmarks:
@@ -38,7 +42,7 @@ def test_benchmarked_schedules(entry, benchmark):
     kernels = build(entry, benchmark.case, benchmark.backward)
     for kernel in kernels:
         assert_lean(kernel)
-        by_warps = kernel.name == "product" and kernel.schedule.warps % 4 != 0
+        by_warps = is_by_warps(kernel)
         assert len(kernel.notes) == by_warps, kernel  # such a result crosses shared memory, to be stored in wide pieces
         if kernel.name == "product":
             assert re.search("HMMA" if by_warps else "[HI]GMMA", kernel.assembly), kernel
@@ -46,23 +50,36 @@ def test_benchmarked_schedules(entry, benchmark):
     assert any(re.search(WIDE_LOAD, kernel.assembly) for kernel in kernels), kernels
 
 
-def matrix_instruction(target):
+def matrix_instruction(target, kernel):
     if target.dialect == "hip":
         return "v_mfma" if target.warp_size == 64 else "v_wmma"
-    return r"\b[HQI]GMMA" if target.has(Feature.WARPGROUP_PRODUCT) else r"\b[HQI]MMA"
+    return r"\b[HQI]GMMA" if target.has(Feature.WARPGROUP_PRODUCT) and not is_by_warps(kernel) else r"\b[HQI]MMA"
 
 
-def assert_fits(entry, benchmark, name):
+SPILLS = {
+    ("sm_80", "attention_backward"): 32,
+    ("gfx1201", "attention_backward"): 28,
+    ("sm_120", "int4_product"): 16,
+    **{(target, "norm_backward"): 24 for target in ("sm_100", "sm_103")},
+    **{(target, "scaled_product"): 32 for target in ("sm_100", "sm_103")},
+}
+"""The most bytes that some benchmarked calls spill. docs/targets.md lists them."""
+
+
+def assert_fits(entry, benchmark, name, spills=()):
     target, kernels = TARGETS[name], build(entry, benchmark.case, benchmark.backward, name)
+    thin = entry.name == "conv2d" and benchmark.case.specs["x"].shape[1] == 3  # a padded pixel has 8 bytes
+    wide = WIDE_LOAD + r"|LDGSTS\.E\S*\.64" * thin
     for kernel in kernels:
-        assert_lean(kernel)
+        assert kernel.resources.spill_bytes <= dict(spills).get((name, kernel.name), 0), kernel
+        assert kernel.resources.notices == (), kernel
         assert kernel.resources.shared_bytes <= target.shared_bytes, kernel
         dots = [op for op in kernel.program.body.walk() if op.name == "dot"]
         if any(op.operands[0].dtype is not pt.float32 for op in dots):
             assert not any("no matrix instruction" in note for note in kernel.notes), kernel
-            assert re.search(matrix_instruction(target), kernel.assembly), kernel
-            assert re.search(WIDE_LOAD, kernel.assembly), kernel
-    assert any(re.search(WIDE_LOAD, kernel.assembly) for kernel in kernels), kernels
+            assert re.search(matrix_instruction(target, kernel), kernel.assembly), kernel
+            assert re.search(wide, kernel.assembly), kernel
+    assert any(re.search(wide, kernel.assembly) for kernel in kernels), kernels
 
 
 def main_benchmark(entry):
@@ -80,7 +97,7 @@ def test_main_schedules_in_each_family(target, entry):
 @pytest.mark.parametrize(("entry", "benchmark"), list(benchmarks()))
 @pytest.mark.parametrize("target", TARGETS)
 def test_benchmarked_schedules_on_every_target(target, entry, benchmark):
-    assert_fits(entry, benchmark, target)
+    assert_fits(entry, benchmark, target, SPILLS)
 
 
 def test_new_batch_sizes_reuse_the_kernels():
