@@ -334,3 +334,10 @@ def test_memory_grows_linearly_up_to_128k_tokens(capsys):
         rows, rounding = tokens * heads, 4 << 20  # PyTorch's allocator hands out up to 1 MiB more than a tensor needs
         assert forward <= 4 * rows + rounding  # the LSE
         assert backward <= 4 * rows * (size + 2) + 2 * rounding  # the sum for dq, and two numbers a row
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_dropout_compiles_without_data(seed):
+    x = pt.TensorSpec((1, 128, 1, 64), pt.bfloat16)
+    (kernel,) = compile_call(ops.attention, x, x, x, dropout_p=0.1, seed=seed, target="sm_90a")
+    assert "seed" in kernel.program.tensors

@@ -39,6 +39,8 @@ def _seed_beside(q: Any, seed: int | None) -> Any:
     """A seed as a tensor, so that a new one needs no new plan. Without one, the framework's generator gives it."""
     if seed is not None and not -(1 << 63) <= seed < 1 << 63:
         raise ValueError(f"attention: seed must fit in int64, got {seed}")
+    if isinstance(q, host.Array):  # a call with no data, which is only compiled or tuned: any seed serves
+        return host.zeros((), pt.int64)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(q, torch.Tensor):
         return np.array(np.random.randint(1 << 62, dtype=np.int64) if seed is None else seed, np.int64)
