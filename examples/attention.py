@@ -1,4 +1,4 @@
-"""Causal attention with grouped heads, written to be copied and changed. `pantile.ops.attention` grew from this loop."""
+"""Causal attention with grouped heads, to be copied and changed. `pantile.ops.attention` has the same loop."""
 
 import math
 
