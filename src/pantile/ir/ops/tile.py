@@ -281,7 +281,8 @@ def _dot(op: Op, shape: Shape, a: Array, b: Array, *acc: Array) -> Any:
     inner = min(a.shape[1], b.shape[0])
     a, b = a[: shape[0], :inner], b[:inner, : shape[1]]
     if op.result.dtype.is_float:
-        total = a.astype(np.float32, copy=False) @ b.astype(np.float32, copy=False)
+        # Rounded once from float64, so that the result does not depend on the order that this BLAS adds in.
+        total = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32)
     else:
         wide = np.float64 if a.itemsize == 1 else np.int64  # BLAS is exact on products of bytes
         total = (a.astype(wide) @ b.astype(wide)).astype(np.int64).astype(np.int32)
