@@ -1,6 +1,7 @@
 """What every test gets: one thread, a kernel cache of its own, and a skip where it needs a GPU and has none."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,13 @@ def private_tuning_file(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PANTILE_TUNING_FILE", str(tmp_path_factory.mktemp("tuning") / "tuned.json"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_random_numbers():
+    """A test's data does not depend on which tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 def pytest_runtest_setup(item):

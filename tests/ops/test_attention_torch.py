@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import pantile as pt
 from pantile import nn, ops
+from pantile.ops.attention import formulas
 from pantile.testing import assert_close, check
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -170,4 +171,9 @@ def test_the_examples_of_the_manual_run(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "attention.md").read_text().partition("## Transformers")[0]
     (tmp_path / "manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     names = runpy.run_path(str(tmp_path / "manual.py"), run_name="manual")
-    assert_close(names["merged"], names["whole"])
+    q, k, v = (names[name].detach() for name in "qkv")
+    exact, plain = (
+        formulas.baseline(*given, return_lse=True) for given in ([q.double(), k.double(), v.double()], [q, k, v])
+    )
+    for result in ("merged", "whole"):
+        assert_close(names[result], exact, baseline=plain)
