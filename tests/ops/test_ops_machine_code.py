@@ -60,8 +60,11 @@ SPILLS = {
     ("sm_80", "attention_backward"): 32,
     ("gfx1201", "attention_backward"): 28,
     ("sm_120", "int4_product"): 16,
-    **{(target, "norm_backward"): 24 for target in ("sm_100", "sm_103")},
-    **{(target, "scaled_product"): 32 for target in ("sm_100", "sm_103")},
+    **{
+        (target, kernel): most
+        for target in ("sm_100", "sm_103")
+        for kernel, most in {"norm_backward": 24, "scaled_product": 32, "convolve": 24, "correlate": 16}.items()
+    },
 }
 """The most bytes that some benchmarked calls spill. docs/targets.md lists them."""
 

@@ -46,9 +46,6 @@ class Type:
     def count(self) -> int:
         return math.prod(axis.size for axis in self.axes)
 
-    def with_dtype(self, dtype: DType) -> Type:
-        return Type(dtype, self.axes)
-
 
 @dataclass(frozen=True, slots=True)
 class Facts:

@@ -109,14 +109,12 @@ def _roles(plan: Plan, staging: Staging) -> Program:
     remove_dead(program.body)
     shared_bytes = allocation.allocate(program.body, b.scratch)
     barriers.insert(program, b.scratch, b.self_ordered, b.barrier_ops)
-    # Unless it is told that a block has a multiprocessor to itself, the assembler spills fragments to fit more.
-    alone = rings and 2 * shared_bytes > target.shared_bytes and any(p.kind == "warp" for p in plan.products.values())
     program.launch = Launch(
         threads=plan.threads + (GROUP if split else target.warp_size if rings else 0),
         shared_bytes=shared_bytes,
         cluster=plan.cluster,
         persistent=bool(schedule.persistent),
-        min_blocks=1 if split or alone else 0,
+        min_blocks=1 if split else 0,
         tensor_maps=tuple(b.maps),
         dependent=target.has(Feature.DEPENDENT_LAUNCH),
     )

@@ -108,17 +108,6 @@ class RingMemory:
             self.ring.tile, self.slots, b.add(b.address(self.slots), b.mul(slot.number, self.ring.tile.slot_bytes))
         )
 
-    def _share(self, b: Threads) -> tuple[Value, tuple[int, ...]]:
-        """This block's rank among those that fill a slot together, and how far apart their boxes lie."""
-        return b.mod(b.special("block_id"), self.ranks), self.ring.boxes.rank_step or (0,) * len(self.ring.tile.shape)
-
-    def _place(
-        self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value], origin: Sequence[int]
-    ) -> list[Value]:
-        rank, step = self._share(b)
-        within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
-        return coordinates(b, op, self.ring.boxes.map, starts, extents, within)
-
     def fill(self, b: Threads, op: Op, starts: Sequence[Value], extents: dict[int, Value]) -> None:
         slot, tile, boxes = self.advance(b), self.ring.tile, self.ring.boxes
         full = self.lead._barrier(b, slot.number, False)
@@ -126,10 +115,11 @@ class RingMemory:
             waits = [self._barrier(b, slot.number, True), b.apply("xor", slot.phase, 1)]
             b.op("mbarrier_wait", waits, buffer=self.barriers)
             b.op("mbarrier_expect", [full], bytes=self.filled_bytes, buffer=self.barriers)
-        rank, step = self._share(b)
+        rank, step = b.mod(b.special("block_id"), self.ranks), boxes.rank_step or (0,) * len(tile.shape)
         address = b.add(self.home(b, slot).address, b.mul(rank, int(tile.linear(np.array(step)))))
         for origin in boxes.origins:
-            place = self._place(b, op, starts, extents, origin)
+            within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
+            place = coordinates(b, op, boxes.map, starts, extents, within)
             b.op(
                 "tensor_load",
                 [b.add(address, int(tile.linear(np.array(origin)))), full, *place],
