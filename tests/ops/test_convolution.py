@@ -1,5 +1,6 @@
 """`conv2d` against PyTorch's: every kind of geometry, memory formats, and tracing."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 import pantile as pt
 from pantile import ops
-from pantile.runtime.inspection import observe
+from pantile.runtime.inspection import compile_call, observe
 from pantile.testing import data
 
 LAST = torch.channels_last
@@ -73,6 +74,32 @@ def test_random_geometries_in_the_simulator(target, dtype):
 def test_random_geometries_on_a_gpu(seed):
     tensors, options = random_call(seed, torch.float16, "cuda")
     assert_exact(*tensors, **options)
+
+
+@DEVICES
+@pytest.mark.parametrize(
+    ("outputs", "taps", "options"),
+    [
+        (8, (3, 3), {"padding": 1}),
+        (8, (3, 2), {"stride": (2, 1), "dilation": (1, 2), "padding": (0, 3)}),
+        (16, (2, 5), {"stride": (1, 2), "padding": 2}),
+    ],
+    ids=["no loop", "strided and dilated", "two outputs and a loop"],
+)
+def test_depthwise_patches_that_overhang_the_image(outputs, taps, options, device):
+    shapes = (2, 8, 7, 9), (outputs, 1, *taps), (outputs,)
+    x, weight, bias = (integers(*shape, dtype=torch.float16, device=device) for shape in shapes)
+    with pt.simulate("sm_90a") if device == "cpu" else contextlib.nullcontext():
+        assert_exact(x.contiguous(memory_format=LAST), weight, bias, groups=8, **options)
+
+
+def test_small_images_get_tiles_that_the_cache_can_feed():
+    x, weight = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta", memory_format=LAST)
+        for shape in ((128, 256, 14, 14), (256, 256, 3, 3))
+    )
+    (kernel,) = compile_call(ops.conv2d, x, weight, padding=1, target="sm_90a")
+    assert math.prod(kernel.schedule.tile[dim] for dim in "bpqo") == 128 * 256
 
 
 @pytest.mark.parametrize("groups", [1, 16])

@@ -7,11 +7,14 @@ interpreter has none, and would waste its time on huge ones, so there the host g
 
 from __future__ import annotations
 
+from itertools import product
+
 import pantile as pt
 from pantile.ops.convolution import schedules
 
 Box = tuple[int, int, int]
 Spans = tuple[pt.Span, pt.Span, pt.Span]
+Sums = dict[tuple[int, ...], pt.Tile]
 
 
 def _shifted(box: Spans, stride: tuple[int, int], row: pt.Tile | int, column: pt.Tile | int) -> Spans:
@@ -111,26 +114,38 @@ def convolve_depthwise(
     y: pt.Tensor,
     top: int,
     left: int,
-    down: int,
-    across: int,
     *,
-    stride: tuple[int, int],
-    width: int,
+    patch: schedules.Patch,
     box: Box | None = None,
 ) -> None:
-    """For groups too narrow for a matrix product. Threads lie along the groups, and unroll `width` taps of a row."""
+    """For groups too narrow for a matrix product. A thread has a patch of outputs, which share the inputs it loads."""
     b, p, q = pt.tile("b p q", size=box)
     o, g = pt.index("o"), pt.tile("g")
-    acc = pt.zeros((b.size, p.size, q.size, g), pt.float32)
-    for c in range(pt.size("c")):
-        for r in range(pt.size("r")):
-            for first in range(0, pt.size("s"), width):
-                for s in [first + i for i in range(width)]:
-                    window = x[*_shifted((b, p, q), stride, top + r * down, left + s * across), c, g]
-                    acc += window * weight[o, r, s, c, g]
-    if bias is not None:
-        acc += bias[o, g]
-    y[b, p, q, o, g] = acc
+    (height, width), (down, across) = patch.outputs, patch.dilation
+    rows = pt.span("p", size=pt.cdiv(p.size, height)).pad() * height + p.start
+    columns = pt.span("q", size=pt.cdiv(q.size, width)).pad() * width + q.start
+    places, taps = [[*product(*map(range, sides))] for sides in (patch.outputs, patch.taps)]
+    sums = {place: pt.zeros((b.size, rows.size, columns.size, g), pt.float32) for place in places}
+
+    def add(sums: Sums, c: pt.Tile | int, r: pt.Tile | int, s: pt.Tile | int) -> Sums:
+        sums = dict(sums)
+        weights = {(i, j): weight[o, r + i, s + j, c, g] for i, j in taps}
+        for (i, j), meetings in patch.inputs():
+            spans = _shifted((b, rows, columns), patch.stride, top + r * down + i, left + s * across + j)
+            window = x[*spans, c, g]
+            for place, tap in meetings:
+                sums[place] += window * weights[tap]
+        return sums
+
+    if patch.whole:
+        sums = add(sums, 0, 0, 0)
+    else:
+        for c in range(pt.size("c")):
+            for r in range(0, pt.size("r"), patch.taps[0]):
+                for s in range(0, pt.size("s"), patch.taps[1]):
+                    sums = add(sums, c, r, s)
+    for (i, j), acc in sums.items():
+        y[b, rows + i, columns + j, o, g] = acc if bias is None else acc + bias[o, g]
 
 
 @pt.kernel("b h w c g, b p q o g -> n o t c g; b*p*q")

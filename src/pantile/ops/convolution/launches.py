@@ -89,10 +89,9 @@ def _apply(x: Array, weight: Array, bias: Array | None, y: Array, axes: Axes, de
     """One launch, on views that `_split` made."""
     if depthwise:
         box = None if host.target() else schedules.interpreted_box(y.shape[:3])
-        width = schedules.unrolled(weight.shape[2])
-        kernels.convolve_depthwise(
-            x, weight, bias, *_placement(axes), out=y, stride=_strides(axes), width=width, box=box
-        )
+        top, left, down, across = _placement(axes)
+        patch = schedules.patch(host.target(), y.shape[1:3], weight.shape[1:4], _strides(axes), (down, across))
+        kernels.convolve_depthwise(x, weight, bias, top, left, out=y, patch=patch, box=box)
     else:
         x, y = _merge_positions(x, y, math.prod(weight.shape[-3:-1]), axes)
         fixed = {} if host.target() else {"box": schedules.interpreted_box(y.shape[-4:-1]), "depth": x.shape[-1]}

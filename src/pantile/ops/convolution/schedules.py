@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import pantile as pt
@@ -11,6 +13,7 @@ from pantile.ops._rows import cdiv, power_of_two
 from pantile.targets import Feature, Target
 
 Box = tuple[int, int, int]
+Pair = tuple[int, int]
 
 
 class Shape(NamedTuple):
@@ -46,6 +49,7 @@ INTERPRETED = 4096
 """Positions in a box when there is no GPU."""
 
 _SKIP, _SIDE = 8, 256  # the copy engine's longest stride, and the most positions that one side of its box can span
+_COPYING = 104  # multiply-adds that take as long as one element's copy from the cache, when every program copies
 _RESERVED = 2048  # shared memory for barriers and alignment
 
 
@@ -96,12 +100,15 @@ def _stages(target: Target, dtype: pt.DType, elements: int, kept: int = 0, most:
 def convolve(call: pt.Call) -> pt.Schedule:
     sizes, target, dtype, stride = call.sizes, call.target, call.dtypes["x"], call.constants["stride"]
     positions = sizes["b"], sizes["p"], sizes["q"]
+    rereads = sizes["r"] * sizes["s"] > 1 and _shapes(target, dtype) is WARPGROUP  # so the cache's rate can bind
 
     def programs(shape: Shape) -> int:
         return _groups(sizes) * _boxes(positions, best_box(positions, shape.m, stride)) * cdiv(sizes["o"], shape.n)
 
     def cost(shape: Shape) -> float:
-        return cdiv(programs(shape), target.multiprocessors) * shape.m * shape.n / shape.speed
+        products = cdiv(programs(shape), target.multiprocessors) * shape.m * shape.n / shape.speed
+        copies = programs(shape) * (shape.m + shape.n) * _COPYING / target.multiprocessors
+        return max(products, copies) if rereads else products
 
     shape = min(_shapes(target, dtype), key=cost)
     return convolve_with(call, shape, programs(shape) > target.multiprocessors)
@@ -202,17 +209,55 @@ def _groups_abreast(groups: int, dtype: pt.DType) -> int:
     return min((line, line // 2, line // 4), key=lambda size: cdiv(groups, size) * (size + line // 16))
 
 
+class Patch(NamedTuple):
+    """A thread's outputs in a depthwise convolution, and the taps that it takes at once. Pairs are rows by columns.
+
+    `whole` says that these are all the taps, of one input channel, so that the kernel needs no loop.
+    """
+
+    outputs: Pair
+    taps: Pair
+    stride: Pair
+    dilation: Pair
+    whole: bool
+
+    def inputs(self) -> list[tuple[Pair, list[tuple[Pair, Pair]]]]:
+        """Each input's place from the corner, with the outputs and taps that meet there."""
+        found = defaultdict(list)
+        for i, j, r, s in product(*map(range, (*self.outputs, *self.taps))):
+            place = i * self.stride[0] + r * self.dilation[0], j * self.stride[1] + s * self.dilation[1]
+            found[place].append(((i, j), (r, s)))
+        return sorted(found.items())
+
+
+_WHOLE = ((4, 4), (2, 4), (2, 2))
+_IN_A_LOOP = ((1, 8), (1, 4), (1, 2))
+_MOST_INPUTS = 45  # that a thread loads at once
+_VECTOR = 8  # bytes of neighbouring groups in a thread
+
+
+def patch(
+    target: Target | None, positions: Sequence[int], weight: Sequence[int], stride: Pair, dilation: Pair
+) -> Patch:
+    """The largest whose inputs are few enough. `weight` has the counts of rows, columns and input channels."""
+    rows, columns, channels = weight
+    whole = rows * columns <= 9 and channels == 1
+    taps = (rows, columns) if whole else (1, _divisor(columns, 7))
+    for height, width in () if target is None else _WHOLE if whole else _IN_A_LOOP:
+        outputs = min(height, power_of_two(positions[0])), min(width, power_of_two(positions[1]))
+        chosen = Patch(outputs, taps, stride, dilation, whole)
+        if len(chosen.inputs()) <= (_MOST_INPUTS if whole else _MOST_INPUTS // 3):
+            return chosen
+    return Patch((1, 1), taps, stride, dilation, whole)
+
+
 def convolve_depthwise(call: pt.Call) -> pt.Schedule:
-    sizes, dtype = call.sizes, call.dtypes["x"]
+    sizes, dtype, (height, width) = call.sizes, call.dtypes["x"], call.constants["patch"].outputs
     groups = _groups_abreast(sizes["g"], dtype)
-    box = best_box((sizes["b"], sizes["p"], sizes["q"]), 128 * 32 // dtype.bytes * 2 // groups)
-    tile = {**dict(zip("bpq", box, strict=True)), "g": groups}
+    patches = sizes["b"], cdiv(sizes["p"], height), cdiv(sizes["q"], width)
+    b, p, q = best_box(patches, 128 * _VECTOR // dtype.bytes // groups)
+    tile = {"b": b, "p": p * height, "q": q * width, "g": groups}
     return pt.Schedule(tile=tile, warps=128 // call.target.warp_size, stages=1)
-
-
-def unrolled(width: int) -> int:
-    """How many of a row's taps a depthwise kernel unrolls."""
-    return _divisor(width, 7)
 
 
 def correlate_depthwise(
