@@ -280,7 +280,7 @@ def test_workers_leave_compiled_code_but_not_their_tuning():
     before = dict(os.environ)
     with warm.private_inductor_cache() as cache:
         assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(cache)
-        for name in ("kernel.py", "kernel.best_config"):
+        for name in ("kernel.py", "kernel.best_config", "kernel.autotune.json"):
             (cache / name).touch()
         assert list(warm.warm([choice], "cpu", 1, cache)) == [(choice, {})]
         assert [path.name for path in cache.glob("kernel.*")] == ["kernel.py"]

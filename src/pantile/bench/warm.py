@@ -82,5 +82,5 @@ def warm(
         if not awaited[choice]:
             yield choice, faults[choice]
     # The workers tuned their kernels on a GPU that they shared. Tuning again on a quiet one is only fair to the peer.
-    for verdict in cache.rglob("*.best_config"):
+    for verdict in (*cache.rglob("*.best_config"), *cache.rglob("*.autotune.json")):
         verdict.unlink()

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import random
-from functools import partial
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from pantile.ops import _peers
 from pantile.ops._registry import Function
 
 
@@ -27,24 +26,16 @@ def transformers() -> Function:
     return call
 
 
-def _tune_afresh(kernels: ModuleType) -> None:
-    """Liger tunes once for a model, and here again for each number of tokens.
-
-    It compiles some 200 candidates one by one. In a random order, processes that share Triton's cache share that work.
-    """
-    triton, testing = importlib.import_module("triton"), importlib.import_module("triton.testing")
-    for kernel in vars(kernels).values():
-        if isinstance(kernel, triton.runtime.Autotuner):
-            kernel.cache.clear()
-            kernel.do_bench = partial(testing.do_bench, warmup=1, rep=2)
-            random.shuffle(kernel.configs)
-
-
 def liger() -> Function:
-    """Liger reads a count of tiles on the host, which a graph cannot hold. It gets that from its first call, free."""
-    _tune_afresh(importlib.import_module("liger_kernel.ops.fused_moe_kernels"))
+    """Liger reads a count of tiles on the host, which a graph cannot hold. It gets that from its first call, free.
+
+    It tunes once for a model, and here again for each number of tokens.
+    """
     torch = importlib.import_module("torch")
     fused = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
+    for kernel in _peers.tuners("liger_kernel.ops.fused_moe_kernels"):
+        kernel.cache.clear()
+        _peers.hasten(kernel, 2)
     read, known = torch.Tensor.item, SimpleNamespace(count=None)
 
     def item(tensor: Any) -> Any:

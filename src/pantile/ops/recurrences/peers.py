@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from pantile.ops import _peers
 from pantile.ops._registry import Function
 
 _LONGEST_RECURRENT = 4
@@ -21,6 +22,8 @@ def _contender(operator: str, form: str = "chunk", **settings: Any) -> Function:
     """
     module = importlib.import_module(f"fla.ops.{operator}")
     long, short = (getattr(module, f"{prefix}_{operator}") for prefix in (form, "fused_recurrent"))
+    for kernel in _peers.tuners("fla"):
+        _peers.hasten(kernel, 10)
     first: dict[str, Any] = {}
 
     def attend(q: Any, k: Any, v: Any, g: Any, cu_seqlens: Any = None, l2norm: bool = False, **options: Any) -> Any:

@@ -1,0 +1,30 @@
+"""What the benchmarks' contenders that are written in Triton have in common."""
+
+from __future__ import annotations
+
+import importlib
+import random
+import sys
+from functools import partial
+from typing import Any
+
+
+def tuners(package: str) -> list[Any]:
+    """The kernels that tune themselves, in the imported modules of a package."""
+    runtime, found = importlib.import_module("triton.runtime"), {}
+    modules = [module for name, module in list(sys.modules.items()) if f"{name}.".startswith(f"{package}.")]
+    for kernel in (each for module in modules for each in vars(module).values()):
+        while isinstance(kernel, runtime.Heuristics):
+            kernel = kernel.fn
+        if isinstance(kernel, runtime.Autotuner):
+            found[id(kernel)] = kernel
+    return list(found.values())
+
+
+def hasten(kernel: Any, milliseconds: int) -> None:
+    """Has a kernel time each candidate for so long, and not for Triton's tenth of a second.
+
+    It compiles its candidates one by one. In a random order, processes that share Triton's cache share that work.
+    """
+    kernel.do_bench = partial(importlib.import_module("triton.testing").do_bench, warmup=1, rep=milliseconds)
+    random.shuffle(kernel.configs)
