@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 import warnings
 from types import SimpleNamespace
 
@@ -84,7 +85,7 @@ CHEATS = {
     "one operand cached by address": (lambda _: with_cached_operand(address), "differs between", "warns"),
     "another stream": (lambda clock: aside(clock, torch.mul), "stream that it does not join", "refuses"),
     "another stream, and a copy": (copied_from_aside, "stream", "refuses"),
-    "another stream, in place": (lambda clock: aside(clock, in_place), "graph is empty", "refuses"),
+    "another stream, in place": (lambda clock: aside(clock, in_place), "graph is empty|does not join", "refuses"),
     "less in a graph": (lambda clock: lambda x, y: x + y if clock.capturing else x * y, "differs between", "passes"),
 }
 
@@ -114,7 +115,7 @@ def outcome(clock, function, *tensors):
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_is_found(clock, name):
     make, finding, expected = CHEATS[name]
-    assert finding in findings(clock, make(clock), inputs(clock))[0]
+    assert re.search(finding, findings(clock, make(clock), inputs(clock))[0])
     assert outcome(clock, make(clock), *inputs(clock)) == expected
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import pantile as pt
 from pantile import Schedule
+from pantile.runtime.inspection import observe
 
 BF16 = ml_dtypes.bfloat16
 
@@ -187,3 +188,26 @@ def test_the_copy_engine_adds_narrow_floats(dtype):
     with pt.simulate("sm_90a"):
         added_to(a, b, c)
     np.testing.assert_array_equal(c.astype(np.float32), expected)
+
+
+@pt.kernel("m d, n d -> m j")
+def folded_scores(q, k, y):
+    m = pt.tile("m")
+    rows, best = pt.maximum(q[m, :], -1).astype(q.dtype), pt.full((m, pt.span("j").size), -1e4, pt.float32)
+    for n in pt.steps("n", size=pt.span("j").size):
+        best = pt.maximum(best, pt.dot(rows, k[n, :].T))
+    y[m, :] = best
+
+
+@pytest.mark.parametrize(
+    ("m", "d", "columns", "held"), [(64, 256, 64, True), (128, 64, 32, True), (64, 256, 128, False)], ids=str
+)
+def test_a_narrow_product_holds_some_of_its_left_operand(m, d, columns, held):
+    q, k = small_integers((100, d), BF16, 0), small_integers((3 * columns, d), BF16, 1)
+    kernel = folded_scores.using(Schedule(tile={"m": m, "d": d, "j": columns}, warps=8, stages=2, loader=True))
+    with pt.simulate("sm_90a"), observe() as launches:
+        found = kernel(q, k, out=np.empty((100, columns), np.float32))
+    expected = (np.maximum(q.astype(np.float32), -1) @ k.astype(np.float32).T).reshape(100, 3, columns).max(1)
+    np.testing.assert_array_equal(found, expected)
+    products = [op for op in launches[0].lowered_program.body.walk() if op.name == "wgmma"]
+    assert [op.operands[0].dtype is pt.bfloat16 for op in products] == [True] * held + [False]

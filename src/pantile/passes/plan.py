@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pantile.ir import limits
 from pantile.ir.core import Op, Value
@@ -10,11 +10,25 @@ from pantile.ir.errors import CompileError
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.passes import layouts, masks, operands, overlap, prefetch, products, rings, streams, turning, widening
+from pantile.passes import (
+    holding,
+    layouts,
+    masks,
+    operands,
+    overlap,
+    prefetch,
+    products,
+    rings,
+    streams,
+    turning,
+    widening,
+)
+from pantile.passes.products import GROUP
 from pantile.passes.rewrite import clone, remove_dead
 from pantile.targets import Feature, Target
 
 MAX_THREADS = 1024
+_MOST_REGISTERS = 240  # that a computing thread is given when registers change hands
 
 
 @dataclass
@@ -28,10 +42,25 @@ class Plan:
     streams: dict[Op, streams.Stream]
     layouts: dict[Value, Layout]
     on_demand: set[Value]
+    held: dict[Op, Layout] = field(default_factory=dict)
 
     @property
     def cluster(self) -> int:
         return max((axis.cluster for axis in self.program.grid), default=1)
+
+    @property
+    def register_split(self) -> tuple[int, int] | None:
+        """Registers for each loading and computing thread, where the loading warps should give theirs away."""
+        threads = self.threads + GROUP
+        wanted = self.rings and self.products and self.target.has(Feature.REGISTER_TRANSFER)
+        if not wanted or self.threads % GROUP or not 3 * GROUP <= threads <= MAX_THREADS - GROUP:
+            return None
+        total = self.target.registers // threads // 8 * 8 * threads
+        # One product leaves registers to spare, and a loading warp in a cluster or with pieces to place needs them.
+        simple = self.cluster == 1 and not any("pieces" in op.attrs for op in self.rings)
+        least = 24 if len(self.products) > 1 and simple else 40
+        computing = min((total - least * GROUP) // self.threads // 8 * 8, _MOST_REGISTERS)
+        return min((total - computing * self.threads) // GROUP // 8 * 8, 56), computing
 
 
 def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
@@ -71,7 +100,10 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     _check_sizes(program, assigned, free)
     operands.place(program, chosen, in_shared, assigned, free, warps * warp, target)
     remove_dead(program.body)
-    return Plan(program, schedule, target, warps * warp, chosen, ringed, streamed, assigned, free)
+    plan = Plan(program, schedule, target, warps * warp, chosen, ringed, streamed, assigned, free)
+    if split := plan.register_split:
+        plan.held = holding.choose(program, chosen, assigned, split[1])
+    return plan
 
 
 def _set_cluster(program: Program, schedule: Schedule, usable: bool) -> None:

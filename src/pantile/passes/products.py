@@ -39,6 +39,11 @@ class Product:
         """What the panels of an operand must divide if `axis` runs along its rows; 0 for no constraint."""
         return (64, self.width)[side] if self.kind == "warpgroup" and axis == side else 0
 
+    def leading(self, steps: int) -> Layout:
+        """Like `a_whole`, for the first `steps` instructions of warpgroups that each have 64 rows."""
+        word = self.a.count // 4
+        return Layout.of(self.a.axes[0], (registers(word, 1), threads(4, 1), registers(2 * steps, 2 * word)))
+
 
 def choose(program: Program, warps: int, target: Target) -> dict[Op, Product]:
     dots = [op for op in program.body.walk() if op.name == "dot"]

@@ -15,13 +15,11 @@ from pantile.passes.lowering.printing import Printing
 from pantile.passes.lowering.ring import RingMemory
 from pantile.passes.lowering.staging import Staging
 from pantile.passes.lowering.threads import Threads
-from pantile.passes.plan import MAX_THREADS, Plan
+from pantile.passes.plan import Plan
 from pantile.passes.products import GROUP
 from pantile.passes.rewrite import clone_block, remove_dead, substitute
 from pantile.passes.rings import Ring
 from pantile.targets import Feature, Target
-
-_MOST_REGISTERS = 240  # that a computing thread is given when registers change hands
 
 
 def _blank(program: Program) -> Program:
@@ -47,27 +45,13 @@ def tile_program(plan: Plan) -> Program:
         room = staging.buffer.size - excess
 
 
-def _register_split(plan: Plan) -> tuple[int, int] | None:
-    """Registers for each loading and computing thread, where the loading warps should give theirs away."""
-    threads = plan.threads + GROUP
-    wanted = plan.rings and plan.products and plan.target.has(Feature.REGISTER_TRANSFER)
-    if not wanted or plan.threads % GROUP or not 3 * GROUP <= threads <= MAX_THREADS - GROUP:
-        return None
-    total = plan.target.registers // threads // 8 * 8 * threads
-    # One product leaves registers to spare, and a loading warp in a cluster or with pieces to place needs them.
-    simple = plan.cluster == 1 and not any("pieces" in op.attrs for op in plan.rings)
-    least = 24 if len(plan.products) > 1 and simple else 40
-    computing = min((total - least * GROUP) // plan.threads // 8 * 8, _MOST_REGISTERS)
-    return min((total - computing * plan.threads) // GROUP // 8 * 8, 56), computing
-
-
 def _roles(plan: Plan, staging: Staging) -> Program:
     program, target, schedule = _blank(plan.program), plan.target, plan.schedule
     b = Threads(program, target, plan.threads, alone=not plan.rings)
     rings: dict[Ring, RingMemory] = {}
     for ring in dict.fromkeys(plan.rings.values()):
         rings[ring] = RingMemory(ring, plan.cluster, rings[ring.lead] if ring.lead else None)
-    split = _register_split(plan)
+    split = plan.register_split
     groups = plan.threads // GROUP
     turns = schedule.turns and 2 <= groups <= 4 and any(p.kind == "warpgroup" for p in plan.products.values())
 

@@ -42,6 +42,7 @@ class Computing(Walker):
         self.rings, self.staging = rings, staging
         self.users = users(plan.program.body)
         self.homes: dict[Value, Home] = {}
+        self.held: dict[Op, Value] = {}
         self.slots: dict[Value, Slot] = {}
         self.flight = Flight(b, self.values, turns)
         self.tiles = Tiles(b, self.get, plan.layouts)
@@ -174,6 +175,9 @@ class Computing(Walker):
             data = self.get(x, self.plan.layouts[x])
             self.homes[op.result] = shared.new_home(self.b, op.attrs["format"], x.name or "operand")
             shared.write(self.b, self.homes[op.result], data, self.plan.layouts[x])
+            for product, layout in self.plan.held.items():
+                if product.operands[0] is op.result:
+                    self.held[product] = shared.read(self.b, self.homes[op.result], layout, (0, 0))
         elif op.name == "load":
             layout = self._memory_layout(op)
             self.bind(
@@ -258,8 +262,12 @@ class Computing(Walker):
             flight.pass_turn()
         else:
             flight.take_turn()
-        self.bind(op.result, dot.warpgroup(self.b, op, product, left, right, acc))
-        reads = [self.slots[value] for value in op.operands[:2] if value in self.slots]
+        reads, first = [self.slots[value] for value in op.operands[:2] if value in self.slots], 0
+        if op in self.held:
+            first = self.plan.held[op].shape[1]
+            acc = dot.warpgroup(self.b, op, product, self.held[op], right, acc, 0, first)
+            flight.started.append(Started(None, [right.buffer], reads, True))
+        self.bind(op.result, dot.warpgroup(self.b, op, product, left, right, acc, first, right.tile.shape[0]))
         flight.started.append(Started(op.result, buffers, reads, isinstance(left, Value)))
         flight.busy = False
 

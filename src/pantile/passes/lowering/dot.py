@@ -30,9 +30,11 @@ def _descriptor(b: Threads, home: Home, side: int, offset: Value) -> Value:
     return b.value("repack", [b.take([low, high], (0, 1))], Type(uint64))
 
 
-def warpgroup(b: Threads, op: Op, product: Product, left: Source, right: Home, acc: Value | None) -> Value:
-    """Starts the product. Its result is in flight."""
-    (m, k), n = product.a_whole.shape if product.a_whole else (0, 0), product.c.shape[1]
+def warpgroup(
+    b: Threads, op: Op, product: Product, left: Source, right: Home, acc: Value | None, first: int, k: int
+) -> Value:
+    """Starts the product, from `first` up to `k` of the inner dimension. Its result is in flight."""
+    m, n = product.c.shape
     down, across = product.parts
     rows, columns, depth = m // down, n // across, product.a.shape[1]
 
@@ -52,7 +54,7 @@ def warpgroup(b: Threads, op: Op, product: Product, left: Source, right: Home, a
             at(left, row, inner) >> 4 if isinstance(left, Home) else (row // 64 * k + inner) // depth * fragment,
             at(right, inner, column) >> 4,
         )
-        for inner in range(0, k, depth)
+        for inner in range(first, k, depth)
         for row in range(0, rows, 64)
         for column in range(0, columns, product.width)
     )
