@@ -1,4 +1,4 @@
-"""A whole run: compile, measure the roofs, race each case, then time the host and the models."""
+"""A whole run: time the host, compile, measure the roofs, race each case, then time the models."""
 
 from __future__ import annotations
 
@@ -92,12 +92,10 @@ class Run:
     def _held_in(self, report: Report) -> dict[str, bool]:
         """For each step in order, whether the report has all that it would give."""
         rows, calls = {row.key: row for row in report.rows if not row.error}, {call.key for call in report.first_calls}
-        held = {}
+        held = {_HOST: report.host_time is not None} if self.host_time else {}
         for choice in self.cases:
             row = rows.get(choice.key)
             held[str(choice)] = row is not None and set(choice.peers) <= {*row.peers, *row.problems}
-        if self.host_time:
-            held[_HOST] = report.host_time is not None
         for choice in self.first_calls:
             held[_FIRST_CALL(choice)] = (choice.operator, latency.call_name(choice.benchmark.case)) in calls
         if model := self.training:  # its contenders are held to each other, so they are measured together
@@ -125,12 +123,12 @@ class Run:
         def due(name: str) -> bool:
             return name not in self.done
 
-        if cases := [choice for choice in self.cases if due(str(choice))]:
-            yield from self._race(cases, report, clock)
-        if self.host_time and due(_HOST):
+        if self.host_time and due(_HOST):  # first, since every launch is slower in a process that has raced
             yield _HOST
             with _step(report, _HOST):
                 report.host_time = latency.host_time(self.device)
+        if cases := [choice for choice in self.cases if due(str(choice))]:
+            yield from self._race(cases, report, clock)
         yield from self._first_calls([choice for choice in self.first_calls if due(_FIRST_CALL(choice))], report)
         for contender in self.training.contenders if self.training else ():
             if self.training and due(step := _TRAINING(contender)):

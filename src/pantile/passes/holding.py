@@ -17,7 +17,7 @@ from pantile.passes.rewrite import nested
 
 _WIDE = 64  # columns from which an instruction takes as long as reading its operands
 _FRAGMENT = 4  # registers of one instruction's left operand
-_OVERHEAD = 38  # registers for addresses and passing values
+_OVERHEAD = 46  # registers for addresses and passing values
 
 
 def choose(

@@ -18,6 +18,7 @@ from pantile.ops.quantization import quantize
 from pantile.ops.quantization.kernels import LARGEST, LEAST_SCALE, Block
 
 E4M3, ROW, GROUP, SQUARE = pt.float8_e4m3fn, (1, -1), (1, 128), (128, 128)
+_LARGEST_BY_NAME = {dtype.name: top for dtype, top in LARGEST.items()}  # torch.compile cannot hash a DType
 
 
 def _blocked(shape: tuple[int, ...], block: Block) -> list[tuple[int, int]]:
@@ -54,7 +55,7 @@ def baseline(x: Any, dtype: pt.DType, block: Block | None = None) -> Any:
     """For finite values."""
     import torch
 
-    top, exact = LARGEST[dtype], x.dtype == torch.float64
+    top, exact = _LARGEST_BY_NAME[dtype.name], x.dtype == torch.float64
     x = x if exact else x.float()
     if block is None:
         scale = ((x.abs().amax() if x.numel() else x.sum()) / top).clamp(min=LEAST_SCALE)
