@@ -20,7 +20,7 @@ _PACKAGES = {
     "transformers": "transformers",
     "liger-kernel": "Liger",
     "flashinfer-python": "FlashInfer",
-    "flash-linear-attention": "flash-linear-attention",
+    "fla-core": "flash-linear-attention",
 }
 
 

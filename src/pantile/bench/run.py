@@ -123,7 +123,7 @@ class Run:
         def due(name: str) -> bool:
             return name not in self.done
 
-        if self.host_time and due(_HOST):  # first, since every launch is slower in a process that has raced
+        if self.host_time and due(_HOST):  # first, so that it does not depend on what else the run holds
             yield _HOST
             with _step(report, _HOST):
                 report.host_time = latency.host_time(self.device)
