@@ -14,6 +14,7 @@ from pantile.testing.data import dense_strides
 
 FAMILIES = ("sm_80", "sm_120", "gfx942", "gfx1100")
 WIDE_LOAD = r"LDG(STS)?\.E\S*\.128|UTMALDG|UBLKCP|global_load_(dwordx4|b128)"
+HALF_WIDE_LOAD = r"LDG\.E\S*\.64|global_load_(dwordx2|b64)"
 PER_ITEM = r"q(_rest)? is loaded through registers|a \[\d+, (128|512)\] tile changes layout"
 """Paged attention gathers its queries and scatters its results, outside its loop over the keys."""
 CROSSINGS = {
@@ -41,8 +42,20 @@ def assert_lean(kernel):
     assert kernel.resources.notices == (), kernel
 
 
+def dots_of(kernel):
+    return [op for op in kernel.program.body.walk() if op.name == "dot"]
+
+
 def is_by_warps(kernel):
     return kernel.name == "product" and kernel.schedule.warps % 4 != 0
+
+
+def assert_loads_widely(kernels, wide=WIDE_LOAD):
+    """A depthwise thread's 4 x 4 sums leave it room for 8 bytes of channels: 36 inputs and 9 taps, each loaded once."""
+    if kernels[-1].name == "convolve_depthwise":
+        assert len(re.findall(HALF_WIDE_LOAD, kernels[-1].assembly)) == 36 + 9, kernels
+    else:
+        assert any(re.search(wide, kernel.assembly) for kernel in kernels), kernels
 
 
 def benchmarks():
@@ -66,13 +79,15 @@ def test_benchmarked_schedules(entry, benchmark):
         if kernel.name == "product":
             assert re.search("HMMA" if by_warps else "[HI]GMMA", kernel.assembly), kernel
             assert "UTMALDG" in kernel.assembly, kernel
-    assert any(re.search(WIDE_LOAD, kernel.assembly) for kernel in kernels), kernels
+    assert_loads_widely(kernels)
 
 
 def matrix_instruction(target, kernel):
     if target.dialect == "hip":
         return "v_mfma" if target.warp_size == 64 else "v_wmma"
-    return r"\b[HQI]GMMA" if target.has(Feature.WARPGROUP_PRODUCT) and not is_by_warps(kernel) else r"\b[HQI]MMA"
+    few_rows = kernel.name == "paged_attention" and all(op.result.shape[0] < 64 for op in dots_of(kernel))
+    by_groups = target.has(Feature.WARPGROUP_PRODUCT) and not is_by_warps(kernel) and not few_rows
+    return r"\b[HQI]GMMA" if by_groups else r"\b[HQI]MMA"
 
 
 SPILLS = {
@@ -103,12 +118,11 @@ def assert_fits(entry, benchmark, name, spills=()):
         assert kernel.resources.spill_bytes <= dict(spills).get((name, kernel.name), 0), kernel
         assert kernel.resources.notices == (), kernel
         assert kernel.resources.shared_bytes <= target.shared_bytes, kernel
-        dots = [op for op in kernel.program.body.walk() if op.name == "dot"]
-        if any(op.operands[0].dtype is not pt.float32 for op in dots):
+        if any(op.operands[0].dtype is not pt.float32 for op in dots_of(kernel)):
             assert not any("no matrix instruction" in note for note in kernel.notes), kernel
             assert re.search(matrix_instruction(target, kernel), kernel.assembly), kernel
             assert re.search(wide, kernel.assembly), kernel
-    assert any(re.search(wide, kernel.assembly) for kernel in kernels), kernels
+    assert_loads_widely(kernels, wide)
 
 
 def main_benchmark(entry):
