@@ -32,6 +32,7 @@ def new_run(tree, change=lambda report: None):
     """The manual's own cases, as if timed on another card, in the form that `pantile bench -o` writes."""
     report = Report.load(tree / FILE)
     report.machine = {"gpus": [{"name": "NVIDIA X1"}], "driver": "999.1", "packages": {"torch": "3.0", "jax": None}}
+    report.resumed = []
     change(report)
     report.save(tree / "run.json")
     return str(tree / "run.json")
