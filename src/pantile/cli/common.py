@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.segment import Segment
 from rich.table import Table
+from rich.text import Text
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -52,9 +54,25 @@ def print_json(data: dict[str, Any]) -> None:
     typer.echo(json.dumps({"format": 1, **data}, indent=1, allow_nan=False))
 
 
+class _Table(Table):
+    """Where its columns are too narrow for a name or a number, it gives each row a paragraph instead."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        drawn = list(super().__rich_console__(console, options))
+        shown = set("".join(piece.text for piece in drawn if isinstance(piece, Segment)).split())
+        rows = [*zip(*(map(str, column.cells) for column in self.columns), strict=True)]
+        headers = [str(column.header) for column in self.columns]
+        if not rows or all(word in shown for row in (headers, *rows) for cell in row for word in cell.split()):
+            yield from drawn
+            return
+        for row, look in zip(rows, self.rows, strict=True):
+            fields = [f"{header}: {cell}" for header, cell in zip(headers, row, strict=True) if cell]
+            yield Text("; ".join(fields), style=look.style or "", end="\n\n")
+
+
 def table(*columns: str) -> Table:
     """A column whose name starts with ">" holds numbers."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    made = _Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns:
         made.add_column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
     return made
