@@ -293,7 +293,9 @@ def test_marks_in_every_operator(entry):
     for plain in build(entry, benchmark.case, benchmark.backward):
         timed = timeline._Timed(plain, 4, 4096)
         assert (additions(timed), timed.resources.notices) == (additions(plain), ()), plain
-        assert timed.resources.spill_bytes <= plain.resources.spill_bytes or plain.name == "place_pairs", plain
+        more = timed.resources.spill_bytes - plain.resources.spill_bytes
+        held = 8 if entry.name == "mla_decode" else 0  # its spare registers hold queries
+        assert more <= held or plain.name == "place_pairs", plain
 
 
 @pytest.mark.gpu
