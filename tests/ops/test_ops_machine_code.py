@@ -92,6 +92,7 @@ def matrix_instruction(target, kernel):
 
 SPILLS = {
     ("sm_80", "attention_backward"): 32,
+    ("gfx1100", "sweep_back"): 8,
     ("gfx1201", "attention_backward"): 28,
     ("sm_86", "causal_convolution_backward"): 32,
     ("sm_89", "causal_convolution_backward"): 32,
