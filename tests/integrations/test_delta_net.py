@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tests.integrations.test_families import eager, results
+from tests.integrations.test_families import SEEDS, eager, results, stacked
 from tests.integrations.test_patch import IDS, in_float64
 from transformers.models.qwen3_next import modeling_qwen3_next
 
@@ -37,11 +37,13 @@ def test_a_cache_passes_between_the_stock_and_the_patched_code():
 def test_adapters_and_checkpointing():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["in_proj_qkvz", "out_proj", "q_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(eager("qwen3_next"), config).requires_grad_()
-    exact, plain = results(in_float64(model)), results(model)
-    assert f"base_model.model.{LAYER}" in pantile.patch(model).replaced
-    model.gradient_checkpointing_enable()
-    for name, value in results(model).items():
+    models = [peft.get_peft_model(eager("qwen3_next", seed=seed), config).requires_grad_() for seed in SEEDS]
+    exact = stacked([results(in_float64(model)) for model in models])
+    plain = stacked([results(model) for model in models])
+    for model in models:
+        assert f"base_model.model.{LAYER}" in pantile.patch(model).replaced
+        model.gradient_checkpointing_enable()
+    for name, value in stacked([results(model) for model in models]).items():
         assert_close(value, exact[name], baseline=plain[name])
 
 

@@ -37,9 +37,11 @@ FAMILIES = {
         "linear_value_head_dim": 16,
         "head_dim": 16,
         "layer_types": ["linear_attention", "full_attention"],
+        "rms_norm_eps": 0.01,  # or the gated norm magnifies the rounding of outputs that nearly cancel
     },
     "gpt_oss": {**EXPERTS, **ALTERNATING, "num_local_experts": 4, "head_dim": 16, "initializer_range": 0.2},
 }
+SEEDS = range(8)
 EVERY = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -62,14 +64,23 @@ def results(model, logits=True):
     return found | routers | dict(zip(names, torch.autograd.grad(out.loss, parameters)))
 
 
+def stacked(each):
+    """Several models' results as one. A single tiny model's largest error is mostly chance, and varies by CPU."""
+    return {name: torch.stack([found[name] for found in each]) for name in each[0]}
+
+
 @EVERY
 def test_logits_losses_and_gradients_agree(family):
-    model = eager(family)
-    exact, plain = results(in_float64(model)), results(model)
+    models = [eager(family, seed=seed) for seed in SEEDS]
+    exact = stacked([results(in_float64(model)) for model in models])
+    plain = stacked([results(model) for model in models])
     for skip_logits in (False, True):
-        report = pantile.patch(model, skip_logits=skip_logits)
-        with observe() as launches:
-            ours = results(model, not skip_logits)
+        each = []
+        for model in models:
+            report = pantile.patch(model, skip_logits=skip_logits)
+            with observe() as launches:
+                each.append(results(model, not skip_logits))
+        ours = stacked(each)
         assert set(exact) - set(ours) == ({"logits"} if skip_logits else set())
         for name in ours:
             assert_close(ours[name], exact[name], baseline=plain[name])

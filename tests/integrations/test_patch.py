@@ -31,8 +31,8 @@ COMMON = {"linear": 15, "attention": 2, "rope": 1, "cross_entropy": 1}
 IDS = torch.randint(3, 96, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
-def build(family="llama", dtype=torch.float32, **options):
-    torch.manual_seed(0)
+def build(family="llama", dtype=torch.float32, seed=0, **options):
+    torch.manual_seed(seed)
     chosen = {name: options.pop(name) for name in list(options) if name.endswith("_implementation")}
     config = transformers.AutoConfig.for_model(family, **TINY | options)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **chosen).eval()
@@ -49,15 +49,27 @@ def patched(model):
     return model
 
 
+class NeverNarrow(torch.overrides.TorchFunctionMode):
+    """Gives float64 to code that asks for float32."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def wide(x):
+            return torch.float64 if x is torch.float32 else x
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(wide, args), **{name: wide(x) for name, x in (kwargs or {}).items()})
+
+
+def never_narrowing(forward, *args, **kwargs):
+    with NeverNarrow():
+        return forward(*args, **kwargs)
+
+
 def in_float64(model):
-    """A copy whose loss is in float64 too, where transformers would narrow the logits to float32."""
-
-    def loss(logits, labels, vocab_size, shift_labels=None, **options):
-        logits, target = (logits[:, :-1], labels[:, 1:]) if shift_labels is None else (logits, shift_labels)
-        return transformers.loss.loss_utils.fixed_cross_entropy(logits.flatten(0, 1), target.flatten(), **options)
-
+    """A copy in float64 throughout, though transformers narrows norms, softmax, recurrences and losses to float32."""
     model = copy.deepcopy(model).double()
-    (model.get_base_model() if hasattr(model, "peft_config") else model).loss_function = loss
+    for module in model.modules():  # each one, since checkpointing calls layers from the backward pass
+        module.forward = functools.partial(never_narrowing, module.forward)
     return model
 
 
