@@ -7,27 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from pantile.ops._formulas import cast_like, library_of
 from pantile.ops.attention import formulas
 
 _LARGE = 1 << 26  # elements of the keys that are gathered at once, with one for each query head
 _FP8_LIMITS = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 
 
-def _library(x: Any) -> Any:
-    if isinstance(x, np.ndarray):
-        return np
-    import torch
-
-    return torch
-
-
-def _like(x: Any, other: Any) -> Any:
-    return x.astype(other.dtype) if isinstance(x, np.ndarray) else x.to(other.dtype)
-
-
 def _full(like: Any, shape: tuple[int, ...], value: float, *, wide: bool = False) -> Any:
     """With `wide`, it has at least 32 bits."""
-    xp = _library(like)
+    xp = library_of(like)
     dtype = xp.promote_types(like.dtype, xp.float32) if wide else like.dtype
     return xp.full(shape, value, dtype=dtype, device=like.device)
 
@@ -36,9 +25,9 @@ def _sequences(cache: Any, table: Any, length: int, scale: Any, like: Any) -> An
     """`[B, length, Hkv, D]`, with zeros for a page that the cache lacks."""
     present = (table >= 0) & (table < len(cache))
     x = _full(like, (*table.shape, *cache.shape[1:]), 0)
-    x[present] = _like(cache[table[present]], like)
+    x[present] = cast_like(cache[table[present]], like)
     x = x.reshape(len(table), table.shape[1] * cache.shape[1], *cache.shape[2:])[:, :length]
-    return x if scale is None else _like(x * scale.reshape(-1, 1), like)
+    return x if scale is None else cast_like(x * scale.reshape(-1, 1), like)
 
 
 def paged(
@@ -80,17 +69,17 @@ def write(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any =
     for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         limit = _FP8_LIMITS.get(str(cache.dtype).removeprefix("torch."), math.inf)
         scaled = x if scale is None else x / scale.reshape(-1, 1)
-        cache[slots[kept] // page, slots[kept] % page] = _like(scaled.clip(-limit, limit)[kept], cache)
+        cache[slots[kept] // page, slots[kept] % page] = cast_like(scaled.clip(-limit, limit)[kept], cache)
     return k_cache, v_cache
 
 
 def turn(x: Any, cos: Any, sin: Any, weight: Any, eps: float, weight_offset: float, interleaved: bool) -> Any:
     """The norm and the rotation of `[T, H, D]`, with tables `[T, 1, R/2]`."""
-    pairs, xp = cos.shape[-1], _library(x)
-    y = _like(x, _full(x, (), 0, wide=True)) * 1
+    pairs, xp = cos.shape[-1], library_of(x)
+    y = cast_like(x, _full(x, (), 0, wide=True)) * 1
     if weight is not None:
         y = y / xp.sqrt((y * y).mean(-1)[..., None] + eps) * (weight + weight_offset)
-    y = _like(y, x)
+    y = cast_like(y, x)
     places = [slice(odd, 2 * pairs, 2) if interleaved else slice(odd * pairs, (odd + 1) * pairs) for odd in (0, 1)]
     first, second = (y[..., at] for at in places)
     y[..., places[0]], y[..., places[1]] = first * cos - second * sin, second * cos + first * sin

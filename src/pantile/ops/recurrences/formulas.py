@@ -11,26 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from pantile.ops._formulas import cast_like, library_of
+
 Result = tuple[Any, Any]
 
 LONGEST_STEPPED = 512  # autograd keeps several states for each step, so PyTorch takes longer inputs in chunks
 _STRETCH = 1024  # the tokens whose intermediate values autograd holds at one time
 
 
-def _library(x: Any) -> Any:
-    if isinstance(x, np.ndarray):
-        return np
-    import torch
-
-    return torch
-
-
-def _like(x: Any, other: Any) -> Any:
-    return x.astype(other.dtype) if isinstance(x, np.ndarray) else x.to(other.dtype)
-
-
 def _wide_zeros(like: Any, *shape: int) -> Any:
-    xp = _library(like)
+    xp = library_of(like)
     return xp.zeros(shape, dtype=xp.promote_types(like.dtype, xp.float32), device=like.device)
 
 
@@ -44,19 +34,19 @@ def _along(axis: int, *tensors: Any) -> Any:
 
 def _stepped(state: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Result:
     """The recurrence itself, a token at a time."""
-    xp, outputs = _library(q), []
+    xp, outputs = library_of(q), []
     for query, key, value, decay, rate in _along(2, q, k, v, xp.exp(g), beta):
         state = state * decay[..., None]
         if rate is not None:
-            value = _like(rate * (value - (key[..., None, :] @ _like(state, q))[..., 0, :]), q)
+            value = cast_like(rate * (value - (key[..., None, :] @ cast_like(state, q))[..., 0, :]), q)
         state = state + key[..., None] * value[..., None, :]
-        outputs.append(query[..., None, :] @ _like(state, q))
+        outputs.append(query[..., None, :] @ cast_like(state, q))
     return xp.concatenate(outputs, 2), state
 
 
 def _stretch(state: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Result:
     """The recurrence a chunk at a time. Each decay is a sum of its own gates, never a difference of two sums."""
-    torch, tokens, scalar = _library(q), q.shape[2], g.shape[-1] == 1
+    torch, tokens, scalar = library_of(q), q.shape[2], g.shape[-1] == 1
     size = 64 if scalar else 16
 
     def cut(x: Any) -> Any:
@@ -66,7 +56,7 @@ def _stretch(state: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Result:
     seen = torch.ones(size, size, dtype=torch.bool, device=q.device).tril()
     between = torch.where(seen.tril(-1)[..., None], g[..., None, :], 0).cumsum(-3).exp()  # [to, from, K or 1]
     since_start = g.cumsum(-2).exp()
-    whole, k_at_end = since_start[..., -1, :, None], _like(k * between[..., -1, :, :], q).mT
+    whole, k_at_end = since_start[..., -1, :, None], cast_like(k * between[..., -1, :, :], q).mT
 
     def scores(x: Any) -> Any:
         return (x @ k.mT) * between[..., 0] if scalar else (x[..., None, :] * k[..., None, :, :] * between).sum(-1)
@@ -79,14 +69,14 @@ def _stretch(state: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Result:
         mixing = torch.linalg.solve_triangular(
             (beta * scores(k)).tril(-1), torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
         )
-        v, erased = _like(mixing, q) @ v, _like(mixing, q) @ _like(k * since_start, q)
+        v, erased = cast_like(mixing, q) @ v, cast_like(mixing, q) @ cast_like(k * since_start, q)
     starts, written = [], []
     for decay, keys, values, erasing in _along(2, whole, k_at_end, v, erased):
-        starts.append(_like(state, q))
+        starts.append(cast_like(state, q))
         written.append(values if erasing is None else values - erasing @ starts[-1])
         state = state * decay + keys @ written[-1]
-    earlier = _like(q * since_start, q) @ torch.stack(starts, 2)
-    o = earlier + _like(scores(q).tril(), q) @ torch.stack(written, 2)
+    earlier = cast_like(q * since_start, q) @ torch.stack(starts, 2)
+    o = earlier + cast_like(scores(q).tril(), q) @ torch.stack(written, 2)
     return o.flatten(2, 3)[:, :, :tokens], state
 
 
@@ -98,13 +88,13 @@ def _chunked(state: Any, *inputs: Any) -> Result:
         part = [None if x is None else x[:, :, start : start + _STRETCH] for x in inputs]
         o, state = checkpoint(_stretch, state, *part, use_reentrant=False, preserve_rng_state=False)
         outputs.append(o)
-    return _library(state).concatenate(outputs, 2), state
+    return library_of(state).concatenate(outputs, 2), state
 
 
 def _no_tokens(state: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Result:
     """An empty output and the same state, which autograd sees as depending on every input."""
     o = (q * k * g).sum(-1)[..., None] * (v if beta is None else v * beta)
-    return _like(o, q), state + o.sum()
+    return cast_like(o, q), state + o.sum()
 
 
 def _attend(
@@ -121,14 +111,14 @@ def _attend(
     chunked: bool | None = None,
 ) -> Result:
     """`chunked` chooses PyTorch's form, which by default follows the length."""
-    xp, (batch, tokens, heads, size) = _library(q), q.shape
+    xp, (batch, tokens, heads, size) = library_of(q), q.shape
     if chunked is None:
         chunked = xp is not np and tokens > LONGEST_STEPPED
     state = initial_state
     if state is None:
         state = _wide_zeros(q, batch if cu_seqlens is None else len(cu_seqlens) - 1, heads, size, v.shape[-1])
     inputs = [x.swapaxes(1, 2) for x in (q, k, v)]
-    inputs += [None if x is None else _like(x, state).swapaxes(1, 2) for x in (g, beta)]
+    inputs += [None if x is None else cast_like(x, state).swapaxes(1, 2) for x in (g, beta)]
 
     def run(state: Any, start: int, end: int) -> Result:
         form = _no_tokens if start == end else _chunked if chunked else _stepped
@@ -157,14 +147,14 @@ def simple_gla(q: Any, k: Any, v: Any, g: Any = None, *, g_gamma: Any = None, **
 
 
 def _normalised(x: Any) -> Any:
-    wide = _like(x, _wide_zeros(x))
-    return _like(wide * ((wide * wide).sum(-1)[..., None] + 1e-6) ** -0.5, x)
+    wide = cast_like(x, _wide_zeros(x))
+    return cast_like(wide * ((wide * wide).sum(-1)[..., None] + 1e-6) ** -0.5, x)
 
 
 def gated_delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, *, l2norm: bool = False, **options: Any) -> Result:
     if l2norm:
         q, k = _normalised(q), _normalised(k)
     if v.shape[2] != q.shape[2]:
-        read = _library(q).arange(v.shape[2], device=q.device) // (v.shape[2] // q.shape[2])
+        read = library_of(q).arange(v.shape[2], device=q.device) // (v.shape[2] // q.shape[2])
         q, k = q[:, :, read], k[:, :, read]
     return _attend(q, k, v, g[..., None], beta[..., None], **options)
