@@ -12,7 +12,7 @@ from pantile.runtime.inspection import compile_call
 from pantile.targets import TARGETS, Feature
 from pantile.testing.data import dense_strides
 
-FAMILIES = ("sm_80", "sm_120", "gfx942", "gfx1100")
+MAIN_FAMILIES, OTHER_FAMILIES = ("sm_80", "gfx942"), ("sm_120", "gfx1100")
 WIDE_LOAD = r"LDG(STS)?\.E\S*\.128|UTMALDG|UBLKCP|global_load_(dwordx4|b128)"
 HALF_WIDE_LOAD = r"LDG\.E\S*\.64|global_load_(dwordx2|b64)"
 PER_ITEM = r"q(_rest)? is loaded through registers|a \[\d+, (128|512)\] tile changes layout"
@@ -131,16 +131,22 @@ def main_benchmark(entry):
     return max(entry.benchmarks, key=lambda benchmark: (benchmark.quick, benchmark.backward, benchmark.flops))
 
 
-@pytest.mark.parametrize("entry", entries(), ids=lambda entry: entry.name)
-@pytest.mark.parametrize("target", FAMILIES)
+def in_each_family():
+    for target in (*MAIN_FAMILIES, *OTHER_FAMILIES):
+        for entry in entries():
+            quick = target in MAIN_FAMILIES or entry.name in ("matmul", "attention", "rms_norm")
+            yield pytest.param(target, entry, id=f"{target}-{entry.name}", marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("target", "entry"), list(in_each_family()))
 def test_main_schedules_in_each_family(target, entry):
-    backward = target in ("sm_80", "gfx942") and any(b.backward for b in entry.benchmarks)
+    backward = target in MAIN_FAMILIES and any(b.backward for b in entry.benchmarks)
     assert_fits(entry, replace(main_benchmark(entry), backward=backward), target)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", [e for e in entries() if any(b.backward for b in e.benchmarks)], ids=lambda e: e.name)
-@pytest.mark.parametrize("target", ["sm_120", "gfx1100"])
+@pytest.mark.parametrize("target", OTHER_FAMILIES)
 def test_main_gradients_in_the_other_families(target, entry):
     assert_fits(entry, replace(main_benchmark(entry), backward=True), target)
 
