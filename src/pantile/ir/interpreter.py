@@ -15,7 +15,7 @@ import numpy as np
 from pantile.ir.core import UNIT, Block, Op, Type, Value
 from pantile.ir.errors import CompileError
 from pantile.ir.messages import say
-from pantile.ir.ops import OPS, Effect
+from pantile.ir.ops import OPS
 from pantile.ir.program import Arguments, Program
 
 
@@ -78,7 +78,7 @@ def _ordinary(op: Op) -> _Step:
     if declaration.elementwise:
         assert result is not None
         return _elementwise(op, result, meaning, live_shape)
-    tensor = op.attrs["tensor"] if declaration.effects != Effect.NONE else None
+    tensor = op.attrs.get("tensor")
 
     def step(state: _State) -> None:
         values = state.values

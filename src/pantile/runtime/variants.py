@@ -62,10 +62,11 @@ class _Trace:
 
 
 class Variants:
-    """The traces of one definition, which every kernel made by `using` shares."""
+    """The traces of one definition, which every kernel made by `using` shares. `own` is the schedule it came with."""
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, own: object = None) -> None:
         self.definition = definition
+        self.fixed: Mapping[str, int] = own.tile if isinstance(own, Schedule) else {}
         self._traces: dict[Hashable, list[_Trace]] = {}
         self._written = {operand.name for operand in definition.operands if operand.written}
 
