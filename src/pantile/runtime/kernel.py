@@ -84,7 +84,7 @@ class Kernel:
     ) -> None:
         functools.update_wrapper(self, definition.function, updated=())
         self._definition = definition
-        self._variants = Variants(definition)
+        self._variants = Variants(definition, schedule)
         self._adopt(schedule, candidates)
 
     def _adopt(self, schedule: Scheduler | None, candidates: Candidates | None) -> None:
@@ -270,6 +270,8 @@ class Kernel:
         selected: dict[Schedule, tuple[Compiled, Callable[[], bool]]] = {}
         compiled, still_valid = select(self._choose(plan, arrays, binding.sizes, constants, lambda s: select(s)[0]))
         plan.depend_on(still_valid)
+        # A trace may find more to write than the signature says: the gradients of a function's tensors.
+        plan.written.update(arrays[name].memory for name, x in compiled.program.tensors.items() if x.writable)
         if compiled.program.blocks(binding.sizes):
             plan.steps.append(Step(compiled, arrays, binding.sizes, scalars))
         return compiled, [arrays.get(operand.name) for operand in definition.outputs]
