@@ -1,15 +1,19 @@
 """Past each limit a kernel is refused before the vendor's compiler starts. Below them, the work grows linearly."""
 
+import contextlib
 import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pantile as pt
 from pantile import codegen
 from pantile.ir import limits
 from pantile.runtime import kernel as kernel_module
+from pantile.runtime.device import DeviceError
+from pantile.targets import TARGETS
 
 ROOT = Path(__file__).parents[2]
 X = pt.TensorSpec((4096, 4096), pt.bfloat16)
@@ -63,9 +67,23 @@ def many_instructions(x):
     return x
 
 
+def fib(v, n):
+    return v if n < 2 else fib(v, n - 1) + fib(v, n - 2)
+
+
+def endless_recursion(x):
+    return fib(x, 40)
+
+
+def endless_sum(x):
+    return x + sum(range(10**12))
+
+
 @pytest.mark.parametrize(
     ("function", "message", "line"),
     [
+        (endless_recursion, f"limit of {limits.CALLS} calls", "fib(v, n"),
+        (endless_sum, f"at most {limits.ITEMS} items", "10**12"),
         (endless_unroll, f"at most {limits.STEPS} items", "10**12"),
         (nested_unrolls, f"limit of {limits.STEPS} steps", "pt.unroll"),
         (endless_comprehension, f"limit of {limits.STEPS} steps", "10**12"),
@@ -96,6 +114,25 @@ def test_schedules(schedule, message, target):
         matmul.using(pt.Schedule(**schedule)).compile(X, X, target=target)
 
 
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+def test_a_product_that_is_unrolled_too_far(target):
+    wide = pt.TensorSpec((4096, 4096), pt.float32)
+    schedule = pt.Schedule(tile=dict.fromkeys("mnk", 128), warps=64 // TARGETS[target].warp_size, stages=1)
+    with pytest.raises(pt.CompileError, match="32768 multiply-adds") as caught:
+        matmul.using(schedule).compile(wide, wide, target=target)
+    assert "pt.dot" in caught.value.location.show()
+
+
+@pytest.mark.parametrize("machine", [contextlib.nullcontext, pt.simulate])
+def test_too_many_programs_on_a_cpu(machine):
+    @pt.kernel("m n -> ()")
+    def each(x, y):
+        y[()] = x[pt.index("m n")]
+
+    with machine(), pytest.raises(DeviceError, match="2147483648 programs, and the limit is 2147483647"):
+        each(np.broadcast_to(np.float32(0), (1 << 16, 1 << 15)))
+
+
 def test_the_thread_level():
     @pt.kernel("m n -> m n", threads=32)
     def wide(x, y, *, registers, shared):
@@ -111,8 +148,8 @@ def test_the_thread_level():
 
 def test_the_page_states_the_limits():
     page = (ROOT / "docs" / "limits.md").read_text()
-    for limit in (limits.STEPS, limits.OPERATIONS, limits.INSTRUCTIONS, limits.ELEMENTS, limits.STAGES):
-        assert f"| {limit:,} |" in page
+    for name in ("STEPS", "CALLS", "ITEMS", "OPERATIONS", "INSTRUCTIONS", "MULTIPLY_ADDS", "ELEMENTS", "STAGES"):
+        assert f"| {getattr(limits, name):,} |" in page
 
 
 def calls_made(function):

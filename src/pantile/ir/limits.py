@@ -7,11 +7,20 @@ from pantile.ir.core import Op
 STEPS = 20_000
 """Turns of all loops and comprehensions that run at compile time."""
 
+CALLS = 20_000
+"""Of the Python functions that a kernel runs, which recursion can multiply without a loop."""
+
+ITEMS = 1_000_000
+"""In a range that a builtin such as `sum` goes through at compile time."""
+
 OPERATIONS = 20_000
 """On whole tiles. A loop's body counts each time that it is traced."""
 
 INSTRUCTIONS = 50_000
 """In one thread's code, by `instructions`. The vendors' compilers take more than linear time long before this."""
+
+MULTIPLY_ADDS = 16_384
+"""In one thread, of a `dot` without matrix instructions. Twice as many take ptxas minutes, as it spills the sums."""
 
 ELEMENTS = 512
 """Of one tile in one thread: twice what its registers hold."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from pantile.ir import limits
 from pantile.ir.dtypes import float32, int32
 from pantile.language import grid, maths, tiles
 from pantile.language.context import current, error
@@ -81,12 +82,26 @@ def _next(*args: Any) -> Any:
     return next(*args)
 
 
+def _consumer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A builtin that goes through a whole range, which no loop of the tracer counts and Ctrl-C cannot stop."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], range) and args[0][limits.ITEMS :]:
+            raise error(
+                f"a builtin takes a range of at most {limits.ITEMS} items: `for i in range(n)` runs at run time"
+            )
+        return function(*args, **kwargs)
+
+    return guarded
+
+
 BUILTINS: dict[int, Callable[..., Any]] = {
     id(range): _range,
     id(reversed): _reversed,
     id(next): _next,
-    id(min): _extreme(min, maths.minimum),
-    id(max): _extreme(max, maths.maximum),
+    id(min): _consumer(_extreme(min, maths.minimum)),
+    id(max): _consumer(_extreme(max, maths.maximum)),
+    **{id(builtin): _consumer(builtin) for builtin in (sum, list, tuple, set, sorted)},
     id(float): _conversion(float, lambda x: x.astype(float32)),
     id(int): _conversion(int, lambda x: x if x.dtype.is_integer else x.astype(int32)),
     id(bool): _conversion(bool, tiles.truth),

@@ -237,7 +237,8 @@ class Definition:
         options = {**{name: self.defaults[name] for name in self.constants if name in self.defaults}, **constants}
         for name, value in options.items():
             if isinstance(value, Function) and value.tensors:
-                options[name] = value.bind(**{key: handles[_bound_name(name, key)] for key in value.tensors})
+                own = {key: Tensor(present[_bound_name(name, key)], False, (name, key)) for key in value.tensors}
+                options[name] = value.bind(**own)
         with activate(context):
             values = [Tile(context.argument(scalar.name)) for scalar in self.scalars]
             Tracer(context).run(self.function, [*(handles.get(x.name) for x in self.operands), *values], options)

@@ -9,6 +9,7 @@ import inspect
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -56,7 +57,7 @@ class Evaluator(ABC):
 
     def __init__(self, context: Context) -> None:
         self.context, self.builder, self.reads = context, context.builder, context.reads
-        self._calls = self._steps = 0
+        self._calls = self._steps = self._entered = 0
         context.call = self.call
 
     @abstractmethod
@@ -162,6 +163,13 @@ class Evaluator(ABC):
             raise error(f"{getattr(node, 'name', 'the lambda')}: {problem}") from None
         if self._calls == _DEEPEST:
             raise error("calls are nested too deeply; recursion must end at compile time")
+        self._entered += 1
+        if self._entered > limits.CALLS:
+            self.builder.location = self.builder.location and replace(self.builder.location, caller=None)
+            raise error(
+                f"this passes the limit of {limits.CALLS} calls at compile time: "
+                "compute constants outside the kernel, and repeat with `range`, which is not unrolled"
+            )
         bound.apply_defaults()
         frame.variables.update(bound.arguments)
         outer, location = getattr(self, "frame", frame), self.builder.location
@@ -281,6 +289,8 @@ class Evaluator(ABC):
         left = left if position else self.evaluate(node.left)
         right = self.evaluate(node.comparators[position])
         self.at(node)
+        if isinstance(node.ops[position], ast.Is | ast.IsNot) and {type(left), type(right)} == {Tile, bool}:
+            raise error("`is` cannot tell whether a run-time value is True or False; use ==, or the value itself")
         outcome = _FUNCTIONS[type(node.ops[position])](left, right)
         if position == len(node.ops) - 1:
             return outcome
@@ -293,7 +303,11 @@ class Evaluator(ABC):
 
     def _namedexpr(self, node: ast.NamedExpr) -> Any:
         value = self.evaluate(node.value)
+        inner = self.frame
+        while self.frame.comprehension and self.frame.parent:  # the name belongs to the function around it
+            self.frame = self.frame.parent
         self.assign(node.target, value)
+        self.frame = inner
         return value
 
     def _lambda(self, node: ast.Lambda) -> Closure:
@@ -320,7 +334,7 @@ class Evaluator(ABC):
                     yield from run(*rest) if rest else [make()]
 
         outer = self.frame
-        self.frame = Frame(outer.function, outer.caller, (), outer)
+        self.frame = Frame(outer.function, outer.caller, (), outer, comprehension=True)
         try:
             return list(run(*clauses))
         finally:

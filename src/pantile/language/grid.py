@@ -9,10 +9,12 @@ from typing import Any, Generic, TypeVar
 
 from pantile.ir import integers, limits
 from pantile.ir.core import Block, Value
+from pantile.ir.dtypes import int32, uint32, uint64
 from pantile.ir.program import GridAxis
 from pantile.language import signature
 from pantile.language.context import current, error
 from pantile.language.maths import cdiv, maximum, minimum
+from pantile.language.promotion import promote
 from pantile.language.spans import Span, assumed, dimension, known, span
 from pantile.language.tensors import Tensor
 from pantile.language.tiles import Tile, as_scalar, as_tile, clamped, select, static
@@ -234,10 +236,29 @@ def counted(*bounds: Any) -> Loop[Tile]:
         raise error(f"range takes 1 to 3 integers, got {len(bounds)}")
     given = [as_scalar(each, "a bound of range") for each in bounds]
     start, stop, step = [as_tile(0), *given, as_tile(1)] if len(given) == 1 else [*given, as_tile(1)][:3]
-    fixed = step._value.constant
-    if fixed == 0:
+    if step._value.constant == 0:
         raise error("the step of range must not be 0")
-    count = stop - start if fixed == 1 else cdiv(stop - start, step if fixed is None else int(fixed))
+    dtype = promote([start.dtype, stop.dtype, step.dtype])
     context, rises = current(), known(start).low >= 0 and known(step).low >= 0
     inside = next((dim for dim in context.program.dims if rises and context.size(dim) is stop._value), None)
-    return Loop(count, lambda i: Tile((start + i * step)._value, inside))
+    return Loop(_length(start, stop, step), lambda i: Tile((start + i.astype(dtype) * step)._value, inside))
+
+
+def _length(start: Tile, stop: Tile, step: Tile) -> Tile:
+    """How many steps a range has, or a number below 1. It is unsigned where the ends may be far apart."""
+    dtype, fixed = promote([start.dtype, stop.dtype, step.dtype]), step._value.constant
+    start, stop, pace = start.astype(dtype), stop.astype(dtype), known(step)
+    most = 2 ** (dtype.bits - 1) - 1
+    low, high = known(stop).low - known(start).high, known(stop).high - known(start).low
+    if high <= most and (low >= -most or pace.low > 0):
+        distance = (stop if low >= -most - 1 else maximum(stop, start)) - start
+        return distance if fixed == 1 else cdiv(distance, step if fixed is None else int(fixed))
+    unsigned, step = uint32 if dtype is int32 else uint64, step.astype(dtype)
+    first, last = select(step > 0, start, stop), select(step > 0, stop, start)
+    distance = (maximum(last, first) - first).astype(unsigned)
+    return distance if fixed in (1, -1) else _strides(distance, abs(step).astype(unsigned))
+
+
+def _strides(distance: Tile, step: Tile) -> Tile:
+    """The quotient of unsigned numbers, rounded up, or 0 for a step of 0."""
+    return select((distance == 0) | (step == 0), 0, (distance - 1) // step + 1)

@@ -27,6 +27,7 @@ class Frame:
     parent: Frame | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     shared: set[str] = field(default_factory=set)  # declared nonlocal
+    comprehension: bool = False
 
 
 @dataclass(eq=False)

@@ -25,10 +25,12 @@ class Tensor:
     store does nothing; a negative index never wraps.
     """
 
-    __slots__ = ("_batched", "_param")
+    __slots__ = ("_batched", "_bound_to", "_name", "_param")
 
-    def __init__(self, param: TensorParam, batched: bool) -> None:
+    def __init__(self, param: TensorParam, batched: bool, bound: tuple[str, str] | None = None) -> None:
+        """`bound` is the compile-time value that brought the tensor, and the keyword that it was bound under."""
         self._param, self._batched = param, batched
+        self._bound_to, self._name = bound or (None, param.name)
 
     @property
     def dtype(self) -> DType:
@@ -55,11 +57,11 @@ class Tensor:
         raise error(f"cannot iterate over {self!r}")
 
     def __repr__(self) -> str:
-        return f"the tensor {self._param.name} (index it to load a tile)"
+        return f"the tensor {self._name} (index it to load a tile)"
 
     def _entries(self, index: Any) -> list[Any]:
         """One entry for each dimension, with `...` written out, and any None in its place."""
-        entries, name = list(index) if isinstance(index, tuple) else [index], self._param.name
+        entries, name = list(index) if isinstance(index, tuple) else [index], self._name
         dots = [i for i, entry in enumerate(entries) if entry is ...]
         batch = current().batch if self._batched else []
         count = sum(entry is not None and entry is not ... for entry in entries)
@@ -67,7 +69,8 @@ class Tensor:
         if self._batched and dots != [0]:
             raise error(f"{name} has batch dimensions, so its index must start with ...")
         if len(dots) > 1 or count > len(own) or (count < len(own) and (self._batched or not dots)):
-            raise error(f"{name} needs an index for each of [{', '.join(own)}], got {count}")
+            wanted = f"its {len(own)} dimension{'s' * (len(own) != 1)}" if self._bound_to else f"[{', '.join(own)}]"
+            raise error(f"{name} needs an index for each of {wanted}, got {count}")
         if dots:
             points = [Tile(point, dim) for point, dim in zip(batch, self._param.dims, strict=False)]
             entries[dots[0] : dots[0] + 1] = points + [slice(None)] * (len(own) - count)
@@ -102,7 +105,7 @@ def _access(tensor: Tensor, index: Any) -> _Access:
         if isinstance(entry, slice):
             entry = span(dim)[entry]
         elif entry is not None and not isinstance(entry, Span):
-            entry = as_index(entry, f"an index of {tensor._param.name}")
+            entry = as_index(entry, f"an index of {tensor._name}")
         entries.append((dim, entry))
     gathers = tiles.aligned([entry for _, entry in entries if isinstance(entry, Tile) and entry.ndim])
     axes: list[Axis] = []
@@ -158,7 +161,7 @@ def _fit(tensor: Tensor, access: _Access, operands: list[Operand]) -> list[Value
         pairs = zip(reversed(own), reversed(access.axes), strict=False)
         if any(axis != UNIT for axis in extra) or any(x != UNIT and x.size != y.size for x, y in pairs):
             shape = [axis.size for axis in access.axes]
-            raise error(f"cannot write {tile!r} to an index of {tensor._param.name} with shape {shape}")
+            raise error(f"cannot write {tile!r} to an index of {tensor._name} with shape {shape}")
         items.append(tiles.with_rank(tiles.reshaped(tile, own), rank))
     axes = tiles.meet(access.axes, *(item._value.type.axes for item in items))
     for i, entry in enumerate(access.index):
@@ -171,7 +174,12 @@ def check(tensor: Any, *, write: bool = False, cache: str | None = None) -> None
     if not isinstance(tensor, Tensor | Shared):
         raise error(f"expected a tensor, got {tensor!r}")
     if write and isinstance(tensor, Tensor) and not tensor._param.writable:
-        raise error(f"{tensor._param.name} is an input; to write it, mark it with ! in the signature")
+        if tensor._bound_to:
+            raise error(
+                f"{tensor._name} is bound to the function {tensor._bound_to}, so it can only be read; "
+                "to write it, make it a tensor of the kernel, marked with ! in the signature"
+            )
+        raise error(f"{tensor._name} is an input; to write it, mark it with ! in the signature")
     if cache not in (None, "once", "keep"):
         raise error(f'cache must be None, "once" or "keep", got {cache!r}')
 

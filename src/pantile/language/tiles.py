@@ -414,7 +414,20 @@ def binary(name: str, left: Any, right: Any) -> Tile:
         dtype = promote(kinds[:1]) if isinstance(left, Tile) else dtype
         if isinstance(kinds[1], int) and not 0 <= kinds[1] < dtype.bits:
             raise error(f"cannot shift {dtype} by {kinds[1]} bits")
+        if isinstance(right, Tile):
+            return _shifted(name, as_tile(left, dtype), right)
     return apply(name, dtype, left, right)
+
+
+def _shifted(name: str, x: Tile, count: Tile) -> Tile:
+    """The instructions take a count modulo the width. Here one that is too large, or negative, shifts every bit out."""
+    last, known = x.dtype.bits - 1, integers.facts(count._value)
+    if known.low >= 0 and known.high <= last:
+        return apply(name, x.dtype, x, count)
+    within = (count >= 0) & (count <= last)
+    if name == "shr" and x.dtype.kind == "int":
+        return apply(name, x.dtype, x, select(within, count, last))
+    return select(within, apply(name, x.dtype, x, count), 0)
 
 
 def clamped(x: Any, low: Any, high: Any) -> Tile:

@@ -6,8 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from pantile.ir import limits
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import float32, int8, uint8
+from pantile.ir.errors import CompileError
 from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
@@ -19,6 +21,8 @@ from pantile.targets.matrix import MatrixInstruction
 
 GROUP = 128
 """Threads in a warpgroup."""
+
+_SPILLING = 128  # sums in a thread; a scalar product holds them twice
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,23 @@ def choose(program: Program, warps: int, target: Target) -> dict[Op, Product]:
         products[op] = product or _scalar(op, warps, target)
         if products[op].kind == "warp" and not target.has(Feature.LOAD_MATRIX):
             products[op] = fragments.widen(program, op, products, dots, target.warp_size)
+    _check_unrolling(products)
     return products
+
+
+def _check_unrolling(products: dict[Op, Product]) -> None:
+    """Scalar products whose sums overflow the registers count together: each slows ptxas down on the others."""
+    spilling = 0
+    for op, product in products.items():
+        if product.kind == "scalar":
+            own = product.c.count * op.operands[0].shape[1]
+            spilling += own * (product.c.count >= _SPILLING)
+            if (work := max(own, spilling)) > limits.MULTIPLY_ADDS:
+                raise CompileError(
+                    f"this dot has no matrix instruction, and brings each thread to {work} multiply-adds, past the "
+                    f"limit of {limits.MULTIPLY_ADDS} such instructions in a thread: use smaller tiles or more warps",
+                    op.location,
+                )
 
 
 def _warpgroup(op: Op, warps: int, target: Target) -> Product | None:

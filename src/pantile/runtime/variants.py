@@ -13,8 +13,10 @@ from pantile.ir.dtypes import DType, int32, int64
 from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Program, Stride, TensorParam
 from pantile.ir.schedule import Schedule
 from pantile.language.definition import Binding, Definition, Traced
+from pantile.runtime import simulation
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled
+from pantile.runtime.device import count_programs
 from pantile.runtime.tables import freeze, remember
 from pantile.targets import Feature, Target
 
@@ -125,6 +127,8 @@ class Variants:
                 schedule = complete(schedule, program, sizes, target)
             chosen = trace(schedule.tile)
             variant = repr(schedule), id(target)  # the entry keeps its target alive
+        if target is None or simulation.active.get() is not None:  # a GPU's launch counts for itself
+            count_programs(chosen.traced.program, sizes)
         if variant not in chosen.compiled:
             self._warn_of_strangers(schedule, chosen.traced, sizes)
             used = schedule if target else Schedule(tile=chosen.traced.tiles)
