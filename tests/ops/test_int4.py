@@ -193,7 +193,10 @@ def test_inconsistent_states_are_refused(message, changes):
         ("version must", "gptq", {"version": 3}),
         ("scales has 3 groups", "gptq", {"group": 64}),
         ("qzeros must have shape", "gptq", {"qzeros": np.zeros((3, 8), np.int32)}),  # as with 8 bits
-        ("g_idx must give 32 columns", "gptq", {"g_idx": np.arange(96, dtype=np.int32) % 2}),
+        ("gives 48 columns to one group", "gptq", {"g_idx": np.arange(96, dtype=np.int32) % 2, "group": 32}),
+        ("g_idx must be from 0 to 2", "gptq", {"g_idx": np.arange(96, dtype=np.int32) % 4}),
+        ("give version=", "gptq", {"qzeros": np.full((3, 4), 0x88888888, np.uint32).view(np.int32)}),
+        ("from -8 to 7", "compressed", {"weight_zero_point": np.full((20, 3), 40, np.int8)}),
         ("g_idx must have shape", "gptq", {"g_idx": np.zeros(48, np.int32)}),
         ("give group=", "gptq v2", {"group": None}),
         ("scales must have shape", "awq", {"scales": np.ones((32, 2), np.float16)}),
@@ -205,6 +208,61 @@ def test_inconsistent_states_are_refused(message, changes):
 def test_misshapen_layers_are_refused(message, name, changes):
     with pytest.raises((ValueError, TypeError), match=message):
         READERS[name](**layer(name) | changes)
+
+
+def packed(bits, rows=20, columns=128, group=128):
+    """A layer of ones in compressed-tensors' shapes: the codes, the scales, and packed zero points."""
+    count = columns // group
+    words, zeros = np.ones((rows, columns * bits // 32), np.int32), np.ones((-(-rows * bits // 32), count), np.int32)
+    return words, np.ones((rows, count), np.float16), zeros
+
+
+@pytest.mark.parametrize("bits", [2, 3, 8])
+@pytest.mark.parametrize("group", [32, 128])
+def test_other_widths_are_never_read_as_4_bits(bits, group):
+    words, scales, zeros = packed(bits, group=group)
+    index, shape = np.arange(128, dtype=np.int32) // group, np.int64([20, 128])
+    for extra in {}, {"group": group}, {"weight_shape": shape}, {"weight_g_idx": index}, {"weight_zero_point": zeros}:
+        with pytest.raises(ValueError, match=r"weight_shape|groups|must have shape"):
+            Int4Weight.from_compressed_tensors(words, scales, **extra)
+    for rows in (4, 32):
+        words, scales, zeros = (x.T for x in packed(bits, rows, group=group))
+        for extra in {}, {"g_idx": index}:
+            with pytest.raises(ValueError, match=r"4 bits|must have shape"):
+                Int4Weight.from_gptq(words, zeros, scales, **extra)
+    with pytest.raises(ValueError, match="scales must have shape"):
+        Int4Weight.from_awq(np.ones((128, bits), np.int32), zeros, scales)
+
+
+def test_weight_shape_is_not_needed_where_the_rest_shows_4_bits():
+    words, scales, zeros = packed(4, group=32)
+    for extra in {"group": 32}, {"weight_g_idx": np.arange(128) // 32}, {"weight_zero_point": zeros}:
+        assert Int4Weight.from_compressed_tensors(words, scales, **extra).shape == (20, 128)
+
+
+@MACHINES
+@pytest.mark.parametrize(
+    ("name", "start", "stop", "group"),
+    [
+        ("gptq reordered", 0, 64, None),
+        ("gptq reordered", 64, 128, 64),
+        ("gptq reordered", 8, 16, None),
+        ("gptq", 32, 96, None),
+        ("gptq", 16, 64, 32),
+    ],
+)
+def test_a_shard_of_the_columns_with_all_the_scales(name, start, stop, group, machine):
+    expected, tensors = torch.from_numpy(CHECKPOINTS[f"{name}/expected"][:, start:stop]), layer(name)
+    tensors |= {"qweight": tensors["qweight"][start // 8 : stop // 8], "g_idx": tensors["g_idx"][start:stop]}
+    with on(machine) as device:
+        weight = Int4Weight.from_gptq(**{k: torch.from_numpy(x).to(device) for k, x in tensors.items()}, group=group)
+        weight = Int4Weight.from_state_dict(weight.state_dict())
+        assert torch.equal(weight.dequantize(torch.float16).cpu(), expected)
+        if machine != "sm_90a":
+            for rows in (3, 800):  # the second unpacks the matrix
+                check_product(weight, normal(rows, stop - start, dtype=torch.float16, device=device).requires_grad_())
+        picks = torch.eye(stop - start, dtype=torch.float16, device=device)[::7]
+        assert torch.equal(ops.int4_linear(picks, weight).cpu(), expected.T[::7])
 
 
 def test_other_bad_arguments():

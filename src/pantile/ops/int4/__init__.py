@@ -34,6 +34,7 @@ def _shapes(x: TensorSpec, bias: TensorSpec | None, *weight: Any, columns: int, 
 def _forward(x: Array, bias: Array | None, *weight: Any, save: bool, columns: int, group: int | None) -> Any:
     (words, scales, zeros, order), tokens = weight, x.flatten(0, -2)
     m, n = tokens.shape[0], words.shape[0]
+    columns = parts.stored_columns(columns, order)
     if order is not None:
         tokens = kernels.int4_reorder(tokens, order)
     if schedules.repays_unpacking(m):

@@ -52,7 +52,8 @@ def int4_unpack(
     matrix[n, k if order is None else order[k]] = weights.reshape(values.shape)
 
 
-@pt.kernel("m k, k -> m k", schedule=schedules.reorder)
+@pt.kernel("m c, k -> m k", schedule=schedules.reorder)
 def int4_reorder(x: pt.Tensor, order: pt.Tensor, y: pt.Tensor) -> None:
+    """Padding in `order` lies outside x, and so gives 0."""
     m, k = pt.tile("m k")
     y[m, k] = x[m, order[k]]

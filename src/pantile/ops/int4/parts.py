@@ -21,6 +21,11 @@ def natural_dtype(scales: Any) -> pt.DType:
     return pt.bfloat16 if scales.dtype is pt.uint8 else as_dtype(scales.dtype)
 
 
+def stored_columns(columns: int, order: Any) -> Any:
+    """More than the matrix has, if its groups were padded to one size."""
+    return columns if order is None or len(order.shape) != 1 or order.shape[0] <= columns else order.shape[0]
+
+
 def spec(owner: str, name: str, x: Any) -> TensorSpec:
     if frameworks.owning(x) is None:
         raise TypeError(f"{owner}: {name} must be {frameworks.TENSORS}, got {type(x).__name__}")
@@ -51,10 +56,10 @@ def require_together(owner: str, tensors: Mapping[str, Any]) -> None:
 
 def check(owner: str, columns: int, group: int | None, *tensors: Any, prefix: str = "") -> None:
     """The specs of words, scales, zeros and order, whose sizes may be symbolic, must describe one matrix."""
-    words, scales, zeros, _ = tensors
+    words, scales, zeros, order = tensors
     if group is not None and not is_group(group):
         raise ValueError(f"{owner}: group must be a power of two from {codes.BLOCK} up, got {group}")
-    rows = words.shape[:1]
+    rows, columns = words.shape[:1], stored_columns(columns, order)
     table = (codes.group_count(columns, group), *rows)
     wanted = {
         "words": ((*rows, codes.word_count(columns)), [pt.int32]),

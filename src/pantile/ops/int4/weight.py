@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +11,13 @@ import numpy as np
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops.int4 import codes, kernels, packing, parts
+from pantile.ops.int4 import codes, groups, kernels, packing, parts
 from pantile.runtime import frameworks, host
 from pantile.runtime.host import Array, TensorSpec
 
 FORMAT_VERSION = 1
 _TENSORS = ("words", "scales", "zeros", "order")
+_SYMMETRIC_V2 = 0x88888888 - (1 << 32)  # eight zeros of 8, which version 1 would read as 9
 
 
 def _unpack_shapes(words: TensorSpec, *rest: Any, columns: int, group: int | None, dtype: pt.DType | None) -> Any:
@@ -28,8 +28,11 @@ def _unpack_shapes(words: TensorSpec, *rest: Any, columns: int, group: int | Non
 
 
 def _unpack(words: Array, *rest: Any, save: bool, columns: int, group: int | None, dtype: pt.DType | None) -> Any:
-    matrix = host.empty((words.shape[0], columns), dtype or parts.natural_dtype(rest[0]))
+    stored = parts.stored_columns(columns, rest[2])
+    matrix = host.empty((words.shape[0], stored), dtype or parts.natural_dtype(rest[0]))
     kernels.int4_unpack(words, *rest, out=matrix, group=group)
+    if stored != columns:
+        matrix = host.copy(matrix[:, :columns], host.empty((words.shape[0], columns), matrix.dtype))
     return [matrix], []
 
 
@@ -47,7 +50,7 @@ class Int4Weight:
     """An `[N, K]` matrix of 4-bit weights, for `int4_linear`. The class methods make one, where their tensors are.
 
     Attributes:
-        group: How many neighbouring columns share a scale, or None for a whole row.
+        group: How many stored columns share a scale, or None for a whole row.
     """
 
     _words: Any
@@ -79,13 +82,20 @@ class Int4Weight:
         """
         owner = "Int4Weight.quantize"
         columns = parts.require(owner, "w", w, "N K", _checks.FLOATS)[1]
-        group = _group(owner, group, columns)
+        group = groups.checked_size(owner, group, columns)
         words, scales, zeros = packing.QUANTIZE(w, group, symmetric)
         return cls(words, scales, zeros, None, columns, group)._registered()
 
     @classmethod
     def from_gptq(
-        cls, qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, version: int = 1, group: int | None = None
+        cls,
+        qweight: Any,
+        qzeros: Any,
+        scales: Any,
+        g_idx: Any = None,
+        *,
+        version: int | None = None,
+        group: int | None = None,
     ) -> Int4Weight:
         """From a layer of a 4-bit GPTQ checkpoint.
 
@@ -93,18 +103,23 @@ class Int4Weight:
             qweight: int32 `[K/8, N]`.
             qzeros: int32 `[groups, N/8]`.
             scales: `[groups, N]`.
-            g_idx: Each column's group, `[K]`.
-            version: 1 where the checkpoint's format is "gptq", whose zeros are stored less one, and 2 for "gptq_v2".
+            g_idx: Each column's group, `[K]`. With it, the columns may be a shard of those that the scales are for.
+            version: 1 (the default) where the checkpoint's format is "gptq", whose zeros are stored less one, and 2
+                for "gptq_v2".
             group: The checkpoint's group size. It is needed only if the shapes leave it in doubt.
         """
         owner = "Int4Weight.from_gptq"
-        if version not in (1, 2):
+        if version not in (None, 1, 2):
             raise ValueError(f"{owner}: version must be 1 or 2, got {version!r}")
         words, rows = parts.require(owner, "qweight", qweight, "K/8 N", [pt.int32])
-        groups, _ = parts.require(owner, "scales", scales, f"groups {rows}", _checks.FLOATS)
-        parts.require(owner, "qzeros", qzeros, f"{groups} {pt.cdiv(rows, 8)}", [pt.int32])
+        count, _ = parts.require(owner, "scales", scales, f"groups {rows}", _checks.FLOATS)
+        parts.require(owner, "qzeros", qzeros, f"{count} {pt.cdiv(rows, 8)}", [pt.int32])
+        if g_idx is None and rows % 8 and not _shows_bits(rows) and not _fills(8 * words, count, group):
+            raise ValueError(f"{owner}: with N={rows}, the shapes do not show that the weights have 4 bits: give g_idx")
+        if version is None and count and rows >= 8 and (_read(qzeros[:, : rows // 8]) == _SYMMETRIC_V2).all():
+            raise ValueError(f'{owner}: qzeros are those of symmetric weights in the format "gptq_v2": give version=')
         given = {"qweight": qweight.T, "scales": scales.T, "qzeros": qzeros.T, "g_idx": g_idx}
-        return cls._converted(owner, given, 8 * words, group, "columns", "gptq1" if version == 1 else "rows")
+        return cls._converted(owner, given, 8 * words, group, "columns", "rows" if version == 2 else "gptq1")
 
     @classmethod
     def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, group: int | None = None) -> Int4Weight:
@@ -118,8 +133,8 @@ class Int4Weight:
         """
         owner = "Int4Weight.from_awq"
         columns, words = parts.require(owner, "qweight", qweight, "K N/8", [pt.int32])
-        groups, _ = parts.require(owner, "scales", scales, f"groups {8 * words}", _checks.FLOATS)
-        parts.require(owner, "qzeros", qzeros, f"{groups} {words}", [pt.int32])
+        count, _ = parts.require(owner, "scales", scales, f"groups {8 * words}", _checks.FLOATS)
+        parts.require(owner, "qzeros", qzeros, f"{count} {words}", [pt.int32])
         given = {"qweight": qweight.T, "scales": scales.T, "qzeros": qzeros.T, "g_idx": None}
         return cls._converted(owner, given, columns, group, "awq", "awq")
 
@@ -140,16 +155,26 @@ class Int4Weight:
             weight_packed: int32 `[N, K/8]`.
             weight_scale: `[N, groups]`.
             weight_zero_point: None if symmetric, else int32 `[N/8, groups]` or int8 `[N, groups]`.
-            weight_g_idx: Each column's group, `[K]`.
-            weight_shape: N and K. Without it, K is taken to be a multiple of 8.
+            weight_g_idx: Each column's group, `[K]`, as for `from_gptq`.
+            weight_shape: N and K. It may be left out only if K is a multiple of 8, and `weight_g_idx`, packed zero
+                points or `group` show that the weights have 4 bits.
             group: As for `from_gptq`.
         """
         owner, zeros = "Int4Weight.from_compressed_tensors", weight_zero_point
         rows, words = parts.require(owner, "weight_packed", weight_packed, "N K/8", [pt.int32])
-        _, groups = parts.require(owner, "weight_scale", weight_scale, f"{rows} groups", _checks.FLOATS)
+        _, count = parts.require(owner, "weight_scale", weight_scale, f"{rows} groups", _checks.FLOATS)
+        packed_zeros = zeros is not None and parts.spec(owner, "weight_zero_point", zeros).dtype is not pt.int8
         if zeros is not None:
-            height = rows if parts.spec(owner, "weight_zero_point", zeros).dtype is pt.int8 else pt.cdiv(rows, 8)
-            parts.require(owner, "weight_zero_point", zeros, f"{height} {groups}", [pt.int32, pt.int8])
+            height = pt.cdiv(rows, 8) if packed_zeros else rows
+            parts.require(owner, "weight_zero_point", zeros, f"{height} {count}", [pt.int32, pt.int8])
+            if not packed_zeros and not np.isin(_read(zeros), range(-8, 8)).all():
+                raise ValueError(f"{owner}: weight_zero_point must be from -8 to 7, as it is for 4-bit weights")
+        shown = weight_g_idx is not None or (packed_zeros and _shows_bits(rows)) or _fills(8 * words, count, group)
+        if weight_shape is None and not shown:
+            raise ValueError(
+                f"{owner}: weight_packed {[rows, words]} may be a 4-bit {[rows, 8 * words]} or an 8-bit "
+                f"{[rows, 4 * words]}: give the checkpoint's weight_shape"
+            )
         shape = np.array([rows, 8 * words]) if weight_shape is None else _read(weight_shape)
         if shape.shape != (2,) or shape.dtype.kind not in "iu" or (shape[0], -(-shape[1] // 8)) != (rows, words):
             raise ValueError(f"{owner}: weight_shape {shape.tolist()} does not fit 4-bit weight_packed {[rows, words]}")
@@ -165,23 +190,27 @@ class Int4Weight:
             scales: uint8 `[N, K/32]`, each an E8M0 exponent.
         """
         owner = "Int4Weight.from_mxfp4"
-        rows, groups, _ = parts.require(owner, "blocks", blocks, "N K/32 16", [pt.uint8])
-        parts.require(owner, "scales", scales, f"{rows} {groups}", [pt.uint8])
-        given = {"blocks": blocks.reshape(rows, 16 * groups), "scales": scales, "zeros": None, "g_idx": None}
-        return cls._converted(owner, given, codes.BLOCK * groups, codes.BLOCK, "columns", "")
+        rows, count, _ = parts.require(owner, "blocks", blocks, "N K/32 16", [pt.uint8])
+        parts.require(owner, "scales", scales, f"{rows} {count}", [pt.uint8])
+        given = {"blocks": blocks.reshape(rows, 16 * count), "scales": scales, "zeros": None, "g_idx": None}
+        return cls._converted(owner, given, codes.BLOCK * count, codes.BLOCK, "columns", "")
 
     @classmethod
     def _converted(cls, owner: str, given: dict[str, Any], columns: int, group: int | None, *how: str) -> Int4Weight:
         """`given` has the codes, scales and zeros with rows first, and each column's group, by the caller's names."""
         (_, scales_name, _, index_name), (source, scales, zeros, index) = given, given.values()
         parts.require_together(owner, {name: x for name, x in given.items() if name != index_name})
-        groups = scales.shape[1]
-        group = _likely_group(owner, scales_name, columns, groups) if group is None else _group(owner, group, columns)
-        if codes.group_count(columns, group) != groups:
-            raise ValueError(f"{owner}: {scales_name} has {groups} groups, not those of group={group} in K={columns}")
-        order = None if index is None else _sorted_columns(owner, index_name, index, columns, group)
+        if index is not None:
+            parts.require(owner, index_name, index, f"{columns}", [pt.int32, pt.int64])
+            index = _read(index)
+        if index is None or groups.are_runs(index, scales.shape[1]):
+            group, order, sources = groups.from_shapes(owner, scales_name, columns, scales.shape[1], group)
+        else:
+            group, order, sources = groups.from_index(owner, index_name, index, scales.shape[1], group)
+        if sources is not None:
+            scales, zeros = (None if x is None else x[:, _beside(sources, source)] for x in (scales, zeros))
         order = None if order is None else _beside(order, source)
-        words, scales, zeros = packing.CONVERT(source, scales, zeros, order, columns, *how)
+        words, scales, zeros = packing.CONVERT(source, scales, zeros, order, parts.stored_columns(columns, order), *how)
         if zeros is not None and (_read(zeros) == codes.MIDDLE).all():
             zeros = None
         return cls(words, scales, zeros, order, columns, group)._registered()
@@ -243,8 +272,8 @@ class Int4Weight:
         parts.check(owner, columns, group or None, *specs, prefix=prefix)
         parts.require_together(owner, given)
         words, scales, zeros, order = given.values()
-        if order is not None and not np.array_equal(np.sort(_read(order)), np.arange(columns)):
-            raise ValueError(f"{owner}: {prefix}order must hold each of the {columns} columns once")
+        if order is not None and not np.array_equal(np.sort(_read(order)), np.arange(len(order))):
+            raise ValueError(f"{owner}: {prefix}order must hold each of the {len(order)} columns once")
         return cls(words, scales, zeros, order, columns, group or None)._registered()
 
 
@@ -260,37 +289,11 @@ def _beside(values: Any, tensor: Any) -> Any:
     return importlib.import_module("torch").from_numpy(values).to(tensor.device)
 
 
-def _group(owner: str, group: Any, columns: int) -> int | None:
-    if isinstance(group, bool) or not isinstance(group, numbers.Integral | None):
-        raise TypeError(f"{owner}: group must be an integer or None, got {group!r}")
-    if group is None or group == -1 or (int(group) >= max(columns, 1) and not parts.is_group(int(group))):
-        return None
-    if not parts.is_group(int(group)):
-        raise ValueError(f"{owner}: group must be a power of two from 32 up, or None for whole rows, got {group}")
-    return int(group)
+def _shows_bits(rows: int) -> bool:
+    """Whether so many rows' packed zeros take a number of words that only 4 bits give."""
+    return pt.cdiv(3 * rows, 32) < pt.cdiv(4 * rows, 32) < pt.cdiv(5 * rows, 32)
 
 
-def _likely_group(owner: str, name: str, columns: int, groups: int) -> int | None:
-    """One power of two at most gives so many groups. It is in doubt if another size gives equal ones."""
-    if groups == 1:
-        return None
-    least = pt.cdiv(columns, max(groups, 1))
-    group = max(1 << (least - 1).bit_length(), codes.BLOCK)
-    if codes.group_count(columns, group) != groups or (least != group and least * groups == columns > 0):
-        raise ValueError(
-            f"{owner}: {name} has {groups} groups for K={columns}. The weights must have 4 bits, and groups must be "
-            "whole rows or a power of two from 32 up; if the last is short, give group="
-        )
-    return group
-
-
-def _sorted_columns(owner: str, name: str, index: Any, columns: int, group: int | None) -> Any:
-    """The order that brings each group's columns together, or None if they are already."""
-    parts.require(owner, name, index, f"{columns}", [pt.int32, pt.int64])
-    groups, wanted = _read(index), np.arange(columns) // (group or max(columns, 1))
-    if np.array_equal(groups, wanted) or (groups == -1).all():  # compressed-tensors leaves an unused one at -1
-        return None
-    order = np.argsort(groups, kind="stable").astype(np.int32)
-    if not np.array_equal(groups[order], wanted):
-        raise ValueError(f"{owner}: {name} must give {group or columns} columns to each group from 0 up")
-    return order
+def _fills(columns: int, count: int, group: Any) -> bool:
+    """Whether the groups, at the size that the caller gave, have just the columns that 4 bits give."""
+    return isinstance(group, int | np.integer) and bool(count * group == columns)
