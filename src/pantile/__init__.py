@@ -5,6 +5,7 @@ import typing as _typing
 
 from pantile.ir.schedule import Schedule
 from pantile.language import (
+    CheckError,
     CompileError,
     DType,
     Function,
@@ -29,6 +30,7 @@ from pantile.language import (
     bool_,
     cdiv,
     ceil,
+    check,
     clamp,
     concatenate,
     cos,
@@ -92,6 +94,7 @@ from pantile.language import (
     with_derivative,
     zeros,
 )
+from pantile.runtime.checking import raise_failed_checks
 from pantile.runtime.kernel import Kernel, kernel
 from pantile.runtime.simulation import simulate
 from pantile.runtime.spec import Call, TensorSpec
@@ -100,6 +103,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Call",
+    "CheckError",
     "CompileError",
     "DType",
     "Function",
@@ -129,6 +133,7 @@ __all__ = [
     "bool_",
     "cdiv",
     "ceil",
+    "check",
     "clamp",
     "concatenate",
     "cos",
@@ -167,6 +172,7 @@ __all__ = [
     "pow",
     "print",
     "ragged",
+    "raise_failed_checks",
     "random_bits",
     "reciprocal",
     "round_even",

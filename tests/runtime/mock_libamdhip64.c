@@ -63,7 +63,7 @@ hipError_t hipModuleLoadData(hipModule_t *module, const void *image) {
   return begin("load"), say(", \"image\": \"%s\"", (const char *)image), *module = (hipModule_t)(HIGH + 8), end();
 }
 hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, const char *name) {
-  return *function = (hipFunction_t)(HIGH + 16), WORD(module) == HIGH + 8 && !strcmp(name, "entry") ? 0 : 500;
+  return *function = (hipFunction_t)(HIGH + 16), WORD(module) == HIGH + 8 && (!strcmp(name, "entry") || strstr(name, "_kernel")) ? 0 : 500;
 }
 hipError_t hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(int *count, hipFunction_t f, int threads, size_t shared) {
   return begin("occupancy"), say(", \"threads\": %d, \"shared\": %zu", threads, shared), *count = mock_blocks, end();
@@ -80,6 +80,17 @@ hipError_t hipMemsetAsync(void *address, int value, size_t count, hipStream_t st
 }
 hipError_t hipMalloc(void **address, size_t count) {
   return begin("allocate"), say(", \"count\": %zu", count), *address = (void *)(HIGH + 4096), end();
+}
+unsigned mock_pinned;
+hipError_t hipHostMalloc(void **address, size_t count, unsigned flags) {
+  mock_pinned = 0xa5a5a5a5, *address = &mock_pinned;
+#ifdef WITH_HEADER
+  if (flags != (hipHostMallocMapped | hipHostMallocCoherent)) return 1;
+#endif
+  return begin("pin"), say(", \"count\": %zu, \"flags\": %u", count, flags), end();
+}
+hipError_t hipHostGetDevicePointer(void **mapped, void *address, unsigned flags) {
+  return *mapped = (void *)(HIGH + 8192), address == &mock_pinned && !flags ? 0 : 1;
 }
 hipError_t hipMemcpyDtoHAsync(void *to, void *source, size_t count, hipStream_t stream) {
   memcpy(to, mock_memory + (WORD(source) - HIGH - 4096), count);

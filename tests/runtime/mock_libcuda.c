@@ -119,6 +119,15 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t count,
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t count) {
   return begin("allocate"), say(", \"count\": %zu", count), *address = HIGH + 4096, end();
 }
+unsigned mock_pinned;
+CUresult cuMemHostAlloc(void **address, size_t count, unsigned flags) {
+  mock_pinned = 0xa5a5a5a5, *address = &mock_pinned;
+  return begin("pin"), say(", \"count\": %zu, \"flags\": %u", count, flags), end();
+}
+CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *mapped, void *address, unsigned flags) {
+  return *mapped = HIGH + 8192, address == &mock_pinned && !flags && depth ? 0 : 1;
+}
+CUresult cuMemFreeHost(void *address) { return begin("unpin"), end(); }
 CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr source, size_t count, CUstream stream) {
   memcpy(to, mock_memory + (source - HIGH - 4096), count);
   return begin("read"), say(", \"count\": %zu, \"stream\": %lu", count, WORD(stream)), end();

@@ -61,7 +61,7 @@ class Mock:
         """What has been asked since the last look."""
         lines = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(self.library, "mock_log"))).splitlines()
         self.library.mock_forget()
-        return [SimpleNamespace(**json.loads(line)) for line in lines]
+        return [SimpleNamespace(**json.loads(line, strict=False)) for line in lines]
 
     def current(self):
         index = ctypes.c_int()

@@ -9,6 +9,7 @@ from typing import Any
 
 from pantile.codegen import Parameter
 from pantile.exporting.bundle import Bundle, size_of
+from pantile.passes import checking
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.cache import Entry
 from pantile.runtime.cuda.launch import SWIZZLES, element_type
@@ -31,7 +32,7 @@ extern "C" {{
 typedef struct {{
   CUmodule modules[{slots}];
   CUfunction functions[{slots}];
-  unsigned blocks[{slots}];
+  unsigned blocks[{slots}];{flag_fields}
 }} {name}_kernels;
 
 /* Loads the .cubin files in `directory` into the current context. After a failure nothing stays loaded. */
@@ -43,7 +44,7 @@ CUresult {name}_load({name}_kernels *kernels, const char *directory);
 {described}
 */
 {signature};
-
+{failure_declared}
 void {name}_unload({name}_kernels *kernels);
 
 #ifdef __cplusplus
@@ -117,7 +118,7 @@ static CUresult load({name}_kernels *kernels, const char *directory, int step) {
 CUresult {name}_load({name}_kernels *kernels, const char *directory) {{
   CUresult status = CUDA_SUCCESS;
   if (!kernels || !directory) return CUDA_ERROR_INVALID_VALUE;
-  memset(kernels, 0, sizeof *kernels);
+  memset(kernels, 0, sizeof *kernels);{map_flag}
   for (int step = 0; steps[step].file && status == CUDA_SUCCESS; ++step) status = load(kernels, directory, step);
   if (status != CUDA_SUCCESS) {name}_unload(kernels);
   return status;
@@ -125,7 +126,7 @@ CUresult {name}_load({name}_kernels *kernels, const char *directory) {{
 
 void {name}_unload({name}_kernels *kernels) {{
   for (int step = 0; steps[step].file; ++step)
-    if (kernels->modules[step]) cuModuleUnload(kernels->modules[step]);
+    if (kernels->modules[step]) cuModuleUnload(kernels->modules[step]);{free_flag}
   memset(kernels, 0, sizeof *kernels);
 }}
 
@@ -139,15 +140,40 @@ static inline CUresult launch(const {name}_kernels *kernels, CUstream stream, in
 }}
 
 static inline int is_usable(const void *address) {{ return address && (uintptr_t)address % 16 == 0; }}
-
+{failure_defined}
 {signature} {{
   const CUdeviceptr at[] = {{{addresses}}};
-  if ({unusable}) return CUDA_ERROR_INVALID_VALUE;
+  if ({unusable}) return CUDA_ERROR_INVALID_VALUE;{test_flag}
   (void)stream, (void)at;
 {body}
   return CUDA_SUCCESS;
 }}
 """
+
+# What is added to those two where a kernel has a `pt.check`.
+_CHECKING = {
+    "flag_fields": "\n  void *flag;\n  CUdeviceptr mapped_flag;",
+    "failure_declared": """
+/* Gives the message of a check that has failed on the GPU, such as of an index out of range, and forgets it; or else
+   NULL. It never waits. Until then, {name}_launch queues nothing and gives CUDA_ERROR_ASSERT. */
+const char *{name}_failure(const {name}_kernels *kernels);
+""",
+    "map_flag": """
+  TRY(cuMemHostAlloc(&kernels->flag, sizeof(uint32_t), CU_MEMHOSTALLOC_DEVICEMAP));
+  *(uint32_t *)kernels->flag = 0;
+  status = cuMemHostGetDevicePointer(&kernels->mapped_flag, kernels->flag, 0);""",
+    "free_flag": "\n  if (kernels->flag) cuMemFreeHost(kernels->flag);",
+    "failure_defined": """
+const char *{name}_failure(const {name}_kernels *kernels) {{
+  volatile uint32_t *flag = (volatile uint32_t *)kernels->flag;
+  const uint32_t code = *flag;
+  if (code) *flag = 0;
+{messages}
+  return NULL;
+}}
+""",
+    "test_flag": "\n  if (*(volatile uint32_t *)kernels->flag) return CUDA_ERROR_ASSERT;",
+}
 
 _TYPES = {"bool": "uint8_t", "float32": "float"}
 
@@ -163,6 +189,7 @@ def files(bundle: Bundle) -> dict[str, bytes]:
         "name": name,
         "version": manifest["pantile"],
         "signature": f"CUresult {name}_launch({', '.join([*first, *declared, 'void *workspace'])})",
+        **_checking(bundle),
     }
     header = _HEADER.format(
         **shared,
@@ -184,6 +211,19 @@ def files(bundle: Bundle) -> dict[str, bytes]:
     texts = {f"{name}.h": header, f"{name}.c": launcher, f"{name}.json": json.dumps(manifest, indent=1) + "\n"}
     images = {file: entry.binary.image for file, entry in zip(bundle.images, bundle.entries, strict=True)}
     return {file: text.encode() for file, text in texts.items()} | images
+
+
+def _checking(bundle: Bundle) -> dict[str, str]:
+    checks = {code: op for step in bundle.steps for code, op in checking.reported(step.kernel.program).items()}
+    messages = "\n".join(
+        f"  if (code == {code}u) return {_string(op.attrs['message'])};" for code, op in checks.items()
+    )
+    return {key: text.format(name=bundle.name, messages=messages) * bool(checks) for key, text in _CHECKING.items()}
+
+
+def _string(text: str) -> str:
+    escaped = re.sub(rb"[^\w .,:;()=<>+-]", lambda byte: b"\\%03o" % ord(byte[0]), text.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
 
 
 def _row(file: str, step: Step, entry: Entry) -> str:
@@ -218,6 +258,8 @@ def _body(bundle: Bundle) -> Iterator[str]:
 
 def _define(bundle: Bundle, step: Step, entry: Entry, parameter: Parameter, name: str) -> list[str]:
     """The lines that give a variable a parameter's value."""
+    if parameter.name == checking.FLAG:
+        return [f"CUdeviceptr {name} = kernels->mapped_flag;"]
     if parameter.kind in ("pointer", "map"):
         x = step.tensors[parameter.name]
         address = _address(bundle, x.memory, x.offset)

@@ -57,3 +57,7 @@ class LocatedError(Exception):
 
 class CompileError(LocatedError):
     """A kernel cannot be compiled as written, or not with this schedule for this target."""
+
+
+class CheckError(LocatedError, ValueError):
+    """A `pt.check` failed: for an operator, an index was out of range."""

@@ -19,7 +19,7 @@ from pantile.ir.dtypes import (
     uint32,
     uint64,
 )
-from pantile.ir.errors import CompileError
+from pantile.ir.errors import CheckError, CompileError
 from pantile.language import thread
 from pantile.language.arrays import (
     all,
@@ -37,6 +37,7 @@ from pantile.language.arrays import (
     sum,
     zeros,
 )
+from pantile.language.checking import check
 from pantile.language.derivatives import with_derivative
 from pantile.language.functions import Function, function
 from pantile.language.grid import index, ragged, split, steps, tile, tile_size, unroll
@@ -85,6 +86,7 @@ from pantile.language.tensors import (
 from pantile.language.tiles import Tile
 
 __all__ = [
+    "CheckError",
     "CompileError",
     "DType",
     "Function",
@@ -109,6 +111,7 @@ __all__ = [
     "bool_",
     "cdiv",
     "ceil",
+    "check",
     "clamp",
     "concatenate",
     "cos",

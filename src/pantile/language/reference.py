@@ -21,6 +21,7 @@ _SECTIONS = {
     "functions": "Functions as values",
     "derivatives": "Derivatives",
     "printing": "Printing",
+    "checking": "Assertions",
 }
 
 

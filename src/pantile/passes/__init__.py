@@ -13,9 +13,10 @@ __all__ = ["complete", "lower"]
 
 def lower(program: Program, schedule: Schedule, target: Target) -> Program:
     """The program as `target` runs it. `schedule` is complete, and `program` was traced with its tiles."""
-    from pantile.passes import lowering, pairing, plan  # a call that the disk cache serves never loads these
+    from pantile.passes import checking, lowering, pairing, plan  # a call that the disk cache serves needs no lowering
     from pantile.passes.allocation import buffers_of
 
+    program = checking.for_chips(program)
     if program.level == "thread":
         lowered = lowering.thread_program(program, schedule, target)
     else:

@@ -68,6 +68,7 @@ class Function(ABC):
         """Does all the work of a launch that depends on neither addresses nor the stream.
 
         Each of the kernel's scalars is either fixed in `scalars`, or named in `varying` and given with each launch.
+        An address that never changes is in `scalars` too.
         """
 
 
@@ -128,6 +129,10 @@ class Device(ABC):
     @abstractmethod
     def copy(self, stream: int, to: int, source: int, count: int) -> None:
         """Queues a copy of `count` bytes on this device."""
+
+    def allocate_mapped(self, count: int) -> tuple[int, int]:
+        """Pinned host memory that is never freed: its address here and in kernels. This is legal during a capture."""
+        raise DeviceError(f"{self} cannot map host memory")
 
     def __repr__(self) -> str:
         return f"{self.name} (device {self.index})"

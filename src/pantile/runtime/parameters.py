@@ -40,13 +40,14 @@ class Parameters:
         self.pointers = (ctypes.c_void_p * len(parameters))()
         start = ctypes.addressof(self.buffer)
         for position, each in enumerate(parameters):
-            if each.kind == "pointer":
+            if each.kind == "pointer" and each.name in tensors:
                 self.pointers[position] = start + _SLOT * list(tensors).index(each.name)
             elif each.kind == "scalar" and each.name in varying:
                 self.pointers[position] = start + _SLOT * (len(tensors) + varying.index(each.name))
             elif each.kind != "map":
                 known = sizes if each.kind == "size" else scalars
                 value = tensors[each.name].strides[each.index] if each.kind == "stride" else known[each.name]
-                struct.pack_into(_FORMATS[each.dtype.name], self.buffer, free, value)
+                form = "Q" if each.kind == "pointer" else _FORMATS[each.dtype.name]
+                struct.pack_into(form, self.buffer, free, value)
                 self.pointers[position] = start + free
                 free += _SLOT

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pantile.ir.program import Arguments
-from pantile.runtime import simulation
+from pantile.runtime import checking, simulation
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled, build, machine_code
 from pantile.runtime.device import Launcher
@@ -138,6 +138,7 @@ def on_gpu(plan: Plan, place: Place) -> Replay:
     for step in plan.steps:
         late = [name for name, value in step.scalars.items() if isinstance(value, Late)]
         fixed = {name: value for name, value in step.scalars.items() if name not in late}
+        fixed |= checking.flag_of(device).parameters(step.kernel.program)
         launchers.append(device.load(machine_code(step.kernel)).prepare(step.tensors, step.sizes, fixed, late))
     return _written_out(plan, place, launchers, functools.cache(lambda: _written_out(plan, place, launchers, None)))
 
@@ -187,7 +188,9 @@ class _Script:
         self.place = place
         self.constants: list[Any] = []
         self.allocated: dict[Memory, int] = {}
-        self.lines = [f"stream = {self.constant(place.stream)}()"]
+        assert place.device is not None
+        flag = self.constant(checking.flag_of(place.device))
+        self.lines = [f"if {flag}.word[0]: {flag}.report()", f"stream = {self.constant(place.stream)}()"]
 
     def constant(self, value: Any) -> str:
         self.constants.append(value)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pantile.ir.errors import Location
+from pantile.ir.errors import CheckError, Location
 from pantile.ir.program import Arguments, Program
 from pantile.simulator import tensors
 from pantile.simulator.arrays import Array, name_threads
@@ -58,8 +58,11 @@ def run(
 
     Raises:
         SimulationError: The program did something undefined, or hung.
+        CheckError: It failed a check, and then ran to its end.
     """
-    _finish([[Run(_lowered(program), target, arguments, World(seed), bank_conflicts)]], ())
+    world = World(seed)
+    _finish([[Run(_lowered(program), target, arguments, world, bank_conflicts)]], ())
+    _raise_failed(world)
 
 
 def run_together(
@@ -74,6 +77,12 @@ def run_together(
         [Run(_lowered(p), target, given, world, None, gpu) for p, given in each] for gpu, each in enumerate(streams)
     ]
     _finish(runs, late)
+    _raise_failed(world)
+
+
+def _raise_failed(world: World) -> None:
+    if world.failed is not None:
+        raise CheckError(world.failed.attrs["message"], world.failed.location)
 
 
 def sample(

@@ -35,6 +35,7 @@ class World:
         self.published: dict[Hashable, Clock] = {}  # what atomics have released, by address and scope
         self.nanoseconds = 0
         self.agents: Agents | None = None
+        self.failed: Op | None = None  # the first check to fail
 
 
 class Run:

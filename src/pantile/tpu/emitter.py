@@ -52,7 +52,7 @@ class Pallas:
 
     @property
     def has_effect(self) -> bool:
-        return bool(self.outputs) or any(op.name == "print" for op in self.program.body.walk())
+        return bool(self.outputs) or any(op.name in ("print", "check") for op in self.program.body.walk())
 
     @property
     def call(self) -> Callable[..., Any]:
@@ -113,6 +113,8 @@ class _Emitter:
                 self.copies.store(op)
             elif op.name == "print":
                 self._print(op)
+            elif op.name == "check":
+                out.line(f"check({out.typed(op.operands[0])}, {op.attrs['message']!r})")
             elif op.name == "argument":
                 name = op.attrs["name"]
                 ref = self.scalars.get(name) or self.scalars.setdefault(name, out.fresh(f"{name}_ref"))

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pantile.tpu.checking import check as check
 from pantile.tpu.launching import launch as launch
 from pantile.tpu.launching import pad as pad
 from pantile.tpu.launching import unpad as unpad

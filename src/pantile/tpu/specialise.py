@@ -13,12 +13,12 @@ from pantile.ir.core import Block, Facts, Op, Type, Value
 from pantile.ir.dtypes import bool_, int32
 from pantile.ir.ops.elementwise import COMPARISONS
 from pantile.ir.program import Program
-from pantile.passes import masks
+from pantile.passes import checking, masks
 from pantile.passes.rewrite import clone, remove_dead
 
 
 def specialise(traced: Program, sizes: Mapping[str, int]) -> Program:
-    program = clone(traced)
+    program = clone(checking.for_chips(traced))
     masks.apply(program)
     _head_prints(program)
     _loop_over_grid(program, sizes)

@@ -18,7 +18,7 @@ from pantile.ir.dtypes import bool_, float32, int32
 from pantile.tpu.layouts import dtype_name
 
 HELPERS = (
-    *("Outbox", "branch", "cut", "dot", "extract", "floor_divide", "floor_mod", "launch", "loop", "merge"),
+    *("Outbox", "branch", "check", "cut", "dot", "extract", "floor_divide", "floor_mod", "launch", "loop", "merge"),
     *("mul_high", "now", "pad", "repeat", "scalar", "scan", "show", "to_integer", "turn", "unpad", "when"),
 )
 """What generated code may import from the prelude."""

@@ -9,7 +9,7 @@ from pantile.codegen.emitter import Access, Dialect, Emitter
 from pantile.ir.core import Op
 from pantile.ir.dtypes import DType
 from pantile.ir.program import Program
-from pantile.passes import printing
+from pantile.passes import checking, printing
 from pantile.targets import Target
 from pantile.targets.nvidia import capability
 
@@ -45,4 +45,5 @@ class Cuda(Dialect):
 
 
 def emit(program: Program, target: Target) -> Source:
-    return Emitter(printing.through_memory(program), target, Cuda(target)).source()
+    program = checking.through_memory(printing.through_memory(program))
+    return Emitter(program, target, Cuda(target)).source()

@@ -11,7 +11,7 @@ from pantile.codegen.hip import accesses, library, waves
 from pantile.ir.core import Op
 from pantile.ir.dtypes import DType
 from pantile.ir.program import Program
-from pantile.passes import printing
+from pantile.passes import checking, printing
 from pantile.targets import Target
 
 _SIMDS = 4
@@ -39,4 +39,5 @@ class Hip(Dialect):
 
 
 def emit(program: Program, target: Target) -> Source:
-    return replace(Emitter(printing.through_memory(program), target, Hip(target)).source(), shared_bytes=0)
+    program = checking.through_memory(printing.through_memory(program))
+    return replace(Emitter(program, target, Hip(target)).source(), shared_bytes=0)

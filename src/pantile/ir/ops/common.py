@@ -1,4 +1,4 @@
-"""Constants, parameters, printing and control flow, at both levels.
+"""Constants, parameters, printing, checks and control flow, at both levels.
 
 At the thread level conditions and loop bounds may differ between threads, which then diverge.
 """
@@ -6,9 +6,13 @@ At the thread level conditions and loop bounds may differ between threads, which
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import bool_, int64
+from pantile.ir.errors import CheckError
 from pantile.ir.ops.registry import Effect, declare, require
 
 
@@ -56,6 +60,19 @@ def print_(op: Op) -> None:
     """Prints `message`, whose fields are the operands. A tile is followed by its extents."""
     fields = op.attrs["message"].operands
     require(op, [x.dtype.name for x in op.operands] == [field.dtype for field in fields], "an operand for each field")
+
+
+@declare("both", Effect.ORDERED)
+def check(op: Op) -> None:
+    """`check(condition[, got])`: fails with `message` unless every element is true. It may be `interpreter_only`."""
+    require(op, op.operands[0].dtype is bool_ and len({x.shape for x in op.operands}) == 1, "a bool condition")
+
+
+@check.meaning
+def _check(op: Op, shape: tuple[int, ...], condition: Any, *got: Any) -> None:
+    if not np.all(condition):
+        shown = "".join(f", got {np.ravel(x)[np.argmin(condition)]}" for x in got)
+        raise CheckError(op.attrs["message"] + shown, op.location)
 
 
 @declare("both", Effect.NESTED)

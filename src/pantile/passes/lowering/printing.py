@@ -1,4 +1,4 @@
-"""Lowers `print`: it gains the program's position, and each thread gives the elements that it holds."""
+"""Lowers `print` and `check`. Each thread gives the elements that it holds, and a print gains its position."""
 
 from __future__ import annotations
 
@@ -15,11 +15,19 @@ class Printing(Computing):
     """The computing warps print. The loading warp leaves out whatever has no result, so nothing is printed twice."""
 
     def op(self, op: Op) -> None:
-        if op.name != "print":
+        if op.name not in ("print", "check"):
             super().op(op)
             return
         if any(value.shape for value in op.operands):
             self.flight.pass_turn()
+        (self._print if op.name == "print" else self._check)(op)
+
+    def _check(self, op: Op) -> None:
+        b, (condition,) = self.b, op.operands
+        holds = self.get(condition, self.plan.layouts[condition])
+        b.op("check", [b.apply("or", holds, b.apply("not", self.position.live))], **op.attrs)
+
+    def _print(self, op: Op) -> None:
         b, message = self.b, op.attrs["message"]
         layouts = [self.plan.layouts[value] for value in op.operands if value.shape]
         operands = [self.get(value, self.plan.layouts[value]) for value in op.operands]

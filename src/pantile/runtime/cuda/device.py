@@ -94,6 +94,13 @@ class CudaDevice(Device):
             self.driver.call("cuMemAlloc_v2", byref(address), c_size_t(count))
         return address.value
 
+    def allocate_mapped(self, count: int) -> tuple[int, int]:
+        here, there = c_void_p(), c_uint64()
+        with self.driver.beside_capture(), self.driver.inside(self.context):
+            self.driver.call("cuMemHostAlloc", byref(here), c_size_t(count), cuda.CU_MEMHOSTALLOC_DEVICEMAP)
+            self.driver.call("cuMemHostGetDevicePointer_v2", byref(there), here, 0)
+        return here.value or 0, there.value
+
     def read(self, stream: int, address: int, count: int) -> bytes:
         data = create_string_buffer(count)
         with self.driver.inside(self.context):

@@ -70,6 +70,13 @@ class HipDevice(Device):
             self.driver.call("hipMalloc", byref(address), c_size_t(count))
         return address.value or 0
 
+    def allocate_mapped(self, count: int) -> tuple[int, int]:
+        here, there, flags = c_void_p(), c_void_p(), hip.HOST_MALLOC_MAPPED | hip.HOST_MALLOC_COHERENT
+        with self.driver.beside_capture(), self.driver.on(self.index):
+            self.driver.call("hipHostMalloc", byref(here), c_size_t(count), flags)
+            self.driver.call("hipHostGetDevicePointer", byref(there), here, 0)
+        return here.value or 0, there.value or 0
+
     def read(self, stream: int, address: int, count: int) -> bytes:
         data = create_string_buffer(count)
         with self.driver.on(self.index):

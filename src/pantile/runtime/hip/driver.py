@@ -17,6 +17,8 @@ from pantile.runtime.device import DeviceError
 
 CAPTURE_MODE_RELAXED = 2
 CAPTURE_STATUS_NONE = 0
+HOST_MALLOC_MAPPED = 0x2
+HOST_MALLOC_COHERENT = 0x40000000
 
 
 class Properties(ctypes.Structure):

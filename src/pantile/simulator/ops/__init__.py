@@ -1,6 +1,16 @@
 """What each thread-level op does. Importing this package fills `MEANINGS`."""
 
-from pantile.simulator.ops import atomics, copies, cycles, memory, printing, products, registers, synchronisation
+from pantile.simulator.ops import (
+    atomics,
+    checking,
+    copies,
+    cycles,
+    memory,
+    printing,
+    products,
+    registers,
+    synchronisation,
+)
 from pantile.simulator.ops.table import MEANINGS, WAITING, Gate
 
 __all__ = [
@@ -8,6 +18,7 @@ __all__ = [
     "WAITING",
     "Gate",
     "atomics",
+    "checking",
     "copies",
     "cycles",
     "memory",
