@@ -6,6 +6,8 @@ columns of one row, as the left operand of another product and a store both want
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pantile.ir.dtypes import (
     DType,
     bfloat16,
@@ -50,7 +52,9 @@ def _pairs(fp8: DType, bf8: DType) -> list[tuple[str, DType, DType]]:
 
 
 _STANDARD, _FNUZ = _pairs(float8_e4m3fn, float8_e5m2), _pairs(float8_e4m3fnuz, float8_e5m2fnuz)
-_CDNA2 = (_mfma("f16", 16, float16), _mfma("bf16_1k", 16, bfloat16), _mfma("i8", 16, int8))
+# CDNA2's float16 MFMA flushes subnormal operands, which small gradients are. Its float32 MFMA is exact.
+_WIDENED = replace(_mfma("f16", 16, float16), name="v_mfma_f32_16x16x4f32", widened=True)
+_CDNA2 = (_WIDENED, _mfma("bf16_1k", 16, bfloat16), _mfma("i8", 16, int8))
 _SHARED = (_mfma("_f16", 16, float16), _mfma("_bf16", 16, bfloat16), _mfma("_i8", 32, int8))
 _CDNA3 = (*_SHARED, *(_mfma(suffix, 32, a, b) for suffix, a, b in _FNUZ))
 _DOUBLED = (_mfma("_f16", 32, float16), _mfma("_bf16", 32, bfloat16), _mfma("_i8", 64, int8))
@@ -68,9 +72,22 @@ _WIDE = Banks(64, (0, 1, 1, 0, 1, 0, 0, 1))
 # multiprocessor is a pair of compute units, as HIP counts them.
 _NONE = Feature.NONE
 TARGETS = (
-    Target("gfx90a", "hip", "gfx90a", 64, 64 << 10, 131072, 110, _NONE, _CDNA2, 191.5e12, 1.638e12, _CROSSED),
-    Target("gfx942", "hip", "gfx942", 64, 64 << 10, 131072, 304, _NONE, _CDNA3, 1307e12, 5.3e12, _CROSSED),
-    Target("gfx950", "hip", "gfx950", 64, 160 << 10, 131072, 256, _NONE, _CDNA4, 2517e12, 8e12, _WIDE),
-    Target("gfx1100", "hip", "gfx1100", 32, 64 << 10, 196608, 48, _NONE, _RDNA3, 123e12, 0.96e12, _CROSSED),
-    Target("gfx1201", "hip", "gfx1201", 32, 64 << 10, 196608, 32, _NONE, _RDNA4, 195e12, 0.64e12),
+    Target("gfx90a", "hip", "gfx90a", 64, 64 << 10, 131072, 110, _NONE, _CDNA2, 191.5e12, 1.638e12, _CROSSED, 40),
+    Target("gfx942", "hip", "gfx942", 64, 64 << 10, 131072, 304, _NONE, _CDNA3, 1307e12, 5.3e12, _CROSSED, 10),
+    Target("gfx950", "hip", "gfx950", 64, 160 << 10, 131072, 256, _NONE, _CDNA4, 2517e12, 8e12, _WIDE, 10),
+    Target("gfx1100", "hip", "gfx1100", 32, 64 << 10, 196608, 48, _NONE, _RDNA3, 123e12, 0.96e12, _CROSSED, 10),
+    Target("gfx1201", "hip", "gfx1201", 32, 64 << 10, 196608, 32, _NONE, _RDNA4, 195e12, 0.64e12, Banks(), 10),
 )
+
+
+def _relatives(name: str, **registers: int) -> dict[str, Target]:
+    (target,) = (target for target in TARGETS if target.name == name)
+    return {chip: replace(target, architecture=chip, registers=count) for chip, count in registers.items()}
+
+
+RELATIVES = {
+    **_relatives("gfx1100", gfx1101=196608, gfx1102=131072, gfx1103=131072),
+    **_relatives("gfx1100", gfx1150=131072, gfx1151=196608, gfx1152=131072, gfx1153=131072),
+    **_relatives("gfx1201", gfx1200=196608),
+}
+"""Chips with a target's instructions. None is guessed from its number: another WMMA layout would give wrong sums."""

@@ -32,8 +32,8 @@ _FP8 = {float8_e4m3fn: "e4m3", float8_e5m2: "e5m2"}
 MMA_SYNC_FP8 = _MMA + tuple(_mma_sync(a, b, f"f32.{_FP8[a]}.{_FP8[b]}.f32") for a in _FP8 for b in _FP8)
 
 _AMPERE = Feature.LOAD_MATRIX | Feature.COPY_ASYNC | Feature.PAIRED_ARITHMETIC
-_LASTING = _AMPERE | Feature.STORE_MATRIX | Feature.TENSOR_COPY | Feature.DEPENDENT_LAUNCH  # in every later chip
-_DESKTOP = _LASTING | Feature.REGISTER_TRANSFER  # it has clusters, but no multicast for them to use
+_LASTING = _AMPERE | Feature.STORE_MATRIX | Feature.DEPENDENT_LAUNCH  # in every later chip
+_DESKTOP = _LASTING | Feature.TENSOR_COPY | Feature.REGISTER_TRANSFER  # its clusters have no multicast
 _SERVER = _DESKTOP | Feature.CLUSTERS
 _HOPPER = _SERVER | Feature.WARPGROUP_PRODUCT
 
@@ -54,13 +54,32 @@ def capability(name: str) -> int:
     return int("".join(filter(str.isdigit, name)))
 
 
+def _relative(name: str, architecture: str) -> Target:
+    return replace(next(target for target in TARGETS if target.name == name), architecture=architecture)
+
+
+RELATIVES = {
+    "sm_87": _relative("sm_86", "sm_87"),
+    "sm_88": _relative("sm_86", "sm_88"),
+    "sm_101": _relative("sm_100", "sm_101a"),  # Thor, until CUDA 13 renamed it sm_110
+    "sm_107": _relative("sm_103", "sm_107a"),
+    "sm_110": _relative("sm_103", "sm_110a"),
+    "sm_121": _relative("sm_120", "sm_121a"),
+}
+"""Chips with all of a target's features."""
+
+
 def nearest(chip: int, shared_bytes: int) -> Target | None:
-    """The target of a compute capability. An unknown one gets the last before it, less what may be that chip's own."""
+    """The target of a compute capability. An unknown one gets the last before it, less what may be that chip's own.
+
+    That takes away TMA too. Without setmaxnreg, a producer warp leaves the consumers too few registers for their tiles.
+    """
     earlier = [target for target in TARGETS if capability(target.name) <= chip]
     if not earlier:
         return None
     last = earlier[-1]
     if capability(last.name) == chip:
         return last
-    room = min(last.shared_bytes, shared_bytes)
-    return replace(last, architecture=f"sm_{chip}", features=last.features & _LASTING, shared_bytes=room)
+    portable = replace(last, architecture=f"sm_{chip}", features=last.features & _LASTING)
+    found = RELATIVES.get(f"sm_{chip}", portable)
+    return replace(found, shared_bytes=min(found.shared_bytes, shared_bytes))

@@ -49,7 +49,7 @@ def occupancy(target: Target, block_threads: int, thread_registers: int, shared_
     elif target.warp_size == 64:
         granule, most_warps = 8, 32
     else:
-        granule, most_warps, room = 24, 64, 128 << 10
+        granule, most_warps, room = target.registers // 8192, 64, 128 << 10  # 16, or 24 in the larger register file
     allotted = max(-(-thread_registers // granule), 1) * granule * target.warp_size
     allowed["warp slots"] = most_warps // warps
     allowed["registers"] = _QUARTERS * (target.registers // (_QUARTERS * allotted)) // warps

@@ -39,6 +39,7 @@ class Target:
     peak_flops: float  # dense, 16-bit
     peak_bandwidth: float
     banks: Banks = field(default_factory=Banks)
+    tick_nanoseconds: int = 1  # of the real-time counter
 
     def __repr__(self) -> str:
         return self.name

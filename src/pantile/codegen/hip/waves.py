@@ -49,9 +49,10 @@ def _id(e: Emitter, op: Op) -> Terms:
 
 
 def _clock(e: Emitter, op: Op) -> Terms:
-    """The real-time counter ticks at 100 MHz. RDNA reads it with a message."""
+    """RDNA reads the real-time counter with a message."""
     read = "s_memrealtime()" if e.target.warp_size == 64 else "s_sendmsg_rtnl(0x83)"
-    return e.define(op.result.name or "now", ctype(op.result.dtype), lambda: f"__builtin_amdgcn_{read} * 10")
+    text = f"__builtin_amdgcn_{read} * {e.target.tick_nanoseconds}"
+    return e.define(op.result.name or "now", ctype(op.result.dtype), lambda: text)
 
 
 def _cycles(e: Emitter, op: Op) -> Terms:
@@ -99,7 +100,9 @@ def _builtin(instruction: MatrixInstruction, words: int) -> tuple[str, str]:
     """The call that issues an instruction with its operands exchanged, and the definition of their type."""
     name, dtype, k = instruction.name.removeprefix("v_"), instruction.dtypes[0], instruction.shape[2]
     wave32 = name.startswith("wmma")
-    if dtype in (float16, bfloat16):
+    if instruction.widened:
+        operand = "float Operand"
+    elif dtype in (float16, bfloat16):
         operand = f"{'_Float16' if dtype is float16 else '__bf16' if k == 32 else 'short'} Operand VECTOR({2 * words})"
     elif wave32 or words == 4:
         operand = f"int Operand VECTOR({words})"
@@ -120,7 +123,8 @@ def _mma(e: Emitter, op: Op) -> Terms:
     instruction = next((each for each in e.target.matrix if each.name == name), None)
     if instruction is None:
         raise e.error(f"{e.target} has no matrix instruction {name}")
-    words, sums, kind = instruction.a.count * a.dtype.bytes // 4, range(instruction.c.count), ctype(acc.dtype)
+    words = 1 if instruction.widened else instruction.a.count * a.dtype.bytes // 4
+    sums, kind = range(instruction.c.count), ctype(acc.dtype)
     call, operand = _builtin(instruction, words)
     # LLVM sinks a product to its first use but leaves the loads behind, so all its fragments stay in registers.
     pin = ' asm volatile("" :: "v"(c));' if name.startswith("v_wmma") else ""

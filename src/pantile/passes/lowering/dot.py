@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pantile.ir.core import Op, Type, Value
-from pantile.ir.dtypes import uint32, uint64
+from pantile.ir.dtypes import float32, uint32, uint64
 from pantile.ir.layout import Layout, threads
 from pantile.passes.lowering import shared
 from pantile.passes.lowering.shared import Home
@@ -89,6 +89,9 @@ def multiply(b: Threads, product: Product, operands: Sequence[Value], acc: Value
     tall, wide = product.a.count // a // deep, product.b.count // b_ // deep
     places = [(i, j, d) for d in range(deep) for j in range(wide) for i in range(tall)]
     steps = tuple(((i * wide + j) * c, (i * deep + d) * a, (j * deep + d) * b_) for i, j, d in places)
+    if instruction.widened:
+        operands = [b.cast(operand, float32) for operand in operands]
+        steps = tuple((to, left + at, right + at) for to, left, right in steps for at in range(a))
     return b.value("mma", [*operands, acc], acc.type, instruction=instruction.name, steps=steps)
 
 

@@ -123,13 +123,16 @@ def _wave_product(run: Run, op: Op) -> Stages:
         _check_starts(op, position, starts, size * op.operands[position].dtype.bytes)
     if [op.operands[1].dtype, op.operands[0].dtype] != types or op.result.dtype.is_float != types[0].is_float:
         raise SimulationError("illegal", f"{name} was given {[value.dtype for value in op.operands]}", op.location)
+    flushes = waves.flushes(types[0], run.target.name)
     side, depth = int(held.a_row.max()) + 1, int(held.a_inner.max()) + 1
     batches = [(steps, (c_starts[steps, None] + np.arange(sums)).ravel()) for steps in rounds(c_starts)]
 
     def matrices(strand: Strand, value: Array, starts: Array, dtype: DType) -> Array:
         """By (wave, step, line, k)."""
         distinct, which = np.unique(starts, return_inverse=True)
-        numbers = _numbers(spread(value, strand.count), dtype)[:, distinct[:, None] + np.arange(each)]
+        numbers = spread(value, strand.count)
+        numbers = (numbers if dtype is float32 else _numbers(numbers, dtype))[:, distinct[:, None] + np.arange(each)]
+        numbers = waves.flushed(numbers, dtype) if flushes else numbers
         lanes = numbers.reshape(-1, run.warp, len(distinct), each).swapaxes(1, 2)
         whole = np.empty((*lanes.shape[:2], side, depth), lanes.dtype)
         whole[:, :, held.a_row, held.a_inner] = lanes
@@ -144,7 +147,7 @@ def _wave_product(run: Run, op: Op) -> Stages:
         acc = spread(acc, strand.count).copy()
         for steps, columns in batches:
             acc[:, columns] += results[:, :, steps].reshape(strand.count, -1)
-        return acc
+        return waves.flushed(acc, float32) if flushes else acc
 
     return [WHOLE_WARPS, multiply]
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from pantile.ir.dtypes import BY_NAME, DType
 from pantile.simulator.arrays import Array
 
-_NAME = re.compile(r"v_(mfma|wmma)_[fi]32_(16|32)x\2x(\d+)_?(f16|bf16|bf16_1k|i8|iu8|[fb][pf]8_[fb][pf]8)")
+_NAME = re.compile(r"v_(mfma|wmma)_[fi]32_(16|32)x\2x(\d+)_?(f32|f16|bf16|bf16_1k|i8|iu8|[fb][pf]8_[fb][pf]8)")
 _TYPES = {
+    "f32": "float32",
     "f16": "float16",
     "bf16": "bfloat16",
     "i8": "int8",
@@ -55,3 +57,14 @@ def element(operand: str, chip: str) -> DType:
     if chip == "gfx942" and name.startswith("float8"):
         name = name.removesuffix("fn") + "fnuz"
     return BY_NAME[name]
+
+
+def flushes(dtype: DType, chip: str) -> bool:
+    """Whether subnormal operands and results become zero, as they do in gfx90a's 16-bit MFMA."""
+    return chip == "gfx90a" and dtype.is_float and dtype.bytes == 2
+
+
+def flushed(numbers: Array, dtype: DType) -> Array:
+    """With zero for those that are subnormal in `dtype`."""
+    least = float(ml_dtypes.finfo(dtype.numpy).smallest_normal)
+    return np.where(np.abs(numbers) < least, np.copysign(np.float32(0), numbers), numbers)
