@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import functools
 import inspect
 import operator
@@ -17,7 +16,9 @@ from pantile.ir import limits
 from pantile.ir.errors import Location
 from pantile.language import calls, control, source, tiles
 from pantile.language.context import Context, error
-from pantile.language.reads import MISSING, is_own
+from pantile.language.purity import is_library, is_own, is_pantiles
+from pantile.language.reach import Reach
+from pantile.language.reads import MISSING
 from pantile.language.state import Closure, Frame
 from pantile.language.tiles import Tile, Undefined
 
@@ -57,6 +58,7 @@ class Evaluator(ABC):
 
     def __init__(self, context: Context) -> None:
         self.context, self.builder, self.reads = context, context.builder, context.reads
+        self.use = Reach(self.reads, tracing=True).use
         self._calls = self._steps = self._entered = 0
         context.call = self.call
 
@@ -84,6 +86,11 @@ class Evaluator(ABC):
             )
 
     def evaluate(self, node: ast.expr) -> Any:
+        """An expression's value, for Python to do anything with. All that this may read is watched."""
+        return self.use(self.hold(node))
+
+    def hold(self, node: ast.expr) -> Any:
+        """An expression's value, for the tracer alone: to name it, pass it to a helper, or ask for an attribute."""
         method = getattr(self, "_" + type(node).__name__.lower(), None)
         if method is None:
             self.at(node)
@@ -124,7 +131,8 @@ class Evaluator(ABC):
                 return self._native(function, args, kwargs)
             node = None if inspect.isgeneratorfunction(function) else source.tree(function)
             if node is None:
-                self.reads.everything(function)
+                for each in (function, *args, *kwargs.values()):
+                    self.use(each)
                 return function(*args, **kwargs)
             return self.follow(function, node, self.builder.location, args, kwargs)
         if isinstance(function, MethodType) and calls.is_users(function.__func__):
@@ -135,18 +143,37 @@ class Evaluator(ABC):
         if isinstance(function, type):
             start = getattr(function, "__init__", None)
             if calls.is_users(start) and not any("__new__" in vars(base) for base in function.__mro__[:-1]):
-                instance: Any = object.__new__(function)
+                instance: Any = object.__new__(self.use(function))
                 self.call(start, instance, *args, **kwargs)
                 return instance
         elif calls.is_users(method := inspect.getattr_static(type(function), "__call__", None)):
+            if not is_pantiles(method):
+                self.reads.attribute(type(function), "__call__")
             return self.call(method, function, *args, **kwargs)
+        if (function is getattr or function is hasattr) and len(args) in (2, 3) and not isinstance(args[0], Tile):
+            return self._reflect(function, *args, **kwargs)
+        if function is isinstance or function is callable or (function is type and len(args) == 1):
+            return function(*args, **kwargs)
         return self._native(calls.BUILTINS.get(id(function), function), args, kwargs)
+
+    def _reflect(self, function: Any, owner: Any, name: str, default: Any = MISSING) -> Any:
+        """`getattr` and `hasattr`, which read one attribute as a dot does."""
+        try:
+            value = getattr(owner, name) if owner is None else self.attribute(owner, name)
+        except AttributeError:
+            if function is getattr and default is MISSING:
+                raise
+            return default if function is getattr else False
+        return value if function is getattr else True
 
     def _native(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Functions that `map`, `reduce` or `sorted` call back are still followed."""
         if not is_own(getattr(function, "__module__", None)):
             args = [functools.partial(self.call, each) if calls.is_users(each) else each for each in args]
             kwargs = {key: functools.partial(self.call, x) if calls.is_users(x) else x for key, x in kwargs.items()}
+        for each in (function, *args, *kwargs.values()):
+            if not calls.is_users(each):
+                self.use(each)
         return function(*args, **kwargs)
 
     def follow(
@@ -172,6 +199,9 @@ class Evaluator(ABC):
             )
         bound.apply_defaults()
         frame.variables.update(bound.arguments)
+        for packed in (bound.arguments[each.arg] for each in (node.args.vararg, node.args.kwarg) if each):
+            for item in packed.values() if isinstance(packed, dict) else packed:
+                self.use(item)
         outer, location = getattr(self, "frame", frame), self.builder.location
         self.frame, self._calls = frame, self._calls + 1
         try:
@@ -191,8 +221,17 @@ class Evaluator(ABC):
             raise error(f"None has no attribute {name}; test an optional tensor with `is None` first")
         if isinstance(owner, Tile) and not hasattr(Tile, name):
             raise error(f"a tile has no attribute {name}" + _instead(name))
-        getter = getattr(getattr(type(owner), name, None), "fget", None)
-        return defined(self.call(getter, owner) if calls.is_users(getter) else self.reads.attribute(owner, name))
+        member = getattr(type(owner), name, None)
+        getter = member.fget if type(member) is property else None
+        if calls.is_users(getter):
+            if not is_pantiles(getter):
+                self.reads.attribute(type(owner), name)
+            return defined(self.call(getter, owner))
+        if not self.reads.is_outside(owner) and not isinstance(member, FunctionType | MethodType):
+            member = inspect.getattr_static(type(owner), name, None)
+            if hasattr(member, "__get__") and not is_pantiles(type(owner)) and not is_library(type(owner)):
+                self.use(self.reads.watch(member))
+        return defined(self.reads.attribute(owner, name))
 
     def item(self, owner: Any, key: Any) -> Any:
         if owner is None:
@@ -208,8 +247,7 @@ class Evaluator(ABC):
         function = self.frame.function
         if name in function.__code__.co_freevars and function.__closure__:
             return self.reads.cell(function.__closure__[function.__code__.co_freevars.index(name)])
-        value = self.reads.name(function.__globals__, name)
-        return vars(builtins).get(name, MISSING) if value is MISSING else value
+        return self.reads.global_(function, name)
 
     def _name(self, node: ast.Name) -> Any:
         value = self._lookup(node.id)
@@ -222,7 +260,7 @@ class Evaluator(ABC):
         return node.value
 
     def _attribute(self, node: ast.Attribute) -> Any:
-        owner = self.evaluate(node.value)
+        owner = self.hold(node.value)
         self.at(node)
         return self.attribute(owner, node.attr)
 
@@ -234,20 +272,20 @@ class Evaluator(ABC):
     def _slice(self, node: ast.Slice) -> slice:
         return slice(*(None if part is None else self.evaluate(part) for part in (node.lower, node.upper, node.step)))
 
-    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+    def _items(self, nodes: Sequence[ast.expr], value_of: Callable[[ast.expr], Any]) -> list[Any]:
         items: list[Any] = []
         for node in nodes:
-            items += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            items += self.evaluate(node.value) if isinstance(node, ast.Starred) else [value_of(node)]
         return items
 
     def _tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
-        return tuple(self._items(node.elts))
+        return tuple(self._items(node.elts, self.evaluate))
 
     def _list(self, node: ast.List) -> list[Any]:
-        return self._items(node.elts)
+        return self._items(node.elts, self.evaluate)
 
     def _set(self, node: ast.Set) -> set[Any]:
-        return set(self._items(node.elts))
+        return set(self._items(node.elts, self.evaluate))
 
     def _dict(self, node: ast.Dict) -> dict[Any, Any]:
         entries: dict[Any, Any] = {}
@@ -256,11 +294,11 @@ class Evaluator(ABC):
         return entries
 
     def _call(self, node: ast.Call) -> Any:
-        function, args = self.evaluate(node.func), self._items(node.args)
+        function, args = self.hold(node.func), self._items(node.args, self.hold)
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
-            value = self.evaluate(keyword.value)
-            kwargs.update(value if keyword.arg is None else {keyword.arg: value})
+            value = self.hold(keyword.value)
+            kwargs.update(self.use(value) if keyword.arg is None else {keyword.arg: value})
         self.at(node)
         return self.call(function, *args, **kwargs)
 
@@ -286,8 +324,9 @@ class Evaluator(ABC):
         return self.choose(self.truth(value), *(sides if isinstance(node.op, ast.And) else reversed(sides)))
 
     def _compare(self, node: ast.Compare, position: int = 0, left: Any = None) -> Any:
-        left = left if position else self.evaluate(node.left)
-        right = self.evaluate(node.comparators[position])
+        value_of = self.hold if all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops) else self.evaluate
+        left = left if position else value_of(node.left)
+        right = value_of(node.comparators[position])
         self.at(node)
         if isinstance(node.ops[position], ast.Is | ast.IsNot) and {type(left), type(right)} == {Tile, bool}:
             raise error("`is` cannot tell whether a run-time value is True or False; use ==, or the value itself")

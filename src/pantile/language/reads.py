@@ -1,37 +1,39 @@
-"""What a trace read from the Python world around the kernel, and a quick check that none of it has changed."""
+"""What a trace read from the Python world around the kernel, and a quick check that none of it has changed.
+
+Unknown means unsafe: once something that cannot be watched has been read, the check never passes.
+"""
 
 from __future__ import annotations
 
+import builtins
 import operator
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections import deque
+from collections.abc import Callable, Mapping
+from types import BuiltinMethodType, CellType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from pantile.ir.dtypes import DType
+from pantile.language.purity import is_immutable, is_library, is_own, is_pantiles, is_pure
+
+__all__ = ["MISSING", "Reads", "is_own"]
 
 MISSING: Any = object()
-_IMMUTABLE = (int, float, complex, str, bytes, type(None), DType, np.generic, range)
-
-
-def is_own(module: str | None) -> bool:
-    """Whether a module is part of the language itself, which does not change while a program runs."""
-    return module == "pantile" or (module or "").startswith(("pantile.language", "pantile.ir"))
-
-
-def names_in(code: CodeType) -> Iterator[str]:
-    """The global and attribute names that a function, or one inside it, may read."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
+CONTAINERS = (tuple, list, dict, set, frozenset, deque, MappingProxyType)
 
 
 class Reads:
+    """The tests that a trace stays valid under.
+
+    Attributes:
+        unknown: The first thing that was read and cannot be watched, if there is one.
+    """
+
     def __init__(self) -> None:
+        self.unknown: str | None = None
         self._tests: dict[Any, tuple[str, tuple[Any, ...]]] = {}  # an expression, and the objects in its {} holes
         self._outside: dict[int, Any] = {}
+        self._arrays: dict[int, np.ndarray] = {}
 
     def is_outside(self, value: Any) -> bool:
         """Whether an object was there before the trace, and so can change after it."""
@@ -39,19 +41,36 @@ class Reads:
 
     def watch(self, value: Any) -> Any:
         """Notes that `value`, and all that it holds, came from outside."""
-        if not isinstance(value, _IMMUTABLE) and id(value) not in self._outside:
+        if id(value) not in self._outside and not is_immutable(value):
             self._outside[id(value)] = value
-            if isinstance(value, tuple | list | dict):
-                for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(value, CONTAINERS):
+                for item in items_of(value):
                     self.watch(item)
+            elif isinstance(value, MethodType | BuiltinMethodType):
+                self.watch(value.__self__)
         return value
 
-    def name(self, scope: dict[str, Any], name: str) -> Any:
-        """A global, or MISSING. Its absence is recorded too, as a new global would hide a builtin."""
+    def give_up(self, what: str) -> None:
+        """Notes a read that no test can cover."""
+        self.unknown = self.unknown or what
+
+    def name(self, scope: Mapping[str, Any], name: str) -> Any:
+        """An entry of a namespace, or MISSING. Its absence is recorded too, as a new global would hide a builtin."""
         value = scope.get(name, MISSING)
-        test = (f"{name!r} not in {{}}", (scope,)) if value is MISSING else (f"{{}}[{name!r}] is {{}}", (scope, value))
+        test = ("{1} not in {0}", (scope, name)) if value is MISSING else ("{}[{}] is {}", (scope, name, value))
         self._tests.setdefault((id(scope), name), test)
         return self.watch(value)
+
+    def names(self, scope: Mapping[str, Any]) -> None:
+        """Records which names a namespace has."""
+        self._tests.setdefault((id(scope),), ("{}.keys() == {}", (scope, frozenset(scope))))
+
+    def global_(self, function: FunctionType, name: str) -> Any:
+        """A global or a builtin, or MISSING."""
+        if (value := self.name(function.__globals__, name)) is not MISSING:
+            return value
+        value = vars(builtins).get(name, MISSING)
+        return value if callable(value) and is_pure(value) else self.name(vars(builtins), name)
 
     def cell(self, cell: CellType) -> Any:
         try:
@@ -61,22 +80,44 @@ class Reads:
         self._tests.setdefault(id(cell), ("{}.cell_contents is {}", (cell, value)))
         return self.watch(value)
 
+    def array(self, array: np.ndarray) -> None:
+        """Records an array's elements."""
+        self._arrays[id(array)] = array
+
     def attribute(self, owner: Any, name: str) -> Any:
-        value = getattr(owner, name)
+        """`getattr(owner, name)`. The test reads it again, so it covers descriptors and `__getattr__` too."""
+        is_code = isinstance(owner, type | ModuleType | FunctionType)
+        if is_code and not is_pantiles(owner):
+            self.watch(owner)
         if id(owner) not in self._outside or (isinstance(owner, ModuleType) and is_own(owner.__name__)):
-            return value
+            kind = type(owner)
+            if not is_pantiles(kind) and not is_library(kind) and hasattr(kind, name):
+                self.attribute(kind, name)
+            return getattr(owner, name)
         test: tuple[str, tuple[Any, ...]]
-        if isinstance(value, MethodType):
-            test = "getattr({}, {}).__func__ is {}", (owner, name, value.__func__)
-            self.watch(value.__self__)
-        elif getattr(owner, name) is value:
-            test = "getattr({}, {}) is {}", (owner, name, self.watch(value))
-        elif isinstance(value, (*_IMMUTABLE, tuple)):
-            test = "getattr({}, {}) == {}", (owner, name, value)
-        else:
+        try:
+            value = getattr(owner, name)
+        except AttributeError:
+            self._tests.setdefault((id(owner), name, "of"), ("not hasattr({}, {})", (owner, name)))
+            raise
+        if isinstance(value, BuiltinMethodType) and type(owner) in (*CONTAINERS, np.ndarray):
             return value
-        self._tests.setdefault((id(owner), name), test)
-        return value
+        if isinstance(value, MethodType) and value.__self__ is owner and is_pantiles(value.__func__):
+            test = "getattr({}, {}).__func__ is {}", (owner, name, value.__func__)
+        elif getattr(owner, name) is value:
+            test = "getattr({}, {}) is {}", (owner, name, value)
+        elif isinstance(value, MethodType | BuiltinMethodType):
+            test = "getattr({}, {}) == {}", (owner, name, value)
+        elif all(map(is_immutable, value if isinstance(value, tuple) else [value])):
+            test = "repr(getattr({}, {})) == {}", (owner, name, repr(value))
+        elif type(owner) is np.ndarray:
+            self.array(owner)
+            return value
+        else:
+            self.give_up(f"{type(owner).__name__}.{name}")
+            return value
+        self._tests.setdefault((id(owner), name, "of"), test)
+        return self.watch(value)
 
     def function(self, function: FunctionType) -> None:
         """Records a function's code and defaults, which a reloader may replace in place."""
@@ -86,32 +127,21 @@ class Reads:
 
     def everything(self, function: FunctionType) -> None:
         """Records all that a function might read, for one that runs without the tracer following it."""
-        if (id(function), "everything") in self._tests:
-            return
-        self._tests[id(function), "everything"] = "{} is not None", (function,)
-        self.function(function)
-        names = list(names_in(function.__code__))
-        values = [self.name(function.__globals__, name) for name in names if name in function.__globals__]
-        values += [self.cell(cell) for cell in function.__closure__ or ()]
-        for value in values:
-            found = [self.attribute(value, name) for name in names if name in getattr(value, "__dict__", ())]
-            for each in (value, *found):
-                if isinstance(each, FunctionType) and not is_own(each.__module__):
-                    self.everything(each)
+        from pantile.language.reach import Reach
+
+        Reach(self, tracing=False).visit(function)
 
     def checker(self) -> Callable[[], bool]:
         """The check is compiled to one expression, because it runs before every launch."""
+        if self.unknown is not None:
+            return _never
         tests = list(self._tests.values())
         for value in self._outside.values():
-            if isinstance(value, list):
+            if isinstance(value, list | dict | set | deque | MappingProxyType):
                 tests.append(("{}({}, {})", (_same_items, value, tuple(value))))
-            elif isinstance(value, dict):
-                tests.append(("{}({}, {})", (_same_items, value, tuple(value))))
+            if isinstance(value, dict | MappingProxyType):
                 tests.append(("{}({}, {})", (_same_items, value.values(), tuple(value.values()))))
-            elif isinstance(value, set):
-                tests.append(("{} == {}", (value, set(value))))
-            elif isinstance(value, np.ndarray):
-                tests.append(("{}.tobytes() == {}", (value, value.tobytes())))
+        tests += [("{}({}) == {}", (_contents, array, _contents(array))) for array in self._arrays.values()]
         scope: dict[str, Any] = {}
         terms = []
         for i, (text, objects) in enumerate(tests):
@@ -127,10 +157,23 @@ _CHECK = """
 def still_valid():
     try:
         return bool({})
-    except (KeyError, ValueError, AttributeError):
+    except Exception:
         return False
 """
 
 
+def items_of(container: Any) -> list[Any]:
+    """All that one of `CONTAINERS` holds."""
+    return [*container, *container.values()] if isinstance(container, dict | MappingProxyType) else [*container]
+
+
+def _never() -> bool:
+    return False
+
+
 def _same_items(now: Any, before: tuple[Any, ...]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _contents(array: np.ndarray) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.tobytes()

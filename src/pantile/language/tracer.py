@@ -45,6 +45,9 @@ class Tracer(Evaluator):
             raise problem.with_traceback(None) from None  # the tracer's own frames would bury the user's line
         except Exception as problem:
             raise CompileError(f"{type(problem).__name__}: {problem}", self.builder.location) from problem
+        if self.reads.unknown is not None:
+            text = f"{self.reads.unknown} cannot be watched for changes, so every call traces the kernel again"
+            self.context.program.notes.append((text, source.locate(function)))
         if result is not None:
             raise error(f"a kernel stores its results and returns nothing, but {function.__name__} returns {result!r}")
 
@@ -199,7 +202,8 @@ class Tracer(Evaluator):
         (operator.setitem if isinstance(target, ast.Subscript) else setattr)(owner, key, value)
 
     def _run_assign(self, node: ast.Assign) -> None:
-        value = self.evaluate(node.value)
+        named = all(isinstance(target, ast.Name) for target in node.targets)
+        value = self.hold(node.value) if named else self.evaluate(node.value)
         for target in node.targets:
             self.assign(target, value)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pantile.ir.dtypes import DType, int32, int64
+from pantile.ir.printer import show
 from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Program, Stride, TensorParam
 from pantile.ir.schedule import Schedule
 from pantile.language.definition import Binding, Definition, Traced
@@ -97,15 +98,22 @@ class Variants:
         frozen = tuple(freeze(value, name, key) for key, value in constants.items())
         kind = (tuple(params.values()), tuple(divisors.items()), tuple(scalars.values()), frozen, index_dtype)
 
+        fresh: list[_Trace] = []
+
         def trace(tiles: Mapping[str, int], default: int | None = None) -> _Trace:
             key = (kind, frozenset(tiles.items()), default)
             known = self._traces.get(key, [])
-            for each in known:
-                if each.traced.fits(sizes) and each.traced.still_valid():
+            fitting = [each for each in known if each.traced.fits(sizes)]
+            for each in fitting:
+                if each in fresh or each.traced.still_valid():
                     return each
             fill = (lambda _: default) if default else None
             new = _Trace(self.definition.trace(params, divisors, sizes, scalars, constants, tiles, index_dtype, fill))
-            remember(self._traces, key, [*(each for each in known if each.traced.still_valid()), new], LIMIT)
+            for each in fitting:  # a kernel that is traced on every call is compiled only when its program changes
+                if show(each.traced.program) == show(new.traced.program):
+                    new.compiled = each.compiled
+            fresh.append(new)
+            remember(self._traces, key, [*(each for each in known if each not in fitting), new], LIMIT)
             return new
 
         if target is None:
