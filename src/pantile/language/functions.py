@@ -42,11 +42,6 @@ class Function(Wrapper):
         """A hash of its content and the names of its tensors. It follows changes to what the function reads."""
         return "-".join([self._content.key()[0], *self._tensors])
 
-    @property
-    def key(self) -> Hashable:
-        """What two functions must have in common to share a trace: the digest, and any objects that it cannot cover."""
-        return self._content.key(), *self._tensors
-
     def bind(self, **tensors: Any) -> Function:
         """The function with tensors for these keyword arguments. A kernel that is given it may read them."""
         for name, tensor in tensors.items():
@@ -66,7 +61,7 @@ class Function(Wrapper):
         return context.call(context.reads.watch(self.__wrapped__), *args, **self._tensors, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Function) and self.key == other.key
+        return isinstance(other, Function) and key_of(self) == key_of(other)
 
     def __hash__(self) -> int:
         return hash(self._content.key()[0])
@@ -114,6 +109,11 @@ def _enrol(content: _Content) -> _Content:
             number += 1
         found.token = f"{digest}.{number}"
         return found
+
+
+def key_of(function: Function) -> Hashable:
+    """What two functions must have in common to share a trace: the digest, and any objects that it cannot cover."""
+    return function._content.key(), *function._tensors
 
 
 def token_of(function: Function) -> tuple[str, dict[str, Any]]:

@@ -22,129 +22,27 @@ _VALUES = {
     "fractions": {"Fraction"},
 }
 
-_PURE_MODULES = frozenset(
-    [
-        "abc",
-        "bisect",
-        "cmath",
-        "collections",
-        "copy",
-        "dataclasses",
-        "enum",
-        "fractions",
-        "functools",
-        "heapq",
-        "itertools",
-        "math",
-        "ml_dtypes",
-        "numbers",
-        "operator",
-        "re",
-        "string",
-        "struct",
-        "types",
-        "typing",
-    ]
-)
+_PURE_MODULES = {
+    "abc", "bisect", "cmath", "collections", "copy", "dataclasses", "enum", "fractions", "functools", "heapq",
+    "itertools", "math", "ml_dtypes", "numbers", "operator", "re", "string", "struct", "types", "typing",
+}  # fmt: skip
 _PURE = {
-    "builtins": frozenset(
-        [
-            "abs",
-            "all",
-            "any",
-            "ascii",
-            "bin",
-            "bool",
-            "bytes",
-            "callable",
-            "chr",
-            "classmethod",
-            "complex",
-            "dict",
-            "divmod",
-            "enumerate",
-            "filter",
-            "float",
-            "format",
-            "frozenset",
-            "getattr",
-            "hasattr",
-            "hash",
-            "hex",
-            "id",
-            "int",
-            "isinstance",
-            "issubclass",
-            "iter",
-            "len",
-            "list",
-            "map",
-            "max",
-            "min",
-            "next",
-            "object",
-            "oct",
-            "ord",
-            "pow",
-            "print",
-            "property",
-            "range",
-            "repr",
-            "reversed",
-            "round",
-            "set",
-            "setattr",
-            "slice",
-            "sorted",
-            "staticmethod",
-            "str",
-            "sum",
-            "super",
-            "tuple",
-            "type",
-            "vars",
-            "zip",
-        ]
-    ),
-    "numpy": frozenset(
-        [
-            "all",
-            "any",
-            "arange",
-            "argmax",
-            "argmin",
-            "argsort",
-            "array",
-            "asarray",
-            "clip",
-            "concatenate",
-            "cumprod",
-            "cumsum",
-            "dot",
-            "dtype",
-            "eye",
-            "finfo",
-            "full",
-            "iinfo",
-            "linspace",
-            "max",
-            "mean",
-            "min",
-            "ndarray",
-            "ones",
-            "outer",
-            "prod",
-            "round",
-            "sort",
-            "stack",
-            "sum",
-            "where",
-            "zeros",
-        ]
-    ),
-    "torch": frozenset({"Size", "finfo", "iinfo"}),
-    "warnings": frozenset({"warn"}),
-}
+    "builtins": {
+        "abs", "all", "any", "ascii", "bin", "bool", "bytes", "callable", "chr", "classmethod", "complex", "dict",
+        "divmod", "enumerate", "filter", "float", "format", "frozenset", "getattr", "hasattr", "hash", "hex", "id",
+        "int", "isinstance", "issubclass", "iter", "len", "list", "map", "max", "min", "next", "object", "oct", "ord",
+        "pow", "print", "property", "range", "repr", "reversed", "round", "set", "setattr", "slice", "sorted",
+        "staticmethod", "str", "sum", "super", "tuple", "type", "vars", "zip",
+    },
+    "numpy": {
+        "all", "any", "arange", "argmax", "argmin", "argsort", "array", "asarray", "clip", "concatenate", "cumprod",
+        "cumsum", "dot", "dtype", "eye", "finfo", "full", "iinfo", "linspace", "max", "mean", "min", "ndarray", "ones",
+        "outer", "prod", "round", "sort", "stack", "sum", "where", "zeros",
+    },
+    "torch": {"Size", "finfo", "iinfo"},
+    "warnings": {"warn"},
+}  # fmt: skip
+_PURE_BASES = (BaseException, np.number, np.bool_)
 _REFLECTIVE_MODULES = frozenset({"copy", "dataclasses", "string"})
 _REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "attrgetter", "methodcaller"})
 
@@ -202,6 +100,3 @@ def is_reflective(value: Any) -> bool:
 def _package(value: Any) -> str:
     """`_operator` and its like are the C halves of the public modules."""
     return module_of(value).partition(".")[0].lstrip("_")
-
-
-_PURE_BASES = (BaseException, np.number, np.bool_)
