@@ -22,7 +22,7 @@ enum { hipStreamCaptureModeRelaxed = 2 };
 #define HIGH 0x7f0000000000ul /* handles do not fit in an int */
 #define WORD(x) ((unsigned long)(x))
 
-char mock_log[1 << 16], mock_memory[4096];
+char mock_log[1 << 16], mock_memory[4096], mock_chip[32] = "gfx906"; /* of the second device */
 int mock_capturing, mock_failure, mock_parameters, mock_blocks, mock_devices, mock_last;
 static size_t used;
 static __thread int current, capture_mode;
@@ -51,7 +51,7 @@ hipError_t hipGetDevice(int *index) { return *index = current, 0; }
 hipError_t hipSetDevice(int index) { return current = index, 0; }
 hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_tR0600 *facts, int index) {
   memset(facts, 0xff, sizeof *facts);
-  sprintf(facts->name, "Mock %d", index), strcpy(facts->gcnArchName, index ? "gfx906" : "gfx942:sramecc+:xnack-");
+  sprintf(facts->name, "Mock %d", index), strcpy(facts->gcnArchName, index ? mock_chip : "gfx942:sramecc+:xnack-");
   facts->totalGlobalMem = 192ul << 30, facts->multiProcessorCount = 228, facts->l2CacheSize = 4 << 20;
   return 0;
 }

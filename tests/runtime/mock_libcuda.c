@@ -29,6 +29,7 @@ typedef struct {
 #define WORD(x) ((unsigned long)(x))
 
 char mock_log[1 << 20], mock_memory[4096];
+int mock_maps; /* a bit for each parameter that is a tensor map */
 int mock_capturing, mock_failure, mock_parameters, mock_delay, mock_blocks = 2, mock_devices = 2, mock_chip = 61;
 static size_t used;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -146,13 +147,22 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 }
 CUresult cuTensorMapReplaceAddress(CUtensorMap *map, void *address) {
   if (WORD(address) % 16) return 1;
-  map->opaque[0] = WORD(address);
+  map->opaque[0] = WORD(address), map->opaque[1] = ~0ul; /* nothing promises that it keeps the allocation class */
   return begin("replace"), end();
 }
+#ifdef WITH_CLASSES
+CUresult cuTensorMapSetAllocationClass(CUtensorMap *map, int wanted, int *got) {
+  return begin("class"), say(", \"wanted\": %d", wanted), end();
+}
+#endif
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
-  uint64_t firsts[64];
+  uint64_t firsts[64], seconds[64];
+  int maps = 0;
   if (WORD(function) != HIGH + 16 || extra) return 400;
   if (mock_delay) usleep(mock_delay);
   for (int i = 0; i < mock_parameters; ++i) memcpy(firsts + i, parameters[i], 8);
-  return begin("launch"), configuration(config), list("parameters", firsts, mock_parameters, 1), end();
+  for (int i = 0; mock_maps >> i; ++i)
+    if (mock_maps >> i & 1) memcpy(seconds + maps++, (char *)parameters[i] + 8, 8);
+  begin("launch"), configuration(config), list("parameters", firsts, mock_parameters, 1), list("maps", seconds, maps, 1);
+  return end();
 }

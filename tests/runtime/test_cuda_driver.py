@@ -53,7 +53,7 @@ def prepare(kernel, m=300):
 class Mock:
     def __init__(self, path):
         self.library = ctypes.CDLL(str(path))
-        self.set(failure=0, parameters=len(PARAMETERS), delay=0, blocks=2, devices=2, chip=61)
+        self.set(failure=0, parameters=len(PARAMETERS), delay=0, blocks=2, devices=2, chip=61, maps=0)
         self.library.mock_forget()
 
     def set(self, **values):
@@ -94,6 +94,8 @@ def mock(library, monkeypatch):
 @pytest.mark.skipif(HEADERS is None, reason="needs cuda.h")
 def test_constants_and_structs_are_those_of_the_header():
     facts = {name: value for name, value in vars(driver).items() if name.startswith("CU_")}
+    if "ALLOC_CLASS" not in (HEADERS / "cuda.h").read_text():  # before CUDA 13.5
+        del facts["CU_TENSOR_MAP_ALLOC_CLASS_SMALL"]
     for kind in (driver.CUlaunchAttribute, driver.CUlaunchConfig):
         facts[f"sizeof({kind.__name__})"] = ctypes.sizeof(kind)
         for name, _ in kind._fields_:
@@ -117,14 +119,38 @@ def test_detection(mock):
 
 @pytest.mark.parametrize(
     ("chip", "name", "architecture"),
-    [(86, "sm_86", "sm_86"), (103, "sm_103", "sm_103a"), (87, "sm_86", "sm_87"), (130, "sm_120", "sm_130")],
+    [
+        (86, "sm_86", "sm_86"),
+        (103, "sm_103", "sm_103a"),
+        (87, "sm_86", "sm_87"),
+        (101, "sm_100", "sm_101a"),
+        (110, "sm_103", "sm_110a"),
+        (121, "sm_120", "sm_121a"),
+        (130, "sm_120", "sm_130"),
+    ],
 )
 def test_each_chip_gets_the_nearest_target(mock, chip, name, architecture):
     mock.set(chip=chip)
     target = device.get(1).target
     assert (target.name, target.architecture) == (name, architecture)
+    assert target.has(Feature.REGISTER_TRANSFER) == target.has(Feature.TENSOR_COPY) == architecture.endswith("a")
     if name != f"sm_{chip}":
-        assert target.shared_bytes == 80 << 10 and not target.has(Feature.REGISTER_TRANSFER)
+        assert target.shared_bytes == 80 << 10
+
+
+@pytest.mark.parametrize(("chip", "name"), [(130, "sm_120"), (130, "sm_121"), (121, "sm_120"), (110, "sm_103")])
+def test_naming_a_chips_own_target_gives_it_no_more_than_it_has(mock, monkeypatch, chip, name):
+    mock.set(chip=chip)
+    monkeypatch.setenv("PANTILE_TARGET", name)
+    assert device.get(1).target == dataclasses.replace(device.get(1).own_target(), multiprocessors=114)
+
+
+@pytest.mark.parametrize(("chip", "name", "lacks"), [(130, "sm_100", "register transfer"), (121, "sm_110", "shared")])
+def test_a_lowering_that_an_unlisted_chip_cannot_hold_is_refused(mock, monkeypatch, chip, name, lacks):
+    mock.set(chip=chip)
+    monkeypatch.setenv("PANTILE_TARGET", name)
+    with pytest.raises(device.DeviceError, match=f"is sm_{chip} and lacks .*{lacks}"):
+        _ = device.get(1).target
 
 
 def test_another_targets_lowering(mock, monkeypatch):

@@ -51,7 +51,11 @@ class Mock:
     def __init__(self, path):
         self.library = ctypes.CDLL(str(path))
         self.set(failure=0, parameters=len(PARAMETERS), blocks=2, devices=2)
+        self.set_chip("gfx906")
         self.library.mock_forget()
+
+    def set_chip(self, name):
+        (ctypes.c_char * 32).in_dll(self.library, "mock_chip").value = name.encode()
 
     def set(self, **values):
         for name, value in values.items():
@@ -104,6 +108,23 @@ def test_detection(mock):
     assert (first.target.name, first.target.multiprocessors) == ("gfx942", 228)
     with pytest.raises(device.DeviceError, match=r"Mock 1 \(device 1\) is gfx906, but .* gfx942"):
         _ = second.target
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "registers"),
+    [("gfx1101", "gfx1100", 196608), ("gfx1102", "gfx1100", 131072), ("gfx1200", "gfx1201", 196608)],
+)
+def test_relatives_get_the_nearest_target(mock, chip, name, registers):
+    mock.set_chip(f"{chip}:xnack-")
+    target = device.get(1, "hip").target
+    assert (target.name, target.architecture, target.registers) == (name, chip, registers)
+
+
+@pytest.mark.parametrize("chip", ["gfx908", "gfx1030", "gfx1170", "gfx1250"])
+def test_chips_with_other_matrix_instructions_are_refused(mock, chip):
+    mock.set_chip(chip)
+    with pytest.raises(device.DeviceError, match=f"is {chip}, but .* gfx1151"):
+        _ = device.get(1, "hip").target
 
 
 def test_a_rocm_build_of_pytorch_gets_hip_devices(mock, monkeypatch):

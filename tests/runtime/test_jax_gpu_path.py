@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from tests.runtime.test_cuda_driver import library, mock  # noqa: F401
+from tests.runtime.test_small_tensor_maps import small_maps
 
 import pantile as pt
 from pantile.runtime import host
@@ -115,6 +116,18 @@ def test_tensor_maps_follow_the_buffers(gpus, xla):
         *maps, launch = gpus.calls()
         assert {call.call for call in maps} == {"encode" if operands[0] == X else "replace"}
         assert {*operands, SCRATCH} <= set(launch.parameters)
+
+
+def test_small_tensor_maps_on_blackwell(gpus, xla, monkeypatch):
+    gpus.set(chip=100)
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: [SimpleNamespace(local_hardware_id=1)])
+    key, _ = lowered(pt.ops.linear, *(jax.ShapeDtypeStruct((rows, 256), jnp.bfloat16) for rows in (128, 2048)))
+    (step,) = jax_buffers._KNOWN[key.encode()].plan.steps
+    positions, expected = small_maps(machine_code(step.kernel))
+    gpus.set(maps=positions)
+    for operands in ([X, Y], [Y + 256, X + 512]):
+        assert xla(key, operands, [SCRATCH], device=1) is None
+        assert gpus.calls()[-1].maps == expected and len(set(expected)) == 2
 
 
 def test_what_is_written_is_aliased_or_else_copied_first(gpus, xla):

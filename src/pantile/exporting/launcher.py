@@ -12,7 +12,7 @@ from pantile.exporting.bundle import Bundle, size_of
 from pantile.passes import checking
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.cache import Entry
-from pantile.runtime.cuda.launch import SWIZZLES, element_type
+from pantile.runtime.cuda import maps
 from pantile.runtime.device import count_programs
 from pantile.runtime.recorder import Step
 
@@ -264,7 +264,7 @@ def _define(bundle: Bundle, step: Step, entry: Entry, parameter: Parameter, name
         x = step.tensors[parameter.name]
         address = _address(bundle, x.memory, x.offset)
         return (
-            _map(name, entry, parameter, x, address)
+            _map(name, bundle, entry, parameter, x, address)
             if parameter.kind == "map"
             else [f"CUdeviceptr {name} = {address};"]
         )
@@ -282,10 +282,12 @@ def _literal(value: Any, is_float: bool) -> str:
     return repr(float(value)).replace("inf", "INFINITY").replace("nan", "NAN")
 
 
-def _map(name: str, entry: Entry, parameter: Parameter, x: Array, address: str) -> list[str]:
+def _map(name: str, bundle: Bundle, entry: Entry, parameter: Parameter, x: Array, address: str) -> list[str]:
     spec = entry.launch.tensor_maps[parameter.index]
     sizes, steps, box = spec.geometry(x.shape, x.strides, x.dtype.bytes)
     lists = {"sizes": sizes, "strides": [*steps[1:], 0], "box": box, "skips": spec.element_strides(len(sizes))}
+    small = maps.needs_small_class(bundle.target.architecture, spec, x, x.dtype)
+    clear = f"((unsigned char *){name})[{maps.LARGE_CLASS_BYTE}] &= {0xFF ^ maps.LARGE_CLASS_MASK:#x};"
     return [
         f"char {name}_room[2 * sizeof(CUtensorMap)];",
         f"CUtensorMap *{name} = (CUtensorMap *)(((uintptr_t){name}_room + 127) / 128 * 128);",
@@ -293,8 +295,9 @@ def _map(name: str, entry: Entry, parameter: Parameter, x: Array, address: str) 
             f"const cuuint{64 if key in ('sizes', 'strides') else 32}_t {name}_{key}[] = {{{_listed(numbers)}}};"
             for key, numbers in lists.items()
         ),
-        f"TRY(cuTensorMapEncodeTiled({name}, (CUtensorMapDataType){element_type(x.dtype)}, {len(sizes)},",
+        f"TRY(cuTensorMapEncodeTiled({name}, (CUtensorMapDataType){maps.element_type(x.dtype)}, {len(sizes)},",
         f"    (void *)(uintptr_t)({address}), {', '.join(f'{name}_{key}' for key in lists)},",
-        f"    CU_TENSOR_MAP_INTERLEAVE_NONE, (CUtensorMapSwizzle){SWIZZLES[spec.swizzle]},",
+        f"    CU_TENSOR_MAP_INTERLEAVE_NONE, (CUtensorMapSwizzle){maps.SWIZZLES[spec.swizzle]},",
         "    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));",
+        *[f"{clear} /* the small allocation class, since the tensor spans under 128 KiB */"] * small,
     ]

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from pantile.ir import limits
-from pantile.targets import TARGETS, Target
+from pantile.targets import RELATIVES, TARGETS, Target
 
 if TYPE_CHECKING:
     from pantile.runtime.cache import Entry
@@ -95,17 +95,19 @@ class Device(ABC):
         """
         target = self.own_target()
         if target is None:
-            raise DeviceError(f"{self} is {self.architecture}, but Pantile only has targets for {', '.join(TARGETS)}")
+            known = ", ".join(TARGETS | RELATIVES)
+            raise DeviceError(f"{self} is {self.architecture}, but Pantile only has targets for {known}")
         if name := os.environ.get("PANTILE_TARGET"):
             target = self._borrowed(name, target)
         return replace(target, multiprocessors=self.multiprocessors)
 
     def _borrowed(self, name: str, own: Target) -> Target:
-        if name not in TARGETS:
-            raise DeviceError(f"PANTILE_TARGET must be one of {', '.join(TARGETS)}, got {name!r}")
-        if name == own.name:
+        known = TARGETS | RELATIVES
+        if name not in known:
+            raise DeviceError(f"PANTILE_TARGET must be one of {', '.join(known)}, got {name!r}")
+        other = known[name]
+        if other.name == own.name:
             return own
-        other = TARGETS[name]
         lacking = [str(feature.name).lower().replace("_", " ") for feature in other.features & ~own.features]
         lacking += [instruction.name for instruction in other.matrix if instruction not in own.matrix][:1]
         if other.shared_bytes > own.shared_bytes:

@@ -152,7 +152,5 @@ class CudaFunction(Function):
             blocks = min(blocks, self.resident)
         if blocks == 0:
             return lambda stream, *values: None
-        device = self.device
-        return make_launcher(
-            device.driver, device.context, self.handle, self.entry, blocks, tensors, sizes, scalars, varying
-        )
+        where = self.device.driver, self.device.architecture, self.device.context
+        return make_launcher(*where, self.handle, self.entry, blocks, tensors, sizes, scalars, varying)

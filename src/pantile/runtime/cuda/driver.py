@@ -29,6 +29,7 @@ CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_MEMHOSTALLOC_DEVICEMAP = 2
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_STREAM_CAPTURE_STATUS_NONE = 0
+CU_TENSOR_MAP_ALLOC_CLASS_SMALL = 1
 CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0
 CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1
 CU_TENSOR_MAP_DATA_TYPE_UINT32 = 2
@@ -89,6 +90,7 @@ class Driver:
             raise DeviceError(f"NVIDIA's driver was not found: {error}") from error
         if not hasattr(self.library, "cuTensorMapEncodeTiled"):
             raise DeviceError("NVIDIA's driver is too old: one for CUDA 12 or later is needed")
+        self.sets_map_classes = hasattr(self.library, "cuTensorMapSetAllocationClass")
         self.call("cuInit", 0)
 
     def call(self, name: str, *arguments: Any, doing: str = "") -> None:

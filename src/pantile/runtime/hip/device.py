@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pantile.runtime.device import Device, DeviceError, Function, Launcher, Strided, count_programs, with_log
 from pantile.runtime.hip import driver as hip
 from pantile.runtime.parameters import Parameters
-from pantile.targets import TARGETS, Target
+from pantile.targets import RELATIVES, TARGETS, Target
 
 if TYPE_CHECKING:
     from pantile.runtime.cache import Entry
@@ -44,7 +44,7 @@ class HipDevice(Device):
         self._loading = threading.Lock()
 
     def own_target(self) -> Target | None:
-        return TARGETS.get(self.architecture)
+        return (TARGETS | RELATIVES).get(self.architecture)
 
     def load(self, entry: Entry) -> Function:
         # Nothing is ever unloaded: a captured graph may run a kernel long after its last Python reference has gone.
