@@ -118,8 +118,8 @@ def build(kernels: Iterable[Compiled]) -> None:
     if len(missing) == 1:
         finish(*next(jobs))
     elif missing:
-        from concurrent.futures import ThreadPoolExecutor
+        from pantile.codegen.interrupts import Pool
 
-        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+        with Pool(min(len(missing), os.cpu_count() or 1)) as pool:
             for future in [pool.submit(finish, *job) for job in jobs]:
                 future.result()

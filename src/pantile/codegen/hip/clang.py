@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from pantile.codegen import interrupts
 from pantile.codegen.artifacts import ToolchainError
 from pantile.codegen.hip.hiprtc import installations
 
@@ -36,20 +37,22 @@ def _tool(path: str, name: str) -> list[str]:
     return [path if name == "clang" else os.path.join(os.path.dirname(os.path.realpath(path)), name)]
 
 
-def _run(command: Sequence[str], name: str, text: str = "") -> subprocess.CompletedProcess[str]:
+def _run(command: Sequence[str], name: str, text: str = "") -> tuple[str, str]:
+    """What it prints, and its log."""
+    pipe = subprocess.PIPE
     try:
-        done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
     except OSError as error:
         raise ToolchainError(f"{command[0]} cannot be run: {error}") from error
-    if done.returncode:
-        raise ToolchainError(f"{command[0]} failed on {name}:\n{done.stderr}")
-    return done
+    printed, log = interrupts.run(lambda: process.communicate(text), stop=process.kill)
+    if process.returncode:
+        raise ToolchainError(f"{command[0]} failed on {name}:\n{log}")
+    return printed, log
 
 
 def assembly(path: str, text: str, name: str, options: Sequence[str]) -> tuple[str, str]:
     """The assembly of `text`, and the log."""
-    done = _run([*_tool(path, "clang"), *_DEVICE_ONLY, *options, "-cuid=0", "-S", "-", "-o", "-"], name, text)
-    return done.stdout, done.stderr
+    return _run([*_tool(path, "clang"), *_DEVICE_ONLY, *options, "-cuid=0", "-S", "-", "-o", "-"], name, text)
 
 
 def link(path: str, code: str, name: str, architecture: str) -> bytes:
@@ -73,4 +76,4 @@ def disassemble(image: bytes, name: str) -> str | None:
     with tempfile.NamedTemporaryFile(suffix=".co") as file:
         file.write(image)
         file.flush()
-        return _run([found, "--disassemble", "--symbolize-operands", file.name], name).stdout
+        return _run([found, "--disassemble", "--symbolize-operands", file.name], name)[0]

@@ -10,9 +10,11 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
+from pantile.codegen import interrupts
 from pantile.codegen.artifacts import ToolchainError
 
 _PACKAGE_FOLDERS = ("torch/lib", "_rocm_sdk_core/lib")
+_NO_HEADERS = ("--hiprtc-no-builtin-header", "-nogpuinc")  # hiprtc passes the second only beside its own header
 
 
 def installations() -> list[str]:
@@ -78,12 +80,15 @@ def run(path: str, text: str, name: str, options: Sequence[str]) -> tuple[bytes,
             check(getattr(library, f"hiprtcGet{kind}")(program, room))
         return room.raw[:-1]
 
-    check(library.hiprtcCreateProgram(ctypes.byref(program), text.encode(), name.encode(), 0, None, None))
-    try:
-        encoded = [option.encode() for option in (*options, "--hiprtc-no-builtin-header")]
-        status = library.hiprtcCompileProgram(program, len(encoded), (ctypes.c_char_p * len(encoded))(*encoded))
-        log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        check(status, f" on {name}:\n{log}")
-        return output("Code"), log
-    finally:
-        library.hiprtcDestroyProgram(ctypes.byref(program))
+    def compile_() -> tuple[bytes, str]:
+        check(library.hiprtcCreateProgram(ctypes.byref(program), text.encode(), name.encode(), 0, None, None))
+        try:
+            encoded = [option.encode() for option in (*options, *_NO_HEADERS)]
+            status = library.hiprtcCompileProgram(program, len(encoded), (ctypes.c_char_p * len(encoded))(*encoded))
+            log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            check(status, f" on {name}:\n{log}")
+            return output("Code"), log
+        finally:
+            library.hiprtcDestroyProgram(ctypes.byref(program))
+
+    return interrupts.run(compile_)
