@@ -174,9 +174,14 @@ def python_error(x, y, m):
     pt.softmax(x[m, :])
 
 
-@fails("cannot follow a run-time loop or branch")
-def derivative_of_a_branch(x, y, m):
-    pt.with_derivative(lambda a: a * 2 if m.start > 0 else a, x[m, :])
+@fails("cannot follow a run-time loop")
+def derivative_of_a_loop(x, y, m):
+    def doubled(a):
+        for _ in range(m.start):  # here
+            a = a * 2
+        return a
+
+    pt.with_derivative(doubled, x[m, :])
 
 
 @pytest.mark.parametrize(("function", "message"), CASES)

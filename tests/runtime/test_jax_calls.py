@@ -155,12 +155,12 @@ def add_residual(y, rows, columns, *, residual):
     return y + residual[rows, columns]
 
 
-def test_a_functions_tensors_are_traced_and_have_no_gradient(devices):
+def test_a_functions_tensors_are_traced_and_have_gradients(devices):
     def ours(x, weight, residual):
         return ops.linear(x, weight, activation=add_residual.bind(residual=residual))
 
     def theirs(x, weight, residual):
-        return x @ weight.T + jax.lax.stop_gradient(residual)
+        return x @ weight.T + residual
 
     losses = [jax.jit(jax.grad(lambda *x, f=f: jnp.sin(f(*x)).sum(), (0, 1, 2))) for f in (ours, theirs)]
     with jax.checking_leaks():

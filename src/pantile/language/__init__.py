@@ -40,6 +40,7 @@ from pantile.language.arrays import (
 from pantile.language.checking import check
 from pantile.language.derivatives import with_derivative
 from pantile.language.functions import Function, function
+from pantile.language.gradients import accumulate_gradients
 from pantile.language.grid import index, ragged, split, steps, tile, tile_size, unroll
 from pantile.language.maths import (
     abs,
@@ -94,6 +95,7 @@ __all__ = [
     "Tensor",
     "Tile",
     "abs",
+    "accumulate_gradients",
     "all",
     "any",
     "arange",

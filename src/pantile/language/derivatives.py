@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from pantile.ir.core import Op, Value
+from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import float32
 from pantile.ir.errors import CompileError
 from pantile.language import maths, tiles
@@ -44,7 +46,53 @@ _PARTIALS: dict[str, tuple[Callable[[Tile, Tile, Tile], Operand], ...]] = {
         lambda a, b, y: select(a == 0, 0.0, y * maths.log(a)),
     ),
 }
-_FLAT = ("floor", "ceil", "round_even")
+FLAT = ("floor", "ceil", "round_even")
+CHOICES = ("where", "minimum", "maximum")
+
+
+def slopes_of(name: str) -> tuple[Callable[..., Operand], ...] | None:
+    """An arithmetic op's slope in each operand, as a function of its operands and its result."""
+    return (_SLOPES[name],) if name in _SLOPES else _PARTIALS.get(name)
+
+
+def takes_first(op: Op) -> Tile:
+    """Where one of `CHOICES` gives the first of its last two operands."""
+    a, b = map(Tile, op.operands[-2:])
+    return Tile(op.operands[0]) if op.name == "where" else a < b if op.name == "minimum" else a > b
+
+
+def reads_of(op: Op) -> list[Value]:
+    """The values from outside that an op or its blocks use."""
+    inner = [op, *(each for block in op.blocks for each in block.walk())]
+    blocks = [block for each in inner for block in each.blocks]
+    defined = {value for each in inner for value in each.results} | {x for block in blocks for x in block.params}
+    used = [*(value for each in inner for value in each.operands), *(x for block in blocks for x in block.yields)]
+    return [value for value in dict.fromkeys(used) if value not in defined]
+
+
+def repeat(block: Block) -> tuple[list[Op], list[Value]]:
+    """Appends a copy of one side of a branch, whose values cannot be seen from outside. Gives its ops and yields."""
+    context, copies = current(), dict[Value | None, Value]()
+
+    def defined(value: Value, op: Op | None) -> Value:
+        axes = tuple(replace(axis, extent=copies.get(axis.extent, axis.extent)) for axis in value.type.axes)
+        copies[value] = replace(value, type=replace(value.type, axes=axes), op=op)
+        if value in context.sigmoids:
+            context.sigmoids[copies[value]] = copies.get(context.sigmoids[value], context.sigmoids[value])
+        return copies[value]
+
+    def copied(block: Block) -> Block:
+        copy = Block([defined(value, None) for value in block.params])
+        for op in block.ops:
+            operands, blocks = [copies.get(x, x) for x in op.operands], [copied(each) for each in op.blocks]
+            copy.ops.append(new := replace(op, operands=operands, attrs=dict(op.attrs), blocks=blocks))
+            new.results = [defined(value, new) for value in op.results]
+        copy.yields = [copies.get(x, x) for x in block.yields]
+        return copy
+
+    copy = copied(block)
+    context.builder.block.ops += copy.ops
+    return copy.ops, copy.yields
 
 
 def with_derivative(function: Callable[..., Any], x: Operand, *rest: Any) -> tuple[Tile, Tile]:
@@ -78,36 +126,35 @@ class _Tangents:
             self.known[value] = self._derive(value, value.op) if value.op and value.dtype.is_float else None
         return self.known[value]
 
-    def _reaches(self, op: Op) -> bool:
-        """Whether the variable feeds a loop or a branch."""
-        inner = [each for block in op.blocks for each in block.walk()]
-        defined = {result for each in inner for result in each.results}
-        used = [value for each in (op, *inner) for value in each.operands]
-        used += [value for each in (op, *inner) for block in each.blocks for value in block.yields]
-        return any(value not in defined and self.of(value) is not None for value in used)
+    def _side(self, block: Block, position: int) -> list[Value]:
+        result = repeat(block)[1][position]
+        slope = self.of(result)
+        return [tiles.spread(as_tile(0.0 if slope is None else slope, float32), result.type.axes)._value]
 
     def _derive(self, value: Value, op: Op) -> Operand | None:
         if op.blocks:
-            if self._reaches(op):
-                raise CompileError("with_derivative cannot follow a run-time loop or branch; use pt.where", op.location)
-            return None
+            # Every slope from outside is made here, where both sides of a branch can see it.
+            if not [each for each in reads_of(op) if self.of(each) is not None]:
+                return None
+            if op.name != "if":
+                raise CompileError("with_derivative cannot follow a run-time loop; use pt.unroll", op.location)
+            sides = (functools.partial(self._side, block, op.results.index(value)) for block in op.blocks)
+            return Tile(current().builder.branch(op.operands[0], *sides)[0])
         y, operand = Tile(value), current().sigmoids.get(value)
         if operand is not None:
             inner = self.of(operand)
             return None if inner is None else _times(inner, y * (1 - y))
         operands, slopes = [Tile(each) for each in op.operands], [self.of(each) for each in op.operands]
-        if op.name in _FLAT or all(slope is None for slope in slopes):
+        if op.name in FLAT or all(slope is None for slope in slopes):
             return None
         if op.name in ("cast", "broadcast"):
             return slopes[0]
-        if op.name in ("where", "minimum", "maximum"):
-            a, b = operands[-2:]
-            first = operands[0] if op.name == "where" else a < b if op.name == "minimum" else a > b
-            return select(first, *(0.0 if slope is None else slope for slope in slopes[-2:]))
+        if op.name in CHOICES:
+            return select(takes_first(op), *(0.0 if slope is None else slope for slope in slopes[-2:]))
         if op.name == "reshape" and slopes[0] is not None:
             full = tiles.spread(as_tile(slopes[0], float32), op.operands[0].type.axes)
             return tiles.reshaped(full, value.type.axes)
-        rules: Any = (_SLOPES[op.name],) if op.name in _SLOPES else _PARTIALS.get(op.name)
+        rules = slopes_of(op.name)
         if rules is None:
             raise CompileError(
                 f"with_derivative needs a function that works element by element, not {op.name}", op.location

@@ -20,6 +20,7 @@ _SECTIONS = {
     "random": "Random numbers",
     "functions": "Functions as values",
     "derivatives": "Derivatives",
+    "gradients": "Gradients of bound tensors",
     "printing": "Printing",
     "checking": "Assertions",
 }

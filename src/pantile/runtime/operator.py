@@ -15,6 +15,7 @@ from pantile.language.functions import Function
 from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
 from pantile.runtime.frameworks import Entry, Form, is_compiling
+from pantile.runtime.learning import with_bound_gradients
 from pantile.runtime.movement import copy
 from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Plan, Result, covers_allocation, recording
@@ -51,8 +52,8 @@ class Operator:
         tensors: The names of its tensors, with `?` after those that may be None. The first may not. Only those
             with `!` are written. An operator that has such a tensor has one output, which may be None, and no gradient.
         options: Each option's type: bool, int, float, str, tuple (of integers), DType or Function, and `| None` if it
-            may be None. The three functions get them by keyword. A Function's tensors arrive as Arrays, and get no
-            gradient.
+            may be None. The three functions get them by keyword. A Function's tensors arrive as Arrays. In
+            `backward`, an option named `deterministic` is also True if the framework asks for determinism.
         shapes: `shapes(*specs) -> (outputs, residuals)`, two lists of `TensorSpec` or None. It makes every check. A
             residual that is one of the input or output specs, the very object, saves that tensor.
         forward: `forward(*arrays, save) -> (outputs, residuals)`, as `shapes` said. Residuals only count if `save`.
@@ -63,6 +64,8 @@ class Operator:
         last_backward: Stands in for `backward` when the framework says that no other pass will need the residuals. It
             may write those that are neither inputs nor outputs, and give them as gradients.
         constant: The names of floating tensors that have no gradient. Asking for one raises.
+        learns: The names of the Function options whose tensors get their gradients from `backward`, through
+            `pt.accumulate_gradients`, or have the gradient zero if it calls no such kernel. For others that raises.
         batched: The names of the tensors whose first axis, like each output's and residual's, holds problems that
             do not depend on each other or on their place. It may be a function of what `shapes` takes. `jax.vmap`
             then makes one call where it would loop. It only applies if they have two axes or more.
@@ -80,6 +83,7 @@ class Operator:
         autocast: bool | str = False,
         last_backward: Callable[..., Arrays] | None = None,
         constant: str = "",
+        learns: str = "",
         batched: str | Callable[..., str] = "",
     ) -> None:
         self.name, self.shapes, self.forward, self.backward = name, shapes, forward, backward
@@ -89,6 +93,7 @@ class Operator:
         following = autocast.split() if isinstance(autocast, str) else self.tensors if autocast else ()
         self.autocast = tuple(self.tensors.index(each) for each in following)
         self.constant = tuple(self.tensors.index(each) for each in constant.split())
+        self.learns = frozenset(learns.split())
         self.optional = frozenset(word.rstrip("?!") for word in words if "?" in word)
         self.options = {key: typing.get_args(kind) or (kind,) for key, kind in options.items()}
         if not self.tensors or self.tensors[0] in self.optional:
@@ -194,20 +199,23 @@ class Operator:
         *,
         fresh: bool,
         last: bool = False,
+        deterministic: bool = False,
     ) -> Sequence[Any]:
         """The wanted gradients, on real tensors. With `fresh`, each is a contiguous tensor of its own.
 
-        With `last` they come from `last_backward`.
+        `wanted` covers the operator's tensors, and then its functions'. With `last` they come from `last_backward`.
         """
         bound = bound_tensors(options.items())
         first, second = len(grads), len(grads) + len(residuals)
 
         def code(arrays: list[Array | None]) -> Arrays:
             given = rebind(options, iter(arrays[second:]))
-            return self._record_backward(arrays[:first], arrays[first:second], wanted, given, fresh, last)
+            saved = arrays[:first], arrays[first:second]
+            return self._record_backward(*saved, wanted, given, fresh=fresh, last=last, deterministic=deterministic)
 
         names = ["an output's gradient"] * len(grads) + ["a saved tensor"] * len(residuals) + [*bound]
-        key = (fresh, first, tuple(spec and (spec.shape, spec.dtype) for spec in wanted), *self._key(options))
+        specs = tuple(spec and (spec.shape, spec.dtype) for spec in wanted)
+        key = (fresh, deterministic, first, specs, *self._key(options))
         plans = self._last_backwards if last else self._backwards
         return plans.run(names, [*grads, *residuals, *bound.values()], key, code)
 
@@ -250,18 +258,40 @@ class Operator:
         ]
 
     def _record_backward(
-        self, grads: Arrays, residuals: Arrays, wanted: Specs, options: dict[str, Any], fresh: bool, last: bool = False
+        self,
+        grads: Arrays,
+        residuals: Arrays,
+        wanted: Specs,
+        options: dict[str, Any],
+        *,
+        fresh: bool,
+        last: bool = False,
+        deterministic: bool = False,
     ) -> Arrays:
         for name in (self.tensors[position] for position in self.constant if wanted[position] is not None):
             raise ValueError(f"{self.name}: {name} requires a gradient, and has none: detach it")
-        backward = self.last_backward if last else self.backward
-        assert backward is not None
-        found = backward(list(grads), list(residuals), list(wanted), **options)
-        if len(found) != len(wanted):
-            raise RuntimeError(f"{self.name}: backward must give {len(wanted)} gradients, got {len(found)}")
+        own, bound = wanted[: len(self.tensors)], wanted[len(self.tensors) :]
+        backward = self.last_backward if last and not any(bound) else self.backward  # it may have to run twice
+        if self.options.get("deterministic") == (bool,):
+            deterministic = deterministic or options["deterministic"]
+            options = {**options, "deterministic": deterministic}
+
+        def run(specs: Specs, options: dict[str, Any]) -> Arrays:
+            assert backward is not None
+            found = backward(list(grads), list(residuals), list(specs), **options)
+            if len(found) != len(specs):
+                raise RuntimeError(f"{self.name}: backward must give {len(specs)} gradients, got {len(found)}")
+            return found
+
+        if any(bound):
+            found = with_bound_gradients(
+                self.name, run, own, bound, options, learns=self.learns, deterministic=deterministic
+            )
+        else:
+            found = [*run(own, options), *[None] * len(bound)]
         gradients: list[Array | None] = []
         taken: set[Memory] = set()
-        for name, array, spec in zip(self.tensors, found, wanted, strict=True):
+        for name, array, spec in zip([*self.tensors, *bound_tensors(options.items())], found, wanted):
             if spec is None or array is None:
                 gradients.append(None if spec is None else zeros(spec.shape, spec.dtype))
                 continue

@@ -166,6 +166,7 @@ _MOE = host.Operator(
     _forward,
     _backward,
     autocast="x w1 w2",
+    learns="activation",
 )
 
 

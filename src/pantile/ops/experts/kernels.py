@@ -121,11 +121,13 @@ def gate_backward(
     total = pt.zeros((pt.tile_size("n"),), pt.float32)
     if row >= 0:
         for n in pt.steps("n"):
-            value, slope = pt.with_derivative(activation, _biased(gates, gate_bias, row, expert, n))
+            gate = _biased(gates, gate_bias, row, expert, n)
+            value, slope = pt.with_derivative(activation, gate)
             up, dh = _biased(ups, up_bias, row, expert, n), dhidden[row, n]
             up, up_slope = (up, 1.0) if up_activation is None else pt.with_derivative(up_activation, up)
             total += dh * value * up
             dgates[row, n] = weight * dh * up * slope
+            pt.accumulate_gradients(activation, weight * dh * up, gate)
             dups[row, n] = weight * dh * value * up_slope
             weighted[row, n] = weight * value * up
     if dweights is not None:

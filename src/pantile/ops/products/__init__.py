@@ -187,8 +187,9 @@ def _linear_backward(
     batch_invariant: bool,
 ) -> Any:
     (dy,), (x, weight, unactivated) = grads, residuals
-    if _is_placed(activation):
-        dy = kernels.placed_gradient(unactivated.flatten(0, -2), dy.flatten(0, -2), activation=activation)
+    if (placed := _is_placed(activation)) or host.is_learning(activation):
+        rows = unactivated.flatten(0, -2), dy.flatten(0, -2)
+        dy = kernels.placed_gradient(*rows, activation=activation, placed=placed)
     elif activation is not None:
         dy = activation_gradient(unactivated, dy, _activations.find(activation, x.dtype))
     dy = packed(dy.flatten(0, -2), x.shape[-1])
@@ -218,6 +219,7 @@ _LINEAR = host.Operator(
     _linear_forward,
     _linear_backward,
     autocast=True,
+    learns="activation",
     batched=lambda *specs, activation, **_: "" if isinstance(activation, pt.Function) else "x",  # it may see its rows
 )
 
@@ -246,8 +248,8 @@ def linear(
         bias: `[N]`, of any floating dtype.
         activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", or a `pt.function` that maps a float32
             tile element by element. Its gradient is derived from its code. If it takes `(y, rows, columns)` it also
-            gets the tile's spans, with which to index the tensors that are bound to it. Rows are counted through all
-            the leading dimensions of x.
+            gets the tile's spans, with which to index the tensors that are bound to it, and these get gradients too.
+            Rows are counted through all the leading dimensions of x.
         batch_invariant: Whether a row's result keeps its bits whatever the other rows are, and however many.
     """
     return _LINEAR(x, weight, bias, activation, batch_invariant)

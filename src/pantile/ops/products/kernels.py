@@ -87,6 +87,10 @@ def product_finish(
 
 
 @pt.kernel("m n, m n -> m n", schedule=elements)
-def placed_gradient(unactivated: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor, *, activation: pt.Function) -> None:
+def placed_gradient(
+    unactivated: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor, *, activation: pt.Function, placed: bool = True
+) -> None:
     m, n = pt.tile("m n")
-    dx[m, n] = dy[m, n] * pt.with_derivative(activation, unactivated[m, n], m, n)[1]
+    y, grad, spans = unactivated[m, n].astype(pt.float32), dy[m, n], (m, n) if placed else ()
+    dx[m, n] = grad * pt.with_derivative(activation, y, *spans)[1]
+    pt.accumulate_gradients(activation, grad, y, *spans)

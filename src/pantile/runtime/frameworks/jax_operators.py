@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -23,6 +25,7 @@ _LIMIT = 2048
 _SITES: dict[Hashable, _Site] = {}
 _NO_GRADIENT = "has no gradient: pass its inputs through jax.lax.stop_gradient"
 _NO_SECOND = "has no second derivative"
+_DETERMINISM = re.compile(r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)\b=?(\w*)")
 
 
 def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
@@ -32,10 +35,7 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -
     common(operator.name, names, [*tensors, *bound.values()])
     operands, specs = jax_values.read(operator.name, names, [*tensors, *bound.values()])
     site = _find_site(operator, names, specs, options, simulation.active.get())
-    traced, own = jax_values.is_traced(operands), len(operands) - len(bound)
-    if traced:
-        operands[own:] = map(jax.lax.stop_gradient, operands[own:])
-    if traced and operator.backward is not None:
+    if jax_values.is_traced(operands) and operator.backward is not None:
         found = iter(site.differentiable()(*jax_values.varying_together(operands)))
     else:
         found = iter(site.forward(False)(*operands))
@@ -107,13 +107,13 @@ class _Site:
     def backward(self, used: tuple[bool, ...], learning: tuple[bool, ...]) -> Job:
         """It takes the gradients of the outputs that were used, the residuals, and its functions' tensors."""
         operator, first, second = self.operator, len(used), len(used) + len(self.residuals)
-        wanted = [spec if learns else None for spec, learns in zip(self.specs[: self.count], learning, strict=True)]
+        wanted = [spec if learns else None for spec, learns in zip(self.specs, learning, strict=True)]
+        deterministic = _is_deterministic()
 
         def code(arrays: list[Array | None]) -> list[Array]:
             options, residuals = rebind(self.options, iter(arrays[second:])), arrays[first:second]
-            found = operator._record_backward(
-                arrays[:first], _converted(residuals, self.residuals), wanted, options, fresh=True
-            )
+            saved = arrays[:first], _converted(residuals, self.residuals)
+            found = operator._record_backward(*saved, wanted, options, fresh=True, deterministic=deterministic)
             return [array for array in found if array is not None]
 
         def make() -> Job:
@@ -127,7 +127,7 @@ class _Site:
                 stacked=lambda times: site.backward(used, learning) if (site := self._stacked(times)) else None,
             )
 
-        return find_job(self._jobs, (used, learning), make)
+        return find_job(self._jobs, (used, learning, deterministic), make)
 
     def differentiable(self) -> Any:
         """A function from the operands to the outputs that are present."""
@@ -140,7 +140,7 @@ class _Site:
             known = [*given[:count], *outputs]
             saved = [x and (next(found) if at is None else known[at]) for x, at in zip(self.residuals, self.origins)]
             # Which inputs learn is static, so it goes in the tree's structure.
-            learning = [() if x and x.perturbed else None for x in job.spread(primals)[:count]]
+            learning = [() if x and x.perturbed else None for x in job.spread(primals)]
             return [y for y in outputs if y is not None], ([*saved, *given[count:]], learning)
 
         def backward(kept: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
@@ -152,9 +152,7 @@ class _Site:
                 raise ValueError(f"{operator.name}: {name} has no gradient, so pass it through jax.lax.stop_gradient")
             given = [*itertools.compress(grads, used), *(x for x in saved if x is not None)]
             found = iter(self.backward(used, learning)(*given))
-            return tuple(
-                next(found) if learns else None for x, learns in itertools.zip_longest(self.specs, learning) if x
-            )
+            return tuple(next(found) if learns else None for x, learns in zip(self.specs, learning, strict=True) if x)
 
         def call(*operands: Any) -> list[Any]:
             return self.forward(False)(*operands)
@@ -164,6 +162,12 @@ class _Site:
         function.defvjp(forward, backward, symbolic_zeros=True)
         # An eager `shard_map` cannot take symbolic zeros, but it can take a `jit` that has them.
         return jax.jit(function) if jax.sharding.get_abstract_mesh().manual_axes else function
+
+
+def _is_deterministic() -> bool:
+    """Whether `XLA_FLAGS` asks for the same bits from every run. The last setting of a flag counts."""
+    flags = dict(_DETERMINISM.findall(os.environ.get("XLA_FLAGS", "")))
+    return any(value.lower() not in ("false", "0") for value in flags.values())
 
 
 def _is_float(spec: TensorSpec | None) -> bool:

@@ -12,7 +12,7 @@ from pantile.runtime import simulation
 from pantile.runtime.frameworks.torch_shortcut import PLAIN
 from pantile.runtime.frameworks.torch_tensors import is_watched
 from pantile.runtime.spec import TensorSpec
-from pantile.runtime.tables import bound_tensors
+from pantile.runtime.tables import bound_tensors, rebind
 
 if TYPE_CHECKING:
     from pantile.runtime.operator import Operator
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 _spec = functools.lru_cache(maxsize=1024)(TensorSpec)
+is_deterministic = torch._C._get_deterministic_algorithms
 _is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -28,7 +29,8 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any], k
     run = functools.partial(
         operator.run_forward, options=options, save=True, keep=keep and _joined(operator, options, keep)
     )
-    outputs: Sequence[Any] = _function(operator).apply(run, options, *tensors)
+    bound = bound_tensors(options.items()).values()
+    outputs: Sequence[Any] = _function(operator).apply(run, options, *tensors, *bound)
     return outputs
 
 
@@ -47,14 +49,14 @@ def _joined(operator: Operator, options: dict[str, Any], keep: Callable[[Ready],
 @functools.cache
 def _function(operator: Operator) -> Any:
     """A class for each operator, whose name autograd shows in `grad_fn` and in its errors."""
+    count = len(operator.tensors)
 
     def forward(
         ctx: Any, run: Callable[[Sequence[Any]], Any], options: dict[str, Any], *tensors: Any
     ) -> tuple[Any, ...]:
-        outputs, residuals = run(tensors)
+        outputs, residuals = run(tensors[:count])
         ctx.set_materialize_grads(False)
-        # A function's tensors are saved only so that autograd notices if they change.
-        ctx.save_for_backward(*residuals, *bound_tensors(options.items()).values())
+        ctx.save_for_backward(*residuals, *tensors[count:])
         needs = ctx.needs_input_grad[2:]
         ctx.wanted = [_spec(x.shape, x.dtype) if need else None for x, need in zip(tensors, needs, strict=True)]
         ctx.options, ctx.residuals, ctx.simulation = options, len(residuals), simulation.active.get()
@@ -63,17 +65,21 @@ def _function(operator: Operator) -> Any:
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         if all(grad is None for grad in grads):
             return (None,) * (2 + len(ctx.wanted))
-        residuals = ctx.saved_tensors[: ctx.residuals]
+        saved = ctx.saved_tensors
+        residuals, bound = saved[: ctx.residuals], saved[ctx.residuals :]
+        options = rebind(ctx.options, iter(bound)) if bound else ctx.options
         last = operator.last_backward is not None and not (_is_retained() or torch.is_grad_enabled())
 
         def run() -> Sequence[Any]:
-            if not all(x is None or type(x) in PLAIN for x in (*grads, *residuals)) or is_watched():
+            if not all(x is None or type(x) in PLAIN for x in (*grads, *saved)) or is_watched():
                 from pantile.runtime.frameworks import torch_library
 
-                return torch_library.call_backward(operator, grads, residuals, ctx.wanted, ctx.options)
-            return operator.run_backward(grads, residuals, ctx.wanted, ctx.options, fresh=False, last=last)
+                return torch_library.call_backward(operator, grads, residuals, ctx.wanted, options)
+            return operator.run_backward(
+                grads, residuals, ctx.wanted, options, fresh=False, last=last, deterministic=is_deterministic()
+            )
 
-        return None, None, *first_order(operator.name, run, [*grads, *residuals], ctx.simulation)
+        return None, None, *first_order(operator.name, run, [*grads, *saved], ctx.simulation)
 
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(f"pantile's {operator.name} has no forward-mode derivative")

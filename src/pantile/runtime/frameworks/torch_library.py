@@ -1,16 +1,17 @@
 """Operators as `torch.ops.pantile`, for whatever must see a call whole: `torch.compile`, modes, tensor subclasses.
 
 `NAME(*tensors, *options, save=True)` gives two lists: the outputs, and those residuals that are tensors of their own.
-`NAME_backward` gives the wanted gradients. An operator that writes its tensors gives its one output bare, since PyTorch
-cannot functionalise a list. A `pt.function` crosses as a string with its content hash, followed by its tensors. `call`
-is traced by Dynamo, so it and its helpers are plain Python.
+`NAME_backward` gives the wanted gradients, and then those of the bound tensors at the positions in `learning`. An
+operator that writes its tensors gives its one output bare, since PyTorch cannot functionalise a list. A `pt.function`
+crosses as a string with its content hash, followed by its tensors. `call` is traced by Dynamo, so it and its helpers
+are plain Python.
 """
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from pantile.ir.dtypes import DType
 from pantile.language.functions import Function, from_token, token_of
 from pantile.runtime import simulation
 from pantile.runtime.frameworks import WRAPPERS, outside_compiler
-from pantile.runtime.frameworks.torch_autograd import first_order
+from pantile.runtime.frameworks.torch_autograd import first_order, is_deterministic
 from pantile.runtime.frameworks.torch_tensors import autocast
 from pantile.runtime.operator import REGISTRY, Operator, Specs, origins
 from pantile.runtime.spec import TensorSpec, as_dtype
@@ -36,7 +37,8 @@ _ABSENT = torch.float64  # a list of tensors cannot hold None, so an empty one o
 
 def call(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> list[Any]:
     """The operator's outputs, through the dispatcher."""
-    for tensor in [*tensors, *bound_tensors(zip(operator.options, options)).values()]:
+    bound = [*bound_tensors(zip(operator.options, options)).values()]
+    for tensor in [*tensors, *bound]:
         if type(tensor).__name__ in WRAPPERS:
             return WRAPPERS[type(tensor).__name__](operator, tensors, options)
     register(operator.key)
@@ -44,7 +46,7 @@ def call(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> 
         tensors = autocast(tensors, operator.autocast)
     save = False
     if operator.backward is not None and torch.is_grad_enabled():
-        for tensor in tensors:
+        for tensor in [*tensors, *bound]:
             save = save or (tensor is not None and tensor.requires_grad)
     function = getattr(torch.ops.pantile, operator.key).default
     if operator.written:
@@ -59,9 +61,11 @@ def call_backward(
     operator: Operator, grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, options: dict[str, Any]
 ) -> list[Any]:
     register(operator.key)
-    specs = [part for x in wanted for part in ((list(x.shape), getattr(torch, x.dtype.name)) if x else (None, None))]
+    own, bound = wanted[: len(operator.tensors)], wanted[len(operator.tensors) :]
+    specs = [part for x in own for part in ((list(x.shape), getattr(torch, x.dtype.name)) if x else (None, None))]
+    learning = [[position for position, spec in enumerate(bound) if spec]] * any(bound)
     backward = getattr(torch.ops.pantile, f"{operator.key}_backward").default
-    found = iter(backward(list(grads), list(residuals), *specs, *_encode(operator, [*options.values()])))
+    found = iter(backward(list(grads), list(residuals), *specs, *_encode(operator, [*options.values()]), *learning))
     return [None if spec is None else next(found) for spec in wanted]
 
 
@@ -124,6 +128,7 @@ class _Ops:
         for name, kinds in operator.options.items():
             self.options.append(f"{_TYPES[kinds[0]]}{'?' * (len(kinds) > 1)} {name}")
             self.options += [f"Tensor[] {name}_tensors"] if kinds[0] is Function else []
+        self.lists = [self.count + at for at, option in enumerate(self.options) if option.startswith("Tensor[]")]
 
     def define(self) -> None:
         operator, key = self.operator, self.operator.key
@@ -141,6 +146,7 @@ class _Ops:
         if operator.backward is not None:
             wanted = [f"SymInt[]? {name}_shape, ScalarType? {name}_dtype" for name in operator.tensors]
             arguments = ["Tensor?[] grads", "Tensor?[] residuals", *wanted, *self.options]
+            arguments += ["int[] learning=[]"] * any(kinds[0] is Function for kinds in operator.options.values())
             self._define(f"{key}_backward", arguments, "Tensor[]", self.backward, self.fake_backward)
         torch.library.register_autograd(f"pantile::{key}", self.differentiate, setup_context=self.save, lib=_LIBRARY)
 
@@ -184,18 +190,23 @@ class _Ops:
         own = [spec for spec, place in zip(residuals, places, strict=True) if save and spec and place is None]
         return [_allocate(tensors[0], spec) for spec in outputs], [_allocate(tensors[0], spec) for spec in own]
 
-    def _wanted(self, arguments: Sequence[Any]) -> Iterator[TensorSpec | None]:
-        for shape, dtype in zip(arguments[: 2 * self.count : 2], arguments[1 : 2 * self.count : 2], strict=True):
-            yield None if dtype is None else TensorSpec(shape, dtype)
+    def _split_backward(self, arguments: Sequence[Any]) -> tuple[Specs, dict[str, Any]]:
+        """The specs of the wanted gradients, bound tensors' included, and the options."""
+        specs, rest = arguments[: 2 * self.count], arguments[2 * self.count :]
+        options, (learning,) = _decode(self.operator, rest), rest[len(self.options) :] or [()]
+        wanted = [None if dtype is None else TensorSpec(shape, dtype) for shape, dtype in zip(specs[::2], specs[1::2])]
+        bound = enumerate(bound_tensors(options.items()).values())
+        return [*wanted, *(TensorSpec(x.shape, x.dtype) if i in learning else None for i, x in bound)], options
 
     def backward(self, grads: list[Any], residuals: list[Any], *arguments: Any) -> list[Any]:
-        options = _decode(self.operator, arguments[2 * self.count :])
-        gradients = self.operator.run_backward(grads, residuals, [*self._wanted(arguments)], options, fresh=True)
+        gradients = self.operator.run_backward(
+            grads, residuals, *self._split_backward(arguments), fresh=True, deterministic=is_deterministic()
+        )
         return [gradient for gradient in gradients if gradient is not None]
 
     def fake_backward(self, grads: list[Any], residuals: list[Any], *arguments: Any) -> list[Any]:
         like = next(grad for grad in grads if grad is not None)
-        return [_allocate(like, spec) for spec in self._wanted(arguments) if spec is not None]
+        return [_allocate(like, spec) for spec in self._split_backward(arguments)[0] if spec is not None]
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: tuple[list[Any], list[Any]]) -> None:
         tensors, options, ctx.saved = self._split(inputs)
@@ -207,25 +218,33 @@ class _Ops:
             _, specs, places = self._shapes(tensors, options)
             known, fresh = [*tensors, *outputs], iter(own)
             residuals = [x and (next(fresh) if at is None else known[at]) for x, at in zip(specs, places, strict=True)]
-            ctx.save_for_backward(*residuals, *bound_tensors(options.items()).values())
+            bound = bound_tensors(options.items()).values()
+            ctx.save_for_backward(*residuals, *bound)
             ctx.residuals, ctx.simulation = len(residuals), simulation.active.get()
-            ctx.specs = [None if x is None else TensorSpec(x.shape, x.dtype) for x in tensors]
+            ctx.specs = [None if x is None else TensorSpec(x.shape, x.dtype) for x in (*tensors, *bound)]
             ctx.options = options
 
     def differentiate(self, ctx: Any, grads: list[Any], _: list[Any]) -> tuple[Any, ...]:
         if not ctx.saved:
             raise RuntimeError(f"{self.operator.name} was traced without gradients, so it saved nothing for backward")
         needs, saved = ctx.needs_input_grad, ctx.saved_tensors
-        rest = [[None] * len(need) if isinstance(need, list) else None for need in needs[self.count :]]
-        wanted = [spec if need else None for spec, need in zip(ctx.specs, needs, strict=False)]
-        if all(grad is None for grad in grads) or not any(wanted):
-            return *[None] * self.count, *rest
+        lists = [needs[at] for at in self.lists]
+        flat = [*needs[: self.count], *(need for each in lists if isinstance(each, list) for need in each)]
+        wanted = [spec if need else None for spec, need in zip(ctx.specs, flat, strict=True)]
         residuals, options = saved[: ctx.residuals], rebind(ctx.options, iter(saved[ctx.residuals :]))
 
         def run() -> list[Any]:
             return call_backward(self.operator, grads, residuals, wanted, options)
 
-        return *first_order(self.operator.name, run, [*grads, *residuals], ctx.simulation), *rest
+        idle = all(grad is None for grad in grads) or not any(wanted)
+        found = iter(() if idle else first_order(self.operator.name, run, [*grads, *saved], ctx.simulation))
+
+        def gradient(at: int, need: Any) -> Any:
+            if isinstance(need, list):
+                return [next(found, None) if at in self.lists else None for _ in need]
+            return next(found, None) if at < self.count else None
+
+        return tuple(gradient(at, need) for at, need in enumerate(needs))
 
 
 def _allocate(like: torch.Tensor, spec: TensorSpec | None) -> torch.Tensor:
@@ -239,5 +258,4 @@ def record_call(name: str, arguments: Sequence[Any]) -> None:
         REGISTRY[name]._record_forward(*_Ops(REGISTRY[name])._split(arguments))
         return
     ops, (grads, residuals, *rest) = _Ops(REGISTRY[name.removesuffix("_backward")]), arguments
-    options = _decode(ops.operator, rest[2 * ops.count :])
-    ops.operator._record_backward(grads, residuals, [*ops._wanted(rest)], options, fresh=False)
+    ops.operator._record_backward(grads, residuals, *ops._split_backward(rest), fresh=False)

@@ -108,7 +108,7 @@ class _Torch(Framework):
         keep = None if bound else keep
         if operator.autocast and _C._is_any_autocast_enabled():
             tensors, keep = autocast(tensors, operator.autocast), None
-        if operator.backward is not None and _needs_autograd(tensors):
+        if operator.backward is not None and _needs_autograd([*tensors, *bound.values()]):
             from pantile.runtime.frameworks import torch_autograd
 
             return torch_autograd.apply(operator, tensors, options, keep)
@@ -125,7 +125,7 @@ def is_watched() -> bool:
 
 def _needs_autograd(tensors: Sequence[Any]) -> bool:
     """Dual tensors count, so that forward mode raises where it would otherwise lose their tangents."""
-    present = [tensor for tensor in tensors if tensor is not None]
+    present = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
     unpack: Any = forward_ad.unpack_dual
     if forward_ad._current_level >= 0 and any(unpack(x).tangent is not None for x in present):
         return True
