@@ -1,10 +1,12 @@
 """Collectives on `torch.distributed` groups: kernels over peer memory within one host, and else the group's back end.
 
-Every rank makes the same calls in the same order, one after another. None has a gradient.
+Every rank makes the same calls in the same order, one after another. A backward pass through one raises.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +18,8 @@ from pantile import ops
 from pantile.distributed import groups, kernels, peers
 from pantile.distributed.building import peer_zeros, simulate
 from pantile.distributed.protocol import MOST_RANKS
+from pantile.runtime.frameworks import Underivable
+from pantile.runtime.frameworks.torch_refusal import is_followed, refuse_tangents, refusing
 
 __all__ = [
     "Path",
@@ -33,7 +37,34 @@ __all__ = [
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _LONGEST_ROW = (1 << 23) - 1
 _F = TypeVar("_F")
-_eager: Callable[[_F], _F] = torch.compiler.disable
+
+
+def _collective(*, in_place: bool = False) -> Callable[[_F], _F]:
+    """Keeps a collective out of compiled graphs, and makes a backward pass through it raise."""
+
+    def wrap(function: Any) -> Any:
+        name, advice = function.__name__, "detach its inputs, or call it inside a torch.autograd.Function"
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = (*args, *kwargs.values())
+            refuse_tangents(name, given)
+            if not is_followed(given):
+                return function(*args, **kwargs)
+
+            def run() -> tuple[Any, ...]:
+                with torch.no_grad():
+                    results = function(*args, **kwargs)
+                return results if isinstance(results, tuple) else (results,)
+
+            named = signature.bind(*args, **kwargs).arguments
+            results = refusing(Underivable(name, advice, [*named], [0] * in_place), [*named.values()], run)
+            return results[0] if len(results) == 1 else results
+
+        return torch.compiler.disable(call)  # type: ignore[no-untyped-call]
+
+    return wrap
 
 
 class Path(NamedTuple):
@@ -112,7 +143,7 @@ def _launch(known: groups.Group, kind: str, x: Any, y: Any, norm: Any = None, ro
     known.peers.launch(kind, x, y, norm or None, row, eps, aligned=aligned)
 
 
-@_eager
+@_collective(in_place=True)
 def all_reduce(x: torch.Tensor, group: Any = None) -> torch.Tensor:
     """Sums x over the ranks, in place, and returns it."""
     known, reason = _route("all_reduce", x, group)
@@ -121,6 +152,7 @@ def all_reduce(x: torch.Tensor, group: Any = None) -> torch.Tensor:
     dense = x.detach().contiguous()
     if reason:
         dist.all_reduce(dense, group=group)
+        torch.autograd.graph.increment_version(dense)
     else:
         _launch(known, "all_reduce", None, dense)
     if not x.is_contiguous():
@@ -128,7 +160,7 @@ def all_reduce(x: torch.Tensor, group: Any = None) -> torch.Tensor:
     return x
 
 
-@_eager
+@_collective()
 def all_reduce_rms_norm(
     x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None = None, eps: float = 1e-6, group: Any = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -155,15 +187,14 @@ def all_reduce_rms_norm(
     if not 0 <= eps < math.inf:
         raise ValueError(f"{name}: eps must be finite and not negative, got {eps}")
     if reason:
-        with torch.no_grad():
-            results: Any = ops.add_rms_norm(all_reduce(x.clone(), group), residual, weight, eps)
+        results: Any = ops.add_rms_norm(all_reduce(x.clone(), group), residual, weight, eps)
         return results[0], results[1]
     normed, summed = x.new_empty(x.shape), x.new_empty(x.shape)
     _launch(known, name, x, normed, (residual, weight, summed), max(x.shape[-1], 1), float(eps))
     return normed, summed
 
 
-@_eager
+@_collective()
 def all_gather(x: torch.Tensor, group: Any = None) -> torch.Tensor:
     """Every rank's x, joined along the first dimension in the order of the ranks."""
     known, reason = _route("all_gather", x, group)
@@ -175,7 +206,7 @@ def all_gather(x: torch.Tensor, group: Any = None) -> torch.Tensor:
     return y
 
 
-@_eager
+@_collective()
 def reduce_scatter(x: torch.Tensor, group: Any = None) -> torch.Tensor:
     """This rank's equal part, along the first dimension, of the sum of x over the ranks."""
     (known, reason), ranks = _route("reduce_scatter", x, group), dist.get_world_size(group)

@@ -20,7 +20,7 @@ from pantile.language.reads import Reads
 from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
 from pantile.runtime.compiled import Compiled, build
-from pantile.runtime.frameworks import Deferred, Entry, Form
+from pantile.runtime.frameworks import Deferred, Entry, Form, Underivable
 from pantile.runtime.overlap import overlaps_itself
 from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Late, Plan, Step, record, recording
@@ -39,6 +39,7 @@ _DEFAULT_SCHEDULE = Schedule()
 _UNBOUND = TensorSpec((), bool_)  # holds the place of a function's tensor
 _SIMPLE = frozenset({type(None), bool, int, str, DType})
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
+_NO_GRADIENT = "it is a kernel. Give it one with pantile.host.Operator, or detach its inputs"
 _KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
 
@@ -85,6 +86,9 @@ class Kernel:
         functools.update_wrapper(self, definition.function, updated=())
         self._definition = definition
         self._variants = Variants(definition, schedule)
+        names = [operand.name for operand in definition.operands]
+        written = [position for position, operand in enumerate(definition.operands) if operand.written]
+        self._underivable = Underivable(definition.name, _NO_GRADIENT, names, written)
         self._adopt(schedule, candidates)
 
     def _adopt(self, schedule: Scheduler | None, candidates: Candidates | None) -> None:
@@ -129,17 +133,20 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if frameworks.is_compiling(args[0] if args else None):
-            return frameworks.outside_compiler(self._call)(args, kwargs)
+            return frameworks.between_graphs(self._call, args, kwargs)
         definition, out = self._definition, kwargs.get("out")
         inputs, outputs = len(definition.inputs), len(definition.outputs)
         outs = (None,) * outputs if out is None else out if isinstance(out, (tuple, list)) else (out,)
         if self._enter is None or len(args) != inputs + len(definition.scalars) or len(outs) != outputs:
             return self._call(args, kwargs)
-        constants = [(name, type(value), value) for name, value in kwargs.items() if name != "out"]
-        for _, kind, value in constants:
-            if kind not in _SIMPLE and not (kind is float and value):  # a key cannot tell the two zeros apart
-                return self._call(args, kwargs)
-        return self._enter((*args[:inputs], *outs, *args[inputs:], tuple(constants)))
+        constants: tuple[Any, ...] = ()
+        for name in kwargs:
+            if name != "out":
+                kind = type(value := kwargs[name])
+                if kind not in _SIMPLE and not (kind is float and value):  # a key cannot tell the two zeros apart
+                    return self._call(args, kwargs)
+                constants += ((name, kind, value),)
+        return self._enter((*args[:inputs], *outs, *args[inputs:], constants))
 
     def _missed(self, arguments: tuple[Any, ...], keep: Keep) -> Any:
         """A call for which the shortcut had no plan."""
@@ -167,7 +174,10 @@ class Kernel:
 
             options = (*dtypes.values(), *[freeze(value, name, key) for key, value in constants.items()])
             keep = keep if _is_simple(constants) else None
-            results = self._plans.run([*tensors], [*tensors.values()], options, code, [*scalars.values()], keep)
+            run = functools.partial(
+                self._plans.run, [*tensors], [*tensors.values()], options, code, [*scalars.values()]
+            )
+            results = framework.without_derivative(self._underivable, [*tensors.values()], run, keep)
             if self._enter is None:
                 form = Form(name, self._missed, (True,) * len(self._definition.operands), len(scalars), (False,))
                 self._enter = framework.shortcut(form)

@@ -14,7 +14,7 @@ from pantile.ir.dtypes import DType
 from pantile.language.functions import Function
 from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
-from pantile.runtime.frameworks import Entry, Form, is_compiling
+from pantile.runtime.frameworks import Entry, Form, Underivable, is_compiling
 from pantile.runtime.learning import with_bound_gradients
 from pantile.runtime.movement import copy
 from pantile.runtime.plans import Keep, Plans
@@ -104,6 +104,9 @@ class Operator:
             if kinds[0] not in _WORDS or kinds[1:] not in ((), (type(None),)):
                 raise TypeError(f"{name}: the option {key} cannot have the type {options[key]}")
         self.last_backward = last_backward
+        self.underivable = Underivable(
+            name, "detach its inputs, or call it under torch.no_grad()", self.tensors, self.written
+        )
         self.batched: Callable[..., str] = batched if callable(batched) else lambda *specs, **options: batched
         with _NAMING:  # a framework's registry keeps a name for ever, and a notebook may define it again
             self.key = name if name not in REGISTRY else f"{name}_{len(REGISTRY)}"
@@ -149,7 +152,7 @@ class Operator:
     def _form(self) -> Form:
         optional = tuple(name in self.optional for name in self.tensors)
         typed = tuple(float not in kinds for kinds in self.options.values())
-        return Form(self.name, self.dispatch, optional, 0, typed, True, bool(self.autocast), self.backward is not None)
+        return Form(self.name, self.dispatch, optional, 0, typed, True, bool(self.autocast))
 
     def read_options(self, values: Sequence[Any]) -> dict[str, Any]:
         """The options by name, each checked and in its one form."""

@@ -143,6 +143,13 @@ def _quantized_forward(
     return results, []
 
 
+def _quantized_backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Wanted, **options: Any) -> Any:
+    dq, dscale, dtotal = grads
+    if dq is not None or dscale is not None:
+        raise TypeError("add_rms_norm: with quantize, q and scale have no gradient: detach them. Only the sum has one")
+    return [wanted[0] and dtotal, wanted[1] and dtotal, None]
+
+
 def _layer_shapes(x: TensorSpec, weight: TensorSpec | None, bias: TensorSpec | None, *, eps: float) -> Any:
     y, rstd = _check("layer_norm", x, eps, weight=weight, bias=bias)
     return [y], [x, weight, TensorSpec(rstd.shape, rstd.dtype), rstd]
@@ -171,7 +178,12 @@ _ADD_RMS_NORM = host.Operator(
     "add_rms_norm", "x residual weight?", {"eps": float}, _add_shapes, _add_forward, _add_backward, batched="x residual"
 )
 _ADD_RMS_NORM_QUANTIZED = host.Operator(
-    "add_rms_norm", "x residual weight?", {"eps": float, **FUSED_OPTIONS}, _quantized_shapes, _quantized_forward
+    "add_rms_norm",
+    "x residual weight?",
+    {"eps": float, **FUSED_OPTIONS},
+    _quantized_shapes,
+    _quantized_forward,
+    _quantized_backward,
 )
 _LAYER_NORM = host.Operator(
     "layer_norm", "x weight? bias?", {"eps": float}, _layer_shapes, _layer_forward, _layer_backward, batched="x"
@@ -204,7 +216,7 @@ def add_rms_norm(
         x, residual: `[..., N]`, of one dtype, which both results have.
         weight: `[N]`, of any floating dtype.
         quantize, block: The `dtype` and `block` of `ops.quantize`, which is then applied to the normalised rows.
-            The result is `(q, scale, x + residual)`, and has no gradient.
+            The result is `(q, scale, x + residual)`, of which only the last has a gradient.
     """
     if quantize is None and block is None:
         return _ADD_RMS_NORM(x, residual, weight, eps)

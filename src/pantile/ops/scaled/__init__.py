@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import cdiv
+from pantile.ops._rows import allocate, cdiv
 from pantile.ops.products.kernels import product_finish
 from pantile.ops.quantization.kernels import LARGEST
 from pantile.ops.scaled import kernels, schedules
 from pantile.ops.scaled.schedules import BLOCK, Scaling
+from pantile.ops.sums import sum_into
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
@@ -102,13 +104,24 @@ def _forward(
     return [c], []
 
 
+def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[Any], **options: Any) -> Any:
+    (dbias,) = allocate(wanted[4:])
+    return [None, None, None, None, dbias and sum_into(grads[0], 0, dbias)]
+
+
 _SCALED_MATMUL = host.Operator(
-    "scaled_matmul", "a b a_scale b_scale bias?", {"out_dtype": pt.DType | None}, _shapes, _forward
+    "scaled_matmul",
+    "a b a_scale b_scale bias?",
+    {"out_dtype": pt.DType | None},
+    _shapes,
+    _forward,
+    _backward,
+    constant="a b a_scale b_scale",
 )
 
 
 def scaled_matmul(a: Any, b: Any, a_scale: Any, b_scale: Any, *, bias: Any = None, out_dtype: Any = None) -> Any:
-    """`(a * a_scale) @ (b * b_scale) + bias`, for operands as `quantize` gives them. It has no gradient.
+    """`(a * a_scale) @ (b * b_scale) + bias`, for operands as `quantize` gives them. Only the bias has a gradient.
 
     Args:
         a: `[M, K]`, of an 8-bit float or int8.

@@ -57,7 +57,15 @@ class Form(NamedTuple):
     options: tuple[bool, ...]  # whether each one's type counts as well as its value
     traced: bool = False  # whether the framework's tracers must see the call
     autocast: bool = False
-    differentiable: bool = False
+
+
+class Underivable(NamedTuple):
+    """A call that has no derivative."""
+
+    owner: str
+    advice: str  # what to do about it, for the error
+    names: Sequence[str]
+    written: Sequence[int]
 
 
 class Deferred(NamedTuple):
@@ -118,6 +126,12 @@ class Framework(ABC):
     def apply(self, operator: Operator, tensors: Sequence[Any], options: dict[str, Any], keep: Keep) -> Sequence[Any]:
         """An operator's outputs, with whatever the framework needs to differentiate or trace the call."""
         return operator.run_forward(tensors, options, save=False)[0]
+
+    def without_derivative(
+        self, call: Underivable, tensors: Sequence[Any], run: Callable[[Keep], Sequence[Any]], keep: Keep
+    ) -> Sequence[Any]:
+        """What `run` gives, with whatever makes the framework raise if it is differentiated."""
+        return run(keep)
 
     def shortcut(self, form: Form) -> Entry | None:
         """A faster way in for warm calls on a GPU."""
@@ -181,6 +195,16 @@ def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     disable: Any = torch.compiler.disable
     disabled: Callable[..., Any] = disable(function)
     return disabled
+
+
+def between_graphs(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Makes a kernel's call outside the graph that `torch.compile` is tracing, or says why if it must be whole."""
+    import torch
+
+    torch._dynamo.graph_break(
+        msg="a bare Pantile kernel cannot be part of a graph: wrap it in a pantile.host.Operator, or drop fullgraph"
+    )
+    return outside_compiler(call)(*arguments)
 
 
 def apply_while_compiling(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> Sequence[Any]:

@@ -81,10 +81,7 @@ def _function(operator: Operator) -> Any:
 
         return None, None, *first_order(operator.name, run, [*grads, *saved], ctx.simulation)
 
-    def jvp(ctx: Any, *tangents: Any) -> None:
-        raise NotImplementedError(f"pantile's {operator.name} has no forward-mode derivative")
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type(f"Pantile{operator.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
 
 

@@ -15,12 +15,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._library.autograd import Info, make_autograd_impl
 
 from pantile.ir.dtypes import DType
 from pantile.language.functions import Function, from_token, token_of
 from pantile.runtime import simulation
 from pantile.runtime.frameworks import WRAPPERS, outside_compiler
 from pantile.runtime.frameworks.torch_autograd import first_order, is_deterministic
+from pantile.runtime.frameworks.torch_refusal import is_followed, refuse_tangents, refusing
 from pantile.runtime.frameworks.torch_tensors import autocast
 from pantile.runtime.operator import REGISTRY, Operator, Specs, origins
 from pantile.runtime.spec import TensorSpec, as_dtype
@@ -50,8 +52,7 @@ def call(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> 
             save = save or (tensor is not None and tensor.requires_grad)
     function = getattr(torch.ops.pantile, operator.key).default
     if operator.written:
-        with torch.no_grad():
-            outputs = [function(*tensors, *_encode(operator, options), save)]
+        outputs = [function(*tensors, *_encode(operator, options), save)]
     else:
         outputs, _ = function(*tensors, *_encode(operator, options), save)
     return [None if output.dtype == _ABSENT else output for output in outputs]
@@ -141,14 +142,37 @@ class _Ops:
             self._define(
                 key, arguments, "Tensor", lambda *x: self.forward(*x)[0][0], lambda *x: self.fake_forward(*x)[0][0]
             )
-            return
-        self._define(key, arguments, "(Tensor[], Tensor[])", self.forward, self.fake_forward)
+        else:
+            self._define(key, arguments, "(Tensor[], Tensor[])", self.forward, self.fake_forward)
+        self.op = getattr(torch.ops.pantile, key).default
         if operator.backward is not None:
             wanted = [f"SymInt[]? {name}_shape, ScalarType? {name}_dtype" for name in operator.tensors]
             arguments = ["Tensor?[] grads", "Tensor?[] residuals", *wanted, *self.options]
             arguments += ["int[] learning=[]"] * any(kinds[0] is Function for kinds in operator.options.values())
             self._define(f"{key}_backward", arguments, "Tensor[]", self.backward, self.fake_backward)
-        torch.library.register_autograd(f"pantile::{key}", self.differentiate, setup_context=self.save, lib=_LIBRARY)
+            self.differentiable = make_autograd_impl(self.op, Info(self.differentiate, self.save))
+        _LIBRARY.impl(key, self.autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+
+    def autograd(self, keys: Any, *arguments: Any) -> Any:
+        """What `register_autograd` would make drops tangents, and cannot serve an op that writes."""
+        operator = self.operator
+        tensors = [*arguments[: self.count], *(x for at in self.lists for x in arguments[at])]
+        refuse_tangents(operator.name, tensors)
+        if not is_followed(tensors):
+            return self._below_autograd(keys, arguments)
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError(
+                f"pantile's {operator.name} cannot be differentiated under torch.func: use torch.autograd"
+            )
+        if operator.backward is not None:
+            return self.differentiable(keys, *arguments)
+        if operator.written:
+            return refusing(operator.underivable, tensors, lambda: [self._below_autograd(keys, arguments)])[0]
+        return refusing(operator.underivable, tensors, lambda: self._below_autograd(keys, arguments)[0]), []
+
+    def _below_autograd(self, keys: Any, arguments: Sequence[Any]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
     def _define(self, name: str, arguments: list[str], results: str, real: Any, fake: Any) -> None:
         # Any strides serve, so Inductor need not copy an input to give it the strides that it was traced with.
@@ -212,8 +236,7 @@ class _Ops:
         tensors, options, ctx.saved = self._split(inputs)
         outputs, own = output
         ctx.set_materialize_grads(False)
-        differentiable = self.operator.backward is not None
-        ctx.mark_non_differentiable(*own, *(x for x in outputs if x.dtype == _ABSENT or not differentiable))
+        ctx.mark_non_differentiable(*own, *(x for x in outputs if x.dtype == _ABSENT))
         if ctx.saved:
             _, specs, places = self._shapes(tensors, options)
             known, fresh = [*tensors, *outputs], iter(own)

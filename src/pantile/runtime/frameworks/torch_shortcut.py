@@ -61,18 +61,18 @@ def make(form: Form) -> Entry:
     for i, typed in enumerate(form.options):
         key += [f"o{i}", f"type(o{i})"] if typed else [f"o{i}"]
     if form.traced:
-        usual.append("not (modes() or tracing() or transforms()) and forward_ad._current_level < 0")
+        usual.append("not (modes() or tracing() or transforms())")
+    usual.append("forward_ad._current_level < 0")
     if form.autocast:
         usual.append("not autocast()")
-    if form.differentiable:
-        key.append(f"differentiating() and ({' or '.join(gradients)})")
+    key.append(f"differentiating() and ({' or '.join(gradients) or False})")
 
     def listed(letter: str, count: int) -> str:
         return "".join(f"{letter}{i}, " for i in range(count))
 
     source = _SOURCE.format(
         names=listed("t", len(form.optional)) + listed("s", form.scalars) + listed("o", len(form.options)),
-        usual=" and ".join(usual) or "True",
+        usual=" and ".join(usual),
         addresses="; ".join(addresses),
         key=", ".join(key),
         pointers=listed("a", len(form.optional)),

@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import forward_ad
 
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime import device as devices
 from pantile.runtime.array import Array, Memory
-from pantile.runtime.frameworks import Description, Entry, Form, Framework, Place, torch_shortcut
+from pantile.runtime.frameworks import Description, Entry, Form, Framework, Place, Underivable, torch_shortcut
+from pantile.runtime.frameworks.torch_refusal import is_followed, refuse_tangents, refusing
 from pantile.runtime.frameworks.torch_shortcut import PLAIN
 from pantile.runtime.tables import bound_tensors
 
 if TYPE_CHECKING:
     from pantile.runtime.operator import Operator
-    from pantile.runtime.plans import Keep
+    from pantile.runtime.plans import Keep, Ready
 
 _C: Any = torch._C
 
@@ -101,6 +101,7 @@ class _Torch(Framework):
     def apply(self, operator: Operator, tensors: Sequence[Any], options: dict[str, Any], keep: Keep) -> Sequence[Any]:
         bound = bound_tensors(options.items())
         present = [tensor for tensor in (*tensors, *bound.values()) if isinstance(tensor, torch.Tensor)]
+        refuse_tangents(operator.name, present)
         if is_watched() or any(type(tensor) not in PLAIN or tensor.is_meta for tensor in present):
             from pantile.runtime.frameworks import torch_library
 
@@ -108,11 +109,23 @@ class _Torch(Framework):
         keep = None if bound else keep
         if operator.autocast and _C._is_any_autocast_enabled():
             tensors, keep = autocast(tensors, operator.autocast), None
-        if operator.backward is not None and _needs_autograd([*tensors, *bound.values()]):
+        if operator.backward is not None and is_followed(present):
             from pantile.runtime.frameworks import torch_autograd
 
             return torch_autograd.apply(operator, tensors, options, keep)
-        return operator.run_forward(tensors, options, save=False, keep=keep)[0]
+
+        def run(keep: Keep) -> Sequence[Any]:
+            return operator.run_forward(tensors, options, save=False, keep=keep)[0]
+
+        return self.without_derivative(operator.underivable, [*tensors, *bound.values()], run, keep)
+
+    def without_derivative(
+        self, call: Underivable, tensors: Sequence[Any], run: Callable[[Keep], Sequence[Any]], keep: Keep
+    ) -> Sequence[Any]:
+        refuse_tangents(call.owner, tensors)
+        if not is_followed(tensors):
+            return run(keep)
+        return refusing(call, tensors, lambda: run(keep and _refusing_keep(call, keep)))
 
     def shortcut(self, form: Form) -> Entry:
         return torch_shortcut.make(form)
@@ -123,13 +136,14 @@ def is_watched() -> bool:
     return bool(_C._len_torch_dispatch_stack() or _C._is_tracing() or _C._are_functorch_transforms_active())
 
 
-def _needs_autograd(tensors: Sequence[Any]) -> bool:
-    """Dual tensors count, so that forward mode raises where it would otherwise lose their tangents."""
-    present = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
-    unpack: Any = forward_ad.unpack_dual
-    if forward_ad._current_level >= 0 and any(unpack(x).tangent is not None for x in present):
-        return True
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in present)
+def _refusing_keep(call: Underivable, keep: Callable[[Ready], object]) -> Keep:
+    def offer(ready: Ready) -> None:
+        def replay(arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
+            return refusing(call, arguments[: len(call.names)], lambda: ready.replay(arguments, addresses, scalars))
+
+        keep(ready._replace(replay=replay))
+
+    return offer
 
 
 def autocast(tensors: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:
