@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from pantile.runtime.array import Array, Memory
-from pantile.runtime.frameworks import jax_batching, jax_lowering, jax_tpu
+from pantile.runtime.frameworks import jax_batching, jax_checkpoint, jax_lowering, jax_tpu
 from pantile.runtime.frameworks.jax_values import carrier, varying_together
 from pantile.runtime.recorder import HostCode, Plan, record
 from pantile.runtime.simulation import Simulation
@@ -122,5 +122,6 @@ _CALL.def_impl(_eagerly)
 _CALL.def_effectful_abstract_eval(lambda *operands, job: (_types(*operands, job=job), jax_tpu.effects_of(job)))
 ad.primitive_jvps[_CALL] = _derivative
 batching.primitive_batchers[_CALL] = jax_batching.rule
+partial_eval.partial_eval_jaxpr_custom_rules[_CALL] = jax_checkpoint.rule
 for _platform, _rule in jax_lowering.RULES.items():
     mlir.register_lowering(_CALL, _rule, _platform)
