@@ -330,7 +330,7 @@ def test_replay_of_scratch_zeros_offsets_and_late_scalars(gpu):
     check_gradients(scaled, x.transpose(0, 1), weight)
     kernel, out = scale.using(SCHEDULE), torch.empty(2, 8)
     for factor in (2.0, 3.0):
-        kernel(x[1], None, factor, out=(out, None))
+        kernel(x[1].detach(), None, factor, out=(out, None))
         torch.testing.assert_close(out, factor * x[1])
     assert out._version == 2
     tail = host.Operator(
@@ -346,6 +346,16 @@ def test_warm_calls_keep_their_gradients(gpu):
     with torch.no_grad():
         assert not warm(x, weight).requires_grad
     torch.testing.assert_close(torch.autograd.grad(scaled(x.detach(), weight).sum(), weight)[0], 2 * x.sum(0))
+
+
+def test_a_warm_kernel_never_detaches(gpu, monkeypatch):
+    kernel, x = scale.using(SCHEDULE), torch.randn(2, 8, requires_grad=True)
+    for given in (x.detach(), x) * 3:
+        kernel(given, None, 2.0)
+    monkeypatch.setattr(kernel, "_call", lambda *arguments: pytest.fail("took the general path"))
+    assert not kernel(x.detach(), None, 2.0)[0].requires_grad
+    with pytest.raises(RuntimeError, match="scale has no gradient"):
+        kernel(x, None, 2.0)[0].sum().backward()
 
 
 def test_a_warm_kernel_takes_new_scalars_and_notices_shared_memory(gpu, monkeypatch):
