@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from types import FunctionType
 from typing import Any
 
 import pantile.ops  # noqa: F401 - the library's operators take their names in `torch.ops.pantile` first
-from pantile.language.reads import Reads
+from pantile.language.reach import watch_call
 from pantile.runtime import operator
 from pantile.runtime.array import Array, empty, zeros
 from pantile.runtime.inspection import compile_call
@@ -78,14 +77,6 @@ class Operator(operator.Operator):
         )
 
 
-class _UsersReads(Reads):
-    """Pantile's own functions never change, so warm calls do not pay for checking what they read."""
-
-    def everything(self, function: FunctionType) -> None:
-        if not (function.__module__ or "").startswith("pantile."):
-            super().everything(function)
-
-
 def _is_name(name: object) -> bool:
     return isinstance(name, str) and name.isidentifier() and name.isascii()
 
@@ -95,10 +86,9 @@ def _is_list(value: object, kind: type) -> bool:
 
 
 def _guarded(owner: str, role: str, function: Callable[..., Any], kind: type) -> Callable[..., Any]:
-    """The function, with its result checked. What it records lapses when a global that it reads changes."""
+    """The function, with its result checked. What it records lapses when something that it reads changes."""
     if not callable(function):
         raise TypeError(f"{owner}: {role} must be a function, got {function!r}")
-    plain = getattr(function, "__func__", None) or getattr(function, "func", function)
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -110,10 +100,8 @@ def _guarded(owner: str, role: str, function: Callable[..., Any], kind: type) ->
             fits = isinstance(result, list | tuple) and len(result) == 2 and all(_is_list(x, kind) for x in result)
         if not fits:
             raise TypeError(f"{owner}: {role} must return {wanted}, got {result!r}")
-        if (plan := recording.get()) is not None and isinstance(plain, FunctionType):
-            reads = _UsersReads()
-            reads.everything(plain)
-            plan.depend_on(reads.checker())
+        if (plan := recording.get()) is not None and (check := watch_call(function)) is not None:
+            plan.depend_on(check)
         return result
 
     return guarded

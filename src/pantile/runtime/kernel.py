@@ -8,7 +8,6 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FunctionType
 from typing import Any
 
 from pantile import targets
@@ -16,7 +15,7 @@ from pantile.ir.dtypes import DType, bool_
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Schedule
 from pantile.language.definition import Definition
-from pantile.language.reads import Reads
+from pantile.language.reach import watch_call
 from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
 from pantile.runtime.compiled import Compiled, build
@@ -101,7 +100,6 @@ class Kernel:
             )
         self._candidates = candidates
         self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
-        self._watch: Callable[[], bool] | None = None
         self._forget()
         _KERNELS.add(self)
 
@@ -253,6 +251,8 @@ class Kernel:
         definition = self._definition
         constants = rebind(constants, iter([*given.values()][len(definition.operands) :]))
         binding = definition.bind(given, constants)
+        if definition._infer is not None:
+            _watch(plan, definition._infer, constants)
         arrays = {name: x.expand(binding.specs[name].shape) for name, x in given.items() if x is not None}
         for operand in definition.operands:
             name = operand.name
@@ -312,10 +312,9 @@ class Kernel:
         schedule = self._schedule(call)
         if not isinstance(schedule, Schedule):
             raise TypeError(f"{self.name}: the schedule function must return a Schedule, got {schedule!r}")
-        if self._watch is None or not self._watch():
-            self._watch = _watch(self._schedule)
-        if self._watch is not None:
-            plan.depend_on(self._watch)
+        _watch(plan, self._schedule, call.constants)
+        if callable(self._candidates):
+            _watch(plan, self._candidates, call.constants)
         return schedule
 
 
@@ -329,14 +328,10 @@ def forget_plans() -> None:
         operator.forget()
 
 
-def _watch(schedule: object) -> Callable[[], bool] | None:
-    """A check on what a schedule function reads. The library's own never change, so warm calls do not pay for them."""
-    function = getattr(schedule, "__func__", None) or getattr(schedule, "func", schedule)
-    if not isinstance(function, FunctionType) or (function.__module__ or "").startswith("pantile."):
-        return None
-    reads = Reads()
-    reads.everything(function)
-    return reads.checker()
+def _watch(plan: Plan, function: object, constants: Mapping[str, Any]) -> None:
+    """Makes the plan lapse when something that the function may read changes. The library's own read nothing such."""
+    if (check := watch_call(function, *constants.values())) is not None:
+        plan.depend_on(check)
 
 
 def _is_simple(constants: Mapping[str, Any]) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pantile.ir.dtypes import DType
-from pantile.language.functions import Function
+from pantile.language.content import state_of
+from pantile.language.functions import Function, key_of
 from pantile.runtime import frameworks
 
 K = TypeVar("K")
@@ -34,7 +35,7 @@ def freeze(value: Any, owner: str, name: str) -> Hashable:
     if isinstance(value, float):
         return kind, value.hex()
     if isinstance(value, Function):
-        return kind, value.digest, tuple(value.tensors)
+        return kind, key_of(value)
     if isinstance(value, tuple | list):
         return kind, tuple(freeze(item, owner, name) for item in value)
     if isinstance(value, set | frozenset):
@@ -49,7 +50,7 @@ def freeze(value: Any, owner: str, name: str) -> Hashable:
         raise TypeError(
             f"{owner}: {name} is a compile-time value, so it must be hashable, got {kind.__name__}"
         ) from None
-    return kind, value
+    return state_of(value)
 
 
 def bound_tensors(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:

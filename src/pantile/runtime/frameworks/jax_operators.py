@@ -11,6 +11,8 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from pantile.language.functions import Function, key_of
+from pantile.language.reach import watch_call
 from pantile.runtime import simulation
 from pantile.runtime.array import Array
 from pantile.runtime.frameworks import common, jax_values
@@ -50,7 +52,10 @@ def _find_site(
     simulated: simulation.Simulation | None,
 ) -> _Site:
     key = (operator._forwards, specs, *operator._key(options), jax_values.setting(simulated))
-    return _SITES.get(key) or remember(_SITES, key, _Site(operator, names, specs, options, simulated), _LIMIT)
+    site = _SITES.get(key)
+    if site is not None and site.is_current():
+        return site
+    return remember(_SITES, key, _Site(operator, names, specs, options, simulated), _LIMIT)
 
 
 class _Site:
@@ -71,6 +76,12 @@ class _Site:
         self.origins = origins(self.residuals, [*specs[:count], *outputs])
         self.outputs = [x and TensorSpec(x.shape, jax_values.held_as(x.dtype)) for x in outputs]
         self._jobs: dict[Hashable, Job] = {}
+        self._functions = [(each, key_of(each)) for each in self.options.values() if isinstance(each, Function)]
+        self._unchanged = watch_call(getattr(operator.shapes, "__wrapped__", operator.shapes))
+
+    def is_current(self) -> bool:
+        """Whether `shapes` would say the same, and its functions, which stand for all equal ones, are as they were."""
+        return all(key_of(each) == key for each, key in self._functions) and (not self._unchanged or self._unchanged())
 
     def _stacked(self, count: int) -> _Site | None:
         names = self.operator.batched(*self.specs[: self.count], **self.options).split()
