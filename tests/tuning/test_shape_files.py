@@ -35,6 +35,7 @@ def read(tmp_path):
         "m;n;k\n16;6.144;4.096\n2.000;4.096;14.336\n",
         "m;n;k\n16,0;6 144;4\u202f096\n2000,000;4'096;14336,0\n",
         'm,n,k\n16.000,6.144E+03,4096.0\n="2000",4_096,14336.\n',
+        "m,n,k\n16,6.144E+03,4096\n2000,4096,1.4336e4\n",
         "m,n,k,\n16,6144,4096,\nk,n,m\n14336,4096,2000,,\n",
         "```\n| m | n | k |\n|--:|---|---|\n| 16 | 6144 | 4096 |\n| 2000 | 4096 | 14336 |\n```\n",
         "layer,m,n,k\na,16,6144,4096\nb,2000,4096,14336\nTotal,2016,10240,18432\n",
@@ -62,6 +63,25 @@ def test_the_other_columns(read):
 
 
 @pytest.mark.parametrize(
+    ("separator", "text", "value"),
+    [
+        (";", "0,125", 0.125),
+        (",", '"0,125"', 0.125),
+        ("\t", "0,125", 0.125),
+        (";", "1,5E-05", 1.5e-5),
+        (";", "0.125", 0.125),
+        (",", "1.125", 1.125),
+        (",", '"1,125"', 1125),
+        (";", "\u22121 000,5", -1000.5),
+        (",", "1e-6", 1e-6),
+    ],
+)
+def test_options_read_as_sizes_do(read, separator, text, value):
+    content = "op,shapes,eps\nrms_norm,8x8 8,".replace(",", separator) + text
+    assert read(content)[0][0].options == {"eps": value}
+
+
+@pytest.mark.parametrize(
     ("content", "words"),
     [
         (PLAIN + "\n0,8,8\n8,4.5,8", r"line 5, column 1 \(m\): a size must.*\n.*line 6, column 2 \(n\).*'4.5'"),
@@ -81,12 +101,15 @@ def test_the_other_columns(read):
         ("16,6144,4096", "has no header"),
         ("m,n,k\n", "holds no shapes"),
         ("", "holds no shapes"),
+        ("m;n;k\n8;4\xa0096;8".encode("cp1252"), r"column 2 \(n\).*save it as UTF-8"),
+        ('{"m": 1, "n": 2, "k": 3, "n": 4}', "'n' is given twice"),
+        ("op;shapes;eps\nrms_norm;8x8 8;1,125", "'1,125' may be 1125 or 1.125"),
         (b"PK\x03\x04", "is a workbook"),
         (PLAIN.encode("utf-16")[:-1], "is damaged"),
-        ('[{"m": 1, "n": 2, "k": 3},\n {"m": true, "n": 2, "k": 3}]', "line 2, column 8: a size must"),
-        ('[{"m": NaN, "n": 2, "k": 3}]', "line 1, column 8: a size must"),
+        ('[{"m": 1, "n": 2, "k": 3},\n {"m": true, "n": 2, "k": 3}]', r"\[1\]\['m'\]: a size must"),
+        ('[{"m": NaN, "n": 2, "k": 3}]', r"\[0\]\['m'\]: a size must"),
         ('[{"m": 1, "n": 2, "k": 3},\n', "line 2, column 1: not JSON"),
-        ("[[1, 2, 3]]", "line 1, column 2: expected an object"),
+        ("[[1, 2, 3]]", r"\[0\]: expected an object"),
         ('{"hidden_size": 64}', "--tokens"),
     ],
     ids=lambda value: ascii(value)[1:24],

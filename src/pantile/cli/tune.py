@@ -143,7 +143,7 @@ def _gather(words: Sequence[str], tokens: list[int], dtype: str | None, backward
     named: list[tuple[Entry, list[str]]] = []
     for word in words:
         if word not in operators and (Path(word).exists() or re.search(r"/|\.[A-Za-z]", word)):
-            files.append(Path(word, "config.json") if Path(word).is_dir() else Path(word))
+            files.append(Path(word))
         elif named and re.match(r"[\d-]", word):
             named[-1][1].append(word)
         else:

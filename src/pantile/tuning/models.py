@@ -1,32 +1,57 @@
-"""The linear layers of a transformer, from its `config.json`."""
+"""A transformer's `config.json`, for `tune` and `cache warm`: its settings, its dtype and its linear layers."""
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from pantile.ir.dtypes import DType
-from pantile.tuning import values
+from pantile.tuning import sheets, values
 from pantile.tuning.sheets import Cell
 
+FILE = "config.json"
+
+_SIGNS = {"hidden_size", "model_type", "architectures", "text_config"}
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _BIASED_INPUTS = ("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text")
 
 
-def find(cell: Cell) -> Cell | None:
-    """The language model's settings, if this is a model's configuration."""
-    if not isinstance(cell.value, dict):
-        return None
-    inner = cell.value.get("text_config")
-    if inner is not None and isinstance(inner.value, dict):
-        shared = {name: cell.value[name] for name in ("dtype", "torch_dtype") if name in cell.value}
-        return Cell(shared | {name: x for name, x in inner.value.items() if not x.is_blank}, inner.where)
-    return cell if {"hidden_size", "model_type", "architectures"} & cell.value.keys() else None
+def file_in(path: Path) -> Path:
+    """A folder stands for its configuration."""
+    return path / FILE if path.is_dir() else path
 
 
-def linears(config: Cell) -> tuple[list[tuple[int, int, bool]], DType | None, list[str]]:
-    """Each layer's outputs, inputs and whether it has a bias; the model's dtype; and notes on what is left out.
+def is_configuration(document: Cell) -> bool:
+    return isinstance(document.value, dict) and not _SIGNS.isdisjoint(document.value)
+
+
+def read(path: Path) -> Cell:
+    """The configuration in a file or a folder. It must say which kind of model it is for."""
+    document = sheets.read_json(file := file_in(path), sheets.text_of(file))
+    if not is_configuration(document) or "model_type" not in document.value:
+        raise ValueError(f'{file} is not a model\'s configuration, which is one JSON object with a "model_type"')
+    return document
+
+
+def _settings(config: Cell) -> dict[str, Cell]:
+    return {name: config.member(name) for name, value in config.value.items() if value not in (None, "")}
+
+
+def _language_model(config: Cell) -> Cell:
+    return config.member("text_config") if isinstance(config.value.get("text_config"), dict) else config
+
+
+def dtype(config: Cell) -> DType | None:
+    """The whole model's, as transformers would load it, or else its language model's."""
+    parts = map(_settings, (config, _language_model(config)))
+    return next((values.dtype(part[name]) for part in parts for name in ("dtype", "torch_dtype") if name in part), None)
+
+
+def linears(config: Cell) -> tuple[list[tuple[int, int, bool]], list[str]]:
+    """Each layer's outputs, inputs and whether it has a bias; and notes on what is left out.
 
     Projections that share an input are listed apart, as transformers runs them, and joined, as servers do.
     """
-    given = {name: cell for name, cell in config.value.items() if not cell.is_blank}
+    given = _settings(config := _language_model(config))
 
     def size(name: str, default: int | None = None) -> int:
         if name not in given and default is None:
@@ -52,5 +77,4 @@ def linears(config: Cell) -> tuple[list[tuple[int, int, bool]], DType | None, li
         layers += [(inner, hidden, bias), (2 * inner, hidden, bias), (hidden, inner, bias)]
     if "vocab_size" in given:
         layers.append((size("vocab_size"), hidden, False))
-    dtype = given.get("dtype") or given.get("torch_dtype")
-    return layers, dtype and values.dtype(dtype), notes
+    return layers, notes

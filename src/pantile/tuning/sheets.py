@@ -2,46 +2,40 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
+import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
-_GAP = re.compile(r"[\s,:]*")
-
 
 class Cell(NamedTuple):
-    """A value, and the words that find it. JSON's lists and objects hold cells in turn."""
+    """A value, and the words that find it."""
 
     value: Any
     where: str
 
     @property
-    def is_blank(self) -> bool:
-        return self.value is None or self.value == ""
+    def text(self) -> str:
+        """Without the odd spaces, wide digits and quoting that come from typing and pasting."""
+        text = unicodedata.normalize("NFKC", "" if self.value is None else str(self.value))
+        return " ".join(re.sub("[\ufeff\u200b-\u200f\u2060\x1a]", "", text).split()).strip("=\"' ")
+
+    def member(self, key: str | int) -> Cell:
+        """A member of a JSON object or list."""
+        return Cell(self.value[key], f"{self.where}[{key!r}]")
 
     def error(self, problem: str) -> ValueError:
-        return ValueError(f"{self.where}: {problem}")
+        cause = " (the file is damaged, or is not Unicode: save it as UTF-8)" * ("\ufffd" in self.text)
+        return ValueError(f"{self.where}: {problem}{cause}")
 
 
-class Row(NamedTuple):
-    """Cells with their headings, as written. A cell under no heading has an empty one."""
-
-    cells: list[tuple[str, Cell]]
-    where: str
+Row = tuple[str, list[tuple[str, Cell]]]
+"""Its place, and its cells with their headings."""
 
 
 def text_of(file: Path) -> str:
@@ -49,122 +43,55 @@ def text_of(file: Path) -> str:
         data = file.read_bytes()
     except OSError as error:
         raise ValueError(f"{file}: {error.strerror}") from None
-    if data.startswith(_WORKBOOKS):
-        raise ValueError(f"{file} is a workbook or an archive: save the sheet as CSV")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 4 * data.count(0) > len(data):
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    text = data.decode(json.detect_encoding(data), "replace")
+    if re.search("[\0-\x08]", text):
+        raise ValueError(f"{file} is a workbook or is not text: save it as CSV or JSON")
+    return re.sub(r"(?m)^```\w* *$", "", re.sub(r"\r+\n?", "\n", text))  # a fence, pasted with the rest
+
+
+def read_json(file: Path, text: str) -> Cell:
+    """The file's value, or a list of them if it has one a line."""
+
+    def members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        for key in (key for key, value in pairs if found[key] is not value and found[key] != value):
+            raise ValueError(f"{file}: {key!r} is given twice")
+        return found
+
+    if re.match(r"\s*\{.*\}\s*\n\s*\{", text):
+        text = "[" + re.sub(r"(?m)\}(?=\s*\n\s*\{)", "},", text) + "]"
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace") if encoding == "utf-8" else "\0"
-    if "\0" in text:
-        raise ValueError(
-            f"{file} is not text, or is damaged (it has a NUL or half a character): save it as CSV or JSON"
-        )
-    text = re.sub(r"\r+\n|\r", "\n", text.translate(_INVISIBLE))
-    return re.sub(r"(?m)^```\w* *$", "", text)  # a fence, pasted with the rest
+        return Cell(json.loads(text, object_pairs_hook=members), str(file))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{file}, line {error.lineno}, column {error.colno}: not JSON ({error.msg})") from None
+    except RecursionError:
+        raise ValueError(f"{file} is nested too deeply") from None
 
 
-def tidy(text: str) -> str:
-    """Without the odd spaces, wide digits and quoting that come from typing and pasting."""
-    text = " ".join(unicodedata.normalize("NFKC", text).split())
-    return re.sub(r"""^(?:="(.*)"|"(.*)"|'(.*?)'?)$""", lambda found: found[found.lastindex or 0], text).strip()
-
-
-def is_json(file: Path, text: str) -> bool:
-    return text.lstrip().startswith(("{", "[")) or file.suffix.lower() in (".json", ".jsonl")
-
-
-def read_json(file: Path, text: str) -> list[Cell]:
-    """The file's values: one, or one a line."""
-    decoder, found, position = json.JSONDecoder(), [], 0
-
-    def skip(start: int) -> int:
-        gap = _GAP.match(text, start)
-        return gap.end() if gap else start
-
-    def parse(start: int) -> tuple[Cell, int]:
-        """The text is known to be valid here."""
-        line, column = text.count("\n", 0, start) + 1, start - text.rfind("\n", 0, start)
-        where = f"{file}, line {line}, column {column}"
-        if text[start] not in "[{":
-            value, end = decoder.raw_decode(text, start)
-            return Cell(tidy(value) if isinstance(value, str) else value, where), end
-        items, end = [], skip(start + 1)
-        while text[end] not in "]}":
-            item, end = parse(end)
-            items.append(item)
-            end = skip(end)
-        if text[start] == "[":
-            return Cell(items, where), end + 1
-        members: dict[str, Cell] = {}
-        for key, item in zip(items[::2], items[1::2], strict=True):
-            if members.setdefault(key.value, item) is not item and members[key.value].value != item.value:
-                raise key.error(f"{key.value!r} is given twice")
-        return Cell(members, where), end + 1
-
-    while (position := skip(position)) < len(text):
-        try:
-            decoder.raw_decode(text, position)
-            cell, position = parse(position)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{file}, line {error.lineno}, column {error.colno}: not JSON ({error.msg})") from None
-        except RecursionError:
-            raise ValueError(f"{file} is nested too deeply") from None
-        found.append(cell)
-    return found
-
-
-def read_csv(file: Path, text: str, is_header: Callable[[list[str]], bool]) -> tuple[list[Row], str] | None:
-    """The rows under the first header, and the separator. None if no separator gives a header.
-
-    Titles above it, comments, blank rows and repeats of the header are passed over.
-    """
-    found = []
+def read_csv(file: Path, text: str, is_header: Callable[[list[str]], bool]) -> tuple[list[Row], str]:
+    """The rows under each header, and the separator: the one that makes a header. Titles and comments are left out."""
     for separator in ",;\t| ":
-        lines = _lines(file, text, separator)
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         try:
-            header = next((line for line in lines if is_header(line[1])), None)
-        except ValueError:
-            continue
-        if header is not None:
-            found.append((header[0], -len(header[1]) if separator != " " else 0, separator, header[1], lines))
-    if not found:
-        return None
-    _, _, separator, headings, lines = min(found, key=lambda each: each[:2])
-    rows = []
-    for number, values in lines:
-        if not is_header(values):
-            where, cells = f"{file}, line {number}", []
-            for i in range(max(len(values), len(headings))):
-                heading, value = (each[i] if i < len(each) else "" for each in (headings, values))
-                cell = Cell(value, f"{where}, column {i + 1}" + f" ({heading})" * bool(heading))
-                if i >= len(headings) and value:
-                    heading = SURPLUS
-                cells.append((heading, cell))
-            rows.append(Row(cells, where))
-        elif [value.lower() for value in values] != [heading.lower() for heading in headings]:
-            headings = values  # a second table, pasted under the first
-    return rows, separator
-
-
-SURPLUS = "\0"
-"""The heading of a cell beyond the header's last."""
-
-
-def _lines(file: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """The records that hold anything, each with the number of its first line."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    number = 1
-    try:
-        for record in reader:
-            values = [tidy(value) for value in record]
-            if any("\n" in value and value.count(separator) > 1 for value in record) and text.count('"') % 2:
-                raise ValueError(f"{file}, line {number}: a quotation mark is never closed")
-            is_rule = all(re.fullmatch("[-:=]*", value) for value in values)
-            if not is_rule and not re.match(r"#(?!$| ?of\b)|//", values[0]):
-                yield number, values
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{file}, line {number}: {error}") from None
+            records = [([], 0), *((record, reader.line_num) for record in reader)]
+        except csv.Error as error:
+            raise ValueError(f"{file}, line {reader.line_num}: {error}") from None
+        rows: list[Row] = []
+        header: list[str] = []
+        for (_, before), (record, _) in itertools.pairwise(records):
+            where, values = f"{file}, line {before + 1}", [Cell(value, "").text for value in record]
+            if re.fullmatch("[-:=]*", "".join(values)) or re.match(r"#(?!$| ?of\b)|//", values[0]):
+                continue
+            if is_header(values):
+                header = values
+            elif header:
+                if text.count('"') % 2 and any("\n" in x and x.count(separator) > 1 for x in record):
+                    raise ValueError(f"{where}: a quotation mark is never closed")
+                if any(values[len(header) :]):
+                    where += f", column {len(header) + 1}"
+                    raise ValueError(f"{where}: the row has more cells than the header: is a comma outside quotes?")
+                pairs = enumerate(zip(header, [*values, *[""] * len(header)]), 1)
+                rows.append((where, [(name, Cell(x, f"{where}, column {i} ({name})")) for i, (name, x) in pairs]))
+        if header:
+            return rows, separator
+    return [], ""
