@@ -27,9 +27,10 @@ def _blank(program: Program) -> Program:
 
 
 def _follow_previous(b: Threads) -> None:
+    """PDL. The wait comes first: the next kernel, if another library's, may read older results before its own wait."""
     if b.target.has(Feature.DEPENDENT_LAUNCH):
-        b.op("release_next")
         b.op("wait_for_previous")
+        b.op("release_next")
 
 
 def tile_program(plan: Plan) -> Program:
