@@ -199,6 +199,55 @@ def test_total_decay_leaves_each_token_alone(name, tokens, device):
     assert not found["gradient of g"].any() and not found["gradient of initial_state"].any()
 
 
+def one_key(tokens, beta, decay, dtype, device="cpu", size=32):
+    tensors = inputs("gated_delta_rule", 1, tokens, size=size, dtype=dtype, device=device)
+    tensors["k"][:], tensors["beta"][:], tensors["g"][:] = tensors["k"][:, :1].clone(), beta, decay
+    return tensors
+
+
+def assert_within_the_rule(name, tensors, **options):
+    found = measure(*entries([name]), tensors, {"output_final_state": True, **options}, backward=True)
+    assert [str(each) for each in found if not each.passed] == []
+
+
+@each_device
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("beta", "decay"), [(0.2, -0.001), (0.99, -0.001), (1.95, -0.001), (2, 0)])
+def test_the_delta_rule_on_one_key(beta, decay, dtype, device):
+    assert_within_the_rule("gated_delta_rule", one_key(192, beta, decay, dtype, device))
+
+
+@each_device
+def test_an_ill_conditioned_chunk_among_others(device):
+    """Only one chunk of one head of one sequence has equal keys, so both variants of each kernel have work."""
+    tensors = inputs("gated_delta_rule", 1, 270, heads=2, size=64, device=device)
+    for name, x in one_key(64, 1.95, 0, torch.bfloat16, device, size=64).items():
+        tensors[name][:, 134:198, 1:] = x
+    assert_within_the_rule("gated_delta_rule", tensors, cu_seqlens=torch.tensor([0, 70, 70, 270], device=device))
+
+
+def test_a_growing_state_may_leave_the_range_of_float16():
+    assert_within_the_rule("gated_delta_rule", one_key(70, 2.5, 0, torch.bfloat16))
+
+
+@each_device
+@each_operator
+@pytest.mark.parametrize("power", [-14, 10])
+def test_the_range_of_float16(name, power, device):
+    tensors = inputs(name, 3, 72, heads=2, size=32, dtype=torch.float16, device=device)
+    delta = name == "gated_delta_rule"
+    tensors["q"] *= 2.0**power * (6 if delta else 1)
+    tensors["initial_state"] = torch.randn(3, 2, 32, 32, device=device)
+    assert_within_the_rule(name, tensors, **({"l2norm": True} if delta else {}))
+
+
+@each_operator
+@pytest.mark.parametrize("bounds", [[0, 9, 5], [0, 5, 13], [-1, 5, 12]], ids=str)
+def test_bad_offsets_are_refused(name, bounds):
+    with pytest.raises(ValueError, match=f"{name}: cu_seqlens"):
+        getattr(ops, name)(**inputs(name, 1, 12), cu_seqlens=torch.tensor(bounds))
+
+
 @each_operator
 def test_a_compiled_call_has_the_same_results_and_gradients(name):
     def call(**arguments):

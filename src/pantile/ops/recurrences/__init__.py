@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from pantile.ops.recurrences import arguments, launches
+from pantile.ops.recurrences import arguments, gradients, launches
 from pantile.runtime import host
 
 __all__ = ["gated_delta_rule", "gla", "simple_gla"]
@@ -16,8 +16,8 @@ _GLA, _SIMPLE, _DELTA = (
         "q k v g? g_gamma? beta? initial_state? cu_seqlens?",
         {"scale": float | None, "output_final_state": bool, "l2norm": bool},
         partial(arguments.shapes, name),
-        launches.forward,
-        launches.backward,
+        partial(launches.forward, name),
+        gradients.backward,
         autocast="q k v",
         batched=lambda *specs, **_: "" if specs[-1] else "q k v g beta initial_state",  # not with cu_seqlens
     )

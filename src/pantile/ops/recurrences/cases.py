@@ -68,15 +68,21 @@ def _repeated(x: Any) -> None:
     x[...] = x[:, [token // 5 % 3 for token in range(x.shape[1])]]
 
 
+def _single_key(x: Any) -> None:
+    _unit(x)
+    x[...] = x[:, :1] * 1
+
+
 _GATES = {
     "slow decay": _decay(1 / 16),  # a state still matters several chunks later
     "fast decay": _decay(1),
     "steep decay": _decay(30),  # the exponential of a chunk's sum, negated, overflows
+    "faint decay": _constant(-0.001),
     "no decay": _constant(0),
     "total decay": _constant(-math.inf),
     "resets": _decay(1 / 16, resets=True),
 }
-_KEYS = {"unit": _unit, "correlated": _correlated, "repeated": _repeated}
+_KEYS = {"unit": _unit, "correlated": _correlated, "repeated": _repeated, "equal": _single_key}
 
 
 def _case(
@@ -135,16 +141,19 @@ def _simple(*shape: Any, **arguments: Any) -> Case:
     return _case(3, *shape, **arguments)
 
 
-def _delta(*shape: Any, keys: str = "unit", beta_dtype: pt.DType | None = None, **arguments: Any) -> Case:
-    """Keys have length 1, unless `l2norm` sees to that. Beta is near 1 where they are alike, which is the hard case."""
+def _delta(
+    *shape: Any, keys: str = "unit", beta_dtype: pt.DType | None = None, rate: float | None = None, **arguments: Any
+) -> Case:
+    """Keys have length 1, unless `l2norm` sees to that. Beta is `rate`, or else near 1 where they are alike."""
     case = _case(3, *shape, **arguments)
     q, k, v, g, *_ = case.specs.values()
-    if not arguments.get("l2norm"):
+    if not arguments.get("l2norm") or keys != "unit":
         q, k = replace(q, edit=_unit), replace(k, edit=_KEYS[keys])
-    beta = Input(g.shape, beta_dtype, mean=0 if keys == "unit" else 5, edit=_sigmoid)
+    beta = Input(g.shape, beta_dtype, mean=0 if keys == "unit" else 5, edit=_constant(rate) if rate else _sigmoid)
     inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     inputs |= {name: x for name, x in case.specs.items() if name not in inputs}
-    return replace(case, name=case.name + ("" if keys == "unit" else f", {keys} keys"), inputs=inputs)
+    name = case.name + ("" if keys == "unit" else f", {keys} keys") + (f", beta {rate}" if rate else "")
+    return replace(case, name=name, inputs=inputs)
 
 
 _STATES: dict[str, Any] = {"initial": True, "final": True}
@@ -259,8 +268,7 @@ def _entry(function: Function, formula: Function, shaped: Callable[[int, int], C
     name, plain = formula.__name__, _without_none(formula)
     cases, large, refusals, benchmarks = lists
     entry = Entry(name, _without_none(function), plain, plain, shaped, (2, 64), cases, large, refusals, benchmarks)
-    reach = 8, 40  # a product's operands have the dtype of q, and in float16 its scaled copy would be subnormal
-    return replace(entry, peers=peers.CONTENDERS[name], program_per_row=True, rounds=True, reach=reach)
+    return replace(entry, peers=peers.CONTENDERS[name], program_per_row=True, rounds=True)
 
 
 _GAMMA = listed([-0.02, 0.0, -math.inf, -1.5], F32)
@@ -304,9 +312,16 @@ ENTRIES = [
             _delta((1, 150), 1, gates="no decay", keys="repeated", final=True),
             _delta((1, 100), 1, (32, 32), keys="repeated", dtype=F16, beta_dtype=F32, initial=True),
             _delta((1, 70), 6, (32, 32), keys="correlated", dtype=F32, final=True),
+            _delta((1, 192), 1, gates="faint decay", keys="equal", rate=0.99),
+            _delta((1, 192), 1, gates="faint decay", keys="equal", rate=1.95, **_STATES),
+            _delta([70, 3, 66], 1, (32, 32), "faint decay", keys="equal", rate=1.95, l2norm=True, dtype=F16),
+            _delta((1, 100), 1, (32, 32), "faint decay", keys="equal", rate=1.95, dtype=F32, final=True),
         ],
         [
             *_large(_delta),
+            _delta((9, 500), 16, (128, 128), "faint decay", keys="equal", rate=1.95, **_STATES),
+            _delta((1, 500), 2, (256, 256), "faint decay", keys="equal", rate=0.99, l2norm=True, final=True),
+            _delta((1, 5000), 2, (128, 128), "faint decay", keys="equal", rate=1.95, final=True),
             _delta((2, 2000), 4, (128, 128), group=2, l2norm=True, gate_dtype=F32, **_STATES),
             _delta((1, 2000), 4, (128, 128), "no decay", keys="correlated", final=True),
             _delta((1, 2000), 4, (128, 128), keys="repeated", final=True),

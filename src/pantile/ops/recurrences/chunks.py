@@ -7,6 +7,7 @@ is never read. Each chunk of each sequence has a slot, along the dimension c, in
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pantile as pt
@@ -19,6 +20,9 @@ READ_Q, READ_K, WRITE, NORM_Q, NORM_K = range(5)
 
 STATES = "c h v k, c h v k, c h v k?, c h v k?"
 """Each chunk's first state and the gradient of its last, in q's dtype, and what rounding took from each."""
+
+SHARES = "p t h: float32?"
+"""Partial sums of the gradient of a scalar gate, or of beta."""
 
 TOTAL_DECAY = -128.0  # its exponential is 0 in float32, and unlike -inf it can be multiplied by 0
 NORM_EPS = 1e-6
@@ -54,6 +58,19 @@ def grid(size: int) -> tuple[pt.Tile, pt.Tile]:
 
 def closely(rounded: pt.Tile, rests: pt.Tensor | None, at: tuple[Any, ...]) -> pt.Tile:
     return rounded if rests is None else rounded + rests[at].pad(0)
+
+
+def halves(x: pt.Tile, dtype: pt.DType, split: bool = True) -> list[pt.Tile]:
+    """Operands of a dot that add up to float32 x: with `split`, to twice the bits of a narrow `dtype`."""
+    rounded = x.astype(dtype)
+    return [rounded, (x - rounded).astype(dtype)] if split and dtype is not pt.float32 else [rounded]
+
+
+def dot(left: Sequence[pt.Tile], right: Sequence[pt.Tile], acc: Any = None) -> Any:
+    """Of two matrices that may each come in halves. The product of the lower halves is too small to count."""
+    for a, b in [(left[0], b) for b in right] + [(a, right[0]) for a in left[1:]]:
+        acc = pt.dot(a, b, acc)
+    return acc
 
 
 def inverse_norm(x: pt.Tile) -> pt.Tile:

@@ -10,6 +10,9 @@ from pantile.targets import Feature, Target
 RECURRENT = 4
 """The most tokens, on average, of sequences that are taken a token at a time."""
 
+STEPPED_CHUNK = 8
+"""Tokens between the states that are saved when all are taken one at a time."""
+
 INTERPRETED_SIDE = 128
 
 _LEAST_SEGMENT, _MOST_SEGMENTS = 16, 16  # the first counts chunks
@@ -66,6 +69,17 @@ def mix_scalar(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": _whole(call)}, warps=4, stages=1, loader=loader, persistent=False)
 
 
+def sharers(target: Target | None, heads: int) -> int:
+    """Programs of `mix_precisely` for each of so many heads of sequences: one wave in all."""
+    return 1 if target is None else max(2 * target.multiprocessors // heads, 1)
+
+
+def mix_precisely(call: pt.Call) -> pt.Schedule:
+    if _tpu.is_tpu(call.target):
+        return _for_tpu(call, whole="k", tiled="c")
+    return pt.Schedule(tile={"k": _whole(call), "c": 512}, warps=4, stages=1, loader=False, persistent=False)
+
+
 def mix_vector(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="k")
@@ -104,7 +118,8 @@ def sweep(call: pt.Call) -> pt.Schedule:
     paired = keys <= 128 and call.sizes["b"] * call.sizes["h"] * (call.sizes["v"] // 128) >= target.multiprocessors
     values, wide = 128 if paired else 64, keys > 128
     exchanged = 2 * values * (keys + size) + 2 * wide * values * size
-    stages = (target.shared_bytes - exchanged - _SLACK) // (2 * size * (2 * keys + values + 2 * size))
+    matrices = 4 if call.constants["precise"] else 2
+    stages = (target.shared_bytes - exchanged - _SLACK) // (2 * size * (2 * keys + values + matrices * size))
     tile, warps = {"k": keys, "v": values}, 8 if paired or wide else 4
     return pt.Schedule(tile=tile, warps=warps, stages=min(stages, 3), lockstep=True, persistent=False)
 
@@ -115,6 +130,17 @@ def recur(call: pt.Call) -> pt.Schedule:
     keys = power_of_two(call.sizes["k"])
     values = min(max(8192 // keys, 32), power_of_two(call.sizes["v"]))
     return pt.Schedule(tile={"k": keys, "v": values}, warps=256 // call.target.warp_size if keys > 128 else 4, stages=1)
+
+
+def stepped_width(target: Target | None, keys: int) -> int:
+    """Columns of v in a program of `recur_back`, whose threads each hold 8 elements of every state of a chunk."""
+    return INTERPRETED_SIDE if target is None or _tpu.is_tpu(target) else 2048 // max(power_of_two(keys), 64)
+
+
+def recur_back(call: pt.Call) -> pt.Schedule:
+    if _tpu.is_tpu(call.target):
+        return _for_tpu(call, whole="k")
+    return pt.Schedule(tile={"k": power_of_two(call.sizes["k"])}, warps=256 // call.target.warp_size, stages=1)
 
 
 def cut(call: pt.Call) -> pt.Schedule:

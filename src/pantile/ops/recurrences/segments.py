@@ -7,6 +7,7 @@ values gives `transition`. `chain` then finds each segment's first state. Gradie
 from __future__ import annotations
 
 import pantile as pt
+from pantile.ops import _indices
 from pantile.ops.recurrences import chunks, schedules
 
 
@@ -40,9 +41,11 @@ def chain(
 
 
 @pt.kernel("b+1, t n!", schedule=schedules.unused)
-def zero_unused(starts: pt.Tensor, x: pt.Tensor) -> None:
-    """Clears the tokens that belong to no sequence. Most programs find none."""
+def zero_unused(starts: pt.Tensor, x: pt.Tensor, *, operator: str | None) -> None:
+    """Clears the tokens that belong to no sequence. Most programs find none. For an `operator`, it checks `starts`."""
     tokens, n = pt.tile("t n")
+    if operator is not None and tokens.start == 0 and n.start == 0:
+        _indices.check_offsets(starts, pt.size("t"), f"{operator}: cu_seqlens")
     for outside in (tokens.narrow(stop=starts[0]), tokens.narrow(start=starts[pt.size("b")])):
         for t in pt.steps(outside, size=8):
             x[t, n] = 0

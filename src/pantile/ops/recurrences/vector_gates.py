@@ -12,7 +12,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops.recurrences import chunks, schedules
-from pantile.ops.recurrences.chunks import SEQUENCES
+from pantile.ops.recurrences.chunks import SEQUENCES, halves
 
 _GIVEN = f"{SEQUENCES}, t h k, t h k, t h k"
 
@@ -40,16 +40,11 @@ def _between(first: pt.Tile, stop: pt.Tile, x: pt.Tile) -> pt.Tile:
     return (x - first).bitcast(pt.uint32) < (stop - first).bitcast(pt.uint32)
 
 
-def _halves(x: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
-    """Operands of a product that add up to float32 x, to twice the bits of a narrow `dtype`."""
-    return [x] if dtype is pt.float32 else [x.astype(dtype), (x - x.astype(dtype)).astype(dtype)]
-
-
 def _pieces(gates: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
     """Operands that add up to the gates, closely enough for results in `dtype`."""
     kept = pt.maximum(gates, chunks.TOTAL_DECAY)
     if dtype is pt.float32 or gates.dtype is pt.float32:
-        return _halves(kept, pt.float32 if dtype is pt.float32 else pt.bfloat16)
+        return halves(kept, pt.float32 if dtype is pt.float32 else pt.bfloat16)
     return [kept.astype(gates.dtype)]
 
 
@@ -65,7 +60,10 @@ def _decay(chosen: pt.Tile, pieces: list[pt.Tile]) -> pt.Tile:
     return chunks.decay(_sums(chosen, pieces))
 
 
-@pt.kernel(f"{_GIVEN} -> c h m m: q, c h m m: q?, t h k: q, t h k: q, c h k: float32", schedule=schedules.mix_vector)
+@pt.kernel(
+    f"{_GIVEN} -> c h m m: q, c h m m: q?, t h k: q, t h k: q, c h 5 m: float32?, c h k: float32",
+    schedule=schedules.mix_vector,
+)
 def mix_vector(
     starts: pt.Tensor | None,
     batch: pt.Tensor | None,
@@ -76,13 +74,17 @@ def mix_vector(
     mix_rests: pt.Tensor | None,
     asking: pt.Tensor,
     writing: pt.Tensor,
+    factors: pt.Tensor | None,
     throughs: pt.Tensor,
     scale: float,
     *,
     size: int,
     side: int | None,
 ) -> None:
-    """`asking` and `writing` are q and k with the decays from the chunk's start and to its end."""
+    """`asking` and `writing` are q and k with the decays from the chunk's start and to its end.
+
+    The scale goes into `factors` if they are given, and else into `asking`.
+    """
     (tokens, slot), h = chunks.chunk(starts, size), pt.index("h")
     if tokens.extent > 0:
         (i, j), mix = chunks.grid(size), pt.zeros((size, size), pt.float32)
@@ -90,7 +92,7 @@ def mix_vector(
             queries, keys, gates = (x[tokens, h, columns].pad(0) for x in (q, k, g))
             pieces = _pieces(gates, q.dtype)
             throughs[slot, h, columns] = chunks.decay(pt.sum(gates, 0))
-            asking[tokens, h, columns] = queries * _decay(j <= i, pieces) * scale
+            asking[tokens, h, columns] = queries * _decay(j <= i, pieces) * (scale if factors is None else 1.0)
             writing[tokens, h, columns] = keys * _decay(j > i, pieces)
             mix += pt.where(i == j, pt.dot(queries, keys.T), 0.0)
             for level in range(size.bit_length() - 1):
@@ -99,6 +101,8 @@ def mix_vector(
                 mix += pt.where(_opposite(i, j, half), pt.dot(x, x.T), 0.0)
         own = pt.span("m", size=size)
         mixes[slot, h, own, own] = mix = pt.where(i >= j, mix * scale, 0.0)
+        if factors is not None:
+            factors[slot, h, chunks.READ_Q, own], factors[slot, h, chunks.WRITE, own] = scale, 1.0
         if mix_rests is not None:
             mix_rests[slot, h, own, own] = mix - mix.astype(q.dtype)
 
@@ -151,17 +155,17 @@ def vector_gradients(
         itself = pt.sum(pt.where(i == j, dmix, 0.0), 1, keepdims=True) * scale
 
         asking, writing = asking * _decay(j <= i, pieces) * scale, writing * _decay(j > i, pieces)
-        dgates = _sums(i > j, _halves(keys * writing, q.dtype), _sums(i <= j, _halves(queries * asking, q.dtype)))
+        dgates = _sums(i > j, halves(keys * writing, q.dtype), _sums(i <= j, halves(queries * asking, q.dtype)))
         asking, writing = asking + itself * keys, writing + itself * queries
         for level in range(size.bit_length() - 1):
             half = 1 << level
             asks, decay = i & half != 0, _decay(_to_middle(i, j, half), pieces)
             x = (pt.where(asks, queries, keys) * decay).astype(q.dtype)
             dx = pt.zeros(x.shape, pt.float32)
-            for each in _halves(pt.where(_opposite(i, j, half), both, 0.0), q.dtype):
+            for each in halves(pt.where(_opposite(i, j, half), both, 0.0), q.dtype):
                 dx = pt.dot(each, x, dx)
             dx = dx * decay
-            dgates = _sums(_reaching(i, j, half), _halves(pt.where(asks, queries, keys) * dx, q.dtype), dgates)
+            dgates = _sums(_reaching(i, j, half), halves(pt.where(asks, queries, keys) * dx, q.dtype), dgates)
             asking, writing = pt.where(asks, asking + dx, asking), pt.where(asks, writing, writing + dx)
         dq[tokens, h, columns], dk[tokens, h, columns] = asking, writing
         dg[tokens, h, columns] = dgates + (kept * throughs[slot, h, columns].pad(0))[None, :]
