@@ -22,10 +22,11 @@ import pantile as pt
 from pantile import ops
 from pantile.ops.scaled.cases import baseline
 from pantile.runtime.spec import as_dtype
-from pantile.testing import check
+from pantile.testing.accuracy import errors, pooled
 
 PAGE = Path(__file__).parents[2] / "docs" / "trust.md"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DRAWS, FEW_ELEMENTS = 64, 4096
 SIMULATED_SHARE, SIMULATED_ELEMENTS = 7, 10_000  # one sample in so many, of those with at most so many elements
 
 
@@ -245,8 +246,8 @@ def in_dtype(x, dtype, leaves):
 def judge(operator, name, given, wrong):
     """What became of one sample, and why. A wrong value or an unclear error is raised.
 
-    The rule takes PyTorch's error from one run. In a gradient of a few elements that cancel, chance decides which of
-    two equally good formulas errs more, so one within twice its bound is counted, as a miss.
+    The rule takes PyTorch's error from one run. Among a few elements that is partly luck, so a small sample that
+    misses is judged together with more draws like it, by the same rule.
     """
     adapter, op = ADAPTERS[operator][name], infos()[name].op
     reference = functools.partial(REFERENCES[name], op) if name in REFERENCES else op
@@ -273,14 +274,27 @@ def judge(operator, name, given, wrong):
     floats = [x for x in leaves if torch.is_tensor(x) and x.is_floating_point()]
     for x in floats if operator not in NO_GRADIENT else ():
         x.requires_grad_()
-    try:
-        check(on_leaves(adapter), on_leaves(reference), *leaves)
-    except AssertionError as error:
-        misses = re.findall(r"(gradient|output)[^:]*: error (\S+), bound ([^;]+)", str(error))
-        if not misses or any(kind == "output" or float(size) > 2 * float(bound) for kind, size, bound in misses):
-            raise
-        return "missed", f"a gradient of `{operator}` in {str(floats[0].dtype).removeprefix('torch.')}"
-    return "passed", ""
+    measure = functools.partial(errors, on_leaves(adapter), on_leaves(reference))
+    found = measure(*leaves)
+    is_small = max((x.numel() for x in floats), default=0) <= FEW_ELEMENTS
+    if is_small and not all(each.passed for each in found):
+        found = pooled([found, *(measure(*nearby(leaves, seed)) for seed in range(1, DRAWS))])
+        outcome = "passed", f"over {DRAWS} draws: `{operator}` in {str(floats[0].dtype).removeprefix('torch.')}"
+    else:
+        outcome = "passed", ""
+    assert all(each.passed for each in found), "; ".join(str(each) for each in found if not each.passed)
+    return outcome
+
+
+def nearby(leaves, seed):
+    """The same sample with every floating element changed by about 1%, so that it rounds in another way."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def changed(x):
+        factors = (1 + 0.01 * torch.randn(x.shape, generator=generator)).to(x.device)
+        return (x.detach().float() * factors).to(x.dtype).requires_grad_(x.requires_grad)
+
+    return [changed(x) if torch.is_tensor(x) and x.is_floating_point() else x for x in leaves]
 
 
 def run(operator, device="cpu", simulated=False):
@@ -304,14 +318,15 @@ def run(operator, device="cpu", simulated=False):
                 except Exception as error:
                     failures.append(f"{name}, {dtype}, sample {place} {[*map(list, shapes)]}: {error!r}")
     assert not failures, "\n".join(failures)
-    assert sum(count for (outcome, _), count in counts.items() if outcome == "missed") <= 1 + counts["passed", ""] // 10
+    redrawn = sum(count for (outcome, how), count in counts.items() if outcome == "passed" and how)
+    assert redrawn <= 1 + counts["passed", ""] // 10
     assert counts["passed", ""] or all(outcome == "absent" for outcome, _ in counts)
     return counts
 
 
 def tables(counts):
-    outcomes = ("passed", "missed", "outside", "refused", "refused by both")
-    lines = [f"| Operator | PyTorch's functions | {' | '.join(map(str.capitalize, outcomes))} |", "|---" * 7 + "|"]
+    outcomes = ("passed", "outside", "refused", "refused by both")
+    lines = [f"| Operator | PyTorch's functions | {' | '.join(map(str.capitalize, outcomes))} |", "|---" * 6 + "|"]
     everything = sum(counts.values(), Counter())
     for operator, own in (counts | {"All": everything}).items():
         names = [

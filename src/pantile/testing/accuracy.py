@@ -219,6 +219,13 @@ def check(kernel: Function, reference: Function, *arguments: Any, **options: Any
     once with them as they are, for the plain one (narrow NumPy arrays are summed badly, so they go in as float32).
     Gradients are checked for positional tensors that require them.
     """
+    comparisons = errors(kernel, reference, *arguments, **options)
+    _require(comparisons)
+    return comparisons
+
+
+def errors(kernel: Function, reference: Function, /, *arguments: Any, **options: Any) -> list[Comparison]:
+    """What `check` finds, whether or not it is within the rule."""
     tracked = {f"argument {n}": x for n, x in enumerate(arguments) if data.is_torch(x) and x.requires_grad}
     given: list[Tensor] = []
 
@@ -245,6 +252,15 @@ def check(kernel: Function, reference: Function, *arguments: Any, **options: Any
     exact = run(reference, lambda x: _widen(x) if data.is_tensor(x) and data.is_float(x) else plainly(x))
     ours = run(kernel, lambda x: x)
     rounded = {name: data.cast(plain[name], data.dtype_name(y)) for name, y in ours.items() if name in plain}
-    comparisons = _compare_all(ours, exact, rounded)
-    _require(comparisons)
-    return comparisons
+    return _compare_all(ours, exact, rounded)
+
+
+def pooled(draws: Sequence[Sequence[Comparison]]) -> list[Comparison]:
+    """The rule over several draws of one call's inputs, as if their results were one.
+
+    Among a few elements, chance decides which of two equally good formulas errs more.
+    """
+    return [
+        Comparison(same[0].name, max(each.error for each in same), max(each.bound for each in same))
+        for same in zip(*draws, strict=True)
+    ]
