@@ -1,6 +1,5 @@
 """What the main schedules compile to for each target. No GPU is needed."""
 
-import inspect
 import re
 from dataclasses import replace
 
@@ -8,9 +7,8 @@ import pytest
 
 import pantile as pt
 from pantile.ops._registry import entries
-from pantile.runtime.inspection import compile_call
 from pantile.targets import TARGETS, Feature
-from pantile.testing.data import dense_strides
+from pantile.testing.ahead import compile_case
 
 MAIN_FAMILIES, OTHER_FAMILIES = ("sm_80", "gfx942"), ("sm_120", "gfx1100")
 WIDE_LOAD = r"LDG(STS)?\.E\S*\.128|UTMALDG|UBLKCP|global_load_(dwordx4|b128)"
@@ -20,6 +18,7 @@ PER_ITEM = r"q(_rest)? is loaded through registers|a \[\d+, (128|512)\] tile cha
 CROSSINGS = {
     "mix_vector": 2,
     "mix_scalar": 2,
+    "mix_precisely": 6,
     "sweep": 2,
     "sweep_back": 2,
     "vector_gradients": 1,
@@ -29,12 +28,7 @@ CROSSINGS = {
 
 
 def build(entry, case, backward, target="sm_90a"):
-    specs = {
-        name: pt.TensorSpec(x.shape, x.dtype or case.dtype, dense_strides(x.shape, x.order))
-        for name, x in case.specs.items()
-    }
-    bound = inspect.signature(entry.function, follow_wrapped=False).bind(**specs, **case.options)
-    return compile_call(entry.function, *bound.args, **bound.kwargs, target=target, backward=backward)
+    return compile_case(entry, case, backward, target)
 
 
 def assert_lean(kernel):

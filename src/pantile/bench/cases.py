@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from pantile.bench.results import OURS, PASSED, Row, describe
+from pantile.bench.results import OURS, PASSED, SKIPPED, Row, describe
 from pantile.ops._registry import Benchmark, Entry
+from pantile.testing import memory
 from pantile.testing.accuracy import measure
 from pantile.testing.audit import Auditable, Refused, audit
 from pantile.testing.data import make_inputs
@@ -87,7 +88,10 @@ def time_case(
                 row.problems[name] = failure(error)
         timings = race(clock, replays)
     except Exception as error:
-        row.error = failure(error) if isinstance(error, Refused) else describe(error)
+        if memory.is_exhausted(error):
+            row.error = SKIPPED + memory.DOES_NOT_FIT
+        else:
+            row.error = failure(error) if isinstance(error, Refused) else describe(error)
         return row
     for name, replay in replays.items():
         verdict = None
@@ -103,6 +107,8 @@ def _first_finding(clock: Auditable, recording: Recording, draws: bool) -> str |
 
 def failure(error: Exception) -> str:
     """Why a peer has no time."""
+    if memory.is_exhausted(error):
+        return SKIPPED + memory.DOES_NOT_FIT
     return f"refused ({error})" if isinstance(error, Refused) else f"failed ({describe(error)})"
 
 

@@ -16,6 +16,8 @@ FORMAT = 1
 
 OURS = "Pantile"
 PASSED = "passed"
+SKIPPED = "skipped: "
+"""How the error of a row starts if the case could not be tried, which is no failure."""
 
 
 @dataclass
@@ -58,6 +60,10 @@ class Row:
     @property
     def key(self) -> tuple[str, str]:
         return self.operator, self.case
+
+    @property
+    def skipped(self) -> bool:
+        return (self.error or "").startswith(SKIPPED)
 
     @property
     def fastest_peer(self) -> str | None:
@@ -178,7 +184,7 @@ class Report:
 
     @property
     def failed(self) -> bool:
-        errors = [row.error for row in self.rows] + [step.error for step in self.training]
+        errors = [row.error for row in self.rows if not row.skipped] + [step.error for step in self.training]
         return bool(self.problems or self.roofs.problems) or any(errors)
 
     def means(self) -> dict[str, Mean]:

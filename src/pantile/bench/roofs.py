@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 import pantile as pt
 from pantile.bench.results import Roofs, describe
+from pantile.testing import memory
 from pantile.testing.timing import Clock, race, record
 
 COPY_TILES = (2048, 4096, 8192)
+
+_COPIES = 4 * len(COPY_TILES)  # of the array, that timing them all may hold at once
+_FEWEST_ELEMENTS = 1 << 25
 
 
 @pt.kernel("n -> n")
@@ -34,6 +40,8 @@ def _flops(clock: Clock, device: str, side: int) -> float:
 
 def measure_roofs(clock: Clock, device: str, *, elements: int = 1 << 29, side: int = 8192) -> Roofs:
     roofs = Roofs()
+    while _COPIES * 2 * elements > (memory.free_bytes() or math.inf) and elements > _FEWEST_ELEMENTS:
+        elements //= 2
     for name, measure, size in (("bandwidth", _bandwidth, elements), ("flops", _flops, side)):
         try:
             setattr(roofs, name, measure(clock, device, size))

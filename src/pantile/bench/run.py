@@ -21,6 +21,7 @@ from pantile.bench.roofs import measure_roofs
 from pantile.bench.selection import Choice, select
 from pantile.bench.training import Training
 from pantile.bench.warm import private_inductor_cache, warm
+from pantile.testing import memory
 from pantile.testing.timing import Clock
 
 T = TypeVar("T", Row, FirstCall, TrainingStep)
@@ -198,9 +199,10 @@ class Run:
             return {choice: {} for choice in cases}
         now, ready = time.monotonic(), {}
         until = now + _COMPILING_SHARE * (self.deadline - now)
-        for choice, faults in warm(cases, self.device, self.jobs, cache, until):
+        jobs = memory.processes(self.jobs, memory.free_bytes())
+        for choice, faults in warm(cases, self.device, jobs, cache, until):
             ready[choice] = faults
-            yield f"compiling in {self.jobs} processes"
+            yield f"compiling in {jobs} processes"
         return ready
 
 

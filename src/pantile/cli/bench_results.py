@@ -19,7 +19,7 @@ def _rate(rate: float, bound: str) -> str:
 
 def cells(row: Row, roofs: Roofs) -> list[str | Text]:
     if not (row.seconds and row.rate):
-        return [Text("failed", "bold red")]
+        return [Text("skipped", "yellow") if row.skipped else Text("failed", "bold red")]
     share = row.share(roofs)
     ours = [f"{row.seconds * 1e6:.1f}", _rate(row.rate, row.bound), f"{share:.0%}" if share else "-"]
     if not (row.fastest_peer and row.ratio):
@@ -98,6 +98,8 @@ def _show_problems(report: Report) -> None:
 
     out, absent = console(), defaultdict(list)
     for row in report.rows:
+        if row.skipped:
+            absent[f"{row.error}"].append(f"{row.operator} {row.case}")
         for peer, problem in row.problems.items():
             absent[f"{peer}: {problem}"].append(f"{row.operator} {row.case}")
         for name, verdict in row.audits.items():
@@ -105,7 +107,7 @@ def _show_problems(report: Report) -> None:
                 absent[f"the audit of {name} {verdict}"].append(f"{row.operator} {row.case}")
     for problem, cases in absent.items():
         out.print(f"{problem}, in {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}", style="yellow")
-    failures = {f"{row.operator} {row.case}": row.error for row in report.rows if row.error}
+    failures = {f"{row.operator} {row.case}": row.error for row in report.rows if row.error and not row.skipped}
     failures |= {f"the training step of {each.contender}": each.error for each in report.training if each.error}
     failures |= {f"the {name} roof": problem for name, problem in report.roofs.problems.items()} | report.problems
     for what, problem in failures.items():

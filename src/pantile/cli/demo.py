@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import importlib.util
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pantile.cli.common import console, cores
+
+if TYPE_CHECKING:
+    from pantile.bench.selection import Choice
+    from pantile.targets import Target
 
 
 def demo(
@@ -56,15 +62,27 @@ def _check_operators(no_gpu: str | None) -> bool:
     out, names = console(), [entry.name for entry in entries()]
     if no_gpu:
         out.print(f"Since {no_gpu}, the tuned Hopper code runs in the simulator, and nothing is timed.")
-    results = verify.run_checks(names, "simulator" if no_gpu else "gpu", "sm_90a", "quick", cores())
-    verify.show_checks(results, "in the simulator of sm_90a" if no_gpu else "on the GPU")
-    passed = all(result.status != "failed" for result in results)
-    if no_gpu:
-        return passed
+        results = verify.run_checks(names, "simulator", "sm_90a", "demo", cores())
+        verify.show_checks(results, "in the simulator of sm_90a")
+        return all(result.status != "failed" for result in results)
     from pantile.bench.run import Run
     from pantile.bench.selection import select
+    from pantile.runtime import device
+    from pantile.testing import ahead
 
-    out.print("\nSpeed against eager PyTorch. `pantile bench` adds more shapes, torch.compile and Liger.")
-    report = bench.measure(Run([replace(choice, peers=choice.peers[:1]) for choice in select(quick=True)]))
+    choices = [replace(choice, peers=choice.peers[:1]) for choice in select(quick=True)]
+    target = device.devices()[0].target
+    with ahead.compiling(partial(_compile_benchmark, choices, target), len(choices), target, cores() // 4):
+        results = verify.run_checks(names, "gpu", "sm_90a", "demo", cores(), isolated=False)
+        verify.show_checks(results, "on the GPU")
+        out.print("\nSpeed against eager PyTorch. `pantile bench` adds more shapes, torch.compile and Liger.")
+        report = bench.measure(Run(choices))
     bench.show_report(report)
-    return passed and not report.failed
+    return all(result.status != "failed" for result in results) and not report.failed
+
+
+def _compile_benchmark(choices: Sequence[Choice], target: Target, number: int) -> None:
+    from pantile.testing.ahead import compile_case
+
+    choice = choices[number]
+    compile_case(choice.entry, choice.benchmark.case, choice.benchmark.backward, target)

@@ -92,7 +92,7 @@ def _why_not(target: str | None) -> str | None:
 
 
 def run_checks(
-    names: Sequence[str], mode: str, target: str, level: str, jobs: int, framework: str = "torch"
+    names: Sequence[str], mode: str, target: str, level: str, jobs: int, framework: str = "torch", isolated: bool = True
 ) -> list[Result]:
     """Runs the checks behind a progress bar, and prints each failure as soon as it is known."""
     from pantile.testing import harness
@@ -101,7 +101,7 @@ def run_checks(
     which: dict[str, Any] = {"mode": mode, "level": level, "framework": framework, "thorough": level == "full"}
     with progress() as bar:
         task = bar.add_task("starting", total=harness.count(names, **which))
-        for result in harness.verify(names, target=target, jobs=jobs, **which):
+        for result in harness.verify(names, target=target, jobs=jobs, isolated=isolated, **which):
             results.append(result)
             label = f"{result.operator}, {result.kind}, {result.case}"
             bar.update(task, advance=1, description=label)
@@ -135,6 +135,6 @@ def show_checks(results: Sequence[Result], where: str) -> None:
     out, total = console(), Counter(result.status for result in results)
     out.print(rows)
     for note, times in Counter(r.message for r in results if r.message and r.status != "failed").items():
-        out.print(f"{times} checks: {note}", style="yellow")
+        out.print(f"{times} {'check' if times == 1 else 'checks'}: {note}", style="yellow")
     summary = f"Checks {where}: {total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped"
     out.print(summary, style="bold red" if total["failed"] else "bold green")

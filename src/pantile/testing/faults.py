@@ -120,6 +120,8 @@ def _far_rows(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
     try:
         buffer = data.allocate(2 * FAR + room, case.dtype, machine.device)
     except (MemoryError, RuntimeError) as error:
+        if machine.mode == "gpu":
+            raise
         raise Skipped(f"needs {(2 * FAR * case.dtype.bytes) >> 30} GiB of address space") from error
     offsets = iter(range(0, room, room // 16))
 

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Literal
 
 from pantile import targets
 from pantile.ops._registry import Entry, entries
-from pantile.testing import data, faults, jax_bridge, jax_checks, probes, workers
+from pantile.runtime import device
+from pantile.testing import ahead, data, faults, jax_bridge, jax_checks, memory, probes, workers
 from pantile.testing.accuracy import Comparison
 from pantile.testing.faults import Check, Machine, Skipped
 from pantile.tpu import OutsideSubset
 
 MODES = ("gpu", "simulator", "interpreter")
-LEVELS = ("quick", "full")
+LEVELS = ("demo", "quick", "full")
 FRAMEWORKS = {"torch": faults.checks, "jax": jax_checks.checks}
+
+_QUICK_PROCESSES = 4  # on a GPU. Its kernels are soon compiled, and more would only take memory
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ def run(entry: Entry, check: Check, machine: Machine) -> Result:
     except OutsideSubset as reason:
         return result("skipped", message=reason.message)
     except Exception as error:
+        if machine.mode == "gpu" and memory.is_exhausted(error):
+            return result("skipped", message=memory.DOES_NOT_FIT)
         message = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
         return result("failed", (), message, time.perf_counter() - start)
     failed = "; ".join(str(comparison) for comparison in comparisons if not comparison.passed)
@@ -81,6 +88,7 @@ def run(entry: Entry, check: Check, machine: Machine) -> Result:
 def _plan(
     names: Iterable[str] | None, mode: str, level: str, framework: str, thorough: bool
 ) -> list[tuple[Entry, Check]]:
+    """The operators alternate, so that processes which work side by side seldom compile the same kernel."""
     if framework not in FRAMEWORKS:
         raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, got {framework!r}")
     if level not in LEVELS:
@@ -88,8 +96,9 @@ def _plan(
     plan = []
     for entry in entries(names):
         more = probes.checks(entry, mode) if thorough and framework == "torch" else ()
-        plan += [(entry, check) for check in (*FRAMEWORKS[framework](entry, mode, level == "full"), *more)]
-    return plan
+        checks = (*FRAMEWORKS[framework](entry, mode, level == "full"), *more)
+        plan.append([(entry, check) for check in checks if level != "demo" or check.kind in ("accuracy", "dead data")])
+    return [each for turn in zip_longest(*plan) for each in turn if each]
 
 
 def count(
@@ -118,12 +127,35 @@ def _is_fit(machine: Machine) -> bool:
 
 
 def _work(
-    names: list[str], level: str, thorough: bool, machine: Machine, first: int, number: int
+    plan: Callable[[], Sequence[tuple[Entry, Check]]], numbers: Sequence[int], machine: Machine, share: int, at: int
 ) -> tuple[Result, bool]:
-    result = run(*_plan(names, machine.mode, level, machine.framework, thorough)[first + number], machine)
+    if share:
+        memory.hold_to(share)
+    result = run(*plan()[numbers[at]], machine)
     if machine.device is not None:
         machine.torch().set_num_threads(1)
     return result, _is_fit(machine)
+
+
+def _rehearse(plan: Callable[[], Sequence[tuple[Entry, Check]]], number: int) -> None:
+    entry, check = plan()[number]
+    check.run(ahead.without_formulas(entry), Machine("interpreter", "", "cpu"))
+
+
+def _results(
+    plan: Callable[[], Sequence[tuple[Entry, Check]]], numbers: Sequence[int], machine: Machine, jobs: int, share: int
+) -> Iterator[tuple[int, Result]]:
+    """Makes these checks in `jobs` processes, each held to `share` bytes of the GPU, or with no jobs here."""
+    checks, waiting = plan(), list(numbers)
+    while waiting and not jobs:
+        number = waiting.pop(0)
+        yield number, run(*checks[number], machine)
+        jobs = 0 if _is_fit(machine) else 1
+    work, patience = partial(_work, plan, waiting, machine, share), 120 if machine.mode == "gpu" else 1800
+    for at, outcome in workers.share(work, len(waiting), jobs, patience):
+        entry, check = checks[waiting[at]]
+        failure = partial(Result, entry.name, check.kind, check.name, "failed", ())
+        yield waiting[at], failure(outcome) if isinstance(outcome, str) else outcome
 
 
 def verify(
@@ -135,21 +167,28 @@ def verify(
     jobs: int = 1,
     framework: str = "torch",
     thorough: bool = False,
+    isolated: bool = True,
 ) -> Iterator[Result]:
-    """Checks the named operators, or all, and yields each result when it is known.
+    """Checks the named operators, or all, and yields each result when it is known. `thorough` adds `probes`.
 
-    With several `jobs` the checks are shared among processes, which mostly compile, and come back in any order.
-    With one they run here, until a fault on the GPU makes another process necessary. `thorough` adds `probes`.
+    With several `jobs` the checks are shared among processes, and come back in any order. With one, or unless
+    `isolated`, they run here until a fault on the GPU makes another process necessary. Only as many processes use a
+    GPU as its free memory has room for, and the others compile for them. A check that runs out of memory beside
+    others is made again alone.
     """
-    chosen = [entry.name for entry in entries(names)]
-    machine, plan = find_machine(mode, target, framework), _plan(chosen, mode, level, framework, thorough)
-    done = 0
-    for entry, check in plan if jobs <= 1 else ():
-        yield run(entry, check, machine)
-        done += 1
-        if not _is_fit(machine):
-            break
-    work, patience = partial(_work, chosen, level, thorough, machine, done), 120 if mode == "gpu" else 1800
-    for number, outcome in workers.share(work, len(plan) - done, max(jobs, 1), patience):
-        entry, check = plan[done + number]
-        yield Result(entry.name, check.kind, check.name, "failed", (), outcome) if isinstance(outcome, str) else outcome
+    machine = find_machine(mode, target, framework)
+    plan = partial(_plan, tuple(entry.name for entry in entries(names)), mode, level, framework, thorough)
+    numbers, free = range(len(plan())), memory.free_bytes() if mode == "gpu" else None
+    most = jobs if level == "full" or free is None else min(jobs, _QUICK_PROCESSES)
+    users = memory.processes(most, free) if isolated else 1
+    share, here, crowded = (free or 0) // users if users > 1 else 0, jobs <= 1 or not isolated, []
+    with contextlib.ExitStack() as stack:
+        if free is not None and framework == "torch":
+            gpu = device.devices()[machine.torch().cuda.current_device()].target
+            stack.enter_context(ahead.compiling(partial(_rehearse, plan), len(numbers), gpu, jobs - users))
+        for number, result in _results(plan, numbers, machine, 0 if here else users, share):
+            if share and result.message == memory.DOES_NOT_FIT:
+                crowded.append(number)
+            else:
+                yield result
+    yield from (result for _, result in _results(plan, crowded, machine, 1, 0))

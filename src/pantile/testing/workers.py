@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import multiprocessing
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ def _serve(task: Callable[[int], tuple[Any, bool]], connection: Any) -> None:
 
 def share(
     task: Callable[[int], tuple[T, bool]], count: int, jobs: int, patience: float, until: float = math.inf
-) -> Iterator[tuple[int, T | str]]:
+) -> Generator[tuple[int, T | str], None, None]:
     """Runs `task` on each number below `count`, and yields the number with its value, or with what went wrong.
 
     A task returns its value and whether its process is fit for another. It may take `patience` seconds. Tasks that
