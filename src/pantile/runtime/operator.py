@@ -66,6 +66,8 @@ class Operator:
         constant: The names of floating tensors that have no gradient. Asking for one raises.
         learns: The names of the Function options whose tensors get their gradients from `backward`, through
             `pt.accumulate_gradients`, or have the gradient zero if it calls no such kernel. For others that raises.
+        varying: The names of the float and tuple options that kernels take at run time, and that may therefore stay
+            symbolic under `torch.compile`. `shapes` may see a stand-in for such a float, unless it is None or 0.
         batched: The names of the tensors whose first axis, like each output's and residual's, holds problems that
             do not depend on each other or on their place. It may be a function of what `shapes` takes. `jax.vmap`
             then makes one call where it would loop. It only applies if they have two axes or more.
@@ -84,6 +86,7 @@ class Operator:
         last_backward: Callable[..., Arrays] | None = None,
         constant: str = "",
         learns: str = "",
+        varying: str = "",
         batched: str | Callable[..., str] = "",
     ) -> None:
         self.name, self.shapes, self.forward, self.backward = name, shapes, forward, backward
@@ -93,7 +96,7 @@ class Operator:
         following = autocast.split() if isinstance(autocast, str) else self.tensors if autocast else ()
         self.autocast = tuple(self.tensors.index(each) for each in following)
         self.constant = tuple(self.tensors.index(each) for each in constant.split())
-        self.learns = frozenset(learns.split())
+        self.learns, self.varying = frozenset(learns.split()), tuple(varying.split())
         self.optional = frozenset(word.rstrip("?!") for word in words if "?" in word)
         self.options = {key: typing.get_args(kind) or (kind,) for key, kind in options.items()}
         if not self.tensors or self.tensors[0] in self.optional:

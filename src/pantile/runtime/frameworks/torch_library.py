@@ -2,9 +2,8 @@
 
 `NAME(*tensors, *options, save=True)` gives two lists: the outputs, and those residuals that are tensors of their own.
 `NAME_backward` gives the wanted gradients, and then those of the bound tensors at the positions in `learning`. An
-operator that writes its tensors gives its one output bare, since PyTorch cannot functionalise a list. A `pt.function`
-crosses as a string with its content hash, followed by its tensors. `call` is traced by Dynamo, so it and its helpers
-are plain Python.
+operator that writes its tensors gives its one output bare, since PyTorch cannot functionalise a list. The overload
+`lifted` also takes the floats that `torch_options.lift` made into tensors. Dynamo traces `call`, so it is plain Python.
 """
 
 from __future__ import annotations
@@ -17,11 +16,11 @@ from typing import Any
 import torch
 from torch._library.autograd import Info, make_autograd_impl
 
-from pantile.ir.dtypes import DType
-from pantile.language.functions import Function, from_token, token_of
+from pantile.language.functions import Function
 from pantile.runtime import simulation
 from pantile.runtime.frameworks import WRAPPERS, outside_compiler
 from pantile.runtime.frameworks.torch_autograd import first_order, is_deterministic
+from pantile.runtime.frameworks.torch_options import decode, encode, lift, lowered, schema
 from pantile.runtime.frameworks.torch_refusal import is_followed, refuse_tangents, refusing
 from pantile.runtime.frameworks.torch_tensors import autocast
 from pantile.runtime.operator import REGISTRY, Operator, Specs, origins
@@ -30,10 +29,7 @@ from pantile.runtime.tables import bound_tensors, rebind
 
 _LIBRARY = torch.library.Library("pantile", "FRAGMENT")  # type: ignore[no-untyped-call]
 _REGISTERED: set[str] = set()
-_FUNCTIONS: dict[str, Function] = {}
 _REGISTERING = threading.Lock()
-_TYPES = {bool: "bool", int: "int", float: "float", str: "str", tuple: "int[]", DType: "ScalarType", Function: "str"}
-_FUNCTION = "pt.function "
 _ABSENT = torch.float64  # a list of tensors cannot hold None, so an empty one of a dtype that we lack stands for it
 
 
@@ -50,86 +46,57 @@ def call(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> 
     if operator.backward is not None and torch.is_grad_enabled():
         for tensor in [*tensors, *bound]:
             save = save or (tensor is not None and tensor.requires_grad)
-    function = getattr(torch.ops.pantile, operator.key).default
-    if operator.written:
-        outputs = [function(*tensors, *_encode(operator, options), save)]
-    else:
-        outputs, _ = function(*tensors, *_encode(operator, options), save)
+    options, scalars = lift(operator, options)
+    results = _call(operator.key, [*tensors, *encode(operator, options)], scalars, [save])
+    outputs = [results] if operator.written else results[0]
     return [None if output.dtype == _ABSENT else output for output in outputs]
 
 
+def _call(name: str, arguments: list[Any], scalars: Sequence[Any], last: list[Any]) -> Any:
+    overloads = getattr(torch.ops.pantile, name)
+    return overloads.lifted(*arguments, list(scalars), *last) if scalars else overloads.default(*arguments, *last)
+
+
 def call_backward(
-    operator: Operator, grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, options: dict[str, Any]
+    operator: Operator,
+    grads: Sequence[Any],
+    residuals: Sequence[Any],
+    wanted: Specs,
+    options: dict[str, Any],
+    scalars: Sequence[Any] = (),
 ) -> list[Any]:
     register(operator.key)
     own, bound = wanted[: len(operator.tensors)], wanted[len(operator.tensors) :]
     specs = [part for x in own for part in ((list(x.shape), getattr(torch, x.dtype.name)) if x else (None, None))]
     learning = [[position for position, spec in enumerate(bound) if spec]] * any(bound)
-    backward = getattr(torch.ops.pantile, f"{operator.key}_backward").default
-    found = iter(backward(list(grads), list(residuals), *specs, *_encode(operator, [*options.values()]), *learning))
+    arguments = [list(grads), list(residuals), *specs, *encode(operator, [*options.values()])]
+    found = iter(_call(f"{operator.key}_backward", arguments, scalars, learning))
     return [None if spec is None else next(found) for spec in wanted]
 
 
-def _encode(operator: Operator, options: Sequence[Any]) -> list[Any]:
-    encoded = []
-    for kinds, value in zip(operator.options.values(), options, strict=True):
-        if isinstance(value, Function):
-            token, tensors = token_of(value)
-            _pin(token)
-            encoded += [_FUNCTION + " ".join([token, *tensors]), list(tensors.values())]
-        elif kinds[0] is Function:
-            encoded += [value, []]
-        elif kinds[0] is DType and isinstance(value, (DType, str)):
-            encoded.append(getattr(torch, value if isinstance(value, str) else value.name))
-        else:
-            encoded.append(value)
-    return encoded
-
-
-def _decode(operator: Operator, encoded: Sequence[Any]) -> dict[str, Any]:
-    values, options = iter(encoded), []
-    for kinds in operator.options.values():
-        value = next(values)
-        tensors = next(values) if kinds[0] is Function else None
-        if tensors is not None and value is not None and value.startswith(_FUNCTION):
-            token, *names = value.removeprefix(_FUNCTION).split()
-            _pin(token)
-            value = _FUNCTIONS[token].bind(**dict(zip(names, tensors, strict=True)))
-        options.append(value)
-    return operator.read_options(options)
-
-
 def register(key: str) -> bool:
-    """Defines an operator's two ops, once. Dynamo runs this while it traces, since it is marked as a constant."""
+    """Defines an operator's ops, once. Dynamo runs this while it traces, since it is marked as a constant."""
     with _REGISTERING:
         if key not in _REGISTERED:
-            _Ops(REGISTRY[key]).define()
+            _Ops(operator := REGISTRY[key]).define()
+            if any(operator.options[name][0] is float for name in operator.varying):
+                _Ops(operator, lifted=True).define()
             _REGISTERED.add(key)
     return True
 
 
-def _pin(token: str) -> bool:
-    """Keeps a function for good, as a graph that names it may run after the caller has dropped it."""
-    if token not in _FUNCTIONS:
-        _FUNCTIONS[token] = from_token(token)
-    return True
-
-
 # This is `torch.compiler.assume_constant_result`, which would import Dynamo.
-register._dynamo_marked_constant = _pin._dynamo_marked_constant = True  # type: ignore[attr-defined]
+register._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class _Ops:
     """The kernels behind one operator's ops."""
 
-    def __init__(self, operator: Operator) -> None:
-        self.operator = operator
-        self.count = len(operator.tensors)
-        self.options = []
-        for name, kinds in operator.options.items():
-            self.options.append(f"{_TYPES[kinds[0]]}{'?' * (len(kinds) > 1)} {name}")
-            self.options += [f"Tensor[] {name}_tensors"] if kinds[0] is Function else []
+    def __init__(self, operator: Operator, *, lifted: bool = False) -> None:
+        self.operator, self.lifted = operator, lifted
+        self.count, self.options = len(operator.tensors), schema(operator)
         self.lists = [self.count + at for at, option in enumerate(self.options) if option.startswith("Tensor[]")]
+        self.options += ["Tensor[] scalars"] * lifted
 
     def define(self) -> None:
         operator, key = self.operator, self.operator.key
@@ -144,14 +111,14 @@ class _Ops:
             )
         else:
             self._define(key, arguments, "(Tensor[], Tensor[])", self.forward, self.fake_forward)
-        self.op = getattr(torch.ops.pantile, key).default
+        self.op = getattr(torch.ops.pantile, key).lifted if self.lifted else getattr(torch.ops.pantile, key).default
         if operator.backward is not None:
             wanted = [f"SymInt[]? {name}_shape, ScalarType? {name}_dtype" for name in operator.tensors]
             arguments = ["Tensor?[] grads", "Tensor?[] residuals", *wanted, *self.options]
             arguments += ["int[] learning=[]"] * any(kinds[0] is Function for kinds in operator.options.values())
             self._define(f"{key}_backward", arguments, "Tensor[]", self.backward, self.fake_backward)
             self.differentiable = make_autograd_impl(self.op, Info(self.differentiate, self.save))
-        _LIBRARY.impl(key, self.autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(self.op, self.autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
 
     def autograd(self, keys: Any, *arguments: Any) -> Any:
         """What `register_autograd` would make drops tangents, and cannot serve an op that writes."""
@@ -176,7 +143,9 @@ class _Ops:
 
     def _define(self, name: str, arguments: list[str], results: str, real: Any, fake: Any) -> None:
         # Any strides serve, so Inductor need not copy an input to give it the strides that it was traced with.
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
+        if self.lifted:  # a CUDA graph would keep the values that it was captured with
+            name, tags = f"{name}.lifted", [*tags, torch.Tag.cudagraph_unsafe]
         _LIBRARY.define(f"{name}({', '.join(arguments)}) -> {results}", tags=tags)  # type: ignore[no-untyped-call]
         real = outside_compiler(real) if "torch._dynamo" in sys.modules else real
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
@@ -186,7 +155,10 @@ class _Ops:
         """The tensors, the options and `save`, which the dispatcher leaves out when it has its default."""
         end = self.count + len(self.options)
         save = all(arguments[end:]) and self.operator.backward is not None
-        return arguments[: self.count], _decode(self.operator, arguments[self.count : end]), save
+        return arguments[: self.count], decode(self.operator, arguments[self.count : end]), save
+
+    def _scalars(self, encoded: Sequence[Any]) -> Sequence[Any]:
+        return encoded[len(self.options) - 1] if self.lifted else ()
 
     def _shapes(self, tensors: Sequence[Any], options: dict[str, Any]) -> tuple[Specs, Specs, list[int | None]]:
         """The outputs, the residuals, and each residual's place among the inputs and outputs if it is one."""
@@ -203,6 +175,8 @@ class _Ops:
 
     def forward(self, *arguments: Any) -> tuple[list[Any], list[Any]]:
         tensors, options, save = self._split(arguments)
+        if self.lifted:
+            options = lowered(self.operator, options, self._scalars(arguments[self.count :]))
         outputs, residuals = self.operator.run_forward(tensors, options, save=save)
         seen = {id(x) for x in (None, *tensors, *outputs)}
         own = [residual for residual in residuals if id(residual) not in seen]
@@ -217,14 +191,17 @@ class _Ops:
     def _split_backward(self, arguments: Sequence[Any]) -> tuple[Specs, dict[str, Any]]:
         """The specs of the wanted gradients, bound tensors' included, and the options."""
         specs, rest = arguments[: 2 * self.count], arguments[2 * self.count :]
-        options, (learning,) = _decode(self.operator, rest), rest[len(self.options) :] or [()]
+        options, (learning,) = decode(self.operator, rest), rest[len(self.options) :] or [()]
         wanted = [None if dtype is None else TensorSpec(shape, dtype) for shape, dtype in zip(specs[::2], specs[1::2])]
         bound = enumerate(bound_tensors(options.items()).values())
         return [*wanted, *(TensorSpec(x.shape, x.dtype) if i in learning else None for i, x in bound)], options
 
     def backward(self, grads: list[Any], residuals: list[Any], *arguments: Any) -> list[Any]:
+        wanted, options = self._split_backward(arguments)
+        if self.lifted:
+            options = lowered(self.operator, options, self._scalars(arguments[2 * self.count :]))
         gradients = self.operator.run_backward(
-            grads, residuals, *self._split_backward(arguments), fresh=True, deterministic=is_deterministic()
+            grads, residuals, wanted, options, fresh=True, deterministic=is_deterministic()
         )
         return [gradient for gradient in gradients if gradient is not None]
 
@@ -245,7 +222,7 @@ class _Ops:
             ctx.save_for_backward(*residuals, *bound)
             ctx.residuals, ctx.simulation = len(residuals), simulation.active.get()
             ctx.specs = [None if x is None else TensorSpec(x.shape, x.dtype) for x in (*tensors, *bound)]
-            ctx.options = options
+            ctx.options, ctx.scalars = options, self._scalars(inputs[self.count :])
 
     def differentiate(self, ctx: Any, grads: list[Any], _: list[Any]) -> tuple[Any, ...]:
         if not ctx.saved:
@@ -257,7 +234,7 @@ class _Ops:
         residuals, options = saved[: ctx.residuals], rebind(ctx.options, iter(saved[ctx.residuals :]))
 
         def run() -> list[Any]:
-            return call_backward(self.operator, grads, residuals, wanted, options)
+            return call_backward(self.operator, grads, residuals, wanted, options, ctx.scalars)
 
         idle = all(grad is None for grad in grads) or not any(wanted)
         found = iter(() if idle else first_order(self.operator.name, run, [*grads, *saved], ctx.simulation))
