@@ -161,6 +161,44 @@ def test_report_says_what_was_left():
     assert "1  no rule for Embedding" in str(report)
 
 
+def test_report_lists_a_skip_logits_that_is_not_honoured():
+    hooked, biased, own = build(), build(), build()
+    hooked.lm_head.register_forward_hook(lambda *_: None)
+    biased.lm_head = torch.nn.Linear(32, 96)
+    own.loss_function = lambda *_, **__: 0
+    cases = {"a hook": hooked, "a bias": biased, "loss function": own, "GemmaForCausalLM": build("gemma", head_dim=8)}
+    for reason, model in (cases | {"LlamaModel": build().model}).items():
+        report = pantile.patch(model, skip_logits=True)
+        assert reason in report.left["skip_logits"] and "skip_logits=True is not honoured" in str(report)
+        assert "linear_cross_entropy" not in report.replaced.values()
+        assert "skip_logits" not in str(pantile.patch(model))
+
+
+def test_report_names_no_operator_that_does_not_run():
+    wide, changed = build(dtype=torch.bfloat16), patched(build())
+    for layer in wide.model.layers:
+        layer.post_attention_layernorm.float()
+    changed.model.rotary_emb.register_forward_hook(lambda module, args, out: (*out,))
+    assert "add_rms_norm" not in pantile.patch(wide).replaced.values()
+    for model in (changed, build("smollm3", no_rope_layers=[0, 0])):
+        assert "rope" not in pantile.patch(model).replaced.values()
+    changed.model.layers[0].self_attn.forward = changed.model.layers[0].self_attn.forward
+    assert "attention" not in pantile.patch(changed).replaced.values()
+    assert changed.config._attn_implementation == "sdpa"
+
+
+def test_a_model_that_shares_the_configuration_stays_as_it_was():
+    model = build()
+    twin = type(model)(model.config)
+    expected = twin(IDS).logits
+    pantile.patch(model)
+    assert kernels_run(twin, IDS) == 0 and torch.equal(twin(IDS).logits, expected)
+    assert model.config is model.model.config is model.model.layers[1].self_attn.config
+    count = kernels_run(patched(twin), IDS)
+    pantile.unpatch(model)
+    assert kernels_run(twin, IDS) == count
+
+
 def saved_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)

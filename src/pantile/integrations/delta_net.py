@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pantile import ops
+from pantile.integrations import documents
 from pantile.integrations.replacements import Replacement, fit, is_watched
 from pantile.ops.short_convolution.schedules import MOST_TAPS
 
@@ -61,26 +62,37 @@ class GatedDeltaNet(Replacement):
         given = {**dict(zip(("cache", "attention_mask"), args)), **kwargs}
         cache = given.get("cache", given.get("cache_params"))  # its name in earlier versions of transformers
         rolls_back = cache is not None and cache.layers[self.layer_idx].record_past
-        # Whether these separate sequences depends on which other libraries the stock code finds.
-        packed = given.get("cu_seq_lens_q") is not None or given.get("seq_idx") is not None
-        if rolls_back or packed or odd_delta_net(self) or not fit(self.conv1d.weight, hidden_states):
-            return super().forward(hidden_states, *args, **kwargs)
         mask = given.get("attention_mask")
-        return self._mix(hidden_states if mask is None else (hidden_states * mask[..., None]).to(hidden_states), cache)
+        packed = (
+            given[documents.ARGUMENT] if documents.ARGUMENT in given else documents.find(hidden_states, given, None)
+        )
+        if rolls_back or odd_delta_net(self) or not fit(self.conv1d.weight, hidden_states):
+            if packed is not None:
+                packed.refuse("they would see each other in a gated delta net that runs its stock code")
+            return super().forward(hidden_states, *args, **kwargs)
+        x = hidden_states if mask is None else (hidden_states * mask[..., None]).to(hidden_states)
+        if packed is not None and cache is not None and cache.has_previous_state(self.layer_idx):
+            packed = packed.refuse("the cache holds earlier tokens")
+        return self._mix(x, cache, packed)
 
-    def _mix(self, x: torch.Tensor, cache: Any) -> Any:
+    def _mix(self, x: torch.Tensor, cache: Any, packed: documents.Documents | None) -> Any:
         *qkv, z, b, a = self.fix_query_key_value_ordering(self.in_proj_qkvz(x), self.in_proj_ba(x))
         window, state = self._states(cache)
-        mixed = self._convolved(torch.cat([each.flatten(2) for each in qkv], -1), window, cache)
+        mixed = self._convolved(torch.cat([each.flatten(2) for each in qkv], -1), window, cache, packed)
         q, k, v = mixed.split([self.key_dim, self.key_dim, self.value_dim], -1)
         q, k, v = (t.unflatten(-1, (-1, n)) for t, n in zip((q, k, v), (*[self.head_k_dim] * 2, self.head_v_dim)))
         g = -self.A_log.float().exp() * torch.nn.functional.softplus(a.float() + self.dt_bias)
-        o, state = ops.gated_delta_rule(
-            q, k, v, g, b.sigmoid(), l2norm=True, initial_state=state, output_final_state=cache is not None
-        )
+        options: Any = {"l2norm": True, "initial_state": state, "output_final_state": cache is not None}
+        if packed is not None and packed.counted:
+            rows = (each.flatten(0, 1)[None] for each in (q, k, v, g, b.sigmoid()))
+            o, state = ops.gated_delta_rule(*rows, cu_seqlens=packed.starts, **options)
+            state = None if cache is None else state[packed.first.sum(1).cumsum(0) - 1]  # each row's last
+        else:  # varlen would take a state for each possible document, so total decay starts one instead
+            g = g if packed is None else g.masked_fill(packed.first[..., None], -torch.inf)
+            o, state = ops.gated_delta_rule(q, k, v, g, b.sigmoid(), **options)
         if cache is not None:
             cache.update_recurrent_state(state, self.layer_idx)
-        return self.out_proj(self.norm(o.flatten(0, 2), z.flatten(0, 2)).view(*o.shape[:2], self.value_dim))
+        return self.out_proj(self.norm(o.flatten(0, 2), z.flatten(0, 2)).view(*x.shape[:2], self.value_dim))
 
     def _states(self, cache: Any) -> tuple[Any, ...]:
         """The convolution's and the recurrence's. The cache is written in place, so a backward pass needs copies."""
@@ -90,11 +102,16 @@ class GatedDeltaNet(Replacement):
         states = layer.conv_states[0], layer.recurrent_states[0]
         return tuple(state.clone() for state in states) if torch.is_grad_enabled() else states
 
-    def _convolved(self, x: torch.Tensor, window: torch.Tensor | None, cache: Any) -> Any:
+    def _convolved(self, x: torch.Tensor, window: Any, cache: Any, packed: documents.Documents | None) -> Any:
         weight, decoding = self.conv1d.weight[:, 0], window is not None and x.shape[1] == 1
-        y, window = ops.causal_conv1d(
-            x, weight, self.conv1d.bias, activation=self.activation, initial_state=window, output_final_state=decoding
-        )
+        options: Any = {"activation": self.activation, "initial_state": window, "output_final_state": decoding}
+        if packed is None:
+            y, window = ops.causal_conv1d(x, weight, self.conv1d.bias, **options)
+        else:
+            y, _ = ops.causal_conv1d(
+                x.flatten(0, 1)[None], weight, self.conv1d.bias, cu_seqlens=packed.starts, **options
+            )
+            y, x = y.view(x.shape), x if cache is None else x.where(packed.last()[..., None], 0)
         if decoding:
             cache.layers[self.layer_idx].conv_states[0].copy_(window)
             if hasattr(cache, "increase_count"):  # earlier versions do not count this layer's tokens

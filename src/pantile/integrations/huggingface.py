@@ -1,8 +1,6 @@
 """`ops.attention` as an attention implementation of transformers.
 
-A model makes its mask once, with `_mask`, and hands it to `attend` in each layer. The mask has one of three forms:
-None, when the layer's causality says all; `[B, Sk]`, which hides padding as well; or four dimensions, which say all.
-In the families of `_WINDOWED`, a layer's causality includes its sliding window.
+A model makes its mask once, with `masks.make`, and hands it to `attend` in each layer.
 """
 
 from __future__ import annotations
@@ -13,13 +11,24 @@ from typing import Any
 import torch
 
 from pantile import ops
+from pantile.integrations import documents, masks
 
 __all__ = ["register"]
 
 NAME = "pantile"
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-# Their layers pass `sliding_window` if and only if their mask is a sliding one.
-_WINDOWED = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "gpt_oss")
+# Arguments that reach attention and change nothing in it. Any other that `attend` does not use is refused.
+_HARMLESS = frozenset(
+    (
+        *("sliding_window", "max_length_q", "max_length_k", "deterministic"),  # hints to FlashAttention
+        *("use_cache", "cache_position", "return_dict", "logits_to_keep", "interpolate_pos_encoding"),
+        *("output_attentions", "output_hidden_states", "output_router_logits", "return_loss"),
+        *("labels", "shift_labels", "ignore_index", "num_items_in_batch"),
+        *("input_ids", "token_type_ids", "mm_token_type_ids", "special_tokens_mask", "length"),  # a tokenizer's
+        *("encoder_hidden_states", "encoder_attention_mask", "position_embeddings"),  # the layer has used them
+    )
+)
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 
 
 def register() -> str:
@@ -27,34 +36,8 @@ def register() -> str:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attend)
-    AttentionMaskInterface.register(NAME, _mask)  # without it a model makes no mask, and padding is attended to
+    AttentionMaskInterface.register(NAME, masks.make)  # without it a model makes no mask, and padding is attended to
     return NAME
-
-
-def _may_read(mask: torch.Tensor) -> bool:
-    capturing = torch.cuda.is_current_stream_capturing
-    return not (torch.compiler.is_compiling() or mask.is_meta or (mask.is_cuda and capturing()))
-
-
-def _passes_window(config: Any) -> bool:
-    known = getattr(config, "model_type", None) in _WINDOWED
-    return known and not getattr(config, "use_bidirectional_attention", False)
-
-
-def _mask(*, allow_is_causal_skip: bool = True, **given: Any) -> Any:
-    from transformers.masking_utils import sdpa_mask
-
-    padding, length, local = given.get("attention_mask"), given["kv_length"], given.get("local_size")
-    first_query, first_key = given.get("q_offset", 0), given.get("kv_offset", 0)
-    # A static cache keeps its offset on the device, and has unused slots after the last query's.
-    on_host = not isinstance(first_query, torch.Tensor) and not isinstance(first_key, torch.Tensor)
-    aligned = on_host and first_key == 0 and "q_length" in given and first_query + given["q_length"] == length
-    if allow_is_causal_skip and aligned and (local is None or length < local or _passes_window(given.get("config"))):
-        if padding is None:
-            return None
-        if padding.shape[-1] == length:
-            return None if _may_read(padding) and padding.all() else padding
-    return sdpa_mask(allow_is_causal_skip=False, **given)
 
 
 def attend(
@@ -62,57 +45,89 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    attention_mask: torch.Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
-    sliding_window: int | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes `[B, H, S, D]` and gives `[B, S, H, D]`, as transformers' implementations do."""
+    _check_arguments(module, kwargs)
+    if documents.ARGUMENT in kwargs:
+        packed = kwargs[documents.ARGUMENT]
+    else:
+        packed = _find_documents(module, query, key, attention_mask, is_causal, kwargs)
+    length = query.shape[2]
+    if packed is not None:  # a static cache, which was empty, has further slots
+        key, value = key[:, :, :length], value[:, :, :length]
+    visible = masks.read(module, attention_mask, length, key.shape[2], is_causal, packed is not None)
+    stock = value.dtype not in _DTYPES or not (value.is_cuda or value.is_cpu)
+    if packed is not None and (stock or visible.dense is not None or position_bias is not None):
+        visible, packed = visible._replace(dense=masks.hide(visible.dense, packed.together())), None
+    mask = visible.mask if packed is None else None
+    if position_bias is not None:
+        boolean = mask is not None and mask.dtype is torch.bool
+        mask = position_bias if mask is None else masks.hide(position_bias, mask) if boolean else position_bias + mask
+    if stock:
+        visible = visible._replace(padding=None, dense=mask)
+        return _stock(module, (query, key, value), visible, softcap, s_aux, dropout=dropout, scaling=scaling), None
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    options: Any = {"causal": visible.causal, "window": visible.window, "scale": scaling, "softcap": softcap}
+    options = {**options, "sinks": s_aux, "dropout_p": dropout}
+    if packed is not None:
+        return packed.attention(q, k, v, **options), None
+    return ops.attention(q, k, v, mask=mask, **options), None
+
+
+def _check_arguments(module: torch.nn.Module, kwargs: dict[str, Any]) -> None:
     if kwargs.get("output_attentions"):
         raise ValueError('output_attentions needs the weights: call model.set_attn_implementation("eager") first')
-    mask, causal = attention_mask, getattr(module, "is_causal", True) if is_causal is None else is_causal
-    if mask is not None and mask.ndim == 2:
-        mask, causal = mask[:, None, None, :], True
-    elif mask is not None:
-        mask, causal = mask[..., : key.shape[2]], False
-    window = None
-    if causal and sliding_window and key.shape[2] > sliding_window and _passes_window(getattr(module, "config", None)):
-        window = sliding_window - 1, 0
-    if position_bias is not None and mask is not None and mask.dtype is torch.bool:
-        mask = position_bias.masked_fill(~mask, -torch.inf)
-    elif position_bias is not None:
-        mask = position_bias if mask is None else position_bias + mask
-    if value.dtype not in _DTYPES or not (value.is_cuda or value.is_cpu):
-        if causal and (mask is not None or window or query.shape[2] not in (1, key.shape[2])):
-            mask, causal = _written_out(mask, query, key, window), False
-        return _stock(module, (query, key, value), mask, causal, softcap, s_aux, dropout=dropout, scaling=scaling), None
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "mask": mask, "dropout_p": dropout}
-    return ops.attention(q, k, v, causal=bool(causal), window=window, **options), None  # type: ignore[arg-type]
+    for name, value in kwargs.items():
+        if value is not None and name not in _HARMLESS and name not in documents.MARKS and name != documents.ARGUMENT:
+            raise ValueError(
+                f"{type(module).__name__} gives attention the argument {name}, which Pantile does not know: "
+                'leave it out, or call model.set_attn_implementation("eager")'
+            )
 
 
-def _written_out(mask: Any, q: torch.Tensor, k: torch.Tensor, window: tuple[int, int] | None) -> Any:
-    """The mask, with what causality and the window hide."""
-    m, n = q.shape[2], k.shape[2]
-    seen = q.new_ones(1, 1, m, n, dtype=torch.bool).tril(n - m).triu(n - m - window[0] if window else -m)
-    return seen if mask is None else mask & seen if mask.dtype is torch.bool else mask.where(seen, -torch.inf)
+def _find_documents(module: Any, query: Any, key: Any, mask: Any, is_causal: Any, marks: dict[str, Any]) -> Any:
+    """For a model that has not looked for them. Only a causal mask's positions are sure to count along the text."""
+    request, config, length = masks.request_of(mask), getattr(module, "config", None), query.shape[2]
+    if length < 2:
+        return None
+    if request is not None:
+        causal, live, ids = request.is_causal or masks.is_known(config), request.padding("q"), request.documents
+    else:
+        visible = masks.read(module, mask, length, key.shape[2], is_causal, False)
+        causal, live, ids = visible.causal, None if visible.padding is None else visible.padding[:, -length:], None
+    found = documents.find(query[:, 0], marks if causal else {**marks, "position_ids": None}, live, ids)
+    if found is None:
+        return None
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if others := [kind for kind in kinds if kind not in _ATTENTION_LAYERS]:
+        found.refuse(f"they would see each other in this model's {others[0]} layers")
+    elif key.shape[2] != length:
+        found.refuse(f"{type(module).__name__} has other keys than theirs, from a cache or an encoder")
+    else:
+        return found
+    return None
 
 
-def _stock(module: Any, qkv: Any, mask: Any, causal: bool, softcap: float | None, sinks: Any, **options: Any) -> Any:
+def _stock(module: Any, qkv: Any, visible: masks.Visibility, softcap: float | None, sinks: Any, **options: Any) -> Any:
     """For a patched model that has since gone to float64, or to another kind of device."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if softcap is None and sinks is None:
-        return sdpa_attention_forward(module, *qkv, mask, is_causal=causal, **options)[0]
-    # Only the family's own eager function has these, and it adds its mask.
     q, k, _ = qkv
-    mask = _written_out(mask, q, k, None) if causal else mask
-    if mask is not None and mask.dtype is torch.bool:
-        mask = q.new_zeros(()).where(mask, torch.finfo(q.dtype).min)
+    fused = softcap is None and sinks is None
+    if fused and visible.mask is None and visible.window is None and q.shape[2] in (1, k.shape[2]):
+        return sdpa_attention_forward(module, *qkv, None, is_causal=visible.causal, **options)[0]
+    mask = visible.written_out(q, k)
+    if fused:
+        return sdpa_attention_forward(module, *qkv, mask, is_causal=False, **options)[0]
+    # Only the family's own eager function has these, and it adds its mask.
+    mask = masks.additive(mask, q.dtype) if mask.dtype is torch.bool else mask
     family = sys.modules[getattr(module, "_stock", type(module)).__module__]
     return family.eager_attention_forward(module, *qkv, mask, softcap=softcap, **options)[0]

@@ -72,11 +72,7 @@ class RotaryAttention(Attention):
             k, v = cache.update(k, v, self.layer_idx, kwargs=kwargs)
         elif past_key_values is not None:  # its name in earlier versions of transformers
             k, v = past_key_values.update(k, v, self.layer_idx)
-        options = {
-            "dropout": self.attention_dropout if self.training else 0.0,
-            "scaling": self.scaling,
-            "sliding_window": getattr(self, "sliding_window", getattr(self.config, "sliding_window", None)),
-        }
+        options = {"dropout": self.attention_dropout if self.training else 0.0, "scaling": self.scaling}
         y, _ = huggingface.attend(self, q, k, v, attention_mask, **{**kwargs, **options, **self._score_options()})
         return self.o_proj((y if gate is None else y * gate).flatten(-2)), None
 

@@ -71,10 +71,12 @@ class CausalLM(Replacement):
         self._loss_function = _stock_loss() if function is _loss_of_logits else function
 
 
-def _can_skip_head(model: Any) -> bool:
-    """Whether the head is a plain product that nothing adapts or watches."""
+def needs_logits(model: Any) -> str | None:
+    """Why the head must be called: it is not a plain product, or something adapts or watches it."""
     head = model.lm_head
-    return is_exactly(head, Linear) and head.bias is None and is_plain(unwrapped(head.weight))
+    if not is_exactly(head, Linear) or not is_plain(unwrapped(head.weight)):
+        return "the head has a hook, an adapter or weights that are left"
+    return None if head.bias is None else "the head has a bias"
 
 
 class LossOnlyCausalLM(CausalLM):
@@ -88,7 +90,7 @@ class LossOnlyCausalLM(CausalLM):
         kept = kwargs.get("logits_to_keep", 0)
         labelled = kwargs.get("labels") is not None and len(args) <= _SHARED_ARGUMENTS
         wanted = self.training and labelled and isinstance(kept, int) and kept == 0
-        if wanted and self.loss_function is _loss_of_logits and _can_skip_head(self) and takes(self.lm_head.weight):
+        if wanted and self.loss_function is _loss_of_logits and not needs_logits(self) and takes(self.lm_head.weight):
             return self._without_logits(*args, **kwargs)
         return super().forward(*args, **kwargs)
 
@@ -118,4 +120,5 @@ class LossOnlyCausalLM(CausalLM):
 
 def operator(model: Any) -> str:
     """The one that a patched model's loss calls in training."""
-    return "linear_cross_entropy" if isinstance(model, LossOnlyCausalLM) and _can_skip_head(model) else "cross_entropy"
+    skips = isinstance(model, LossOnlyCausalLM) and not needs_logits(model)
+    return "linear_cross_entropy" if skips else "cross_entropy"

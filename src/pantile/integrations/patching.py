@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ from typing import Any
 
 import torch
 
-from pantile.integrations import huggingface
+from pantile.integrations import huggingface, loss
+from pantile.integrations.masks import EARLIER
 from pantile.integrations.replacements import Replacement, rebased, replace, stock_class, stock_name
 from pantile.integrations.rules import RULES, Rule, forward_is_stock
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
-_EARLIER = "_attention_before_patch"
+_SKIP = "skip_logits"
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,17 @@ class PatchReport:
 
     Attributes:
         replaced: For each module that now runs on Pantile, by its name in the model: the operator it calls.
-        left: For each other module that computes something: why it was left as it is.
+        left: For each other module that computes something: why it was left as it is. Under "skip_logits": why that
+            option could not be honoured, if it could not.
     """
 
     replaced: dict[str, str]
     left: dict[str, str]
 
     def __str__(self) -> str:
-        return "\n".join([*_summary("replaced", self.replaced.values()), *_summary("left", self.left.values())])
+        left = [reason for name, reason in self.left.items() if name != _SKIP]
+        options = [self.left[_SKIP]] if _SKIP in self.left else []
+        return "\n".join([*_summary("replaced", self.replaced.values()), *_summary("left", left), *options])
 
 
 def _summary(title: str, values: Iterable[str]) -> list[str]:
@@ -57,7 +62,7 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False) -> PatchReport:
     _check_model("patch", model)
     if not isinstance(skip_logits, bool):
         raise TypeError(f"patch: skip_logits must be True or False, got {skip_logits!r}")
-    kept = _kept_configurations(model)
+    kept, rotating = _kept_configurations(model), _rotating_configurations(model)
     fused: set[torch.nn.Module] = set()
     chosen: dict[str, tuple[Any, Rule]] = {}
     left = {}
@@ -72,13 +77,31 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False) -> PatchReport:
             left[name] = "it shares its masks with attention that is left"
         elif rule.needs_attention and id(module.config) in kept:
             left[name] = "it serves attention that is left"
+        elif rule.needs_attention and id(module.config) not in rotating:
+            left[name] = "no attention that is replaced uses it"
         else:
             chosen[name] = module, rule
             fused.update(getattr(module, child) for child in rule.fuses)
+    for name in left:  # an earlier call may have replaced it
+        _restore(model.get_submodule(name))
     for module, rule in chosen.values():
         replace(module, rule.without_logits if skip_logits and rule.without_logits else rule.replacement)
-    _select_attention([module for module, rule in chosen.values() if rule.attends])
-    return PatchReport({name: rule.operator(module) for name, (module, rule) in chosen.items()}, left)
+    _select_attention(model, [module for module, rule in chosen.values() if rule.attends])
+    if skip_logits and (reason := _why_logits(model, left)):
+        left[_SKIP] = f"skip_logits=True is not honoured: {reason}"
+    operators = {name: rule.operator(module) for name, (module, rule) in chosen.items()}
+    return PatchReport({name: operator for name, operator in operators.items() if operator}, left)
+
+
+def _why_logits(model: torch.nn.Module, left: dict[str, str]) -> str | None:
+    """Why training will make all the logits, with `skip_logits`."""
+    owners = [(name, each) for name, each in model.named_modules() if "lm_head" in each._modules]
+    for name, owner in owners:
+        if not isinstance(owner, loss.LossOnlyCausalLM):
+            return left.get(name, f"no rule for the loss of {type(owner).__name__}")
+        if reason := loss.needs_logits(owner):
+            return reason
+    return None if owners else f"no rule for the loss of {type(model).__name__}"
 
 
 def unpatch(model: torch.nn.Module) -> None:
@@ -88,13 +111,16 @@ def unpatch(model: torch.nn.Module) -> None:
     """
     _check_model("unpatch", model)
     for module in model.modules():
-        if _EARLIER in vars(module):
-            config: Any = module.config
-            earlier = vars(module).pop(_EARLIER)
-            if config._attn_implementation == huggingface.NAME:
-                config._attn_implementation = earlier
-        if isinstance(module, Replacement):
-            module.__class__ = _unpatched(type(module))
+        _restore(module)
+
+
+def _restore(module: Any) -> None:
+    if EARLIER in vars(module):
+        earlier = vars(module).pop(EARLIER)
+        if module.config._attn_implementation == huggingface.NAME:
+            module.config._attn_implementation = earlier
+    if isinstance(module, Replacement):
+        module.__class__ = _unpatched(type(module))
 
 
 def _check_model(function: str, model: object) -> None:
@@ -111,13 +137,36 @@ def _unpatched(cls: type) -> Any:
     return rebased(cls, tuple(map(_unpatched, cls.__bases__)))
 
 
-def _select_attention(modules: list[Any]) -> None:
+def _select_attention(model: torch.nn.Module, modules: list[Any]) -> None:
     """The modules remember what they had, because anything put on a configuration is saved with it."""
     changing = [module for module in modules if module.config._attn_implementation != huggingface.NAME]
+    if changing:
+        _own_configurations(model)
     for module in changing:
-        vars(module)[_EARLIER] = module.config._attn_implementation
+        vars(module)[EARLIER] = module.config._attn_implementation
     for module in changing:
         module.config._attn_implementation = huggingface.register()
+
+
+def _own_configurations(model: torch.nn.Module) -> None:
+    """Gives a model copies of its configurations, which name its attention, and which other models may share.
+
+    A model with no head may be part of a larger one, which must go on seeing the same settings.
+    """
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+    if any(isinstance(each, PreTrainedModel) and each.base_model is not each for each in model.modules()):
+        copies: dict[int, Any] = {}
+        for members in map(vars, model.modules()):
+            for name, value in members.items():
+                if isinstance(value, PreTrainedConfig):
+                    members[name] = copy.deepcopy(value, copies)
+
+
+def _rotating_configurations(model: torch.nn.Module) -> set[int]:
+    """Those with a layer that takes rotary positions."""
+    known = [module for module in model.modules() if (rule := _rule_for(type(module))) and rule.attends]
+    return {id(module.config) for module in known if getattr(module, "use_rope", True)}
 
 
 def _kept_configurations(model: torch.nn.Module) -> set[int]:

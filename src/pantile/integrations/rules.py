@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pantile.integrations import delta_net, experts, huggingface, layers, loss, replacements
+from pantile.integrations import body, delta_net, experts, huggingface, layers, loss, replacements
 from pantile.integrations.replacements import activation, is_plain, is_watched, stock_class, stock_name, unwrapped
 from pantile.ops.routing.schedules import MOST_EXPERTS
 
@@ -49,18 +49,18 @@ class Rule:
 
     Attributes:
         classes: The full names of the classes whose maths `replacement` reproduces.
-        operator: Names the operator that a module will call.
+        operator: Names the operator that a module will call, if it calls one.
         objection: Says why a module of one of these classes must be left all the same, or returns None.
         fuses: Children whose work the replacement does itself.
         attends: Whether it follows the configuration's attention implementation. The modules that share one are
             replaced all or none.
-        needs_attention: Whether it only serves attention that is replaced.
+        needs_attention: Whether it only serves the rotation in attention that is replaced.
         without_logits: What stands for `replacement` with `skip_logits`.
     """
 
     classes: frozenset[str]
     replacement: type[replacements.Replacement]
-    operator: Callable[[Any], str]
+    operator: Callable[[Any], str | None]
     objection: Callable[[Any], str | None]
     fuses: tuple[str, ...] = ()
     attends: bool = False
@@ -85,6 +85,9 @@ def forward_is_stock(module: torch.nn.Module, cls: type[torch.nn.Module]) -> boo
 
 def family_classes(suffix: str, families: str) -> frozenset[str]:
     return frozenset(f"transformers.models.{at}.modeling_{at}.{_PREFIXES[at]}{suffix}" for at in families.split())
+
+
+_FUSED_NORMS = family_classes("RMSNorm", f"{_LLAMAS} granite mixtral qwen3_moe gpt_oss")
 
 
 def _has_float64(module: torch.nn.Module) -> str | None:
@@ -145,14 +148,21 @@ def _odd_gated_norm(module: Any) -> str | None:
 def _odd_rotary(module: Any) -> str | None:
     if reason := _replaced_function(module, "apply_rotary_pos_emb"):
         return reason
+    if is_watched(module):
+        return "it has hooks, which may change its tables"
+    if any(table.requires_grad for table in (*module.parameters(), *module.buffers())):
+        return "its tables require a gradient"
     return "float64 tables" if any(table.dtype is torch.float64 for table in module.buffers()) else None
 
 
 def _odd_layer(module: Any) -> str | None:
     norm = module.post_attention_layernorm
     cls = getattr(norm, "_stock", type(norm))
-    if is_watched(norm) or not (stock_name(cls).startswith("transformers.models.") and forward_is_stock(norm, cls)):
+    if is_watched(norm) or not (stock_name(cls) in _FUSED_NORMS and forward_is_stock(norm, cls)):
         return "its second norm is unknown or has hooks"
+    dtypes = {weight.dtype for weight in module.self_attn.parameters() if weight.ndim == 2 and is_plain(weight)}
+    if dtypes and norm.weight.dtype not in dtypes:
+        return "its second norm has another dtype than its attention"
     return _odd_weights(norm)
 
 
@@ -230,6 +240,12 @@ RULES = (
         fuses=("act_fn",),
     ),
     Rule(family_classes("Experts", "gpt_oss"), experts.ClampedExperts, lambda _: "moe", _odd_experts),
+    Rule(
+        family_classes("Model", _ALL.replace("gemma3", "")) | family_classes("TextModel", "gemma3"),
+        body.Body,
+        lambda _: None,
+        lambda _: None,
+    ),
     Rule(
         family_classes("ForCausalLM", _ALL),
         loss.CausalLM,
