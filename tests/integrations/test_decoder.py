@@ -1,5 +1,6 @@
 """`PagedDecoder`, and the generator of the examples on it."""
 
+import copy
 import os
 import runpy
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 import pantile as pt
+from pantile.runtime.inspection import observe
 from pantile.testing import assert_close
 
 Generator = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))["Generator"]
@@ -40,6 +42,102 @@ def greedy(model, prompt, count):
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=None
     )
     return made[0, len(prompt) :].tolist()
+
+
+def prefill(decoder, ids):
+    at = torch.arange(len(ids), device=ids.device)
+    return decoder(ids, at, at, at[None, :3], at[-1:] + 1, torch.tensor([0, len(ids)], device=ids.device))
+
+
+def assert_follows(decoder, model):
+    ids = torch.randint(96, (12,), device=model.device)
+    with torch.no_grad():
+        plain, exact = (each(ids[None]).logits[:, -1] for each in (model, copy.deepcopy(model).double()))
+    assert_close(prefill(decoder, ids), exact, baseline=plain)
+
+
+def train(model):
+    ids = torch.randint(96, (1, 8), device=model.device)
+    model(ids, labels=ids).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.5).step()
+
+
+def change_settings(model):
+    model.model.rotary_emb.inv_freq /= 4
+    model.model.layers[0].self_attn.scaling, model.model.norm.variance_epsilon = 1.0, 0.5
+    model.config.sliding_window = 2
+
+
+CHANGES = {
+    "optimiser": train,
+    "load_state_dict": lambda model: model.load_state_dict(tiny("qwen2").state_dict()),
+    "assign": lambda model: model.load_state_dict(tiny("qwen2").state_dict(), assign=True),
+    "data": lambda model: setattr(model.model.layers[0].self_attn.k_proj.weight, "data", torch.randn(32, 64)),
+    "module": lambda model: setattr(model.model.layers[1].mlp, "up_proj", torch.nn.Linear(64, 80)),
+    "vocabulary": lambda model: model.resize_token_embeddings(104, mean_resizing=False),
+    "dtype": lambda model: model.half(),
+    "settings": change_settings,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_decoder_follows_its_model(change):
+    model = tiny("qwen2", **FAMILIES["qwen2"])
+    decoders = pt.PagedDecoder(model, 3, 4), pt.PagedDecoder(model, 3, 4)
+    CHANGES[change](model)
+    for decoder in decoders:
+        assert_follows(decoder, model)
+
+
+def test_joined_weights_are_the_models_own(tmp_path):
+    with torch.inference_mode():
+        pt.PagedDecoder(model := tiny(), 3, 4)
+    for each in (model, model := tiny()):
+        decoder = pt.PagedDecoder(each, 3, 4)
+        with observe() as launches:
+            prefill(decoder, torch.arange(5))
+        assert [launch.name for launch in launches].count("product") == 2 * 4 + 1
+    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in model.parameters()}
+    assert sum(storages.values()) == 4 * model.num_parameters()
+    model.save_pretrained(tmp_path)
+    assert_follows(decoder, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_weights_that_others_share_stay_where_they_are():
+    model = tiny()
+    attention = model.model.layers[1].self_attn
+    attention.v_proj.weight = attention.k_proj.weight
+    alias = model.model.layers[0].mlp.up_proj.weight.detach()
+    decoder = pt.PagedDecoder(model, 3, 4)
+    alias.zero_()
+    train(model)
+    assert torch.equal(alias, model.model.layers[0].mlp.up_proj.weight)
+    assert_follows(decoder, model)
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_sees_an_optimiser_step():
+    model, at = tiny().cuda(), torch.arange(3, device="cuda")
+    decoder, graph = pt.PagedDecoder(model, 3, 4), torch.cuda.CUDAGraph()
+    inputs = at[2:], at[:1], at[:1], at[None], at[1:2]
+    before = decoder(*inputs)
+    with torch.cuda.graph(graph):
+        logits = decoder(*inputs)
+    train(model)
+    graph.replay()
+    assert torch.equal(logits, decoder(*inputs)) and not torch.equal(logits, before)
+    assert_follows(decoder, model)
+    assert decoder(at[2:], at[:1] + 128, *inputs[2:]).isnan().all()
+
+
+def test_what_a_decoder_cannot_follow_is_refused():
+    model, at = tiny(rope_parameters=YARN), torch.arange(1)
+    decoder = pt.PagedDecoder(model, 4)
+    with pytest.raises(ValueError, match="positions must be below max_length, 128, got 128"):
+        decoder(at, at + 128, at, at[None], at + 1)
+    hooked(model)
+    with pytest.raises(ValueError, match="has hooks"):
+        decoder(at, at, at, at[None], at + 1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -85,6 +183,7 @@ def wrapped(model):
         (lambda: tiny(hidden_act="relu"), "not known: model.layers.0.mlp.act_fn"),
         (lambda: wrapped(tiny()), "not known: lm_head"),
         (lambda: hooked(tiny()), "hooks on model.layers.1.mlp"),
+        (lambda: tiny(is_causal=False), "is bidirectional"),
         (lambda: tiny().double(), "unlike model.embed_tokens.weight"),
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic rotary"),
     ],

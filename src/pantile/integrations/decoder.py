@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import Any
 
 import torch
 
 from pantile import ops
+from pantile.integrations.joining import Projection
+from pantile.integrations.masks import window_of
 from pantile.integrations.replacements import activation, is_plain, is_watched, stock_name
 from pantile.integrations.rules import family_classes, forward_is_stock
 
@@ -17,47 +20,6 @@ _KNOWN = {
     *map(stock_name, (torch.nn.Linear, torch.nn.Embedding)),
 }
 _FIXED_TABLES = ("default", "linear", "llama3", "yarn")
-
-
-class _Projection(NamedTuple):
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-
-    @staticmethod
-    def of(*linears: Any) -> _Projection:
-        """Several become one, which is a copy."""
-        weights, biases = ([getattr(each, name) for each in linears] for name in ("weight", "bias"))
-        if len(linears) == 1:
-            return _Projection(weights[0].detach(), None if biases[0] is None else biases[0].detach())
-        filled = [w.new_zeros(len(w)) if bias is None else bias for w, bias in zip(weights, biases, strict=True)]
-        return _Projection(torch.cat(weights), torch.cat(filled) if any(b is not None for b in biases) else None)
-
-
-class _Layer(NamedTuple):
-    first_norm: torch.Tensor
-    qkv: _Projection
-    head_norms: dict[str, Any]
-    window: tuple[int, int] | None
-    out: _Projection
-    second_norm: torch.Tensor
-    gate_up: _Projection
-    down: _Projection
-
-    @staticmethod
-    def of(layer: Any, config: Any) -> _Layer:
-        attention, mlp = layer.self_attn, layer.mlp
-        norms = {f"{x}_weight": getattr(attention, f"{x}_norm", None) for x in "qk"}
-        window = config.sliding_window if config.model_type == "mistral" else getattr(attention, "sliding_window", None)
-        return _Layer(
-            layer.input_layernorm.weight.detach(),
-            _Projection.of(attention.q_proj, attention.k_proj, attention.v_proj),
-            {name: norm.weight.detach() for name, norm in norms.items() if norm is not None},
-            (window - 1, 0) if window else None,
-            _Projection.of(attention.o_proj),
-            layer.post_attention_layernorm.weight.detach(),
-            _Projection.of(mlp.gate_proj, mlp.up_proj),
-            _Projection.of(mlp.down_proj),
-        )
 
 
 def _objection(model: Any) -> str | None:
@@ -77,17 +39,21 @@ def _objection(model: Any) -> str | None:
             return f"must have dense 16- or 32-bit weights of one dtype on one device, unlike {name}"
     if model.model.rotary_emb.rope_type not in _FIXED_TABLES:
         return f"has {model.model.rotary_emb.rope_type} rotary positions, which change with a sequence's length"
+    if model.model.embed_tokens.max_norm is not None:
+        return "has an embedding with max_norm"
+    if not getattr(model.config, "is_causal", True):
+        return "is bidirectional, by its configuration's is_causal"
     return None
 
 
 class PagedDecoder:
     """Runs a Llama, Mistral, Qwen2 or Qwen3 for serving. It holds the paged caches, and the caller deals out pages.
 
-    A call reads nothing on the host, so it can be captured in a CUDA graph. The decoder copies each layer's q, k, v,
-    gate and up weights, to join them, and shares the others: delete the model to free its own.
+    A call reads nothing on the host, so it can be captured in a CUDA graph. It uses the model's own weights, as they
+    are at that call. To join each layer's q, k and v weights, and its gate and up, it makes them views of one tensor.
 
     Args:
-        model: A Hugging Face causal language model, patched or not. It is not changed.
+        model: A Hugging Face causal language model, patched or not.
         pages: How many pages the caches have.
         page_size: The tokens in a page.
 
@@ -103,19 +69,58 @@ class PagedDecoder:
         for name, count in (("pages", pages), ("page_size", page_size)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"PagedDecoder: {name} must be a positive integer, got {count!r}")
+        self._model: Any = model
+        self._pages, self.page_size = pages, page_size
+        self.caches = torch.empty(0)
+        self._follow()
+
+    def _state(self) -> list[Any]:
+        """What `_follow` depends on. Writing to a weight changes none of it."""
+        config, rotary = self._model.config, self._model.model.rotary_emb
+        state = [config.max_position_embeddings, config.num_hidden_layers, vars(config).get("is_causal")]
+        state += rotary.attention_scaling, id(rotary.inv_freq), rotary.inv_freq.data_ptr()
+        state.append(rotary.inv_freq.is_inference() or rotary.inv_freq._version)
+        for module in self._modules:
+            state += type(module), is_watched(module), *module._modules.values()
+            state += [x if x is None else (id(x), x.data_ptr(), x.dtype) for x in module._parameters.values()]
+        return state
+
+    def _follow(self) -> None:
+        """Joins the weights, and makes the tables and the caches, for the model as it is now."""
+        model = self._model
         if reason := _objection(model):
             raise ValueError(f"PagedDecoder: model {reason}")
-        body: Any = model.model
-        config, rotary, size = body.config, body.rotary_emb, body.layers[0].self_attn.head_dim
-        self._embeddings, self._head = body.embed_tokens.weight.detach(), _Projection.of(model.lm_head)
-        self._layers = [_Layer.of(layer, config) for layer in body.layers]
-        self._last_norm, self._eps = body.norm.weight.detach(), config.rms_norm_eps
-        self._heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
-        self.page_size, self.max_length = page_size, config.max_position_embeddings
-        self.caches = self._embeddings.new_zeros(len(self._layers), 2, pages, page_size, self._heads[1], size)
-        positions = torch.arange(self.max_length, dtype=torch.float32, device=self.caches.device)
+        uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
+        tied = {each for each, count in uses.items() if count > 1}
+        self._layers: list[Any] = []  # these two first, so that they no longer hold the weights' memory
+        self._held: Any = None
+        for layer in model.model.layers[: model.config.num_hidden_layers]:
+            attention, mlp = layer.self_attn, layer.mlp
+            qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], tied)
+            self._layers.append((layer, qkv, Projection([mlp.gate_proj, mlp.up_proj], tied)))
+        like, rotary, size = model.lm_head.weight, model.model.rotary_emb, attention.head_dim
+        shape = len(self._layers), 2, self._pages, self.page_size, len(attention.k_proj.weight) // size, size
+        self.caches = self.caches.to(like) if self.caches.shape == shape else like.new_zeros(shape)
+        self.max_length: int = model.config.max_position_embeddings
+        positions = torch.arange(self.max_length, dtype=torch.float32, device=like.device)
         angles = positions[:, None] * rotary.inv_freq.to(positions)
-        self._tables = angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
+        tables = torch.stack([angles.cos(), angles.sin()]) * rotary.attention_scaling
+        old = getattr(self, "_tables", None)  # a captured graph goes on reading it
+        fits = old is not None and (old.shape, old.device) == (tables.shape, tables.device) and not old.is_inference()
+        self._tables: torch.Tensor = old.copy_(tables) if fits else tables
+        self._modules = list(model.modules())
+        self._held = rotary.inv_freq, list(model.parameters())  # so that no other object takes their ids
+        self._followed = self._state()
+
+    @torch.compiler.disable
+    def _check(self, positions: torch.Tensor) -> None:
+        if self._state() != self._followed:
+            self._follow()
+        if isinstance(positions, torch.Tensor) and positions.is_cpu and (positions >= self.max_length).any():
+            raise ValueError(
+                f"PagedDecoder: positions must be below max_length, {self.max_length}, got {int(positions.max())}. "
+                "The model's max_position_embeddings sets it"
+            )
 
     @torch.no_grad()
     def __call__(
@@ -134,19 +139,34 @@ class PagedDecoder:
                 caches, as for `write_kv_cache`.
             block_table, seq_lens, cu_seqlens_q: As for `paged_attention`. Without the last, a sequence has one token.
         """
-        residual = torch.nn.functional.embedding(tokens, self._embeddings)
-        x = ops.rms_norm(residual, self._layers[0].first_norm, self._eps)
-        following = [*(layer.first_norm for layer in self._layers[1:]), self._last_norm]
-        for layer, next_norm, (keys, values) in zip(self._layers, following, self.caches, strict=True):
-            q, k, v = ops.linear(x, *layer.qkv).unflatten(1, (sum(self._heads), -1)).split(self._heads, 1)
-            rotation: Any = *self._tables, positions, keys, values, slots
-            q = ops.rope_and_cache(q, k, v, *rotation, eps=self._eps, **layer.head_norms)
+        self._check(positions)
+        body, head = self._model.model, self._model.lm_head
+        family = body.config_class.model_type
+        residual = torch.nn.functional.embedding(tokens, body.embed_tokens.weight)
+        norms = [*(layer.input_layernorm for layer, _, _ in self._layers), body.norm]
+        x, tables = ops.rms_norm(residual, norms[0].weight, norms[0].variance_epsilon), self._tables.unbind()
+        for index, ((layer, qkv, gate_up), (keys, values)) in enumerate(zip(self._layers, self.caches, strict=True)):
+            attention = layer.self_attn
+            q, k, v = (each.unflatten(1, (-1, attention.head_dim)) for each in qkv(x))
+            q = ops.rope_and_cache(q, k, v, *tables, positions, keys, values, slots, **_head_norms(attention))
             q = q[:, None] if cu_seqlens_q is None else q
-            y = ops.paged_attention(
-                q, keys, values, block_table, seq_lens, cu_seqlens_q=cu_seqlens_q, window=layer.window
-            )
-            x, residual = ops.add_rms_norm(ops.linear(y.flatten(1), *layer.out), residual, layer.second_norm, self._eps)
-            x = ops.silu_mul(*ops.linear(x, *layer.gate_up).chunk(2, 1))
-            x, residual = ops.add_rms_norm(ops.linear(x, *layer.down), residual, next_norm, self._eps)
-        logits: torch.Tensor = ops.linear(x if cu_seqlens_q is None else x[cu_seqlens_q[1:] - 1], *self._head)
+            options: Any = {"scale": attention.scaling, "window": window_of(family, body.config, index)}
+            y = ops.paged_attention(q, keys, values, block_table, seq_lens, cu_seqlens_q=cu_seqlens_q, **options)
+            x, residual = _add(attention.o_proj, y.flatten(1), residual, layer.post_attention_layernorm)
+            x, residual = _add(layer.mlp.down_proj, ops.silu_mul(*gate_up(x)), residual, norms[index + 1])
+        logits: torch.Tensor = ops.linear(
+            x if cu_seqlens_q is None else x[cu_seqlens_q[1:] - 1], head.weight, head.bias
+        )
         return logits
+
+
+def _head_norms(attention: Any) -> dict[str, Any]:
+    if "q_norm" not in attention._modules:
+        return {}
+    q_norm = attention.q_norm
+    return {"q_weight": q_norm.weight, "k_weight": attention.k_norm.weight, "eps": q_norm.variance_epsilon}
+
+
+def _add(linear: Any, x: torch.Tensor, residual: torch.Tensor, norm: Any) -> Any:
+    """Adds a projection to the residual stream. Gives the norm of the sum, and the sum."""
+    return ops.add_rms_norm(ops.linear(x, linear.weight, linear.bias), residual, norm.weight, norm.variance_epsilon)
