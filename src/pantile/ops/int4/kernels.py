@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pantile as pt
+from pantile.ops._indices import nan_unless
 from pantile.ops.int4 import codes, schedules
 
 
@@ -56,4 +57,7 @@ def int4_unpack(
 def int4_reorder(x: pt.Tensor, order: pt.Tensor, y: pt.Tensor) -> None:
     """Padding in `order` lies outside x, and so gives 0."""
     m, k = pt.tile("m k")
-    y[m, k] = x[m, order[k]]
+    columns = order[k]
+    valid = (columns >= 0) & (columns < pt.size("k"))
+    pt.check(valid, "int4_linear: order must hold columns of x", got=columns, interpreter_only=True)
+    y[m, k] = nan_unless(valid[None, :], x[m, columns])
