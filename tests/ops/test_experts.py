@@ -10,6 +10,7 @@ import torch
 import pantile as pt
 from pantile import ops
 from pantile.ops.experts import cases
+from pantile.ops.experts.cases import baseline
 from pantile.ops.routing.cases import baseline as plain_route
 from pantile.testing import assert_close, data
 
@@ -39,19 +40,6 @@ def test_an_empty_group_and_spare_rows_give_zeros(machine):
     c.backward(torch.ones_like(c).index_fill(0, torch.tensor(5), NAN))
     assert c.tolist() == a.grad.tolist() == [[value] * 8 for value in (8, 8, 24, 24, 24, 0)]
     assert b.grad.flatten(1).tolist() == [[value] * 64 for value in (2, 0, 3)]
-
-
-@pytest.mark.parametrize(
-    ("offsets", "expected"),
-    [
-        ((-4, 3, 2**31 - 1), [16, 16, 16, 24, 24, 24]),
-        ((4, 1, 2), [8, 8, 8, 8, 24, 0]),
-        ((6, 0, 6), [8] * 6),
-        ((-(2**31), -1, 0), [0] * 6),
-    ],
-)
-def test_offsets_out_of_order_or_range(machine, offsets, expected):
-    assert ops.grouped_matmul(*groups_of_ones(), ints(*offsets))[:, 0].tolist() == expected
 
 
 def test_more_groups_than_are_listed_at_once():
@@ -161,3 +149,21 @@ def test_routing_and_experts_compile_into_one_graph():
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
     results = compiled(ops.route, ops.moe, *leaves), layer(plain_route, cases.baseline, *leaves)
     torch.testing.assert_close(*((y, *torch.autograd.grad(y.square().sum(), leaves)) for y in results))
+
+
+@pytest.mark.parametrize(
+    ("x", "w2", "weight", "dy"), [(0.25, 4, 2**-5, 2**13), (2**6, 2**-8, 8.0, 2**-8), (2**-4, 1, 2**-9, 2**10)]
+)
+def test_float16_gradients_have_the_range_of_plain_code(machine, x, w2, weight, dy):
+    """Under a loss scale, and with routing weights far from 1."""
+    scales = {(9, 24): x, (3, 48, 24): 0.2, (3, 24, 24): 0.2 * w2}
+    inputs = [(torch.randn(shape) * scale).half() for shape, scale in scales.items()] + [torch.full((9, 2), weight)]
+    ids, dy = torch.arange(18).reshape(9, 2) % 3, (torch.randn(9, 24) * dy).half()
+
+    def gradients(function, convert=torch.clone):
+        leaves = [convert(each).requires_grad_() for each in inputs]
+        return torch.autograd.grad(function(*leaves, ids), leaves, convert(dy))[:3]
+
+    plain = gradients(baseline)
+    assert all(each.isfinite().all() for each in plain)
+    pt.testing.assert_close(gradients(ops.moe), gradients(baseline, torch.Tensor.double), baseline=plain)

@@ -31,9 +31,9 @@ class _Order(Groups):
         sorting.place_pairs(ids.reshape(-1), out=(self.places.reshape(-1), ends))
         super().__init__(ends, self.pairs, dtype, rest=False)
 
-    def scatter(self, x: Array) -> Array:
+    def scatter(self, x: Array, weights: Array | None = None) -> Array:
         rows = host.empty((self.pairs, x.shape[1]), x.dtype)
-        sorting.scatter_rows(x, self.places, out=rows, at_once=self.at_once)
+        sorting.scatter_rows(x, self.places, weights, out=rows, at_once=self.at_once)
         return rows
 
     def multiply(self, rows: Array, matrices: Array, out: Array | None = None) -> Array:
@@ -145,11 +145,18 @@ def _backward(
     if w2_bias is not None:
         pairs = order.places.reshape(-1), order.ids.reshape(-1), weights
         shares, row_weights = biases.bias_projections(drows, w2_bias, *pairs)
-    dhidden = order.multiply(drows, w2)
-    dunactivated, weighted = host.empty(unactivated.shape, x.dtype), host.empty(dhidden.shape, x.dtype)
-    out = *gate.halves(dunactivated), weighted, dweights and dweights.reshape(-1)
-    kernels.gate_backward(*order.gate_inputs(gate, unactivated), dhidden, weights, shares, out=out, **gate.functions)
-    dw2 = wanted[2] and order.outer(drows, weighted, w2)
+    # float16 has little range. A row without its weight may overflow where the gradient does not, so it is kept in
+    # float32, and for w2's gradient the weight goes with dy, which a loss scale has fitted to it.
+    narrow = x.dtype is pt.float16
+    dhidden = order.multiply(drows, w2, host.empty((order.pairs, w2.shape[2]), pt.float32 if narrow else x.dtype))
+    dunactivated, hidden = host.empty(unactivated.shape, x.dtype), host.empty(dhidden.shape, x.dtype)
+    out = *gate.halves(dunactivated), hidden, dweights and dweights.reshape(-1)
+    inputs = *order.gate_inputs(gate, unactivated), dhidden, weights, shares
+    kernels.gate_backward(*inputs, out=out, weighs_hidden=not narrow, **gate.functions)
+    dw2 = None
+    if wanted[2] is not None:
+        rows = order.scatter(dy.flatten(0, -2), weights.reshape(order.ids.shape)) if narrow else drows
+        dw2 = order.outer(rows, hidden, w2)
     dw2_bias = wanted[8] and order.sums(drows, row_weights, wanted[8])
     dw1 = wanted[1] and order.outer(dunactivated, order.scatter(x.flatten(0, -2)), w1)
     dw1_bias = wanted[7] and order.sums(dunactivated, None, wanted[7])

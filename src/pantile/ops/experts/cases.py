@@ -224,6 +224,5 @@ ENTRIES = [
         ],
         peers={"transformers": peers.transformers, "Liger": peers.liger},
         program_per_row=True,
-        reach=(5, 40),  # the hidden rows have the dtype of x, and grow as its square
     )
 ]

@@ -106,9 +106,10 @@ def gate_backward(
     shares: pt.Tensor | None,
     dgates: pt.Tensor,
     dups: pt.Tensor,
-    weighted: pt.Tensor,
+    hidden: pt.Tensor,
     dweights: pt.Tensor | None,
     *,
+    weighs_hidden: bool,
     activation: pt.Function,
     up_activation: pt.Function | None,
 ) -> None:
@@ -129,7 +130,7 @@ def gate_backward(
             dgates[row, n] = weight * dh * up * slope
             pt.accumulate_gradients(activation, weight * dh * up, gate)
             dups[row, n] = weight * dh * value * up_slope
-            weighted[row, n] = weight * value * up
+            hidden[row, n] = (weight * value if weighs_hidden else value) * up
     if dweights is not None:
         dweights[pair] = pt.sum(total) if shares is None else pt.sum(total) + shares[pair]
 

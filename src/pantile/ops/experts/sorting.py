@@ -32,13 +32,13 @@ def _each_choice(places: pt.Tensor, token: pt.Tile, first: int, count: int) -> l
     return [(j, pt.where(j < pt.size("j"), places[token, j], -1)) for j in choices]
 
 
-@pt.kernel("t n, t j -> p n", schedule=schedules.moving)
-def scatter_rows(x: pt.Tensor, places: pt.Tensor, rows: pt.Tensor, *, at_once: int) -> None:
+@pt.kernel("t n, t j, t j? -> p n", schedule=schedules.moving)
+def scatter_rows(x: pt.Tensor, places: pt.Tensor, weights: pt.Tensor | None, rows: pt.Tensor, *, at_once: int) -> None:
     token, n = pt.index("t"), pt.tile("n")
     row = x[token, n]
     for first in range(0, pt.size("j"), at_once):
-        for _, place in _each_choice(places, token, first, at_once):
-            rows[place, n] = row
+        for j, place in _each_choice(places, token, first, at_once):
+            rows[place, n] = row if weights is None else row * weights[token, j]
 
 
 @pt.kernel("p n, t j, t j?, t j?, e n? -> t n", schedule=schedules.moving)
