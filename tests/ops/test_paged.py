@@ -119,14 +119,6 @@ def test_workers_take_each_tile_once_and_in_equal_shares(seed):
     assert max(map(len, taken)) <= -(-cost // workers) + layout.slack
 
 
-def test_a_write_outside_the_cache_touches_nothing():
-    room = torch.zeros(2, 4, 4, 1, 8)
-    with pt.simulate("sm_90a"):
-        x = torch.ones(5, 1, 8)
-        ops.write_kv_cache(x, x, *room[:, 1:3], torch.tensor([-1, 8, -4, 7, (1 << 32) + 1]))
-    assert room.nonzero()[:, :3].unique(dim=0).tolist() == [[0, 2, 3], [1, 2, 3]]
-
-
 def test_an_fp8_cache_saturates():
     caches, x = torch.zeros(2, 1, 1, 1, 3).to(torch.float8_e4m3fn), torch.tensor([[[1.0, 250.0, -1e9]]])
     ops.write_kv_cache(x, x, *caches, torch.tensor([0]), k_scale=torch.tensor(0.5))

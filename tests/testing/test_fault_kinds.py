@@ -107,6 +107,24 @@ def cuts_ids_to_32_bits(right):
     return lambda a, b, offsets: right(a, b, offsets.int())
 
 
+def clamps_positions(right):
+    return lambda positions, **rest: right(positions=positions.clamp(-1, len(rest["cos"]) - 1), **rest)
+
+
+def spoils_every_row(right):
+    def rope(**given):
+        return tuple(y * (math.nan if y.isnan().any() else 1) for y in right(**given))
+
+    return rope
+
+
+def skips_one_past_the_end(right):
+    def write(slots, **rest):
+        return right(slots=torch.where(slots == math.prod(rest["k_cache"].shape[:2]), -1, slots), **rest)
+
+    return write
+
+
 def loses_nan_rows(right):
     def top_k(x, k):
         values, indices = right(x, k)
@@ -146,6 +164,10 @@ def wraps_offsets(right):
         ("softmax", subtracts_no_maximum, r"times 2\^40", "interpreter"),
         ("softmax", gives_nan, "3 x 8", "interpreter"),
         ("grouped_matmul", cuts_ids_to_32_bits, "offsets out of range", "interpreter"),
+        ("rope", clamps_positions, "positions out of range", "interpreter"),
+        ("rope", clamps_positions, "positions out of range", "simulator"),
+        ("rope", spoils_every_row, "positions out of range", "simulator"),
+        ("write_kv_cache", skips_one_past_the_end, "slots out of range", "simulator"),
         ("top_k", loses_nan_rows, "ties", "interpreter"),
         ("top_k", prefers_the_last, "ties", "interpreter"),
         ("sum", remembers_by_address, "new values", "interpreter"),

@@ -35,5 +35,5 @@ def check_offset(offsets: pt.Tensor, i: pt.Tile, total: Any, what: str) -> pt.Ti
 
 def check_offsets(offsets: pt.Tensor, total: Any, what: str, program: Any = 0, programs: Any = 1) -> None:
     """Checks every entry. So many programs share the work."""
-    for start in range(program * _ENTRIES, offsets.shape[0], programs * _ENTRIES):
-        check_offset(offsets, start + pt.arange(_ENTRIES), total, what)
+    for step in range(program, pt.cdiv(offsets.shape[0], _ENTRIES), programs):
+        check_offset(offsets, step * _ENTRIES + pt.arange(_ENTRIES), total, what)

@@ -47,6 +47,12 @@ def cast(x: Tensor, name: str) -> Tensor:
     return np.array(x, dtype=dtypes.BY_NAME[name].numpy if name in dtypes.BY_NAME else name)
 
 
+def to_host(x: Tensor) -> Tensor:
+    """A NumPy array of float64."""
+    wide = cast(x, "float64")
+    return wide.cpu().numpy() if is_torch(wide) else wide
+
+
 def clone(x: Tensor) -> Tensor:
     return cast(x, dtype_name(x))
 

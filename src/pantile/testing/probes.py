@@ -13,16 +13,12 @@ import pantile as pt
 from pantile import targets
 from pantile.ir import dtypes
 from pantile.ops._registry import Case, Entry, Worked
-from pantile.testing import accuracy, data, faults
+from pantile.testing import accuracy, data, faults, indices
 from pantile.testing.accuracy import Comparison
 from pantile.testing.data import Tensor
 from pantile.testing.faults import Check, Machine, Skipped
 
 _REPEATS = 20
-_OUTSIDE = {
-    "int32": [(-1000, 1 << 20), (-(2**31), 2**31 - 1)],
-    "int64": [(1 - 2**32, 2**32 + 1), (-(2**63), 2**63 - 1)],  # the first two are 1 when cut to 32 bits
-}
 
 
 def _new_inputs(entry: Entry, usual: Case) -> Iterator[tuple[Case, list[str]]]:
@@ -33,11 +29,6 @@ def _new_inputs(entry: Entry, usual: Case) -> Iterator[tuple[Case, list[str]]]:
         if new and all(0 not in spec.shape for spec in case.specs.values()):
             seen.update(new)
             yield case, new
-
-
-def _host(x: Tensor) -> Tensor:
-    wide = data.cast(x, "float64")
-    return wide.cpu().numpy() if data.is_torch(wide) else wide
 
 
 def _far_apart(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
@@ -63,25 +54,28 @@ def _far_apart(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
 
 
 def _scaled(case: Case, factor: float, entry: Entry, machine: Machine) -> list[Comparison]:
+    """A true result that its dtype cannot hold spoils all that is computed from it, in any formula.
+
+    So an operator that misses where there is one is judged at the square root of the factor.
+    """
     tensors = data.make_inputs(case, machine.device)
     name = entry.ranged or next(iter(tensors))
     tensors[name] = data.cast(data.cast(tensors[name], "float32") * factor, data.dtype_name(tensors[name]))
-    return accuracy.measure(entry, tensors, case.options, case.gradients)
+    comparisons = accuracy.measure(entry, tensors, case.options, case.gradients)
+    if factor > 2 and not all(each.passed for each in comparisons) and _overflows(case, tensors, entry):
+        return _scaled(case, math.sqrt(factor), entry, machine)
+    return comparisons
 
 
-def _bad_ids(case: Case, name: str, entry: Entry, machine: Machine) -> None:
-    """The first id is put below its range and the last above. How far must not matter, and nothing else is touched."""
-    tensors, options, first = data.make_inputs(case, machine.device), case.options, None
-    wide = [] if name in entry.narrow else ["int64"]
-    for dtype in ("int32", *wide):
-        for low, high in _OUTSIDE[dtype]:
-            ids = data.cast(tensors[name], dtype)
-            ids[(0,) * ids.ndim], ids[(-1,) * ids.ndim] = low, high
-            found = accuracy.evaluate(accuracy.on_copies(entry), tensors | {name: ids}, options, _gradients(case))
-            first = first or found
-            for output, y in found.items():
-                if output not in entry.unordered and not np.array_equal(_host(y), _host(first[output]), equal_nan=True):
-                    raise AssertionError(f"{output} differs when {name} runs from {low} to {high} in {dtype}")
+def _overflows(case: Case, tensors: Mapping[str, Tensor], entry: Entry) -> bool:
+    """Whether a true output is finite, and too large for the dtype that the operator gives it."""
+    ours = accuracy.evaluate(accuracy.on_copies(entry), tensors, case.options)
+    wide = {name: data.cast(data.clone(x), "float64") if data.is_float(x) else x for name, x in tensors.items()}
+    formula = entry.baseline if any(map(data.is_torch, wide.values())) else entry.reference
+    with np.errstate(all="ignore"):
+        exact = accuracy.evaluate(formula, wide, case.options)
+        rounded = {name: data.cast(exact[name], data.dtype_name(y)) for name, y in ours.items() if data.is_float(y)}
+    return any(np.isfinite(data.to_host(exact[name])[np.isinf(data.to_host(y))]).any() for name, y in rounded.items())
 
 
 def _gradients(case: Case) -> Callable[[Mapping[str, Tensor]], list[Tensor]] | None:
@@ -97,7 +91,7 @@ def _chosen_ids(entry: Entry, machine: Machine) -> None:
     x[0], x[1], x[2], x[3] = math.nan, 1.0, -math.inf, math.inf
     x[4, ::2], x[5, 1:], x[6, -2:], x[7, :-1] = math.nan, -math.inf, math.inf, -math.inf
     outputs = accuracy.evaluate(entry.function, tensors, case.options).values()
-    ids = next(_host(y) for y in outputs if not data.is_float(y)).reshape(8, -1)
+    ids = next(data.to_host(y) for y in outputs if not data.is_float(y)).reshape(8, -1)
     for number, row in enumerate(ids.tolist()):
         if min(row) < 0 or max(row) >= columns or len(set(row)) < len(row):
             raise AssertionError(f"row {number} gives the ids {row}, which must differ and be below {columns}")
@@ -110,8 +104,8 @@ def _nothing(worked: Worked, entry: Entry, machine: Machine) -> None:
     found = accuracy.evaluate(entry.function, tensors, worked.case.options, _gradients(worked.case))
     expected = [*worked.outputs, *[0.0] * (len(found) - len(worked.outputs))]
     for (name, y), value in zip(found.items(), expected, strict=True):
-        if not (_host(y) == value).all():
-            raise AssertionError(f"{name} must be {value} everywhere, and has {np.unique(_host(y))[:4]}")
+        if not (data.to_host(y) == value).all():
+            raise AssertionError(f"{name} must be {value} everywhere, and has {np.unique(data.to_host(y))[:4]}")
 
 
 def _in_another_order(case: Case, seed: int, entry: Entry, machine: Machine) -> list[Comparison]:
@@ -157,7 +151,7 @@ def checks(entry: Entry, mode: str) -> Iterator[Check]:
             yield Check("dead data", f"NaN beside {names}", beside)
         for name in new:
             if case.specs[name].dtype in (pt.int32, pt.int64) and name not in entry.opaque:
-                yield Check("indices made from data", f"{name} out of range", partial(_bad_ids, case, name))
+                yield Check("indices made from data", f"{name} out of range", partial(indices.out_of_range, case, name))
     if entry.chooses:
         yield Check("indices made from data", "ties, NaN and infinities", _chosen_ids)
     for worked in entry.nothing:

@@ -31,7 +31,7 @@ def _shapes(a: TensorSpec, b: TensorSpec, offsets: TensorSpec) -> Any:
 
 def _forward(a: Array, b: Array, offsets: Array, *, save: bool) -> Any:
     c = host.empty((a.shape[0], b.shape[2]), a.dtype)
-    groups = Groups(offsets, a.shape[0], a.dtype, rest=True)
+    groups = Groups(offsets, a.shape[0], a.dtype, rest=True, result=c)
     kernels.grouped_product(a, b, groups.tiles, out=c, **groups.tiling)
     return [c], [a, b, offsets]
 
@@ -39,7 +39,7 @@ def _forward(a: Array, b: Array, offsets: Array, *, save: bool) -> Any:
 def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[TensorSpec | None]) -> Any:
     (dc,), (a, b, offsets) = grads, residuals
     (da, db, _), dc = allocate(wanted), dc.contiguous()
-    groups = Groups(offsets, a.shape[0], a.dtype, rest=True)
+    groups = Groups(offsets, a.shape[0], a.dtype, rest=True, result=da)
     if da is not None:
         kernels.grouped_product(dc, b.mT, groups.tiles, out=da, **groups.tiling)
     if db is not None:
@@ -56,7 +56,7 @@ def grouped_matmul(a: Any, b: Any, offsets: Any) -> Any:
     Args:
         a: `[M, K]`.
         b: `[E, K, N]`, of the same dtype.
-        offsets: `[E]`, int32 or int64: where each group ends. It is read only on the device. Each is held to `0..M`.
-            One below the last gives an empty group. Rows after the last group give zeros.
+        offsets: `[E]`, int32 or int64: where each group ends. Rows after the last group give zeros. Offsets that fall
+            or leave `0..M` raise: on a GPU, where they are read only on the device, at a later call.
     """
     return _GROUPED_MATMUL(a, b, offsets)

@@ -250,7 +250,7 @@ ENTRIES = [
         [
             _written(21, 3, (128, 40), 5, quick=True),
             _written(9, cached=E4M3, k_scale=_SCALE, v_scale=replace(_SCALE, shape=(2,))),
-            _written(5, 1, (512, 64), dtype=F32, label="outside", slots=listed([3, 1 << 40, -7, 64, 63], pt.int64)),
+            _written(5, 1, (512, 64), dtype=F32, label="padding", slots=listed([3, -1, -1, 0, 63], pt.int64)),
         ],
         refusals=_refusals(
             _written(5), v=Input((4, 2, 64)), v_cache=Input((4, 16, 2, 64), F16), slots=_below(4, 4), k_scale=_SCALE

@@ -22,7 +22,7 @@ def _full(like: Any, shape: tuple[int, ...], value: float, *, wide: bool = False
 
 
 def _sequences(cache: Any, table: Any, length: int, scale: Any, like: Any) -> Any:
-    """`[B, length, Hkv, D]`, with zeros for a page that the cache lacks."""
+    """`[B, length, Hkv, D]`, with zeros for a page of -1."""
     present = (table >= 0) & (table < len(cache))
     x = _full(like, (*table.shape, *cache.shape[1:]), 0)
     x[present] = cast_like(cache[table[present]], like)
@@ -65,7 +65,7 @@ def latent(q: Any, cache: Any, block_table: Any, seq_lens: Any, value_dim: int =
 
 def write(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any = None, v_scale: Any = None) -> Any:
     page = k_cache.shape[1]
-    kept = (slots >= 0) & (slots < len(k_cache) * page)
+    kept = slots != -1
     for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         limit = _FP8_LIMITS.get(str(cache.dtype).removeprefix("torch."), math.inf)
         scaled = x if scale is None else x / scale.reshape(-1, 1)
@@ -100,6 +100,6 @@ def rope_write(
     interleaved: bool = False,
     **cached: Any,
 ) -> Any:
-    tables = cos[positions][:, None], sin[positions][:, None]
+    tables = [(table[positions] * (positions != -1)[:, None])[:, None] for table in (cos, sin)]
     q, k = (turn(x, *tables, weight, eps, weight_offset, interleaved) for x, weight in ((q, q_weight), (k, k_weight)))
     return q, *write(k, v, **cached)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops import _checks
+from pantile.ops._indices import names_row, nan_unless
 from pantile.ops.paged import schedules
 from pantile.ops.paged.arguments import check_caches
 from pantile.ops.rotary.kernels import rotate
@@ -19,6 +20,11 @@ _CACHED = "t g d, t g e, p s g d!, p s g e!, t, g?, g?"
 def _place(slot: pt.Tile, g: pt.Span) -> tuple[Any, ...]:
     """A negative slot has a negative page, which is not written."""
     return *divmod(slot, pt.size("s")), g
+
+
+def _check_slot(slot: pt.Tile, page: pt.Tile, operator: str) -> None:
+    valid = (slot >= -1) & (page < pt.size("p"))
+    pt.check(valid, f"{operator}: slots must be below the caches' pages times page size, or -1 for padding", got=slot)
 
 
 def _scaled(x: pt.Tile, scale: pt.Tensor | None, g: pt.Span) -> pt.Tile:
@@ -36,8 +42,10 @@ def write_cache(
     v_scale: pt.Tensor | None,
 ) -> None:
     t, g = pt.index("t"), pt.tile("g")
-    place, keys, values = _place(slots[t], g), k[t, g, :], v[t, g, :]
+    slot = slots[t]
+    place, keys, values = _place(slot, g), k[t, g, :], v[t, g, :]
     k_cache[*place, :], v_cache[*place, :] = _scaled(keys, k_scale, g), _scaled(values, v_scale, g)
+    _check_slot(slot, place[0], "write_kv_cache")
 
 
 class Rotation(NamedTuple):
@@ -55,11 +63,12 @@ class Rotation(NamedTuple):
 
 
 def _turned(parts: list[pt.Tile], weight: Any, turn: Any, eps: Any, offset: Any, rotation: Rotation) -> list[pt.Tile]:
-    """`parts` are the heads' `rotation.columns()`."""
+    """`parts` are the heads' `rotation.columns()`. `turn` is cos, sin, and whether the tables have them."""
+    cos, sin, valid = turn
     if weight is not None:
         gain = pt.rsqrt(sum([pt.sum(x * x, -1, keepdims=True) for x in parts]) / rotation.size + eps)
         parts = [x * gain * (weight[at] + offset) for x, at in zip(parts, rotation.columns(), strict=True)]
-    return [*rotate(parts[0], parts[1], *turn), *parts[2:]]
+    return [*rotate(parts[0], parts[1], nan_unless(valid, cos), sin), *(nan_unless(valid, x) for x in parts[2:])]
 
 
 @pt.kernel(f"t g j d, {_CACHED}, n r, n r, t, d?, d? -> t g j d", schedule=schedules.write)
@@ -85,13 +94,15 @@ def rope_write_cache(
 ) -> None:
     """Everything is loaded before anything is stored, so that the loads wait together."""
     t, g = pt.index("t"), pt.tile("g")
-    place, position, columns = _place(slots[t], g), positions[t], rotation.columns()
+    slot, position, columns = slots[t], positions[t], rotation.columns()
+    place, valid = _place(slot, g), names_row(position, pt.size("n"), "rope_and_cache: positions")
     queries, keys, values = [q[t, g, :, at] for at in columns], [k[t, g, at] for at in columns], v[t, g, :]
-    queries = _turned(queries, q_weight, (cos[position, :], sin[position, :]), eps, offset, rotation)
-    keys = _turned(keys, k_weight, (cos[position, :], sin[position, :]), eps, offset, rotation)
+    queries = _turned(queries, q_weight, (cos[position, :], sin[position, :], valid), eps, offset, rotation)
+    keys = _turned(keys, k_weight, (cos[position, :], sin[position, :], valid), eps, offset, rotation)
     for at, query, key in zip(columns, queries, keys, strict=True):
         q_out[t, g, :, at], k_cache[*place, at] = query, _scaled(key, k_scale, g)
     v_cache[*place, :] = _scaled(values, v_scale, g)
+    _check_slot(slot, place[0], "rope_and_cache")
 
 
 def _check_write(name: str, k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any, v_scale: Any) -> None:
@@ -135,7 +146,7 @@ def write_kv_cache(
         k, v: `[T, Hkv, D]` and `[T, Hkv, Dv]`.
         k_cache, v_cache: `[pages, page size, Hkv, D]` and `[pages, page size, Hkv, Dv]`, in k's dtype or FP8.
         slots: `[T]`, no two alike: a page's number times the page size, plus the place in that page. A token whose slot
-            is -1, or otherwise outside the cache, is skipped.
+            is -1 is skipped. Any other outside the cache raises: on a GPU, at a later call.
         k_scale, v_scale: For FP8 caches: positive tensors of one value or `[Hkv]`, by which k and v are divided.
     """
     new = _WRITE(k, v, k_cache, v_cache, slots, k_scale, v_scale)
@@ -209,7 +220,7 @@ def rope_and_cache(
         q: `[T, H, D]`. It may be part of one tensor with k and v.
         k, v, k_cache, v_cache, slots, k_scale, v_scale: As for `write_kv_cache`.
         cos, sin: `[positions, R/2]`. The first R columns of a head are rotated.
-        positions: `[T]`: each token's row of `cos` and `sin`.
+        positions: `[T]`: each token's row of `cos` and `sin`, as for `rope`.
         q_weight, k_weight: `[D]`: the norms' weights. With None there is no norm.
         eps, weight_offset: As for `rms_norm`.
         interleaved: As for `rope`.

@@ -96,7 +96,7 @@ def rope(q: Any, k: Any, cos: Any, sin: Any, *, positions: Any = None, interleav
         cos, sin: `[S, R / 2]` or `[B, S, R / 2]`, of any floating dtype, with R at most D. They have no gradient, and
             the backward pass raises if one requires it.
         positions: `[B, S]` or `[S]`, int32 or int64: each token's row of the tables, which are then `[rows, R / 2]`.
-            Outside the tables, cos and sin are 0.
+            At -1, which is padding, cos and sin are 0. Any other outside the tables raises, or on a GPU gives NaN.
         interleaved: Whether pair i is elements `2i` and `2i + 1`. Otherwise it is `i` and `i + R / 2`.
     """
     return _ROPE(q, k, cos, sin, positions, interleaved)

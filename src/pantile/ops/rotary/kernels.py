@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pantile as pt
+from pantile.ops._indices import names_row, nan_unless
 from pantile.ops.rotary import schedules
 
 _Heads = tuple[pt.Tile, pt.Span, pt.Span]
@@ -46,12 +47,18 @@ def rope(
     """A program takes every head of its tokens, which share their angles. `pairs` is the size of r."""
     b, s = pt.index("b"), pt.tile("s")
     rows = s if positions is None else positions[b, s]
+
+    def marked(x: pt.Tile) -> pt.Tile:
+        if positions is None:
+            return x
+        return nan_unless(names_row(positions[b, s], pt.size("t"), "rope: positions")[:, None, None], x)
+
     for x, y, dim in ((q, q_out, "h"), (k, k_out, "g")):
         if x is not None and y is not None:
             cosines, sines = cos[b, rows, :][:, None, :], sin[b, rows, :][:, None, :]  # each in the layout of its x
-            turn = cosines, -sines if inverse else sines
+            turn = marked(cosines), -sines if inverse else sines
             for heads in pt.steps(dim):
                 (_turn_neighbours if interleaved else _turn_halves)(x, y, (b, s, heads), turn, pairs)
                 if partial:
                     for d in pt.steps(pt.span("d", 2 * pairs)):
-                        y[b, s, heads, d] = x[b, s, heads, d]
+                        y[b, s, heads, d] = marked(x[b, s, heads, d])

@@ -89,9 +89,9 @@ def _forward(
         return [host.zeros(x.shape, x.dtype), _unchanged(initial, state)], residuals
     y, (final,), initial = host.empty(x.shape, x.dtype), allocate([state]), _flat(initial)
     constants = _constants(x, weight.shape[1], count, activation, 64)
-    kernels.causal_convolution(x, _flat(weight), bias, initial, offsets, out=(y, _flat(final)), **constants)
     if offsets is not None:
         kernels.fill_gaps(x[0], offsets, initial, out=(y[0], _flat(final)))
+    kernels.causal_convolution(x, _flat(weight), bias, initial, offsets, out=(y, _flat(final)), **constants)
     return [y, final], residuals
 
 
@@ -156,6 +156,7 @@ def causal_conv1d(
         initial_state: `[N, C, W]`: the W inputs before each sequence, the oldest first. By default zeros.
         output_final_state: Whether to give each sequence's last W inputs, as the next call's `initial_state`.
         cu_seqlens: `[N + 1]`, int32 or int64 and never falling: where each sequence starts, and the last one ends.
-            Sequences may be empty, and tokens outside them all give 0.
+            Sequences may be empty, and tokens outside them all give 0. Entries that fall or leave `0..T` raise: on a
+            GPU, at a later call.
     """
     return _CAUSAL_CONV1D(x, weight, bias, initial_state, cu_seqlens, activation, output_final_state)

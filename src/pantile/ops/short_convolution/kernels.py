@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pantile as pt
+from pantile.ops._indices import check_offsets, nan_unless
 from pantile.ops.short_convolution import schedules
 
 Rows = list[pt.Tile]
@@ -111,6 +112,8 @@ def causal_convolution(
         return
     window = _window(x, initial, run, run.start, c, taps, ahead)
     weights, shift = _columns(weight, (), c, taps, ahead), 0.0 if bias is None else bias[c]
+    if offsets is not None:  # `fill_gaps` reports it
+        shift = nan_unless((offsets[run.sequence] >= 0) & (offsets[run.sequence + 1] <= pt.size("t")), shift)
 
     def step(window: Rows, t: pt.Tile, token: pt.Tile) -> Rows:
         window = [*window[1:], token]
@@ -195,6 +198,7 @@ def fill_gaps(
 ) -> None:
     """Writes what no run does: zeros outside every sequence, and an empty sequence's state. x only gives the grid."""
     t = pt.tile("t")
+    check_offsets(offsets, pt.size("t"), "causal_conv1d: cu_seqlens", t.start // t.size, pt.cdiv(pt.size("t"), t.size))
     if tokens is not None:
         for outside in (t.narrow(stop=offsets[0]), t.narrow(start=offsets[pt.size("n")])):
             if outside.extent > 0:
