@@ -28,6 +28,7 @@ _FLOAT_HELPERS = {
 _FLOAT_FUNCTIONS = {
     "abs": "fabsf",
     "round_even": "rintf",
+    "fma": "fmaf",
     **{name: f"{name}f" for name in ("exp", "log", "log2", "sqrt", "pow", "tanh", "erf", "floor", "ceil")},
 }
 

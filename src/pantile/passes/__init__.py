@@ -13,7 +13,7 @@ __all__ = ["complete", "lower"]
 
 def lower(program: Program, schedule: Schedule, target: Target) -> Program:
     """The program as `target` runs it. `schedule` is complete, and `program` was traced with its tiles."""
-    from pantile.passes import checking, lowering, pairing, plan  # a call that the disk cache serves needs no lowering
+    from pantile.passes import checking, contraction, lowering, pairing, plan  # a cached call needs none of these
     from pantile.passes.allocation import buffers_of
 
     program = checking.for_chips(program)
@@ -23,6 +23,7 @@ def lower(program: Program, schedule: Schedule, target: Target) -> Program:
         lowered = lowering.tile_program(plan.make(program, schedule, target))
     if target.has(Feature.PAIRED_ARITHMETIC):
         pairing.apply(lowered)
+    contraction.apply(lowered)
     assert lowered.launch is not None
     if lowered.launch.shared_bytes > target.shared_bytes:
         buffers = {buffer for op in lowered.body.walk() for buffer in buffers_of(op)}

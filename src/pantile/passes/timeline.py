@@ -11,7 +11,7 @@ a mark: cycles, and the span's number counted from 1. There is one row more than
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from pantile.ir.dtypes import int32, int64, uint32
 from pantile.ir.errors import Location
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program, Stride, TensorParam
-from pantile.passes.rewrite import clone, users
+from pantile.passes.rewrite import clone
 from pantile.targets import Target
 
 TENSOR = "$timeline"
@@ -43,7 +43,6 @@ _WAITS = {
     "tensor_wait": "stores",
     "fence": "a fence",
 }
-_LOOPS = {"for", "while"}
 _FREE = ("constant", "take", "repack", "bitcast")  # they only name registers
 
 
@@ -81,7 +80,6 @@ def instrument(lowered: Program, target: Target, warps: int | None, blocks: int,
     program, size = clone(lowered), str(math.prod(shape))
     program.tensors = {**program.tensors, TENSOR: TensorParam(TENSOR, uint32, (size,), (Stride.UNIT,), True, True)}
     program.dims = {**program.dims, size: int(size)}
-    _sink_multiplications(program.body, users(program.body))
     marker, ops = _Marker(program, shape), program.body.ops
     # Global memory is not ours until the kernel before has ended.
     first = max((i + 1 for i, op in enumerate(ops) if op.name == "wait_for_previous"), default=0)
@@ -210,12 +208,10 @@ class _Marker:
 
     def _runs(self, ops: Sequence[Op]) -> list[_Run]:
         runs: list[_Run] = []
-        fusing = _fusing(ops)
         for op in ops:
             run = self._control_flow(op) if op.blocks else _Run([op], self._activity(op), _work(op))
             last = runs[-1].activity if runs else None
-            held = op in fusing and op.name not in (*_PRODUCTS, *_WAITS, "wgmma_wait")
-            if last is not None and (run.activity == last or op.name in _FREE or (held and last.kind == "other")):
+            if last is not None and (run.activity == last or op.name in _FREE):
                 runs[-1].ops.append(op)
                 runs[-1].work += run.work
             else:
@@ -257,42 +253,6 @@ class _Marker:
         if effects & _SHARED:
             return Activity("copy", "copy through shared memory", line)
         return None if op.name in _FREE else Activity("other", "other", line)
-
-
-def _sink_multiplications(block: Block, used: Mapping[Value, list[Op | Block]]) -> None:
-    """Moves a multiplication down to the one addition that takes it, past products and waits that need their marks."""
-    ops: list[Op] = []
-    for op in block.ops:
-        for inner in op.blocks:
-            _sink_multiplications(inner, used)
-        for value in op.operands if op.name in ("add", "sub") and op.result.dtype.is_float else ():
-            if value.op is not None and value.op.name == "mul" and len(used[value]) == 1 and value.op in ops:
-                between = {each.name for each in ops[ops.index(value.op) :]}
-                if between & {*_PRODUCTS, "wgmma_wait", "mbarrier_wait"} and not between & _LOOPS:
-                    ops.remove(value.op)
-                    ops.append(value.op)
-        ops.append(op)
-    block.ops = ops
-
-
-def _fusing(ops: Sequence[Op]) -> set[Op]:
-    """The ops from each multiplication to the additions that take it, where a mark would change the rounding.
-
-    The assembler fuses the two within straight code, but not across a reading of the clock.
-    """
-    found: set[Op] = set()
-    products: dict[Value, int] = {}
-    for position, op in enumerate(ops):
-        origins = [products[value] for value in op.operands if value in products]
-        if op.blocks or op.name == "mbarrier_wait":
-            products.clear()
-        elif op.name == "mul" and op.result.dtype.is_float:
-            products[op.result] = position
-        elif origins and op.name in ("take", "neg"):
-            products[op.result] = min(origins)
-        elif origins and op.name in ("add", "sub"):
-            found.update(ops[min(origins) + 1 : position + 1])
-    return found
 
 
 def _work(op: Op) -> int:

@@ -28,6 +28,7 @@ def _compile(source: Source, architecture: str, output: str) -> tuple[bytes, str
     options = [
         f"-arch={architecture}",
         "-std=c++17",
+        "--fmad=false",  # `passes/contraction.py` has chosen the FMAs
         f"-diag-suppress={_UNUSED_VARIABLES}",
         "--ptxas-options=-v",
     ]

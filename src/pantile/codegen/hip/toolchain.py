@@ -54,6 +54,7 @@ def _options(source: Source, target: Target) -> list[str]:
     """Every ROCm since 6.0 loads version 5. Float atomics are only unsafe on host memory, where no tensor is."""
     chip = f"--offload-arch={target.architecture}"
     options = [chip, "-O3", "-std=c++17", "-w", "-munsafe-fp-atomics", "-mcode-object-version=5"]
+    options.append("-ffp-contract=on")  # only within an expression: `passes/contraction.py` has chosen the other FMAs
     return options + ["-gline-tables-only"] * source.line_info
 
 

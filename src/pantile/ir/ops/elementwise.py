@@ -70,7 +70,7 @@ def _mul_high(a: Array, b: Array) -> Array:
 _ONE = np.float32(1)
 _arithmetic("add", 2, NUMBER, np.add, "a + b")
 _arithmetic("sub", 2, NUMBER, np.subtract, "a - b")
-_arithmetic("mul", 2, NUMBER, np.multiply, "a * b. A target may fuse it with an addition, rounding once.")
+_arithmetic("mul", 2, NUMBER, np.multiply, "a * b. On a GPU, a product that only additions use becomes FMAs.")
 _arithmetic("div", 2, FLOAT, np.divide, "a / b, correctly rounded")
 _arithmetic("floordiv", 2, INTEGER, np.floor_divide, "a // b, rounded down. Division by 0 gives 0.")
 _arithmetic("mod", 2, INTEGER, np.mod, "a % b, with the sign of b. Division by 0 gives 0.")

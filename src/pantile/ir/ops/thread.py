@@ -10,7 +10,7 @@ a byte in memory. Shared addresses are int32 bytes, made from `shared_address`, 
 from __future__ import annotations
 
 from pantile.ir.core import Op, Type, Value
-from pantile.ir.dtypes import bool_, int32, int64, uint32
+from pantile.ir.dtypes import bool_, float32, int32, int64, uint32
 from pantile.ir.ops.registry import Effect, declare, require
 from pantile.ir.ops.tile import ATOMICS, ORDERS, SCOPES
 
@@ -82,6 +82,12 @@ def paired(op: Op) -> None:
     """The `kind` ("add", "sub", "mul", "fma") of 16-bit floats, rounded once to their dtype. Scalars are repeated."""
     dtype = op.result.dtype
     require(op, dtype.is_float and dtype.bytes == 2 and all(x.dtype is dtype for x in op.operands), "16-bit floats")
+
+
+@declare("thread", Effect.NONE)
+def fma(op: Op) -> None:
+    """`a * b + c` in float32, rounded once. Scalars are repeated."""
+    require(op, len(op.operands) == 3 and all(x.dtype is float32 for x in op.operands), "three float32 operands")
 
 
 @declare("thread", Effect.NONE)

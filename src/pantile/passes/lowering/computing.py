@@ -164,8 +164,7 @@ class Computing(Walker):
 
     def _tile_op(self, op: Op) -> None:
         if op.blocks:
-            starts_more = any(inner.name == "dot" or inner in self.plan.rings for b in op.blocks for inner in b.walk())
-            if starts_more:
+            if self._needs_rest(op):
                 self.flight.finish()
                 self.flight.flush()
             self.flight.need(*inputs(op))
@@ -187,6 +186,13 @@ class Computing(Walker):
             self._write(op)
         else:
             self.bind(op.result, self.tiles.compute(op, self.plan.layouts[op.result]))
+
+    def _needs_rest(self, op: Op) -> bool:
+        """Whether the wgmmas in flight must end before some control flow. They may run past a ring that is its own."""
+        inside = {inner for block in op.blocks for inner in block.walk()}
+        rings = {ring for load, ring in self.plan.rings.items() if load in inside}
+        others = {ring for load, ring in self.plan.rings.items() if load not in inside}
+        return any(inner.name == "dot" for inner in inside) or bool(rings & others if op.name == "if" else rings)
 
     def _memory_layout(self, op: Op) -> Layout:
         """The tile's own layout, unless its accesses would fill so little of each sector that an exchange pays."""

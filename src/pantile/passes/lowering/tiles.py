@@ -16,14 +16,18 @@ from pantile.passes.masks import extents
 from pantile.passes.spread import free_conversion
 
 _BRANCH_FROM = 16  # elements in a thread above which a mask is skipped by a branch when the tile is whole
-_SKIP_FROM = 128  # likewise, from which a multiplication by 1 is skipped
+_SKIPS = {"mul": (1, 128), "sub": (0, 32)}  # the operand that changes nothing, and the elements from which to skip it
 
 
-def _is_often_one(factor: Value, layout: Layout) -> bool:
-    """Whether a thread has few of these floats, and a `where` chooses between 1 and something else for them."""
-    chosen = factor.op is not None and factor.op.name == "where" and factor.dtype.is_float and bool(factor.shape)
-    choices = factor.op.operands[1:] if factor.op and chosen else ()
-    return any(value.constant == 1 for value in choices) and layout.collapse(factor.shape).count <= 4
+def _seldom(op: Op, layout: Layout) -> Value | None:
+    """The c of `x * where(c, y, 1.0)` or `x - where(c, y, 0.0)`, if a thread has much of x and little of c."""
+    choice = op.operands[-1].op
+    if op.name not in _SKIPS or choice is None or choice.name != "where" or not choice.result.dtype.is_float:
+        return None
+    (neutral, least), (condition, _, otherwise) = _SKIPS[op.name], choice.operands
+    few = bool(condition.shape) and layout.collapse(choice.result.shape).count <= 4
+    whole = op.operands[0].shape == op.result.shape
+    return condition if few and whole and layout.count >= least and otherwise.constant == neutral else None
 
 
 class Tiles:
@@ -35,19 +39,17 @@ class Tiles:
     def compute(self, op: Op, layout: Layout) -> Value:
         if OPS[op.name].elementwise:
             operands = [self.onto(value, layout) for value in op.operands]
-            if op.name == "mul" and layout.count >= _SKIP_FROM and _is_often_one(op.operands[1], layout):
-                return self._scale(
-                    operands[0], operands[1], self.get(op.operands[1], layout.collapse(op.operands[1].shape))
-                )
+            if (condition := _seldom(op, layout)) is not None:
+                return self._unless_idle(op, operands, self.get(condition, layout.collapse(condition.shape)))
             return self.b.splat(self.b.apply(op.name, *operands, dtype=op.result.dtype), layout.count)
         result: Value = getattr(self, f"_{op.name}")(op, layout)
         return result
 
-    def _scale(self, x: Value, factor: Value, own: Value) -> Value:
-        """A thread whose `own` factors are all 1 goes round the multiplications."""
+    def _unless_idle(self, op: Op, operands: list[Value], own: Value) -> Value:
+        """A thread whose `own` conditions are all false goes round the arithmetic."""
         b = self.b
-        ones = b.all(*(b.apply("eq", b.take([own], [i]), 1.0) for i in range(own.type.count)))
-        return b.branch(ones, lambda: [x], lambda: [b.apply("mul", x, factor)])[0]
+        idle = b.all(*(b.apply("not", b.take([own], [i])) for i in range(own.type.count)))
+        return b.branch(idle, lambda: operands[:1], lambda: [b.apply(op.name, *operands)])[0]
 
     def onto(self, value: Value, layout: Layout) -> Value:
         """A broadcast operand: a scalar, or a register for each of the layout's."""

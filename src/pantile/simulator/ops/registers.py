@@ -81,6 +81,11 @@ def _paired(run: Run, op: Op) -> Action:
     return lambda _, *values: meaning(*(x.astype(np.float32) for x in values)).astype(dtype)
 
 
+@means("fma")
+def _fma(run: Run, op: Op) -> Action:
+    return lambda _, a, b, c: (a.astype(np.float64) * b + c).astype(np.float32)
+
+
 @means("outer_add")
 def _outer_add(run: Run, op: Op) -> Action:
     wide = np.float64 if op.result.dtype.is_float else op.result.dtype.numpy
