@@ -42,7 +42,9 @@ def shapes(*specs: TensorSpec | None, return_lse: bool, **options: Any) -> Any:
     *batch, length, heads, _ = given.q.shape
     y = TensorSpec((*batch, length, heads, given.v.shape[-1]), pt.bfloat16 if given.q.dtype in FP8 else given.q.dtype)
     lse = TensorSpec((*batch, heads, length), pt.float32)
-    return [y, lse] if return_lse else [y], [*specs, y, lse]
+    unboosted = TensorSpec(y.shape, y.dtype) if options["dropout_p"] > 0 else y
+    statistics = TensorSpec((*batch, heads, 2, length), pt.float32)  # each row's maximum and sum
+    return [y, lse] if return_lse else [y], [*specs, unboosted, statistics]
 
 
 def _check_packing(given: Tensors) -> None:

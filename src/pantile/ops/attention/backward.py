@@ -1,54 +1,107 @@
-"""The backward kernels. Weights are computed again from the scores and each row's LSE."""
+"""The backward kernels. Weights are computed again from the scores, and from each row's maximum and sum.
+
+A weight is `exp2((score - base) * unit * LOG2_E - level)`. A row's base is its maximum if that is far from 0, and is
+otherwise 0, so most heads skip the subtraction. A refined call has `norms`, and no bases: its levels are the maxima,
+and a weight is `power(score - level) * norm`.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import pantile as pt
-from pantile.ops.attention import schedules
+from pantile.ops.attention import online, schedules
 from pantile.ops.attention.forward import SHARED
-from pantile.ops.attention.scores import LOG2_E, Scores, allowed, distance, exponent, power
-from pantile.ops.attention.walk import Options, kernels, place, sequence
+from pantile.ops.attention.scores import Scores, allowed, distance
+from pantile.ops.attention.walk import Numbers, Options, kernels, place, sequence
 
-_INPUTS = f"{SHARED}, @ h m e, @ h m, @ h m, @ h m?"
+_INPUTS = f"{SHARED}, @ h m e, @ h m, @ h m, @ h m?, @ h m?, @ h 1?"
+"""Then dy, the levels, deltas, norms and bases of the rows, and whether each head has a base that is not 0."""
+
+_SCANNED = 4096  # rows in a step of the search for a far one
+
+
+def _row_products(y: pt.Tile, dy: pt.Tile, m: pt.Span) -> pt.Tile:
+    """In 16 bits, the diagonal of a GEMM.
+
+    Where one key has all of a row's weight, y is that key's value. The tensor cores then round this sum as they do
+    `dy v^T`, from which it is subtracted, so the two cancel exactly.
+    """
+    if y.dtype is pt.float32:
+        return pt.sum(y * dy, 1)
+    diagonal = pt.arange(m.size)[:, None] == pt.arange(m.size)[None, :]
+    return pt.sum(pt.where(diagonal, pt.dot(y, dy.pad(0).T), 0.0), 1)
 
 
 @pt.kernel(
-    "... m e, ... m e, ... m, ... m?, ... m? -> ... m: float32, ... m: float32, ... m: float32?, ... m d: float32?",
-    schedule=schedules.rows,
+    "... m e, ... m e, ... m, ... m, ... m?, ... m? -> ... m: float32, ... m: float32, ... m: float32?, ... 1: int32?, "
+    "... m: float32?, ... m d: float32?",
+    schedule=schedules.prepare,
 )
 def attention_prepare(
     y: pt.Tensor,
     dy: pt.Tensor,
-    lse: pt.Tensor,
+    tops: pt.Tensor,
+    totals: pt.Tensor,
     dlse: pt.Tensor | None,
     sinks: pt.Tensor | None,
     levels: pt.Tensor,
     deltas: pt.Tensor,
+    bases: pt.Tensor | None,
+    far_heads: pt.Tensor | None,
     dsinks: pt.Tensor | None,
     dq_sum: pt.Tensor | None,
-    *,
-    options: Options,
+    unit: float,
+    boost: float,
 ) -> None:
-    """A row's level is subtracted from its exponents, and its delta from the gradients of its weights."""
+    """A row's delta is subtracted from the gradients of its weights. y is the output before dropout's boost."""
     m = pt.tile("m")
-    products, natural = y[..., m, :] * dy[..., m, :], lse[..., m]
-    delta = pt.sum(products, 1) if dlse is None else pt.sum(products, 1) - dlse[..., m]
-    level = pt.where(natural == -math.inf, math.inf, natural)
-    if dsinks is not None and sinks is not None:
-        dsinks[..., m] = -delta * pt.exp2((sinks[..., m] - level) * LOG2_E)
-    levels[..., m] = exponent(level, options)
-    deltas[..., m] = delta
+    outputs, grads, top, total = y[..., m, :], dy[..., m, :], tops[..., m], totals[..., m]
     if dq_sum is not None:
         dq_sum[..., m, :] = pt.zeros((m, pt.span("d")), pt.float32)
+    delta = _row_products(outputs, grads, m) * boost
+    if dlse is not None:
+        delta -= dlse[..., m]
+    deltas[..., m] = delta
+    if dsinks is not None and sinks is not None:
+        weight = online.power(online.as_score(sinks[..., m], unit) - top, unit) / total
+        dsinks[..., m] = pt.where(total == 0, 0.0, -delta * weight)
+    if bases is None or far_heads is None:
+        levels[..., m] = top
+        return
+    base = pt.where(online.is_far(top, unit) & (total != 0), top, 0.0)
+    bases[..., m] = base
+    levels[..., m] = pt.where(total == 0, math.inf, (top - base) * (unit * online.LOG2_E) + pt.log2(total))
+    if m.start == 0:
+        found: Any = False
+        for rows in pt.steps("m", size=_SCANNED):
+            found |= pt.any(online.is_far(tops[..., rows], unit) & (totals[..., rows] != 0))
+        far_heads[..., 0] = found
 
 
-def _weights(scores: Scores, step: pt.Span, cut: Any, mask_mod: Any, s: pt.Tile, level: pt.Tile) -> pt.Tile:
-    p = power(s * scores.factor() - level, scores.options)
+class _Rows(NamedTuple):
+    """What a tile's queries bring. `far` says whether to read their `bases`."""
+
+    level: pt.Tile
+    delta: Any = None
+    norm: Any = None
+    bases: Any = None
+    far: Any = False
+
+
+def _weights(scores: Scores, step: pt.Span, cut: Any, mask_mod: Any, s: pt.Tile, rows: _Rows) -> pt.Tile:
+    walk = scores.walk
+    if rows.far:
+        base = rows.bases[*walk.batch, scores.h, step if walk.by_keys else walk.own].pad(0)
+        s = s - (base[None, :] if walk.by_keys else base[:, None])
+    if rows.bases is None:  # the minimum keeps a product in s from becoming an FMA, which the maximum's was not
+        p = online.power(pt.minimum(s, rows.level) - rows.level, scores.unit())
+    else:
+        p = pt.exp2(s * (scores.unit() * online.LOG2_E) - rows.level)
     if cut:
-        p = pt.where(allowed(scores.walk, step, scores.h, scores.mask, mask_mod), p, 0.0)
-    return p
+        p = pt.where(allowed(walk, step, scores.h, scores.mask, mask_mod), p, 0.0)
+    return p if rows.norm is None else p * rows.norm
 
 
 @kernels(f"{SHARED}, @ h m e, @ h m, @ h m?, h? -> @ h m: float32, @ h m: float32", schedules.backward_queries)
@@ -70,32 +123,38 @@ def attention_refine(
     deltas: pt.Tensor,
     norms: pt.Tensor,
     scale: float,
+    softcap: float,
+    dropout: float,
+    boost: float,
+    left: int,
+    right: int,
     *,
     options: Options,
     score_mod: Any,
     mask_mod: Any,
 ) -> None:
-    """For float32, whose gradients would show the rounding of the saved output and LSE.
+    """For float32 and for tiny calls, whose gradients would show the rounding of the saved output.
 
     A row's norm makes its weights add up to 1. Its delta comes from the products that it will be subtracted from, so
     their errors cancel.
     """
-    walk = place(starts_q, starts_k, options)
+    walk = place(starts_q, starts_k, left, right, options)
     batch, h, m = walk.batch, walk.head, walk.own
     g = h // (pt.size("h") // pt.size("g"))
-    scores = Scores(walk, h, scale, slopes, mask, seed, options, score_mod, v.dtype)
+    numbers = Numbers(scale, softcap, dropout, boost, left, right)
+    scores = Scores(walk, h, numbers, slopes, mask, seed, options, score_mod, v.dtype)
     queries, grads, level = q[*batch, h, m, :].pad(0), dy[*batch, h, m, :].pad(0), levels[*batch, h, m][:, None]
     total, weighted = pt.zeros((m, 1), pt.float32), pt.zeros((m, 1), pt.float32)
     for n in walk.steps(tiles, h):
         cut = walk.is_cut(n, kinds, h)
         s, _ = scores.adjust(pt.dot(queries, k[*batch, g, n, :].pad(0).T), n)
         dp = pt.dot(grads, v[*batch, g, n, :].pad(0).T)
-        p = _weights(scores, n, cut, mask_mod, s, level)
+        p = _weights(scores, n, cut, mask_mod, s, _Rows(level))
         if options.dropout:
-            dp = pt.where(scores.kept(n), dp * scores.boost(), 0.0)
+            dp = pt.where(scores.kept(n), dp * boost, 0.0)
         total, weighted = total + pt.sum(p, 1, keepdims=True), weighted + pt.sum(p * dp, 1, keepdims=True)
     if sinks is not None:
-        total += power(exponent(sinks[h].astype(pt.float32), options) - level, options)
+        total += online.power(online.as_score(sinks[h], scores.unit()) - level, scores.unit())
     total = pt.where(total == 0, 1.0, total)
     delta = (weighted / total)[:, 0]
     deltas[*batch, h, m] = delta if dlse is None else delta - dlse[*batch, h, m]
@@ -103,20 +162,17 @@ def attention_refine(
 
 
 def _gradients(
-    scores: Scores, step: pt.Span, cut: Any, mask_mod: Any, s: pt.Tile, dp: pt.Tile, row: tuple[pt.Tile, pt.Tile, Any]
+    scores: Scores, step: pt.Span, cut: Any, mask_mod: Any, s: pt.Tile, dp: pt.Tile, rows: _Rows
 ) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
     """From the two products: the weights, the scores' gradients, and those of the scaled products."""
-    level, delta, norm = row
     s, slope = scores.adjust(s, step, derive=True)
-    p = _weights(scores, step, cut, mask_mod, s, level)
-    if norm is not None:
-        p = p * norm
+    p = _weights(scores, step, cut, mask_mod, s, rows)
     if scores.options.dropout:
         kept = scores.kept(step)
-        dscore = p * (pt.where(kept, dp * scores.boost(), 0.0) - delta)
+        dscore = p * (pt.where(kept, dp * scores.numbers.boost, 0.0) - rows.delta)
         weights = pt.where(kept, p, 0.0)
     else:
-        dscore, weights = p * (dp - delta), p
+        dscore, weights = p * (dp - rows.delta), p
     ds = dscore if slope is None else dscore * slope
     if scores.score_mod is not None:  # it need not have a derivative where it is masked
         ds = pt.where(p == 0, 0.0, ds)
@@ -139,25 +195,34 @@ def attention_backward(
     levels: pt.Tensor,
     deltas: pt.Tensor,
     norms: pt.Tensor | None,
+    bases: pt.Tensor | None,
+    far_heads: pt.Tensor | None,
     dq_sum: pt.Tensor | None,
     dk: pt.Tensor,
     dv: pt.Tensor,
     dslopes: pt.Tensor | None,
     dmask: pt.Tensor | None,
+    group: int,
     scale: float,
+    softcap: float,
+    dropout: float,
+    boost: float,
+    left: int,
+    right: int,
     *,
     options: Options,
     score_mod: Any,
     mask_mod: Any,
 ) -> None:
     """Scores are transposed, so that weights and their gradients go to the next products from registers."""
-    walk = place(starts_q, starts_k, options, heads="g", by_keys=True)
+    walk = place(starts_q, starts_k, left, right, options, heads="g", by_keys=True)
     batch, g, n = walk.batch, walk.head, walk.own
-    group = pt.size("h") // pt.size("g")
     keys, values = k[*batch, g, n, :].pad(0), v[*batch, g, n, :].pad(0)
     dkeys, dvalues = pt.zeros(keys.shape, pt.float32), pt.zeros(values.shape, pt.float32)
+    numbers = Numbers(scale, softcap, dropout, boost, left, right)
     for h in range(g * group, (g + 1) * group):
-        scores = Scores(walk, h, scale, slopes, mask, seed, options, score_mod, v.dtype)
+        scores = Scores(walk, h, numbers, slopes, mask, seed, options, score_mod, v.dtype)
+        far = far_heads is not None and far_heads[*batch, h, 0] != 0
         dslope = pt.zeros((n.size, 1), pt.float32)
         for m in walk.steps(tiles, h):
             cut = walk.is_cut(m, kinds, h)
@@ -168,7 +233,7 @@ def attention_backward(
             norm = None if norms is None else norms[*batch, h, m].pad(0)[None, :]
             s = pt.dot(keys, queries.T)
             dp = pt.dot(values, grads.T)
-            p, dscore, ds = _gradients(scores, m, cut, mask_mod, s, dp, (level, delta, norm))
+            p, dscore, ds = _gradients(scores, m, cut, mask_mod, s, dp, _Rows(level, delta, norm, bases, far))
             if dslopes is not None:
                 dslope -= pt.sum(dscore * distance(walk, m), 1, keepdims=True)
             if dmask is not None:
@@ -183,7 +248,7 @@ def attention_backward(
         if dslopes is not None:
             dslopes[*batch, h, n] = dslope[:, 0]
     dk[*batch, g, n, :] = dkeys * scale
-    dv[*batch, g, n, :] = dvalues * (1 / (1 - options.dropout)) if 0 < options.dropout < 1 else dvalues
+    dv[*batch, g, n, :] = dvalues * boost if options.dropout else dvalues
 
 
 @pt.kernel("... m d -> ... m d", schedule=schedules.rows)
@@ -208,28 +273,37 @@ def attention_backward_queries(
     levels: pt.Tensor,
     deltas: pt.Tensor,
     norms: pt.Tensor | None,
+    bases: pt.Tensor | None,
+    far_heads: pt.Tensor | None,
     dq: pt.Tensor,
     scale: float,
+    softcap: float,
+    dropout: float,
+    boost: float,
+    left: int,
+    right: int,
     *,
     options: Options,
     score_mod: Any,
     mask_mod: Any,
 ) -> None:
     """The gradient of q alone, summed in a fixed order."""
-    walk = place(starts_q, starts_k, options)
+    walk = place(starts_q, starts_k, left, right, options)
     batch, h, m = walk.batch, walk.head, walk.own
     g = h // (pt.size("h") // pt.size("g"))
-    scores = Scores(walk, h, scale, slopes, mask, seed, options, score_mod, v.dtype)
+    numbers = Numbers(scale, softcap, dropout, boost, left, right)
+    scores = Scores(walk, h, numbers, slopes, mask, seed, options, score_mod, v.dtype)
     queries, grads = q[*batch, h, m, :], dy[*batch, h, m, :]
     level, delta = levels[*batch, h, m][:, None], deltas[*batch, h, m][:, None]
     norm = None if norms is None else norms[*batch, h, m][:, None]
+    far = far_heads is not None and far_heads[*batch, h, 0] != 0
     acc = pt.zeros((m, pt.span("d").size), pt.float32)
     for n in walk.steps(tiles, h):
         cut = walk.is_cut(n, kinds, h)
         keys = k[*batch, g, n, :].pad(0)
         s = pt.dot(queries, keys.T)
         dp = pt.dot(grads, v[*batch, g, n, :].pad(0).T)
-        _, _, ds = _gradients(scores, n, cut, mask_mod, s, dp, (level, delta, norm))
+        _, _, ds = _gradients(scores, n, cut, mask_mod, s, dp, _Rows(level, delta, norm, bases, far))
         acc = pt.dot(ds.astype(v.dtype), keys, acc)
     dq[*batch, h, m, :] = acc * scale
 

@@ -14,13 +14,13 @@ from pantile.ops._rows import cdiv, power_of_two, with_aligned_rows
 from pantile.ops.attention import backward as gradient_kernels
 from pantile.ops.attention import lists, schedules
 from pantile.ops.attention.arguments import FP8, Tensors
-from pantile.ops.attention.forward import attention, fill_unused
-from pantile.ops.attention.walk import Kernels, Options
+from pantile.ops.attention.forward import attention, fill_unused, finish_packed
+from pantile.ops.attention.walk import Kernels, Options, divide_options
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
-_UNBOUNDED = 1 << 30
 _INTERPRETED_TILE = 512
+_TINY = 64  # rows in all, up to which a single row's rounding can decide the error of the gradients
 
 Tile = Callable[[schedules.Work], tuple[int, int]]
 
@@ -72,14 +72,13 @@ class Problem:
         self.packed = given.cu_seqlens_q is not None
         self.scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
         self.is_empty = 0 in self.scores or given.sequences == 0
-        self.scale = q.shape[-1] ** -0.5 if scale is None else scale
         self.mask = given.mask and given.mask.expand(self.scores)
         self.slopes = self.per_head(given.alibi_slopes, q)
         self.seed = given.seed.reshape(()) if dropout_p else None
-        left, right = (side if 0 <= side < _UNBOUNDED else None for side in window or (-1, -1))
         additive = self.mask is not None and self.mask.dtype is not pt.bool_
-        exact = bool(additive or score_mod or self.slopes or v.dtype is pt.float32 or self.scale < 1e-30)
-        self.options = Options(left, 0 if causal else right, softcap, dropout_p, exact)
+        natural = bool(additive or score_mod or self.slopes or v.dtype is pt.float32 or self.is_empty)
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        self.options, self.numbers = divide_options(scale, causal, window, softcap, dropout_p, natural)
         if not self.is_empty:
             # Weights in 8 bits would break the accuracy rule, so their product with v is made in 16.
             wide = pt.bfloat16 if q.dtype in FP8 else None
@@ -91,7 +90,7 @@ class Problem:
     def per_head(self, x: Array | None, like: Array) -> Array | None:
         return x and x.expand(self.given.sequences, like.shape[-2])
 
-    def launch(self, kernels: Kernels, tile: Tile, *more: Array | None, out: Any, by_keys: bool = False) -> None:
+    def launch(self, kernels: Kernels, tile: Tile, *more: Any, out: Any, by_keys: bool = False) -> None:
         """Calls one of the main kernels, after listing its tiles if a mask may hide some."""
         boolean = self.mask if self.mask is not None and self.mask.dtype is pt.bool_ else None
         options, kinds, tiles = self.options, None, None
@@ -103,7 +102,7 @@ class Problem:
             kinds, tiles = self._list(boolean, options, by_keys)
         shared = (*self.operands, *self.starts, kinds, tiles, self.slopes, self.mask, self.seed)
         constants = {"options": options, "score_mod": self.score_mod, "mask_mod": self.mask_mod}
-        kernels[self.packed](*shared, *more, self.scale, out=out, **constants)
+        kernels[self.packed](*shared, *more, *self.numbers, out=out, **constants)
 
     def _tile(self, tile: Tile, by_keys: bool) -> tuple[int, int]:
         target, (q, _, v) = host.target(), self.operands
@@ -128,7 +127,8 @@ class Problem:
         mask = mask and mask[tuple(slice(size) for size in distinct)]
         extent = kinds[..., :1, :1].expand(*distinct, m, n)
         constants = {"options": options, "mask_mod": self.mask_mod, "by_keys": by_keys}
-        lists.classify_tiles[self.packed](extent, *self.starts, mask, out=kinds, **constants)
+        window = self.numbers.left, self.numbers.right
+        lists.classify_tiles[self.packed](extent, *self.starts, mask, *window, out=kinds, **constants)
         listing = lists.list_tiles_in_turn if _tpu.on_tpu() else lists.list_tiles
         listing(kinds.flatten(0, -2), out=tiles.flatten(0, -2))
         return kinds.expand(*leading, rows, columns), tiles.expand(*leading, *tiles.shape[-2:])
@@ -137,20 +137,30 @@ class Problem:
 def forward(*arrays: Array | None, save: bool, return_lse: bool, deterministic: bool, **options: Any) -> Any:
     given = Tensors(*arrays)
     problem, q, k = Problem(given, **options), given.q, given.k
+    *leading, length = problem.scores[:-1]
     y = host.empty((*q.shape[:-1], given.v.shape[-1]), pt.bfloat16 if q.dtype in FP8 else q.dtype)
-    lse = host.empty(problem.scores[:-1], pt.float32) if save or return_lse else None
+    lse = host.empty((*leading, length), pt.float32) if return_lse else None
+    statistics = host.empty((*leading, 2, length), pt.float32) if save else None
+    tops, totals = (statistics and statistics[..., each, :] for each in (0, 1))
+    unboosted = host.empty(y.shape, y.dtype) if save and problem.options.dropout else None
+    outputs = _by_heads(y), unboosted and _by_heads(unboosted)
+    blanks = [(outputs[0] if problem.is_empty else None, 0.0), (outputs[1], 0.0)]
     if not problem.is_empty:
         scales = problem.per_head(given.q_scale, q), *(problem.per_head(x, k) for x in (given.k_scale, given.v_scale))
-        problem.launch(attention, schedules.forward_tile, given.sinks, *scales, out=(_by_heads(y), lse))
-    elif lse is not None and given.sinks is not None:
-        host.copy(given.sinks[:, None], out=lse)
-    if problem.is_empty or problem.packed:
-        fill_unused(None if problem.is_empty else given.cu_seqlens_q, _by_heads(y), 0.0)
-        if lse is not None and problem.is_empty and given.sinks is None:
-            fill_unused(None, lse[..., None], -math.inf)
-        elif lse is not None and problem.packed:
-            fill_unused(given.cu_seqlens_q, lse[..., None], -math.inf)
-    return [y, lse] if return_lse else [y], [*arrays, y, lse]
+        out = outputs[0], lse, tops, totals, outputs[1]
+        problem.launch(attention, schedules.forward_tile, given.sinks, *scales, out=out)
+    if problem.packed:
+        finish_packed(*problem.starts, outputs[0], k.shape[0])
+    if problem.is_empty and given.sinks is not None:  # each row has its sink alone
+        for x in filter(None, (lse, tops)):
+            host.copy(given.sinks[:, None], out=x)
+        blanks.append((totals and totals[..., None], 1.0))
+    else:
+        blanks += [(lse and lse[..., None], -math.inf), (statistics and statistics[..., None], 0.0)]
+    for x, value in blanks if problem.is_empty or problem.packed else ():
+        if x is not None:
+            fill_unused(None if problem.is_empty else given.cu_seqlens_q, x, value)
+    return [y, lse] if return_lse else [y], [*arrays, unboosted or y, statistics]
 
 
 def _head_totals(rows: Array | None, starts: Array | None, spec: TensorSpec) -> Array | None:
@@ -171,19 +181,20 @@ def backward(
     deterministic: bool,
     **options: Any,
 ) -> list[Array | None]:
-    *arrays, y, lse = residuals
+    *arrays, y, statistics = residuals
+    tops, totals = statistics[..., 0, :], statistics[..., 1, :]
     given, wanted = Tensors(*arrays), Tensors(*specs)
     if given.q.dtype in FP8:
         raise TypeError(f"attention: q is {given.q.dtype}, and FP8 inputs have no gradients")
-    problem, rows = Problem(given, **options), lse.shape
+    problem, rows = Problem(given, **options), tops.shape
     found: dict[str, Array | None] = dict.fromkeys(Tensors._fields)
-    if lse.size == 0:
+    if tops.size == 0:
         return list(found.values())
 
     dy = _operand(grads[0] or host.zeros(y.shape, y.dtype))
     dlse = grads[1] if return_lse else None
     # The weight of a row's only key is 1 whatever its score. Computing that gradient would give noise, and not 0.
-    single = problem.scores[-1] == 1 or problem.options.left == problem.options.right == 0
+    single = problem.scores[-1] == 1 or problem.numbers.left == problem.numbers.right == 0
     if single and given.sinks is None and dlse is None:
         wanted = wanted._replace(q=None, k=None, alibi_slopes=None, mask=None)
     summed = wanted.q is not None and not (deterministic or problem.is_empty or _tpu.on_tpu())  # it takes atomics
@@ -191,13 +202,16 @@ def backward(
     dsinks = wanted.sinks and _aligned_rows(rows)
     dq_sum = host.empty((*rows, given.q.shape[-1]), pt.float32) if summed else None
     sinks = dsinks and given.sinks[:, None].expand(rows)
-    inputs = _by_heads(y), dy, lse, dlse, sinks
-    gradient_kernels.attention_prepare(*inputs, out=(levels, deltas, dsinks, dq_sum), options=problem.options)
+    refined = y.dtype is pt.float32 or tops.size <= _TINY
+    far = (None, None) if refined else (_aligned_rows(rows), host.empty((*rows[:-1], 1), pt.int32))
+    unit = problem.options.unit(problem.numbers.scale, problem.numbers.softcap)
+    inputs = _by_heads(y), dy, tops, totals, dlse, sinks, unit, problem.numbers.boost
+    gradient_kernels.attention_prepare(*inputs, out=(levels, deltas, *far, dsinks, dq_sum))
     found["sinks"] = _head_totals(dsinks, given.cu_seqlens_q, wanted.sinks)
     if problem.is_empty:
         return list(found.values())
 
-    norms = _aligned_rows(rows) if y.dtype is pt.float32 else None
+    norms = _aligned_rows(rows) if refined else None
     if norms is not None:
         refine, tile = gradient_kernels.attention_refine, schedules.backward_queries_tile
         problem.launch(refine, tile, dy, levels, dlse, given.sinks, out=(deltas, norms))
@@ -207,8 +221,9 @@ def backward(
         dslopes = wanted.alibi_slopes and _aligned_rows((*rows[:-1], problem.scores[-1]))
         dmask = wanted.mask and host.zeros(problem.scores, pt.float32)
         out = _by_heads(dk), _by_heads(dv), dslopes, dmask
+        group = given.q.shape[-2] // given.k.shape[-2]
         main, tile = gradient_kernels.attention_backward, schedules.backward_tile
-        problem.launch(main, tile, dy, levels, deltas, norms, dq_sum, out=out, by_keys=True)
+        problem.launch(main, tile, dy, levels, deltas, norms, *far, dq_sum, group, out=out, by_keys=True)
         for x in out[:2] if problem.packed else ():
             fill_unused(given.cu_seqlens_k, x, 0.0)
         found["alibi_slopes"] = _head_totals(dslopes, given.cu_seqlens_k, wanted.alibi_slopes)
@@ -216,10 +231,10 @@ def backward(
     if wanted.q:
         found["q"] = dq = host.empty(given.q.shape, given.q.dtype)
         if summed:
-            gradient_kernels.attention_finish(dq_sum, problem.scale, out=_by_heads(dq))
+            gradient_kernels.attention_finish(dq_sum, problem.numbers.scale, out=_by_heads(dq))
         else:
             alone, tile = gradient_kernels.attention_backward_queries, schedules.backward_queries_tile
-            problem.launch(alone, tile, dy, levels, deltas, norms, out=_by_heads(dq))
+            problem.launch(alone, tile, dy, levels, deltas, norms, *far, out=_by_heads(dq))
             if problem.packed:
                 fill_unused(given.cu_seqlens_q, _by_heads(dq), 0.0)
     return list(found.values())

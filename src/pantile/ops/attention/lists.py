@@ -20,13 +20,15 @@ def classify_tiles(
     starts_k: pt.Tensor | None,
     mask: pt.Tensor | None,
     kinds: pt.Tensor,
+    left: int,
+    right: int,
     *,
     options: Options,
     mask_mod: Any,
     by_keys: bool,
 ) -> None:
     """`extent` is never read: it has the shape of the scores. `kinds` starts as HIDDEN."""
-    walk = place(starts_q, starts_k, options, by_keys=by_keys)
+    walk = place(starts_q, starts_k, left, right, options, by_keys=by_keys)
     numbers, size = pt.tile("c"), options.columns or 1
     low, high = walk.reach()
     low = pt.maximum(low, walk.origin + numbers.start * size)

@@ -13,6 +13,7 @@ import pantile as pt
 from pantile.ops import _tpu
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.ops.attention import fitting
+from pantile.ops.attention.walk import Options
 from pantile.targets import Feature, Target
 
 _BARRIERS = 1024  # bytes of shared memory
@@ -42,7 +43,7 @@ class Work(NamedTuple):
 def describe(dtypes: Mapping[str, pt.DType], d: int, e: int, constants: Mapping[str, Any], target: Target) -> Work:
     additive = dtypes.get("mask", pt.bool_) is not pt.bool_
     options = constants["options"]
-    plain = not (options.exact or options.softcap or options.dropout or constants["mask_mod"] or "mask" in dtypes)
+    plain = not (options.natural or options.softcap or options.dropout or constants["mask_mod"] or "mask" in dtypes)
     return Work(dtypes["v"], d, e, additive or "seed" in dtypes, plain, target)
 
 
@@ -112,7 +113,7 @@ def forward(call: pt.Call) -> pt.Schedule:
     if work.dtype is pt.float32:
         return pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1)
     stages, even = 2, _is_even(call)
-    if _may_grow(call) and options.left is None and options.right is None:
+    if _may_grow(call) and not (options.left or options.right):
         # A larger tile is a few percent faster, if its padding does not cost more than that.
         if max(heads.values()) <= 64 and _padding(call.sizes["m"], 192) < 1.1 * _padding(call.sizes["m"], m):
             m, stages = 192, 3
@@ -135,7 +136,8 @@ def _is_even(call: pt.Call) -> bool:
 
 
 def _is_triangle(call: pt.Call) -> bool:
-    return call.constants["options"].right is not None and call.constants["options"].left is None
+    options: Options = call.constants["options"]
+    return options.right and not options.left
 
 
 def _may_grow(call: pt.Call) -> bool:
@@ -213,6 +215,15 @@ def rows(call: pt.Call) -> pt.Schedule:
         return pt.Schedule(tile={"m": _tpu.side(call.sizes["m"], 512)})
     width = power_of_two(max(call.sizes.get("d", 1), call.sizes.get("e", 1), 32))
     return pt.Schedule(tile={"m": max(4096 // width, 1)}, warps=4, stages=1)
+
+
+def prepare(call: pt.Call) -> pt.Schedule:
+    """In 16 bits it has a GEMM, which must be made as the main kernel's are."""
+    if _tpu.is_tpu(call.target) or call.dtypes["y"] is pt.float32:
+        return rows(call)
+    e = _width(call.sizes["e"], call.dtypes["y"])
+    m = 64 if 4 * 64 * e <= call.target.shared_bytes // 2 else 32
+    return pt.Schedule(tile={"m": m, "e": e}, warps=4, stages=1, loader=False, persistent=False)
 
 
 def classify(call: pt.Call) -> pt.Schedule:

@@ -2,27 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import pantile as pt
-from pantile.ops.attention.walk import Options, Walk
-
-LOG2_E = 1 / math.log(2)
-
-
-def power(x: pt.Tile, options: Options) -> pt.Tile:
-    """Exponents are natural if `options.exact`, and otherwise to base 2."""
-    return pt.exp2(x * LOG2_E if options.exact else x)
-
-
-def exponent(natural: Any, options: Options) -> Any:
-    return natural if options.exact else natural * LOG2_E
-
-
-def natural_level(top: pt.Tile, total: pt.Tile, options: Options) -> pt.Tile:
-    """The LSE of weights that sum to `total`, once `top` has been taken from their exponents."""
-    return top + pt.log(total) if options.exact else (top + pt.log2(total)) * math.log(2)
+from pantile.ops.attention.walk import Numbers, Options, Walk
 
 
 def allowed(walk: Walk, step: pt.Span, h: Any, mask: Any, mask_mod: Any) -> pt.Tile:
@@ -42,11 +25,11 @@ def distance(walk: Walk, step: pt.Span) -> pt.Tile:
 
 
 class Scores(NamedTuple):
-    """The options of one head. `adjust(q @ k.T) * factor()` is the exponent of a weight, and the factor is positive."""
+    """The options of one head. `adjust(q @ k.T) * unit()` is the natural exponent of a weight."""
 
     walk: Walk
     h: Any
-    scale: Any
+    numbers: Numbers
     slopes: Any
     mask: Any
     seed: Any
@@ -54,18 +37,20 @@ class Scores(NamedTuple):
     score_mod: Any
     dtype: pt.DType
 
-    def factor(self) -> Any:
-        return 1.0 if self.options.exact else (self.options.softcap or self.scale) * LOG2_E
+    def unit(self) -> Any:
+        return self.options.unit(self.numbers.scale, self.numbers.softcap)
+
+    def scaled(self, s: pt.Tile) -> tuple[pt.Tile, Any]:
+        """The products, scaled and capped. Also their derivative by the scaled products, or None where that is 1."""
+        unit, cap, slope = self.numbers.scale, self.numbers.softcap, None
+        if self.options.softcap:
+            s, unit = pt.tanh(s * (unit / cap), fast=self.dtype is not pt.float32), cap
+            slope = 1 - s * s
+        return s * unit if self.options.natural else s, slope
 
     def adjust(self, s: pt.Tile, step: pt.Span, *, derive: bool = False) -> tuple[pt.Tile, Any]:
         """Also gives, if asked, the derivative of the score by the scaled product, or None where that is 1."""
-        walk, cap, slope = self.walk, self.options.softcap, None
-        if cap is not None:
-            s = pt.tanh(s * (self.scale * (1 / cap)), fast=self.dtype is not pt.float32)
-            slope = 1 - s * s if derive else None
-        if not self.options.exact:
-            return s, slope
-        s = s * (cap or self.scale)
+        walk, (s, slope) = self.walk, self.scaled(s)
         if self.score_mod is not None and derive:
             s, inner = pt.with_derivative(self.score_mod, s, walk.b, self.h, *walk.coordinates(step))
             slope = inner if slope is None else slope * inner
@@ -82,8 +67,5 @@ class Scores(NamedTuple):
     def kept(self, step: pt.Span) -> pt.Tile:
         """Which weights dropout spares. That depends on the seed and their coordinates, and not on the tiles."""
         draw = pt.uniform(self.seed[()], self.walk.b, self.h, *self.walk.coordinates(step))
-        return draw >= self.options.dropout
-
-    def boost(self) -> float:
-        """What the weights that dropout spares are multiplied by."""
-        return 1 / (1 - self.options.dropout) if self.options.dropout < 1 else 0.0
+        kept: pt.Tile = draw >= self.numbers.dropout
+        return kept

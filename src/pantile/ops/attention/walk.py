@@ -14,23 +14,58 @@ import pantile as pt
 HIDDEN, CUT, WHOLE = 0, 1, 2
 """How much of a tile a mask lets through."""
 
+_UNBOUNDED = 1 << 30
+_LEAST_UNIT = 1e-20  # a sink that is divided by less could overflow
+
 
 class Options(NamedTuple):
-    """What the kernels know when they are compiled.
+    """What the kernels know when they are compiled. The options' values are run-time scalars, in `Numbers`.
 
     Attributes:
-        left, right: The window, with None for no bound. A causal mask has `right` 0.
-        exact: Whether scores may be of any size, so that a row's maximum is subtracted before a change of base.
+        left, right: Whether the window has a bound on that side.
+        causal: Whether the right bound is 0.
+        natural: Whether scores are scaled as soon as they are made. Otherwise the scale is folded into the exponent.
         rows, columns: The tile's size, where the schedule is not free to choose it.
     """
 
-    left: int | None = None
-    right: int | None = None
-    softcap: float | None = None
-    dropout: float = 0.0
-    exact: bool = False
+    left: bool = False
+    right: bool = False
+    causal: bool = False
+    softcap: bool = False
+    dropout: bool = False
+    natural: bool = False
     rows: int | None = None
     columns: int | None = None
+
+    def window(self, left: Any, right: Any) -> tuple[Any, Any]:
+        """The bounds, with None for each that does not apply."""
+        return left if self.left else None, 0 if self.causal else right if self.right else None
+
+    def unit(self, scale: Any, softcap: Any) -> Any:
+        """What turns the scores, as the kernels hold them, into natural exponents."""
+        return 1.0 if self.natural else softcap if self.softcap else scale
+
+
+class Numbers(NamedTuple):
+    """The kernels' run-time scalars. `boost` is what the weights that dropout spares are multiplied by."""
+
+    scale: Any
+    softcap: Any
+    dropout: Any
+    boost: Any
+    left: Any
+    right: Any
+
+
+def divide_options(
+    scale: float, causal: bool, window: tuple[int, ...] | None, softcap: float | None, dropout: float, natural: bool
+) -> tuple[Options, Numbers]:
+    """What of a call's options is compiled in, and what is passed."""
+    left, right = (side if side < _UNBOUNDED else -1 for side in window or (-1, -1))
+    right = 0 if causal else right
+    natural = natural or min(scale, softcap or 1) < _LEAST_UNIT
+    options = Options(left >= 0, right >= 0, right == 0, softcap is not None, dropout > 0, natural)
+    return options, Numbers(scale, softcap or 0.0, dropout, 1 / (1 - dropout) if dropout < 1 else 0.0, left, right)
 
 
 class Kernels(NamedTuple):
@@ -58,8 +93,8 @@ class Walk(NamedTuple):
     others: Any  # what is walked: a dimension, or the sequence's span of it
     origin: Any  # where that starts
     width: Any  # its length
-    before: int | None  # a row sees this many columns before its diagonal
-    after: int | None
+    before: Any  # a row sees this many columns before its diagonal, or all if None
+    after: Any
     size: int | None
     by_keys: bool
 
@@ -124,10 +159,13 @@ def sequence(starts: pt.Tensor, b: Any, dim: str) -> pt.Span:
     return pt.span(dim).narrow(starts[b], starts[b + 1])
 
 
-def place(starts_q: Any, starts_k: Any, options: Options, *, heads: str = "h", by_keys: bool = False) -> Walk:
+def place(
+    starts_q: Any, starts_k: Any, left: Any, right: Any, options: Options, *, heads: str = "h", by_keys: bool = False
+) -> Walk:
     """Declares the grid. Under a causal mask the programs with the most to do come first."""
     own_dim, other_dim = ("n", "m") if by_keys else ("m", "n")
-    before, after = (options.right, options.left) if by_keys else (options.left, options.right)
+    left, right = options.window(left, right)
+    before, after = (right, left) if by_keys else (left, right)
     rest = (before, after, options.columns, by_keys)
     if starts_q is None:
         b, head = pt.index("b"), pt.index(heads)

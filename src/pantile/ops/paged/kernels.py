@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import pantile as pt
-from pantile.ops.attention.scores import LOG2_E, exponent, natural_level, power
+from pantile.ops.attention import online
 from pantile.ops.attention.walk import Options
 from pantile.ops.paged import schedules
 from pantile.ops.paged.layout import Layout
@@ -95,19 +95,23 @@ def paged_attention(
     tops: pt.Tensor,
     totals: pt.Tensor,
     scale: Any,
+    softcap: float,
+    before: int,
+    after: int,
     *,
     layout: Layout,
     options: Options,
     packed: bool,
 ) -> None:
     """Without `v`, the keys are the values too, and `q_rest` and `k_rest` hold the columns that only scores use."""
+    layout = layout.within(options.window(before, after))
     w, h = pt.index("w h")
     g = h // (pt.size("h") // pt.size("g"))
     shares = Shares(items, stretches, lengths, layout, pt.size("c*s"))
     stretch, rows = shares.stretch(w), pt.span("m", size=layout.rows)
     if k_scale is not None:
         scale = scale * k_scale[g]
-    factor = 1.0 if options.exact else (options.softcap or scale) * LOG2_E
+    unit = options.unit(scale, softcap)
     for number in range(stretch.first, stretch.stop):
         item = shares.item(number)
         if item.rows > 0:
@@ -116,7 +120,7 @@ def paged_attention(
             places = _places(item, rows, h, layout, packed)
             queries = q[*places, :]
             others = None if q_rest is None else q_rest[*places, :]
-            top = pt.full((layout.rows, 1), -math.inf, pt.float32)
+            top = pt.full((layout.rows, 1), online.LOWEST, pt.float32)
             total = pt.zeros((layout.rows, layout.keys if layout.sums_late else 1), pt.float32)
             acc = pt.zeros((layout.rows, pt.span("e").size), pt.float32)
             reach = (item.tile + skipped) * layout.keys, (item.tile + item.tiles - left) * layout.keys
@@ -127,15 +131,16 @@ def paged_attention(
                 if others is not None and k_rest is not None:
                     s = pt.dot(others, _cached(k_rest, table, item, start, g, layout, q.dtype).T, s)
                 if options.softcap:
-                    s = pt.tanh(s * (scale * (1 / options.softcap)), fast=q.dtype is not pt.float32)
-                if options.exact:
-                    s = s * (options.softcap or scale)
+                    s = pt.tanh(s * (scale / softcap), fast=q.dtype is not pt.float32)
+                if options.natural:
+                    s = s * (softcap if options.softcap else scale)
                 if _is_cut(item, start, layout):
                     s = pt.where(_visible(item, start, layout), s, -math.inf)
-                peak = pt.max(s, 1, keepdims=True) * factor
-                rises = peak > (top if options.exact else top + _HEADROOM)
-                top, shrink = pt.where(rises, peak, top), pt.where(rises, power(top - peak, options), 1.0)
-                p = power(s * factor - pt.where(top == -math.inf, 0.0, top), options)
+                peak = pt.max(s, 1, keepdims=True)
+                fall = (top - peak) * (unit * online.LOG2_E)
+                rises = fall < (0.0 if options.natural else -_HEADROOM)
+                top, shrink = pt.where(rises, peak, top), pt.where(rises, pt.exp2(fall), 1.0)
+                p = online.weights(s, top, unit, q.dtype)
                 total = total * shrink + (p if layout.sums_late else pt.sum(p, 1, keepdims=True))
                 values = keys if v is None else _cached(v, table, item, start, g, layout, q.dtype)
                 acc = pt.dot(p.astype(q.dtype), values.pad(0), acc * shrink)
@@ -143,18 +148,16 @@ def paged_attention(
             total = pt.sum(total, 1, keepdims=True)
             gain: Any = 1.0 if v_scale is None else v_scale[g]
             if sinks is not None:  # one more score, with no value, which an item's first part counts
-                sink = pt.where(skipped == 0, exponent(sinks[h, places[3]].astype(pt.float32), options), -math.inf)
-                new = pt.maximum(top, sink[:, None])
-                shift = pt.where(new == -math.inf, 0.0, new)
-                shrink = power(top - shift, options)
-                top, total, gain = new, total * shrink + power(sink[:, None] - shift, options), gain * shrink
+                sink = pt.where(skipped == 0, sinks[h, places[3]].astype(pt.float32), -math.inf)
+                top, total, shrink = online.with_sink(top, total, sink[:, None], unit)
+                gain = gain * shrink
             if (skipped > 0) | (left > 0):
                 slot = w, pt.where(skipped > 0, 0, 1), h, rows.narrow(stop=item.rows)
-                parts[*slot, :], tops[slot], totals[slot] = acc * gain, top[:, 0], total[:, 0]
+                parts[*slot, :], tops[slot], totals[slot] = acc * gain, top[:, 0] * unit, total[:, 0]
             else:
                 y[*places, :] = acc * pt.where(total == 0, 0.0, gain / total)
                 if lse is not None:
-                    lse[places] = natural_level(top, total, options)[:, 0]
+                    lse[places] = online.log_sum(top, total, unit)[:, 0]
 
 
 @pt.kernel(f"{_SHARES}, {_PARTS}, {_RESULTS} ->", schedule=schedules.join)
@@ -168,12 +171,15 @@ def join_parts(
     y: pt.Tensor,
     lse: pt.Tensor | None,
     room: int,
+    before: int,
+    after: int,
     *,
     layout: Layout,
     options: Options,
     packed: bool,
 ) -> None:
     """A cut item's first part lies in slot 1 of the worker that began it, and the others in slot 0 of the next ones."""
+    layout = layout.within(options.window(before, after))
     w, h = (0, pt.index("h")) if items is None else pt.index("w h")
     rows, e = pt.tile("m e")
     shares = Shares(items, stretches, lengths, layout, room)
@@ -185,10 +191,10 @@ def join_parts(
             theirs = tops[helpers, 0, h, live][:, :, None]
             new = pt.maximum(top, pt.max(theirs, 0))
             shift = pt.where(new == -math.inf, 0.0, new)
-            shrink, weights = power(top - shift, options), power(theirs - shift, options)
+            shrink, weights = online.power(top - shift, 1.0), online.power(theirs - shift, 1.0)
             top, total = new, total * shrink + pt.sum(weights * totals[helpers, 0, h, live][:, :, None], 0)
             acc = acc * shrink + pt.sum(weights * parts[helpers, 0, h, live, e], 0)
         places = _places(item, rows, h, layout, packed)
         y[*places, e] = acc * pt.where(total == 0, 0.0, 1 / total)
         if lse is not None and e.start == 0:
-            lse[places] = natural_level(top, total, options)[:, 0]
+            lse[places] = online.log_sum(top, total, 1.0)[:, 0]

@@ -7,7 +7,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops._rows import cdiv, has_aligned_rows, multiprocessors
-from pantile.ops.attention.walk import Options
+from pantile.ops.attention.walk import Options, divide_options
 from pantile.ops.paged import kernels, schedules
 from pantile.ops.paged.arguments import Tensors, results
 from pantile.ops.paged.layout import Layout
@@ -21,7 +21,7 @@ _INVARIANT_ROWS = 64
 _LEAST_PIECE = 8  # rows of a swizzle
 
 
-def _layout(given: Tensors, caches: list[Any], window: tuple[Any, Any], invariant: bool) -> tuple[Layout, int]:
+def _layout(given: Tensors, caches: list[Any], invariant: bool) -> tuple[Layout, int]:
     """Also gives how many programs fill the machine."""
     q, k, target = given.q, given.k_cache, host.target()
     group, page = q.shape[-2] // k.shape[2], k.shape[1]
@@ -43,7 +43,6 @@ def _layout(given: Tensors, caches: list[Any], window: tuple[Any, Any], invarian
         group,
         page,
         piece,
-        *window,
         invariant,
         tiling.warps,
         tiling.stages,
@@ -55,11 +54,14 @@ def _layout(given: Tensors, caches: list[Any], window: tuple[Any, Any], invarian
     return layout, tiling.resident * multiprocessors()
 
 
-def _share(given: Tensors, layout: Layout, count: int, workers: int, tokens: int, room: int) -> tuple[Array, Array]:
-    """The tables of `count` items and of the workers."""
+def _share(
+    given: Tensors, layout: Layout, options: Options, count: int, workers: int, scalars: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """The tables of `count` items and of the workers. `scalars` are the tokens, the room and the window."""
+    room = scalars[1]
     tables = host.empty((count, 8), pt.int32), host.empty((workers, 8), pt.int32)
     dtype = pt.int32 if count * (cdiv(room, layout.keys) + layout.overhead) < _UNBOUNDED else pt.int64
-    share_keys(given.seq_lens, given.cu_seqlens_q, tokens, room, out=tables, layout=layout, dtype=dtype)
+    share_keys(given.seq_lens, given.cu_seqlens_q, *scalars, out=tables, layout=layout, options=options, dtype=dtype)
     return tables
 
 
@@ -83,8 +85,11 @@ def attend(
     width = value_dim or q.shape[-1]
     rest = width < q.shape[-1]
     caches = [k[..., :width], given.v_cache, k[..., width:] if rest else None]
-    left, right = (side if 0 <= side < _UNBOUNDED else None for side in window or (-1, -1))
-    layout, programs = _layout(given, caches, (left, 0 if causal else right), batch_invariant)
+    layout, programs = _layout(given, caches, batch_invariant)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    window = window and tuple(side if side < _UNBOUNDED else -1 for side in window)
+    options, numbers = divide_options(scale, causal, window, softcap, 0.0, q.dtype is pt.float32)
+    sides = numbers.left, numbers.right
 
     def by_groups(x: Any) -> Any:
         """`[B, S, H, ...]` or `[T, H, ...]` as `[B or 1, S or T, H / group, group, ...]`."""
@@ -96,10 +101,9 @@ def attend(
     count = batch * cdiv(tokens * layout.group, layout.rows) + (0 if starts is None else given.sequences + 2)
     room = given.block_table.shape[1] * layout.page
     workers = max(min(programs // heads, count * cdiv(room, layout.keys)), 1)
-    shares = (None, None) if count == 1 and not batch_invariant else _share(given, layout, count, workers, tokens, room)
+    alone = count == 1 and not batch_invariant
+    shares = (None, None) if alone else _share(given, layout, options, count, workers, (tokens, room, *sides))
 
-    scale = given.q.shape[-1] ** -0.5 if scale is None else scale
-    options = Options(softcap=softcap, exact=q.dtype is pt.float32 or scale < 1e-30)
     sinks = given.sinks and given.sinks.reshape(heads, layout.group)
     scales = [x and x.expand(k.shape[2]) for x in (given.k_scale, given.v_scale)]
     written = by_groups(outputs[0]), by_groups(lse.mT) if return_lse else None
@@ -108,8 +112,8 @@ def attend(
     operands = q[..., :width], *caches[:2], q[..., width:] if rest else None, caches[2], given.block_table
     constants = {"layout": layout, "options": options, "packed": starts is not None}
     kernels.paged_attention(
-        *operands, *shares, given.seq_lens, sinks, *scales, *written, scale, out=scratch, **constants
+        *operands, *shares, given.seq_lens, sinks, *scales, *written, *numbers[:2], *sides, out=scratch, **constants
     )
     if workers > 1 and not batch_invariant:
-        kernels.join_parts(*shares, given.seq_lens, *scratch, *written, room, **constants)
+        kernels.join_parts(*shares, given.seq_lens, *scratch, *written, room, *sides, **constants)
     return outputs

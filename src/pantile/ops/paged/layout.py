@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Layout(NamedTuple):
@@ -13,12 +13,12 @@ class Layout(NamedTuple):
         group: Query heads that read the same keys and share a tile. Row r is token `r // group`.
         page: Keys in a page.
         piece: Keys that are loaded as one box, which lies within a page. With 1, they are gathered.
-        left, right: The window, with None for no bound. A causal mask has `right` 0.
         warps, stages: Those of the main kernel's schedule, which the tile was chosen for.
         sums_late: Whether a row's weights are summed after its last tile, since several warps share them.
         once: Whether each key is read by one program, or two side by side, and so need not stay in the cache.
         overhead: What starting and finishing an item costs, in tiles of keys.
         slack: How many more tiles a worker may get, if that leaves none with two items.
+        left, right: The window, with None for no bound. Each kernel sets them from its run-time scalars.
     """
 
     rows: int
@@ -26,8 +26,6 @@ class Layout(NamedTuple):
     group: int
     page: int
     piece: int
-    left: int | None
-    right: int | None
     batch_invariant: bool
     warps: int
     stages: int
@@ -35,3 +33,8 @@ class Layout(NamedTuple):
     once: bool
     overhead: int
     slack: int
+    left: Any = None
+    right: Any = None
+
+    def within(self, window: tuple[Any, Any]) -> Layout:
+        return Layout(*self[:-2], *window)  # type: ignore[call-arg]

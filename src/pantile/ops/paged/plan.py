@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pantile as pt
+from pantile.ops.attention.walk import Options
 from pantile.ops.paged import schedules
 from pantile.ops.paged.layout import Layout
 
@@ -109,14 +110,18 @@ def share_keys(
     stretches: pt.Tensor,
     tokens: int,
     room: int,
+    before: int,
+    after: int,
     *,
     layout: Layout,
+    options: Options,
     dtype: pt.DType,
 ) -> None:
     """Each worker's program goes over all the items twice, which takes less time than meeting the others would.
 
     `dtype` must hold twice the cost of all items.
     """
+    layout = layout.within(options.window(before, after))
     w, workers = pt.index("w"), pt.size("w")
     total, longest, count = (pt.zeros((), dtype) for _ in pt.unroll(range(3)))
     for i in pt.steps("i"):
