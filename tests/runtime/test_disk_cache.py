@@ -1,10 +1,12 @@
 """The disk cache survives other processes, damage, and folders that cannot be written."""
 
 import dataclasses
+import os
 import runpy
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -205,3 +207,52 @@ def crossed(a, b, c):
         (tmp_path / name).write_text("\n" * blank + source)
         (note,) = runpy.run_path(str(tmp_path / name))["crossed"].compile(spec, spec, target="sm_90a").notes
         assert f"{name}:{5 + blank}:" in note
+
+
+def numbered(number):
+    return f"{number:064x}"
+
+
+def test_the_least_recently_used_entries_go_past_the_limit(folder, monkeypatch):
+    monkeypatch.setenv("PANTILE_CACHE_SIZE", "2.4 MiB")  # four entries and most of a fifth
+    for number in range(4):
+        cache.store(numbered(number), ENTRY)
+        os.utime(folder / f"{numbered(number)}.pantile", (number, number))
+    others = [folder / "notes.txt", folder / f"{KEY}.pantile.{'0' * 16}", folder / f"{KEY}.pantile.{'1' * 16}"]
+    for path in others:
+        path.touch()
+    os.utime(others[2], (0, 0))
+    assert cache.load(numbered(0)) == ENTRY
+    assert len(cache.entries()) == 4  # which is no use of them
+    cache.store(numbered(4), ENTRY)
+    assert {each.key for each in cache.entries()} == {numbered(number) for number in (0, 2, 3, 4)}
+    assert [path.exists() for path in others] == [True, True, False]
+
+
+def test_processes_that_write_at_once_keep_to_the_limit(monkeypatch):
+    monkeypatch.setenv("PANTILE_CACHE_SIZE", "2M")
+    text = "for i in range({0}, {0} + 20): assert cache.fetch(numbered(i), lambda: ENTRY) == ENTRY"
+    with ThreadPoolExecutor(2) as pool:
+        done = list(pool.map(script, [text.format(0), text.format(10)]))
+    assert [(each.returncode, each.stderr) for each in done] == [(0, "")] * 2
+    assert 0 < cache.size() <= cache.limit() == 2 << 20
+
+
+def test_the_folder_is_not_measured_for_every_entry(monkeypatch):
+    scans, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
+    cache.store(numbered(0), ENTRY)
+    first = len(scans)
+    for number in range(1, 10):
+        cache.store(numbered(number), ENTRY)
+    assert len(scans) == first > 0
+
+
+def test_the_limit_is_checked(folder, monkeypatch):
+    assert cache.limit() == 1 << 30
+    monkeypatch.setenv("PANTILE_CACHE_SIZE", "0")
+    assert cache.fetch(KEY, lambda: ENTRY) is ENTRY
+    assert not folder.exists()
+    monkeypatch.setenv("PANTILE_CACHE_SIZE", "-1G")
+    with pytest.raises(ValueError, match="PANTILE_CACHE_SIZE must be a size"):
+        cache.store(KEY, ENTRY)

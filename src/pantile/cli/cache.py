@@ -7,7 +7,7 @@ from datetime import datetime
 
 import typer
 
-from pantile.cli.common import Json, console, print_json, size, table
+from pantile.cli.common import Json, console, print_json, size, table, user_input
 from pantile.cli.warm import warm
 
 app = typer.Typer()
@@ -16,20 +16,26 @@ app.command()(warm)
 
 @app.callback(invoke_without_command=True)
 def summary(context: typer.Context, json: Json = False) -> None:
-    """Show, list, fill or clear the disk cache of compiled kernels. PANTILE_CACHE_DIR moves it."""
+    """Show, list, fill or clear the disk cache of compiled kernels.
+
+    PANTILE_CACHE_DIR moves it, and PANTILE_CACHE_SIZE limits it.
+    """
     from pantile.runtime import cache
 
     if context.invoked_subcommand:
         context.obj = json
-    elif json:
-        print_json({"directory": str(cache.directory()), "kernels": len(cache.entries()), "bytes": cache.size()})
+        return
+    with user_input():
+        folder, count, used, limit = cache.directory(), len(cache.entries()), cache.size(), cache.limit()
+    if json:
+        print_json({"directory": str(folder), "kernels": count, "bytes": used, "limit_bytes": limit})
     else:
-        typer.echo(f"{cache.directory()}: {len(cache.entries())} kernels, {size(cache.size())}")
+        typer.echo(f"{folder}: {count} kernels, {size(used)} of at most {size(limit)}")
 
 
 @app.command("list")
 def list_kernels(context: typer.Context, json: Json = False) -> None:
-    """List the cached kernels, newest first."""
+    """List the cached kernels, the most recently used first."""
     from pantile.runtime import cache
 
     found = cache.entries()
@@ -38,10 +44,10 @@ def list_kernels(context: typer.Context, json: Json = False) -> None:
     elif not found:
         typer.echo(f"{cache.directory()} holds no kernels")
     else:
-        rows = table("kernel", "target", ">size", "built", "key")
+        rows = table("kernel", "target", ">size", "used", "key")
         for entry in found:
-            built = f"{datetime.fromtimestamp(entry.modified):%Y-%m-%d %H:%M}"
-            rows.add_row(entry.name or "(unreadable)", entry.target or "", size(entry.bytes), built, entry.key[:12])
+            used = f"{datetime.fromtimestamp(entry.modified):%Y-%m-%d %H:%M}"
+            rows.add_row(entry.name or "(unreadable)", entry.target or "", size(entry.bytes), used, entry.key[:12])
         console().print(rows)
 
 

@@ -2,6 +2,7 @@
 
 An entry is one file, written under a private name and then renamed, so processes share the folder without locks.
 A file that fails its checksum counts as absent, and a folder that cannot be written only costs time.
+Loading an entry renews its modification time, and writers remove the oldest entries to keep within `limit`.
 
 A traced program's text has no line numbers, so a kernel with line information is filed under its C++, which has.
 """
@@ -16,6 +17,7 @@ import json
 import os
 import re
 import struct
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,6 +39,12 @@ _HEADER = struct.Struct("<8sI32sQ")  # magic, format, SHA-256 of the rest, bytes
 _ENTRY = re.compile(r"[0-9a-f]{64}\.pantile")
 _UNFINISHED = re.compile(r"[0-9a-f]{64}\.pantile\.[0-9a-f]{16}")
 _COMPILER = ("ir", "targets", "passes", "codegen")
+
+LIMIT = 1 << 30
+"""Bytes, unless `PANTILE_CACHE_SIZE` says otherwise."""
+
+_ABANDONED_SECONDS = 3600
+_room: dict[tuple[Path, int], int] = {}  # bytes that this process may add to a folder before it measures it again
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Listing:
-    """A file in the cache. `name` and `target` are None when this version cannot read it."""
+    """A file in the cache. `name` and `target` are None when this version cannot read it.
+
+    `modified` is when it was last stored or loaded.
+    """
 
     key: str
     name: str | None
@@ -86,6 +97,15 @@ def directory() -> Path:
         return Path(os.path.expanduser(chosen))
     base = os.environ.get("XDG_CACHE_HOME", "")
     return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "pantile")
+
+
+def limit() -> int:
+    """The most bytes to keep: `PANTILE_CACHE_SIZE`, such as `500M` or `4GiB`, or else `LIMIT`."""
+    if not (text := os.environ.get("PANTILE_CACHE_SIZE", "").strip()):
+        return LIMIT
+    if not (match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", text.upper())):
+        raise ValueError(f"PANTILE_CACHE_SIZE must be a size such as 500M or 4G, got {text!r}")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def key(program_text: str, schedule: Schedule, target: Target) -> str:
@@ -108,7 +128,14 @@ def fetch(key: str, make: Callable[[], Entry]) -> Entry:
 
 
 def load(key: str) -> Entry | None:
-    """The entry, if it is there and whole."""
+    """The entry, if it is there and whole. It then counts as used."""
+    if (entry := _read(key)) is not None:
+        with contextlib.suppress(OSError):  # the folder is read-only, or another process has just removed the file
+            os.utime(_path(key))
+    return entry
+
+
+def _read(key: str) -> Entry | None:
     try:
         return _decode(key, _path(key).read_bytes())
     except (OSError, ValueError, KeyError, TypeError, struct.error):
@@ -122,12 +149,18 @@ def store(key: str, entry: Entry) -> None:
 
 
 def _write(key: str, entry: Entry) -> None:
-    data, path = _encode(key, entry), _path(key)
+    data, path, most = _encode(key, entry), _path(key), limit()
+    if len(data) > most:
+        return
     private = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         private.write_bytes(data)
         os.replace(private, path)
+        _room[path.parent, most] = _room.get((path.parent, most), 0) - len(data)
+        if _room[path.parent, most] < 0:
+            # Other processes add too, so even a folder with much room is measured after every 1/64 of the limit.
+            _room[path.parent, most] = min(most - _trim(most, path), most // 64)
     except OSError as error:
         with contextlib.suppress(OSError):
             private.unlink()
@@ -139,11 +172,26 @@ def _write(key: str, entry: Entry) -> None:
         )
 
 
+def _trim(most: int, newest: Path) -> int:
+    """Gives the bytes that are stored. Past `most`, the least recently used entries go until a tenth of it is free."""
+    abandoned = [path for path, status in _files(_UNFINISHED) if status.st_mtime < time.time() - _ABANDONED_SECONDS]
+    stored = sorted(_files(_ENTRY), key=lambda file: file[1].st_mtime_ns)
+    total, oldest = sum(status.st_size for _, status in stored), []
+    for path, status in stored if total > most else ():
+        if total > most - most // 10 and path != newest:
+            total -= status.st_size
+            oldest.append(path)
+    for path in oldest + abandoned:
+        with contextlib.suppress(OSError):  # another process was first, or the file is another user's
+            path.unlink()
+    return total
+
+
 def entries() -> list[Listing]:
-    """What is stored, newest first."""
+    """What is stored, the most recently used first."""
     found = []
     for path, status in _files(_ENTRY):
-        entry = load(path.stem)
+        entry = _read(path.stem)
         name, target = (entry.name, entry.target) if entry else (None, None)
         found.append(Listing(path.stem, name, target, status.st_size, status.st_mtime))
     return sorted(found, key=lambda listing: -listing.modified)
@@ -168,11 +216,11 @@ def _path(key: str) -> Path:
 
 def _files(pattern: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
     found = []
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        for path in directory().iterdir():
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(directory()) as files:
+        for file in files:
             with contextlib.suppress(FileNotFoundError):  # another process may be clearing
-                if pattern.fullmatch(path.name) and path.is_file():
-                    found.append((path, path.stat()))
+                if pattern.fullmatch(file.name) and file.is_file():
+                    found.append((Path(file), file.stat()))
     return found
 
 

@@ -95,8 +95,10 @@ def warm(workloads: Sequence[Workload], target: Target, jobs: int = 1, track: Tr
 
     def build(key: str) -> Warmed:
         entry = cache.fetch(key, lambda: machine_code(kernels[key]()))  # stores even what this process built before
-        if cache.load(key) is None:
-            raise OSError(f"cannot write {entry.name} to {cache.directory()}")
         return Warmed(entry.name, key, key in before)
 
-    return list(track(_share(build, list(kernels), jobs), len(kernels), "compiling"))
+    done = list(track(_share(build, list(kernels), jobs), len(kernels), "compiling"))
+    for each in (each for each in done if cache.load(each.key) is None):
+        cause = f"it is read-only, or the kernels need more than PANTILE_CACHE_SIZE, {cache.limit()} bytes"
+        raise OSError(f"cannot write {each.name} to {cache.directory()}: {cause}")
+    return done
