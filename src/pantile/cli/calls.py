@@ -9,15 +9,18 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pantile.ir.dtypes import DType
+from pantile.language.binding import WrongDType
 from pantile.ops._registry import Benchmark, Entry, entries
-from pantile.runtime.kernel import Kernel
+from pantile.runtime.array import Array
+from pantile.runtime.kernel import Kernel, stand_in
 from pantile.runtime.operator import Operator
+from pantile.runtime.recorder import record
 from pantile.runtime.spec import TensorSpec, as_dtype
 
 _LOADED = "__pantile_file__"
@@ -47,7 +50,10 @@ def parse(what: str, shapes: Sequence[str], dtype: str, settings: Sequence[str])
             raise ValueError(f"{file} has no kernel or function named {name}")
         parameters = _parameters(function)
         free = [each for each in parameters if each.kind is not each.KEYWORD_ONLY and each.name not in given]
-        return Call(name, _by_name(function, parameters), _inputs(name, free, shapes, {}, chosen), given, scope)
+        call = Call(name, _by_name(function, parameters), _inputs(name, free, shapes, {}, chosen), given, scope)
+        for scalar in (each for each in _scalars(function) if each in call.inputs):
+            raise ValueError(f"{name}: {scalar} is no tensor, so it takes no shape: give it as --set {scalar}=VALUE")
+        return _as_declared(call, {each.name for each, text in zip(free, shapes) if ":" not in text})
     (entry,) = entries([what])
     if not shapes:
         case = typical(entry).case
@@ -57,6 +63,28 @@ def parse(what: str, shapes: Sequence[str], dtype: str, settings: Sequence[str])
     tensors = {name for case in entry.cases for name in case.inputs} - given.keys()
     parameters = [each for each in inspect.signature(entry.function).parameters.values() if each.name in tensors]
     return Call(what, entry.function, _inputs(what, parameters, shapes, fixed_dtypes(entry), chosen), given)
+
+
+def _scalars(function: Callable[..., Any]) -> list[str]:
+    if isinstance(function, Kernel):
+        return [scalar.name for scalar in function._definition.scalars]
+    return [*function.options] if isinstance(function, Operator) else []
+
+
+def _as_declared(call: Call, unsaid: set[str]) -> Call:
+    """Gives each input whose dtype was left unsaid the one that a kernel declares for it, however deep in the call."""
+    if not unsaid:
+        return call
+    arrays = {name: stand_in(call.name, name, spec) for name, spec in call.inputs.items()}
+    try:
+        record(lambda _: [call(**arrays)][:0], [], None)
+    except WrongDType as wrong:
+        if isinstance(wrong.tensor, Array) and (name := wrong.tensor.memory.name) in unsaid:
+            spec = TensorSpec(call.inputs[name].shape, wrong.declared)
+            return _as_declared(replace(call, inputs={**call.inputs, name: spec}), unsaid - {name})
+    except Exception:  # the call needs data or a GPU, or is wrong in a way that the command will report
+        pass
+    return call
 
 
 def typical(entry: Entry) -> Benchmark:

@@ -36,6 +36,14 @@ class Binding:
     specs: dict[str, Spec]
 
 
+class WrongDType(TypeError):
+    """A tensor does not have the dtype that a signature declares for it."""
+
+    def __init__(self, message: str, tensor: Shaped | None = None, declared: DType | None = None) -> None:
+        super().__init__(message)
+        self.tensor, self.declared = tensor, declared
+
+
 class Binder:
     """The state of one `Definition.bind`."""
 
@@ -48,6 +56,7 @@ class Binder:
     ) -> None:
         self.kernel = kernel
         self.operands = operands
+        self.tensors = tensors
         self.constants = constants
         self.given = {name: Spec(tuple(x.shape), x.dtype) for name, x in tensors.items() if x is not None}
         self.sizes: dict[str, int] = {}
@@ -151,7 +160,8 @@ class Binder:
         dtype = self.given[operand.name].dtype
         if wanted not in (None, dtype):
             like = f", as {operand.dtype} is" if operand.dtype and operand.dtype not in BY_NAME else ""
-            raise TypeError(f"{self.kernel}: {operand.name} must be {wanted}{like}, got {dtype}")
+            message = f"{self.kernel}: {operand.name} must be {wanted}{like}, got {dtype}"
+            raise WrongDType(message, self.tensors.get(operand.name), wanted)
         return dtype
 
     def _named(self, name: str | None) -> DType | None:
