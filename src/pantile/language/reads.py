@@ -125,12 +125,6 @@ class Reads:
             if (value := getattr(function, name)) is not None:
                 self._tests.setdefault((id(function), name), (f"{{}}.{name} is {{}}", (function, self.watch(value))))
 
-    def everything(self, function: FunctionType) -> None:
-        """Records all that a function might read, for one that runs without the tracer following it."""
-        from pantile.language.reach import Reach
-
-        Reach(self, tracing=False).visit(function)
-
     def checker(self) -> Callable[[], bool]:
         """The check is compiled to one expression, because it runs before every launch."""
         if self.unknown is not None:
