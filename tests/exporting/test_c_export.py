@@ -29,10 +29,15 @@ def total(x, int, y, factor: float, *, twice: bool = False):
     m, n = pt.tile("m n")
     pt.atomic_add(y, n, pt.sum(x[int[m], n], 0) * factor * (1 + twice))
 
+@pt.kernel("n, n, n, n, n, n, n -> n")
+def σ(α, β, alpha, output, __linux_, workspace, workspace_, y):
+    n = pt.tile("n")
+    y[n] = α[n] + 2 * β[n] + 3 * alpha[n] + 4 * output[n] + 5 * __linux_[n] + 6 * workspace[n] + 7 * workspace_[n]
+
 def both(x, weight):
     y = pt.ops.rms_norm(x, weight)
     return y, pt.ops.sum(y)[::2]
-"""
+"""  # noqa: RUF001
 
 
 def export(command, folder, status=0):
@@ -66,6 +71,7 @@ def mock_path(tmp_path_factory):
         ("linear", "4096x1024 3072x1024", ""),
         ("linear", "16x8192 256x8192", ""),
         ("own.py:total", "50x64:float32 50:int64", "factor=-0.5 twice=True"),
+        ("own.py:\u03c3", "8 8 8 8 8 8 8", ""),
     ],
 )
 def test_the_driver_is_asked_what_python_would_ask(what, shapes, settings, mock_path, tmp_path, monkeypatch):
@@ -105,6 +111,17 @@ def test_the_driver_is_asked_what_python_would_ask(what, shapes, settings, mock_
         assert built.f_load(ctypes.create_string_buffer(1024), b"nowhere") == 301
 
 
+def test_every_argument_has_a_parameter_of_its_own(tmp_path):
+    (tmp_path / "own.py").write_text(OWN, "utf-8")
+    export(f"{tmp_path}/own.py:\u03c3 8 8 8 8 8 8 8", tmp_path)
+    declared = (tmp_path / "sigma.h").read_text("ascii").partition("sigma_launch(")[2].partition(")")[0]
+    names = "stream alpha_ beta_ alpha2_ output_ linux_ workspace_ workspace2_ output2_ workspace"
+    assert [each.split()[-1].lstrip("*") for each in declared.split(",")[1:]] == names.split()
+    manifest = json.loads((tmp_path / "sigma.json").read_text())
+    assert [each["name"] for each in manifest["arguments"]][::7] == ["\u03b1", "output2"]
+    assert manifest["kernels"][0]["file"] == "sigma_0_sigma.cubin"
+
+
 def test_the_manifest_of_a_function(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     export(f"{tmp_path}/own.py:both 6x64 64:float32", tmp_path)
@@ -127,6 +144,7 @@ def test_the_manifest_of_a_function(tmp_path):
         ("add 4 4 --target gfx942", "only NVIDIA"),
         ("add 4 4 --backward", "--backward"),
         ("add 4 4 --name a-b", "got 'a-b'"),
+        ("add 4 4 --name cuda", "would hide the header <cuda.h>"),
         ("add 4 4:float99", "the dtype of b"),
         ("add 4 4 --set oops", "got 'oops'"),
         ("add 4 4 --set c=1", "'c'"),

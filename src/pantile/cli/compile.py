@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pantile.cli.common import Force, Json, claim, console, print_json, size, table, user_input
+from pantile.ir.names import ascii_name
 
 if TYPE_CHECKING:
     from pantile.runtime.compiled import Compiled
@@ -57,7 +58,7 @@ def compile_operator(
             else {}
         )
         if export:
-            made = bundle.Bundle(name or asked.name, asked, asked.inputs, targets.find(target))
+            made = bundle.Bundle(name or ascii_name(asked.name), asked, asked.inputs, targets.find(target))
             files |= {export / file: data for file, data in launcher.files(made).items()}
     claim(files, force)
     for path, data in files.items():
@@ -87,7 +88,7 @@ def _files(kernels: Sequence[Compiled], target: Target, folder: Path) -> dict[Pa
             **({} if target.dialect == "pallas" else {"s": kernel.assembly}),
             "json": dumps({"format": 1, "target": target.name, **_facts(kernel)}, indent=1) + "\n",
         }
-        files |= {folder / f"{number}_{kernel.name}.{suffix}": text for suffix, text in forms.items()}
+        files |= {folder / f"{number}_{ascii_name(kernel.name)}.{suffix}": text for suffix, text in forms.items()}
     return files
 
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from pantile.ir.errors import Location
+from pantile.ir.names import ascii_name
 
 _SHORTEST_LOOP = 3
 
@@ -79,7 +80,7 @@ def _rolled(column: Terms) -> str | None:
 
 def identifier(name: str) -> str:
     """Any name as one that is not reserved in C++, once it has a suffix."""
-    plain = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
+    plain = re.sub(r"[^a-z0-9]+", "_", ascii_name(name).lower()).strip("_")
     return plain if plain[:1].isalpha() else f"n{plain}"
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import pantile
 from pantile import codegen
+from pantile.ir.names import Names, ascii_name
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.cache import Entry
 from pantile.runtime.compiled import build, machine_code
@@ -23,6 +24,7 @@ FORMAT = 1
 """Of the manifest."""
 
 _SCRATCH_ALIGNMENT = 256
+_INCLUDED = ("cuda", "features", "math", "stdarg", "stddef", "stdint", "stdio", "stdlib", "string", "strings", "time")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Bundle:
             raise ValueError(f"only NVIDIA's targets can be exported, got {target}")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise ValueError(f"the name of an export must be one that C takes, got {name!r}")
+        if name.lower() in _INCLUDED:
+            raise ValueError(f"an export named {name} would hide the header <{name.lower()}.h>: choose another --name")
         self.name, self.target = name, target
         given = {
             key: Memory(x.dtype, x.shape, row_major(x.shape), at, key) for at, (key, x) in enumerate(inputs.items())
@@ -56,7 +60,9 @@ class Bundle:
         self.arguments = [
             Argument(key, x, "in place" if x in self.plan.written else "input") for key, x in given.items()
         ]
-        self.arguments += [Argument(f"output{at if outputs[1:] else ''}", x, "output") for at, x in enumerate(outputs)]
+        names = Names(given)
+        for at, x in enumerate(outputs):
+            self.arguments.append(Argument(names.fresh(f"output{at if outputs[1:] else ''}"), x, "output"))
         self.scratch: dict[Memory, int] = {}  # offsets in the workspace
         self.workspace_bytes = 0
         for memory in dict.fromkeys(x.memory for step in self.plan.steps for x in step.tensors.values()):
@@ -67,7 +73,7 @@ class Bundle:
         self.entries: list[Entry] = [machine_code(step.kernel) for step in self.steps]
         for entry in (entry for entry in self.entries if entry.extra.get("messages")):
             raise ValueError(f"{entry.name} calls pt.print, which needs Python, so it cannot be exported")
-        self.images = [f"{name}_{number}_{entry.name}.cubin" for number, entry in enumerate(self.entries)]
+        self.images = [f"{name}_{number}_{ascii_name(entry.name)}.cubin" for number, entry in enumerate(self.entries)]
 
     def manifest(self) -> dict[str, Any]:
         arguments = [

@@ -9,6 +9,7 @@ from typing import Any
 
 from pantile.codegen import Parameter
 from pantile.exporting.bundle import Bundle, size_of
+from pantile.ir.names import Names, ascii_name
 from pantile.passes import checking
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.cache import Entry
@@ -18,8 +19,8 @@ from pantile.runtime.recorder import Step
 
 _HEADER = """\
 /* {name}, for {architecture}. Written by Pantile {version}. */
-#ifndef PANTILE_{upper}_H
-#define PANTILE_{upper}_H
+#ifndef PANTILE_{name}_H
+#define PANTILE_{name}_H
 
 #include <cuda.h>
 
@@ -27,6 +28,9 @@ _HEADER = """\
 extern "C" {{
 #endif
 
+#ifdef {upper}_WORKSPACE_BYTES
+#error "another export's name differs from {name} only in case"
+#endif
 #define {upper}_WORKSPACE_BYTES {workspace}ull
 
 typedef struct {{
@@ -181,7 +185,8 @@ _TYPES = {"bool": "uint8_t", "float32": "float"}
 def files(bundle: Bundle) -> dict[str, bytes]:
     """Every file of the export, by its name."""
     manifest, name = bundle.manifest(), bundle.name
-    pointers = {f"{re.sub(r'[^A-Za-z0-9_]', '_', x.name)}_": x for x in bundle.arguments}  # so that none is a keyword
+    names = Names()
+    pointers = {f"{names.fresh(_stem(x.name))}_": x for x in bundle.arguments}
     declared = [f"{'const ' * (x.role == 'input')}void *{key}" for key, x in pointers.items()]
     needed = [key for key, x in pointers.items() if size_of(x.memory)] + ["workspace"] * bool(bundle.workspace_bytes)
     first = f"const {name}_kernels *kernels", "CUstream stream"
@@ -211,6 +216,12 @@ def files(bundle: Bundle) -> dict[str, bytes]:
     texts = {f"{name}.h": header, f"{name}.c": launcher, f"{name}.json": json.dumps(manifest, indent=1) + "\n"}
     images = {file: entry.binary.image for file, entry in zip(bundle.images, bundle.entries, strict=True)}
     return {file: text.encode() for file, text in texts.items()} | images
+
+
+def _stem(name: str) -> str:
+    """With one `_` after it, it is no keyword, macro, reserved name or name of the launcher's."""
+    stem = re.sub("_+", "_", ascii_name(name)).strip("_")
+    return stem if stem[:1].isalpha() else f"n{stem}"
 
 
 def _checking(bundle: Bundle) -> dict[str, str]:
@@ -247,7 +258,7 @@ def _body(bundle: Bundle) -> Iterator[str]:
         if memory.zeroed and size_of(memory):
             yield f"TRY(cuMemsetD8Async({_address(bundle, memory)}, 0, {size_of(memory)}ull, stream));"
     for number, (step, entry) in enumerate(zip(bundle.steps, bundle.entries, strict=True)):
-        yield f"{{ /* {entry.name} */"
+        yield f"{{ /* {ascii_name(entry.name)} */"
         for position, parameter in enumerate(entry.source.parameters):
             yield from (f"  {line}" for line in _define(bundle, step, entry, parameter, f"p{position}"))
         passed = [f"{'&' * (each.kind != 'map')}p{at}" for at, each in enumerate(entry.source.parameters)]

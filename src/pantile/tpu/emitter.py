@@ -14,6 +14,7 @@ from pantile.ir.core import Block, Op
 from pantile.ir.dtypes import bool_
 from pantile.ir.errors import CompileError, Location
 from pantile.ir.messages import Field
+from pantile.ir.names import ascii_name, printable
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
@@ -69,7 +70,7 @@ class Pallas:
 def _load(name: str, source: str) -> Callable[..., Any]:
     import jax
 
-    file = f"<pantile {name} {hash(source) & 0xFFFFFFFF:08x}>"
+    file = f"<pantile {ascii_name(name)} {hash(source) & 0xFFFFFFFF:08x}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for JAX's tracebacks
     scope: dict[str, Any] = {}
     exec(compile(source, file, "exec"), scope)
@@ -138,7 +139,8 @@ class _Emitter:
         """Heads the code of each of the user's lines with that line."""
         if location is not None and str(location) != str(self.location):
             self.location = location
-            self.out.line(f"# {location}  {linecache.getline(location.file, location.line).strip()}".rstrip())
+            text = linecache.getline(location.file, location.line).strip()
+            self.out.line(printable(f"# {location}  {text}".rstrip()))
 
     def _function(self, hint: str, block: Block) -> str:
         out = self.out
@@ -203,7 +205,7 @@ class _Emitter:
             "\n",
             f"def call({', '.join([*refs[0], *refs[1], *self.scalars.values(), 'interpret=False'])}):",
             f"    {as_tuple(refs[1])} = launch(",
-            f"        kernel,\n        name={self.program.name!r},",
+            f"        kernel,\n        name={ascii_name(self.program.name)!r},",
         ]
         for key in ("inputs", "outputs", "scratch"):
             items = [f"            {item}{',' * (key != 'scratch')}" for item in listed[key]]
@@ -212,5 +214,6 @@ class _Emitter:
         lines += [f"        vmem_bytes={target.shared_bytes},", "        interpret=interpret,", "    )"]
         body = "\n".join([*lines, f"    return {as_tuple(results)}", ""])
         used = sorted(set(re.findall(r"(?<![\w.])(\w+)\(", re.sub("#.*", "", body))).intersection(HELPERS))
+        title = printable(title).replace("\\", "\\\\").replace('"', '\\"')
         source = f'"""{title}"""\n\n{_IMPORTS}\nfrom pantile.tpu.prelude import {", ".join(used)}\n\n\n{body}'
         return Pallas(self.program, source, tuple(inputs), tuple(outputs), tuple(self.scalars), copies.bytes)

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 
 from pantile.ir.core import Value
 from pantile.ir.dtypes import bool_, float32, int32
+from pantile.ir.names import Names
 from pantile.tpu.layouts import dtype_name
 
 HELPERS = (
@@ -47,17 +48,8 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[Value, str] = {}
-        self._taken = set(_RESERVED)
+        self.fresh = Names(_RESERVED).fresh
         self._depth = 1
-
-    def fresh(self, hint: str) -> str:
-        stem = name = re.sub(r"\W|^(?=\d)", "_", hint)
-        number = 1
-        while name in self._taken:
-            number += 1
-            name = f"{stem}{number}"
-        self._taken.add(name)
-        return name
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text if text else "")
