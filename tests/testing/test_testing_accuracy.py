@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from pantile.testing import assert_close, check, data
+from pantile.testing import accuracy, assert_close, check, data
 from pantile.testing.accuracy import compare
 
 
@@ -58,3 +58,16 @@ def test_views_of_a_dtype_that_numpy_cannot_name():
     buffer = np.arange(8).astype(ml_dtypes.float8_e5m2)
     view = data.view(buffer, (2, 2), (1, 4), 1)
     assert (view.dtype, view.astype(int).tolist()) == (buffer.dtype, [[1, 5], [2, 6]])
+
+
+def test_a_large_result_is_compared_in_pieces(monkeypatch):
+    exact, ours, plain = np.float64([[1, 2, 8], [1, 1, 1]]), np.float16([[1, 2, 8], [1, 1, 1.5]]), np.ones((2, 3))
+    whole = compare("y", ours, exact, plain)
+    monkeypatch.setattr(accuracy, "_PIECE", 2)
+    assert compare("y", ours, exact, plain) == whole == accuracy.Comparison("y", 0.5, 2 * 7 + 8 * 2**-10)
+
+
+def test_pooled_draws_forgive_luck_and_nothing_else():
+    lucky, usual = accuracy.Comparison("y", 3, 1), accuracy.Comparison("y", 2, 4)
+    assert accuracy.pooled([[lucky], [usual]])[0].passed
+    assert not accuracy.pooled([[accuracy.Comparison("y", 5, 1)], [usual]])[0].passed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -70,6 +71,7 @@ def _check_operators(no_gpu: str | None) -> bool:
     from pantile.runtime import device
     from pantile.testing import ahead
 
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # PyTorch's, from a reference's backward pass
     choices = [replace(choice, peers=choice.peers[:1]) for choice in select(quick=True)]
     target = device.devices()[0].target
     with ahead.compiling(partial(_compile_benchmark, choices, target), len(choices), target, cores() // 4):

@@ -17,6 +17,7 @@ from pantile.testing.data import Tensor
 
 Layout = Callable[[Tensor], Tensor]
 _FINFO: Callable[[Any], Any] = ml_dtypes.finfo
+_PIECE = 1 << 24  # elements that are compared at a time, since that takes several copies in float64
 
 
 @dataclass(frozen=True)
@@ -59,22 +60,31 @@ def compare(name: str, actual: Tensor, exact: Tensor, plain: Tensor | None = Non
     """
     if tuple(actual.shape) != tuple(np.shape(exact)):
         raise AssertionError(f"{name} has shape {list(actual.shape)}, expected {list(np.shape(exact))}")
-    dtype = data.dtype_name(actual)
+    dtype, pieces = data.dtype_name(actual), [[actual, exact, plain]]
+    if (count := math.prod(actual.shape)) > _PIECE:
+        flat = [None if x is None else x.reshape(-1) for x in (actual, exact, plain)]
+        pieces = [[None if x is None else x[at : at + _PIECE] for x in flat] for at in range(0, count, _PIECE)]
     with np.errstate(all="ignore"):
-        ours, truth = _wide(actual, actual), _wide(exact, actual)
-        if not data.is_float(actual):
-            unequal = _wide(actual, actual, "int64") != _wide(exact, actual, "int64")  # float64 drops low bits
-            return Comparison(name, max(_largest(ours - truth, ours != truth), float(unequal.any())), 0.0)
-        rounded = _wide(data.cast(truth, dtype), actual)
-        finite = abs(rounded) < math.inf
-        error = _largest(ours - truth, finite)
-        if math.isnan(error) or not bool((finite | _same(ours, rounded)).all()):
-            error = math.inf
-        theirs = rounded if plain is None else _wide(plain, actual)
-        plain_error = _largest(theirs - truth, finite & (abs(theirs) < math.inf))
-        info = _FINFO(dtypes.BY_NAME[dtype].numpy if dtype in dtypes.BY_NAME else np.dtype(dtype))
-        step = float(info.eps) * max(_largest(truth, finite), float(info.smallest_normal))
-    return Comparison(name, error, 2 * plain_error + step)
+        error, plain_error, largest = map(max, zip(*(_extremes(*piece) for piece in pieces), strict=True))
+    if not data.is_float(actual):
+        return Comparison(name, error, 0.0)
+    info = _FINFO(dtypes.BY_NAME[dtype].numpy if dtype in dtypes.BY_NAME else np.dtype(dtype))
+    return Comparison(name, error, 2 * plain_error + float(info.eps) * max(largest, float(info.smallest_normal)))
+
+
+def _extremes(actual: Tensor, exact: Tensor, plain: Tensor | None) -> tuple[float, float, float]:
+    """Our largest error, the plain result's, and the largest true value."""
+    ours, truth = _wide(actual, actual), _wide(exact, actual)
+    if not data.is_float(actual):
+        unequal = _wide(actual, actual, "int64") != _wide(exact, actual, "int64")  # float64 drops low bits
+        return max(_largest(ours - truth, ours != truth), float(unequal.any())), 0.0, 0.0
+    rounded = _wide(data.cast(truth, data.dtype_name(actual)), actual)
+    finite = abs(rounded) < math.inf
+    error = _largest(ours - truth, finite)
+    if math.isnan(error) or not bool((finite | _same(ours, rounded)).all()):
+        error = math.inf
+    theirs = rounded if plain is None else _wide(plain, actual)
+    return error, _largest(theirs - truth, finite & (abs(theirs) < math.inf)), _largest(truth, finite)
 
 
 def _named(result: Any) -> dict[str, Tensor]:

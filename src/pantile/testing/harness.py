@@ -22,6 +22,8 @@ from pantile.tpu import OutsideSubset
 
 MODES = ("gpu", "simulator", "interpreter")
 LEVELS = ("demo", "quick", "full")
+"""The first is the simulator's quick level, wherever it runs."""
+
 FRAMEWORKS = {"torch": faults.checks, "jax": jax_checks.checks}
 
 _QUICK_PROCESSES = 4  # on a GPU. Its kernels are soon compiled, and more would only take memory
@@ -96,8 +98,8 @@ def _plan(
     plan = []
     for entry in entries(names):
         more = probes.checks(entry, mode) if thorough and framework == "torch" else ()
-        checks = (*FRAMEWORKS[framework](entry, mode, level == "full"), *more)
-        plan.append([(entry, check) for check in checks if level != "demo" or check.kind in ("accuracy", "dead data")])
+        checks = FRAMEWORKS[framework](entry, "simulator" if level == "demo" else mode, level == "full")
+        plan.append([(entry, check) for check in (*checks, *more)])
     return [each for turn in zip_longest(*plan) for each in turn if each]
 
 

@@ -70,8 +70,8 @@ def mix_scalar(call: pt.Call) -> pt.Schedule:
 
 
 def sharers(target: Target | None, heads: int) -> int:
-    """Programs of `mix_precisely` for each of so many heads of sequences: one wave in all."""
-    return 1 if target is None else max(2 * target.multiprocessors // heads, 1)
+    """Programs of `mix_precisely` for each of so many heads of sequences: a few waves in all."""
+    return 1 if target is None else cdiv(6 * target.multiprocessors, heads)
 
 
 def mix_precisely(call: pt.Call) -> pt.Schedule:

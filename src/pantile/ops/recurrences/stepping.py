@@ -57,7 +57,8 @@ def recur(
             states[first + (t - whole.start) // size, h, :, v] = state
         query, key, value = _column(q, t, g, l2norm), _column(k, t, g, l2norm), values[t, h, None, v]
         if gates is not None:
-            state = _decayed(state, gates[t, h, :, None])
+            gate = gates[t, h, :, None]
+            state = _decayed(state, gate) if q.dtype is pt.float32 else state * chunks.decay(gate)
         if beta is not None:
             value = (value - pt.sum(state * key, 0, keepdims=True)) * beta[t, h]
         state = state + key * value
