@@ -8,6 +8,8 @@ import torch
 
 import pantile as pt
 from pantile import host, ops
+from pantile.runtime.compiled import build
+from pantile.runtime.inspection import observe
 
 M, N = 5, 20
 
@@ -118,6 +120,22 @@ def test_on_a_gpu(function, fixed_point, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     with deterministic(fixed_point):
         compare(function, "cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixed_point", [False, True])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
+def test_aligned_tiles(target, fixed_point):
+    x, weight, dy = (torch.randn(shape).bfloat16() for shape in ((130, 64), (256, 64), (130, 256)))
+    gain, shift = torch.ones(256, requires_grad=True), torch.zeros(130, 256, dtype=torch.bfloat16, requires_grad=True)
+    with pt.simulate(target), deterministic(fixed_point), observe() as launches:
+        ops.linear(x, weight, activation=add_residual.bind(residual=shift)).backward(dy)
+        torch.testing.assert_close(shift.grad, dy, rtol=0, atol=0)
+        ids = torch.zeros(130, dtype=torch.int32)
+        ops.linear(x, weight, activation=affine.bind(gain=gain, shift=shift, ids=ids)).backward(dy)
+    y = (x.float() @ weight.float().T).bfloat16()
+    torch.testing.assert_close(gain.grad, (y.float() * dy).sum(0), rtol=1e-2, atol=0.1)
+    build(launches)
 
 
 @pytest.mark.gpu

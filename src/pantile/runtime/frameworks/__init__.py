@@ -181,11 +181,9 @@ def common(owner: str, names: Sequence[str], tensors: Sequence[Any]) -> Framewor
 
 def is_compiling(value: object) -> bool:
     """Whether `torch.compile` is tracing the caller, and `value` is one of its tensors."""
-    if not hasattr(value, "is_cuda"):
-        return False
-    import torch
-
-    return torch.compiler.is_dynamo_compiling()
+    # Every warm call pays for this, and an import statement would cost as much again.
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling() and hasattr(value, "is_cuda")
 
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:

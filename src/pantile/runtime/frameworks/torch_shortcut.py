@@ -52,9 +52,10 @@ def make(form: Form) -> Entry:
         usual.append(f"(t{i} is None or type(t{i}) in plain)" if optional else f"type(t{i}) in plain")
         gradients.append(f"{present}t{i}.requires_grad")
         addresses.append(f"a{i} = {present}t{i}.data_ptr()")
-        key += [f"{present}t{i}.{fact}" for fact in ("shape", "stride()", "dtype", "get_device()", "is_neg()")]
+        facts = [f"t{i}.{fact}" for fact in ("shape", "stride()", "dtype", "get_device()", "is_neg()")]
         # A null address is its own case: meta tensors and freed ones have it, and must not meet a plan.
-        key.append(f"a{i} & {ALIGNMENT - 1} if a{i} else None")
+        facts.append(f"a{i} & {ALIGNMENT - 1} if a{i} else None")
+        key += [f"{present}({', '.join(facts)})"] if optional else facts
     for i in range(form.scalars):  # within this range a scalar needs no conversion, and its type gives its dtype
         usual.append(f"type(s{i}) in numbers and {-(2**31)} <= s{i} < {2**31}")
         key += [f"type(s{i})", f"s{i} < 0"]
