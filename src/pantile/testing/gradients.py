@@ -1,4 +1,4 @@
-"""Lost gradients: each floating input, alone, gets its right gradient, or the backward pass raises and names the call."""
+"""Lost gradients: each floating input, alone, gets its right gradient, or backward raises and names the call."""
 
 from __future__ import annotations
 
