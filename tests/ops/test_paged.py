@@ -8,6 +8,7 @@ import torch
 
 import pantile as pt
 from pantile import ops
+from pantile.ops.attention.walk import Options
 from pantile.ops.paged.layout import Layout
 from pantile.ops.paged.plan import Item, Stretch, share_keys
 from pantile.testing import assert_close
@@ -94,9 +95,11 @@ def test_workers_take_each_tile_once_and_in_equal_shares(seed):
     batch, workers = int(random.choice([1, 7, 300])), int(random.choice([1, 5, 66]))
     lengths = (random.pareto(1, batch) * 200).clip(0, 50_000).astype(np.int32)
     starts = np.cumsum([2, *random.choice([0, 1, 1, 9], batch)], dtype=np.int32)
-    tokens, layout = int(starts[-1]) + 1, Layout(16, 64, 4, 16, 16, None, 0, False, 4, 3, True, True, 1, 4)
+    tokens, layout = int(starts[-1]) + 1, Layout(16, 64, 4, 16, 16, False, 4, 3, True, True, 1, 4)
     out = np.empty((tokens // 4 + batch + 3, 8), np.int32), np.empty((workers, 8), np.int32)
-    share_keys(lengths, starts, tokens, 1 << 20, out=out, layout=layout, dtype=pt.int32)
+    share_keys(
+        lengths, starts, tokens, 1 << 20, -1, 0, out=out, layout=layout, options=Options(causal=True), dtype=pt.int32
+    )
     items, stretches = [Item(*row[:7]) for row in out[0]], [Stretch(*row[:6]) for row in out[1]]
     assert [row for item in items for row in range(item.row, item.row + item.rows)] == [*range(4 * tokens)]
     taken = [

@@ -20,6 +20,7 @@ _OPTIONS = {
     "return_lse": bool,
     "batch_invariant": bool,
 }
+_VARYING = "window softcap"
 
 
 def _returned(given: Tensors, y: Any, lse: Any, return_lse: bool) -> Any:
@@ -38,8 +39,10 @@ def _paged_forward(*arrays: Any, save: bool, **options: Any) -> Any:
     return _returned(given, y, lse, options["return_lse"])
 
 
-_PAGED = host.Operator("paged_attention", _TENSORS, _OPTIONS, _paged_shapes, _paged_forward)
-_PAGED_INTO = host.Operator("paged_attention_into", f"{_TENSORS} out!", _OPTIONS, _paged_shapes, _paged_forward)
+_PAGED = host.Operator("paged_attention", _TENSORS, _OPTIONS, _paged_shapes, _paged_forward, varying=_VARYING)
+_PAGED_INTO = host.Operator(
+    "paged_attention_into", f"{_TENSORS} out!", _OPTIONS, _paged_shapes, _paged_forward, varying=_VARYING
+)
 
 
 def paged_attention(
@@ -66,8 +69,9 @@ def paged_attention(
     Args:
         q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. D and Dv are multiples of 8, up to 256.
         k_cache, v_cache: `[pages, page size, Hkv, D]` and `[pages, page size, Hkv, Dv]`, in q's dtype or FP8.
-        block_table: `[B, pages of a sequence]`: each sequence's pages in order. A page that the cache lacks is zeros.
-        seq_lens: `[B]`: each sequence's keys, with those of q's tokens. It is cut to what `block_table` has room for.
+        block_table: `[B, pages of a sequence]`: each sequence's pages in order, or only -1 for a padding sequence.
+        seq_lens: `[B]`: each sequence's keys, with those of q's tokens.
+            A length past the table's room, or a page outside the cache, raises, or on a GPU gives NaN.
         cu_seqlens_q: `[B + 1]`: where each sequence starts in q and the last ends. Other tokens give 0.
         causal, scale, window, softcap, sinks, return_lse: As for `attention`.
         k_scale, v_scale: For FP8 caches: positive tensors of one value or `[Hkv]`, by which they are multiplied.

@@ -12,7 +12,6 @@ from typing import Any
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, listed, torch_peers
 from pantile.ops._rows import cdiv
-from pantile.ops.attention.cases import SCORE_REACH
 from pantile.ops.paged import formulas, mla_decode, paged_attention, peers, rope_and_cache, write_kv_cache
 
 E4M3, F16, F32 = pt.float8_e4m3fn, pt.float16, pt.float32
@@ -169,10 +168,8 @@ ENTRIES = [
             _paged([140, 3], cached=E4M3, k_scale=_SCALE, v_scale=replace(_SCALE, shape=(2,)), quick=True),
             _paged([70, 9], 2, sizes=(24, 24), dtype=F32, sinks=Input((4,)), scale=-0.2, return_lse=True),
             _paged(*_MIXED, heads=(2, 1), sizes=(32, 32), batch_invariant=True, window=(100, 0)),
-            _paged(
-                [100], heads=(4, 4), label="pages outside the cache", block_table=_shuffled((1, 7), 2, -3, pt.int64)
-            ),
-            _paged([40, 40], label="lengths outside the table", seq_lens=listed([1 << 40, -5], pt.int64)),
+            _paged([100], heads=(4, 4), label="a table of int64", block_table=_shuffled((1, 7), dtype=pt.int64)),
+            _paged([40, 40], label="a full table and padding", seq_lens=listed([48, -1], pt.int64)),
         ],
         [
             _paged(_uneven(300, 3000), 1, (32, 8), (128, 128), quick=True),
@@ -208,7 +205,6 @@ ENTRIES = [
         peers.DECODE,
         program_per_row=True,
         nothing=[Worked(_paged([20, 20], label="no keys", seq_lens=listed([0, 0]), return_lse=True), (0.0, -math.inf))],
-        reach=SCORE_REACH,
     ),
     Entry(
         "mla_decode",
@@ -238,7 +234,6 @@ ENTRIES = [
         peers.LATENT,
         program_per_row=True,
         nothing=[Worked(_latent([20], 4, label="no keys", seq_lens=listed([0]), return_lse=True), (0.0, -math.inf))],
-        reach=SCORE_REACH,
     ),
     Entry(
         "write_kv_cache",

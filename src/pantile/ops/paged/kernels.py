@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 import pantile as pt
+from pantile.ops._indices import nan_unless
 from pantile.ops.attention import online
 from pantile.ops.attention.walk import Options
-from pantile.ops.paged import schedules
+from pantile.ops.paged import indices, schedules
 from pantile.ops.paged.layout import Layout
 from pantile.ops.paged.plan import Item, Shares
 
@@ -103,7 +104,10 @@ def paged_attention(
     options: Options,
     packed: bool,
 ) -> None:
-    """Without `v`, the keys are the values too, and `q_rest` and `k_rest` hold the columns that only scores use."""
+    """Without `v`, the keys are the values too, and `q_rest` and `k_rest` hold the columns that only scores use.
+
+    A length or a page out of range starts the row sums as NaN, so the loop over the keys checks nothing.
+    """
     layout = layout.within(options.window(before, after))
     w, h = pt.index("w h")
     g = h // (pt.size("h") // pt.size("g"))
@@ -118,12 +122,14 @@ def paged_attention(
             skipped = pt.where(number == stretch.first, stretch.skipped, 0)
             left = pt.where(number == stretch.stop - 1, stretch.left, 0)
             places = _places(item, rows, h, layout, packed)
+            reach = (item.tile + skipped) * layout.keys, (item.tile + item.tiles - left) * layout.keys
+            operator = "mla_decode" if v is None else "paged_attention"
+            valid = indices.is_in_range(table, lengths, item, reach, layout, operator)
             queries = q[*places, :]
             others = None if q_rest is None else q_rest[*places, :]
             top = pt.full((layout.rows, 1), online.LOWEST, pt.float32)
-            total = pt.zeros((layout.rows, layout.keys if layout.sums_late else 1), pt.float32)
+            total = pt.full((layout.rows, layout.keys if layout.sums_late else 1), nan_unless(valid(), 0.0))
             acc = pt.zeros((layout.rows, pt.span("e").size), pt.float32)
-            reach = (item.tile + skipped) * layout.keys, (item.tile + item.tiles - left) * layout.keys
             for step in pt.steps("c*s", size=layout.keys, within=reach):
                 start = step.start
                 keys = _cached(k, table, item, start, g, layout, q.dtype)

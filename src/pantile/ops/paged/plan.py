@@ -11,9 +11,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pantile as pt
+from pantile.ops._indices import check_offsets
 from pantile.ops.attention.walk import Options
 from pantile.ops.paged import schedules
 from pantile.ops.paged.layout import Layout
+
+SPOILT = -2
+"""Stands for a sequence whose offsets leave q. Its rows are NaN."""
 
 
 class Item(NamedTuple):
@@ -56,7 +60,8 @@ def _sequences(i: pt.Tile, starts: pt.Tensor | None, layout: Layout, tokens: Any
     while reach > 1:
         half = reach // 2
         run, reach = pt.where(first_item(run + half) <= i, run + half, run), reach - half
-    return run - 1, start(run), start(run + 1), i - first_item(run)
+    inside = (pt.minimum(starts[run - 1], starts[run]) >= 0) & (pt.maximum(starts[run - 1], starts[run]) <= tokens)
+    return pt.where(inside, run - 1, SPOILT), start(run), start(run + 1), i - first_item(run)
 
 
 def _items(i: pt.Tile, lengths: pt.Tensor, starts: pt.Tensor | None, layout: Layout, tokens: Any, room: Any) -> Item:
@@ -157,3 +162,5 @@ def share_keys(
         at += pt.sum(cost)
     for column, value in enumerate(Stretch(first, stop, skipped, left, pt.cdiv(left, share), rows)):
         stretches[w, column] = value
+    if starts is not None:
+        check_offsets(starts, tokens, "paged_attention: cu_seqlens_q", w, workers)
