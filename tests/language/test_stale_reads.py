@@ -2,6 +2,7 @@
 
 import builtins
 import collections
+import contextvars
 import dataclasses
 import enum
 import functools
@@ -229,6 +230,49 @@ def cleared_cache(*_):
 
 
 @reader
+def library_decorator(*_):
+    settings = [2]
+    get = functools.singledispatch(lambda index: settings[index])
+    return (lambda: get(0)), lambda: settings.insert(0, 3)
+
+
+@reader
+def generator_with_a_pattern(*_):
+    cfg = types.SimpleNamespace(gain=2)
+
+    def values():
+        match cfg:
+            case object(gain=found):
+                yield found
+
+    return (lambda: sum(values())), lambda: setattr(cfg, "gain", 3)
+
+
+@reader
+def setter_of_a_new_object(*_):
+    settings = [2]
+
+    class Box:
+        def scale(self, value):
+            self.scaled = value * settings[0]
+
+        value = property(None, scale)
+
+    def read():
+        box = Box()
+        box.value = 1
+        return box.scaled
+
+    return read, lambda: settings.insert(0, 3)
+
+
+@reader
+def context_variable(*_):
+    gain = contextvars.ContextVar("gain", default=2)
+    return (lambda: gain.get()), lambda: gain.set(3)
+
+
+@reader
 def added_builtin(_, monkeypatch):
     monkeypatch.setattr(builtins, "GAIN", 2, raising=False)
     return (lambda: GAIN), lambda: monkeypatch.setattr(builtins, "GAIN", 3)  # noqa: F821
@@ -322,6 +366,7 @@ def test_the_clock_and_random_numbers_are_read_on_every_call():
 
 
 UNWATCHED = {"tensor_item", "buffer_of_a_module", "dynamic_attribute", "cleared_cache", "generator_state"}
+UNWATCHED |= {"library_decorator", "context_variable"}
 
 
 @pytest.mark.parametrize("name", [x for x in READERS if x not in UNWATCHED and not x.startswith("file")])

@@ -48,3 +48,10 @@ def chains_in(code: CodeType) -> tuple[Chain, ...]:
         if isinstance(constant, CodeType):
             found += chains_in(constant)
     return tuple(dict.fromkeys(each for each in found if each.origin != "cell" or each.name in code.co_freevars))
+
+
+@functools.lru_cache(maxsize=1024)
+def matches(code: CodeType) -> bool:
+    """Whether a function has a class pattern, which reads attributes that `names_in` does not give."""
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return dis.opmap["MATCH_CLASS"] in code.co_code[::2] or any(map(matches, inner))

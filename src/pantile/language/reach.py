@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from pantile.language.bytecode import Chain, chains_in, names_in
+from pantile.language.bytecode import Chain, chains_in, matches, names_in
 from pantile.language.purity import is_immutable, is_library, is_pantiles, is_pure, is_reflective, module_of
 from pantile.language.reads import CONTAINERS, MISSING, Reads, items_of
 
@@ -48,7 +48,7 @@ _ABSTRACT = ("abc", "collections.abc", "enum", "typing")  # modules of base clas
 _CONSUMING = frozenset({"pop", "popitem", "popleft"})
 _REFLECTIVE = frozenset({"__dict__", "__getattribute__", "format", "format_map"})
 _INTROSPECTIVE = frozenset({"__globals__", "__closure__", "__subclasses__", "__builtins__"})
-_COPYING = frozenset({"__getstate__", "__setstate__", "__replace__"})
+_UNCALLED = frozenset({"__getstate__", "__setstate__", "__replace__", "__annotate__", "__annotate_func__"})
 
 
 class Wrapper:
@@ -132,6 +132,8 @@ class Reach:
         if not is_pure(value):
             self._reads.give_up(f"{module_of(value)}.{getattr(value, '__qualname__', '')}".strip("."))
         self._every_name = self._every_name or is_reflective(value) or isinstance(value, ModuleType)
+        if isinstance(value, FunctionType):  # a decorator's result, which holds the function that it was given
+            self._pending += map(self._reads.cell, value.__closure__ or ())
 
     def _method(self, method: Any) -> None:
         """A library's method is as pure as its object, which must be of a class that is known."""
@@ -147,7 +149,7 @@ class Reach:
         self._reads.function(function)
         names = set(names_in(function.__code__))
         self._names |= names
-        self._every_name = self._every_name or not names.isdisjoint(_REFLECTIVE)
+        self._every_name = self._every_name or not names.isdisjoint(_REFLECTIVE) or matches(function.__code__)
         for name in names & _INTROSPECTIVE:
             self._reads.give_up(name)
         self._pending += [function.__defaults__, function.__kwdefaults__]
@@ -160,7 +162,7 @@ class Reach:
         if chain.origin == "import":
             if chain.name not in sys.modules:
                 self._reads.give_up(f"the module {chain.name}")
-            return sys.modules.get(chain.name)
+            return sys.modules.get(chain.name), sys.modules.get(chain.name.partition(".")[0])
         value = start_of(self._reads, function, chain)
         for name in chain.attributes:
             try:
@@ -176,9 +178,10 @@ class Reach:
         """Python calls special methods without their names being in any code."""
         self._open(kind)
         space = self._namespaces[-1]
-        for name in [name for name in space if _is_special(name) and name not in _COPYING]:
+        for name in [name for name in space if _is_special(name) and name not in _UNCALLED]:
             if callable(space[name]) or type(space[name]) in _PARTS:
                 self._pending.append(self._reads.name(space, name))
+        self._pending += [each.fset for each in space.values() if isinstance(each, property)]
         self._bases(kind.__bases__)
         if type(kind) is not type:
             self._bases([type(kind)])

@@ -57,8 +57,9 @@ class Reads:
     def name(self, scope: Mapping[str, Any], name: str) -> Any:
         """An entry of a namespace, or MISSING. Its absence is recorded too, as a new global would hide a builtin."""
         value = scope.get(name, MISSING)
-        test = ("{1} not in {0}", (scope, name)) if value is MISSING else ("{}[{}] is {}", (scope, name, value))
-        self._tests.setdefault((id(scope), name), test)
+        key = repr(name) if type(name) is str and name.isidentifier() else "{2}"  # a literal is quicker to load
+        text = f"{key} not in {{0}}" if value is MISSING else f"{{0}}[{key}] is {{1}}"
+        self._tests.setdefault((id(scope), name), (text, (scope, value, name)))
         return self.watch(value)
 
     def names(self, scope: Mapping[str, Any]) -> None:
