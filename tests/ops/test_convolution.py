@@ -177,3 +177,18 @@ def test_an_image_that_is_all_padding():
     y, _, dweight, _ = results(ops.conv2d, torch.empty(2, 4, 0, 5), integers(3, 4, 2, 2), bias, padding=1)
     assert torch.equal(y, bias[:, None, None].expand(2, 3, 1, 6))
     assert not dweight.any()
+
+
+@pytest.mark.parametrize("where", ["cpu", "sm_90a", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("channels", "groups", "stride"), [(16, 1, 1), (3, 1, 2), (16, 16, 1), (32, 2, 2)])
+def test_an_infinity_in_a_corner_reaches_only_the_taps_that_meet_it(channels, groups, stride, where):
+    device = "cuda" if where == "cuda" else "cpu"
+    x = torch.ones(1, channels, 7, 7, dtype=torch.bfloat16, device=device)
+    x[0, 0, -1, -1] = torch.inf
+    weight = torch.ones(16, channels // groups, 3, 3, dtype=x.dtype, device=device, requires_grad=True)
+    with pt.simulate(where) if where == "sm_90a" else contextlib.nullcontext():
+        y = ops.conv2d(x, weight, stride=stride, groups=groups)
+        y.backward(torch.ones_like(y))
+    expected = torch.full_like(weight, y.shape[-1] ** 2)
+    expected[: 16 // groups, 0, -1, -1] = torch.inf
+    assert torch.equal(weight.grad, expected)

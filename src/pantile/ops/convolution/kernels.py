@@ -47,6 +47,12 @@ def _numbered(box: Box, number: pt.Tile) -> Spans:
     return b, p, q
 
 
+def _within_output(box: Spans, stride: tuple[int, int], row: pt.Tile, column: pt.Tile) -> Spans:
+    """`_shifted`, less what overhangs the output. An infinity of x would there meet a gradient of 0, and make NaN."""
+    b, p, q = box
+    return b, p.narrow(stop=pt.size("p")) * stride[0] + row, q.narrow(stop=pt.size("q")) * stride[1] + column
+
+
 @pt.kernel("... b h w c, ... o r s c, ... o? -> ... b p q o; r*s*c", schedule=schedules.convolve)
 def convolve(
     x: pt.Tensor,
@@ -104,6 +110,31 @@ def correlate(
         sums = [_add_product(grad, _as_rows(window), acc) for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):
         shares[..., share, o, first + i, c] = acc
+
+
+@pt.kernel("... b h w c, ... b p q o, ... o t c!", schedule=schedules.correlate_nans)
+def correlate_nans(
+    x: pt.Tensor,
+    dy: pt.Tensor,
+    dweight: pt.Tensor,
+    top: int,
+    left: int,
+    down: int,
+    across: int,
+    width: int,
+    *,
+    stride: tuple[int, int],
+) -> None:
+    """Makes any NaN of the weight's gradient again, since TMA cannot leave out what `_within_output` does."""
+    t, (o, c), box = pt.index("t"), pt.tile("o c"), (1, 1, 32)
+    found = dweight[..., o, t, c]
+    if pt.any(pt.isnan(found)):
+        (r, s), (images, rows, columns), acc = divmod(t, width), _counts(box), pt.zeros((o, c), pt.float32)
+        for number in range(images * rows * columns):
+            spans = _numbered(box, number)
+            window = x[..., *_within_output(spans, stride, top + r * down, left + s * across), c].pad(0, 1).pad(0, 2)
+            acc = _add_product(_as_rows(dy[..., *spans, o]).T, _as_rows(window), acc)
+        dweight[..., o, t, c] = pt.where(pt.isnan(found), acc, found)
 
 
 @pt.kernel("b h w c g, o r s c g, o g? -> b p q o g", schedule=schedules.convolve_depthwise)
@@ -171,7 +202,8 @@ def correlate_depthwise(
     for number in pt.steps(boxes, size=1):
         spans = _numbered(box, number.start)
         grad = dy[*spans, o, g]
-        windows = [x[*_shifted(spans, stride, top + r * down, left + s * across), c, g] for r, s in places]
+        boxes_of_x = [_within_output(spans, stride, top + r * down, left + s * across) for r, s in places]
+        windows = [x[*each, c, g].pad(0, 1).pad(0, 2) for each in boxes_of_x]
         sums = [acc + grad * window for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):
         shares[share, o, first + i, c, g] = pt.sum(_as_rows(acc), 0)

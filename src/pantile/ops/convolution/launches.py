@@ -198,6 +198,9 @@ def _correlate(x: Array, dy: Array, shape: Sequence[int], axes: Axes, groups: in
     kernel.using(plan.schedule)(x, dy, *_placement(axes), width, out=shares.movedim(0, axis), **options)
     if plan.shares > 1:
         sum_into(shares, 0, total)
+    sides = zip((height, width), dy.shape[-3:-1], plan.box[1:], strict=True)
+    if not depthwise and any(taps > 1 and size % side for taps, size, side in sides):
+        kernels.correlate_nans(x, dy, total, *_placement(axes), width, stride=_strides(axes))
     return dweight
 
 

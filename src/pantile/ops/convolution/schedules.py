@@ -203,6 +203,10 @@ def _share_out(
     return cost, Sharing(schedule, box, taps, shares)
 
 
+def correlate_nans(call: pt.Call) -> pt.Schedule:
+    return pt.Schedule(tile={"o": 64, "c": 64}, warps=256 // call.target.warp_size, stages=1, loader=False)
+
+
 def _groups_abreast(groups: int, dtype: pt.DType) -> int:
     """Groups in a tile: up to a cache line, wasting little."""
     line = 128 // dtype.bytes
