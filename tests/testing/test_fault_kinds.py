@@ -1,4 +1,4 @@
-"""Thirteen kinds of fault for every operator: each is checked, prevented once below the operators, or cannot apply."""
+"""The kinds of fault for every operator: each is checked, prevented once below the operators, or cannot apply."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pantile.ops._registry import entries
-from pantile.testing import faults, harness, probes
+from pantile.testing import faults, gradients, harness, probes
 
 ROOT = Path(__file__).parents[2]
 NAMES = [entry.name for entry in entries()]
@@ -25,6 +25,7 @@ CHECKED = (
     "stale caches",
     "device, stream, graph",
     "synchronisation",
+    "lost gradients",
 )
 PREVENTED_ONCE = ("shared cache", "the compiler changes the meaning")
 ARITHMETIC = "add sum silu_mul gelu_mul rms_norm add_rms_norm layer_norm matmul linear conv2d quantize scaled_matmul"
@@ -39,7 +40,8 @@ CANNOT_APPLY = {
 
 
 def kinds(entry, mode):
-    return {check.kind for check in (*faults.checks(entry, mode, True), *probes.checks(entry, mode))} - {"accuracy"}
+    checks = *faults.checks(entry, mode, True), *probes.checks(entry, mode), *gradients.checks(entry)
+    return {check.kind for check in checks} - {"accuracy"}
 
 
 @pytest.mark.parametrize("mode", ["gpu", "simulator"])

@@ -15,7 +15,7 @@ from typing import Literal
 from pantile import targets
 from pantile.ops._registry import Entry, entries
 from pantile.runtime import device
-from pantile.testing import ahead, data, faults, jax_bridge, jax_checks, memory, probes, workers
+from pantile.testing import ahead, data, faults, gradients, jax_bridge, jax_checks, memory, probes, workers
 from pantile.testing.accuracy import Comparison
 from pantile.testing.faults import Check, Machine, Skipped
 from pantile.tpu import OutsideSubset
@@ -97,7 +97,7 @@ def _plan(
         raise ValueError(f"level must be one of {', '.join(LEVELS)}, got {level!r}")
     plan = []
     for entry in entries(names):
-        more = probes.checks(entry, mode) if thorough and framework == "torch" else ()
+        more = (*probes.checks(entry, mode), *gradients.checks(entry)) if thorough and framework == "torch" else ()
         checks = FRAMEWORKS[framework](entry, "simulator" if level == "demo" else mode, level == "full")
         plan.append([(entry, check) for check in (*checks, *more)])
     return [each for turn in zip_longest(*plan) for each in turn if each]
@@ -171,7 +171,7 @@ def verify(
     thorough: bool = False,
     isolated: bool = True,
 ) -> Iterator[Result]:
-    """Checks the named operators, or all, and yields each result when it is known. `thorough` adds `probes`.
+    """Checks the named operators, or all, and yields each result when it is known. `thorough` adds the slow ones.
 
     With several `jobs` the checks are shared among processes, and come back in any order. With one, or unless
     `isolated`, they run here until a fault on the GPU makes another process necessary. Only as many processes use a
