@@ -25,7 +25,7 @@ def nan_unless(valid: pt.Tile, x: Any) -> pt.Tile:
     return pt.where(valid, x, math.nan)
 
 
-def check_offset(offsets: pt.Tensor, i: pt.Tile, total: Any, what: str) -> pt.Tile:
+def check_offset(offsets: pt.Tensor, i: pt.Tile | int, total: Any, what: str) -> pt.Tile:
     """Checks that entry i is from the one before, or 0, to `total`, and gives whether it is. Any past the last is."""
     offset = offsets[i]
     valid: pt.Tile = (i >= offsets.shape[0]) | ((offsets[i - 1] <= offset) & (offset >= 0) & (offset <= total))

@@ -100,6 +100,6 @@ def rope_write(
     interleaved: bool = False,
     **cached: Any,
 ) -> Any:
-    tables = [(table[positions] * (positions != -1)[:, None])[:, None] for table in (cos, sin)]
-    q, k = (turn(x, *tables, weight, eps, weight_offset, interleaved) for x, weight in ((q, q_weight), (k, k_weight)))
+    cos, sin = ((table[positions] * (positions != -1)[:, None])[:, None] for table in (cos, sin))
+    q, k = (turn(x, cos, sin, w, eps, weight_offset, interleaved) for x, w in ((q, q_weight), (k, k_weight)))
     return q, *write(k, v, **cached)

@@ -41,6 +41,7 @@ def is_in_range(
         valid = judged(early)
         for start in range(first + width, stop, width):
             valid = valid & judged(entries(start))
-        return fits & (item.sequence != SPOILT) & pt.all(valid)
+        in_range: pt.Tile = fits & (item.sequence != SPOILT) & pt.all(valid)
+        return in_range
 
     return finish
