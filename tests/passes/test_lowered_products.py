@@ -124,7 +124,7 @@ def test_chained_products(options, keys):
     np.testing.assert_allclose(got, softmax_product(q, k, v), atol=2e-3)
 
 
-@pt.kernel("m d, n d, n d -> m d: float32")
+@pt.kernel("m d, n d, n d -> m d: float32", schedule=Schedule(tile={"m": 64, "n": 32}, warps=2))
 def decayed_product(q, k, v, out):
     m, d = pt.tile("m"), pt.span("d")
     top, acc = pt.zeros((m, 1), pt.float32), pt.zeros((m, d), pt.float32)
@@ -141,7 +141,7 @@ def test_a_loop_carries_a_tile_between_products_of_two_layouts(target):
     q, k = small_integers((64, 32), np.float32, 0), small_integers((64, 32), np.float32, 1)
     v = small_integers((64, 32), np.float16, 2)
     with pt.simulate(target):
-        got = decayed_product.using(Schedule(tile={"m": 64, "n": 32}, warps=2))(q, k, v)
+        got = decayed_product(q, k, v)
     first, second = np.hsplit(q @ k.T, 2)
     np.testing.assert_array_equal(got, first @ v[:32] * first.max(1, keepdims=True) + second @ v[32:])
 

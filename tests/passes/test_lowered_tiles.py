@@ -14,8 +14,10 @@ def integers(*shape):
 
 
 def simulated(kernel, rows, columns, warps, *arguments, **constants):
+    """With a schedule of the kernel's own, since some work within a tile."""
+    schedule = Schedule(tile={"m": rows, "n": columns}, warps=warps)
     with pt.simulate("sm_90a"):
-        return kernel.using(Schedule(tile={"m": rows, "n": columns}, warps=warps))(*arguments, **constants)
+        return pt.kernel(kernel.signature, schedule=schedule)(kernel.__wrapped__)(*arguments, **constants)
 
 
 @pt.kernel("m n -> m n")

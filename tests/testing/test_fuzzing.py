@@ -16,6 +16,7 @@ from pantile.codegen import portable
 from pantile.ir import limits
 from pantile.ir.ops import OPS
 from pantile.passes import barriers, masks, plan
+from pantile.runtime import variants
 from pantile.targets import TARGETS
 from pantile.testing import workers
 from pantile.testing.fuzzing import __main__ as command
@@ -49,6 +50,19 @@ def test_a_few_programs_agree_and_reach_every_target():
     outcomes = [outcome for result in results for outcome in result.outcomes]
     assert {outcome.target for outcome in outcomes} == set(TARGETS)
     assert sum(outcome.status == "agreed" for outcome in outcomes) >= 18
+
+
+def test_no_schedule_changes_the_result_of_an_accepted_kernel():
+    results = [Campaign(0, free=True)(number)[0] for number in range(10)]
+    assert not [failure for result in results for failure in result.failures]
+    assert {outcome.status for result in results for outcome in result.outcomes} == {"agreed", "refused"}
+
+
+def test_a_dependence_that_is_let_through_is_found(monkeypatch):
+    monkeypatch.setattr(variants, "suspects", lambda *_: frozenset())
+    failures = (text for number in range(40) for text in Campaign(0, ["sm_80"], free=True)(number)[0].failures)
+    text = next(text for text in failures if "depends on the schedule" in text)
+    assert "# mistake" in text and text.endswith("--free-tiles")
 
 
 def test_a_seed_gives_the_same_program_in_any_process():

@@ -6,7 +6,8 @@ Each tile is held as the array of its live elements, and programs run one after 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,7 @@ class _State:
         self.program, self.arguments = program, arguments
         self.values: dict[Value, Any] = {}
         self.position: tuple[int, ...] = ()
+        self.left = math.inf  # operations that may still run
         written = [arguments.tensors[name] for name, tensor in program.tensors.items() if tensor.writable]
         # A load is a view of its tensor, unless a later store could change it.
         self.changing = {
@@ -37,6 +39,14 @@ _PREPARED: WeakKeyDictionary[Program, _Step] = WeakKeyDictionary()
 
 def run(program: Program, arguments: Arguments) -> None:
     """Runs every program of the grid, writing to the arrays in `arguments`."""
+    for _ in each(program, arguments, itertools.product(*(range(x.count(arguments.sizes)) for x in program.grid))):
+        pass
+
+
+def each(
+    program: Program, arguments: Arguments, positions: Iterable[tuple[int, ...]], most: float = math.inf
+) -> Iterator[tuple[int, ...]]:
+    """Runs the programs at `positions`, and gives each when it has ended. Raises after `most` operations."""
     if program.level != "tile" or program.launch is not None:
         raise CompileError(
             f"{program.name} is written at the thread level, so it needs a GPU or `with pt.simulate(target):`",
@@ -44,16 +54,20 @@ def run(program: Program, arguments: Arguments) -> None:
         )
     body = _PREPARED.get(program) or _PREPARED.setdefault(program, _block(program.body))
     state = _State(program, arguments)
-    with np.errstate(all="ignore"):
-        for position in itertools.product(*(range(axis.count(arguments.sizes)) for axis in program.grid)):
-            state.position = position
+    state.left = most
+    for state.position in positions:
+        with np.errstate(all="ignore"):
             body(state)
+        yield state.position
 
 
 def _block(block: Block) -> _Step:
     steps = [_CONTROL.get(op.name, _ordinary)(op) for op in block.ops]
 
     def run_block(state: _State) -> None:
+        state.left -= len(steps) + 1
+        if state.left < 0:
+            raise CompileError(f"{state.program.name} has not ended", state.program.location)
         for step in steps:
             step(state)
 

@@ -10,8 +10,9 @@ from typing import Any
 from pantile.ir import integers
 from pantile.ir.core import UNIT, Axis
 from pantile.ir.dtypes import DType, float32, int32
-from pantile.language import tiles
+from pantile.language import origins, tiles
 from pantile.language.context import current, error, tile_level
+from pantile.language.origins import Blame, origin_of
 from pantile.language.promotion import common, promote
 from pantile.language.spans import Span, span
 from pantile.language.tiles import Operand, Tile, as_tile, axis_of, kind_of, static
@@ -34,7 +35,8 @@ def full(shape: Size | Sequence[Size], value: Operand, dtype: DType | None = Non
     if current().threaded and len(axes) > 1:
         raise error("a thread's value is a scalar or a vector")
     tile = as_tile(value, None if dtype is None else tiles.check_dtype(dtype))
-    own = (UNIT,) * (len(axes) - tile.ndim) + tile._value.type.axes
+    tiles.check_names(axes, tile._axes)
+    own = (UNIT,) * (len(axes) - tile.ndim) + tile._axes
     if len(own) > len(axes) or builtins.any(x != UNIT and x.size != y.size for x, y in zip(own, axes, strict=True)):
         raise error(f"{tile!r} does not broadcast to {[axis.size for axis in axes]}")
     return tiles.spread(tile, tiles.meet(axes, own))
@@ -51,12 +53,14 @@ def full_like(x: Tile, value: Operand, dtype: DType | None = None) -> Tile:
     fill = as_tile(value, tiles.check_dtype(dtype or like.dtype))
     if fill.ndim:
         raise error(f"full_like needs a scalar to fill with, got {fill!r}")
-    return tiles.spread(fill, like._value.type.axes)
+    return tiles.spread(fill, like._axes)
 
 
 def arange(size: Size) -> Tile:
     """0, 1, 2 and so on as int32, along one axis as for `full`. A span's own positions are `span.index`."""
-    return tiles.iota(_axis(size))
+    axis = _axis(size)
+    current().note(origin_of(axis), Blame.MEASURED, "this counts from 0 in each tile of {}, unlike span.index")
+    return tiles.iota(axis)
 
 
 def concatenate(parts: Sequence[Operand], axis: int = 0) -> Tile:
@@ -69,12 +73,16 @@ def concatenate(parts: Sequence[Operand], axis: int = 0) -> Tile:
         values = [item._value for item in items]
         return Tile(context.builder.take(values, range(builtins.sum(value.type.count for value in values))))
     axis = axis_of(items[0], axis)
+    others = [(*item._axes[:axis], UNIT, *item._axes[axis + 1 :]) for item in items if item.ndim == items[0].ndim]
+    tiles.check_names(others[0], *(each for each in others if origins.spelled(each) != origins.spelled(others[0])))
     if len({(item.ndim, item.shape[:axis], item.shape[axis + 1 :]) for item in items}) > 1:
         raise error(f"cannot join {' and '.join(str(list(item.shape)) for item in items)} along axis {axis}")
-    groups = [list(item._value.type.axes) for item in items]
+    groups = [list(item._axes) for item in items]
     *leading, last = [group.pop(axis) for group in groups]
     if builtins.any(each.extent is not None for each in leading):
         raise error(f"only the last tile may be partly live along axis {axis}; use .pad(0, {axis}) on the others")
+    for each in (*leading, last):
+        context.note(origin_of(each), Blame.ARRANGED, "this lays one tile of {} end to end with another")
     before, axes = builtins.sum(each.size for each in leading), list(tiles.meet(*groups))
     axes.insert(axis, tiles.make_axis(before + last.size, None if last.extent is None else Tile(last.extent) + before))
     return tiles.derived("concatenate", items, axes, axis=axis) if leading else items[0]
@@ -89,7 +97,7 @@ def dot(a: Tile, b: Tile, acc: Operand | None = None, *, precision: str = "exact
 
 
 def _drop(tile: Tile, axes: Sequence[int], keepdims: bool) -> Tile:
-    return tile if keepdims else tiles.reshaped(tile, [x for i, x in enumerate(tile._value.type.axes) if i not in axes])
+    return tile if keepdims else tiles.reshaped(tile, [x for i, x in enumerate(tile._axes) if i not in axes])
 
 
 def _reduce(kind: str, x: Operand, axis: Axes, keepdims: bool) -> Tile:
@@ -159,4 +167,5 @@ def cumsum(x: Tile, axis: int = -1, *, reverse: bool = False) -> Tile:
     tile_level("cumsum")
     tile = as_tile(x, promote([kind_of(x)]))
     attrs = {"kind": "add", "axis": axis_of(tile, axis), "reverse": bool(static(reverse, "reverse"))}
-    return tiles.derived("scan", [tile], tile._value.type.axes, **attrs)
+    current().note(origin_of(tile._axes[attrs["axis"]]), Blame.REDUCED, "this running sum restarts in each tile of {}")
+    return tiles.derived("scan", [tile], tile._axes, **attrs)

@@ -95,10 +95,16 @@ def _consumer(function: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _print(*args: Any, **kwargs: Any) -> None:
+    if current().splits is None:  # other tiles are tried in silence
+        print(*args, **kwargs)  # noqa: T201
+
+
 BUILTINS: dict[int, Callable[..., Any]] = {
     id(range): _range,
     id(reversed): _reversed,
     id(next): _next,
+    id(print): _print,
     id(min): _consumer(_extreme(min, maths.minimum)),
     id(max): _consumer(_extreme(max, maths.maximum)),
     **{id(builtin): _consumer(builtin) for builtin in (sum, list, tuple, set, sorted)},

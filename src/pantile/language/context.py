@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from pantile.ir import integers
 from pantile.ir.builder import Builder
@@ -14,6 +16,7 @@ from pantile.ir.dtypes import int32
 from pantile.ir.errors import CompileError
 from pantile.ir.program import NARROW_LIMIT, GridAxis, Program
 from pantile.ir.verifier import verify
+from pantile.language.origins import Blame, Origin, Pick, Use
 from pantile.language.reads import Reads
 from pantile.language.signature import batch_dim
 from pantile.language.tidy import tidy
@@ -41,11 +44,33 @@ def whole_tile(size: int, scheduled: int | None) -> Whole:
     return Whole(tile, tile == size, scheduled)
 
 
+@dataclass
+class Tiling:
+    """How a kernel uses the tile sizes that it leaves to the schedule, each by its name in `Schedule.tile`."""
+
+    multiples: dict[str, int] = field(default_factory=dict)  # what each is rounded up to
+    dims: dict[str, set[str]] = field(default_factory=dict)  # the dimensions that each cuts
+    axes: dict[int, str] = field(default_factory=dict)  # the name that sizes an axis of the grid
+    bounds: set[int] = field(default_factory=set)  # the constant ends of slices of them
+    uses: list[Use] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
+
+
 class Context:
+    """`splits` is given only to the traces that try other tiles, and holds `pt.split` to parts of those grains."""
+
     def __init__(
-        self, program: Program, sizes: Mapping[str, int], schedule: Mapping[str, int], default: Callable[[str], int]
+        self,
+        program: Program,
+        sizes: Mapping[str, int],
+        schedule: Mapping[str, int],
+        default: Callable[[str], int],
+        splits: Mapping[str, int] | None = None,
     ) -> None:
         self.program = program
+        self.tiling, self.splits = Tiling(), splits
+        self.spans: list[Origin] = []  # the free tiles of this program, and of the steps around the present line
+        self.unnamed: set[str] = set()  # dimensions that no input of the signature has
         self.builder = Builder(program)
         self.reads = Reads()
         self.tiles: dict[str, int] = {}
@@ -101,9 +126,31 @@ class Context:
         if name not in self.tiles:
             given = self._schedule.get(name) or self._default(name)
             self.tiles[name] = -(-given // multiple_of) * multiple_of
+        self.tiling.multiples[name] = math.lcm(self.tiling.multiples.get(name, 1), multiple_of)
         if self.tiles[name] % multiple_of:
             raise error(f"the tile of {name} is already {self.tiles[name]}; give multiple_of where it is first used")
         return self.tiles[name]
+
+    def cut(self, dim: str, kind: Literal["grid", "step"], tile: str | None, regular: bool = True) -> Origin:
+        """The origin of a new tile of `dim`. One of the grid is made just after its axis."""
+        origin = Origin(dim, kind, tile, self.depth, regular=regular)
+        if tile is not None:
+            self.spans.append(origin)
+            self.tiling.dims.setdefault(tile, set()).add(dim)
+            if kind == "grid":
+                self.tiling.axes[len(self.program.grid) - 1] = tile
+        return origin
+
+    def note(self, origin: Origin | None, blame: Blame, what: str, *, wholes: bool = False) -> None:
+        """Records that this line could tell how large a tile is. `what` has a field for the dimension."""
+        if origin is not None and origin.tile is not None and (wholes or origin.is_free):
+            blame = Blame.STEP_REDUCED if blame is Blame.REDUCED and origin.kind == "step" else blame
+            self.tiling.uses.append(Use(origin.tile, blame, what.format(origin.dim), self.builder.location))
+
+    def note_slice(self, origin: Origin | None, *ends: object) -> None:
+        self.note(origin, Blame.PICKED, "this slice counts within one tile of {}")
+        if origin is not None and origin.is_free:
+            self.tiling.bounds.update(abs(end) for end in ends if isinstance(end, int))
 
     def grid_axis(self, axis: GridAxis) -> Value:
         """Adds the fastest axis so far to the grid, and gives this program's position on it."""

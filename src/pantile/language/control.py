@@ -11,9 +11,10 @@ from pantile.ir import integers
 from pantile.ir.core import Axis, Block, Facts, Type, Value
 from pantile.ir.dtypes import bool_, int32
 from pantile.ir.ops import OPS, Effect
-from pantile.language import tiles
+from pantile.language import origins, tiles
 from pantile.language.context import current, error
 from pantile.language.grid import Loop
+from pantile.language.origins import Blame, Origin
 from pantile.language.promotion import common
 from pantile.language.reads import MISSING
 from pantile.language.state import Frame, Slot, Snapshot, flatten, is_numeric, rebuild, same
@@ -32,6 +33,7 @@ def _region(block: Block) -> Iterator[None]:
             yield
     finally:
         context.depth -= 1
+        context.spans = [origin for origin in context.spans if origin.depth <= context.depth]
     context.builder.location = location
 
 
@@ -41,14 +43,29 @@ def _defined_in(*blocks: Block) -> set[Value]:
 
 
 def _axes(leaf: Any) -> tuple[Axis, ...]:
-    return leaf._value.type.axes if isinstance(leaf, Tile) else ()
+    return leaf._axes if isinstance(leaf, Tile) else ()
 
 
 def _conflict(a: Any, b: Any) -> bool:
     """Whether two different leaves cannot share a type. A scalar is spread to fit a tile."""
     if not is_numeric(a) or not is_numeric(b):
         return True
-    return bool(_axes(a) and _axes(b)) and a.shape != b.shape
+    return bool(_axes(a) and _axes(b)) and (a.shape != b.shape or origins.clash(a._axes, b._axes) is not None)
+
+
+def _why(a: Any, b: Any) -> str:
+    """The end of a message about two leaves that conflict."""
+    problem = origins.clash(_axes(a), _axes(b))
+    return f"; {problem}" if problem else ""
+
+
+def _joined(tile: Tile, leaves: Sequence[Any]) -> Tile:
+    """What a loop or a branch gives for `leaves`, with those of their origins that outlast it."""
+    depth, axes = current().depth, []
+    for axis, *own in zip(tile._axes, *(_axes(leaf) for leaf in leaves if _axes(leaf))):
+        found = (origin for origin in map(origins.origin_of, own) if origin and origin.depth <= depth)
+        axes.append(origins.named(axis, next(found, None)))
+    return Tile(tile._value, axes=axes)
 
 
 def _mismatch(a: Any, b: Any) -> tuple[Any, Any] | None:
@@ -76,7 +93,7 @@ def branch(frame: Frame, condition: Tile, then: Callable[[], object], otherwise:
             slot.set(a if isinstance(a, Undefined) else b)
         elif clash := _mismatch(a, b):
             where = f"on one side of the run-time branch at {builder.location}"
-            slot.set(Undefined(f"{slot} is {clash[0]!r} {where} and {clash[1]!r} on the other"))
+            slot.set(Undefined(f"{slot} is {clash[0]!r} {where} and {clash[1]!r} on the other{_why(*clash)}"))
         else:
             leaves = list(zip(flatten(a)[1], flatten(b)[1], strict=True))
             merged.append((slot, a, leaves))
@@ -111,10 +128,10 @@ def _choose(condition: Tile, blocks: tuple[Block, Block], pairs: Sequence[tuple[
         if result.dtype.is_integer:
             result.facts = integers.derive("concatenate", [a, b], result.dtype)
     remaining, chosen = iter(results), []
-    for loose in plans:
+    for loose, pair in zip(plans, pairs, strict=True):
         tile = Tile(next(remaining))
         cut = [tiles.make_axis(x.size, Tile(next(remaining))) if i in loose else x for i, x in enumerate(_axes(tile))]
-        chosen.append(tiles.spread(tile, cut))
+        chosen.append(_joined(tiles.spread(tile, cut), pair))
     return chosen
 
 
@@ -142,6 +159,7 @@ class _Carried:
     leaves: list[Any]
     types: list[Type | None]
     guessed: bool = False  # only because the body has an assignment to it
+    updates: Sequence[Any] = ()  # the leaves after a step
 
 
 class _LoopTracer:
@@ -162,8 +180,10 @@ class _LoopTracer:
     def install(self, values: Sequence[Value]) -> None:
         remaining = iter(values)
         for slot, each in self.carried.items():
-            pairs = zip(each.leaves, each.types, strict=True)
-            leaves = [leaf if type_ is None else Tile(next(remaining)) for leaf, type_ in pairs]
+            leaves = [
+                leaf if type_ is None else _joined(Tile(next(remaining)), [leaf, *each.updates[i : i + 1]])
+                for i, (leaf, type_) in enumerate(zip(each.leaves, each.types, strict=True))
+            ]
             slot.set(rebuild(each.initial, iter(leaves)))
         for slot, undefined in self.lost.items():
             slot.set(undefined)
@@ -192,7 +212,8 @@ class _LoopTracer:
             if not all(settled):
                 return None
             for slot, each in self.carried.items():
-                for type_, old, new in zip(each.types, before[slot], flatten(after[slot])[1], strict=True):
+                each.updates = flatten(after[slot])[1]
+                for type_, old, new in zip(each.types, before[slot], each.updates, strict=True):
                     if type_ is not None:
                         old._value.name = slot.key if isinstance(slot.key, str) and slot.key.isidentifier() else None
                         block.yields.append(_conform(as_tile(new, type_.dtype), type_.axes, old)._value)
@@ -214,7 +235,7 @@ class _LoopTracer:
         if clash or value is MISSING:
             self.carried.pop(slot, None)
             reason = f"{slot} is {clash[0]!r} before {self.place} and {clash[1]!r} after a step of it" if clash else ""
-            self.lost[slot] = value if isinstance(value, Undefined) else Undefined(reason)
+            self.lost[slot] = value if isinstance(value, Undefined) else Undefined(reason + _why(*clash or (0, 0)))
             return False
         types = [
             (None if each.guessed else type_) if same(old, new) else _widened(old, new, block)
@@ -234,7 +255,7 @@ def _widened(old: Any, new: Any, block: Block) -> Type:
     if not axes and _axes(new):
         local = _defined_in(block)
         axes = tuple(Axis(axis.size) if axis.extent in local else axis for axis in _axes(new))
-    return Type(common([kind_of(old), kind_of(new)]), axes)
+    return Type(common([kind_of(old), kind_of(new)]), origins.plain(axes))
 
 
 def for_loop(frame: Frame, names: Sequence[str], loop: Loop[Any], body: Callable[[Any], Tile | bool]) -> None:
@@ -255,6 +276,8 @@ def for_loop(frame: Frame, names: Sequence[str], loop: Loop[Any], body: Callable
         index = Value(count.type, facts=Facts(0, last))
         if (block := tracer.attempt([index], lambda index=index: step(index))) is None:  # type: ignore[misc]
             continue
+        if block.yields and (name := loop.attrs.get("dim")):
+            current().note(Origin(name, "step", name), Blame.CARRIED, "this loop takes one step for each tile of {}")
         if block.yields[len(tracer.types()) :]:
             operands = [(loop.count > 0)._value, as_tile(0, count.dtype)._value, *tracer.initial()]
             tracer.install(tracer.builder.op("while", operands, [count.type, *tracer.types()], [block]).results[1:])

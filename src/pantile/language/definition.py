@@ -15,7 +15,7 @@ from pantile.ir.program import Program, TensorParam
 from pantile.language import signature as grammar
 from pantile.language import source
 from pantile.language.binding import Binder, Binding, Shaped, Spec
-from pantile.language.context import Context, Whole, activate, whole_tile
+from pantile.language.context import Context, Tiling, Whole, activate, whole_tile
 from pantile.language.functions import Function
 from pantile.language.tensors import Tensor
 from pantile.language.tiles import Tile
@@ -44,12 +44,16 @@ class Traced:
         program: The program.
         tiles: The tile size that was used for each entry of `Schedule.tile` that the kernel asked for.
         wholes: What was assumed of each dimension that is loaded whole; see `fits`.
+        outputs: The tensors whose contents the caller does not give.
+        tiling: How the kernel uses its `tiles`.
         still_valid: Whether every global, closure cell, attribute and helper that was read is as it was.
     """
 
     program: Program
     tiles: dict[str, int]
     wholes: dict[str, Whole]
+    outputs: frozenset[str]
+    tiling: Tiling
     still_valid: Callable[[], bool]
 
     def fits(self, sizes: Mapping[str, int]) -> bool:
@@ -98,6 +102,10 @@ class Definition:
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
         self.inputs, self.outputs = self.operands[: len(inputs)], self.operands[len(inputs) :]
+        given = {dim for operand in self.inputs for dim in operand.dims}
+        given |= {name for dim in given for name in grammar.names(dim)}
+        derived = (dim for x in self.outputs for dim in x.dims if given.issuperset(grammar.names(dim)))
+        self._named = {*given, *derived, *self._derived}
         self.scalars = tuple(self._scalar(p) for p in positional[len(entries) :])
         self.constants = tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
         self.defaults = {p.name: p.default for p in parameters[len(entries) :] if p.default is not p.empty}
@@ -153,7 +161,12 @@ class Definition:
         constants = {name: given[name] for name in self.constants}
         for name, value in constants.items():
             if isinstance(value, Function):
-                tensors.update({_bound_name(name, key): tensor for key, tensor in value.tensors.items()})
+                for key, tensor in value.tensors.items():
+                    if (bound := _bound_name(name, key)) in tensors:
+                        raise TypeError(
+                            f"{self.name}: {key}, which is bound to {name}, clashes with {bound}: rename one"
+                        )
+                    tensors[bound] = tensor
         return tensors, {scalar.name: given[scalar.name] for scalar in self.scalars}, constants
 
     def scalar_dtypes(self, scalars: Mapping[str, Any]) -> dict[str, DType]:
@@ -200,6 +213,8 @@ class Definition:
             if name not in own and tensor is not None:
                 binding.specs[name] = Spec(tuple(tensor.shape), tensor.dtype)
                 binding.dims[name] = tuple(f"{name}_{axis}" for axis in range(len(tensor.shape)))
+                for dim in binding.sizes.keys() & set(binding.dims[name]):
+                    raise TypeError(f"{self.name}: the dimension {dim} clashes with one of a bound tensor: rename it")
                 binding.sizes.update(zip(binding.dims[name], tensor.shape, strict=True))
         return binding
 
@@ -213,6 +228,7 @@ class Definition:
         tiles: Mapping[str, int],
         index_dtype: DType = int32,
         default_tile: Callable[[str], int] | None = None,
+        splits: Mapping[str, int] | None = None,
     ) -> Traced:
         """Runs the kernel's Python to build its program.
 
@@ -225,13 +241,15 @@ class Definition:
             tiles: `Schedule.tile`.
             index_dtype: int64 if a size is above `NARROW_LIMIT`.
             default_tile: The tile size for a name that `tiles` leaves out, else 16.
+            splits: As for `Context`.
         """
         present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         divisors = {dim: max(int(dim), 1) if dim.isdigit() else dims.get(dim, 1) for dim in sizes}
         level = "tile" if self.threads is None else "thread"
         program = Program(self.name, level, present, dict(scalars), divisors, index_dtype=index_dtype)  # type: ignore[arg-type]
         program.threads, program.location = self.threads, source.locate(self.function)
-        context = Context(program, sizes, tiles, default_tile or (lambda name: DEFAULT_TILE))
+        context = Context(program, sizes, tiles, default_tile or (lambda name: DEFAULT_TILE), splits)
+        context.unnamed = set(sizes) - self._named
         batched = {operand.name for operand in self.operands if operand.batched}
         handles = {name: Tensor(tensor, name in batched) for name, tensor in present.items()}
         options = {**{name: self.defaults[name] for name in self.constants if name in self.defaults}, **constants}
@@ -242,7 +260,8 @@ class Definition:
         with activate(context):
             values = [Tile(context.argument(scalar.name)) for scalar in self.scalars]
             Tracer(context).run(self.function, [*(handles.get(x.name) for x in self.operands), *values], options)
-        return Traced(context.finish(), context.tiles, context.wholes, context.reads.checker())
+        outputs = frozenset(operand.name for operand in self.outputs)
+        return Traced(context.finish(), context.tiles, context.wholes, outputs, context.tiling, context.reads.checker())
 
 
 def _bound_name(constant: str, key: str) -> str:

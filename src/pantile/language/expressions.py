@@ -19,6 +19,7 @@ from pantile.language.context import Context, error
 from pantile.language.purity import is_library, is_own, is_pantiles
 from pantile.language.reach import Reach
 from pantile.language.reads import MISSING
+from pantile.language.spans import Span
 from pantile.language.state import Closure, Frame
 from pantile.language.tiles import Tile, Undefined
 
@@ -221,6 +222,8 @@ class Evaluator(ABC):
             raise error(f"None has no attribute {name}; test an optional tensor with `is None` first")
         if isinstance(owner, Tile) and not hasattr(Tile, name):
             raise error(f"a tile has no attribute {name}" + _instead(name))
+        if isinstance(owner, Tile | Span):
+            owner._reveal(name)
         member = getattr(type(owner), name, None)
         getter = member.fget if type(member) is property else None
         if calls.is_users(getter):

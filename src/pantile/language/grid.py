@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from pantile.ir import integers, limits
 from pantile.ir.core import Block, Value
@@ -14,6 +14,7 @@ from pantile.ir.program import GridAxis
 from pantile.language import signature
 from pantile.language.context import current, error
 from pantile.language.maths import cdiv, maximum, minimum
+from pantile.language.origins import Blame, Origin
 from pantile.language.promotion import promote
 from pantile.language.spans import Span, assumed, dimension, known, span
 from pantile.language.tensors import Tensor
@@ -60,11 +61,12 @@ def tile_size(name: str, *, multiple_of: int = 1) -> int:
     """The schedule's tile size for a dimension, or under any other name, as a compile-time integer."""
     if not isinstance(name, str):
         raise error(f"expected a name, got {name!r}")
+    current().note(Origin(name, "step", name), Blame.PLACED, "this is the size of a tile of {}")
     return _tile_size(name, None, multiple_of)
 
 
-def _piece(whole: Span, number: Tile, size: int, exists: bool) -> Span:
-    """Tile `number` of a span. One that `exists` begins before the span's end."""
+def _piece(whole: Span, number: Tile, size: int, exists: bool, kind: Literal["grid", "step"], name: str | None) -> Span:
+    """Tile `number` of a span. One that `exists` begins before the span's end. `name` is its entry in the schedule."""
     offset = number * size
     if exists and integers.is_multiple(whole._length._value, size):
         length = as_tile(size)
@@ -72,7 +74,10 @@ def _piece(whole: Span, number: Tile, size: int, exists: bool) -> Span:
         length = clamped(whole._length - offset, 0, size)
     # One that does not exist is empty, so it is flush only if it lies past the dimension's end.
     flush = whole._grain == 0 or (exists and whole._grain is not None and whole._grain % size == 0)
-    return Span(whole._dim, whole._start + offset, length, size, whole._inside, size if flush else None)
+    start = whole._start + offset
+    regular = flush and whole._inside and integers.is_multiple(start._value, size)
+    origin = current().cut(whole._dim, kind, name, regular)
+    return Span(origin, start, length, size, whole._inside, size if flush else None)
 
 
 def tile(
@@ -93,7 +98,7 @@ def tile(
         if reverse:
             count = cdiv(whole._length, width)
             number = assumed(select(number < count, count - 1 - number, number), 0, known(number).high)
-        spans.append(_piece(whole, number, width, exists=False))
+        spans.append(_piece(whole, number, width, False, "grid", dim if fixed is None else None))
     return spans[0] if len(spans) == 1 else tuple(spans)
 
 
@@ -128,7 +133,7 @@ def steps(
     """
     whole = _range(over, "stepped over")
     name = by or whole._dim
-    width = _tile_size(name, size, multiple_of)
+    width, free = _tile_size(name, size, multiple_of), name if size is None else None
     first, count = as_tile(0), cdiv(whole._length, width)
     if within is not None:
         if not isinstance(within, tuple | list) or len(within) != 2:
@@ -149,11 +154,15 @@ def steps(
         if only is not None:
             picked = as_scalar(only[1](i), "a tile's number")
             picked = select((picked >= 0) & (picked < tiles), picked, tiles).astype(tiles.dtype)
-            return _piece(whole, assumed(picked, 0, last + 1), width, exists=False)
+            return _piece(whole, assumed(picked, 0, last + 1), width, False, "step", free)
         number = first + i
-        return _piece(whole, number if number._value is first._value else assumed(number, 0, last), width, exists=True)
+        number = number if number._value is first._value else assumed(number, 0, last)
+        return _piece(whole, number, width, True, "step", free)
 
-    loop = Loop(count, item, {"pipelined": True, "dim": name if size is None else None})
+    if within is not None or only is not None:
+        blame = Blame.ARRANGED if only is None else Blame.PICKED
+        current().note(Origin(whole._dim, "step", free), blame, "this loop visits only some whole tiles of {}")
+    loop = Loop(count, item, {"pipelined": True, "dim": free})
     return loop.__reversed__() if reverse else loop
 
 
@@ -165,14 +174,17 @@ def split(whole: Span | str, *, over: str, size: int | None = None, by: str | No
     """
     source, over = _range(whole, "split"), dimension(over)
     width, part = _tile_size(by or source._dim, size), index(over)
+    if size is None:
+        width = (current().splits or {}).get(by or source._dim, width)
     count = cdiv(source._length, width)
     most, parts = known(count).high, Tile(current().size(over))
     each = assumed(cdiv(count, maximum(parts, 1)), 0, most)
     offset = assumed(minimum(part * each, count), 0, most) * width
     length = clamped(source._length - offset, 0, each * width)
     flush = source._grain is not None and source._grain % width == 0
+    grain = width if flush and source._size is None else None
     bounds = {"start": source._start + offset, "length": assumed(length, 0, known(source._length).high)}
-    return part, source._but(**bounds, grain=width if flush and source._size is None else None)
+    return part, source._but(**bounds, grain=grain, origin=source._irregular())
 
 
 def ragged(
@@ -190,6 +202,7 @@ def ragged(
     (entries,) = offsets._param.dims
     width = _tile_size(whole._dim, size, multiple_of)
     number = Tile(context.grid_axis(GridAxis(whole._dim, width, extra=entries)))
+    origin = context.cut(whole._dim, "grid", whole._dim if size is None else None, regular=False)
     if reverse:
         count = cdiv(whole._length, width) + Tile(context.size(entries))
         number = assumed(count - 1 - number, 0, known(count).high)
@@ -215,9 +228,7 @@ def ragged(
     position = number - group - begin // width
     piece = clamped(position, 0, cdiv(whole._length, width)) * width
     length = select(position >= 0, clamped(end - begin - piece, 0, width), 0)
-    return group, Span(
-        whole._dim, assumed(begin + minimum(piece, whole._length - begin), 0, context.limit), length, width
-    )
+    return group, Span(origin, assumed(begin + minimum(piece, whole._length - begin), 0, context.limit), length, width)
 
 
 def unroll(items: Iterable[_Item]) -> tuple[_Item, ...]:

@@ -81,6 +81,11 @@ def terms(dim: str) -> tuple[str, str | None, str | None]:
     return (match[1], match[2], match[3]) if match else (dim, None, None)
 
 
+def names(dim: str) -> list[str]:
+    """The names that a dimension is made of."""
+    return re.findall(_NAME, dim)
+
+
 def evaluate(dim: str, sizes: Mapping[str, int]) -> int | None:
     """The size of `dim`, or None if a name in it has none yet."""
     left, operator, right = terms(dim)

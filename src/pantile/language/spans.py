@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from pantile.ir import integers
-from pantile.ir.core import Axis, Facts
+from pantile.ir.core import UNIT, Axis, Facts
 from pantile.language import tiles
 from pantile.language.context import current, error
 from pantile.language.maths import cdiv
+from pantile.language.origins import Blame, Origin, named
 from pantile.language.tiles import Tile, as_scalar, clamped, static
 
 
@@ -29,13 +31,14 @@ class Span:
     written. `span[a:b]` is a part of it, counted from its start.
     """
 
-    __slots__ = ("_dim", "_grain", "_inside", "_length", "_size", "_skipped", "_start", "_step")
+    __slots__ = ("_dim", "_grain", "_inside", "_length", "_origin", "_size", "_skipped", "_start", "_step")
     __array_ufunc__ = None
 
     def __init__(
-        self, dim: str, start: Tile, length: Tile, size: int | None, inside: bool = True, grain: int | None = None
+        self, origin: Origin, start: Tile, length: Tile, size: int | None, inside: bool = True, grain: int | None = None
     ) -> None:
-        self._dim, self._start, self._length = dim, start, length
+        self._dim, self._start, self._length = origin.dim, start, length
+        self._origin: Origin | None = origin  # None for a part of a given size, which may meet any axis
         self._size = size  # None: as large as the whole dimension's tile, less `_skipped`
         self._skipped = 0
         self._step: Tile | None = None
@@ -47,6 +50,15 @@ class Span:
         for name, value in changes.items():
             setattr(other, "_" + name, value)
         return other
+
+    def _irregular(self, **changes: Any) -> Origin | None:
+        return self._origin and replace(self._origin, regular=False, **changes)
+
+    def _reveal(self, name: str) -> None:
+        """Notes that the kernel read an attribute."""
+        if name in ("start", "stop", "extent", "size"):
+            blame = Blame.PLACED if name in ("start", "stop") else Blame.MEASURED
+            current().note(self._origin, blame, f"this is the {name} of one tile of {{}}", wholes=name == "size")
 
     @property
     def size(self) -> int:
@@ -78,7 +90,7 @@ class Span:
         """The positions, as a tile of integers."""
         steps = tiles.iota(self._axis())
         index = self._start + (steps if self._step is None else steps * self._step)
-        return Tile(index._value, self._dim if self._inside else None)
+        return Tile(index._value, self._dim if self._inside else None, index._axes)
 
     def narrow(self, start: Tile | int | None = None, stop: Tile | int | None = None) -> Span:
         """The part that lies in `start..stop`, which are positions of the dimension and may be run-time values."""
@@ -89,12 +101,17 @@ class Span:
         if stop is not None:
             end = clamped(as_scalar(stop, "stop"), first, end).astype(end.dtype)
         grain = self._grain if stop is None and (start is None or self._grain == 0) else None
-        return self._but(start=first, length=assumed(end - first, 0, known(self._length).high), grain=grain)
+        if start is not None:
+            current().note(self._origin, Blame.ARRANGED, "this moves the start of one tile of {}")
+        length = assumed(end - first, 0, known(self._length).high)
+        return self._but(start=first, length=length, grain=grain, origin=self._irregular())
 
     def pad(self) -> Span:
         """The span with all `size` positions live. Those outside a tensor read as 0 and are not written."""
-        size = self.size
-        return self._but(length=tiles.as_tile(size, self._length.dtype), size=size, inside=False, grain=None)
+        size, origin = self.size, self._irregular(loose=True)
+        current().note(origin, Blame.ARRANGED, "this fills up a tile of {}", wholes=True)
+        length = tiles.as_tile(size, self._length.dtype)
+        return self._but(length=length, size=size, inside=False, grain=None, origin=origin)
 
     def _contiguous(self, what: str) -> None:
         if self._step is not None:
@@ -104,9 +121,11 @@ class Span:
         context, size = current(), self.size
         if context.threaded:
             raise error("a thread's values have no spans; use the span's start, stop and extent")
-        if self._size is None and self._length._value is context.size(self._dim):
-            return tiles.make_axis(size, Tile(context.whole(self._dim)[1]))
-        return tiles.make_axis(size, self._length)
+        whole = self._size is None and self._length._value is context.size(self._dim)
+        axis, origin = tiles.make_axis(size, Tile(context.whole(self._dim)[1]) if whole else self._length), self._origin
+        if origin is None or (origin.kind == "whole" and self._dim.isdigit()) or (axis == UNIT and not origin.is_free):
+            return axis
+        return named(axis, origin)
 
     def _flush(self, size: int) -> bool:
         """Whether a tile of `size` from its start is cut short only by the dimension's end."""
@@ -124,6 +143,9 @@ class Span:
         step = 1 if key.step is None else static(key.step, "a slice's step")
         if step < 1:
             raise error(f"a slice's step must be positive, got {step}")
+        if key.start is not None or key.stop is not None or step != 1:
+            current().note_slice(self._origin, key.start, key.stop)
+            part = part._but(origin=None if part._size or step != 1 else self._irregular(loose=True))
         if step == 1:
             return part
         return part._but(
@@ -209,9 +231,10 @@ def span(dim: str, start: Tile | int | None = None, *, size: int | None = None) 
     """
     dim = dimension(dim)
     length = Tile(current().size(dim))
-    whole = Span(dim, tiles.as_tile(0, length.dtype), length, None, grain=0)
+    origin = Origin(dim, "whole", dim, loose=dim in current().unnamed)
+    whole = Span(origin, tiles.as_tile(0, length.dtype), length, None, grain=0)
     rest: Span = whole if start is None else whole[start:]
-    return rest if size is None else rest._static_slice(0, static(size, "size"))
+    return rest if size is None else rest._static_slice(0, static(size, "size"))._but(origin=None)
 
 
 def unravel(index: Span | Tile, sizes: str | tuple[Tile | int, ...]) -> tuple[Tile, ...]:

@@ -13,6 +13,7 @@ from pantile.ir.program import TensorParam
 from pantile.language import accesses, signature, tiles
 from pantile.language.accesses import Shared
 from pantile.language.context import current, error
+from pantile.language.origins import Blame, like, origin_of, plain
 from pantile.language.spans import Span, span
 from pantile.language.tiles import Operand, Tile, as_index, as_tile
 
@@ -113,14 +114,14 @@ def _access(tensor: Tensor, index: Any) -> _Access:
     for _, entry in entries:
         if isinstance(entry, Tile) and entry.ndim and gathered is None:
             gathered = len(axes)
-            axes += tiles.meet(*(each._value.type.axes for each in gathers))
+            axes += tiles.meet(*(each._axes for each in gathers))
         places.append(len(axes))
         if not isinstance(entry, Tile):
             axes.append(UNIT if entry is None else entry._axis())
     access = _Access([], [], tuple(axes))
 
     def gather(tile: Tile, dim: str, first: int) -> None:
-        own = tile._value.type.axes
+        own = tile._axes
         access.index.append(Index("gather", inside=_is_inside(tile, dim)))
         access.operands.append(
             tiles.reshaped(tile, [*[UNIT] * first, *own, *[UNIT] * (len(axes) - first - len(own))])._value
@@ -156,14 +157,18 @@ def _fit(tensor: Tensor, access: _Access, operands: list[Operand]) -> list[Value
     items, rank = [], len(access.axes)
     for operand in operands:
         tile = as_tile(operand, tensor.dtype)
-        own = tile._value.type.axes
+        own = tile._axes
+        tiles.check_names(access.axes, own)
         extra, own = own[: max(len(own) - rank, 0)], own[max(len(own) - rank, 0) :]
         pairs = zip(reversed(own), reversed(access.axes), strict=False)
         if any(axis != UNIT for axis in extra) or any(x != UNIT and x.size != y.size for x, y in pairs):
             shape = [axis.size for axis in access.axes]
             raise error(f"cannot write {tile!r} to an index of {tensor._name} with shape {shape}")
         items.append(tiles.with_rank(tiles.reshaped(tile, own), rank))
-    axes = tiles.meet(access.axes, *(item._value.type.axes for item in items))
+    axes = tiles.meet(access.axes, *(item._axes for item in items))
+    written = {origin.family for origin in map(origin_of, access.axes) if origin}
+    for origin in (each for each in current().spans if each.family not in written):
+        current().note(origin, Blame.WRITTEN, "every tile of {} makes this write")
     for i, entry in enumerate(access.index):
         if entry.axis is not None and axes[entry.axis] != access.axes[entry.axis]:
             access.index[i] = replace(entry, flush=False)
@@ -192,7 +197,10 @@ def load(tensor: Tensor, index: Any, *, cache: str | None = None) -> Tile:
         return accesses.load(tensor, index, 1, True, cache)
     access = _access(tensor, index)
     attrs = {"tensor": tensor._param.name, "index": tuple(access.index), "cache": cache}
-    return Tile(context.builder.value("load", access.operands, Type(tensor.dtype, access.axes), **attrs))
+    for origin in context.spans if tensor._param.writable else ():
+        context.note(origin, Blame.ARRANGED, "this reads what other tiles of {} may write")
+    value = context.builder.value("load", access.operands, Type(tensor.dtype, plain(access.axes)), **attrs)
+    return Tile(value, axes=access.axes)
 
 
 def store(tensor: Tensor, index: Any, value: Operand, *, cache: str | None = None) -> None:
@@ -225,7 +233,7 @@ def _atomic(kind: str, tensor: Any, index: Any, operands: list[Operand], order: 
     op = context.builder.op(
         "atomic", access.operands + data, [data[0].type], (), **attrs, kind=kind, order=order, scope=scope
     )
-    return Tile(op.result)
+    return Tile(op.result, axes=like(op.result.type.axes, access.axes))
 
 
 def _update(kind: str, doc: str) -> Any:

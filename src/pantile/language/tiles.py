@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -12,10 +13,14 @@ import numpy as np
 from pantile.ir import integers
 from pantile.ir.core import UNIT, Axis, Type, Value
 from pantile.ir.dtypes import DType, bool_, float32, int32
+from pantile.language import origins
 from pantile.language.context import current, error, tile_level
+from pantile.language.origins import Blame, Pick, named, origin_of, plain
 from pantile.language.promotion import Number, common, promote
 
 Operand: TypeAlias = "Tile | bool | int | float"
+
+_LONGEST_TAIL = 16  # each element takes a reduction
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,12 @@ class Tile:
     elements. In a kernel with `threads=`, a tile is one thread's scalar or vector.
     """
 
-    __slots__ = ("_inside", "_value")
+    __slots__ = ("_axes", "_inside", "_value")
     __array_ufunc__ = None
 
-    def __init__(self, value: Value, inside: str | None = None) -> None:
+    def __init__(self, value: Value, inside: str | None = None, axes: Sequence[Axis] = ()) -> None:
         self._value = value
+        self._axes = tuple(axes) or value.type.axes  # the value's, with the origins that are known
         self._inside = inside  # a dimension that every live element is a position of
 
     @property
@@ -66,7 +72,7 @@ class Tile:
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self._value.type.axes)
+        return len(self._axes)
 
     @property
     def T(self) -> Tile:
@@ -80,17 +86,21 @@ class Tile:
             raise error(f"transpose needs each of the {self.ndim} axes once, got {order}")
         if order == tuple(range(self.ndim)):
             return self
-        return derived("transpose", [self], [self._value.type.axes[axis] for axis in order], order=order)
+        return derived("transpose", [self], [self._axes[axis] for axis in order], order=order)
 
     def astype(self, dtype: DType) -> Tile:
         """Converts. Floats round to nearest even, FP8 saturates, and a float becomes an integer by truncation."""
-        return self if dtype is self.dtype else Tile(current().builder.cast(self._value, check_dtype(dtype)))
+        if dtype is self.dtype:
+            return self
+        return Tile(current().builder.cast(self._value, check_dtype(dtype)), axes=self._axes)
 
     def bitcast(self, dtype: DType) -> Tile:
         """The same bits as another dtype. With another width the last axis grows or shrinks, as in NumPy's `view`."""
         context, type_ = current(), self._value.type
         if check_dtype(dtype).bits == self.dtype.bits or bool_ in (dtype, self.dtype):
-            return self if dtype is self.dtype else Tile(context.builder.apply("bitcast", self._value, dtype=dtype))
+            if dtype is self.dtype:
+                return self
+            return Tile(context.builder.apply("bitcast", self._value, dtype=dtype), axes=self._axes)
         if context.threaded:
             count = max(type_.count * self.dtype.bytes // dtype.bytes, 1)
             return Tile(context.builder.value("repack", [self._value], vector_type(dtype, count)))
@@ -98,8 +108,8 @@ class Tile:
             raise error(f"bitcast to {dtype} needs a last axis that holds a whole number of them, got {self!r}")
         if type_.axes[-1].extent is not None:
             raise error("the last axis may be partly live, so bitcast cannot change its size; use .pad(0) first")
-        axes = (*type_.axes[:-1], Axis(self.shape[-1] * self.dtype.bytes // dtype.bytes))
-        return Tile(context.builder.value("reinterpret", [self._value], Type(dtype, axes)))
+        axes = (*self._axes[:-1], Axis(self.shape[-1] * self.dtype.bytes // dtype.bytes))
+        return Tile(context.builder.value("reinterpret", [self._value], Type(dtype, plain(axes))), axes=axes)
 
     def reshape(self, *shape: Any) -> Tile:
         """The same elements in row-major order. An axis that may be partly live cannot be split or merged."""
@@ -110,8 +120,10 @@ class Tile:
         if math.prod(sizes) != type_.count or min(sizes, default=1) < 1:
             raise error(f"cannot reshape {list(self.shape)} to {sizes}")
         axes = [Axis(size) for size in sizes]
-        for i, axis in enumerate(type_.axes):
-            if axis.extent is not None:
+        for i, axis in enumerate(self._axes):
+            if axis.extent is None:
+                current().note(origin_of(axis), Blame.ARRANGED, "this reshapes one tile of {}")
+            else:
                 before = math.prod(self.shape[:i])
                 places = [j for j in range(len(axes)) if axes[j] == Axis(axis.size) and math.prod(sizes[:j]) == before]
                 if not places:
@@ -121,10 +133,11 @@ class Tile:
 
     def pad(self, value: Operand = 0, axis: int | None = None) -> Tile:
         """Makes every element live, along one axis or all. Those that were not live become `value`."""
-        own, chosen = self._value.type.axes, range(self.ndim) if axis is None else [axis_of(self, axis)]
+        own, chosen = self._axes, range(self.ndim) if axis is None else [axis_of(self, axis)]
         axes = tuple(Axis(each.size) if i in chosen else each for i, each in enumerate(own))
+        axes = tuple(named(new, _padded(old)) if i in chosen else old for i, (new, old) in enumerate(zip(axes, own)))
         if axes == own:
-            return self
+            return Tile(self._value, self._inside, axes)
         dtype = common([self.dtype, kind_of(value)])
         other = as_tile(value, dtype)
         if other.ndim:
@@ -144,7 +157,7 @@ class Tile:
         for entry in entries:
             if entry is not None:
                 tile, axis = tile._slice(axis, entry) if isinstance(entry, slice) else tile._pick(axis, entry), axis + 1
-        remaining = iter(tile._value.type.axes)
+        remaining = iter(tile._axes)
         pairs = [(entry, UNIT if entry is None else next(remaining)) for entry in entries]
         return reshaped(tile, [each for entry, each in pairs if entry is None or isinstance(entry, slice)])
 
@@ -158,39 +171,80 @@ class Tile:
         return Tile(current().builder.take([self._value], picks))
 
     def _slice(self, axis: int, key: slice) -> Tile:
-        axes = list(self._value.type.axes)
+        axes = list(self._axes)
         size, extent = axes[axis].size, axes[axis].extent
         bounds = [each if each is None else static(each, "a tile's slice") for each in (key.start, key.stop, key.step)]
-        if extent is not None and any(each is not None and each < 0 for each in bounds):
-            raise error(f"axis {axis} may be partly live, so it cannot be indexed from its end")
+        if bounds != [None] * 3:
+            current().note_slice(origin_of(axes[axis]), *bounds)
         start, stop, step = slice(*bounds).indices(size)
         if step != 1 or stop <= start:
-            raise error(f"a tile's slice needs a step of 1 and at least one of the {size} elements")
+            flip = "; to flip one, load it by falling positions, such as x[pt.size(name) - 1 - span.index]" * (step < 0)
+            raise error(f"a tile's slice needs a step of 1 and at least one of the {size} elements{flip}")
+        first, last = bounds[0] or 0, bounds[1] or 0
+        if extent is not None and first < 0:
+            return self._tail(axis, first, last)
         if stop - start == size:
             return self
-        live = None if extent is None else clamped(Tile(extent) - start, 0, stop - start)
-        axes[axis] = make_axis(stop - start, live)
+        end = None if extent is None else Tile(extent) + min(last, 0)
+        axes[axis] = make_axis(stop - start, None if end is None else clamped(end - start, 0, stop - start))
         return derived("slice", [self], axes, axis=axis, start=start)
+
+    def _tail(self, axis: int, first: int, last: int) -> Tile:
+        """The slice `first:last` of an axis that may be partly live, where both count back from its live end."""
+        axes = list(self._axes)
+        extent = axes[axis].extent
+        assert extent is not None
+        if last > 0 or first < -_LONGEST_TAIL:
+            raise error(
+                f"axis {axis} may be partly live, so a slice from its end lies within its last {_LONGEST_TAIL} "
+                "elements, with no positive stop; slice the span before loading, or use .pad(0) first"
+            )
+        if first == -1:
+            return self._pick(axis, -1)
+        start = binary("maximum", Tile(extent) + first, 0)
+        parts = [self._at(axis, start + i) for i in range(last - first)]
+        axes[axis] = Axis(len(parts))
+        joined = derived("concatenate", parts, axes, axis=axis) if parts[1:] else parts[0]
+        axes[axis] = make_axis(len(parts), clamped(Tile(extent) + last - start, 0, len(parts)))
+        return spread(joined, axes)
+
+    def _at(self, axis: int, position: Tile) -> Tile:
+        chosen = select(positions(self, axis) == position, self, False)
+        return reduced("add", chosen.astype(promote([self.dtype])), axis).astype(self.dtype)
 
     def _pick(self, axis: int, key: Any) -> Tile:
         """One position of an axis, which stays as UNIT. A position that is not live gives 0."""
-        own = self._value.type.axes[axis]
+        context, own = current(), self._axes[axis]
+        origin = origin_of(own)
+        context.note(origin, Blame.PICKED, "this index counts within one tile of {}")
         if isinstance(key, Tile):
             if key.ndim or not key.dtype.is_integer:
                 raise error(f"a tile takes integers and slices as indices, got {key!r}; only tensors can be gathered")
-            chosen = select(positions(self, axis) == key, self, False)
-            return reduced("add", chosen.astype(promote([self.dtype])), axis).astype(self.dtype)
+            return self._at(axis, key)
         index = static(key, "a tile's index")
-        if not (0 if own.extent is not None else -own.size) <= index < own.size:
-            raise error(f"index {index} is outside axis {axis}, which has up to {own.size} elements")
+        if not -own.size <= index < own.size:
+            problem = f"index {index} is outside axis {axis}, which has up to {own.size} elements"
+            if origin is not None and origin.is_free:
+                problem += f": the schedule sizes the tiles of {origin.dim}; the last live element is [-1]"
+            raise error(problem)
+        if own.extent is not None and index < 0:
+            return self._at(axis, Tile(own.extent) + index)
+        if own.extent is not None and origin is not None and index >= max(integers.facts(own.extent).low, 1):
+            context.tiling.picks.append(Pick(origin, own.size, index, context.builder.location))
         index %= own.size
-        return self._slice(axis, slice(index, index + 1)).pad(False, axis)
+        one = self._slice(axis, slice(index, index + 1)).pad(False, axis)
+        return Tile(one._value, axes=(*one._axes[:axis], UNIT, *one._axes[axis + 1 :]))
+
+    def _reveal(self, name: str) -> None:
+        """Notes that the kernel read an attribute."""
+        for axis in self._axes if name == "shape" else ():
+            current().note(origin_of(axis), Blame.MEASURED, "this shape has the size of a tile of {}", wholes=True)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise error("a tile cannot be changed in place; make a new one with pt.where or pt.concatenate")
 
     def __iter__(self) -> Iterator[Tile]:
-        if not self.ndim or self._value.type.axes[0].extent is not None:
+        if not self.ndim or self._axes[0].extent is not None:
             raise error(f"cannot iterate over {self!r}")
         return (self[i] for i in range(self.shape[0]))
 
@@ -251,6 +305,14 @@ class Tile:
 
     def __ne__(self, other: object) -> Tile:  # type: ignore[override]
         return binary("ne", self, other)
+
+
+def _padded(axis: Axis) -> origins.Origin | None:
+    """The origin of an axis that is made all live. Padding is how two whole dimensions are lined up on purpose."""
+    origin = origin_of(axis)
+    if axis.extent is not None:
+        current().note(origin, Blame.ARRANGED, "this fills up a tile of {}", wholes=True)
+    return replace(origin, loose=True) if origin is not None and origin.kind == "whole" else origin
 
 
 def _spread(arguments: Sequence[Any]) -> Sequence[Any]:
@@ -326,8 +388,8 @@ def make_axis(size: int, live: Tile | None) -> Axis:
 def derived(name: str, operands: Sequence[Tile], axes: Sequence[Axis], **attrs: Any) -> Tile:
     """A tile op whose result has its first operand's dtype."""
     tile_level(name)
-    type_ = Type(operands[0].dtype, tuple(axes))
-    return Tile(current().builder.value(name, [each._value for each in operands], type_, **attrs))
+    type_ = Type(operands[0].dtype, plain(axes))
+    return Tile(current().builder.value(name, [each._value for each in operands], type_, **attrs), axes=axes)
 
 
 def reshaped(tile: Tile, axes: Sequence[Axis]) -> Tile:
@@ -336,69 +398,104 @@ def reshaped(tile: Tile, axes: Sequence[Axis]) -> Tile:
         value = value.op.operands[0]
     if tuple(axes) != value.type.axes:
         value = derived("reshape", [Tile(value)], axes)._value
-    return Tile(value, tile._inside)
+    return Tile(value, tile._inside, axes)
 
 
 def with_rank(tile: Tile, rank: int) -> Tile:
     """A scalar as it is, and a tile with leading axes of one added."""
-    return tile if tile.ndim in (0, rank) else reshaped(tile, (UNIT,) * (rank - tile.ndim) + tile._value.type.axes)
+    return tile if tile.ndim in (0, rank) else reshaped(tile, (UNIT,) * (rank - tile.ndim) + tile._axes)
 
 
 def aligned(tiles: Sequence[Tile]) -> list[Tile]:
     """Gives tiles one rank, after checking that they broadcast."""
-    shaped = [tile for tile in tiles if tile._value.type.axes]
+    shaped = [tile for tile in tiles if tile._axes]
     if len(shaped) < 2:
         return list(tiles)
+    problem = _clash([tile._axes for tile in shaped])
     rank = max(tile.ndim for tile in shaped)
     for back in range(1, rank + 1):
-        axes = [tile._value.type.axes[-back] for tile in shaped if tile.ndim >= back]
+        axes = [tile._axes[-back] for tile in shaped if tile.ndim >= back]
         if len({axis.size for axis in axes if axis != UNIT}) > 1:
-            raise error(f"shapes {' and '.join(str(list(tile.shape)) for tile in shaped)} do not broadcast")
+            shapes = " and ".join(str(list(tile.shape)) for tile in shaped)
+            raise error(f"shapes {shapes} do not broadcast" + f": {problem}" * bool(problem))
+    if problem:
+        raise error(problem)
     return [with_rank(tile, rank) for tile in tiles]
 
 
 def meet(*groups: Sequence[Axis]) -> tuple[Axis, ...]:
     """Axes that are live where all of these are. They have one rank or none, and broadcast."""
-    return current().builder.join([Value(Type(int32, tuple(axes))) for axes in groups])
+    return merged(current().builder.join([Value(Type(int32, plain(axes))) for axes in groups]), groups)
+
+
+def check_names(*groups: Sequence[Axis]) -> None:
+    """Raises if axes of different dimensions would meet when tiles with these axes broadcast."""
+    if problem := _clash(groups):
+        raise error(problem)
+
+
+def _clash(groups: Sequence[Sequence[Axis]]) -> str | None:
+    return next(filter(None, itertools.starmap(origins.clash, itertools.combinations(groups, 2))), None)
+
+
+def merged(axes: Sequence[Axis], groups: Sequence[Sequence[Axis]]) -> tuple[Axis, ...]:
+    """The axes that `groups` broadcast to, with their origins. Each group has that rank or none."""
+    groups = [group for group in groups if group]
+    if len(groups) < 2:
+        return origins.like(axes, groups[0]) if groups else tuple(axes)
+    result = []
+    for axis, *own in zip(axes, *groups, strict=True):
+        found = [origin_of(each) for each in own if each != UNIT or origin_of(each)]
+        if len({each and each.family for each in found}) > 1:
+            for each in found:
+                current().note(each, Blame.ARRANGED, "a tile of {} meets an axis of another span here")
+        result.append(named(axis, min(filter(None, found), key=lambda each: each.loose, default=None)))
+    return tuple(result)
 
 
 def spread(tile: Tile, axes: Sequence[Axis]) -> Tile:
     """Repeats and cuts a tile to `axes`, which are live only where it is."""
     context = current()
-    if tile._value.type.axes == tuple(axes):
-        return tile
+    if tile._axes == tuple(axes):
+        return Tile(tile._value, tile._inside, axes) if axes else tile
     if context.threaded:
         return Tile(context.builder.take([tile._value], [0] * axes[0].size))
     op = tile._value.op
     source = Tile(op.operands[0]) if op is not None and op.name == "broadcast" else tile
     source = with_rank(source, len(axes))
-    return source if source._value.type.axes == tuple(axes) else derived("broadcast", [source], axes)
+    return Tile(source._value, axes=axes) if source._axes == tuple(axes) else derived("broadcast", [source], axes)
 
 
 def iota(axis: Axis) -> Tile:
     context = current()
     if context.threaded:
         return Tile(context.builder.constant(list(range(axis.size)), int32))
-    return Tile(integers.assume(context.builder.value("iota", (), Type(int32, (axis,))), 0, axis.size - 1))
+    value = context.builder.value("iota", (), Type(int32, plain([axis])))
+    return Tile(integers.assume(value, 0, axis.size - 1), axes=[axis])
 
 
 def positions(tile: Tile, axis: int) -> Tile:
     """Each element's position along `axis`, shaped to broadcast with the tile."""
-    axes = tile._value.type.axes
+    axes = tile._axes
     return reshaped(iota(axes[axis]), [each if i == axis else UNIT for i, each in enumerate(axes)])
 
 
 def reduced(kind: str, tile: Tile, axis: int) -> Tile:
-    axes = tile._value.type.axes
-    if axes[axis] == UNIT:
-        return tile
-    return derived("reduce", [tile], (*axes[:axis], UNIT, *axes[axis + 1 :]), kind=kind, axis=axis)
+    axes = tile._axes
+    current().note(origin_of(axes[axis]), Blame.REDUCED, "this reduction sees one tile of {}")
+    rest = (*axes[:axis], UNIT, *axes[axis + 1 :])
+    return spread(tile, rest) if axes[axis] == UNIT else derived("reduce", [tile], rest, kind=kind, axis=axis)
 
 
 def apply(name: str, dtype: DType, *operands: Any) -> Tile:
     """An elementwise op on operands that are converted to `dtype` and broadcast."""
-    tiles = aligned([as_tile(operand, dtype) for operand in operands])
-    return Tile(current().builder.apply(name, *[tile._value for tile in tiles]))
+    return _elementwise(name, [as_tile(operand, dtype) for operand in operands])
+
+
+def _elementwise(name: str, operands: Sequence[Tile]) -> Tile:
+    tiles = aligned(operands)
+    value = current().builder.apply(name, *[tile._value for tile in tiles])
+    return Tile(value, axes=value.type.axes and merged(value.type.axes, [tile._axes for tile in tiles]))
 
 
 def binary(name: str, left: Any, right: Any) -> Tile:
@@ -441,8 +538,7 @@ def truth(operand: Any) -> Tile:
 
 def select(condition: Any, a: Any, b: Any) -> Tile:
     dtype = common([kind_of(a), kind_of(b)])
-    tiles = aligned([truth(condition), as_tile(a, dtype), as_tile(b, dtype)])
-    return Tile(current().builder.apply("where", *[tile._value for tile in tiles]))
+    return _elementwise("where", [truth(condition), as_tile(a, dtype), as_tile(b, dtype)])
 
 
 def power(base: Any, exponent: Any) -> Tile:
@@ -452,7 +548,7 @@ def power(base: Any, exponent: Any) -> Tile:
         return apply("pow", float32, base, exponent)
     factor, count = as_tile(base, promote([kind_of(base), kind])), int(kind)
     if count < 2:
-        return factor if count else spread(as_tile(1, factor.dtype), factor._value.type.axes)
+        return factor if count else spread(as_tile(1, factor.dtype), factor._axes)
     half = power(factor, count // 2)
     return half * half * factor if count % 2 else half * half
 
@@ -462,24 +558,30 @@ def product(left: Any, right: Any, acc: Any, precision: str) -> Tile:
     a, b = as_tile(left), as_tile(right)
     if precision not in ("exact", "tf32"):
         raise error(f'precision must be "exact" or "tf32", got {precision!r}')
+    problem = origins.inner_clash(a._axes, b._axes) if a.ndim == b.ndim == 2 else None
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
         needs = "matching inner sizes" if a.ndim == b.ndim == 2 else "two matrices"
-        raise error(f"dot needs {needs}, got {list(a.shape)} and {list(b.shape)}")
+        raise error(f"dot needs {needs}, got {list(a.shape)} and {list(b.shape)}" + f": {problem}" * bool(problem))
+    if problem:
+        raise error(problem)
     if a.dtype is not b.dtype and not all(x.dtype.is_float and x.dtype.bytes == 1 for x in (a, b)):
         raise error(f"dot needs operands of one dtype, got {a.dtype} and {b.dtype}; convert one with astype")
     dtype = float32 if a.dtype.is_float else int32
     if not a.dtype.is_float and (a.dtype is bool_ or promote([a.dtype]) is not int32):
         raise error(f"dot sums integers in int32, so it cannot take {a.dtype}")
-    axes: tuple[Axis, ...] = (a._value.type.axes[0], b._value.type.axes[1])
+    axes: tuple[Axis, ...] = (a._axes[0], b._axes[1])
     operands = [a._value, b._value]
+    for inner in (a._axes[1], b._axes[0]):
+        current().note(origin_of(inner), Blame.REDUCED, "this dot sums over one tile of {}")
     if acc is not None:
         if promote([kind_of(acc), dtype]) is not dtype:
             raise error(f"dot of {a.dtype} needs an accumulator of {dtype}, got {acc!r}")
         total = as_tile(acc, dtype)
-        own = with_rank(total, 2)._value.type.axes if total.ndim <= 2 else None
+        check_names(total._axes, axes)
+        own = with_rank(total, 2)._axes if total.ndim <= 2 else None
         if own is None or any(x != UNIT and x.size != y.size for x, y in zip(own, axes, strict=False)):
             raise error(f"dot gives {[axis.size for axis in axes]}, but its accumulator is {list(total.shape)}")
         axes = meet(axes, own)
         operands.append((total if total.shape == (a.shape[0], b.shape[1]) else spread(total, axes))._value)
     precision = precision if a.dtype is float32 else "exact"
-    return Tile(current().builder.value("dot", operands, Type(dtype, axes), precision=precision))
+    return Tile(current().builder.value("dot", operands, Type(dtype, plain(axes)), precision=precision), axes=axes)

@@ -120,8 +120,10 @@ def _tiles(
     marks = {64 * mark: name for mark, name in zip(_MARKS, names, strict=False)}
     try:
         probe = trace({**schedule.tile, **{name: mark for mark, name in marks.items()}})
-    except CompileError:  # the kernel ties its tiles together in some way, and accepts equal ones
-        return dict.fromkeys(names, 32)
+    except CompileError:  # it may want powers of two, or small tiles; one that wants equal tiles has to say so
+        small = {name: max(32 >> place, 1) for place, name in enumerate(reversed(names))}
+        trace({**schedule.tile, **small})
+        return small
     values = [value for op in probe.body.walk() for value in op.results]
 
     def count(value: Value, tiles: Mapping[str, int]) -> int:
@@ -160,16 +162,20 @@ def _product_tiles(
     depth = 128 // dot.operands[0].dtype.bytes if matrix else 16
     room = (_ACCUMULATORS if matrix else 32) * target.warp_size * (schedule.warps or 8)
     outer = [name for name in names if name not in stepped]
-    accepted = dict.fromkeys(names, 32)
+    accepted: dict[str, int] = {}
+    refusal: CompileError | None = None
     for side, last, step in ((128, 256, depth), (128, 128, depth), (64, 64, depth), (64, 64, 32), (32, 32, 16)):
         tiles = {name: step if name in stepped else last if outer[1:] and name == outer[-1] else side for name in names}
         try:
             program = trace({**schedule.tile, **tiles})
-        except CompileError:  # the kernel ties its tiles together in some way
+        except CompileError as problem:  # it may take only smaller tiles
+            refusal = problem
             continue
         accepted = tiles
         loads = sum(op.result.type.count * op.result.dtype.bytes for op in program.body.walk() if op.name == "load")
         busy = side == 64 or 2 * math.prod(_programs(program, sizes)) > target.multiprocessors
         if 2 * loads + _RESERVED <= target.shared_bytes and busy and _sums_held(program) <= room:
             break
+    if refusal is not None and not accepted:
+        raise refusal
     return accepted

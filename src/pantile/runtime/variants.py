@@ -6,18 +6,22 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pantile.ir.dtypes import DType, int32, int64
+from pantile.ir.errors import CompileError
 from pantile.ir.printer import show
 from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Program, Stride, TensorParam
 from pantile.ir.schedule import Schedule
+from pantile.language.context import whole_tile
 from pantile.language.definition import Binding, Definition, Traced
 from pantile.runtime import simulation
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.device import count_programs
+from pantile.runtime.invariance import Judge, suspects
+from pantile.runtime.retiling import Findings, examine
 from pantile.runtime.tables import freeze, remember
 from pantile.targets import Feature, Target
 
@@ -57,9 +61,26 @@ def _divisors(params: Mapping[str, TensorParam], sizes: Mapping[str, int]) -> di
     return divisors
 
 
+def _any_layout(params: Mapping[str, TensorParam]) -> dict[str, TensorParam]:
+    return {key: replace(x, strides=(Stride.ANY,) * len(x.dims), aligned=False) for key, x in params.items()}
+
+
+def _complete(
+    schedule: Schedule, trace: Callable[[Mapping[str, int]], Program], sizes: Mapping[str, int], target: Target
+) -> Schedule:
+    if target.has(Feature.VECTOR_CORE):
+        from pantile import tpu
+
+        return tpu.complete(schedule, trace)
+    from pantile.passes import complete
+
+    return complete(schedule, trace, sizes, target)
+
+
 @dataclass(eq=False)
 class _Trace:
     traced: Traced
+    judge: Judge
     compiled: dict[Hashable, Compiled] = field(default_factory=dict)
     interpreted_tile: int | None = None
 
@@ -71,6 +92,7 @@ class Variants:
         self.definition = definition
         self.fixed: Mapping[str, int] = own.tile if isinstance(own, Schedule) else {}
         self._traces: dict[Hashable, list[_Trace]] = {}
+        self._findings: dict[Hashable, tuple[Traced, Findings]] = {}
         self._written = {operand.name for operand in definition.operands if operand.written}
 
     def select(
@@ -89,10 +111,7 @@ class Variants:
             for key, x in arrays.items()
         }
         if target is None:  # NumPy takes any strides, so one program serves them all
-            params = {
-                key: TensorParam(key, x.dtype, x.dims, (Stride.ANY,) * len(x.dims), False, x.writable)
-                for key, x in params.items()
-            }
+            params = _any_layout(params)
         divisors = _divisors(params, sizes)
         index_dtype = int64 if max(sizes.values(), default=0) > NARROW_LIMIT else int32
         frozen = tuple(freeze(value, name, key) for key, value in constants.items())
@@ -108,7 +127,8 @@ class Variants:
                 if each in fresh or each.traced.still_valid():
                     return each
             fill = (lambda _: default) if default else None
-            new = _Trace(self.definition.trace(params, divisors, sizes, scalars, constants, tiles, index_dtype, fill))
+            traced = self.definition.trace(params, divisors, sizes, scalars, constants, tiles, index_dtype, fill)
+            new = _Trace(traced, Judge(traced, self.fixed))
             for each in fitting:  # a kernel that is traced on every call is compiled only when its program changes
                 if show(each.traced.program) == show(new.traced.program):
                     new.compiled = each.compiled
@@ -116,25 +136,31 @@ class Variants:
             remember(self._traces, key, [*(each for each in known if each not in fitting), new], LIMIT)
             return new
 
-        if target is None:
-            probe = trace({}, _PROBE_TILE)
-            probe.interpreted_tile = probe.interpreted_tile or _interpreted_tile(probe.traced)
-            chosen = trace({}, probe.interpreted_tile)
-            variant: Hashable = None
-        else:
-            from pantile.passes import complete
+        def choose(tiles: Mapping[str, int]) -> tuple[_Trace, Schedule]:
+            """With these tiles added to the schedule's, of which the interpreter takes none."""
+            if target is None:
+                probe = trace(tiles, _PROBE_TILE)
+                probe.interpreted_tile = probe.interpreted_tile or _interpreted_tile(probe.traced)
+                return trace(tiles, probe.interpreted_tile), schedule
+            given = replace(schedule, tile={**tiles, **schedule.tile}) if tiles else schedule
+            completed = _complete(given, lambda tiles: trace(tiles).traced.program, sizes, target)
+            return trace(completed.tile), completed
 
-            def program(tiles: Mapping[str, int]) -> Program:
-                return trace(tiles).traced.program
-
-            if target.has(Feature.VECTOR_CORE):
-                from pantile import tpu
-
-                schedule = tpu.complete(schedule, program)
-            else:
-                schedule = complete(schedule, program, sizes, target)
-            chosen = trace(schedule.tile)
-            variant = repr(schedule), id(target)  # the entry keeps its target alive
+        try:
+            chosen, completed = choose({})
+        except CompileError:
+            if not self.fixed.keys() - (schedule.tile if target else {}).keys():
+                raise
+            chosen, completed = choose(self.fixed)  # it may take no tiles but its own
+        findings = self._examine(chosen, sizes, scalars, constants, frozen)
+        if needed := chosen.judge.needed(findings):
+            for key in needed.keys() & schedule.tile.keys():
+                if schedule.tile[key] != needed[key]:
+                    raise chosen.judge.changed(key, schedule.tile[key])
+            chosen, completed = choose(self.fixed if target is None else needed)
+        chosen.judge.check(findings, sizes)
+        schedule = completed
+        variant: Hashable = target and (repr(schedule), id(target))  # the entry keeps its target alive
         if target is None or simulation.active.get() is not None:  # a GPU's launch counts for itself
             count_programs(chosen.traced.program, sizes)
         if variant not in chosen.compiled:
@@ -148,6 +174,32 @@ class Variants:
             if variant not in chosen.compiled:
                 remember(chosen.compiled, variant, PallasKernel(general, sizes), LIMIT)
         return chosen.compiled[variant], chosen.traced.still_valid
+
+    def _examine(
+        self,
+        chosen: _Trace,
+        sizes: Mapping[str, int],
+        scalars: Mapping[str, DType],
+        constants: Mapping[str, Any],
+        frozen: Hashable,
+    ) -> Findings:
+        """Which tiles change the result. It is found once for all schedules, targets and layouts."""
+        traced = chosen.traced
+        if not (names := suspects(traced, self.fixed)):
+            return Findings()
+        params = _any_layout(traced.program.tensors)
+        wholes = tuple((dim, whole_tile(sizes[dim], None)) for dim in traced.wholes)
+        key = (tuple(params.values()), tuple(scalars.values()), frozen, names, wholes)
+        known = self._findings.get(key)
+        if known is None or not (known[0] is traced or known[0].still_valid()):
+
+            def trace(small: Mapping[str, int], tiles: Mapping[str, int], splits: Mapping[str, int]) -> Traced:
+                dtype = traced.program.index_dtype
+                return self.definition.trace(params, {}, small, scalars, constants, tiles, dtype, None, splits)
+
+            known = traced, examine(trace, traced, sizes, names, self.fixed)
+            remember(self._findings, key, known, LIMIT)
+        return known[1]
 
     def _warn_of_strangers(self, schedule: Schedule, traced: Traced, sizes: Mapping[str, int]) -> None:
         """Only a warning, since other compile-time values may give such a tile a use."""

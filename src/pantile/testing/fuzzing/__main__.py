@@ -15,7 +15,6 @@ from pantile.targets import TARGETS
 from pantile.testing import data
 from pantile.testing.fuzzing import emitted
 from pantile.testing.fuzzing.campaign import COMMAND, Campaign, Tally
-from pantile.testing.fuzzing.generator import generate
 from pantile.testing.fuzzing.running import EMITTED, GPU
 
 _STATUSES = ("agreed", "empty", "refused", "failed", "compiled")
@@ -70,15 +69,20 @@ def fuzz(
     ] = None,
     gpu: Annotated[bool, typer.Option("--gpu", help="Also run each on the first GPU.")] = False,
     build: Annotated[bool, typer.Option("--compile", help="Also compile each for its simulated targets.")] = False,
+    free: Annotated[
+        bool, typer.Option("--free-tiles", help="Check instead that no schedule changes an accepted kernel's result.")
+    ] = False,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. One a core by default.")] = None,
     patience: Annotated[float, typer.Option(min=1, help="Seconds after which a program counts as hung.")] = 60,
     show: Annotated[bool, typer.Option("--show", help="Print the programs instead of running them.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Holds the simulator and a GPU to the interpreter, on random kernels, schedules and shapes."""
-    campaign, tally = Campaign(seed, _targets(targets), gpu, build), Tally()
+    campaign, tally = Campaign(seed, _targets(targets), gpu, build, free), Tally()
+    if free and (gpu or build or EMITTED in campaign.targets):
+        raise typer.BadParameter("it runs in the simulator only", param_hint="--free-tiles")
     if show:
-        cases = {str(each): str(generate(each)) for each in range(seed, seed + programs)}
+        cases = {str(each): str(campaign.case(each)) for each in range(seed, seed + programs)}
         text = "\n\n".join(f"# seed {each}\n{case}" for each, case in cases.items())
         typer.echo(json.dumps({"format": 1, "programs": cases}, indent=1) if as_json else text)
         return

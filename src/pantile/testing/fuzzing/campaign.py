@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pantile.targets import TARGETS
 from pantile.testing import workers
+from pantile.testing.fuzzing import free_tiles
 from pantile.testing.fuzzing.cases import Case
 from pantile.testing.fuzzing.generator import generate
 from pantile.testing.fuzzing.running import GPU, Outcome, Trial
@@ -34,6 +35,7 @@ class Campaign:
 
     Attributes:
         build: Whether what is simulated also goes through the vendor's compiler.
+        free: Whether the programs are those of `free_tiles`, each run under several schedules.
         attempts: How many smaller programs are tried for a failure in the simulator.
     """
 
@@ -41,7 +43,11 @@ class Campaign:
     targets: Sequence[str] = ()
     gpu: bool = False
     build: bool = False
+    free: bool = False
     attempts: int = 100
+
+    def case(self, seed: int) -> Case:
+        return free_tiles.generate(seed) if self.free else generate(seed)
 
     def targets_of(self, seed: int) -> list[str]:
         own = _OTHERS[seed // 2 % len(_OTHERS)] if seed % 2 else _HOPPER
@@ -50,8 +56,8 @@ class Campaign:
     def __call__(self, number: int) -> tuple[Result, bool]:
         """Runs one program, and says whether the process is fit for another: a fault on a GPU spoils its context."""
         seed = self.seed + number
-        case = generate(seed)
-        trial = Trial(case)
+        case = self.case(seed)
+        trial = free_tiles.Retrial(case) if self.free else Trial(case)
         outcomes = [trial.run(target, build=self.build) for target in self.targets_of(seed)]
         failed = {each.reason: each for each in reversed(outcomes) if each.status == "failed"}
         failures = [self._describe(*self._shrunk(case, each)) for each in failed.values()]
@@ -66,13 +72,14 @@ class Campaign:
             outcome = found if same else outcome
             return same
 
-        small = case if outcome.target == GPU else shrink(case, still_fails, self.attempts)
+        small = case if outcome.target == GPU or self.free else shrink(case, still_fails, self.attempts)
         return small, outcome
 
     def _describe(self, case: Case, outcome: Outcome) -> str:
         simulated = [name for name in self.targets_of(case.seed) if name != GPU]
         where = f"--targets {outcome.target if outcome.target in simulated else ','.join(simulated)}"
         flags = " --gpu" * (self.gpu and outcome.target not in simulated) + " --compile" * self.build
+        flags += " --free-tiles" * self.free
         command = f"{COMMAND} --programs 1 --seed {case.seed} {where}{flags}"
         heading = f"seed {case.seed} failed on {outcome.target}: {outcome.reason}"
         return "\n\n".join([heading, outcome.detail.rstrip(), str(case), command])
@@ -83,7 +90,7 @@ class Campaign:
             if isinstance(result, str):
                 seed = self.seed + number
                 outcome = Outcome(" or ".join(self.targets_of(seed)), "failed", "crash or hang", result)
-                result = Result(seed, [outcome], [self._describe(generate(seed), outcome)])
+                result = Result(seed, [outcome], [self._describe(self.case(seed), outcome)])
             yield result
 
 

@@ -98,17 +98,18 @@ class Case:
         inputs, outputs = ([x for x in self.tensors if (x.role == "output") == side] for side in (False, True))
         signature = " -> ".join(", ".join(x.entry for x in side) for side in (inputs, outputs))
         parameters = ", ".join([*(x.name for x in (*inputs, *outputs)), *self.scalars])
-        heading = f'import pantile as pt\n\n\n@pt.kernel("{signature.strip()}")\ndef fuzzed({parameters}):\n'
+        heading = f'import pantile as pt\n\n\n@pt.kernel("{signature.strip()}", schedule=SCHEDULE)\n'
+        heading += f"def fuzzed({parameters}):\n"
         return heading + "".join(f"{INDENT}{line}\n" for line in self.body)
 
     def kernel(self) -> Kernel:
         source = self.source
         file = f"<fuzzed-{hashlib.sha256(source.encode()).hexdigest()[:8]}>"
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-        names: dict[str, Any] = {"__name__": "fuzzed"}
+        names: dict[str, Any] = {"__name__": "fuzzed", "SCHEDULE": self.schedule}
         exec(compile(source, file, "exec", dont_inherit=True), names)
         made: Kernel = names["fuzzed"]
-        return made.using(self.schedule)
+        return made
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         batch = [self.sizes[batch_dim(i)] if own else 1 for i, own in enumerate(tensor.batch)]
@@ -124,7 +125,7 @@ class Case:
             for x in self.tensors
         ]
         scalars = [f"{name} = {value}" for name, value in self.scalars.items()]
-        return "\n".join([self.source, repr(self.schedule), *tensors, *scalars])
+        return "\n".join([self.source, f"SCHEDULE = {self.schedule}", *tensors, *scalars])
 
 
 def _placed(tensor: Tensor, shape: tuple[int, ...], seed: int) -> Placed:

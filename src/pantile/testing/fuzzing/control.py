@@ -202,6 +202,7 @@ def steps(d: Draft, over: Span | None = None) -> None:
     name, hand_on = d.name("k"), _delayed(d) if d.chance(0.12) else None
     delayed = d.values[-2:] if hand_on else []
     with d.block(f"for {name} in pt.steps({', '.join([text, *options])}):", most):
+        d.line(f"{name} = {name}[:{size}]")
         d.spans.append(Span(name, dim, size))
         d.integers += [f"{name}.start // {size}", f"{name}.extent"]
         _body(d, variables, loop=True)

@@ -2,6 +2,9 @@
 
 Every result must be the same in whatever order a target adds, and whether or not it fuses. So each value has a bound,
 and one that would make a sum or a product round is first `tamed` to small whole numbers.
+
+Axes are paired by their sizes alone. So each span is sliced to its size, which leaves it unnamed, and whole dimensions
+of one size are one dimension.
 """
 
 from __future__ import annotations

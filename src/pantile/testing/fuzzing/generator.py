@@ -88,7 +88,7 @@ def _own(d: Draft, span: Span, count: int) -> None:
 
 def _tiled(d: Draft, dim: str, size: int) -> None:
     d.sizes[dim] = d.length(size, _most(d))
-    d.line(f'{dim} = pt.tile("{dim}"{", reverse=True" * d.chance(0.1)})')
+    d.line(f'{dim} = pt.tile("{dim}"{", reverse=True" * d.chance(0.1)})[:{size}]')
     _own(d, Span(dim, dim, size, f"{dim}.start // {size}"), -(-d.sizes[dim] // size))
 
 
@@ -99,6 +99,7 @@ def _ragged(d: Draft, dim: str, size: int) -> None:
     d.sizes |= {"g": groups, "g+1": groups + 1}
     offsets = d.tensor("x", ["g+1" if leading else "g"], d.pick(int32, int64), math.inf, values=tuple(ends))
     d.line(f'g, {dim} = pt.ragged({offsets.name}, "{dim}"{", reverse=True" * d.chance(0.2)})')
+    d.line(f"{dim} = {dim}[:{size}]")
     number = f"pt.where({dim}.extent > 0, {dim}.start // {size} + g, -1)"
     _own(d, Span(dim, dim, size, number), -(-d.sizes[dim] // size) + len(ends))
     d.integers.append("g")

@@ -108,7 +108,9 @@ def own_entry(d: Draft, axis: Axis) -> Entry:
     if axis.is_unit or kind > 3 or not d.odd(1):
         return Entry(":", d.dim(size, fixed=True), Axis(size))
     if kind == 0 and whole_tile(length := max(size - d.between(0, 3), 0), None).tile == size:
-        return Entry(":", d.dim(length), Axis(size, True))
+        d.sizes.setdefault(dim := f"w{size}", length)
+        d.tiles[dim] = size
+        return Entry(":", dim, Axis(size, True))
     if kind == 1:
         start, step = d.pick(0, 1, 16), d.pick(1, 1, 2)
         return Entry(f"{start}:{start + size * step}:{step}", d.dim(d.length(size, 3) + start), Axis(size, True))

@@ -76,7 +76,7 @@ class Trial:
                     codegen.build(source, compiled.target)
             expected = self._interpreted(launches)
         except Exception as error:
-            return _classified(target, error)
+            return classified(target, error)
         for tensor in self.case.tensors:
             if tensor.name in placed and (problem := _difference(tensor, placed[tensor.name], expected[tensor.name])):
                 return Outcome(target, "failed", "wrong result", problem)
@@ -121,7 +121,7 @@ class Trial:
         return self._expected
 
 
-def _classified(target: str, error: Exception) -> Outcome:
+def classified(target: str, error: Exception) -> Outcome:
     if isinstance(error, CompileError) and error.location is not None:
         for words, reason in _LIMITS.items():
             if words in error.message:

@@ -40,7 +40,7 @@ def _smaller(case: Case) -> Iterator[Case]:
             opposite = f"{INDENT * _depth(body[i])}if not ({body[i].strip()[3:-1]}):"
             yield replace(case, body=(*body[:i], opposite, *body[end + 1 :]))
             continue
-        is_needed = re.match(r"\s*(i\d+ \+?= |pass)", body[i]) or _ASSIGNMENT.match(body[i])
+        is_needed = re.match(r"\s*([ik]\d+ \+?= |pass)", body[i]) or _ASSIGNMENT.match(body[i])
         is_update = (name := _ASSIGNMENT.match(body[i])) and any(f"{name[1]} = " in line for line in body[:i])
         if is_update or not is_needed:
             yield replace(case, body=(*body[:i], INDENT * _depth(body[i]) + "pass", *body[end:]))
