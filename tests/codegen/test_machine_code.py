@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pantile import codegen
-from pantile.codegen.cuda import nvrtc, toolchain
+from pantile.codegen.cuda import toolchain
 from pantile.codegen.cuda.dialect import Cuda
 from pantile.ir import integers
 from pantile.ir.core import Type
@@ -35,7 +35,11 @@ def count(code, pattern):
 
 
 def test_every_thread_op_has_a_handler(sketch):
-    wanted = {name for name, op in OPS.items() if op.level != "tile"} - {"program_index", "print"}  # lowered away
+    wanted = {name for name, op in OPS.items() if op.level != "tile"} - {
+        "program_index",
+        "print",
+        "check",
+    }  # lowered away
     assert wanted == set(Cuda(sketch.target).handlers)
 
 
@@ -350,19 +354,6 @@ def test_the_toolchain(sketch, monkeypatch):
         codegen.build(dataclasses.replace(source, text="nonsense"), b.target)
     monkeypatch.setattr(toolchain, "_find", lambda tool: None)
     assert ".entry sketch_kernel" in codegen.disassemble(source, binary, b.target)
-
-
-def test_a_missing_nvrtc_is_explained(monkeypatch, tmp_path):
-    monkeypatch.setenv("PANTILE_NVRTC", str(tmp_path / "absent"))
-    with pytest.raises(codegen.ToolchainError, match="PANTILE_NVRTC must be the path"):
-        nvrtc.path.__wrapped__()
-    monkeypatch.delenv("PANTILE_NVRTC")
-    monkeypatch.setattr(nvrtc, "_folders", lambda: [str(tmp_path)])
-    with pytest.raises(codegen.ToolchainError, match=r"pantile\[cuda\]"):
-        nvrtc.path.__wrapped__()
-    for name in ("libnvrtc.so.11.2", "libnvrtc.so.12", "libnvrtc.alt.so.12"):
-        (tmp_path / name).touch()
-    assert nvrtc.path.__wrapped__().endswith("/libnvrtc.so.12")
 
 
 def test_ampere_does_without_the_later_instructions(sketch):

@@ -26,6 +26,12 @@ def test_elements_are_where_amd_says(chip, instruction, a, b, d):
     assert (held.d_row[d[:2]], held.d_column[d[:2]]) == (13, 2)
 
 
+def test_the_float32_mfma_has_one_element_in_a_lane():
+    held = waves.fragments("v_mfma_f32_16x16x4f32", "gfx90a")
+    assert [(held.a_row[lane, 0], held.a_inner[lane, 0]) for lane in (35, 53)] == [(3, 2), (5, 3)]
+    assert (held.d_row[50, 1], held.d_column[50, 1], held.a_row.shape) == (13, 2, (64, 1))
+
+
 def test_each_chip_has_its_own_float8():
     kinds = {chip: waves.element("fp8", chip).name for chip in ("gfx942", "gfx950", "gfx1201")}
     assert kinds == {"gfx942": "float8_e4m3fnuz", "gfx950": "float8_e4m3fn", "gfx1201": "float8_e4m3fn"}

@@ -16,7 +16,7 @@ from typing import Any
 
 import pantile
 from pantile import codegen
-from pantile.codegen.cuda import nvrtc
+from pantile.codegen.cuda import nvrtc, toolchain
 from pantile.runtime import device, tuned
 from pantile.targets import TARGETS
 
@@ -98,7 +98,7 @@ def _builds() -> dict[str, str | None]:
     questions: dict[str, Callable[[], object]] = {
         "Pantile's source": lambda: _digest(x for x in root.rglob("*") if x.suffix in (".py", ".json", ".cuh", ".h")),
         "your tuned schedules": lambda: _digest([tuned.path()]),
-        "NVRTC": lambda: "{}.{}".format(*nvrtc.version()),
+        "NVRTC": lambda: "{}.{}".format(*nvrtc.version(toolchain.library(TARGETS["sm_90a"]))),
     }
     if torch:
         questions["PyTorch's CUDA or HIP"] = lambda: torch.version.cuda or torch.version.hip

@@ -11,9 +11,11 @@ import atexit
 import contextlib
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from pantile.codegen.artifacts import ToolchainError
 
 T = TypeVar("T")
 
@@ -31,22 +33,49 @@ def run(work: Callable[[], T], stop: Callable[[], object] = lambda: None) -> T:
     def compile_() -> None:
         with contextlib.suppress(InvalidStateError):  # it was cancelled
             try:
-                result = work()
+                made = work()
             except BaseException as error:
                 outcome.set_exception(error)
             else:
-                outcome.set_result(result)
+                outcome.set_result(made)
 
     thread = threading.Thread(target=compile_, name="pantile compile", daemon=True)
     try:
         if pool is not None:
             pool.watch(outcome)
         thread.start()
-        return outcome.result()
+        return result(outcome)
     finally:
         if outcome.cancel():
             _abandoned[:] = [*filter(threading.Thread.is_alive, _abandoned), thread]
             stop()
+
+
+def result(future: Future[T]) -> T:
+    """`future.result()`. NVRTC 12 gives SIGINT the flag SA_RESTART, after which only a wait with a timeout ends."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(timeout=0.1)
+    return future.result()
+
+
+def run_program(command: Sequence[str], name: str, given: bytes = b"") -> tuple[bytes, str]:
+    """What a program prints for that input, and its log. `name` is what it works on. An interruption kills it."""
+    import subprocess
+
+    try:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    except OSError as error:
+        raise ToolchainError(f"{command[0]} cannot be run: {error}") from error
+    printed, log = run(lambda: process.communicate(given), stop=process.kill)
+    if process.returncode:
+        raise ToolchainError(f"{command[0]} failed on {name}:\n{log.decode(errors='replace')}")
+    return printed, log.decode(errors="replace")
+
+
+def lingering() -> bool:
+    """Whether a compile that was interrupted is still running."""
+    return any(thread.is_alive() for thread in _abandoned)
 
 
 class Pool(ThreadPoolExecutor):
@@ -72,7 +101,7 @@ class Pool(ThreadPoolExecutor):
             for outcome in self._awaited:
                 outcome.cancel()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:  # type: ignore[override]
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
             self.cancel()
         self.shutdown()
@@ -81,7 +110,7 @@ class Pool(ThreadPoolExecutor):
 @atexit.register
 def _skip_destructors() -> None:
     """C's `exit` would free a compiler's globals under a thread that still uses them, and crash the process."""
-    if any(thread.is_alive() for thread in _abandoned):
+    if lingering():
         with contextlib.suppress(AttributeError):  # `on_exit` is glibc's
             libc = ctypes.CDLL(None)
             libc.on_exit(libc._exit, None)  # the last to be registered runs first, and is given the exit status

@@ -118,8 +118,8 @@ def build(kernels: Iterable[Compiled]) -> None:
     if len(missing) == 1:
         finish(*next(jobs))
     elif missing:
-        from pantile.codegen.interrupts import Pool
+        from pantile.codegen import interrupts
 
-        with Pool(min(len(missing), os.cpu_count() or 1)) as pool:
+        with interrupts.Pool(min(len(missing), os.cpu_count() or 1)) as pool:
             for future in [pool.submit(finish, *job) for job in jobs]:
-                future.result()
+                interrupts.result(future)

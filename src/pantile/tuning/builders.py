@@ -13,11 +13,12 @@ import queue
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from pantile import codegen
+from pantile.codegen import interrupts
 from pantile.runtime import cache
 from pantile.runtime.compiled import Compiled, machine_code
 
@@ -54,7 +55,7 @@ class Builders:
 
     def __init__(self, jobs: int) -> None:
         self._jobs = jobs
-        self._threads = ThreadPoolExecutor(jobs)
+        self._threads = interrupts.Pool(jobs)
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._started: dict[Compiled, Future[str | None]] = {}
@@ -70,7 +71,7 @@ class Builders:
 
     def close(self) -> None:
         self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.cancel()
         for process in self._processes:
             process.kill()
         self._threads.shutdown()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pantile.codegen import interrupts
 from pantile.ir.schedule import Schedule
 from pantile.runtime import tuned
 from pantile.runtime.compiled import Compiled, machine_code
@@ -99,7 +100,7 @@ class Field:
         self._sources.add(_code(self.default.compiled))
         while self._waiting:
             schedule, compiled = candidate = self._waiting.pop(0)
-            if problem := self._builders.submit(compiled).result():
+            if problem := interrupts.result(self._builders.submit(compiled)):
                 self.rejected[schedule] = f"does not compile: {problem}"
             elif compiled.resources.spill_bytes > usual.spill_bytes:
                 self.rejected[schedule] = f"spills registers: {compiled.resources.spill_bytes} bytes"
@@ -150,7 +151,7 @@ def search(
     if not fields:
         return
     for step in recorded.plan.steps:
-        builders.submit(step.kernel).result()  # if a default has failed, the first run says how
+        interrupts.result(builders.submit(step.kernel))  # if a default has failed, the first run says how
     trials = Trials(recorded, tensors, clock)
     settled: dict[int, Compiled] = {}
     for each in fields:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pantile.codegen.artifacts import Binary, Instruction, Resources, Source, ToolchainError
-from pantile.codegen.cuda import nvrtc
+from pantile.codegen.cuda import nvrtc, releases
 from pantile.targets.nvidia import capability
 
 if TYPE_CHECKING:
@@ -19,14 +19,21 @@ _UNUSED_VARIABLES = "177,550"
 _DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "--dump-sass"}
 
 
+def library(target: Target) -> str:
+    """The path of the NVRTC that compiles for it."""
+    return releases.choose(capability(target.architecture))
+
+
 def identity(target: Target) -> str:
     """The library's name and length tell releases apart, and loading it to ask would take longer than a warm start."""
-    return f"{os.path.basename(nvrtc.path())} ({os.path.getsize(nvrtc.path())} bytes)"
+    path = library(target)
+    return f"{os.path.basename(path)} ({os.path.getsize(path)} bytes)"
 
 
-def _compile(source: Source, architecture: str, output: str) -> tuple[bytes, str]:
+def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
+    path = library(target)
     options = [
-        f"-arch={architecture}",
+        f"-arch={_architecture(target)}",
         "-std=c++17",
         "--fmad=false",  # `passes/contraction.py` has chosen the FMAs
         f"-diag-suppress={_UNUSED_VARIABLES}",
@@ -34,27 +41,26 @@ def _compile(source: Source, architecture: str, output: str) -> tuple[bytes, str
     ]
     if source.line_info:
         options.append("-lineinfo")
-    if nvrtc.version() >= (12, 9):
+    if nvrtc.version(path) >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit skips the assembler's report
-    return nvrtc.run(source.text, f"{source.entry}.cu", options, output)
+    return nvrtc.run(path, source.text, f"{source.entry}.cu", options, output)
 
 
 def _architecture(target: Target) -> str:
     """The target's own, or for a chip that is newer than NVRTC the last one that it knows."""
-    wanted = capability(target.architecture)
-    if wanted in nvrtc.capabilities():
+    path, wanted = library(target), capability(target.architecture)
+    earlier = [each for each in nvrtc.capabilities(path) if each <= wanted]
+    if wanted in earlier:
         return target.architecture
-    known = max(each for each in nvrtc.capabilities() if each <= wanted)
-    if target.architecture.endswith("a"):
-        release = ".".join(map(str, nvrtc.version()))
-        raise ToolchainError(f"NVRTC {release} does not know {target}: `pip install 'pantile[cuda]'` gives a later one")
-    return f"sm_{known}"
+    if target.architecture.endswith("a") or not earlier:
+        release = ".".join(map(str, nvrtc.version(path)))
+        raise ToolchainError(f"NVRTC {release} ({path}) does not know {target.architecture}. {releases.advice(wanted)}")
+    return f"sm_{max(earlier)}"
 
 
 def build(source: Source, target: Target) -> Binary:
     """For a chip that is newer than NVRTC the image is PTX, for the driver to compile, and resources are estimates."""
-    architecture = _architecture(target)
-    image, log = _compile(source, architecture, "CUBIN" if architecture == target.architecture else "PTX")
+    image, log = _compile(source, target, "CUBIN" if _architecture(target) == target.architecture else "PTX")
     return Binary(image, read_resources(log, source.shared_bytes), log)
 
 
@@ -121,5 +127,5 @@ def disassemble(source: Source, binary: Binary, target: Target) -> str:
                 return _read(program, [option], source, binary)
             except ToolchainError as error:
                 failure = failure or str(error)
-    ptx = _compile(source, _architecture(target), "PTX")[0].rstrip(b"\0").decode()
+    ptx = _compile(source, target, "PTX")[0].rstrip(b"\0").decode()
     return f"// {' '.join(failure.split())}\n{ptx}" if failure else ptx

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
 from pantile.codegen import interrupts
-from pantile.codegen.artifacts import ToolchainError
 from pantile.codegen.hip.hiprtc import installations
 
 _RELEASES = range(26, 19, -1)  # 20 is the first that knows every target
@@ -39,15 +37,8 @@ def _tool(path: str, name: str) -> list[str]:
 
 def _run(command: Sequence[str], name: str, text: str = "") -> tuple[str, str]:
     """What it prints, and its log."""
-    pipe = subprocess.PIPE
-    try:
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
-    except OSError as error:
-        raise ToolchainError(f"{command[0]} cannot be run: {error}") from error
-    printed, log = interrupts.run(lambda: process.communicate(text), stop=process.kill)
-    if process.returncode:
-        raise ToolchainError(f"{command[0]} failed on {name}:\n{log}")
-    return printed, log
+    printed, log = interrupts.run_program(command, name, text.encode())
+    return printed.decode(), log
 
 
 def assembly(path: str, text: str, name: str, options: Sequence[str]) -> tuple[str, str]:

@@ -9,12 +9,21 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from pantile.codegen import interrupts
 from pantile.codegen.artifacts import ToolchainError
 
 _PACKAGE_FOLDERS = ("torch/lib", "_rocm_sdk_core/lib")
 _NO_HEADERS = ("--hiprtc-no-builtin-header", "-nogpuinc")  # hiprtc passes the second only beside its own header
+_ELSEWHERE = """
+import sys
+_, root, path, name, *options = sys.argv
+sys.path.insert(0, root)
+from pantile.codegen.hip.hiprtc import run
+image, log = run(path, sys.stdin.buffer.read().decode(), name, options)
+sys.stdout.buffer.write(image), sys.stderr.write(log)
+"""
 
 
 def installations() -> list[str]:
@@ -66,6 +75,14 @@ def _load(path: str) -> ctypes.CDLL:
 
 def run(path: str, text: str, name: str, options: Sequence[str]) -> tuple[bytes, str]:
     """Compiles `text`, and gives the code object and the log."""
+    if not interrupts.lingering():
+        return interrupts.run(lambda: _compile(path, text, name, options))
+    # hiprtc cannot be stopped, and holds a lock until it has finished. A new process has a lock of its own.
+    command = [sys.executable, "-P", "-c", _ELSEWHERE, str(Path(__file__).parents[3]), path, name, *options]
+    return interrupts.run_program(command, name, text.encode())
+
+
+def _compile(path: str, text: str, name: str, options: Sequence[str]) -> tuple[bytes, str]:
     library, program = _load(path), ctypes.c_void_p()
 
     def check(status: int, detail: str = "") -> None:
@@ -80,15 +97,12 @@ def run(path: str, text: str, name: str, options: Sequence[str]) -> tuple[bytes,
             check(getattr(library, f"hiprtcGet{kind}")(program, room))
         return room.raw[:-1]
 
-    def compile_() -> tuple[bytes, str]:
-        check(library.hiprtcCreateProgram(ctypes.byref(program), text.encode(), name.encode(), 0, None, None))
-        try:
-            encoded = [option.encode() for option in (*options, *_NO_HEADERS)]
-            status = library.hiprtcCompileProgram(program, len(encoded), (ctypes.c_char_p * len(encoded))(*encoded))
-            log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            check(status, f" on {name}:\n{log}")
-            return output("Code"), log
-        finally:
-            library.hiprtcDestroyProgram(ctypes.byref(program))
-
-    return interrupts.run(compile_)
+    check(library.hiprtcCreateProgram(ctypes.byref(program), text.encode(), name.encode(), 0, None, None))
+    try:
+        encoded = [option.encode() for option in (*options, *_NO_HEADERS)]
+        status = library.hiprtcCompileProgram(program, len(encoded), (ctypes.c_char_p * len(encoded))(*encoded))
+        log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        check(status, f" on {name}:\n{log}")
+        return output("Code"), log
+    finally:
+        library.hiprtcDestroyProgram(ctypes.byref(program))

@@ -14,7 +14,8 @@ from pantile.targets.occupancy import occupancy
 if TYPE_CHECKING:
     from pantile.targets import Target
 
-_FIRST_RELEASE = {"gfx950": (7, 0)}  # an earlier hiprtc ends the process when it is given a chip that it does not know
+# An earlier hiprtc ends the process when it is given a chip that it does not know.
+_FIRST_RELEASE = {"gfx950": (7, 0), "gfx1153": (7, 0)}
 _OLDEST_RELEASE = (6, 3)
 _ADVICE = "Install ROCm, or `pip install 'pantile[amd]'`, or set PANTILE_HIP_COMPILER to the path of libhiprtc or clang"
 
