@@ -1,10 +1,12 @@
 """The gradients of tensors that are bound to a `pt.function`."""
 
 import contextlib
+import functools
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import pantile as pt
 from pantile import host, ops
@@ -163,13 +165,15 @@ class Residual(torch.nn.Module):
         return ops.linear(x, torch.eye(4), activation=add_residual.bind(residual=x))
 
 
-@pytest.mark.parametrize("how", ["eager", "compile", "export"])
+@pytest.mark.parametrize("how", ["eager", "compile", "export", "checkpoint"])
 def test_a_residual_counts_twice(how):
     x, model = torch.ones(2, 4, requires_grad=True), Residual()
     if how == "compile":
         model = torch.compile(model, fullgraph=True, backend="aot_eager")
     elif how == "export":
         model = torch.export.export(model, (x,)).module()
+    elif how == "checkpoint":
+        model = functools.partial(checkpoint, model, use_reentrant=False)
     model(x).sum().backward()
     assert (x.grad == 2).all()
 

@@ -212,6 +212,13 @@ def test_a_leaf_is_written_only_under_no_grad(write, device):
     assert not torch.equal(x, leaf(device))
 
 
+def test_a_leaf_may_itself_be_a_view():
+    x = torch.ones(4, 4).view(16).requires_grad_()
+    with pytest.raises(RuntimeError, match="triple: x is written in place, but it is a leaf"):
+        triple(x)
+    assert (x == 1).all()
+
+
 def test_a_write_to_a_saved_tensor_is_noticed():
     x, factor = leaf(), torch.ones(16)
     y = x * factor

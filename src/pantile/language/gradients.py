@@ -56,7 +56,8 @@ def accumulate_gradients(function: Any, grad: Operand, *args: Any) -> None:
     for key in {**function.sums, **function.peaks}:
         total, peak = (each[key]._param.name if key in each else None for each in (function.sums, function.peaks))
         targets[function.function.tensors[key]._param.name] = total, peak
-        context.program.tensors[total or peak] = replace(context.program.tensors[total or peak], writable=True)
+        written = (function.sums or function.peaks)[key]._param
+        context.program.tensors[written.name] = replace(written, writable=True)
     ops = context.builder.block.ops
     first = len(ops)
     y = as_tile(context.call(function.function, *args))

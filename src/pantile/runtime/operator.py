@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import numbers
 import threading
 import typing
@@ -27,6 +28,9 @@ Arrays = Sequence[Array | None]
 
 REGISTRY: dict[str, Operator] = {}
 """Every operator, by `key`."""
+
+SCHEMA_WORDS = frozenset({*keyword.kwlist, "Ellipsis", "NoneType", "name", "_dir"})
+"""Names that a `torch.library` schema or namespace cannot have."""
 
 _NAMING = threading.Lock()
 _WORDS = {
@@ -112,7 +116,9 @@ class Operator:
         )
         self.batched: Callable[..., str] = batched if callable(batched) else lambda *specs, **options: batched
         with _NAMING:  # a framework's registry keeps a name for ever, and a notebook may define it again
-            self.key = name if name not in REGISTRY else f"{name}_{len(REGISTRY)}"
+            self.key = name
+            while self.key in REGISTRY or self.key in SCHEMA_WORDS or self.key.endswith("__"):
+                self.key += f"_{len(REGISTRY)}"
             REGISTRY[self.key] = self
         self.forget()
 

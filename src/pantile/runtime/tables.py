@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pantile.ir.dtypes import DType
-from pantile.language.content import state_of
+from pantile.language.content import Same, state_of
 from pantile.language.functions import Function, key_of
 from pantile.runtime import frameworks
 
@@ -36,6 +36,12 @@ def freeze(value: Any, owner: str, name: str) -> Hashable:
         return kind, value.hex()
     if isinstance(value, Function):
         return kind, key_of(value)
+    if (
+        kind is not tuple
+        and isinstance(value, tuple | list | set | frozenset | Mapping)
+        and getattr(value, "__dict__", False)
+    ):
+        return Same(value)  # it has more than its items, and the trace watches what it reads of it
     if isinstance(value, tuple | list):
         return kind, tuple(freeze(item, owner, name) for item in value)
     if isinstance(value, set | frozenset):

@@ -8,6 +8,7 @@ operator that writes its tensors gives its one output bare, since PyTorch cannot
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch._library.autograd import Info, make_autograd_impl
 
+from pantile.ir.names import Names
 from pantile.language.functions import Function
 from pantile.runtime import simulation
 from pantile.runtime.frameworks import WRAPPERS, outside_compiler
@@ -23,7 +25,7 @@ from pantile.runtime.frameworks.torch_autograd import first_order, is_determinis
 from pantile.runtime.frameworks.torch_options import decode, encode, lift, lowered, schema
 from pantile.runtime.frameworks.torch_refusal import is_followed, refuse_tangents, refusing
 from pantile.runtime.frameworks.torch_tensors import autocast
-from pantile.runtime.operator import REGISTRY, Operator, Specs, origins
+from pantile.runtime.operator import REGISTRY, SCHEMA_WORDS, Operator, Specs, origins
 from pantile.runtime.spec import TensorSpec, as_dtype
 from pantile.runtime.tables import bound_tensors, rebind
 
@@ -146,7 +148,9 @@ class _Ops:
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
         if self.lifted:  # a CUDA graph would keep the values that it was captured with
             name, tags = f"{name}.lifted", [*tags, torch.Tag.cudagraph_unsafe]
-        _LIBRARY.define(f"{name}({', '.join(arguments)}) -> {results}", tags=tags)  # type: ignore[no-untyped-call]
+        names = Names(SCHEMA_WORDS)  # a user's may be keywords, or the same as those that are made from others
+        listed = re.sub(r"(?<= )\w+(?=[,=]|$)", lambda found: names.fresh(found[0]), ", ".join(arguments))
+        _LIBRARY.define(f"{name}({listed}) -> {results}", tags=tags)  # type: ignore[no-untyped-call]
         real = outside_compiler(real) if "torch._dynamo" in sys.modules else real
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"pantile::{name}", fake, lib=_LIBRARY)

@@ -19,10 +19,11 @@ def refuse_tangents(owner: str, tensors: Sequence[Any]) -> None:
     """Raises where forward mode would lose a tangent."""
     if forward_ad._current_level < 0:
         return
+    unpack: Any = forward_ad.unpack_dual
     for tensor in tensors:
         while isinstance(tensor, torch.Tensor) and _C._functorch.is_batchedtensor(tensor):
             tensor = _C._functorch.get_unwrapped(tensor)
-        if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+        if isinstance(tensor, torch.Tensor) and unpack(tensor).tangent is not None:
             raise NotImplementedError(f"pantile's {owner} has no forward-mode derivative")
 
 
@@ -36,8 +37,7 @@ def refusing(call: Underivable, tensors: Sequence[Any], run: Callable[[], Sequen
     owner, advice, names, written = call
     changed = [tensors[at] for at in written if tensors[at] is not None]
     for at in written:
-        base = tensors[at] if tensors[at] is None or tensors[at]._base is None else tensors[at]._base
-        if base is not None and base.requires_grad and base.is_leaf:
+        if tensors[at] is not None and (_is_learned(tensors[at]) or _is_learned(tensors[at]._base)):
             raise RuntimeError(
                 f"{owner}: {names[at]} is written in place, but it is a leaf tensor that requires grad, or a view of "
                 "one: call it under torch.no_grad()"
@@ -53,6 +53,10 @@ def refusing(call: Underivable, tensors: Sequence[Any], run: Callable[[], Sequen
         if y.is_floating_point():
             _NoGradient.apply(y, f"pantile's {owner} has no gradient: {advice}", *(x for x in sources if x is not y))  # type: ignore[no-untyped-call]
     return results
+
+
+def _is_learned(x: torch.Tensor | None) -> bool:
+    return x is not None and x.requires_grad and x.is_leaf
 
 
 class _NoGradient(torch.autograd.Function):
