@@ -100,6 +100,19 @@ def test_a_symbolic_window_compiles_once():
         assert torch.equal(*(torch.autograd.grad(y.sum(), q)[0] for y in (got, expected)))
 
 
+def test_a_call_that_writes_takes_symbolic_options():
+    def attend_into(q, cache, out, left, softcap):
+        table, lengths = torch.zeros(1, 1, dtype=torch.int32), torch.full((1,), 12, dtype=torch.int32)
+        return ops.paged_attention(q, cache, cache, table, lengths, window=(left, 0), softcap=softcap, out=out)
+
+    q, cache, out = torch.randn(1, 1, 1, 16), torch.randn(1, 16, 1, 16), torch.empty(1, 1, 1, 16)
+    compiled = torch.compile(attend_into, fullgraph=True, dynamic=True, backend="aot_eager")
+    for options in ((2, 1.5), (3, 2.5), (7, 0.25)):
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            compiled(q, cache, out, *options)
+        assert torch.equal(out, attend_into(q, cache, torch.empty_like(out), *options))
+
+
 CHANGING = {
     "dropout_p": lambda q, value: ops.attention(q, q, q, dropout_p=value, seed=1, softcap=5.0),
     "softcap": lambda q, value: ops.attention(q, q, q, softcap=value),
