@@ -106,7 +106,8 @@ def paged_attention(
 ) -> None:
     """Without `v`, the keys are the values too, and `q_rest` and `k_rest` hold the columns that only scores use.
 
-    A length or a page out of range starts the row sums as NaN, so the loop over the keys checks nothing.
+    A length or a page out of range makes the row sums NaN, so the loop over the keys checks nothing. They are checked
+    while a producer warp fetches the first keys, or where there is none, after the last.
     """
     layout = layout.within(options.window(before, after))
     w, h = pt.index("w h")
@@ -123,12 +124,13 @@ def paged_attention(
             left = pt.where(number == stretch.stop - 1, stretch.left, 0)
             places = _places(item, rows, h, layout, packed)
             reach = (item.tile + skipped) * layout.keys, (item.tile + item.tiles - left) * layout.keys
-            operator = "mla_decode" if v is None else "paged_attention"
-            valid = indices.is_in_range(table, lengths, item, reach, layout, operator)
+            checked = table, lengths, item, reach, layout, "mla_decode" if v is None else "paged_attention"
+            early = None if layout.piece == 1 else indices.is_in_range(*checked)
             queries = q[*places, :]
             others = None if q_rest is None else q_rest[*places, :]
             top = pt.full((layout.rows, 1), online.LOWEST, pt.float32)
-            total = pt.full((layout.rows, layout.keys if layout.sums_late else 1), nan_unless(valid(), 0.0))
+            nothing = 0.0 if early is None else nan_unless(early(), 0.0)
+            total = pt.full((layout.rows, layout.keys if layout.sums_late else 1), nothing)
             acc = pt.zeros((layout.rows, pt.span("e").size), pt.float32)
             for step in pt.steps("c*s", size=layout.keys, within=reach):
                 start = step.start
@@ -152,6 +154,8 @@ def paged_attention(
                 acc = pt.dot(p.astype(q.dtype), values.pad(0), acc * shrink)
 
             total = pt.sum(total, 1, keepdims=True)
+            if early is None:
+                total = nan_unless(indices.is_in_range(*checked)(), total)
             gain: Any = 1.0 if v_scale is None else v_scale[g]
             if sinks is not None:  # one more score, with no value, which an item's first part counts
                 sink = pt.where(skipped == 0, sinks[h, places[3]].astype(pt.float32), -math.inf)
