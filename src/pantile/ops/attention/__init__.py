@@ -39,6 +39,8 @@ _ATTENTION = host.Operator(
     launches.backward,
     autocast="q k v",
     batched=_batched,
+    learns="score_mod mask_mod",
+    varying="scale window softcap dropout_p",
 )
 
 
@@ -100,12 +102,13 @@ def attention(
         mask: Broadcasts to `[B, H, Sq, Sk]`. It is True where a key is seen, or else it is added to the scores.
         dropout_p: The chance that a weight is dropped.
         seed: Dropout's: an integer, or a tensor of one. By default it is drawn from the framework's generator.
-        score_mod: `score_mod(score, b, h, i, j)` gives a new score.
+        score_mod: `score_mod(score, b, h, i, j)` gives a new score. Tensors that are bound to it get gradients.
         mask_mod: `mask_mod(b, h, i, j)` is True where query i sees key j.
         cu_seqlens_q, cu_seqlens_k: `[B + 1]`: where each sequence starts and the last ends, in q, k and v of shape
             `[T, H, D]`. Positions then count from the start of their sequence.
         return_lse: Also returns the natural log of each row's sum of exponentials: float32 `[B, H, Sq]` or `[H, T]`.
-        deterministic: Makes the gradient of q the same on every call, at some cost. All else always is.
+        deterministic: Makes the gradients of q and of `score_mod`'s tensors the same on every call, at some cost. All
+            else always is. A framework's switch for determinism sets it too.
         q_scale, k_scale, v_scale: For FP8 inputs: positive tensors that broadcast to `[B, H]` (`[B, Hkv]` for k and
             v), by which the inputs are multiplied.
     """

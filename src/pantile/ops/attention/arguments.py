@@ -42,7 +42,7 @@ def shapes(*specs: TensorSpec | None, return_lse: bool, **options: Any) -> Any:
     *batch, length, heads, _ = given.q.shape
     y = TensorSpec((*batch, length, heads, given.v.shape[-1]), pt.bfloat16 if given.q.dtype in FP8 else given.q.dtype)
     lse = TensorSpec((*batch, heads, length), pt.float32)
-    unboosted = TensorSpec(y.shape, y.dtype) if options["dropout_p"] > 0 else y
+    unboosted = TensorSpec(y.shape, y.dtype) if options["dropout_p"] != 0 else y
     statistics = TensorSpec((*batch, heads, 2, length), pt.float32)  # each row's maximum and sum
     return [y, lse] if return_lse else [y], [*specs, unboosted, statistics]
 
@@ -112,7 +112,7 @@ def _check_extras(given: Tensors) -> None:
 def check_scores(operator: str, scale: float | None, window: tuple[int, ...] | None, softcap: float | None) -> None:
     if scale is not None and not math.isfinite(scale):
         raise ValueError(f"{operator}: scale must be finite, got {scale}")
-    if window is not None and (len(window) != 2 or min(window) < -1):
+    if window is not None and (len(window) != 2 or any(side < -1 for side in window)):
         raise ValueError(f"{operator}: window must be (left, right), each None, -1, or 0 or more, got {window}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"{operator}: softcap must be above 0 and finite, or None, got {softcap}")

@@ -15,6 +15,7 @@ from pantile.ops.attention import online, schedules
 from pantile.ops.attention.forward import SHARED
 from pantile.ops.attention.scores import Scores, allowed, distance
 from pantile.ops.attention.walk import Numbers, Options, kernels, place, sequence
+from pantile.runtime import host
 
 _INPUTS = f"{SHARED}, @ h m e, @ h m, @ h m, @ h m?, @ h m?, @ h 1?"
 """Then dy, the levels, deltas, norms and bases of the rows, and whether each head has a base that is not 0."""
@@ -220,7 +221,8 @@ def attention_backward(
     keys, values = k[*batch, g, n, :].pad(0), v[*batch, g, n, :].pad(0)
     dkeys, dvalues = pt.zeros(keys.shape, pt.float32), pt.zeros(values.shape, pt.float32)
     numbers = Numbers(scale, softcap, dropout, boost, left, right)
-    for h in range(g * group, (g + 1) * group):
+    for member in range(group):
+        h = g * group + member
         scores = Scores(walk, h, numbers, slopes, mask, seed, options, score_mod, v.dtype)
         far = far_heads is not None and far_heads[*batch, h, 0] != 0
         dslope = pt.zeros((n.size, 1), pt.float32)
@@ -234,6 +236,8 @@ def attention_backward(
             s = pt.dot(keys, queries.T)
             dp = pt.dot(values, grads.T)
             p, dscore, ds = _gradients(scores, m, cut, mask_mod, s, dp, _Rows(level, delta, norm, bases, far))
+            if host.is_learning(score_mod):
+                pt.accumulate_gradients(score_mod, dscore, scores.scaled(s)[0], walk.b, h, *walk.coordinates(m))
             if dslopes is not None:
                 dslope -= pt.sum(dscore * distance(walk, m), 1, keepdims=True)
             if dmask is not None:

@@ -93,7 +93,10 @@ def _softmax(s: Any) -> tuple[Any, Any]:
     """The weights and the LSE, with finite gradients for a row that is all -inf."""
     empty = (s == -math.inf).all(-1, keepdim=True)
     s = s.masked_fill(empty, 0)
-    return s.softmax(-1).masked_fill(empty, 0), s.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+    # `logsumexp`'s own gradient is `exp(s - lse)`, which loses the row's sum beside a huge score, even in float64.
+    near = (s - s.detach().amax(-1, keepdim=True)).logsumexp(-1) if s.shape[-1] else s.sum(-1)
+    lse = s.detach().logsumexp(-1) + (near - near.detach())
+    return s.softmax(-1).masked_fill(empty, 0), lse.masked_fill(empty[..., 0], -math.inf)
 
 
 def _attend(q: Any, k: Any, v: Any, b: Any, h: Any, options: dict[str, Any], count: int, heads: int) -> tuple[Any, Any]:

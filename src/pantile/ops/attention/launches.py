@@ -215,7 +215,7 @@ def backward(
     if norms is not None:
         refine, tile = gradient_kernels.attention_refine, schedules.backward_queries_tile
         problem.launch(refine, tile, dy, levels, dlse, given.sinks, out=(deltas, norms))
-    if summed or wanted.k or wanted.v or wanted.alibi_slopes or wanted.mask:
+    if summed or wanted.k or wanted.v or wanted.alibi_slopes or wanted.mask or host.is_learning(problem.score_mod):
         dk, dv = (host.empty(x.shape, x.dtype) for x in (given.k, given.v))
         found["k"], found["v"] = wanted.k and dk, dv
         dslopes = wanted.alibi_slopes and _aligned_rows((*rows[:-1], problem.scores[-1]))

@@ -10,8 +10,8 @@ from pantile.ops import _activations
 from pantile.runtime.host import Array
 
 
-def _clamped(alpha: float, limit: float) -> tuple[pt.Function, pt.Function]:
-    """A value at its limit keeps its slope, as in PyTorch, because it is the second operand."""
+def clamped(limit: float, alpha: float) -> tuple[Any, Any]:
+    """gpt-oss's functions of gate and of up. A value at its limit keeps its slope, as the second operand."""
 
     def of_gate(x: pt.Tile) -> pt.Tile:
         x = pt.minimum(limit, x)
@@ -20,32 +20,31 @@ def _clamped(alpha: float, limit: float) -> tuple[pt.Function, pt.Function]:
     def of_up(x: pt.Tile) -> pt.Tile:
         return pt.maximum(-limit, pt.minimum(limit, x)) + 1
 
-    return pt.function(of_gate), pt.function(of_up)
+    return of_gate, of_up
 
 
 @dataclass(frozen=True)
 class Gate:
-    """`activation(gate) * up_activation(up)`, after the bias. None stands for no function, and for no bias."""
+    """`activation(gate) * up`, after the bias. With a `limit` the activation is None, and `clamped` stands in."""
 
     activation: Any
-    up_activation: pt.Function | None
     bias: Array | None
     interleaved: bool
+    limit: float | None
+    alpha: float
 
     @classmethod
-    def of(cls, dtype: pt.DType, bias: Array | None, *, activation: Any, interleaved: bool, **clamp: Any) -> Gate:
-        if clamp["limit"] is None:
-            return cls(_activations.find(activation, dtype), None, bias, interleaved)
-        return cls(*_clamped(**clamp), bias, interleaved)
+    def of(cls, dtype: pt.DType, bias: Array | None, *, activation: Any, **options: Any) -> Gate:
+        return cls(_activations.find(activation, dtype) if options["limit"] is None else None, bias, **options)
 
     @property
     def is_plain(self) -> bool:
         """Whether the first product can apply it. Any other takes a pass of its own."""
-        return self.up_activation is None and self.bias is None and not self.interleaved
+        return self.limit is None and self.bias is None and not self.interleaved
 
     @property
     def functions(self) -> dict[str, Any]:
-        return {"activation": self.activation, "up_activation": self.up_activation}
+        return {"activation": self.activation, "limit": self.limit or 0.0, "alpha": self.alpha}
 
     def halves(self, x: Array | None) -> tuple[Any, Any]:
         """The gate's half of axis 1, and the other."""

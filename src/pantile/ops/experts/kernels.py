@@ -5,6 +5,7 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops.experts import schedules
 from pantile.ops.experts.arguments import BLOCK
+from pantile.ops.experts.gates import clamped
 from pantile.ops.grouped.kernels import accumulate
 from pantile.ops.grouped.tiles import take
 
@@ -83,14 +84,16 @@ def gate_forward(
     places: pt.Tensor,
     ids: pt.Tensor,
     hidden: pt.Tensor,
+    limit: float,
+    alpha: float,
     *,
-    activation: pt.Function,
-    up_activation: pt.Function | None,
+    activation: pt.Function | None,
 ) -> None:
     pair, n = pt.index("p"), pt.tile("n")
     row, expert = places[pair], ids[pair]
     gate, up = _biased(gates, gate_bias, row, expert, n), _biased(ups, up_bias, row, expert, n)
-    hidden[row, n] = activation(gate) * (up if up_activation is None else up_activation(up))
+    of_gate, of_up = clamped(limit, alpha) if activation is None else (activation, None)
+    hidden[row, n] = of_gate(gate) * (up if of_up is None else of_up(up))
 
 
 @pt.kernel("m n, m n, e n?, e n?, p, p, m n, p, p? -> m n, m n, m n, p?", schedule=schedules.row_of_pair)
@@ -108,10 +111,11 @@ def gate_backward(
     dups: pt.Tensor,
     hidden: pt.Tensor,
     dweights: pt.Tensor | None,
+    limit: float,
+    alpha: float,
     *,
     weighs_hidden: bool,
-    activation: pt.Function,
-    up_activation: pt.Function | None,
+    activation: pt.Function | None,
 ) -> None:
     """`dhidden` lacks the pair's weight, so the weight's gradient needs no saved result of the second product.
 
@@ -120,15 +124,16 @@ def gate_backward(
     pair = pt.index("p")
     row, expert, weight = places[pair], ids[pair], weights[pair]
     total = pt.zeros((pt.tile_size("n"),), pt.float32)
+    of_gate, of_up = clamped(limit, alpha) if activation is None else (activation, None)
     if row >= 0:
         for n in pt.steps("n"):
             gate = _biased(gates, gate_bias, row, expert, n)
-            value, slope = pt.with_derivative(activation, gate)
+            value, slope = pt.with_derivative(of_gate, gate)
             up, dh = _biased(ups, up_bias, row, expert, n), dhidden[row, n]
-            up, up_slope = (up, 1.0) if up_activation is None else pt.with_derivative(up_activation, up)
+            up, up_slope = (up, 1.0) if of_up is None else pt.with_derivative(of_up, up)
             total += dh * value * up
             dgates[row, n] = weight * dh * up * slope
-            pt.accumulate_gradients(activation, weight * dh * up, gate)
+            pt.accumulate_gradients(of_gate, weight * dh * up, gate)
             dups[row, n] = weight * dh * value * up_slope
             hidden[row, n] = (weight * value if weighs_hidden else value) * up
     if dweights is not None:

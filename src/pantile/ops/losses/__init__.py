@@ -18,6 +18,7 @@ from pantile.runtime.host import Array, TensorSpec
 Wanted = Sequence[TensorSpec | None]
 
 _OPTIONS = {"ignore_index": int, "reduction": str, "label_smoothing": float, "softcap": float | None}
+_VARYING = "label_smoothing softcap"
 
 
 def _check(operator: str, name: str, x: TensorSpec, target: TensorSpec, options: Options) -> list[TensorSpec]:
@@ -56,11 +57,11 @@ def _shapes(logits: TensorSpec, target: TensorSpec, **given: Any) -> Any:
 
 def _forward(logits: Array, target: Array, *, save: bool, **given: Any) -> Any:
     options, classes = Options(**given), logits.shape[-1]
-    labels, count = rows.label(target, classes, options)
+    labels, count = rows.label("cross_entropy", target, classes, options)
     width = schedules.logit_width(as_rows(logits)[0])
     found, losses = Statistics.allocate(target.size, classes, width, options), host.empty(labels.shape, pt.float32)
     matrix, row_labels, *out = _beside(logits, labels, *found)
-    kernels.logit_statistics(matrix, row_labels, out=tuple(out), width=width, softcap=options.softcap)
+    kernels.logit_statistics(matrix, row_labels, out=tuple(out), width=width, **options.of_cap)
     softmax = found.conclude(labels, losses, classes, width, options, softmax=save)
     return [rows.reduce(losses, count, target.shape, options)], [logits, labels, count, *softmax]
 
@@ -105,7 +106,7 @@ def _linear_forward(
     dx, dweight = allocate(
         [x.spec() if early and x_learns else None, weight.spec() if early and weight_learns else None]
     )
-    labels, count = rows.label(target, weight.shape[0], options)
+    labels, count = rows.label("linear_cross_entropy", target, weight.shape[0], options)
     losses = chunks.run(x.flatten(0, -2), weight, labels, count, options, None, dx and dx.flatten(0, -2), dweight)
     return [rows.reduce(losses, count, target.shape, options)], [dx, dweight] if early else [x, weight, labels, count]
 
@@ -143,7 +144,9 @@ def _linear_backward(
     return [*gradients, None]
 
 
-_CROSS_ENTROPY = host.Operator("cross_entropy", "logits target", _OPTIONS, _shapes, _forward, _backward)
+_CROSS_ENTROPY = host.Operator(
+    "cross_entropy", "logits target", _OPTIONS, _shapes, _forward, _backward, varying=_VARYING
+)
 _LINEAR_CROSS_ENTROPY = host.Operator(
     "linear_cross_entropy",
     "x weight target",
@@ -153,6 +156,7 @@ _LINEAR_CROSS_ENTROPY = host.Operator(
     _linear_backward,
     autocast="x weight",
     last_backward=partial(_linear_backward, last=True),
+    varying=_VARYING,
 )
 
 
@@ -169,7 +173,8 @@ def cross_entropy(
 
     Args:
         logits: `[..., V]`. The classes are last, where PyTorch has them second.
-        target: `[...]`, int32 or int64. One outside `0..V-1` that is not ignored gives its row NaN.
+        target: `[...]`, int32 or int64. One outside `0..V-1` that is not ignored is an error on a CPU, and gives its
+            row NaN on a GPU.
         ignore_index: A row with this target has a loss and a gradient of 0, and a mean does not count it.
         reduction: "mean", "sum", or "none" for a loss of shape `[...]`. The mean of no rows is 0.
         label_smoothing: The share of the target that is spread evenly over all classes.

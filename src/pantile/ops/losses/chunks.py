@@ -39,7 +39,7 @@ def run(
         logits = scratch and scratch[:size].flatten(1)[:, :classes]
         found = Statistics.allocate(size, classes, width, options)
         kernels.product_statistics(
-            x[chunk], weight.mT, labels[chunk], out=(*found, logits), width=width, softcap=options.softcap
+            x[chunk], weight.mT, labels[chunk], out=(*found, logits), width=width, **options.of_cap
         )
         softmax = found.conclude(labels[chunk], losses[chunk], classes, width, options, softmax=logits is not None)
         if scratch is None or logits is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import pantile as pt
 from pantile.ops.losses import schedules
@@ -13,7 +14,7 @@ IGNORED, INVALID = -1, -2
 """The labels of rows whose target is `ignore_index`, and of those whose target is no class."""
 
 
-def _capped(x: pt.Tile, softcap: float | None) -> pt.Tile:
+def _capped(x: pt.Tile, softcap: Any) -> pt.Tile:
     return x.astype(pt.float32) if softcap is None else softcap * pt.tanh(x * (1 / softcap))
 
 
@@ -50,15 +51,19 @@ def _gradient(
     row: list[pt.Tile],
     count: pt.Tensor | None,
     classes: pt.Tile | int,
-    smoothing: float,
-    softcap: float | None,
+    smoothing: Any,
+    softcap: Any,
 ) -> pt.Tile:
-    """By the logits, given as x after the cap. `row` is each row's label, top, scale and the gradient of its loss."""
+    """By the logits, given as x after the cap. `row` is each row's label, top, scale and the gradient of its loss.
+
+    `smoothing` and `softcap` are None where they do not apply.
+    """
     label, top, scale, factor = row
     if count is not None:
         factor = factor / count[()]
-    factor, even = pt.where(label == INVALID, math.nan, factor), smoothing / classes if smoothing else 0.0
-    wanted = pt.where(columns == label, (1 - smoothing + even) * factor, even * factor)
+    factor, even = pt.where(label == INVALID, math.nan, factor), 0.0 if smoothing is None else smoothing / classes
+    own = 1.0 if smoothing is None else 1 - smoothing + even
+    wanted = pt.where(columns == label, own * factor, even * factor)
     slope = weights(x, top) * (scale * factor) - wanted
     if softcap is not None:
         ratio = x * (1 / softcap)
@@ -67,12 +72,18 @@ def _gradient(
 
 
 @pt.kernel("m -> m: int32, (): float32", schedule=schedules.alone)
-def label_targets(target: pt.Tensor, labels: pt.Tensor, count: pt.Tensor, ignore_index: int, classes: int) -> None:
+def label_targets(
+    target: pt.Tensor, labels: pt.Tensor, count: pt.Tensor, ignore_index: int, classes: int, *, operator: str
+) -> None:
     """`count` is what a mean divides by: the number of rows that are not ignored, or 1 if all are."""
     kept = pt.zeros((pt.tile_size("m"),), pt.int32)
     for m in pt.steps("m"):
         given = target[m]
-        labels[m] = pt.where(given == ignore_index, IGNORED, pt.where((given >= 0) & (given < classes), given, INVALID))
+        ignored, valid = given == ignore_index, (given >= 0) & (given < classes)
+        pt.check(
+            ignored | valid, f"{operator}: target must be a class or ignore_index", got=given, interpreter_only=True
+        )
+        labels[m] = pt.where(ignored, IGNORED, pt.where(valid, given, INVALID))
         kept += given != ignore_index
     count[()] = pt.maximum(pt.sum(kept), 1)
 
@@ -85,15 +96,17 @@ def logit_statistics(
     tops: pt.Tensor,
     totals: pt.Tensor,
     gaps: pt.Tensor | None,
+    softcap: float,
     *,
     width: int,
-    softcap: float | None,
+    capped: bool,
 ) -> None:
     """A part has `width` columns. `picks` gets the logit of each row's label."""
     m, n = pt.tile("m n", size=(None, width))
-    _summarise(_capped(logits[..., m, n.pad()], softcap), m, n, tops, totals, gaps)
+    cap = softcap if capped else None
+    _summarise(_capped(logits[..., m, n.pad()], cap), m, n, tops, totals, gaps)
     if n.start == 0:
-        picks[..., m] = _capped(logits[..., m.index, labels[..., m]], softcap)
+        picks[..., m] = _capped(logits[..., m.index, labels[..., m]], cap)
 
 
 @pt.kernel("m k, k n, m -> m, m part, m part, m part?, m n?", schedule=schedules.product_statistics)
@@ -106,14 +119,16 @@ def product_statistics(
     totals: pt.Tensor,
     gaps: pt.Tensor | None,
     shifted: pt.Tensor | None,
+    softcap: float,
     *,
     width: int,
-    softcap: float | None,
+    capped: bool,
 ) -> None:
     """`logit_statistics` of `a @ b`. `shifted` gets the logits less their part's top, so the likeliest round least."""
     m, n = pt.tile("m n", size=(None, width))
+    cap = softcap if capped else None
     column = labels[m] - n.start
-    x = _capped(multiply(a, b, m, n.pad(), "k", False), softcap)
+    x = _capped(multiply(a, b, m, n.pad(), "k", False), cap)
     picks[pt.where((column >= 0) & (column < width), m.index, -1)] = _pick(x, column[:, None])
     below = _summarise(x, m, n, tops, totals, gaps)
     if shifted is not None:
@@ -131,9 +146,9 @@ def row_losses(
     row_tops: pt.Tensor | None,
     scales: pt.Tensor | None,
     classes: int,
+    smoothing: float,
     *,
     width: int,
-    smoothing: float,
 ) -> None:
     """The softmax of a row is `exp(x - row_top) * scale`."""
     m = pt.tile("m")
@@ -177,14 +192,17 @@ def logit_gradient(
     dlosses: pt.Tensor,
     count: pt.Tensor | None,
     dlogits: pt.Tensor,
-    *,
     smoothing: float,
-    softcap: float | None,
+    softcap: float,
+    *,
+    smoothed: bool,
+    capped: bool,
 ) -> None:
     m, n = pt.tile("m n")
-    x = _capped(logits[..., m, n], softcap)
+    cap = softcap if capped else None
+    x = _capped(logits[..., m, n], cap)
     row = [each[..., m][:, None] for each in (labels, row_tops, scales, dlosses)]
-    dlogits[..., m, n] = _gradient(x, n.index, row, count, pt.size("n"), smoothing, softcap)
+    dlogits[..., m, n] = _gradient(x, n.index, row, count, pt.size("n"), smoothing if smoothed else None, cap)
 
 
 @pt.kernel("m p w!, m p, m, m, m, m?, ()? ->", schedule=schedules.shifted_gradient)
@@ -197,16 +215,19 @@ def shifted_gradient(
     dlosses: pt.Tensor | None,
     count: pt.Tensor | None,
     classes: int,
-    *,
     smoothing: float,
-    softcap: float | None,
+    softcap: float,
+    *,
+    smoothed: bool,
+    capped: bool,
 ) -> None:
     """Replaces what `product_statistics` left by the gradient of the logits. Without `dlosses`, those are 1."""
     m, p, w = pt.index("m"), pt.tile("p"), pt.span("w")
     x = shifted[m, p, w] + tops[m, p][:, None]
     row = [labels[m], row_tops[m], scales[m], pt.full((), 1.0) if dlosses is None else dlosses[m]]
     columns = p.index[:, None] * w.size + w.index
-    shifted[m, p, w] = _gradient(x, columns, row, count, classes, smoothing, softcap)
+    options = smoothing if smoothed else None, softcap if capped else None
+    shifted[m, p, w] = _gradient(x, columns, row, count, classes, *options)
 
 
 @pt.kernel("m k, k n, m n! ->", schedule=schedules.add_product)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv
@@ -18,8 +18,13 @@ class Options(NamedTuple):
     softcap: float | None
 
     @property
-    def of_gradient(self) -> dict[str, float | None]:
-        return {"smoothing": self.label_smoothing, "softcap": self.softcap}
+    def of_cap(self) -> dict[str, Any]:
+        """Kernels take the values at run time, and are compiled for whether they apply."""
+        return {"softcap": self.softcap or 0.0, "capped": self.softcap is not None}
+
+    @property
+    def of_gradient(self) -> dict[str, Any]:
+        return {"smoothing": self.label_smoothing, "smoothed": self.label_smoothing > 0, **self.of_cap}
 
     def divisor(self, count: Array) -> Array | None:
         return count if self.reduction == "mean" else None
@@ -47,9 +52,9 @@ class Statistics(NamedTuple):
         return found
 
 
-def label(target: Array, classes: int, options: Options) -> tuple[Array, Array]:
+def label(operator: str, target: Array, classes: int, options: Options) -> tuple[Array, Array]:
     """The targets as one row of checked int32 labels, and what a mean divides by."""
-    labels, count = kernels.label_targets(target.flatten(), options.ignore_index, classes)
+    labels, count = kernels.label_targets(target.flatten(), options.ignore_index, classes, operator=operator)
     return labels, count
 
 

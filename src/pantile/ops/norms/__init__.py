@@ -32,6 +32,11 @@ def _columns(*statistics: Array | None) -> list[Array | None]:
     return [None if statistic is None else statistic[..., 0] for statistic in statistics]
 
 
+def _offset(offset: float) -> dict[str, Any]:
+    """Kernels take its value at run time, and are compiled for whether there is one."""
+    return {"offset": offset, "offsets": offset != 0}
+
+
 def _normalise(
     x: Array,
     residual: Array | None,
@@ -53,7 +58,7 @@ def _normalise(
     ]
     rows, residual, y, total, mean, rstd = as_rows(x, residual, *results)
     kernel = kernels.norm if fits_whole(rows, schedules.LONGEST) else kernels.norm_stepped
-    kernel(rows, residual, weight, bias, eps, out=(y, total, *_columns(mean, rstd)), centre=centre, offset=offset)
+    kernel(rows, residual, weight, bias, eps, out=(y, total, *_columns(mean, rstd)), centre=centre, **_offset(offset))
     return results
 
 
@@ -75,10 +80,10 @@ def _gradients(
     slope = level = None
     if dx is not None and not fits_whole(x, schedules.LONGEST_BACKWARD):
         slope, level = (None if given is None else host.empty((*batch, m), pt.float32) for given in (rstd, mean))
-        kernels.norm_projections(x, dy, weight, *statistics, out=(slope, level), offset=offset)
+        kernels.norm_projections(x, dy, weight, *statistics, out=(slope, level), **_offset(offset))
     count = schedules.backward_parts(x.shape)
     shares = allocate([spec and TensorSpec((*batch, count, n), pt.float32) for spec in wanted[1:]])
-    kernels.norm_backward(x, dy, dtotal, weight, *statistics, slope, level, out=(dx, *shares), offset=offset)
+    kernels.norm_backward(x, dy, dtotal, weight, *statistics, slope, level, out=(dx, *shares), **_offset(offset))
     if any(shares):
         flat = [share and share.reshape(math.prod(batch) * count, n) for share in shares]
         kernels.norm_parameters(*flat, out=tuple(results[1:]))

@@ -22,9 +22,9 @@ def optional(tensor: pt.Tensor | None, *index: Any) -> pt.Tile | None:
     return None if tensor is None else tensor[index]
 
 
-def affine(row: pt.Tile, gain: pt.Tile | None, shift: pt.Tile | None, offset: float) -> pt.Tile:
+def affine(row: pt.Tile, gain: pt.Tile | None, shift: pt.Tile | None, offset: float, offsets: bool) -> pt.Tile:
     if gain is not None:
-        row = row * (gain + offset if offset else gain)
+        row = row * (gain + offset if offsets else gain)
     return row if shift is None else row + shift
 
 
@@ -43,9 +43,10 @@ def norm(
     mean: pt.Tensor | None,
     rstd: pt.Tensor | None,
     eps: float,
+    offset: float,
     *,
     centre: bool,
-    offset: float,
+    offsets: bool,
 ) -> None:
     m, n = pt.tile("m"), pt.span("n")
     row, gain, shift = read(x, residual, m, n), optional(weight, n), optional(bias, n)
@@ -60,7 +61,7 @@ def norm(
         if mean is not None:
             mean[..., m] = middle[:, 0]
     scale = pt.rsqrt(average(row * row) + eps)
-    y[..., m, n] = affine(row * scale, gain, shift, offset)
+    y[..., m, n] = affine(row * scale, gain, shift, offset, offsets)
     if rstd is not None:
         rstd[..., m] = scale[:, 0]
 
@@ -95,9 +96,10 @@ def norm_stepped(
     mean: pt.Tensor | None,
     rstd: pt.Tensor | None,
     eps: float,
+    offset: float,
     *,
     centre: bool,
-    offset: float,
+    offsets: bool,
 ) -> None:
     m = pt.tile("m")
     sums = errors = squares = pt.zeros((m, pt.tile_size("n")), pt.float32)
@@ -125,7 +127,7 @@ def norm_stepped(
         if total is not None:
             pt.store(total, (..., m, n), row, cache="once")
         normed = (row - middle - error if centre else row) * scale
-        pt.store(y, (..., m, n), affine(normed, gain, shift, offset), cache="once")
+        pt.store(y, (..., m, n), affine(normed, gain, shift, offset, offsets), cache="once")
 
 
 def normalised(x: pt.Tensor, mean: pt.Tensor | None, scale: pt.Tile, m: pt.Span, n: pt.Span) -> pt.Tile:
@@ -141,15 +143,16 @@ def norm_projections(
     rstd: pt.Tensor,
     slope: pt.Tensor,
     level: pt.Tensor | None,
-    *,
     offset: float,
+    *,
+    offsets: bool,
 ) -> None:
     """The two averages that `norm_backward` needs, for rows too long for it to hold."""
     m = pt.tile("m")
     scale = rstd[..., m][:, None]
     slopes = levels = pt.zeros((m, pt.tile_size("n")), pt.float32)
     for n in pt.steps("n"):
-        grad = affine(dy[..., m, n], optional(weight, n), None, offset)
+        grad = affine(dy[..., m, n], optional(weight, n), None, offset, offsets)
         slopes += grad * normalised(x, mean, scale, m, n)
         if level is not None:
             levels += grad
@@ -174,8 +177,9 @@ def norm_backward(
     dx: pt.Tensor | None,
     dweight: pt.Tensor | None,
     dbias: pt.Tensor | None,
-    *,
     offset: float,
+    *,
+    offsets: bool,
 ) -> None:
     """Each of p programs goes down its share of the rows, and leaves its share of the parameters' gradients."""
     shared = dweight is not None or dbias is not None
@@ -191,7 +195,7 @@ def norm_backward(
         if dbias is not None:
             biases += grad
         if dx is not None:
-            grad = affine(grad, gain, None, offset)
+            grad = affine(grad, gain, None, offset, offsets)
             result = grad - row * (average(grad * row) if slope is None else slope[..., m][:, None])
             if mean is not None:
                 result -= average(grad) if level is None else level[..., m][:, None]
