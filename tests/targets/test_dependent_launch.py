@@ -23,3 +23,9 @@ def test_the_wait_comes_before_launch_dependents(function, count, target):
     at_top = [op.name for op in kernel.lowered_program.body.ops if op.name in ("wait_for_previous", "release_next")]
     assert at_top == ["wait_for_previous", "release_next"]
     assert re.findall(r"\b(ACQBULK|PREEXIT)\b", kernel.assembly) == ["ACQBULK", "PREEXIT"]  # as ptxas spells them
+
+
+def test_the_first_addresses_are_made_before_the_wait():
+    (kernel,) = compile_call(pt.ops.add, X, X, target="sm_90a")
+    before, after = kernel.assembly.partition("LDG")[0].split("ACQBULK")
+    assert "SR_TID" in before and "SR_CTAID" in before and before.count(";") > after.count(";")

@@ -27,7 +27,6 @@ _STATEMENTS = {
     "mbarrier_init_fence": "fence.mbarrier_init.release.cluster;",
     "proxy_fence": "fence.proxy.async.shared::cta;",
     "cluster_barrier": "barrier.cluster.arrive; barrier.cluster.wait;",
-    "wait_for_previous": "griddepcontrol.wait;",
     "release_next": "griddepcontrol.launch_dependents;",
 }
 
@@ -98,6 +97,15 @@ def _cycles(e: Emitter, op: Op) -> Terms:
     return now
 
 
+def _wait_for_previous(e: Emitter, op: Op) -> None:
+    """ptxas lifts the wait to the top of its basic block. A condition that always holds gives it one of its own."""
+    if op.attrs.get("pinned"):
+        text = "{.reg .pred p; setp.ne.u32 p, %0, 0; @p griddepcontrol.wait;}"
+        e.line(f'asm volatile("{text}" : : "r"(gridDim.x) : "memory");')
+    else:
+        _instruction(e, "griddepcontrol.wait;")
+
+
 def _set_registers(e: Emitter, op: Op) -> None:
     _instruction(e, f"setmaxnreg.{'inc' if op.attrs['more'] else 'dec'}.sync.aligned.u32 {op.attrs['count']};")
 
@@ -120,6 +128,7 @@ HANDLERS: dict[str, Handler] = {
     "fence": lambda e, op: _instruction(e, f"fence.acq_rel.{SCOPES[op.attrs['scope']]};"),
     "clock": _clock,
     "cycles": _cycles,
+    "wait_for_previous": _wait_for_previous,
     "set_registers": _set_registers,
     "assembly": _assembly,
 }

@@ -162,7 +162,10 @@ def cluster_barrier(op: Op) -> None:
 
 @declare("thread", Effect.ORDERED)
 def wait_for_previous(op: Op) -> None:
-    """`griddepcontrol.wait`: earlier work on the stream is complete and visible."""
+    """`griddepcontrol.wait`: earlier work on the stream is complete and visible.
+
+    If it is `pinned`, ptxas must leave the arithmetic before it there.
+    """
     _scalars(op, 0, 0)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import takewhile
 
 from pantile.ir.core import Block, Value
+from pantile.ir.ops import OPS
 from pantile.ir.program import Launch, Program
 from pantile.ir.schedule import Schedule
 from pantile.passes import allocation, barriers
@@ -31,6 +33,15 @@ def _follow_previous(b: Threads) -> None:
     if b.target.has(Feature.DEPENDENT_LAUNCH):
         b.op("wait_for_previous")
         b.op("release_next")
+
+
+def _sink_wait(program: Program) -> None:
+    """Moves a kernel's first arithmetic above the wait that it starts with, to overlap the previous kernel."""
+    ops = program.body.ops
+    if ops and ops[0].name == "wait_for_previous":
+        early = list(takewhile(lambda op: not OPS[op.name].effects or op.name == "warp_id", ops[2:]))
+        ops[0].attrs["pinned"] = True
+        ops[: 2 + len(early)] = *early, *ops[:2]
 
 
 def tile_program(plan: Plan) -> Program:
@@ -93,6 +104,7 @@ def _roles(plan: Plan, staging: Staging) -> Program:
         _follow_previous(b)
         compute()
     remove_dead(program.body)
+    _sink_wait(program)
     shared_bytes = allocation.allocate(program.body, b.scratch)
     barriers.insert(program, b.scratch, b.self_ordered, b.barrier_ops)
     program.launch = Launch(
@@ -131,6 +143,7 @@ def thread_program(traced: Program, schedule: Schedule, target: Target) -> Progr
     _follow_previous(b)
     each_program(b, replace(schedule, persistent=False), run)
     remove_dead(program.body)
+    _sink_wait(program)
     shared_bytes = allocation.allocate(program.body, ())
     program.launch = Launch(traced.threads, shared_bytes, dependent=target.has(Feature.DEPENDENT_LAUNCH))
     return program
