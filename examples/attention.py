@@ -7,6 +7,8 @@ import torch
 import pantile as pt
 from pantile.testing import check
 
+LOWEST = torch.finfo(torch.float32).min  # the maximum of a row that has seen no key: -inf would make NaN
+
 # The compiler starts each step's scores while the step before multiplies its weights by v, and pairs long causal
 # programs with short ones.
 SCHEDULE = pt.Schedule(
@@ -23,7 +25,7 @@ def attention(q: pt.Tensor, k: pt.Tensor, v: pt.Tensor, y: pt.Tensor, scale: flo
     factor = scale * math.log2(math.e)  # exp2 is one instruction
 
     queries = q[b, m, h, :]
-    top = pt.full((m, 1), -math.inf, pt.float32)
+    top = pt.full((m, 1), LOWEST, pt.float32)
     total = pt.zeros((m, 1), pt.float32)
     acc = pt.zeros((m, pt.span("d").size), pt.float32)
     for n in pt.steps("n", within=(0, m.stop + behind)):
@@ -31,9 +33,12 @@ def attention(q: pt.Tensor, k: pt.Tensor, v: pt.Tensor, y: pt.Tensor, scale: flo
         if n.start + n.size - 1 > m.start + behind:  # only tiles on the diagonal pay for it
             keys = n.start + pt.arange(n.size)
             s = pt.where(keys[None, :] <= m.index[:, None] + behind, s, -math.inf)
-        new = pt.maximum(top, pt.max(s, 1, keepdims=True) * factor)
-        shift = pt.where(new == -math.inf, 0.0, new)  # a row may have seen no key yet
-        shrink, p = pt.exp2(top - shift), pt.exp2(s * factor - shift)
+        new = pt.maximum(top, pt.max(s, 1, keepdims=True))
+        # An exponent is one FMA, which leaves the rounding of `new * factor` in it. That matters only for a maximum
+        # far from 0, which is subtracted first. Threads with no such row skip the subtraction.
+        far = pt.abs(new * factor) > 256
+        p = pt.exp2((s - pt.where(far, new, 0.0)) * factor - pt.where(far, 0.0, new * factor))
+        shrink = pt.exp2((top - new) * factor)
         top, total = new, total * shrink + pt.sum(p, 1, keepdims=True)
         acc = pt.dot(p.astype(v.dtype), v[b, n, g, :].pad(0), acc * shrink)
     y[b, m, h, :] = acc * pt.where(total == 0, 0.0, 1 / total)

@@ -47,8 +47,12 @@ def flash(q: pt.Tensor, k: pt.Tensor, v: pt.Tensor, y: pt.Tensor, *, skip: bool,
         s = pt.dot(queries, k[b, h, n, :].pad(0).T)  # keys past the end are in the future, so one mask serves
         if not skip or n.start + n.size - 1 > m.start:
             s = hide_future(s, m, n)
-        new = pt.maximum(top, pt.max(s, 1, keepdims=True) * factor)  # finite, since every row sees the first key
-        shrink, p = power(top - new), power(s * factor - new)
+        new = pt.maximum(top, pt.max(s, 1, keepdims=True))  # finite, since every row sees the first key
+        # The multiply-add leaves the rounding of `new * factor` in the exponent, where a huge one would overflow. So a
+        # maximum that is far from 0 is subtracted first, which threads with no such row skip.
+        far = pt.abs(new * factor) > 256
+        p = power((s - pt.where(far, new, 0.0)) * factor - pt.where(far, 0.0, new * factor))
+        shrink = power((top - new) * factor)
         top, total = new, total * shrink + pt.sum(p, 1, keepdims=True)
         acc = pt.dot(p.astype(v.dtype), v[b, h, n, :].pad(0), acc * shrink)
     y[b, h, m, :] = acc * (1 / total)

@@ -117,8 +117,7 @@ def test_every_pair_of_awkward_lengths(machine):
     lengths = (0, 1, 63, 129) if machine == "simulator" else (0, 1, 2, 63, 127, 128, 129, 513)
     for m in lengths:
         for n in lengths:
-            heads = 16 if n == 2 else 1  # the gradient of one row of two keys can cancel to less than y's rounding
-            found = check(ops.attention, formulas.baseline, *inputs(m, n, heads=heads), causal=True)
+            found = check(ops.attention, formulas.baseline, *inputs(m, n), causal=True)
             assert len(found) == 4, (m, n)
 
 
@@ -233,6 +232,11 @@ def test_a_deterministic_backward_gives_the_same_bits_in_every_order():
         return len(found)
 
     assert orders(deterministic=True) == 1 < orders()
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert orders() == 1
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.gpu
@@ -270,6 +274,15 @@ def test_packed_sequences_are_each_attended_alone(machine):
         alone = [ops.attention(*(x[:, a:b] for x in (q, k, v)), causal=True)[0] for a, b in pairwise(cuts)]
         assert_close(y[: cuts[-1]], torch.cat(alone))
         assert not y[cuts[-1] :].any()
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+@pytest.mark.parametrize("cuts", [[0, 5, 3, 8], [0, 3, 5, 9], [-1, 3, 5, 8]], ids=str)
+def test_offsets_that_fall_or_leave_the_tokens_are_refused(name, cuts):
+    q, k, v = (x.detach()[0] for x in inputs(8, 8))
+    starts = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 3, 5, 8])) | {name: torch.tensor(cuts)}
+    with pytest.raises(ValueError, match=f"attention: {name} must never fall"):
+        ops.attention(q, k, v, **starts)
 
 
 def test_packed_sequences_are_planned_with_no_data():
@@ -332,8 +345,8 @@ def test_memory_grows_linearly_up_to_128k_tokens(capsys):
             print(f"{tokens:7} tokens: forward {forward / 2**20:6.2f}, backward {backward / 2**20:7.2f}")
     for tokens, (forward, backward) in found.items():
         rows, rounding = tokens * heads, 4 << 20  # PyTorch's allocator hands out up to 1 MiB more than a tensor needs
-        assert forward <= 4 * rows + rounding  # the LSE
-        assert backward <= 4 * rows * (size + 2) + 2 * rounding  # the sum for dq, and two numbers a row
+        assert forward <= 8 * rows + rounding  # each row's maximum and sum
+        assert backward <= 4 * rows * (size + 3) + 2 * rounding  # the sum for dq, and three numbers a row
 
 
 @pytest.mark.parametrize("seed", [None, 3])

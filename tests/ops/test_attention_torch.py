@@ -1,5 +1,6 @@
 """Attention with user functions under `torch.compile`, `pantile.nn.Attention`, and the manual's code."""
 
+import contextlib
 import copy
 import re
 import runpy
@@ -59,6 +60,40 @@ def test_user_functions_read_their_tensors(device):
 def test_user_functions_read_their_tensors_in_the_simulator():
     with pt.simulate():
         assert len(check(flexible, plain, *arguments(150, "cpu"))) == 4
+
+
+@pytest.mark.parametrize("where", ["cpu", "simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_table_that_is_bound_to_score_mod_learns(where):
+    q, k, v, table, documents = arguments(70, "cuda" if where == "cuda" else "cpu")
+    with pt.simulate() if where == "simulator" else contextlib.nullcontext():
+        assert len(check(flexible, plain, q, k, v, table.requires_grad_(), documents)) == 5
+
+
+@DEVICES
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_table_learns_alone_from_packed_sequences(device, deterministic):
+    *qkv, table, _ = arguments(50, device)
+    starts = torch.tensor([0, 7, 7, 45], device=device)
+    options = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "deterministic": deterministic}
+
+    def in_one_call(q, k, v, table):
+        return ops.attention(q[0], k[0], v[0], score_mod=biased.bind(table=table), **options)[None, :45]
+
+    def masked(q, k, v, table):
+        documents = (torch.arange(45, device=device) >= 7)[None]
+        return plain(q[:1, :45], k[:1, :45], v[:1, :45], table, documents)
+
+    assert len(check(in_one_call, masked, *(x.detach() for x in qkv), table.requires_grad_())) == 2
+
+
+def test_a_table_learns_under_jax():
+    jax = pytest.importorskip("jax")
+    *qkv, table, documents = (x.detach() for x in arguments(20, "cpu"))
+    tensors = *(x.float() for x in qkv), table.float().requires_grad_(), documents.int()
+    (expected,) = torch.autograd.grad(plain(*tensors).square().sum(), tensors[3])
+    arrays = [jax.numpy.asarray(x.detach().numpy()) for x in tensors]
+    found = jax.jit(jax.grad(lambda *given: (flexible(*given) ** 2).sum(), 3))(*arrays)
+    torch.testing.assert_close(torch.tensor(found.tolist()), expected, rtol=1e-4, atol=1e-4)
 
 
 @DEVICES

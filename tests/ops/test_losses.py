@@ -72,6 +72,13 @@ def test_a_target_that_is_no_class_spoils_only_its_row(function, bad):
         assert_gives(function, LOGITS, [2, bad], NAN, [[0.25, 0.25, -0.5], [NAN] * 3], reduction="sum")
 
 
+@BOTH
+@pytest.mark.parametrize("bad", [-1, 3, 2**32 + 1])
+def test_a_target_that_is_no_class_is_an_error_on_a_cpu(function, bad):
+    with pytest.raises(ValueError, match=f"cross_entropy: target must be a class or ignore_index.*{bad}"):
+        function(torch.tensor(LOGITS), torch.tensor([2, bad]))
+
+
 def test_logits_of_minus_infinity():
     rows, gradient = [[-INF, 0.0, 0.0]] * 2 + [[-INF] * 3], [[0.0, -0.5, 0.5], [-1.0, 0.5, 0.5], [-1.0, 0.0, 0.0]]
     assert_gives(ops.cross_entropy, rows, [1, 0, 0], [LN2, INF, INF], gradient, reduction="none")

@@ -40,7 +40,7 @@ _ATTENTION = host.Operator(
     autocast="q k v",
     batched=_batched,
     learns="score_mod mask_mod",
-    varying="scale window softcap dropout_p",
+    varying="window softcap dropout_p",
 )
 
 

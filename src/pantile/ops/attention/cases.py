@@ -13,6 +13,7 @@ from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked
 from pantile.ops.attention import attention, formulas, merge_attention, peers
 from pantile.ops.attention.formulas import portable
 
+_LOWEST_BFLOAT16 = -(2 - 2.0**-7) * 2.0**127
 _WINDOW = 1024
 _DOCUMENTS = (700, 2300, 2600, 4096, 5900, 6100)  # where each after the first starts
 
@@ -33,6 +34,7 @@ DOCUMENTS = portable(_documents)
 _TILTED = portable(lambda xp: lambda score, b, h, i, j: score * xp.cos(score * 0.25) + (i - j + b - h) % 5 * 0.25)
 _BLOCKS = portable(lambda xp: lambda b, h, i, j: ((i // 128 + j // 128 + b + h) % 3 != 0) & ((j < 256) | (j % 7 != 0)))
 _PREFIX = portable(lambda xp: lambda b, h, i, j: (j < 20) | ((j <= i) & (i - j < 40)))
+_PADDED = portable(lambda xp: lambda score, b, h, i, j: xp.where((j <= i) & (j >= 4), score, -3e38))
 
 
 def _case(
@@ -86,6 +88,23 @@ def _lowest(mask: Any) -> None:
     mask[..., :130] = -3e38
 
 
+def _padded(value: float, dtype: pt.DType | None = None) -> Input:
+    """A causal mask as transformers makes it, whose first 4 keys are padding. Its first 4 rows are all `value`."""
+
+    def edit(mask: Any) -> None:
+        mask[...] = value
+        for row in range(4, len(mask)):
+            mask[row, 4 : row + 1] = 0
+
+    return Input((40, 40), dtype, edit=edit)
+
+
+def _huge(length: int, power: int, label: str = "", **rest: Any) -> Case:
+    """With q and k both scaled by a power of two."""
+    large = Input((1, length, 2, 64), scale=2.0**power)
+    return _case(1, length, 2, 64, f"q and k times 2^{power}{label}", q=large, k=large, **rest)
+
+
 def _slopes(*shape: int) -> Input:
     return Input(shape, pt.float32, mean=0.05, scale=0.01)
 
@@ -126,6 +145,13 @@ _CASES = [
     _case(1, (130, 70), (2, 1), 64, "a random mask", mask=Input((2, 130, 70), pt.bool_)),
     _case(2, (70, 136), 2, 128, "an additive mask", mask=Input((2, 1, 70, 136), edit=_holes)),
     _case(1, (9, 141), 2, 32, "a mask of -3e38", mask=Input((141,), pt.float32, edit=_lowest)),
+    _case(1, 40, 2, 64, "rows of finfo.min", mask=_padded(_LOWEST_BFLOAT16), return_lse=True, quick=True),
+    _case(1, 40, 2, 64, "rows of finfo.min", mask=_padded(-65504.0), dtype=pt.float16, deterministic=True),
+    _case(1, 40, 2, 16, "rows of -1e9", mask=_padded(-1e9), dtype=pt.float32),
+    _case(1, 40, 2, 64, "rows that score_mod hides", score_mod=_PADDED),
+    _huge(200, 15, return_lse=True, quick=True),
+    _huge(40, 40, ", sinks", causal=True, sinks=_SINKS),
+    _case(1, 2, 1, 64, "a tiny call"),
     _case(2, 140, (2, 1), 64, dropout_p=0.3, seed=(1 << 40) + 3),
     _case(2, 140, (2, 1), 64, score_mod=_TILTED),
     _case(2, (270, 400), (2, 1), 64, mask_mod=_BLOCKS, quick=True),
@@ -141,9 +167,6 @@ _CASES = [
     _fp8(1, 70, (2, 2), 24),
 ]
 
-SCORE_REACH = 10, 16
-"""A GPU scales a score and subtracts its row's rounded maximum in one step, so 2^-24 of it stays in the exponent."""
-
 _BLIND = [
     _case(1, (9, 140), 2, 16, "a false mask", mask=filled((9, 140), False, pt.bool_), return_lse=True),
     _case(1, (9, 140), 2, 16, "a mask of -inf", mask=filled((9, 140), -math.inf), return_lse=True),
@@ -155,6 +178,7 @@ _LARGE = [
     _case(2, 2048, 16, 128, quick=True),
     _case(2, (1500, 3001), 8, 64, dtype=pt.float16, causal=True, return_lse=True),
     _case(2, 1100, 16, 256, causal=True),
+    _huge(2100, 15, causal=True),
     _case(2, 1100, 16, (192, 128), causal=True, deterministic=True),
     _case(2, 1300, 12, 80, window=(500, 0), softcap=20.0),
     _case(2, 700, (9, 3), 64, causal=True, dtype=pt.float32),
@@ -271,7 +295,6 @@ ENTRIES = [
         nothing=[Worked(case, (0.0, -math.inf)) for case in _BLIND],
         opaque=("seed",),
         unordered=("gradient of q",),
-        reach=SCORE_REACH,
     ),
     Entry(
         "merge_attention",
