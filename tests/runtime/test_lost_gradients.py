@@ -252,17 +252,31 @@ def test_the_bias_of_scaled_matmul_and_the_residual_sum_have_gradients():
     assert (residual.grad == 2).all()
 
 
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_a_dtensor_that_is_written(one_rank):
+    from torch.distributed.tensor import DTensor, init_device_mesh
+
+    def call(x):
+        given = x.view(1, 1, 16), x.view(1, 1, 16), _cache(x), _cache(x), _ints(x, 3)
+        return ops.write_kv_cache(*(DTensor.from_local(each, mesh) for each in given))[1].to_local()
+
+    mesh = init_device_mesh("cpu", (1,))
+    check(call, "write_kv_cache", leaf(), _written(leaf().detach()))
+
+
 @pytest.mark.parametrize("name", ["all_reduce", "all_gather", "reduce_scatter", "all_reduce_rms_norm"])
-def test_collectives(name):
+def test_collectives(name, one_rank):
     def call(x):
         function = getattr(distributed, name)
         return function(x, residual=x)[0] if name.endswith("norm") else function(x * 1)
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        check(call, name, leaf(), call(leaf().detach()))
-    finally:
-        dist.destroy_process_group()
+    check(call, name, leaf(), call(leaf().detach()))
 
 
 def test_under_jax():

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from pantile.integrations.sharding.plans import Plan
 from pantile.integrations.sharding.rules import MAY_BE_PLAIN, RULES
+from pantile.runtime.frameworks.torch_refusal import is_followed, refusing
 from pantile.runtime.operator import Operator
 from pantile.runtime.spec import row_major
 from pantile.runtime.tables import bound_tensors, rebind
@@ -17,6 +18,9 @@ from pantile.runtime.tables import bound_tensors, rebind
 
 def call(operator: Operator, tensors: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     """The operator's outputs, as DTensors."""
+    if operator.written and not torch.compiler.is_compiling() and is_followed(tensors):
+        # A DTensor has a history apart from its local tensor's, so what is written must join the graph here.
+        return [*refusing(operator.underivable, tensors, torch.no_grad()(lambda: call(operator, tensors, values)))]
     options = dict(zip(operator.options, values))
     arguments, bound = dict(zip(operator.tensors, tensors)), bound_tensors(options.items())
     given, mesh = _on_one_mesh(operator.name, {**arguments, **bound}, list(bound))

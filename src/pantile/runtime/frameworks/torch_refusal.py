@@ -9,7 +9,6 @@ import torch
 from torch.autograd import forward_ad
 
 from pantile.runtime.frameworks import Underivable
-from pantile.runtime.frameworks.torch_shortcut import PLAIN
 
 _C: Any = torch._C
 _LIBRARY = torch.library.Library("pantile_autograd", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -71,7 +70,7 @@ class _NoGradient(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        if type(grad) in PLAIN and not _C._len_torch_dispatch_stack():
+        if not _C._len_torch_dispatch_stack():
             raise RuntimeError(ctx.message)
         # A compiler traces the backward pass along with the forward one, so the error waits in its graph.
         needs = (ctx.needs_input_grad[0], *ctx.needs_input_grad[2:])
