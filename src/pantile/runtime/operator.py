@@ -72,6 +72,7 @@ class Operator:
             `pt.accumulate_gradients`, or have the gradient zero if it calls no such kernel. For others that raises.
         varying: The names of the float and tuple options that kernels take at run time, and that may therefore stay
             symbolic under `torch.compile`. `shapes` may see a stand-in for such a float, unless it is None or 0.
+            That call is left out of CUDA graphs, so do not list a float that is a constant of the model.
         batched: The names of the tensors whose first axis, like each output's and residual's, holds problems that
             do not depend on each other or on their place. It may be a function of what `shapes` takes. `jax.vmap`
             then makes one call where it would loop. It only applies if they have two axes or more.

@@ -174,7 +174,6 @@ _MOE = host.Operator(
     _backward,
     autocast="x w1 w2",
     learns="activation",
-    varying="limit alpha",
 )
 
 
