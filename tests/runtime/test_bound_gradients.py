@@ -46,7 +46,7 @@ def branches(y, rows, columns, *, t):
 
 @pt.function
 def low_rank(y, rows, columns, *, t):
-    return y + pt.dot(t[rows, 0:4], t[0:4, columns]) + pt.sum(t[rows, 0:4], 1, keepdims=True)
+    return y + pt.dot(t[rows, 0:4], t[0:4, columns]) + pt.sum(t[rows, :], 1, keepdims=True)
 
 
 @pt.function
@@ -73,7 +73,7 @@ FORMULAS = {
     gathers: lambda y, t: y * t[1, _distances(t)] + t[[0, 1, 0, 1, 0]],
     chooses: lambda y, t: torch.where(y > 0, (y.abs() * t[0] ** 2).sqrt(), torch.maximum(t, y)),
     branches: lambda y, t: y * (t[1] * t[0, 0]).sigmoid() if t[0, 0] > 0 else y + t[2] * t[0, 0],
-    low_rank: lambda y, t: y + t[:, :4] @ t[:4] + t[:, :4].sum(1, keepdim=True),
+    low_rank: lambda y, t: y + t[:, :4] @ t[:4] + t.sum(1, keepdim=True),
     shifted: lambda y, t: y * torch.nn.functional.pad(t[:-1, 2:], (0, 2, 1, 0)),
     swish: lambda y, t: y * (t[0, 0] * y).sigmoid(),
     only_compares: lambda y, t: torch.where(t > 0, y, 0.0) + 0 * t,
@@ -203,6 +203,22 @@ def test_under_jax():
     x = jax.numpy.ones((3, 2, 4))
     assert (jax.grad(loss)(x[0]) == 2).all()
     assert (jax.jit(jax.vmap(jax.grad(jax.checkpoint(loss))))(x) == 2).all()
+
+
+@pt.function
+def relative(score, b, h, i, j, *, table, gain):
+    return score * gain[h] + table[h, i - j + 10]
+
+
+@pytest.mark.parametrize("simulated", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_attentions_table_in_deterministic_mode(simulated):
+    (q, k, v), i = torch.randn(3, 1, 11, 2, 16), torch.arange(11)
+    learned = table, gain = torch.randn(2, 21, requires_grad=True), torch.rand(2, requires_grad=True)
+    scores = torch.einsum("bihd,bjhd->bhij", q, k) / 4 * gain[:, None, None] + table[:, i[:, None] - i + 10]
+    expected = torch.autograd.grad(torch.einsum("bhij,bjhd->bihd", scores.softmax(-1), v).sin().sum(), learned)
+    with pt.simulate("sm_90a") if simulated else contextlib.nullcontext(), deterministic():
+        y = ops.attention(q, k, v, score_mod=relative.bind(table=table, gain=gain))
+        torch.testing.assert_close(torch.autograd.grad(y.sin().sum(), learned), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_moe():

@@ -101,13 +101,14 @@ def with_derivative(function: Callable[..., Any], x: Operand, *rest: Any) -> tup
     x is passed as float32. Where `minimum` or `maximum` ties, the second operand counts: `maximum(x, 0)` has slope
     0 at 0.
     """
-    context, source = current(), as_tile(x, float32)._value
+    context, given = current(), as_tile(x, float32)
+    source = given._value
     # A copy, so that other uses of the same tile inside the function count as constants.
     variable = context.builder.op("cast", [source], [source.type]).result
     context.aliases[variable] = source
-    y = as_tile(context.call(function, Tile(variable), *rest))
+    y = as_tile(context.call(function, Tile(variable, axes=given._axes), *rest))
     slope = _Tangents(variable).of(y._value)
-    return y, tiles.spread(as_tile(0.0 if slope is None else slope, float32), y._value.type.axes)
+    return y, tiles.spread(as_tile(0.0 if slope is None else slope, float32), y._axes)
 
 
 def _times(a: Operand, b: Operand) -> Operand:

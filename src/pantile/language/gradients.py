@@ -10,6 +10,7 @@ from typing import Any
 from pantile.ir.core import UNIT, Op, Value
 from pantile.ir.dtypes import float32, int32, int64
 from pantile.ir.errors import CompileError
+from pantile.ir.program import TensorParam
 from pantile.language import derivatives, maths, tiles
 from pantile.language.context import current, tile_level
 from pantile.language.functions import Function
@@ -55,14 +56,20 @@ def accumulate_gradients(function: Any, grad: Operand, *args: Any) -> None:
     context, targets = current(), {}
     for key in {**function.sums, **function.peaks}:
         total, peak = (each[key]._param.name if key in each else None for each in (function.sums, function.peaks))
-        targets[function.function.tensors[key]._param.name] = total, peak
-        written = (function.sums or function.peaks)[key]._param
-        context.program.tensors[written.name] = replace(written, writable=True)
+        bound, params = function.function.tensors[key]._param, context.program.tensors
+        targets[bound.name] = total, peak
+        for name in filter(None, (total, peak)):
+            params[name] = replace(params[name], dims=bound.dims, writable=name == (total or peak))
     ops = context.builder.block.ops
     first = len(ops)
     y = as_tile(context.call(function.function, *args))
     walk = _Reverse(targets, set())
     walk.run(ops[first:], [(y._value, as_tile(grad, float32))])
+
+
+def is_fixed_point(tensor: TensorParam) -> bool:
+    """Whether it holds peaks, or sums in their units. Both vary with the tiles, though the gradient does not."""
+    return tensor.dtype.is_integer and tensor.name.endswith((_SUM, _PEAK))
 
 
 def unit_of(peak: Tile) -> Tile:
@@ -164,7 +171,7 @@ class _Reverse:
             self._add(value, Tile(grad))
 
     def _scatter(self, load: Op, grad: Tile) -> None:
-        """The transpose of a load. Sums and peaks have the tensor's shape, so what is known of its index holds."""
+        """The transpose of a load. Sums and peaks have the tensor's dimensions, so what is known of its index holds."""
         builder, (total, peak) = current().builder, self.targets[load.attrs["tensor"]]
         attrs = {"index": load.attrs["index"], "cache": None}
         if total is None:

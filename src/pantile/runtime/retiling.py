@@ -25,6 +25,7 @@ from pantile.ir.ops.elementwise import COMPARISONS
 from pantile.ir.program import Arguments, Program
 from pantile.language import signature
 from pantile.language.definition import Traced
+from pantile.language.gradients import is_fixed_point
 from pantile.language.origins import Blame
 
 Trace = Callable[[Mapping[str, int], Mapping[str, int], Mapping[str, int]], Traced]
@@ -205,6 +206,7 @@ class _Draws:
             value: [*op.operands, *block.yields] for op in ops for block in op.blocks for value in block.params
         } | {value: [x for block in op.blocks for x in block.yields] for op in ops for value in op.results}
         self.written = {op.attrs["tensor"] for op in ops if op.name in ("store", "atomic")}
+        self.written -= {name for name, tensor in program.tensors.items() if is_fixed_point(tensor)}
         self.stored = self.written - {op.attrs["tensor"] for op in ops if op.name == "atomic"}
         kinds = [{op.attrs["tensor"] for op in ops if op.name == kind} for kind in ("load", "store", "atomic")]
         self.shared = any(a & b for a, b in itertools.combinations(kinds, 2))  # programs may see each other's writes
