@@ -21,7 +21,7 @@ def names_row(ids: pt.Tile, rows: Any, what: str) -> pt.Tile:
     return valid
 
 
-def nan_unless(valid: pt.Tile, x: Any) -> pt.Tile:
+def nan_unless(valid: pt.Tile | bool, x: Any) -> pt.Tile:
     return pt.where(valid, x, math.nan)
 
 

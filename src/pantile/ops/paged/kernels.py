@@ -153,9 +153,8 @@ def paged_attention(
                 values = keys if v is None else _cached(v, table, item, start, g, layout, q.dtype)
                 acc = pt.dot(p.astype(q.dtype), values.pad(0), acc * shrink)
 
-            total = pt.sum(total, 1, keepdims=True)
-            if early is None:
-                total = nan_unless(indices.is_in_range(*checked)(), total)
+            valid = indices.is_in_range(*checked)() if early is None else True
+            total = nan_unless(valid, pt.sum(total, 1, keepdims=True))
             gain: Any = 1.0 if v_scale is None else v_scale[g]
             if sinks is not None:  # one more score, with no value, which an item's first part counts
                 sink = pt.where(skipped == 0, sinks[h, places[3]].astype(pt.float32), -math.inf)
