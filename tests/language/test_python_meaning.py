@@ -80,10 +80,14 @@ def test_a_range_on_a_tpu():
         total = x[:, :]
         for i in range(start, stop, step):
             total = total * 2 + (i >> 30)
+        for i in reversed(range(start, stop, step)):
+            if i < 0:
+                break
+            total += 100
         y[:, :] = total
 
     with pt.simulate("tpu_v5e"):
-        assert (count(np.zeros((8, 128), np.int32), -(2**31), 2**31 - 1, 2**30) == -16 - 4 + 0 + 1).all()
+        assert (count(np.zeros((8, 128), np.int32), -(2**31), 2**31 - 1, 2**30) == -16 - 4 + 0 + 1 + 200).all()
 
 
 @pytest.mark.gpu

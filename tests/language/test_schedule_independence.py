@@ -332,6 +332,24 @@ def sum_of_a_ragged_tile(x, ends, y):
         y[group] = pt.sum(x[m])  # here
 
 
+@depends("k")
+def integer_activation_in_the_loop(a, b, c):
+    "m k: int32, k n: int32 -> m n"
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.int32)
+    for k in pt.steps("k"):
+        acc = pt.maximum(pt.dot(a[m, k], b[k, n], acc), 0)  # here
+    c[m, n] = acc
+
+
+@depends("n")
+def beside_a_counter(x, y, count, ranks):
+    "n -> n, (): int32 = 0, n: int32"
+    n = pt.tile("n")
+    ranks[n] = pt.atomic_add(count, (), 1)
+    y[n] = x[n] - pt.max(x[n])  # here
+
+
 @depends("[mn]")
 def causal_by_tiles(x, y):
     "m n -> m n = 0"
@@ -453,6 +471,13 @@ def compaction(x, y):
         count += pt.sum(kept)
 
 
+@gives(lambda x: x.sum())
+def sum_of_everything(x, y):
+    "m n -> 1 = 0"
+    m, n = pt.tile("m n")
+    pt.atomic_add(y, 0, pt.sum(x[m, n]))
+
+
 @gives(lambda x: x[:, :2] * x[:, 2:4])
 def output_of_another_name(x, y):
     "m n -> m 2"
@@ -495,6 +520,33 @@ def test_programs_do_not_overwrite_each_other_whoever_sizes_them():
     for kernel, dim in ((sums, "n"), (last_head, "h")):
         with pytest.raises(pt.CompileError, match=f"every program along {dim} writes a value of its own"):
             kernel(np.ones((2, 17), np.float32))
+
+
+def test_a_thread_level_kernel_keeps_the_tile_that_it_assumes():
+    @pt.kernel("n -> n", threads=32)
+    def copy(x, y):
+        i = pt.tile("n").start + pt.thread.id()
+        if i < pt.size("n"):
+            y[i] = x[i]
+
+    x = np.arange(70, dtype=np.float32)
+    with pt.simulate():
+        assert_array_equal(copy(x), x)
+        with pytest.raises(pt.CompileError, match="fixes at 32, so another schedule cannot make it 64"):
+            copy.using(pt.Schedule(tile={"n": 64}))(x)
+
+
+def test_an_index_that_the_sizes_do_not_decide_is_checked_as_the_kernel_runs():
+    @pt.kernel("n -> () = 0")
+    def fourth(x, y, length, guarded):
+        for n in pt.steps(pt.span("n").narrow(stop=length), size=4):
+            if n.extent == 4 or not guarded:
+                y[()] += x[n][3]
+
+    x = np.arange(9, dtype=np.float32)
+    assert (fourth(x, 8, False), fourth(x, 6, True)) == (10, 3)
+    with pytest.raises(pt.CheckError, match="index 3 is past a tile's live elements"):
+        fourth(x, 6, False)
 
 
 def test_a_function_that_the_library_calls_is_held_to_it_too():

@@ -28,7 +28,7 @@ def _extents(value: Value) -> list[Value]:
     return [axis.extent for axis in value.type.axes if axis.extent is not None]
 
 
-def _controls(op: Op) -> list[Value]:
+def controls(op: Op) -> list[Value]:
     """What decides whether a loop's or a branch's blocks run."""
     return [op.operands[0], *op.blocks[0].yields[: op.name == "while"]]
 
@@ -38,7 +38,7 @@ def _stores(block: Block, guards: list[Value]) -> Iterator[tuple[Op, list[Value]
         if op.name == "store":
             yield op, guards
         for inner in op.blocks:
-            yield from _stores(inner, guards + _controls(op))
+            yield from _stores(inner, guards + controls(op))
 
 
 class _Flow:
@@ -72,6 +72,6 @@ class _Flow:
                 self.block(block)
             for back, result in enumerate(reversed(op.results), 1):
                 sources = [block.yields[-back] for block in op.blocks] + op.blocks[0].params[-back:][:1]
-                self.axes[result] |= self.of([*sources, *_controls(op)])
+                self.axes[result] |= self.of([*sources, *controls(op)])
             if op.name == "if" or before == [self.axes[result] for result in op.results]:
                 return

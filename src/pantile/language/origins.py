@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from pantile.ir.core import UNIT, Axis
 from pantile.ir.errors import Location
 
+PADDING = "[-1] is the last live element, and after .pad(0) the others read as 0"
 _ALIKE = "load both by one span if the dimensions are meant to be the same"
 
 
@@ -60,11 +61,12 @@ class Blame(IntEnum):
     CARRIED = 1
     ARRANGED = 2
     WRITTEN = 3
-    PLACED = 4
-    STEP_REDUCED = 5
-    MEASURED = 6
-    REDUCED = 7
-    PICKED = 8
+    STARTED = 4
+    PLACED = 5
+    STEP_REDUCED = 6
+    MEASURED = 7
+    REDUCED = 8
+    PICKED = 9
 
 
 class Use(NamedTuple):

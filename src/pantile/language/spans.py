@@ -57,7 +57,7 @@ class Span:
     def _reveal(self, name: str) -> None:
         """Notes that the kernel read an attribute."""
         if name in ("start", "stop", "extent", "size"):
-            blame = Blame.PLACED if name in ("start", "stop") else Blame.MEASURED
+            blame = {"start": Blame.STARTED, "stop": Blame.PLACED}.get(name, Blame.MEASURED)
             current().note(self._origin, blame, f"this is the {name} of one tile of {{}}", wholes=name == "size")
 
     @property

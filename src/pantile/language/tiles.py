@@ -15,7 +15,7 @@ from pantile.ir.core import UNIT, Axis, Type, Value
 from pantile.ir.dtypes import DType, bool_, float32, int32
 from pantile.language import origins
 from pantile.language.context import current, error, tile_level
-from pantile.language.origins import Blame, Pick, named, origin_of, plain
+from pantile.language.origins import PADDING, Blame, Pick, named, origin_of, plain
 from pantile.language.promotion import Number, common, promote
 
 Operand: TypeAlias = "Tile | bool | int | float"
@@ -227,10 +227,10 @@ class Tile:
             if origin is not None and origin.is_free:
                 problem += f": the schedule sizes the tiles of {origin.dim}; the last live element is [-1]"
             raise error(problem)
-        if own.extent is not None and index < 0:
-            return self._at(axis, Tile(own.extent) + index)
-        if own.extent is not None and origin is not None and index >= max(integers.facts(own.extent).low, 1):
-            context.tiling.picks.append(Pick(origin, own.size, index, context.builder.location))
+        if own.extent is not None:
+            _check_live(Tile(own.extent), own, index)
+            if index < 0:
+                return self._at(axis, Tile(own.extent) + index)
         index %= own.size
         one = self._slice(axis, slice(index, index + 1)).pad(False, axis)
         return Tile(one._value, axes=(*one._axes[:axis], UNIT, *one._axes[axis + 1 :]))
@@ -305,6 +305,21 @@ class Tile:
 
     def __ne__(self, other: object) -> Tile:  # type: ignore[override]
         return binary("ne", self, other)
+
+
+def _check_live(extent: Tile, axis: Axis, index: int) -> None:
+    """A constant index past the live elements is an error, as in NumPy, unless the tile is empty.
+
+    A call's sizes decide it for a plain tile where it is loaded. Otherwise the kernel checks as it runs.
+    """
+    context, origin, needed = current(), origin_of(axis), index + 1 if index >= 0 else -index
+    if needed <= max(integers.facts(extent._value).low, 1):
+        return
+    if origin is not None and origin.regular and origin.depth == context.depth:
+        context.tiling.picks.append(Pick(origin, axis.size, index, context.builder.location))
+    else:
+        live, message = (extent >= needed) | (extent == 0), f"index {index} is past a tile's live elements: {PADDING}"
+        context.builder.op("check", [live._value], message=message, interpreter_only=False)
 
 
 def _padded(axis: Axis) -> origins.Origin | None:

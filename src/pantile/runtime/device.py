@@ -15,6 +15,7 @@ from pantile.ir import limits
 from pantile.targets import RELATIVES, TARGETS, Target
 
 if TYPE_CHECKING:
+    from pantile.ir.program import Program
     from pantile.runtime.cache import Entry
     from pantile.runtime.printing import Readable
 
@@ -25,7 +26,7 @@ class DeviceError(RuntimeError):
     """There is no such GPU, or its driver refused a request."""
 
 
-def count_programs(entry: Entry, sizes: Mapping[str, int]) -> int:
+def count_programs(entry: Entry | Program, sizes: Mapping[str, int]) -> int:
     """Raises DeviceError if there are more than a kernel can number."""
     programs = int(math.prod(axis.count(sizes) for axis in entry.grid))
     if programs > limits.PROGRAMS:

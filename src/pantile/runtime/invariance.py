@@ -10,7 +10,7 @@ from pantile.ir import ownership
 from pantile.ir.core import Op
 from pantile.ir.errors import CompileError, Location
 from pantile.language.definition import Traced
-from pantile.language.origins import Blame, Use
+from pantile.language.origins import PADDING, Blame, Use
 from pantile.runtime.retiling import Findings
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -26,7 +26,9 @@ def suspects(traced: Traced, own: Mapping[str, int]) -> frozenset[str]:
         return frozenset()
     sizes = {**{dim: whole.tile for dim, whole in traced.wholes.items() if not whole.exact}, **traced.tiles}
     free = {name for name, size in sizes.items() if own.get(name) != size}
-    return frozenset(use.tile for use in traced.tiling.uses if use.tile in free and _is_users(use.location))
+    least = Blame.CARRIED if _is_users(traced.program.location) else Blame.STARTED  # a function given to the library
+    uses = (use for use in traced.tiling.uses if use.tile in free and use.blame >= least)
+    return frozenset(use.tile for use in uses if _is_users(use.location))
 
 
 def _is_users(location: Location | None) -> bool:
@@ -45,17 +47,20 @@ class Judge:
 
     def needed(self, findings: Findings) -> dict[str, int]:
         """The kernel's own tiles that its result depends on. Raises if it depends on one that it left free."""
-        axes = self.traced.tiling.axes
+        axes, threads = self.traced.tiling.axes, self.traced.program.threads
+        if threads is not None:  # it knows where a tile starts and not where it ends, so it assumes the size
+            blind = [name for name in self.traced.tiles if self._blames(name) - {Blame.CARRIED} == {Blame.STARTED}]
+            return {name: self.own.get(name, threads) for name in blind}
         names = {*findings.tiles, *findings.races, *(axes[axis] for _, axis in self._contested if axis in axes)}
         if free := sorted(names - self.own.keys()):
-            raise self._dependence(max(free, key=lambda name: max((x.blame for x in self._uses(name)), default=0)))
+            raise self._dependence(max(free, key=lambda name: max(self._blames(name), default=0)))
         return {name: self.own[name] for name in sorted(names)}
 
-    def changed(self, name: str, size: int) -> CompileError:
+    def changed(self, name: str, needed: int, size: int) -> CompileError:
         """For a schedule that gives another size to a tile that is needed."""
         message = (
-            f"the result of {self.traced.program.name} depends on the tile size of {name}, which its own schedule "
-            f"fixes at {self.own[name]}, so another schedule cannot make it {size}"
+            f"the result of {self.traced.program.name} depends on the tile size of {name}, which it "
+            f"fixes at {needed}, so another schedule cannot make it {size}"
         )
         uses = self._uses(name)
         if not uses:
@@ -80,17 +85,12 @@ class Judge:
         for origin, size, position, location in tiling.picks:
             length, whole = sizes[origin.dim], origin.kind == "whole"
             live = length if whole else length % size or size
-            if not origin.regular and not whole:
-                problem = f"a tile of this span of {origin.dim} may have fewer live elements"
-            elif origin.regular and position >= live > 0:
+            if length and not -live <= position < live:
                 problem = f"{'' if whole else 'the last tile of '}{origin.dim} has {live} live elements in this call"
-            else:
-                continue
-            raise CompileError(
-                f"index {position} is out of range, as {problem}: [-1] is the last live element, "
-                "and after .pad(0) the others read as 0",
-                location,
-            )
+                raise CompileError(f"index {position} is out of range, as {problem}: {PADDING}", location)
+
+    def _blames(self, name: str) -> set[Blame]:
+        return {use.blame for use in self.traced.tiling.uses if use.tile == name}
 
     def _uses(self, name: str) -> list[Use]:
         """One for each line, the likeliest mistake first."""

@@ -16,8 +16,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.ir import interpreter
-from pantile.ir.core import Value
+from pantile.ir import interpreter, ownership
+from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import DType, bool_, convert
 from pantile.ir.errors import CompileError
 from pantile.ir.ops import OPS, Effect
@@ -57,8 +57,6 @@ def examine(
 ) -> Findings:
     """Tries the tiles under `names`, of a kernel that was traced as `given` for `sizes` and came with `own` tiles."""
     findings = Findings()
-    if _takes_turns(given.program):
-        return findings
     small = [_start(given, names, tile) for tile in _TILES]
     starts = [small[0], {**small[0], **{name: own[name] for name in small[0] if name in own}}, *small[1:]]
     for shorten, tiles in itertools.product((True, False), starts):
@@ -69,7 +67,11 @@ def examine(
     else:
         return findings
     trial.compare(names, findings)
-    placed = {use.tile for use in given.tiling.uses if use.blame in (Blame.PLACED, Blame.MEASURED, Blame.PICKED)}
+    placed = {
+        use.tile
+        for use in given.tiling.uses
+        if use.blame in (Blame.STARTED, Blame.PLACED, Blame.MEASURED, Blame.PICKED)
+    }
     for name, period in itertools.product(sorted(placed & names & set(tiles)), _period(trial.base)):
         if name not in findings.tiles and period > tiles[name]:
             longer = _sizes(given, sizes, {**lengths, name: _length(period)}, shorten)
@@ -85,14 +87,6 @@ def _start(given: Traced, names: frozenset[str], tile: int) -> dict[str, int]:
 
 def _length(tile: int) -> int:
     return math.ceil(_LENGTH * tile)
-
-
-def _takes_turns(program: Program) -> bool:
-    """Whether the kernel asks in which order programs come, which its author knows to be open."""
-    used = {value for op in program.body.walk() for value in op.operands}
-    used.update(value for op in program.body.walk() for block in op.blocks for value in block.yields)
-    atomics = (op for op in program.body.walk() if op.name == "atomic")
-    return any(op.result in used or "exchange" in op.attrs["kind"] for op in atomics)
 
 
 def _period(traced: Traced) -> list[int]:
@@ -190,6 +184,31 @@ def _sources(values: list[Value], loops: Mapping[Value, list[Value]]) -> Iterato
         values += more
 
 
+def _unordered(program: Program) -> tuple[set[str], set[str]]:
+    """The tensors that stores take their places from, and those that depend on the order of programs by design.
+
+    That is so of what is exchanged or comes from an atomic's old values, and of a scatter that may repeat a place.
+    """
+    ops = list(program.body.walk())
+    loops = {value: [x for block in op.blocks for x in block.yields] for op in ops for value in op.results}
+    loops |= {value: [*op.operands, *block.yields] for op in ops for block in op.blocks for value in block.params}
+
+    def made_by(name: str, values: list[Value]) -> list[Op]:
+        return [value.op for value in _sources(values, loops) if value.op and value.op.name == name]
+
+    steered = made_by("atomic", [value for op in ops if op.blocks for value in ownership.controls(op)])
+    indices: set[str] = set()
+    unordered: set[str] = set()
+    for op in (op for op in ops if op.name in ("store", "atomic")):
+        loads = made_by("load", op.operands[:-1]) if op.name == "store" else []
+        tables = {load.attrs["tensor"] for load in loads if load.result.dtype.is_integer}
+        indices |= tables
+        repeats = any(len(program.tensors[name].dims) > 1 for name in tables)
+        if steered or repeats or "exchange" in op.attrs.get("kind", "") or made_by("atomic", [*op.operands]):
+            unordered.add(op.attrs["tensor"])
+    return indices, unordered
+
+
 class _Draws:
     """Made-up arguments, and what the first program makes of them. Even draws are positive and large, odd ones not.
 
@@ -202,22 +221,15 @@ class _Draws:
         self._results: dict[tuple[int, int], Results] = {}
         program = base.program
         ops = list(program.body.walk())
-        carried = {
-            value: [*op.operands, *block.yields] for op in ops for block in op.blocks for value in block.params
-        } | {value: [x for block in op.blocks for x in block.yields] for op in ops for value in op.results}
-        self.written = {op.attrs["tensor"] for op in ops if op.name in ("store", "atomic")}
-        self.written -= {name for name, tensor in program.tensors.items() if is_fixed_point(tensor)}
-        self.stored = self.written - {op.attrs["tensor"] for op in ops if op.name == "atomic"}
-        kinds = [{op.attrs["tensor"] for op in ops if op.name == kind} for kind in ("load", "store", "atomic")]
-        self.shared = any(a & b for a, b in itertools.combinations(kinds, 2))  # programs may see each other's writes
         self.tiled = {op.attrs["tensor"] for op in ops if op.name == "load" and op.result.shape}
-        self.indices: set[str] = set()
-        for op in (op for op in ops if op.name == "store"):
-            loads = (x.op for x in _sources(op.operands[:-1], carried) if x.op and x.op.name == "load")
-            tables = {load.attrs["tensor"] for load in loads if load.result.dtype.is_integer}
-            self.indices |= tables
-            if any(len(program.tensors[name].dims) > 1 for name in tables):  # its rows would send two values to a place
-                self.written.discard(op.attrs["tensor"])
+        loaded, stored, updated = (
+            {op.attrs["tensor"] for op in ops if op.name == x} for x in ("load", "store", "atomic")
+        )
+        self.shared = bool(loaded & (stored | updated) or stored & updated)  # programs may see each other's writes
+        self.indices, unordered = _unordered(program)
+        self.written = set() if unordered & loaded else (stored | updated) - unordered
+        self.written -= {name for name, tensor in program.tensors.items() if is_fixed_point(tensor)}
+        self.stored = self.written - updated
         narrowed = {op.result.dtype for op in ops if op.name == "cast" and op.result.dtype.is_float}
         self.rounding = max([_FINEST, *(_rounding(dtype) for dtype in narrowed)])
 
@@ -248,7 +260,7 @@ class _Draws:
         program, free = traced.program, traced.tiling.axes
         axes = [range(axis.count(self.sizes)) for axis in program.grid]
         order = [each[::-1] if i == backwards else each for i, each in enumerate(axes)]
-        watched = {name: arguments.tensors[name] for name in self.stored & self.written if free and watch}
+        watched = {name: arguments.tensors[name] for name in self.stored if free and watch}
         bits = {name: x.view(f"u{x.itemsize}") for name, x in watched.items()}
         before = {name: x.copy() for name, x in bits.items()}
         owners = {name: np.full(x.shape, -1) for name, x in bits.items()}
@@ -280,7 +292,7 @@ class _Draws:
                 values = np.round((4 * values - 2 if small else values + 0.25) * 1024) / 1024
                 values = values * (1 + self.rounding * noise.choice([-1, 1], shape)) if shake else values
             else:
-                values = self._integers(name, shape, random, small)
+                values = self._integers(name, dtype, shape, random, small)
             tensors[name] = np.array(convert(np.asarray(values), dtype))
         whole = 2 if small else self.reach - 2
         scalars = {
@@ -289,9 +301,11 @@ class _Draws:
         }
         return Arguments(tensors, self.sizes, scalars)
 
-    def _integers(self, name: str, shape: tuple[int, ...], random: np.random.Generator, small: bool) -> Any:
+    def _integers(
+        self, name: str, dtype: DType, shape: tuple[int, ...], random: np.random.Generator, small: bool
+    ) -> Any:
         if small and name in self.tiled and name not in self.indices:
-            return random.integers(3, size=shape)
+            return random.integers(-3 * (dtype.kind == "int"), 4, shape)
         count = shape[-1] if shape else 1
         rows = np.argsort(random.random((*shape[:-1], max(count, self.reach))), -1)[..., :count]
         if len(shape) < 2 and name not in self.tiled and count:

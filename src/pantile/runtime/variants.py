@@ -156,7 +156,7 @@ class Variants:
         if needed := chosen.judge.needed(findings):
             for key in needed.keys() & schedule.tile.keys():
                 if schedule.tile[key] != needed[key]:
-                    raise chosen.judge.changed(key, schedule.tile[key])
+                    raise chosen.judge.changed(key, needed[key], schedule.tile[key])
             chosen, completed = choose(self.fixed if target is None else needed)
         chosen.judge.check(findings, sizes)
         schedule = completed

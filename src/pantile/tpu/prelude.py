@@ -77,6 +77,13 @@ def loop(
             copy.wait()
         return _carry(step(i, *_restore(carried, initial)))
 
+    if getattr(count, "dtype", None) == jnp.uint32:  # of a range, which has no copies and may pass 2^31 steps
+        low = jnp.int32(-(2**31))
+
+        def shifted(i: Array, carried: Values) -> Values:
+            return body((i ^ low).astype(jnp.uint32), carried)
+
+        return _restore(lax.fori_loop(low, count.astype(jnp.int32) ^ low, shifted, _carry(initial)), initial)
     start(jnp.int32(0))
     return _restore(lax.fori_loop(jnp.int32(0), jnp.int32(count), body, _carry(initial)), initial)
 
