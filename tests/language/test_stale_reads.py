@@ -18,7 +18,8 @@ import pytest
 
 import pantile as pt
 from pantile import host
-from pantile.runtime.inspection import observe
+from pantile.ops._registry import entries
+from pantile.runtime.inspection import observe, record_call
 
 ONE = np.ones(1, np.float32)
 exp = np.arange(3.0)  # unrelated to pt.exp
@@ -485,3 +486,11 @@ def test_a_compiled_graph_sees_the_change(monkeypatch):
     assert call(x) == 2
     monkeypatch.setenv("GAIN", "3")
     assert call(x) == 3
+
+
+def test_the_librarys_kernels_are_never_traced_again():
+    for entry in entries():
+        for case in (each for each in entry.cases if each.quick):
+            specs = {name: pt.TensorSpec(x.shape, x.dtype or case.dtype) for name, x in case.specs.items()}
+            plan = record_call(entry.function, (), {**specs, **case.options}, None, case.gradients)
+            assert plan.validity()(), (entry.name, case.name)
