@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import pantile as pt
-from pantile import codegen
+from pantile import codegen, host
 from pantile.ir.names import Names
+from pantile.runtime.operator import REGISTRY
 from pantile.targets import TARGETS
 
 SOURCE = '''
@@ -59,3 +60,41 @@ def test_pallas_runs_them(kernel):
     pytest.importorskip("jax")
     with pt.simulate("tpu_v6e"):
         assert kernel(*ARGUMENTS).tolist() == [EXPECTED] * 8
+
+
+@pt.kernel("n, n -> n")
+def combine(a, b, y, *, f):
+    y[:] = f(a[:]) + b[:]
+
+
+@pytest.mark.parametrize("name", ["if", "lambda", "name", "__file__"])
+def test_schemas_take_them(name):
+    torch = pytest.importorskip("torch")
+    operator = host.Operator(
+        name,
+        "in f_tensors",
+        {"f": pt.Function, "in_shape": int, "learning": int},
+        lambda a, b, **options: ([pt.TensorSpec(a.shape, a.dtype)], []),
+        lambda a, b, save, f, **options: ([combine(a, b, f=f)], []),
+        lambda grads, residuals, wanted, **options: [None, grads[0]],
+    )
+    f, a, b = pt.function(lambda x: 2 * x), torch.ones(1), torch.ones(1, requires_grad=True)
+    y = torch.compile(lambda a, b: operator(a, b, f, 1, 2), backend="aot_eager", fullgraph=True)(a, b)
+    assert (y.item(), torch.autograd.grad(y, b)[0].item()) == (3, 1)
+
+
+def test_an_operator_that_is_defined_again_takes_no_others_key():
+    def define(name):
+        return host.Operator(name, "x", {}, print, print)
+
+    operators = [define("again"), define(f"again_{len(REGISTRY) + 1}"), define("again")]
+    assert [REGISTRY[each.key] for each in operators] == operators
+
+
+def test_a_bound_tensor_never_takes_anothers_place():
+    @pt.kernel("n -> n")
+    def shadowed(f__a, y, *, f):
+        y[:] = f(f__a[:])
+
+    with pytest.raises(TypeError, match="a, which is bound to f, clashes with f__a"):
+        shadowed(ARGUMENTS[1], f=pt.function(lambda x, a: x + a[0]).bind(a=ARGUMENTS[1]))

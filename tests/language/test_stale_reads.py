@@ -428,6 +428,18 @@ def test_compile_time_objects_that_change_or_only_seem_equal():
     assert [bool(np.signbit(times(ONE, gain=np.float32(zero)))) for zero in (0.0, -0.0)] == [False, True]
 
 
+def test_a_compile_time_dict_may_have_attributes_too():
+    class Settings(dict):
+        def __init__(self, gain):
+            self.gain = gain
+
+    @pt.kernel("n -> n")
+    def kernel(x, y, *, cfg):
+        y[:] = x[:] * cfg.gain
+
+    assert [kernel(ONE, cfg=Settings(gain)) for gain in (2, 3)] == [2, 3]
+
+
 def test_functions_that_differ_out_of_sight_share_no_trace():
     def make(gain):
         class Config:
