@@ -17,12 +17,13 @@ from pantile.integrations.huggingface import attend, register
 IDS = torch.randint(3, 60, (2, 12), generator=torch.Generator().manual_seed(0))
 LEFT = (torch.arange(12) >= torch.tensor([[0], [4]])).long()
 SIZES = {
-    32: "hidden_size d_model n_embd embed_dim embedding_size dim projection_dim out_hidden_size kv_lora_rank q_lora_rank"
+    32: "hidden_size d_model n_embd embed_dim embedding_size dim projection_dim out_hidden_size kv_lora_rank"
     " intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff moe_intermediate_size o_lora_rank image_size"
     " shared_expert_intermediate_size shared_intermediate_size dense_intermediate_size intermediate_size_mlp hidden_dim"
-    " word_embed_proj_dim ffn_hidden_size expert_ffn_hidden_size",
-    16: "head_dim d_kv v_head_dim global_head_dim index_head_dim linear_key_head_dim linear_value_head_dim",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input",
+    " word_embed_proj_dim ffn_hidden_size expert_ffn_hidden_size q_lora_rank qk_head_dim emb_dim lru_width",
+    16: "head_dim d_kv v_head_dim global_head_dim index_head_dim linear_key_head_dim linear_value_head_dim"
+    " qk_rope_head_dim qk_nope_head_dim",
+    8: "rotary_dim hidden_size_per_layer_input",
     4: "sliding_window attention_chunk_size local_attention num_experts num_local_experts n_routed_experts index_topk",
     2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers depth o_groups"
     " num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads"
@@ -49,8 +50,14 @@ def shrunk(settings):
     """A configuration's dict, with small sizes and two layers of different kinds."""
     small, layers = {}, settings.get("num_hidden_layers")
     for name, value in settings.items():
-        if isinstance(value, dict) and name.endswith("_config"):
+        if name in ("per_layer_config", "out_features", "out_indices"):
+            continue
+        if isinstance(value, dict) and (name.endswith("_config") or name in ("encoder", "decoder")):
             value = shrunk(value)
+        elif name == "rope_parameters" and "_vl" in settings.get("model_type", "") and "vision" not in settings["model_type"]:
+            value = value and value | {"mrope_section": [2, 3, 3]}
+        elif value is None and name in ("head_dim", "num_key_value_heads", "num_experts_per_tok"):
+            value = SMALL[name]
         elif isinstance(value, list) and len(value) == layers:
             value = [value[0], next((each for each in value if each != value[0]), value[0])]
         elif name in SMALL and type(value) is int and value:
@@ -69,7 +76,7 @@ def tiny(family, kind=None, implementation="eager", **options):
         size = (
             getattr(transformers, kind).from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
         )
-    if size > 10**7:
+    if size > 3 * 10**7:
         raise MemoryError(f"{size} parameters")
     torch.manual_seed(0)
     return getattr(transformers, kind).from_config(config, attn_implementation=implementation).float().eval()
