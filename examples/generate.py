@@ -89,6 +89,7 @@ class Generator:
         graph, fixed, tokens = self.graphs[batch]
         for target, source in zip(fixed, inputs, strict=True):
             target.copy_(source, non_blocking=True)
+        pt.raise_failed_checks()  # of earlier replays, which run no Python
         graph.replay()
         return tokens
 

@@ -54,7 +54,11 @@ def shrunk(settings):
             continue
         if isinstance(value, dict) and (name.endswith("_config") or name in ("encoder", "decoder")):
             value = shrunk(value)
-        elif name == "rope_parameters" and "_vl" in settings.get("model_type", "") and "vision" not in settings["model_type"]:
+        elif (
+            name == "rope_parameters"
+            and "_vl" in settings.get("model_type", "")
+            and "vision" not in settings["model_type"]
+        ):
             value = value and value | {"mrope_section": [2, 3, 3]}
         elif value is None and name in ("head_dim", "num_key_value_heads", "num_experts_per_tok"):
             value = SMALL[name]

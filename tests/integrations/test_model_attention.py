@@ -114,6 +114,15 @@ def test_a_model_that_is_not_patched_can_select_it():
     assert "attention" in {launch.name for launch in launches}
 
 
+def test_a_shard_of_the_queries_with_all_the_keys_is_refused():
+    model = build()
+    attention = model.model.layers[0].self_attn
+    attention.q_proj, attention.o_proj = torch.nn.Linear(32, 16), torch.nn.Linear(16, 32)
+    pantile.patch(model)
+    with pytest.raises(ValueError, match="q_proj must give 2 heads for each of k_proj's, got 2 and 2"):
+        model(IDS)
+
+
 def test_attention_weights_need_the_eager_implementation():
     model = build()
     pantile.patch(model)

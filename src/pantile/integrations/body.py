@@ -23,10 +23,11 @@ class Body(Replacement):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(_ARGUMENTS, args)), **kwargs}
         x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-        if x is None or x.ndim < 2:
+        ours = self.config._attn_implementation == huggingface.NAME
+        if x is None or x.ndim < 2 or not (ours or self.config.model_type == "qwen3_next"):
             return super().forward(*args, **kwargs)
         cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]  # its earlier name
-        mask, ours = given.get("attention_mask"), self.config._attn_implementation == huggingface.NAME
+        mask = given.get("attention_mask")
         if getattr(cache, _LAST, None) is not None:
             mask = _continued(cache, mask, x)
         packed = self._documents(x, mask, cache, given)

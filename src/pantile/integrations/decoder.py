@@ -105,14 +105,14 @@ class PagedDecoder:
         positions = torch.arange(self.max_length, dtype=torch.float32, device=like.device)
         angles = positions[:, None] * rotary.inv_freq.to(positions)
         tables = torch.stack([angles.cos(), angles.sin()]) * rotary.attention_scaling
-        old = getattr(self, "_tables", None)  # a captured graph goes on reading it
+        old: Any = getattr(self, "_tables", None)  # a captured graph goes on reading it
         fits = old is not None and (old.shape, old.device) == (tables.shape, tables.device) and not old.is_inference()
         self._tables: torch.Tensor = old.copy_(tables) if fits else tables
         self._modules = list(model.modules())
         self._held = rotary.inv_freq, list(model.parameters())  # so that no other object takes their ids
         self._followed = self._state()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _check(self, positions: torch.Tensor) -> None:
         if self._state() != self._followed:
             self._follow()
@@ -144,11 +144,11 @@ class PagedDecoder:
         family = body.config_class.model_type
         residual = torch.nn.functional.embedding(tokens, body.embed_tokens.weight)
         norms = [*(layer.input_layernorm for layer, _, _ in self._layers), body.norm]
-        x, tables = ops.rms_norm(residual, norms[0].weight, norms[0].variance_epsilon), self._tables.unbind()
+        x, (cos, sin) = ops.rms_norm(residual, norms[0].weight, norms[0].variance_epsilon), self._tables.unbind()
         for index, ((layer, qkv, gate_up), (keys, values)) in enumerate(zip(self._layers, self.caches, strict=True)):
             attention = layer.self_attn
             q, k, v = (each.unflatten(1, (-1, attention.head_dim)) for each in qkv(x))
-            q = ops.rope_and_cache(q, k, v, *tables, positions, keys, values, slots, **_head_norms(attention))
+            q = ops.rope_and_cache(q, k, v, cos, sin, positions, keys, values, slots, **_head_norms(attention))
             q = q[:, None] if cu_seqlens_q is None else q
             options: Any = {"scale": attention.scaling, "window": window_of(family, body.config, index)}
             y = ops.paged_attention(q, keys, values, block_table, seq_lens, cu_seqlens_q=cu_seqlens_q, **options)

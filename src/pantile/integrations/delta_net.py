@@ -72,7 +72,8 @@ class GatedDeltaNet(Replacement):
             return super().forward(hidden_states, *args, **kwargs)
         x = hidden_states if mask is None else (hidden_states * mask[..., None]).to(hidden_states)
         if packed is not None and cache is not None and cache.has_previous_state(self.layer_idx):
-            packed = packed.refuse("the cache holds earlier tokens")
+            packed.refuse("the cache holds earlier tokens")
+            packed = None
         return self._mix(x, cache, packed)
 
     def _mix(self, x: torch.Tensor, cache: Any, packed: documents.Documents | None) -> Any:

@@ -112,7 +112,7 @@ def _at_offsets(x: torch.Tensor, offsets: Any, key_offsets: Any) -> torch.Tensor
     return flags.index_fill(0, offsets.to(x.device, torch.int64), True)[:-1].view(batch, length)
 
 
-def _restarts(positions: torch.Tensor, live: Any, gaps: bool) -> torch.Tensor:
+def _restarts(positions: torch.Tensor, live: Any, gaps: bool) -> Any:
     """Where a position is below that of the token before, or both are the row's lowest. Padding is passed over."""
     places = torch.arange(positions.shape[1], device=positions.device)
     live = torch.ones_like(positions, dtype=torch.bool) if live is None else live

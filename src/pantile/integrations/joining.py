@@ -57,6 +57,6 @@ def _moved(parts: Sequence[torch.Tensor]) -> torch.Tensor | None:
             return None
     with torch.inference_mode(parts[0].is_inference()):
         joined = torch.cat([x.detach() for x in parts])
-        for x, rows in zip(parts, joined.split([len(x) for x in parts]), strict=True):
+        for x, rows in zip(parts, torch.split(joined, [len(x) for x in parts]), strict=True):
             x.data = rows
     return joined

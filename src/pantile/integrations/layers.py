@@ -41,6 +41,7 @@ class RotaryAttention(Attention):
     config: Any
     head_dim: int
     layer_idx: int
+    num_key_value_groups: int
     scaling: float
     attention_dropout: float
     q_proj: torch.nn.Module
@@ -66,6 +67,11 @@ class RotaryAttention(Attention):
     ) -> tuple[torch.Tensor, None]:
         q, gate = self._queries(self.q_proj(hidden_states))
         k, v = (project(hidden_states).unflatten(-1, (-1, self.head_dim)) for project in (self.k_proj, self.v_proj))
+        if q.shape[-2] != k.shape[-2] * self.num_key_value_groups:  # under tensor parallelism a rank has only some
+            raise ValueError(
+                f"{type(self).__name__}: q_proj must give {self.num_key_value_groups} heads for each of k_proj's, "
+                f"got {q.shape[-2]} and {k.shape[-2]}: split both, or gather both"
+            )
         q, k = self._positioned(q, k, position_embeddings)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         if cache is not None:

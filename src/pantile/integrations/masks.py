@@ -74,7 +74,7 @@ def may_read(x: torch.Tensor) -> bool:
     return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and capturing()))
 
 
-def columns(padding: torch.Tensor, start: Any, count: int) -> torch.Tensor:
+def columns(padding: torch.Tensor, start: Any, count: int) -> Any:
     """Part of a padding mask, which hides all that is past its end. `start` may be on the device."""
     places = torch.arange(count, device=padding.device) + start
     return padding[:, places.clamp(max=padding.shape[1] - 1)].bool() & (places < padding.shape[1])
@@ -117,10 +117,11 @@ class Request:
 
     def __init__(self, given: dict[str, Any]) -> None:
         # A static cache moves its offset on in place, before attention reads the mask.
-        self.given = {
+        self.given: dict[str, Any] = {
             key: x.clone() if key.endswith("_offset") and torch.is_tensor(x) else x for key, x in given.items()
         }
-        self.is_causal, self.documents, self._seen, self.written = False, None, None, None
+        self.is_causal, self.documents, self._seen = False, None, None
+        self.written: Any = None
         left, right, plain = [], [], True
         for name, variables in _terms(given["mask_function"]):
             if name == "causal_mask_function":
@@ -192,7 +193,8 @@ def make(**given: Any) -> Any:
     from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
     given = {"q_offset": 0, "kv_offset": 0, "mask_function": causal_mask_function, "dtype": torch.float32, **given}
-    config, function, padding = given.get("config"), given["mask_function"], given.get("attention_mask")
+    config: Any = given.get("config")
+    function, padding = given["mask_function"], given.get("attention_mask")
     length, local, known = given["kv_length"], given.get("local_size"), is_known(config)
     whole = padding is None or padding.shape[-1] == length
     if known and given.get("allow_is_causal_skip") and whole and _is_aligned(given) and given["kv_offset"] == 0:
@@ -219,10 +221,10 @@ def request_of(mask: Any) -> Request | None:
     return mask.request if isinstance(mask, Mask) and not mask.request.is_changed else None
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_eager_only(family: str) -> bool:
     """Whether a module of transformers has models, and none that runs on SDPA."""
-    classes = [each for each in vars(sys.modules[family]).values() if isinstance(each, type)]
+    classes = [each for each in getattr(sys.modules.get(family), "__dict__", {}).values() if isinstance(each, type)]
     flags = [each._supports_sdpa for each in classes if each.__module__ == family and hasattr(each, "_supports_sdpa")]
     return bool(flags) and not any(flags)
 
