@@ -350,6 +350,20 @@ def beside_a_counter(x, y, count, ranks):
     y[n] = x[n] - pt.max(x[n])  # here
 
 
+@depends("n")
+def scale_of_a_tile_in_fp8(x, y):
+    "m n -> m n: float8_e4m3fn"
+    m, n = pt.tile("m n")
+    y[m, n] = x[m, n] * 448 / pt.max(abs(x[m, n]), 1, keepdims=True)  # here
+
+
+@depends("n")
+def count_of_a_rare_token(x, y):
+    "m n: int32 -> m n"
+    m, n = pt.tile("m n")
+    y[m, n] = pt.cumsum(x[m, n] == 50256)  # here
+
+
 @depends("[mn]")
 def causal_by_tiles(x, y):
     "m n -> m n = 0"

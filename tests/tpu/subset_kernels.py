@@ -20,7 +20,7 @@ def packed_in_place(starts, x):
 
 @pt.kernel("n, n -> n, n, n, n: bool")
 def integers(a, b, quotient, remainder, bits, greater):
-    n = pt.tile("n")
+    n = pt.tile("n", size=128)
     quotient[n], remainder[n] = a[n] // b[n], a[n] % b[n]
     unsigned = a[n].bitcast(pt.uint32)
     bits[n] = (a[n] >> b[n]) ^ (a[n] << 3) ^ pt.mul_high(unsigned, unsigned).bitcast(pt.int32) ^ pt.max(b[n])

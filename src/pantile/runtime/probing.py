@@ -1,0 +1,150 @@
+"""Made-up arguments for a traced kernel, and which of its results can be held to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from pantile.ir import ownership
+from pantile.ir.core import Op, Value
+from pantile.ir.dtypes import DType, bool_, convert
+from pantile.ir.ops.elementwise import COMPARISONS
+from pantile.ir.program import Arguments, TensorParam
+from pantile.language.definition import Traced
+from pantile.language.gradients import is_fixed_point
+
+_FINEST = 2.0**-15  # counts as float32's rounding, over a whole kernel
+_MOST_DRAWN = 16381  # floats of one tensor, which repeats them; a prime, so that its rows differ
+_MOST_THRESHOLDS = 4
+_LARGEST_THRESHOLD = 1e9  # anything larger stands for infinity
+
+
+class Style(NamedTuple):
+    """Numbers are positive and large, or `small` and signed. Some lie at a `threshold` that the kernel tests for."""
+
+    small: bool
+    threshold: float | None = None
+
+
+class Probe:
+    """Integers are what indices or offsets could be: below `reach`, distinct in a row, rising if read one by one.
+
+    Attributes:
+        compared: The written tensors, but for those that depend on the order of programs by design.
+        stored: Those of them that no atomic touches.
+        shared: Whether programs may see each other's writes.
+        rounding: The relative error of the coarsest rounding on the way to a result, but for that of its store.
+    """
+
+    def __init__(self, traced: Traced, sizes: Mapping[str, int], reach: int) -> None:
+        self._traced, self._sizes, self._reach = traced, dict(sizes), reach
+        self._ops = ops = list(traced.program.body.walk())
+        self._loops = {x: [y for block in op.blocks for y in block.yields] for op in ops for x in op.results}
+        self._loops |= {x: [*op.operands, *block.yields] for op in ops for block in op.blocks for x in block.params}
+        self._tiled = {op.attrs["tensor"] for op in ops if op.name == "load" and op.result.shape}
+        self._indices = {name for op in ops if op.name == "store" for name in self._tables(op)}
+        loaded, stored, updated = map(self._tensors, ("load", "store", "atomic"))
+        unordered = self._unordered()
+        self.compared = set() if unordered & loaded else (stored | updated) - unordered
+        self.compared -= {name for name, tensor in traced.program.tensors.items() if is_fixed_point(tensor)}
+        self.stored = self.compared - updated
+        self.shared = bool(loaded & (stored | updated) or stored & updated)
+        final = [op for op in ops if op.name == "store" and op.attrs["tensor"] not in loaded]
+        used = [x for op in ops if op not in final and op.name != "broadcast" for x in op.operands]
+        narrowed = {cast.result.dtype for cast in self._made_by("cast", used) if cast.result.dtype.is_float}
+        self.rounding = max([_FINEST, *(float(precision(dtype).eps) / 2 for dtype in narrowed)])
+        self.styles = [Style(False), Style(True), *(Style(True, each) for each in self._thresholds())]
+
+    def _tensors(self, name: str) -> set[str]:
+        return {op.attrs["tensor"] for op in self._ops if op.name == name}
+
+    def _made_by(self, name: str, values: list[Value]) -> list[Op]:
+        """The ops of one name that these values are computed from."""
+        seen, pending = set(values), list(values)
+        while pending:
+            value = pending.pop()
+            more = {*self._loops.get(value, ()), *(value.op.operands if value.op else ())} - seen
+            seen |= more
+            pending += more
+        return [value.op for value in seen if value.op and value.op.name == name]
+
+    def _tables(self, store: Op) -> set[str]:
+        """The tensors that a store takes its place from."""
+        return {op.attrs["tensor"] for op in self._made_by("load", store.operands[:-1]) if op.result.dtype.is_integer}
+
+    def _unordered(self) -> set[str]:
+        """What is exchanged, comes from an atomic's old values, or is scattered by a table whose rows may overlap."""
+        tensors, found = self._traced.program.tensors, set()
+        steered = self._made_by("atomic", [x for op in self._ops if op.blocks for x in ownership.controls(op)])
+        for op in (op for op in self._ops if op.name in ("store", "atomic")):
+            repeats = op.name == "store" and any(len(tensors[name].dims) > 1 for name in self._tables(op))
+            if steered or repeats or "exchange" in op.attrs.get("kind", "") or self._made_by("atomic", op.operands):
+                found.add(op.attrs["tensor"])
+        return found
+
+    def _thresholds(self) -> list[float]:
+        """Constants that arguments are compared with, and that the other styles would not reach."""
+        found = set()
+        for op in (op for op in self._ops if op.name in COMPARISONS):
+            for fixed, other in (op.operands, op.operands[::-1]):
+                if fixed.constant is None or isinstance(fixed.constant, bool):
+                    continue
+                is_mode = other.dtype.is_integer and other.op is not None and other.op.name == "argument"
+                if is_mode or (2 < abs(fixed.constant) <= _LARGEST_THRESHOLD and self._made_by("load", [other])):
+                    found.add(fixed.constant)
+        return sorted(found, key=abs)[-_MOST_THRESHOLDS:]
+
+    def arguments(self, style: Style, seed: int, shake: int = 0) -> Arguments:
+        """With `shake`, each float is moved by as much as `rounding` could move it."""
+        program = self._traced.program
+        random, noise = np.random.default_rng([seed, style.small]), np.random.default_rng([seed, shake, 2])
+        tensors = {}
+        for name, tensor in program.tensors.items():
+            shape = tuple(self._sizes[dim] for dim in tensor.dims)
+            values = self._drawn(tensor, shape, style, random)
+            if shake and tensor.dtype.is_float:
+                values = values * (1 + self.rounding * noise.choice([-1, 1], values.shape))
+            tensors[name] = np.resize(convert(values, tensor.dtype), shape)
+        whole = style.threshold if isinstance(style.threshold, int) else 2 if style.small else self._reach - 2
+        scalars = {
+            name: not style.small if dtype is bool_ else 0.75 if dtype.is_float else convert(np.array(whole), dtype)
+            for name, dtype in program.scalars.items()
+        }
+        return Arguments(tensors, self._sizes, scalars)
+
+    def _drawn(self, tensor: TensorParam, shape: tuple[int, ...], style: Style, random: np.random.Generator) -> Any:
+        name, dtype, count = tensor.name, tensor.dtype, min(math.prod(shape), _MOST_DRAWN)
+        if name in self._traced.outputs or not count:
+            return np.zeros(count)
+        if dtype is bool_:
+            return random.random(count) < 0.5
+        values: NDArray[Any]
+        if dtype.is_float:
+            values = np.round(
+                (random.uniform(-2, 2, count) if style.small else random.uniform(0.25, 1.25, count)) * 1024
+            )
+            values, near = values / 1024, random.uniform(0.5, 2, count)
+        elif style.small and name in self._tiled and name not in self._indices:
+            values, near = random.integers(-3 * (dtype.kind == "int"), 4, count), np.ones(count, int)
+        else:
+            return self._places(shape, name not in self._tiled, style, random)
+        return (
+            values if style.threshold is None else np.where(random.random(count) < 0.2, near * style.threshold, values)
+        )
+
+    def _places(self, shape: tuple[int, ...], singly: bool, style: Style, random: np.random.Generator) -> Any:
+        count = shape[-1] if shape else 1
+        rows = np.argsort(random.random((*shape[:-1], max(count, self._reach))), -1)[..., :count]
+        if singly and len(shape) < 2:
+            rows = np.sort(rows)
+            rows[-1] = rows[-1] if style.small else max(count, self._reach)
+        return rows
+
+
+def precision(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
