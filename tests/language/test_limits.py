@@ -127,7 +127,7 @@ def test_a_product_that_is_unrolled_too_far(target):
 def test_too_many_programs_on_a_cpu(machine):
     @pt.kernel("m n -> ()")
     def each(x, y):
-        y[()] = x[pt.index("m n")]
+        pt.atomic_add(y, (), x[pt.index("m n")])
 
     with machine(), pytest.raises(DeviceError, match="2147483648 programs, and the limit is 2147483647"):
         each(np.broadcast_to(np.float32(0), (1 << 16, 1 << 15)))
