@@ -95,8 +95,8 @@ def rope_write_cache(
     """Everything is loaded before anything is stored, so that the loads wait together."""
     t, g = pt.index("t"), pt.tile("g")
     slot, position, columns = slots[t], positions[t], rotation.columns()
-    place, valid = _place(slot, g), names_row(position, pt.size("n"), "rope_and_cache: positions")
     queries, keys, values = [q[t, g, :, at] for at in columns], [k[t, g, at] for at in columns], v[t, g, :]
+    place, valid = _place(slot, g), names_row(position, pt.size("n"), "rope_and_cache: positions")
     queries = _turned(queries, q_weight, (cos[position, :], sin[position, :], valid), eps, offset, rotation)
     keys = _turned(keys, k_weight, (cos[position, :], sin[position, :], valid), eps, offset, rotation)
     for at, query, key in zip(columns, queries, keys, strict=True):

@@ -23,8 +23,7 @@ def _decayed(state: pt.Tile, gate: pt.Tile) -> pt.Tile:
     return state * pt.where(slow, gate * series, chunks.decay(gate)) + pt.where(slow, state, 0.0)
 
 
-def _column(x: pt.Tensor, t: pt.Tile, g: pt.Tile, l2norm: bool) -> pt.Tile:
-    column = x[t, g, :, None]
+def _unit(column: pt.Tile, l2norm: bool) -> pt.Tile:
     return column * pt.rsqrt(pt.sum(column * column) + chunks.NORM_EPS) if l2norm else column
 
 
@@ -55,7 +54,8 @@ def recur(
     for t in range(whole.start, whole.stop):
         if states is not None and (t - whole.start) % size == 0:
             states[first + (t - whole.start) // size, h, :, v] = state
-        query, key, value = _column(q, t, g, l2norm), _column(k, t, g, l2norm), values[t, h, None, v]
+        query, key, value = q[t, g, :, None], k[t, g, :, None], values[t, h, None, v]
+        query, key = _unit(query, l2norm), _unit(key, l2norm)
         if gates is not None:
             gate = gates[t, h, :, None]
             state = _decayed(state, gate) if q.dtype is pt.float32 else state * chunks.decay(gate)
@@ -107,14 +107,14 @@ def recur_back(
         for i in pt.unroll(range(size)):
             t = whole.start + chunk * size + i
             t = pt.where(t < whole.stop, t, -1)  # a token of zeros changes nothing
-            key, state = _column(k, t, g, l2norm), _decayed(state, gates[t, h])
+            key, state = _unit(k[t, g, :, None], l2norm), _decayed(state, gates[t, h])
             e = values[t, h, None, v] - pt.sum(state * key, 0, keepdims=True)
             steps.append((t, state, e))
             state = state + key * (e * beta[t, h])
         for t, before, e in steps[::-1]:
-            key, strength, asked = _column(k, t, g, l2norm), beta[t, h], do[t, h, None, v] * scale
+            key, strength, asked = _unit(k[t, g, :, None], l2norm), beta[t, h], do[t, h, None, v] * scale
             dq[t, h, part, :] = pt.sum((before + key * (e * strength)) * asked, 1)
-            grad = grad + _column(q, t, g, l2norm) * asked
+            grad = grad + _unit(q[t, g, :, None], l2norm) * asked
             written = pt.sum(grad * key, 0, keepdims=True)
             dv[t, h, None, v] = back = written * strength
             dk[t, h, part, :] = pt.sum(grad * (e * strength) - before * back, 1)
