@@ -51,7 +51,9 @@ def _is_only_added(x: Value, used: Mapping[Value, list[Op | Block]], own: Collec
 
 
 def _factors(b: Builder, x: Value, products: Collection[Op]) -> list[Value] | None:
-    if x.op is None or x.op.name != "take":
+    if x.op is None:
+        return None
+    if x.op.name != "take":
         return x.op.operands if x.op in products else None
     factors = _factors(b, x.op.operands[0], products)
     return factors and [b.take([each], x.op.attrs["indices"]) if each.shape else each for each in factors]

@@ -109,7 +109,7 @@ def fill_unused(starts: pt.Tensor | None, x: pt.Tensor, value: float) -> None:
 
 
 @pt.kernel("b+1, b+1, ... m d!", schedule=schedules.rows)
-def finish_packed(starts_q: pt.Tensor, starts_k: pt.Tensor, y: pt.Tensor, keys: int) -> None:
+def begin_packed(starts_q: pt.Tensor, starts_k: pt.Tensor, y: pt.Tensor, keys: int) -> None:
     """Clears the rows that belong to no sequence, and checks the offsets."""
     m = pt.tile("m")
     _fill(starts_q, y, m, 0.0)

@@ -14,7 +14,7 @@ from pantile.ops._rows import cdiv, power_of_two, with_aligned_rows
 from pantile.ops.attention import backward as gradient_kernels
 from pantile.ops.attention import lists, schedules
 from pantile.ops.attention.arguments import FP8, Tensors
-from pantile.ops.attention.forward import attention, fill_unused, finish_packed
+from pantile.ops.attention.forward import attention, begin_packed, fill_unused
 from pantile.ops.attention.walk import Kernels, Options, divide_options
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
@@ -145,15 +145,15 @@ def forward(*arrays: Array | None, save: bool, return_lse: bool, deterministic: 
     unboosted = host.empty(y.shape, y.dtype) if save and problem.options.dropout else None
     outputs = _by_heads(y), unboosted and _by_heads(unboosted)
     blanks = [(outputs[0] if problem.is_empty else None, 0.0), (outputs[1], 0.0)]
+    if problem.packed:
+        begin_packed(*problem.starts, outputs[0], k.shape[0])
     if not problem.is_empty:
         scales = problem.per_head(given.q_scale, q), *(problem.per_head(x, k) for x in (given.k_scale, given.v_scale))
         out = outputs[0], lse, tops, totals, outputs[1]
         problem.launch(attention, schedules.forward_tile, given.sinks, *scales, out=out)
-    if problem.packed:
-        finish_packed(*problem.starts, outputs[0], k.shape[0])
     if problem.is_empty and given.sinks is not None:  # each row has its sink alone
-        for x in filter(None, (lse, tops)):
-            host.copy(given.sinks[:, None], out=x)
+        for level in filter(None, (lse, tops)):
+            host.copy(given.sinks[:, None], out=level)
         blanks.append((totals and totals[..., None], 1.0))
     else:
         blanks += [(lse and lse[..., None], -math.inf), (statistics and statistics[..., None], 0.0)]

@@ -52,4 +52,5 @@ def with_sink(top: pt.Tile, total: pt.Tile, sink: pt.Tile, unit: Any) -> tuple[p
 
 def log_sum(top: pt.Tile, total: pt.Tile, unit: Any) -> pt.Tile:
     """The LSE."""
-    return top * unit + pt.log(total)
+    lse: pt.Tile = top * unit + pt.log(total)
+    return lse

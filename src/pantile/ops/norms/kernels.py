@@ -81,7 +81,7 @@ def norm_quantized(
     m, n = pt.tile("m"), tile_of_blocks("n", block[1], whole=True)
     row, gain = read(x, residual, m, n), optional(weight, n)
     total[..., m, n] = row
-    normed = affine(row * pt.rsqrt(average(row * row) + eps), gain, None, 0.0)
+    normed = affine(row * pt.rsqrt(average(row * row) + eps), gain, None, 0.0, False)
     store_quantized(normed.astype(x.dtype), q, scale, m, n, block)
 
 
