@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from pantile.ir.dtypes import BY_NAME, DType
+from pantile.ir.dtypes import BY_NAME, DType, float16
 from pantile.simulator.arrays import Array
 
 _NAME = re.compile(r"v_(mfma|wmma)_[fi]32_(16|32)x\2x(\d+)_?(f32|f16|bf16|bf16_1k|i8|iu8|[fb][pf]8_[fb][pf]8)")
@@ -66,5 +65,5 @@ def flushes(dtype: DType, chip: str) -> bool:
 
 def flushed(numbers: Array, dtype: DType) -> Array:
     """With zero for those that are subnormal in `dtype`."""
-    least = float(ml_dtypes.finfo(dtype.numpy).smallest_normal)
+    least = 2.0 ** (-14 if dtype is float16 else -126)
     return np.where(np.abs(numbers) < least, np.copysign(np.float32(0), numbers), numbers)
