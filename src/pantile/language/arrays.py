@@ -167,5 +167,5 @@ def cumsum(x: Tile, axis: int = -1, *, reverse: bool = False) -> Tile:
     tile_level("cumsum")
     tile = as_tile(x, promote([kind_of(x)]))
     attrs = {"kind": "add", "axis": axis_of(tile, axis), "reverse": bool(static(reverse, "reverse"))}
-    current().note(origin_of(tile._axes[attrs["axis"]]), Blame.REDUCED, "this running sum restarts in each tile of {}")
+    current().note(origin_of(tile._axes[axis]), Blame.REDUCED, "this running sum restarts in each tile of {}")
     return tiles.derived("scan", [tile], tile._axes, **attrs)

@@ -44,7 +44,7 @@ class Traced:
         program: The program.
         tiles: The tile size that was used for each entry of `Schedule.tile` that the kernel asked for.
         wholes: What was assumed of each dimension that is loaded whole; see `fits`.
-        outputs: The tensors whose contents the caller does not give.
+        outputs: Whether each output starts as zeros.
         tiling: How the kernel uses its `tiles`.
         still_valid: Whether every global, closure cell, attribute and helper that was read is as it was.
     """
@@ -52,7 +52,7 @@ class Traced:
     program: Program
     tiles: dict[str, int]
     wholes: dict[str, Whole]
-    outputs: frozenset[str]
+    outputs: dict[str, bool]
     tiling: Tiling
     still_valid: Callable[[], bool]
 
@@ -260,7 +260,7 @@ class Definition:
         with activate(context):
             values = [Tile(context.argument(scalar.name)) for scalar in self.scalars]
             Tracer(context).run(self.function, [*(handles.get(x.name) for x in self.operands), *values], options)
-        outputs = frozenset(operand.name for operand in self.outputs)
+        outputs = {operand.name: operand.zeroed for operand in self.outputs}
         return Traced(context.finish(), context.tiles, context.wholes, outputs, context.tiling, context.reads.checker())
 
 

@@ -31,7 +31,7 @@ class Tensor:
     def __init__(self, param: TensorParam, batched: bool, bound: tuple[str, str] | None = None) -> None:
         """`bound` is the compile-time value that brought the tensor, and the keyword that it was bound under."""
         self._param, self._batched = param, batched
-        self._bound_to, self._name = bound or (None, param.name)
+        self._bound_to, self._name = bound or ("", param.name)
 
     @property
     def dtype(self) -> DType:

@@ -49,6 +49,8 @@ class Probe:
         self._tiled = {op.attrs["tensor"] for op in ops if op.name == "load" and op.result.shape}
         self._indices = {name for op in ops if op.name == "store" for name in self._tables(op)}
         loaded, stored, updated = map(self._tensors, ("load", "store", "atomic"))
+        self._blank = {name for name, zeroed in traced.outputs.items() if zeroed or name not in updated}
+        self._tiled |= updated
         unordered = self._unordered()
         self.compared = set() if unordered & loaded else (stored | updated) - unordered
         self.compared -= {name for name, tensor in traced.program.tensors.items() if is_fixed_point(tensor)}
@@ -119,7 +121,7 @@ class Probe:
 
     def _drawn(self, tensor: TensorParam, shape: tuple[int, ...], style: Style, random: np.random.Generator) -> Any:
         name, dtype, count = tensor.name, tensor.dtype, min(math.prod(shape), _MOST_DRAWN)
-        if name in self._traced.outputs or not count:
+        if name in self._blank or not count:
             return np.zeros(count)
         if dtype is bool_:
             return random.random(count) < 0.5

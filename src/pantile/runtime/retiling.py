@@ -38,6 +38,7 @@ _LONGEST_PERIOD = 4096
 _MOST_ELEMENTS = 1 << 25
 _MOST_OPERATIONS = 60_000  # of one run; made-up data may keep a loop going for ever
 _MARGIN = 4
+_CONFIRMING = 6  # more calls, to see a difference again
 _BOUNDING = ("floordiv", "mod", "shr", "minimum", *COMPARISONS)
 
 
@@ -162,10 +163,11 @@ class _Trial:
         tensors = self.base.program.tensors.values()
         if sum(math.prod(self.sizes[dim] for dim in tensor.dims) for tensor in tensors) > _MOST_ELEMENTS:
             return
+        likely = {use.tile for use in self.base.tiling.uses if use.blame >= Blame.MEASURED}
         runs = _Runs(self.base, self.sizes, self.reach)
         try:
             for group, other in others.items():
-                if other is not None and runs.differ(other):
+                if other is not None and runs.differ(other, rounds=3 if likely.intersection(group) else 1):
                     findings.tiles.update(group)
             for axis, name in self.base.tiling.axes.items() if runs.probe.shared else ():
                 if name in names and runs.differ(self.base, axis):
@@ -183,10 +185,17 @@ class _Runs:
         self.races: dict[str, str] = {}
         self._results: dict[tuple[Style, int, int], Results] = {}
 
-    def differ(self, other: Traced, backwards: int | None = None) -> bool:
-        """`backwards` is an axis of the grid to run from its end, as a GPU may."""
-        hits = [style for style in self.probe.styles if self._differs(other, backwards, style, 0)]
-        return len(hits) > 1 or any(self._differs(other, backwards, x, seed) for x in hits for seed in (1, 2, 3))
+    def differ(self, other: Traced, backwards: int | None = None, rounds: int = 1) -> bool:
+        """Whether two calls show a difference. `backwards` is an axis of the grid to run from its end, as a GPU may."""
+        calls = [(style, seed) for seed in range(rounds) for style in self.probe.styles]
+        seen = False
+        for style, seed in calls:
+            if self._differs(other, backwards, style, seed):
+                if seen:
+                    return True
+                seen = True
+                calls += [(style, rounds + more) for more in range(_CONFIRMING)]
+        return False
 
     def _differs(self, other: Traced, backwards: int | None, style: Style, seed: int) -> bool:
         found = self._run(other, self.probe.arguments(style, seed), backwards)
