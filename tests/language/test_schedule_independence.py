@@ -364,6 +364,16 @@ def count_of_a_rare_token(x, y):
     y[m, n] = pt.cumsum(x[m, n] == 50256)  # here
 
 
+@depends("n")
+def padding_of_a_dimension_that_is_also_stepped(x, y):
+    "m n -> m"
+    m = pt.tile("m")
+    total = pt.sum(x[m, :].pad(1), 1)
+    for n in pt.steps("n"):
+        total += pt.sum(x[m, n], 1)  # here
+    y[m] = total
+
+
 @depends("[mn]")
 def causal_by_tiles(x, y):
     "m n -> m n = 0"
@@ -373,7 +383,7 @@ def causal_by_tiles(x, y):
 
 
 @pytest.mark.parametrize(("function", "name"), DEPENDENT)
-@pytest.mark.parametrize("n", [3, 8200])
+@pytest.mark.parametrize("n", [3, 40, 8200])
 def test_a_result_that_depends_on_a_free_tile_is_refused(function, name, n):
     assert_refused(function, f"depends on the tile size of {name}, which it leaves to the schedule", n=n)
 

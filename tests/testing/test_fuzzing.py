@@ -185,6 +185,12 @@ def test_many_programs_agree(arguments):
     assert not report["failures"] and agreed >= 0.9 * arguments[1]
 
 
+@pytest.mark.slow
+def test_no_schedule_changes_many_programs():
+    report = fuzz("--programs", 400, "--free-tiles")
+    assert not report["failures"] and sum(counts.get("agreed", 0) for counts in report["runs"].values()) >= 150
+
+
 @pytest.mark.gpu
 def test_programs_agree_on_the_gpu():
     report = fuzz("--programs", 32, "--gpu")

@@ -151,7 +151,8 @@ class _Trial:
         if self.base is None:
             return
         wholes = {name: whole.tile for name, whole in self.base.wholes.items()}
-        tiles = {name: tile for name, tile in {**wholes, **self.tiles}.items() if name in names}
+        tiles = {name: max(wholes.get(name, 0), self.tiles.get(name, 0)) for name in sorted(names)}
+        tiles = {name: tile for name, tile in tiles.items() if tile}
 
         def grown(*group: str) -> Traced | None:
             choices = ({**self.tiles, **{name: factor * tiles[name] for name in group}} for factor in (4, 2))
@@ -187,7 +188,8 @@ class _Runs:
 
     def differ(self, other: Traced, backwards: int | None = None, rounds: int = 1) -> bool:
         """Whether two calls show a difference. `backwards` is an axis of the grid to run from its end, as a GPU may."""
-        calls = [(style, seed) for seed in range(rounds) for style in self.probe.styles]
+        styles = self.probe.styles
+        calls = [(style, seed) for seed in range(rounds) for style in styles if not seed or style.threshold is None]
         seen = False
         for style, seed in calls:
             if self._differs(other, backwards, style, seed):
