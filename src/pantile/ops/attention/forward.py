@@ -17,6 +17,11 @@ SHARED = "@ h m d, @ g n d, @ g n e, b+1?, b+1?, @ h r c?, @ h r c+4?, b h?, @ h
 _SAVED = "@ h m: float32?, @ h m: float32?, @ h m e: v?"
 
 
+def _partial_sums(p: pt.Tile, m: pt.Span, count: int) -> pt.Tile:
+    """Of every `count`th column."""
+    return pt.sum(p, 1, keepdims=True) if count == 1 else pt.sum(p.reshape(m.size, -1, count), 1)
+
+
 @kernels(f"{SHARED}, h?, b h?, b g?, b g? -> @ h m e: v, @ h m: float32?, {_SAVED}", schedules.forward)
 def attention(
     q: pt.Tensor,
@@ -63,7 +68,7 @@ def attention(
 
     queries = q[*batch, h, m, :]
     top = pt.full((m, 1), online.LOWEST, pt.float32)
-    total = pt.zeros((m, 1), pt.float32)
+    total = pt.zeros((m, options.sums), pt.float32)
     acc = pt.zeros((m, pt.span("e").size), pt.float32)
     for n in walk.steps(tiles, h):
         cut = walk.is_cut(n, kinds, h)
@@ -71,12 +76,15 @@ def attention(
         if cut:
             s = pt.where(allowed(walk, n, h, mask, mask_mod), s, -math.inf)
         new = pt.maximum(top, pt.max(s, 1, keepdims=True))
-        p, shrink = online.weights(s, new, unit, v.dtype), online.power(top - new, unit)
-        top, total = new, total * shrink + pt.sum(p, 1, keepdims=True)
+        shrink = online.power(top - new, unit)
+        total *= shrink
+        p = online.weights(s, new, unit, v.dtype)
+        top, total = new, total + _partial_sums(p, m, options.sums)
         if options.dropout:
             p = pt.where(scores.kept(n), p, 0.0)
         acc = pt.dot(p.astype(v.dtype), v[*batch, g, n, :].pad(0), acc * shrink)
 
+    total = pt.sum(total, 1, keepdims=True)
     gain: Any = 1.0 if v_scale is None else v_scale[b, g]
     if sinks is not None:  # one more score, with no value
         top, total, shrink = online.with_sink(top, total, sinks[h], unit)

@@ -24,7 +24,8 @@ def power(difference: pt.Tile, unit: Any) -> pt.Tile:
 
 def is_far(top: pt.Tile, unit: Any) -> pt.Tile:
     """Whether a maximum is so far from 0 that it must be subtracted before it is scaled."""
-    return pt.abs(top * (unit * LOG2_E)) > _NEAR
+    far: pt.Tile = pt.abs(top) > _NEAR / LOG2_E / unit
+    return far
 
 
 def weights(s: pt.Tile, top: pt.Tile, unit: Any, dtype: pt.DType) -> pt.Tile:

@@ -126,6 +126,11 @@ def forward(call: pt.Call) -> pt.Schedule:
     )
 
 
+def partial_sums(dtype: pt.DType, target: Target | None) -> int:
+    """The four threads of a wgmma's row hold its columns in turns of 8, so 8 sums need no shuffle until the end."""
+    return 8 if target is not None and target.has(Feature.WARPGROUP_PRODUCT) and dtype is not pt.float32 else 1
+
+
 def _padding(size: int, tile: int) -> float:
     return cdiv(size, tile) * tile / max(size, 1)
 
