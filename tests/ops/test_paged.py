@@ -100,7 +100,7 @@ def test_workers_take_each_tile_once_and_in_equal_shares(seed):
     share_keys(
         lengths, starts, tokens, 1 << 20, -1, 0, out=out, layout=layout, options=Options(causal=True), dtype=pt.int32
     )
-    items, stretches = [Item(*row[:7]) for row in out[0]], [Stretch(*row[:6]) for row in out[1]]
+    items, stretches = [Item(*row) for row in out[0]], [Stretch(*row[:6]) for row in out[1]]
     assert [row for item in items for row in range(item.row, item.row + item.rows)] == [*range(4 * tokens)]
     taken = [
         [

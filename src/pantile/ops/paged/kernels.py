@@ -106,8 +106,7 @@ def paged_attention(
 ) -> None:
     """Without `v`, the keys are the values too, and `q_rest` and `k_rest` hold the columns that only scores use.
 
-    A length or a page out of range makes the row sums NaN, so the loop over the keys checks nothing. They are checked
-    while a producer warp fetches the first keys, or where there is none, after the last.
+    A length or a page out of range makes the row sums NaN, so the loop over the keys checks nothing.
     """
     layout = layout.within(options.window(before, after))
     w, h = pt.index("w h")
@@ -124,13 +123,10 @@ def paged_attention(
             left = pt.where(number == stretch.stop - 1, stretch.left, 0)
             places = _places(item, rows, h, layout, packed)
             reach = (item.tile + skipped) * layout.keys, (item.tile + item.tiles - left) * layout.keys
-            checked = table, lengths, item, reach, layout, "mla_decode" if v is None else "paged_attention"
-            early = None if layout.piece == 1 else indices.is_in_range(*checked)
             queries = q[*places, :]
             others = None if q_rest is None else q_rest[*places, :]
             top = pt.full((layout.rows, 1), online.LOWEST, pt.float32)
-            nothing = 0.0 if early is None else nan_unless(early(), 0.0)
-            total = pt.full((layout.rows, layout.keys if layout.sums_late else 1), nothing)
+            total = pt.zeros((layout.rows, layout.keys if layout.sums_late else 1), pt.float32)
             acc = pt.zeros((layout.rows, pt.span("e").size), pt.float32)
             for step in pt.steps("c*s", size=layout.keys, within=reach):
                 start = step.start
@@ -153,7 +149,9 @@ def paged_attention(
                 values = keys if v is None else _cached(v, table, item, start, g, layout, q.dtype)
                 acc = pt.dot(p.astype(q.dtype), values.pad(0), acc * shrink)
 
-            valid = indices.is_in_range(*checked)() if early is None else True
+            valid = indices.is_in_range(
+                table, lengths, item, reach, layout, "mla_decode" if v is None else "paged_attention"
+            )
             total = nan_unless(valid, pt.sum(total, 1, keepdims=True))
             gain: Any = 1.0 if v_scale is None else v_scale[g]
             if sinks is not None:  # one more score, with no value, which an item's first part counts

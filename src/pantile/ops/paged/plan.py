@@ -30,6 +30,7 @@ class Item(NamedTuple):
     length: Any
     tile: Any  # the first tile of keys
     tiles: Any
+    fits: Any  # 1 if the length that was given is in range
 
 
 class Stretch(NamedTuple):
@@ -68,7 +69,8 @@ def _items(i: pt.Tile, lengths: pt.Tensor, starts: pt.Tensor | None, layout: Lay
     sequence, start, stop, number = _sequences(i, starts, layout, tokens)
     row = start * layout.group + number * layout.rows
     rows = pt.where(number < 0, 0, pt.clamp(stop * layout.group - row, 0, layout.rows))
-    length = pt.clamp(lengths[sequence], 0, room).astype(pt.int32)
+    given = lengths[sequence]
+    length, fits = pt.clamp(given, 0, room).astype(pt.int32), ((given >= -1) & (given <= room)).astype(pt.int32)
     diagonal = length - stop
     low: Any = 0 if layout.left is None else pt.maximum(row // layout.group + diagonal - layout.left, 0)
     high = length
@@ -76,7 +78,7 @@ def _items(i: pt.Tile, lengths: pt.Tensor, starts: pt.Tensor | None, layout: Lay
         high = pt.minimum((row + rows - 1) // layout.group + diagonal + (layout.right + 1), length)
     tile = low // layout.keys + pt.full_like(i, 0)
     tiles = pt.where((rows > 0) & (high > low), pt.cdiv(high, layout.keys) - tile, 0)
-    return Item(sequence, row, rows, diagonal, length, tile, tiles)
+    return Item(sequence, row, rows, diagonal, length, tile, tiles, fits)
 
 
 class Shares(NamedTuple):
