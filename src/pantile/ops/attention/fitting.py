@@ -19,6 +19,7 @@ _TILES = {
     "queries": ((128, 32), (64, 32), (64, 16), (32, 16), (16, 16), (8, 8)),
 }
 _MOST_SUMS = {"forward": 80, "backward": 64, "queries": 64}  # accumulators of a thread, in a warp of 32
+_MOST_SCORES = 8  # that fit beside them in the backward pass, where loads go through registers
 
 
 class Fit(NamedTuple):
@@ -34,8 +35,8 @@ def is_needed(target: Target) -> bool:
     return target.shared_bytes < 128 << 10 or not target.has(Feature.COPY_ASYNC)
 
 
-def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool) -> Fit:
-    """`d` and `e` are the heads' tiles."""
+def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool, derived: bool) -> Fit:
+    """`d` and `e` are the heads' tiles. `derived` is whether a `score_mod`'s slope is held beside each score."""
     scalar, lanes = itemsize == 4, target.warp_size
     copied = target.has(Feature.COPY_ASYNC) and not scalar
     doubled = target.matrix[0].a.count == target.matrix[0].shape[2]  # each half of a warp holds whole operands
@@ -56,6 +57,8 @@ def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool) 
             // (2 if scalar or (doubled and kind != "forward") else 1)
         )
         most -= 16 * (doubled and kind == "forward")  # for its larger fragments
-        if walked * (2 if copied else 1) <= room and sums <= most:
+        scores = rows * columns * (1 + derived) // (warps * lanes)
+        crowded = kind == "backward" and lanes == 32 and not copied and sums == most and scores > _MOST_SCORES
+        if walked * (2 if copied else 1) <= room and sums <= most and not crowded:
             break
     return Fit(rows, columns, warps, 1 if scalar else 2)

@@ -26,6 +26,7 @@ class Work(NamedTuple):
     Attributes:
         heavy: Whether an option needs registers or shared memory for every score.
         plain: Whether none needs more than a few registers. The largest tiles leave none over.
+        derived: Whether there is a `score_mod`, whose slope the backward pass needs.
     """
 
     dtype: pt.DType
@@ -33,6 +34,7 @@ class Work(NamedTuple):
     e: int
     heavy: bool
     plain: bool
+    derived: bool
     target: Target
 
     @property
@@ -44,7 +46,7 @@ def describe(dtypes: Mapping[str, pt.DType], d: int, e: int, constants: Mapping[
     additive = dtypes.get("mask", pt.bool_) is not pt.bool_
     options = constants["options"]
     plain = not (options.natural or options.softcap or options.dropout or constants["mask_mod"] or "mask" in dtypes)
-    return Work(dtypes["v"], d, e, additive or "seed" in dtypes, plain, target)
+    return Work(dtypes["v"], d, e, additive or "seed" in dtypes, plain, constants["score_mod"] is not None, target)
 
 
 def _work(call: pt.Call) -> Work:
@@ -63,7 +65,7 @@ def _head_tiles(work: Work, step: int = 64) -> dict[str, int]:
 
 def _fit(work: Work, kind: fitting.Kind) -> fitting.Fit:
     d, e = _head_tiles(work, 32).values()
-    return fitting.fit(kind, work.target, work.dtype.bytes, d, e, work.heavy)
+    return fitting.fit(kind, work.target, work.dtype.bytes, d, e, work.heavy, work.derived)
 
 
 def _fitted(call: pt.Call, kind: fitting.Kind) -> pt.Schedule:
