@@ -85,6 +85,7 @@ def matrix_instruction(target, kernel):
 
 
 SPILLS = {
+    ("sm_90a", "attention_backward"): 8,
     ("sm_80", "attention_backward"): 32,
     ("gfx1100", "sweep_back"): 8,
     ("gfx1201", "attention_backward"): 28,

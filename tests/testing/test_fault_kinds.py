@@ -27,7 +27,12 @@ CHECKED = (
     "synchronisation",
     "lost gradients",
 )
-PREVENTED_ONCE = ("shared cache", "the compiler changes the meaning")
+PREVENTED_ONCE = (
+    "shared cache",
+    "the result depends on the schedule",
+    "names in generated code",
+    "the compiler changes the meaning",
+)
 ARITHMETIC = "add sum silu_mul gelu_mul rms_norm add_rms_norm layer_norm matmul linear conv2d quantize scaled_matmul"
 CANNOT_APPLY = {
     "softmax over nothing": (

@@ -148,7 +148,6 @@ class Entry:
         narrow: The inputs of ids that cannot be int64.
         unordered: The results whose last bits may change from one call to the next.
         ranged: The input that is scaled up and down to try the numeric range. By default the first.
-        reach: The powers of two by which that input is scaled, in float16 and in bfloat16.
     """
 
     name: str
@@ -175,7 +174,6 @@ class Entry:
     narrow: tuple[str, ...] = ()
     unordered: tuple[str, ...] = ()
     ranged: str | None = None
-    reach: tuple[int, int] = (10, 40)
 
 
 def constant(x: Any) -> Any:

@@ -19,6 +19,7 @@ from pantile.testing.data import Tensor
 from pantile.testing.faults import Check, Machine, Skipped
 
 _REPEATS = 20
+_REACH = {pt.float16: 10, pt.bfloat16: 40}  # the powers of two by which an input is scaled up and down
 
 
 def _new_inputs(entry: Entry, usual: Case) -> Iterator[tuple[Case, list[str]]]:
@@ -156,7 +157,7 @@ def checks(entry: Entry, mode: str) -> Iterator[Check]:
         yield Check("indices made from data", "ties, NaN and infinities", _chosen_ids)
     for worked in entry.nothing:
         yield Check("softmax over nothing", worked.case.name, partial(_nothing, worked))
-    for dtype, reach in zip((pt.float16, pt.bfloat16), entry.reach, strict=True):
+    for dtype, reach in _REACH.items():
         case = replace(usual, dtype=dtype) if usual.dtype is pt.bfloat16 else usual
         for power in (reach, -reach):
             yield Check("numeric range", f"{case.dtype} times 2^{power}", partial(_scaled, case, 2.0**power))

@@ -41,7 +41,7 @@ def _share_of_boxes(box: Box) -> tuple[pt.Tile, pt.Span]:
     return pt.split(pt.span("b*p*q").narrow(stop=images * rows * columns), over="n", size=1)
 
 
-def _numbered(box: Box, number: pt.Tile) -> Spans:
+def _numbered(box: Box, number: pt.Tile | int) -> Spans:
     corner = zip("bpq", box, pt.unravel(number, _counts(box)), strict=True)
     b, p, q = (pt.span(dim, size=side).pad() + at * side for dim, side, at in corner)
     return b, p, q

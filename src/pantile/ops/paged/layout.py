@@ -37,4 +37,4 @@ class Layout(NamedTuple):
     right: Any = None
 
     def within(self, window: tuple[Any, Any]) -> Layout:
-        return Layout(*self[:-2], *window)  # type: ignore[call-arg]
+        return Layout(*self[:-2], *window)

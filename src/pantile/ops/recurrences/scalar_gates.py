@@ -141,7 +141,7 @@ def mix_precisely(
     """
     b, h, p = pt.index("b h p")
     whole, first = chunks.sequence(starts, b, size)
-    count, found = pt.cdiv(whole.extent, size), False
+    count, found = pt.cdiv(whole.extent, size), pt.full((), False)
     for slots in pt.steps(pt.span("c").narrow(first, first + count)):
         found |= pt.any(ill[slots, h] != 0)
     if p == 0:
