@@ -8,6 +8,7 @@ interpreter has none, and would waste its time on huge ones, so there the host g
 from __future__ import annotations
 
 from itertools import product
+from typing import Any
 
 import pantile as pt
 from pantile.ops.convolution import schedules
@@ -41,7 +42,7 @@ def _share_of_boxes(box: Box) -> tuple[pt.Tile, pt.Span]:
     return pt.split(pt.span("b*p*q").narrow(stop=images * rows * columns), over="n", size=1)
 
 
-def _numbered(box: Box, number: pt.Tile | int) -> Spans:
+def _numbered(box: Box, number: Any) -> Spans:
     corner = zip("bpq", box, pt.unravel(number, _counts(box)), strict=True)
     b, p, q = (pt.span(dim, size=side).pad() + at * side for dim, side, at in corner)
     return b, p, q
