@@ -173,7 +173,9 @@ def of_plan(plan: Plan, given: Callable[[str], NDArray[Any] | None]) -> list[Lau
     to_run = []
     for launch in reversed(launches):
         arrays = launch.step.tensors
-        small = sum(array.size for array in arrays.values()) <= _INTERPRETED_ELEMENTS
+        loaded = {op.attrs["tensor"] for op in launch.kernel.program.body.walk() if op.name == "load"}
+        needed = [array for name, array in arrays.items() if name in loaded or array.memory in wanted]
+        small = sum(array.size for array in needed) <= _INTERPRETED_ELEMENTS
         if small and launch.kernel.program.threads is None and not wanted.isdisjoint(_written(launch.step)):
             to_run.append(id(launch))
             wanted |= {array.memory for array in arrays.values()}
