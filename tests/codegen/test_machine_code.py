@@ -17,6 +17,7 @@ from pantile.ir.errors import CompileError, Location
 from pantile.ir.ops import OPS
 from pantile.ir.ops.tile import ATOMICS, ORDERS, SCOPES
 from pantile.ir.program import TensorMap
+from pantile.passes import contraction
 from pantile.targets import TARGETS, nvidia
 
 FLOAT8 = BY_NAME["float8_e4m3fn"], BY_NAME["float8_e5m2"]
@@ -292,6 +293,7 @@ def test_softmax_runs_beside_a_product_from_registers(sketch):
 
     initial = [b.constant([0.0] * 64), b.load("p", bfloat16, 64, 8), b.constant([float("-inf")] * 2)]
     b.store("y", b.loop(b.size("n"), initial, step)[0], 4)
+    contraction.apply(b.program)
     code = in_registers(b)
     assert (count(code, "HGMMA"), count(code, "WARPGROUP.DEPBAR"), count(code, "FFMA")) == (16, 2, 64)
     assert count(code, r"\bMOV\b") < 32  # no accumulator is copied
