@@ -229,8 +229,8 @@ def attention_backward(
         for m in walk.steps(tiles, h):
             cut = walk.is_cut(m, kinds, h)
             queries = q[*batch, h, m, :].pad(0)
-            level = levels[*batch, h, m].pad(0)[None, :]
             grads = dy[*batch, h, m, :].pad(0)
+            level = levels[*batch, h, m].pad(0)[None, :]
             delta = deltas[*batch, h, m].pad(0)[None, :]
             norm = None if norms is None else norms[*batch, h, m].pad(0)[None, :]
             s = pt.dot(keys, queries.T)
