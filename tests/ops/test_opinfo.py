@@ -247,7 +247,7 @@ def judge(operator, name, given, wrong):
     """What became of one sample, and why. A wrong value or an unclear error is raised.
 
     The rule takes PyTorch's error from one run. Among a few elements that is partly luck, so a small sample that
-    misses is judged together with more draws like it, by the same rule.
+    misses is judged together with more draws like it, and of its outputs' gradients, by the same rule.
     """
     adapter, op = ADAPTERS[operator][name], infos()[name].op
     reference = functools.partial(REFERENCES[name], op) if name in REFERENCES else op
@@ -275,10 +275,10 @@ def judge(operator, name, given, wrong):
     for x in floats if operator not in NO_GRADIENT else ():
         x.requires_grad_()
     measure = functools.partial(errors, on_leaves(adapter), on_leaves(reference))
-    found = measure(*leaves)
+    found = measure(leaves, {})
     is_small = max((x.numel() for x in floats), default=0) <= FEW_ELEMENTS
     if is_small and not all(each.passed for each in found):
-        found = pooled([found, *(measure(*nearby(leaves, seed)) for seed in range(1, DRAWS))])
+        found = pooled([found, *(measure(nearby(leaves, seed), {}, seed) for seed in range(1, DRAWS))])
         outcome = "passed", f"over {DRAWS} draws: `{operator}` in {str(floats[0].dtype).removeprefix('torch.')}"
     else:
         outcome = "passed", ""
@@ -338,6 +338,16 @@ def tables(counts):
     lines += ["", "| Samples | Outcome | Reason |", "|---|---|---|"]
     explained = sorted((outcome, -count, reason) for (outcome, reason), count in everything.items() if reason)
     return "\n".join(lines + [f"| {-count} | {outcome} | {reason} |" for outcome, count, reason in explained])
+
+
+@pytest.mark.slow
+def test_a_sum_of_five_gradients_misses_only_by_chance():
+    """Its result does not depend on the inputs, so only new gradients of the output make a new draw."""
+    a, b = torch.randn(5, requires_grad=True), torch.randn((), requires_grad=True)
+    with pt.simulate("sm_90a"):
+        draws = [errors(ops.add, torch.add, [a, b], {}, seed) for seed in range(16 * DRAWS)]
+    assert not all(each.passed for draw in draws for each in draw)
+    assert all(each.passed for first in range(0, len(draws), DRAWS) for each in pooled(draws[first : first + DRAWS]))
 
 
 @pytest.mark.slow

@@ -111,10 +111,11 @@ def _require(comparisons: Sequence[Comparison]) -> None:
         raise AssertionError("outside the accuracy rule: " + "; ".join(failed))
 
 
-def output_gradients(outputs: Mapping[str, Tensor], layout: Layout | None = None) -> list[Tensor]:
-    """A random gradient for each output, the same every time."""
+def output_gradients(outputs: Mapping[str, Tensor], layout: Layout | None = None, draw: int = 0) -> list[Tensor]:
+    """A random gradient for each output, the same every time for one `draw`."""
+    first = (1 + draw) << 20
     made = [
-        data.random(Input(tuple(y.shape)), dtypes.BY_NAME[data.dtype_name(y)], data.device_of(y), (1 << 20) + number)
+        data.random(Input(tuple(y.shape)), dtypes.BY_NAME[data.dtype_name(y)], data.device_of(y), first + number)
         for number, y in enumerate(outputs.values())
     ]
     return [layout(gradient) if layout else gradient for gradient in made]
@@ -229,18 +230,20 @@ def check(kernel: Function, reference: Function, *arguments: Any, **options: Any
     once with them as they are, for the plain one (narrow NumPy arrays are summed badly, so they go in as float32).
     Gradients are checked for positional tensors that require them.
     """
-    comparisons = errors(kernel, reference, *arguments, **options)
+    comparisons = errors(kernel, reference, arguments, options)
     _require(comparisons)
     return comparisons
 
 
-def errors(kernel: Function, reference: Function, /, *arguments: Any, **options: Any) -> list[Comparison]:
-    """What `check` finds, whether or not it is within the rule."""
+def errors(
+    kernel: Function, reference: Function, arguments: Sequence[Any], options: Mapping[str, Any], draw: int = 0
+) -> list[Comparison]:
+    """What `check` finds, whether or not it is within the rule. `draw` chooses the outputs' gradients."""
     tracked = {f"argument {n}": x for n, x in enumerate(arguments) if data.is_torch(x) and x.requires_grad}
     given: list[Tensor] = []
 
     def gradients(outputs: Mapping[str, Tensor]) -> list[Tensor]:
-        given[:] = given or output_gradients(outputs)
+        given[:] = given or output_gradients(outputs, draw=draw)
         return given
 
     def run(function: Function, convert: Callable[[Any], Any]) -> dict[str, Tensor]:
