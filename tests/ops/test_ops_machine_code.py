@@ -67,7 +67,8 @@ def test_benchmarked_schedules(entry, benchmark):
         by_warps = is_by_warps(kernel)
         notes = [note for note in kernel.notes if kernel.name != "paged_attention" or not re.search(PER_ITEM, note)]
         if kernel.name in CROSSINGS:
-            crossings = [note for note in notes if "changes layout" in note][: CROSSINGS[kernel.name]]
+            halves = len(kernel.program.tensors.keys() & {"written_rests", "dv_rests"})  # one more is stored
+            crossings = [note for note in notes if "changes layout" in note][: CROSSINGS[kernel.name] + halves]
             notes = notes[len(crossings) :]
         assert len(notes) == by_warps, kernel  # such a result crosses shared memory, to be stored in wide pieces
         if kernel.name == "product":

@@ -230,6 +230,7 @@ def prepare(call: pt.Call) -> pt.Schedule:
         return rows(call)
     e = _width(call.sizes["e"], call.dtypes["y"])
     m = 64 if 4 * 64 * e <= call.target.shared_bytes // 2 else 32
+    m = m if call.target.has(Feature.WARPGROUP_PRODUCT) or e > 64 else 32  # ptxas would spill, to fit more blocks
     return pt.Schedule(tile={"m": m, "e": e}, warps=4, stages=1, loader=False, persistent=False)
 
 

@@ -116,7 +116,8 @@ def sweep(call: pt.Call) -> pt.Schedule:
         prefetches = not target.has(Feature.COPY_ASYNC)  # into registers, which the delta rule then runs short of
         tile = {"k": keys, "v": 32 if keys > 128 or prefetches or call.constants["precise"] else 64}
         warps = 256 // target.warp_size if prefetches and "solves" in call.dtypes else 4
-        return pt.Schedule(tile=tile, warps=warps, stages=2, persistent=False)
+        loader = False if call.constants["precise"] else None  # a producer warp would cap the registers
+        return pt.Schedule(tile=tile, warps=warps, stages=2, loader=loader, persistent=False)
     paired = keys <= 128 and call.sizes["b"] * call.sizes["h"] * (call.sizes["v"] // 128) >= target.multiprocessors
     values, wide = 128 if paired else 64, keys > 128
     exchanged = 2 * values * (keys + size) + 2 * wide * values * size
