@@ -164,6 +164,59 @@ def rare_event(x, y):
 
 
 @depends("n")
+def zeroed_for_a_nan(x, y):
+    "m n -> m n"
+    m, n = pt.tile("m n")
+    y[m, n] = pt.where(pt.any(pt.isnan(x[m, n]), 1, keepdims=True), 0, x[m, n])  # here
+
+
+@depends("n")
+def skipped_for_an_infinity(x, y):
+    "n -> n = 0"
+    n = pt.tile("n")
+    if not pt.any(abs(x[n]) == math.inf):  # here
+        y[n] = x[n]
+
+
+@depends("n")
+def nan_of_the_last_step(x, y):
+    "m n -> m"
+    m = pt.tile("m")
+    found = pt.zeros((m,), pt.bool_)
+    for n in pt.steps("n"):
+        found = pt.any(pt.isnan(x[m, n]), 1)  # here
+    y[m] = found
+
+
+@depends("n")
+def wholly_masked_tile(x, y):
+    "m n -> m n"
+    m, n = pt.tile("m n")
+    y[m, n] = pt.where(pt.max(x[m, n], 1, keepdims=True) == -math.inf, 1, pt.exp(x[m, n]))  # here
+
+
+@depends("n")
+def tile_of_zeros(x, y):
+    "m n -> m n"
+    m, n = pt.tile("m n")
+    y[m, n] = pt.where(pt.any(x[m, n] != 0, 1, keepdims=True), x[m, n] + 1, 0)  # here
+
+
+@depends("n")
+def clipped_by_the_norm_of_a_tile(x, y):
+    "m n -> m n"
+    m, n = pt.tile("m n")
+    y[m, n] = x[m, n] * pt.minimum(1, 1000 / pt.sqrt(pt.sum(x[m, n] ** 2, 1, keepdims=True)))  # here
+
+
+@depends("n")
+def clipped_by_the_peak_of_a_tile(x, y):
+    "n -> n"
+    n = pt.tile("n")
+    y[n] = x[n] * 448 / pt.maximum(pt.max(abs(x[n])), 448)  # here
+
+
+@depends("n")
 def cumsum_of_a_tile(x, y):
     "n -> n"
     n = pt.tile("n")
@@ -409,6 +462,42 @@ def online_softmax(x, y):
         top, total = new, total * pt.exp(top - new) + pt.sum(pt.exp(x[m, n] - new), 1, keepdims=True)
     for n in pt.steps("n"):
         y[m, n] = pt.exp(x[m, n] - top) / total
+
+
+@gives(lambda x: softmax(x) @ x.T.clip(-448, 448))
+def guarded_online_softmax(x, y):
+    "m n -> m m"
+    m = pt.tile("m")
+    top, total, acc = pt.full((m, 1), -math.inf), pt.zeros((m, 1)), pt.zeros((m, pt.span("m")))
+    for n in pt.steps("n"):
+        new = pt.maximum(top, pt.max(x[m, n], 1, keepdims=True))
+        base = pt.where(new == -math.inf, 0, new)
+        weights, decay = pt.exp(x[m, n] - base), pt.exp(top - base)
+        values = pt.minimum(pt.maximum(x[:, n].T, -448), 448)
+        top, total, acc = new, total * decay + pt.sum(weights, 1, keepdims=True), acc * decay + weights @ values
+    y[m, :] = pt.where(total == 0, 0, acc / total)
+
+
+@gives(lambda x: x.mean(1))
+def mean_of_the_finite(x, y):
+    "m n -> m"
+    m = pt.tile("m")
+    total, count = pt.zeros((m,)), pt.zeros((m,))
+    for n in pt.steps("n"):
+        finite = ~pt.isnan(x[m, n]) & (abs(x[m, n]) < math.inf)
+        total, count = total + pt.sum(pt.where(finite, x[m, n], 0), 1), count + pt.sum(finite, 1)
+    y[m] = pt.where(count == 0, 0, total / count)
+
+
+@gives(lambda x: x @ x.T)
+def skipping_tiles_of_zeros(x, y):
+    "m n -> m m"
+    i, j = pt.tile("m m")
+    acc = pt.zeros((i, j))
+    for n in pt.steps("n"):
+        if pt.any(x[i, n] != 0):
+            acc = pt.dot(x[i, n], x[j, n].T, acc)
+    y[i, j] = acc
 
 
 @gives(lambda x: x.var(1))

@@ -22,13 +22,21 @@ _FINEST = 2.0**-15  # counts as float32's rounding, over a whole kernel
 _MOST_DRAWN = 16381  # floats of one tensor, which repeats them; a prime, so that its rows differ
 _MOST_THRESHOLDS = 4
 _LARGEST_THRESHOLD = 1e9  # anything larger stands for infinity
+_SMALLEST_THRESHOLD = 2.0**-7  # anything smaller stands for zero
+_BEYOND = 4  # times a bound, to be well past it
 
 
 class Style(NamedTuple):
-    """Numbers are positive and large, or `small` and signed. Some lie at a `threshold` that the kernel tests for."""
+    """Numbers are positive and large, or `small` and signed.
+
+    In each `tested` tensor, the central number lies at a `threshold` that the kernel tests for, or `nearly_all` do.
+    A small tile then has none of them, or nothing else, where a large one has both kinds.
+    """
 
     small: bool
     threshold: float | None = None
+    tested: frozenset[str] = frozenset()
+    nearly_all: bool = False
 
 
 class Probe:
@@ -60,7 +68,7 @@ class Probe:
         used = [x for op in ops if op not in final and op.name != "broadcast" for x in op.operands]
         narrowed = {cast.result.dtype for cast in self._made_by("cast", used) if cast.result.dtype.is_float}
         self.rounding = max([_FINEST, *(float(precision(dtype).eps) / 2 for dtype in narrowed)])
-        self.styles = [Style(False), Style(True), *(Style(True, each) for each in self._thresholds())]
+        self.styles = [Style(False), Style(True), *self._rare_styles()]
 
     def _tensors(self, name: str) -> set[str]:
         return {op.attrs["tensor"] for op in self._ops if op.name == name}
@@ -89,17 +97,44 @@ class Probe:
                 found.add(op.attrs["tensor"])
         return found
 
-    def _thresholds(self) -> list[float]:
-        """Constants that arguments are compared with, and that the other styles would not reach."""
-        found = set()
-        for op in (op for op in self._ops if op.name in COMPARISONS):
-            for fixed, other in (op.operands, op.operands[::-1]):
-                if fixed.constant is None or isinstance(fixed.constant, bool):
-                    continue
-                is_mode = other.dtype.is_integer and other.op is not None and other.op.name == "argument"
-                if is_mode or (2 < abs(fixed.constant) <= _LARGEST_THRESHOLD and self._made_by("load", [other])):
-                    found.add(fixed.constant)
-        return sorted(found, key=abs)[-_MOST_THRESHOLDS:]
+    def _rare_styles(self) -> list[Style]:
+        """For the values that the kernel tests for, and that the other styles would not reach."""
+        tested: dict[float, frozenset[str]] = {}
+        for op in (op for op in self._ops if op.name in (*COMPARISONS, "minimum", "maximum")):
+            for threshold in self._thresholds(op):
+                loads = {load.attrs["tensor"] for load in self._made_by("load", op.operands)}
+                if loads or _tests_a_mode(op):
+                    tested[threshold] = tested.get(threshold, frozenset()) | loads
+        special = [each for each in tested if isinstance(each, float) and not 0 < abs(each) < math.inf]
+        ordinary = sorted((each for each in tested if each not in special), key=abs)[-_MOST_THRESHOLDS:]
+        exact = [*special, *(each for each in ordinary if isinstance(each, int))]  # large equal floats would cancel
+        return [
+            *(Style(True, each, tested[each]) for each in (*ordinary, *special)),
+            *(Style(True, each, tested[each], nearly_all=True) for each in exact),
+        ]
+
+    def _thresholds(self, op: Op) -> list[float]:
+        """Of a comparison or a clamp: NaN, an infinity, zero, its constant, or the factors that stand in for one."""
+        a, b = op.operands
+        if a is b:  # `argmax` asks too, in kernels that never expect NaN
+            is_argmax = any(x.name == "eq" and x is not op and x.location == op.location for x in self._ops)
+            return [math.nan] * (a.dtype.is_float and not is_argmax)
+        constant, other = (b.constant, a) if a.constant is None else (a.constant, b)
+        if constant is None or isinstance(constant, bool):
+            return []
+        size, compares, exact = abs(constant), op.name in COMPARISONS, op.name in ("eq", "ne")
+        bounds = [constant]
+        if _tests_a_mode(op) or not (compares or other.dtype.is_float):
+            return bounds * compares
+        if other.dtype.is_float:
+            if size > _LARGEST_THRESHOLD:
+                return [math.copysign(math.inf, constant)] * compares
+            if size < _SMALLEST_THRESHOLD:
+                return [0.0] * (exact or (compares and size > 0))
+            scalings = [*self._made_by("mul", [other]), *self._made_by("div", [other])]
+            factors = [abs(x.constant) for each in scalings for x in each.operands if x.constant and x.dtype.is_float]
+            bounds += [max(factor, 1 / factor) for factor in factors]
+        return [bound * (1 if exact else _BEYOND) for bound in bounds if 2 < abs(bound) <= _LARGEST_THRESHOLD]
 
     def arguments(self, style: Style, seed: int, shake: int = 0) -> Arguments:
         """With `shake`, each float is moved by as much as `rounding` could move it."""
@@ -127,17 +162,16 @@ class Probe:
             return random.random(count) < 0.5
         values: NDArray[Any]
         if dtype.is_float:
-            values = np.round(
-                (random.uniform(-2, 2, count) if style.small else random.uniform(0.25, 1.25, count)) * 1024
-            )
-            values, near = values / 1024, random.uniform(0.5, 2, count)
+            values = random.uniform(-2, 2, count) if style.small else random.uniform(0.25, 1.25, count)
+            values = np.round(values * 1024) / 1024
         elif style.small and name in self._tiled and name not in self._indices:
-            values, near = random.integers(-3 * (dtype.kind == "int"), 4, count), np.ones(count, int)
+            values = random.integers(-3 * (dtype.kind == "int"), 4, count)
         else:
             return self._places(shape, name not in self._tiled, style, random)
-        return (
-            values if style.threshold is None else np.where(random.random(count) < 0.2, near * style.threshold, values)
-        )
+        if style.threshold is not None and name in style.tested and (dtype.is_float or math.isfinite(style.threshold)):
+            centre = np.ravel_multi_index([side // 2 for side in shape or (1,)], shape or (1,)) % count
+            return np.where((np.arange(count) == centre) != style.nearly_all, style.threshold, values)
+        return values
 
     def _places(self, shape: tuple[int, ...], singly: bool, style: Style, random: np.random.Generator) -> Any:
         count = shape[-1] if shape else 1
@@ -146,6 +180,11 @@ class Probe:
             rows = np.sort(rows)
             rows[-1] = rows[-1] if style.small else max(count, self._reach)
         return rows
+
+
+def _tests_a_mode(op: Op) -> bool:
+    """Whether it tests a run-time integer argument."""
+    return any(x.dtype.is_integer and x.op is not None and x.op.name == "argument" for x in op.operands)
 
 
 def precision(dtype: DType) -> Any:

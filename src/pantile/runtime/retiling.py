@@ -188,8 +188,7 @@ class _Runs:
 
     def differ(self, other: Traced, backwards: int | None = None, rounds: int = 1) -> bool:
         """Whether two calls show a difference. `backwards` is an axis of the grid to run from its end, as a GPU may."""
-        styles = self.probe.styles
-        calls = [(style, seed) for seed in range(rounds) for style in styles if not seed or style.threshold is None]
+        calls = [(style, seed) for seed in range(rounds) for style in self.probe.styles]
         seen = False
         for style, seed in calls:
             if self._differs(other, backwards, style, seed):
