@@ -31,8 +31,13 @@ def build(entry, case, backward, target="sm_90a"):
     return compile_case(entry, case, backward, target)
 
 
+def variant_of(kernel):
+    """The delta rule has a second gradient kernel, for chunks whose keys are much alike."""
+    return f"precise {kernel.name}" if "dr_rests" in kernel.program.tensors else kernel.name
+
+
 def assert_lean(kernel):
-    assert kernel.resources.spill_bytes <= SPILLS.get(("sm_90a", kernel.name), 0), kernel
+    assert kernel.resources.spill_bytes <= SPILLS.get(("sm_90a", variant_of(kernel)), 0), kernel
     assert kernel.resources.notices == (), kernel
 
 
@@ -86,23 +91,15 @@ def matrix_instruction(target, kernel):
 
 
 SPILLS = {
-    ("sm_90a", "attention_backward"): 8,
-    ("sm_80", "attention_backward"): 32,
-    ("gfx1100", "sweep_back"): 8,
-    ("gfx1201", "attention_backward"): 28,
+    ("sm_80", "attention_backward"): 24,
     ("sm_86", "causal_convolution_backward"): 32,
     ("sm_89", "causal_convolution_backward"): 32,
+    ("sm_90a", "attention_backward"): 8,
     ("sm_90a", "vector_gradients"): 56,
-    ("sm_120", "paged_attention"): 16,
+    ("sm_90a", "precise scalar_gradients"): 48,
+    ("sm_100", "scaled_product"): 32,
+    ("sm_103", "scaled_product"): 32,
     ("sm_120", "int4_product"): 16,
-    ("sm_120", "join_parts"): 8,
-    ("sm_100", "paged_attention"): 16,
-    ("sm_103", "paged_attention"): 16,
-    **{
-        (target, kernel): most
-        for target in ("sm_100", "sm_103")
-        for kernel, most in {"norm_backward": 24, "scaled_product": 32, "convolve": 24, "correlate": 16}.items()
-    },
 }
 """The most bytes that some benchmarked calls spill. docs/targets.md lists them."""
 
@@ -112,7 +109,7 @@ def assert_fits(entry, benchmark, name, spills=()):
     thin = entry.name == "conv2d" and benchmark.case.specs["x"].shape[1] == 3  # a padded pixel has 8 bytes
     wide = WIDE_LOAD + r"|LDGSTS\.E\S*\.64" * thin
     for kernel in kernels:
-        assert kernel.resources.spill_bytes <= dict(spills).get((name, kernel.name), 0), kernel
+        assert kernel.resources.spill_bytes <= dict(spills).get((name, variant_of(kernel)), 0), kernel
         assert kernel.resources.notices == (), kernel
         assert kernel.resources.shared_bytes <= target.shared_bytes, kernel
         if any(op.operands[0].dtype is not pt.float32 for op in dots_of(kernel)):

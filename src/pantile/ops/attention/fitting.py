@@ -35,8 +35,8 @@ def is_needed(target: Target) -> bool:
     return target.shared_bytes < 128 << 10 or not target.has(Feature.COPY_ASYNC)
 
 
-def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool, derived: bool) -> Fit:
-    """`d` and `e` are the heads' tiles. `derived` is whether a `score_mod`'s slope is held beside each score."""
+def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool, twice: bool) -> Fit:
+    """`d` and `e` are the heads' tiles. `twice` is whether the backward pass needs two registers for each score."""
     scalar, lanes = itemsize == 4, target.warp_size
     copied = target.has(Feature.COPY_ASYNC) and not scalar
     doubled = target.matrix[0].a.count == target.matrix[0].shape[2]  # each half of a warp holds whole operands
@@ -57,7 +57,7 @@ def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool, 
             // (2 if scalar or (doubled and kind != "forward") else 1)
         )
         most -= 16 * (doubled and kind == "forward")  # for its larger fragments
-        scores = rows * columns * (1 + derived) // (warps * lanes)
+        scores = rows * columns * (1 + twice) // (warps * lanes)
         crowded = kind == "backward" and lanes == 32 and not copied and sums == most and scores > _MOST_SCORES
         if walked * (2 if copied else 1) <= room and sums <= most and not crowded:
             break

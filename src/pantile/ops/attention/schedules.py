@@ -27,6 +27,7 @@ class Work(NamedTuple):
         heavy: Whether an option needs registers or shared memory for every score.
         plain: Whether none needs more than a few registers. The largest tiles leave none over.
         derived: Whether there is a `score_mod`, whose slope the backward pass needs.
+        unmasked: Whether every query sees every key. With no branch in a step, clang overlaps more of it.
     """
 
     dtype: pt.DType
@@ -35,6 +36,7 @@ class Work(NamedTuple):
     heavy: bool
     plain: bool
     derived: bool
+    unmasked: bool
     target: Target
 
     @property
@@ -46,7 +48,8 @@ def describe(dtypes: Mapping[str, pt.DType], d: int, e: int, constants: Mapping[
     additive = dtypes.get("mask", pt.bool_) is not pt.bool_
     options = constants["options"]
     plain = not (options.natural or options.softcap or options.dropout or constants["mask_mod"] or "mask" in dtypes)
-    return Work(dtypes["v"], d, e, additive or "seed" in dtypes, plain, constants["score_mod"] is not None, target)
+    derived, unmasked = constants["score_mod"] is not None, plain and not (options.left or options.right)
+    return Work(dtypes["v"], d, e, additive or "seed" in dtypes, plain, derived, unmasked, target)
 
 
 def _work(call: pt.Call) -> Work:
@@ -65,7 +68,7 @@ def _head_tiles(work: Work, step: int = 64) -> dict[str, int]:
 
 def _fit(work: Work, kind: fitting.Kind) -> fitting.Fit:
     d, e = _head_tiles(work, 32).values()
-    return fitting.fit(kind, work.target, work.dtype.bytes, d, e, work.heavy, work.derived)
+    return fitting.fit(kind, work.target, work.dtype.bytes, d, e, work.heavy, work.derived or work.unmasked)
 
 
 def _fitted(call: pt.Call, kind: fitting.Kind) -> pt.Schedule:
@@ -166,7 +169,7 @@ def backward_tile(work: Work) -> tuple[int, int]:
         loader = work.target.has(Feature.TENSOR_COPY)
         if max(d, e) > 128:
             return 64, 16 if loader else 32
-        if loader and max(d, e) > 64 and not work.heavy:
+        if (loader or work.derived) and max(d, e) > 64 and not work.heavy:
             return 128, 32
     if max(d, e) > 128 or work.heavy:
         return 64, 64

@@ -34,7 +34,8 @@ def _tokens(target: Target, m: int) -> int:
 
 def _shapes(target: Target, m: int) -> Sequence[Shape]:
     if not target.has(Feature.WARPGROUP_PRODUCT):
-        return [Shape(64, 128, 4, 2 + target.has(Feature.COPY_ASYNC), resident=range(3, 5))]
+        deep = target.has(Feature.TENSOR_COPY) and target.shared_bytes >= 128 << 10
+        return [Shape(64, 128, 4, 2 + target.has(Feature.COPY_ASYNC) + deep, resident=range(3, 5))]
     if m <= 16:
         return [Shape(256, 256, 16, 4, 2), Shape(64, 512, 4, 2, 2, range(2, 4))]
     if m <= 32:

@@ -107,12 +107,14 @@ def _roles(plan: Plan, staging: Staging) -> Program:
     _sink_wait(program)
     shared_bytes = allocation.allocate(program.body, b.scratch)
     barriers.insert(program, b.scratch, b.self_ordered, b.barrier_ops)
+    # Unless told, ptxas spills to make room for blocks that shared memory rules out. wgmma's kernels are tuned untold.
+    alone = 2 * shared_bytes > target.shared_bytes and not target.has(Feature.WARPGROUP_PRODUCT)
     program.launch = Launch(
         threads=plan.threads + (GROUP if split else target.warp_size if rings else 0),
         shared_bytes=shared_bytes,
         cluster=plan.cluster,
         persistent=bool(schedule.persistent),
-        min_blocks=1 if split else 0,
+        min_blocks=1 if split or alone else 0,
         tensor_maps=tuple(b.maps),
         dependent=target.has(Feature.DEPENDENT_LAUNCH),
     )
