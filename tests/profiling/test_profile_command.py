@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from tests.runtime.test_operator_frameworks import gpu  # noqa: F401
 
 import pantile as pt
@@ -220,6 +221,21 @@ def test_every_launch_of_the_library_can_run_alone(gpu, entry):  # noqa: F811
         forget_plans()
     assert [why_not_alone(launch) for launch in found.values()] == [None] * max(len(found), 1)
     assert all(Alone(launch, "cpu").outputs() for launch in found.values())
+
+
+def test_a_tensor_that_is_checked_keeps_its_values(gpu):  # noqa: F811
+    @pt.kernel("n, n -> n")
+    def weigh(x, counts, y):
+        n = pt.tile("n")
+        pt.check(counts[n] == 3, "counts must be 3")
+        y[n] = x[n] * counts[n]
+
+    with launches.watch() as found:
+        weigh(torch.ones(8), torch.full((8,), 3))
+    (launch,) = found.values()
+    assert launch.values.keys() == {"counts"}
+    alone = Alone(launch, "cpu")
+    assert torch.equal(alone.outputs()[0], alone.inputs["x"] * 3)
 
 
 def test_a_counter_that_steers_is_only_timed_from_zero():

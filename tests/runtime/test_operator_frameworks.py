@@ -243,7 +243,7 @@ class StandIn(device.Device):
     index, target = 0, find("sm_90a")
 
     def __init__(self):
-        self.stream, self.streams, self.prepared = 7, [], 0
+        self.stream, self.streams, self.prepared, self.mapped = 7, [], 0, []
 
     def own_target(self):
         return self.target
@@ -253,6 +253,10 @@ class StandIn(device.Device):
 
     def copy(self, stream, to, source, count):
         raise AssertionError("PyTorch's tensors are written where they are")
+
+    def allocate_mapped(self, count):
+        self.mapped.append(np.zeros(count, np.uint8))
+        return (self.mapped[-1].ctypes.data,) * 2
 
     def load(self, compiled):
         gpu = self

@@ -51,11 +51,11 @@ def amounts(program: Program) -> set[Value]:
 
 
 def tensors(program: Program) -> set[str]:
-    """Those whose values reach an address, a loop's bound or a branch."""
+    """Those whose values reach an address, a loop's bound, a branch or a check."""
     ops, inputs = list(program.body.walk()), _inputs(program)
     roots: list[Value] = []
     for op in ops:
-        roots += _deciding(op)
+        roots += op.operands[:1] if op.name == "check" else _deciding(op)
         if "index" in op.attrs:
             roots += op.operands[: len(op.attrs["index"])]
         elif "width" in op.attrs:
