@@ -2,7 +2,7 @@
 
 A small call's rows are put at the start of huge tensors, either side of element 2^31, and at the end. Its results are
 cut from the same places and held to the accuracy rule, so the gradients of the other rows' outputs are zero. The GPU's
-tests take up to 70 GiB each, so run them in one process.
+tests take up to 82 GiB each, so run them in one process.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ from pantile.runtime.kernel import stand_in
 from pantile.runtime.recorder import record
 from pantile.testing import accuracy, data
 
-BOUNDARY, MEMORY = 2**31, 70 << 30
+BOUNDARY = 2**31
 ENTRIES = {entry.name: entry for entry in entries()}
 
 
@@ -47,6 +47,7 @@ class Huge(NamedTuple):
         remade: Those that count through the rows, and so are made anew for their number.
         outputs: The axis of the rows in each output, if not `axis`. None is an output that all rows share.
         rest: What the other rows hold, where they must not count. By default they are copies of one more random row.
+        memory: The free bytes that a GPU needs for it.
     """
 
     operator: str
@@ -57,6 +58,7 @@ class Huge(NamedTuple):
     axis: int = 0
     outputs: tuple[int | None, ...] = ()
     rest: float | None = None
+    memory: int = 70 << 30
 
     def made(self, rows, n):
         return (self.case or ENTRIES[self.operator].shaped)(rows, n)
@@ -133,7 +135,7 @@ HUGE = [
     Huge("merge_attention", "out_a lse_a out_b lse_b", lambda rows, n: attention._merge(rows, n, 2, 64)),
     Huge("gla", "v q k g", recurrent(recurrences._gla)),
     Huge("simple_gla", "v q k g", recurrent(recurrences._simple)),
-    Huge("gated_delta_rule", "v q k g beta", recurrent(recurrences._delta)),
+    Huge("gated_delta_rule", "v q k g beta", recurrent(recurrences._delta), memory=82 << 30),
     Huge(
         "paged_attention",
         "k_cache v_cache q seq_lens",
@@ -273,8 +275,8 @@ def test_a_wrong_row_is_found(row):
 @each
 def test_on_a_gpu(huge):
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < MEMORY:
-        pytest.skip(f"needs {MEMORY >> 30} GiB of free memory")
+    if torch.cuda.mem_get_info()[0] < huge.memory:
+        pytest.skip(f"needs {huge.memory >> 30} GiB of free memory")
     assert not failures(huge, "cuda", BOUNDARY, 1024)
 
 
@@ -315,7 +317,7 @@ def test_the_real_sizes_compile_and_fit(huge):
     arrays = [x.memory.whole() for step in plan.steps for x in step.tensors.values()]
     needed = sum({x.memory: x.size * x.dtype.bytes for x in arrays}.values())
     print(f"{needed / 2**30:.1f} GiB")
-    assert 2**31 < needed < MEMORY - (8 << 30)
+    assert 2**31 < needed < huge.memory - (8 << 30)
 
 
 def specs(*shapes, dtype=pt.bfloat16):
