@@ -160,7 +160,7 @@ def test_a_wrong_command_line_is_refused(arguments):
 def test_programs_use_every_op_of_the_tile_level(monkeypatch):
     monkeypatch.setattr("pantile.runtime.kernel.build", lambda kernels: None)
     used = set()
-    for case in map(generate, range(1000)):
+    for case in map(generate, range(2000)):
         specs = {x.name: None if x.role == "absent" else pt.TensorSpec(case.shape(x), x.dtype) for x in case.tensors}
         inputs, outputs = ([specs[x.name] for x in case.tensors if (x.role == "output") == side] for side in (0, 1))
         compiled = case.kernel().compile(*inputs, *case.scalars.values(), out=tuple(outputs), target="sm_90a")

@@ -17,6 +17,7 @@ import numpy as np
 
 from pantile.codegen import Parameter, Source, ToolchainError
 from pantile.ir.program import ALIGNMENT, Program
+from pantile.passes import checking
 from pantile.testing.fuzzing.cases import Case, Placed
 
 TARGET = "gfx1100"
@@ -32,7 +33,7 @@ _SECONDS = 60
 
 
 class EmittedError(RuntimeError):
-    """The C++ did something undefined."""
+    """The C++ did something undefined, or failed a check."""
 
 
 def compiler() -> str:
@@ -49,9 +50,13 @@ def run(case: Case, program: Program, source: Source, placed: Mapping[str, Place
     for name, each in placed.items():
         starts[name] = len(image)
         image += each.buffer.tobytes() + bytes(-each.buffer.nbytes % ALIGNMENT)
+    flag = len(image)
+    image += bytes(ALIGNMENT)
 
     def argument(parameter: Parameter) -> str:
         name = parameter.name
+        if name == checking.FLAG:
+            return f"host::At{{{flag}}}"
         if parameter.kind == "pointer":
             return f"host::At{{{starts[name] + placed[name].offset * parameter.dtype.bytes}}}"
         if parameter.kind == "stride":
@@ -72,6 +77,8 @@ def run(case: Case, program: Program, source: Source, placed: Mapping[str, Place
         _check([compiler(), *_FLAGS, "-include", header, code, "-o", binary], ToolchainError, None)
         _check([binary, memory], EmittedError, _SECONDS)
         after = np.frombuffer(memory.read_bytes(), np.uint8)
+    if after[flag:].any():
+        raise EmittedError("a check failed")
     for name, each in placed.items():
         each.buffer.view(np.uint8)[...] = after[starts[name] :][: each.buffer.nbytes]
 

@@ -16,6 +16,7 @@ from pantile.ir.errors import CompileError
 from pantile.ir.program import Arguments
 from pantile.ir.verifier import verify
 from pantile.language.signature import batch_dim
+from pantile.runtime.checking import raise_failed_checks
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.inspection import observe
 from pantile.runtime.simulation import Simulation, entered
@@ -104,6 +105,7 @@ class Trial:
         self._call({name: each.view(typed[name]) for name, each in placed.items()})
         for name, buffer in host.items():
             buffer.copy_(copies[name])
+        raise_failed_checks()
 
     def _interpreted(self, launches: list[Compiled]) -> dict[str, Placed]:
         """A plain call on a CPU chooses its own tiles, so this runs the program that was traced with the schedule's."""

@@ -1,4 +1,4 @@
-"""Stores, atomics and updates in place. No two programs write one element, unless atomically in any order."""
+"""Stores, atomics, checks and updates in place. No two programs write one element, unless atomically in any order."""
 
 from __future__ import annotations
 
@@ -137,4 +137,11 @@ def atomic(d: Draft, x: Value | None = None) -> None:
         d.line(text)
 
 
-STATEMENTS = {store: 1, in_place: 1.5, atomic: 2}
+def check(d: Draft) -> None:
+    """Holds for a span's live positions and for no others, so it must not write its flag."""
+    if d.spans:
+        span = d.pick(*d.spans).text
+        d.line(f'pt.check({span}.index < {span}.stop, "a dead position was checked", got={span}.index)')
+
+
+STATEMENTS = {store: 1, in_place: 1.5, atomic: 2, check: 2}
