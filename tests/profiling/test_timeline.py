@@ -252,8 +252,8 @@ def test_warm_calls_and_gradients_are_recorded_and_then_left_alone(gpu):
 
 
 def additions(kernel):
-    """One that was no longer fused with its multiplication would round differently."""
-    return kernel.assembly.count("FFMA"), kernel.assembly.count("FADD")
+    """One that was no longer fused with its multiplication would round differently. ptxas may repeat those of zero."""
+    return kernel.assembly.count("FFMA"), len(re.findall(r"FADD(?![^;]*RZ)", kernel.assembly))
 
 
 LARGE, HEADS = pt.TensorSpec((4096, 4096), pt.bfloat16), pt.TensorSpec((4, 4096, 16, 128), pt.bfloat16)
