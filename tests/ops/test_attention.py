@@ -354,3 +354,11 @@ def test_dropout_compiles_without_data(seed):
     x = pt.TensorSpec((1, 128, 1, 64), pt.bfloat16)
     (kernel,) = compile_call(ops.attention, x, x, x, dropout_p=0.1, seed=seed, target="sm_90a")
     assert "seed" in kernel.program.tensors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_widest_heads_have_deterministic_gradients_on_an_a100(masked):
+    options = {"deterministic": True, "mask": torch.randn(70, 140).bfloat16() if masked else None}
+    with pt.simulate("sm_80"):
+        assert len(check(ops.attention, formulas.baseline, *inputs(70, 140, size=256), **options)) == 4

@@ -10,11 +10,13 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid, normalize
 
+import pantile as pt
 from pantile import ops
 from pantile.ops._registry import entries
 from pantile.ops.recurrences import cases, formulas, schedules
-from pantile.runtime.inspection import observe
+from pantile.runtime.inspection import observe, record_call
 from pantile.runtime.operator import REGISTRY
+from pantile.targets import TARGETS
 from pantile.testing import assert_close, check
 from pantile.testing.accuracy import evaluate, measure, output_gradients
 from pantile.testing.data import make_inputs
@@ -320,3 +322,13 @@ def test_sequences_cut_into_segments(name, case, monkeypatch):
     REGISTRY[name].forget()
     assert [str(each) for each in comparisons if not each.passed] == []
     assert [kernel.name for kernel in launches].count("chain") == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@each_operator
+def test_the_widest_heads_fit_in_shared_memory(name, target):
+    tensors = inputs(name, 1, 130, size=256) | {"initial_state": torch.randn(1, 1, 256, 256)}
+    specs = {key: pt.TensorSpec(x.shape, pt.float32 if "state" in key else pt.bfloat16) for key, x in tensors.items()}
+    plan = record_call(getattr(ops, name), (), specs | {"output_final_state": True}, TARGETS[target], True)
+    assert 0 < max(step.kernel.lowered_program.launch.shared_bytes for step in plan.steps) <= plan.target.shared_bytes

@@ -205,6 +205,8 @@ def backward_queries_tile(work: Work) -> tuple[int, int]:
         return backward_tile(work)
     width = sum(_head_tiles(work).values())
     fits = 2 * 256 * width + 65536 * work.heavy + _BARRIERS <= work.shared_bytes
+    if 2 * (128 + 2 * 32) * width + 32768 * work.heavy + _BARRIERS > work.shared_bytes:
+        return 64, 32
     return 128, 64 if fits and not work.heavy else 32
 
 

@@ -106,6 +106,13 @@ def vector_gradients(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": 32, "v": 32}, warps=4, stages=1, loader=False, persistent=False)
 
 
+def _stages(call: pt.Call, values: int, exchanged: int) -> int:
+    """How many of a sweep's chunks fit in shared memory, beside so many bytes."""
+    size, matrices = call.constants["size"], 4 if call.constants["precise"] else 2
+    chunk: int = 2 * size * (2 * _whole(call) + values + matrices * size)
+    return (call.target.shared_bytes - exchanged - _SLACK) // chunk
+
+
 def sweep(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k", tiled="v")
@@ -114,15 +121,16 @@ def sweep(call: pt.Call) -> pt.Schedule:
         return pt.Schedule(tile={"k": keys, "v": 16}, warps=256 // target.warp_size, stages=1, persistent=False)
     if not _is_roomy(target):
         prefetches = not target.has(Feature.COPY_ASYNC)  # into registers, which the delta rule then runs short of
-        tile = {"k": keys, "v": 32 if keys > 128 or prefetches or call.constants["precise"] else 64}
+        values = 32 if keys > 128 or prefetches or call.constants["precise"] else 64
+        exchanged = (4 if "do" in call.dtypes else 2) * values * keys
+        stages = 2 if prefetches else min(max(_stages(call, values, exchanged), 1), 2)
         warps = 256 // target.warp_size if prefetches and "solves" in call.dtypes else 4
         loader = False if call.constants["precise"] else None  # a producer warp would cap the registers
-        return pt.Schedule(tile=tile, warps=warps, stages=2, loader=loader, persistent=False)
+        return pt.Schedule(tile={"k": keys, "v": values}, warps=warps, stages=stages, loader=loader, persistent=False)
     paired = keys <= 128 and call.sizes["b"] * call.sizes["h"] * (call.sizes["v"] // 128) >= target.multiprocessors
     values, wide = 128 if paired else 64, keys > 128
     exchanged = 2 * values * (keys + size) + 2 * wide * values * size
-    matrices = 4 if call.constants["precise"] else 2
-    stages = (target.shared_bytes - exchanged - _SLACK) // (2 * size * (2 * keys + values + matrices * size))
+    stages = _stages(call, values, exchanged)
     tile, warps = {"k": keys, "v": values}, 8 if paired or wide else 4
     return pt.Schedule(tile=tile, warps=warps, stages=min(stages, 3), lockstep=True, persistent=False)
 
