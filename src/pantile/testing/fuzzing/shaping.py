@@ -60,7 +60,7 @@ def slice_(d: Draft) -> None:
     parts = d.pick(2, 2, 3, 4)
     if d.chance(0.25):
         index = d.between(-min(size, 3), size - 1)
-        x = padded(d, x, axis) if index > 0 and x.axes[axis].partial else x
+        x = padded(d, x, axis) if index not in (0, -1) and x.axes[axis].partial else x
         d.let(f"{x}[{key}{index}]", x.dtype, _but(x.axes, axis), x.bound, x.settled and index >= 0)
     elif d.chance(0.15):
         text = f"{x}[{key}{d.integer(-1, size)}]"
