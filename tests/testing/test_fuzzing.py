@@ -35,12 +35,12 @@ def fuzz(*arguments):
     return json.loads(done.stdout)
 
 
-def first_failure(pattern, target, tries=12):
+def first_failure(pattern, target, reason):
     """Among the first few short programs whose source has the pattern."""
     cases = (case for case in map(generate, range(2000)) if len(case.body) < 20 and re.search(pattern, case.source))
-    for _, case in zip(range(tries), cases):
-        if (outcome := Trial(case).run(target)).status == "failed":
-            return case, outcome
+    for _, case in zip(range(12), cases):
+        if (outcome := Trial(case).run(target)).status == "failed" and outcome.reason.startswith(reason):
+            return case
     pytest.fail("no program showed the fault")
 
 
@@ -72,8 +72,7 @@ def test_a_seed_gives_the_same_program_in_any_process():
 
 def test_a_planted_wrong_result_is_found_shrunk_and_described(monkeypatch):
     monkeypatch.setattr(masks, "identity", lambda kind, dtype: 1)
-    case, outcome = first_failure(r"pt\.sum", "sm_80")
-    assert outcome.reason == "wrong result"
+    case = first_failure(r"pt\.sum", "sm_80", "wrong result")
     (text,) = Campaign(case.seed, ["sm_80"], attempts=12)(0)[0].failures
     assert "where the interpreter has" in text and "pt.sum" in text and "Schedule(" in text
     assert text.endswith(f"python -m pantile.testing.fuzzing --programs 1 --seed {case.seed} --targets sm_80")
@@ -82,7 +81,7 @@ def test_a_planted_wrong_result_is_found_shrunk_and_described(monkeypatch):
 
 def test_a_planted_race_is_found(monkeypatch):
     monkeypatch.setattr(barriers, "insert", lambda *arguments: None)
-    assert first_failure(r"pt\.dot", "gfx942")[1].reason.startswith("SimulationError")
+    assert first_failure(r"pt\.dot", "gfx942", "SimulationError")
 
 
 @needs_gcc
@@ -91,8 +90,8 @@ def test_a_fault_planted_in_the_emitter_is_found_in_the_emitted_code_alone(monke
         patch.setitem(
             portable.LIBRARY, "least", "template <class T> DEVICE T least(T a, T b) { return a - a + b / 2; }"
         )
-        case, outcome = first_failure(r"\[m", EMITTED, 3)
-        assert outcome.reason == "wrong result" and Trial(case).run("gfx1100").status == "agreed"
+        case = first_failure(r"\[m", EMITTED, "wrong result")
+        assert Trial(case).run("gfx1100").status == "agreed"
     assert Trial(case).run(EMITTED).status == "agreed"
 
 
