@@ -6,132 +6,12 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from tests.language.refusals import RNG, assert_refused, cases, inputs_of, kernel_of
 
 import pantile as pt
 
-RNG = np.random.default_rng(0)
-
-
-def kernel_of(function, schedule=None):
-    """The docstring is the signature."""
-    return pt.kernel(function.__doc__, schedule=schedule)(function)
-
-
-def inputs_of(function, **sizes):
-    arrays = []
-    for entry in function.__doc__.split("->")[0].split(","):
-        dims, _, dtype = entry.replace("!", "").partition(":")
-        shape = [int(dim) if dim.isdigit() else sizes.get(dim, 3) for dim in dims.split()]
-        arrays.append(RNG.integers(0, 3, shape, np.int32) if "int" in dtype else RNG.standard_normal(shape, np.float32))
-    return arrays
-
-
-def assert_refused(function, message, **sizes):
-    """On a CPU and for a GPU, at the line with a comment."""
-    kernel, arrays = kernel_of(function), inputs_of(function, **sizes)
-    for call in (kernel, lambda *args: kernel.compile(*args, target="sm_90a")):
-        with pytest.raises(pt.CompileError, match=message) as caught:
-            call(*arrays)
-        assert "# here" in caught.value.location.show()
-
-
-def cases(table):
-    def add(*details):
-        return lambda function: table.append(pytest.param(function, *details, id=function.__name__)) or function
-
-    return add
-
-
-CLASHES, DEPENDENT, RIGHT = [], [], []
-clashes, depends, gives = cases(CLASHES), cases(DEPENDENT), cases(RIGHT)
-
-
-@clashes(r"axis of n meets one of m.*\[:, None\]")
-def forgotten_none(x, s, y):
-    "m n, m -> m n"
-    m, n = pt.tile("m n")
-    y[m, n] = x[m, n] * s[m]  # here
-
-
-@clashes(r"axis of n meets one of m.*\[:, None\]")
-def equal_fixed_tiles(x, s, y):
-    "m n, m -> m n"
-    m, n = pt.tile("m n", size=16)
-    y[m, n] = pt.where(pt.exp(x[m, n]).astype(pt.float16) > 1, s[m].pad(0), 0)  # here
-
-
-@clashes(r"axis of n meets one of m.*\[:, None\]")
-def whole_dimensions(x, y):
-    "m n -> m n"
-    y[:, :] = x[:, :] - pt.max(x[:, :], 1)  # here
-
-
-@clashes(r"axis of k meets one of n.*second operand with \.T")
-def forgotten_transpose(x, w, y):
-    "m k, n k -> m n"
-    m, n = pt.tile("m n")
-    acc = pt.zeros((m, n))
-    for k in pt.steps("k"):
-        acc = pt.dot(x[m, k], w[n, k], acc)  # here
-    y[m, n] = acc
-
-
-@clashes(r"axis of m meets one of n.*\.T")
-def turned_accumulator(x, w, y):
-    "m k, k n -> m n"
-    m, n = pt.tile("m n")
-    y[m, n] = pt.dot(x[m, :], w[:, n], pt.zeros((n, m)))  # here
-
-
-@clashes(r"axis of m meets one of n.*\.T")
-def turned_store(x, y):
-    "m n -> n m"
-    m, n = pt.tile("m n")
-    y[n, m] = x[m, n]  # here
-
-
-@clashes("axis of n meets one of m")
-def atomic_of_the_other_sum(x, y):
-    "m n -> n = 0"
-    m, n = pt.tile("m n")
-    pt.atomic_add(y, n, pt.sum(x[m, n], 1))  # here
-
-
-@clashes("axis of m meets one of n")
-def gather_of_pairs(x, rows, y):
-    "m n, m: int32 -> m n"
-    m, n = pt.tile("m n")
-    y[m, n] = x[rows[m], n.index]  # here
-
-
-@clashes(r"axis of n meets one of m.*\.T")
-def turned_by_a_loop(x, y):
-    "m n -> m n"
-    m, n = pt.tile("m n")
-    value = x[m, n]
-    for _ in range(3):
-        value = value.T  # here
-    y[m, n] = value
-
-
-@clashes("axis of m meets one of n")
-def joined_by_a_branch(a, b, y):
-    "m, n -> m n"
-    m, n = pt.tile("m n")
-    y[m, n] = a[m] if pt.size("m") > 1 else b[n]  # here
-
-
-@clashes(r"axis of n meets one of m.*\[:, None\]")
-def mask_of_positions(x, y):
-    "m n -> m n"
-    m, n = pt.tile("m n")
-    y[m, n] = pt.where(n.index <= m.index, x[m, n], 0)  # here
-
-
-@pytest.mark.parametrize(("function", "message"), CLASHES)
-@pytest.mark.parametrize(("m", "n"), [(2, 4), (16, 16)])
-def test_axes_of_two_dimensions_do_not_meet(function, message, m, n):
-    assert_refused(function, message, m=m, n=n)
+DEPENDENT, RIGHT = [], []
+depends, gives = cases(DEPENDENT), cases(RIGHT)
 
 
 @depends("n")
@@ -649,19 +529,6 @@ def test_a_thread_level_kernel_keeps_the_tile_that_it_assumes():
             copy.using(pt.Schedule(tile={"n": 64}))(x)
 
 
-def test_an_index_that_the_sizes_do_not_decide_is_checked_as_the_kernel_runs():
-    @pt.kernel("n -> () = 0")
-    def fourth(x, y, length, guarded):
-        for n in pt.steps(pt.span("n").narrow(stop=length), size=4):
-            if n.extent == 4 or not guarded:
-                y[()] += x[n][3]
-
-    x = np.arange(9, dtype=np.float32)
-    assert (fourth(x, 8, False), fourth(x, 6, True)) == (10, 3)
-    with pytest.raises(pt.CheckError, match="index 3 is past a tile's live elements"):
-        fourth(x, 6, False)
-
-
 def test_a_function_that_the_library_calls_is_held_to_it_too():
     a = np.ones((4, 4), np.float32)
     with pytest.raises(pt.CompileError, match="depends on the tile size of n"):
@@ -677,36 +544,3 @@ def test_the_default_scheduler_does_not_settle_for_equal_tiles():
 
     with pytest.raises(pt.CompileError, match="square tiles"):
         square.compile(pt.TensorSpec((64, 64), pt.float32), target="sm_90a")
-
-
-@pt.kernel("n -> ()")
-def total(x, y, *, place, size=64):
-    carry = 0.0
-    for n in pt.steps("n", size=size):
-        carry += pt.cumsum(x[n])[place]
-    y[()] = carry
-
-
-@pytest.mark.parametrize("machine", [contextlib.nullcontext, pt.simulate])
-def test_an_index_counts_live_elements(machine):
-    with machine():
-        assert [total(np.ones(100, np.float32), place=-1, size=size) for size in (64, None)] == [100, 100]
-        assert total(np.ones(128, np.float32), place=63) == 128
-        with pytest.raises(pt.CompileError, match=r"the last tile of n has 36 live elements in this call: \[-1\]"):
-            total(np.ones(100, np.float32), place=63)
-        with pytest.raises(pt.CompileError, match=r"tile size of n|the schedule sizes the tiles of n"):
-            total(np.ones(128, np.float32), place=63, size=None)
-
-
-@pytest.mark.parametrize("machine", [contextlib.nullcontext, pt.simulate])
-@pytest.mark.parametrize("key", [slice(None, -1), slice(1, -2), slice(-3, None), slice(-4, -2), slice(-1, None)])
-def test_a_slice_counts_back_from_the_live_end(machine, key):
-    @pt.kernel("n -> 8 = 0")
-    def cut(x, y, *, start, stop):
-        part = x[pt.span("n", size=8)][start:stop]
-        y[: part.shape[0]] = part
-
-    for length in (1, 2, 5, 8):
-        x = np.arange(1, length + 1, dtype=np.int32)
-        with machine():
-            assert_array_equal(cut(x, start=key.start, stop=key.stop), np.pad(x[key], (0, 8 - len(x[key]))))
