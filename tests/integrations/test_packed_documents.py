@@ -91,6 +91,15 @@ def test_every_way_to_mark_them(how, marks, varlen):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("marks", MARKS)
+def test_a_family_that_gives_its_attention_no_positions(marks):
+    stock = build("llama4_text", intermediate_size_mlp=32, num_local_experts=2, no_rope_layer_interval=2)
+    model = copy.deepcopy(stock)
+    model.set_attn_implementation(register())
+    assert_alone(model(IDS, **MARKS[marks]).logits, stock)
+
+
+@torch.no_grad()
 def test_the_accuracy_rule_holds():
     model = build(dtype=torch.bfloat16)
     exact, plain = alone(in_float64(model)), alone(model)

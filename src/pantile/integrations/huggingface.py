@@ -100,6 +100,8 @@ def _find_documents(module: Any, query: Any, key: Any, mask: Any, is_causal: Any
         return None
     if request is not None:
         causal, live, ids = request.is_causal or masks.is_known(config), request.padding("q"), request.documents
+        if marks.get("position_ids") is None:  # some families give their attention none
+            marks = {**marks, "position_ids": request.positions}
     else:
         visible = masks.read(module, mask, length, key.shape[2], is_causal, False)
         causal, live, ids = visible.causal, None if visible.padding is None else visible.padding[:, -length:], None

@@ -112,15 +112,16 @@ class Request:
     Attributes:
         is_causal: Whether it starts from a causal mask, whatever it adds.
         documents: `[B, S]`: each token's document, if the mask keeps some apart.
+        positions: The `position_ids` that the model made the mask for, if any.
         pattern: All that it hides besides padding and other documents, or None if that takes a tensor to say.
     """
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], positions: torch.Tensor | None) -> None:
         # A static cache moves its offset on in place, before attention reads the mask.
         self.given: dict[str, Any] = {
             key: x.clone() if key.endswith("_offset") and torch.is_tensor(x) else x for key, x in given.items()
         }
-        self.is_causal, self.documents, self._seen = False, None, None
+        self.is_causal, self.documents, self.positions, self._seen = False, None, positions, None
         self.written: Any = None
         left, right, plain = [], [], True
         for name, variables in _terms(given["mask_function"]):
@@ -212,7 +213,10 @@ def make(**given: Any) -> Any:
     covers = padding is not None and _is_aligned(given) and padding.shape[-1] >= given["kv_offset"] + length
     if covers and _hides_nothing(padding):
         given["attention_mask"] = None
-    mask.request = Request(given)
+    # transformers has the positions, but does not hand them on, and with a cache does not look for documents in them.
+    caller = sys._getframe(1)
+    is_stock = caller.f_globals.get("__name__") == "transformers.masking_utils"
+    mask.request = Request(given, caller.f_locals.get("position_ids") if is_stock else None)
     return mask
 
 
