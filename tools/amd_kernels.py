@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import pantile as pt
-from pantile.codegen.hip import clang
+from pantile.backends.hip import clang
 from pantile.runtime.inspection import observe
 from pantile.runtime.simulation import Simulation, entered
 from pantile.targets import TARGETS, amd

@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import pantile as pt
-from pantile import codegen
+from pantile.backends import codegen
 
 ROWS = pt.Schedule(tile={"m": 4, "n": 1024}, warps=4)
 PRODUCT = pt.Schedule(tile={"m": 128, "n": 128, "k": 64}, warps=8, stages=2)

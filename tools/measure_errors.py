@@ -11,10 +11,10 @@ import sys
 import torch
 
 from manual import errors, results
-from pantile.cli.machine import why_no_gpu
 from pantile.ops._registry import entries
 from pantile.runtime import device
-from pantile.testing.harness import find_machine
+from pantile.tools.cli.machine import why_no_gpu
+from pantile.tools.verify.harness import find_machine
 
 
 def main(arguments=None, root=results.ROOT):

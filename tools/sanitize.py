@@ -25,11 +25,13 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile import targets
-from pantile.cli.common import console, cores, table
 from pantile.ops._registry import Case, Input, entries
 from pantile.runtime import device
 from pantile.runtime.inspection import observe
-from pantile.testing import data, faults, harness, workers
+from pantile.testing import data
+from pantile.tools import pool as workers
+from pantile.tools.cli.common import console, cores, table
+from pantile.tools.verify import faults, harness
 
 OURS = "^[a-z][a-z0-9_]*_kernel$"  # the frameworks' kernels have mangled names, which start with _Z
 TOOLS = {

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from pantile.runtime import tuned
-from pantile.tuning import store
+from pantile.tools.tune import store
 
 CALL = ("kernel", "target", "multiprocessors", "sizes", "tensors", "constants")
 

@@ -221,7 +221,7 @@ _LAZY = {
     "ops": ("pantile.ops", None),
     "patch": ("pantile.integrations.patching", "patch"),
     "testing": ("pantile.testing", None),
-    "tune": ("pantile.tuning.api", "tune"),
+    "tune": ("pantile.tools.tune.api", "tune"),
     "unpatch": ("pantile.integrations.patching", "unpatch"),
 }
 
@@ -234,7 +234,7 @@ if _typing.TYPE_CHECKING:
     from pantile.integrations.decoder import PagedDecoder
     from pantile.integrations.patching import patch, unpatch
     from pantile.simulator import SimulationError
-    from pantile.tuning.api import tune
+    from pantile.tools.tune.api import tune
 else:
 
     def __getattr__(name):

@@ -1,6 +1,6 @@
 """`python -m pantile`."""
 
-from pantile.cli import main
+from pantile.tools.cli import main
 
 if __name__ == "__main__":
     main()

@@ -4,7 +4,7 @@ An operator of your own must have been made by then.
 """
 
 import pantile.ops  # noqa: F401 - it makes the library's operators
-from pantile.runtime.frameworks.torch_library import register as _register
+from pantile.frameworks.torch.library import register as _register
 from pantile.runtime.operator import REGISTRY as _REGISTRY
 
 __all__: list[str] = []

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pantile import distributed, ops
-from pantile.bench import collectives
+from pantile.tools.bench import collectives
 
 DEVICE, *CHECKS = sys.argv[1:]
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))

@@ -9,8 +9,8 @@ import torch
 
 import pantile as pt
 from pantile import distributed
+from pantile.backends.cuda.device import CudaDevice
 from pantile.distributed import groups
-from pantile.runtime.cuda.device import CudaDevice
 from pantile.runtime.device import DeviceError
 
 

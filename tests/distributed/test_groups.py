@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import pantile
 from pantile import distributed
-from pantile.cli import app
+from pantile.tools.cli import app
 
 
 def torchrun(ranks, *command):

@@ -11,7 +11,7 @@ import measure_errors
 import pantile as pt
 from manual import accuracy, errors, families, results
 from pantile.ops._registry import entries
-from pantile.testing.harness import find_machine
+from pantile.tools.verify.harness import find_machine
 
 
 @pytest.mark.parametrize(

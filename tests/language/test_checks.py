@@ -5,8 +5,8 @@ import pytest
 
 import pantile as pt
 from pantile import simulator
+from pantile.compiler.instrument import checking
 from pantile.ir.verifier import verify
-from pantile.passes import checking
 from pantile.runtime import simulation
 from pantile.targets import TARGETS
 

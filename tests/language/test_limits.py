@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pantile as pt
-from pantile import codegen
+from pantile.backends import codegen
 from pantile.ir import limits
 from pantile.runtime import kernel as kernel_module
 from pantile.runtime.device import DeviceError

@@ -9,12 +9,12 @@ import pytest
 
 import pantile as pt
 from pantile import simulator
-from pantile.exporting.bundle import Bundle
+from pantile.compiler.instrument import printing
 from pantile.ir.dtypes import BY_NAME, convert, limits
 from pantile.ir.verifier import verify
-from pantile.passes import printing
 from pantile.runtime import simulation
 from pantile.targets import TARGETS, Feature
+from pantile.tools.export.bundle import Bundle
 
 GPUS = [name for name, target in TARGETS.items() if not target.has(Feature.VECTOR_CORE)]
 FAMILIES = ("sm_90a", "sm_80", "gfx942")

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import pantile as pt
-from pantile.ir import integers, interpreter
+from pantile.backends import interpreter
+from pantile.ir import integers
 from pantile.ir.errors import LocatedError
 from pantile.ir.printer import show
 from pantile.ir.program import Arguments, Stride, TensorParam

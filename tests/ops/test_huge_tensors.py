@@ -19,13 +19,13 @@ from pantile import ops, targets
 from pantile.ops._registry import Case, Input, entries
 from pantile.ops.attention import cases as attention
 from pantile.ops.convolution import cases as convolution
-from pantile.ops.experts import cases as experts
-from pantile.ops.grouped import cases as grouped
+from pantile.ops.gemm import cases as products
+from pantile.ops.grouped_gemm import cases as grouped
+from pantile.ops.linear_attention import cases as recurrences
 from pantile.ops.losses import cases as losses
-from pantile.ops.paged import cases as paged
-from pantile.ops.products import cases as products
+from pantile.ops.moe import cases as experts
+from pantile.ops.paged_attention import cases as paged
 from pantile.ops.quantization import cases as quantization
-from pantile.ops.recurrences import cases as recurrences
 from pantile.ops.rotary import cases as rotary
 from pantile.ops.short_convolution import cases as short_convolution
 from pantile.runtime import variants

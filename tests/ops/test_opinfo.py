@@ -20,7 +20,7 @@ from torch.utils import _pytree
 
 import pantile as pt
 from pantile import ops
-from pantile.ops.scaled.cases import baseline
+from pantile.ops.scaled_gemm.cases import baseline
 from pantile.runtime.spec import as_dtype
 from pantile.testing.accuracy import errors, pooled
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pantile.ops._registry import entries
-from pantile.testing import accuracy, data, harness
+from pantile.testing import accuracy, data
+from pantile.tools.verify import harness
 
 NAMES = [entry.name for entry in entries()]
 HEAVIEST = ("gla", "simple_gla", "gated_delta_rule", "causal_conv1d", "attention", "conv2d", "sample")

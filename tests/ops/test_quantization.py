@@ -13,7 +13,7 @@ import pantile as pt
 from pantile import ops
 from pantile.ops.quantization.cases import reference, spread
 from pantile.ops.quantization.kernels import LARGEST
-from pantile.ops.scaled import cases
+from pantile.ops.scaled_gemm import cases
 from pantile.runtime.inspection import compile_call
 
 BF16, E4M3 = ml_dtypes.bfloat16, pt.float8_e4m3fn

@@ -11,9 +11,10 @@ import pantile as pt
 from pantile import ops
 from pantile.ops._registry import entries
 from pantile.ops.attention import cases as attention
-from pantile.ops.products import cases as products
+from pantile.ops.gemm import cases as products
 from pantile.runtime.inspection import compile_call
-from pantile.testing import data, faults, harness
+from pantile.testing import data
+from pantile.tools.verify import faults, harness
 
 ON_A_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import pantile as pt
-from pantile import codegen
-from pantile.codegen import Binary, Parameter, Resources, Source
+from pantile.backends import codegen
+from pantile.backends.codegen import Binary, Parameter, Resources, Source
 from pantile.ir.dtypes import bfloat16, int64
 from pantile.ir.errors import Location
 from pantile.ir.program import GridAxis, Launch, TensorMap
@@ -70,8 +70,8 @@ def test_cards_of_one_kind_share_their_code():
     target = TARGETS["sm_90a"]
     smaller = dataclasses.replace(target, multiprocessors=114)
     assert cache.key("text", Schedule(), target) == cache.key("text", Schedule(), smaller)
-    root = Path(codegen.__file__).parent.parent
-    sources = [file for package in ("ir", "passes", "codegen") for file in (root / package).rglob("*.py")]
+    root = Path(codegen.__file__).parents[2]
+    sources = [file for package in ("ir", "compiler", "backends") for file in (root / package).rglob("*.py")]
     assert [file.name for file in sources if ".multiprocessors" in file.read_text()] == ["defaults.py"]
 
 
@@ -87,7 +87,7 @@ def test_editing_the_compiler_changes_its_hash(tmp_path):
 def test_a_hit_loads_neither_the_emitter_nor_nvrtc():
     done = script(
         "cache.key('text', Schedule(), TARGETS['sm_90a'])\n"
-        "print('pantile.codegen.emitter' in sys.modules, 'libnvrtc' in open('/proc/self/maps').read())"
+        "print('pantile.backends.codegen.emitter' in sys.modules, 'libnvrtc' in open('/proc/self/maps').read())"
     )
     assert done.stdout.split() == ["False", "False"], done.stderr
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pantile as pt
-from pantile import passes
+from pantile import compiler
 from pantile.language.definition import Definition
 from pantile.runtime import plans
 from pantile.runtime.inspection import observe
@@ -263,7 +263,7 @@ def test_compile_gives_every_form_and_a_disk_hit_does_not_lower(monkeypatch):
     built = fresh().compile(torch.ones(8, 64, dtype=torch.float16), target="sm_90a")
     assert "load" in built.ir and built.lowered != built.ir and "__global__" in built.source and built.assembly
     assert built.resources.registers > 0 and built.resources.spill_bytes == 0
-    monkeypatch.setattr(passes, "lower", lambda *args: pytest.fail("lowered again"))
+    monkeypatch.setattr(compiler, "lower", lambda *args: pytest.fail("lowered again"))
     again = fresh().compile(pt.TensorSpec((99, 64), torch.float16), target="sm_90a")
     assert again is not built and (again.source, again.notes) == (built.source, built.notes)
 
@@ -274,7 +274,7 @@ def test_a_kernel_runs_between_compiled_graphs():
 
 
 def test_importing_is_light():
-    heavy = ["torch", "rich", "pantile.ops", "pantile.passes", "pantile.codegen", "pantile.simulator"]
+    heavy = ["torch", "rich", "pantile.ops", "pantile.compiler", "pantile.backends.codegen", "pantile.simulator"]
     code = f"import sys, pantile; assert not set({heavy}) & set(sys.modules); pantile.ops.add, pantile.testing.check"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert set(pt.language.__all__) <= set(pt.__all__)

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 import pantile as pt
+from pantile.compiler.layout import swizzles
 from pantile.ir.layout import Layout, registers, threads
+from pantile.ir.shared_tile import SharedTile
 from pantile.ops._registry import Case, entries
-from pantile.passes import banking
-from pantile.passes.shared_tile import SharedTile
 from pantile.runtime.inspection import observe
 from pantile.runtime.simulation import Simulation, entered
 from pantile.targets import TARGETS, amd
-from pantile.testing import accuracy, data, harness
+from pantile.testing import accuracy, data
+from pantile.tools.verify import harness
 
 
 @pt.kernel("m k, k n -> m n: result")
@@ -60,13 +61,13 @@ def test_amd_instructions_assemble(target, instruction):
 def test_a_swizzle_is_found_for_narrow_accesses():
     """Sixteen lanes write 8 bytes of sixteen rows, and the usual swizzle has only eight places for them."""
     target, tile = TARGETS["gfx942"], SharedTile.swizzled(pt.bfloat16, (16, 32), 1)
-    uses = [banking.Use(Layout.of([threads(16, 1)], [registers(4, 1), threads(4, 16), registers(2, 4)]), False)]
-    better = banking.improve(tile, uses, target)
-    assert (banking.conflicts(tile, uses, target), banking.conflicts(better, uses, target)) == (8, 0)
+    uses = [swizzles.Use(Layout.of([threads(16, 1)], [registers(4, 1), threads(4, 16), registers(2, 4)]), False)]
+    better = swizzles.improve(tile, uses, target)
+    assert (swizzles.conflicts(tile, uses, target), swizzles.conflicts(better, uses, target)) == (8, 0)
     offsets = better.offsets(np.moveaxis(np.indices(tile.shape), 0, -1))
     assert sorted(offsets.ravel()) == list(range(0, tile.bytes, 2))
     assert better.piece == 4 and (np.diff(offsets.reshape(-1, 4)) == 2).all()
-    assert banking.improve(tile, uses, TARGETS["sm_80"]) == tile
+    assert swizzles.improve(tile, uses, TARGETS["sm_80"]) == tile
 
 
 CALLS = {

@@ -6,9 +6,9 @@ from manual.families import FAMILIES, OPERATORS, Family, family_of, summarise
 from manual.markdown import joined, listed, paragraph, table
 from manual.results import Results
 from pantile.bench.results import Cost, Roofs, Row
-from pantile.bench.selection import CUDNN, PYTORCH
 from pantile.ir import dtypes
 from pantile.ops._registry import entries
+from pantile.tools.bench.selection import CUDNN, PYTORCH
 
 GOAL = 80  # percent of the roof
 _BACKWARD = " forward+backward"

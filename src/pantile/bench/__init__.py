@@ -1,1 +1,1 @@
-"""Races the operators against their peers on a GPU. `pantile bench` is its front end."""
+"""Benchmark results, and the training benchmark."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pantile.runtime import frameworks
+from pantile import frameworks
 
 
 def _call_sharded(operator: Any, tensors: Sequence[Any], options: Sequence[Any]) -> list[Any]:

@@ -1,1 +1,1 @@
-"""Why a kernel is slow: what `pantile profile` finds out, and its report."""
+"""A timeline from inside kernels."""

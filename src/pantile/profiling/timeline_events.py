@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.passes.timeline import ENDED, HEADER, LAST, STARTED, Activity, Instrumented
+from pantile.compiler.instrument.timeline import ENDED, HEADER, LAST, STARTED, Activity, Instrumented
 
 Unit = Literal["nanoseconds", "cycles", "steps"]
 _WRAP = 1 << 32

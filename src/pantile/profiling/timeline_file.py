@@ -8,7 +8,7 @@ import linecache
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pantile.passes.timeline import Activity
+from pantile.compiler.instrument.timeline import Activity
 from pantile.profiling.timeline_events import Launch, Track, Unit
 
 FORMAT = 1

@@ -24,8 +24,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pantile import codegen
-from pantile.codegen import Binary, Parameter, Resources, Source, lines
+from pantile.backends import codegen
+from pantile.backends.codegen import Binary, Parameter, Resources, Source, lines
 from pantile.ir.dtypes import BY_NAME
 from pantile.ir.errors import Location
 from pantile.ir.program import GridAxis, Launch, Program, TensorMap
@@ -38,7 +38,7 @@ _MAGIC = b"PANTILE\0"
 _HEADER = struct.Struct("<8sI32sQ")  # magic, format, SHA-256 of the rest, bytes of JSON; then the JSON and the image
 _ENTRY = re.compile(r"[0-9a-f]{64}\.pantile")
 _UNFINISHED = re.compile(r"[0-9a-f]{64}\.pantile\.[0-9a-f]{16}")
-_COMPILER = ("ir", "targets", "passes", "codegen")
+_COMPILER = ("ir", "targets", "compiler", "backends")
 
 LIMIT = 1 << 30
 """Bytes, unless `PANTILE_CACHE_SIZE` says otherwise."""
@@ -226,7 +226,7 @@ def _files(pattern: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
 
 @functools.cache
 def _compiler_hash() -> str:
-    return _hash_sources(Path(codegen.__file__).parent.parent)
+    return _hash_sources(Path(__file__).parents[1])
 
 
 def _hash_sources(root: Path) -> str:

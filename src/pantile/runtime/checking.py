@@ -25,7 +25,7 @@ class Flag:
 
     def parameters(self, program: Program) -> dict[str, int]:
         """What a launch of the program must be given, beside its own scalars."""
-        from pantile.passes import checking  # which `import pantile` must not load
+        from pantile.compiler.instrument import checking  # which `import pantile` must not load
 
         checks = checking.reported(program)
         if not checks:

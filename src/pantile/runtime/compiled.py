@@ -13,7 +13,7 @@ from pantile.ir.schedule import Schedule
 from pantile.targets import Feature, Target
 
 if TYPE_CHECKING:
-    from pantile.codegen import Resources
+    from pantile.backends.codegen import Resources
     from pantile.runtime.cache import Entry
 
 
@@ -45,7 +45,7 @@ class Compiled:
     @cached_property
     def lowered_program(self) -> Program:
         """The thread-level program that the emitter and the simulator take."""
-        from pantile.passes import lower
+        from pantile.compiler import lower
 
         return lower(self.program, self.schedule, self._gpu)
 
@@ -57,14 +57,14 @@ class Compiled:
     @property
     def source(self) -> str:
         """The C++ that the vendor's compiler is given."""
-        from pantile import codegen
+        from pantile.backends import codegen
 
         return (self._entry.source if self._entry else codegen.emit(self.lowered_program, self._gpu)).text
 
     @cached_property
     def assembly(self) -> str:
         """The machine code, as text."""
-        from pantile import codegen
+        from pantile.backends import codegen
 
         entry = machine_code(self)
         return codegen.disassemble(entry.source, entry.binary, self._gpu)
@@ -107,7 +107,7 @@ def build(kernels: Iterable[Compiled]) -> None:
                 missing.append((kernel, key))
 
     def finish(kernel: Compiled, key: str, lowered: Program) -> None:
-        from pantile.passes import printing
+        from pantile.compiler.instrument import printing
 
         said = [message.as_data() for message in printing.messages(lowered)]
         kernel._entry = cache.Entry.build(lowered, kernel._gpu, {"messages": said} if said else None)
@@ -118,7 +118,7 @@ def build(kernels: Iterable[Compiled]) -> None:
     if len(missing) == 1:
         finish(*next(jobs))
     elif missing:
-        from pantile.codegen import interrupts
+        from pantile.backends.codegen import interrupts
 
         with interrupts.Pool(min(len(missing), os.cpu_count() or 1)) as pool:
             for future in [pool.submit(finish, *job) for job in jobs]:

@@ -154,7 +154,7 @@ def get(index: int = 0, vendor: str = "cuda") -> Device:
     """The device that the vendor's driver numbers `index`, which is always the same object."""
     if vendor not in VENDORS:
         raise DeviceError(f"vendor must be one of {', '.join(VENDORS)}, got {vendor!r}")
-    found: Sequence[Device] = importlib.import_module(f"pantile.runtime.{vendor}").devices()
+    found: Sequence[Device] = importlib.import_module(f"pantile.backends.{vendor}.device").devices()
     if not 0 <= index < len(found):
         raise DeviceError(f"there is no {vendor} device {index}: the driver reports {len(found)}")
     return found[index]
@@ -165,7 +165,7 @@ def devices() -> list[Device]:
     found: list[Device] = []
     for vendor in VENDORS:
         try:
-            found += importlib.import_module(f"pantile.runtime.{vendor}").devices()
+            found += importlib.import_module(f"pantile.backends.{vendor}.device").devices()
         except DeviceError:
             continue
     return found

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pantile import targets
+from pantile import frameworks, targets
 from pantile.language.functions import Function
-from pantile.runtime import frameworks, replay
+from pantile.runtime import replay
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.kernel import default_target, stand_in
 from pantile.runtime.recorder import Plan, record

@@ -10,16 +10,15 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pantile import targets
+from pantile import frameworks, targets
+from pantile.frameworks import Deferred, Entry, Form, Underivable
 from pantile.ir.dtypes import DType, bool_
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Schedule
 from pantile.language.definition import Definition
 from pantile.language.reach import watch_call
-from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
 from pantile.runtime.compiled import Compiled, build
-from pantile.runtime.frameworks import Deferred, Entry, Form, Underivable
 from pantile.runtime.overlap import overlaps_itself
 from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Late, Plan, Step, record, recording
@@ -207,7 +206,7 @@ class Kernel:
 
         It needs no GPU. The target is by default that of this machine's first GPU, or else sm_90a.
         """
-        from pantile import codegen
+        from pantile.backends import codegen
 
         chosen = default_target() if target is None else targets.find(target)
         tensors, scalars, dtypes, constants = self._arrange(args, kwargs)

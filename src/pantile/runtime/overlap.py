@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from pantile.frameworks.numpy import window
 from pantile.runtime.array import Array
-from pantile.runtime.frameworks.numpy_arrays import window
 
 _MOST_WORK = 1 << 22
 

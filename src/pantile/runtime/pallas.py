@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from pantile import tpu
+from pantile.backends import pallas as tpu
 from pantile.ir.program import Arguments, Program
 from pantile.runtime.compiled import Compiled
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pantile.codegen import Parameter
+    from pantile.backends.codegen import Parameter
     from pantile.runtime.device import Strided
 
 _SLOT = 8

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from pantile.compiler.instrument import printing
 from pantile.ir.dtypes import int64, uint32
 from pantile.ir.messages import Message, say
 from pantile.ir.program import ALIGNMENT
-from pantile.passes import printing
 from pantile.runtime.array import empty
 from pantile.runtime.device import DeviceError, Function, Launcher, Strided
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pantile.frameworks import Place
+from pantile.frameworks.numpy import window
 from pantile.ir.program import Arguments
 from pantile.runtime import checking, simulation
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled, build, machine_code
 from pantile.runtime.device import Launcher
-from pantile.runtime.frameworks import Place
-from pantile.runtime.frameworks.numpy_arrays import window
 from pantile.runtime.recorder import Late, Plan, Result, Step, arrays_in, needs_view
 from pantile.targets import Feature
 
@@ -109,7 +109,7 @@ def _initial(memory: Memory) -> Any:
 
 def _run(kernel: Compiled, arguments: Arguments) -> None:
     if kernel.target is None:
-        from pantile.ir import interpreter
+        from pantile.backends import interpreter
 
         interpreter.run(kernel.program, arguments)
     elif kernel.target.has(Feature.VECTOR_CORE):

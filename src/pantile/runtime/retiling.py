@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.ir import interpreter
+from pantile.backends import interpreter
 from pantile.ir.dtypes import DType
 from pantile.ir.errors import CompileError
 from pantile.ir.ops import OPS, Effect

@@ -1,4 +1,4 @@
-"""Tuned schedules: the format of their files, and the look-up that a first call makes. `pantile.tuning` writes them.
+"""Tuned schedules: the format of their files, and the look-up that a first call makes. The tuner writes them.
 
 An entry records that one schedule beat another for one call. It is used only while all that it records still holds,
 so whatever has changed since, the worst that it can do is to be ignored.
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from pantile.runtime.kernel import Kernel
 
 FORMAT = 1
-SHIPPED = Path(__file__).parent.parent / "tuning" / "shipped.json"
+SHIPPED = Path(__file__).with_name("shipped.json")
 
 Entry = dict[str, Any]
 
@@ -197,7 +197,7 @@ class Choice:
 
 def _prove(compiled: Compiled) -> None:
     """Takes the kernel as far as the call will, so the work is not done twice."""
-    from pantile import codegen
+    from pantile.backends import codegen
 
     try:
         codegen.toolchain(compiled._gpu)

@@ -69,10 +69,10 @@ def _complete(
     schedule: Schedule, trace: Callable[[Mapping[str, int]], Program], sizes: Mapping[str, int], target: Target
 ) -> Schedule:
     if target.has(Feature.VECTOR_CORE):
-        from pantile import tpu
+        from pantile.backends import pallas
 
-        return tpu.complete(schedule, trace)
-    from pantile.passes import complete
+        return pallas.complete(schedule, trace)
+    from pantile.compiler import complete
 
     return complete(schedule, trace, sizes, target)
 

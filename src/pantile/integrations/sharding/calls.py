@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from pantile.frameworks.torch.refusal import is_followed, refusing
 from pantile.integrations.sharding.plans import Plan
 from pantile.integrations.sharding.rules import MAY_BE_PLAIN, RULES
-from pantile.runtime.frameworks.torch_refusal import is_followed, refusing
 from pantile.runtime.operator import Operator
 from pantile.runtime.spec import row_major
 from pantile.runtime.tables import bound_tensors, rebind

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pantile as pt
-from pantile.ops import _tpu, sums
+from pantile.ops import _tpu, reductions
 from pantile.ops._rows import cdiv, power_of_two, with_aligned_rows
 from pantile.ops.attention import backward as gradient_kernels
 from pantile.ops.attention import lists, schedules
@@ -169,8 +169,8 @@ def _head_totals(rows: Array | None, starts: Array | None, spec: TensorSpec) -> 
     if rows is None:
         return None
     if starts is not None:
-        return sums.sum_to(gradient_kernels.sequence_totals(starts, rows), spec)
-    return sums.sum_to(sums.sum_into(rows, -1, host.empty(rows.shape[:-1], pt.float32)), spec)
+        return reductions.sum_to(gradient_kernels.sequence_totals(starts, rows), spec)
+    return reductions.sum_to(reductions.sum_into(rows, -1, host.empty(rows.shape[:-1], pt.float32)), spec)
 
 
 def backward(
@@ -228,7 +228,7 @@ def backward(
         for x in out[:2] if problem.packed else ():
             fill_unused(given.cu_seqlens_k, x, 0.0)
         found["alibi_slopes"] = _head_totals(dslopes, given.cu_seqlens_k, wanted.alibi_slopes)
-        found["mask"] = dmask and sums.sum_to(dmask, wanted.mask)
+        found["mask"] = dmask and reductions.sum_to(dmask, wanted.mask)
     if wanted.q:
         found["q"] = dq = host.empty(given.q.shape, given.q.dtype)
         if summed:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pantile as pt
 from pantile.ops._rows import cdiv
 from pantile.ops.convolution import kernels, schedules
-from pantile.ops.sums import sum_into
+from pantile.ops.reductions import sum_into
 from pantile.runtime import host
 from pantile.runtime.host import Array
 

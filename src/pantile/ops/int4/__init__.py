@@ -8,11 +8,11 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate
+from pantile.ops.gemm import linear, matmul
+from pantile.ops.gemm.kernels import product_finish
 from pantile.ops.int4 import kernels, parts, schedules
 from pantile.ops.int4.weight import UNPACK, Int4Weight
-from pantile.ops.products import linear, matmul
-from pantile.ops.products.kernels import product_finish
-from pantile.ops.sums import sum_into
+from pantile.ops.reductions import sum_into
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 

@@ -8,8 +8,8 @@ import numpy as np
 
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, constant
+from pantile.ops.gemm.cases import linear_baseline
 from pantile.ops.int4 import Int4Weight, codes, int4_linear
-from pantile.ops.products.cases import linear_baseline
 
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 

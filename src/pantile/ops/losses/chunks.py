@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pantile as pt
 from pantile.ops._rows import cdiv
+from pantile.ops.gemm import multiply, packed
 from pantile.ops.losses import kernels, schedules
 from pantile.ops.losses.rows import Options, Statistics
-from pantile.ops.products import multiply, packed
 from pantile.runtime import host
 from pantile.runtime.host import Array
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pantile as pt
 from pantile.ops._rows import by_columns, power_of_two
-from pantile.ops.products import schedules as products
+from pantile.ops.gemm import schedules as products
 from pantile.runtime import host
 from pantile.runtime.host import Array
 from pantile.targets import Feature, Target

@@ -11,7 +11,7 @@ import numpy as np
 
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, constant, torch_peers
-from pantile.ops.grouped.cases import integers
+from pantile.ops.grouped_gemm.cases import integers
 from pantile.ops.rotary import rope
 
 

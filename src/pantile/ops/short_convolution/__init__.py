@@ -8,8 +8,8 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _activations, _checks
 from pantile.ops._rows import allocate, cdiv
+from pantile.ops.reductions import sum_into
 from pantile.ops.short_convolution import kernels, schedules
-from pantile.ops.sums import sum_into
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 

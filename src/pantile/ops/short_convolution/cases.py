@@ -13,8 +13,8 @@ import numpy as np
 
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, torch_peers
-from pantile.ops.elements.cases import activate
-from pantile.ops.grouped.cases import integers
+from pantile.ops.elementwise.cases import activate
+from pantile.ops.grouped_gemm.cases import integers
 from pantile.ops.short_convolution import ACTIVATIONS, causal_conv1d
 
 

@@ -1,0 +1,69 @@
+"""From a lowered program to C++, and from there to machine code. None of it needs a GPU."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import replace
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from pantile.backends.codegen import lines
+from pantile.backends.codegen.artifacts import Binary, Instruction, Parameter, Resources, Source, ToolchainError
+from pantile.ir.errors import Location
+
+if TYPE_CHECKING:
+    from pantile.ir.program import Program
+    from pantile.targets import Target
+
+__all__ = [
+    "Binary",
+    "Instruction",
+    "Parameter",
+    "Resources",
+    "Source",
+    "ToolchainError",
+    "build",
+    "disassemble",
+    "emit",
+    "instructions",
+    "toolchain",
+]
+
+
+def _part(target: Target, name: str) -> ModuleType:
+    """Imported on demand, since a call that finds its kernel in the disk cache never needs the emitter."""
+    if target.dialect == "pallas":
+        raise ToolchainError(f"kernels for {target} are compiled by XLA, when JAX calls them")
+    return importlib.import_module(f"pantile.backends.{target.dialect}.{name}")
+
+
+def emit(program: Program, target: Target, *, line_info: bool | None = None) -> Source:
+    """The C++ of a lowered program. By default, PANTILE_LINE_INFO says whether it has line information."""
+    source: Source = _part(target, "dialect").emit(program, target)
+    if lines.wanted() if line_info is None else line_info:
+        return lines.annotate(source, program.location or Location("<unknown>", 1))
+    return replace(source, outline=None)
+
+
+def build(source: Source, target: Target) -> Binary:
+    """Compiles with the vendor's library. Several threads may do so at once."""
+    binary: Binary = _part(target, "toolchain").build(source, target)
+    return binary
+
+
+def disassemble(source: Source, binary: Binary, target: Target) -> str:
+    """The machine code as text, or the vendor's portable assembly when no disassembler is installed."""
+    text: str = _part(target, "toolchain").disassemble(source, binary, target)
+    return text
+
+
+def instructions(source: Source, binary: Binary, target: Target) -> list[Instruction]:
+    """The machine code of a source with line information. Raises ToolchainError when nothing here can read it."""
+    found: list[Instruction] = _part(target, "toolchain").instructions(source, binary, target)
+    return found
+
+
+def toolchain(target: Target) -> str:
+    """Names the compiler that `build` would use. Raises ToolchainError when there is none."""
+    identity: str = _part(target, "toolchain").identity(target)
+    return identity

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: CUDA C++, NVRTC and the driver."""

@@ -1,0 +1,109 @@
+"""TMA's tensor maps, as the driver encodes them."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_uint32, c_uint64, c_void_p
+from typing import TYPE_CHECKING
+
+from pantile.backends.cuda import driver as cuda
+from pantile.targets.nvidia import capability
+
+if TYPE_CHECKING:
+    from pantile.ir.dtypes import DType
+    from pantile.ir.program import TensorMap
+    from pantile.runtime.device import Strided
+
+_MAP_BYTES = 8 * cuda.CU_TENSOR_MAP_NUM_QWORDS
+SWIZZLES = {
+    0: cuda.CU_TENSOR_MAP_SWIZZLE_NONE,
+    32: cuda.CU_TENSOR_MAP_SWIZZLE_32B,
+    64: cuda.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: cuda.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+# The engine converts nothing, so only the types that it can add need their own names.
+_ELEMENTS = {
+    "int32": cuda.CU_TENSOR_MAP_DATA_TYPE_INT32,
+    "uint32": cuda.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    "int64": cuda.CU_TENSOR_MAP_DATA_TYPE_UINT64,  # it has no signed 64-bit addition, and the bits are the same
+    "uint64": cuda.CU_TENSOR_MAP_DATA_TYPE_UINT64,
+    "float16": cuda.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+    "bfloat16": cuda.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+    "float32": cuda.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+}
+_RAW = {1: cuda.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: cuda.CU_TENSOR_MAP_DATA_TYPE_UINT16}
+
+LARGE_CLASS_BYTE, LARGE_CLASS_MASK = 85 // 8, 1 << 85 % 8
+"""Bit 85 of a map, which is set in the large allocation class."""
+
+_FIRST_WITH_CLASSES, _LARGE_BYTES = 100, 128 << 10
+
+
+def needs_small_class(architecture: str, spec: TensorMap, tensor: Strided, dtype: DType) -> bool:
+    """Whether a map must be kept out of the large allocation class.
+
+    Since Blackwell, a box that leaves its tensor still issues loads, and in the large class they fall anywhere in the
+    128 KiB after the base address. No driver can be left to choose: it sees only the encoded sizes, which a ragged
+    map exaggerates, and many also choose wrongly for a tensor that is not dense.
+    """
+    span = 1 + sum((tensor.shape[axis] - 1) * tensor.strides[axis] for axis in spec.axes)
+    return capability(architecture) >= _FIRST_WITH_CLASSES and span * dtype.bytes < _LARGE_BYTES
+
+
+def element_type(dtype: DType) -> int:
+    return _ELEMENTS[dtype.name] if dtype.name in _ELEMENTS else _RAW[dtype.bytes]
+
+
+class Map:
+    """A tensor map, in aligned memory. It is encoded by the first launch, which brings a real address."""
+
+    __slots__ = ("address", "driver", "dtype", "geometry", "memory", "replace", "room", "slot", "spec")
+
+    def __init__(self, driver: cuda.Driver, spec: TensorMap, dtype: DType, tensor: Strided, slot: int) -> None:
+        self.driver, self.spec, self.dtype, self.slot = driver, spec, dtype, slot
+        self.memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        self.room = c_void_p(-(-ctypes.addressof(self.memory) // _MAP_BYTES) * _MAP_BYTES)
+        self.geometry = spec.geometry(tensor.shape, tensor.strides, dtype.bytes)
+        self.replace = driver.quick.cuTensorMapReplaceAddress
+        self.address: int | None = None
+
+    def point_at(self, address: int) -> None:
+        status = self._encode(address) if self.address is None else self.replace(self.room, c_void_p(address))
+        if status:
+            self.address = None
+            sizes, steps, box = self.geometry
+            detail = f"address {address:#x}, sizes {sizes}, byte strides {steps}, box {box}"
+            raise self.driver.error(status, f"describing {self.spec.tensor} to the copy engine ({detail})")
+        self.address = address
+
+    def _encode(self, address: int) -> int:
+        sizes, steps, box = self.geometry
+        rank = len(sizes)
+        status: int = self.driver.quick.cuTensorMapEncodeTiled(
+            self.room,
+            element_type(self.dtype),
+            rank,
+            c_void_p(address),
+            (c_uint64 * rank)(*sizes),
+            (c_uint64 * rank)(*steps[1:]),
+            (c_uint32 * rank)(*box),
+            (c_uint32 * rank)(*self.spec.element_strides(rank)),
+            cuda.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            SWIZZLES[self.spec.swizzle],
+            cuda.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return status
+
+
+class SmallMap(Map):
+    """One that `needs_small_class`. Drivers before CUDA 13.5 have no call for that, so the bit is cleared."""
+
+    __slots__ = ()
+
+    def point_at(self, address: int) -> None:
+        super().point_at(address)
+        if self.driver.sets_map_classes:
+            self.driver.call("cuTensorMapSetAllocationClass", self.room, cuda.CU_TENSOR_MAP_ALLOC_CLASS_SMALL, None)
+        else:
+            ctypes.c_uint8.from_address((self.room.value or 0) + LARGE_CLASS_BYTE).value &= ~LARGE_CLASS_MASK

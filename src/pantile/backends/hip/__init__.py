@@ -1,0 +1,1 @@
+"""AMD GPUs: HIP C++, hiprtc or clang, and the HIP runtime."""

@@ -1,0 +1,43 @@
+"""HIP C++ that uses only clang's builtins."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pantile.backends.codegen import portable
+from pantile.backends.codegen.artifacts import Source
+from pantile.backends.codegen.emitter import Access, Dialect, Emitter
+from pantile.backends.hip import accesses, library, waves
+from pantile.compiler.instrument import checking, printing
+from pantile.ir.core import Op
+from pantile.ir.dtypes import DType
+from pantile.ir.program import Program
+from pantile.targets import Target
+
+_SIMDS = 4
+
+
+class Hip(Dialect):
+    def __init__(self, target: Target) -> None:
+        self.preamble = library.PREAMBLE
+        self.library = portable.LIBRARY | library.library(target) | waves.library(target)
+        self.handlers = portable.HANDLERS | waves.HANDLERS
+
+    def qualifiers(self, e: Emitter) -> str:
+        threads, blocks = e.launch.threads, e.launch.min_blocks
+        resident = f", amdgpu_waves_per_eu({-(-blocks * threads // (_SIMDS * e.target.warp_size))})" if blocks else ""
+        return f'extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads}){resident})) void'
+
+    def load(self, e: Emitter, access: Access) -> str:
+        return accesses.load(e, access)
+
+    def store(self, e: Emitter, access: Access) -> str:
+        return accesses.store(e, access)
+
+    def atomic(self, e: Emitter, op: Op, space: str, dtype: DType) -> str:
+        return accesses.atomic(e, op, space, dtype)
+
+
+def emit(program: Program, target: Target) -> Source:
+    program = checking.through_memory(printing.through_memory(program))
+    return replace(Emitter(program, target, Hip(target)).source(), shared_bytes=0)

@@ -1,0 +1,162 @@
+"""Thread ids, shuffles, barriers and the matrix cores."""
+
+from __future__ import annotations
+
+import json
+
+from pantile.backends.codegen.emitter import Emitter, Handler, ctype
+from pantile.backends.codegen.packing import fragments, from_words, to_words
+from pantile.backends.codegen.writer import Terms, integer
+from pantile.ir.core import Op
+from pantile.ir.dtypes import bfloat16, float16
+from pantile.targets import Target
+from pantile.targets.matrix import MatrixInstruction
+
+_THREAD = "__builtin_amdgcn_workitem_id_x()"
+_IDS = {
+    "thread_id": ("thread", _THREAD),
+    "warp_id": ("warp", f"__builtin_amdgcn_readfirstlane({_THREAD} / {{lanes}})"),
+    "block_id": ("block", "__builtin_amdgcn_workgroup_id_x()"),
+    "block_count": ("blocks", "__builtin_amdgcn_grid_size_x() / {threads}"),
+}
+_SCOPES = {"block": "workgroup", "device": "agent", "system": ""}
+
+
+def _barrier_helper(name: str, scope: str, instruction: str) -> str:
+    return f"""DEVICE void {name}() {{
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "{scope}");
+  __builtin_amdgcn_{instruction}();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "{scope}");
+}}"""
+
+
+def library(target: Target) -> dict[str, str]:
+    last = target.warp_size - 1
+    return {
+        "barrier": _barrier_helper("barrier", "workgroup", "s_barrier"),
+        "warp_barrier": _barrier_helper("warp_barrier", "wavefront", "wave_barrier"),
+        "shuffle_index": f"""DEVICE u32 shuffle_index(u32 x, int lane) {{
+  return __builtin_amdgcn_ds_bpermute((lane & {last}) * 4, x);
+}}""",
+        "shuffle_xor": f"DEVICE u32 shuffle_xor(u32 x, int bits) {{ return shuffle_index(x, {_THREAD} ^ bits); }}",
+    }
+
+
+def _id(e: Emitter, op: Op) -> Terms:
+    hint, text = _IDS[op.name]
+    text = text.format(lanes=e.target.warp_size, threads=e.launch.threads)
+    return e.define(op.result.name or hint, "int", lambda: text)
+
+
+def _clock(e: Emitter, op: Op) -> Terms:
+    """RDNA reads the real-time counter with a message."""
+    read = "s_memrealtime()" if e.target.warp_size == 64 else "s_sendmsg_rtnl(0x83)"
+    text = f"__builtin_amdgcn_{read} * {e.target.tick_nanoseconds}"
+    return e.define(op.result.name or "now", ctype(op.result.dtype), lambda: text)
+
+
+def _cycles(e: Emitter, op: Op) -> Terms:
+    """RDNA 3's own cycle counter has 20 bits, so RDNA counts real time."""
+    read = "s_memtime()" if e.target.warp_size == 64 else "s_sendmsg_rtn(0x83)"
+    return e.define("cycles", "u32", lambda: f"(u32)__builtin_amdgcn_{read}")
+
+
+def _shared_address(e: Emitter, op: Op) -> Terms:
+    buffer = op.attrs["buffer"]
+    if buffer.offset < 0:
+        raise e.error(f"the shared buffer {buffer.name} has not been allocated")
+    return e.define(buffer.name, "int", str, [integer(buffer.offset)])
+
+
+def _shuffle(e: Emitter, op: Op) -> Terms:
+    x, lane = op.operands
+    words, lanes = to_words(e, e[x], x.dtype), e[lane]
+    if lane.type.count > 1:
+        if x.dtype.bytes < 4 or lane.type.count != x.type.count:
+            raise e.error("shuffle needs one lane, or one for each element that fills a register")
+        lanes = [term for term in lanes for _ in range(x.dtype.bytes // 4)]
+    if op.attrs["mode"] == "xor" and lane.constant in range(32):  # this form takes no address register
+        moved = e.define(None, "u32", f"__builtin_amdgcn_ds_swizzle({{}}, {lane.constant << 10 | 31:#x})".format, words)
+    else:
+        moved = e.define(None, "u32", e.caller(f"shuffle_{op.attrs['mode']}"), words, lanes)
+    return from_words(e, moved, op.result)
+
+
+def _barrier(e: Emitter, op: Op) -> None:
+    if op.operands and op.attrs["threads"] != e.launch.threads:
+        raise e.error(f"{e.target} has no barrier for part of a block")
+    e.line(e.caller(op.name)() + ";")
+
+
+def _assembly(e: Emitter, op: Op) -> None:
+    for result in op.results:
+        e[result] = e.declare(result.name, ctype(result.dtype), 1)
+    outputs = ", ".join(f'"=&v"({e.scalar(value)})' for value in op.results)
+    inputs = ", ".join(f'"v"({e.scalar(value)})' for value in op.operands)
+    e.line(f'asm volatile({json.dumps(op.attrs["text"])} : {outputs} : {inputs} : "memory");')
+
+
+def _builtin(instruction: MatrixInstruction, words: int) -> tuple[str, str]:
+    """The call that issues an instruction with its operands exchanged, and the definition of their type."""
+    name, dtype, k = instruction.name.removeprefix("v_"), instruction.dtypes[0], instruction.shape[2]
+    wave32 = name.startswith("wmma")
+    if instruction.widened:
+        operand = "float Operand"
+    elif dtype in (float16, bfloat16):
+        operand = f"{'_Float16' if dtype is float16 else '__bf16' if k == 32 else 'short'} Operand VECTOR({2 * words})"
+    elif wave32 or words == 4:
+        operand = f"int Operand VECTOR({words})"
+    else:
+        operand = f"{'long' if words == 2 else 'int'} Operand"
+    if wave32:
+        name += "_w32" if instruction.a.count == k else "_w32_gfx12"
+        arguments = "b, a, c" if dtype.is_float else "true, b, true, a, c, false"  # both signed, and no saturation
+    else:
+        arguments = "b, a, c, 0, 0, 0"
+        if k == 16:  # the builtins keep the names that gfx90a gave these
+            name = name.replace("16_f16", "16f16").replace("16_bf16", "16bf16_1k")
+    return f"__builtin_amdgcn_{name}({arguments})", operand
+
+
+def _mma(e: Emitter, op: Op) -> Terms:
+    (a, b, acc), name = op.operands, op.attrs["instruction"]
+    instruction = next((each for each in e.target.matrix if each.name == name), None)
+    if instruction is None:
+        raise e.error(f"{e.target} has no matrix instruction {name}")
+    words = 1 if instruction.widened else instruction.a.count * a.dtype.bytes // 4
+    sums, kind = range(instruction.c.count), ctype(acc.dtype)
+    call, operand = _builtin(instruction, words)
+    # LLVM sinks a product to its first use but leaves the loads behind, so all its fragments stay in registers.
+    pin = ' asm volatile("" :: "v"(c));' if name.startswith("v_wmma") else ""
+    left, right = ([f"{side}{at}" for at in range(words)] for side in "ab")
+    definition = f"""DEVICE void {name}({kind}* r, {", ".join(f"u32 {each}" for each in left + right)}) {{
+  typedef u32 Words VECTOR({words});
+  typedef {operand};
+  typedef {kind} Sums VECTOR({len(sums)});
+  Operand a = __builtin_bit_cast(Operand, Words{{{", ".join(left)}}});
+  Operand b = __builtin_bit_cast(Operand, Words{{{", ".join(right)}}});
+  Sums c = {{{", ".join(f"r[{at}]" for at in sums)}}};
+  c = {call};{pin}
+  {" ".join(f"r[{at}] = c[{at}];" for at in sums)}
+}}"""
+    issue = e.caller(e.helper(name, definition))
+    outputs, rows, columns = (list(each) for each in zip(*op.attrs["steps"], strict=True))
+    inputs = fragments(e, to_words(e, e[a], a.dtype), a, rows, words)
+    inputs += fragments(e, to_words(e, e[b], b.dtype), b, columns, words)
+    result = e.copy(op.result.name or acc.name, e[acc])
+    e.each(lambda to, *registers: issue(f"&{to}", *registers), [result[at] for at in outputs], *inputs)
+    return result
+
+
+HANDLERS: dict[str, Handler] = {
+    **dict.fromkeys(_IDS, _id),
+    "shared_address": _shared_address,
+    "shuffle": _shuffle,
+    "barrier": _barrier,
+    "warp_barrier": _barrier,
+    "fence": lambda e, op: e.line(f'__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "{_SCOPES[op.attrs["scope"]]}");'),
+    "clock": _clock,
+    "cycles": _cycles,
+    "assembly": _assembly,
+    "mma": _mma,
+}

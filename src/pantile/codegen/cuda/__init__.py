@@ -1,1 +1,0 @@
-"""The CUDA dialect of the emitter, and NVIDIA's tools."""

@@ -1,1 +1,0 @@
-"""HIP C++ for AMD GPUs."""

@@ -1,0 +1,1 @@
+"""Checks, prints and timelines inside kernels."""

@@ -1,0 +1,132 @@
+"""Gives each tile a layout.
+
+Anchors are taken in order of priority: products, their register operands, memory ops from the largest down, then
+whatever is left. Each anchor's layout spreads to every tile that can share it for nothing. Where two meet, lowering
+converts. Tiles that can be had in any layout (made from indices, or lying in shared memory) pass nothing on.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+
+from pantile.compiler.layout.coalescing import coalesced, spread
+from pantile.compiler.mma.selection import Product
+from pantile.compiler.rewrite import blocks, carried, only_renames, users
+from pantile.compiler.tile.masks import accessed
+from pantile.ir.core import Op, Value
+from pantile.ir.layout import Layout
+from pantile.ir.ops import OPS
+from pantile.ir.program import Program
+
+Rule = Callable[[Layout], Layout | None]
+
+
+def on_demand(program: Program, ring_loads: Collection[Op]) -> set[Value]:
+    """Tiles that are made where they are used, in the layout wanted there."""
+    cheap: set[Value] = set()
+    shared = {op.result for op in ring_loads}
+    for op in program.body.walk():
+        if len(op.results) != 1 or not op.result.shape:
+            continue
+        tiles = [value for value in op.operands if value.shape]
+        if only_renames(op) and op.operands[0] in shared:
+            shared.add(op.result)
+        elif OPS[op.name].elementwise or op.name in ("iota", "broadcast") or only_renames(op):
+            cheap.update(op.results if all(value in cheap for value in tiles) else ())
+    return cheap | shared
+
+
+def assign(
+    program: Program, products: Mapping[Op, Product], free: Collection[Value], count: int, warp: int
+) -> dict[Value, Layout]:
+    edges: dict[Value, list[tuple[Value, Rule]]] = defaultdict(list)
+    for op in program.body.walk():
+        for source, target, rule in _edges(op):
+            passes_on = source not in free or op.name == "reduce"  # which asks for its operand's own layout
+            if source.shape and target.shape and passes_on and target not in free:
+                edges[source].append((target, rule))
+    layouts: dict[Value, Layout] = {}
+    used = users(program.body)
+
+    def anchor(seeds: Mapping[Value, Layout]) -> None:
+        pending = deque(value for value in seeds if value not in layouts)
+        layouts.update({value: seeds[value] for value in pending})
+        while pending:
+            source = pending.popleft()
+            for target, rule in edges[source]:
+                if target not in layouts and (layout := rule(layouts[source])) is not None:
+                    layouts[target] = layout
+                    pending.append(target)
+
+    anchor({op.result: product.c for op, product in products.items()})
+    for op, product in products.items():
+        if product.a_whole and op.operands[0] not in free and not _is_loaded(op.operands[0], edges):
+            anchor({op.operands[0]: product.a_whole})
+    memory = [op for op in program.body.walk() if op.name in ("load", "store", "atomic")]
+    for op in sorted(memory, key=lambda op: (-accessed(op).type.count, accessed(op).dtype.bytes)):
+        layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp)
+        if op.name == "store" and accessed(op) in free:  # it can be made wherever its indices are
+            layout = next((layouts[x] for x in op.operands if x in layouts and x.shape == layout.shape), layout)
+        anchor(dict.fromkeys((accessed(op), *op.results), layout))
+        if op.name == "load" and op.result in free:  # it lies in shared memory, and is best read along its rows there
+            readers = [user for user in used[op.result] if isinstance(user, Op) and OPS[user.name].elementwise]
+            anchor({user.result: layout for user in readers if user.result.shape == op.result.shape})
+            anchor({x: layout.collapse(x.shape) for x in op.operands if x.shape and x not in free})  # a gather's
+    rest = [v for block in blocks(program.body) for v in (*block.params, *(r for op in block.ops for r in op.results))]
+    for value in sorted(rest, key=lambda value: -value.type.count):
+        if value not in layouts:
+            anchor({value: spread(value.shape, count, warp, vector=16 // value.dtype.bytes)})
+    for loop in (op for op in program.body.walk() if op.blocks and op.name != "if"):
+        for result, param, *_ in carried(loop):  # they are the same registers, though two anchors may have met here
+            layouts[result] = layouts[param]
+    return layouts
+
+
+def _is_loaded(value: Value, edges: Mapping[Value, list[tuple[Value, Rule]]]) -> bool:
+    """Whether a tile would share its layout with one that comes straight from global memory."""
+    seen, pending = {value}, [value]
+    while pending:
+        current = pending.pop()
+        if current.op is not None and current.op.name == "load":
+            return True
+        near = {other for other, _ in edges[current] if other.type.count == value.type.count} - seen
+        seen |= near
+        pending += near
+    return False
+
+
+def _edges(op: Op) -> list[tuple[Value, Value, Rule]]:
+    def both(a: Value, b: Value) -> list[tuple[Value, Value, Rule]]:
+        """b has a's shape, or broadcasts onto it."""
+        down: Rule = partial(Layout.collapse, shape=b.shape)
+        return [(a, b, down), (b, a, down)] if a.shape == b.shape else [(a, b, down)]
+
+    def reshaped(rule: Callable[[Layout, Value], Layout | None]) -> list[tuple[Value, Value, Rule]]:
+        pairs = [pair for x in op.operands for pair in ((x, op.result), (op.result, x))]
+        return [(source, target, partial(rule, to=target)) for source, target in pairs]  # type: ignore[call-arg]
+
+    if op.blocks:
+        return [edge for group in carried(op) for value in group[1:] for edge in both(group[0], value)]
+    match op.name:
+        case "reduce":
+            return both(op.operands[0], op.result)[:1]
+        case "dot":
+            return [edge for acc in op.operands[2:] for edge in both(op.result, acc)]
+        case "store":
+            return [edge for value in op.operands for edge in both(accessed(op), value)[:1]]
+        case "load":
+            return [edge for value in op.operands for edge in both(op.result, value)[:1]]
+        case "transpose":
+            order = op.attrs["order"]
+            back = [order.index(axis) for axis in range(len(order))]
+            (x,) = op.operands
+            return [(x, op.result, lambda a: a.transpose(order)), (op.result, x, lambda a: a.transpose(back))]
+        case "reshape":
+            return reshaped(lambda layout, to: layout.reshape(to.shape))
+        case "reinterpret":
+            return reshaped(lambda layout, to: layout.regroup(to.shape[-1]))
+        case "slice" | "concatenate":
+            return reshaped(lambda layout, to: layout.resize(op.attrs["axis"], to.shape[op.attrs["axis"]]))
+    return [edge for result in op.results for value in op.operands for edge in both(result, value)]

@@ -1,0 +1,85 @@
+"""Maps blocks to programs: clusters, tile order and persistence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pantile.compiler.lower.threads import Threads
+from pantile.ir import integers
+from pantile.ir.core import Value
+from pantile.ir.dtypes import int32
+from pantile.ir.program import GridAxis
+from pantile.ir.schedule import Schedule
+
+
+@dataclass
+class Position:
+    """Where a program stands on each grid axis. It is not `live` if it only fills up its cluster."""
+
+    indices: list[Value]
+    live: Value
+
+
+def _tiles(b: Threads, axis: GridAxis) -> Value:
+    count = b.div(b.add(b.size(axis.dim), axis.tile - 1), axis.tile)
+    count = b.add(count, b.size(axis.extra)) if axis.extra else count
+    return integers.assume(b.cast(count, int32), 1)  # an empty grid is never launched
+
+
+def each_program(b: Threads, schedule: Schedule, run: Callable[[Position], None]) -> None:
+    """Builds `run` once, for the program or programs that this block has."""
+    grid = b.program.grid
+    cluster = max((axis.cluster for axis in grid), default=1)
+    counts = [b.div(b.add(_tiles(b, axis), axis.cluster - 1), axis.cluster) for axis in grid]
+    first = b.div(b.special("block_id"), cluster)
+
+    def at(indices: list[Value]) -> None:
+        live = b.constant(True)
+        for i, axis in enumerate(grid):
+            if axis.cluster > 1:
+                index = b.add(b.mul(indices[i], cluster), b.mod(b.special("block_id"), cluster))
+                indices[i] = integers.assume(index, 0)
+                live = b.apply("lt", indices[i], _tiles(b, axis))
+        run(Position([b.cast(index, b.program.index_dtype) for index in indices], live))
+
+    if not schedule.persistent:
+        at(_unravel(b, first, counts, schedule.group or 1))
+        return
+    folded = next((i for i, axis in enumerate(grid) if axis.dim == schedule.balance), None)
+    shares = [b.div(b.add(count, 1), 2) if i == folded else count for i, count in enumerate(counts)]
+    total = b.constant(1)
+    for count in shares:
+        total = integers.assume(b.mul(total, count), 1)
+    step = integers.assume(b.div(b.special("block_count", 1), cluster), 1)
+
+    def one_round(number: Value) -> None:
+        indices = _unravel(b, integers.assume(b.add(first, b.mul(number, step)), 0), shares, schedule.group or 1)
+        if folded is None:
+            at(indices)
+            return
+        near = indices[folded]
+        far = integers.assume(b.sub(b.sub(counts[folded], 1), near), 0)
+
+        def either(second: Value) -> None:
+            at([*indices[:folded], b.apply("where", b.apply("eq", second, 0), near, far), *indices[folded + 1 :]])
+
+        b.loop(b.add(b.cast(b.apply("ne", near, far), int32), 1), (), either, programs=True)
+
+    b.loop(b.add(b.div(b.sub(b.sub(total, first), 1), step), 1), (), one_round, programs=True)
+
+
+def _unravel(b: Threads, number: Value, counts: list[Value], group: int) -> list[Value]:
+    if group == 1 or len(counts) < 2:
+        indices: list[Value] = []
+        for count in reversed(counts[1:]):
+            indices.insert(0, b.mod(number, count))
+            number = b.div(number, count)
+        return [number, *indices][: len(counts)]
+    rows, columns = counts[-2:]
+    *outer, within = _unravel(b, number, [*counts[:-2], integers.assume(b.mul(rows, columns), 1)], 1)
+    band = integers.assume(b.mul(b.apply("minimum", rows, group), columns), 1)
+    top = integers.assume(b.mul(b.div(within, band), group), 0)
+    height = integers.assume(b.apply("minimum", b.sub(rows, top), group), 1)
+    within = b.mod(within, band)
+    return [*outer, integers.assume(b.add(top, b.mod(within, height)), 0), b.div(within, height)]

@@ -1,0 +1,1 @@
+"""The matrix instruction of each `dot`, and where its operands lie."""

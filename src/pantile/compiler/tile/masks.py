@@ -1,0 +1,155 @@
+"""Turns the extents in types into explicit masks.
+
+Afterwards every tile is full size, and its padding may hold anything. Padding is replaced only where it could reach
+a live element (`dot`, `reduce`, `scan`, `pad`), and not when it is known to be zero already, as a load's is.
+"""
+
+from __future__ import annotations
+
+import math
+
+from pantile.compiler.rewrite import blocks, merges_rows, substitute
+from pantile.ir.core import Block, Op, Type, Value
+from pantile.ir.dtypes import DType, limits
+from pantile.ir.errors import Location
+from pantile.ir.program import Program
+
+Cuts = frozenset[tuple[int, Value]]
+_KEEP_ZERO = ("cast", "bitcast", "neg", "abs", "broadcast", "add", "sub", "mul", "minimum", "maximum")
+
+
+def identity(kind: str, dtype: DType) -> float:
+    """The value that a reduction ignores."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else limits(dtype)
+    return {"add": 0, "maximum": low, "minimum": high}[kind]
+
+
+def extents(op: Op) -> dict[int, Value]:
+    """The extent of each cut axis of a memory op or a mask."""
+    cut = op.attrs["cut"]
+    return dict(zip(cut, op.operands[len(op.operands) - len(cut) :], strict=True))
+
+
+def accessed(op: Op) -> Value:
+    """The tile that a memory op reads or writes."""
+    return op.result if op.name == "load" else op.operands[len(op.attrs["index"])]
+
+
+def apply(program: Program) -> None:
+    masker = _Masker()
+    masker.block(program.body)
+    substitute(program.body, masker.same)
+    for block in blocks(program.body):
+        for value in [*block.params, *(result for op in block.ops for result in op.results)]:
+            value.type = Type.of(value.dtype, *value.shape)
+
+
+def _cuts(value: Value, only: int | None = None) -> Cuts:
+    axes = enumerate(value.type.axes)
+    return frozenset((i, axis.extent) for i, axis in axes if axis.extent is not None and only in (None, i))
+
+
+def _is_negative(value: Value) -> bool:
+    return value.constant is not None and math.copysign(1, value.constant) < 0
+
+
+def _attach(op: Op, cuts: Cuts) -> None:
+    ordered = sorted(cuts, key=lambda cut: cut[0])
+    op.attrs["cut"] = tuple(axis for axis, _ in ordered)
+    op.operands += [extent for _, extent in ordered]
+
+
+class _Masker:
+    def __init__(self) -> None:
+        self.zero: dict[Value, Cuts] = {}  # past each of these extents, the value is zero
+        self.signed: set[Value] = set()  # whose zeros there may be -0.0, which serves a sum but not a `pad`
+        self.same: dict[Value, Value] = {}
+        self.masked: dict[Value, Value] = {}  # used from then on, so that both need not stay in registers
+        self.out: list[Op] = []
+
+    def block(self, block: Block) -> None:
+        outer = self.out, self.masked
+        self.out, self.masked = [], dict(self.masked)
+        for op in block.ops:
+            if op.name != "pad":
+                op.operands = [self.masked.get(value, value) for value in op.operands]
+            for inner in op.blocks:
+                self.block(inner)
+            self.op(op)
+        block.ops = self.out
+        self.out, self.masked = outer
+
+    def op(self, op: Op) -> None:
+        if op.name == "pad":
+            x, other = op.operands
+            known = frozenset() if x in self.signed else self.zero.get(x, frozenset())
+            self.alias(op.result, self.mask(x, other, _cuts(x) - _cuts(op.result), known, op.location))
+            return
+        if op.name == "broadcast" and op.operands[0].shape == op.result.shape:
+            self.alias(op.result, op.operands[0])
+            return
+        if op.name in ("load", "store", "atomic"):
+            _attach(op, _cuts(op.result if op.results else accessed(op)))
+        elif op.name in ("reduce", "scan"):
+            (x,) = op.operands
+            op.operands[0] = self.fill(x, identity(op.attrs["kind"], x.dtype), _cuts(x, op.attrs["axis"]), op)
+            if x.op is None or x.op.name != "broadcast":
+                self.masked[x] = op.operands[0]
+        elif op.name == "dot":
+            a, b = op.operands[:2]
+            for _, extent in sorted(_cuts(a, 1) | _cuts(b, 0), key=lambda cut: cut[0]):
+                for side in (0, 1):
+                    op.operands[side] = self.fill(op.operands[side], 0, frozenset({(1 - side, extent)}), op)
+        self.out.append(op)
+        if len(op.results) == 1:
+            self.zero[op.result] = self.zeros_of(op)
+            negates = op.name == "neg" or (op.name == "mul" and any(map(_is_negative, op.operands)))
+            if op.result.dtype.is_float and (negates or self.signed.intersection(op.operands)):
+                self.signed.add(op.result)
+
+    def alias(self, value: Value, equal: Value) -> None:
+        self.same[value] = self.same.get(equal, equal)
+        self.zero[value] = self.zero.get(equal, frozenset())
+        self.signed.update([value] if equal in self.signed else ())
+
+    def zeros_of(self, op: Op) -> Cuts:
+        if op.name == "load":
+            return _cuts(op.result)
+        known = [self.zero.get(value, frozenset()) for value in op.operands]
+        if op.name == "bitcast" and op.operands[0] in self.signed:
+            return frozenset()
+        if op.name == "transpose":
+            return frozenset((op.attrs["order"].index(axis), extent) for axis, extent in known[0])
+        if op.name == "concatenate":
+            return frozenset(cut for cut in known[0].intersection(*known) if cut[0] != op.attrs["axis"])
+        if merges_rows(op):
+            return frozenset((1, extent) for axis, extent in known[0] if axis == len(op.operands[0].shape) - 1)
+        if op.name == "mul":
+            for side in (0, 1):
+                scale = op.operands[1 - side].constant
+                if scale is not None and math.isfinite(scale):
+                    return known[side]
+        if op.name in _KEEP_ZERO and all(value.shape == op.result.shape for value in op.operands):
+            return known[0].intersection(*known)
+        return frozenset()
+
+    def fill(self, x: Value, number: float, cuts: Cuts, user: Op) -> Value:
+        constant = Op("constant", [], {"value": float(number) if x.dtype.is_float else number}, location=user.location)
+        constant.results = [Value(Type(x.dtype), constant)]
+        self.out.append(constant)
+        return self.mask(x, constant.result, cuts, self.zero.get(x, frozenset()), user.location)
+
+    def mask(self, x: Value, other: Value, cuts: Cuts, zeros: Cuts, location: Location | None) -> Value:
+        """x with `other` past the cuts. Past `zeros`, what x holds will do for 0."""
+        source = other.op.operands[0] if other.op is not None and other.op.name == "broadcast" else other
+        is_zero = source.constant == 0 and not _is_negative(source)
+        known = zeros if is_zero else frozenset()
+        if not cuts - known:
+            return x
+        op = Op("mask", [x, other], {}, location=location)
+        _attach(op, cuts - known)
+        op.results = [Value(x.type, op, name=x.name)]
+        self.out.append(op)
+        self.zero[op.result] = known | cuts if is_zero else frozenset()
+        self.signed.update(op.results if known and x in self.signed else ())
+        return op.result

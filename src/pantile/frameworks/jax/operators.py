@@ -1,0 +1,191 @@
+"""Operators under JAX: the jobs for a call's forward and backward passes, and the `custom_vjp` that joins them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from pantile.frameworks import common
+from pantile.frameworks.jax import values
+from pantile.frameworks.jax.batching import stack
+from pantile.frameworks.jax.primitive import Job, find_job
+from pantile.language.functions import Function, key_of
+from pantile.language.reach import watch_call
+from pantile.runtime import simulation
+from pantile.runtime.array import Array
+from pantile.runtime.movement import copy
+from pantile.runtime.operator import Operator, Specs, origins
+from pantile.runtime.spec import TensorSpec
+from pantile.runtime.tables import bound_tensors, rebind, remember
+
+_LIMIT = 2048
+_SITES: dict[Hashable, _Site] = {}
+_NO_GRADIENT = "has no gradient: pass its inputs through jax.lax.stop_gradient"
+_NO_SECOND = "has no second derivative"
+_DETERMINISM = re.compile(r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)\b=?(\w*)")
+
+
+def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
+    """The outputs, and then the new values of the tensors that the operator writes."""
+    bound = bound_tensors(options.items())
+    names = [*operator.tensors, *bound]
+    common(operator.name, names, [*tensors, *bound.values()])
+    operands, specs = values.read(operator.name, names, [*tensors, *bound.values()])
+    site = _find_site(operator, names, specs, options, simulation.active.get())
+    if values.is_traced(operands) and operator.backward is not None:
+        found = iter(site.differentiable()(*values.varying_together(operands)))
+    else:
+        found = iter(site.forward(False)(*operands))
+    return [spec and next(found) for spec in (*site.outputs, *(specs[i] for i in operator.written))]
+
+
+def _find_site(
+    operator: Operator,
+    names: Sequence[str],
+    specs: tuple[TensorSpec | None, ...],
+    options: dict[str, Any],
+    simulated: simulation.Simulation | None,
+) -> _Site:
+    key = (operator._forwards, specs, *operator._key(options), values.setting(simulated))
+    site = _SITES.get(key)
+    if site is not None and site.is_current():
+        return site
+    return remember(_SITES, key, _Site(operator, names, specs, options, simulated), _LIMIT)
+
+
+class _Site:
+    """One kind of call to an operator. It holds no array. `specs` ends with those of its functions' tensors."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        names: Sequence[str],
+        specs: tuple[TensorSpec | None, ...],
+        options: dict[str, Any],
+        simulated: simulation.Simulation | None,
+    ) -> None:
+        self.operator, self.names, self.specs, self.simulated = operator, names, specs, simulated
+        self.count = count = len(operator.tensors)
+        self.options = rebind(options, iter(specs[count:]))
+        outputs, self.residuals = operator.shapes(*specs[:count], **self.options)
+        self.origins = origins(self.residuals, [*specs[:count], *outputs])
+        self.outputs = [x and TensorSpec(x.shape, values.held_as(x.dtype)) for x in outputs]
+        self._jobs: dict[Hashable, Job] = {}
+        self._functions = [(each, key_of(each)) for each in self.options.values() if isinstance(each, Function)]
+        self._unchanged = watch_call(getattr(operator.shapes, "__wrapped__", operator.shapes))
+
+    def is_current(self) -> bool:
+        """Whether `shapes` would say the same, and its functions, which stand for all equal ones, are as they were."""
+        return all(key_of(each) == key for each, key in self._functions) and (not self._unchanged or self._unchanged())
+
+    def _stacked(self, count: int) -> _Site | None:
+        names = self.operator.batched(*self.specs[: self.count], **self.options).split()
+        rows = {name: spec for name, spec in zip(self.names, self.specs, strict=True) if name in names and spec}
+        if any(spec.ndim < 2 for spec in rows.values()) or len({spec.shape[0] for spec in rows.values()}) != 1:
+            return None
+        specs = tuple(stack(rows[name], count) if name in rows else x for name, x in zip(self.names, self.specs))
+        return _find_site(self.operator, self.names, specs, self.options, self.simulated)
+
+    def forward(self, save: bool) -> Job:
+        """Its results are the outputs, the written tensors, and with `save` the residuals that are neither."""
+        operator, count = self.operator, self.count
+
+        def own(residuals: Sequence[Any]) -> list[Any]:
+            return [x for x, origin in zip(residuals, self.origins) if save and origin is None]
+
+        def code(arrays: list[Array | None]) -> list[Array]:
+            options = rebind(self.options, iter(arrays[count:]))
+            outputs, residuals = operator._record_forward(arrays[:count], options, save)
+            found = [*_converted(outputs, self.outputs), *(arrays[i] for i in operator.written), *own(residuals)]
+            return [array for array in found if array is not None]
+
+        def make() -> Job:
+            specs = [*self.outputs, *(self.specs[i] for i in operator.written), *own(self.residuals)]
+            return Job(
+                *(operator.name, self.names, self.specs, [spec for spec in specs if spec], code, self.simulated),
+                underivable=_NO_SECOND if save else _NO_GRADIENT,
+                written=operator.written,
+                stacked=lambda times: site.forward(save) if (site := self._stacked(times)) else None,
+            )
+
+        return find_job(self._jobs, save, make)
+
+    def backward(self, used: tuple[bool, ...], learning: tuple[bool, ...]) -> Job:
+        """It takes the gradients of the outputs that were used, the residuals, and its functions' tensors."""
+        operator, first, second = self.operator, len(used), len(used) + len(self.residuals)
+        wanted = [spec if learns else None for spec, learns in zip(self.specs, learning, strict=True)]
+        deterministic = _is_deterministic()
+
+        def code(arrays: list[Array | None]) -> list[Array]:
+            options, residuals = rebind(self.options, iter(arrays[second:])), arrays[first:second]
+            saved = arrays[:first], _converted(residuals, self.residuals)
+            found = operator._record_backward(*saved, wanted, options, fresh=True, deterministic=deterministic)
+            return [array for array in found if array is not None]
+
+        def make() -> Job:
+            known = [*self.specs[: self.count], *self.outputs]
+            grads = [spec if is_used else None for spec, is_used in zip(self.outputs, used, strict=True)]
+            saved = [x if at is None else known[at] for x, at in zip(self.residuals, self.origins, strict=True)]
+            names = ["an output's gradient"] * first + ["a saved tensor"] * len(saved) + [*self.names[self.count :]]
+            specs, results = [*grads, *saved, *self.specs[self.count :]], [spec for spec in wanted if spec]
+            return Job(
+                *(f"{operator.name} backward", names, specs, results, code, self.simulated, _NO_SECOND),
+                stacked=lambda times: site.backward(used, learning) if (site := self._stacked(times)) else None,
+            )
+
+        return find_job(self._jobs, (used, learning, deterministic), make)
+
+    def differentiable(self) -> Any:
+        """A function from the operands to the outputs that are present."""
+        operator, count = self.operator, self.count
+
+        def forward(*primals: Any) -> tuple[list[Any], Any]:
+            job, operands = self.forward(True), [primal.value for primal in primals]
+            found, given = iter(job(*operands)), job.spread(operands)
+            outputs = [spec and next(found) for spec in self.outputs]
+            known = [*given[:count], *outputs]
+            saved = [x and (next(found) if at is None else known[at]) for x, at in zip(self.residuals, self.origins)]
+            # Which inputs learn is static, so it goes in the tree's structure.
+            learning = [() if x and x.perturbed else None for x in job.spread(primals)]
+            return [y for y in outputs if y is not None], ([*saved, *given[count:]], learning)
+
+        def backward(kept: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+            (saved, marks), incoming = kept, iter(cotangents)
+            grads = [spec and next(incoming) for spec in self.outputs]
+            used = tuple(_is_float(x) and not isinstance(g, SymbolicZero) for x, g in zip(self.outputs, grads))
+            learning = tuple(any(used) and _is_float(x) and mark is not None for x, mark in zip(self.specs, marks))
+            for name in (operator.tensors[position] for position in operator.constant if learning[position]):
+                raise ValueError(f"{operator.name}: {name} has no gradient, so pass it through jax.lax.stop_gradient")
+            given = [*itertools.compress(grads, used), *(x for x in saved if x is not None)]
+            found = iter(self.backward(used, learning)(*given))
+            return tuple(next(found) if learns else None for x, learns in zip(self.specs, learning, strict=True) if x)
+
+        def call(*operands: Any) -> list[Any]:
+            return self.forward(False)(*operands)
+
+        call.__name__ = operator.name
+        function = jax.custom_vjp(call)
+        function.defvjp(forward, backward, symbolic_zeros=True)
+        # An eager `shard_map` cannot take symbolic zeros, but it can take a `jit` that has them.
+        return jax.jit(function) if jax.sharding.get_abstract_mesh().manual_axes else function
+
+
+def _is_deterministic() -> bool:
+    """Whether `XLA_FLAGS` asks for the same bits from every run. The last setting of a flag counts."""
+    flags = dict(_DETERMINISM.findall(os.environ.get("XLA_FLAGS", "")))
+    return any(value.lower() not in ("false", "0") for value in flags.values())
+
+
+def _is_float(spec: TensorSpec | None) -> bool:
+    return spec is not None and spec.dtype.is_float
+
+
+def _converted(arrays: Sequence[Array | None], specs: Specs) -> list[Array | None]:
+    """Indices are int64 in host code, whatever they are in JAX."""
+    return [copy(x, dtype=y.dtype) if x and y and x.dtype is not y.dtype else x for x, y in zip(arrays, specs)]

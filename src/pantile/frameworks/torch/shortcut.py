@@ -1,0 +1,101 @@
+"""The warm eager call on a GPU: one flat key, one look-up, and the plan's replay.
+
+It is generated for each operator and kernel, because a loop over two tensors already costs a tenth of the whole call.
+A plan is only ever filed here by the general path, so every check that depends on the key alone has been made.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from pantile.frameworks import Entry, Form
+from pantile.ir.program import ALIGNMENT
+from pantile.runtime.plans import Ready, meeting
+from pantile.runtime.tables import remember
+
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+"""Tensor types that intercept nothing."""
+
+_LIMIT = 2048
+
+_SOURCE = """
+def enter(arguments):
+    key = ready = None
+    try:
+        {names}= arguments
+        if {usual}:
+            {addresses}
+            key = ({key})
+            ready = find(key)
+    except (RuntimeError, TypeError, ValueError):  # no storage, an unhashable option, too few: the general path says
+        key = None
+    if ready is not None:
+        valid, replay, hazards, _ = ready
+        addresses = ({pointers})
+        if valid() and not (hazards and meeting(hazards, addresses)):
+            results = replay(arguments, addresses, ({scalars}))
+            return results[0] if len(results) == 1 else results or None
+    return general(arguments, key and partial(keep, key))
+"""
+
+
+def make(form: Form) -> Entry:
+    """An entry point with a table of its own."""
+    usual, gradients, addresses, key = [], [], [], []
+    for i, optional in enumerate(form.optional):
+        present = f"t{i} is not None and " if optional else ""
+        usual.append(f"(t{i} is None or type(t{i}) in plain)" if optional else f"type(t{i}) in plain")
+        gradients.append(f"{present}t{i}.requires_grad")
+        addresses.append(f"a{i} = {present}t{i}.data_ptr()")
+        facts = [f"t{i}.{fact}" for fact in ("shape", "stride()", "dtype", "get_device()", "is_neg()")]
+        # A null address is its own case: meta tensors and freed ones have it, and must not meet a plan.
+        facts.append(f"a{i} & {ALIGNMENT - 1} if a{i} else None")
+        key += [f"{present}({', '.join(facts)})"] if optional else facts
+    for i in range(form.scalars):  # within this range a scalar needs no conversion, and its type gives its dtype
+        usual.append(f"type(s{i}) in numbers and {-(2**31)} <= s{i} < {2**31}")
+        key += [f"type(s{i})", f"s{i} < 0"]
+    for i, typed in enumerate(form.options):
+        key += [f"o{i}", f"type(o{i})"] if typed else [f"o{i}"]
+    if form.traced:
+        usual.append("not (modes() or tracing() or transforms())")
+    usual.append("forward_ad._current_level < 0")
+    if form.autocast:
+        usual.append("not autocast()")
+    key.append(f"differentiating() and ({' or '.join(gradients) or False})")
+
+    def listed(letter: str, count: int) -> str:
+        return "".join(f"{letter}{i}, " for i in range(count))
+
+    source = _SOURCE.format(
+        names=listed("t", len(form.optional)) + listed("s", form.scalars) + listed("o", len(form.options)),
+        usual=" and ".join(usual),
+        addresses="; ".join(addresses),
+        key=", ".join(key),
+        pointers=listed("a", len(form.optional)),
+        scalars=listed("s", form.scalars),
+    )
+    table: dict[Hashable, Ready] = {}
+    native: Any = torch._C
+    scope: dict[str, Any] = {
+        "plain": PLAIN,
+        "numbers": frozenset({bool, int, float}),
+        "modes": native._len_torch_dispatch_stack,
+        "tracing": native._is_tracing,
+        "transforms": native._are_functorch_transforms_active,
+        "autocast": native._is_any_autocast_enabled,
+        "differentiating": torch.is_grad_enabled,
+        "forward_ad": forward_ad,
+        "find": table.get,
+        "keep": functools.partial(remember, table, limit=_LIMIT),
+        "meeting": meeting,
+        "partial": functools.partial,
+        "general": form.general,
+    }
+    exec(compile(source, f"<pantile {form.name}>", "exec"), scope)
+    entry: Entry = scope["enter"]
+    return entry

@@ -1,0 +1,161 @@
+"""PyTorch tensors in eager mode, on the CPU or a GPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pantile.frameworks import Description, Entry, Form, Framework, Place, Underivable
+from pantile.frameworks.torch import shortcut as torch_shortcut
+from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
+from pantile.frameworks.torch.shortcut import PLAIN
+from pantile.ir.program import ALIGNMENT
+from pantile.runtime import device as devices
+from pantile.runtime.array import Array, Memory
+from pantile.runtime.tables import bound_tensors
+
+if TYPE_CHECKING:
+    from pantile.runtime.operator import Operator
+    from pantile.runtime.plans import Keep, Ready
+
+_C: Any = torch._C
+
+
+class TorchPlace(Place):
+    def __init__(self, where: torch.device, gpu: devices.Device | None) -> None:
+        self.where, self.device, self.address = where, gpu, _C.TensorBase.data_ptr
+        if gpu is not None:
+            self.stream = functools.partial(_C._cuda_getCurrentRawStream, gpu.index)
+
+    def allocator(self, memory: Memory) -> Callable[[], Any]:
+        shape, strides, dtype = memory.shape, memory.strides, getattr(torch, memory.dtype.name)
+        general = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.where)
+        # Inductor's allocator skips argument parsing and the dispatcher, but only serves the current device.
+        direct = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
+        if self.device is None or direct is None:
+            return general
+        if torch.cuda.device_count() == 1:
+            return functools.partial(direct, shape, strides, dtype)
+        current, index = _C._cuda_getDevice, self.device.index
+        return lambda: direct(shape, strides, dtype) if current() == index else general()
+
+    def view(self, tensor: Any, array: Array) -> Any:
+        return tensor.as_strided(array.shape, array.strides, tensor.storage_offset() + array.offset)
+
+    def wrote(self, tensor: Any) -> None:
+        torch.autograd.graph.increment_version(tensor)
+
+
+def gpu_at(where: torch.device) -> devices.Device | None:
+    """A ROCm build of PyTorch calls its devices "cuda" too."""
+    return devices.get(where.index, "hip" if torch.version.hip else "cuda") if where.type == "cuda" else None
+
+
+def _address(owner: str, name: str, tensor: torch.Tensor) -> int:
+    """The address of a tensor that keeps its own values in strided memory."""
+    kind = type(tensor)
+    if kind not in PLAIN and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{owner}: {name} is a {kind.__name__}, which has no memory of its own for a kernel to use")
+    try:
+        address = 0 if tensor.is_nested else tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            layout = "a nested one" if tensor.is_nested else tensor.layout
+            raise TypeError(f"{owner}: {name} must be a dense tensor, got {layout}")
+        if tensor.numel() and not tensor.is_meta:
+            raise ValueError(f"{owner}: {name} has no memory: it was freed, or belongs to a torch.func transform")
+    return address
+
+
+class _Torch(Framework):
+    kind = "a PyTorch tensor"
+
+    def describe(
+        self, owner: str, names: Sequence[str], tensors: Sequence[Any]
+    ) -> tuple[list[Any], tuple[Description | None, ...], list[int]]:
+        usable, addresses = list(tensors), [0] * len(tensors)
+        descriptions: list[Description | None] = [None] * len(tensors)
+        for position, tensor in enumerate(tensors):
+            if tensor is None:
+                continue
+            flaw = None
+            if tensor.is_neg() or tensor._is_zerotensor():
+                tensor = usable[position] = tensor.detach().clone()
+                flaw = "is a lazy negation or a lazy zero, whose memory does not hold its values"
+            address = addresses[position] = _address(owner, names[position], tensor)
+            phase = address % ALIGNMENT
+            descriptions[position] = Description(
+                tensor.shape, tensor.stride(), tensor.dtype, tensor.device, phase, flaw
+            )
+        return usable, tuple(descriptions), addresses
+
+    def place(self, device: Any, subject: str) -> Place:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{subject} must be on the CPU or a CUDA device, got {device}")
+        return TorchPlace(device, gpu_at(device))
+
+    def apply(self, operator: Operator, tensors: Sequence[Any], options: dict[str, Any], keep: Keep) -> Sequence[Any]:
+        bound = bound_tensors(options.items())
+        present = [tensor for tensor in (*tensors, *bound.values()) if isinstance(tensor, torch.Tensor)]
+        refuse_tangents(operator.name, present)
+        if is_watched() or any(type(tensor) not in PLAIN or tensor.is_meta for tensor in present):
+            from pantile.frameworks.torch import library
+
+            return library.call(operator, tensors, [*options.values()])
+        keep = None if bound else keep
+        if operator.autocast and _C._is_any_autocast_enabled():
+            tensors, keep = autocast(tensors, operator.autocast), None
+        if operator.backward is not None and is_followed(present):
+            from pantile.frameworks.torch import autograd
+
+            return autograd.apply(operator, tensors, options, keep)
+
+        def run(keep: Keep) -> Sequence[Any]:
+            return operator.run_forward(tensors, options, save=False, keep=keep)[0]
+
+        return self.without_derivative(operator.underivable, [*tensors, *bound.values()], run, keep)
+
+    def without_derivative(
+        self, call: Underivable, tensors: Sequence[Any], run: Callable[[Keep], Sequence[Any]], keep: Keep
+    ) -> Sequence[Any]:
+        refuse_tangents(call.owner, tensors)
+        if not is_followed(tensors):
+            return run(keep)
+        return refusing(call, tensors, lambda: run(keep and _refusing_keep(call, keep)))
+
+    def shortcut(self, form: Form) -> Entry:
+        return torch_shortcut.make(form)
+
+
+def is_watched() -> bool:
+    """Whether something must see the call as an operator: a tracer, a dispatch mode or a transform."""
+    return bool(_C._len_torch_dispatch_stack() or _C._is_tracing() or _C._are_functorch_transforms_active())
+
+
+def _refusing_keep(call: Underivable, keep: Callable[[Ready], object]) -> Keep:
+    def offer(ready: Ready) -> None:
+        def replay(arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
+            return refusing(call, arguments[: len(call.names)], lambda: ready.replay(arguments, addresses, scalars))
+
+        keep(ready._replace(replay=replay))
+
+    return offer
+
+
+def autocast(tensors: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:
+    """The operands of a product, as `torch.autocast` would hand them to PyTorch's own."""
+    kind = tensors[0].device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype, eligible = torch.get_autocast_dtype(kind), (torch.float32, torch.float16, torch.bfloat16)
+    return [
+        x.to(dtype) if i in positions and x is not None and x.dtype in eligible else x for i, x in enumerate(tensors)
+    ]
+
+
+FRAMEWORK = _Torch()

@@ -1,0 +1,255 @@
+"""`matmul` and `linear`."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pantile as pt
+from pantile.ops import _activations, _checks, _tpu
+from pantile.ops._rows import allocate, by_columns, cdiv, merge_leading
+from pantile.ops.elementwise import activation_gradient
+from pantile.ops.gemm import kernels, schedules
+from pantile.ops.reductions import sum_into, sum_to
+from pantile.runtime import host
+from pantile.runtime.host import Array, TensorSpec
+
+Activation = str | pt.Function | None
+
+
+def packed(x: Array, reuse: int, inner: int = -1) -> Array:
+    """x, or a copy of it in aligned rows if tensor cores would otherwise wait for it.
+
+    `inner` is the axis that the product sums over. Tensor cores take bytes only in rows that run along it.
+    """
+    if _tpu.on_tpu():
+        return x
+    vector, turned = 16 // x.dtype.bytes, inner == -2 if x.dtype.bytes == 1 else by_columns(x.strides)
+    source = x.mT if turned else x
+    *outer, step = source.strides
+    regular = x.aligned and step == 1 and outer[-1] > 0 and all(stride % vector == 0 for stride in outer)
+    if regular or x.dtype.bytes > 2 or not (host.target() and schedules.repays_packing(x.size, reuse)):
+        return x
+    *rows, n = source.shape
+    copy = host.empty((*rows, cdiv(n, vector) * vector), x.dtype)[..., :n]
+    host.copy(source, copy)
+    return copy.mT if turned else copy
+
+
+def _is_placed(activation: Activation) -> bool:
+    """Whether an activation takes the spans of its rows and columns."""
+    if not isinstance(activation, pt.Function):
+        return False
+    parameters = inspect.signature(activation.__wrapped__).parameters.values()
+    positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names = [each.name for each in positional if each.default is each.empty and each.name not in activation.tensors]
+    if len(names) not in (0, 1, 3):
+        raise TypeError(
+            f"linear: activation must take (y) or (y, rows, columns), and its tensors through bind, "
+            f"got {activation.__name__}({', '.join(names)})"
+        )
+    return len(names) == 3
+
+
+def multiply(
+    a: Array,
+    b: Array,
+    c: Array,
+    bias: Array | None = None,
+    activation: pt.Function | None = None,
+    unactivated: Array | None = None,
+    *,
+    invariant: bool = False,
+) -> Array:
+    """`c = activation(a @ b + bias)`, for operands of two or more dimensions. The outputs are contiguous."""
+    (*batch, m, n), k = c.shape, a.shape[-1]
+    outputs = [c] if unactivated is None else [c, unactivated]
+    if math.prod(b.shape[:-2]) == 1 and (rows := a.view(math.prod(batch) * m, k)) is not None:
+        outputs = [output.reshape(rows.shape[0], n) for output in outputs]
+        a, b = packed(rows, n), packed(b.reshape(k, n), rows.shape[0], -2)
+    else:
+        a, b = packed(a, n).expand(*batch, m, k), packed(b, m, -2).expand(*batch, k, n)
+        a, b, *outputs = merge_leading([a, b, *outputs], 2)
+    *batch, m, n = outputs[0].shape
+    ending = {"out": (*outputs, None)[:2], "activation": activation, "placed": _is_placed(activation)}
+    once, work = schedules.reads_once(m), schedules.Work(math.prod(batch), m, n, k * a.dtype.bytes)
+    if invariant:  # the interpreter's BLAS orders a sum by the number of rows, so it gets one at a time
+        kernels.invariant_product(a, b, bias, **ending, rows=None if host.target() else 1)
+    elif (parts := schedules.inner_parts(work, a.dtype)) > 1:
+        shares = host.empty((*batch, parts, m, n), pt.float32 if a.dtype.is_float else pt.int32)
+        kernels.product_shares(a, b, out=shares, once=once)
+        kernels.product_finish(shares, bias, **ending)
+    else:
+        kernels.product(a, b, bias, **ending, once=once)
+    return c
+
+
+def _gradient(a: Array, b: Array, spec: TensorSpec, invariant: bool = False) -> Array:
+    """`a @ b`, summed over the batch dimensions that an operand like `spec` was broadcast along."""
+    m, n = a.shape[-2], b.shape[-1]
+    shape = (*_checks.broadcast("matmul", a.shape[:-2], b.shape[:-2]), m, n)
+    result = host.empty(spec.shape, spec.dtype)
+    if math.prod(shape) == result.size:
+        multiply(a, b, result.reshape(shape), invariant=invariant)
+    elif math.prod(spec.shape[:-2]) == 1:  # the whole batch joins the inner dimension
+        multiply(a.mT.flatten(0, -2).mT, b.flatten(0, -2), result.reshape(m, n))
+    else:
+        result = sum_to(multiply(a, b, host.empty(shape, pt.float32)), spec)
+    return result
+
+
+def _matmul_result(a: Any, b: Any, out_dtype: pt.DType | None) -> TensorSpec:
+    batch = _checks.broadcast("matmul", a.shape[:-2], b.shape[:-2], a=a, b=b)
+    dtype = out_dtype or (a.dtype if a.dtype.is_float else pt.int32)
+    return TensorSpec((*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1]), dtype)
+
+
+def _matrices(a: Array, b: Array, c: Array) -> tuple[Array, Array, Array]:
+    """A vector becomes a row on the left, and a column on the right."""
+    if b.ndim == 1:
+        b, c = b[:, None], c[..., None]
+    return (a[None], b, c[..., None, :]) if a.ndim == 1 else (a, b, c)
+
+
+def _matmul_shapes(a: TensorSpec, b: TensorSpec, *, out_dtype: pt.DType | None, batch_invariant: bool) -> Any:
+    if a.dtype not in (*_checks.FLOATS, pt.int8):
+        raise TypeError(f"matmul: a must be float16, bfloat16, float32 or int8, got {a.dtype}")
+    _checks.same_dtype("matmul", a=a, b=b)
+    _checks.not_scalar("matmul", a=a, b=b)
+    if (inner := b.shape[-min(b.ndim, 2)]) != a.shape[-1]:
+        raise ValueError(f"matmul: b has inner size {inner} but a has {a.shape[-1]} ({_checks.describe(a=a, b=b)})")
+    allowed = _checks.FLOATS if a.dtype.is_float else (pt.int32,)
+    if out_dtype not in (None, *allowed):
+        choices = " or ".join(dtype.name for dtype in allowed)
+        raise TypeError(f"matmul: out_dtype must be {choices} for {a.dtype} operands, got {out_dtype}")
+    return [_matmul_result(a, b, out_dtype)], [a, b]
+
+
+def _matmul_forward(a: Array, b: Array, *, save: bool, out_dtype: pt.DType | None, batch_invariant: bool) -> Any:
+    result = _matmul_result(a, b, out_dtype)
+    c = host.empty(result.shape, result.dtype)
+    multiply(*_matrices(a, b, c), invariant=batch_invariant)
+    return [c], [a, b]
+
+
+def _matmul_backward(
+    grads: Sequence[Any],
+    residuals: Sequence[Any],
+    wanted: Sequence[TensorSpec | None],
+    *,
+    out_dtype: pt.DType | None,
+    batch_invariant: bool,
+) -> Any:
+    (dc,), (a, b) = grads, residuals
+    a, b, dc = _matrices(a, b, dc if dc.dtype is a.dtype else host.copy(dc, dtype=a.dtype))
+    da = wanted[0] and _gradient(dc, b.mT, wanted[0], batch_invariant)
+    return [da, wanted[1] and _gradient(a.mT, dc, wanted[1])]
+
+
+def _linear_shapes(
+    x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, *, activation: Activation, batch_invariant: bool
+) -> Any:
+    _checks.floating("linear", x=x, weight=weight, bias=bias)
+    _checks.same_dtype("linear", x=x, weight=weight)
+    _checks.not_scalar("linear", x=x)
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        shapes = _checks.describe(x=x, weight=weight)
+        raise ValueError(f"linear: weight must have shape [N, {x.shape[-1]}] to match x ({shapes})")
+    _checks.shaped("linear", weight.shape[:1], "the rows of weight", bias=bias)
+    if isinstance(activation, str) and activation not in _activations.NAMED:
+        names = ", ".join(_activations.NAMED)
+        raise ValueError(f"linear: activation must be one of {names}, or a pt.function, got {activation!r}")
+    _is_placed(activation)
+    shape = (*x.shape[:-1], weight.shape[0])
+    return [TensorSpec(shape, x.dtype)], [x, weight, None if activation is None else TensorSpec(shape, x.dtype)]
+
+
+def _linear_forward(
+    x: Array, weight: Array, bias: Array | None, *, save: bool, activation: Activation, batch_invariant: bool
+) -> Any:
+    y = host.empty((*x.shape[:-1], weight.shape[0]), x.dtype)
+    unactivated = host.empty(y.shape, y.dtype) if save and activation is not None else None
+    rows = x.flatten(0, -2)  # a copy costs less than tiles that are mostly empty, as a strided batch can leave them
+    outputs = y.flatten(0, -2), unactivated and unactivated.flatten(0, -2)
+    function = _activations.find(activation, x.dtype)
+    multiply(rows, weight.mT, outputs[0], bias, function, outputs[1], invariant=batch_invariant)
+    return [y], [x, weight, unactivated]
+
+
+def _linear_backward(
+    grads: Sequence[Any],
+    residuals: Sequence[Any],
+    wanted: Sequence[TensorSpec | None],
+    *,
+    activation: Activation,
+    batch_invariant: bool,
+) -> Any:
+    (dy,), (x, weight, unactivated) = grads, residuals
+    if (placed := _is_placed(activation)) or host.is_learning(activation):
+        rows = unactivated.flatten(0, -2), dy.flatten(0, -2)
+        dy = kernels.placed_gradient(*rows, activation=activation, placed=placed)
+    elif activation is not None:
+        dy = activation_gradient(unactivated, dy, _activations.find(activation, x.dtype))
+    dy = packed(dy.flatten(0, -2), x.shape[-1])
+    dx, dweight, dbias = allocate(wanted)
+    if dx is not None:
+        multiply(dy, weight, dx.flatten(0, -2), invariant=batch_invariant)
+    if dweight is not None:
+        multiply(dy.mT, x.flatten(0, -2), dweight)
+    return [dx, dweight, dbias and sum_into(dy, 0, dbias)]
+
+
+_MATMUL = host.Operator(
+    "matmul",
+    "a b",
+    {"out_dtype": pt.DType | None, "batch_invariant": bool},
+    _matmul_shapes,
+    _matmul_forward,
+    _matmul_backward,
+    autocast=True,
+    batched=lambda a, b, **_: "a" if b.ndim <= 2 else "a b" if a.ndim == b.ndim else "",
+)
+_LINEAR = host.Operator(
+    "linear",
+    "x weight bias?",
+    {"activation": pt.Function | None, "batch_invariant": bool},
+    _linear_shapes,
+    _linear_forward,
+    _linear_backward,
+    autocast=True,
+    learns="activation",
+    batched=lambda *specs, activation, **_: "" if isinstance(activation, pt.Function) else "x",  # it may see its rows
+)
+
+
+def matmul(a: Any, b: Any, *, out_dtype: Any = None, batch_invariant: bool = False) -> Any:
+    """`a @ b`, summed in float32, or exactly in int32 for int8 operands.
+
+    Args:
+        a: `[..., M, K]` or `[K]`.
+        b: `[..., K, N]` or `[K]`, of the same dtype. Batch dimensions broadcast, and a vector's is dropped from
+            the result, as in PyTorch.
+        out_dtype: Of the result, `[..., M, N]`. By default the operands', or int32 for int8.
+        batch_invariant: Whether a row's result keeps its bits whatever the other rows are, and however many.
+    """
+    return _MATMUL(a, b, out_dtype, batch_invariant)
+
+
+def linear(
+    x: Any, weight: Any, bias: Any = None, *, activation: Activation = None, batch_invariant: bool = False
+) -> Any:
+    """`activation(x @ weight.T + bias)`, with shape `[..., N]` and the dtype of x.
+
+    Args:
+        x: `[..., K]`.
+        weight: `[N, K]`, of the same dtype.
+        bias: `[N]`, of any floating dtype.
+        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", or a `pt.function` that maps a float32
+            tile element by element. Its gradient is derived from its code. If it takes `(y, rows, columns)` it also
+            gets the tile's spans, with which to index the tensors that are bound to it, and these get gradients too.
+            Rows are counted through all the leading dimensions of x.
+        batch_invariant: Whether a row's result keeps its bits whatever the other rows are, and however many.
+    """
+    return _LINEAR(x, weight, bias, activation, batch_invariant)

@@ -1,0 +1,96 @@
+"""The matrix product. Transposed views of its operands make it serve for its own gradients too."""
+
+from __future__ import annotations
+
+import pantile as pt
+from pantile.ops.elementwise.schedules import elements
+from pantile.ops.gemm import schedules
+
+
+def multiply(a: pt.Tensor, b: pt.Tensor, m: pt.Span, n: pt.Span, inner: pt.Span | str, once: bool) -> pt.Tile:
+    turned = schedules.is_turned(m.size, n.size)
+    acc = pt.zeros((n, m) if turned else (m, n), pt.float32 if a.dtype.is_float else pt.int32)
+    for k in pt.steps(inner):
+        left, right = a[..., m, k], pt.load(b, (..., k, n), cache="once" if once else None)
+        if turned:
+            left, right = right.T, left.T
+        if a.dtype is pt.float32:  # one long chain of additions would lose bits that float32 results show
+            acc += pt.dot(left, right)
+        else:
+            acc = pt.dot(left, right, acc)
+    return acc.T if turned else acc
+
+
+def _conclude(
+    acc: pt.Tile,
+    m: pt.Span,
+    n: pt.Span,
+    bias: pt.Tensor | None,
+    c: pt.Tensor,
+    unactivated: pt.Tensor | None,
+    activation: pt.Function | None,
+    placed: bool,
+) -> None:
+    if bias is not None:
+        acc += bias[n]
+    if unactivated is not None:
+        unactivated[..., m, n] = acc
+    c[..., m, n] = acc if activation is None else activation(acc, m, n) if placed else activation(acc)
+
+
+@pt.kernel("... m k, ... k n, n? -> ... m n, ... m n?", schedule=schedules.product)
+def product(
+    a: pt.Tensor,
+    b: pt.Tensor,
+    bias: pt.Tensor | None,
+    c: pt.Tensor,
+    unactivated: pt.Tensor | None,
+    *,
+    activation: pt.Function | None = None,
+    placed: bool = False,
+    once: bool = False,
+    rows: int | None = None,
+) -> None:
+    """With `placed`, the activation also gets the spans of its rows and columns. `rows` fixes a tile's height."""
+    m, n = pt.tile("m n", size=(rows, None))
+    _conclude(multiply(a, b, m, n, "k", once), m, n, bias, c, unactivated, activation, placed)
+
+
+invariant_product = product.using(schedules.invariant)
+"""Never tuned. Each of its schedules adds along k in the same order."""
+
+
+@pt.kernel("... m k, ... k n -> ... p m n", schedule=schedules.product)
+def product_shares(a: pt.Tensor, b: pt.Tensor, shares: pt.Tensor, *, once: bool = False) -> None:
+    part, inner = pt.split("k", over="p")
+    m, n = pt.tile("m n")
+    shares[..., part, m, n] = multiply(a, b, m, n, inner, once)
+
+
+@pt.kernel("... p m n, n? -> ... m n, ... m n?", schedule=schedules.finish)
+def product_finish(
+    shares: pt.Tensor,
+    bias: pt.Tensor | None,
+    c: pt.Tensor,
+    unactivated: pt.Tensor | None,
+    *,
+    activation: pt.Function | None = None,
+    placed: bool = False,
+) -> None:
+    """Adds the shares in order. Several are loaded at once, since the time goes on latency."""
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), shares.dtype)
+    for first in range(0, pt.size("p"), schedules.SHARES_AT_ONCE):
+        for share in [shares[..., first + i, m, n] for i in range(schedules.SHARES_AT_ONCE)]:
+            acc += share
+    _conclude(acc, m, n, bias, c, unactivated, activation, placed)
+
+
+@pt.kernel("m n, m n -> m n", schedule=elements)
+def placed_gradient(
+    unactivated: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor, *, activation: pt.Function, placed: bool = True
+) -> None:
+    m, n = pt.tile("m n")
+    y, grad, spans = unactivated[m, n].astype(pt.float32), dy[m, n], (m, n) if placed else ()
+    dx[m, n] = grad * pt.with_derivative(activation, y, *spans)[1]
+    pt.accumulate_gradients(activation, grad, y, *spans)

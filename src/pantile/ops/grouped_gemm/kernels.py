@@ -1,0 +1,37 @@
+"""Products in which each group of rows has a matrix of its own."""
+
+from __future__ import annotations
+
+import pantile as pt
+from pantile.ops.grouped_gemm import schedules
+from pantile.ops.grouped_gemm.tiles import take
+
+
+def accumulate(a: pt.Tile, b: pt.Tile, acc: pt.Tile, swapped: bool = False) -> pt.Tile:
+    """`acc + a @ b`. If `swapped`, acc is held transposed, so that a is the operand that may be narrow."""
+    if swapped:
+        a, b = b.T, a.T
+    # One long chain of additions would lose bits that float32 results show.
+    return acc + pt.dot(a, b) if a.dtype is pt.float32 else pt.dot(a, b, acc)
+
+
+@pt.kernel("m k, e k n, t 3 -> m n", schedule=schedules.grouped_product)
+def grouped_product(a: pt.Tensor, b: pt.Tensor, tiles: pt.Tensor, c: pt.Tensor, *, height: int, swapped: bool) -> None:
+    group, m = take(tiles, height)
+    n = pt.tile("n")
+    if m.extent > 0:
+        acc = pt.zeros((n, m) if swapped else (m, n), pt.float32)
+        for k in pt.steps("k", within=(0, pt.where(group < pt.size("e"), pt.size("k"), 0))):
+            acc = accumulate(a[m, k], b[group, k, n], acc, swapped)
+        c[m, n] = acc.T if swapped else acc
+
+
+@pt.kernel("m k, m n, e+1 -> e k n", schedule=schedules.grouped_outer)
+def grouped_outer(a: pt.Tensor, b: pt.Tensor, bounds: pt.Tensor, c: pt.Tensor) -> None:
+    """`a.T @ b` over each group's rows."""
+    group = pt.index("e")
+    k, n = pt.tile("k n")
+    acc = pt.zeros((k, n), pt.float32)
+    for m in pt.steps(pt.span("m").narrow(bounds[group], bounds[group + 1])):
+        acc = accumulate(a[m, k].T, b[m, n], acc)
+    c[group, k, n] = acc

@@ -1,0 +1,260 @@
+"""The work within a chunk, and its gradients, where a head has one gate a token: simple GLA and the delta rule.
+
+With S the state before the chunk, each token writes a value e, and
+
+    r = v - READ_K * (k S)        e = solve r        (without the delta rule, e = v)
+    o = READ_Q * (q S) + mix e
+    S = through * S + k^T (WRITE * e)
+
+`mix`, `solve` and the factors depend on no state, so all chunks make theirs at once. They hold beta and the norms.
+
+Where a chunk's keys are alike, each e mostly undoes the ones before it, so the sums above cancel and the rounding of
+their terms does not. Such a chunk is marked as ill-conditioned. The `precise` variants of the later kernels take it
+over, with every 16-bit operand that is not an input in two halves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pantile as pt
+from pantile.ops.linear_attention import chunks, schedules
+from pantile.ops.linear_attention.chunks import NORM_K, NORM_Q, READ_K, READ_Q, SEQUENCES, SHARES, WRITE, Decays, halves
+
+_GIVEN = f"{SEQUENCES}, t g k, t g k, t h?, t h?"
+
+_WELL_CONDITIONED = 5.0
+"""The most that the magnitudes in a row of a chunk's triangle may add up to. From about 10, errors break the rule."""
+
+
+def _inverse(lower: pt.Tile) -> pt.Tile:
+    """Of the identity plus a strictly lower matrix. Each step joins the inverses of neighbouring diagonal blocks.
+
+    For a well-conditioned chunk float16 has the range, and three more bits than bfloat16.
+    """
+    size, dtype = lower.shape[0], pt.float16
+    i, j = chunks.grid(size)
+    inverse = (pt.where(i == j, 1.0, 0.0) - pt.where(i ^ j == 1, lower, 0.0)).astype(dtype)
+    negated = (-lower).astype(dtype)
+    for level in pt.unroll(range(1, size.bit_length() - 1)):
+        corners = pt.where((i ^ j) >> level == 1, negated, 0)
+        inverse = pt.dot(pt.dot(inverse, corners).astype(dtype), inverse, inverse.astype(pt.float32)).astype(dtype)
+    return inverse
+
+
+def _precise_inverse(lower: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
+    """`_inverse` in halves, and a step of Newton's iteration to mend what their rounding has grown to."""
+    size = lower.shape[0]
+    i, j = chunks.grid(size)
+    negated = halves(-lower, dtype)
+    inverse = halves(pt.where(i == j, 1.0, 0.0) - pt.where(i ^ j == 1, lower, 0.0), dtype)
+    for level in range(1, size.bit_length() - 1):
+        chosen = ((i >> level) ^ 1) == j >> level
+        left = halves(chunks.dot(inverse, [pt.where(chosen, x, 0) for x in negated]), dtype)
+        inverse = [pt.where(chosen, *pair) for pair in zip(halves(chunks.dot(left, inverse), dtype), inverse)]
+    residual = pt.where(i == j, 1.0, 0.0) - inverse[0] - inverse[1]
+    for x in inverse:
+        residual = chunks.dot([x], negated, residual)
+    return halves(pt.dot(residual.astype(dtype), inverse[0], inverse[0] + inverse[1]), dtype)
+
+
+class _Chunk:
+    """What a head's tokens in a chunk do to each other."""
+
+    def __init__(self, given: Sequence[Any], tokens: pt.Span, h: pt.Tile, l2norm: bool) -> None:
+        q, k, g, beta = given
+        self.queries, self.keys = (x[tokens, chunks.key_head(h), :].pad(0) for x in (q, k))
+        self.decays, ones = Decays.of(g, tokens, h), pt.full(tokens.size, 1.0, pt.float32)
+        self.norm_q, self.norm_k = (chunks.inverse_norm(x) if l2norm else ones for x in (self.queries, self.keys))
+        self.weight = self.norm_k if beta is None else self.norm_k * beta[tokens, h].pad(0)
+        self.reach = self.decays.between * self.weight[None, :]
+
+    def mix(self, scale: float) -> pt.Tile:
+        return pt.dot(self.queries, self.keys.T) * self.reach * (scale * self.norm_q)[:, None]
+
+    def lower(self) -> pt.Tile:
+        i, j = chunks.grid(self.keys.shape[0])
+        return pt.where(i > j, pt.dot(self.keys, self.keys.T) * self.reach * self.norm_k[:, None], 0.0)
+
+
+@pt.kernel(
+    f"{_GIVEN} -> c h m m: q, c h m m: q?, c h: int32?, c h 5 m: float32, c h: float32", schedule=schedules.mix_scalar
+)
+def mix_scalar(
+    starts: pt.Tensor | None,
+    batch: pt.Tensor | None,
+    q: pt.Tensor,
+    k: pt.Tensor,
+    g: pt.Tensor | None,
+    beta: pt.Tensor | None,
+    mixes: pt.Tensor,
+    solves: pt.Tensor | None,
+    ill: pt.Tensor | None,
+    factors: pt.Tensor,
+    throughs: pt.Tensor,
+    scale: float,
+    *,
+    size: int,
+    l2norm: bool,
+) -> None:
+    """`ill` says which chunks are ill-conditioned, and so are left to `mix_precisely`."""
+    (tokens, slot), h = chunks.chunk(starts, size), pt.index("h")
+    if tokens.extent > 0:
+        chunk, own = _Chunk((q, k, g, beta), tokens, h, l2norm), pt.span("m", size=size)
+        rows = {READ_Q: scale * chunk.norm_q * chunk.decays.into, WRITE: chunk.weight * chunk.decays.out_of}
+        rows |= {} if solves is None else {READ_K: chunk.norm_k * chunk.decays.into}
+        for row, value in (rows | ({NORM_Q: chunk.norm_q, NORM_K: chunk.norm_k} if l2norm else {})).items():
+            factors[slot, h, row, own] = value
+        throughs[slot, h] = chunk.decays.through
+        mixes[slot, h, own, own] = chunk.mix(scale)
+        if solves is not None and ill is not None:
+            lower = chunk.lower()
+            sums = pt.sum(pt.abs(lower), 1)
+            solves[slot, h, own, own] = _inverse(lower)
+            ill[slot, h] = pt.max(sums) > _WELL_CONDITIONED
+
+
+@pt.kernel(f"{_GIVEN}, c h, p -> {', '.join(['c h m m: q'] * 4)}, b h: int32", schedule=schedules.mix_precisely)
+def mix_precisely(
+    starts: pt.Tensor | None,
+    batch: pt.Tensor | None,
+    q: pt.Tensor,
+    k: pt.Tensor,
+    g: pt.Tensor,
+    beta: pt.Tensor,
+    ill: pt.Tensor,
+    sharers: pt.Tensor,
+    mixes: pt.Tensor,
+    solves: pt.Tensor,
+    mix_rests: pt.Tensor,
+    solve_rests: pt.Tensor,
+    any_ill: pt.Tensor,
+    scale: float,
+    *,
+    size: int,
+    l2norm: bool,
+) -> None:
+    """Makes the matrices of ill-conditioned chunks again, in halves, and says which heads of which sequences have any.
+
+    Most often there are none, so the grid is small: as many programs share a sequence's head as `sharers` is long.
+    """
+    b, h, p = pt.index("b h p")
+    whole, first = chunks.sequence(starts, b, size)
+    count, found = pt.cdiv(whole.extent, size), pt.full((), False)
+    for slots in pt.steps(pt.span("c").narrow(first, first + count)):
+        found |= pt.any(ill[slots, h] != 0)
+    if p == 0:
+        any_ill[b, h] = found
+    for n in range(p, count if found else 0, pt.size("p")):
+        if ill[first + n, h] != 0:
+            tokens = pt.span("t", whole.start + n * size, size=size).narrow(stop=whole.stop)
+            chunk, own = _Chunk((q, k, g, beta), tokens, h, l2norm), pt.span("m", size=size)
+            at = first + n, h, own, own
+            mixes[at], mix_rests[at] = halves(chunk.mix(scale), q.dtype)
+            solves[at], solve_rests[at] = _precise_inverse(chunk.lower(), q.dtype)
+
+
+@pt.kernel(
+    f"{_GIVEN}, c h 5 m?, c h?, t h v, t h v, t h v?, t h v?, t h v?, {chunks.STATES}"
+    f" -> t h k: q, t h k: q, {SHARES}, {SHARES}",
+    schedule=schedules.scalar_gradients,
+)
+def scalar_gradients(
+    starts: pt.Tensor | None,
+    batch: pt.Tensor | None,
+    q: pt.Tensor,
+    k: pt.Tensor,
+    g: pt.Tensor | None,
+    beta: pt.Tensor | None,
+    norms: pt.Tensor | None,
+    ill: pt.Tensor | None,
+    e: pt.Tensor,
+    do: pt.Tensor,
+    dr: pt.Tensor | None,
+    e_rests: pt.Tensor | None,
+    dr_rests: pt.Tensor | None,
+    states: pt.Tensor,
+    dstates: pt.Tensor,
+    state_rests: pt.Tensor | None,
+    dstate_rests: pt.Tensor | None,
+    dq: pt.Tensor,
+    dk: pt.Tensor,
+    dg: pt.Tensor | None,
+    dbeta: pt.Tensor | None,
+    scale: float,
+    *,
+    size: int,
+    side: int | None,
+    width: int,
+    precise: bool,
+) -> None:
+    """Those of the normalised q and k for each value head, and each tile of k's share of those of g and beta.
+
+    A gate's gradient sums the terms that pass it. Terms that do not are left out, not added and taken away again.
+    """
+    (tokens, slot), h, columns = chunks.chunk(starts, size), pt.index("h"), pt.tile("k", size=width)
+    if tokens.extent > 0 and (ill is None or (ill[slot, h] != 0) == precise):
+        dmix, dlower = pt.zeros((size, size), pt.float32), pt.zeros((size, size), pt.float32)
+        asking, reading, writing = (pt.zeros((size, width), pt.float32) for _ in pt.unroll(range(3)))
+        kept = pt.zeros((), pt.float32)
+        for v in pt.steps("v", size=side):
+            before, after = states[slot, h, v, columns].pad(0), dstates[slot, h, v, columns].pad(0)
+            written, grad = [x[tokens, h, v].pad(0) for x in (e, e_rests) if x is not None], do[tokens, h, v].pad(0)
+            dmix, asking = chunks.dot([grad], [x.T for x in written], dmix), pt.dot(grad, before, asking)
+            writing = chunks.dot(written, [after], writing)
+            if dr is not None:
+                back = [x[tokens, h, v].pad(0) for x in (dr, dr_rests) if x is not None]
+                dlower, reading = chunks.dot(back, [x.T for x in written], dlower), chunks.dot(back, [before], reading)
+            at = slot, h, v, columns
+            kept += pt.sum(chunks.closely(before, state_rests, at) * chunks.closely(after, dstate_rests, at))
+
+        queries, keys = (x[tokens, chunks.key_head(h), columns].pad(0) for x in (q, k))
+        decays, ones, (i, j) = Decays.of(g, tokens, h), pt.full(size, 1.0, pt.float32), chunks.grid(size)
+        norm_q, norm_k = (ones if norms is None else norms[slot, h, row, :size].pad(0) for row in (NORM_Q, NORM_K))
+        strength = ones if beta is None else beta[tokens, h].pad(0)
+        weight = (strength * norm_k)[None, :]
+        asking, writing = asking * (scale * decays.into)[:, None], writing * decays.out_of[:, None]
+        incoming: Any = pt.sum(asking * queries, 1) * norm_q
+        outgoing = pt.sum(writing * keys, 1) * norm_k
+        dmix = dmix * decays.between * scale
+        dq[tokens, h, columns] = chunks.dot(halves(dmix * weight, q.dtype, precise), [keys], asking)
+        dmix = dmix * norm_q[:, None]
+        passing, writing = dmix * pt.dot(queries, keys.T), writing * strength[:, None]
+        if dr is not None:
+            reading, dlower = reading * -decays.into[:, None], pt.where(i > j, -dlower * decays.between, 0.0)
+            incoming += pt.sum(reading * keys, 1) * norm_k
+            writing = chunks.dot(halves(dlower * weight, q.dtype, precise), [keys], reading + writing)
+            dlower = dlower * norm_k[:, None]
+            passing += dlower * pt.dot(keys, keys.T)
+            writing = chunks.dot([x.T for x in halves(dlower * strength[None, :], q.dtype, precise)], [keys], writing)
+        writing = chunks.dot([x.T for x in halves(dmix * strength[None, :], q.dtype, precise)], [queries], writing)
+        dk[tokens, h, columns] = writing
+        part = columns.start // width
+        if dbeta is not None:
+            dbeta[part, tokens, h] = outgoing + pt.sum(passing, 0) * norm_k
+        if dg is not None:
+            passing = pt.where(i > j, passing * weight, 0.0)
+            later = pt.cumsum(incoming + pt.sum(passing, 1) - pt.sum(passing, 0), reverse=True)
+            outgoing = pt.where(pt.arange(size) < tokens.extent - 1, outgoing * strength, 0.0)
+            dg[part, tokens, h] = later + (pt.cumsum(outgoing) - outgoing) + decays.through * kept
+
+
+@pt.kernel("t g k -> t g k", schedule=schedules.heads)
+def normalised(x: pt.Tensor, y: pt.Tensor) -> None:
+    t, g = pt.tile("t"), pt.index("g")
+    y[t, g, :] = x[t, g, :] * chunks.inverse_norm(x[t, g, :])[:, None]
+
+
+@pt.kernel("t g k, t g j k -> t g k", schedule=schedules.heads)
+def key_head_gradient(x: pt.Tensor, grads: pt.Tensor, dx: pt.Tensor, *, l2norm: bool) -> None:
+    """Sums over the value heads that read a head of q or k, and goes back through its norm."""
+    t, g = pt.tile("t"), pt.index("g")
+    total = pt.zeros((t, pt.span("k")), pt.float32)
+    for j in range(pt.size("j")):
+        total += grads[t, g, j, :]
+    if l2norm:
+        gain = chunks.inverse_norm(x[t, g, :])[:, None]
+        unit = x[t, g, :] * gain
+        total = (total - unit * pt.sum(unit * total, 1, keepdims=True)) * gain
+    dx[t, g, :] = total

@@ -1,0 +1,171 @@
+"""The work within a chunk, and its gradients, where each column of k has a gate: GLA.
+
+The score of token i on an earlier token j is the sum over columns of q_i k_j exp(the gates after j, up to i). Halving
+the chunk again and again, there is one level at which i and j lie in the two halves of one block. The exponent is cut
+at that block's middle into two sums, neither above 0, which go to q_i and k_j. A level is then one product. Each sum
+is made from its own gates alone, by a product with a matrix of 0 and 1.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pantile as pt
+from pantile.ops.linear_attention import chunks, schedules
+from pantile.ops.linear_attention.chunks import SEQUENCES, halves
+
+_GIVEN = f"{SEQUENCES}, t h k, t h k, t h k"
+
+
+def _to_middle(i: pt.Tile, j: pt.Tile, half: Any) -> pt.Tile:
+    """Whether gate j lies between token i and the middle of its block."""
+    middle = (i | half) & -half
+    return _between(pt.minimum(i + 1, middle), pt.maximum(i + 1, middle), j)
+
+
+def _reaching(i: pt.Tile, j: pt.Tile, half: Any) -> pt.Tile:
+    """`_to_middle(j, i, half)`: whether gate i lies between token j and the middle of its block."""
+    start, asks = i & -half, i & half != 0
+    return _between(pt.where(asks, i, start), pt.where(asks, start + half, i), j)
+
+
+def _opposite(i: pt.Tile, j: pt.Tile, half: Any) -> pt.Tile:
+    """Whether two tokens lie in the two halves of one block."""
+    start = (i ^ half) & -half
+    return _between(start, start + half, j)
+
+
+def _between(first: pt.Tile, stop: pt.Tile, x: pt.Tile) -> pt.Tile:
+    """In one comparison for each element."""
+    return (x - first).bitcast(pt.uint32) < (stop - first).bitcast(pt.uint32)
+
+
+def _pieces(gates: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
+    """Operands that add up to the gates, closely enough for results in `dtype`."""
+    kept = pt.maximum(gates, chunks.TOTAL_DECAY)
+    if dtype is pt.float32 or gates.dtype is pt.float32:
+        return halves(kept, pt.float32 if dtype is pt.float32 else pt.bfloat16)
+    return [kept.astype(gates.dtype)]
+
+
+def _sums(chosen: pt.Tile, pieces: list[pt.Tile], total: Any = None) -> Any:
+    """Adds to each row of `total` the rows of the pieces that it has chosen."""
+    ones = pt.where(chosen, 1.0, 0.0).astype(pieces[0].dtype)
+    for piece in pieces:
+        total = pt.dot(ones, piece, total)
+    return total
+
+
+def _decay(chosen: pt.Tile, pieces: list[pt.Tile]) -> pt.Tile:
+    return chunks.decay(_sums(chosen, pieces))
+
+
+@pt.kernel(
+    f"{_GIVEN} -> c h m m: q, c h m m: q?, t h k: q, t h k: q, c h 5 m: float32?, c h k: float32",
+    schedule=schedules.mix_vector,
+)
+def mix_vector(
+    starts: pt.Tensor | None,
+    batch: pt.Tensor | None,
+    q: pt.Tensor,
+    k: pt.Tensor,
+    g: pt.Tensor,
+    mixes: pt.Tensor,
+    mix_rests: pt.Tensor | None,
+    asking: pt.Tensor,
+    writing: pt.Tensor,
+    factors: pt.Tensor | None,
+    throughs: pt.Tensor,
+    scale: float,
+    *,
+    size: int,
+    side: int | None,
+) -> None:
+    """`asking` and `writing` are q and k with the decays from the chunk's start and to its end.
+
+    The scale goes into `factors` if they are given, and else into `asking`.
+    """
+    (tokens, slot), h = chunks.chunk(starts, size), pt.index("h")
+    if tokens.extent > 0:
+        (i, j), mix = chunks.grid(size), pt.zeros((size, size), pt.float32)
+        for columns in pt.steps("k", size=side):
+            queries, keys, gates = (x[tokens, h, columns].pad(0) for x in (q, k, g))
+            pieces = _pieces(gates, q.dtype)
+            throughs[slot, h, columns] = chunks.decay(pt.sum(gates, 0))
+            asking[tokens, h, columns] = queries * _decay(j <= i, pieces) * (scale if factors is None else 1.0)
+            writing[tokens, h, columns] = keys * _decay(j > i, pieces)
+            mix += pt.where(i == j, pt.dot(queries, keys.T), 0.0)
+            for level in range(size.bit_length() - 1):
+                half = 1 << level
+                x = (pt.where(i & half != 0, queries, keys) * _decay(_to_middle(i, j, half), pieces)).astype(q.dtype)
+                mix += pt.where(_opposite(i, j, half), pt.dot(x, x.T), 0.0)
+        own = pt.span("m", size=size)
+        mixes[slot, h, own, own] = mix = pt.where(i >= j, mix * scale, 0.0)
+        if factors is not None:
+            factors[slot, h, chunks.READ_Q, own], factors[slot, h, chunks.WRITE, own] = scale, 1.0
+        if mix_rests is not None:
+            mix_rests[slot, h, own, own] = mix - mix.astype(q.dtype)
+
+
+@pt.kernel(
+    f"{_GIVEN}, c h k, t h v, t h v, {chunks.STATES} -> t h k: q, t h k: q, t h k: g",
+    schedule=schedules.vector_gradients,
+)
+def vector_gradients(
+    starts: pt.Tensor | None,
+    batch: pt.Tensor | None,
+    q: pt.Tensor,
+    k: pt.Tensor,
+    g: pt.Tensor,
+    throughs: pt.Tensor,
+    values: pt.Tensor,
+    do: pt.Tensor,
+    states: pt.Tensor,
+    dstates: pt.Tensor,
+    state_rests: pt.Tensor | None,
+    dstate_rests: pt.Tensor | None,
+    dq: pt.Tensor,
+    dk: pt.Tensor,
+    dg: pt.Tensor,
+    scale: float,
+    *,
+    size: int,
+    side: int | None,
+) -> None:
+    """A gate's gradient comes back through the same matrices of 0 and 1, so nothing in it cancels.
+
+    It passes through two more products than the others do, so their operands are taken in halves.
+    """
+    (tokens, slot), h, columns = chunks.chunk(starts, size), pt.index("h"), pt.tile("k", size=side)
+    if tokens.extent > 0:
+        dmix, turned = pt.zeros((size, size), pt.float32), pt.zeros((size, size), pt.float32)
+        asking, writing = pt.zeros((size, columns.size), pt.float32), pt.zeros((size, columns.size), pt.float32)
+        kept = pt.zeros(columns.size, pt.float32)
+        for v in pt.steps("v", size=side):
+            before, after = states[slot, h, v, columns].pad(0), dstates[slot, h, v, columns].pad(0)
+            written, grad = values[tokens, h, v].pad(0), do[tokens, h, v].pad(0)
+            dmix, turned = pt.dot(grad, written.T, dmix), pt.dot(written, grad.T, turned)
+            asking, writing = pt.dot(grad, before, asking), pt.dot(written, after, writing)
+            at = slot, h, v, columns
+            kept += pt.sum(chunks.closely(before, state_rests, at) * chunks.closely(after, dstate_rests, at), 0)
+
+        i, j = chunks.grid(size)
+        queries, keys, gates = (x[tokens, h, columns].pad(0) for x in (q, k, g))
+        pieces, both = _pieces(gates, q.dtype), pt.where(i >= j, dmix, turned) * scale
+        itself = pt.sum(pt.where(i == j, dmix, 0.0), 1, keepdims=True) * scale
+
+        asking, writing = asking * _decay(j <= i, pieces) * scale, writing * _decay(j > i, pieces)
+        dgates = _sums(i > j, halves(keys * writing, q.dtype), _sums(i <= j, halves(queries * asking, q.dtype)))
+        asking, writing = asking + itself * keys, writing + itself * queries
+        for level in range(size.bit_length() - 1):
+            half = 1 << level
+            asks, decay = i & half != 0, _decay(_to_middle(i, j, half), pieces)
+            x = (pt.where(asks, queries, keys) * decay).astype(q.dtype)
+            dx = pt.zeros(x.shape, pt.float32)
+            for each in halves(pt.where(_opposite(i, j, half), both, 0.0), q.dtype):
+                dx = pt.dot(each, x, dx)
+            dx = dx * decay
+            dgates = _sums(_reaching(i, j, half), halves(pt.where(asks, queries, keys) * dx, q.dtype), dgates)
+            asking, writing = pt.where(asks, asking + dx, asking), pt.where(asks, writing, writing + dx)
+        dq[tokens, h, columns], dk[tokens, h, columns] = asking, writing
+        dg[tokens, h, columns] = dgates + (kept * throughs[slot, h, columns].pad(0))[None, :]

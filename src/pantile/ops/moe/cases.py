@@ -1,0 +1,228 @@
+"""References, test cases and benchmarks of `moe`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import pantile as pt
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal
+from pantile.ops._rows import cdiv
+from pantile.ops.elementwise.cases import activate
+from pantile.ops.grouped_gemm.cases import integers
+from pantile.ops.moe import moe, peers
+from pantile.ops.moe.arguments import BLOCK
+
+QWEN, MIXTRAL = (2048, 768, 128, 8), (4096, 14336, 8, 2)
+"""H, I, experts and choices of Qwen3-30B-A3B and of Mixtral 8x7B."""
+
+
+def _dequantized(w: Any, scale: Any) -> Any:
+    """`w` is already in the dtype of `scale`."""
+    if scale.ndim == 3 and scale.shape[1:] == tuple(-(-size // BLOCK) for size in w.shape[1:]):
+        rows, columns = (np.arange(size) // BLOCK for size in w.shape[1:])
+        return w * scale[:, rows][:, :, columns]
+    return w * scale[(..., *[None] * (3 - scale.ndim))]
+
+
+def _rounded(x: Any, narrow: Callable[[Any], Any], library: Any) -> Any:
+    """x, after a trip through e4m3 in runs that share a scale."""
+    runs = [x[..., start : start + BLOCK] for start in range(0, x.shape[-1], BLOCK)]
+    scales = [library.amax(abs(run), -1)[..., None].clip(1e-30) / 448 for run in runs]
+    return library.concatenate([x[..., :0], *(narrow(run / s) * s for run, s in zip(runs, scales, strict=True))], -1)
+
+
+def _plus(x: Any, bias: Any, expert: int) -> Any:
+    return x if bias is None else x + bias[expert]
+
+
+def _gated(x: Any, function: Any, interleaved: bool = False, limit: float | None = None, alpha: float = 1.702) -> Any:
+    inner = x.shape[-1] // 2
+    gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :inner], x[..., inner:])
+    if limit is None:
+        return function(gate) * up
+    return function(alpha * gate.clip(None, limit)) / alpha * (up.clip(-limit, limit) + 1)
+
+
+def reference(
+    x: Any,
+    w1: Any,
+    w2: Any,
+    weights: Any,
+    ids: Any,
+    activation: str = "silu",
+    w1_scale: Any = None,
+    w2_scale: Any = None,
+    w1_bias: Any = None,
+    w2_bias: Any = None,
+    **form: Any,
+) -> Any:
+    """With scales, the inputs of both products are quantised, except in float64, which gives the true result."""
+
+    def operand(x: Any) -> Any:
+        exact = w1_scale is None or x.dtype == np.float64
+        return x if exact else _rounded(x, lambda run: run.astype(pt.float8_e4m3fn.numpy).astype(x.dtype), np)
+
+    if w1_scale is not None:
+        w1, w2 = _dequantized(w1, w1_scale), _dequantized(w2, w2_scale)
+    rows, weights, ids = (each.reshape(math.prod(x.shape[:-1]), each.shape[-1]) for each in (x, weights, ids))
+    y = np.zeros_like(rows)
+    for expert, (first, second) in enumerate(zip(w1, w2, strict=True)):
+        token, choice = np.nonzero(ids == expert)
+        unactivated = _plus(operand(rows[token]) @ first.T, w1_bias, expert)
+        hidden = _gated(unactivated, lambda gate: activate(gate, activation), **form)
+        np.add.at(y, token, _plus(operand(hidden) @ second.T, w2_bias, expert) * weights[token, choice, None])
+    return y.reshape(x.shape)
+
+
+def baseline(
+    x: Any,
+    w1: Any,
+    w2: Any,
+    weights: Any,
+    ids: Any,
+    activation: str = "silu",
+    w1_scale: Any = None,
+    w2_scale: Any = None,
+    w1_bias: Any = None,
+    w2_bias: Any = None,
+    **form: Any,
+) -> Any:
+    import torch
+
+    def operand(x: Any, narrow: Any = w1.dtype) -> Any:
+        exact = w1_scale is None or x.dtype == torch.float64
+        return x if exact else _rounded(x.float(), lambda run: run.to(narrow).float(), torch).to(x.dtype)
+
+    if w1_scale is not None:
+        w1, w2 = (_dequantized(w.to(s.dtype), s).to(x.dtype) for w, s in ((w1, w1_scale), (w2, w2_scale)))
+    function = getattr(torch.nn.functional, activation)
+    rows, weights, ids = (each[None].flatten(0, -2) for each in (x, weights, ids))
+    y = torch.zeros_like(rows)
+    for expert, (first, second) in enumerate(zip(w1, w2, strict=True)):
+        token, choice = torch.where(ids == expert)
+        hidden = _gated(_plus(operand(rows[token]) @ first.T, w1_bias, expert).to(x.dtype), function, **form)
+        result = _plus(operand(hidden) @ second.T, w2_bias, expert) * weights[token, choice, None]
+        y.index_add_(0, token, result.to(y.dtype))
+    return y.view(x.shape)
+
+
+def _ids(tokens: int, experts: int, choices: int, skew: float = 0.0) -> Input:
+    """Each token chooses different experts. With `skew`, some are far more popular than others."""
+
+    def fill(x: Any) -> None:
+        scores = np.random.default_rng(0).gumbel(size=(tokens, experts)) + skew * np.log1p(np.arange(experts))
+        ids = np.argsort(scores, -1)[:, -choices:].astype(np.int32)
+        x[...] = ids if isinstance(x, np.ndarray) else x.new_tensor(ids)
+
+    return Input((tokens, choices), pt.int32, edit=fill)
+
+
+def _case(tokens: int, h: int, i: int, experts: int, choices: int, skew: float = 0.0, **rest: Any) -> Case:
+    inputs = {
+        "x": Input((tokens, h)),
+        "w1": Input((experts, 2 * i, h), scale=max(h, 1) ** -0.5),
+        "w2": Input((experts, h, i), scale=max(i, 1) ** -0.5),
+        "weights": Input((tokens, choices), mean=1 / choices, scale=0.3 / choices),
+        "ids": _ids(tokens, experts, choices, skew),
+    }
+    name = f"{tokens} x {h} x {i}, {choices} of {experts}" + ", uneven" * bool(skew)
+    return Case(name, inputs, **rest)
+
+
+def _with(case: Case, name: str, **inputs: Input | tuple[int, ...]) -> Case:
+    return replace(case, name=f"{case.name}, {name}", inputs={**case.inputs, **inputs})
+
+
+def _fp8(case: Case, first: str, second: str) -> Case:
+    """Each layer has a scale for each "expert", "row" or "block"."""
+    inputs = {}
+    for name, kind in (("w1", first), ("w2", second)):
+        e, n, k = shape = case.specs[name].shape
+        scales = {"expert": (e,), "row": (e, n), "block": (e, cdiv(n, BLOCK), cdiv(k, BLOCK))}[kind]
+        inputs[name] = Input(shape, pt.float8_e4m3fn)
+        inputs[f"{name}_scale"] = Input(scales, pt.float32, mean=k**-0.5, scale=0.3 * k**-0.5)
+    return replace(_with(case, f"FP8 by {first} and {second}", **inputs), gradients=False)
+
+
+def _biased(case: Case, name: str, **options: Any) -> Case:
+    """The weights are stored transposed, as gpt-oss's are."""
+    weights = {name: replace(case.specs[name], order=(0, 2, 1)) for name in ("w1", "w2")}
+    biases = {f"{name}_bias": Input(spec.shape[:2], scale=0.5) for name, spec in weights.items()}
+    return replace(_with(case, name, **weights, **biases), options=options)
+
+
+def _timed(tokens: int, h: int, i: int, experts: int, choices: int, backward: bool = False) -> Benchmark:
+    """The bytes count the experts that random choices are expected to reach."""
+    reached, products = experts * (1 - (1 - choices / experts) ** tokens), 3 if backward else 1
+    return Benchmark(
+        _case(tokens, h, i, experts, choices),
+        flops=6 * tokens * choices * h * i * products,
+        bytes=round(2 * (3 * reached * h * i + 2 * tokens * h) * products),
+        backward=backward,
+        group="moe training" if backward else "moe",
+        bound="compute" if tokens * choices > 256 * experts else "memory",
+        quick=(tokens, experts) == (512, 128),
+        peers=("transformers",) if backward else None,
+    )
+
+
+_SMALL = _case(2, 8, 8, 3, 2)
+_GPT_OSS: dict[str, Any] = {"name": "gpt-oss's form", "interleaved": True, "limit": 1.5}
+_SKIPPED = integers([[0, -1], [1, 1], [3, 1 << 32], [2, 0]], pt.int64)
+
+ENTRIES = [
+    Entry(
+        "moe",
+        moe,
+        reference,
+        baseline,
+        shaped=lambda rows, columns: _case(rows, columns, columns, 3, 2),
+        tile=(8, 16),
+        cases=[
+            _case(9, 40, 24, 4, 2, quick=True),
+            _case(1, 40, 24, 12, 9, gradients=False, quick=True),
+            _case(200, 24, 16, 2, 2, dtype=pt.float16),
+            _with(_case(4, 18, 10, 3, 2, dtype=pt.float32, options={"activation": "gelu"}), "odd ids", ids=_SKIPPED),
+            _fp8(_case(5, 144, 80, 3, 2), "block", "row"),
+            _biased(_case(9, 40, 24, 4, 2, dtype=pt.float32), **_GPT_OSS),
+            _biased(_with(_case(4, 24, 16, 3, 2, quick=True), "odd ids", ids=_SKIPPED), "biases", interleaved=True),
+            _with(_case(1, 16, 8, 3, 2, gradients=False), "a second bias", w2_bias=Input((3, 16), pt.float32)),
+            _fp8(_biased(_case(5, 144, 80, 3, 2), **_GPT_OSS), "row", "expert"),
+        ],
+        large_cases=[
+            _case(4096, *QWEN, skew=2.0, quick=True),
+            _case(32, *QWEN, quick=True),
+            _case(3, *QWEN, dtype=pt.float16, gradients=False),
+            _biased(_case(1024, 2880, 2880, 8, 4), "gpt-oss's form", interleaved=True, limit=7.0),
+            _case(512, 1024, 3584, 8, 2),
+            _case(700, 301, 203, 260, 6),
+            _case(300, 512, 256, 8, 2, dtype=pt.float32),
+            _fp8(_case(4096, 1024, 768, 16, 4, quick=True), "block", "block"),
+            _fp8(_case(40, 1024, 704, 16, 4), "row", "expert"),
+        ],
+        refusals=[
+            Refusal("w1", _with(_SMALL, "an odd number of rows", w1=(3, 15, 8))),
+            Refusal("w2", _with(_SMALL, "too few experts", w2=(2, 8, 8))),
+            Refusal("ids", _with(_SMALL, "too many tokens", ids=_SKIPPED)),
+            Refusal("weights", _with(_SMALL, "too few weights", weights=(2, 1))),
+            Refusal("w2_scale", _with(_SMALL, "a scale for 16-bit weights", w2_scale=(3,))),
+            Refusal("w1_scale", _with(_fp8(_SMALL, "row", "row"), "a misshapen scale", w1_scale=(3, 8))),
+            Refusal("w1_bias", _with(_SMALL, "a bias for the gate alone", w1_bias=(3, 8))),
+            Refusal("w2_bias", _with(_SMALL, "one bias for all", w2_bias=(8,))),
+            Refusal("limit", _biased(_SMALL, "a limit of 0", limit=0.0)),
+            Refusal("activation", _biased(_SMALL, "a limit on GELU", limit=7.0, activation="gelu")),
+            Refusal("activation", replace(_SMALL, options={"activation": "swish"})),
+        ],
+        benchmarks=[
+            *(_timed(tokens, *model) for model in (QWEN, MIXTRAL) for tokens in (1, 32, 512, 8192)),
+            _timed(8192, *QWEN, backward=True),
+        ],
+        peers={"transformers": peers.transformers, "Liger": peers.liger},
+        program_per_row=True,
+    )
+]

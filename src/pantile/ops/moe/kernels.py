@@ -1,0 +1,169 @@
+"""The experts' own arithmetic."""
+
+from __future__ import annotations
+
+import pantile as pt
+from pantile.ops.grouped_gemm.kernels import accumulate
+from pantile.ops.grouped_gemm.tiles import take
+from pantile.ops.moe import schedules
+from pantile.ops.moe.arguments import BLOCK
+from pantile.ops.moe.gates import clamped
+
+
+@pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=schedules.gated_product)
+def gated_product(
+    a: pt.Tensor,
+    w_gate: pt.Tensor,
+    w_up: pt.Tensor,
+    tiles: pt.Tensor,
+    hidden: pt.Tensor,
+    gates: pt.Tensor | None,
+    ups: pt.Tensor | None,
+    *,
+    activation: pt.Function,
+    height: int,
+    swapped: bool,
+) -> None:
+    expert, m = take(tiles, height)
+    n = pt.tile("n")
+    if m.extent > 0:
+        gate = up = pt.zeros((n, m) if swapped else (m, n), pt.float32)
+        for k in pt.steps("k"):
+            rows = a[m, k]
+            gate = accumulate(rows, w_gate[expert, k, n], gate, swapped)
+            up = accumulate(rows, w_up[expert, k, n], up, swapped)
+        if swapped:
+            gate, up = gate.T, up.T
+        if gates is not None and ups is not None:
+            gates[m, n], ups[m, n] = gate, up
+        hidden[m, n] = activation(gate) * up
+
+
+@pt.kernel("m k, e k n, m q, e i j, t 3 -> m n", schedule=schedules.scaled_experts)
+def scaled_experts(
+    a: pt.Tensor,
+    b: pt.Tensor,
+    a_scale: pt.Tensor,
+    b_scale: pt.Tensor,
+    tiles: pt.Tensor,
+    c: pt.Tensor,
+    *,
+    blocks: bool,
+    height: int,
+    swapped: bool,
+) -> None:
+    """A grouped product in FP8. Each step's sum starts from zero, since FP8 tensor cores add in few bits."""
+    expert, m = take(tiles, height)
+    n = pt.tile("n")
+
+    def oriented(x: pt.Tile) -> pt.Tile:
+        return x.T if swapped else x
+
+    if m.extent > 0:
+        acc = oriented(pt.zeros((m, n), pt.float32))
+        for k in pt.steps("k", size=BLOCK):
+            scale = oriented(a_scale[m, k.start // BLOCK][:, None])
+            if blocks:
+                columns = n.start if BLOCK % n.size == 0 else oriented(n[None, :])
+                scale *= b_scale[expert, columns // BLOCK, k.start // BLOCK]
+            rows, matrix = a[m, k], b[expert, k, n]
+            acc += (pt.dot(matrix.T, rows.T) if swapped else pt.dot(rows, matrix)) * scale
+        c[m, n] = oriented(acc) if blocks else oriented(acc) * b_scale[expert, n, 0]
+
+
+def _biased(x: pt.Tensor, bias: pt.Tensor | None, row: pt.Tile, expert: pt.Tile, n: pt.Span) -> pt.Tile:
+    return x[row, n].astype(pt.float32) if bias is None else x[row, n] + bias[expert, n]
+
+
+@pt.kernel("m n, m n, e n?, e n?, p, p -> m n", schedule=schedules.row_of_pair)
+def gate_forward(
+    gates: pt.Tensor,
+    ups: pt.Tensor,
+    gate_bias: pt.Tensor | None,
+    up_bias: pt.Tensor | None,
+    places: pt.Tensor,
+    ids: pt.Tensor,
+    hidden: pt.Tensor,
+    limit: float,
+    alpha: float,
+    *,
+    activation: pt.Function | None,
+) -> None:
+    pair, n = pt.index("p"), pt.tile("n")
+    row, expert = places[pair], ids[pair]
+    gate, up = _biased(gates, gate_bias, row, expert, n), _biased(ups, up_bias, row, expert, n)
+    of_gate, of_up = clamped(limit, alpha) if activation is None else (activation, None)
+    hidden[row, n] = of_gate(gate) * (up if of_up is None else of_up(up))
+
+
+@pt.kernel("m n, m n, e n?, e n?, p, p, m n, p, p? -> m n, m n, m n, p?", schedule=schedules.row_of_pair)
+def gate_backward(
+    gates: pt.Tensor,
+    ups: pt.Tensor,
+    gate_bias: pt.Tensor | None,
+    up_bias: pt.Tensor | None,
+    places: pt.Tensor,
+    ids: pt.Tensor,
+    dhidden: pt.Tensor,
+    weights: pt.Tensor,
+    shares: pt.Tensor | None,
+    dgates: pt.Tensor,
+    dups: pt.Tensor,
+    hidden: pt.Tensor,
+    dweights: pt.Tensor | None,
+    limit: float,
+    alpha: float,
+    *,
+    weighs_hidden: bool,
+    activation: pt.Function | None,
+) -> None:
+    """`dhidden` lacks the pair's weight, so the weight's gradient needs no saved result of the second product.
+
+    `shares` is what the second bias adds to that gradient.
+    """
+    pair = pt.index("p")
+    row, expert, weight = places[pair], ids[pair], weights[pair]
+    total = pt.zeros((pt.tile_size("n"),), pt.float32)
+    of_gate, of_up = clamped(limit, alpha) if activation is None else (activation, None)
+    if row >= 0:
+        for n in pt.steps("n"):
+            gate = _biased(gates, gate_bias, row, expert, n)
+            value, slope = pt.with_derivative(of_gate, gate)
+            up, dh = _biased(ups, up_bias, row, expert, n), dhidden[row, n]
+            up, up_slope = (up, 1.0) if of_up is None else pt.with_derivative(of_up, up)
+            total += dh * value * up
+            dgates[row, n] = weight * dh * up * slope
+            pt.accumulate_gradients(of_gate, weight * dh * up, gate)
+            dups[row, n] = weight * dh * value * up_slope
+            hidden[row, n] = (weight * value if weighs_hidden else value) * up
+    if dweights is not None:
+        dweights[pair] = pt.sum(total) if shares is None else pt.sum(total) + shares[pair]
+
+
+@pt.kernel("t k, e n k, e n k, t j -> t j n", schedule=schedules.gated_vectors)
+def gated_vectors(
+    x: pt.Tensor, w_gate: pt.Tensor, w_up: pt.Tensor, ids: pt.Tensor, hidden: pt.Tensor, *, activation: pt.Function
+) -> None:
+    """The first product for a few tokens: each choice reads its expert's matrix for itself."""
+    token, choice = pt.index("t j")
+    n, expert = pt.tile("n"), ids[token, choice]
+    gate = up = pt.zeros((n, pt.tile_size("k")), pt.float32)
+    for k in pt.steps("k"):
+        row = x[token, k][None, :]
+        gate += pt.load(w_gate, (expert, n, k), cache="once") * row
+        up += pt.load(w_up, (expert, n, k), cache="once") * row
+    hidden[token, choice, n] = activation(pt.sum(gate, 1)) * pt.sum(up, 1)
+
+
+@pt.kernel("t j k, e n k, t j, t j -> t n", schedule=schedules.summed_vectors)
+def summed_vectors(hidden: pt.Tensor, w: pt.Tensor, weights: pt.Tensor, ids: pt.Tensor, y: pt.Tensor) -> None:
+    """The second product for a few tokens, summed over their choices."""
+    token, n = pt.index("t"), pt.tile("n")
+    total = pt.zeros((pt.tile_size("j"), n, pt.tile_size("k")), pt.float32)
+    for j in pt.steps("j"):
+        experts, weight = ids[token, j], weights[token, j]
+        real = (experts >= 0) & (experts < pt.size("e"))
+        for k in pt.steps("k"):
+            rows = pt.where(real[:, None], hidden[token, j, k] * weight[:, None], 0)
+            total += pt.load(w, (experts, n, k), cache="once") * rows[:, None, :]
+    y[token, n] = pt.sum(total, (0, 2))

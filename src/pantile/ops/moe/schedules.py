@@ -1,0 +1,63 @@
+"""Schedules of `moe`, and the sizes at which it changes method."""
+
+from __future__ import annotations
+
+import pantile as pt
+from pantile.ops._rows import power_of_two
+from pantile.ops.grouped_gemm.schedules import product
+from pantile.ops.moe.arguments import BLOCK
+from pantile.targets import Feature
+
+
+def needs_no_sort(tokens: int, choices: int, experts: int) -> bool:
+    """Whether so few choices share an expert that reading its weights for each of them costs less than a sort."""
+    return tokens == 1 or 4 * tokens * choices <= experts
+
+
+def at_once(choices: int) -> int:
+    return min(max(choices, 1), 8)
+
+
+def place_pairs(call: pt.Call) -> pt.Schedule:
+    threads, each = (256, 4) if call.sizes["p"] <= 2048 else (512, 8)
+    return pt.Schedule(tile={"p": threads * each}, warps=threads // call.target.warp_size, stages=1)
+
+
+def moving(call: pt.Call) -> pt.Schedule:
+    return pt.Schedule(
+        tile={"n": 1024 if call.sizes["t"] < 1024 else 2048}, warps=128 // call.target.warp_size, stages=1
+    )
+
+
+def gated_product(call: pt.Call) -> pt.Schedule:
+    return product(call, 2)
+
+
+def scaled_experts(call: pt.Call) -> pt.Schedule:
+    """Results take registers twice, and a chip with no FP8 instructions needs room for the widened tiles."""
+    target, height, dtype = call.target, call.constants["height"], call.dtypes["a"]
+    native = any(instruction.dtypes == (dtype, dtype) for instruction in target.matrix)
+    warpgroups = target.has(Feature.WARPGROUP_PRODUCT)
+    columns = 128 if warpgroups or (native and height <= 64) else 64
+    room = (target.shared_bytes - (16 << 10)) // (BLOCK * (height + columns)) - 2 * (not native)
+    stages = max(min(room, 8 if warpgroups else 4), 1) if target.has(Feature.COPY_ASYNC) else 1
+    warps = 8 if warpgroups or height > 64 else 4
+    return pt.Schedule(tile={"n": columns}, warps=warps, stages=stages, persistent=warpgroups, group=8)
+
+
+def row_of_pair(call: pt.Call) -> pt.Schedule:
+    threads = 128 if call.sizes["n"] <= 2048 else 256
+    return pt.Schedule(tile={"n": 8 * threads}, warps=threads // call.target.warp_size, stages=1)
+
+
+def group_sums(call: pt.Call) -> pt.Schedule:
+    return pt.Schedule(tile={"m": 32, "n": 128}, warps=256 // call.target.warp_size, stages=1)
+
+
+def gated_vectors(call: pt.Call) -> pt.Schedule:
+    return pt.Schedule(tile={"n": 4, "k": 1024}, warps=128 // call.target.warp_size, stages=2)
+
+
+def summed_vectors(call: pt.Call) -> pt.Schedule:
+    choices = min(power_of_two(call.sizes["j"]), 8)
+    return pt.Schedule(tile={"j": choices, "n": 4, "k": 2048 // choices}, warps=256 // call.target.warp_size, stages=2)

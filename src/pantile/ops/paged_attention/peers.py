@@ -1,0 +1,88 @@
+"""The contenders of the benchmarks on paged caches. FlashInfer plans on its first call, which is not timed."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pantile.ops._registry import Function
+from pantile.ops.paged_attention import formulas
+
+_WORKSPACE = 512 << 20
+
+
+def _libraries() -> tuple[Any, Any, Any]:
+    torch, flashinfer = importlib.import_module("torch"), importlib.import_module("flashinfer")
+    return torch, flashinfer, torch.zeros(_WORKSPACE, dtype=torch.uint8, device="cuda")
+
+
+def _compressed(torch: Any, table: Any, lengths: Any, page: int) -> tuple[Any, Any]:
+    """Where each sequence's pages start in a list of all that are used, and that list."""
+    counts = (lengths + page - 1) // page
+    used = torch.arange(table.shape[1], device=table.device) < counts[:, None]
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), table[used].int()
+
+
+def _planned(tensor_cores: bool) -> Function:
+    torch, flashinfer, workspace = _libraries()
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=tensor_cores)
+    planned: list[bool] = []
+
+    def attend(q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any) -> Any:
+        if not planned:
+            _, page, groups, size = k_cache.shape
+            pages = *_compressed(torch, block_table, seq_lens, page), (seq_lens - 1) % page + 1
+            wrapper.plan(*pages, q.shape[2], groups, size, page, q_data_type=q.dtype, kv_data_type=k_cache.dtype)
+            planned.append(True)
+        return wrapper.run(q[:, 0], (k_cache, v_cache))[:, None]
+
+    return attend
+
+
+def _xqa() -> Function:
+    _, flashinfer, workspace = _libraries()
+
+    def attend(q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any) -> Any:
+        longest, scale = block_table.shape[1] * k_cache.shape[1], q.shape[-1] ** -0.5
+        arguments = q[:, 0], (k_cache, v_cache), workspace, block_table, seq_lens, longest, scale
+        return flashinfer.decode.trtllm_batch_decode_with_kv_cache(*arguments, kv_layout="NHD")[:, None]
+
+    return attend
+
+
+def _latent() -> Function:
+    torch, flashinfer, workspace = _libraries()
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace)
+    planned: list[bool] = []
+
+    def attend(q: Any, cache: Any, block_table: Any, seq_lens: Any) -> Any:
+        if not planned:
+            (batch, _, heads, size), page = q.shape, cache.shape[1]
+            pages = torch.arange(batch + 1, device=q.device).int(), *_compressed(torch, block_table, seq_lens, page)
+            wrapper.plan(*pages, seq_lens, heads, 512, size - 512, page, False, size**-0.5, q.dtype, cache.dtype)
+            planned.append(True)
+        return wrapper.run(q[:, 0, :, :512], q[:, 0, :, 512:], cache[..., :512], cache[..., 512:])[:, None]
+
+    return attend
+
+
+DECODE: dict[str, Callable[[], Function]] = {
+    "FlashInfer": partial(_planned, True),
+    "FlashInfer without tensor cores": partial(_planned, False),
+    "FlashInfer XQA": _xqa,
+}
+LATENT = {"FlashInfer": _latent}
+
+
+def scatter(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any) -> Any:
+    """For slots that are all in the cache, which PyTorch can write with no host read."""
+    k_cache.flatten(0, 1)[slots], v_cache.flatten(0, 1)[slots] = k, v
+    return k_cache, v_cache
+
+
+def rope_scatter(q: Any, k: Any, cos: Any, sin: Any, positions: Any, q_weight: Any, k_weight: Any, **rest: Any) -> Any:
+    tables = cos[positions][:, None], sin[positions][:, None]
+    q, k = (formulas.turn(x, *tables, weight, 1e-6, 0.0, False) for x, weight in ((q, q_weight), (k, k_weight)))
+    return q, *scatter(k, **rest)

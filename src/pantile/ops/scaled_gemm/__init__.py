@@ -1,0 +1,134 @@
+"""`scaled_matmul`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pantile as pt
+from pantile.ops import _checks
+from pantile.ops._rows import allocate, cdiv
+from pantile.ops.gemm.kernels import product_finish
+from pantile.ops.quantization.kernels import LARGEST
+from pantile.ops.reductions import sum_into
+from pantile.ops.scaled_gemm import kernels, schedules
+from pantile.ops.scaled_gemm.schedules import BLOCK, Scaling
+from pantile.runtime import host
+from pantile.runtime.host import Array, TensorSpec
+
+_EXACT_DEPTH = 2**31 // 128**2  # fewer products of int8 than this cannot overflow int32
+
+
+def _blocks(size: int) -> int:
+    return (size + BLOCK - 1) // BLOCK
+
+
+def _check_scale(name: str, scale: TensorSpec, x: TensorSpec, inner: int) -> None:
+    """`inner` is the axis of x that the product sums over."""
+    if scale.ndim < 2 and all(size == 1 for size in scale.shape):
+        return
+    allowed = [[1, _blocks(size)] + [size] * (axis != inner) for axis, size in enumerate(x.shape)]
+    if scale.ndim == 2 and all(any(size == each for each in sizes) for size, sizes in zip(scale.shape, allowed)):
+        return
+    rows, columns = (" or ".join(dict.fromkeys(map(str, sizes))) for sizes in allowed)
+    raise ValueError(
+        f"scaled_matmul: {name} must be a scalar or have shape [{rows}, {columns}] "
+        f"for an operand of shape {list(x.shape)}, got {list(scale.shape)}"
+    )
+
+
+def _shapes(
+    a: TensorSpec,
+    b: TensorSpec,
+    a_scale: TensorSpec,
+    b_scale: TensorSpec,
+    bias: TensorSpec | None,
+    *,
+    out_dtype: pt.DType | None,
+) -> Any:
+    for name, x in (("a", a), ("b", b)):
+        if x.dtype not in LARGEST:
+            raise TypeError(f"scaled_matmul: {name} must be an 8-bit float or int8, got {x.dtype}")
+        if x.ndim != 2:
+            raise ValueError(f"scaled_matmul: {name} must have two dimensions, got {list(x.shape)}")
+    if a.dtype.is_float != b.dtype.is_float:
+        raise TypeError(f"scaled_matmul: a and b must both be floats or both int8, got {a.dtype} and {b.dtype}")
+    if b.shape[0] != a.shape[1]:
+        shapes = _checks.describe(a=a, b=b)
+        raise ValueError(f"scaled_matmul: b has inner size {b.shape[0]} but a has {a.shape[1]} ({shapes})")
+    _checks.floating("scaled_matmul", a_scale=a_scale, b_scale=b_scale, bias=bias)
+    _check_scale("a_scale", a_scale, a, 1)
+    _check_scale("b_scale", b_scale, b, 0)
+    _checks.shaped("scaled_matmul", b.shape[1:], "the columns of b", bias=bias)
+    if out_dtype not in (None, *_checks.FLOATS):
+        raise TypeError(f"scaled_matmul: out_dtype must be float16, bfloat16 or float32, got {out_dtype}")
+    return [TensorSpec((a.shape[0], b.shape[1]), out_dtype or pt.bfloat16)], []
+
+
+def _along_k(x: Array) -> Array:
+    """x, or a copy of it in aligned rows. Matrix instructions cannot transpose bytes."""
+    rows, k = x.shape
+    regular = x.aligned and x.strides[1] == 1 and (rows == 1 or (x.strides[0] > 0 and x.strides[0] % 16 == 0))
+    if regular or not host.target():
+        return x
+    return host.copy(x, host.empty((rows, cdiv(k, 16) * 16), x.dtype)[:, :k])
+
+
+def _scaling(operands: list[Array], scales: list[Array]) -> Scaling:
+    counts = [(scale.shape[0], x.shape[0]) for scale, x in zip(scales, operands, strict=True)]
+    shared = tuple(-1 if count == 1 else 1 if count == rows else BLOCK for count, rows in counts)
+    stepped = tuple(scale.shape[1] != 1 for scale in scales)
+    return Scaling(shared, stepped, operands[0].dtype.is_float or any(stepped) or operands[0].shape[1] >= _EXACT_DEPTH)
+
+
+def _forward(
+    a: Array, b: Array, a_scale: Array, b_scale: Array, bias: Array | None, *, save: bool, out_dtype: pt.DType | None
+) -> Any:
+    c = host.empty((a.shape[0], b.shape[1]), out_dtype or pt.bfloat16)
+    if not c.size:
+        return [c], []
+    (m, k), n = a.shape, b.shape[1]
+    a_scale, b_scale = (x.reshape(1, 1) if x.ndim < 2 else x for x in (a_scale, b_scale))
+    turned = schedules.is_turned(m, n)
+    order = -1 if turned else 1
+    operands, scales = [_along_k(a), _along_k(b.mT)][::order], [a_scale, b_scale.mT][::order]
+    scaling = _scaling(operands, scales)
+    parts = schedules.inner_parts(m, n, k, any(scaling.stepped))
+    if parts == 1:
+        biases = [None, bias][::order]
+        kernels.scaled_product(*operands, *scales, *biases, out=c.mT if turned else c, scaling=scaling)
+    else:
+        shares = host.empty((parts, m, n), pt.float32)
+        kernels.scaled_shares(*operands, *scales, out=shares.mT if turned else shares, scaling=scaling)
+        product_finish(shares, bias, out=(c, None))
+    return [c], []
+
+
+def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[Any], **options: Any) -> Any:
+    (dbias,) = allocate(wanted[4:])
+    return [None, None, None, None, dbias and sum_into(grads[0], 0, dbias)]
+
+
+_SCALED_MATMUL = host.Operator(
+    "scaled_matmul",
+    "a b a_scale b_scale bias?",
+    {"out_dtype": pt.DType | None},
+    _shapes,
+    _forward,
+    _backward,
+    constant="a b a_scale b_scale",
+)
+
+
+def scaled_matmul(a: Any, b: Any, a_scale: Any, b_scale: Any, *, bias: Any = None, out_dtype: Any = None) -> Any:
+    """`(a * a_scale) @ (b * b_scale) + bias`, for operands as `quantize` gives them. Only the bias has a gradient.
+
+    Args:
+        a: `[M, K]`, of an 8-bit float or int8.
+        b: `[K, N]`, of any 8-bit float if a is one, else int8. The transpose of an `[N, K]` weight is fastest.
+        a_scale: A scalar tensor, or `[M, 1]`, `[M, K/128]` or `[M/128, K/128]`. Division rounds up.
+        b_scale: A scalar tensor, or `[1, N]`, `[K/128, N]` or `[K/128, N/128]`.
+        bias: `[N]`, of any floating dtype.
+        out_dtype: Of the result, `[M, N]`. By default bfloat16.
+    """
+    return _SCALED_MATMUL(a, b, a_scale, b_scale, bias, out_dtype)

@@ -1,0 +1,1 @@
+"""What the `pantile` command runs: one package for each tool."""

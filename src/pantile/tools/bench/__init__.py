@@ -1,0 +1,1 @@
+"""Times the operators against their baselines on a GPU: `pantile bench`."""

@@ -1,0 +1,52 @@
+"""The process in which a first call is timed. It is run as a script, so that none of Pantile is loaded early."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def _prepared(request: dict[str, Any]) -> Callable[[], object]:
+    """The call. One of the library's cases is made as it is for a race, with its layouts, indices and options."""
+    from pantile.ops._registry import entries
+    from pantile.testing.data import make_inputs
+
+    (entry,), device = entries([request["operator"]]), request["device"]
+    for case in (*(each.case for each in entry.benchmarks), *entry.cases):
+        inputs = {name: [list(spec.shape), (spec.dtype or case.dtype).name] for name, spec in case.specs.items()}
+        if (case.name, inputs) == (request["case"], request["inputs"]):
+            return partial(entry.function, **make_inputs(case, device), **case.options)
+    tensors = {
+        name: torch.randn(shape, device=device).to(getattr(torch, dtype))
+        for name, (shape, dtype) in request["inputs"].items()
+    }
+    return partial(entry.function, **tensors, **request["options"])
+
+
+def main(request: dict[str, Any]) -> dict[str, float]:
+    device = torch.device(request["device"])
+    wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+    wait()
+    start = time.perf_counter()
+    importlib.import_module("pantile.ops")
+    importing = time.perf_counter() - start
+    if "decoding" in request:
+        setting = importlib.import_module("pantile.tools.bench.decoding").Decoding(**request["decoding"])
+        return {"import": importing, "call": setting.first_token(request["way"])}
+    call = _prepared(request)
+    wait()
+    start = time.perf_counter()
+    call()
+    wait()
+    return {"import": importing, "call": time.perf_counter() - start}
+
+
+if __name__ == "__main__":
+    sys.stdout.write(json.dumps(main(json.loads(sys.argv[1]))) + "\n")

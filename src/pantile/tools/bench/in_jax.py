@@ -1,0 +1,173 @@
+"""Large operators inside `jax.jit`, against themselves under PyTorch, and attention against JAX's cuDNN.
+
+All share one clock: the wall time of a lap of queued calls, long enough that starting and ending it do not count.
+`race(prepare(select_for_jax()))` is a whole run. Everything that compiles is in `prepare`.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from pantile.bench.results import OURS, Row, describe
+from pantile.ops._registry import Benchmark, Function
+from pantile.testing import timing
+from pantile.testing.accuracy import compare
+from pantile.testing.data import make_inputs
+from pantile.tools.bench.cases import as_job, make_gradients
+from pantile.tools.bench.selection import CUDNN, PYTORCH, Choice
+from pantile.tools.verify.jax_bridge import import_jax
+
+CALLS = 16  # in one jitted program, so that the host keeps ahead of the GPU
+LAP_SECONDS = 0.08
+REST = 0.015  # seconds between laps: without it, one contender's heat slows the next
+PEER_TOLERANCE = 0.03  # of the largest value: bfloat16's rounding is well inside it, and a wrong mask far outside
+
+_GROUPS = {PYTORCH: "JAX against PyTorch", CUDNN: "JAX against cuDNN"}
+
+
+@dataclass
+class Prepared:
+    """A case that is compiled, checked and warm. Each contender's lap gives its seconds a call."""
+
+    row: Row
+    peers: tuple[str, ...]
+    laps: dict[str, timing.Replay] = field(default_factory=dict)
+
+
+class _Rests:
+    def rest(self) -> None:
+        time.sleep(REST)
+
+
+def _named(case: str, peer: str) -> str:
+    return f"{case}, {_GROUPS[peer]}"
+
+
+def plain_name(row: Row) -> str:
+    """The name that a row's case has outside JAX."""
+    return row.case.removesuffix(f", {row.group}") if row.group in _GROUPS.values() else row.case
+
+
+def keys(choice: Choice) -> list[tuple[str, str]]:
+    """Those of the rows that a case gives."""
+    return [(choice.operator, _named(choice.benchmark.name, peer)) for peer in choice.peers]
+
+
+def _cudnn(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
+    return import_jax().nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn")
+
+
+def _jitted(function: Function, benchmark: Benchmark, gradients: Sequence[Any], arrays: dict[str, Any]) -> Function:
+    """Queues CALLS jobs. Each has parameters of its own and is returned, so XLA can neither merge nor drop any."""
+    jax = import_jax()
+
+    def outputs(*values: Any) -> Any:
+        return jax.tree.leaves(function(**dict(zip(arrays, values, strict=True)), **benchmark.case.options))
+
+    def job(incoming: Any, values: Any) -> Any:
+        return jax.vjp(outputs, *values)[1](incoming) if benchmark.backward else outputs(*values)
+
+    arguments = [(list(gradients), list(arrays.values()))] * CALLS
+    return partial(jax.jit(lambda sets: [job(*each) for each in sets]), arguments)
+
+
+def _lap(queue: Function, wait: Callable[[Any], object]) -> timing.Replay:
+    def seconds(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count - 1):
+            queue()
+        wait(queue())
+        return (time.perf_counter() - start) / count
+
+    least = min(seconds(1), seconds(2))
+
+    def lap() -> float:
+        nonlocal least  # a card that was busy at first would leave the laps short
+        taken = seconds(math.ceil(LAP_SECONDS / least))
+        least = min(least, taken)
+        return taken / CALLS
+
+    return lap
+
+
+def _differences(results: Sequence[Any], expected: Sequence[torch.Tensor], share: float | None = None) -> str:
+    """Those results that are further than a rounding step, or than this share of the largest value."""
+    wrong = []
+    for number, (y, theirs) in enumerate(zip(import_jax().block_until_ready(results), expected, strict=True)):
+        found = compare(f"result {number}", torch.from_dlpack(y), theirs)  # type: ignore[attr-defined]
+        found = found if share is None else replace(found, bound=share * float(theirs.abs().max()))
+        wrong += [] if found.passed else [str(found)]
+    return "; ".join(wrong)
+
+
+def _prepare(choice: Choice, device: str, prepared: Prepared) -> None:
+    jax, entry, benchmark, row = import_jax(), choice.entry, choice.benchmark, prepared.row
+
+    def settle(_: object = None) -> None:
+        if device != "cpu":
+            torch.cuda.synchronize()
+
+    tensors = make_inputs(benchmark.case, device)
+    gradients = make_gradients(entry, benchmark, tensors)
+    job = partial(as_job(entry.function, benchmark), *gradients, **tensors)
+    expected = jax.tree.leaves(job())
+    settle()
+    # Both frameworks read the very same memory.
+    shared = [*map(jax.numpy.from_dlpack, gradients)], {name: jax.numpy.from_dlpack(x) for name, x in tensors.items()}
+    ours = _jitted(entry.function, benchmark, *shared)
+    if wrong := _differences(ours()[-1], expected):
+        row.error = f"wrong result, beside the one under PyTorch: {wrong}"
+        return
+    settle()
+    prepared.laps[OURS] = _lap(ours, jax.block_until_ready)
+    prepared.laps[PYTORCH] = _lap(lambda: [job() for _ in range(CALLS)], settle)
+    if CUDNN in prepared.peers:
+        try:
+            theirs = _jitted(_cudnn, benchmark, *shared)
+            if wrong := _differences(theirs()[-1], expected, PEER_TOLERANCE):
+                row.problems[CUDNN] = f"disagrees ({wrong})"
+            else:
+                settle()
+                prepared.laps[CUDNN] = _lap(theirs, jax.block_until_ready)
+        except Exception as error:
+            row.problems[CUDNN] = f"failed ({describe(error)})"
+
+
+def prepare(choices: Sequence[Choice], device: str = "cuda") -> list[Prepared]:
+    """Never raises: a wrong result or a failure of ours is a row's error, and cuDNN's is one of its problems."""
+    found = []
+    for choice in choices:
+        each = choice.benchmark
+        row = Row(choice.operator, each.name, "", each.bound, each.flops, each.bytes)
+        found.append(Prepared(row, choice.peers))
+        try:
+            _prepare(choice, device, found[-1])
+        except Exception as error:
+            row.error = describe(error)
+    return found
+
+
+def race(prepared: Sequence[Prepared]) -> list[Row]:
+    """A row for each case and peer, so that each of the two comparisons has its own ratios and its own mean."""
+    rows = []
+    for case in prepared:
+        timings, error = {}, case.row.error
+        try:
+            timings = {} if error else timing.race(_Rests(), case.laps)
+        except Exception as failure:
+            error = describe(failure)
+        for peer in case.peers:
+            row = replace(case.row, case=_named(case.row.case, peer), group=_GROUPS[peer], error=error)
+            row.problems = {name: problem for name, problem in case.row.problems.items() if name == peer}
+            row.peers = {name: found.seconds for name, found in timings.items() if name == peer}
+            if OURS in timings:
+                row.seconds, row.spread = timings[OURS].seconds, timings[OURS].spread
+            rows.append(row)
+    return rows

@@ -1,0 +1,86 @@
+"""Compiles every contender in parallel processes before the clock starts, through each one's own disk cache."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from pantile.bench.results import OURS, describe
+from pantile.testing.data import make_inputs
+from pantile.tools import pool
+from pantile.tools.bench.cases import as_job, make_gradients
+from pantile.tools.bench.selection import Choice
+
+_PATIENCE = 150  # seconds for one contender in one case
+
+
+@contextlib.contextmanager
+def private_inductor_cache() -> Iterator[Path]:
+    """Gives torch.compile, here and in workers, a cache for this run, so that no earlier run's tuning leaks in."""
+    with tempfile.TemporaryDirectory(prefix="pantile-bench-", ignore_cleanup_errors=True) as folder:
+        settings = {
+            "TORCHINDUCTOR_CACHE_DIR": folder,
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            "TRITON_CACHE_DIR": os.path.join(folder, "triton"),
+        }
+        before = {name: os.environ[name] for name in settings if name in os.environ}
+        os.environ.update(settings)
+        try:
+            yield Path(folder)
+        finally:
+            for name in settings:
+                os.environ.pop(name, None)
+            os.environ.update(before)
+
+
+def _run_once(turns: Sequence[tuple[Choice, str]], device: str, number: int) -> tuple[dict[str, str], bool]:
+    """Returns the contender if it faulted on the GPU, and whether this process can go on."""
+    choice, name = turns[number]
+    entry, benchmark = choice.entry, choice.benchmark
+    with contextlib.suppress(Exception):  # it fails again in the timed run, which reports it
+        tensors = make_inputs(benchmark.case, device=device)
+        given = tensors if name == OURS else entry.peer_inputs(tensors, benchmark.case.options)
+        function = entry.function if name == OURS else entry.peers[name]()
+        as_job(function, benchmark)(*make_gradients(entry, benchmark, tensors), **given)
+    try:
+        _wait(device)
+    except RuntimeError as error:
+        return {name: describe(error)}, False
+    return {}, True
+
+
+def _wait(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def warm(
+    choices: Sequence[Choice], device: str, jobs: int, cache: Path, until: float = math.inf
+) -> Iterator[tuple[Choice, dict[str, str]]]:
+    """Runs each case once. As each ends, yields it with the contenders that must not be run again, and why.
+
+    A fault on a GPU spoils its process and a hang blocks it, so in the timed run either would cost every later case.
+    Each contender is a task of its own, so that it alone is blamed. Cases that have not ended by `until` are left out.
+    """
+    slow_first = sorted(choices, key=lambda choice: not choice.benchmark.backward)
+    turns = [(choice, name) for choice in slow_first for name in (OURS, *choice.peers)]
+    awaited = Counter(choice for choice, _ in turns)
+    faults: dict[Choice, dict[str, str]] = {choice: {} for choice in choices}
+    for number, outcome in pool.share(partial(_run_once, turns, device), len(turns), jobs, _PATIENCE, until):
+        choice, name = turns[number]
+        faults[choice] |= {name: f"while compiling, {outcome}"} if isinstance(outcome, str) else outcome
+        awaited[choice] -= 1
+        if not awaited[choice]:
+            yield choice, faults[choice]
+    # The workers tuned their kernels on a GPU that they shared. Tuning again on a quiet one is only fair to the peer.
+    for verdict in (*cache.rglob("*.best_config"), *cache.rglob("*.autotune.json")):
+        verdict.unlink()

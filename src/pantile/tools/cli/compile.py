@@ -1,0 +1,124 @@
+"""`pantile compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pantile.ir.names import ascii_name
+from pantile.tools.cli.common import Force, Json, claim, console, print_json, size, table, user_input
+
+if TYPE_CHECKING:
+    from pantile.runtime.compiled import Compiled
+    from pantile.targets import Target
+
+
+def compile_operator(
+    operator: Annotated[str, typer.Argument(help="An operator, or FILE.py:NAME for a kernel or function.")],
+    shapes: Annotated[
+        list[str] | None,
+        typer.Argument(help="Each input's, such as 8192x4096 or 64:int32. By default a typical call's."),
+    ] = None,
+    target: Annotated[str, typer.Option(help="The GPU or TPU to compile for.")] = "sm_90a",
+    dtype: Annotated[str, typer.Option(help="Of the inputs that have a choice.")] = "bfloat16",
+    backward: Annotated[bool, typer.Option("--backward", help="Compile the gradient's kernels too.")] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A folder for each kernel's IR, source, assembly and resources."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", help="An argument that is no tensor, such as causal=True.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(help="A folder for the device code, a C header and launcher, and a manifest.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="Of the exported files and functions.")] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Compile an operator for a GPU or a TPU, which this machine need not have, and show what its kernels use."""
+    from pantile import targets
+    from pantile.runtime.inspection import compile_call
+    from pantile.tools.cli import calls
+    from pantile.tools.export import bundle, launcher
+
+    with user_input():
+        if export and backward:
+            raise ValueError("--export cannot go with --backward")
+        asked = calls.parse(operator, shapes or [], dtype, settings or [])
+        kernels = compile_call(asked, *asked.inputs.values(), target=target, backward=backward)
+        files = (
+            {path: text.encode() for path, text in _files(kernels, targets.find(target), output).items()}
+            if output
+            else {}
+        )
+        if export:
+            made = bundle.Bundle(name or ascii_name(asked.name), asked, asked.inputs, targets.find(target))
+            files |= {export / file: data for file, data in launcher.files(made).items()}
+    claim(files, force)
+    for path, data in files.items():
+        path.write_bytes(data)
+    inputs = {key: spec.shape for key, spec in asked.inputs.items()}
+    if json:
+        call = {"operator": operator, "inputs": inputs, "dtype": dtype, "target": target}
+        print_json({**call, "kernels": [_facts(kernel) for kernel in kernels], "files": list(map(str, files))})
+        return
+    out = console()
+    out.print(f"{operator}({', '.join(f'{key} {list(shape)}' for key, shape in inputs.items())}), {dtype}, {target}")
+    if target in targets.TPUS:
+        _show_pallas(kernels, with_source=not files)
+    else:
+        show_kernels(kernels)
+    if files:
+        out.print(f"wrote {len(files)} files to {' and '.join(str(folder) for folder in (output, export) if folder)}")
+
+
+def _files(kernels: Sequence[Compiled], target: Target, folder: Path) -> dict[Path, str]:
+    files: dict[Path, str] = {}
+    for number, kernel in enumerate(kernels, 1):
+        forms = {
+            "ir": kernel.ir,
+            "lowered.ir": kernel.lowered,
+            {"cuda": "cu", "hip": "hip", "pallas": "py"}[target.dialect]: kernel.source,
+            **({} if target.dialect == "pallas" else {"s": kernel.assembly}),
+            "json": dumps({"format": 1, "target": target.name, **_facts(kernel)}, indent=1) + "\n",
+        }
+        files |= {folder / f"{number}_{ascii_name(kernel.name)}.{suffix}": text for suffix, text in forms.items()}
+    return files
+
+
+def _facts(kernel: Compiled) -> dict[str, Any]:
+    from pantile.runtime.compiled import machine_code
+    from pantile.runtime.pallas import PallasKernel
+
+    if isinstance(kernel, PallasKernel):
+        return {"name": kernel.name, "schedule": repr(kernel.schedule), "buffer_bytes": kernel.pallas.buffer_bytes}
+    launch = {"name": kernel.name, "schedule": repr(kernel.schedule), "threads": machine_code(kernel).launch.threads}
+    return {**launch, **asdict(kernel.resources), "notes": kernel.notes}
+
+
+def _show_pallas(kernels: Sequence[Compiled], with_source: bool) -> None:
+    for kernel in kernels if with_source else ():
+        typer.echo(f"\n{kernel.source}")
+    rows = table("kernel", ">VMEM buffers", "schedule")
+    for fact in map(_facts, kernels):
+        rows.add_row(fact["name"], size(fact["buffer_bytes"]), fact["schedule"].removeprefix("Schedule(")[:-1])
+    console().print(rows if kernels else "This call launches no kernel.")
+
+
+def show_kernels(kernels: Sequence[Compiled]) -> None:
+    """A row for each compiled kernel, then the slow paths that it took."""
+    out, rows = console(), table("kernel", ">threads", ">registers", ">shared", ">spills", "schedule")
+    facts = [_facts(kernel) for kernel in kernels]
+    for fact in facts:
+        numbers = str(fact["threads"]), str(fact["registers"]), size(fact["shared_bytes"]), size(fact["spill_bytes"])
+        rows.add_row(fact["name"], *numbers, fact["schedule"].removeprefix("Schedule(").removesuffix(")"))
+    out.print(rows if facts else "This call launches no kernel.")
+    for fact in facts:
+        for note in (*fact["notes"], *fact["notices"]):
+            out.print(f"{fact['name']}: {note}", style="yellow")

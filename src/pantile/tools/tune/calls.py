@@ -1,0 +1,111 @@
+"""The call that is being tuned, recorded once. Host code never sees a schedule, so a candidate only swaps a kernel."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pantile import frameworks
+from pantile.language.functions import Function
+from pantile.runtime.array import Array, Memory
+from pantile.runtime.compiled import Compiled
+from pantile.runtime.kernel import stand_in
+from pantile.runtime.recorder import Plan, recording
+from pantile.runtime.spec import TensorSpec
+from pantile.runtime.tuned import Choice
+from pantile.targets import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """The launches of a plan, by their positions, that one entry would serve."""
+
+    choice: Choice
+    steps: list[int]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A plan under the default schedules.
+
+    Attributes:
+        given: The call's tensors or specs, in the order in which the plan takes them.
+        incoming: The gradients of the outputs, which the plan takes after those.
+    """
+
+    plan: Plan
+    given: list[Any]
+    incoming: list[Memory]
+    sites: list[Site]
+
+    def using(self, kernels: Mapping[int, Compiled]) -> Plan:
+        """The plan with other kernels at these positions."""
+        steps = [replace(step, kernel=kernels.get(i, step.kernel)) for i, step in enumerate(self.plan.steps)]
+        return replace(self.plan, steps=steps)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def map_tensors(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], change: Callable[[str, Any], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments, with each tensor or spec among them changed. `change` also gets the argument's name."""
+
+    def convert(name: str, value: Any) -> Any:
+        if isinstance(value, TensorSpec) or frameworks.owning(value) is not None:
+            return change(name, value)
+        if isinstance(value, Function) and value.tensors:
+            return value.bind(**{key: convert(key, tensor) for key, tensor in value.tensors.items()})
+        if isinstance(value, tuple | list):
+            items = [convert(name, item) for item in value]
+            if any(new is not old for new, old in zip(items, value)):
+                return getattr(value, "_make", type(value))(items)
+        return value
+
+    names = [*inspect.signature(function).parameters, *["an argument"] * len(args)]
+    return [*map(convert, names, args)], {name: convert(name, value) for name, value in kwargs.items()}
+
+
+def record(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Target, backward: bool = False
+) -> Recorded:
+    """Runs the host code, which needs no data."""
+    given: list[Any] = []
+
+    def stand(name: str, value: Any) -> Array:
+        array = stand_in(name_of(function), name, value)
+        array.memory.position = len(given)
+        given.append(value)
+        return array
+
+    args, kwargs = map_tensors(function, args, kwargs, stand)
+    plan = Plan(target, backward, choices={})
+    token = recording.set(plan)
+    try:
+        results = function(*args, **kwargs)
+    finally:
+        recording.reset(token)
+    written = sorted((memory for memory in plan.written if memory.position is not None), key=lambda m: m.position or 0)
+    plan.results = [*_arrays([results, plan.gradients]), *(memory.whole() for memory in written)]
+    incoming = [array.memory for array in plan.incoming]
+    for position, memory in enumerate(incoming, len(given)):
+        memory.position = position
+    sites: dict[str, Site] = {}
+    for position, choice in (plan.choices or {}).items():
+        if position < len(plan.steps):  # a grid with no programs is not launched
+            identity = json.dumps([id(choice.kernel), choice.key, repr(choice.default)])
+            sites.setdefault(identity, Site(choice, [])).steps.append(position)
+    return Recorded(plan, given, incoming, list(sites.values()))
+
+
+def _arrays(value: Any) -> Iterator[Array]:
+    if isinstance(value, Array):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _arrays(item)

@@ -1,0 +1,104 @@
+"""Runs the operators' host code at every size of some workloads, and compiles what it chooses into the disk cache."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pantile.runtime import cache
+from pantile.runtime.compiled import Compiled, machine_code
+from pantile.targets import Target
+from pantile.tools.warm.patterns import Workload, patterns
+
+T = TypeVar("T")
+Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
+"""Passes on items, given their count and what is being done, and may show the progress."""
+
+_LENGTHS_IN_A_TASK = 1024
+_task: Callable[[Any], Any]  # in a worker
+
+
+@dataclass(frozen=True)
+class Warmed:
+    """A kernel in the cache, and whether it was there before."""
+
+    name: str
+    key: str
+    was_cached: bool
+
+
+def _adopt(task: Callable[[Any], Any]) -> None:
+    global _task
+    _task = task
+
+
+def _work(item: Any) -> Any:
+    return _task(item)
+
+
+def _share(task: Callable[[Any], T], items: Sequence[Any], jobs: int) -> Iterator[T]:
+    """Workers are forked, so they know the operators and functions that this process has defined. None uses a GPU."""
+    if min(jobs, len(items)) <= 1 or "fork" not in multiprocessing.get_all_start_methods():
+        yield from map(task, items)
+        return
+    pool = ProcessPoolExecutor(min(jobs, len(items)), multiprocessing.get_context("fork"), _adopt, (task,))
+    try:
+        yield from pool.map(_work, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _silently(items: Iterable[Any], count: int, doing: str) -> Iterable[Any]:
+    return items
+
+
+def needed(
+    workloads: Sequence[Workload], target: Target, jobs: int = 1, track: Track = _silently
+) -> dict[str, Callable[[], Compiled]]:
+    """The cache key of every kernel that the workloads launch on this target, with a function that gives the kernel."""
+    found = list(dict.fromkeys(x for each in track(workloads, len(workloads), "recording") for x in patterns(each)))
+
+    @functools.cache
+    def key_of(kernel: Compiled) -> str:
+        return cache.key(kernel.ir, kernel.schedule, target)
+
+    def kernels(number: int, batch: int, length: int) -> dict[str, Compiled]:
+        pattern = found[number]
+        return {key_of(kernel): kernel for kernel in pattern.form.kernels(pattern.integers(batch, length), target)}
+
+    def sweep(task: tuple[int, int, range]) -> dict[str, tuple[int, int, int]]:
+        """For each kernel, a call that launches it. Unlike the kernel, that can be sent to another process."""
+        number, batch, lengths = task
+        return {key: (number, batch, length) for length in lengths for key in kernels(number, batch, length)}
+
+    def again(key: str, call: tuple[int, int, int]) -> Compiled:
+        return kernels(*call)[key]
+
+    tasks = [
+        (number, batch, lengths[start : start + _LENGTHS_IN_A_TASK])
+        for number, pattern in enumerate(found)
+        for batch, lengths in pattern.sizes()
+        for start in range(0, len(lengths), _LENGTHS_IN_A_TASK)
+    ]
+    parts = track(_share(sweep, tasks, jobs), len(tasks), "choosing schedules")
+    return {key: functools.partial(again, key, call) for part in parts for key, call in part.items()}
+
+
+def warm(workloads: Sequence[Workload], target: Target, jobs: int = 1, track: Track = _silently) -> list[Warmed]:
+    """Makes sure that the disk cache has every kernel that the workloads launch on this target."""
+    before = {listing.key for listing in cache.entries() if listing.name}  # trying a tuned schedule compiles it
+    kernels = needed(workloads, target, jobs, track)
+
+    def build(key: str) -> Warmed:
+        entry = cache.fetch(key, lambda: machine_code(kernels[key]()))  # stores even what this process built before
+        return Warmed(entry.name, key, key in before)
+
+    done = list(track(_share(build, list(kernels), jobs), len(kernels), "compiling"))
+    for each in (each for each in done if cache.load(each.key) is None):
+        cause = f"it is read-only, or the kernels need more than PANTILE_CACHE_SIZE, {cache.limit()} bytes"
+        raise OSError(f"cannot write {each.name} to {cache.directory()}: {cause}")
+    return done

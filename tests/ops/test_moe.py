@@ -1,0 +1,169 @@
+"""`grouped_matmul`, `route` and `moe` on the inputs that break such kernels."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import pantile as pt
+from pantile import ops
+from pantile.ops.moe import cases
+from pantile.ops.moe.cases import baseline
+from pantile.ops.routing.cases import baseline as plain_route
+from pantile.testing import assert_close, data
+
+NAN, INF = math.nan, math.inf
+
+
+@pytest.fixture(params=["interpreter", "sm_90a"])
+def machine(request):
+    with contextlib.nullcontext() if request.param == "interpreter" else pt.simulate(request.param):
+        yield
+
+
+def ints(*values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype)
+
+
+def groups_of_ones():
+    """Six rows of ones, and three matrices that multiply them by 8, 16 and 24."""
+    b = torch.arange(1, 4).bfloat16()[:, None, None] * torch.ones(3, 8, 8).bfloat16()
+    return torch.ones(6, 8).bfloat16(), b
+
+
+def test_an_empty_group_and_spare_rows_give_zeros(machine):
+    a, b = groups_of_ones()
+    a[5], b[1] = NAN, NAN
+    c = ops.grouped_matmul(a.requires_grad_(), b.requires_grad_(), ints(2, 2, 5))
+    c.backward(torch.ones_like(c).index_fill(0, torch.tensor(5), NAN))
+    assert c.tolist() == a.grad.tolist() == [[value] * 8 for value in (8, 8, 24, 24, 24, 0)]
+    assert b.grad.flatten(1).tolist() == [[value] * 64 for value in (2, 0, 3)]
+
+
+def test_more_groups_than_are_listed_at_once():
+    offsets = np.cumsum(np.arange(300) % 7 == 0).astype(np.int32)
+    b = np.arange(300, dtype=np.float32).reshape(300, 1, 1)
+    with pt.simulate("gfx1100"):
+        assert ops.grouped_matmul(np.ones((43, 1), np.float32), b, offsets).ravel().tolist() == list(range(0, 300, 7))
+
+
+def test_expert_256_of_weights_with_a_stride_of_2_to_the_23(machine):
+    far = torch.empty(257 << 23, dtype=torch.bfloat16).as_strided((257, 16, 8), (1 << 23, 8, 1))
+    far[:], far[256] = 0, 0.5
+    x = torch.ones(40, 8).bfloat16()
+    assert (ops.grouped_matmul(x[:2], far.mT, ints(*[0] * 256, 2)) == 4).all()
+    for tokens in (1, 40):  # without a sort, and with one
+        ids = torch.full((tokens, 2), 256)
+        assert (ops.moe(x[:tokens], far, far[:, :8], torch.ones(tokens, 2), ids, activation="relu") == 128).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_ids_that_name_no_expert_are_skipped(machine, tokens):
+    x, w1, w2, weights, _ = data.make_inputs(cases._case(tokens, 16, 8, 4, 4), "cpu").values()
+    ids = ints(0, -1, 4, 1 << 32, dtype=torch.int64).expand(tokens, 4)
+    expected = cases.baseline(x.double(), w1.double(), w2.double(), weights[:, :1].double(), ids[:, :1])
+    plain = cases.baseline(x, w1, w2, weights, ids)
+    weights[:, 1:], w1[1:], w2[1:] = NAN, NAN, NAN
+    assert_close(ops.moe(x, w1, w2, weights, ids), expected, baseline=plain)
+    leaves = [each.requires_grad_() for each in (x, w1, w2, weights)]
+    dx, dw1, dw2, dweights = torch.autograd.grad(ops.moe(*leaves, ids).sum(), leaves)
+    assert dx.isfinite().all()
+    for gradient in (dw1, dw2, dweights.T):
+        assert gradient[0].isfinite().all()
+        assert gradient[0].any()
+        assert not gradient[1:].any()
+
+
+def test_no_experts_and_no_choices():
+    x = torch.ones(3, 8, requires_grad=True)
+    for experts, k in ((0, 2), (2, 0)):
+        ids = torch.zeros(3, k, dtype=torch.int32)
+        y = ops.moe(x, torch.ones(experts, 8, 8), torch.ones(experts, 8, 4), torch.ones(3, k), ids)
+        assert y.tolist() == torch.autograd.grad(y.sum(), x)[0].tolist() == [[0] * 8] * 3
+    assert ops.grouped_matmul(x, torch.ones(0, 8, 2), ints()).tolist() == [[0, 0]] * 3
+
+
+def test_a_sort_of_several_steps_with_every_token_on_one_expert():
+    x = np.arange(700, dtype=np.float32)[:, None]
+    w1, w2 = np.ones((3, 2, 1), np.float32), np.float32([0, 1, 0]).reshape(3, 1, 1)
+    with pt.simulate("sm_90a"):
+        y = ops.moe(x, w1, w2, np.ones((700, 2), np.float32), np.ones((700, 2), np.int32), activation="relu")
+    np.testing.assert_array_equal(y, 2 * x * x)
+
+
+@pytest.mark.parametrize("kinds", [("expert", "block"), ("block", "row")])
+def test_fp8_experts_are_exact_on_their_quantised_inputs(kinds):
+    """The registry's bound has room for quantisation's own error, which would hide a small one of ours."""
+    tensors = data.make_inputs(cases._fp8(cases._case(3, 136, 136, 2, 2, dtype=pt.float32), *kinds), "cpu")
+    torch.testing.assert_close(ops.moe(**tensors), cases.baseline(**tensors), rtol=0, atol=1e-5)
+
+
+def test_fp8_experts_have_no_gradient():
+    tensors = data.make_inputs(cases._fp8(cases._case(2, 8, 8, 2, 1), "expert", "row"), "cpu")
+    y = ops.moe(**tensors | {"x": tensors["x"].requires_grad_()})
+    with pytest.raises(TypeError, match="no gradients through FP8"):
+        y.sum().backward()
+
+
+def test_ties_nan_and_infinities_give_different_ids_in_range(machine):
+    logits = torch.tensor(
+        [[1, 3, 3, 0, 3], [-0.0, 0, -1, 0, -0.0], [NAN] * 5, [-INF] * 5, [-INF, -INF, -INF, 0, -INF], [0, 9, NAN, 1, 2]]
+    )
+    weights, ids = ops.route(logits, 2)
+    assert ids.tolist() == [[1, 2], [0, 1], [0, 1], [0, 1], [3, 0], [2, 1]]
+    np.testing.assert_array_equal(weights, [[0.5, 0.5], [0.5, 0.5], [NAN, NAN], [0, 0], [1, 0], [NAN, NAN]])
+
+
+def test_scores_that_round_to_the_same_value_keep_their_order():
+    assert ops.route(torch.tensor([0.0, -900, -800]), 2)[1].tolist() == [0, 2]
+    assert ops.route(torch.tensor([40.0, 60, 50]), 2, scoring="sigmoid")[1].tolist() == [1, 2]
+
+
+def test_groups_and_bias_steer_only_the_choice(machine):
+    logits, bias = torch.zeros(1, 6), torch.tensor([9.0, -9, 1, 2, 0, 0])
+    weights, ids = ops.route(logits, 2, scoring="sigmoid", renormalize=False, bias=bias, groups=3, top_groups=1)
+    assert (weights.tolist(), ids.tolist()) == ([[0.5, 0.5]], [[3, 2]])
+
+
+def test_route_chooses_as_deepseek_v3_does():
+    model = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepseek_v3")
+    config = model.DeepseekV3Config(hidden_size=32, n_routed_experts=32, routed_scaling_factor=1.0)
+    router, generator = model.DeepseekV3TopkRouter(config), torch.Generator().manual_seed(0)
+    router.load_state_dict(
+        {"weight": torch.eye(32), "e_score_correction_bias": 0.2 * torch.randn(32, generator=generator)}
+    )
+    logits, *expected = router(torch.randn(20, 32, generator=generator))
+    how = {"bias": router.e_score_correction_bias, "groups": config.n_group, "top_groups": config.topk_group}
+    found = ops.route(logits, config.num_experts_per_tok, scoring="sigmoid", **how)
+    torch.testing.assert_close(*(torch.zeros(20, 32).scatter(1, ids.long(), w) for w, ids in (found, expected)))
+
+
+def test_routing_and_experts_compile_into_one_graph():
+    def layer(route, moe, x, w1, w2):
+        return moe(x, w1, w2, *route(x[:, :3], 2))
+
+    leaves = [each.requires_grad_() for each in data.make_inputs(cases._SMALL, "cpu").values() if each.ndim == 3]
+    leaves = [each.float() for each in (torch.linspace(-1, 2, 40).sin().view(5, 8).requires_grad_(), *leaves)]
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
+    results = compiled(ops.route, ops.moe, *leaves), layer(plain_route, cases.baseline, *leaves)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.square().sum(), leaves)) for y in results))
+
+
+@pytest.mark.parametrize(
+    ("x", "w2", "weight", "dy"), [(0.25, 4, 2**-5, 2**13), (2**6, 2**-8, 8.0, 2**-8), (2**-4, 1, 2**-9, 2**10)]
+)
+def test_float16_gradients_have_the_range_of_plain_code(machine, x, w2, weight, dy):
+    """Under a loss scale, and with routing weights far from 1."""
+    scales = {(9, 24): x, (3, 48, 24): 0.2, (3, 24, 24): 0.2 * w2}
+    inputs = [(torch.randn(shape) * scale).half() for shape, scale in scales.items()] + [torch.full((9, 2), weight)]
+    ids, dy = torch.arange(18).reshape(9, 2) % 3, (torch.randn(9, 24) * dy).half()
+
+    def gradients(function, convert=torch.clone):
+        leaves = [convert(each).requires_grad_() for each in inputs]
+        return torch.autograd.grad(function(*leaves, ids), leaves, convert(dy))[:3]
+
+    plain = gradients(baseline)
+    assert all(each.isfinite().all() for each in plain)
+    pt.testing.assert_close(gradients(ops.moe), gradients(baseline, torch.Tensor.double), baseline=plain)

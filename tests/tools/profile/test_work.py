@@ -1,0 +1,122 @@
+"""FLOPs and bytes, against what can be counted on paper."""
+
+import numpy as np
+import pytest
+
+import pantile as pt
+from pantile import targets
+from pantile.runtime import host
+from pantile.runtime.inspection import record_call
+from pantile.tools.cli.profiled import Request
+from pantile.tools.profile import launches, steering, work
+
+HOPPER = targets.find("sm_90a")
+
+
+def spec(*shape, dtype=pt.bfloat16):
+    return pt.TensorSpec(shape, dtype)
+
+
+def recorded(function, *args, **values):
+    return launches.of_plan(record_call(function, args, {}, HOPPER, False), values.get)
+
+
+def counted(function, *args, **values):
+    return work.count(recorded(function, *args, **values)[-1])
+
+
+@pt.kernel("m k, k n -> m n", schedule=pt.Schedule(tile={"m": 128, "n": 64, "k": 64}))
+def product(a, b, c):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.float32)
+    for k in pt.steps("k"):
+        acc = pt.dot(a[m, k], b[k, n], acc)
+    c[m, n] = pt.exp(acc) + 1
+
+
+@pt.kernel("m n, m -> m: float32", schedule=pt.Schedule(tile={"n": 64}))
+def sum_prefix(x, lengths, total):
+    m, acc = pt.index("m"), 0.0
+    for n in pt.steps(pt.span("n").narrow(stop=lengths[m])):
+        acc += pt.sum(x[m, n])
+    total[m] = acc
+
+
+@pt.kernel("m -> m")
+def halve(x, y):
+    m = pt.tile("m")
+    y[m] = x[m] // 2
+
+
+@pt.kernel("m n -> m: int32", schedule=pt.Schedule(tile={"n": 64}))
+def first_positive(x, found):
+    row, column = pt.index("m"), -1
+    for n in pt.steps("n"):
+        if pt.any(x[row, n] > 0):
+            column = n.start
+            break
+    found[row] = column
+
+
+@pt.kernel("n -> n", threads=32)
+def first_lanes(x, y):
+    b, i = pt.index("n"), pt.thread.id()
+    if i == 0 and b % 2 == 0:
+        y[b] = 3 * x[b] + 1
+
+
+def test_a_product_counts_only_live_elements():
+    m, k, n = 3000, 1000, 200
+    found = counted(product, spec(m, k), spec(k, n))
+    assert (found.product_flops, found.other_flops, found.product_dtype) == (2 * m * n * k, 2 * m * n, "bfloat16")
+    assert found.bytes == 2 * (m * k + k * n + m * n)
+    assert found.requested_bytes == 2 * (4 * m * k + 24 * k * n + m * n)
+    assert not found.doubts
+
+
+def test_a_broadcast_tensor_counts_once():
+    rows = pt.TensorSpec((256, 64), pt.bfloat16, (0, 1))
+    assert counted(product, rows, spec(64, 64)).bytes == 2 * (64 + 64 * 64 + 256 * 64)
+
+
+def test_lengths_are_read_even_when_an_earlier_kernel_makes_them():
+    def call(x, doubled):
+        return sum_prefix(x, halve(doubled))
+
+    arguments = spec(3, 4096), spec(3, dtype=pt.int32)
+    found = counted(call, *arguments, doubled=np.int32([0, 200, 2000]))
+    assert (found.bytes, found.doubts) == (2 * 1100 + 3 * 4 + 3 * 4, [])
+
+
+def test_lengths_that_are_unknown_are_said_to_be():
+    def call(x, long):
+        return sum_prefix(x, host.copy(long)[:3])
+
+    launch = recorded(call, spec(3, 4096), spec(1 << 26, dtype=pt.int32))[-1]
+    assert launch.unknown == ["lengths"]
+    assert "the data decides" in work.count(launch).doubts[0]
+
+
+def test_a_loop_that_data_ends_is_said_to_be_inexact():
+    (launch,) = recorded(first_positive, spec(4, 256))
+    assert steering.tensors(launch.kernel.program) == {"x"}
+    assert "test_work.py:" in work.count(launch).doubts[0]
+
+
+def test_threads_count_only_where_they_are_active():
+    found = counted(first_lanes, spec(10, dtype=pt.float32))
+    assert (found.other_flops, found.bytes) == (2 * 5, 2 * 4 * 5)
+
+
+def test_a_huge_grid_is_scaled_from_a_sample(monkeypatch):
+    monkeypatch.setattr(work, "_EFFORT", 1)
+    found = counted(first_lanes, spec(1 << 20, dtype=pt.float32))
+    assert (found.other_flops, found.doubts) == (1 << 20, ["scaled from 1,024 of 1,048,576 programs"])
+
+
+@pytest.mark.parametrize(("operator", "most"), [("linear", 1), ("attention", 1.04), ("grouped_matmul", 1)])
+def test_products_agree_with_the_benchmarks(operator, most):
+    """Causal attention also computes the far half of each tile on the diagonal."""
+    subject = Request(operator, [], None, False, [], None, [], []).subject
+    flops = sum(launch.count * work.count(launch).product_flops for launch in subject.recorded(HOPPER))
+    assert 1 <= flops / subject.benchmark.flops <= most
