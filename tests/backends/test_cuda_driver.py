@@ -132,7 +132,7 @@ def test_each_chip_gets_the_nearest_target(mock, chip, name, architecture):
     mock.set(chip=chip)
     target = device.get(1).target
     assert (target.name, target.architecture) == (name, architecture)
-    assert target.has(Feature.REGISTER_TRANSFER) == target.has(Feature.TENSOR_COPY) == architecture.endswith("a")
+    assert target.has(Feature.SETMAXNREG) == target.has_tma == architecture.endswith("a")
     if name != f"sm_{chip}":
         assert target.shared_bytes == 80 << 10
 

@@ -66,14 +66,14 @@ def test_every_elementwise_op_and_cast(sketch):
 
 def test_masked_rows_load_wide_and_all_at_once(sketch):
     b = sketch(256, dependent=True)
-    b.op("wait_for_previous")
+    b.op("pdl_wait")
     thread = integers.assume(b.id("thread_id"), 0, 255)
     column = b.apply("mul", thread, 8)
     mask = b.apply("lt", b.apply("add", column, b.constant([0, 2048, 4096, 6144])), b.size("n"))
     stride = b.value("stride", (), Type(int64), tensor="x", axis=0)
     base = b.apply("add", b.apply("mul", b.cast(b.id("block_id"), int64), stride), b.cast(column, int64))
     x = b.cast(b.load("x", bfloat16, 32, 8, "once", base=base, mask=mask, step=2048), float32)
-    b.op("release_next")
+    b.op("pdl_launch_dependents")
     b.store("y", b.cast(b.apply("exp2", x), bfloat16), 8, base=base, mask=mask, step=2048)
     code = in_registers(b)
     loads = [at for at, line in enumerate(code) if "LDG" in line]
@@ -132,10 +132,10 @@ def test_warp_products_and_the_remaining_ops(sketch):
     for scope in SCOPES:
         b.op("fence", scope=scope)
     b.op("barrier_arrive", [one], threads=64)
-    b.op("tensor_prefetch", map=1)
-    b.op("tensor_load", [start, start, one], map=0, buffer=buffer, multicast=0, cache="keep")
-    b.op("tensor_load", [start, start, *[one] * 4], map=1, buffer=buffer, multicast=3, cache="once")
-    b.op("tensor_store", [start, *[one] * 4], map=1, buffer=buffer, add=True)
+    b.op("tma_prefetch", map=1)
+    b.op("tma_load", [start, start, one], map=0, buffer=buffer, multicast=0, cache="keep")
+    b.op("tma_load", [start, start, *[one] * 4], map=1, buffer=buffer, multicast=3, cache="once")
+    b.op("tma_store", [start, *[one] * 4], map=1, buffer=buffer, add=True)
     text = '{\n.reg .u32 t; // "quoted"\nmov.u32 t, %%laneid; add.u32 %0, t, %2; mov.u64 %1, %%clock64;\n}'
     for result in b.op("assembly", [thread], [Type(uint32), Type(int64)], text=text, meaning=None).results:
         b.store(f"y_{result.dtype}", result)
@@ -144,7 +144,7 @@ def test_warp_products_and_the_remaining_ops(sketch):
         attrs = {"buffer": buffer, "matrices": matrices, "transposed": transposed}
         return b.value("load_matrix", [address], b.vector(dtype, 4 * matrices // dtype.bytes), **attrs)
 
-    for instruction in b.target.matrix:
+    for instruction in b.target.mma:
         left, right = (fragments(dtype, 4) for dtype in instruction.dtypes)
         acc, steps = (
             b.constant([0] * 8, int32 if left.dtype is int8 else float32),
@@ -222,13 +222,11 @@ def test_a_persistent_product_with_a_loading_warp(sketch):
         b.op("mbarrier_expect", [at(full, position, 8)], bytes=49152)
         for index, ranks in ((0, 0), (1, 3)):
             to = b.apply("add", at(slots, position, 49152), 16384 * index)
-            b.op(
-                "tensor_load", [to, at(full, position, 8), k, b.id("block_id")], map=index, buffer=ring, multicast=ranks
-            )
+            b.op("tma_load", [to, at(full, position, 8), k, b.id("block_id")], map=index, buffer=ring, multicast=ranks)
         return [b.apply("add", position, 1)]
 
     def loader():
-        b.op("set_registers", count=40, more=False)
+        b.op("setmaxnreg", count=40, more=False)
         with b.when(leader):
             b.loop(b.id("block_count"), [b.constant(0)], lambda tile, position: b.loop(steps, [position], fill))
 
@@ -249,18 +247,18 @@ def test_a_persistent_product_with_a_loading_warp(sketch):
             "add", b.apply("add", stage, b.apply("mul", thread, 16)), b.constant(list(range(0, 16384, 2048)))
         )
         for half in (0, 64):
-            b.op("tensor_wait", pending=0)
+            b.op("tma_wait", pending=0)
             b.op("barrier", [group], threads=128)
             b.op("store_matrix", [rows, b.take([result], range(half, half + 64))], buffer=staging, matrices=4)
             b.op("proxy_fence")
             b.op("barrier", [group], threads=128)
             with b.when(leader):
-                b.op("tensor_store", [stage, index, group], map=2, buffer=staging)
-                b.op("tensor_commit")
+                b.op("tma_store", [stage, index, group], map=2, buffer=staging)
+                b.op("tma_commit")
         return [position]
 
     def computer():
-        b.op("set_registers", count=232, more=True)
+        b.op("setmaxnreg", count=232, more=True)
         b.loop(b.id("block_count"), [b.constant(0)], tile)
 
     b.branch(b.apply("eq", group, 0), loader, computer)
@@ -318,7 +316,7 @@ def test_what_cannot_be_emitted_names_the_line(sketch):
     b = sketch()
     b.location = Location("kernel.py", 7)
     x, acc = b.load("x", FLOAT8[0], 16, 16), b.constant([0.0] * 4)
-    b.store("y", b.value("mma", [x, x, acc], acc.type, instruction=b.target.matrix[4].name, steps=((0, 0, 0),)))
+    b.store("y", b.value("mma", [x, x, acc], acc.type, instruction=b.target.mma[4].name, steps=((0, 0, 0),)))
     with pytest.raises(CompileError, match=r"sm_80 has no matrix instruction .*e4m3.*\n.*kernel\.py:7"):
         codegen.emit(b.program, TARGETS["sm_80"])
     b.program.body.ops.clear()

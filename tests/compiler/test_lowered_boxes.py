@@ -61,11 +61,11 @@ def run(schedule, stride=1, target="sm_90a", x=None):
 def test_a_box_is_copied_in_and_out_and_never_read_by_threads(schedule, stride):
     kernel = run(schedule, stride)
     assert kernel.notes == []
-    assert "tensor_store" in kernel.lowered and "store_matrix" in kernel.lowered
+    assert "tma_store" in kernel.lowered and "store_matrix" in kernel.lowered
     assert not any(word in kernel.lowered for word in ("load_shared", "load_matrix", "load_global", "store_global"))
 
 
-@pytest.mark.parametrize(("target", "copy"), [("sm_80", "copy_async"), ("sm_120", "tensor_load"), ("gfx942", "mma")])
+@pytest.mark.parametrize(("target", "copy"), [("sm_80", "copy_async"), ("sm_120", "tma_load"), ("gfx942", "mma")])
 def test_other_targets(target, copy):
     assert copy in run(box(2, 4, 8, warps=4), 2, target).lowered
 
@@ -94,7 +94,7 @@ def test_a_box_whose_rows_are_not_the_last_axis():
     with pt.simulate("sm_90a"), observe() as launches:
         pointwise.using(Schedule(warps=4))(x, weight, out=y)
     np.testing.assert_array_equal(y, x.astype(np.float32) @ weight.astype(np.float32))
-    assert launches[0].lowered.count("tensor_load") > 1
+    assert launches[0].lowered.count("tma_load") > 1
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])

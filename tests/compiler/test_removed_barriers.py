@@ -8,7 +8,7 @@ import pantile as pt
 from pantile import ops, simulator
 from pantile.ops.gemm.kernels import product
 
-ORDERING = {"barrier", "warp_barrier", "cluster_barrier", "mbarrier_wait", "tensor_wait", "wgmma_wait", "proxy_fence"}
+ORDERING = {"barrier", "warp_barrier", "cluster_barrier", "mbarrier_wait", "tma_wait", "wgmma_wait", "proxy_fence"}
 
 # More steps than stages and more tiles than blocks, so that every buffer is used again.
 HOPPER = pt.Schedule(tile={"m": 128, "n": 256, "k": 64}, warps=8, stages=2, cluster={"m": 2}, persistent=True)

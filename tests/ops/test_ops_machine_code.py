@@ -7,7 +7,7 @@ import pytest
 
 import pantile as pt
 from pantile.ops._registry import entries
-from pantile.targets import TARGETS, Feature
+from pantile.targets import TARGETS
 from pantile.tools.verify.ahead import compile_case
 
 MAIN_FAMILIES, OTHER_FAMILIES = ("sm_80", "gfx942"), ("sm_120", "gfx1100")
@@ -86,7 +86,7 @@ def matrix_instruction(target, kernel):
     if target.dialect == "hip":
         return "v_mfma" if target.warp_size == 64 else "v_wmma"
     few_rows = kernel.name == "paged_attention" and all(op.result.shape[0] < 64 for op in dots_of(kernel))
-    by_groups = target.has(Feature.WARPGROUP_PRODUCT) and not is_by_warps(kernel) and not few_rows
+    by_groups = target.has_async_mma and not is_by_warps(kernel) and not few_rows
     return r"\b[HQI]GMMA" if by_groups else r"\b[HQI]MMA"
 
 

@@ -49,11 +49,11 @@ def product(kernel, m, n, k, cluster=1, fault=None):
                 g.do("mbarrier_wait", empty + position % STAGES * 8, (position // STAGES & 1) ^ 1)
             g.do("mbarrier_expect", signal, bytes=A_BYTES if fault == "too few bytes" else STAGE_BYTES)
             g.line(11)
-            g.do("tensor_load", slot, signal, step * 64, top, buffer=ring, map=0, multicast=0)
+            g.do("tma_load", slot, signal, step * 64, top, buffer=ring, map=0, multicast=0)
             share = slot + A_BYTES + rank * (B_BYTES // cluster) + (STAGES * STAGE_BYTES if fault == "overrun" else 0)
             mask = 2**cluster - 1 if cluster > 1 else 0
             g.do(
-                "tensor_load",
+                "tma_load",
                 share,
                 signal,
                 step * 64,
@@ -66,7 +66,7 @@ def product(kernel, m, n, k, cluster=1, fault=None):
         g.loop(steps, [], load)
 
     def loader():
-        g.do("set_registers", count=40, more=False)
+        g.do("setmaxnreg", count=40, more=False)
         with g.when(thread.eq(0)):
             g.loop(tiles, [], load_tile)
 
@@ -119,7 +119,7 @@ def product(kernel, m, n, k, cluster=1, fault=None):
         for half in range(2):
             if fault != "no wait for the store":
                 with g.when(thread.eq(0)):
-                    g.do("tensor_wait", pending=0)
+                    g.do("tma_wait", pending=0)
             g.do("barrier", group, threads=128)
             g.line(31)
             addresses = mine + row * 128 + ((lane // 16 + [0, 2, 4, 6]) ^ row % 8) * 16
@@ -131,16 +131,16 @@ def product(kernel, m, n, k, cluster=1, fault=None):
                 g.do("barrier", group, threads=128)
             g.line(32)
             with g.when(thread.eq(0)):
-                g.do("tensor_store", mine, left + 64 * half, top + (group - 1) * 64, buffer=staging, map=2, add=False)
-                g.do("tensor_commit")
+                g.do("tma_store", mine, left + 64 * half, top + (group - 1) * 64, buffer=staging, map=2, add=False)
+                g.do("tma_commit")
 
     def computer():
         g.line(19)
-        g.do("set_registers", count=240 if fault == "too many registers" else 232, more=True)
+        g.do("setmaxnreg", count=240 if fault == "too many registers" else 232, more=True)
         g.loop(tiles, [], compute_tile)
         if fault != "no last wait":
             with g.when(thread.eq(0)):
-                g.do("tensor_wait", pending=0)
+                g.do("tma_wait", pending=0)
 
     g.branch(group.eq(0), loader, computer)
     if cluster > 1 and fault != "no last cluster barrier":
@@ -205,4 +205,4 @@ def test_a_deadlock_says_who_waits_where(kernel):
 
 def test_registers_that_nobody_gave_up_are_awaited_for_ever(kernel):
     g, launch, _ = product(kernel, 128, 128, 64, fault="too many registers")
-    g.fails("deadlock", "kernel.py:19: set_registers waits for 9216 registers", **launch)
+    g.fails("deadlock", "kernel.py:19: setmaxnreg waits for 9216 registers", **launch)

@@ -296,7 +296,7 @@ def test_atomics_on_one_address_each_see_another_old_value(kernel):
 def test_a_dependent_launch_must_wait_before_touching_memory(kernel):
     g = kernel(32, out=zeros(64))
     with g.when(g.thread < 16):
-        g.do("wait_for_previous")
+        g.do("pdl_wait")
         g.store("out", g.thread, 1)
     g.run(dependent=True)
     g.line(3)

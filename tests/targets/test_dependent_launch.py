@@ -20,8 +20,8 @@ def by_threads(x, y):
 @pytest.mark.parametrize(("function", "count"), [(pt.ops.linear, 2), (pt.ops.add, 2), (by_threads, 1)])
 def test_the_wait_comes_before_launch_dependents(function, count, target):
     (kernel,) = compile_call(function, *[X] * count, target=target)
-    at_top = [op.name for op in kernel.lowered_program.body.ops if op.name in ("wait_for_previous", "release_next")]
-    assert at_top == ["wait_for_previous", "release_next"]
+    at_top = [op.name for op in kernel.lowered_program.body.ops if op.name in ("pdl_wait", "pdl_launch_dependents")]
+    assert at_top == ["pdl_wait", "pdl_launch_dependents"]
     assert re.findall(r"\b(ACQBULK|PREEXIT)\b", kernel.assembly) == ["ACQBULK", "PREEXIT"]  # as ptxas spells them
 
 

@@ -29,7 +29,7 @@ def product(a, b, c, *, result):
 
 def instructions():
     for target in amd.TARGETS:
-        for each in target.matrix:
+        for each in target.mma:
             yield pytest.param(target, each, id=f"{target} {each.name}")
 
 

@@ -11,7 +11,7 @@ import pantile as pt
 from pantile import ops
 from pantile.ops._registry import entries
 from pantile.runtime.inspection import compile_call
-from pantile.targets import RELATIVES, TARGETS, Feature, amd, nvidia
+from pantile.targets import RELATIVES, TARGETS, amd, nvidia
 from pantile.targets.occupancy import occupancy
 from pantile.testing.data import dense_strides
 
@@ -39,7 +39,7 @@ def test_blackwells_relatives_keep_setmaxnreg(name):
 @pytest.mark.parametrize("name", slow_but({"sm_130"}, UNKNOWN))
 def test_an_unknown_chip_has_no_producer_to_take_its_registers(name):
     kernel = linear(UNKNOWN[name])
-    assert not kernel.target.has(Feature.TENSOR_COPY) and kernel.lowered_program.launch.threads == 256
+    assert not kernel.target.has_tma and kernel.lowered_program.launch.threads == 256
     assert kernel.resources.registers > 168 and kernel.resources.spill_bytes == 0
 
 
@@ -100,8 +100,8 @@ def test_gfx90a_keeps_small_probabilities():
 
 def test_the_simulator_flushes_as_gfx90as_float16_mfma_does():
     target = TARGETS["gfx90a"]
-    native = replace(target.matrix[0], name="v_mfma_f32_16x16x16f16", widened=False)
-    with pt.simulate(replace(target, matrix=(native,))):
+    native = replace(target.mma[0], name="v_mfma_f32_16x16x16f16", widened=False)
+    with pt.simulate(replace(target, mma=(native,))):
         assert not ops.linear(*small_gradients()).any()
 
 

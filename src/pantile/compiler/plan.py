@@ -45,7 +45,7 @@ class Plan:
     def register_split(self) -> tuple[int, int] | None:
         """Registers for each loading and computing thread, where the loading warps should give theirs away."""
         threads = self.threads + GROUP
-        wanted = self.rings and self.products and self.target.has(Feature.REGISTER_TRANSFER)
+        wanted = self.rings and self.products and self.target.has(Feature.SETMAXNREG)
         if not wanted or self.threads % GROUP or not 3 * GROUP <= threads <= MAX_THREADS - GROUP:
             return None
         total = self.target.registers // threads // 8 * 8 * threads
@@ -59,7 +59,7 @@ class Plan:
 def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     program = clone(traced)
     warps, warp = schedule.warps or 4, target.warp_size
-    loader = bool(schedule.loader) and target.has(Feature.TENSOR_COPY)
+    loader = bool(schedule.loader) and target.has_tma
     if (warps + loader) * warp > MAX_THREADS:
         raise CompileError(f"Schedule: warps={warps} is more than a block of {target} can have", program.location)
     if schedule.balance not in (None, *(axis.dim for axis in program.grid)):
@@ -71,7 +71,7 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     masks.apply(program)
     widening.apply(program, target)
     remove_dead(program.body)
-    if schedule.overlap and loader and target.has(Feature.WARPGROUP_PRODUCT):
+    if schedule.overlap and loader and target.has_async_mma:
         overlap.apply(program)
         remove_dead(program.body)
     swap_operands.apply(program, target)
@@ -83,7 +83,7 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
         program.grid = list(traced.grid)
     streamed = {}
     if (schedule.stages or 1) > 1:
-        if target.has(Feature.COPY_ASYNC):
+        if target.has_cp_async:
             streamed = streams.choose(program, chosen, ringed, warps * warp, warp)
         prefetch.apply(program, {*ringed, *streamed})
         remove_dead(program.body)

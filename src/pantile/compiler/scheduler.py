@@ -41,7 +41,7 @@ def complete(schedule: Schedule | None, trace: Trace, sizes: Mapping[str, int], 
 
     dots, product = _dots(program), _is_product(program)
     matrix = any(_uses_matrix_units(op) for op in dots)
-    loader = matrix and target.has(Feature.TENSOR_COPY) if schedule.loader is None else schedule.loader
+    loader = matrix and target.has_tma if schedule.loader is None else schedule.loader
     return replace(
         schedule,
         warps=schedule.warps or _warps(program, target),

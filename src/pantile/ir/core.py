@@ -19,11 +19,13 @@ from pantile.ir.errors import Location
 class Axis:
     """An axis of `size` elements, of which the first `extent` are live (all, when it is None).
 
-    `extent` is an int32 scalar in `0..size`. Only `Axis(1)`, with no extent, broadcasts.
+    `extent` is an int32 scalar in `0..size`. Only `Axis(1)`, with no extent, broadcasts. `name` is that of the tile
+    size that the axis has, and does not count when axes are compared.
     """
 
     size: int
     extent: Value | None = None
+    name: str | None = field(default=None, compare=False, kw_only=True)
 
 
 UNIT = Axis(1)

@@ -115,7 +115,7 @@ class Launch:
     persistent: bool = False  # launch no more blocks (whole clusters) than are resident at once
     min_blocks: int = 0  # blocks that registers must leave room for on a multiprocessor; 0 leaves it open
     tensor_maps: tuple[TensorMap, ...] = ()
-    dependent: bool = False  # may start early, as it runs `wait_for_previous` before touching global memory
+    dependent: bool = False  # may start early, as it runs `pdl_wait` before touching global memory
 
 
 @dataclass(eq=False)

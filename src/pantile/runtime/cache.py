@@ -31,13 +31,15 @@ from pantile.ir.errors import Location
 from pantile.ir.program import GridAxis, Launch, Program, TensorMap
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
+from pantile.targets.occupancy import Footprint
 
 FORMAT = 1
 
 _MAGIC = b"PANTILE\0"
 _HEADER = struct.Struct("<8sI32sQ")  # magic, format, SHA-256 of the rest, bytes of JSON; then the JSON and the image
 _ENTRY = re.compile(r"[0-9a-f]{64}\.pantile")
-_UNFINISHED = re.compile(r"[0-9a-f]{64}\.pantile\.[0-9a-f]{16}")
+_STORED = re.compile(r"[0-9a-f]{64}\.(pantile|footprint)")
+_UNFINISHED = re.compile(r"[0-9a-f]{64}\.(pantile|footprint)\.[0-9a-f]{16}")
 _COMPILER = ("ir", "targets", "compiler", "backends")
 
 LIMIT = 1 << 30
@@ -110,12 +112,25 @@ def limit() -> int:
 
 def key(program_text: str, schedule: Schedule, target: Target) -> str:
     """Names what compiling this traced program would give, with this compiler and toolchain."""
+    return _key(program_text, schedule, target, codegen.toolchain(target), *["line information"] * lines.wanted())
+
+
+def _key(program_text: str, schedule: Schedule, target: Target, *more: str) -> str:
     chip = {each.name: getattr(target, each.name) for each in dataclasses.fields(target)}
     del chip["multiprocessors"]  # it steers the choice of schedule and nothing after, so cards of one kind share code
-    chip["matrix"] = [instruction.name for instruction in target.matrix]
-    parts = [FORMAT, program_text, repr(schedule), repr(chip), _compiler_hash(), codegen.toolchain(target)]
-    parts += ["line information"] * lines.wanted()
+    chip["mma"], chip["async_mma"] = target.instructions, ()  # their layouts are in the hash of the sources
+    parts = [FORMAT, program_text, repr(schedule), repr(chip), _compiler_hash(), *more]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def footprint(program_text: str, schedule: Schedule, target: Target, measure: Callable[[], Footprint]) -> Footprint:
+    """The stored footprint, or else the one from `measure`, which is then stored."""
+    path = directory() / f"{_key(program_text, schedule, target)}.footprint"
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return Footprint(**json.loads(path.read_bytes()))
+    found = measure()
+    _save(path, json.dumps(dataclasses.asdict(found)).encode())
+    return found
 
 
 def fetch(key: str, make: Callable[[], Entry]) -> Entry:
@@ -149,8 +164,11 @@ def store(key: str, entry: Entry) -> None:
 
 
 def _write(key: str, entry: Entry) -> None:
-    data, path, most = _encode(key, entry), _path(key), limit()
-    if len(data) > most:
+    _save(_path(key), _encode(key, entry))
+
+
+def _save(path: Path, data: bytes) -> None:
+    if len(data) > (most := limit()):
         return
     private = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
     try:
@@ -175,7 +193,7 @@ def _write(key: str, entry: Entry) -> None:
 def _trim(most: int, newest: Path) -> int:
     """Gives the bytes that are stored. Past `most`, the least recently used entries go until a tenth of it is free."""
     abandoned = [path for path, status in _files(_UNFINISHED) if status.st_mtime < time.time() - _ABANDONED_SECONDS]
-    stored = sorted(_files(_ENTRY), key=lambda file: file[1].st_mtime_ns)
+    stored = sorted(_files(_STORED), key=lambda file: file[1].st_mtime_ns)
     total, oldest = sum(status.st_size for _, status in stored), []
     for path, status in stored if total > most else ():
         if total > most - most // 10 and path != newest:
@@ -199,13 +217,13 @@ def entries() -> list[Listing]:
 
 def size() -> int:
     """Bytes that `clear` would free."""
-    return sum(status.st_size for _, status in _files(_ENTRY) + _files(_UNFINISHED))
+    return sum(status.st_size for _, status in _files(_STORED) + _files(_UNFINISHED))
 
 
 def clear() -> int:
     """Removes every entry and what killed processes left half written, but no other file. Gives the entries' count."""
     stored = _files(_ENTRY)
-    for path, _ in stored + _files(_UNFINISHED):
+    for path, _ in _files(_STORED) + _files(_UNFINISHED):
         path.unlink(missing_ok=True)
     return len(stored)
 

@@ -11,6 +11,7 @@ from pantile.ir.printer import show
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Feature, Target
+from pantile.targets.occupancy import Footprint
 
 if TYPE_CHECKING:
     from pantile.backends.codegen import Resources
@@ -45,7 +46,7 @@ class Compiled:
     @cached_property
     def lowered_program(self) -> Program:
         """The thread-level program that the emitter and the simulator take."""
-        from pantile.compiler import lower
+        from pantile.compiler.driver import lower
 
         return lower(self.program, self.schedule, self._gpu)
 
@@ -68,6 +69,18 @@ class Compiled:
 
         entry = machine_code(self)
         return codegen.disassemble(entry.source, entry.binary, self._gpu)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        """What a block needs, found without the vendor's compiler. It is given for a schedule that does not fit too."""
+        from pantile.runtime import cache
+
+        def measure() -> Footprint:
+            from pantile.compiler.driver import footprint
+
+            return footprint(self.program, self.schedule, self._gpu)
+
+        return cache.footprint(self.ir, self.schedule, self._gpu, measure)
 
     @property
     def resources(self) -> Resources:

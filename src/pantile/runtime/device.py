@@ -110,7 +110,7 @@ class Device(ABC):
         if other.name == own.name:
             return own
         lacking = [str(feature.name).lower().replace("_", " ") for feature in other.features & ~own.features]
-        lacking += [instruction.name for instruction in other.matrix if instruction not in own.matrix][:1]
+        lacking += [name for name in other.instructions if name not in own.instructions][:1]
         if other.shared_bytes > own.shared_bytes:
             lacking.append(f"{other.shared_bytes} bytes of shared memory")
         if lacking:

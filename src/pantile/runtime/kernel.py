@@ -298,7 +298,7 @@ class Kernel:
         dtypes = {name: array.dtype for name, array in arrays.items()}
         strides = {name: array.strides for name, array in arrays.items()}
         aligned = {name: array.aligned for name, array in arrays.items()}
-        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target)
+        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target, lambda s: select(s).footprint)
         choice = Choice(self, call, arrays, self._own_schedule(plan, call), select)
         if plan.choices is None:
             return choice.schedule()

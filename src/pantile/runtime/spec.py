@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from pantile.ir.dtypes import BY_NAME, DType
+from pantile.ir.schedule import Schedule
 from pantile.targets import Target
+from pantile.targets.occupancy import Footprint
 
 _KNOWN: dict[object, DType] = {dtype.numpy: dtype for dtype in BY_NAME.values()}
 
@@ -85,6 +87,10 @@ class TensorSpec:
         return len(self.shape)
 
 
+def _unmeasured(_: Schedule) -> Footprint:
+    raise TypeError("Call: this call belongs to no kernel, so it has no footprint")
+
+
 @dataclass(frozen=True)
 class Call:
     """What a schedule function is told. Tensors that were left out do not appear.
@@ -96,6 +102,7 @@ class Call:
         aligned: Whether each tensor starts on a multiple of 16 bytes.
         constants: The compile-time values.
         target: The kind of GPU.
+        footprint: Gives the shared memory, registers and occupancy that a schedule would have in this call.
     """
 
     sizes: Mapping[str, int]
@@ -104,3 +111,4 @@ class Call:
     aligned: Mapping[str, bool]
     constants: Mapping[str, Any]
     target: Target
+    footprint: Callable[[Schedule], Footprint] = field(default=_unmeasured, compare=False, repr=False)

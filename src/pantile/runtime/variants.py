@@ -72,7 +72,7 @@ def _complete(
         from pantile.backends import pallas
 
         return pallas.complete(schedule, trace)
-    from pantile.compiler import complete
+    from pantile.compiler.scheduler import complete
 
     return complete(schedule, trace, sizes, target)
 

@@ -70,7 +70,7 @@ class TransactionBarrier:
         if self.pending or self.bytes:
             return
         if self.loads:
-            message = f"phase {self.phases} of the mbarrier at {self.address} ends before a tensor_load that signals it"
+            message = f"phase {self.phases} of the mbarrier at {self.address} ends before a tma_load that signals it"
             raise SimulationError(
                 "race", f"{message}: too few bytes were expected", op.location, self.loads[0].location
             )

@@ -30,7 +30,7 @@ class Role(IntEnum):
     COPY = 1  # its `copy_async`s
     FENCED_PLAIN = 2  # the same two, as the copy engine and the tensor cores see them
     FENCED_COPY = 3
-    STORE = 4  # the shared reads of its `tensor_store`s
+    STORE = 4  # the shared reads of its `tma_store`s
 
 
 def join(a: Clock, b: Clock) -> Clock:

@@ -28,18 +28,15 @@ Group = list[Strand]
 _NEEDS = {
     "load_matrix": Feature.LOAD_MATRIX,
     "store_matrix": Feature.STORE_MATRIX,
-    "copy_async": Feature.COPY_ASYNC,
-    "tensor_load": Feature.TENSOR_COPY,
-    "tensor_store": Feature.TENSOR_COPY,
-    "wgmma": Feature.WARPGROUP_PRODUCT,
-    "set_registers": Feature.REGISTER_TRANSFER,
+    "setmaxnreg": Feature.SETMAXNREG,
     "cluster_barrier": Feature.CLUSTERS,
-    "wait_for_previous": Feature.DEPENDENT_LAUNCH,
+    "pdl_wait": Feature.PDL,
 }
+_INSTRUCTIONS = {"copy_async": "cp.async", "tma_load": "TMA", "tma_store": "TMA", "wgmma": "wgmma"}
 _MOST_THREADS = 1024
 _IDLE, _STUCK = 2, 1000  # turns of a spin, with memory unchanged, after which it gives way; and gives up
 _LAST_MOMENT = 1 << 60
-_SPECIALISED = {"wgmma", "wgmma_wait", "set_registers", "mbarrier_wait", "barrier_arrive"}
+_SPECIALISED = {"wgmma", "wgmma_wait", "setmaxnreg", "mbarrier_wait", "barrier_arrive"}
 
 
 def run(
@@ -163,10 +160,10 @@ def _check_launch(run: Run) -> None:
     ):
         if wrong:
             raise SimulationError("illegal", message, run.program.location)
-    instructions = {instruction.name for instruction in run.target.matrix}
+    instructions = {None, *run.target.instructions}
     for op in run.ops:
-        lacking = not run.target.has(_NEEDS.get(op.name, Feature.NONE))
-        if lacking or (op.name == "mma" and op.attrs["instruction"] not in instructions):
+        instruction = op.attrs.get("instruction", _INSTRUCTIONS.get(op.name))
+        if instruction not in instructions or not run.target.has(_NEEDS.get(op.name, Feature.NONE)):
             raise SimulationError("illegal", f"{run.target} has no {op.attrs.get('instruction', op.name)}", op.location)
 
 

@@ -13,9 +13,9 @@ from pantile.simulator.clocks import Clocks
 from pantile.simulator.errors import SimulationError
 
 _ADVICE = {
-    "tensor_load": "a wait on its mbarrier must come between them",
+    "tma_load": "a wait on its mbarrier must come between them",
     "copy_async": "its thread must wait for the copy, and then synchronise with this one",
-    "tensor_store": "its thread must wait for the store, and then synchronise with this one",
+    "tma_store": "its thread must wait for the store, and then synchronise with this one",
     "wgmma": "its warpgroup must wait for the product, and then synchronise with this thread",
 }
 

@@ -20,7 +20,7 @@ from pantile.ir.dtypes import (
 )
 from pantile.ir.layout import Factor, Layout, registers, threads
 from pantile.targets.banks import Banks
-from pantile.targets.matrix import MatrixInstruction
+from pantile.targets.instructions import MatrixInstruction
 from pantile.targets.target import Feature, Target
 
 _LINE = (threads(16, 1),)

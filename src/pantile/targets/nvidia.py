@@ -1,4 +1,4 @@
-"""NVIDIA's chips. Blackwell's own tensor memory is not used: it runs `mma.sync`, fed by the copy engine."""
+"""NVIDIA's chips. Blackwell's own tensor memory is not used: it runs `mma.sync`, fed by TMA."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pantile.ir.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int8
 from pantile.ir.layout import Layout, registers, threads
-from pantile.targets.matrix import MatrixInstruction
+from pantile.targets.instructions import AsyncMatrixInstruction, BulkCopy, MatrixInstruction, ThreadCopy
 from pantile.targets.target import Feature, Target
 
 
@@ -31,27 +31,46 @@ _MMA = (
 _FP8 = {float8_e4m3fn: "e4m3", float8_e5m2: "e5m2"}
 MMA_SYNC_FP8 = _MMA + tuple(_mma_sync(a, b, f"f32.{_FP8[a]}.{_FP8[b]}.f32") for a in _FP8 for b in _FP8)
 
-_AMPERE = Feature.LOAD_MATRIX | Feature.COPY_ASYNC | Feature.PAIRED_ARITHMETIC
-_LASTING = _AMPERE | Feature.STORE_MATRIX | Feature.DEPENDENT_LAUNCH  # in every later chip
-_DESKTOP = _LASTING | Feature.TENSOR_COPY | Feature.REGISTER_TRANSFER  # its clusters have no multicast
-_SERVER = _DESKTOP | Feature.CLUSTERS
-_HOPPER = _SERVER | Feature.WARPGROUP_PRODUCT
 
-# The figures are those of the A100, A10, L40S, H100, B200, B300 and RTX 5090.
-TARGETS = (
-    Target("sm_80", "cuda", "sm_80", 32, 163 << 10, 65536, 108, _AMPERE, _MMA, 312e12, 2.039e12),
-    Target("sm_86", "cuda", "sm_86", 32, 99 << 10, 65536, 72, _AMPERE, _MMA, 125e12, 0.6e12),
-    Target("sm_89", "cuda", "sm_89", 32, 99 << 10, 65536, 142, _AMPERE, MMA_SYNC_FP8, 362e12, 0.864e12),
-    Target("sm_90a", "cuda", "sm_90a", 32, 227 << 10, 65536, 132, _HOPPER, MMA_SYNC_FP8, 989e12, 3.35e12),
-    Target("sm_100", "cuda", "sm_100a", 32, 227 << 10, 65536, 148, _SERVER, MMA_SYNC_FP8, 2250e12, 8e12),
-    Target("sm_103", "cuda", "sm_103a", 32, 227 << 10, 65536, 148, _SERVER, MMA_SYNC_FP8, 2250e12, 8e12),
-    Target("sm_120", "cuda", "sm_120a", 32, 99 << 10, 65536, 170, _DESKTOP, MMA_SYNC_FP8, 209.5e12, 1.792e12),
-)
+def _wgmma(warp: MatrixInstruction) -> AsyncMatrixInstruction:
+    """Each of its four warps holds 16 rows as `mma.sync` would."""
+    a, c = (Layout.of((*x.axes[0], threads(4, 32)), x.axes[1]) for x in (warp.a, warp.c))
+    step, mn_major = 16 if warp.dtypes[0] is int8 else 8, warp.dtypes[0].bytes == 2
+    return AsyncMatrixInstruction("wgmma", warp.dtypes, 128, a, c, range(step, 257, step), mn_major)
+
+
+_WGMMA = tuple(map(_wgmma, MMA_SYNC_FP8))
+_CP_ASYNC = ThreadCopy("cp.async", (4, 8, 16))
+_TMA = BulkCopy("TMA", rank=5, side=256, step=8)
+
+_AMPERE = Feature.LOAD_MATRIX | Feature.PAIRED_ARITHMETIC
+_LASTING = _AMPERE | Feature.STORE_MATRIX | Feature.PDL  # in every later chip
+_DESKTOP = _LASTING | Feature.SETMAXNREG  # its clusters have no multicast
+_SERVER = _DESKTOP | Feature.CLUSTERS
+
+
+def _chip(name: str, shared: int, sms: int, features: Feature, flops: float, bandwidth: float) -> Target:
+    chip, mma = capability(name), MMA_SYNC_FP8 if capability(name) >= 89 else _MMA
+    architecture = f"sm_{chip}" + "a" * (chip >= 90)
+    target = Target(name, "cuda", architecture, 32, shared << 10, 65536, sms, features, mma, flops, bandwidth)
+    return replace(target, cp_async=_CP_ASYNC, tma=_TMA if chip >= 90 else None)
 
 
 def capability(name: str) -> int:
     """The compute capability in a name: 90 for `sm_90a`."""
     return int("".join(filter(str.isdigit, name)))
+
+
+# The figures are those of the A100, A10, L40S, H100, B200, B300 and RTX 5090.
+TARGETS = (
+    _chip("sm_80", 163, 108, _AMPERE, 312e12, 2.039e12),
+    _chip("sm_86", 99, 72, _AMPERE, 125e12, 0.6e12),
+    _chip("sm_89", 99, 142, _AMPERE, 362e12, 0.864e12),
+    replace(_chip("sm_90a", 227, 132, _SERVER, 989e12, 3.35e12), async_mma=_WGMMA),
+    _chip("sm_100", 227, 148, _SERVER, 2250e12, 8e12),
+    _chip("sm_103", 227, 148, _SERVER, 2250e12, 8e12),
+    _chip("sm_120", 99, 170, _DESKTOP, 209.5e12, 1.792e12),
+)
 
 
 def _relative(name: str, architecture: str) -> Target:
@@ -80,6 +99,6 @@ def nearest(chip: int, shared_bytes: int) -> Target | None:
     last = earlier[-1]
     if capability(last.name) == chip:
         return last
-    portable = replace(last, architecture=f"sm_{chip}", features=last.features & _LASTING)
+    portable = replace(last, architecture=f"sm_{chip}", features=last.features & _LASTING, async_mma=(), tma=None)
     found = RELATIVES.get(f"sm_{chip}", portable)
     return replace(found, shared_bytes=min(found.shared_bytes, shared_bytes))

@@ -40,6 +40,27 @@ class Occupancy:
         return [name for name, blocks in self.allowed.items() if blocks == self.blocks]
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """What one block needs, by the compiler's own allocator. It is given for schedules that do not fit too.
+
+    Attributes:
+        threads: Of every role.
+        shared_bytes: The least shared memory with which it compiles.
+        stage_bytes: What one more stage would add to that.
+        staging_bytes: What it takes on top, as far as there is room, to store its results through TMA.
+        registers: The most that a consumer thread's tiles take at once. Addresses and temporaries come on top.
+        blocks: How many a multiprocessor holds by those figures, or 0 if shared memory is too small for one.
+    """
+
+    threads: int
+    shared_bytes: int
+    stage_bytes: int
+    staging_bytes: int
+    registers: int
+    blocks: int
+
+
 def occupancy(target: Target, block_threads: int, thread_registers: int, shared_bytes: int) -> Occupancy:
     warps, room, allowed = -(-block_threads // target.warp_size), target.shared_bytes, {}
     if target.dialect == "cuda":

@@ -6,19 +6,16 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 
 from pantile.targets.banks import Banks
-from pantile.targets.matrix import MatrixInstruction
+from pantile.targets.instructions import AsyncMatrixInstruction, BulkCopy, MatrixInstruction, ThreadCopy
 
 
 class Feature(Flag):
     NONE = 0
     LOAD_MATRIX = auto()
     STORE_MATRIX = auto()
-    COPY_ASYNC = auto()
-    TENSOR_COPY = auto()  # with transaction barriers
-    WARPGROUP_PRODUCT = auto()
-    REGISTER_TRANSFER = auto()  # warpgroups can give each other registers
+    SETMAXNREG = auto()  # warpgroups can give each other registers
     CLUSTERS = auto()
-    DEPENDENT_LAUNCH = auto()
+    PDL = auto()  # programmatic dependent launch
     PAIRED_ARITHMETIC = auto()  # on the two 16-bit floats of a register
     VECTOR_CORE = auto()  # no threads or atomics: one core works on whole tiles, and runs the programs in order
 
@@ -35,14 +32,34 @@ class Target:
     registers: int  # 32-bit registers of a multiprocessor
     multiprocessors: int
     features: Feature
-    matrix: tuple[MatrixInstruction, ...]  # the best first
+    mma: tuple[MatrixInstruction, ...]  # the best first
     peak_flops: float  # dense, 16-bit
     peak_bandwidth: float
     banks: Banks = field(default_factory=Banks)
     tick_nanoseconds: int = 1  # of the real-time counter
+    async_mma: tuple[AsyncMatrixInstruction, ...] = ()  # such as wgmma, and preferred to `mma`
+    cp_async: ThreadCopy | None = None
+    tma: BulkCopy | None = None
 
     def __repr__(self) -> str:
         return self.name
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features
+
+    @property
+    def instructions(self) -> list[str]:
+        """The names of its matrix instructions and copies."""
+        return [each.name for each in (*self.async_mma, *self.mma, self.cp_async, self.tma) if each]
+
+    @property
+    def has_async_mma(self) -> bool:
+        return bool(self.async_mma)
+
+    @property
+    def has_cp_async(self) -> bool:
+        return self.cp_async is not None
+
+    @property
+    def has_tma(self) -> bool:
+        return self.tma is not None

@@ -17,7 +17,7 @@ def _tpu(architecture: str, peak_flops: float, peak_bandwidth: float) -> Target:
         registers=0,
         multiprocessors=1,
         features=Feature.VECTOR_CORE,
-        matrix=(),
+        mma=(),
         peak_flops=peak_flops,
         peak_bandwidth=peak_bandwidth,
     )

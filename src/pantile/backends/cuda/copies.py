@@ -35,7 +35,7 @@ def _map(e: Emitter, op: Op) -> str:
 
 
 def _box(e: Emitter, op: Op) -> None:
-    loading = op.name == "tensor_load"
+    loading = op.name == "tma_load"
     addresses = ["int to", "int barrier"] if loading else ["int from"]
     rank = len(op.operands) - len(addresses)
     parameters = ["const TensorMap& map", *addresses, *(f"int at{axis}" for axis in range(rank))]
@@ -63,7 +63,7 @@ def _box(e: Emitter, op: Op) -> None:
     e.line(e.caller(name)(*arguments) + ";")
 
 
-def _tensor_prefetch(e: Emitter, op: Op) -> None:
+def _tma_prefetch(e: Emitter, op: Op) -> None:
     argument = _map(e, op)
     e.helper(op.name, ordered(op.name, ["const TensorMap& map"], "prefetch.tensormap [%0];"))
     e.line(f"{op.name}({argument});")
@@ -71,7 +71,7 @@ def _tensor_prefetch(e: Emitter, op: Op) -> None:
 
 HANDLERS: dict[str, Handler] = {
     "copy_async": _copy_async,
-    "tensor_load": _box,
-    "tensor_store": _box,
-    "tensor_prefetch": _tensor_prefetch,
+    "tma_load": _box,
+    "tma_store": _box,
+    "tma_prefetch": _tma_prefetch,
 }

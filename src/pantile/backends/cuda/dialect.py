@@ -26,7 +26,7 @@ class Cuda(Dialect):
     def qualifiers(self, e: Emitter) -> str:
         launch = e.launch
         # The assembler ignores `setmaxnreg` unless it is told how many registers there are at entry.
-        blocks = launch.min_blocks or int(any(op.name == "set_registers" for op in e.program.body.walk()))
+        blocks = launch.min_blocks or int(any(op.name == "setmaxnreg" for op in e.program.body.walk()))
         bounds = f"{launch.threads}, {blocks}" if blocks else f"{launch.threads}"
         cluster = f" __cluster_dims__({launch.cluster}, 1, 1)" if launch.cluster > 1 else ""
         return f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}'

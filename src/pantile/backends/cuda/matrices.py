@@ -52,7 +52,7 @@ def _store_matrix(e: Emitter, op: Op) -> None:
 
 def _mma(e: Emitter, op: Op) -> Terms:
     (a, b, acc), text = op.operands, op.attrs["instruction"]
-    instruction = next((each for each in e.target.matrix if each.name == text), None)
+    instruction = next((each for each in e.target.mma if each.name == text), None)
     if instruction is None:
         raise e.error(f"{e.target} has no matrix instruction {text}")
     (m, n, k), lanes = instruction.shape, e.target.warp_size

@@ -22,12 +22,12 @@ _IDS = {
 _STATEMENTS = {
     "copy_commit": "cp.async.commit_group;",
     "copy_wait": "cp.async.wait_group {pending};",
-    "tensor_commit": "cp.async.bulk.commit_group;",
-    "tensor_wait": "cp.async.bulk.wait_group.read {pending};",
+    "tma_commit": "cp.async.bulk.commit_group;",
+    "tma_wait": "cp.async.bulk.wait_group.read {pending};",
     "mbarrier_init_fence": "fence.mbarrier_init.release.cluster;",
     "proxy_fence": "fence.proxy.async.shared::cta;",
     "cluster_barrier": "barrier.cluster.arrive; barrier.cluster.wait;",
-    "release_next": "griddepcontrol.launch_dependents;",
+    "pdl_launch_dependents": "griddepcontrol.launch_dependents;",
 }
 
 # Helpers: parameters (the op's operands and then attributes of those names), and PTX.
@@ -97,7 +97,7 @@ def _cycles(e: Emitter, op: Op) -> Terms:
     return now
 
 
-def _wait_for_previous(e: Emitter, op: Op) -> None:
+def _pdl_wait(e: Emitter, op: Op) -> None:
     """ptxas lifts the wait to the top of its basic block. A condition that always holds gives it one of its own."""
     if op.attrs.get("pinned"):
         text = "{.reg .pred p; setp.ne.u32 p, %0, 0; @p griddepcontrol.wait;}"
@@ -106,7 +106,7 @@ def _wait_for_previous(e: Emitter, op: Op) -> None:
         _instruction(e, "griddepcontrol.wait;")
 
 
-def _set_registers(e: Emitter, op: Op) -> None:
+def _setmaxnreg(e: Emitter, op: Op) -> None:
     _instruction(e, f"setmaxnreg.{'inc' if op.attrs['more'] else 'dec'}.sync.aligned.u32 {op.attrs['count']};")
 
 
@@ -128,7 +128,7 @@ HANDLERS: dict[str, Handler] = {
     "fence": lambda e, op: _instruction(e, f"fence.acq_rel.{SCOPES[op.attrs['scope']]};"),
     "clock": _clock,
     "cycles": _cycles,
-    "wait_for_previous": _wait_for_previous,
-    "set_registers": _set_registers,
+    "pdl_wait": _pdl_wait,
+    "setmaxnreg": _setmaxnreg,
     "assembly": _assembly,
 }

@@ -86,6 +86,6 @@ def _float8(dtype: str) -> dict[str, str]:
 def library(target: Target) -> dict[str, str]:
     """A chip converts the kind of 8-bit float that it multiplies. The other kind is left to portable code."""
     helpers = functions.LIBRARY | _COMMON
-    for dtype in {instruction.dtypes[0].name for instruction in target.matrix} & _FLOAT8.keys():
+    for dtype in {instruction.dtypes[0].name for instruction in target.mma} & _FLOAT8.keys():
         helpers |= _float8(dtype)
     return helpers | ({"pack_bfloat16": _NATIVE_BFLOAT16} if target.name == "gfx950" else {})

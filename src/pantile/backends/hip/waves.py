@@ -10,7 +10,7 @@ from pantile.backends.codegen.writer import Terms, integer
 from pantile.ir.core import Op
 from pantile.ir.dtypes import bfloat16, float16
 from pantile.targets import Target
-from pantile.targets.matrix import MatrixInstruction
+from pantile.targets.instructions import MatrixInstruction
 
 _THREAD = "__builtin_amdgcn_workitem_id_x()"
 _IDS = {
@@ -120,7 +120,7 @@ def _builtin(instruction: MatrixInstruction, words: int) -> tuple[str, str]:
 
 def _mma(e: Emitter, op: Op) -> Terms:
     (a, b, acc), name = op.operands, op.attrs["instruction"]
-    instruction = next((each for each in e.target.matrix if each.name == name), None)
+    instruction = next((each for each in e.target.mma if each.name == name), None)
     if instruction is None:
         raise e.error(f"{e.target} has no matrix instruction {name}")
     words = 1 if instruction.widened else instruction.a.count * a.dtype.bytes // 4

@@ -40,7 +40,7 @@ _WAITS = {
     "barrier": "a barrier",
     "cluster_barrier": "the cluster",
     "copy_wait": "copies",
-    "tensor_wait": "stores",
+    "tma_wait": "stores",
     "fence": "a fence",
 }
 _FREE = ("constant", "take", "repack", "bitcast")  # they only name registers
@@ -82,7 +82,7 @@ def instrument(lowered: Program, target: Target, warps: int | None, blocks: int,
     program.dims = {**program.dims, size: int(size)}
     marker, ops = _Marker(program, shape), program.body.ops
     # Global memory is not ours until the kernel before has ended.
-    first = max((i + 1 for i, op in enumerate(ops) if op.name == "wait_for_previous"), default=0)
+    first = max((i + 1 for i, op in enumerate(ops) if op.name == "pdl_wait"), default=0)
     program.body.ops = [*ops[:first], *marker.start(computing, group), *marker.marked(ops[first:])]
     for block in _last_blocks(program.body) if threads > computing else [program.body]:
         block.ops += marker.end()

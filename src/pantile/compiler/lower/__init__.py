@@ -30,15 +30,15 @@ def _blank(program: Program) -> Program:
 
 def _follow_previous(b: Threads) -> None:
     """PDL. The wait comes first: the next kernel, if another library's, may read older results before its own wait."""
-    if b.target.has(Feature.DEPENDENT_LAUNCH):
-        b.op("wait_for_previous")
-        b.op("release_next")
+    if b.target.has(Feature.PDL):
+        b.op("pdl_wait")
+        b.op("pdl_launch_dependents")
 
 
 def _sink_wait(program: Program) -> None:
     """Moves a kernel's first arithmetic above the wait that it starts with, to overlap the previous kernel."""
     ops = program.body.ops
-    if ops and ops[0].name == "wait_for_previous":
+    if ops and ops[0].name == "pdl_wait":
         early = list(takewhile(lambda op: not OPS[op.name].effects or op.name == "warp_id", ops[2:]))
         ops[0].attrs["pinned"] = True
         ops[: 2 + len(early)] = *early, *ops[:2]
@@ -69,7 +69,7 @@ def _roles(plan: Plan, staging: Staging) -> Program:
 
     def compute() -> None:
         if split:
-            b.op("set_registers", count=split[1], more=True)
+            b.op("setmaxnreg", count=split[1], more=True)
         b.enter()
         for memory in rings.values():
             memory.start(b)
@@ -84,7 +84,7 @@ def _roles(plan: Plan, staging: Staging) -> Program:
 
     def load() -> None:
         if split:
-            b.op("set_registers", count=split[0], more=False)
+            b.op("setmaxnreg", count=split[0], more=False)
         with b.when(b.apply("eq", b.special("thread_id"), plan.threads)):
             for memory in rings.values():
                 memory.start(b)
@@ -108,7 +108,7 @@ def _roles(plan: Plan, staging: Staging) -> Program:
     shared_bytes = allocation.allocate(program.body, b.scratch)
     barriers.insert(program, b.scratch, b.self_ordered, b.barrier_ops)
     # Unless told, ptxas spills to make room for blocks that shared memory rules out. wgmma's kernels are tuned untold.
-    alone = 2 * shared_bytes > target.shared_bytes and not target.has(Feature.WARPGROUP_PRODUCT)
+    alone = 2 * shared_bytes > target.shared_bytes and not target.has_async_mma
     program.launch = Launch(
         threads=plan.threads + (GROUP if split else target.warp_size if rings else 0),
         shared_bytes=shared_bytes,
@@ -116,7 +116,7 @@ def _roles(plan: Plan, staging: Staging) -> Program:
         persistent=bool(schedule.persistent),
         min_blocks=1 if split or alone else 0,
         tensor_maps=tuple(b.maps),
-        dependent=target.has(Feature.DEPENDENT_LAUNCH),
+        dependent=target.has(Feature.PDL),
     )
     return program
 
@@ -147,5 +147,5 @@ def thread_program(traced: Program, schedule: Schedule, target: Target) -> Progr
     remove_dead(program.body)
     _sink_wait(program)
     shared_bytes = allocation.allocate(program.body, ())
-    program.launch = Launch(traced.threads, shared_bytes, dependent=target.has(Feature.DEPENDENT_LAUNCH))
+    program.launch = Launch(traced.threads, shared_bytes, dependent=target.has(Feature.PDL))
     return program

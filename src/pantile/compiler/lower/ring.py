@@ -82,7 +82,7 @@ class RingMemory:
         return self._barrier(b, self.ring.stages, True)
 
     def initialise(self, b: Threads) -> None:
-        b.op("tensor_prefetch", map=b.map_number(self.ring.boxes.map))
+        b.op("tma_prefetch", map=b.map_number(self.ring.boxes.map))
         for number in range(self.ring.stages if self.lead is self else 0):
             for empty, count in ((False, 1), (True, b.count // self._readers(b) * self.ranks)):
                 b.op("mbarrier_init", [self._barrier(b, number, empty)], count=count, buffer=self.barriers)
@@ -124,7 +124,7 @@ class RingMemory:
             within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
             place = coordinates(b, op, boxes.map, starts, extents, within)
             b.op(
-                "tensor_load",
+                "tma_load",
                 [b.add(address, int(tile.linear(np.array(corner)))), full, *place],
                 map=b.map_number(boxes.map),
                 buffer=self.slots,

@@ -25,7 +25,6 @@ from pantile.ir.dtypes import bfloat16, float16, float32
 from pantile.ir.layout import Factor, Layout
 from pantile.ir.program import Buffer
 from pantile.ir.shared_tile import SharedTile
-from pantile.targets import Feature
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Staging:
         self.plan, self.room = plan, room
         self.staged: dict[Op, _Staged] = {}
         count = plan.threads // GROUP
-        if plan.target.has(Feature.TENSOR_COPY) and any(p.kind == "warpgroup" for p in plan.products.values()):
+        if plan.target.has_tma and any(p.kind == "warpgroup" for p in plan.products.values()):
             places = [(op, around) for op, around in nested(plan.program.body) if "tensor" in op.attrs]
             used = users(plan.program.body)
             for op, around in places:
@@ -106,7 +105,7 @@ class Staging:
             home = shared.Home(tile, self.buffer, b.add(b.address(self.buffer), mine, turn % halves * tile.bytes))
             if turn == 0 or turn >= halves:
                 with b.when(leader):
-                    b.op("tensor_wait", pending=halves - 1 if turn else 0)
+                    b.op("tma_wait", pending=halves - 1 if turn else 0)
                 b.op("barrier", [b.add(group, STAGING_BARRIERS)], threads=GROUP)
             shared.write(b, home, b.take([data], part.registers_at(piece.offsets + shift) or ()), piece, among=GROUP)
             b.op("proxy_fence")
@@ -117,8 +116,8 @@ class Staging:
                     address = b.add(home.address, int(tile.linear(np.array(origin))))
                     place = coordinates(b, op, boxes.map, starts, extents, within)
                     number = b.map_number(boxes.map)
-                    b.op("tensor_store", [address, *place], map=number, buffer=self.buffer, add=op.name == "atomic")
-                b.op("tensor_commit")
+                    b.op("tma_store", [address, *place], map=number, buffer=self.buffer, add=op.name == "atomic")
+                b.op("tma_commit")
 
     def takes(self, op: Op) -> bool:
         return op in self.staged and self._pieces(self.staged[op])[1] > 0
@@ -140,7 +139,7 @@ class Staging:
         """Shared memory must outlive the copies that read it."""
         if self.staged:
             with b.when(b.apply("eq", b.mod(b.thread, GROUP), 0)):
-                b.op("tensor_wait", pending=0)
+                b.op("tma_wait", pending=0)
 
 
 def _only_adds(op: Op, result_used: bool) -> bool:

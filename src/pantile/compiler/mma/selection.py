@@ -17,7 +17,7 @@ from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
 from pantile.targets import Feature, Target
-from pantile.targets.matrix import MatrixInstruction
+from pantile.targets.instructions import MatrixInstruction
 
 GROUP = 128
 """Threads in a warpgroup."""
@@ -83,7 +83,7 @@ def _check_unrolling(products: dict[Op, Product]) -> None:
 def _warpgroup(op: Op, warps: int, target: Target) -> Product | None:
     (m, k), n, dtype = op.operands[0].shape, op.result.shape[1], op.operands[0].dtype
     supported = dtype.is_float or dtype is int8
-    if not target.has(Feature.WARPGROUP_PRODUCT) or not supported or warps % 4 or m % 64 or k * dtype.bytes % 32:
+    if not target.has_async_mma or not supported or warps % 4 or m % 64 or k * dtype.bytes % 32:
         return None
     down = math.gcd(m // 64, warps // 4)
     across = warps // 4 // down
@@ -113,7 +113,7 @@ def _warpgroup(op: Op, warps: int, target: Target) -> Product | None:
 
 def _warp(op: Op, warps: int, target: Target, by_rows: bool) -> Product | None:
     (m, k), n = op.operands[0].shape, op.result.shape[1]
-    for instruction in target.matrix:
+    for instruction in target.mma:
         im, in_, ik = instruction.shape
         if instruction.dtypes == (op.operands[0].dtype, op.operands[1].dtype) and not (m % im or n % in_ or k % ik):
             break

@@ -11,12 +11,12 @@ from pantile.compiler.rewrite import blocks, users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.program import Program
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 
 def apply(program: Program, target: Target) -> None:
-    instruction = target.matrix[0]
-    if target.has(Feature.WARPGROUP_PRODUCT) or instruction.c.run(1) == 1:  # the copy engine adds up the first kind
+    instruction = target.mma[0]
+    if target.has_async_mma or instruction.c.run(1) == 1:  # the copy engine adds up the first kind
         return
     used = users(program.body)
 

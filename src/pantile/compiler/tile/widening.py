@@ -17,7 +17,7 @@ def is_needed(dot: Op, target: Target) -> bool:
     a, b = dot.operands[:2]
     if not (a.dtype.is_float and a.dtype.bytes == 1):
         return False
-    return not any(each.dtypes == (a.dtype, b.dtype) and a.shape[1] % each.shape[2] == 0 for each in target.matrix)
+    return not any(each.dtypes == (a.dtype, b.dtype) and a.shape[1] % each.shape[2] == 0 for each in target.mma)
 
 
 def apply(program: Program, target: Target) -> None:

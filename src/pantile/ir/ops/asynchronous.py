@@ -84,8 +84,8 @@ def mbarrier_wait(op: Op) -> None:
 
 
 @declare("thread", Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC)
-def tensor_load(op: Op) -> None:
-    """`tensor_load(address, mbarrier, *coordinates)`: `cp.async.bulk.tensor` of one box into `buffer`.
+def tma_load(op: Op) -> None:
+    """`tma_load(address, mbarrier, *coordinates)`: `cp.async.bulk.tensor` of one box into `buffer`.
 
     `map` is a position in the launch's tensor maps, and coordinates run innermost first. `multicast` is a mask of
     ranks, or 0. `cache` is as for `load`.
@@ -94,25 +94,25 @@ def tensor_load(op: Op) -> None:
 
 
 @declare("thread", Effect.READ_SHARED | Effect.WRITE_GLOBAL | Effect.ASYNC)
-def tensor_store(op: Op) -> None:
-    """`tensor_store(address, *coordinates)`: one box from `buffer` through `map`. With `add`, `cp.reduce.async`."""
+def tma_store(op: Op) -> None:
+    """`tma_store(address, *coordinates)`: one box from `buffer` through `map`. With `add`, `cp.reduce.async`."""
     _scalars(op, 2, 6)
 
 
 @declare("thread", Effect.ORDERED)
-def tensor_commit(op: Op) -> None:
+def tma_commit(op: Op) -> None:
     """`cp.async.bulk.commit_group`."""
     _scalars(op, 0, 0)
 
 
 @declare("thread", Effect.ORDERED)
-def tensor_wait(op: Op) -> None:
+def tma_wait(op: Op) -> None:
     """`cp.async.bulk.wait_group.read`: all but this thread's last `pending` groups have read their shared memory."""
     _scalars(op, 0, 0)
 
 
 @declare("thread", Effect.ORDERED)
-def tensor_prefetch(op: Op) -> None:
+def tma_prefetch(op: Op) -> None:
     """`prefetch.tensormap` of `map`."""
     _scalars(op, 0, 0)
 
@@ -149,7 +149,7 @@ def wgmma_wait(op: Op) -> None:
 
 
 @declare("thread", Effect.ORDERED)
-def set_registers(op: Op) -> None:
+def setmaxnreg(op: Op) -> None:
     """`setmaxnreg` to `count`, by a whole warpgroup. `more` says whether that is an increase."""
     require(op, op.attrs["count"] % 8 == 0 and 24 <= op.attrs["count"] <= 256, "a multiple of 8 from 24 to 256")
 
@@ -161,7 +161,7 @@ def cluster_barrier(op: Op) -> None:
 
 
 @declare("thread", Effect.ORDERED)
-def wait_for_previous(op: Op) -> None:
+def pdl_wait(op: Op) -> None:
     """`griddepcontrol.wait`: earlier work on the stream is complete and visible.
 
     If it is `pinned`, ptxas must leave the arithmetic before it there.
@@ -170,6 +170,6 @@ def wait_for_previous(op: Op) -> None:
 
 
 @declare("thread", Effect.ORDERED)
-def release_next(op: Op) -> None:
+def pdl_launch_dependents(op: Op) -> None:
     """`griddepcontrol.launch_dependents`."""
     _scalars(op, 0, 0)

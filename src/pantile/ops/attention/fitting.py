@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 Kind = Literal["forward", "backward", "queries"]
 
@@ -32,14 +32,14 @@ class Fit(NamedTuple):
 
 
 def is_needed(target: Target) -> bool:
-    return target.shared_bytes < 128 << 10 or not target.has(Feature.COPY_ASYNC)
+    return target.shared_bytes < 128 << 10 or not target.has_cp_async
 
 
 def fit(kind: Kind, target: Target, itemsize: int, d: int, e: int, heavy: bool, twice: bool) -> Fit:
     """`d` and `e` are the heads' tiles. `twice` is whether the backward pass needs two registers for each score."""
     scalar, lanes = itemsize == 4, target.warp_size
-    copied = target.has(Feature.COPY_ASYNC) and not scalar
-    doubled = target.matrix[0].a.count == target.matrix[0].shape[2]  # each half of a warp holds whole operands
+    copied = target.has_cp_async and not scalar
+    doubled = target.mma[0].a.count == target.mma[0].shape[2]  # each half of a warp holds whole operands
     for rows, columns in _TILES[kind]:
         warps = _THREADS // lanes
         if kind != "backward" and not scalar and not doubled:

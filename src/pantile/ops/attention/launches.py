@@ -83,7 +83,7 @@ class Problem:
             # Weights in 8 bits would break the accuracy rule, so their product with v is made in 16.
             wide = pt.bfloat16 if q.dtype in FP8 else None
             target = host.target()
-            native = target is None or any(each.dtypes == (q.dtype, k.dtype) for each in target.matrix)
+            native = target is None or any(each.dtypes == (q.dtype, k.dtype) for each in target.mma)
             narrow = wide if q.shape[-1] % 16 or not native else None
             self.operands = _operand(q, narrow), _operand(k, narrow), _operand(v, wide)
 

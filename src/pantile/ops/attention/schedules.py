@@ -14,7 +14,7 @@ from pantile.ops import _tpu
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.ops.attention import fitting
 from pantile.ops.attention.walk import Options
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 _BARRIERS = 1024  # bytes of shared memory
 _TPU_TILE = 256  # queries, and keys
@@ -85,7 +85,7 @@ def _for_tpu(call: pt.Call) -> pt.Schedule:
 
 def _is_paired(work: Work) -> bool:
     """Where threads make the copies, two blocks of four warps hide each other's barriers."""
-    copies = work.target.has(Feature.COPY_ASYNC) and not work.target.has(Feature.TENSOR_COPY)
+    copies = work.target.has_cp_async and not work.target.has_tma
     return copies and work.plain
 
 
@@ -133,7 +133,7 @@ def forward(call: pt.Call) -> pt.Schedule:
 
 def partial_sums(dtype: pt.DType, target: Target | None) -> int:
     """The four threads of a wgmma's row hold its columns in turns of 8, so 8 sums need no shuffle until the end."""
-    return 8 if target is not None and target.has(Feature.WARPGROUP_PRODUCT) and dtype is not pt.float32 else 1
+    return 8 if target is not None and target.has_async_mma and dtype is not pt.float32 else 1
 
 
 def _padding(size: int, tile: int) -> float:
@@ -153,7 +153,7 @@ def _is_triangle(call: pt.Call) -> bool:
 def _may_grow(call: pt.Call) -> bool:
     """Whether the tiles may be larger than those that suit every call."""
     sixteen = call.dtypes["q"].bytes == 2
-    return call.target.has(Feature.WARPGROUP_PRODUCT) and sixteen and _is_even(call) and _work(call).plain
+    return call.target.has_async_mma and sixteen and _is_even(call) and _work(call).plain
 
 
 def backward_tile(work: Work) -> tuple[int, int]:
@@ -165,8 +165,8 @@ def backward_tile(work: Work) -> tuple[int, int]:
     d, e = _head_tiles(work).values()
     if work.dtype is pt.float32:
         return (32, 32) if 4 * 64 * (d + e + 64) <= work.shared_bytes else (16, 16)
-    if not work.target.has(Feature.WARPGROUP_PRODUCT):  # fragments take registers too, and so does a loading warp
-        loader = work.target.has(Feature.TENSOR_COPY)
+    if not work.target.has_async_mma:  # fragments take registers too, and so does a loading warp
+        loader = work.target.has_tma
         if max(d, e) > 128:
             return 64, 16 if loader else 32
         if (loader or work.derived) and max(d, e) > 64 and not work.heavy:
@@ -235,7 +235,7 @@ def prepare(call: pt.Call) -> pt.Schedule:
         return rows(call)
     e = _width(call.sizes["e"], call.dtypes["y"])
     m = 64 if 4 * 64 * e <= call.target.shared_bytes // 2 else 32
-    m = m if call.target.has(Feature.WARPGROUP_PRODUCT) or e > 64 else 32  # ptxas would spill, to fit more blocks
+    m = m if call.target.has_async_mma or e > 64 else 32  # ptxas would spill, to fit more blocks
     return pt.Schedule(tile={"m": m, "e": e}, warps=4, stages=1, loader=False, persistent=False)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv, power_of_two
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 Box = tuple[int, int, int]
 Pair = tuple[int, int]
@@ -77,7 +77,7 @@ def interpreted_box(sizes: Sequence[int], count: int = INTERPRETED) -> Box:
 
 
 def _shapes(target: Target, dtype: pt.DType) -> Sequence[Shape]:
-    return SCALAR if dtype is pt.float32 else WARPGROUP if target.has(Feature.WARPGROUP_PRODUCT) else WARP
+    return SCALAR if dtype is pt.float32 else WARPGROUP if target.has_async_mma else WARP
 
 
 def _groups(sizes: Mapping[str, int]) -> int:
@@ -86,14 +86,14 @@ def _groups(sizes: Mapping[str, int]) -> int:
 
 def _can_copy(target: Target, dtype: pt.DType, box: Box, stride: Sequence[int]) -> bool:
     strided = (step for side, step in zip(box[1:], stride, strict=True) if side > 1)
-    return target.has(Feature.TENSOR_COPY) and dtype is not pt.float32 and max(strided, default=1) <= _SKIP
+    return target.has_tma and dtype is not pt.float32 and max(strided, default=1) <= _SKIP
 
 
 def _stages(target: Target, dtype: pt.DType, elements: int, kept: int = 0, most: int = 8) -> int:
     """As many stages of so many elements as fit beside `kept` bytes."""
-    if dtype is pt.float32 or not target.has(Feature.COPY_ASYNC):
+    if dtype is pt.float32 or not target.has_cp_async:
         return 2
-    most = most if target.has(Feature.TENSOR_COPY) else 3
+    most = most if target.has_tma else 3
     return max(min((target.shared_bytes - _RESERVED - kept) // (elements * dtype.bytes), most), 2)
 
 
@@ -166,7 +166,7 @@ def correlate(
     """`weight` has the counts of groups, output channels, taps and input channels."""
     if target is None:
         return Sharing(None, interpreted_box(positions), 1, 1)
-    grouped = dtype is not pt.float32 and target.has(Feature.WARPGROUP_PRODUCT)
+    grouped = dtype is not pt.float32 and target.has_async_mma
     choices = [
         _share_out(target, dtype, positions, stride, weight, shape)
         for shape in (GRADIENT if grouped else _shapes(target, dtype))
@@ -186,7 +186,7 @@ def _share_out(
     count = 16 if dtype is pt.float32 else 64
     box = best_box(positions, count, stride)
     loader = _can_copy(target, dtype, box, stride)
-    narrow = loader and shape.n <= 64 and target.has(Feature.WARPGROUP_PRODUCT)
+    narrow = loader and shape.n <= 64 and target.has_async_mma
     taps = _divisor(all_taps, min(256 // shape.n, 9)) if narrow else 1
     tiles, steps = groups * cdiv(o, shape.m) * cdiv(c, shape.n) * all_taps // taps, _boxes(positions, box)
     shares = max(min(target.multiprocessors // tiles, steps // _LEAST_STEPS), 1)

@@ -9,7 +9,7 @@ import pantile as pt
 from pantile.ops import _tpu
 from pantile.ops._rows import cdiv, row_count
 from pantile.runtime import host
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 
 class Shape(NamedTuple):
@@ -77,9 +77,9 @@ SHARES_AT_ONCE = 4
 def tile_shapes(target: Target, dtype: pt.DType, m: int) -> Sequence[Shape]:
     if dtype is pt.float32:
         return SCALAR
-    if target.has(Feature.WARPGROUP_PRODUCT):
+    if target.has_async_mma:
         return [shape for shape in WARPGROUPS if shape.m >= min(m, 64)]
-    return STREAMED if target.has(Feature.COPY_ASYNC) else PREFETCHED[target.warp_size]
+    return STREAMED if target.has_cp_async else PREFETCHED[target.warp_size]
 
 
 class Work(NamedTuple):
@@ -155,10 +155,10 @@ def cheapest(call: pt.Call, shapes: Sequence[Shape]) -> pt.Schedule:
     parts, width = sizes.get("p", 1), target.multiprocessors
     best = min(shapes, key=lambda shape: work.time(shape, parts, width))
     tile = {"m": best.m, "n": best.n, "k": best.depth // size}
-    if size == 4 or not target.has(Feature.COPY_ASYNC):
+    if size == 4 or not target.has_cp_async:
         return pt.Schedule(tile=tile, warps=best.warps, stages=best.stages, persistent=False, group=8)
-    waves = work.programs(best) * parts > width and target.has(Feature.TENSOR_COPY)
-    paired = work.is_paired(best, parts, width) and target.has(Feature.TENSOR_COPY)
+    waves = work.programs(best) * parts > width and target.has_tma
+    paired = work.is_paired(best, parts, width) and target.has_tma
     return pt.Schedule(
         tile=tile,
         warps=best.warps,

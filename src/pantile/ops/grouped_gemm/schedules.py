@@ -8,7 +8,6 @@ from typing import NamedTuple
 import pantile as pt
 from pantile.ops._rows import cdiv
 from pantile.runtime import host
-from pantile.targets import Feature
 
 _NARROW = (8, 16, 32, 64, 96, 128, 160, 192)  # heights that warpgroup products take as their right operand
 _STAGING = 16 << 10
@@ -27,13 +26,13 @@ def row_tiles(rows: int, groups: int, dtype: pt.DType) -> Rows:
     likely = min(mean + 2.5 * math.sqrt(mean) + 2, rows)
     if target is None or dtype is pt.float32:
         return Rows(64, False)
-    if target.has(Feature.WARPGROUP_PRODUCT):
+    if target.has_async_mma:
         return next((Rows(height, True) for height in _NARROW if likely <= height), Rows(128, False))
     return Rows(next((height for height in (16, 32, 64) if likely <= height), 128), False)
 
 
 def _stages(call: pt.Call, step_bytes: int, most: int) -> int:
-    if not call.target.has(Feature.COPY_ASYNC):
+    if not call.target.has_cp_async:
         return 2
     return max(min((call.target.shared_bytes - _STAGING) // step_bytes, most), 2)
 
@@ -43,7 +42,7 @@ def product(call: pt.Call, matrices: int) -> pt.Schedule:
     target, height, width = call.target, call.constants["height"], call.dtypes["a"].bytes
     if width == 4:
         return pt.Schedule(tile={"n": 64, "k": 16}, warps=8, stages=2, group=8)
-    if not target.has(Feature.WARPGROUP_PRODUCT):
+    if not target.has_async_mma:
         tile = {"n": 128 // matrices, "k": 128 // width}
         stages = _stages(call, 128 * (height + 128), 4)
         return pt.Schedule(tile=tile, warps=8 if height > 64 else 4, stages=stages, persistent=False, group=8)
@@ -70,7 +69,7 @@ def grouped_outer(call: pt.Call) -> pt.Schedule:
     target, (e, k, n) = call.target, (call.sizes[dim] for dim in "ekn")
     if call.dtypes["a"] is pt.float32:
         return pt.Schedule(tile={"k": 64, "n": 64, "m": 16}, warps=8, stages=2, group=8)
-    if not target.has(Feature.WARPGROUP_PRODUCT):
+    if not target.has_async_mma:
         tile = {"k": 128, "n": 128, "m": 32}
         return pt.Schedule(tile=tile, warps=8, stages=_stages(call, 16 << 10, 4), persistent=False, group=8)
     if e * cdiv(k, 128) * cdiv(n, 256) < target.multiprocessors:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pantile as pt
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.runtime import host
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 
 class Shape(NamedTuple):
@@ -28,14 +28,14 @@ _LEAST_PART = 1024  # columns
 
 
 def _tokens(target: Target, m: int) -> int:
-    least, most = (8, 128) if target.has(Feature.WARPGROUP_PRODUCT) else (16, 32)
+    least, most = (8, 128) if target.has_async_mma else (16, 32)
     return min(max(power_of_two(m), least), most)
 
 
 def _shapes(target: Target, m: int) -> Sequence[Shape]:
-    if not target.has(Feature.WARPGROUP_PRODUCT):
-        deep = target.has(Feature.TENSOR_COPY) and target.shared_bytes >= 128 << 10
-        return [Shape(64, 128, 4, 2 + target.has(Feature.COPY_ASYNC) + deep, resident=range(3, 5))]
+    if not target.has_async_mma:
+        deep = target.has_tma and target.shared_bytes >= 128 << 10
+        return [Shape(64, 128, 4, 2 + target.has_cp_async + deep, resident=range(3, 5))]
     if m <= 16:
         return [Shape(256, 256, 16, 4, 2), Shape(64, 512, 4, 2, 2, range(2, 4))]
     if m <= 32:
@@ -61,7 +61,7 @@ def product(call: pt.Call) -> pt.Schedule:
         tile={"m": _tokens(target, m), "n": best.n, "k": best.k, "abreast": best.abreast},
         warps=best.warps,
         stages=best.stages,
-        lockstep=target.has(Feature.WARPGROUP_PRODUCT),
+        lockstep=target.has_async_mma,
         persistent=False,
         group=1,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops import _tpu
 from pantile.ops._rows import cdiv, power_of_two
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 RECURRENT = 4
 """The most tokens, on average, of sequences that are taken a token at a time."""
@@ -20,7 +20,7 @@ _SLACK = 4096  # bytes of shared memory for barriers, factors and alignment
 
 
 def _is_roomy(target: Target) -> bool:
-    return target.has(Feature.WARPGROUP_PRODUCT)
+    return target.has_async_mma
 
 
 def chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
@@ -120,7 +120,7 @@ def sweep(call: pt.Call) -> pt.Schedule:
     if call.dtypes["q"] is pt.float32:
         return pt.Schedule(tile={"k": keys, "v": 16}, warps=256 // target.warp_size, stages=1, persistent=False)
     if not _is_roomy(target):
-        prefetches = not target.has(Feature.COPY_ASYNC)  # into registers, which the delta rule then runs short of
+        prefetches = not target.has_cp_async  # into registers, which the delta rule then runs short of
         values = 32 if keys > 128 or prefetches or call.constants["precise"] else 64
         exchanged = (4 if "do" in call.dtypes else 2) * values * keys
         stages = 2 if prefetches else min(max(_stages(call, values, exchanged), 1), 2)

@@ -7,7 +7,7 @@ from pantile.ops._rows import by_columns, power_of_two
 from pantile.ops.gemm import schedules as products
 from pantile.runtime import host
 from pantile.runtime.host import Array
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 SCRATCH = 512 << 20
 """The most bytes of logits that `linear_cross_entropy` holds, unless one row has more."""
@@ -27,7 +27,7 @@ def logit_width(logits: Array) -> int:
 
 def _shapes(target: Target, dtype: pt.DType) -> list[products.Shape]:
     """The product's tiles that leave registers for an epilogue, the best first."""
-    roomy = target.has(Feature.WARPGROUP_PRODUCT)
+    roomy = target.has_async_mma
     return [shape for shape in products.tile_shapes(target, dtype, 128) if roomy or shape.n <= 128]
 
 
@@ -45,7 +45,7 @@ def chunk_rows(row_bytes: int) -> int:
 def adds_by_engine(dtype: pt.DType) -> bool:
     """Whether the copy engine adds a product to memory, while the warps go on to their next tile."""
     target = host.target()
-    return target is not None and target.has(Feature.WARPGROUP_PRODUCT) and dtype is not pt.float32
+    return target is not None and target.has_async_mma and dtype is not pt.float32
 
 
 def alone(call: pt.Call) -> pt.Schedule:

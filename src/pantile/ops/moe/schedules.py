@@ -6,7 +6,6 @@ import pantile as pt
 from pantile.ops._rows import power_of_two
 from pantile.ops.grouped_gemm.schedules import product
 from pantile.ops.moe.arguments import BLOCK
-from pantile.targets import Feature
 
 
 def needs_no_sort(tokens: int, choices: int, experts: int) -> bool:
@@ -36,11 +35,11 @@ def gated_product(call: pt.Call) -> pt.Schedule:
 def scaled_experts(call: pt.Call) -> pt.Schedule:
     """Results take registers twice, and a chip with no FP8 instructions needs room for the widened tiles."""
     target, height, dtype = call.target, call.constants["height"], call.dtypes["a"]
-    native = any(instruction.dtypes == (dtype, dtype) for instruction in target.matrix)
-    warpgroups = target.has(Feature.WARPGROUP_PRODUCT)
+    native = any(instruction.dtypes == (dtype, dtype) for instruction in target.mma)
+    warpgroups = target.has_async_mma
     columns = 128 if warpgroups or (native and height <= 64) else 64
     room = (target.shared_bytes - (16 << 10)) // (BLOCK * (height + columns)) - 2 * (not native)
-    stages = max(min(room, 8 if warpgroups else 4), 1) if target.has(Feature.COPY_ASYNC) else 1
+    stages = max(min(room, 8 if warpgroups else 4), 1) if target.has_cp_async else 1
     warps = 8 if warpgroups or height > 64 else 4
     return pt.Schedule(tile={"n": columns}, warps=warps, stages=stages, persistent=warpgroups, group=8)
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 import pantile as pt
 from pantile.ops import _tpu
 from pantile.ops._rows import WHOLE, by_columns, cdiv, is_small, multiprocessors, power_of_two, stepped_rows, whole_rows
-from pantile.targets import Feature
 
 LONGEST, LONGEST_BACKWARD = WHOLE // 2, WHOLE // 4
 """The longest rows that are held whole. An element takes two registers forward, and four backward."""
@@ -34,7 +33,7 @@ def backward(call: pt.Call) -> pt.Schedule:
         return stepped_rows(call, "x", 16, warps=8)
     n, crosswise = call.sizes["n"], by_columns(call.strides["x"])
     schedule = whole_rows(call, "x", 32 if n in _A_WARP_EACH and not crosswise else 16)
-    if "p" not in call.sizes or n <= 256 or crosswise or not call.target.has(Feature.COPY_ASYNC):
+    if "p" not in call.sizes or n <= 256 or crosswise or not call.target.has_cp_async:
         return schedule
     # The parameters' sums leave registers for few programs, so each must ask for its rows several steps ahead.
     step = math.prod(schedule.tile.values()) * sum(call.dtypes[x].bytes for x in _STEPPED if x in call.dtypes)

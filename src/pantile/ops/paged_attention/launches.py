@@ -14,7 +14,6 @@ from pantile.ops.paged_attention.layout import Layout
 from pantile.ops.paged_attention.plan import share_keys
 from pantile.runtime import host
 from pantile.runtime.host import Array
-from pantile.targets import Feature
 
 _UNBOUNDED = 1 << 29
 _INVARIANT_ROWS = 64
@@ -35,7 +34,7 @@ def _layout(given: Tensors, caches: list[Any], invariant: bool) -> tuple[Layout,
     group = max(size for size in range(1, tiling.rows + 1) if group % size == 0)
     piece = math.gcd(page, tiling.keys)
     aligned = all(x is None or has_aligned_rows(x) for x in caches)
-    boxes = target and target.has(Feature.TENSOR_COPY) and q.dtype is not pt.float32 and aligned
+    boxes = target and target.has_tma and q.dtype is not pt.float32 and aligned
     if not boxes or invariant or piece < _LEAST_PIECE:  # a box puts its keys where the sequence's length says
         piece = 1
     layout = Layout(

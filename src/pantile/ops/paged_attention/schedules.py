@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv, power_of_two
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 _SLACK = 2048  # bytes of shared memory for barriers, statistics and alignment
 _FEW_ROWS = 16
@@ -52,7 +52,7 @@ def _candidates(need: Need, target: Target) -> list[Tiling]:
     """The best first."""
     if need.dtype is pt.float32:
         return [Tiling(size, size, 4, 1, 2) for size in (32, 16, 8) if size < 32 or need.rows > _FEW_ROWS]
-    if not target.has(Feature.COPY_ASYNC):  # tiles wait in registers, and only one is in shared memory
+    if not target.has_cp_async:  # tiles wait in registers, and only one is in shared memory
         warps = 256 // target.warp_size
         tall = [Tiling(64, 32, warps, 2, 2)] if need.rows > _FEW_ROWS and need.outputs <= 128 else []
         return [
@@ -72,19 +72,19 @@ def _candidates(need: Need, target: Target) -> list[Tiling]:
     if need.rows <= _FEW_ROWS:
         return few
     if need.outputs > 256:
-        return [Tiling(64, 64, 8, 2, 1), *few] if target.has(Feature.WARPGROUP_PRODUCT) else few
+        return [Tiling(64, 64, 8, 2, 1), *few] if target.has_async_mma else few
     wide = need.page % 64 == 0 and need.outputs <= 128  # or the loading warp has too many boxes to place
     tall = [
         Tiling(128, keys, 8, stages, 1) for keys, stages in ((128, 2), (64, 4), (64, 2))[not wide :] if need.rows > 64
     ]
-    return [*tall * target.has(Feature.WARPGROUP_PRODUCT), *(Tiling(64, keys, 4, 2, 2) for keys in (64, 32)), *few]
+    return [*tall * target.has_async_mma, *(Tiling(64, keys, 4, 2, 2) for keys in (64, 32)), *few]
 
 
 def tiling(need: Need, target: Target | None) -> Tiling:
     if target is None:
         return Tiling(min(power_of_two(need.rows), 256), 128, 4, 1, 1)
     for each in _candidates(need, target):
-        size = _shared_bytes(need, *each[:3], each.stages if target.has(Feature.COPY_ASYNC) else 1)
+        size = _shared_bytes(need, *each[:3], each.stages if target.has_cp_async else 1)
         if size <= target.shared_bytes:
             break
     return each._replace(resident=max(min(each.resident, target.shared_bytes // size), 1))

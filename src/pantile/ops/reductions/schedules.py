@@ -6,7 +6,6 @@ import pantile as pt
 from pantile.ops import _tpu
 from pantile.ops._rows import by_columns, is_small, power_of_two, row_parts
 from pantile.runtime.host import Array
-from pantile.targets import Feature
 
 _LEAST_PART = 32768  # below this many elements to a program, a second launch costs more than sharing a row saves
 _ABREAST = 128  # rows in a program, where it is they that are contiguous
@@ -25,5 +24,5 @@ def sums(call: pt.Call) -> pt.Schedule:
     count = warps * call.target.warp_size * thread_bytes // call.dtypes["x"].bytes
     width = min(count // _ABREAST if columns else count, power_of_two(call.sizes["n"]))
     long = call.sizes["n"] >= _LONG * width * call.sizes.get("p", 1)
-    stages = 6 if columns and long and call.target.has(Feature.TENSOR_COPY) else 1
+    stages = 6 if columns and long and call.target.has_tma else 1
     return pt.Schedule(tile={"m": count // width, "n": width}, warps=warps, stages=stages)

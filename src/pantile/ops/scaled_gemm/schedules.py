@@ -8,7 +8,6 @@ from typing import NamedTuple
 import pantile as pt
 from pantile.ops._rows import cdiv, multiprocessors, power_of_two
 from pantile.runtime import host
-from pantile.targets import Feature
 
 BLOCK = 128
 """The side of a block of elements that share a scale."""
@@ -62,7 +61,7 @@ _LEAST_PART = 1024  # columns
 
 
 def _shapes(call: pt.Call) -> Sequence[Shape]:
-    if not call.target.has(Feature.WARPGROUP_PRODUCT):
+    if not call.target.has_async_mma:
         return _WARPS
     shared, stepped, _ = call.constants["scaling"]
     if stepped[1] and shared[1] > 0:  # a strip lies within a block, and a scale for each column takes registers
@@ -73,7 +72,7 @@ def _shapes(call: pt.Call) -> Sequence[Shape]:
 def is_turned(m: int, n: int) -> bool:
     """Whether to compute the transpose. Matrix instructions take few columns more readily than few rows."""
     target = host.target()
-    return target is not None and target.has(Feature.WARPGROUP_PRODUCT) and m <= _FEW < n
+    return target is not None and target.has_async_mma and m <= _FEW < n
 
 
 def inner_parts(m: int, n: int, k: int, stepped: bool) -> int:
@@ -88,8 +87,8 @@ def scaled(call: pt.Call) -> pt.Schedule:
     def waves(shape: Shape) -> int:
         return cdiv(cdiv(m, shape.m) * cdiv(n, shape.n) * parts, target.multiprocessors)
 
-    native = any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.matrix)
-    warpgroups, widened = target.has(Feature.WARPGROUP_PRODUCT), 0 if native else 2 * BLOCK
+    native = any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.mma)
+    warpgroups, widened = target.has_async_mma, 0 if native else 2 * BLOCK
     if warpgroups and n <= _FEW:
         width = max(power_of_two(n), 16)
         best = Shape(64, width, width, 4, 1.0)
@@ -100,12 +99,12 @@ def scaled(call: pt.Call) -> pt.Schedule:
         )
         best, resident = min(fitting, key=lambda shape: waves(shape) * shape.m * shape.n / shape.speed), 1
     room = (target.shared_bytes - (best.m + best.n) * widened - _STAGING * warpgroups) // resident
-    stages = min(max(room // (BLOCK * (best.m + best.n)), 1), 12 if target.has(Feature.TENSOR_COPY) else 4)
+    stages = min(max(room // (BLOCK * (best.m + best.n)), 1), 12 if target.has_tma else 4)
     return pt.Schedule(
         tile={"m": best.m, "n": best.n, "strip": best.strip, "k": BLOCK},
         warps=best.warps,
-        stages=stages if target.has(Feature.COPY_ASYNC) else 2,
+        stages=stages if target.has_cp_async else 2,
         lockstep=warpgroups,
-        persistent=resident == 1 and waves(best) > 1 and target.has(Feature.TENSOR_COPY),
+        persistent=resident == 1 and waves(best) > 1 and target.has_tma,
         group=8,
     )

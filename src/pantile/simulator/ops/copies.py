@@ -41,9 +41,9 @@ def _copy_async(run: Run, op: Op) -> Action:
     return copy
 
 
-@means("copy_commit", "tensor_commit")
+@means("copy_commit", "tma_commit")
 def _commit(run: Run, op: Op) -> Action:
-    role, wait = (Role.COPY, "copy_wait") if op.name == "copy_commit" else (Role.STORE, "tensor_wait")
+    role, wait = (Role.COPY, "copy_wait") if op.name == "copy_commit" else (Role.STORE, "tma_wait")
     depth = 1 + max((each.attrs["pending"] for each in run.ops if each.name == wait), default=0)
 
     def commit(strand: Strand) -> None:
@@ -56,7 +56,7 @@ def _commit(run: Run, op: Op) -> Action:
     return commit
 
 
-@means("copy_wait", "tensor_wait")
+@means("copy_wait", "tma_wait")
 def _wait(run: Run, op: Op) -> Action:
     role = Role.COPY if op.name == "copy_wait" else Role.STORE
 
@@ -81,8 +81,8 @@ def _each_thread(op: Op, strand: Strand, operands: tuple[Array, ...]) -> Iterato
         yield strand.threads[row : row + 1], strand.ids[row : row + 1], [x.item(row % len(x)) for x in operands]
 
 
-@means("tensor_load")
-def _tensor_load(run: Run, op: Op) -> Action:
+@means("tma_load")
+def _tma_load(run: Run, op: Op) -> Action:
     encoded = _encode(run, op)
     tensor, itemsize, multicast = encoded.tensor, encoded.tensor.itemsize, op.attrs.get("multicast", 0)
     ranks = [rank for rank in range(16) if multicast >> rank & 1]
@@ -108,8 +108,8 @@ def _tensor_load(run: Run, op: Op) -> Action:
     return load
 
 
-@means("tensor_store")
-def _tensor_store(run: Run, op: Op) -> Action:
+@means("tma_store")
+def _tma_store(run: Run, op: Op) -> Action:
     encoded = _encode(run, op)
     tensor, itemsize, dtype = encoded.tensor, encoded.tensor.itemsize, encoded.tensor.dtype
     if op.attrs.get("add") and dtype.name not in ("float16", "bfloat16", "float32", "int32", "uint32", "uint64"):
@@ -120,7 +120,7 @@ def _tensor_store(run: Run, op: Op) -> Action:
         for thread, me, (address, *start) in _each_thread(op, strand, operands):
             if min(start) < 0:
                 raise SimulationError(
-                    "bounds", f"tensor_store cannot start at a negative coordinate: {start}", op.location
+                    "bounds", f"tma_store cannot start at a negative coordinate: {start}", op.location
                 )
             chunks, box = encoded.chunks(address), encoded.cut(start, thread)
             shared, agent = strand.block.shared, run.agents.of(Role.STORE, me)

@@ -78,7 +78,7 @@ class Active:
 def check_dependency(op: Op, strand: Strand, threads: Array) -> None:
     run = strand.block.run
     if run.launch.dependent and not strand.clocks.all_saw(threads, run.agents.previous, 1):
-        message = f"{op.name} touches global memory before wait_for_previous, while the last kernel may be running"
+        message = f"{op.name} touches global memory before pdl_wait, while the last kernel may be running"
         raise SimulationError("dependency", message, op.location)
 
 

@@ -188,8 +188,8 @@ def _mbarrier_wait(run: Run, op: Op) -> Stages:
     return [Gate(ready, awaited), acquire]
 
 
-@means("set_registers", waits=True)
-def _set_registers(run: Run, op: Op) -> Stages:
+@means("setmaxnreg", waits=True)
+def _setmaxnreg(run: Run, op: Op) -> Stages:
     count = op.attrs["count"]
 
     def growth(strand: Strand) -> int:
@@ -212,8 +212,8 @@ def _set_registers(run: Run, op: Op) -> Stages:
     return [WHOLE_WARPGROUP, available, trade]
 
 
-@means("wait_for_previous")
-def _wait_for_previous(run: Run, op: Op) -> Action:
+@means("pdl_wait")
+def _pdl_wait(run: Run, op: Op) -> Action:
     return lambda strand: strand.clocks.acquire(strand.ids, strand.clocks.only(run.agents.previous, 1))
 
 
@@ -222,7 +222,7 @@ def _proxy_fence(run: Run, op: Op) -> Action:
     return lambda strand: strand.clocks.fence_proxy(strand.ids)
 
 
-@means("release_next", "mbarrier_init_fence", "tensor_prefetch")
+@means("pdl_launch_dependents", "mbarrier_init_fence", "tma_prefetch")
 def _hint(run: Run, op: Op) -> Action:
     """These change when things happen, or order what the barrier that must follow them orders anyway."""
     return lambda strand, *_: None

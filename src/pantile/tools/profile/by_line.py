@@ -38,7 +38,7 @@ def fill(kernel: Kernel, launch: Launch, target: Target) -> None:
         if text not in (notes := line(place).conversions if _CONVERSION in text else line(place).notes):
             notes.append(text)
     for op in ops:
-        line(op.location).copy_engine |= op.name in ("tensor_load", "tensor_store")
+        line(op.location).copy_engine |= op.name in ("tma_load", "tma_store")
     for place, costs in _simulate(kernel, launch, target).items():
         total = line(place).costs
         for name, count in vars(costs).items():

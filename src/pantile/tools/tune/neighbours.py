@@ -43,10 +43,10 @@ def neighbours(known: Compiled, sizes: Mapping[str, int]) -> Iterator[Schedule]:
         yield replace(schedule, persistent=not schedule.persistent)
         if len(grid) > 1:
             yield from (replace(schedule, group=group) for group in (1, 4, 8, 16))
-    if multiplies and loops and target.has(Feature.TENSOR_COPY):
+    if multiplies and loops and target.has_tma:
         yield replace(schedule, loader=not schedule.loader)
     if multiplies and loops and target.has(Feature.CLUSTERS):
         yield from (replace(schedule, cluster=cluster) for cluster in ({}, *({dim: 2} for dim in grid)))
-    if sum(op.name == "dot" for op in operations) > 1 and target.has(Feature.WARPGROUP_PRODUCT):
+    if sum(op.name == "dot" for op in operations) > 1 and target.has_async_mma:
         yield replace(schedule, overlap=not schedule.overlap)
         yield replace(schedule, turns=not schedule.turns)
