@@ -37,6 +37,7 @@ from pantile.language.arrays import (
     sum,
     zeros,
 )
+from pantile.language.bundles import bundle
 from pantile.language.checking import check
 from pantile.language.derivatives import with_derivative
 from pantile.language.functions import Function, function
@@ -111,6 +112,7 @@ __all__ = [
     "atomic_xor",
     "bfloat16",
     "bool_",
+    "bundle",
     "cdiv",
     "ceil",
     "check",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from pantile.ir.program import Program, TensorParam
 from pantile.language import signature as grammar
 from pantile.language import source
 from pantile.language.binding import Binder, Binding, Shaped, Spec
+from pantile.language.bundles import Bundles, has_bundles
 from pantile.language.context import Context, Tiling, Whole, activate, whole_tile
 from pantile.language.functions import Function
 from pantile.language.tensors import Tensor
@@ -69,6 +70,7 @@ class Definition:
         scalars: The run-time scalars, in order.
         constants: The names of the compile-time values.
         defaults: The default of each scalar and compile-time value that has one.
+        bundles: Present if it takes any. All the rest of this class, `signature` too, has them flattened.
     """
 
     def __init__(
@@ -95,12 +97,21 @@ class Definition:
         entries = inputs + results
         if len(positional) < len(entries):
             raise TypeError(f"{self.name}: {signature!r} has {len(entries)} tensors, but it takes {len(positional)}")
+        self.bundles = Bundles(function, parameters, inputs, results) if has_bundles(function, parameters) else None
+        self._labels = self.bundles.labels if self.bundles else {}
+        if self.bundles:
+            parameters, inputs, results = self.bundles.parameters, self.bundles.inputs, self.bundles.outputs
+            positional, entries = [p for p in parameters if p.kind != p.KEYWORD_ONLY], inputs + results
+            self.signature = grammar.join(inputs, results, self._derived)
         try:
-            self.operands = tuple(
-                grammar.parse(entry, positional[i].name, output=i >= len(inputs)) for i, entry in enumerate(entries)
-            )
+            parsed = [
+                grammar.parse(entry, self.label(positional[i].name), output=i >= len(inputs))
+                for i, entry in enumerate(entries)
+            ]
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
+        self.operands = tuple(replace(x, name=p.name) for x, p in zip(parsed, positional))
+        self._labelled = [replace(x, dtype=x.dtype and self.label(x.dtype)) for x in parsed]
         self.inputs, self.outputs = self.operands[: len(inputs)], self.operands[len(inputs) :]
         given = {dim for operand in self.inputs for dim in operand.dims}
         given |= {name for dim in given for name in grammar.names(dim)}
@@ -116,15 +127,19 @@ class Definition:
             if operand.dtype not in known:
                 raise ValueError(f"{self.name}: {operand.dtype} is not a dtype, a tensor or a compile-time value")
 
+    def label(self, name: str) -> str:
+        """What messages call a tensor or a scalar: `cache.k` for a bundle's field."""
+        return self._labels.get(name, name)
+
     def _scalar(self, parameter: inspect.Parameter) -> Scalar:
         annotation = parameter.annotation
         text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", repr(annotation))
-        name = text.rpartition(".")[2]
+        name, label = text.rpartition(".")[2], self.label(parameter.name)
         if name == "Tensor":
-            raise TypeError(f"{self.name}: {parameter.name} is a tensor, but {self.signature!r} has no entry for it")
+            raise TypeError(f"{self.name}: {label} is a tensor, but {self.signature!r} has no entry for it")
         dtype = _SCALAR_TYPES.get(name)
         if dtype is not None and dtype.is_narrow:
-            raise TypeError(f"{self.name}: the scalar {parameter.name} must have 32 or 64 bits, got {dtype}")
+            raise TypeError(f"{self.name}: the scalar {label} must have 32 or 64 bits, got {dtype}")
         return Scalar(parameter.name, dtype, name == "int")
 
     def arrange(
@@ -173,21 +188,21 @@ class Definition:
         """The dtype in which each run-time scalar is passed."""
         dtypes = {}
         for scalar in self.scalars:
-            value, dtype = scalars[scalar.name], scalar.dtype
+            value, dtype, label = scalars[scalar.name], scalar.dtype, self.label(scalar.name)
             kind = (
                 "bool" if isinstance(value, bool | np.bool_) else "int" if isinstance(value, numbers.Integral) else ""
             )
             if not kind and not isinstance(value, numbers.Real):
-                raise TypeError(f"{self.name}: {scalar.name} must be a number, got {type(value).__name__}")
+                raise TypeError(f"{self.name}: {label} must be a number, got {type(value).__name__}")
             dtype = dtype or {"bool": bool_, "int": int32, "": float32}[kind]
             if (dtype is bool_ and kind != "bool") or (dtype.is_integer and not kind):
                 wanted = "True or False" if dtype is bool_ else "an integer"
-                raise TypeError(f"{self.name}: {scalar.name} must be {wanted}, got {value!r}")
+                raise TypeError(f"{self.name}: {label} must be {wanted}, got {value!r}")
             if dtype.is_integer:
                 choices = (int32, int64) if scalar.widens or scalar.dtype is None else (dtype,)
                 dtype = next((d for d in choices if limits(d)[0] <= int(value) <= limits(d)[1]), None)
                 if dtype is None:
-                    raise ValueError(f"{self.name}: {scalar.name} must fit in {choices[-1]}, got {value}")
+                    raise ValueError(f"{self.name}: {label} must fit in {choices[-1]}, got {value}")
             dtypes[scalar.name] = dtype
         return dtypes
 
@@ -199,11 +214,20 @@ class Definition:
             wanted = inspect.signature(self._infer).parameters
             everything = any(p.kind == p.VAR_KEYWORD for p in wanted.values())
             options = {name: value for name, value in constants.items() if everything or name in wanted}
+            if self.bundles:
+                result = self._infer(*self.bundles.arguments(tensors, inputs_only=True), **options)
+                shape = type(result) in (tuple, list) and all(isinstance(size, int) for size in result)
+                return self.bundles.flatten_outputs([result] if shape else result, "what outputs= gives")
             result = self._infer(*(tensors.get(operand.name) for operand in self.inputs), **options)
             single = hasattr(result, "shape") or all(isinstance(size, int) for size in result)
             return [result] if single else list(result)
 
-        binding = Binder(self.name, self.operands, tensors, constants).bind(infer if self._infer else None)
+        labelled = {self.label(name): tensor for name, tensor in tensors.items()}
+        binding = Binder(self.name, self._labelled, labelled, constants).bind(infer if self._infer else None)
+        if self.bundles:
+            names = {self.label(x.name): x.name for x in self.operands if self.label(x.name) in binding.specs}
+            dims = {name: binding.dims[label] for label, name in names.items()}
+            binding = Binding(binding.sizes, dims, {name: binding.specs[label] for label, name in names.items()})
         for dim in self._derived:
             if (size := grammar.evaluate(dim, binding.sizes)) is None or size < 0:
                 raise ValueError(f"{self.name}: the sizes of this call do not give {dim} a size ({binding.sizes})")
@@ -251,15 +275,17 @@ class Definition:
         context = Context(program, sizes, tiles, default_tile or (lambda name: DEFAULT_TILE), splits)
         context.unnamed = set(sizes) - self._named
         batched = {operand.name for operand in self.operands if operand.batched}
-        handles = {name: Tensor(tensor, name in batched) for name, tensor in present.items()}
+        handles = {name: Tensor(tensor, name in batched, ("", self.label(name))) for name, tensor in present.items()}
         options = {**{name: self.defaults[name] for name in self.constants if name in self.defaults}, **constants}
         for name, value in options.items():
             if isinstance(value, Function) and value.tensors:
                 own = {key: Tensor(present[_bound_name(name, key)], False, (name, key)) for key in value.tensors}
                 options[name] = value.bind(**own)
         with activate(context):
-            values = [Tile(context.argument(scalar.name)) for scalar in self.scalars]
-            Tracer(context).run(self.function, [*(handles.get(x.name) for x in self.operands), *values], options)
+            flat: dict[str, Any] = {x.name: handles.get(x.name) for x in self.operands}
+            flat.update((scalar.name, Tile(context.argument(scalar.name))) for scalar in self.scalars)
+            arguments = self.bundles.arguments(flat) if self.bundles else [*flat.values()]
+            Tracer(context).run(self.function, arguments, options)
         outputs = {operand.name: operand.zeroed for operand in self.outputs}
         return Traced(context.finish(), context.tiles, context.wholes, outputs, context.tiling, context.reads.checker())
 

@@ -14,6 +14,7 @@ _SECTIONS = {
     "grid": "The grid and loops",
     "spans": "Spans",
     "tensors": "Tensors",
+    "bundles": "Bundles of tensors",
     "tiles": "Tiles",
     "arrays": "Making, multiplying and reducing tiles",
     "maths": "Element by element",

@@ -44,6 +44,12 @@ def split(signature: str) -> tuple[list[str], list[str], list[str]]:
     return inputs.split(",") if inputs.strip() else [], outputs.split(",") if outputs.strip() else [], derived
 
 
+def join(inputs: list[str], outputs: list[str], derived: list[str]) -> str:
+    """The signature that `split` takes apart into these."""
+    sides = " -> ".join(", ".join(map(str.strip, side)) for side in (inputs, outputs)).strip()
+    return f"{sides}; {' '.join(derived)}" if derived else sides
+
+
 def _tight(text: str) -> str:
     return re.sub(r"\s*([-+*/])\s*", r"\1", text).strip()
 

@@ -29,7 +29,7 @@ class Tensor:
     __slots__ = ("_batched", "_bound_to", "_name", "_param")
 
     def __init__(self, param: TensorParam, batched: bool, bound: tuple[str, str] | None = None) -> None:
-        """`bound` is the compile-time value that brought the tensor, and the keyword that it was bound under."""
+        """`bound` is the compile-time value that brought the tensor, if one did, and its name for messages."""
         self._param, self._batched = param, batched
         self._bound_to, self._name = bound or ("", param.name)
 

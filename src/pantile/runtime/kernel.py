@@ -67,7 +67,12 @@ def kernel(
     """
     if not isinstance(signature, str):
         raise TypeError(f'a kernel needs a signature, as in @pt.kernel("m k, k n -> m n"), got {signature!r}')
-    return lambda f: Kernel(Definition(f, signature, outputs=outputs, threads=threads), schedule, candidates)
+
+    def define(function: Callable[..., Any]) -> Kernel:
+        definition = Definition(function, signature, outputs=outputs, threads=threads)
+        return (_BundledKernel if definition.bundles else Kernel)(definition, schedule, candidates)
+
+    return define
 
 
 class Kernel:
@@ -154,14 +159,14 @@ class Kernel:
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], keep: Keep = None) -> Any:
         name = self._definition.name
         tensors, scalars, dtypes, constants = self._arrange(args, kwargs)
-        plan = recording.get()
+        plan, labels = recording.get(), [*map(self._definition.label, tensors)]
         results: Sequence[Any]
         if plan is not None:
-            for key, tensor in tensors.items():
+            for key, tensor in zip(labels, tensors.values(), strict=True):
                 if tensor is not None and not isinstance(tensor, Array):
                     raise TypeError(f"{name}: in host code {key} must be an Array, got {type(tensor).__name__}")
             results = self._record(plan, tensors, scalars, dtypes, constants)[1]
-        elif (framework := frameworks.common(name, [*tensors], [*tensors.values()])).functional:
+        elif (framework := frameworks.common(name, labels, [*tensors.values()])).functional:
             results = framework.defer(self._deferred([*tensors], scalars, dtypes, constants), [*tensors.values()])
         else:
 
@@ -315,6 +320,21 @@ class Kernel:
         if callable(self._candidates):
             _watch(plan, self._candidates, call.constants)
         return schedule
+
+
+class _BundledKernel(Kernel):
+    """Flattens its arguments first. It is a class of its own so that other kernels' warm calls test nothing more."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        bundles = self._definition.bundles
+        assert bundles is not None
+        flat, rest = bundles.flatten(args, kwargs)
+        return bundles.results(super().__call__(*flat, **rest))
+
+    def compile(self, /, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Compiled:
+        assert self._definition.bundles is not None
+        flat, rest = self._definition.bundles.flatten(args, kwargs)
+        return super().compile(*flat, target=target, **rest)
 
 
 def forget_plans() -> None:
