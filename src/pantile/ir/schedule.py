@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -69,6 +70,10 @@ class Schedule:
         return {name: value for name, value in plain.items() if value != {}}
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         return f"Schedule({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
 
     def __eq__(self, other: object) -> bool:

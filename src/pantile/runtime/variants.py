@@ -82,6 +82,7 @@ class _Trace:
     traced: Traced
     judge: Judge
     compiled: dict[Hashable, Compiled] = field(default_factory=dict)
+    completed: dict[Hashable, tuple[Schedule, Target]] = field(default_factory=dict)  # those that gave every tile
     interpreted_tile: int | None = None
 
 
@@ -143,7 +144,12 @@ class Variants:
                 probe.interpreted_tile = probe.interpreted_tile or _interpreted_tile(probe.traced)
                 return trace(tiles, probe.interpreted_tile), schedule
             given = replace(schedule, tile={**tiles, **schedule.tile}) if tiles else schedule
+            first, key = trace(given.tile), (given, id(target))
+            if known := first.completed.get(key):
+                return first, known[0]
             completed = _complete(given, lambda tiles: trace(tiles).traced.program, sizes, target)
+            if completed.tile == given.tile:  # the sizes matter only where a tile is left to choose
+                remember(first.completed, key, (completed, target), LIMIT)
             return trace(completed.tile), completed
 
         try:
