@@ -14,8 +14,8 @@ import torch
 
 import pantile as pt
 from pantile.backends.hip import clang
+from pantile.backends.simulation import Simulation, entered
 from pantile.runtime.inspection import observe
-from pantile.runtime.simulation import Simulation, entered
 from pantile.targets import TARGETS, amd
 
 PAGE = Path(__file__).parent.parent / "docs" / "targets.md"

@@ -11,8 +11,8 @@ import sys
 import torch
 
 from manual import errors, results
+from pantile.backends import device
 from pantile.ops._registry import entries
-from pantile.runtime import device
 from pantile.tools.cli.machine import why_no_gpu
 from pantile.tools.verify.harness import find_machine
 

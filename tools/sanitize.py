@@ -25,8 +25,8 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile import targets
+from pantile.backends import device
 from pantile.ops._registry import Case, Input, entries
-from pantile.runtime import device
 from pantile.runtime.inspection import observe
 from pantile.testing import data
 from pantile.tools import pool as workers

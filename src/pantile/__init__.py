@@ -3,6 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
+from pantile.backends.checking import raise_failed_checks
+from pantile.backends.simulation import simulate
 from pantile.ir.schedule import Schedule
 from pantile.language import (
     CheckError,
@@ -96,9 +98,7 @@ from pantile.language import (
     with_derivative,
     zeros,
 )
-from pantile.runtime.checking import raise_failed_checks
 from pantile.runtime.kernel import Kernel, kernel
-from pantile.runtime.simulation import simulate
 from pantile.runtime.spec import Call, TensorSpec
 
 __version__ = "0.1.0"

@@ -12,9 +12,10 @@ from tests.tools.export import test_c_export
 
 import pantile as pt
 from pantile import targets
+from pantile.backends import checking as flags
+from pantile.backends import device
 from pantile.compiler.instrument import checking
-from pantile.runtime import checking as flags
-from pantile.runtime import device, replay
+from pantile.runtime import replay
 from pantile.runtime.array import Memory
 from pantile.runtime.compiled import machine_code
 from pantile.runtime.recorder import record

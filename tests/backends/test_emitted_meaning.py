@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from pantile.backends import device
 from pantile.backends.codegen import portable
 from pantile.backends.codegen.emitter import Dialect, Emitter
 from pantile.backends.codegen.writer import formula
@@ -16,7 +17,7 @@ from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import BY_NAME, bfloat16, bool_, convert, float32, int8, int32, int64, limits, uint32, uint64
 from pantile.ir.errors import CompileError
 from pantile.ir.ops import OPS
-from pantile.runtime import cache, device
+from pantile.runtime import cache
 
 PREAMBLE = r"""
 #include <math.h>

@@ -13,11 +13,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from pantile.backends import device
 from pantile.backends.codegen import Binary, Parameter, Resources, Source
 from pantile.backends.hip import driver, hiprtc
 from pantile.ir.dtypes import bool_, float32, int32, int64
 from pantile.ir.program import GridAxis, Launch
-from pantile.runtime import device
 from pantile.runtime.cache import Entry
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")

@@ -12,10 +12,11 @@ import pytest
 from tests.backends import test_cuda_driver, test_hip_driver
 
 import pantile as pt
+from pantile.backends import device
 from pantile.backends.cuda import driver as cuda
 from pantile.backends.hip import driver as hip
 from pantile.compiler.instrument import printing
-from pantile.runtime import cache, device
+from pantile.runtime import cache
 from pantile.runtime.compiled import machine_code
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")

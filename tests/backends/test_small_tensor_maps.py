@@ -10,9 +10,9 @@ from tests.backends.test_cuda_driver import Mock, X, Y, entry, library, mock  # 
 from tests.tools.export import test_c_export as exports
 
 from pantile import targets
+from pantile.backends import device
 from pantile.backends.cuda import driver
 from pantile.ir.program import TensorMap
-from pantile.runtime import device
 from pantile.tools.cli import calls
 from pantile.tools.export.bundle import Bundle
 

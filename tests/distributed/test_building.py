@@ -10,8 +10,8 @@ import torch
 import pantile as pt
 from pantile import distributed
 from pantile.backends.cuda.device import CudaDevice
+from pantile.backends.device import DeviceError
 from pantile.distributed import groups
-from pantile.runtime.device import DeviceError
 
 
 @pt.kernel("32!, 1: int32! -> 32", threads=32)

@@ -8,9 +8,9 @@ import torch
 
 import pantile as pt
 from pantile import simulator, targets
+from pantile.backends import simulation
 from pantile.distributed import kernels, peers, protocol
 from pantile.distributed.protocol import MOST_BLOCKS, MOST_RANKS
-from pantile.runtime import simulation
 from pantile.runtime.inspection import compile_call
 from pantile.simulator import SimulationError
 

@@ -12,13 +12,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pantile as pt
-from pantile.backends import interpreter
-from pantile.frameworks.numpy import window
+from pantile.backends import device, interpreter
 from pantile.frameworks.torch import library
 from pantile.frameworks.torch import tensors as torch_tensors
 from pantile.ir.program import Arguments
-from pantile.runtime import device, host, replay
-from pantile.runtime.array import Array
+from pantile.runtime import host, replay
+from pantile.runtime.array import Array, window
 from pantile.runtime.host import TensorSpec
 from pantile.runtime.inspection import compile_call, observe
 from pantile.targets import find

@@ -5,9 +5,9 @@ import pytest
 
 import pantile as pt
 from pantile import simulator
+from pantile.backends import simulation
 from pantile.compiler.instrument import checking
 from pantile.ir.verifier import verify
-from pantile.runtime import simulation
 from pantile.targets import TARGETS
 
 FAMILIES = ("sm_90a", "sm_80", "gfx942")

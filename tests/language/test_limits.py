@@ -10,9 +10,9 @@ import pytest
 
 import pantile as pt
 from pantile.backends import codegen
+from pantile.backends.device import DeviceError
 from pantile.ir import limits
 from pantile.runtime import kernel as kernel_module
-from pantile.runtime.device import DeviceError
 from pantile.targets import TARGETS
 
 ROOT = Path(__file__).parents[2]

@@ -9,10 +9,10 @@ import pytest
 
 import pantile as pt
 from pantile import simulator
+from pantile.backends import simulation
 from pantile.compiler.instrument import printing
 from pantile.ir.dtypes import BY_NAME, convert, limits
 from pantile.ir.verifier import verify
-from pantile.runtime import simulation
 from pantile.targets import TARGETS, Feature
 from pantile.tools.export.bundle import Bundle
 

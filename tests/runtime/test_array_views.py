@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import pantile as pt
-from pantile.frameworks.numpy import window
 from pantile.ir.program import Stride
 from pantile.runtime import host
-from pantile.runtime.array import Array
+from pantile.runtime.array import Array, window
 from pantile.runtime.overlap import overlaps_itself, reach
 from pantile.runtime.variants import classify
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import pantile as pt
+from pantile.backends.simulation import Simulation, entered
 from pantile.compiler.layout import swizzles
 from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.shared_tile import SharedTile
 from pantile.ops._registry import Case, entries
 from pantile.runtime.inspection import observe
-from pantile.runtime.simulation import Simulation, entered
 from pantile.targets import TARGETS, amd
 from pantile.testing import accuracy, data
 from pantile.tools.verify import harness

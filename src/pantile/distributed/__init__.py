@@ -18,8 +18,8 @@ from pantile import ops
 from pantile.distributed import groups, kernels, peers
 from pantile.distributed.building import peer_zeros, simulate
 from pantile.distributed.protocol import MOST_RANKS
-from pantile.frameworks import Underivable
 from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
+from pantile.runtime.frameworks import Underivable
 
 __all__ = [
     "Path",

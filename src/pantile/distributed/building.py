@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from pantile import targets
+from pantile.backends import simulation
 from pantile.distributed import groups
 from pantile.ir.program import Arguments, Program
-from pantile.runtime import simulation
 from pantile.targets import Feature, Target
 
 _T = TypeVar("_T")

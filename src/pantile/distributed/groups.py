@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pantile.backends import device as devices
 from pantile.backends.cuda import sharing
 from pantile.backends.cuda.device import CudaDevice
 from pantile.distributed import kernels
 from pantile.distributed.peers import Peers, explain
 from pantile.distributed.protocol import MOST_BLOCKS, MOST_RANKS
-from pantile.runtime import device as devices
 
 _MAILBOX_BYTES = MOST_BLOCKS * MOST_RANKS * 2 * 8
 

@@ -9,32 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.frameworks import Description, Framework, Place
 from pantile.ir.program import ALIGNMENT
-from pantile.runtime.array import Array, Memory
-
-
-class _Exposed:
-    """Shows NumPy some memory, and keeps its owner alive."""
-
-    def __init__(self, interface: dict[str, Any], owner: object) -> None:
-        self.__array_interface__ = interface
-        self.owner = owner
-
-
-def window(address: int, array: Array, owner: object, writable: bool = False) -> NDArray[Any]:
-    """The NumPy view of `array`, whose memory is at `address`."""
-    if 0 in array.shape:
-        return np.empty(array.shape, array.dtype.numpy)
-    width = array.dtype.bytes
-    interface = {
-        "version": 3,
-        "data": (address + array.offset * width, not writable),
-        "shape": array.shape,
-        "strides": tuple(stride * width for stride in array.strides),
-        "typestr": np.dtype(f"u{width}").str,  # the interface has no names for bfloat16 and FP8
-    }
-    return np.asarray(_Exposed(interface, owner)).view(array.dtype.numpy)
+from pantile.runtime.array import Array, Memory, window
+from pantile.runtime.frameworks import Description, Framework, Place
 
 
 def _address(array: NDArray[Any]) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pantile import frameworks
+from pantile.runtime import frameworks
 
 
 def _call_sharded(operator: Any, tensors: Sequence[Any], options: Sequence[Any]) -> list[Any]:

@@ -22,7 +22,6 @@ from typing import Any
 import numpy as np
 
 from pantile.compiler.instrument.timeline import KINDS, TENSOR, Instrumented, instrument
-from pantile.frameworks import Place
 from pantile.ir.dtypes import uint32
 from pantile.ir.printer import show
 from pantile.ir.program import Program
@@ -31,7 +30,8 @@ from pantile.profiling.timeline_file import trace
 from pantile.runtime import inspection, plans
 from pantile.runtime.array import zeros
 from pantile.runtime.compiled import Compiled
-from pantile.runtime.kernel import forget_plans
+from pantile.runtime.frameworks import Place
+from pantile.runtime.inspection import forget_plans
 from pantile.runtime.recorder import Plan
 from pantile.runtime.replay import Replay
 from pantile.targets import Feature

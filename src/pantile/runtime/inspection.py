@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pantile import frameworks, targets
+from pantile import targets
 from pantile.language.functions import Function
-from pantile.runtime import replay
+from pantile.runtime import frameworks, replay
 from pantile.runtime.compiled import Compiled, build
-from pantile.runtime.kernel import default_target, stand_in
+from pantile.runtime.kernel import KERNELS, default_target, stand_in
+from pantile.runtime.operator import REGISTRY
 from pantile.runtime.recorder import Plan, record
 from pantile.runtime.spec import TensorSpec
 from pantile.targets import Target
 
-__all__ = ["compile_call", "intercept", "observe", "record_call"]
+__all__ = ["compile_call", "forget_plans", "intercept", "observe", "record_call"]
 
 
 @contextmanager
@@ -41,6 +42,14 @@ def intercept(observer: Callable[[replay.Launching], None]) -> Iterator[None]:
         yield
     finally:
         del replay.observers[token]
+
+
+def forget_plans() -> None:
+    """Makes the next call of every kernel and operator record its plan again. Nothing is traced or compiled again."""
+    for kernel in list(KERNELS):
+        kernel._forget()
+    for operator in list(REGISTRY.values()):
+        operator.forget()
 
 
 def compile_call(

@@ -10,15 +10,16 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pantile import frameworks, targets
-from pantile.frameworks import Deferred, Entry, Form, Underivable
+from pantile import targets
 from pantile.ir.dtypes import DType, bool_
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Schedule
 from pantile.language.definition import Definition
 from pantile.language.reach import watch_call
+from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
 from pantile.runtime.compiled import Compiled, build
+from pantile.runtime.frameworks import Deferred, Entry, Form, Underivable
 from pantile.runtime.overlap import overlaps_itself
 from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Late, Plan, Step, record, recording
@@ -38,7 +39,8 @@ _UNBOUND = TensorSpec((), bool_)  # holds the place of a function's tensor
 _SIMPLE = frozenset({type(None), bool, int, str, DType})
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
 _NO_GRADIENT = "it is a kernel. Give it one with pantile.host.Operator, or detach its inputs"
-_KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
+
+KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
 
 def kernel(
@@ -105,7 +107,7 @@ class Kernel:
         self._candidates = candidates
         self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
         self._forget()
-        _KERNELS.add(self)
+        KERNELS.add(self)
 
     def _forget(self) -> None:
         """Drops the recorded plans, so that each call chooses its schedule again."""
@@ -337,16 +339,6 @@ class _BundledKernel(Kernel):
         return super().compile(*flat, target=target, **rest)
 
 
-def forget_plans() -> None:
-    """Makes the next call of every kernel and operator record its plan again. Nothing is traced or compiled again."""
-    from pantile.runtime.operator import REGISTRY
-
-    for each in list(_KERNELS):
-        each._forget()
-    for operator in list(REGISTRY.values()):
-        operator.forget()
-
-
 def _watch(plan: Plan, function: object, constants: Mapping[str, Any]) -> None:
     """Makes the plan lapse when something that the function may read changes. The library's own read nothing such."""
     if (check := watch_call(function, *constants.values())) is not None:
@@ -396,7 +388,7 @@ def stand_in(owner: str, name: str, value: Any) -> Array:
 
 
 def default_target() -> Target:
-    from pantile.runtime import device
+    from pantile.backends import device
 
     for found in device.devices():
         try:

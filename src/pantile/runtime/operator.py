@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from pantile import frameworks
-from pantile.frameworks import Entry, Form, Underivable, is_compiling
 from pantile.ir.dtypes import DType
 from pantile.language.functions import Function
+from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory, empty, zeros
+from pantile.runtime.frameworks import Entry, Form, Underivable, is_compiling
 from pantile.runtime.learning import with_bound_gradients
 from pantile.runtime.movement import copy
 from pantile.runtime.plans import Keep, Plans

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pantile.frameworks.numpy import window
-from pantile.runtime.array import Array
+from pantile.runtime.array import Array, window
 
 _MOST_WORK = 1 << 22
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from pantile import frameworks
-from pantile.frameworks import Description, Place
-from pantile.runtime import overlap, replay, simulation
+from pantile.backends import simulation
+from pantile.runtime import frameworks, overlap, replay
 from pantile.runtime.array import Array, Memory
+from pantile.runtime.frameworks import Description, Place
 from pantile.runtime.recorder import HostCode, Plan, Result, record
 from pantile.runtime.spec import as_dtype
 from pantile.runtime.tables import remember

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pantile.frameworks import Place
-from pantile.frameworks.numpy import window
+from pantile.backends import checking, simulation
+from pantile.backends.device import Launcher
 from pantile.ir.program import Arguments
-from pantile.runtime import checking, simulation
-from pantile.runtime.array import Array, Memory
+from pantile.runtime.array import Array, Memory, window
 from pantile.runtime.compiled import Compiled, build, machine_code
-from pantile.runtime.device import Launcher
+from pantile.runtime.frameworks import Place
 from pantile.runtime.recorder import Late, Plan, Result, Step, arrays_in, needs_view
 from pantile.targets import Feature
 

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from pantile import frameworks
 from pantile.ir.dtypes import DType
 from pantile.language.content import Same, state_of
 from pantile.language.functions import Function, key_of
+from pantile.runtime import frameworks
 
 K = TypeVar("K")
 V = TypeVar("V")

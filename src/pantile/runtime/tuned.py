@@ -18,10 +18,10 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pantile.backends import simulation
 from pantile.ir.dtypes import DType
 from pantile.ir.schedule import Schedule
 from pantile.language.functions import Function
-from pantile.runtime import simulation
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.spec import Call

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pantile.backends import simulation
+from pantile.backends.device import count_programs
 from pantile.ir.dtypes import DType, int32, int64
 from pantile.ir.errors import CompileError
 from pantile.ir.printer import show
@@ -16,10 +18,8 @@ from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Program, Stride, TensorP
 from pantile.ir.schedule import Schedule
 from pantile.language.context import whole_tile
 from pantile.language.definition import Binding, Definition, Traced
-from pantile.runtime import simulation
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled
-from pantile.runtime.device import count_programs
 from pantile.runtime.invariance import Judge, suspects
 from pantile.runtime.retiling import Findings, examine
 from pantile.runtime.tables import freeze, remember

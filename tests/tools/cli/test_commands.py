@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 import pantile
+from pantile.backends import device
 from pantile.ops import _registry
-from pantile.runtime import device
 from pantile.targets import TARGETS
 from pantile.tools.cli import machine, main, verify
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from pantile import ops, targets
+from pantile.backends import device
 from pantile.backends.cuda import driver, nvrtc
-from pantile.runtime import device
 from pantile.tools.cli import calls, main
 from pantile.tools.export.bundle import Bundle
 

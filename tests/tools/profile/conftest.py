@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from pantile.runtime import device
+from pantile.backends import device
 from pantile.runtime.inspection import observe
 from pantile.tools.cli import machine, main
 from pantile.tools.cli import profile as command

@@ -15,8 +15,7 @@ from tests.frameworks.test_operator_frameworks import gpu  # noqa: F401
 
 import pantile as pt
 from pantile.ops._registry import Benchmark, entries
-from pantile.runtime.inspection import record_call
-from pantile.runtime.kernel import forget_plans
+from pantile.runtime.inspection import forget_plans, record_call
 from pantile.targets import TARGETS
 from pantile.tools.cli import main
 from pantile.tools.profile import by_line, launches

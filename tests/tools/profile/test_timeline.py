@@ -14,18 +14,17 @@ from tests.ops.test_ops_machine_code import build, main_benchmark
 
 import pantile as pt
 from pantile import simulator
+from pantile.backends import device
 from pantile.compiler.instrument.timeline import ENDED, HEADER, LAST, STARTED
-from pantile.frameworks.numpy import window
 from pantile.frameworks.torch import tensors as torch_tensors
 from pantile.ir.program import Arguments
 from pantile.ir.verifier import verify
 from pantile.ops._registry import entries
 from pantile.profiling import timeline
 from pantile.profiling.timeline_events import read
-from pantile.runtime import device, replay
-from pantile.runtime.array import Array
-from pantile.runtime.inspection import compile_call, observe
-from pantile.runtime.kernel import forget_plans
+from pantile.runtime import replay
+from pantile.runtime.array import Array, window
+from pantile.runtime.inspection import compile_call, forget_plans, observe
 from pantile.targets import TARGETS
 
 SCHEDULE = pt.Schedule(tile={"m": 128, "n": 64, "k": 32}, warps=8, stages=3, loader=True)

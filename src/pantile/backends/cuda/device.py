@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from pantile.backends.cuda import driver as cuda
 from pantile.backends.cuda.launch import make_launcher
-from pantile.runtime.device import Device, DeviceError, Function, Launcher, Strided, count_programs, with_log
+from pantile.backends.device import Device, DeviceError, Function, Launcher, Strided, count_programs, with_log
 from pantile.targets import Target, nvidia
 
 if TYPE_CHECKING:

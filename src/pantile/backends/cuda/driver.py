@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from pantile.runtime.device import DeviceError
+from pantile.backends.device import DeviceError
 
 LIBRARY = "libcuda.so.1"
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from pantile.backends.cuda import driver as cuda
 from pantile.backends.cuda.maps import Map, SmallMap, needs_small_class
-from pantile.runtime.parameters import Parameters
+from pantile.backends.parameters import Parameters
 
 if TYPE_CHECKING:
+    from pantile.backends.device import Launcher, Strided
     from pantile.runtime.cache import Entry
-    from pantile.runtime.device import Launcher, Strided
 
 
 def make_launcher(

@@ -10,9 +10,9 @@ from pantile.backends.cuda import driver as cuda
 from pantile.targets.nvidia import capability
 
 if TYPE_CHECKING:
+    from pantile.backends.device import Strided
     from pantile.ir.dtypes import DType
     from pantile.ir.program import TensorMap
-    from pantile.runtime.device import Strided
 
 _MAP_BYTES = 8 * cuda.CU_TENSOR_MAP_NUM_QWORDS
 SWIZZLES = {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pantile.backends.cuda import driver as cuda
 from pantile.backends.cuda.device import CudaDevice
-from pantile.runtime.device import DeviceError
+from pantile.backends.device import DeviceError
 
 
 class _Handle(ctypes.Structure):

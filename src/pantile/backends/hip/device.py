@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p, create_string_buffer
 from typing import TYPE_CHECKING
 
+from pantile.backends.device import Device, DeviceError, Function, Launcher, Strided, count_programs, with_log
 from pantile.backends.hip import driver as hip
-from pantile.runtime.device import Device, DeviceError, Function, Launcher, Strided, count_programs, with_log
-from pantile.runtime.parameters import Parameters
+from pantile.backends.parameters import Parameters
 from pantile.targets import RELATIVES, TARGETS, Target
 
 if TYPE_CHECKING:

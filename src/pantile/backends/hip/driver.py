@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from ctypes import byref, c_char, c_char_p, c_int, c_size_t
 from typing import Any
 
+from pantile.backends.device import DeviceError
 from pantile.backends.hip.hiprtc import find
-from pantile.runtime.device import DeviceError
 
 CAPTURE_MODE_RELAXED = 2
 CAPTURE_STATUS_NONE = 0

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from pantile.frameworks import Deferred, Description, Framework, Place
+from pantile.backends import simulation
 from pantile.frameworks.jax import operators, values
 from pantile.frameworks.jax.primitive import Job, find_job
-from pantile.runtime import simulation
 from pantile.runtime.array import Array
+from pantile.runtime.frameworks import Deferred, Description, Framework, Place
 from pantile.runtime.spec import TensorSpec, row_major
 
 if TYPE_CHECKING:

@@ -12,12 +12,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pantile.frameworks import Place
+from pantile.backends import device as devices
+from pantile.backends import simulation
 from pantile.frameworks.jax import ffi
 from pantile.ir.program import ALIGNMENT
-from pantile.runtime import device as devices
-from pantile.runtime import replay, simulation
+from pantile.runtime import replay
 from pantile.runtime.array import Array, Memory
+from pantile.runtime.frameworks import Place
 from pantile.runtime.recorder import Plan, arrays_in
 from pantile.runtime.spec import TensorSpec
 

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from pantile import targets
+from pantile.backends import device as devices
 from pantile.frameworks.jax import ffi, tpu
 from pantile.frameworks.jax.buffers import HANDLER, Laid
-from pantile.runtime import device as devices
 
 if TYPE_CHECKING:
     from pantile.frameworks.jax.primitive import Job

@@ -11,14 +11,14 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from pantile.frameworks import common
+from pantile.backends import simulation
 from pantile.frameworks.jax import values
 from pantile.frameworks.jax.batching import stack
 from pantile.frameworks.jax.primitive import Job, find_job
 from pantile.language.functions import Function, key_of
 from pantile.language.reach import watch_call
-from pantile.runtime import simulation
 from pantile.runtime.array import Array
+from pantile.runtime.frameworks import common
 from pantile.runtime.movement import copy
 from pantile.runtime.operator import Operator, Specs, origins
 from pantile.runtime.spec import TensorSpec

@@ -12,12 +12,12 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from pantile.backends.simulation import Simulation
 from pantile.frameworks.jax import batching as jax_batching
 from pantile.frameworks.jax import checkpoint, lowering, tpu
 from pantile.frameworks.jax.values import carrier, varying_together
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.recorder import HostCode, Plan, record
-from pantile.runtime.simulation import Simulation
 from pantile.runtime.spec import TensorSpec, row_major
 from pantile.runtime.tables import remember
 from pantile.targets import Target

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from pantile.backends.simulation import Simulation
 from pantile.ir.dtypes import DType, int64
-from pantile.runtime.simulation import Simulation
 from pantile.runtime.spec import TensorSpec, as_dtype
 
 

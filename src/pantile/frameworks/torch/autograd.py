@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from pantile.backends import simulation
 from pantile.frameworks.torch.shortcut import PLAIN
 from pantile.frameworks.torch.tensors import is_watched
-from pantile.runtime import simulation
 from pantile.runtime.spec import TensorSpec
 from pantile.runtime.tables import bound_tensors, rebind
 

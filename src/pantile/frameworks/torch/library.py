@@ -17,14 +17,14 @@ from typing import Any
 import torch
 from torch._library.autograd import Info, make_autograd_impl
 
-from pantile.frameworks import WRAPPERS, outside_compiler
+from pantile.backends import simulation
 from pantile.frameworks.torch.autograd import first_order, is_deterministic
 from pantile.frameworks.torch.options import decode, encode, lift, lowered, schema
 from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
 from pantile.frameworks.torch.tensors import autocast
 from pantile.ir.names import Names
 from pantile.language.functions import Function
-from pantile.runtime import simulation
+from pantile.runtime.frameworks import WRAPPERS, outside_compiler
 from pantile.runtime.operator import REGISTRY, SCHEMA_WORDS, Operator, Specs, origins
 from pantile.runtime.spec import TensorSpec, as_dtype
 from pantile.runtime.tables import bound_tensors, rebind

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from pantile.frameworks import Underivable
+from pantile.runtime.frameworks import Underivable
 
 _C: Any = torch._C
 _LIBRARY = torch.library.Library("pantile_autograd", "FRAGMENT")  # type: ignore[no-untyped-call]

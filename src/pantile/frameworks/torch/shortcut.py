@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from pantile.frameworks import Entry, Form
 from pantile.ir.program import ALIGNMENT
+from pantile.runtime.frameworks import Entry, Form
 from pantile.runtime.plans import Ready, meeting
 from pantile.runtime.tables import remember
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pantile.frameworks import Description, Entry, Form, Framework, Place, Underivable
+from pantile.backends import device as devices
 from pantile.frameworks.torch import shortcut as torch_shortcut
 from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
 from pantile.frameworks.torch.shortcut import PLAIN
 from pantile.ir.program import ALIGNMENT
-from pantile.runtime import device as devices
 from pantile.runtime.array import Array, Memory
+from pantile.runtime.frameworks import Description, Entry, Form, Framework, Place, Underivable
 from pantile.runtime.tables import bound_tensors
 
 if TYPE_CHECKING:

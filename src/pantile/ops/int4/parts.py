@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pantile as pt
-from pantile import frameworks
 from pantile.ops import _checks
 from pantile.ops.int4 import codes
+from pantile.runtime import frameworks
 from pantile.runtime.host import TensorSpec
 from pantile.runtime.spec import as_dtype
 

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile import frameworks
 from pantile.ops import _checks
 from pantile.ops.int4 import codes, groups, kernels, packing, parts
-from pantile.runtime import host
+from pantile.runtime import frameworks, host
 from pantile.runtime.host import Array, TensorSpec
 
 FORMAT_VERSION = 1

@@ -38,8 +38,8 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 on success, 1 when a check or a step failed, and 2 when the command line is wrong."""
     from pantile.backends.codegen import ToolchainError
+    from pantile.backends.device import DeviceError
     from pantile.ir.errors import LocatedError
-    from pantile.runtime.device import DeviceError
 
     try:
         app(arguments, prog_name="pantile")

@@ -66,7 +66,7 @@ def _check_operators(no_gpu: str | None) -> bool:
         results = verify.run_checks(names, "simulator", "sm_90a", "demo", cores())
         verify.show_checks(results, "in the simulator of sm_90a")
         return all(result.status != "failed" for result in results)
-    from pantile.runtime import device
+    from pantile.backends import device
     from pantile.tools.bench.run import Run
     from pantile.tools.bench.selection import select
     from pantile.tools.verify import ahead

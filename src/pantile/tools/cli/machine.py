@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import pantile
-from pantile.backends import codegen
+from pantile.backends import codegen, device
 from pantile.backends.cuda import nvrtc, toolchain
-from pantile.runtime import device, tuned
+from pantile.runtime import tuned
 from pantile.targets import TARGETS
 
 _PACKAGES = (

@@ -229,7 +229,7 @@ def _record(jobs: Sequence[Job], target: Target) -> list[tuple[Job, Recorded]]:
 
 def _gpu() -> tuple[str, str, Callable[[], Clock]] | None:
     """The first GPU's name, PyTorch's name for it, and what makes its clock. PyTorch is not imported yet."""
-    from pantile.runtime import device
+    from pantile.backends import device
 
     def clock() -> Clock:
         from pantile.testing.timing import CudaClock

@@ -85,7 +85,7 @@ _PLACES = {Mode.gpu: "on the GPU", Mode.interpreter: "in the interpreter"}
 
 def _why_not(target: str | None) -> str | None:
     """Why the GPU cannot stand for the target that was asked for."""
-    from pantile.runtime import device
+    from pantile.backends import device
 
     own = device.devices()[0].target.name if target else None
     return None if own == target else f"the GPU's target is {own}"

@@ -9,11 +9,11 @@ from typing import Any
 
 from pantile.backends.codegen import Parameter
 from pantile.backends.cuda import maps
+from pantile.backends.device import count_programs
 from pantile.compiler.instrument import checking
 from pantile.ir.names import Names, ascii_name
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.cache import Entry
-from pantile.runtime.device import count_programs
 from pantile.runtime.recorder import Step
 from pantile.tools.export.bundle import Bundle, size_of
 

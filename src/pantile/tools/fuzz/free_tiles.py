@@ -11,10 +11,10 @@ import random
 
 import numpy as np
 
+from pantile.backends.simulation import Simulation, entered
 from pantile.ir.dtypes import float32, int32
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Schedule
-from pantile.runtime.simulation import Simulation, entered
 from pantile.targets import TARGETS
 from pantile.tools.fuzz.cases import INDENT, Case, Placed, Tensor
 from pantile.tools.fuzz.running import Outcome, Trial, classified

@@ -11,14 +11,14 @@ from typing import Any, Literal
 import numpy as np
 
 from pantile.backends import codegen, interpreter
+from pantile.backends.checking import raise_failed_checks
+from pantile.backends.simulation import Simulation, entered
 from pantile.ir.errors import CompileError
 from pantile.ir.program import Arguments
 from pantile.ir.verifier import verify
 from pantile.language.signature import batch_dim
-from pantile.runtime.checking import raise_failed_checks
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.inspection import observe
-from pantile.runtime.simulation import Simulation, entered
 from pantile.simulator import SimulationError
 from pantile.targets import TARGETS
 from pantile.testing import data

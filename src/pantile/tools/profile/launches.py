@@ -14,11 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.backends import interpreter
-from pantile.frameworks.numpy import window
+from pantile.backends import interpreter, simulation
 from pantile.ir.program import Arguments
-from pantile.runtime import simulation
-from pantile.runtime.array import Array, Memory
+from pantile.runtime.array import Array, Memory, window
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.inspection import intercept
 from pantile.runtime.recorder import Plan, Step

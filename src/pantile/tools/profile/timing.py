@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pantile import frameworks
 from pantile.bench.results import describe
 from pantile.ops._registry import Input, torch_peers
+from pantile.runtime import frameworks
 from pantile.runtime.kernel import Kernel
 from pantile.runtime.recorder import Plan, Step
 from pantile.testing import data, timing

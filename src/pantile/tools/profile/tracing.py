@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from pantile import frameworks, simulator
+from pantile import simulator
 from pantile.ir.program import Arguments
 from pantile.profiling import timeline
-from pantile.runtime import plans
+from pantile.runtime import frameworks, plans
 from pantile.runtime.inspection import intercept
 from pantile.runtime.recorder import Plan, Step
 from pantile.runtime.replay import Launching

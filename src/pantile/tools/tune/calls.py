@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pantile import frameworks
 from pantile.language.functions import Function
+from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.kernel import stand_in

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pantile.backends.codegen import interrupts
+from pantile.backends.device import DeviceError
 from pantile.ir.schedule import Schedule
 from pantile.runtime import tuned
 from pantile.runtime.compiled import Compiled, machine_code
-from pantile.runtime.device import DeviceError
 from pantile.runtime.operator import REGISTRY
 from pantile.runtime.tuned import Choice, TuningError
 from pantile.tools.tune import store

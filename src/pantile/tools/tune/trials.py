@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from pantile import frameworks
-from pantile.frameworks import Place
 from pantile.ops._registry import Input
-from pantile.runtime import replay
+from pantile.runtime import frameworks, replay
 from pantile.runtime.array import Array, Memory
+from pantile.runtime.frameworks import Place
 from pantile.runtime.recorder import Plan
 from pantile.testing import data, timing
 from pantile.tools.tune.calls import Recorded

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 import pantile as pt
-from pantile.frameworks import Place
 from pantile.ops._registry import Case, Entry
 from pantile.runtime import compiled, plans, replay
+from pantile.runtime.frameworks import Place
 from pantile.runtime.inspection import compile_call
 from pantile.runtime.recorder import Plan
 from pantile.targets import Target

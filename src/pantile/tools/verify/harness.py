@@ -13,9 +13,9 @@ from itertools import zip_longest
 from typing import Literal
 
 from pantile import targets
+from pantile.backends import device
 from pantile.backends.pallas import OutsideSubset
 from pantile.ops._registry import Entry, entries
-from pantile.runtime import device
 from pantile.testing import data
 from pantile.testing.accuracy import Comparison
 from pantile.tools import pool

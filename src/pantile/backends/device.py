@@ -15,9 +15,9 @@ from pantile.ir import limits
 from pantile.targets import RELATIVES, TARGETS, Target
 
 if TYPE_CHECKING:
+    from pantile.backends.printing import Readable
     from pantile.ir.program import Program
     from pantile.runtime.cache import Entry
-    from pantile.runtime.printing import Readable
 
 VENDORS = ("cuda", "hip")
 
@@ -145,7 +145,7 @@ def with_log(device: Readable, function: Function, entry: Entry) -> Function:
     """The function, given what it needs if its kernel prints."""
     if not entry.extra.get("messages"):
         return function
-    from pantile.runtime.printing import Printing
+    from pantile.backends.printing import Printing
 
     return Printing(device, function, entry)
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from pantile.backends.device import DeviceError, Function, Launcher, Strided
 from pantile.compiler.instrument import printing
 from pantile.ir.dtypes import int64, uint32
 from pantile.ir.messages import Message, say
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime.array import empty
-from pantile.runtime.device import DeviceError, Function, Launcher, Strided
 
 if TYPE_CHECKING:
     from pantile.runtime.cache import Entry

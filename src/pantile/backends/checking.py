@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import threading
 
+from pantile.backends.device import Device
 from pantile.ir.core import Op
 from pantile.ir.errors import CheckError
 from pantile.ir.program import Program
-from pantile.runtime.device import Device
 
 _WORD = ctypes.c_uint32
 
