@@ -74,7 +74,7 @@ def make(traced: Program, schedule: Schedule, target: Target) -> Plan:
     if schedule.overlap and loader and target.has_async_mma:
         overlap.apply(program)
         remove_dead(program.body)
-    swap_operands.apply(program, target)
+    swap_operands.apply(program, warps, target)
     chosen = products.choose(program, warps, target)
     _set_cluster(program, schedule, loader and target.has(Feature.CLUSTERS))
     ringed = rings.choose(program, schedule, chosen) if loader else {}

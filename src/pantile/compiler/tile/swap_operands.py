@@ -1,23 +1,132 @@
-"""Computes a product transposed where that makes the atomics that take its result cheaper.
+"""Swaps a `dot`'s operands, `dot(a, b, acc) = dot(b.T, a.T, acc.T).T`, where the matrix instruction prefers that.
 
-An atomic moves one element a lane. If a matrix instruction leaves neighbouring columns in one lane and neighbouring
-rows in neighbouring lanes, each atomic fills only half of the sectors that it touches, unless rows and columns swap.
+The instruction is not symmetric. It takes few columns but not few rows (wgmma has 64 rows, and from 8 columns), and
+only its left operand can come from registers, as dequantised weights do. The dots of a loop nest are swapped together,
+with all that the nest computes from their results. What is left to transpose is the tiles that enter that arithmetic,
+which costs nothing, and the results on their way to a store or to the epilogue.
 """
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
 from pantile.compiler.layout.coalescing import contiguous_axis
-from pantile.compiler.rewrite import blocks, users
+from pantile.compiler.rewrite import blocks, carried, nested, only_renames, remove_dead, users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Type, Value
+from pantile.ir.dtypes import float32
+from pantile.ir.ops import OPS
 from pantile.ir.program import Program
 from pantile.targets import Target
 
 
-def apply(program: Program, target: Target) -> None:
+def apply(program: Program, warps: int, target: Target) -> None:
+    swapped = _for_atomics(program, target)
+    for region in _regions(program):
+        gains = [_gain(op, region, program, warps, target) for op in region if op.name == "dot"]
+        if 1 in gains and -1 not in gains:
+            swapped |= _results(region)
+    if swapped:
+        _transpose(program, swapped)
+        remove_dead(program.body)
+
+
+def _regions(program: Program) -> list[set[Op]]:
+    """The ops of each loop nest that has a dot. If none has, those of the whole program."""
+    nests: dict[Op | None, set[Op]] = defaultdict(set)
+    for op, around in nested(program.body):
+        nests[next((outer for outer in (*around, op) if outer.name in ("for", "while")), None)].add(op)
+    found = [ops for loop, ops in nests.items() if loop and any(op.name == "dot" for op in ops)]
+    return found or [set(program.body.walk())]
+
+
+def _gain(dot: Op, region: Collection[Op], program: Program, warps: int, target: Target) -> int:
+    """1 if a dot is better swapped, -1 if it is worse, and otherwise 0."""
+    a, b = dot.operands[:2]
+    if a.dtype is float32 and dot.attrs.get("precision", "exact") == "exact":
+        return 0
+    m, n = dot.result.shape
+    before, after = _fill(a, b, m, n, a.shape[1], warps, target), _fill(b, a, n, m, a.shape[1], warps, target)
+    if not before or not after:
+        return bool(after) - bool(before)
+    # A right operand that is computed, or that the instruction cannot read as it lies, goes through shared memory.
+    staged_before = _is_computed(b, region)
+    staged_after = _is_computed(a, region) or (after > 1 and not _is_readable(a, program, target))
+    if after == 1 < before or staged_after > staged_before:
+        return -1
+    if after > 2 * before or (staged_before > staged_after and m <= n):
+        return 1
+    return -1 if before > 2 * after else 0
+
+
+def _fill(a: Value, b: Value, m: int, n: int, k: int, warps: int, target: Target) -> int:
+    """The columns that each asynchronous MMA would have, or 1 if only a warp's MMA fits, or 0 if none does."""
+    for wide in target.async_mma:
+        (rows, depth), (groups, spare) = wide.a.shape, divmod(warps * target.warp_size, wide.threads)
+        if wide.dtypes == (a.dtype, b.dtype) and not (spare or m % rows or k % depth):
+            across = groups // math.gcd(m // rows, groups)
+            if widths := [width for width in wide.widths if n % (width * across) == 0]:
+                return max(widths)
+    shapes = (each.shape for each in target.mma if each.dtypes == (a.dtype, b.dtype))
+    return any(not (m % rows or n % columns or k % depth) for rows, columns, depth in shapes)
+
+
+def _is_computed(x: Value, region: Collection[Op]) -> bool:
+    """Whether a region makes a tile in registers, rather than only loading it."""
+    if x.op not in region or x.op is None or x.op.name == "load":
+        return False
+    if only_renames(x.op) or x.op.name == "concatenate":
+        return any(_is_computed(part, region) for part in x.op.operands)
+    return True
+
+
+def _is_readable(a: Value, program: Program, target: Target) -> bool:
+    """Whether an asynchronous MMA can read a left operand in shared memory, in the order that it has in its tensor."""
+    inner = 1
+    while (source := _untransposed(a)) is not None:
+        a, inner = source, 1 - inner
+    if a.op is None or a.op.name != "load" or any(x.mn_major for x in target.async_mma if x.dtypes[0] is a.dtype):
+        return True
+    return contiguous_axis(a.op, program.tensors[a.op.attrs["tensor"]]) == inner
+
+
+def _results(region: Collection[Op]) -> set[Value]:
+    """The dots' results, and what the region computes from them.
+
+    It is empty if any is reduced, reshaped or multiplied again, since that would take a layout conversion.
+    """
+    flows: dict[Value, list[Value]] = defaultdict(list)
+    fixed: set[Value] = set()
+    for op in region:
+        if op.blocks:
+            made = 1 if op.name == "if" else 2
+            for place in carried(op):
+                for feed in place[made:]:
+                    flows[feed] += place[:made]
+        elif OPS[op.name].elementwise or op.name in ("broadcast", "mask", "concatenate"):
+            for value in op.operands:
+                flows[value].append(op.result)
+        elif op.results and op.name != "atomic":
+            fixed.update(op.operands[:2] if op.name == "dot" else op.operands)
+    found: set[Value] = set()
+    pending = [op.result for op in region if op.name == "dot"]
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += flows[value]
+    return set() if found & fixed else found
+
+
+def _for_atomics(program: Program, target: Target) -> set[Value]:
+    """The results that go straight to an atomic, which moves one element a lane.
+
+    Where the MMA leaves neighbouring columns in one lane, each atomic would fill only half of its sectors.
+    """
     instruction = target.mma[0]
-    if target.has_async_mma or instruction.c.run(1) == 1:  # the copy engine adds up the first kind
-        return
+    if target.has_async_mma or instruction.c.run(1) == 1:  # TMA adds up the first kind
+        return set()
     used = users(program.body)
 
     def gains(op: Op) -> bool:
@@ -29,18 +138,50 @@ def apply(program: Program, target: Target) -> None:
         fits = not (n % instruction.shape[0] or m % instruction.shape[1])
         return fits and contiguous_axis(user, program.tensors[user.attrs["tensor"]]) == 1
 
-    for block in blocks(program.body):
-        block.ops = [new for op in block.ops for new in (_turned(op) if gains(op) else [op])]
+    return {op.result for op in program.body.walk() if gains(op)}
 
 
-def _turned(dot: Op) -> list[Op]:
-    def transpose(x: Value, result: Value | None = None) -> Op:
-        op = Op("transpose", [x], {"order": (1, 0)}, location=dot.location)
-        op.results = [result or Value(Type.of(x.dtype, *x.shape[::-1]), name=x.name)]
-        op.result.op = op
-        return op
+def _untransposed(x: Value) -> Value | None:
+    transposes = x.op is not None and x.op.name == "transpose" and tuple(x.op.attrs["order"]) == (1, 0)
+    return x.op.operands[0] if x.op and transposes else None
 
-    result, operands = dot.result, [transpose(x) for x in dot.operands[::-1]]
-    dot.operands = [op.result for op in operands]
-    dot.results = [Value(Type.of(result.dtype, *result.shape[::-1]), dot, name=result.name)]
-    return [*operands, dot, transpose(dot.result, result)]
+
+def _transpose(program: Program, swapped: Collection[Value]) -> None:
+    """Makes these matrices hold their transposes. A tile wanted the other way is transposed where it is made."""
+    for value in swapped:
+        value.type = Type(value.dtype, value.type.axes[::-1])
+    views: dict[Value, Op] = {}
+
+    def oriented(x: Value, transposed: bool, user: Op) -> Value:
+        if not x.shape or (x in swapped) == transposed:
+            return x
+        if (source := _untransposed(x)) is not None:
+            return oriented(source, False, user)
+        if x not in views:
+            views[x] = view = Op("transpose", [x], {"order": (1, 0)}, location=user.location)
+            view.results = [Value(Type(x.dtype, x.type.axes[::-1]), view, x.facts, x.name)]
+        return views[x].result
+
+    def feeds(values: Sequence[Value], op: Op) -> list[Value]:
+        lead = len(values) - len(op.results)
+        return [*values[:lead], *(oriented(x, y in swapped, op) for x, y in zip(values[lead:], op.results))]
+
+    for op in program.body.walk():
+        if op.blocks:
+            op.operands = op.operands if op.name == "if" else feeds(op.operands, op)
+            for block in op.blocks:
+                block.yields = feeds(block.yields, op)
+            continue
+        transposed = any(result in swapped for result in op.results)
+        op.operands = [oriented(x, transposed, op) for x in op.operands]
+        if transposed and op.name == "dot":
+            op.operands[:2] = op.operands[1::-1]
+        elif transposed and op.name == "mask":
+            op.attrs["cut"] = tuple(1 - axis for axis in op.attrs["cut"])
+        elif transposed and op.name == "concatenate":
+            op.attrs["axis"] = 1 - op.attrs["axis"]
+    for block in list(blocks(program.body)):
+        ops = [views[param] for param in block.params if param in views]
+        for op in block.ops:
+            ops += [op, *(views[result] for result in op.results if result in views)]
+        block.ops = ops

@@ -12,6 +12,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops.convolution import schedules
+from pantile.ops.gemm.kernels import accumulate
 
 Box = tuple[int, int, int]
 Spans = tuple[pt.Span, pt.Span, pt.Span]
@@ -25,11 +26,6 @@ def _shifted(box: Spans, stride: tuple[int, int], row: pt.Tile | int, column: pt
 
 def _as_rows(tile: pt.Tile) -> pt.Tile:
     return tile.reshape(-1, tile.shape[-1])
-
-
-def _add_product(a: pt.Tile, b: pt.Tile, acc: pt.Tile) -> pt.Tile:
-    # One long chain of additions would lose bits that float32 results show.
-    return acc + pt.dot(a, b) if a.dtype is pt.float32 else pt.dot(a, b, acc)
 
 
 def _counts(box: Box) -> tuple[pt.Tile, ...]:
@@ -77,7 +73,7 @@ def convolve(
         block, r, s = pt.unravel(step.start, steps)
         c = pt.span("c", size=depth).pad() + block * depth
         window = x[..., *_shifted((b, p, q), stride, top + r * down, left + s * across), c]
-        acc = _add_product(_as_rows(window), weight[..., o, r, s, c].T, acc)
+        acc = accumulate(_as_rows(window), weight[..., o, r, s, c].T, acc)
     if bias is not None:
         acc += bias[..., o]
     y[..., b, p, q, o] = acc.reshape(b.size, p.size, q.size, o)
@@ -108,7 +104,7 @@ def correlate(
         spans = _numbered(box, number.start)
         grad = _as_rows(dy[..., *spans, o]).T
         windows = [x[..., *_shifted(spans, stride, top + r * down, left + s * across), c] for r, s in places]
-        sums = [_add_product(grad, _as_rows(window), acc) for window, acc in zip(windows, sums, strict=True)]
+        sums = [accumulate(grad, _as_rows(window), acc) for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):
         shares[..., share, o, first + i, c] = acc
 
@@ -134,7 +130,7 @@ def correlate_nans(
         for number in range(images * rows * columns):
             spans = _numbered(box, number)
             window = x[..., *_within_output(spans, stride, top + r * down, left + s * across), c].pad(0, 1).pad(0, 2)
-            acc = _add_product(_as_rows(dy[..., *spans, o]).T, _as_rows(window), acc)
+            acc = accumulate(_as_rows(dy[..., *spans, o]).T, _as_rows(window), acc)
         dweight[..., o, t, c] = pt.where(pt.isnan(found), acc, found)
 
 

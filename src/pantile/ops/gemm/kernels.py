@@ -7,18 +7,16 @@ from pantile.ops.elementwise.schedules import elements
 from pantile.ops.gemm import schedules
 
 
+def accumulate(a: pt.Tile, b: pt.Tile, acc: pt.Tile) -> pt.Tile:
+    """`acc + a @ b`. In float32, one long chain of additions would lose bits that the result shows."""
+    return acc + pt.dot(a, b) if a.dtype is pt.float32 else pt.dot(a, b, acc)
+
+
 def multiply(a: pt.Tensor, b: pt.Tensor, m: pt.Span, n: pt.Span, inner: pt.Span | str, once: bool) -> pt.Tile:
-    turned = schedules.is_turned(m.size, n.size)
-    acc = pt.zeros((n, m) if turned else (m, n), pt.float32 if a.dtype.is_float else pt.int32)
+    acc = pt.zeros((m, n), pt.float32 if a.dtype.is_float else pt.int32)
     for k in pt.steps(inner):
-        left, right = a[..., m, k], pt.load(b, (..., k, n), cache="once" if once else None)
-        if turned:
-            left, right = right.T, left.T
-        if a.dtype is pt.float32:  # one long chain of additions would lose bits that float32 results show
-            acc += pt.dot(left, right)
-        else:
-            acc = pt.dot(left, right, acc)
-    return acc.T if turned else acc
+        acc = accumulate(a[..., m, k], pt.load(b, (..., k, n), cache="once" if once else None), acc)
+    return acc
 
 
 def _conclude(

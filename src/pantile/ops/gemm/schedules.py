@@ -169,11 +169,6 @@ def cheapest(call: pt.Call, shapes: Sequence[Shape]) -> pt.Schedule:
     )
 
 
-def is_turned(m: int, n: int) -> bool:
-    """Whether a tile is computed transposed. Matrix instructions take few columns more readily than few rows."""
-    return m % 64 != 0 and n % 64 == 0
-
-
 def reads_once(m: int) -> bool:
     """Whether one program alone reads each tile of the right operand, which then need not stay in the cache."""
     return m <= 128

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import pantile as pt
+from pantile.ops.gemm.kernels import accumulate
 from pantile.ops.grouped_gemm import schedules
 from pantile.ops.grouped_gemm.tiles import take
 
 
-def accumulate(a: pt.Tile, b: pt.Tile, acc: pt.Tile, swapped: bool = False) -> pt.Tile:
-    """`acc + a @ b`. If `swapped`, acc is held transposed, so that a is the operand that may be narrow."""
-    if swapped:
-        a, b = b.T, a.T
-    # One long chain of additions would lose bits that float32 results show.
-    return acc + pt.dot(a, b) if a.dtype is pt.float32 else pt.dot(a, b, acc)
-
-
 @pt.kernel("m k, e k n, t 3 -> m n", schedule=schedules.grouped_product)
-def grouped_product(a: pt.Tensor, b: pt.Tensor, tiles: pt.Tensor, c: pt.Tensor, *, height: int, swapped: bool) -> None:
+def grouped_product(a: pt.Tensor, b: pt.Tensor, tiles: pt.Tensor, c: pt.Tensor, *, height: int) -> None:
     group, m = take(tiles, height)
     n = pt.tile("n")
     if m.extent > 0:
-        acc = pt.zeros((n, m) if swapped else (m, n), pt.float32)
+        acc = pt.zeros((m, n), pt.float32)
         for k in pt.steps("k", within=(0, pt.where(group < pt.size("e"), pt.size("k"), 0))):
-            acc = accumulate(a[m, k], b[group, k, n], acc, swapped)
-        c[m, n] = acc.T if swapped else acc
+            acc = accumulate(a[m, k], b[group, k, n], acc)
+        c[m, n] = acc
 
 
 @pt.kernel("m k, m n, e+1 -> e k n", schedule=schedules.grouped_outer)

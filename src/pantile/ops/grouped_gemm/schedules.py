@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv
 from pantile.runtime import host
 
-_NARROW = (8, 16, 32, 64, 96, 128, 160, 192)  # heights that warpgroup products take as their right operand
+_WGMMA_HEIGHTS = (8, 16, 32, 64, 96, 128, 160, 192)  # the compiler swaps the operands where that suits wgmma
 _STAGING = 16 << 10
 
 
-class Rows(NamedTuple):
-    """How rows are tiled. If `swapped` they are the right operand, which needs to be only 8 wide."""
-
-    height: int
-    swapped: bool
-
-
-def row_tiles(rows: int, groups: int, dtype: pt.DType) -> Rows:
+def tile_height(rows: int, groups: int, dtype: pt.DType) -> int:
     """While groups are short the time goes on reading their matrices, so one tile should hold nearly any group."""
     target, mean = host.target(), rows / max(groups, 1)
     likely = min(mean + 2.5 * math.sqrt(mean) + 2, rows)
     if target is None or dtype is pt.float32:
-        return Rows(64, False)
-    if target.has_async_mma:
-        return next((Rows(height, True) for height in _NARROW if likely <= height), Rows(128, False))
-    return Rows(next((height for height in (16, 32, 64) if likely <= height), 128), False)
+        return 64
+    return next(
+        (height for height in (_WGMMA_HEIGHTS if target.has_async_mma else (16, 32, 64)) if likely <= height), 128
+    )
 
 
 def _stages(call: pt.Call, step_bytes: int, most: int) -> int:

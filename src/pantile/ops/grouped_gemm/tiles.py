@@ -69,12 +69,11 @@ def take(tiles: pt.Tensor, height: int) -> tuple[pt.Tile, pt.Span]:
 
 
 class Groups:
-    """For host code: so many rows, divided at `offsets`. `tiling` holds the constants of a kernel that calls `take`."""
+    """For host code: so many rows, divided at `offsets`. A kernel that calls `take` gets `tiles` and `height`."""
 
     def __init__(self, offsets: Array, rows: int, dtype: pt.DType, *, rest: bool, result: Array | None = None) -> None:
-        height, swapped = schedules.row_tiles(rows, offsets.size, dtype)
+        self.height = height = schedules.tile_height(rows, offsets.size, dtype)
         filled = min(offsets.size + rest, rows)
-        self.tiling = {"height": height, "swapped": swapped}
         self.bounds = host.empty((offsets.size + 1,), pt.int32)
         self.tiles = host.empty((filled + (rows - filled) // height, 3), pt.int32)
         list_tiles(offsets, result, rows, height, out=(self.bounds, self.tiles), rest=rest)

@@ -18,23 +18,22 @@ def int4_product(
     *,
     group: int | None,
 ) -> None:
-    """The weights are the left operand, which matrix instructions take from registers, and the few tokens the right.
+    """A group's scale multiplies its sum, so no weight is rounded.
 
-    A group's scale multiplies its sum, so no weight is rounded. The schedule's `abreast` is how many groups' products
-    start before the first is used.
+    The schedule's `abreast` is how many groups' MMAs start before the first is used.
     """
     part, inner = pt.split("k", over="p")
     n, m = pt.tile("n m")
-    acc = pt.zeros((n, m), pt.float32)
+    acc = pt.zeros((m, n), pt.float32)
     for k in pt.steps(inner):
         values, scale = codes.load(words, scales, zeros, n, k, group, x.dtype)
         groups, sums = scale.shape[1], []
         for g in pt.unroll(range(groups)):
             columns = slice(g * k.size // groups, (g + 1) * k.size // groups)
-            sums.append((pt.dot(values[:, columns], x[m, k[columns]].pad(0, 1).T), scale[:, g : g + 1]))
+            sums.append((pt.dot(x[m, k[columns]].pad(0, 1), values[:, columns].T), scale[:, g : g + 1].T))
             if len(sums) == pt.tile_size("abreast") or g == groups - 1:
                 acc, sums = sum((total * factor for total, factor in sums), acc), []
-    y[part, m, n] = acc.T if bias is None else acc.T + bias[n]
+    y[part, m, n] = acc if bias is None else acc + bias[n]
 
 
 @pt.kernel("n w, g n, g n?, k? -> n k", schedule=schedules.unpack)

@@ -38,7 +38,7 @@ class _Order(Groups):
 
     def multiply(self, rows: Array, matrices: Array, out: Array | None = None) -> Array:
         result = out or host.empty((self.pairs, matrices.shape[2]), rows.dtype)
-        grouped_product(rows, matrices, self.tiles, out=result, **self.tiling)
+        grouped_product(rows, matrices, self.tiles, out=result, height=self.height)
         return result
 
     def multiply_scaled(self, rows: Sequence[Array], w: Array, scale: Array, dtype: pt.DType) -> Array:
@@ -47,7 +47,7 @@ class _Order(Groups):
         if not blocks:
             scale = scale[(..., *[None] * (3 - scale.ndim))].expand(experts, columns, 1)
         result = host.empty((self.pairs, columns), dtype)
-        kernels.scaled_experts(rows[0], w.mT, rows[1], scale, self.tiles, out=result, blocks=blocks, **self.tiling)
+        kernels.scaled_experts(rows[0], w.mT, rows[1], scale, self.tiles, out=result, blocks=blocks, height=self.height)
         return result
 
     def outer(self, a: Array, b: Array, like: Array) -> Array:
@@ -104,7 +104,9 @@ def _plain_rows(order: _Order, x: Array, w1: Array, w2: Array, gate: Gate, unact
         return order.multiply(order.activate(gate, order.multiply(rows, w1.mT, unactivated)), w2.mT)
     hidden, (w_gate, w_up) = host.empty((order.pairs, w2.shape[2]), x.dtype), gate.halves(w1)
     out = hidden, *gate.halves(unactivated)
-    kernels.gated_product(rows, w_gate.mT, w_up.mT, order.tiles, out=out, activation=gate.activation, **order.tiling)
+    kernels.gated_product(
+        rows, w_gate.mT, w_up.mT, order.tiles, out=out, activation=gate.activation, height=order.height
+    )
     return order.multiply(hidden, w2.mT)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops.grouped_gemm.kernels import accumulate
+from pantile.ops.gemm.kernels import accumulate
 from pantile.ops.grouped_gemm.tiles import take
 from pantile.ops.moe import schedules
 from pantile.ops.moe.arguments import BLOCK
@@ -22,18 +22,15 @@ def gated_product(
     *,
     activation: pt.Function,
     height: int,
-    swapped: bool,
 ) -> None:
     expert, m = take(tiles, height)
     n = pt.tile("n")
     if m.extent > 0:
-        gate = up = pt.zeros((n, m) if swapped else (m, n), pt.float32)
+        gate = up = pt.zeros((m, n), pt.float32)
         for k in pt.steps("k"):
             rows = a[m, k]
-            gate = accumulate(rows, w_gate[expert, k, n], gate, swapped)
-            up = accumulate(rows, w_up[expert, k, n], up, swapped)
-        if swapped:
-            gate, up = gate.T, up.T
+            gate = accumulate(rows, w_gate[expert, k, n], gate)
+            up = accumulate(rows, w_up[expert, k, n], up)
         if gates is not None and ups is not None:
             gates[m, n], ups[m, n] = gate, up
         hidden[m, n] = activation(gate) * up
@@ -50,25 +47,19 @@ def scaled_experts(
     *,
     blocks: bool,
     height: int,
-    swapped: bool,
 ) -> None:
     """A grouped product in FP8. Each step's sum starts from zero, since FP8 tensor cores add in few bits."""
     expert, m = take(tiles, height)
     n = pt.tile("n")
-
-    def oriented(x: pt.Tile) -> pt.Tile:
-        return x.T if swapped else x
-
     if m.extent > 0:
-        acc = oriented(pt.zeros((m, n), pt.float32))
+        acc = pt.zeros((m, n), pt.float32)
         for k in pt.steps("k", size=BLOCK):
-            scale = oriented(a_scale[m, k.start // BLOCK][:, None])
+            scale = a_scale[m, k.start // BLOCK][:, None]
             if blocks:
-                columns = n.start if BLOCK % n.size == 0 else oriented(n[None, :])
+                columns = n.start if BLOCK % n.size == 0 else n[None, :]
                 scale *= b_scale[expert, columns // BLOCK, k.start // BLOCK]
-            rows, matrix = a[m, k], b[expert, k, n]
-            acc += (pt.dot(matrix.T, rows.T) if swapped else pt.dot(rows, matrix)) * scale
-        c[m, n] = oriented(acc) if blocks else oriented(acc) * b_scale[expert, n, 0]
+            acc += pt.dot(a[m, k], b[expert, k, n]) * scale
+        c[m, n] = acc if blocks else acc * b_scale[expert, n, 0]
 
 
 def _biased(x: pt.Tensor, bias: pt.Tensor | None, row: pt.Tile, expert: pt.Tile, n: pt.Span) -> pt.Tile:

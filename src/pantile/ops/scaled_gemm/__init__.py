@@ -89,17 +89,14 @@ def _forward(
         return [c], []
     (m, k), n = a.shape, b.shape[1]
     a_scale, b_scale = (x.reshape(1, 1) if x.ndim < 2 else x for x in (a_scale, b_scale))
-    turned = schedules.is_turned(m, n)
-    order = -1 if turned else 1
-    operands, scales = [_along_k(a), _along_k(b.mT)][::order], [a_scale, b_scale.mT][::order]
+    operands, scales = [_along_k(a), _along_k(b.mT)], [a_scale, b_scale.mT]
     scaling = _scaling(operands, scales)
     parts = schedules.inner_parts(m, n, k, any(scaling.stepped))
     if parts == 1:
-        biases = [None, bias][::order]
-        kernels.scaled_product(*operands, *scales, *biases, out=c.mT if turned else c, scaling=scaling)
+        kernels.scaled_product(*operands, *scales, bias, out=c, scaling=scaling)
     else:
         shares = host.empty((parts, m, n), pt.float32)
-        kernels.scaled_shares(*operands, *scales, out=shares.mT if turned else shares, scaling=scaling)
+        kernels.scaled_shares(*operands, *scales, out=shares, scaling=scaling)
         product_finish(shares, bias, out=(c, None))
     return [c], []
 

@@ -1,4 +1,4 @@
-"""The product of 8-bit operands with scales. Both operands are rows along k, so they can change places."""
+"""The product of 8-bit operands with scales. The rows of both run along k."""
 
 from __future__ import annotations
 
@@ -54,22 +54,19 @@ def _multiply(
     return m, n, pt.concatenate(sums, 1) * (rows * columns)
 
 
-@pt.kernel("m k, n k, i p, j q, m?, n? -> m n", schedule=schedules.scaled)
+@pt.kernel("m k, n k, i p, j q, n? -> m n", schedule=schedules.scaled)
 def scaled_product(
     a: pt.Tensor,
     b: pt.Tensor,
     a_scale: pt.Tensor,
     b_scale: pt.Tensor,
-    row_bias: pt.Tensor | None,
-    column_bias: pt.Tensor | None,
+    bias: pt.Tensor | None,
     c: pt.Tensor,
     *,
     scaling: Scaling,
 ) -> None:
     m, n, total = _multiply(a, b, a_scale, b_scale, pt.span("k"), scaling)
-    if row_bias is not None:
-        total += row_bias[m][:, None]
-    c[m, n] = total if column_bias is None else total + column_bias[n]
+    c[m, n] = total if bias is None else total + bias[n]
 
 
 @pt.kernel("m k, n k, i p, j q -> s m n", schedule=schedules.scaled)

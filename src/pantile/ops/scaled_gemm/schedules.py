@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv, multiprocessors, power_of_two
-from pantile.runtime import host
 
 BLOCK = 128
 """The side of a block of elements that share a scale."""
@@ -69,12 +68,6 @@ def _shapes(call: pt.Call) -> Sequence[Shape]:
     return _STEPPED if any(stepped) else _WARPGROUPS
 
 
-def is_turned(m: int, n: int) -> bool:
-    """Whether to compute the transpose. Matrix instructions take few columns more readily than few rows."""
-    target = host.target()
-    return target is not None and target.has_async_mma and m <= _FEW < n
-
-
 def inner_parts(m: int, n: int, k: int, stepped: bool) -> int:
     """Into how many parts to cut k. Each step waits for its product and its scales, so small tiles need company."""
     resident = (4 if stepped else 2) if m <= _FEW else 1
@@ -89,9 +82,9 @@ def scaled(call: pt.Call) -> pt.Schedule:
 
     native = any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.mma)
     warpgroups, widened = target.has_async_mma, 0 if native else 2 * BLOCK
-    if warpgroups and n <= _FEW:
-        width = max(power_of_two(n), 16)
-        best = Shape(64, width, width, 4, 1.0)
+    if warpgroups and min(m, n) <= _FEW:
+        few = max(power_of_two(n if n <= _FEW else m), 16)
+        best = Shape(64, few, few, 4, 1.0) if n <= _FEW else Shape(few, 64, 64, 4, 1.0)
         resident = min(max(waves(best), 2), 4)
     else:
         fitting = (
