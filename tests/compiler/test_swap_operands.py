@@ -16,8 +16,8 @@ TARGETS = ["sm_90a", "sm_80", "gfx942"]
 
 
 @pt.kernel("m k, k n -> m n: float32")
-def gemm(x, w, y):
-    m, n = pt.tile("m n")
+def gemm(x, w, y, *, rows=None):
+    m, n = pt.tile("m n", size=(rows, None))
     acc = pt.zeros((m, n), pt.float32 if x.dtype.is_float else pt.int32)
     for k in pt.steps("k"):
         acc = pt.dot(x[m, k], w[k, n].astype(x.dtype), acc)
@@ -25,12 +25,12 @@ def gemm(x, w, y):
 
 
 @pt.kernel("m k, k n -> m n: float32")
-def decorated(x, w, y):
+def decorated(x, w, y, *, rows):
     """Its sum passes through a branch, two loops, broadcasts, a mask and a concatenation."""
-    m, n = pt.tile("m n")
+    m, n = pt.tile("m n", size=(rows, 64))
     acc, both = pt.zeros((m, n), pt.float32), pt.zeros((2 * m.size, n), pt.float32)
     for repeat in range(pt.size("k") // 64):
-        for k in pt.steps("k"):
+        for k in pt.steps("k", size=32):
             part = pt.dot(x[m, k], w[k, n].astype(x.dtype)) * x[m, repeat][:, None] + n.index
             if k.start != 32:
                 acc += part
@@ -40,9 +40,9 @@ def decorated(x, w, y):
 
 @pt.kernel("m k, k n -> m n: float32")
 def normalised(x, w, y):
-    m, n = pt.tile("m n")
+    m, n = pt.tile("m n", size=(None, 64))
     acc = pt.zeros((m, n), pt.float32)
-    for k in pt.steps("k"):
+    for k in pt.steps("k", size=32):
         acc = pt.dot(x[m, k], w[k, n], acc)
         acc -= pt.max(acc, 1, keepdims=True)
     y[m, n] = acc
@@ -87,8 +87,8 @@ def dot_shape(program):
 def test_a_swapped_dot_gives_the_interpreters_result(kernel, target, rows, weights):
     kernel, (x, w) = tiled(kernel, rows, 64), operands(rows + 3, weights=weights)
     with pt.simulate(target), observe() as launches:
-        got = kernel(x, w)
-    np.testing.assert_array_equal(got, kernel(x, w))
+        got = kernel(x, w, rows=rows)
+    np.testing.assert_array_equal(got, kernel(x, w, rows=rows))
     program = swap(launches[0], target)
     for op in program.body.walk():
         OPS[op.name].rule(op)
