@@ -58,7 +58,7 @@ def transpose(x, y):
     y[n, m] = x[m, n].T
 
 
-def test_products_side_by_side_are_scheduled_as_one():
+def test_gemms_side_by_side_are_scheduled_as_one():
     built = gated.compile(X, X, X, target="sm_90a")
     tile = {"m": 128, "n": 128, "k": 64}
     wanted = pt.Schedule(tile=tile, warps=8, stages=4, loader=True, cluster={"m": 2}, persistent=True, group=8)
@@ -82,13 +82,13 @@ def test_a_cluster_is_added_only_where_a_tile_was_left_open_and_there_are_waves(
     assert not gated.compile(X, X, X, target=wide).schedule.cluster
 
 
-def test_a_product_of_a_product_is_not_persistent():
+def test_a_gemm_of_a_gemm_is_not_persistent():
     head = pt.TensorSpec((4096, 64), pt.bfloat16)
     schedule = chained.compile(head, head, head, target="sm_90a").schedule
     assert (schedule.persistent, schedule.group, dict(schedule.cluster)) == (False, 1, {})
 
 
-def test_nor_are_products_that_each_step_reduces():
+def test_nor_are_gemms_that_each_step_reduces():
     @pt.kernel("h m 64, h k 64, h k 64 -> h m")
     def scores(q, keys, values, y):
         h, m = pt.index("h"), pt.tile("m")
@@ -103,7 +103,7 @@ def test_nor_are_products_that_each_step_reduces():
 
 
 @pytest.mark.parametrize("strips", [1, 2])
-def test_a_sum_that_is_kept_beside_the_product_has_room(strips):
+def test_a_sum_that_is_kept_beside_the_accumulator_has_room(strips):
     built = added_apart.compile(BYTES, BYTES, strips=strips, target="sm_90a")
     assert built.schedule.tile == {"m": 128, "n": 128, "k": 128}
     assert built.resources.spill_bytes == 0
@@ -117,3 +117,27 @@ def test_tiles_lie_along_the_memory_of_the_largest_tensors():
 def test_a_tile_for_no_dimension_gets_a_warning():
     with pytest.warns(UserWarning, match="transpose: the schedule has a tile for M, but the kernel has m, n"):
         transpose.using(pt.Schedule(tile={"M": 64})).compile(X, target="sm_90a")
+
+
+@pt.kernel("m n -> m n")
+def pieces(x, y, *, how):
+    m, n = pt.tile("m"), pt.tile("n", multiple_of=2)
+    if how == "gathered":
+        y[m, n] = x[(m.start + pt.arange(m.size))[:, None], (n.start + pt.arange(n.size))[None, :]]
+    elif how == "halved":
+        for half in (n[: n.size // 2], n[n.size // 2 :]):
+            y[m, half] = x[m, half]
+    else:
+        y[m, n] = pt.concatenate([x[m, n].pad(0, 1), x[m, n]], 1)[:, n.size :]
+
+
+@pytest.mark.parametrize(("how", "rows"), [("gathered", 4), ("halved", 8), ("doubled", 2)])
+def test_axes_that_are_computed_from_a_tile_count_at_their_real_size(how, rows):
+    x = pt.TensorSpec((4096, 1024), pt.bfloat16)
+    assert pieces.compile(x, how=how, target="sm_80").schedule.tile == {"m": rows, "n": 1024}
+
+
+def test_axes_have_the_names_of_their_tiles():
+    program = gated.compile(X, X, X, target="sm_90a").program
+    names = {op.name: [axis.name for axis in op.result.type.axes] for op in program.body.walk() if len(op.results) == 1}
+    assert (names["load"], names["transpose"], names["dot"], names["mul"]) == ([*"nk"], [*"kn"], [*"mn"], [*"mn"])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from pantile.compiler.rewrite import nested, slice_for
-from pantile.ir.core import Op, Value
+from pantile.ir.core import Op
 from pantile.ir.dtypes import float32
 from pantile.ir.errors import CompileError
 from pantile.ir.program import Program, Stride
@@ -16,9 +16,8 @@ from pantile.targets import Feature, Target
 
 Trace = Callable[[Mapping[str, int]], Program]
 
-_MARKS = (17, 19, 23, 29, 31, 37, 41, 43)  # times 64: tile sizes that show which axis comes from which name
-_PER_THREAD = 32  # elements of the largest tile, in a kernel without products
-_ACCUMULATORS = 128  # product results in one thread
+_PER_THREAD = 32  # elements of the largest tile, in a kernel without a `dot`
+_ACCUMULATORS = 128  # MMA accumulator elements in one thread
 _RESERVED = 18 * 1024  # shared memory that the rings leave for staging and exchanges
 
 
@@ -33,28 +32,28 @@ def complete(schedule: Schedule | None, trace: Trace, sizes: Mapping[str, int], 
         if program.level == "thread":
             tiles = dict.fromkeys(names, program.threads or 1)
         elif _dots(program):
-            tiles = _product_tiles(schedule, trace, names, stepped, sizes, target)
+            tiles = _gemm_tiles(schedule, trace, names, stepped, sizes, target)
         else:
             tiles = _tiles(schedule, trace, names, sizes, target)
         schedule = replace(schedule, tile={**tiles, **schedule.tile})
         program = program if program.level == "thread" else trace(schedule.tile)
 
-    dots, product = _dots(program), _is_product(program)
-    matrix = any(_uses_matrix_units(op) for op in dots)
+    dots, gemm = _dots(program), _is_gemm(program)
+    matrix = any(_uses_mma(op) for op in dots)
     loader = matrix and target.has_tma if schedule.loader is None else schedule.loader
     return replace(
         schedule,
         warps=schedule.warps or _warps(program, target),
         stages=schedule.stages or (_stages(program, target) if loader or matrix else 2 if dots else 1),
         loader=loader,
-        cluster=schedule.cluster or (_pair(program, sizes, target) if names and loader and product else {}),
-        persistent=loader and product if schedule.persistent is None else schedule.persistent,
-        group=schedule.group or (8 if product else 1),
+        cluster=schedule.cluster or (_pair(program, sizes, target) if names and loader and gemm else {}),
+        persistent=loader and gemm if schedule.persistent is None else schedule.persistent,
+        group=schedule.group or (8 if gemm else 1),
     )
 
 
-def _is_product(program: Program) -> bool:
-    """Whether it has one product, or sums several side by side in one loop, none with another's result as a factor."""
+def _is_gemm(program: Program) -> bool:
+    """Whether it has one `dot`, or sums several side by side in one loop, none with another's result as a factor."""
     places = [around for op, around in nested(program.body) if op.name == "dot"]
     if len(places) < 2:
         return bool(places)
@@ -73,7 +72,7 @@ def _programs(program: Program, sizes: Mapping[str, int]) -> list[int]:
 
 
 def _pair(program: Program, sizes: Mapping[str, int], target: Target) -> dict[str, int]:
-    """Two rows of tiles share their right operand, where a product has several waves and that wastes little."""
+    """Two rows of tiles share their right operand, where a GEMM has several waves and that wastes little."""
     counts, tiled = _programs(program, sizes), [axis for axis in program.grid[-2:] if axis.tile >= 128]
     if (
         not target.has(Feature.CLUSTERS)
@@ -89,7 +88,7 @@ def _dots(program: Program) -> list[Op]:
     return [op for op in program.body.walk() if op.name == "dot"]
 
 
-def _uses_matrix_units(dot: Op) -> bool:
+def _uses_mma(dot: Op) -> bool:
     return dot.operands[0].dtype is not float32 or dot.attrs.get("precision") == "tf32"
 
 
@@ -97,55 +96,63 @@ def _warps(program: Program, target: Target) -> int:
     dots = _dots(program)
     if dots:
         largest = max(op.result.type.count for op in dots)
-        return 8 if largest >= 128 * 128 or (largest >= 64 * 64 and not _uses_matrix_units(dots[0])) else 4
-    largest = max((value.type.count for op in program.body.walk() for value in op.results), default=1)
-    threads = 1 << max(math.ceil(largest / _PER_THREAD) - 1, 0).bit_length()
+        return 8 if largest >= 128 * 128 or (largest >= 64 * 64 and not _uses_mma(dots[0])) else 4
+    threads = 1 << max(math.ceil(_largest(program) / _PER_THREAD) - 1, 0).bit_length()
     return min(max(threads, 128), 1024) // target.warp_size
 
 
 def _stages(program: Program, target: Target) -> int:
-    streamed, fixed = 0, _RESERVED
+    staged, fixed = 0, _RESERVED
     for op, around in nested(program.body):
         if op.name == "load" and any(outer.attrs.get("pipelined") for outer in around):
-            streamed += op.result.type.count * op.result.dtype.bytes
+            staged += op.result.type.count * op.result.dtype.bytes
         elif op.name == "load":
             fixed += op.result.type.count * op.result.dtype.bytes
-    return max(min((target.shared_bytes - fixed) // max(streamed, 1), 4), 1)
+    return max(min((target.shared_bytes - fixed) // max(staged, 1), 4), 1)
+
+
+def _largest(program: Program) -> int:
+    return max((value.type.count for op in program.body.walk() for value in op.results), default=1)
 
 
 def _tiles(
     schedule: Schedule, trace: Trace, names: list[str], sizes: Mapping[str, int], target: Target
 ) -> dict[str, int]:
-    """Without products: as long as a thread's share allows along memory, in the largest tensors first."""
-    marks = {64 * mark: name for mark, name in zip(_MARKS, names, strict=False)}
-    try:
-        probe = trace({**schedule.tile, **{name: mark for mark, name in marks.items()}})
-    except CompileError:  # it may want powers of two, or small tiles; one that wants equal tiles has to say so
-        small = {name: max(32 >> place, 1) for place, name in enumerate(reversed(names))}
-        trace({**schedule.tile, **small})
-        return small
+    """Without a `dot`: as long as a thread's share allows along memory, in the largest tensors first."""
+    probe = trace(schedule.tile)
+    free: dict[object, str] = {(name, probe.tiles.get(name)): name for name in names}
     values = [value for op in probe.body.walk() for value in op.results]
+    shapes = {tuple(free.get((axis.name, axis.size), axis.size) for axis in value.type.axes) for value in values}
 
-    def count(value: Value, tiles: Mapping[str, int]) -> int:
-        return math.prod(tiles[marks[size]] if size in marks else size for size in value.shape)
+    def largest(tiles: Mapping[str, int]) -> int:
+        return max(math.prod(tiles[x] if isinstance(x, str) else x for x in shape) for shape in {(), *shapes})
 
     dense = [t for t in probe.tensors.values() if Stride.UNIT in t.strides]
     spanned = [set(t.dims).intersection(names) for t in dense]
-    largest = [t for t, dims in zip(dense, spanned, strict=True) if not any(dims < other for other in spanned)]
-    first, unit = ({t.dims[t.strides.index(Stride.UNIT)] for t in tensors} for tensors in (largest, dense))
-    tiles = dict.fromkeys(names, 1)
-    budget = max(_PER_THREAD * target.warp_size * (schedule.warps or 4), *(count(v, tiles) for v in values))
+    widest = [t for t, dims in zip(dense, spanned, strict=True) if not any(dims < other for other in spanned)]
+    first, unit = ({t.dims[t.strides.index(Stride.UNIT)] for t in tensors} for tensors in (widest, dense))
+    doublings = [dict.fromkeys(names, 1)]
+    budget = max(_PER_THREAD * target.warp_size * (schedule.warps or 4), largest(doublings[0]))
     for growing in (first, unit, names):
         for name in [name for name in reversed(names) if name in growing] * 12:
+            tiles = doublings[-1]
             larger = {**tiles, name: 2 * tiles[name]}
             useful = name not in unit or tiles[name] < max(sizes.get(name, budget), 64)
-            if useful and larger[name] <= budget and all(count(value, larger) <= budget for value in values):
-                tiles = larger
-    return tiles
+            if useful and larger[name] <= budget and largest(larger) <= budget:
+                doublings.append(larger)
+    try:
+        # An axis computed from a tile, such as half of one, was counted as fixed. The trace shows its real size.
+        while (excess := _largest(trace({**schedule.tile, **doublings[-1]})) / budget) > 1 and doublings[1:]:
+            del doublings[max(len(doublings) - math.ceil(math.log2(excess)), 1) :]
+        if len(set(doublings[-1].values())) < len(names):  # a kernel that needs equal tiles must not pass by luck
+            trace({**schedule.tile, **{name: 64 << place for place, name in enumerate(names)}})
+    except CompileError:  # it may take only small tiles
+        return {name: max(32 >> place, 1) for place, name in enumerate(reversed(names))}
+    return doublings[-1]
 
 
-def _sums_held(program: Program) -> int:
-    """Elements in registers while products run: their results, and the matrices that loops carry beside them."""
+def _accumulators(program: Program) -> int:
+    """Elements in registers while MMAs run: their accumulators, and the matrices that loops carry beside them."""
     dots = _dots(program)
     loops = {around[-1] for op, around in nested(program.body) if op.name == "dot" and around}
     carried = max((sum(v.type.count for v in op.results if len(v.shape) > 1) for op in loops), default=0)
@@ -153,12 +160,12 @@ def _sums_held(program: Program) -> int:
     return max(sum(op.result.type.count for op in dots), carried + fresh)
 
 
-def _product_tiles(
+def _gemm_tiles(
     schedule: Schedule, trace: Trace, names: list[str], stepped: list[str], sizes: Mapping[str, int], target: Target
 ) -> dict[str, int]:
     """The largest that fit in registers and shared memory, and give most multiprocessors some work."""
     dot = _dots(trace(schedule.tile))[0]
-    matrix = _uses_matrix_units(dot)
+    matrix = _uses_mma(dot)
     depth = 128 // dot.operands[0].dtype.bytes if matrix else 16
     room = (_ACCUMULATORS if matrix else 32) * target.warp_size * (schedule.warps or 8)
     outer = [name for name in names if name not in stepped]
@@ -174,7 +181,7 @@ def _product_tiles(
         accepted = tiles
         loads = sum(op.result.type.count * op.result.dtype.bytes for op in program.body.walk() if op.name == "load")
         busy = side == 64 or 2 * math.prod(_programs(program, sizes)) > target.multiprocessors
-        if 2 * loads + _RESERVED <= target.shared_bytes and busy and _sums_held(program) <= room:
+        if 2 * loads + _RESERVED <= target.shared_bytes and busy and _accumulators(program) <= room:
             break
     if refusal is not None and not accepted:
         raise refusal

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -135,17 +136,17 @@ class Builder:
         return self.value(name, values, type_)
 
     def join(self, values: Sequence[Value]) -> tuple[Axis, ...]:
-        """The axes that operands of one rank broadcast to. An axis is live where it is in all of them."""
+        """The axes that operands of one rank broadcast to. Each keeps its name, and is live where it is in all."""
         tiles = [value.type.axes for value in values if value.type.axes]
         joined = []
         for axes in zip(*tiles, strict=False):
             result = UNIT
             for axis in axes:
                 if result == UNIT or (result.extent is None and axis.size == result.size):
-                    result = axis
+                    result = replace(axis, name=result.name) if result.name and axis.size == result.size else axis
                 elif axis.extent is not None and result.extent not in (None, axis.extent):
                     assert result.extent is not None
-                    result = Axis(result.size, self.apply("minimum", result.extent, axis.extent))
+                    result = replace(result, extent=self.apply("minimum", result.extent, axis.extent))
             joined.append(result)
         return tuple(joined)
 

@@ -134,6 +134,7 @@ class Program:
     launch: Launch | None = None
     location: Location | None = None
     notes: list[tuple[str, Location | None]] = field(default_factory=list)  # slow paths that lowering took
+    tiles: dict[str, int] = field(default_factory=dict)  # each entry of `Schedule.tile` that the trace asked for
 
     def blocks(self, sizes: Mapping[str, int]) -> int:
         """How many programs the grid has."""

@@ -26,7 +26,7 @@ def _axis(entry: Any) -> Axis:
         return (span(entry) if isinstance(entry, str) else entry)._axis()
     if not isinstance(entry, int) or entry < 1:
         raise error(f"a shape is made of spans, dimension names and positive compile-time integers, got {entry!r}")
-    return Axis(entry)
+    return origins.sized(entry)
 
 
 def full(shape: Size | Sequence[Size], value: Operand, dtype: DType | None = None) -> Tile:

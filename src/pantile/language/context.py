@@ -73,7 +73,7 @@ class Context:
         self.unnamed: set[str] = set()  # dimensions that no input of the signature has
         self.builder = Builder(program)
         self.reads = Reads()
-        self.tiles: dict[str, int] = {}
+        self.tiles = program.tiles
         self.wholes: dict[str, Whole] = {}
         self.depth = 0  # run-time loops and branches around the present line
         self.call: Callable[..., Any] = lambda function, *args, **kwargs: function(*args, **kwargs)

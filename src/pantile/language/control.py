@@ -116,7 +116,7 @@ def _choose(condition: Tile, blocks: tuple[Block, Block], pairs: Sequence[tuple[
         left, right = _axes(pair[0]) or _axes(pair[1]), _axes(pair[1]) or _axes(pair[0])
         # An extent that differs between the sides, or was made in one, is handed out beside the padded tile.
         loose = [i for i, axis in enumerate(left) if axis != right[i] or axis.extent in local]
-        axes = tuple(Axis(axis.size) if i in loose else axis for i, axis in enumerate(left))
+        axes = tuple(Axis(axis.size, name=axis.name) if i in loose else axis for i, axis in enumerate(left))
         for block, leaf in zip(blocks, pair, strict=True):
             with builder.inside(block):
                 tile, own = as_tile(leaf, dtype), _axes(leaf) or axes
@@ -254,7 +254,7 @@ def _widened(old: Any, new: Any, block: Block) -> Type:
     axes = _axes(old)
     if not axes and _axes(new):
         local = _defined_in(block)
-        axes = tuple(Axis(axis.size) if axis.extent in local else axis for axis in _axes(new))
+        axes = tuple(Axis(axis.size, name=axis.name) if axis.extent in local else axis for axis in _axes(new))
     return Type(common([kind_of(old), kind_of(new)]), origins.plain(axes))
 
 

@@ -223,7 +223,7 @@ class Evaluator(ABC):
         if isinstance(owner, Tile) and not hasattr(Tile, name):
             raise error(f"a tile has no attribute {name}" + _instead(name))
         if isinstance(owner, Tile | Span):
-            owner._reveal(name)
+            return owner._reveal(name)
         member = getattr(type(owner), name, None)
         getter = member.fget if type(member) is property else None
         if calls.is_users(getter):

@@ -14,7 +14,7 @@ from pantile.ir.program import GridAxis
 from pantile.language import signature
 from pantile.language.context import current, error
 from pantile.language.maths import cdiv, maximum, minimum
-from pantile.language.origins import Blame, Origin
+from pantile.language.origins import Blame, Origin, TileSize
 from pantile.language.promotion import promote
 from pantile.language.spans import Span, assumed, dimension, known, span
 from pantile.language.tensors import Tensor
@@ -62,7 +62,7 @@ def tile_size(name: str, *, multiple_of: int = 1) -> int:
     if not isinstance(name, str):
         raise error(f"expected a name, got {name!r}")
     current().note(Origin(name, "step", name), Blame.PLACED, "this is the size of a tile of {}")
-    return _tile_size(name, None, multiple_of)
+    return TileSize(_tile_size(name, None, multiple_of), name)
 
 
 def _piece(whole: Span, number: Tile, size: int, exists: bool, kind: Literal["grid", "step"], name: str | None) -> Span:

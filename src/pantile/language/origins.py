@@ -1,6 +1,7 @@
 """Which dimension each axis of a tile runs along, and the places where a kernel could tell how large its tiles are.
 
-Origins live on the tracer's tiles and never reach the IR, whose equal ops are made once whatever their axes are called.
+Origins live on the tracer's tiles. Only their names reach the IR, whose equal ops are made once whatever their axes
+are called.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ class Origin:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Named(Axis):
-    """Equals the same axis without a name."""
+    """An axis with its origin. It equals the same axis without one."""
 
     origin: Origin | None = None
 
@@ -53,6 +54,17 @@ class Named(Axis):
         return isinstance(other, Axis) and self.size == other.size and self.extent is other.extent
 
     __hash__ = Axis.__hash__
+
+
+class TileSize(int):
+    """The size of an axis as a kernel reads it. An axis that is made from it keeps the name; arithmetic drops it."""
+
+    name: str | None
+
+    def __new__(cls, size: int, name: str | None = None) -> TileSize:
+        self = super().__new__(cls, size)
+        self.name = name
+        return self
 
 
 class Blame(IntEnum):
@@ -94,11 +106,18 @@ def origin_of(axis: Axis) -> Origin | None:
 def named(axis: Axis, origin: Origin | None) -> Axis:
     if origin is origin_of(axis):
         return axis
-    return Axis(axis.size, axis.extent) if origin is None else Named(axis.size, axis.extent, origin)
+    if origin is None:
+        return Axis(axis.size, axis.extent, name=axis.name)
+    return Named(axis.size, axis.extent, origin, name=origin.tile or origin.dim)
+
+
+def sized(size: int) -> Axis:
+    """An axis of a size that the kernel gave."""
+    return Axis(int(size), name=size.name if isinstance(size, TileSize) else None)
 
 
 def plain(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    return tuple([Axis(axis.size, axis.extent) if type(axis) is Named else axis for axis in axes])
+    return tuple([Axis(axis.size, axis.extent, name=axis.name) if type(axis) is Named else axis for axis in axes])
 
 
 def like(axes: Sequence[Axis], models: Sequence[Axis]) -> tuple[Axis, ...]:

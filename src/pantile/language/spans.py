@@ -11,7 +11,7 @@ from pantile.ir.core import UNIT, Axis, Facts
 from pantile.language import tiles
 from pantile.language.context import current, error
 from pantile.language.maths import cdiv
-from pantile.language.origins import Blame, Origin, named
+from pantile.language.origins import Blame, Origin, TileSize, named
 from pantile.language.tiles import Tile, as_scalar, clamped, static
 
 
@@ -54,11 +54,14 @@ class Span:
     def _irregular(self, **changes: Any) -> Origin | None:
         return self._origin and replace(self._origin, regular=False, **changes)
 
-    def _reveal(self, name: str) -> None:
-        """Notes that the kernel read an attribute."""
+    def _reveal(self, name: str) -> Any:
+        """An attribute, as the kernel reads it."""
         if name in ("start", "stop", "extent", "size"):
             blame = {"start": Blame.STARTED, "stop": Blame.PLACED}.get(name, Blame.MEASURED)
             current().note(self._origin, blame, f"this is the {name} of one tile of {{}}", wholes=name == "size")
+        if name == "size":
+            return TileSize(self.size, (self._origin and self._origin.tile) or self._dim)
+        return getattr(self, name)
 
     @property
     def size(self) -> int:
@@ -123,7 +126,9 @@ class Span:
             raise error("a thread's values have no spans; use the span's start, stop and extent")
         whole = self._size is None and self._length._value is context.size(self._dim)
         axis, origin = tiles.make_axis(size, Tile(context.whole(self._dim)[1]) if whole else self._length), self._origin
-        if origin is None or (origin.kind == "whole" and self._dim.isdigit()) or (axis == UNIT and not origin.is_free):
+        if origin is None:
+            return replace(axis, name=self._dim)
+        if (origin.kind == "whole" and self._dim.isdigit()) or (axis == UNIT and not origin.is_free):
             return axis
         return named(axis, origin)
 

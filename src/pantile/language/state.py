@@ -12,6 +12,7 @@ import numpy as np
 
 from pantile.ir.errors import Location
 from pantile.language.context import current, error
+from pantile.language.origins import TileSize
 from pantile.language.reads import MISSING, is_own
 from pantile.language.spans import Span, assumed
 from pantile.language.tiles import Tile, as_tile
@@ -119,6 +120,7 @@ def same(a: Any, b: Any) -> bool:
     """Whether two leaves are certainly equal, so that neither a branch nor a loop has to carry them."""
     if isinstance(a, Tile) or isinstance(b, Tile):
         return isinstance(a, Tile) and isinstance(b, Tile) and a._value is b._value
+    a, b = (int(each) if isinstance(each, TileSize) else each for each in (a, b))
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str | np.generic) and repr(a) == repr(b))
 
 

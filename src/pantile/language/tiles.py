@@ -15,7 +15,7 @@ from pantile.ir.core import UNIT, Axis, Type, Value
 from pantile.ir.dtypes import DType, bool_, float32, int32
 from pantile.language import origins
 from pantile.language.context import current, error, tile_level
-from pantile.language.origins import PADDING, Blame, Pick, named, origin_of, plain
+from pantile.language.origins import PADDING, Blame, Pick, TileSize, named, origin_of, plain
 from pantile.language.promotion import Number, common, promote
 
 Operand: TypeAlias = "Tile | bool | int | float"
@@ -58,6 +58,10 @@ class Tile:
         self._value = value
         self._axes = tuple(axes) or value.type.axes  # the value's, with the origins that are known
         self._inside = inside  # a dimension that every live element is a position of
+        if any(own.name not in (None, its.name) for own, its in zip(axes, value.type.axes)):
+            # A value that the builder reuses may run along several dimensions in turn. It shows the latest.
+            pairs = zip(axes, value.type.axes, strict=True)
+            value.type = Type(value.dtype, tuple(replace(its, name=own.name or its.name) for own, its in pairs))
 
     @property
     def dtype(self) -> DType:
@@ -119,7 +123,7 @@ class Tile:
             sizes[sizes.index(-1)] = type_.count // -math.prod(sizes)
         if math.prod(sizes) != type_.count or min(sizes, default=1) < 1:
             raise error(f"cannot reshape {list(self.shape)} to {sizes}")
-        axes = [Axis(size) for size in sizes]
+        axes = [Axis(size, name=getattr(entry, "name", None)) for size, entry in zip(sizes, entries, strict=True)]
         for i, axis in enumerate(self._axes):
             if axis.extent is None:
                 current().note(origin_of(axis), Blame.ARRANGED, "this reshapes one tile of {}")
@@ -134,7 +138,7 @@ class Tile:
     def pad(self, value: Operand = 0, axis: int | None = None) -> Tile:
         """Makes every element live, along one axis or all. Those that were not live become `value`."""
         own, chosen = self._axes, range(self.ndim) if axis is None else [axis_of(self, axis)]
-        axes = tuple(Axis(each.size) if i in chosen else each for i, each in enumerate(own))
+        axes = tuple(Axis(each.size, name=each.name) if i in chosen else each for i, each in enumerate(own))
         axes = tuple(named(new, _padded(old)) if i in chosen else old for i, (new, old) in enumerate(zip(axes, own)))
         if axes == own:
             return Tile(self._value, self._inside, axes)
@@ -235,10 +239,13 @@ class Tile:
         one = self._slice(axis, slice(index, index + 1)).pad(False, axis)
         return Tile(one._value, axes=(*one._axes[:axis], UNIT, *one._axes[axis + 1 :]))
 
-    def _reveal(self, name: str) -> None:
-        """Notes that the kernel read an attribute."""
-        for axis in self._axes if name == "shape" else ():
+    def _reveal(self, name: str) -> Any:
+        """An attribute, as the kernel reads it."""
+        if name != "shape":
+            return getattr(self, name)
+        for axis in self._axes:
             current().note(origin_of(axis), Blame.MEASURED, "this shape has the size of a tile of {}", wholes=True)
+        return tuple(TileSize(axis.size, axis.name) for axis in self._axes)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise error("a tile cannot be changed in place; make a new one with pt.where or pt.concatenate")
