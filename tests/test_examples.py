@@ -115,7 +115,7 @@ def test_readme_kernel(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["operators", "int4", "experts", "convolution", "serving", "linear-attention", "jax", "tpu", "extending"]
+    "page", ["gemm", "moe", "convolution", "serving", "sampling", "losses", "linear-attention", "jax", "extending"]
 )
 def test_the_manuals_examples_keep_their_own_assertions(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL))

@@ -1,4 +1,4 @@
-"""Measures how compile time grows with a kernel's size, and prints the table in docs/limits.md. It needs no GPU.
+"""Measures how compile time grows with a kernel's size, and prints the table in docs/language.md. Needs no GPU.
 
 python tools/compile_times.py [KIND...] [--times 1 3 10]
 """

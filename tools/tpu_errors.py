@@ -1,6 +1,6 @@
 """Prints each TPU operator's error against float64 beside the GPU lowering's, on the same inputs.
 
-    python tools/tpu_errors.py            # also rewrites the table in docs/tpu.md
+    python tools/tpu_errors.py            # also rewrites the table in docs/jax.md
     python tools/tpu_errors.py matmul gla
 
 Both run on the CPU: one in Pallas's TPU interpret mode, and the other in the simulator of sm_90a. It needs JAX and
@@ -16,7 +16,7 @@ import pantile as pt
 from pantile.ops._registry import entries
 from pantile.testing import accuracy, data
 
-PAGE = Path(__file__).parent.parent / "docs" / "tpu.md"
+PAGE = Path(__file__).parent.parent / "docs" / "jax.md"
 HEADINGS = ["Operator", "Case", "Output, TPU", "Output, GPU", "Gradients, TPU", "Gradients, GPU"]
 TARGETS = ("tpu_v5e", "sm_90a")
 SIZES = {

@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables and chart from docs/results.json, and the operator reference from the docstrings.
+"""Rewrites the manual's tables and chart from docs/results.json, and each family's reference from the docstrings.
 
 python tools/write_manual.py
 python tools/write_manual.py run.json    # first takes the timings of a whole run of `pantile bench -o run.json`

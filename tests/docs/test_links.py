@@ -1,12 +1,16 @@
-"""Every relative link in the README and the manual leads to a file, and to a heading in it."""
+"""Every link, path and `pantile.x.y` name in the README and the manual leads to something that exists."""
 
+import pkgutil
 import re
 from collections import Counter
 from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")]
 
 
 def prose(page):
@@ -34,10 +38,35 @@ def broken(page):
                 yield link
 
 
-def test_every_link_resolves():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")]
-    assert ROOT / "docs" / "design" / "rows.md" in pages
-    assert [f"{page.relative_to(ROOT)}: {link}" for page in pages for link in broken(page)] == []
+def missing_paths(text):
+    for path in re.findall(r"(?<![\w/.])(?:src|tests|tools|examples|docs|pantile)/[\w/.-]*\w", text):
+        if not any((folder / path).exists() for folder in (ROOT, ROOT / "src", ROOT / "src" / "pantile")):
+            yield path
+
+
+def missing_names(text):
+    for name in sorted(set(re.findall(r"(?<![\w./])(?:pantile|pt|ops)(?:\.[A-Za-z_]\w*)+", text))):
+        try:
+            pkgutil.resolve_name(re.sub(r"^pt\.", "pantile.", re.sub(r"^ops\.", "pt.ops.", name)))
+        except (AttributeError, ImportError):
+            yield name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_path_and_name_resolves(page):
+    text = page.read_text("utf-8")
+    assert [*broken(page), *missing_paths(text), *missing_names(text)] == []
+
+
+def test_missing_paths_and_names_are_found():
+    paths = "`tests/docs`, `pantile/__init__.py`, ~/.local/share/pantile/tuned.json and `tools/absent.py`."
+    assert list(missing_paths(paths)) == ["tools/absent.py"]
+    names = "`pt.thread.id()`, `ops.linear`, `torch.ops.pantile`, `pt.absent`, `ops.gone` and `pantile.host.lost`."
+    assert list(missing_names(names)) == ["ops.gone", "pantile.host.lost", "pt.absent"]
+
+
+def test_the_manual_has_at_most_28_pages():
+    assert 0 < len([page for page in PAGES if ROOT / "docs" in page.parents]) <= 28
 
 
 def test_broken_links_are_found(tmp_path):

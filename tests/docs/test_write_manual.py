@@ -53,11 +53,11 @@ def test_the_manual_is_current(capsys):
 
 def test_edited_figures_are_found_and_put_right(tree, capsys):
     before = contents(tree)
-    page = tree / "docs/design/products.md"
+    page = tree / "docs/gemm.md"
     page.write_text(page.read_text("utf-8").replace("| cuBLAS | ", "| cuBLAS | 1", 1), "utf-8")
     (tree / "docs/ratios.svg").unlink()
     assert write_manual.main(["--check"], tree) == 1
-    assert re.findall(r"(\S+) is out", capsys.readouterr().out) == ["docs/design/products.md", "docs/ratios.svg"]
+    assert re.findall(r"(\S+) is out", capsys.readouterr().out) == ["docs/gemm.md", "docs/ratios.svg"]
     assert not (tree / "docs/ratios.svg").exists()
     assert write_manual.main([], tree) == 0
     assert contents(tree) == before
@@ -71,7 +71,7 @@ def test_a_new_run_replaces_the_timings_and_their_notes_and_leaves_the_errors(tr
         report.first_calls.append(FirstCall("add", "7 float32", 0.5, 0.25, 1.0))
 
     def errors():
-        return (tree / "docs/design/rows.md").read_text("utf-8").partition("## Errors")[2]
+        return (tree / "docs/norms.md").read_text("utf-8").partition("## Errors")[2]
 
     old, shown = json.loads((tree / FILE).read_text()), errors()
     (tree / FILE).write_text(json.dumps(old | {"notes": {"origin": "A caveat on the old timings."}}))
@@ -86,7 +86,7 @@ def test_a_new_run_replaces_the_timings_and_their_notes_and_leaves_the_errors(tr
     assert "an NVIDIA X1 with driver 999.1 and PyTorch 3.0.\n" in performance
     assert "| `add` 7 float32 | 0.50 | 0.25 |" in performance
     line = "| `linear` 1024 x 1024 x 1024 | 341 | 4.3 | 500 TFLOP/s | **50%** | quick | 0.40 |"
-    assert line in (tree / "docs/design/products.md").read_text("utf-8")
+    assert line in (tree / "docs/gemm.md").read_text("utf-8")
     assert ">0.40<" in (tree / "docs/ratios.svg").read_text("utf-8")
     assert "On an NVIDIA X1" in (tree / "README.md").read_text("utf-8")
 
@@ -176,7 +176,8 @@ def test_every_operator_is_in_a_family():
 
 
 def test_the_reference_has_every_name_and_argument():
-    sections = dict(re.findall(r"^### `\w+\.(\w+)`\n(.*?)(?=^##|\Z)", reference.page(), re.DOTALL | re.MULTILINE))
+    text = "\n".join(map(reference.section, families.FAMILIES))
+    sections = dict(re.findall(r"^### `\w+\.(\w+)`\n(.*?)(?=^##|\Z)", text, re.DOTALL | re.MULTILINE))
     assert sorted(sections) == sorted([*ops.__all__, *nn.__all__])
     assert "- **cu_seqlens_q**, **cu_seqlens_k**: `[B + 1]`: where" in sections["attention"]
     for name in families.OPERATORS:

@@ -147,7 +147,7 @@ def test_the_thread_level():
 
 
 def test_the_page_states_the_limits():
-    page = (ROOT / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "language.md").read_text()
     for name in ("STEPS", "CALLS", "ITEMS", "OPERATIONS", "INSTRUCTIONS", "MULTIPLY_ADDS", "ELEMENTS", "STAGES"):
         assert f"| {getattr(limits, name):,} |" in page
 

@@ -203,7 +203,7 @@ def test_the_module_refuses_bad_sizes(options, named):
 
 
 def test_the_examples_of_the_manual_run(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "attention.md").read_text().partition("## Transformers")[0]
+    page = (Path(__file__).parents[2] / "docs" / "attention.md").read_text()
     (tmp_path / "manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     names = runpy.run_path(str(tmp_path / "manual.py"), run_name="manual")
     q, k, v = (names[name].detach() for name in "qkv")

@@ -101,7 +101,7 @@ SPILLS = {
     ("sm_103", "scaled_product"): 32,
     ("sm_120", "int4_product"): 16,
 }
-"""The most bytes that some benchmarked calls spill. docs/targets.md lists them."""
+"""The most bytes that some benchmarked calls spill."""
 
 
 def assert_fits(entry, benchmark, name, spills=()):

@@ -162,5 +162,5 @@ def test_a_quantised_layer_under_torch_compile():
 
 def test_the_manual_runs():
     text = (Path(__file__).parents[2] / "docs" / "quantization.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    exec(example, {})
+    eight_bits, four_bits = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(eight_bits + four_bits, {})

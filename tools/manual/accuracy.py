@@ -38,6 +38,6 @@ def errors(results: Results, family: Family) -> str:
     source = f"Measured {where} plain PyTorch {place['torch']} on {'that card' if place['gpu'] else 'the CPU'}."
     headings = [heading for measure in ("Absolute", "Relative", "ULPs") for heading in (f">{measure}", ">PyTorch's")]
     return joined(
-        paragraph(source, "[The measures](README.md#errors) are against float64."),
+        paragraph(source, "[The measures](operators.md#error-measures) are against float64."),
         table(("Call", "Inputs", "Worst of", *headings), rows),
     )

@@ -1,4 +1,4 @@
-"""The chart of ratios to peers, as SVG. It has its own background, so it reads on a page of any colour."""
+"""The chart of ratios to the baselines, as SVG. It has its own background, so it reads on a page of any colour."""
 
 import math
 from xml.sax.saxutils import escape
@@ -62,7 +62,7 @@ def draw(lines: list[Line], card: str, note: str = "") -> str:
     for ratio in (2.0**power for power in range(low, high + 1)):
         axis.append(f'<path d="M{place(ratio):g} {_TOP}V{y}" class="{"even" if ratio == 1 else "grid"}"/>')
         axis.append(_text(place(ratio), _TOP - 7, f"{ratio:g}", "middle quiet"))
-    title = f"The fastest peer's time over Pantile's, on an {card}"
+    title = f"The fastest baseline's time over Pantile's, on an {card}"
     heading = [
         _text(14, 26, title, "title"),
         *(_box(14, 41, 18, 11, "faster"), _text(38, 51, "Pantile is faster, by the geometric mean", "quiet")),

@@ -17,10 +17,11 @@ _SINGLE = (speed.headline, speed.origin, speed.summary, speed.decoding, speed.tr
 
 
 def _blocks(results: Results) -> dict[str, str]:
-    blocks = {make.__name__: make(results) for make in (*_SINGLE, speed.families)}
+    blocks = {make.__name__: make(results) for make in (*_SINGLE, speed.families)} | {"index": reference.index()}
     for family in FAMILIES:
         blocks[f"speed of {family.page}"] = speed.cases(results, family)
         blocks[f"errors of {family.page}"] = accuracy.errors(results, family)
+        blocks[f"reference of {family.page}"] = reference.section(family)
     return blocks
 
 
@@ -44,12 +45,11 @@ def outdated(root: Path, results: Results) -> dict[Path, str]:
     blocks, used = _blocks(results), Counter()
     texts = {
         path: _filled(path, path.read_text("utf-8"), blocks, used)
-        for path in (root / "README.md", *sorted(root.glob("docs/**/*.md")))
+        for path in (root / "README.md", *sorted(root.glob("docs/*.md")))
     }
     for name in blocks:
         if used[name] != 1:
             raise ValueError(f"the block {name!r} must stand in the manual once, and does {used[name]} times")
     lines = summarise(results.rows("operators"))
     texts[root / "docs/ratios.svg"] = chart.draw(lines, speed.card(results), results.notes.get("chart", ""))
-    texts[root / "docs/operator-reference.md"] = reference.page()
     return {path: text for path, text in texts.items() if not path.exists() or path.read_text("utf-8") != text}

@@ -1,17 +1,16 @@
-"""The operator reference, from the signatures and docstrings of `pantile.ops` and `pantile.nn`."""
+"""Each family's reference, from the signatures and docstrings of `pantile.ops` and `pantile.nn`."""
 
 import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from manual.families import FAMILIES, family_of
-from manual.markdown import joined, paragraph
+from manual.families import FAMILIES, Family
+from manual.markdown import joined, paragraph, table
 from pantile import nn, ops
 from pantile.language.reference import _call
 
-_CLASSES = {"Int4Weight": "int4_linear"}
-"""The operator that each class of `pantile.ops` is for."""
+_PACKAGES = {"ops": ops, "nn": nn}
 
 
 def _prose(item: Any) -> Iterator[str]:
@@ -31,15 +30,17 @@ def _signature(name: str, function: Any) -> str:
     return "```\n" + paragraph(_call(name, function), rest=" " * (len(name) + 1)) + "\n```"
 
 
-def _section(prefix: str, name: str, item: Any) -> Iterator[str]:
+def _entry(path: str) -> Iterator[str]:
     """Of a class, only what it defines itself: the rest is PyTorch's, and changes with its releases."""
-    yield f"### `{prefix}{name}`"
+    package, name = path.split(".")
+    item = getattr(_PACKAGES[package], name)
+    yield f"### `{path}`"
     if not isinstance(item, type):
-        yield from (_signature(prefix + name, item), *_prose(item))
+        yield from (_signature(path, item), *_prose(item))
         return
     members = vars(item)
-    if "__init__" in members and name not in _CLASSES:
-        yield _signature(prefix + name, item.__init__)
+    if "__init__" in members and package == "nn":
+        yield _signature(path, item.__init__)
     yield from _prose(item)
     if properties := [f"`{key}`" for key, member in members.items() if isinstance(member, property)]:
         yield paragraph(f"Properties: {', '.join(properties)}.")
@@ -50,22 +51,18 @@ def _section(prefix: str, name: str, item: Any) -> Iterator[str]:
             yield from (_signature(f"{name}.{key}", member), *_prose(member))
 
 
-def _links(prefix: str, names: list[str]) -> str:
-    return ", ".join(f"[`{name}`](#{prefix}{name.lower()})" for name in names)
+def _paths(family: Family) -> list[str]:
+    return [*(f"ops.{name}" for name in family.operators.split()), *family.classes.split()]
 
 
-def page() -> str:
-    contents, sections = [], []
-    for family in FAMILIES:
-        classes = [name for name in ops.__all__ if name in _CLASSES and family_of(_CLASSES[name]) == family]
-        names = family.operators.split() + classes
-        contents.append(f"| [{family.title}](design/{family.page}.md) | {_links('ops', names)} |")
-        sections += [f"## {family.title}", *(x for name in names for x in _section("ops.", name, getattr(ops, name)))]
-    modules = [x for name in nn.__all__ for x in _section("nn.", name, getattr(nn, name))]
-    introduction = paragraph(
-        "Generated from the docstrings by `python tools/write_manual.py`. [Operators](operators.md) has what all of",
-        "them share. A family's name leads to its design.",
-    )
-    index = "\n".join(["| Family | Operators |", "|---|---|", *contents])
-    layers = paragraph(f"`pantile.nn` has these PyTorch modules: {_links('nn', nn.__all__)}.")
-    return joined("# Operator reference", introduction, index, *sections, "## Modules", layers, *modules) + "\n"
+def section(family: Family) -> str:
+    return joined(*(block for path in _paths(family) for block in _entry(path)))
+
+
+def index() -> str:
+    def links(family: Family) -> Iterator[str]:
+        for path in _paths(family):
+            yield f"[`{path.removeprefix('ops.')}`]({family.page}.md#{path.replace('.', '').lower()})"
+
+    rows = [(f"[{family.title}]({family.page}.md)", ", ".join(links(family))) for family in FAMILIES]
+    return table(("Family", "Operators and modules"), rows)

@@ -45,7 +45,7 @@ def _rate(rate: float | None, bound: str) -> str:
 
 
 def percent_of_roof(row: Row, roofs: Roofs) -> int | None:
-    """A product of 8-bit operands is held to twice the bfloat16 roof. Nothing is rounded up to the goal."""
+    """A GEMM of 8-bit operands is held to twice the bfloat16 roof. Nothing is rounded up to the goal."""
     if (share := row.share(roofs)) is None:
         return None
     dtype = dtypes.BY_NAME.get(row.case.removesuffix(_BACKWARD).split()[-1])
@@ -89,10 +89,10 @@ def cases(results: Results, family: Family) -> str:
             _number(row.ratio),
         ]
 
-    headings = "Call", ">FLOPs a byte", ">µs", ">Rate", ">Of the roof", "Fastest peer", ">Ratio"
+    headings = "Call", ">FLOPs a byte", ">µs", ">Rate", ">Of the roof", "Fastest baseline", ">Ratio"
     verdict = f"**{_reaching(results, family)} cases reach {GOAL}% of their roof** on an {card(results)}."
     return joined(
-        paragraph(verdict, "Any others are in bold. [Performance](../performance.md) says where the figures are from."),
+        paragraph(verdict, "Any others are in bold. [Performance](performance.md) has the method."),
         table(headings, map(cells, _own(results, family))),
         paragraph(results.notes.get(family.page), _untimed(results, family)),
     )
@@ -112,7 +112,7 @@ def origin(results: Results) -> str:
     if roofs.bandwidth and roofs.flops:
         ceilings = (
             f"The card's roofs are {_rate(roofs.bandwidth, 'memory')} for a copy and {_rate(roofs.flops, 'compute')} "
-            f"for a bfloat16 product. They meet at {roofs.flops / roofs.bandwidth:.0f} FLOPs a byte."
+            f"for a bfloat16 GEMM. They meet at {roofs.flops / roofs.bandwidth:.0f} FLOPs a byte."
         )
     source = f"The timings are from an {card(results)} with {software}."
     if results.runs > 1:
@@ -122,7 +122,7 @@ def origin(results: Results) -> str:
 
 def summary(results: Results) -> str:
     rows = [
-        (f"[{x.work}](design/{x.family.page}.md#speed)", x.against, x.cases, _number(x.mean), _number(x.lowest))
+        (f"[{x.work}]({x.family.page}.md#speed)", x.against, x.cases, _number(x.mean), _number(x.lowest))
         for x in summarise(results.rows("operators"))
     ]
     return table(("Work", "Against", ">Cases", ">Geometric mean", ">Lowest"), rows)

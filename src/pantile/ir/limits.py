@@ -1,4 +1,4 @@
-"""How large a kernel may be. Each limit is met early, so that a mistake costs seconds. docs/limits.md states them."""
+"""How large a kernel may be. Each limit is met early, so that a mistake costs seconds. docs/language.md has them."""
 
 from __future__ import annotations
 

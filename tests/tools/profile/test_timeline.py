@@ -155,7 +155,7 @@ def test_limits_are_kept_and_reported(tmp_path):
 
 
 def test_the_manuals_example(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs" / "timeline.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "profiling.md").read_text().partition("## Timeline")[2]
     (script := tmp_path / "manual.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script))

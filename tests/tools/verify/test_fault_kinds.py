@@ -69,11 +69,9 @@ def test_the_manual_has_every_kind_and_names_tests_that_exist():
     cells = {kind: rest for _, kind, *rest in (re.split(r" ?\| ?", line) for line in table)}
     assert set(cells) == {"accuracy", *CHECKED, *PREVENTED_ONCE}
     for kind, (_, once, _) in cells.items():
-        named = re.findall(r"`(\w+/\w+\.py)`", once)
+        named = re.findall(r"`([\w/]+\.py)`", once)
         assert named or kind not in PREVENTED_ONCE
         assert all((ROOT / "tests" / name).exists() for name in named), kind
-    for kind, (_, operators) in CANNOT_APPLY.items():
-        assert f"{len(NAMES) - len(operators.split())} operators" in cells[kind][0]
 
 
 def failures(entry, mode, pattern=""):
