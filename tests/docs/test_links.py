@@ -39,8 +39,10 @@ def broken(page):
 
 
 def missing_paths(text):
-    for path in re.findall(r"(?<![\w/.])(?:src|tests|tools|examples|docs|pantile)/[\w/.-]*\w", text):
-        if not any((folder / path).exists() for folder in (ROOT, ROOT / "src", ROOT / "src" / "pantile")):
+    """A path may be a glob, and may start in the repository, its tests, its source or the package."""
+    folders = ROOT, ROOT / "tests", ROOT / "src", ROOT / "src" / "pantile"
+    for path in re.findall(r"(?<![\w/.])(?:src|tests|tools|examples|docs|pantile)/(?:[\w/.*-]|\[[\w-]+\])*\w", text):
+        if not any(any(folder.glob(path)) for folder in folders):
             yield path
 
 

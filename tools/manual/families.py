@@ -30,7 +30,12 @@ FAMILIES = (
     Family("serving", "Serving", "paged_attention mla_decode write_kv_cache rope_and_cache"),
     Family("sampling", "Sampling", "top_k sample"),
     Family("losses", "Cross entropy", "cross_entropy linear_cross_entropy"),
-    Family("linear-attention", "Linear attention", "gla simple_gla gated_delta_rule causal_conv1d", "nn.GatedLinearAttention"),
+    Family(
+        "linear-attention",
+        "Linear attention",
+        "gla simple_gla gated_delta_rule causal_conv1d",
+        "nn.GatedLinearAttention",
+    ),
 )
 OPERATORS = {name: family for family in FAMILIES for name in family.operators.split()}
 
