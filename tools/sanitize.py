@@ -29,8 +29,8 @@ from pantile.backends import device
 from pantile.ops._registry import Case, Input, entries
 from pantile.runtime.inspection import observe
 from pantile.testing import data
-from pantile.tools import pool as workers
-from pantile.tools.cli.common import console, cores, table
+from pantile.tools.cli.common import console, table
+from pantile.tools.pool import cores, share
 from pantile.tools.verify import faults, harness
 
 OURS = "^[a-z][a-z0-9_]*_kernel$"  # the frameworks' kernels have mangled names, which start with _Z
@@ -141,7 +141,7 @@ def warm(shards: list[Shard], mode: str, jobs: int, timeout: float) -> None:
     for tiny in (False, True):  # a process has one size of GPU
         own = [(operator, calls) for operator, calls in wanted if (calls == "tiny") == tiny]
         work = [(operator, calls, place) for operator, calls in own for place in range(len(cases(operator, calls)))]
-        for number, outcome in workers.share(partial(warm_one, work, mode), len(work), jobs, timeout):
+        for number, outcome in share(partial(warm_one, work, mode), len(work), jobs, timeout):
             if isinstance(outcome, str):
                 console(stderr=True).print(f"A call of {work[number][0]} failed with no tool attached: {outcome}")
 

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 from pantile.runtime import tuned
-from pantile.tools.tune import store
 
 CALL = ("kernel", "target", "multiprocessors", "sizes", "tensors", "constants")
 
@@ -16,7 +15,7 @@ CALL = ("kernel", "target", "multiprocessors", "sizes", "tensors", "constants")
 def main(files):
     if not files or not all(file.is_file() for file in files):
         sys.exit("name one or more files that `pantile tune` wrote")
-    entries = [entry for file in files for entry in tuned.read(file)["entries"]]
+    entries = [tuned.current(entry) for file in files for entry in tuned.read(file)["entries"]]
     latest = {json.dumps([entry[name] for name in CALL], sort_keys=True): entry for entry in entries}
     # A fingerprint changes with the compiler's front end. A test holds these entries to the library's kernels instead.
     winners = [
@@ -25,7 +24,7 @@ def main(files):
         if entry["schedule"] is not None and entry["kernel"].startswith("pantile.")
     ]
     winners.sort(key=lambda entry: (entry["target"], entry["kernel"], sorted(entry["sizes"].items())))
-    tuned.SHIPPED.write_text(store.render({"format": tuned.FORMAT, "entries": winners}))
+    tuned.FORMAT.write(tuned.SHIPPED, {"format": tuned.FORMAT.version, "entries": winners})
     sys.stdout.write(f"{len(winners)} winners of {len(latest)} calls are in {tuned.SHIPPED}\n")
 
 

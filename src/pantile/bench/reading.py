@@ -1,25 +1,21 @@
-"""Reads a results file, and checks each value against the annotation of the field that it fills."""
+"""Checks each value of a results file against the annotation of the field that it fills."""
 
 from __future__ import annotations
 
-import json
 import os
 import reprlib
 import sys
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import cache
-from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from pantile.runtime.versioned import Document, FileError
 
 T = TypeVar("T")
 
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list"}
 _ANY_NUMBER = ("loss", "differences")  # a wrong result can make these NaN. All else is a time, a size or a rate
-
-
-class ResultsError(ValueError):
-    """A results file cannot be used. The message names it."""
 
 
 class _Damage(Exception):
@@ -43,20 +39,9 @@ class _Machine:
     targets: dict[str, dict[str, str | None]] = field(default_factory=dict)
 
 
-def read(kind: type[T], path: str | os.PathLike[str], newest: int) -> tuple[T, dict[str, Any]]:
-    """The dataclass `kind`, and the file's plain data. Keys that have no field are derived, or were added later."""
+def checked(kind: type[T], data: Document, path: str | os.PathLike[str]) -> T:
+    """The file's data as the dataclass `kind`. Keys that have no field are derived, or were added later."""
     try:
-        data = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise ResultsError(f"{path} cannot be read: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ResultsError(f"{path} is damaged, or is not JSON: {error}") from None
-    version = data.get("format") if isinstance(data, dict) else None
-    try:
-        if version is not None and _built(int, version, "format") > newest:
-            raise ResultsError(f"{path} has format {version}, and this Pantile reads format {newest}: upgrade Pantile")
-        if not version or not {"machine", "rows"} <= set(data):
-            raise ResultsError(f'{path} holds no results of `pantile bench`: it needs "format", "machine" and "rows"')
         made: T = _built(kind, data, "")
         _built(_Machine, data["machine"], "machine")
         for number, sitting in enumerate(data.get("resumed", ())):
@@ -67,8 +52,8 @@ def read(kind: type[T], path: str | os.PathLike[str], newest: int) -> tuple[T, d
             if row["bound"] not in ("memory", "compute"):
                 raise _Damage(f'rows[{number}].bound must be "memory" or "compute", got {reprlib.repr(row["bound"])}')
     except _Damage as error:
-        raise ResultsError(f"{path} is damaged: {error}") from None
-    return made, data
+        raise FileError(f"{path} is damaged: {error}") from None
+    return made
 
 
 _annotations = cache(get_type_hints)

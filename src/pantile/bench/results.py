@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import statistics
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
-from pantile.bench.reading import read
+from pantile.bench.reading import checked
+from pantile.runtime.versioned import Format
 
-FORMAT = 1
-"""Files of this format are in users' hands. A new field needs a default, and no field may change its meaning."""
+FORMAT = Format("results of `pantile bench`", 1, ("machine", "rows"))
+"""A new field needs a default, and no field may change its meaning."""
 
 OURS = "Pantile"
 PASSED = "passed"
@@ -196,7 +195,11 @@ class Report:
         return means
 
     def to_json(self) -> dict[str, Any]:
-        data = {"format": FORMAT, **asdict(self), "means": {name: asdict(m) for name, m in self.means().items()}}
+        data = {
+            "format": FORMAT.version,
+            **asdict(self),
+            "means": {name: asdict(m) for name, m in self.means().items()},
+        }
         for row, plain in zip(self.rows, data["rows"], strict=True):
             plain.update(fastest_peer=row.fastest_peer, ratio=row.ratio, rate=row.rate, share=row.share(self.roofs))
         others = data.pop("others")
@@ -204,20 +207,19 @@ class Report:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, others: bool = False) -> Report:
-        """What `save` wrote. Raises `ResultsError`, a ValueError, if the file is absent, damaged or too new.
+        """What `save` wrote. Raises ValueError if the file is absent, damaged or too new.
 
         `others` keeps the keys that are not Pantile's, for a file that will be saved again.
         """
-        report, data = read(cls, path, FORMAT)
+        data = FORMAT.read(path)
+        report = checked(cls, data, path)
         ours = {*cls({}).to_json(), "comparison", "skipped"}  # the last two are of one command's `--json`
         report.others = {key: value for key, value in data.items() if others and key not in ours}
         return report
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces the file in one step, so that a run that is killed leaves a whole one."""
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(json.dumps(self.to_json(), indent=1) + "\n")
-        draft.replace(path)
+        FORMAT.write(path, self.to_json())
 
 
 def describe(error: BaseException) -> str:

@@ -8,7 +8,6 @@ recorded.save("attention.json")  # for ui.perfetto.dev
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import threading
@@ -26,7 +25,7 @@ from pantile.ir.dtypes import uint32
 from pantile.ir.printer import show
 from pantile.ir.program import Program
 from pantile.profiling.timeline_events import Launch, Unit, read
-from pantile.profiling.timeline_file import trace
+from pantile.profiling.timeline_file import FORMAT, trace
 from pantile.runtime import inspection, plans
 from pantile.runtime.array import zeros
 from pantile.runtime.compiled import Compiled
@@ -86,9 +85,7 @@ class Timeline:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as Chrome trace JSON, which Perfetto opens. A file that is there is replaced."""
         self._check_finished()
-        text = json.dumps(trace(self.launches, self.unit, self.notes), separators=(",", ":"))
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(text)
+        FORMAT.write(path, trace(self.launches, self.unit, self.notes))
 
     def _check_finished(self) -> None:
         if not self._finished:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import linecache
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pantile.compiler.instrument.timeline import Activity
 from pantile.profiling.timeline_events import Launch, Track, Unit
+from pantile.runtime.versioned import Format
 
-FORMAT = 1
+FORMAT = Format("timeline", 1, ("traceEvents",), functools.partial(json.dumps, separators=(",", ":")), "otherData")
 
 
 def trace(launches: Sequence[Launch], unit: Unit, notes: Sequence[str]) -> dict[str, Any]:
@@ -31,7 +33,7 @@ def trace(launches: Sequence[Launch], unit: Unit, notes: Sequence[str]) -> dict[
                     times = {"ts": start / 1000, "dur": (end - start) / 1000}
                     events.append({"ph": "X", "pid": pid, "tid": tid, **times, **describe(activity)})
     targets = sorted({launch.target for launch in launches})
-    about = {"format": FORMAT, "unit": unit, "targets": targets, "notes": list(notes)}
+    about = {"format": FORMAT.version, "unit": unit, "targets": targets, "notes": list(notes)}
     return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
 
 

@@ -26,11 +26,11 @@ from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.spec import Call
 from pantile.runtime.variants import classify
+from pantile.runtime.versioned import Document, FileError, Format
 
 if TYPE_CHECKING:
     from pantile.runtime.kernel import Kernel
 
-FORMAT = 1
 SHIPPED = Path(__file__).with_name("shipped.json")
 
 Entry = dict[str, Any]
@@ -48,6 +48,15 @@ _FIELDS: dict[str, tuple[type, ...]] = {
 }
 
 
+def _one_entry_a_line(document: Document) -> str:
+    head = json.dumps({name: value for name, value in document.items() if name != "entries"})
+    lines = ",\n".join(json.dumps(entry) for entry in document["entries"])
+    return f'{head[:-1]}, "entries": [\n{lines}' + "\n" * bool(lines) + "]}\n"
+
+
+FORMAT = Format("tuned schedules", 1, ("entries",), _one_entry_a_line)
+
+
 class TuningError(RuntimeError):
     """Tuning cannot start or go on: there is no GPU, or the file of schedules cannot be used."""
 
@@ -60,32 +69,37 @@ def path() -> Path:
     return Path(base if os.path.isabs(base) else os.path.expanduser("~/.local/share"), "pantile", "tuned.json")
 
 
-def read(file: Path) -> dict[str, Any]:
-    """The whole document, checked. A file that is absent or empty has no entries."""
-
-    def refuse(problem: str) -> TuningError:
-        return TuningError(f"{file} {problem}, or name another file in PANTILE_TUNING_FILE")
-
+def read(file: Path) -> Document:
+    """The whole document as it is stored, checked. A file that is absent or empty has no entries."""
     try:
-        data = file.read_bytes()
-        document: Any = json.loads(data) if data.strip() else {"format": FORMAT, "entries": []}
-    except (FileNotFoundError, NotADirectoryError):
-        return {"format": FORMAT, "entries": []}
+        if _is_blank(file):
+            return {"format": FORMAT.version, "entries": []}
+        document = FORMAT.read(file)
+        if not isinstance(document["entries"], list):
+            raise FileError(f'{file} is damaged: "entries" must be a list')
+        for number, entry in enumerate(document["entries"], 1):
+            for name, kinds in _FIELDS.items():
+                if type(entry) is not dict or type(entry.get(name, ...)) not in kinds:
+                    raise FileError(f'{file} is damaged: entry {number} has no valid "{name}"')
+    except FileError as error:
+        raise TuningError(f"{error}. To start afresh, move it away or name another in PANTILE_TUNING_FILE") from None
+    return document
+
+
+def _is_blank(file: Path) -> bool:
+    try:
+        return not file.read_bytes().strip()
     except OSError as error:
-        raise refuse(f"cannot be read ({error.strerror}): make it a readable file") from None
-    except (ValueError, RecursionError) as error:
-        raise refuse(f"is damaged ({error}): repair or remove it") from None
-    version = document.get("format") if isinstance(document, dict) else None
-    if type(version) is int and version > FORMAT:
-        raise refuse(f"has format {version}, and this version of Pantile reads format {FORMAT}: upgrade Pantile")
-    if version != FORMAT or not isinstance(document.get("entries"), list):
-        raise refuse('is not a file of tuned schedules (it needs "format": 1 and a list of "entries"): move it away')
-    for number, entry in enumerate(document["entries"], 1):
-        for name, kinds in _FIELDS.items():
-            if type(entry) is not dict or type(entry.get(name, ...)) not in kinds:
-                raise refuse(f'is damaged (entry {number} has no valid "{name}"): repair or remove it')
-    checked: dict[str, Any] = document
-    return checked
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+
+def current(entry: Entry) -> Entry:
+    """A stored entry in today's terms. Only the first release named a library kernel by its module."""
+    if not entry["kernel"].startswith(("pantile.ops.", "pantile.runtime.")):
+        return entry
+    from pantile.runtime.renamed import migrate
+
+    return migrate(entry)
 
 
 @functools.lru_cache(maxsize=8)
@@ -93,10 +107,10 @@ def table(file: Path) -> dict[str, list[Entry]]:
     """Each kernel's entries, newest first. A process reads a file once, and again when it has tuned."""
     found: dict[str, list[Entry]] = {}
     try:
-        for entry in reversed(read(file)["entries"]):
+        for entry in map(current, reversed(read(file)["entries"])):
             found.setdefault(entry["kernel"], []).append(entry)
     except TuningError as error:
-        warnings.warn(f"{error}. Until then its schedules are not used", RuntimeWarning, stacklevel=1)
+        warnings.warn(f"{error}. Its schedules are not used", RuntimeWarning, stacklevel=1)
     return found
 
 
@@ -105,6 +119,19 @@ def bucket(size: int) -> int:
     power = 1 << max(size - 1, 0).bit_length()
     step = power if size <= 64 else max(power // 16, 32)
     return -(-size // step) * step
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """A kernel's name in entries. The library's leave out their module, so that it can move.
+
+    A script's kernels have the names that importing it would give them.
+    """
+    module, file = str(function.__module__), function.__globals__.get("__file__")
+    if module.startswith("pantile."):
+        module = "pantile"
+    elif module.startswith("__") and isinstance(file, str):
+        module = Path(file).stem
+    return f"{module}.{function.__name__}"
 
 
 def fingerprint(compiled: Compiled) -> str:
@@ -139,12 +166,7 @@ class Choice:
 
     @property
     def _name(self) -> str:
-        """A script's kernels have the names that importing it would give them."""
-        function = self.kernel._definition.function
-        module, file = function.__module__, function.__globals__.get("__file__")
-        if str(module).startswith("__") and isinstance(file, str):
-            module = Path(file).stem
-        return f"{module}.{function.__name__}"
+        return name_of(self.kernel._definition.function)
 
     def candidates(self) -> Iterable[Schedule] | None:
         """What the kernel allows, or None if it leaves that open."""
@@ -155,15 +177,15 @@ class Choice:
         """The user's tuned schedule, or else a shipped one, or else the kernel's own."""
         if self.kernel._candidates == ():
             return self.default
-        for entry in self._near(path()):
-            if (found := self.usable(entry)) is not None:
+        for entry in self.near(path()):
+            if isinstance(found := self.judge(entry), Schedule):
                 return found
-        for entry in self._near(SHIPPED) if self._name.startswith("pantile.") else ():
-            if (found := self.usable(entry)) is not None:
+        for entry in self.near(SHIPPED) if self._name.startswith("pantile.") else ():
+            if isinstance(found := self.judge(entry), Schedule):
                 return found
         return self.default
 
-    def _near(self, file: Path) -> Iterator[Entry]:
+    def near(self, file: Path) -> Iterator[Entry]:
         """The entries for this kind of call with every size in the same bucket, nearest first."""
         sizes, near = self.call.sizes, []
         wanted = [(dim, bucket(size)) for dim, size in sizes.items()]
@@ -177,21 +199,21 @@ class Choice:
                 near.append(entry)
         yield from sorted(near, key=lambda entry: sum(abs(entry["sizes"][dim] - sizes[dim]) for dim in sizes))
 
-    def usable(self, entry: Entry) -> Schedule | None:
-        """The entry's schedule, unless it is stale."""
+    def judge(self, entry: Entry) -> Schedule | str:
+        """The entry's schedule, or why it does not apply."""
         if entry["default"] != self.default._given():
-            return None
+            return "the kernel's own schedule for this call has changed"
         try:
             schedule = self.default if entry["schedule"] is None else Schedule(**entry["schedule"])
             allowed = None if schedule is self.default else self.candidates()
             if allowed is not None and schedule not in allowed:
-                return None
+                return "its schedule is not among the kernel's candidates"
             compiled = self.select(schedule)
             if entry["program"] not in (None, fingerprint(compiled)):
-                return None
+                return "the kernel, or something that it reads, has changed"
             _prove(compiled)
-        except Exception:  # whatever this schedule makes the kernel or the compiler raise, the default may not
-            return None
+        except Exception as error:  # whatever this schedule makes the kernel or the compiler raise, the default may not
+            return "its schedule does not compile: " + str(error).partition("\n")[0]
         return schedule
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pantile.bench.reading import ResultsError
 from pantile.bench.results import Cost, Report
+from pantile.runtime.versioned import FileError
 
 SAMPLE = Path(__file__).with_name("format_1.json")
 
@@ -70,18 +70,18 @@ def test_later_keys_points_in_whole_numbers_and_nan_in_a_wrong_gradient_are_read
     ],
 )
 def test_damage_is_named(tmp_path, edit, message):
-    with pytest.raises(ResultsError, match=f"run.json .*{message}"):
+    with pytest.raises(FileError, match=f"run.json .*{message}"):
         Report.load(edited(tmp_path, edit))
 
 
 @pytest.mark.parametrize("content", [b"", SAMPLE.read_bytes()[:900], b"\xff\x00\xfe", b"[" * 100_000], ids=len)
 def test_what_is_not_json(tmp_path, content):
     (tmp_path / "run.json").write_bytes(content)
-    with pytest.raises(ResultsError, match=r"run\.json is damaged, or is not JSON"):
+    with pytest.raises(FileError, match=r"run\.json is damaged, or is not JSON"):
         Report.load(tmp_path / "run.json")
 
 
 def test_what_is_not_a_file(tmp_path):
     for path in (tmp_path, tmp_path / "absent.json"):
-        with pytest.raises(ResultsError, match="cannot be read"):
+        with pytest.raises(FileError, match="cannot be read"):
             Report.load(path)

@@ -11,7 +11,8 @@ from pantile.runtime import tuned
 from pantile.runtime.operator import REGISTRY
 from pantile.targets import TARGETS
 from pantile.testing import timing
-from pantile.tools.tune import api, search
+from pantile.tools import pool
+from pantile.tools.tune import api
 
 
 class Clock:
@@ -60,7 +61,7 @@ def file(tmp_path, monkeypatch):
 def clock(file, monkeypatch):
     made = Clock()
     monkeypatch.setattr(api, "_gpu", lambda tensors: contextlib.nullcontext((TARGETS["sm_90a"], "a card", made)))
-    monkeypatch.setattr(search, "cores", lambda: 1)
+    monkeypatch.setattr(pool, "cores", lambda most=1: 1)
     monkeypatch.setattr(timing, "MOST_CALLS", 2)
     with pt.simulate("sm_90a"):
         yield made

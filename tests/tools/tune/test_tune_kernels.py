@@ -178,10 +178,11 @@ def test_a_program_that_cannot_be_sent_is_compiled_here(tmp_path, monkeypatch):
         monkeypatch.setattr(builders, "_attempt", lambda compiled: known._entry)
         assert pool.submit(kept).result() is None
         assert "lowered_program" in vars(kept)
+        (worker,) = pool._processes._workers
     finally:
         pool.close()
     assert sent.source == known.source
-    assert all(process.returncode is not None for process in pool._processes)
+    assert worker._process.returncode is not None
 
 
 @pytest.mark.parametrize(

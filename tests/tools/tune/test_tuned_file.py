@@ -112,7 +112,7 @@ def test_editing_the_kernel_retires_its_entry(clock, file, monkeypatch):
 
 
 def test_the_users_entries_go_before_shipped_ones(file, tmp_path, monkeypatch):
-    entry = {**ENTRY, "kernel": "pantile.shop.scale"}
+    entry = {**ENTRY, "kernel": "pantile.scale"}
     monkeypatch.setattr(tuned, "SHIPPED", tmp_path / "shipped.json")
     tuned.SHIPPED.write_text(json.dumps({"format": 1, "entries": [entry]}))
     for schedule, expected in ((by(16)._given(), 16), (None, 32), (by(48)._given(), 64)):
@@ -131,11 +131,11 @@ def test_each_shipped_schedule_is_used(file, entry):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (FORMAT_1[:200], "is damaged .*line 2"),
+        (FORMAT_1[:200], "is damaged, or is not JSON.*line 2"),
         (FORMAT_1.replace('"sizes"', '"size"'), 'entry 1 has no valid "sizes"'),
         ('{"format": 1, "entries": [3]}', "entry 1 has no valid"),
         ('{"format": 2, "tables": {}}', "has format 2.*upgrade"),
-        ('[{"m": 1, "n": 2, "k": 3}]', "is not a file of tuned schedules"),
+        ('[{"m": 1, "n": 2, "k": 3}]', "holds no tuned schedules"),
     ],
     ids=["cut", "field", "entry", "newer", "foreign"],
 )

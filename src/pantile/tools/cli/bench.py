@@ -19,12 +19,12 @@ from pantile.tools.cli.common import (
     Operators,
     claim,
     console,
-    cores,
     print_json,
     progress,
     table,
     user_input,
 )
+from pantile.tools.pool import cores
 
 if TYPE_CHECKING:
     from pantile.bench.results import Report

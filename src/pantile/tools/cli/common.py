@@ -99,11 +99,6 @@ def claim(paths: Iterable[Path], force: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def cores() -> int:
-    """How many worker processes to start. Each holds a PyTorch, so very large machines do not get one a core."""
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
-
-
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pantile.ir.names import ascii_name
+from pantile.runtime import versioned
 from pantile.tools.cli.common import Force, Json, claim, console, print_json, size, table, user_input
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def compile_operator(
             files |= {export / file: data for file, data in launcher.files(made).items()}
     claim(files, force)
     for path, data in files.items():
-        path.write_bytes(data)
+        versioned.replace(path, data)
     inputs = {key: spec.shape for key, spec in asked.inputs.items()}
     if json:
         call = {"operator": operator, "inputs": inputs, "dtype": dtype, "target": target}

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pantile.tools.cli.common import console, cores
+from pantile.tools.cli.common import console
+from pantile.tools.pool import cores
 
 if TYPE_CHECKING:
     from pantile.targets import Target

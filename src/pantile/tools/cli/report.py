@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import getpass
-import json
 import os
 import platform
 import re
@@ -16,10 +15,12 @@ from typing import Annotated, Any
 
 import typer
 
+from pantile.runtime.versioned import Format
 from pantile.tools.cli import bench, verify
-from pantile.tools.cli.common import CommandError, Force, Jobs, Operators, claim, console, cores, user_input
+from pantile.tools.cli.common import CommandError, Force, Jobs, Operators, claim, console, user_input
+from pantile.tools.pool import cores
 
-FORMAT = 1
+FORMAT = Format("GPU report", 1, ("machine", "verify", "bench"))
 
 _OUR_WORDS = frozenset(
     {"operator", "kind", "case", "status", "level", "group", "bound", "name", "target", "architecture", "fastest_peer"}
@@ -45,7 +46,8 @@ def report(
         names = [entry.name for entry in entries(dict.fromkeys(operators or ()))]
     claim([output], force)
     reason, facts = machine.why_no_gpu(), machine.describe()
-    data = {"format": FORMAT, "complete": False, "problem": reason, "machine": facts, "verify": None, "bench": None}
+    data: dict[str, Any] = {"format": FORMAT.version, "complete": False, "problem": reason, "machine": facts}
+    data |= {"verify": None, "bench": None}
     _save(data, output)
     if reason:
         raise CommandError(f"nothing was checked, since {reason}. {output} describes the machine.")
@@ -83,9 +85,7 @@ def _time(names: list[str], workers: int) -> tuple[dict[str, Any] | None, bool]:
 
 
 def _save(data: dict[str, Any], path: Path) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(_cleaned(data, _private()), indent=1) + "\n")
-    draft.replace(path)
+    FORMAT.write(path, _cleaned(data, _private()))
 
 
 def _private() -> tuple[list[str], re.Pattern[str]]:

@@ -68,7 +68,6 @@ def tune(
     """Find the fastest schedules for some shapes on this GPU, and store them for every later call."""
     from pantile.runtime import tuned
     from pantile.runtime.kernel import default_target
-    from pantile.tools.tune import search
     from pantile.tools.tune.builders import Builders
 
     with user_input():
@@ -85,7 +84,7 @@ def tune(
     calls: list[dict[str, Any]] = [{"call": job.label, "status": "not timed", "kernels": []} for job, _ in work]
     failure = None
     try:
-        with contextlib.closing(Builders(jobs or search.cores())) as builders:
+        with contextlib.closing(Builders(jobs)) as builders:
             _run(work, builders, again, report, calls)
     except KeyboardInterrupt:
         report["interrupted"] = True

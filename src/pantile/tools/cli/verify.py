@@ -18,12 +18,12 @@ from pantile.tools.cli.common import (
     Json,
     Operators,
     console,
-    cores,
     print_json,
     progress,
     table,
     user_input,
 )
+from pantile.tools.pool import cores
 
 if TYPE_CHECKING:
     from pantile.tools.verify.harness import Result

@@ -14,7 +14,8 @@ from typing import Annotated
 
 import typer
 
-from pantile.tools.cli.common import CommandError, Jobs, Json, console, cores, print_json, progress, table, user_input
+from pantile.tools.cli.common import CommandError, Jobs, Json, console, print_json, progress, table, user_input
+from pantile.tools.pool import cores
 
 _VARIABLE = "PANTILE_CACHE_DIR"
 _PAGES, _PAGE_SIZE = 256, 16  # as in examples/generate.py

@@ -18,10 +18,10 @@ from pantile.runtime.compiled import build, machine_code
 from pantile.runtime.movement import copy
 from pantile.runtime.recorder import Plan, arrays_in, covers_allocation, record
 from pantile.runtime.spec import TensorSpec, row_major
+from pantile.runtime.versioned import Format
 from pantile.targets import Target
 
-FORMAT = 1
-"""Of the manifest."""
+MANIFEST = Format("export manifest", 1, ("name", "arguments", "kernels"))
 
 _SCRATCH_ALIGNMENT = 256
 _INCLUDED = ("cuda", "features", "math", "stdarg", "stddef", "stdint", "stdio", "stdlib", "string", "strings", "time")
@@ -85,7 +85,7 @@ class Bundle:
             for file, entry in zip(self.images, self.entries, strict=True)
         ]
         return {
-            "format": FORMAT,
+            "format": MANIFEST.version,
             "name": self.name,
             "pantile": pantile.__version__,
             "toolchain": codegen.toolchain(self.target),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from pantile.ir.names import Names, ascii_name
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.cache import Entry
 from pantile.runtime.recorder import Step
-from pantile.tools.export.bundle import Bundle, size_of
+from pantile.tools.export.bundle import MANIFEST, Bundle, size_of
 
 _HEADER = """\
 /* {name}, for {architecture}. Written by Pantile {version}. */
@@ -213,7 +212,7 @@ def files(bundle: Bundle) -> dict[str, bytes]:
         unusable=" || ".join(["!kernels", *(f"!is_usable({key})" for key in needed)]),
         body="\n".join(f"  {line}" for line in _body(bundle)),
     )
-    texts = {f"{name}.h": header, f"{name}.c": launcher, f"{name}.json": json.dumps(manifest, indent=1) + "\n"}
+    texts = {f"{name}.h": header, f"{name}.c": launcher, f"{name}.json": MANIFEST.render(manifest)}
     images = {file: entry.binary.image for file, entry in zip(bundle.images, bundle.entries, strict=True)}
     return {file: text.encode() for file, text in texts.items()} | images
 

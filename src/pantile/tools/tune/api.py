@@ -46,7 +46,7 @@ def tune(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned
     calls.map_tensors(kernel, args, kwargs, note)
     if not tensors:
         raise TypeError(f"tune: pass the tensors of a call, as in pt.tune({calls.name_of(kernel)}, a, b)")
-    with _gpu(tensors) as (target, card, clock), contextlib.closing(Builders(search.cores())) as builders:
+    with _gpu(tensors) as (target, card, clock), contextlib.closing(Builders()) as builders:
         recorded = calls.record(kernel, args, kwargs, target)
         store.check(tuned.path())
         fields = search.prepare(recorded, recorded.sites, builders)

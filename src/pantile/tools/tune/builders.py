@@ -7,25 +7,18 @@ kernel from a notebook is served like any other. What no process can take is com
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
-import queue
-import subprocess
-import sys
 import threading
 from concurrent.futures import Future
-from pathlib import Path
-from typing import Any
 
 from pantile.backends import codegen
 from pantile.backends.codegen import interrupts
 from pantile.runtime import cache
 from pantile.runtime.compiled import Compiled, machine_code
+from pantile.tools import pool
 
-PATIENCE = 120.0
-"""Seconds that a process may take over one kernel."""
-
-_SERVE = "import sys; sys.path.insert(0, sys.argv[1]); from pantile.tools.tune.builders import serve; serve()"
+_PATIENCE = 120.0  # seconds for one kernel
+_MOST_JOBS = 32
 
 
 def summary(error: Exception) -> str:
@@ -41,23 +34,22 @@ def _attempt(compiled: Compiled) -> cache.Entry | str:
         return summary(error)
 
 
-def serve() -> None:
-    """A process's life. It ends with its input, and so with its parent."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever else prints must not mix with the answers
-    while True:
-        pickle.dump(_attempt(Compiled(*pickle.load(sys.stdin.buffer))), answers)
-        answers.flush()
+def _build_sent(request: bytes) -> tuple[cache.Entry | str | None, bool]:
+    """In a worker. None if the program holds something that only the user's process knows."""
+    try:
+        compiled = Compiled(*pickle.loads(request))
+    except (ImportError, AttributeError):
+        return None, True
+    return _attempt(compiled), True
 
 
 class Builders:
-    """Up to `jobs` processes, started as they are needed. With one job there are none."""
+    """Up to `jobs` processes, by default one a core, started as they are needed. With one job there are none."""
 
-    def __init__(self, jobs: int) -> None:
-        self._jobs = jobs
-        self._threads = interrupts.Pool(jobs)
-        self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-        self._processes: list[subprocess.Popen[bytes]] = []
+    def __init__(self, jobs: int | None = None) -> None:
+        self._jobs = jobs or pool.cores(_MOST_JOBS)
+        self._threads = interrupts.Pool(self._jobs)
+        self._processes = pool.Pool(_build_sent, _PATIENCE, "bare")
         self._started: dict[Compiled, Future[str | None]] = {}
         self._in_python = threading.Lock()
         self._closed = False
@@ -72,13 +64,8 @@ class Builders:
     def close(self) -> None:
         self._closed = True
         self._threads.cancel()
-        for process in self._processes:
-            process.kill()
+        self._processes.close()
         self._threads.shutdown()
-        for process in self._processes:
-            process.kill()
-            with contextlib.suppress(OSError), process:  # closes its pipes, and waits
-                pass
 
     def _build(self, compiled: Compiled) -> str | None:
         stored = compiled._entry or cache.load(cache.key(compiled.ir, compiled.schedule, compiled._gpu))
@@ -99,32 +86,8 @@ class Builders:
     def _in_process(self, compiled: Compiled) -> cache.Entry | str | None:
         """None if the program cannot be sent, or no process answers."""
         try:
-            request = pickle.dumps((compiled.program, compiled.schedule, compiled.target))
-            process = self._process()
-        except (pickle.PicklingError, AttributeError, TypeError, RecursionError, OSError):
+            return self._processes.run(pickle.dumps((compiled.program, compiled.schedule, compiled.target)))
+        except (pickle.PicklingError, AttributeError, TypeError, RecursionError, pool.NotStarted):
             return None
-        assert process.stdin is not None and process.stdout is not None
-        alarm = threading.Timer(PATIENCE, process.kill)
-        alarm.start()
-        try:
-            process.stdin.write(request)
-            process.stdin.flush()
-            outcome: cache.Entry | str = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            # A signal means that the vendor's compiler crashed or hung, which must not happen to this process too.
-            return "the compiler crashed, or did not finish" if process.wait() < 0 else None
-        finally:
-            alarm.cancel()
-        self._idle.put(process)
-        return outcome
-
-    def _process(self) -> subprocess.Popen[bytes]:
-        with contextlib.suppress(queue.Empty):
-            return self._idle.get_nowait()
-        if self._closed or not sys.executable:
-            raise OSError("no process can be started")
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        command = [sys.executable, "-P", "-c", _SERVE, str(Path(__file__).parents[3])]
-        alone = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        self._processes.append(process := subprocess.Popen(command, env=alone, start_new_session=True, **pipes))
-        return process
+        except pool.Lost:  # what the vendor's compiler did to that process must not happen to this one too
+            return "the compiler crashed, or did not finish"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -116,10 +115,6 @@ def _code(compiled: Compiled) -> object:
     return entry.source.text, entry.launch, entry.grid
 
 
-def cores() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 32)
-
-
 def entry_for(choice: Choice) -> tuned.Entry | None:
     """The user's entry for exactly this call, if it has one that is not stale."""
     entries = tuned.table(tuned.path()).get(choice.key["kernel"], ())
@@ -127,7 +122,8 @@ def entry_for(choice: Choice) -> tuned.Entry | None:
 
 
 def _is_for(choice: Choice, entry: tuned.Entry) -> bool:
-    return all(entry[name] == value for name, value in choice.key.items()) and choice.usable(entry) is not None
+    same = all(entry[name] == value for name, value in choice.key.items())
+    return same and isinstance(choice.judge(entry), Schedule)
 
 
 def prepare(recorded: Recorded, sites: Iterable[Site], builders: Builders) -> list[Field]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pantile.runtime import cache
 from pantile.runtime.compiled import Compiled, machine_code
 from pantile.targets import Target
+from pantile.tools import pool
 from pantile.tools.warm.patterns import Workload, patterns
 
 T = TypeVar("T")
@@ -19,7 +19,6 @@ Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 """Passes on items, given their count and what is being done, and may show the progress."""
 
 _LENGTHS_IN_A_TASK = 1024
-_task: Callable[[Any], Any]  # in a worker
 
 
 @dataclass(frozen=True)
@@ -31,25 +30,23 @@ class Warmed:
     was_cached: bool
 
 
-def _adopt(task: Callable[[Any], Any]) -> None:
-    global _task
-    _task = task
-
-
-def _work(item: Any) -> Any:
-    return _task(item)
-
-
-def _share(task: Callable[[Any], T], items: Sequence[Any], jobs: int) -> Iterator[T]:
+def _share(task: Callable[[Any], T], items: Sequence[Any], jobs: int, track: Track, doing: str) -> list[T]:
     """Workers are forked, so they know the operators and functions that this process has defined. None uses a GPU."""
-    if min(jobs, len(items)) <= 1 or "fork" not in multiprocessing.get_all_start_methods():
-        yield from map(task, items)
-        return
-    pool = ProcessPoolExecutor(min(jobs, len(items)), multiprocessing.get_context("fork"), _adopt, (task,))
-    try:
-        yield from pool.map(_work, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    if min(jobs, len(items)) <= 1:
+        return [task(item) for item in track(items, len(items), doing)]
+
+    def attempt(number: int) -> tuple[T | None, bool]:
+        try:
+            return task(items[number]), True
+        except Exception:  # it is raised again in the parent
+            return None, True
+
+    values: dict[int, T] = {}
+    for number, value in track(pool.share(attempt, len(items), jobs, math.inf, start="fork"), len(items), doing):
+        if isinstance(value, str):
+            raise OSError(f"{doing} failed: {value}")
+        values[number] = task(items[number]) if value is None else value
+    return [values[number] for number in range(len(items))]
 
 
 def _silently(items: Iterable[Any], count: int, doing: str) -> Iterable[Any]:
@@ -84,7 +81,7 @@ def needed(
         for batch, lengths in pattern.sizes()
         for start in range(0, len(lengths), _LENGTHS_IN_A_TASK)
     ]
-    parts = track(_share(sweep, tasks, jobs), len(tasks), "choosing schedules")
+    parts = _share(sweep, tasks, jobs, track, "choosing schedules")
     return {key: functools.partial(again, key, call) for part in parts for key, call in part.items()}
 
 
@@ -97,7 +94,7 @@ def warm(workloads: Sequence[Workload], target: Target, jobs: int = 1, track: Tr
         entry = cache.fetch(key, lambda: machine_code(kernels[key]()))  # stores even what this process built before
         return Warmed(entry.name, key, key in before)
 
-    done = list(track(_share(build, list(kernels), jobs), len(kernels), "compiling"))
+    done = _share(build, list(kernels), jobs, track, "compiling")
     for each in (each for each in done if cache.load(each.key) is None):
         cause = f"it is read-only, or the kernels need more than PANTILE_CACHE_SIZE, {cache.limit()} bytes"
         raise OSError(f"cannot write {each.name} to {cache.directory()}: {cause}")
