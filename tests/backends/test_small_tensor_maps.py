@@ -13,7 +13,7 @@ from pantile import targets
 from pantile.backends import device
 from pantile.backends.cuda import driver
 from pantile.ir.program import TensorMap
-from pantile.tools.cli import calls
+from pantile.tools import parsing
 from pantile.tools.export.bundle import Bundle
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
@@ -73,8 +73,8 @@ def small_maps(kernel):
 def test_exports(mock, library, tmp_path, target):  # noqa: F811
     shapes = ["128x256", "2048x256"]
     exports.export(f"linear {' '.join(shapes)} --name f --target {target}", tmp_path)
-    asked = calls.parse("linear", shapes, "bfloat16", [])
-    (kernel,) = Bundle("f", asked, asked.inputs, targets.find(target)).entries
+    asked = parsing.parse("linear", shapes, "bfloat16", [])
+    (kernel,) = Bundle("f", asked, targets.find(target)).entries
     positions, expected = small_maps(kernel)
     mock.set(maps=positions, parameters=0)
     with driver.load().inside(device.get(0).context):

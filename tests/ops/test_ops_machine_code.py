@@ -8,7 +8,7 @@ import pytest
 import pantile as pt
 from pantile.ops._registry import entries
 from pantile.targets import TARGETS
-from pantile.tools.verify.ahead import compile_case
+from pantile.tools.calls import Call
 
 MAIN_FAMILIES, OTHER_FAMILIES = ("sm_80", "gfx942"), ("sm_120", "gfx1100")
 WIDE_LOAD = r"LDG(STS)?\.E\S*\.128|UTMALDG|UBLKCP|global_load_(dwordx4|b128)"
@@ -28,7 +28,7 @@ CROSSINGS = {
 
 
 def build(entry, case, backward, target="sm_90a"):
-    return compile_case(entry, case, backward, target)
+    return Call.of(entry, case, backward).compile(target)
 
 
 def variant_of(kernel):

@@ -195,11 +195,8 @@ class Report:
         return means
 
     def to_json(self) -> dict[str, Any]:
-        data = {
-            "format": FORMAT.version,
-            **asdict(self),
-            "means": {name: asdict(m) for name, m in self.means().items()},
-        }
+        means = {name: asdict(mean) for name, mean in self.means().items()}
+        data = {"format": FORMAT.version, **asdict(self), "means": means}
         for row, plain in zip(self.rows, data["rows"], strict=True):
             plain.update(fastest_peer=row.fastest_peer, ratio=row.ratio, rate=row.rate, share=row.share(self.roofs))
         others = data.pop("others")

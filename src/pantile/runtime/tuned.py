@@ -12,7 +12,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -156,7 +156,7 @@ class Choice:
         usual = {name: _text(value) for name, value in defaults.items()}
         constants = {name: _text(value) for name, value in call.constants.items()}
         return {
-            "kernel": self._name,
+            "kernel": self._names[0],
             "target": call.target.name,
             "multiprocessors": call.target.multiprocessors,
             "sizes": {dim: int(size) for dim, size in call.sizes.items()},
@@ -164,9 +164,15 @@ class Choice:
             "constants": {name: text for name, text in constants.items() if text != usual.get(name)},
         }
 
-    @property
-    def _name(self) -> str:
-        return name_of(self.kernel._definition.function)
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        """The kernel's name, then the one that it had if it was tuned in a notebook."""
+        function = self.kernel._definition.function
+        return [*dict.fromkeys([name_of(function), f"__main__.{function.__name__}"])]
+
+    @functools.cached_property
+    def _buckets(self) -> list[tuple[str, int]]:
+        return [(dim, bucket(size)) for dim, size in self.call.sizes.items()]
 
     def candidates(self) -> Iterable[Schedule] | None:
         """What the kernel allows, or None if it leaves that open."""
@@ -177,27 +183,28 @@ class Choice:
         """The user's tuned schedule, or else a shipped one, or else the kernel's own."""
         if self.kernel._candidates == ():
             return self.default
-        for entry in self.near(path()):
+        for entry in self._near(path()):
             if isinstance(found := self.judge(entry), Schedule):
                 return found
-        for entry in self.near(SHIPPED) if self._name.startswith("pantile.") else ():
+        for entry in self._near(SHIPPED) if self._names[0].startswith("pantile.") else ():
             if isinstance(found := self.judge(entry), Schedule):
                 return found
         return self.default
 
-    def near(self, file: Path) -> Iterator[Entry]:
-        """The entries for this kind of call with every size in the same bucket, nearest first."""
-        sizes, near = self.call.sizes, []
-        wanted = [(dim, bucket(size)) for dim, size in sizes.items()]
-        names = dict.fromkeys([self._name, f"__main__.{self.kernel._definition.function.__name__}"])  # a notebook's
-        for entry in (entry for name in names for entry in table(file).get(name, ())):
-            tuned = entry["sizes"]
-            close = all(type(tuned.get(dim)) is int and bucket(tuned[dim]) == top for dim, top in wanted)
-            if close and all(
-                entry[name] == value for name, value in self.key.items() if name not in ("kernel", "sizes")
-            ):
-                near.append(entry)
-        yield from sorted(near, key=lambda entry: sum(abs(entry["sizes"][dim] - sizes[dim]) for dim in sizes))
+    def matches(self, entry: Entry) -> bool:
+        """Whether the entry is for this kind of call, with every size in the same bucket."""
+        tuned = entry["sizes"]
+        return (
+            entry["kernel"] in self._names
+            and all(type(tuned.get(dim)) is int and bucket(tuned[dim]) == top for dim, top in self._buckets)
+            and all(entry[name] == value for name, value in self.key.items() if name not in ("kernel", "sizes"))
+        )
+
+    def _near(self, file: Path) -> list[Entry]:
+        """The entries that match, nearest first."""
+        sizes = self.call.sizes
+        near = [entry for name in self._names for entry in table(file).get(name, ()) if self.matches(entry)]
+        return sorted(near, key=lambda entry: sum(abs(entry["sizes"][dim] - sizes[dim]) for dim in sizes))
 
     def judge(self, entry: Entry) -> Schedule | str:
         """The entry's schedule, or why it does not apply."""

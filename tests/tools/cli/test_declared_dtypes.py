@@ -3,9 +3,11 @@
 import pytest
 
 import pantile as pt
-from pantile.tools.cli import calls, machine, main
+from pantile.tools import parsing
+from pantile.tools.cli import machine, main
 
 OWN = """
+from typing import NamedTuple
 import pantile as pt
 from pantile import host
 
@@ -13,6 +15,17 @@ from pantile import host
 def gather(x, rows, scale, shift, y, times: pt.int64 = 1, *, wide=pt.float32):
     k, n = pt.tile("k n")
     y[k, n] = x[rows[k], n] * scale[n][None, :] * times + shift[n][None, :]
+
+@pt.bundle("n, n: float32")
+class Affine(NamedTuple):
+    weight: pt.Tensor
+    bias: pt.Tensor
+    gain: float
+
+@pt.kernel("n, Affine -> n")
+def affine(x, layer: Affine, y, *, power=1):
+    n = pt.tile("n")
+    y[n] = x[n] * layer.weight[n] * layer.gain * power + layer.bias[n]
 
 def wrapper(ids, table, shift):
     return gather(table, ids[::2], table[0], shift)
@@ -34,19 +47,20 @@ def own(tmp_path, monkeypatch):
         ("gather", "8x16:float16 4 16 16", [], [pt.float16, pt.int64, pt.float16, pt.float32]),
         ("gather", "8x16 4:int32 16 16:float32", [], [pt.bfloat16, pt.int32, pt.bfloat16, pt.float32]),
         ("wrapper", "4 8x16 16", [], [pt.int64, pt.bfloat16, pt.float32]),
+        ("affine", "8 8 8", ["gain=2.0", "power=3"], [pt.bfloat16, pt.bfloat16, pt.float32]),
         ("operator", "4 8x16 16", ["n=1"], [pt.int64, pt.bfloat16, pt.float32]),
     ],
 )
 def test_inputs_follow_declarations(what, shapes, settings, dtypes):
-    call = calls.parse(f"own.py:{what}", shapes.split(), "bfloat16", settings)
-    assert [spec.dtype for spec in call.inputs.values()] == dtypes
+    call = parsing.parse(f"own.py:{what}", shapes.split(), "bfloat16", settings)
+    assert [spec.dtype for spec in call.specs.values()] == dtypes
 
 
 def test_what_is_no_tensor_takes_no_shape():
     with pytest.raises(ValueError, match="--set n="):
-        calls.parse("own.py:operator", ["4", "8x16", "16", "1"], "bfloat16", [])
+        parsing.parse("own.py:operator", ["4", "8x16", "16", "1"], "bfloat16", [])
     with pytest.raises(ValueError, match="times is no tensor"):
-        calls.parse("own.py:gather", ["8x16", "4", "16", "16", "1"], "bfloat16", [])
+        parsing.parse("own.py:gather", ["8x16", "4", "16", "16", "1"], "bfloat16", [])
 
 
 def test_profile_makes_them(capsys, monkeypatch):

@@ -21,7 +21,7 @@ from pantile.tools.cli import main
 
 transformers = pytest.importorskip("transformers")
 
-from pantile.tools.warm import building, calls, configuration, models, patterns  # noqa: E402
+from pantile.tools.warm import building, configuration, forms, models, patterns  # noqa: E402
 
 HOPPER = TARGETS["sm_90a"]
 LLAMA = {
@@ -137,7 +137,7 @@ def awkward(batch, length):
     x = torch.empty(batch, length, length + 2, device="meta")
     ops.softmax(x[..., 1:])
     ops.top_k(x[:, :9].mT, min(length, 3))
-    with calls.unrecorded():
+    with forms.unrecorded():
         ops.sum(x)
     if batch == 1 or length > 20:
         ops.softmax(x[0, 0].half())
@@ -155,9 +155,9 @@ def test_patterns_give_the_calls_at_every_size():
     assert len(runs) < 120
     expected = set()
     for batch, length in ((b, n) for b in workload.batches for n in workload.lengths if b * n <= 300):
-        forms, integers = calls.recorded(lambda: awkward(batch, length))  # noqa: B023
+        made, integers = forms.recorded(lambda: awkward(batch, length))  # noqa: B023
         rest = iter(integers)
-        expected |= {(form, *(next(rest) for _ in range(form.count))) for form in forms}
+        expected |= {(form, *(next(rest) for _ in range(form.count))) for form in made}
     assert found == expected
     assert {form.name for form, *_ in found} == {"softmax", "top_k"}
 

@@ -13,7 +13,8 @@ import torch
 from pantile import ops, targets
 from pantile.backends import device
 from pantile.backends.cuda import driver, nvrtc
-from pantile.tools.cli import calls, main
+from pantile.tools import parsing
+from pantile.tools.cli import main
 from pantile.tools.export.bundle import Bundle
 
 ROOT = Path(__file__).parents[3]
@@ -77,8 +78,8 @@ def test_the_driver_is_asked_what_python_would_ask(what, shapes, settings, mock_
     monkeypatch.chdir(tmp_path)
     Path("own.py").write_text(OWN)
     export(f"{what} {shapes} --name f {' '.join(f'--set {each}' for each in settings.split())}", tmp_path)
-    asked = calls.parse(what, shapes.split(), "bfloat16", settings.split())
-    bundle, mock = Bundle("f", asked, asked.inputs, targets.find("sm_90a")), driver.Driver(str(mock_path))
+    asked = parsing.parse(what, shapes.split(), "bfloat16", settings.split())
+    bundle, mock = Bundle("f", asked, targets.find("sm_90a")), driver.Driver(str(mock_path))
     monkeypatch.setattr(driver, "load", lambda: mock)
     *addresses, workspace = [(0x7F00 + n) << 32 for n in range(len(bundle.arguments) + 1)]
     places = {x.memory: at for x, at in zip(bundle.arguments, addresses, strict=True)}

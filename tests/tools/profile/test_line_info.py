@@ -99,11 +99,10 @@ def test_the_cache_follows_a_kernel_that_moves(monkeypatch):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
 @pytest.mark.parametrize("operator", ["linear", "attention", "rms_norm", "gated_delta_rule"])
 def test_the_library_keeps_its_machine_code(operator, target):
-    from pantile.runtime.inspection import compile_call
-    from pantile.tools.cli import calls
+    from pantile.tools import parsing
 
-    call = calls.parse(operator, [], "bfloat16", [])
-    for kernel in compile_call(call, *call.inputs.values(), target=target, backward=True):
+    call = parsing.parse(operator, backward=True).contiguous()
+    for kernel in call.compile(target):
         entry = cache.Entry.build(kernel.lowered_program, kernel.target, line_info=True)
         found = codegen.instructions(entry.source, entry.binary, kernel.target)
         assert [each.text.replace(lines.PREFIX, "") for each in found] == [each.text for each in instructions(kernel)]

@@ -14,15 +14,15 @@ import torch
 from tests.frameworks.test_operator_frameworks import gpu  # noqa: F401
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, entries
+from pantile.ops._registry import entries
 from pantile.runtime.inspection import forget_plans, record_call
 from pantile.targets import TARGETS
+from pantile.tools.calls import Call
 from pantile.tools.cli import main
-from pantile.tools.profile import by_line, launches
+from pantile.tools.profile import by_line, launches, running
 from pantile.tools.profile.findings import Ceilings, Job, Work
-from pantile.tools.profile.subjects import Subject
 from pantile.tools.profile.timing import Alone, why_not_alone
-from pantile.tools.tune.calls import record
+from pantile.tools.tune.recording import record
 
 FLIP = "kernels.py:flip", "65536x32x32", "--dtype", "float32"
 
@@ -213,7 +213,7 @@ def test_every_launch_of_the_library_can_run_alone(gpu, entry):  # noqa: F811
     backward = case.gradients and any(benchmark.backward for benchmark in entry.benchmarks)
     forget_plans()
     try:
-        job = Subject(entry.name, entry.function, Benchmark(case, 0, 0, backward)).ready("cpu")
+        job = running.ready(Call.of(entry, case, backward), "cpu")
         with launches.watch() as found:
             job()
     finally:

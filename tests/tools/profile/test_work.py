@@ -7,8 +7,8 @@ import pantile as pt
 from pantile import targets
 from pantile.runtime import host
 from pantile.runtime.inspection import record_call
-from pantile.tools.cli.profiled import Request
-from pantile.tools.profile import launches, steering, work
+from pantile.tools.cli.profiled import CommandLine
+from pantile.tools.profile import launches, running, steering, work
 
 HOPPER = targets.find("sm_90a")
 
@@ -117,6 +117,6 @@ def test_a_huge_grid_is_scaled_from_a_sample(monkeypatch):
 @pytest.mark.parametrize(("operator", "most"), [("linear", 1), ("attention", 1.04), ("grouped_matmul", 1)])
 def test_products_agree_with_the_benchmarks(operator, most):
     """Causal attention also computes the far half of each tile on the diagonal."""
-    subject = Request(operator, [], None, False, [], None, [], []).subject
-    flops = sum(launch.count * work.count(launch).product_flops for launch in subject.recorded(HOPPER))
+    subject = CommandLine(operator, [], None, False, [], None, [], []).subject
+    flops = sum(launch.count * work.count(launch).product_flops for launch in running.recorded(subject, HOPPER))
     assert 1 <= flops / subject.benchmark.flops <= most

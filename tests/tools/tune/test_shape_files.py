@@ -12,6 +12,10 @@ CALLS = [[(16, 4096), (6144, 4096)], [(2000, 14336), (4096, 14336)]]
 ROWS = [{"m": 16, "n": 6144, "k": 4096}, {"m": 2000, "n": 4096, "k": 14336}]
 
 
+def shapes_of(call):
+    return [spec.shape for spec in call.specs.values()]
+
+
 @pytest.fixture
 def read(tmp_path):
     def call(content, tokens=()):
@@ -49,17 +53,22 @@ def read(tmp_path):
     ids=lambda content: ascii(content)[1:32],
 )
 def test_every_spelling_gives_the_same_calls(read, content):
-    assert [(each.operator, each.shapes) for each in read(content)[0]] == [("linear", call) for call in CALLS]
+    assert [(each.name, shapes_of(each)) for each in read(content)[0]] == [("linear", call) for call in CALLS]
 
 
 def test_the_other_columns(read):
     header = "op,m,n,k,dtype,bias,backward,activation,dtpye\n"
     (first, second), notes = read(header + ",,8,4,torch.float16,TRUE,yes,GELU,x\nmatmul,2,8,4,BF16,0,,,", [1])
-    assert (first.shapes, first.dtype, first.backward) == ([(1, 4), (8, 4), (8,)], pt.float16, True)
-    assert first.options == {"activation": "gelu"}
-    assert (second.shapes, second.dtype, second.backward, second.options) == ([(2, 4), (4, 8)], pt.bfloat16, None, {})
+    assert (shapes_of(first), first.case.dtype, first.backward) == ([(1, 4), (8, 4), (8,)], pt.float16, True)
+    assert first.case.options == {"activation": "gelu"}
+    assert (shapes_of(second), second.case.dtype, second.backward, second.case.options) == (
+        [(2, 4), (4, 8)],
+        pt.bfloat16,
+        False,
+        {},
+    )
     assert "'dtpye' is not used" in notes[0]
-    assert [each.shapes[0][0] for each in read('{"m": [1, 16], "n": 8, "k": 4}')[0]] == [1, 16]
+    assert [shapes_of(each)[0][0] for each in read('{"m": [1, 16], "n": 8, "k": 4}')[0]] == [1, 16]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +87,7 @@ def test_the_other_columns(read):
 )
 def test_options_read_as_sizes_do(read, separator, text, value):
     content = "op,shapes,eps\nrms_norm,8x8 8,".replace(",", separator) + text
-    assert read(content)[0][0].options == {"eps": value}
+    assert read(content)[0][0].case.options == {"eps": value}
 
 
 @pytest.mark.parametrize(
@@ -124,12 +133,12 @@ def test_a_models_config(read):
     llama |= {"vocab_size": 128256, "head_dim": None}
     weights = [(4096, 4096), (1024, 4096), (6144, 4096), (4096, 4096), (14336, 4096), (28672, 4096), (4096, 14336)]
     for config in (llama | {"torch_dtype": "float16"}, {"text_config": llama, "dtype": "float16", "hidden_size": 7}):
-        requests, _ = read(json.dumps(config), [1, 16])
+        calls, _ = read(json.dumps(config), [1, 16])
         expected = [[(m, k), (n, k)] for m in (1, 16) for n, k in (*weights, (128256, 4096))]
-        assert [each.shapes for each in requests] == expected
-        assert {each.dtype for each in requests} == {pt.float16}
-    requests, notes = read(json.dumps(llama | {"num_experts": 8, "model_type": "qwen2_moe"}), [1])
-    assert [len(each.shapes) for each in requests] == [3, 3, 3, 2, 2]
+        assert [shapes_of(each) for each in calls] == expected
+        assert {each.case.dtype for each in calls} == {pt.float16}
+    calls, notes = read(json.dumps(llama | {"num_experts": 8, "model_type": "qwen2_moe"}), [1])
+    assert [len(shapes_of(each)) for each in calls] == [3, 3, 3, 2, 2]
     assert "experts' layers are left out" in notes[0]
     with pytest.raises(ValueError, match="has no num_attention_heads"):
         read('{"hidden_size": 64}', [1])

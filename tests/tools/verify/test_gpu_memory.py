@@ -11,6 +11,7 @@ from pantile.bench.results import SKIPPED, Report, Row
 from pantile.ops._registry import entries
 from pantile.runtime import plans
 from pantile.runtime.inspection import observe
+from pantile.tools.calls import Call
 from pantile.tools.verify import ahead, harness, memory
 from pantile.tools.verify.faults import Check, Machine
 
@@ -67,7 +68,7 @@ def test_a_rehearsal_compiles_both_passes_and_runs_nothing(monkeypatch, tmp_path
     with observe() as launches:
         ahead._rehearse(partial(harness._rehearse, lambda: first), target, 0)
     assert not launches
-    expected = ahead.compile_case(entry, next(case for case in entry.cases if case.quick), True, target)
+    expected = Call.of(entry, next(case for case in entry.cases if case.quick), True).compile(target)
     assert [kernel.ir for kernel in built] == [kernel.ir for kernel in expected]
 
 

@@ -44,27 +44,26 @@ def compile_operator(
 ) -> None:
     """Compile an operator for a GPU or a TPU, which this machine need not have, and show what its kernels use."""
     from pantile import targets
-    from pantile.runtime.inspection import compile_call
-    from pantile.tools.cli import calls
+    from pantile.tools import parsing
     from pantile.tools.export import bundle, launcher
 
     with user_input():
         if export and backward:
             raise ValueError("--export cannot go with --backward")
-        asked = calls.parse(operator, shapes or [], dtype, settings or [])
-        kernels = compile_call(asked, *asked.inputs.values(), target=target, backward=backward)
+        asked = parsing.parse(operator, shapes or [], dtype, settings or [], backward).contiguous()
+        kernels = asked.compile(target)
         files = (
             {path: text.encode() for path, text in _files(kernels, targets.find(target), output).items()}
             if output
             else {}
         )
         if export:
-            made = bundle.Bundle(name or ascii_name(asked.name), asked, asked.inputs, targets.find(target))
+            made = bundle.Bundle(name or ascii_name(asked.name), asked, targets.find(target))
             files |= {export / file: data for file, data in launcher.files(made).items()}
     claim(files, force)
     for path, data in files.items():
         versioned.replace(path, data)
-    inputs = {key: spec.shape for key, spec in asked.inputs.items()}
+    inputs = {key: spec.shape for key, spec in asked.specs.items()}
     if json:
         call = {"operator": operator, "inputs": inputs, "dtype": dtype, "target": target}
         print_json({**call, "kernels": [_facts(kernel) for kernel in kernels], "files": list(map(str, files))})

@@ -85,7 +85,7 @@ def _check_operators(no_gpu: str | None) -> bool:
 
 
 def _compile_benchmark(choices: Sequence[Choice], target: Target, number: int) -> None:
-    from pantile.tools.verify.ahead import compile_case
+    from pantile.tools.calls import Call
 
     choice = choices[number]
-    compile_case(choice.entry, choice.benchmark.case, choice.benchmark.backward, target)
+    Call.of(choice.entry, choice.benchmark.case, choice.benchmark.backward).compile(target)

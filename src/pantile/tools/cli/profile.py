@@ -28,7 +28,7 @@ from pantile.tools.cli.common import (
 
 if TYPE_CHECKING:
     from pantile.targets import Target
-    from pantile.tools.cli.profiled import Request
+    from pantile.tools.cli.profiled import CommandLine
     from pantile.tools.profile.findings import Profile
 
 DEVICE = "cuda"
@@ -78,14 +78,14 @@ def profile(
     json: Json = False,
 ) -> None:
     """Find out what limits an operator's or a script's kernels, by line of Python, and write an HTML report."""
-    from pantile.tools.cli.profiled import Request
+    from pantile.tools.cli.profiled import CommandLine
 
     with user_input():
         if tool and (timeline or peer or kernel):
             raise ValueError("--with cannot go with --timeline, --peer or --kernel")
         if tool_option and tool in (None, Tool.torch):
             raise ValueError("--tool-option needs --with ncu, nsys or rocprof")
-        request = Request(what, words or [], dtype, backward, settings or [], case, peer or [], kernel or [])
+        request = CommandLine(what, words or [], dtype, backward, settings or [], case, peer or [], kernel or [])
         chosen, untimed = _choose(target)
     with contextlib.redirect_stdout(sys.stderr) if json else contextlib.nullcontext():  # for what users' code prints
         if inside:
@@ -122,7 +122,7 @@ def _choose(name: str | None) -> tuple[Target, str | None]:
     return targets.TARGETS[name], reason or f"this machine's GPU is {own}"
 
 
-def _claim(paths: Sequence[Path], request: Request, force: bool) -> None:
+def _claim(paths: Sequence[Path], request: CommandLine, force: bool) -> None:
     real = [os.path.realpath(path) for path in paths]
     if request.file and os.path.realpath(request.file) in real:
         raise CommandError(f"{request.file} is what is being profiled, so it cannot be an output", 2)
@@ -132,7 +132,7 @@ def _claim(paths: Sequence[Path], request: Request, force: bool) -> None:
 
 
 def _report(
-    request: Request, target: Target, untimed: str | None, report: Path, trace: Path | None, force: bool
+    request: CommandLine, target: Target, untimed: str | None, report: Path, trace: Path | None, force: bool
 ) -> tuple[Profile, dict[str, Any]]:
     from pantile.tools.cli import machine
     from pantile.tools.profile import page, study, tracing
@@ -216,7 +216,13 @@ def _show(found: Profile, report: Path, timeline: dict[str, Any] | None) -> None
 
 
 def _with_tool(
-    name: str, request: Request, target: Target, untimed: str | None, output: Path | None, extra: list[str], force: bool
+    name: str,
+    request: CommandLine,
+    target: Target,
+    untimed: str | None,
+    output: Path | None,
+    extra: list[str],
+    force: bool,
 ) -> dict[str, Any]:
     from pantile.tools.profile import launches, vendors
 

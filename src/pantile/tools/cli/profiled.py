@@ -6,28 +6,28 @@ import contextlib
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pantile.ir.errors import LocatedError
-from pantile.ops._registry import Benchmark, Case, Entry, Input, entries
+from pantile.ops._registry import Benchmark, Entry
 from pantile.runtime.spec import as_dtype
 from pantile.targets import Target
-from pantile.tools.cli import calls
+from pantile.tools import parsing
+from pantile.tools.calls import Call
 from pantile.tools.cli.common import CommandError, user_input
-from pantile.tools.profile import launches
+from pantile.tools.profile import launches, running
 from pantile.tools.profile.launches import Launch
-from pantile.tools.profile.subjects import Subject
 
-_LIBRARY = Path(calls.__file__).parents[2]
+_LIBRARY = Path(parsing.__file__).parents[1]
 
 
 @dataclass
-class Request:
-    """The command line. Making one checks it, and runs none of the user's code."""
+class CommandLine:
+    """Making one checks it, and runs none of the user's code."""
 
     what: str
     words: list[str]
@@ -74,55 +74,37 @@ class Request:
         return [*options, "--", self.what, *self.words]
 
     @cached_property
-    def subject(self) -> Subject | None:
+    def subject(self) -> Call | None:
         """None for a script."""
         if self.is_script:
             return None
         with user_input():
-            asked = calls.parse(self.what, self.words, self.dtype or "bfloat16", self.settings)
-            if not self.file:
-                return self._operator(entries([self.what])[0], asked)
-            self._scope = asked.scope
-            case, zeros = self._shaped(asked, [])
-            benchmark, formulas = Benchmark(case, 0, 0, self.backward), dict(map(self._formula, self.peers))
-            return Subject(asked.name, asked.function, benchmark, formulas=formulas, zeros=zeros)
+            call = parsing.parse(self.what, self.words, self.dtype or "bfloat16", self.settings, self.backward)
+            if call.entry is not None:
+                return self._operator(call.entry, call)
+            self._scope = call.scope
+            return replace(call, peers=dict(map(self._formula, self.peers)))
 
-    def _shaped(self, asked: calls.Call, models: list[Case]) -> tuple[Case, list[str]]:
-        """Inputs are scaled and laid out as in the models, where those agree. Indices are zeros."""
-        dtype, inputs, zeros = as_dtype(self.dtype or "bfloat16"), {}, []
-        for name, spec in asked.inputs.items():
-            usual = [case.specs[name] for case in models if name in case.inputs] or [Input(spec.shape)]
-            orders = {each.order for each in usual if len(each.shape) == len(spec.shape)}
-            like = replace(usual[0], order=orders.pop() if len(orders) == 1 else None, edit=None)
-            if spec.dtype.is_integer and spec.dtype.bytes >= 4 and (usual[0].edit or not models):
-                like = replace(like, edit=_clear)
-                zeros.append(name)
-            inputs[name] = replace(like, shape=spec.shape, dtype=None if spec.dtype is dtype else spec.dtype)
-        return Case("", inputs, asked.settings, dtype), zeros
-
-    def _operator(self, entry: Entry, asked: calls.Call) -> Subject:
-        zeros: list[str] = []
-        if self.words:
-            case, zeros = self._shaped(asked, [each.case for each in entry.benchmarks])
-            benchmark = Benchmark(case, 0, 0, self.backward)
-        else:
+    def _operator(self, entry: Entry, call: Call) -> Call:
+        names: Iterable[str] = entry.peers
+        if not self.words:
             benchmark = self._benchmark(entry)
-            options = {**benchmark.case.options, **dict(map(calls.setting, self.settings))}
+            options = {**benchmark.case.options, **dict(map(parsing.setting, self.settings))}
             case = replace(benchmark.case, options=options, dtype=as_dtype(self.dtype or benchmark.case.dtype))
-            if case != benchmark.case or self.backward > benchmark.backward:  # its counts are not this call's
-                benchmark = Benchmark(case, 0, 0, self.backward or benchmark.backward, peers=benchmark.peers)
+            call = Call.of(entry, case, self.backward or (benchmark.backward and self.case is not None))
+            names = names if benchmark.peers is None else benchmark.peers
         known = {name.lower(): name for name in entry.peers}
         for name in [name for name in self.peers if name.lower() not in (*known, "none")]:
             raise ValueError(f"--peer must be one of {', '.join([*entry.peers, 'none'])}, got {name!r}")
-        named = [known[name.lower()] for name in self.peers if name.lower() in known]
-        usual = [*entry.peers] if benchmark.peers is None else benchmark.peers
-        return Subject(entry.name, entry.function, benchmark, entry, named if self.peers else usual, zeros=zeros)
+        if self.peers:
+            names = [known[name.lower()] for name in self.peers if name.lower() in known]
+        return replace(call, peers={name: entry.peers[name] for name in names})
 
     def _benchmark(self, entry: Entry) -> Benchmark:
         if self.case is None:
-            typical = calls.typical(entry)
-            alike = [each for each in entry.benchmarks if each.case == typical.case and each.backward == self.backward]
-            return alike[0] if alike else Benchmark(typical.case, 0, 0, self.backward, peers=typical.peers)
+            typical = parsing.typical(entry)
+            alike = (each for each in entry.benchmarks if each.case == typical.case and each.backward == self.backward)
+            return next(alike, typical)
         found = [each for each in entry.benchmarks if self.case == each.name]
         found = found or [each for each in entry.benchmarks if self.case in each.name]
         found = [each for each in found if each.backward == self.backward] or found
@@ -133,7 +115,7 @@ class Request:
 
     def _formula(self, text: str) -> tuple[str, Callable[..., Any]]:
         file, _, name = text.rpartition(":")
-        scope = calls.run_file(file) if file else self._scope
+        scope = parsing.run_file(file) if file else self._scope
         if not callable(scope.get(name)):
             raise ValueError(f"--peer: {file or self.file} has no function named {name}")
         return name, scope[name]
@@ -155,7 +137,7 @@ class Request:
         if self.subject is None:
             return self._run_script
         with user_input():
-            (job := self.subject.ready(device))()
+            (job := running.ready(self.subject, device))()
         return job
 
     def launches(self, target: Target, device: str | None) -> list[Launch]:
@@ -163,8 +145,8 @@ class Request:
         if self.subject is not None:
             with user_input():
                 if device is None:
-                    return self.subject.recorded(target)
-                job = self.subject.ready(device)
+                    return running.recorded(self.subject, target)
+                job = running.ready(self.subject, device)
                 with launches.planned_for(target), launches.watch() as found:
                     job()
             return list(found.values())
@@ -178,7 +160,7 @@ class Request:
 
     def _run_script(self) -> None:
         try:
-            self._scope = calls.run_file(self.what, self.words)
+            self._scope = parsing.run_file(self.what, self.words)
         except LocatedError:
             raise
         except SystemExit as ending:
@@ -190,7 +172,3 @@ class Request:
             with contextlib.suppress(OSError):
                 traceback.print_exception(type(error), error, frames, file=sys.stderr)
             raise CommandError(f"{self.what} failed with {type(error).__name__}") from None
-
-
-def _clear(tensor: Any) -> None:
-    tensor[...] = 0

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,31 +15,15 @@ from pantile.tools.cli.common import CommandError, Jobs, Json, console, print_js
 
 if TYPE_CHECKING:
     from pantile.ir.dtypes import DType
-    from pantile.ops._registry import Case, Entry
+    from pantile.ops._registry import Entry
     from pantile.targets import Target
     from pantile.testing.timing import Clock
+    from pantile.tools.calls import Call
     from pantile.tools.tune.builders import Builders
-    from pantile.tools.tune.calls import Recorded
+    from pantile.tools.tune.recording import Recorded
     from pantile.tools.tune.search import Tuned
 
 _INTERRUPTED = 130
-
-
-class Job(NamedTuple):
-    """One call to tune. `where` starts a message about it."""
-
-    name: str
-    function: Callable[..., Any]
-    case: Case
-    backward: bool
-    where: str = ""
-
-    @property
-    def label(self) -> str:
-        specs = self.case.specs.values()
-        shapes = [("x".join(map(str, x.shape)) or "()") + "(permuted)" * (x.order is not None) for x in specs]
-        options = [f"{name}={value}" for name, value in self.case.options.items()]
-        return " ".join([self.name, *shapes, self.case.dtype.name, *options, *["backward"] * self.backward])
 
 
 def tune(
@@ -68,20 +52,25 @@ def tune(
     """Find the fastest schedules for some shapes on this GPU, and store them for every later call."""
     from pantile.runtime import tuned
     from pantile.runtime.kernel import default_target
+    from pantile.tools.tune import stale, values
     from pantile.tools.tune.builders import Builders
+    from pantile.tools.tune.sheets import Cell
 
     with user_input():
+        chosen = None if dtype is None else values.dtype(Cell(dtype, "--dtype"))
         if any(re.search(r"\.py(:\w+)?$", word) for word in what):
-            wanted, notes = [_users_call(what, tokens, dtype, backward, settings or [])], list[str]()
+            wanted, notes = [_users_call(what, tokens, chosen, backward, settings or [])], list[str]()
         elif settings:
             raise ValueError("--set is for FILE.py:NAME: give an operator's options as columns in a file of shapes")
         else:
-            wanted, notes = _gather(what, _counts(tokens), dtype, backward)
+            wanted, notes = _gather(what, _counts(tokens), chosen, backward)
         work = _record(wanted, default_target())
-    for note in notes:
+    ignored = stale.find(site.choice for _, recorded in work for site in recorded.sites)
+    for note in (*notes, *stale.notes(ignored)):
         typer.echo(f"note: {note}", err=True)
     report: dict[str, Any] = {"file": str(tuned.path()), "card": None, "not_timed": None, "interrupted": False}
-    calls: list[dict[str, Any]] = [{"call": job.label, "status": "not timed", "kernels": []} for job, _ in work]
+    report["stale"] = [each._asdict() for each in ignored]
+    calls: list[dict[str, Any]] = [{"call": job.brief, "status": "not timed", "kernels": []} for job, _ in work]
     failure = None
     try:
         with contextlib.closing(Builders(jobs)) as builders:
@@ -110,33 +99,27 @@ def _counts(tokens: str | None) -> list[int]:
 
 
 def _users_call(
-    words: Sequence[str], tokens: str | None, dtype: str | None, backward: bool, settings: Sequence[str]
-) -> Job:
-    from pantile.ir.dtypes import bfloat16
-    from pantile.ops._registry import Case, Input
-    from pantile.tools.cli import calls
-    from pantile.tools.tune import values
-    from pantile.tools.tune.sheets import Cell
+    words: Sequence[str], tokens: str | None, dtype: DType | None, backward: bool, settings: Sequence[str]
+) -> Call:
+    from pantile.tools import parsing
 
     if not re.search(r"\.py:\w+$", words[0]) or tokens is not None:
         raise ValueError("your own kernel comes first and alone, with its shapes: pantile tune mine.py:NAME 512x4096")
-    chosen = bfloat16 if dtype is None else values.dtype(Cell(dtype, "--dtype"))
-    call = calls.parse(words[0], words[1:], chosen.name, settings)
-    for name, spec in call.inputs.items():
-        if not spec.dtype.is_float and spec.dtype.bytes > 1:
-            raise ValueError(f"{name} may hold indices or lengths, which shapes do not give: pass real ones to pt.tune")
-    inputs = {name: Input(tuple(spec.shape), spec.dtype) for name, spec in call.inputs.items()}
-    return Job(call.name, call.function, Case("", inputs, call.settings, chosen), backward)
+    call = parsing.parse(words[0], words[1:], dtype.name if dtype else "bfloat16", settings, backward)
+    for name in call.zeros:
+        raise ValueError(f"{name} may hold indices or lengths, which shapes do not give: pass real ones to pt.tune")
+    return call
 
 
-def _gather(words: Sequence[str], tokens: list[int], dtype: str | None, backward: bool) -> tuple[list[Job], list[str]]:
+def _gather(
+    words: Sequence[str], tokens: list[int], dtype: DType | None, backward: bool
+) -> tuple[list[Call], list[str]]:
     """The distinct calls that the command line asks for, and notes for the user."""
     from pantile.ir.dtypes import bfloat16
     from pantile.ops._registry import entries
-    from pantile.tools.tune import shapes, values
-    from pantile.tools.tune.sheets import Cell
+    from pantile.tools.calls import Call
+    from pantile.tools.tune import shapes
 
-    chosen = None if dtype is None else values.dtype(Cell(dtype, "--dtype"))
     operators = {entry.name for entry in entries()}
     files: list[Path] = []
     named: list[tuple[Entry, list[str]]] = []
@@ -149,76 +132,37 @@ def _gather(words: Sequence[str], tokens: list[int], dtype: str | None, backward
             named.append((entries([word])[0], []))
     if tokens and not files:
         raise ValueError("--tokens is for a file: on the command line, the shapes give the rows")
-    jobs: list[Job] = []
-    notes, problems = [], []
+    jobs, notes, problems = [], [], []
     for entry, texts in named:
         if texts:
-            jobs.append(Job(entry.name, entry.function, _case(entry, texts, chosen or bfloat16), backward))
+            jobs.append(shapes.call_to_tune(entry, texts, dtype or bfloat16, backward))
         else:
             cases = [each.case for each in entry.benchmarks]
-            jobs += [
-                Job(entry.name, entry.function, replace(x, dtype=chosen or x.dtype), backward and x.gradients)
-                for x in cases
-            ]
+            jobs += [Call.of(entry, replace(x, dtype=dtype or x.dtype), backward and x.gradients) for x in cases]
     for file in files:
         try:
-            requests, remarks = shapes.read(file, tokens)
+            listed, remarks = shapes.read(file, tokens, dtype, backward)
         except ValueError as error:
             problems.append(str(error))
             continue
+        jobs += listed
         notes += remarks
-        for each in requests:
-            (entry,), texts = entries([each.operator]), ["x".join(map(str, shape)) for shape in each.shapes]
-            try:
-                case = replace(_case(entry, texts, chosen or each.dtype or bfloat16), options=each.options)
-                jobs.append(Job(entry.name, entry.function, case, backward or bool(each.backward), f"{each.where}: "))
-            except (ValueError, CommandError) as error:
-                problems.append(f"{each.where}: {error}")
     if problems:
         raise ValueError(shapes.listed(problems))
-    distinct: dict[object, Job] = {}
+    distinct: dict[object, Call] = {}
     for job in jobs:
-        distinct.setdefault((job.label, repr(job.case.specs), job.case.fused), job)
+        distinct.setdefault((job.brief, repr(job.case.specs), job.case.fused), job)
     return list(distinct.values()), notes
 
 
-def _case(entry: Entry, texts: Sequence[str], dtype: DType) -> Case:
-    """A call with these shapes. An input is laid out and scaled as in the operator's benchmarks, where those agree."""
-    from pantile.ops._registry import Case, Input
-    from pantile.tools.cli import calls
-
-    if not texts:
-        raise ValueError(f"{entry.name} needs a shape for each input")
-    fixed, inputs = calls.fixed_dtypes(entry), {}
-    for name, given in calls.parse(entry.name, texts, dtype.name, ()).inputs.items():
-        shape, own = given.shape, fixed.get(name) if given.dtype is dtype else given.dtype
-        usual = [each.case.specs[name] for each in entry.benchmarks if name in each.case.inputs]
-        if name in fixed and fixed[name].is_integer and any(spec.edit for spec in usual):
-            raise ValueError(
-                f"the work of {entry.name} depends on the values in {name}: give no shapes, which tunes its "
-                "benchmarks, or pass real tensors to pt.tune"
-            )
-        orders = {spec.order for spec in usual if len(spec.shape) == len(shape)}
-        like = usual[0] if usual else Input(shape)
-        inputs[name] = Input(shape, own, like.mean, like.scale, orders.pop() if len(orders) == 1 else None)
-    return Case("", inputs, dtype=dtype)
-
-
-def _record(jobs: Sequence[Job], target: Target) -> list[tuple[Job, Recorded]]:
+def _record(jobs: Sequence[Call], target: Target) -> list[tuple[Call, Recorded]]:
     """Runs every call's host code, so that the operators refuse what they must before anything is timed."""
-    from pantile.runtime.spec import TensorSpec
-    from pantile.testing.data import dense_strides
-    from pantile.tools.tune import calls, shapes
+    from pantile.tools.tune import recording, shapes
 
     work, problems = [], []
     for job in jobs:
-        case, specs = job.case, {}
-        for name, x in case.specs.items():
-            row = sum(case.specs[part].shape[-1] for part in case.fused) if name in case.fused else None
-            strides = dense_strides(x.shape, x.order) if row is None else dense_strides((*x.shape[:-1], row))
-            specs[name] = TensorSpec(x.shape, x.dtype or case.dtype, strides)
         try:
-            work.append((job, calls.record(job.function, (), {**specs, **case.options}, target, job.backward)))
+            work.append((job, recording.record(job.function, (), job.arguments, target, job.backward)))
         except (ValueError, TypeError) as error:
             problems.append(f"{job.where}{error}")
     if problems:
@@ -239,7 +183,7 @@ def _gpu() -> tuple[str, str, Callable[[], Clock]] | None:
 
 
 def _run(
-    work: Sequence[tuple[Job, Recorded]],
+    work: Sequence[tuple[Call, Recorded]],
     builders: Builders,
     again: bool,
     report: dict[str, Any],
@@ -261,7 +205,7 @@ def _run(
     with progress() as bar:
         task = bar.add_task("", total=len(work))
         for number, ((job, recorded), call) in enumerate(zip(work, calls, strict=True)):
-            bar.update(task, completed=number, description=job.label)
+            bar.update(task, completed=number, description=job.brief)
             stored = [site for site in recorded.sites if search.entry_for(site.choice)]
             stored = [site for site in stored if not again or repr(site.choice.key) in done]
             fields = search.prepare(recorded, [site for site in recorded.sites if site not in stored], builders)

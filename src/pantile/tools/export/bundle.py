@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,10 @@ from pantile.runtime.cache import Entry
 from pantile.runtime.compiled import build, machine_code
 from pantile.runtime.movement import copy
 from pantile.runtime.recorder import Plan, arrays_in, covers_allocation, record
-from pantile.runtime.spec import TensorSpec, row_major
+from pantile.runtime.spec import row_major
 from pantile.runtime.versioned import Format
 from pantile.targets import Target
+from pantile.tools.calls import Call
 
 MANIFEST = Format("export manifest", 1, ("name", "arguments", "kernels"))
 
@@ -41,9 +42,9 @@ def size_of(memory: Memory) -> int:
 
 
 class Bundle:
-    """`call` takes an Array for each of `inputs`, by name, and runs kernels or operators on them."""
+    """The call's inputs are taken to be contiguous."""
 
-    def __init__(self, name: str, call: Callable[..., Any], inputs: Mapping[str, TensorSpec], target: Target) -> None:
+    def __init__(self, name: str, call: Call, target: Target) -> None:
         if target.dialect != "cuda":
             raise ValueError(f"only NVIDIA's targets can be exported, got {target}")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -52,9 +53,10 @@ class Bundle:
             raise ValueError(f"an export named {name} would hide the header <{name.lower()}.h>: choose another --name")
         self.name, self.target = name, target
         given = {
-            key: Memory(x.dtype, x.shape, row_major(x.shape), at, key) for at, (key, x) in enumerate(inputs.items())
+            key: Memory(x.dtype, x.shape, row_major(x.shape), at, key) for at, (key, x) in enumerate(call.specs.items())
         }
-        self.plan: Plan = record(lambda _: _outputs(call(**{key: x.whole() for key, x in given.items()})), [], target)
+        arrays = {key: x.whole() for key, x in given.items()}
+        self.plan: Plan = record(lambda _: _outputs(call.function(**arrays, **call.case.options)), [], target)
         build(step.kernel for step in self.plan.steps)
         outputs = [x.memory for x in arrays_in(self.plan.results)]
         self.arguments = [

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from pantile.runtime.compiled import Compiled, build, machine_code
 from pantile.targets import Target
 from pantile.targets.occupancy import occupancy
+from pantile.tools.calls import Call
 from pantile.tools.profile import by_line, wording, work
 from pantile.tools.profile.findings import Ceilings, Job, Kernel, Profile, Work
 from pantile.tools.profile.launches import Launch
-from pantile.tools.profile.subjects import Subject
 
 if TYPE_CHECKING:
     from pantile.tools.profile.timing import Stopwatch
@@ -25,7 +25,7 @@ def study(
     launches: Sequence[Launch],
     target: Target,
     stopwatch: Stopwatch | None,
-    subject: Subject | None = None,
+    subject: Call | None = None,
     formulas: Formulas = lambda launch: {},
 ) -> Iterator[str]:
     """Fills in the profile, and yields a description of each step as it starts."""
@@ -96,7 +96,7 @@ def _kernel(compiled: Compiled, jobs: list[Job], target: Target) -> Kernel:
     return Kernel(compiled.name, schedule, launch.threads, launch.persistent, used, held, jobs)
 
 
-def _whole(subject: Subject, jobs: Sequence[Job]) -> Work:
+def _whole(subject: Call, jobs: Sequence[Job]) -> Work:
     """The launches' work, or the least that the job needs where its benchmark says so."""
     names = ("product_flops", "other_flops", "bytes", "requested_bytes")
     products, others, least, requested = (sum(job.count * getattr(job.work, name) for job in jobs) for name in names)

@@ -17,9 +17,10 @@ from pantile.runtime.kernel import Kernel
 from pantile.runtime.recorder import Plan, Step
 from pantile.testing import data, timing
 from pantile.tools.bench.cases import as_job, time_case
+from pantile.tools.calls import Call
+from pantile.tools.profile import running
 from pantile.tools.profile.findings import Job
 from pantile.tools.profile.launches import Launch
-from pantile.tools.profile.subjects import Subject
 from pantile.tools.tune.trials import Variant
 
 _OURS = "Pantile"
@@ -31,20 +32,20 @@ class Stopwatch:
     clock: timing.Clock
     device: str
 
-    def call(self, subject: Subject, job: Job) -> None:
+    def call(self, subject: Call, job: Job) -> None:
         benchmark = subject.benchmark
         torch.cuda.empty_cache()  # earlier graphs hold their memory until then
         if subject.entry is not None:
-            row = time_case(subject.entry, benchmark, subject.peers, self.clock, self.device)
+            row = time_case(subject.entry, benchmark, [*subject.peers], self.clock, self.device)
             job.seconds, job.spread, job.peers = row.seconds, row.spread, row.peers
             job.problems, job.error = row.problems, row.error
             return
-        gradients, tensors = subject.tensors(self.device)
+        gradients, tensors = running.tensors(subject, self.device)
         ours = as_job(subject.function, benchmark)
         plain = replace(benchmark, case=replace(benchmark.case, options={}))
         peers = {
             name: lambda make=make: as_job(_by_position(make(), benchmark.case.options), plain)
-            for name, make in _contenders(subject.formulas, job).items()
+            for name, make in _contenders(subject.peers, job).items()
         }
         self._race(job, lambda: timing.record(self.clock, ours, gradients, tensors), ours, peers, gradients, tensors)
 

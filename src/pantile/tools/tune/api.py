@@ -10,7 +10,7 @@ from pantile.runtime import tuned
 from pantile.runtime.tuned import TuningError
 from pantile.targets import Target
 from pantile.testing.data import device_of
-from pantile.tools.tune import calls, search, store
+from pantile.tools.tune import recording, search, store
 from pantile.tools.tune.builders import Builders
 from pantile.tools.tune.search import Tuned
 
@@ -43,11 +43,11 @@ def tune(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned
         tensors.append((name, tensor))
         return tensor
 
-    calls.map_tensors(kernel, args, kwargs, note)
+    recording.map_tensors(kernel, args, kwargs, note)
     if not tensors:
-        raise TypeError(f"tune: pass the tensors of a call, as in pt.tune({calls.name_of(kernel)}, a, b)")
+        raise TypeError(f"tune: pass the tensors of a call, as in pt.tune({recording.name_of(kernel)}, a, b)")
     with _gpu(tensors) as (target, card, clock), contextlib.closing(Builders()) as builders:
-        recorded = calls.record(kernel, args, kwargs, target)
+        recorded = recording.record(kernel, args, kwargs, target)
         store.check(tuned.path())
         fields = search.prepare(recorded, recorded.sites, builders)
         return list(search.search(recorded, fields, builders, recorded.given, clock, card))

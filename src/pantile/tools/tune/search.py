@@ -16,8 +16,8 @@ from pantile.runtime.operator import REGISTRY
 from pantile.runtime.tuned import Choice, TuningError
 from pantile.tools.tune import store
 from pantile.tools.tune.builders import Builders, summary
-from pantile.tools.tune.calls import Recorded, Site
 from pantile.tools.tune.neighbours import neighbours
+from pantile.tools.tune.recording import Recorded, Site
 
 if TYPE_CHECKING:
     from pantile.testing.timing import Clock, Replay

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pantile.ir.dtypes import DType
-from pantile.ops._registry import entries
+from pantile.ir.dtypes import DType, bfloat16
+from pantile.ops._registry import Entry, entries
+from pantile.tools import parsing
+from pantile.tools.calls import Call
 from pantile.tools.tune import models, sheets, values
 from pantile.tools.tune.sheets import Cell, Row
 
@@ -24,16 +27,27 @@ _NEEDED = "m, n and k, or operator and shapes"
 _MOST_PROBLEMS = 20
 
 
-@dataclass(frozen=True)
-class Request:
-    """One call. A dtype or `backward` of None leaves it to the command line."""
+def call_to_tune(
+    entry: Entry, shapes: Sequence[str], dtype: DType, backward: bool, options: dict[str, Any] | None = None
+) -> Call:
+    """An operator's call, unless its shapes leave its work unknown."""
+    call = parsing.operator_call(entry, shapes, dtype, options or {}, backward)
+    for name in call.zeros:
+        raise ValueError(
+            f"the work of {entry.name} depends on the values in {name}: give no shapes, which tunes its "
+            "benchmarks, or pass real tensors to pt.tune"
+        )
+    return call
 
-    where: str
-    operator: str
-    shapes: Sequence[tuple[int, ...]]
-    dtype: DType | None = None
-    backward: bool | None = None
-    options: dict[str, Any] = field(default_factory=dict)
+
+def _call(
+    where: str, entry: Entry, shapes: Sequence[Sequence[int]], dtype: DType, backward: bool, options: dict[str, Any]
+) -> Call:
+    try:
+        call = call_to_tune(entry, ["x".join(map(str, shape)) for shape in shapes], dtype, backward, options)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+    return replace(call, where=f"{where}: ")
 
 
 def _word(heading: str) -> str:
@@ -46,35 +60,38 @@ def _is_header(headings: Sequence[str]) -> bool:
     return any({*needed} <= {*map(_word, headings)} for needed in ("nk", ("operator", "shapes")))
 
 
-def read(file: Path, tokens: Sequence[int]) -> tuple[list[Request], list[str]]:
+def read(
+    file: Path, tokens: Sequence[int], dtype: DType | None = None, backward: bool = False
+) -> tuple[list[Call], list[str]]:
     """The file's calls, and notes on what was passed over. `tokens` are the values of m where the file has none.
 
-    Raises ValueError with a line for each bad row.
+    `dtype` overrides the file's. Raises ValueError with a line for each bad row.
     """
     text, separator = sheets.text_of(file := models.file_in(file)), ","
     if text.lstrip().startswith(("{", "[")) or (text.strip() and file.suffix.lower() in (".json", ".jsonl")):
         if models.is_configuration(document := sheets.read_json(file, text)):
             if not tokens:
                 raise ValueError(f"{file} describes a model: say how many tokens a call has, as in --tokens 1,16,4096")
-            (layers, notes), dtype = models.linears(document), models.dtype(document)
-            return [Request(str(file), "linear", _linear(m, *x), dtype) for m in tokens for x in layers], notes
+            (layers, notes), own = models.linears(document), models.dtype(document)
+            make = functools.partial(_call, str(file), *entries(["linear"]))
+            return [make(_linear(m, *x), dtype or own or bfloat16, backward, {}) for m in tokens for x in layers], notes
         rows = list(_json_rows(document))
     else:
         rows, separator = sheets.read_csv(file, text, _is_header)
         if text.strip() and not separator:
             raise ValueError(f"{file} has no header: a line must name the columns {_NEEDED}")
     mark = values.decimal_mark((x for _, row in rows for name, x in row if _word(name) in ("m", "n", "k")), separator)
-    requests, problems, notes = [], [], []
+    calls, problems, notes = [], [], []
     for row in rows:
         try:
-            requests += _requests(row, tokens, mark, notes)
+            calls += _calls(row, tokens, dtype, backward, mark, notes)
         except ValueError as error:
             problems.append(str(error))
-    if problems or not requests:
+    if problems or not calls:
         raise ValueError(listed(problems) or f"{file} holds no shapes")
     if tokens and all(any(_word(name) in ("m", "shapes") and x.text for name, x in row) for _, row in rows):
         notes.append("the file gives every m, so --tokens is not used")
-    return requests, [note if note.startswith(str(file)) else f"{file}: {note}" for note in dict.fromkeys(notes)]
+    return calls, [note if note.startswith(str(file)) else f"{file}: {note}" for note in dict.fromkeys(notes)]
 
 
 def listed(problems: Sequence[str]) -> str:
@@ -103,7 +120,9 @@ def _json_rows(cell: Cell) -> Iterator[Row]:
         raise cell.error(f"expected an object with {_NEEDED}, got {reprlib.repr(value)}")
 
 
-def _requests(row: Row, tokens: Sequence[int], mark: str | None, notes: list[str]) -> list[Request]:
+def _calls(
+    row: Row, tokens: Sequence[int], dtype: DType | None, backward: bool, mark: str | None, notes: list[str]
+) -> list[Call]:
     where, cells = row[0], dict[str, Cell]()
     if any(_TOTAL.fullmatch(cell.text) for _, cell in row[1]):
         notes.append(f"{where}: a row of totals is not used")
@@ -116,26 +135,27 @@ def _requests(row: Row, tokens: Sequence[int], mark: str | None, notes: list[str
         raise cells.get("operator", given["shapes"]).error("a row with shapes must name its operator")
     operator = given["operator"].text.lower().rpartition(".")[2] if "operator" in given else "linear"
     try:
-        parameters = inspect.signature(entries([operator])[0].function).parameters
+        (entry,) = entries([operator])
     except ValueError as error:
         raise given["operator"].error(str(error)) from None
+    parameters = inspect.signature(entry.function).parameters
     named, options = {_word(name): each for name, each in parameters.items() if each.default is not each.empty}, {}
     for heading, cell in ((name, x) for name, x in row[1] if x.text and _word(name) not in (*_COLUMNS, *_LABELS)):
         if (parameter := named.get(_word(heading))) is None:
             notes.append(f"the column {heading!r} is not used")
         elif (value := values.flag(cell) if type(parameter.default) is bool else values.option(cell, mark)) is not None:
             options[parameter.name] = value
-    dtype = values.dtype(given["dtype"]) if "dtype" in given else None
-    backward = values.flag(given["backward"]) if "backward" in given else None
+    own = values.dtype(given["dtype"]) if "dtype" in given else bfloat16
+    dtype, backward = dtype or own, ("backward" in given and values.flag(given["backward"])) or backward
     bias = "bias" in given and values.flag(given["bias"])
     if bias and (operator != "linear" or "shapes" in given):
         raise given["bias"].error("bias goes with linear's m, n and k: with shapes, list the bias's own")
     if "shapes" in given:
         for name in sorted(given.keys() & {"m", "n", "k"}):
             raise given[name].error("a row takes shapes, or m, n and k, but not both")
-        return [Request(where, operator, values.shapes(given["shapes"]), dtype, backward, options)]
+        return [_call(where, entry, values.shapes(given["shapes"]), dtype, backward, options)]
     if operator not in ("linear", "matmul"):
-        raise given["operator"].error(f"{operator} needs shapes, as in 8x4096 4096: m, n and k are for products")
+        raise given["operator"].error(f"{operator} needs shapes, as in 8x4096 4096: m, n and k are for GEMMs")
     if missing := [name for name in "mnk" if name not in cells and (name != "m" or not tokens)]:
         hint = ", and --tokens is not given" * (missing == ["m"])
         raise ValueError(f"{where}: {' and '.join(missing)} {'are' if missing[1:] else 'is'} missing{hint}")
@@ -144,4 +164,4 @@ def _requests(row: Row, tokens: Sequence[int], mark: str | None, notes: list[str
         tokens = [values.size(cell, mark) for cell in [*map(cells["m"].member, many)] or [cells["m"]]]
     n, k = (values.size(cells[name], mark) for name in "nk")
     calls = [_linear(m, n, k, bias) if operator == "linear" else [(m, k), (k, n)] for m in tokens]
-    return [Request(where, operator, shapes, dtype, backward, options) for shapes in calls]
+    return [_call(where, entry, shapes, dtype, backward, options) for shapes in calls]

@@ -14,7 +14,7 @@ from pantile.runtime.array import Array, Memory
 from pantile.runtime.frameworks import Place
 from pantile.runtime.recorder import Plan
 from pantile.testing import data, timing
-from pantile.tools.tune.calls import Recorded
+from pantile.tools.tune.recording import Recorded
 
 _REORDERED_SUMS = 2.0**-14  # what another order of float32 additions may change, as a share of a typical element
 _CHUNK = 1 << 25  # elements compared at a time, which bounds the temporaries

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,10 +10,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 import pantile as pt
-from pantile.ops._registry import Case, Entry
+from pantile.ops._registry import Entry
 from pantile.runtime import compiled, plans, replay
 from pantile.runtime.frameworks import Place
-from pantile.runtime.inspection import compile_call
 from pantile.runtime.recorder import Plan
 from pantile.targets import Target
 from pantile.testing import data
@@ -36,16 +34,6 @@ def _stop(*_: Any, **__: Any) -> NoReturn:
 def without_formulas(entry: Entry) -> Entry:
     """A check of this entry ends once the operator has been called."""
     return replace(entry, baseline=_stop, reference=_stop)
-
-
-def compile_case(entry: Entry, case: Case, backward: bool, target: str | Target) -> list[compiled.Compiled]:
-    """The kernels of a case, compiled with no tensors at all."""
-    specs = {
-        name: pt.TensorSpec(x.shape, x.dtype or case.dtype, data.dense_strides(x.shape, x.order))
-        for name, x in case.specs.items()
-    }
-    bound = inspect.signature(entry.function, follow_wrapped=False).bind(**specs, **case.options)
-    return compile_call(entry.function, *bound.args, **bound.kwargs, target=target, backward=backward)
 
 
 def _rehearse(task: Callable[[int], object], target: Target, number: int) -> tuple[None, bool]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pantile.tools.warm.calls import unrecorded
+from pantile.tools.warm.forms import unrecorded
 from pantile.tools.warm.patterns import Workload
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # in one version of transformers or another

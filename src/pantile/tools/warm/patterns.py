@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from pantile.tools.warm.calls import Form, recorded
+from pantile.tools.warm.forms import Form, recorded
 
 _BATCH_TERMS, _LENGTH_TERMS = 2, 3  # a mask's strides have the square of the length
 
