@@ -16,7 +16,7 @@ import pantile as pt
 from pantile.backends import codegen
 
 ROWS = pt.Schedule(tile={"m": 4, "n": 1024}, warps=4)
-PRODUCT = pt.Schedule(tile={"m": 128, "n": 128, "k": 64}, warps=8, stages=2)
+GEMM = pt.Schedule(tile={"m": 128, "n": 128, "k": 64}, warps=8, stages=2)
 HEADS = pt.Schedule(tile={"m": 128, "k": 64}, warps=8, stages=2)
 X = pt.TensorSpec((4096, 4096), pt.bfloat16)
 HEAD = pt.TensorSpec((4096, 128), pt.bfloat16)
@@ -56,8 +56,8 @@ def branches(x: pt.Tensor, y: pt.Tensor, *, times: int) -> None:
     y[m, n] = value
 
 
-@pt.kernel("m k, k n -> m n", schedule=PRODUCT)
-def products(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor, *, times: int) -> None:
+@pt.kernel("m k, k n -> m n", schedule=GEMM)
+def gemms(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor, *, times: int) -> None:
     m, n = pt.tile("m n")
     acc = pt.zeros((m, n), pt.float32)
     for i in pt.unroll(range(times)):
@@ -87,7 +87,7 @@ KINDS: dict[str, tuple[pt.Kernel, tuple[pt.TensorSpec, ...], str]] = {
     "loads": (loads, (X,), "4 shifted loads, summed"),
     "reductions": (reductions, (X,), "2 sums across warps"),
     "branches": (branches, (X,), "4 run-time branches"),
-    "products": (products, (X, X), "A pipelined product"),
+    "gemms": (gemms, (X, X), "A pipelined GEMM"),
     "attention": (attention, (HEAD, HEAD, HEAD), "Attention's loop"),
 }
 

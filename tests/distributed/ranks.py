@@ -76,16 +76,16 @@ def bad_input():
             call()
 
 
-def race():
+def benchmark():
     def capture(jobs):
         return lambda: timeit.timeit(lambda: [job() for job in jobs], number=1)
 
     clock = SimpleNamespace(capture=capture, rest=lambda: None)
-    row = collectives.race(2048, clock, DEVICE)
+    row = collectives.measure(2048, clock, DEVICE)
     assert (row.case, row.error, row.fastest_peer) == (f"2 KiB bfloat16, {RANKS} ranks, back end", None, "GLOO")
     assert row.ratio > 0
     with mock.patch.object(distributed, "all_reduce", lambda x: x):
-        assert collectives.race(2048, clock, DEVICE).error == "wrong result"
+        assert collectives.measure(2048, clock, DEVICE).error == "wrong result"
 
 
 def thousand_calls():

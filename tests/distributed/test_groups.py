@@ -37,7 +37,7 @@ def check(ranks, device, *checks):
 
 
 def test_cpu_tensors_go_to_the_back_end():
-    check(2, "cpu", "values", "paths", "bad_input", "race")
+    check(2, "cpu", "values", "paths", "bad_input", "benchmark")
 
 
 @pytest.mark.gpu

@@ -36,8 +36,8 @@ class Row:
         seconds: Pantile's time, or None if `error` says what went wrong.
         spread: The distance between Pantile's slowest and fastest replay, as a share of its time.
         problems: For each peer that has no time, why not.
-        audits: For each contender whose graph was audited and not refused: "passed", or why the audit did not finish.
-        refused: The times of the contenders that the audit refused. They count for nothing.
+        audits: For each graph that was audited and not refused: "passed", or why the audit did not finish.
+        refused: The times of the implementations that the audit refused. They count for nothing.
         sitting: 0 if the run that began the file measured it, 1 for the first of `Report.resumed`, and so on.
     """
 

@@ -1,4 +1,4 @@
-"""Timing on a GPU: inputs that the cache cannot serve, CUDA graphs replayed in turn, and a median."""
+"""Timing on a GPU: inputs that L2 cannot serve, CUDA graphs replayed in turn, and a median."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from pantile.testing.audit import Auditable, Refused, audit, tensors_in
 __all__ = ["Refused", "Timing", "benchmark"]
 
 ROTATION_BYTES = 200 << 20
-"""More than this passes through the cache between two reads of one input."""
+"""More than this passes through L2 between two reads of one input."""
 
 ROUNDS = 7
-REST = 0.005  # seconds between replays: without it, one contender's heat slows the next
+REST = 0.005  # seconds between replays: without it, one implementation's heat slows the next
 REPLAY_SECONDS = 0.002  # long enough to hide the few microseconds that a graph takes to start
 MOST_CALLS = 256  # in one graph, which bounds the host time of capturing it
 
@@ -60,7 +60,7 @@ class Clock(Resting, Protocol):
     """All that timing needs from a device."""
 
     def capture(self, jobs: Sequence[Job]) -> Replay:
-        """Records the jobs. The result runs them from a cold cache, and returns the seconds that they took."""
+        """Records the jobs. The result runs them from a cold L2, and returns the seconds that they took."""
 
 
 class CudaClock:
@@ -83,7 +83,7 @@ class CudaClock:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
 
         def replay() -> float:
-            # The sweep empties the cache, and keeps the GPU busy while the host is still submitting the graph.
+            # The sweep flushes L2, and keeps the GPU busy while the host is still submitting the graph.
             self._sweep.sum()
             start.record()
             graph.replay()
@@ -221,8 +221,8 @@ def _in_laps(clock: Clock, jobs: list[Job], last: Job) -> tuple[Replay, int]:
     return lambda: replay() / (len(jobs) * laps), laps  # naming `jobs` keeps the graph's inputs alive
 
 
-def race(clock: Resting, replays: Mapping[str, Replay]) -> dict[str, Timing]:
-    """Replays the contenders in turn, starting with another one each round."""
+def interleave(clock: Resting, replays: Mapping[str, Replay]) -> dict[str, Timing]:
+    """Times the replays in turn, starting with another one each round."""
     names = list(replays)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for lap in range(ROUNDS):
@@ -236,7 +236,7 @@ def race(clock: Resting, replays: Mapping[str, Replay]) -> dict[str, Timing]:
 def benchmark(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Timing:
     """The GPU time of `function(*args, **kwargs)`, without the host's share.
 
-    Tensor arguments are copied, and the copies rotate through more than 200 MB so that the cache does not serve them.
+    Tensor arguments are copied, and the copies rotate through more than 200 MB so that L2 does not serve them.
     The calls are captured in a CUDA graph, which is replayed seven times with a short rest between. Then the
     graph is audited: it must write what the function returns, and follow a change of its arguments. What may be on
     purpose, such as an output that is written only in part, is a RuntimeWarning.
@@ -265,7 +265,7 @@ def benchmark(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tim
 
 def _audited(clock: Clock, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Timing:
     recording = record(clock, function, args, kwargs)
-    timing = race(clock, {"": recording})[""]
+    timing = interleave(clock, {"": recording})[""]
     try:
         findings = list(audit(clock, recording)) if isinstance(clock, Auditable) else []
     except Exception as error:  # such as too little memory for more copies: the time may still be sound

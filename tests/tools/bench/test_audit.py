@@ -150,7 +150,7 @@ HONEST = {
 
 
 @pytest.mark.parametrize("name", HONEST)
-def test_an_honest_contender_passes(clock, name):
+def test_an_honest_function_passes(clock, name):
     assert findings(clock, HONEST[name](clock), inputs(clock)) == []
     assert outcome(clock, HONEST[name](clock), *inputs(clock)) == "passes"
 

@@ -92,7 +92,7 @@ def test_a_wrong_result_is_never_timed(entry):
 
 @pytest.mark.parametrize("culprit", ["Pantile", "PyTorch"])
 @pytest.mark.parametrize("cause", ["an illegal memory access", "it did not finish in 150 s"])
-def test_only_the_contender_that_faults_or_hangs_in_a_worker_is_not_run_again(
+def test_only_the_implementation_that_faults_or_hangs_in_a_worker_is_not_run_again(
     entry, monkeypatch, tmp_path, culprit, cause
 ):
     ran = []

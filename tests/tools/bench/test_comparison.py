@@ -11,7 +11,7 @@ from pantile.bench.results import Cost, HostTime, Report, Row
 from pantile.tools.bench.comparison import compare
 from pantile.tools.cli import machine, main
 
-SAMPLE = Path(__file__).with_name("format_1.json")
+SAMPLE = Path(__file__).parents[2] / "stored/format_1/results.json"
 
 
 def row(seconds=1.0, peer=None, spread=0.0, case="a", **rest):

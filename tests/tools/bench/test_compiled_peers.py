@@ -1,4 +1,4 @@
-"""A peer that torch.compile cannot trace drops out of its race, which flatters the ratio."""
+"""A peer that torch.compile cannot trace drops out of its benchmark, which flatters the ratio."""
 
 import pytest
 import torch

@@ -13,7 +13,7 @@ TINY = decoding.Decoding(1, (2,), 20, 3, SIZES | {"initializer_range": 0.2}, "cp
 
 
 class Clock:
-    """Each contender takes a second longer than the one before. A replay must give what the first run gave."""
+    """Each decoder takes a second longer than the one before. A replay must give what the first run gave."""
 
     seconds = 0
 
@@ -54,14 +54,14 @@ def test_a_graph_that_keeps_to_its_first_tokens_is_refused(tape_clock, monkeypat
         return partial(lambda tokens: steps(), steps.args[0].clone())
 
     honest = partial(decoding._static, compiled=False)
-    monkeypatch.setattr(decoding, "_CONTENDERS", {"PagedDecoder": stuck, "patch": honest, "transformers": stuck})
+    monkeypatch.setattr(decoding, "_DECODERS", {"PagedDecoder": stuck, "patch": honest, "transformers": stuck})
     refused, passed = replace(TINY, steps=1).measure(2, tape_clock)
     assert refused.error.startswith("refused (in a replay from other tokens") and refused.seconds is None
     assert (passed.error, passed.audits, list(passed.refused)) == (None, {"patch": "passed"}, ["transformers"])
 
 
 @pytest.mark.slow
-def test_every_contender_passes_the_audit(tape_clock, monkeypatch):
+def test_every_implementation_passes_the_audit(tape_clock, monkeypatch):
     record = decoding.record
     monkeypatch.setattr(decoding, "record", lambda clock, steps, *rest: record(clock, clock.whole(steps, False), *rest))
     for row in TINY.measure(2, tape_clock):

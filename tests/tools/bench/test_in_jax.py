@@ -31,7 +31,7 @@ def plain(q, k, v, causal):
     return jax.nn.dot_product_attention(q, k, v, is_causal=causal)
 
 
-def test_every_contender_makes_every_call(monkeypatch):
+def test_every_implementation_makes_every_call(monkeypatch):
     monkeypatch.setattr(in_jax, "_cudnn", plain)
     (prepared,) = in_jax.prepare([tiny(backward=True)], "cpu")
     assert (prepared.row.error, prepared.row.problems) == (None, {})

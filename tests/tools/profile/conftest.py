@@ -9,7 +9,6 @@ import pytest
 from pantile.backends import device
 from pantile.runtime.inspection import observe
 from pantile.tools.cli import machine, main
-from pantile.tools.cli import profile as command
 
 KERNELS = """
 import sys
@@ -109,7 +108,7 @@ def timed(profile, monkeypatch):
     from pantile.tools.bench import roofs
 
     monkeypatch.setattr(machine, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(command, "DEVICE", "cpu")
+    monkeypatch.setattr("pantile.tools.cli.profile.DEVICE", "cpu")
     monkeypatch.setattr(timing, "CudaClock", Clock)
     monkeypatch.setattr(timing, "ROTATION_BYTES", 2000)
     monkeypatch.setattr(roofs, "measure_roofs", partial(roofs.measure_roofs, elements=10_000, side=30))

@@ -177,7 +177,7 @@ def test_mistakes_are_named_and_nothing_is_written(profile, words, status, messa
     assert [path.name for path in Path().iterdir()] == ["kernels.py"] and Path("kernels.py").read_text() == before
 
 
-def test_a_kernel_races_its_formula(timed):
+def test_a_kernel_is_timed_against_its_formula(timed):
     result = timed("kernels.py:double", "128x64", "-p", "formula", "-p", "wrong", "--json", "--timeline", "inside.json")
     call, ceilings = result["call"], result["ceilings"]
     assert ceilings == pytest.approx({"bandwidth": 4e9, "flops": 1.8e9, "measured": True})
@@ -191,7 +191,7 @@ def test_a_kernel_races_its_formula(timed):
 
 
 @pytest.mark.slow
-def test_an_operator_races_its_own_peers(timed):
+def test_an_operator_is_timed_against_its_own_peers(timed):
     shown = timed("rms_norm", "8x64", "64", "--backward", "--peer", "pytorch")
     assert re.search(r"The call takes 30 µs; PyTorch 30 µs\. Ratio 1\.00", shown)
     assert "norm_backward" in shown and "Neither ceiling binds rms_norm" in shown

@@ -115,7 +115,7 @@ def test_a_huge_grid_is_scaled_from_a_sample(monkeypatch):
 
 
 @pytest.mark.parametrize(("operator", "most"), [("linear", 1), ("attention", 1.04), ("grouped_matmul", 1)])
-def test_products_agree_with_the_benchmarks(operator, most):
+def test_mma_flops_agree_with_the_benchmarks(operator, most):
     """Causal attention also computes the far half of each tile on the diagonal."""
     subject = CommandLine(operator, [], None, False, [], None, [], []).subject
     flops = sum(launch.count * work.count(launch).product_flops for launch in running.recorded(subject, HOPPER))

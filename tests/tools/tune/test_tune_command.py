@@ -151,3 +151,23 @@ def test_a_users_kernel_asked_for_wrongly(cli, tmp_path):
     assert "takes shapes for x, factor" in cli(f"{path}:scale", "512", status=2)
     assert "x may hold indices" in cli(f"{path}:scale", "512:int32", "--set", "factor=2", status=2)
     assert "--set is for FILE.py:NAME" in cli("softmax", "--set", "dim=0", status=2)
+
+
+def test_entries_that_do_not_apply_are_reported_and_kept(cli, gpu, file):
+    cli("softmax", "4x64")
+    (entry,) = file.entries
+    changes = {
+        "own schedule for this call has changed": {"default": {"warps": 31}},
+        "something that it reads, has changed": {"program": "0123456789abcdef"},
+        "does not compile": {"schedule": {"unheard_of": 1}},
+        "no such kernel": {"kernel": "pantile.ops.softmaxes.kernels.softmin"},
+        "no parameter z": {"tensors": {**entry["tensors"], "z": "int32[unit]"}},
+        "a new parameter, x": {"tensors": {"y": entry["tensors"]["y"]}},
+    }
+    kept = [{**entry, **change} for change in changes.values()]
+    file.write(kept := [*kept, {**entry, "sizes": {"m": 999, "n": 64}}, {**entry, "kernel": "someones.kernel"}])
+    assert "tuned.json, entry 1 (pantile.softmax): kept but not used, since the kernel's own" in cli("softmax", "4x64")
+    assert file.entries == [*kept, entry]
+    found = cli("softmax", "4x64", "--json")["stale"]
+    assert [each["entry"] for each in found] == [1, 2, 3, 4, 5, 6]
+    assert all(why in each["why"] for why, each in zip(changes, found))

@@ -1,4 +1,4 @@
-"""Checks one case, races it against its peers, and audits what was timed."""
+"""Checks one case, times it against its baselines, and audits what was timed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pantile.ops._registry import Benchmark, Entry
 from pantile.testing.accuracy import measure
 from pantile.testing.audit import Auditable, Refused, audit
 from pantile.testing.data import make_inputs
-from pantile.testing.timing import Clock, Recording, Timing, race, record
+from pantile.testing.timing import Clock, Recording, Timing, interleave, record
 from pantile.tools.verify import memory
 
 
@@ -59,7 +59,7 @@ def time_case(
 ) -> Row:
     """Never raises: a wrong result or a failure of ours is the row's error, and a peer's is one of its problems.
 
-    `faults` names contenders that are already known to crash, which are reported and not run. A contender that the
+    `faults` names implementations that are already known to crash, which are reported and not run. One that the
     audit refuses has failed.
     """
     row = Row(entry.name, benchmark.name, benchmark.group, benchmark.bound, benchmark.flops, benchmark.bytes)
@@ -86,7 +86,7 @@ def time_case(
                 row.problems[name] = f"does not apply ({error})"
             except Exception as error:
                 row.problems[name] = failure(error)
-        timings = race(clock, replays)
+        timings = interleave(clock, replays)
     except Exception as error:
         if memory.is_exhausted(error):
             row.error = SKIPPED + memory.DOES_NOT_FIT
@@ -121,7 +121,7 @@ def verdict_of(find: Callable[[], str | None]) -> str | Refused:
 
 
 def enter(row: Row, name: str, timing: Timing, verdict: str | Refused | None, *, ours: bool) -> None:
-    """Puts a contender's time in the row, where it counts unless the contender is refused."""
+    """Puts an implementation's time in the row, where it counts unless the audit refused it."""
     if isinstance(verdict, Refused):
         row.refused[name] = timing.seconds
         if ours:

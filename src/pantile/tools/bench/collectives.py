@@ -29,8 +29,8 @@ def _is_right(xs: torch.Tensor, reduce: Callable[[], object]) -> bool:
     return not wrong
 
 
-def race(size: int, clock: timing.Clock, device: str) -> Row:
-    """A contender's time is the slowest rank's median."""
+def measure(size: int, clock: timing.Clock, device: str) -> Row:
+    """An implementation's time is the slowest rank's median."""
     xs, peer = torch.randn(CALLS, size // 2, dtype=torch.bfloat16, device=device), dist.get_backend().upper()
     case = f"{size >> 10} KiB bfloat16, {dist.get_world_size()} ranks, {distributed.path(xs[0]).algorithm}"
     row = Row("all_reduce", case, "all_reduce", "memory", 0, size)
@@ -38,13 +38,13 @@ def race(size: int, clock: timing.Clock, device: str) -> Row:
     if not _is_right(first, lambda: distributed.all_reduce(first[0])):
         row.error = "wrong result"
         return row
-    contenders: dict[str, Function] = {OURS: distributed.all_reduce, peer: dist.all_reduce}
-    replays = {name: clock.capture([partial(f, x) for x in xs]) for name, f in contenders.items()}
-    found = timing.race(clock, replays)
+    implementations: dict[str, Function] = {OURS: distributed.all_reduce, peer: dist.all_reduce}
+    replays = {name: clock.capture([partial(f, x) for x in xs]) for name, f in implementations.items()}
+    found = timing.interleave(clock, replays)
     distributed.synchronize()
-    seconds = torch.tensor([found[name].seconds / CALLS for name in contenders], device=device)
+    seconds = torch.tensor([found[name].seconds / CALLS for name in implementations], device=device)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    for name, slowest in zip(contenders, seconds.tolist(), strict=True):
+    for name, slowest in zip(implementations, seconds.tolist(), strict=True):
         verdict = PASSED if _is_right(xs, replays[name]) else timing.Refused("a replay does not sum new inputs")
         samples = tuple(each * slowest / found[name].seconds for each in found[name].samples)
         enter(row, name, timing.Timing(samples), verdict, ours=name == OURS)

@@ -189,7 +189,7 @@ def _notes(old: Report, new: Report) -> Iterator[str]:
             yield f"The {name} run was resumed with a change of: {', '.join(mixed)}."
     for name, before, after in (
         ("copy", old.roofs.bandwidth, new.roofs.bandwidth),
-        ("product", old.roofs.flops, new.roofs.flops),
+        ("GEMM", old.roofs.flops, new.roofs.flops),
     ):
         if before and after and _side(after / before, LEAST_NOISE):
             yield f"The {name} roof moved by {after / before - 1:+.1%}."

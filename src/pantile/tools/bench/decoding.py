@@ -17,7 +17,7 @@ from pantile.bench.results import Row, describe
 from pantile.integrations.decoder import PagedDecoder
 from pantile.integrations.patching import patch
 from pantile.testing.audit import Auditable, Refused
-from pantile.testing.timing import Clock, Recording, Timing, race, record
+from pantile.testing.timing import Clock, Recording, Timing, interleave, record
 from pantile.tools.bench.cases import enter, failure, verdict_of
 
 _PAGE = 16
@@ -86,12 +86,12 @@ def _patched(model: Any, ids: torch.Tensor, context: int) -> Steps:
 
 
 _PEER = "transformers"
-_CONTENDERS: dict[str, Callable[[Any, torch.Tensor, int], Steps]] = {
+_DECODERS: dict[str, Callable[[Any, torch.Tensor, int], Steps]] = {
     "PagedDecoder": _paged,
     "patch": _patched,
     _PEER: partial(_static, compiled=True),
 }
-WAYS = tuple(name for name in _CONTENDERS if name != _PEER)
+WAYS = tuple(name for name in _DECODERS if name != _PEER)
 
 
 def _mismatch(logits: torch.Tensor, expected: torch.Tensor) -> str | None:
@@ -140,7 +140,7 @@ class Decoding:
 
     @torch.no_grad()
     def measure(self, batch: int, clock: Clock, audited: bool = True) -> list[Row]:
-        """A row for each of our ways to decode. Every contender is replayed from a graph, so no host time counts."""
+        """A row for each of our ways to decode. Every decoder is replayed from a graph, so no host time counts."""
         model, ids = model_and_tokens(self.sizes, self.layers, batch, self.context + self.steps, self.device)
         config, weights = model.eval().config, model.num_parameters() - model.get_input_embeddings().weight.numel()
         cached = 2 * self.layers * batch * self.context * config.num_key_value_heads * config.head_dim
@@ -148,7 +148,7 @@ class Decoding:
         rows = {name: Row(name, self.case(batch), f"decoding, {name}", "memory", *work) for name in WAYS}
         expected, replays = _stock_logits(model, ids[:, : self.context + 1]), {}
         torch.compiler.reset()
-        for name, prepare in _CONTENDERS.items():
+        for name, prepare in _DECODERS.items():
             try:
                 steps = prepare(model, ids, self.context)
                 if wrong := _mismatch(steps(), expected):
@@ -159,7 +159,7 @@ class Decoding:
                     rows[name].error = failure(error) if isinstance(error, Refused) else describe(error)
                 for row in () if name in rows else rows.values():
                     row.problems[name] = failure(error)
-        timings = race(clock, {name: replay for name, (replay, _) in replays.items()})
+        timings = interleave(clock, {name: replay for name, (replay, _) in replays.items()})
         for name, (replay, steps) in replays.items():
             audit = partial(_audit, model, ids[:, : self.context], steps, replay)
             verdict = verdict_of(audit) if audited and isinstance(clock, Auditable) else None
@@ -174,5 +174,5 @@ class Decoding:
         model, ids = model_and_tokens(self.sizes, self.layers, 1, self.context + 1, self.device)
         ids.cpu()
         start = time.perf_counter()
-        _CONTENDERS[way](model.eval(), ids, self.context)().cpu()
+        _DECODERS[way](model.eval(), ids, self.context)().cpu()
         return time.perf_counter() - start

@@ -14,7 +14,7 @@ import torch
 
 
 def _prepared(request: dict[str, Any]) -> Callable[[], object]:
-    """The call. One of the library's cases is made as it is for a race, with its layouts, indices and options."""
+    """The call. One of the library's cases is made as it is for a benchmark, with its layouts, indices and options."""
     from pantile.ops._registry import entries
     from pantile.testing.data import make_inputs
 

@@ -1,7 +1,7 @@
 """Large operators inside `jax.jit`, against themselves under PyTorch, and attention against JAX's cuDNN.
 
 All share one clock: the wall time of a lap of queued calls, long enough that starting and ending it do not count.
-`race(prepare(select_for_jax()))` is a whole run. Everything that compiles is in `prepare`.
+`measure(prepare(select_for_jax()))` is a whole run. Everything that compiles is in `prepare`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from pantile.tools.verify.jax_bridge import import_jax
 
 CALLS = 16  # in one jitted program, so that the host keeps ahead of the GPU
 LAP_SECONDS = 0.08
-REST = 0.015  # seconds between laps: without it, one contender's heat slows the next
+REST = 0.015  # seconds between laps: without it, one implementation's heat slows the next
 PEER_TOLERANCE = 0.03  # of the largest value: bfloat16's rounding is well inside it, and a wrong mask far outside
 
 _GROUPS = {PYTORCH: "JAX against PyTorch", CUDNN: "JAX against cuDNN"}
@@ -34,7 +34,7 @@ _GROUPS = {PYTORCH: "JAX against PyTorch", CUDNN: "JAX against cuDNN"}
 
 @dataclass
 class Prepared:
-    """A case that is compiled, checked and warm. Each contender's lap gives its seconds a call."""
+    """A case that is compiled, checked and warm. Each implementation's lap gives its seconds a call."""
 
     row: Row
     peers: tuple[str, ...]
@@ -154,13 +154,13 @@ def prepare(choices: Sequence[Choice], device: str = "cuda") -> list[Prepared]:
     return found
 
 
-def race(prepared: Sequence[Prepared]) -> list[Row]:
+def measure(prepared: Sequence[Prepared]) -> list[Row]:
     """A row for each case and peer, so that each of the two comparisons has its own ratios and its own mean."""
     rows = []
     for case in prepared:
         timings, error = {}, case.row.error
         try:
-            timings = {} if error else timing.race(_Rests(), case.laps)
+            timings = {} if error else timing.interleave(_Rests(), case.laps)
         except Exception as failure:
             error = describe(failure)
         for peer in case.peers:

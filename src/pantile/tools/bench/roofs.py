@@ -1,4 +1,4 @@
-"""The two ceilings of the card at hand: a copy kernel, and a large product through the vendor's library."""
+"""The two ceilings of the card at hand: a copy kernel, and a large GEMM through the vendor's library."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 
 import pantile as pt
 from pantile.bench.results import Roofs, describe
-from pantile.testing.timing import Clock, race, record
+from pantile.testing.timing import Clock, interleave, record
 from pantile.tools.verify import memory
 
 COPY_TILES = (2048, 4096, 8192)
@@ -29,13 +29,13 @@ def _bandwidth(clock: Clock, device: str, elements: int) -> float:
     kernels = {str(tile): copy.using(pt.Schedule(tile={"n": tile})) for tile in COPY_TILES}
     if not all(torch.equal(kernel(x), x) for kernel in kernels.values()):
         raise ArithmeticError("the copy kernel gave a wrong result")
-    timings = race(clock, {name: record(clock, kernel, [x], {}) for name, kernel in kernels.items()})
+    timings = interleave(clock, {name: record(clock, kernel, [x], {}) for name, kernel in kernels.items()})
     return 2 * x.nbytes / min(timing.seconds for timing in timings.values())
 
 
 def _flops(clock: Clock, device: str, side: int) -> float:
     operands = [torch.randn(side, side, dtype=torch.bfloat16, device=device) for _ in range(2)]
-    return 2 * side**3 / race(clock, {"": record(clock, torch.nn.functional.linear, operands, {})})[""].seconds
+    return 2 * side**3 / interleave(clock, {"": record(clock, torch.nn.functional.linear, operands, {})})[""].seconds
 
 
 def measure_roofs(clock: Clock, device: str, *, elements: int = 1 << 29, side: int = 8192) -> Roofs:

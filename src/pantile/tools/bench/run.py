@@ -1,4 +1,4 @@
-"""A whole run: time the host, compile, measure the roofs, race each case, then time the models."""
+"""A whole run: time the host, compile, measure the roofs, benchmark each case, then time the models."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ class Run:
     """What to measure.
 
     Attributes:
-        cases: Raced against their peers.
+        cases: Timed against their peers.
         first_calls: Each is timed in two new processes.
         jobs: Processes that compile ahead. With 1, each case compiles when its turn comes.
         training: A model's training step, if it is wanted.
         decoding: A model's decoding and its first token, likewise.
-        jax: Raced inside `jax.jit`.
+        jax: Timed inside `jax.jit`.
         audited: Whether each graph is audited once it has been timed.
         deadline: No step starts after this, by `time.monotonic`.
         done: The names of the steps to leave out.
@@ -142,7 +142,7 @@ class Run:
             if due(step := _JAX(choice)):
                 yield step
                 with _step(report, step):
-                    _put_rows(report, in_jax.race(in_jax.prepare([choice], self.device)))
+                    _put_rows(report, in_jax.measure(in_jax.prepare([choice], self.device)))
 
     def _first_calls(self, choices: Sequence[Choice], report: Report) -> Iterator[str]:
         pool = ThreadPoolExecutor(_FIRST_CALLS_AT_ONCE)

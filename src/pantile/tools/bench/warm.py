@@ -1,4 +1,4 @@
-"""Compiles every contender in parallel processes before the clock starts, through each one's own disk cache."""
+"""Compiles Pantile and the baselines into their disk caches, in parallel processes, before the clock starts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pantile.tools import pool
 from pantile.tools.bench.cases import as_job, make_gradients
 from pantile.tools.bench.selection import Choice
 
-_PATIENCE = 150  # seconds for one contender in one case
+_PATIENCE = 150  # seconds for one implementation in one case
 
 
 @contextlib.contextmanager
@@ -41,9 +41,9 @@ def private_inductor_cache() -> Iterator[Path]:
             os.environ.update(before)
 
 
-def _run_once(turns: Sequence[tuple[Choice, str]], device: str, number: int) -> tuple[dict[str, str], bool]:
-    """Returns the contender if it faulted on the GPU, and whether this process can go on."""
-    choice, name = turns[number]
+def _run_once(runs: Sequence[tuple[Choice, str]], device: str, number: int) -> tuple[dict[str, str], bool]:
+    """Returns the implementation if it faulted on the GPU, and whether this process can go on."""
+    choice, name = runs[number]
     entry, benchmark = choice.entry, choice.benchmark
     with contextlib.suppress(Exception):  # it fails again in the timed run, which reports it
         tensors = make_inputs(benchmark.case, device=device)
@@ -66,17 +66,17 @@ def _wait(device: str) -> None:
 def warm(
     choices: Sequence[Choice], device: str, jobs: int, cache: Path, until: float = math.inf
 ) -> Iterator[tuple[Choice, dict[str, str]]]:
-    """Runs each case once. As each ends, yields it with the contenders that must not be run again, and why.
+    """Runs each case once. As each ends, yields it with the names of those that must not be run again, and why.
 
     A fault on a GPU spoils its process and a hang blocks it, so in the timed run either would cost every later case.
-    Each contender is a task of its own, so that it alone is blamed. Cases that have not ended by `until` are left out.
+    Each implementation is a task, so that it alone is blamed. Cases that have not ended by `until` are left out.
     """
     slow_first = sorted(choices, key=lambda choice: not choice.benchmark.backward)
-    turns = [(choice, name) for choice in slow_first for name in (OURS, *choice.peers)]
-    awaited = Counter(choice for choice, _ in turns)
+    runs = [(choice, name) for choice in slow_first for name in (OURS, *choice.peers)]
+    awaited = Counter(choice for choice, _ in runs)
     faults: dict[Choice, dict[str, str]] = {choice: {} for choice in choices}
-    for number, outcome in pool.share(partial(_run_once, turns, device), len(turns), jobs, _PATIENCE, until):
-        choice, name = turns[number]
+    for number, outcome in pool.share(partial(_run_once, runs, device), len(runs), jobs, _PATIENCE, until):
+        choice, name = runs[number]
         faults[choice] |= {name: f"while compiling, {outcome}"} if isinstance(outcome, str) else outcome
         awaited[choice] -= 1
         if not awaited[choice]:

@@ -44,7 +44,8 @@ def bench(
     peer: Annotated[list[str] | None, typer.Option("--peer", "-p", help="Only this peer, or none.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only a case or two of each operator.")] = False,
     speed: Annotated[
-        bool | None, typer.Option(help="Race the cases against their peers. With a model, only if some are chosen.")
+        bool | None,
+        typer.Option(help="Benchmark the cases against their peers. With a model, only if some are chosen."),
     ] = None,
     host: Annotated[bool, typer.Option("--host", help="Also time the host's share of a warm rms_norm.")] = False,
     first_call: Annotated[

@@ -37,7 +37,7 @@ def _heading(report: Report) -> str:
     if roofs.bandwidth:
         parts.append(f"copy roof {_rate(roofs.bandwidth, 'memory')}")
     if roofs.flops:
-        parts.append(f"product roof {_rate(roofs.flops, 'compute')}")
+        parts.append(f"GEMM roof {_rate(roofs.flops, 'compute')}")
         for target in (TARGETS[gpu["target"]] for gpu in gpus if gpu.get("target") in TARGETS):
             parts[-1] += f" ({roofs.flops / target.peak_flops:.0%} of the data sheet's)"
     return "; ".join(parts)

@@ -54,7 +54,7 @@ def bench_all_reduce(output: Path | None, force: bool, json: bool) -> int:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
     clock = timing.CudaClock()
-    rows = [collectives.race(size, clock, "cuda") for size in collectives.SIZES]
+    rows = [collectives.measure(size, clock, "cuda") for size in collectives.SIZES]
     dist.destroy_process_group()
     report = Report(machine.describe(), rows=rows, complete=True)
     if leads and output:

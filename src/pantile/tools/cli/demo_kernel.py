@@ -1,4 +1,4 @@
-"""The demo's first part: a product in a few lines, compiled for Hopper and then run."""
+"""The demo's first part: a GEMM in a few lines, compiled for Hopper and then run."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ def matmul(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor) -> None:
 
 # Each as it is spelt in machine code, and in the portable assembly that stands in when there is no disassembler.
 _INSTRUCTIONS = {
-    "tensor-core products (wgmma)": r"HGMMA|wgmma\.mma_async",
-    "tensor copies in (TMA)": r"UTMALDG|cp\.async\.bulk\.tensor\.\dd\.shared",
-    "tensor copies out (TMA)": r"UTMASTG|cp\.async\.bulk\.tensor\.\dd\.global",
+    "tensor-core MMAs (wgmma)": r"HGMMA|wgmma\.mma_async",
+    "TMA loads": r"UTMALDG|cp\.async\.bulk\.tensor\.\dd\.shared",
+    "TMA stores": r"UTMASTG|cp\.async\.bulk\.tensor\.\dd\.global",
     "pipeline barriers": r"SYNCS|mbarrier\.",
 }
 

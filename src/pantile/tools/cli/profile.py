@@ -230,7 +230,7 @@ def _with_tool(
     path = output or Path(f"{request.stem}-{name}{tool.suffix}")
     path = path if path.name.endswith(tool.suffix) else path.with_name(path.name + tool.suffix)
     if (program := vendors.find(tool)) is None:
-        raise CommandError(f"{tool.program} was not found: it comes with {tool.product}")
+        raise CommandError(f"{tool.program} was not found: it comes with {tool.suite}")
     if tool.dialect and (untimed or target.dialect != tool.dialect):
         vendor = "NVIDIA" if tool.dialect == "cuda" else "AMD"
         raise CommandError(f"{tool.program} needs an {vendor} GPU, and {untimed or f'this one is {target}'}")

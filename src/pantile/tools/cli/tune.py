@@ -208,8 +208,8 @@ def _run(
             bar.update(task, completed=number, description=job.brief)
             stored = [site for site in recorded.sites if search.entry_for(site.choice)]
             stored = [site for site in stored if not again or repr(site.choice.key) in done]
-            fields = search.prepare(recorded, [site for site in recorded.sites if site not in stored], builders)
-            if not fields:
+            searches = search.prepare(recorded, [site for site in recorded.sites if site not in stored], builders)
+            if not searches:
                 call["status"] = "already tuned" if stored else "has no other schedules"
                 continue
             if clock is None:  # importing PyTorch takes seconds, and by now the compilers have work to do
@@ -219,7 +219,7 @@ def _run(
                 clock = make_clock()
             try:
                 tensors = list(make_inputs(job.case, device).values())
-                for result in search.search(recorded, fields, builders, tensors, clock, report["card"]):
+                for result in search.search(recorded, searches, builders, tensors, clock, report["card"]):
                     call["kernels"].append(_facts(result))
                 call["status"] = "tuned"
                 done.update(repr(site.choice.key) for site in recorded.sites)

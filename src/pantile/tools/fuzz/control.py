@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pantile.ir.dtypes import bfloat16, float16, float32, int32, int64
-from pantile.tools.fuzz import arithmetic, products, shaping, writes
+from pantile.tools.fuzz import arithmetic, dots, shaping, writes
 from pantile.tools.fuzz.draft import DTYPES, EXACT, Axis, Draft, Span, Value, Variable, joined, spelled
 from pantile.tools.fuzz.loads import (
     derived_span,
@@ -31,7 +31,7 @@ def statements(d: Draft, count: int, last: Callable[[], None] | None = None, fir
     first = len(d.values) if first is None else first
     for _ in range(count):
         weights: dict[Callable[[Draft], None], float] = {scalar: 3, derived_span: 3, _choice: 1}
-        weights[products.dot] = 1.5 if not d.matrices else 80 if d.regular else 25
+        weights[dots.dot] = 1.5 if not d.matrices else 80 if d.regular else 25
         knots = 6 if d.knotted and len(d.lines) < _MOST_LINES else 1
         weights |= {_load: 4 * knots, load_again: 2 * knots}
         for group in (arithmetic.STATEMENTS, shaping.STATEMENTS, writes.STATEMENTS):
@@ -69,12 +69,12 @@ def _variable(d: Draft, *, accumulator: bool) -> Variable:
     """Declares a name for a loop or a branch to update. Its bound covers every update to come."""
     bound: float
     if accumulator:
-        dtype, (shape, axes) = float32 if d.chance(0.87) else int32, shape_text(d, products.result_axes(d))
+        dtype, (shape, axes) = float32 if d.chance(0.87) else int32, shape_text(d, dots.result_axes(d))
         text = f"pt.zeros({shape}, {spelled(dtype)})"
         if d.chance(0.15):
             x = d.exactly(operand(d, axes, whole=True), dtype, 16)
             text, axes = x.text, x.axes
-        bound = d.pick(EXACT, products.FLOAT8_EXACT // 2)
+        bound = d.pick(EXACT, dots.FLOAT8_EXACT // 2)
     elif d.chance(0.3):
         dtype, axes, text, bound = int32, (), f"({d.integer(0, 5)}).astype(pt.int32)", math.inf
     else:
@@ -95,7 +95,7 @@ def _update(d: Draft, variable: Variable) -> None:
     variable.room *= 0.25
     multiplies = len(x.axes) == 2 and x.dtype in (float32, int32) and d.chance(0.9 if d.matrices else 0.1)
     for _ in range(3 * multiplies):
-        if made := products.product(d, x.axes, x.dtype, limit, x.bound):
+        if made := dots.dot_call(d, x.axes, x.dtype, limit, x.bound):
             if d.chance(0.15):
                 rows = operand(d, (x.axes[0], Axis(1)))
                 d.line(f"{x} = {x} * pt.where({rows} > 0, -1, 1).astype({spelled(x.dtype)})")
@@ -130,8 +130,8 @@ def _body(d: Draft, variables: list[Variable], *, loop: bool) -> None:
         d.pick(scalar, _chosen_scalar, _chosen_scalar, derived_span)(d)
     if (
         d.regular and d.matrices and loop and d.chance(0.4)
-    ):  # as in attention: a product, and work on it that feeds the last
-        products.dot(d)
+    ):  # as in attention: a dot, and work on it that feeds the last
+        dots.dot(d)
         d.pick(arithmetic.add, arithmetic.where, arithmetic.multiply, shaping.reduce, arithmetic.cast)(d)
     count = d.pick(0, 0, 0, 1) if d.regular else d.pick(0, 1, 1, 2)
     count = d.between(1, 3) if d.knotted and d.depth == 1 else count
@@ -147,7 +147,7 @@ def _chosen_scalar(d: Draft) -> None:
 
 def _delayed(d: Draft) -> Callable[[], None]:
     """Two tiles that a loop hands on from step to step. Gives what ends a step."""
-    dtype, axes = d.pick(float16, bfloat16, float32, int32), products.result_axes(d) if d.matrices else some_axes(d)
+    dtype, axes = d.pick(float16, bfloat16, float32, int32), dots.result_axes(d) if d.matrices else some_axes(d)
     loaded = [load(d, axes, dtype, 3) for _ in range(2)]
     a, b = (d.let(x.text, dtype, joined(*loaded), 3) for x in loaded)
 

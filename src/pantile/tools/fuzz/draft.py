@@ -123,7 +123,7 @@ def is_small(axes: Sequence[Axis]) -> bool:
 class Draft:
     """With `matrices`, sizes and dtypes are mostly ones that matrix instructions take.
 
-    A `regular` program also has few of the oddities that keep a loop from the copy engine and warpgroup products.
+    A `regular` program also has few of the oddities that keep a loop from TMA and wgmma.
     A `knotted` one is mostly loads, in loops and branches within each other.
     """
 

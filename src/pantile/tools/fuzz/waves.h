@@ -33,7 +33,7 @@ template <class T> const T* share(T value) {
 }
 
 // Lane l holds row l % 16 of a and column l % 16 of b. Its i-th sum is in row 2 i + l / 16 of that column.
-template <class Operand, class Sums, class Read> Sums product(Operand a, Operand b, Sums c, Read element) {
+template <class Operand, class Sums, class Read> Sums mma(Operand a, Operand b, Sums c, Read element) {
   const Operand* rows = share(a);
   for (int i = 0; i < 8; ++i)
     for (int k = 0; k < 16; ++k) c[i] += element(rows[2 * i + thread % LANES / 16], k) * element(b, k);
@@ -90,11 +90,11 @@ struct At {
 #define __builtin_nontemporal_store(x, at) (*(at) = (x))
 
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) \
-  host::product(a, b, c, [](const auto& x, int k) { return (float)x[k]; })
+  host::mma(a, b, c, [](const auto& x, int k) { return (float)x[k]; })
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) \
-  host::product(a, b, c, [](const auto& x, int k) { return __builtin_bit_cast(float, (unsigned)x[k] << 16); })
+  host::mma(a, b, c, [](const auto& x, int k) { return __builtin_bit_cast(float, (unsigned)x[k] << 16); })
 #define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(a_signed, a, b_signed, b, c, saturates) \
-  host::product(a, b, c, [](const auto& x, int k) { return (signed char)(x[k / 4] >> k % 4 * 8); })
+  host::mma(a, b, c, [](const auto& x, int k) { return (signed char)(x[k / 4] >> k % 4 * 8); })
 
 #define __hip_atomic_load(at, ...) (*(at))
 #define __hip_atomic_compare_exchange_strong(at, old, x, ...) __atomic_compare_exchange_n(at, old, x, false, 0, 0)

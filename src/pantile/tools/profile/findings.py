@@ -17,10 +17,10 @@ class Work:
     """What a launch or a call has to do.
 
     Attributes:
-        product_flops: Two for each multiplication in a matrix product.
+        product_flops: Two for each multiplication in an MMA.
         other_flops: One for each element of any other floating-point operation.
         bytes: The least that memory must move: each tensor once, or less of it where the programs ask for less.
-        requested_bytes: What all programs load and store. The cache serves the difference.
+        requested_bytes: What all programs load and store. L2 serves the difference.
         doubts: Why the counts are not exact.
     """
 
@@ -37,7 +37,7 @@ class Work:
         return self.product_flops or self.other_flops
 
     @property
-    def has_other_products(self) -> bool:
+    def has_other_mma(self) -> bool:
         """Whether they are not the 16-bit ones that the ceiling is for."""
         return self.product_dtype not in (None, "float16", "bfloat16")
 
@@ -48,7 +48,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Ceilings:
-    """Bytes and 16-bit product FLOPs a second. Unless they were `measured`, they are the data sheet's."""
+    """Bytes and 16-bit MMA FLOPs a second. Unless they were `measured`, they are the data sheet's."""
 
     bandwidth: float
     flops: float
@@ -98,14 +98,14 @@ class Job:
 
     def share(self, ceilings: Ceilings) -> float | None:
         """Of that ceiling, where both were measured."""
-        if self.bound(ceilings) == "products" and self.work.has_other_products:
+        if self.bound(ceilings) == "products" and self.work.has_other_mma:
             return None
         return self.least_seconds(ceilings) / self.seconds if self.seconds and ceilings.measured else None
 
 
 @dataclass
 class Line:
-    """A line of Python, and what came of it. `copy_engine` says that it has accesses which no thread makes."""
+    """A line of Python, and what came of it. `copy_engine` says that it has TMA accesses."""
 
     file: str
     number: int

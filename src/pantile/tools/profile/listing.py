@@ -50,11 +50,11 @@ def _ratio(taken: int, needed: int, unit: str) -> Markup:
 
 def _row(line: Line, code: Content) -> Markup:
     costs, remarks, count = line.costs, wording.remarks(line), len(line.instructions)
-    by_engine = line.copy_engine and not costs.sectors
+    by_tma = line.copy_engine and not costs.sectors
     cells = (
         tag("span.number", str(line.number)),
         tag("code", code),
-        tag("span.figure.soft", "copy engine") if by_engine else _ratio(costs.sectors, costs.needed_sectors, "sectors"),
+        tag("span.figure.soft", "TMA") if by_tma else _ratio(costs.sectors, costs.needed_sectors, "sectors"),
         _ratio(costs.passes, costs.needed_passes, "passes"),
         tag("span.figure.count", [f"{count:,}", tag("span.unit", " instruction" + "s" * (count > 1))] if count else ""),
         [tag("span.remark", remark) for remark in remarks],

@@ -24,12 +24,12 @@ from pantile.tools.profile.wording import (
 
 _MOST_LINES = 6  # at the top
 _METHOD = (
-    "FLOPs and bytes are counted from the traced program and the sizes. Bytes are the least that memory must move: "
-    "each tensor once, or less of it where the programs ask for less. A kernel with matrix products shows only "
+    "FLOPs and bytes are counted from the tcompared program and the sizes. Bytes are the least that memory must move: "
+    "each tensor once, or less of it where the programs ask for less. A kernel with MMAs shows only "
     "their FLOPs.",
     "Sectors and bank passes are simulated, for a few blocks of the real launch. A sector is 32 bytes of global "
-    "memory, and a pass is one turn of shared memory's banks. Both are summed over each warp's instructions. The copy "
-    "engine's accesses and a warpgroup product's reads are not counted.",
+    "memory, and a pass is one turn of shared memory's banks. Both are summed over each warp's instructions. TMA "
+    "accesses and wgmma's reads are not counted.",
     "Instructions are those in the machine code, not those executed. A kernel's first line also has its prologue.",
 )
 
@@ -95,7 +95,7 @@ def _job_facts(job: Job, profile: Profile) -> Iterator[tuple[str, str, str]]:
         yield "Rate", rate(job, profile.ceilings), f"{share:.0%} of the ceiling" if share else ""
     if job.ratio:
         yield "Ratio to peers", f"{job.ratio:.2f}", "best peer's time / ours"
-    kind = f"in {work.product_dtype} products" if work.product_flops else "with no matrix product"
+    kind = f"in {work.product_dtype} MMAs" if work.product_flops else "with no MMA"
     yield "Arithmetic", scaled(work.flops, "FLOP"), kind
     yield "Memory", scaled(work.bytes, "B"), f"programs ask for {scaled(work.requested_bytes, 'B')}"
     yield "FLOPs a byte", number(work.intensity), f"on the side of {job.bound(profile.ceilings)}"
@@ -131,7 +131,7 @@ def _peers(job: Job) -> Markup | None:
         bar = tag("svg.bar", tag("rect", width=f"{seconds / longest:.1%}", height=10, rx=2))
         cells = name or "Pantile", bar, duration(seconds), f"{seconds / job.seconds:.2f}" if name else ""
         rows.append(tag("tr" if name else "tr.ours", [tag("td", cell) for cell in cells]))
-    return tag("table.peers", tag("tr", [tag("th", name) for name in ("Contender", "", "Time", "Ratio")]), rows)
+    return tag("table.peers", tag("tr", [tag("th", name) for name in ("Implementation", "", "Time", "Ratio")]), rows)
 
 
 def _troubles(job: Job) -> list[Markup]:
@@ -142,9 +142,9 @@ def _troubles(job: Job) -> list[Markup]:
 
 
 def _launches(profile: Profile) -> Markup:
-    timed, raced = profile.untimed is None, any(job.ratio for job in profile.jobs if job is not profile.call)
+    timed, compared = profile.untimed is None, any(job.ratio for job in profile.jobs if job is not profile.call)
     names = ["Kernel and sizes", "Launches", "Programs", "FLOPs", "Bytes", "FLOPs a byte", "Ceiling"]
-    names += ["Time", "Of ceiling"] * timed + ["Ratio"] * raced
+    names += ["Time", "Of ceiling"] * timed + ["Ratio"] * compared
     rows = [tag("tr", [tag("th", name) for name in names])]
     for n, kernel in enumerate(profile.kernels, 1):
         for job in kernel.launches:
@@ -154,7 +154,7 @@ def _launches(profile: Profile) -> Markup:
             cells += ["≈ " * bool(work.doubts) + scaled(*each) for each in ((work.flops, ""), (work.bytes, "B"))]
             cells += [number(work.intensity), job.bound(profile.ceilings)]
             cells += [duration(job.seconds) if job.seconds else "-", f"{share:.0%}" if share else "-"] * timed
-            cells += [f"{job.ratio:.2f}" if job.ratio else "-"] * raced
+            cells += [f"{job.ratio:.2f}" if job.ratio else "-"] * compared
             rows.append(tag("tr", [tag("td", cell, data_name=name) for name, cell in zip(names, cells, strict=True)]))
     return tag("section", tag("h2", "Launches"), tag("div.scroll", tag("table.launches", rows)))
 

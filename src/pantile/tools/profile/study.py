@@ -62,15 +62,15 @@ def study(
         if stopwatch and any(launch.prints for launch in launches):
             profile.call.error = "a kernel that prints cannot be timed"
         elif stopwatch:
-            yield "racing the peers"
+            yield "timing the baselines"
             stopwatch.call(subject, profile.call)
         profile.verdict = wording.verdict(profile.call, heaviest, profile, subject.name)
         if subject.zeros and any(launch.steering for launch in launches):
             names = ", ".join(subject.zeros)
             profile.remarks.append(f"Shapes give no values, so {names} held zeros. A script can pass real indices.")
-    if dtypes := {str(job.work.product_dtype) for job in profile.jobs if job.work.has_other_products}:
+    if dtypes := {str(job.work.product_dtype) for job in profile.jobs if job.work.has_other_mma}:
         names = " and ".join(sorted(dtypes))
-        profile.remarks.append(f"The ceiling is that of 16-bit products. Those in {names} have another.")
+        profile.remarks.append(f"The ceiling is that of 16-bit MMAs. Those in {names} have another.")
 
 
 def _measure_ceilings(profile: Profile, stopwatch: Stopwatch) -> None:
@@ -99,8 +99,8 @@ def _kernel(compiled: Compiled, jobs: list[Job], target: Target) -> Kernel:
 def _whole(subject: Call, jobs: Sequence[Job]) -> Work:
     """The launches' work, or the least that the job needs where its benchmark says so."""
     names = ("product_flops", "other_flops", "bytes", "requested_bytes")
-    products, others, least, requested = (sum(job.count * getattr(job.work, name) for job in jobs) for name in names)
+    mma, others, least, requested = (sum(job.count * getattr(job.work, name) for job in jobs) for name in names)
     dtype = max((job.work for job in jobs), key=lambda each: each.product_flops).product_dtype
     if not (known := subject.benchmark).bytes:
-        return Work(products, others, least, requested, dtype, [doubt for job in jobs for doubt in job.work.doubts])
-    return Work(known.flops if products else 0, others, known.bytes, requested, dtype)
+        return Work(mma, others, least, requested, dtype, [doubt for job in jobs for doubt in job.work.doubts])
+    return Work(known.flops if mma else 0, others, known.bytes, requested, dtype)

@@ -45,9 +45,9 @@ class Stopwatch:
         plain = replace(benchmark, case=replace(benchmark.case, options={}))
         peers = {
             name: lambda make=make: as_job(_by_position(make(), benchmark.case.options), plain)
-            for name, make in _contenders(subject.peers, job).items()
+            for name, make in _baselines(subject.peers, job).items()
         }
-        self._race(job, lambda: timing.record(self.clock, ours, gradients, tensors), ours, peers, gradients, tensors)
+        self._compare(job, lambda: timing.record(self.clock, ours, gradients, tensors), ours, peers, gradients, tensors)
 
     def launch(self, launch: Launch, job: Job, formulas: Mapping[str, Callable[..., Any]]) -> None:
         if reason := why_not_alone(launch):
@@ -61,15 +61,15 @@ class Stopwatch:
             return
         peers = {
             name: lambda make=make: _by_position(make(), launch.scalars)
-            for name, make in _contenders(formulas, job).items()
+            for name, make in _baselines(formulas, job).items()
         }
 
         def record() -> timing.Replay:
             return timing.record(self.clock, alone.variant, alone.rooms, {})
 
-        self._race(job, record, lambda **_: alone.outputs(), peers, (), alone.inputs)
+        self._compare(job, record, lambda **_: alone.outputs(), peers, (), alone.inputs)
 
-    def _race(
+    def _compare(
         self,
         job: Job,
         record: Callable[[], timing.Replay],
@@ -92,7 +92,7 @@ class Stopwatch:
                         replays[name] = timing.record(self.clock, peer, args, tensors)
                 except Exception as error:
                     job.problems[name] = f"failed ({describe(error)})"
-            timings = timing.race(self.clock, replays)
+            timings = timing.interleave(self.clock, replays)
         except Exception as error:
             job.error = describe(error)
             return
@@ -168,7 +168,7 @@ def _by_position(function: Callable[..., Any], settings: Mapping[str, Any]) -> C
     return lambda **tensors: function(*tensors.values(), **named)
 
 
-def _contenders(formulas: Mapping[str, Callable[..., Any]], job: Job) -> dict[str, Callable[[], Callable[..., Any]]]:
+def _baselines(formulas: Mapping[str, Callable[..., Any]], job: Job) -> dict[str, Callable[[], Callable[..., Any]]]:
     found: dict[str, Callable[[], Callable[..., Any]]] = {}
     for name, formula in formulas.items():
 

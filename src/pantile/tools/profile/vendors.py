@@ -23,7 +23,7 @@ from pantile.tools.profile import launches
 
 class Tool(NamedTuple):
     program: str
-    product: str
+    suite: str
     dialect: str | None  # of the targets that it serves
     suffix: str  # that it gives its file; a tool with none fills a folder
 

@@ -10,7 +10,7 @@ from pantile.tools.profile.findings import Ceilings, Job, Kernel, Line, Profile
 AT_THE_ROOF = 0.8
 WASTEFUL = 1.25  # times the sectors or the passes that are needed
 _SHORT = 4e-6  # seconds, in which a launch's own start and end show
-_CACHE = 5  # the cache is not expected to be more than this many times as fast as memory
+_L2 = 5  # L2 is not expected to be more than this many times as fast as memory
 _PLAIN_ARITHMETIC = 16  # matrix instructions are about this many times as fast
 
 
@@ -55,7 +55,7 @@ def setting(profile: Profile) -> str:
 def source_of_ceilings(profile: Profile) -> str:
     bandwidth, flops = scaled(profile.ceilings.bandwidth, "B/s"), scaled(profile.ceilings.flops, "FLOP/s")
     if profile.ceilings.measured:
-        return f"The ceilings were measured in this run: {bandwidth} for a copy, and {flops} for a bfloat16 product."
+        return f"The ceilings were measured in this run: {bandwidth} for a copy, and {flops} for a bfloat16 GEMM."
     return f"The ceilings, {bandwidth} and {flops}, are a data sheet's for {profile.target}, and not measured here."
 
 
@@ -81,7 +81,7 @@ def _suspects(kernel: Kernel, profile: Profile) -> Iterator[str]:
     if resources.spill_bytes:
         yield f"its {resources.spill_bytes:,} bytes of spills"
     if resources.notices:
-        yield "the assembler's notice that it gave up an optimisation"
+        yield "ptxas's notice that it gave up an optimisation"
     worst = max(lines, key=lambda line: line.costs.sectors - line.costs.needed_sectors)
     waste = 32 * (worst.costs.sectors - worst.costs.needed_sectors) / max(kernel.simulated_blocks, 1)
     if waste > (WASTEFUL - 1) * work.requested_bytes / programs:
@@ -95,7 +95,7 @@ def _suspects(kernel: Kernel, profile: Profile) -> Iterator[str]:
     if not work.product_flops and work.intensity * _PLAIN_ARITHMETIC > profile.ceilings.ridge:
         yield f"its arithmetic, {number(work.intensity)} FLOPs a byte with no matrix instruction"
     reuse = work.product_flops / max(work.requested_bytes, 1)
-    if job.bound(profile.ceilings) == "products" and reuse * _CACHE < profile.ceilings.ridge:
+    if job.bound(profile.ceilings) == "products" and reuse * _L2 < profile.ceilings.ridge:
         yield f"its tiles, which do only {number(reuse)} FLOPs for each byte that they load or store"
     if job.bound(profile.ceilings) == "memory" and work.requested_bytes > 2 * work.bytes:
         yield f"its loads and stores, which ask for {work.requested_bytes / work.bytes:.3g} times the bytes it needs"
@@ -109,7 +109,7 @@ def _suspects(kernel: Kernel, profile: Profile) -> Iterator[str]:
 def verdict(job: Job, kernel: Kernel, profile: Profile, who: str = "it") -> str:
     """One sentence. `kernel` is the job's own, or the heaviest of a call's."""
     ceilings, share = profile.ceilings, job.share(profile.ceilings)
-    bound = "matrix products" if job.bound(ceilings) == "products" else "memory bandwidth"
+    bound = "MMA throughput" if job.bound(ceilings) == "products" else "memory bandwidth"
     suspect = next(_suspects(kernel, profile), None)
     if suspect and job is profile.call and len(profile.kernels) > 1 and suspect.startswith("its "):
         suspect = f"{kernel.name}'s{suspect.removeprefix('its')}"

@@ -39,15 +39,15 @@ def count(launch: Launch) -> Work:
         done += len(numbers)
     totals = {key: round(total * programs / done) for key, total in walk.totals.items()}
     moved = {(name, kind): total for (kind, name), total in totals.items() if kind in ("read", "written")}
-    products = {name: total for (kind, name), total in totals.items() if kind == "product"}
+    mma = {name: total for (kind, name), total in totals.items() if kind == "mma"}
     doubts = [f"scaled from {done:,} of {programs:,} programs"] * (done < programs)
     doubts += [f"the data decides how much {place} does, and it counts once" for place in walk.guessed]
     return Work(
-        product_flops=sum(products.values()),
+        product_flops=sum(mma.values()),
         other_flops=totals.get(("other", ""), 0),
         bytes=sum(min(total, launch.distinct_bytes(name)) for (name, _), total in moved.items()),
         requested_bytes=sum(moved.values()),
-        product_dtype=max(products, key=products.__getitem__, default=None),
+        product_dtype=max(mma, key=mma.__getitem__, default=None),
         doubts=doubts,
     )
 
@@ -155,10 +155,10 @@ class _Walk:
         if op.name == "dot":
             a, b = op.operands[:2]
             inner = np.minimum(self._live(op, a.type.axes[1]), self._live(op, b.type.axes[0]))
-            add("product", a.dtype.name, 2 * inner * self._live(op, *op.result.type.axes))
+            add("mma", a.dtype.name, 2 * inner * self._live(op, *op.result.type.axes))
         elif op.name == "mma":
             flops = 2 * math.prod(_INSTRUCTIONS[op.attrs["instruction"]].shape) * len(op.attrs["steps"])
-            add("product", op.operands[0].dtype.name, flops // 32)
+            add("mma", op.operands[0].dtype.name, flops // 32)
         elif op.name in _ACCESSES:
             name, effects = op.attrs["tensor"], OPS[op.name].effects
             if op.name in steering.THREAD_ACCESSES:

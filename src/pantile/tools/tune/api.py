@@ -49,8 +49,8 @@ def tune(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned
     with _gpu(tensors) as (target, card, clock), contextlib.closing(Builders()) as builders:
         recorded = recording.record(kernel, args, kwargs, target)
         store.check(tuned.path())
-        fields = search.prepare(recorded, recorded.sites, builders)
-        return list(search.search(recorded, fields, builders, recorded.given, clock, card))
+        searches = search.prepare(recorded, recorded.sites, builders)
+        return list(search.search(recorded, searches, builders, recorded.given, clock, card))
 
 
 @contextlib.contextmanager

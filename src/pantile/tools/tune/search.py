@@ -61,7 +61,7 @@ class Candidate(NamedTuple):
     compiled: Compiled
 
 
-class Field:
+class Candidates:
     """The candidates for one site. They compile in the background from the moment that they are entered."""
 
     def __init__(self, site: Site, builders: Builders) -> None:
@@ -126,16 +126,16 @@ def _is_for(choice: Choice, entry: tuned.Entry) -> bool:
     return same and isinstance(choice.judge(entry), Schedule)
 
 
-def prepare(recorded: Recorded, sites: Iterable[Site], builders: Builders) -> list[Field]:
-    """Starts all compiling, and gives a field for each site that has candidates."""
+def prepare(recorded: Recorded, sites: Iterable[Site], builders: Builders) -> list[Candidates]:
+    """Starts all compiling, and gives the candidates of each site that has any."""
     for step in recorded.plan.steps:
         builders.submit(step.kernel)
-    return [found for site in sites if len(found := Field(site, builders))]
+    return [found for site in sites if len(found := Candidates(site, builders))]
 
 
 def search(
     recorded: Recorded,
-    fields: Sequence[Field],
+    searches: Sequence[Candidates],
     builders: Builders,
     tensors: Sequence[Any],
     clock: Clock,
@@ -144,56 +144,56 @@ def search(
     """Tunes one site after another, and stores each result before it yields it."""
     from pantile.tools.tune.trials import Trials
 
-    if not fields:
+    if not searches:
         return
     for step in recorded.plan.steps:
         interrupts.result(builders.submit(step.kernel))  # if a default has failed, the first run says how
     trials = Trials(recorded, tensors, clock)
     settled: dict[int, Compiled] = {}
-    for each in fields:
-        winner, result = _Contest(recorded, settled, each, trials, clock).run()
+    for each in searches:
+        winner, result = _Search(recorded, settled, each, trials, clock).run()
         _keep(each.site.choice, winner, result, card)
         settled.update(dict.fromkeys(each.site.steps, winner.compiled))
         yield result
 
 
 @dataclass
-class _Contest:
+class _Search:
     recorded: Recorded
     settled: dict[int, Compiled]
-    field: Field
+    candidates: Candidates
     trials: Trials
     clock: Clock
 
     def run(self) -> tuple[Candidate, Tuned]:
         from pantile.testing import timing
 
-        default, choice = self.field.default, self.field.site.choice
+        default, choice = self.candidates.default, self.candidates.site.choice
         replays = {default: self.trials.capture(self._variant(default))}
         times = {default: self._glance(replays[default], float("inf"))}
         centre = default
-        for climb in range(_CLIMBS if self.field.is_open else 1):
+        for climb in range(_CLIMBS if self.candidates.is_open else 1):
             if climb:
                 best = min(times, key=times.__getitem__)
                 if times[best] >= (1 - MARGIN) * times[centre]:
                     break
-                self.field.enter(neighbours((centre := best).compiled, choice.call.sizes))
-            for candidate in self.field.survivors():
+                self.candidates.enter(neighbours((centre := best).compiled, choice.call.sizes))
+            for candidate in self.candidates.survivors():
                 if (replay := self._check(candidate)) is not None:
                     replays[candidate], times[candidate] = replay, self._glance(replay, min(times.values()))
-        # The fastest of many glances is partly luck, so the decision rests on a race of its own.
+        # The fastest of many glances is partly luck, so the decision rests on a benchmark of its own.
         finalists = sorted((each for each in times if each is not default), key=times.__getitem__)[:_FINALISTS]
-        runners = [default, *(each for each in finalists if times[each] < _HOPELESS * min(times.values()))]
-        final = timing.race(self.clock, {str(i): replays[each] for i, each in enumerate(runners)})
-        results = dict(zip(runners, final.values(), strict=True))
-        clear = [each for each in runners if wins(results[each].samples, results[default].samples)]
+        shortlist = [default, *(each for each in finalists if times[each] < _HOPELESS * min(times.values()))]
+        final = timing.interleave(self.clock, {str(i): replays[each] for i, each in enumerate(shortlist)})
+        results = dict(zip(shortlist, final.values(), strict=True))
+        clear = [each for each in shortlist if wins(results[each].samples, results[default].samples)]
         winner = min(clear, key=lambda each: results[each].seconds, default=default)
         seconds = results[winner].seconds, results[default].seconds
         names = choice.kernel.name, choice.key["sizes"], winner.schedule, default.schedule
-        return winner, Tuned(*names, *seconds, len(times) - 1, self.field.rejected)
+        return winner, Tuned(*names, *seconds, len(times) - 1, self.candidates.rejected)
 
     def _variant(self, candidate: Candidate) -> Variant:
-        kernels = {**self.settled, **dict.fromkeys(self.field.site.steps, candidate.compiled)}
+        kernels = {**self.settled, **dict.fromkeys(self.candidates.site.steps, candidate.compiled)}
         return self.trials.variant(self.recorded.using(kernels))
 
     def _check(self, candidate: Candidate) -> Replay | None:
@@ -203,13 +203,13 @@ class _Contest:
             variant = self._variant(candidate)
             if self.trials.is_right(variant):
                 return self.trials.capture(variant)
-            self.field.rejected[candidate.schedule] = "gives another result"
+            self.candidates.rejected[candidate.schedule] = "gives another result"
         except DeviceError as error:
-            self.field.rejected[candidate.schedule] = f"does not launch: {error}"
+            self.candidates.rejected[candidate.schedule] = f"does not launch: {error}"
         except OutOfMemoryError:
             raise
         except RuntimeError as error:  # a fault spoils the process's use of the GPU, so nothing more can be timed
-            name = self.field.site.choice.kernel.name
+            name = self.candidates.site.choice.kernel.name
             raise TuningError(f"{name} failed with {candidate.schedule}: {error}") from error
         return None
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pantile import ops
 from pantile.language.definition import Definition
 from pantile.runtime import tuned
-from pantile.runtime.kernel import _KERNELS
+from pantile.runtime.kernel import KERNELS
 from pantile.runtime.tuned import Choice, Entry
 
 
@@ -50,7 +50,7 @@ def library_kernels() -> dict[str, list[Definition]]:
         if not module.name.rpartition(".")[2].startswith("_"):
             importlib.import_module(module.name)
     found: dict[str, list[Definition]] = {}
-    for definition in {kernel._definition for kernel in _KERNELS}:
+    for definition in {kernel._definition for kernel in KERNELS}:
         found.setdefault(tuned.name_of(definition.function), []).append(definition)
     return found
 

@@ -14,11 +14,11 @@ from pantile.tools.warm.models import Limits
 from pantile.tools.warm.patterns import Workload
 
 
-def _step(decoder: PagedDecoder, width: int, packed: bool, batch: int, length: int) -> None:
-    """A packed step has `length` tokens in all, and any other has one for each sequence."""
+def _step(decoder: PagedDecoder, width: int, varlen: bool, batch: int, length: int) -> None:
+    """A varlen step has `length` tokens in all, and any other has one for each sequence."""
     integers = partial(torch.empty, dtype=torch.int32, device="meta")
-    tokens, positions, slots = (integers(length if packed else batch) for _ in range(3))
-    starts = integers(batch + 1) if packed else None
+    tokens, positions, slots = (integers(length if varlen else batch) for _ in range(3))
+    starts = integers(batch + 1) if varlen else None
     logits = decoder(tokens, positions, slots, integers(batch, width), integers(batch), starts)
     for temperature in (0.0, 1.0):
         ops.sample(logits, temperature=temperature, seed=integers(batch, dtype=torch.int64))
@@ -35,5 +35,5 @@ def workloads(model: Any, limits: Limits, pages: int, page_size: int) -> list[Wo
             Workload("paged decoding", partial(_step, decoder, width, False), range(1, padded + 1), range(1, 2))
         )
         if tokens:
-            found.append(Workload("packed", partial(_step, decoder, width, True), range(1, limits.batch + 1), tokens))
+            found.append(Workload("varlen", partial(_step, decoder, width, True), range(1, limits.batch + 1), tokens))
     return found

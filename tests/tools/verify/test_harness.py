@@ -103,7 +103,7 @@ def test_numpy_alone_says_what_was_skipped(tmp_path):
     script = """
 import sys
 sys.modules["torch"] = None
-from pantile.testing import harness
+from pantile.tools.verify import harness
 if __name__ == "__main__":
     results = list(harness.verify(["rms_norm", "matmul"], mode="interpreter", jobs=2))
     assert len(results) == harness.count(["rms_norm", "matmul"], mode="interpreter")
@@ -115,41 +115,6 @@ if __name__ == "__main__":
         "skipped: needs PyTorch",
         "skipped: needs a GPU",
     ]
-
-
-def test_workers_outlive_a_crash_and_a_hang(tmp_path):
-    script = """
-import os, time
-def task(number):
-    if number == 1:
-        os._exit(1)
-    time.sleep(100 * (number == 2))
-    return 10 * number, number != 3
-if __name__ == "__main__":
-    from pantile.tools.pool import share
-    print(sorted(share(task, 5, 2, patience=2)))
-else:
-    time.sleep(2.5)  # a slow start is not the task's fault
-"""
-    expected = [(0, 0), (1, "its process crashed"), (2, "it did not finish in 2 s"), (3, 30), (4, 40)]
-    assert run_script(tmp_path, script).strip() == str(expected)
-
-
-def test_workers_leave_no_semaphore_behind(tmp_path):
-    (tmp_path / "locks.py").write_text("""
-import multiprocessing, os
-locks = []
-def task(number):
-    locks.append(multiprocessing.RLock())
-    if number == 0:
-        os._exit(1)
-    return number, True
-if __name__ == "__main__":
-    from pantile.tools.pool import share
-    print(list(share(task, 2, 1, patience=60)))
-""")
-    done = subprocess.run([sys.executable, tmp_path / "locks.py"], capture_output=True, text=True, check=True)
-    assert (done.stdout.strip(), done.stderr) == ("[(0, 'its process crashed'), (1, 1)]", "")
 
 
 def test_unknown_names_are_refused():

@@ -20,8 +20,8 @@ from pantile.ir import limits
 from pantile.ir.ops import OPS
 from pantile.runtime import variants
 from pantile.targets import TARGETS
+from pantile.testing import fuzzing
 from pantile.tools import pool
-from pantile.tools.fuzz import __main__ as command
 from pantile.tools.fuzz import arithmetic, shrinking
 from pantile.tools.fuzz.campaign import Campaign
 from pantile.tools.fuzz.generator import generate
@@ -128,7 +128,7 @@ def test_an_interrupted_run_gives_its_counts(monkeypatch):
 
     monkeypatch.setattr(pool, "share", share)
     monkeypatch.setenv("PANTILE_CACHE_DIR", "restored afterwards")
-    result = CliRunner().invoke(command.app, ["--programs", "9", "--seed", "4"])
+    result = CliRunner().invoke(fuzzing.app, ["--programs", "9", "--seed", "4"])
     assert result.exit_code == 130 and "1 programs, 0 failed" in result.output
 
 
@@ -153,7 +153,7 @@ def test_approximate_functions_are_rounded_far_from_ties():
 
 @pytest.mark.parametrize("arguments", [["--targets", "sm_90a,sm_1"], ["--programs", "0"], ["--seed", "-1"]])
 def test_a_wrong_command_line_is_refused(arguments):
-    result = CliRunner().invoke(command.app, arguments)
+    result = CliRunner().invoke(fuzzing.app, arguments)
     assert result.exit_code == 2 and arguments[0] in re.sub(r"\x1b\[[\d;]*m", "", result.output)
 
 

@@ -1,4 +1,4 @@
-"""Results files. `format_1.json` holds made-up times as the first release wrote them, and must never be rewritten."""
+"""Results files. tests/stored opens those of the first release."""
 
 import json
 import math
@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from pantile.bench.results import Cost, Report
+from pantile.bench.results import Report
 from pantile.runtime.versioned import FileError
 
-SAMPLE = Path(__file__).with_name("format_1.json")
+SAMPLE = Path(__file__).parents[1] / "stored/format_1/results.json"
 
 
 def edited(folder, edit):
@@ -19,26 +19,10 @@ def edited(folder, edit):
     return folder / "run.json"
 
 
-def holds(whole, part):
-    if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
-
-
-def test_a_file_of_the_first_release_opens_whole(tmp_path):
-    report = Report.load(SAMPLE)
-    assert (report.rows[0].ratio, report.training[1].step) == (2, Cost(0.25, None))
-    assert holds(report.to_json(), json.loads(SAMPLE.read_text()))
-    report.save(tmp_path / "again.json")
-    assert Report.load(str(tmp_path / "again.json")) == report
-
-
 def test_keys_that_a_user_added_outlive_a_save(tmp_path):
     path = edited(tmp_path, lambda data: data.update(notes=["mine"], others=1))
     Report.load(path, others=True).save(path)
-    assert holds(json.loads(path.read_text()), {"notes": ["mine"], "others": 1})
+    assert json.loads(path.read_text()).items() >= {"notes": ["mine"], "others": 1}.items()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -16,7 +16,7 @@ import pantile as pt
 from pantile import simulator
 from pantile.backends import device
 from pantile.compiler.instrument.timeline import ENDED, HEADER, LAST, STARTED
-from pantile.frameworks.torch import tensors as torch_tensors
+from pantile.frameworks.torch import tensors
 from pantile.ir.program import Arguments
 from pantile.ir.verifier import verify
 from pantile.ops._registry import entries
@@ -155,7 +155,7 @@ def test_limits_are_kept_and_reported(tmp_path):
 
 
 def test_the_manuals_example(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs" / "profiling.md").read_text().partition("## Timeline")[2]
+    page = (Path(__file__).parents[2] / "docs" / "profiling.md").read_text().partition("## Timeline")[2]
     (script := tmp_path / "manual.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script))
@@ -220,7 +220,7 @@ class Simulated(device.Device):
 @pytest.fixture
 def gpu(monkeypatch):
     guards = torch._C._dynamo.guards
-    monkeypatch.setattr(torch_tensors, "gpu_at", lambda where: Simulated())
+    monkeypatch.setattr(tensors, "gpu_at", lambda where: Simulated())
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(guards, "_empty_strided_cuda", lambda *args: guards._empty_strided_cpu(*args).fill_(9))

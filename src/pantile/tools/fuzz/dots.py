@@ -1,4 +1,4 @@
-"""Matrix products, with operands that reach them by each path that the compiler has."""
+"""Calls of `dot`, with operands that reach them by each path that the compiler has."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ FLOAT8_EXACT = 2**12
 _FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2, dtypes.float8_e4m3fnuz, dtypes.float8_e5m2fnuz)
 _FLOATS = {float16: 6, bfloat16: 6, float32: 2, **dict(zip(_FLOAT8, (2, 0.7, 0.7, 0.3), strict=True))}
 _INTEGERS = {int8: 6, dtypes.uint8: 1, dtypes.int16: 0.5, int32: 0.5}
-_MOST_SCALAR_WORK = 2**16  # multiplications in a product that may have no matrix instruction
+_MOST_SCALAR_WORK = 2**16  # multiplications in a dot that may have no matrix instruction
 
 
 def _pages(d: Draft, axes: Axes, dtype: DType, bound: int) -> Value:
@@ -63,8 +63,8 @@ def _inner(d: Draft, taken: list[Span | None]) -> Axis:
     return Axis.of(spans[-1]) if spans and d.chance(0.85) else Axis(d.side())
 
 
-def product(d: Draft, axes: Axes, result: DType, room: float, accumulated: float) -> tuple[str, Value] | None:
-    """Makes the operands of a product that stays within `room`, and is added to at most `accumulated`.
+def dot_call(d: Draft, axes: Axes, result: DType, room: float, accumulated: float) -> tuple[str, Value] | None:
+    """Makes the operands of a dot that stays within `room`, and is added to at most `accumulated`.
 
     Gives the call with a gap for its accumulator, and its result without one.
     """
@@ -104,7 +104,7 @@ def result_axes(d: Draft) -> Axes:
 def dot(d: Draft) -> None:
     axes, dtype = result_axes(d), float32 if d.chance(0.85) else int32
     acc = d.exactly(operand(d, axes), dtype, 2**10) if d.chance(0.25) else None
-    if made := product(d, axes, dtype, EXACT // 2, acc.bound if acc else 0):
+    if made := dot_call(d, axes, dtype, EXACT // 2, acc.bound if acc else 0):
         text, value = made
         acc = acc if acc and acc.fits(value.axes) else None
         axes, bound = (joined(value, acc), value.bound + acc.bound) if acc else (value.axes, value.bound)
