@@ -59,7 +59,7 @@ def test_any_later_call_raises_once_and_none_waits(vendor, tmp_path, monkeypatch
     def prepared(kernel):
         x = Memory(pt.float32, (4,), (1,), 0, "x").whole()
         plan = record(lambda _: [kernel(x)][:0], [x], gpu.target)
-        run = replay.on_gpu(plan, place)
+        run = replay.make(plan, place)
         return plan.steps[0].kernel, lambda: run([None], [X], ())
 
     mock.set(parameters=1)

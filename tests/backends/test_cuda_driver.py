@@ -13,11 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 from pantile.backends import device
-from pantile.backends.codegen import Binary, Parameter, Resources, Source
+from pantile.backends.codegen import Binary, MachineCode, Parameter, Resources, Source
 from pantile.backends.cuda import driver, nvrtc
 from pantile.ir.dtypes import bfloat16, bool_, float32, int32, int64
 from pantile.ir.program import RAGGED, GridAxis, Launch, TensorMap
-from pantile.runtime.cache import Entry
 from pantile.targets import TARGETS, Feature
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
@@ -39,7 +38,7 @@ PARAMETERS = (
 def entry(maps=(TensorMap("x", (1, 0), (64, 128), 128),), **launch):
     binary = Binary(b"image\0", Resources(32, 0, 0, 0), "")
     grid = (GridAxis("m", 10, cluster=launch.get("cluster", 1)),)
-    return Entry(
+    return MachineCode(
         "scale", "sm_90a", Source("", "entry", PARAMETERS), binary, Launch(128, tensor_maps=maps, **launch), grid
     )
 
@@ -144,7 +143,7 @@ def test_naming_a_chips_own_target_gives_it_no_more_than_it_has(mock, monkeypatc
     assert device.get(1).target == dataclasses.replace(device.get(1).own_target(), multiprocessors=114)
 
 
-@pytest.mark.parametrize(("chip", "name", "lacks"), [(130, "sm_100", "register transfer"), (121, "sm_110", "shared")])
+@pytest.mark.parametrize(("chip", "name", "lacks"), [(130, "sm_100", "setmaxnreg"), (121, "sm_110", "shared")])
 def test_a_lowering_that_an_unlisted_chip_cannot_hold_is_refused(mock, monkeypatch, chip, name, lacks):
     mock.set(chip=chip)
     monkeypatch.setenv("PANTILE_TARGET", name)
@@ -158,7 +157,7 @@ def test_another_targets_lowering(mock, monkeypatch):
     target = device.get(0).target
     assert (target.name, target.architecture, target.multiprocessors) == ("sm_89", "sm_90a", 114)
     assert (target.features, target.shared_bytes) == (TARGETS["sm_89"].features, 99 << 10)
-    for name, message in (("sm_89", "lacks mma.sync.*e4m3"), ("sm_100", "tensor copy.*shared memory"), ("a", "one of")):
+    for name, message in (("sm_89", "lacks mma.sync.*e4m3"), ("sm_100", "TMA.*shared memory"), ("a", "one of")):
         monkeypatch.setenv("PANTILE_TARGET", name)
         with pytest.raises(device.DeviceError, match=f"PANTILE_TARGET .*{message}"):
             _ = device.get(1).target
@@ -234,7 +233,7 @@ def test_more_programs_than_a_kernel_can_number_are_refused(mock, persistent):
 
 def test_failures_raise_and_leave_the_thread_as_it_was(mock):
     launcher = prepare(entry())
-    with pytest.raises(device.DeviceError, match="describing x to the copy engine"):
+    with pytest.raises(device.DeviceError, match="describing x to TMA"):
         launcher(0, Y, 0, X + 2, 0, 0)
     launcher(0, Y, 0, X, 0, 0)
     mock.set(failure=700)

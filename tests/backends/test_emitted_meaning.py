@@ -12,12 +12,12 @@ from pantile.backends import device
 from pantile.backends.codegen import portable
 from pantile.backends.codegen.emitter import Dialect, Emitter
 from pantile.backends.codegen.writer import formula
+from pantile.backends.gpu import build
 from pantile.ir import integers
 from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import BY_NAME, bfloat16, bool_, convert, float32, int8, int32, int64, limits, uint32, uint64
 from pantile.ir.errors import CompileError
 from pantile.ir.ops import OPS
-from pantile.runtime import cache
 
 PREAMBLE = r"""
 #include <math.h>
@@ -137,7 +137,7 @@ class Trial:
 
         gpu = device.get(0)
         held = {name: torch.from_numpy(array.view(np.uint8).copy()).cuda() for name, array in self.arrays.items()}
-        launcher = gpu.load(cache.Entry.build(self.b.program, gpu.target)).prepare(self.arrays, {"n": 1}, {})
+        launcher = gpu.load(build(self.b.program, gpu.target)).prepare(self.arrays, {"n": 1}, {})
         launcher(torch.cuda.current_stream().cuda_stream, *(tensor.data_ptr() for tensor in held.values()))
         self.arrays = {name: held[name].cpu().numpy().view(array.dtype) for name, array in self.arrays.items()}
 

@@ -14,11 +14,10 @@ from types import SimpleNamespace
 import pytest
 
 from pantile.backends import device
-from pantile.backends.codegen import Binary, Parameter, Resources, Source
+from pantile.backends.codegen import Binary, MachineCode, Parameter, Resources, Source
 from pantile.backends.hip import driver, hiprtc
 from pantile.ir.dtypes import bool_, float32, int32, int64
 from pantile.ir.program import GridAxis, Launch
-from pantile.runtime.cache import Entry
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
@@ -41,7 +40,7 @@ PARAMETERS = (
 
 def prepare(m=300, **launch):
     binary, source = Binary(b"image\0", Resources(32, 0, 0, 0), ""), Source("", "entry", PARAMETERS)
-    entry = Entry("scale", "gfx942", source, binary, Launch(256, **launch), (GridAxis("m", 10),))
+    entry = MachineCode("scale", "gfx942", source, binary, Launch(256, **launch), (GridAxis("m", 10),))
     tensors = {"y": MATRIX, "unread": MATRIX, "x": MATRIX}
     return device.get(0, "hip").load(entry).prepare(tensors, {"m": m}, {"eps": 0.5, "flag": True}, ["seed", "ignored"])
 

@@ -13,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pantile as pt
 from pantile.backends import device, interpreter
+from pantile.backends.protocol import Function
 from pantile.frameworks.torch import library
 from pantile.frameworks.torch import tensors as torch_tensors
 from pantile.ir.program import Arguments
-from pantile.runtime import host, replay
+from pantile.runtime import host
 from pantile.runtime.array import Array, window
 from pantile.runtime.host import TensorSpec
 from pantile.runtime.inspection import compile_call, observe
@@ -261,7 +262,7 @@ class StandIn(device.Device):
     def load(self, compiled):
         gpu = self
 
-        class Loaded(device.Function):
+        class Loaded(Function):
             def prepare(self, tensors, sizes, scalars, varying=()):
                 gpu.prepared += 1
 
@@ -286,8 +287,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: stand_in.stream, raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(guards, "_empty_strided_cuda", lambda *args: guards._empty_strided_cpu(*args).fill_(9))
-    monkeypatch.setattr(replay, "build", lambda kernels: None)
-    monkeypatch.setattr(replay, "machine_code", lambda compiled: compiled)
+    monkeypatch.setattr("pantile.runtime.compiled.build", lambda kernels: None)
+    monkeypatch.setattr("pantile.runtime.compiled.machine_code", lambda compiled: compiled)
     SCALED.forget()
     yield stand_in
     SCALED.forget()

@@ -9,6 +9,7 @@ import torch
 
 import pantile as pt
 from pantile import ops
+from pantile.backends.protocol import CpuFunction
 from pantile.ops._registry import entries
 from pantile.ops.sampling import _SAMPLE, cases
 from pantile.runtime import plans, replay
@@ -183,7 +184,7 @@ def test_a_large_k_cuts_ties_across_programs(dtype, length, device):
 
 @pytest.mark.parametrize(("rows", "k", "counts"), [(1, 50, False), (32, 1024, True), (4096, 200, False)])
 def test_only_a_long_search_becomes_a_radix_select(rows, k, counts, monkeypatch):
-    monkeypatch.setattr(replay, "_run", lambda kernel, arguments: None)
+    monkeypatch.setattr(replay, "load", lambda kernels, *_: [CpuFunction(lambda arguments: None)] * len(kernels))
     with pt.simulate("sm_90a"), observe() as launches:
         ops.top_k(torch.empty(128256, dtype=torch.bfloat16).expand(rows, -1), k)
     assert ("count_in_bins" in {kernel.name for kernel in launches}) == counts

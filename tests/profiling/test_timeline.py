@@ -15,6 +15,7 @@ from tests.ops.test_ops_machine_code import build, main_benchmark
 import pantile as pt
 from pantile import simulator
 from pantile.backends import device
+from pantile.backends.protocol import Function
 from pantile.compiler.instrument.timeline import ENDED, HEADER, LAST, STARTED
 from pantile.frameworks.torch import tensors
 from pantile.ir.program import Arguments
@@ -22,7 +23,6 @@ from pantile.ir.verifier import verify
 from pantile.ops._registry import entries
 from pantile.profiling import timeline
 from pantile.profiling.timeline_events import read
-from pantile.runtime import replay
 from pantile.runtime.array import Array, window
 from pantile.runtime.inspection import compile_call, forget_plans, observe
 from pantile.targets import TARGETS
@@ -205,7 +205,7 @@ class Simulated(device.Device):
         window(address, pt.runtime.array.empty((count,), pt.uint8), None, True)[...] = 0
 
     def load(self, compiled):
-        class Loaded(device.Function):
+        class Loaded(Function):
             def prepare(self, tensors, sizes, scalars, varying=()):
                 def launch(stream, *values):
                     arrays = [Array(x.memory, 0, x.shape, x.strides) for x in tensors.values()]
@@ -224,8 +224,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(guards, "_empty_strided_cuda", lambda *args: guards._empty_strided_cpu(*args).fill_(9))
-    monkeypatch.setattr(replay, "build", lambda kernels: None)
-    monkeypatch.setattr(replay, "machine_code", lambda compiled: compiled)
+    monkeypatch.setattr("pantile.runtime.compiled.build", lambda kernels: None)
+    monkeypatch.setattr("pantile.runtime.compiled.machine_code", lambda compiled: compiled)
     forget_plans()
     yield
     forget_plans()

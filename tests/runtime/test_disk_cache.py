@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 import pantile as pt
 from pantile.backends import codegen
-from pantile.backends.codegen import Binary, Parameter, Resources, Source
+from pantile.backends.codegen import Binary, MachineCode, Parameter, Resources, Source
 from pantile.ir.dtypes import bfloat16, int64
 from pantile.ir.errors import Location
 from pantile.ir.program import GridAxis, Launch, TensorMap
@@ -21,8 +22,9 @@ from pantile.ir.schedule import Schedule
 from pantile.runtime import cache
 from pantile.targets import TARGETS
 
+ROOT = Path(pt.__file__).parent
 KEY = "ab" * 32
-ENTRY = cache.Entry(
+ENTRY = MachineCode(
     "matmul",
     "sm_90a",
     Source("// text", "matmul_kernel", (Parameter("map", "a", bfloat16), Parameter("stride", "c", int64, 1)), 4096),
@@ -30,13 +32,14 @@ ENTRY = cache.Entry(
     Launch(384, 4096, 2, True, 1, (TensorMap("a", (1, 0), (64, 128), 128, 1),), True),
     (GridAxis("m", 128, "groups", 2),),
     (("a slow path", Location("a.py", 3, 4, 9, Location("b.py", 1))), ("another", None)),
-    {"tiles": {"m": 128}},
+    ({"heading": ["matmul"]},),
 )
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PANTILE_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.delenv("PANTILE_CACHE_SIZE", raising=False)
     return tmp_path / "kernels"
 
 
@@ -60,7 +63,7 @@ def test_the_key_follows_all_that_is_compiled(monkeypatch):
     keys.append(cache.key("text", schedule, dataclasses.replace(target, shared_bytes=1 << 16)))
     monkeypatch.setattr(codegen, "toolchain", lambda target: "another")
     keys.append(cache.key("text", schedule, target))
-    monkeypatch.setattr(cache, "_compiler_hash", lambda: "edited")
+    monkeypatch.setattr(cache, "_source_hash", lambda *parts: "edited")
     keys.append(cache.key("text", schedule, target))
     assert len(set(keys)) == len(keys)
 
@@ -70,18 +73,51 @@ def test_cards_of_one_kind_share_their_code():
     target = TARGETS["sm_90a"]
     smaller = dataclasses.replace(target, multiprocessors=114)
     assert cache.key("text", Schedule(), target) == cache.key("text", Schedule(), smaller)
-    root = Path(codegen.__file__).parents[2]
-    sources = [file for package in ("ir", "compiler", "backends") for file in (root / package).rglob("*.py")]
-    assert [file.name for file in sources if ".multiprocessors" in file.read_text()] == ["defaults.py"]
+    readers = [name for name in hashed("cuda", "hip") if ".multiprocessors" in (ROOT / name).read_text()]
+    assert readers == ["compiler/scheduler.py"]
 
 
-def test_editing_the_compiler_changes_its_hash(tmp_path):
-    (tmp_path / "passes/lowering").mkdir(parents=True)
-    hashes = set()
-    for text in ("a = 1", "a = 2"):
-        (tmp_path / "passes/lowering/loops.py").write_text(text)
-        hashes.add(cache._hash_sources(tmp_path))
-    assert len(hashes) == 2
+def hashed(*vendors):
+    parts = (*cache._COMPILER, *cache._EMITTER, *(f"backends/{vendor}" for vendor in vendors))
+    return [name for part in parts for name in cache._sources(part)]
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "hip"])
+def test_all_that_the_compiler_imports_is_hashed(vendor):
+    grimp = pytest.importorskip("grimp")
+    graph = grimp.build_graph("pantile", exclude_type_checking_imports=True, cache_dir=None)
+    roots = {f"pantile.backends.{vendor}{module}" for module in ("", ".dialect", ".toolchain")}
+    used = roots.union(*map(graph.find_upstream_modules, roots))
+    names = {f"pantile/{name}".removesuffix(".py").removesuffix("/__init__") for name in hashed(vendor)}
+    assert "pantile.compiler.driver" in used and used - {name.replace("/", ".") for name in names} == set()
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A copy of the package for the cache to hash, each time that it is asked."""
+    shutil.copytree(ROOT, tmp_path / "pantile", ignore=shutil.ignore_patterns("__pycache__", "ops", "tools"))
+    monkeypatch.setattr(cache, "_ROOT", str(tmp_path / "pantile"))
+    monkeypatch.setattr(cache, "_source_hash", cache._source_hash.__wrapped__)
+    return tmp_path / "pantile"
+
+
+def test_editing_the_compiler_changes_the_key(sources):
+    keys = {cache.key("text", Schedule(), TARGETS["sm_90a"])}
+    for name in ("compiler/lower/allocation.py", "backends/codegen/emitter.py", "backends/cuda/dialect.py"):
+        (sources / name).write_text("edited")
+        keys.add(cache.key("text", Schedule(), TARGETS["sm_90a"]))
+    assert len(keys) == 4
+
+
+@pytest.mark.parametrize("name", ["compiler", "backends/cuda", "backends/gpu.py"])
+def test_a_missing_part_of_the_compiler_is_an_error(sources, name):
+    (sources / name).rename(sources / "elsewhere")
+    with pytest.raises(FileNotFoundError, match=name):
+        cache.key("text", Schedule(), TARGETS["sm_90a"])
+    if not name.endswith(".py"):
+        (sources / name / "__pycache__").mkdir(parents=True)  # as git leaves a folder that has moved
+        with pytest.raises(FileNotFoundError, match=f"{name} has no source"):
+            cache.key("text", Schedule(), TARGETS["sm_90a"])
 
 
 def test_a_hit_loads_neither_the_emitter_nor_nvrtc():

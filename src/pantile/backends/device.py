@@ -9,15 +9,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from pantile.ir import limits
 from pantile.targets import RELATIVES, TARGETS, Target
 
 if TYPE_CHECKING:
-    from pantile.backends.printing import Readable
+    from pantile.backends.codegen import MachineCode
+    from pantile.backends.protocol import Function
     from pantile.ir.program import Program
-    from pantile.runtime.cache import Entry
 
 VENDORS = ("cuda", "hip")
 
@@ -26,51 +26,15 @@ class DeviceError(RuntimeError):
     """There is no such GPU, or its driver refused a request."""
 
 
-def count_programs(entry: Entry | Program, sizes: Mapping[str, int]) -> int:
+def count_programs(kernel: MachineCode | Program, sizes: Mapping[str, int]) -> int:
     """Raises DeviceError if there are more than a kernel can number."""
-    programs = int(math.prod(axis.count(sizes) for axis in entry.grid))
+    programs = int(math.prod(axis.count(sizes) for axis in kernel.grid))
     if programs > limits.PROGRAMS:
         raise DeviceError(
-            f"{entry.name} has {programs} programs, and the limit is {limits.PROGRAMS}: "
+            f"{kernel.name} has {programs} programs, and the limit is {limits.PROGRAMS}: "
             "use larger tiles, or several calls"
         )
     return programs
-
-
-class Strided(Protocol):
-    """A tensor's geometry, with one entry for each of its parameter's dimensions. Strides count elements."""
-
-    @property
-    def shape(self) -> Sequence[int]: ...
-
-    @property
-    def strides(self) -> Sequence[int]: ...
-
-
-class Launcher(Protocol):
-    def __call__(self, stream: int, /, *values: float) -> None:
-        """Queues the kernel. `values` are the tensors' addresses and then the varying scalars, in `prepare`'s order.
-
-        Any thread may call it, whichever device is current there. An empty grid queues nothing.
-        """
-
-
-class Function(ABC):
-    """A kernel that is loaded on one device."""
-
-    @abstractmethod
-    def prepare(
-        self,
-        tensors: Mapping[str, Strided],
-        sizes: Mapping[str, int],
-        scalars: Mapping[str, float],
-        varying: Sequence[str] = (),
-    ) -> Launcher:
-        """Does all the work of a launch that depends on neither addresses nor the stream.
-
-        Each of the kernel's scalars is either fixed in `scalars`, or named in `varying` and given with each launch.
-        An address that never changes is in `scalars` too.
-        """
 
 
 class Device(ABC):
@@ -110,7 +74,8 @@ class Device(ABC):
         if other.name == own.name:
             return own
         lacking = [str(feature.name).lower().replace("_", " ") for feature in other.features & ~own.features]
-        lacking += [name for name in other.instructions if name not in own.instructions][:1]
+        for kind in ((*other.async_mma, *other.mma), (other.cp_async,), (other.tma,)):
+            lacking += [each.name for each in kind if each and each.name not in own.instructions][:1]
         if other.shared_bytes > own.shared_bytes:
             lacking.append(f"{other.shared_bytes} bytes of shared memory")
         if lacking:
@@ -122,7 +87,7 @@ class Device(ABC):
         )
 
     @abstractmethod
-    def load(self, entry: Entry) -> Function:
+    def load(self, code: MachineCode) -> Function:
         """Loads machine code, once however often it is asked for. This is legal while a graph is being captured."""
 
     @abstractmethod
@@ -141,20 +106,16 @@ class Device(ABC):
         return f"{self.name} (device {self.index})"
 
 
-def with_log(device: Readable, function: Function, entry: Entry) -> Function:
-    """The function, given what it needs if its kernel prints."""
-    if not entry.extra.get("messages"):
-        return function
-    from pantile.backends.printing import Printing
-
-    return Printing(device, function, entry)
+def _made_by(vendor: str) -> Sequence[Device]:
+    found: Sequence[Device] = importlib.import_module(f"pantile.backends.{vendor}.device").devices()
+    return found
 
 
 def get(index: int = 0, vendor: str = "cuda") -> Device:
     """The device that the vendor's driver numbers `index`, which is always the same object."""
     if vendor not in VENDORS:
         raise DeviceError(f"vendor must be one of {', '.join(VENDORS)}, got {vendor!r}")
-    found: Sequence[Device] = importlib.import_module(f"pantile.backends.{vendor}.device").devices()
+    found = _made_by(vendor)
     if not 0 <= index < len(found):
         raise DeviceError(f"there is no {vendor} device {index}: the driver reports {len(found)}")
     return found[index]
@@ -165,7 +126,7 @@ def devices() -> list[Device]:
     found: list[Device] = []
     for vendor in VENDORS:
         try:
-            found += importlib.import_module(f"pantile.backends.{vendor}.device").devices()
+            found += _made_by(vendor)
         except DeviceError:
             continue
     return found

@@ -5,19 +5,61 @@ Each tile is held as the array of its live elements, and programs run one after 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pantile.backends.protocol import Backend, CpuFunction, Function, Specialised
 from pantile.ir.core import UNIT, Block, Op, Type, Value
 from pantile.ir.errors import CompileError
 from pantile.ir.messages import say
 from pantile.ir.ops import OPS
 from pantile.ir.program import Arguments, Program
+
+if TYPE_CHECKING:
+    from pantile.backends.device import Device
+    from pantile.language.definition import Traced
+
+_PROBE_TILE = 256
+_MOST_ELEMENTS = 1 << 21  # in the largest value: 8 MB of float32
+_LONGEST_TILE = 1 << 18
+_TILES: WeakKeyDictionary[Program, int] = WeakKeyDictionary()
+
+
+class Interpreter(Backend[Program]):
+    specialises = False  # NumPy takes any strides, so one program serves them all
+
+    def default_tile(self, trace: Callable[[int], Traced]) -> int:
+        probe = trace(_PROBE_TILE)
+        return _TILES.get(probe.program) or _TILES.setdefault(probe.program, _largest_tile(probe))
+
+    def compile(self, kernel: Specialised) -> Program:
+        return kernel.program
+
+    def load(self, code: Program, device: Device | None) -> Function:
+        return CpuFunction(functools.partial(run, code))
+
+
+BACKEND = Interpreter()
+
+
+def _largest_tile(probe: Traced) -> int:
+    """The largest power of two that keeps every value small, when each tile that is free to change has that size."""
+    free = {size for size in probe.tiles.values() if _PROBE_TILE <= size < 2 * _PROBE_TILE}
+    if not free:
+        return _PROBE_TILE
+    tile = _LONGEST_TILE
+    for shape in {value.shape for op in probe.program.body.walk() for value in op.results}:
+        rank = sum(size in free for size in shape)
+        fixed = math.prod(size for size in shape if size not in free)
+        while rank and tile > 2 and fixed * tile**rank > _MOST_ELEMENTS:
+            tile //= 2
+    return tile
 
 
 class _State:

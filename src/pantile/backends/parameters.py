@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pantile.backends.codegen import Parameter
-    from pantile.backends.device import Strided
+    from pantile.backends.protocol import Strided
 
 _SLOT = 8
 _FORMATS = {"bool": "?7x", "int32": "i4x", "uint32": "I4x", "int64": "q", "uint64": "Q", "float32": "f4x"}

@@ -4,33 +4,24 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pantile.backends.device import DeviceError, Function, Launcher, Strided
+from pantile.backends.device import Device, DeviceError
+from pantile.backends.protocol import Function, Launcher, Strided
 from pantile.compiler.instrument import printing
-from pantile.ir.dtypes import int64, uint32
 from pantile.ir.messages import Message, say
 from pantile.ir.program import ALIGNMENT
-from pantile.runtime.array import empty
 
 if TYPE_CHECKING:
-    from pantile.runtime.cache import Entry
+    from pantile.backends.codegen import MachineCode
+    from pantile.backends.driver import DriverDevice
 
 
-class Readable(Protocol):
-    """What printing needs of a GPU."""
-
-    def allocate(self, count: int) -> int:
-        """The address of `count` bytes that are never freed."""
-
-    def zero(self, stream: int, address: int, count: int) -> None: ...
-
-    def read(self, stream: int, address: int, count: int) -> bytes:
-        """Waits for the stream, and gives the bytes."""
-
-    def is_capturing(self, stream: int) -> bool: ...
+class _Vector(NamedTuple):
+    shape: tuple[int]
+    strides: tuple[int] = (1,)
 
 
 class _Log:
@@ -40,13 +31,13 @@ class _Log:
         self.lock, self.address = threading.Lock(), 0
 
 
-_LOGS: dict[Readable, _Log] = {}
+_LOGS: dict[Device, _Log] = {}
 
 
 class Printing(Function):
-    def __init__(self, device: Readable, function: Function, entry: Entry) -> None:
-        self.device, self.function, self.name = device, function, entry.name
-        self.messages = [Message.from_data(each) for each in entry.extra["messages"]]
+    def __init__(self, device: DriverDevice[Any], function: Function, code: MachineCode) -> None:
+        self.device, self.function, self.name = device, function, code.name
+        self.messages = [Message.from_data(each) for each in code.messages]
 
     def prepare(
         self,
@@ -56,7 +47,7 @@ class Printing(Function):
         varying: Sequence[str] = (),
     ) -> Launcher:
         device, log = self.device, _LOGS.setdefault(self.device, _Log())
-        added: dict[str, Any] = {printing.COUNT: empty([1], int64), printing.LOG: empty([printing.WORDS], uint32)}
+        added = {printing.COUNT: _Vector((1,)), printing.LOG: _Vector((printing.WORDS,))}
         launch = self.function.prepare({**added, **tensors}, sizes, scalars, varying)
 
         def run(stream: int, /, *values: float) -> None:

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from pantile import backends
 from pantile.compiler.instrument.timeline import KINDS, TENSOR, Instrumented, instrument
 from pantile.ir.dtypes import uint32
 from pantile.ir.printer import show
@@ -32,8 +33,7 @@ from pantile.runtime.compiled import Compiled
 from pantile.runtime.frameworks import Place
 from pantile.runtime.inspection import forget_plans
 from pantile.runtime.recorder import Plan
-from pantile.runtime.replay import Replay
-from pantile.targets import Feature
+from pantile.runtime.replay import Replay, make
 
 __all__ = ["Timeline", "record"]
 
@@ -150,8 +150,8 @@ class _Recorder:
     def replay(self, plan: Plan, place: Place) -> Replay:
         """Gives each launch a tensor of its own for the marks, and holds on to those. Nothing waits for the GPU."""
         plan.depend_on(lambda: self.running)
-        if plan.target is None or plan.target.has(Feature.VECTOR_CORE):
-            return plans.replay_of(plan, place)
+        if not backends.find(plan.target).makes_machine_code:
+            return make(plan, place)
         for kernel in {step.kernel for step in plan.steps} - self.timed.keys():
             self.timed[kernel] = _Timed(kernel, self.blocks, self.events)
         kernels = [self.timed[step.kernel] for step in plan.steps]
@@ -161,7 +161,7 @@ class _Recorder:
             for step, kernel, array in zip(plan.steps, kernels, arrays, strict=True)
         ]
         written = plan.written | {array.memory for array in arrays}
-        run = plans.replay_of(replace(plan, steps=steps, written=written, results=[*plan.results, arrays]), place)
+        run = make(replace(plan, steps=steps, written=written, results=[*plan.results, arrays]), place)
 
         def replay(tensors: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> tuple[Any, ...]:
             if place.device is not None and _is_capturing():

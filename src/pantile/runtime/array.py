@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,8 @@ class Array:
     """A strided view of an argument or an allocation. The offset and strides count elements."""
 
     __slots__ = ("dtype", "memory", "offset", "shape", "strides")
+
+    _copy: ClassVar[Callable[[Array], Array]]  # a kernel, which takes Arrays, so `movement` supplies it
 
     def __init__(self, memory: Memory, offset: int, shape: Sequence[int], strides: Sequence[int]) -> None:
         self.memory = memory
@@ -107,9 +109,7 @@ class Array:
         return self.reshape((*self.shape[:start], math.prod(self.shape[start:stop]), *self.shape[stop:]))
 
     def contiguous(self) -> Array:
-        from pantile.runtime.movement import copy  # it is a kernel, and kernels take Arrays
-
-        return self if self.is_contiguous else copy(self)
+        return self if self.is_contiguous else Array._copy(self)
 
     def permute(self, *order: int | Sequence[int]) -> Array:
         axes = [self._axis(axis) for axis in _sizes(order)]

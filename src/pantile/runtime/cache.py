@@ -1,10 +1,8 @@
-"""The disk cache of compiled kernels.
+"""The disk cache of compiled kernels, and of their footprints.
 
 An entry is one file, written under a private name and then renamed, so processes share the folder without locks.
 A file that fails its checksum counts as absent, and a folder that cannot be written only costs time.
 Loading an entry renews its modification time, and writers remove the oldest entries to keep within `limit`.
-
-A traced program's text has no line numbers, so a kernel with line information is filed under its C++, which has.
 """
 
 from __future__ import annotations
@@ -19,64 +17,38 @@ import re
 import struct
 import time
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pantile.backends import codegen
-from pantile.backends.codegen import Binary, Parameter, Resources, Source, lines
-from pantile.ir.dtypes import BY_NAME
-from pantile.ir.errors import Location
-from pantile.ir.program import GridAxis, Launch, Program, TensorMap
+from pantile.backends.codegen import MachineCode, lines
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
 from pantile.targets.occupancy import Footprint
 
-FORMAT = 1
+T = TypeVar("T")
+
+FORMAT = 2
 
 _MAGIC = b"PANTILE\0"
 _HEADER = struct.Struct("<8sI32sQ")  # magic, format, SHA-256 of the rest, bytes of JSON; then the JSON and the image
 _ENTRY = re.compile(r"[0-9a-f]{64}\.pantile")
 _STORED = re.compile(r"[0-9a-f]{64}\.(pantile|footprint)")
 _UNFINISHED = re.compile(r"[0-9a-f]{64}\.(pantile|footprint)\.[0-9a-f]{16}")
-_COMPILER = ("ir", "targets", "compiler", "backends")
+
+# All that decides a footprint; with a vendor's folder, all that decides machine code; and what in that folder does not.
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+_COMPILER = ("ir", "targets", "compiler", "backends/protocol.py")
+_EMITTER = ("backends/gpu.py", "backends/codegen")
+_LAUNCHING = re.compile(r"backends/(cuda|hip)/(device|driver|launch|maps|sharing)\.py")
 
 LIMIT = 1 << 30
 """Bytes, unless `PANTILE_CACHE_SIZE` says otherwise."""
 
 _ABANDONED_SECONDS = 3600
 _room: dict[tuple[Path, int], int] = {}  # bytes that this process may add to a folder before it measures it again
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A compiled kernel, with all that a launch needs. `extra` is the caller's, and must be JSON data."""
-
-    name: str
-    target: str
-    source: Source
-    binary: Binary
-    launch: Launch
-    grid: tuple[GridAxis, ...]
-    notes: tuple[tuple[str, Location | None], ...] = ()
-    extra: Mapping[str, Any] = field(default_factory=dict)
-
-    @staticmethod
-    def build(
-        lowered: Program, target: Target, extra: Mapping[str, Any] | None = None, *, line_info: bool | None = None
-    ) -> Entry:
-        """Emits and compiles a lowered program. `line_info` is as for `codegen.emit`."""
-        source = codegen.emit(lowered, target, line_info=line_info)
-        assert lowered.launch is not None
-        named = key(source.text, Schedule(), target) if source.line_info else None
-        stored = load(named) if named else None
-        binary = stored.binary if stored else codegen.build(source, target)
-        grid, notes = tuple(lowered.grid), tuple(lowered.notes)
-        entry = Entry(lowered.name, target.name, source, binary, lowered.launch, grid, notes, extra or {})
-        if named and not stored:
-            _write(named, entry)
-        return entry
 
 
 @dataclass(frozen=True)
@@ -112,59 +84,68 @@ def limit() -> int:
 
 def key(program_text: str, schedule: Schedule, target: Target) -> str:
     """Names what compiling this traced program would give, with this compiler and toolchain."""
-    return _key(program_text, schedule, target, codegen.toolchain(target), *["line information"] * lines.wanted())
+    tools = _source_hash(*_EMITTER, f"backends/{target.dialect}"), codegen.toolchain(target)
+    return _key(program_text, schedule, target, *tools, *["line information"] * lines.wanted())
 
 
 def _key(program_text: str, schedule: Schedule, target: Target, *more: str) -> str:
     chip = {each.name: getattr(target, each.name) for each in dataclasses.fields(target)}
     del chip["multiprocessors"]  # it steers the choice of schedule and nothing after, so cards of one kind share code
     chip["mma"], chip["async_mma"] = target.instructions, ()  # their layouts are in the hash of the sources
-    parts = [FORMAT, program_text, repr(schedule), repr(chip), _compiler_hash(), *more]
+    parts = [FORMAT, program_text, repr(schedule), repr(chip), _source_hash(*_COMPILER), *more]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def footprint(program_text: str, schedule: Schedule, target: Target, measure: Callable[[], Footprint]) -> Footprint:
     """The stored footprint, or else the one from `measure`, which is then stored."""
     path = directory() / f"{_key(program_text, schedule, target)}.footprint"
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return Footprint(**json.loads(path.read_bytes()))
-    found = measure()
-    _save(path, json.dumps(dataclasses.asdict(found)).encode())
+    if (found := _read(path, lambda data, _: Footprint(**data))) is None:
+        found = measure()
+        _save(path, _encode(path, dataclasses.asdict(found)))
     return found
 
 
-def fetch(key: str, make: Callable[[], Entry]) -> Entry:
+def fetch(key: str, make: Callable[[], MachineCode]) -> MachineCode:
     """The stored entry, or else the one from `make`, which is then stored."""
-    entry = load(key)
-    if entry is None:
-        entry = make()
-        store(key, entry)
-    return entry
+    code = load(key)
+    if code is None:
+        code = make()
+        store(key, code)
+    return code
 
 
-def load(key: str) -> Entry | None:
+def load(key: str) -> MachineCode | None:
     """The entry, if it is there and whole. It then counts as used."""
-    if (entry := _read(key)) is not None:
-        with contextlib.suppress(OSError):  # the folder is read-only, or another process has just removed the file
-            os.utime(_path(key))
-    return entry
+    return _read(_path(key), MachineCode.from_data)
 
 
-def _read(key: str) -> Entry | None:
+def store(key: str, code: MachineCode) -> None:
+    """Saves the entry, or warns that it cannot."""
+    _save(path := _path(key), _encode(path, code.as_data(), code.binary.image))
+
+
+def _encode(path: Path, data: dict[str, Any], image: bytes = b"") -> bytes:
+    text = json.dumps({"key": path.stem, **data}, default=int).encode()  # `default` is for NumPy's integers
+    return _HEADER.pack(_MAGIC, FORMAT, hashlib.sha256(text + image).digest(), len(text)) + text + image
+
+
+def _read(path: Path, decode: Callable[[dict[str, Any], bytes], T], *, renew: bool = True) -> T | None:
+    """None if the file is absent, damaged, of another format, or stored under another key."""
     try:
-        return _decode(key, _path(key).read_bytes())
+        whole = path.read_bytes()
+        (*header, length), body = _HEADER.unpack_from(whole), whole[_HEADER.size :]
+        if header != [_MAGIC, FORMAT, hashlib.sha256(body).digest()]:
+            return None
+        data = json.loads(body[:length])
+        if data.pop("key") != path.stem:
+            return None
+        found = decode(data, body[length:])
     except (OSError, ValueError, KeyError, TypeError, struct.error):
         return None
-
-
-def store(key: str, entry: Entry) -> None:
-    """Saves the entry, or warns that it cannot. One with line information was saved as it was built."""
-    if not entry.source.line_info:
-        _write(key, entry)
-
-
-def _write(key: str, entry: Entry) -> None:
-    _save(_path(key), _encode(key, entry))
+    if renew:
+        with contextlib.suppress(OSError):  # the folder is read-only, or another process has just removed the file
+            os.utime(path)
+    return found
 
 
 def _save(path: Path, data: bytes) -> None:
@@ -209,7 +190,7 @@ def entries() -> list[Listing]:
     """What is stored, the most recently used first."""
     found = []
     for path, status in _files(_ENTRY):
-        entry = _read(path.stem)
+        entry = _read(path, MachineCode.from_data, renew=False)
         name, target = (entry.name, entry.target) if entry else (None, None)
         found.append(Listing(path.stem, name, target, status.st_size, status.st_mtime))
     return sorted(found, key=lambda listing: -listing.modified)
@@ -243,68 +224,22 @@ def _files(pattern: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
 
 
 @functools.cache
-def _compiler_hash() -> str:
-    return _hash_sources(Path(__file__).parents[1])
-
-
-def _hash_sources(root: Path) -> str:
+def _source_hash(*parts: str) -> str:
+    """Raises if a part is missing, since passing over it would serve stale machine code."""
     digest = hashlib.sha256()
-    for package in _COMPILER:
-        for folder, children, names in os.walk(root / package):
-            children[:] = sorted(child for child in children if child != "__pycache__")
-            for name in sorted(name for name in names if name.endswith(".py")):
-                with open(os.path.join(folder, name), "rb") as file:
-                    digest.update(name.encode() + b"\0" + file.read() + b"\0")
+    for part in parts:
+        if not (names := _sources(part)):
+            raise FileNotFoundError(f"{os.path.join(_ROOT, part)} has no source, which the kernel cache is keyed on")
+        for name in names:
+            with open(os.path.join(_ROOT, name), "rb") as file:
+                digest.update(name.encode() + b"\0" + file.read() + b"\0")
     return digest.hexdigest()
 
 
-def _encode(key: str, entry: Entry) -> bytes:
-    source, binary = entry.source, entry.binary
-    record = {
-        "key": key,
-        "name": entry.name,
-        "target": entry.target,
-        "source": {name: getattr(source, name) for name in ("text", "entry", "shared_bytes", "line_info")},
-        "parameters": [[each.kind, each.name, each.dtype.name, each.index] for each in source.parameters],
-        "resources": dataclasses.asdict(binary.resources),
-        "log": binary.log,
-        "launch": dataclasses.asdict(entry.launch),
-        "grid": [dataclasses.asdict(axis) for axis in entry.grid],
-        "notes": [[text, place and dataclasses.asdict(place)] for text, place in entry.notes],
-        "extra": dict(entry.extra),
-    }
-    text = json.dumps(record, default=int).encode()  # `default` is for NumPy's integers
-    body = text + binary.image
-    return _HEADER.pack(_MAGIC, FORMAT, hashlib.sha256(body).digest(), len(text)) + body
-
-
-def _decode(key: str, data: bytes) -> Entry:
-    magic, version, checksum, length = _HEADER.unpack_from(data)
-    body = data[_HEADER.size :]
-    if (magic, version, checksum) != (_MAGIC, FORMAT, hashlib.sha256(body).digest()):
-        raise ValueError("damaged, or of another format")
-    record = json.loads(body[:length])
-    if record["key"] != key:
-        raise ValueError("stored under another key")
-    parameters = tuple(
-        Parameter(kind, name, BY_NAME[dtype], index) for kind, name, dtype, index in record["parameters"]
-    )
-    maps = tuple(TensorMap(**_frozen(each)) for each in record["launch"].pop("tensor_maps"))
-    return Entry(
-        record["name"],
-        record["target"],
-        Source(parameters=parameters, **record["source"]),
-        Binary(body[length:], Resources(**_frozen(record["resources"])), record["log"]),
-        Launch(tensor_maps=maps, **_frozen(record["launch"])),
-        tuple(GridAxis(**axis) for axis in record["grid"]),
-        tuple((text, _location(place)) for text, place in record["notes"]),
-        record["extra"],
-    )
-
-
-def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-
-
-def _location(fields: dict[str, Any] | None) -> Location | None:
-    return None if fields is None else Location(**{**fields, "caller": _location(fields["caller"])})
+def _sources(part: str) -> list[str]:
+    """The modules in a file or folder of this package."""
+    if part.endswith(".py"):
+        return [] if _LAUNCHING.fullmatch(part) else [part]
+    with os.scandir(os.path.join(_ROOT, part)) as files:
+        names = [x.name for x in files if x.name.endswith(".py") or (x.is_dir() and x.name != "__pycache__")]
+    return [found for name in sorted(names) for found in _sources(f"{part}/{name}")]

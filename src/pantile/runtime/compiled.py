@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from pantile import backends
+from pantile.backends.device import Device
+from pantile.backends.protocol import Backend, Function
 from pantile.ir.printer import show
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 from pantile.targets.occupancy import Footprint
 
 if TYPE_CHECKING:
-    from pantile.backends.codegen import Resources
-    from pantile.runtime.cache import Entry
+    from pantile.backends.codegen import MachineCode, Resources
 
 
 class Compiled:
@@ -28,12 +30,17 @@ class Compiled:
         target: The kind of GPU, or None for a program that the interpreter runs.
     """
 
-    def __init__(self, program: Program, schedule: Schedule, target: Target | None) -> None:
+    def __init__(
+        self, program: Program, schedule: Schedule, target: Target | None, sizes: Mapping[str, int] | None = None
+    ) -> None:
         self.name = program.name
         self.program = program
         self.schedule = schedule
         self.target = target
-        self._entry: Entry | None = None
+        self._sizes: Mapping[str, int] = sizes or {}
+        self._backend = backends.find(target)
+        self._entry: MachineCode | None = None
+        self._codes: dict[Backend[Any], Any] = {}
 
     def __repr__(self) -> str:
         return f"<{self.name} for {self.target or 'the interpreter'}, {self.schedule}>"
@@ -46,9 +53,7 @@ class Compiled:
     @cached_property
     def lowered_program(self) -> Program:
         """The thread-level program that the emitter and the simulator take."""
-        from pantile.compiler.driver import lower
-
-        return lower(self.program, self.schedule, self._gpu)
+        return self._backend.lower(self)
 
     @property
     def lowered(self) -> str:
@@ -57,10 +62,8 @@ class Compiled:
 
     @property
     def source(self) -> str:
-        """The C++ that the vendor's compiler is given."""
-        from pantile.backends import codegen
-
-        return (self._entry.source if self._entry else codegen.emit(self.lowered_program, self._gpu)).text
+        """The C++ that the vendor's compiler is given, or for a TPU a Python module with the Pallas kernel."""
+        return self._entry.source.text if self._entry else self._backend.source(self)
 
     @cached_property
     def assembly(self) -> str:
@@ -101,30 +104,47 @@ class Compiled:
         return self.target
 
 
-def machine_code(compiled: Compiled) -> Entry:
-    build([compiled])
-    assert compiled._entry is not None
-    return compiled._entry
+def code_of(kernel: Compiled, backend: Backend[Any] | None = None) -> Any:
+    """What a back end, by default the kernel's own, compiles it to. That is done once."""
+    backend = backend or kernel._backend
+    if backend.makes_machine_code:
+        return machine_code(kernel)
+    if backend not in kernel._codes:
+        kernel._codes[backend] = backend.compile(kernel)
+    return kernel._codes[backend]
+
+
+def machine_code(kernel: Compiled) -> MachineCode:
+    build([kernel])
+    if kernel._entry is None:
+        raise ValueError(f"{kernel.name} has no machine code for {kernel._gpu} until XLA compiles its source")
+    return kernel._entry
+
+
+def cache_key(kernel: Compiled) -> str:
+    """A traced program's text has no line numbers, so a kernel with line information is named by its C++ too."""
+    from pantile.backends.codegen import lines
+    from pantile.runtime import cache
+
+    return cache.key(kernel.ir + kernel.source if lines.wanted() else kernel.ir, kernel.schedule, kernel._gpu)
 
 
 def build(kernels: Iterable[Compiled]) -> None:
-    """Gives each kernel its machine code: from the disk cache, or else compiled side by side."""
+    """Has each kernel's own back end compile it. Machine code is taken from the disk cache, or made side by side."""
     from pantile.runtime import cache
 
     missing = []
     for kernel in dict.fromkeys(kernels):
-        if kernel._entry is None and not kernel._gpu.has(Feature.VECTOR_CORE):  # XLA compiles for a TPU
-            key = cache.key(kernel.ir, kernel.schedule, kernel._gpu)
-            kernel._entry = cache.load(key)
+        if not kernel._backend.makes_machine_code:
+            code_of(kernel)
+        elif kernel._entry is None:
+            kernel._entry = cache.load(key := cache_key(kernel))
             if kernel._entry is None:
                 missing.append((kernel, key))
 
-    def finish(kernel: Compiled, key: str, lowered: Program) -> None:
-        from pantile.compiler.instrument import printing
-
-        said = [message.as_data() for message in printing.messages(lowered)]
-        kernel._entry = cache.Entry.build(lowered, kernel._gpu, {"messages": said} if said else None)
-        cache.store(key, kernel._entry)
+    def finish(kernel: Compiled, key: str, _: Program) -> None:
+        kernel._entry = code = kernel._backend.compile(kernel)
+        cache.store(key, code)
 
     # Lowering is Python, and stays in this thread. The vendor's compiler releases the interpreter lock.
     jobs = ((kernel, key, kernel.lowered_program) for kernel, key in missing)
@@ -136,3 +156,11 @@ def build(kernels: Iterable[Compiled]) -> None:
         with interrupts.Pool(min(len(missing), os.cpu_count() or 1)) as pool:
             for future in [pool.submit(finish, *job) for job in jobs]:
                 interrupts.result(future)
+
+
+def load(kernels: Sequence[Compiled], target: Target | None, device: Device | None) -> list[Function]:
+    """The kernels of one target, compiled and loaded on a GPU, or on the CPU if there is no device."""
+    backend = backends.find(target, on_cpu=device is None)
+    if backend.makes_machine_code:
+        build(kernels)
+    return [backend.load(code_of(kernel, backend), device) for kernel in kernels]

@@ -11,10 +11,11 @@ from pantile import targets
 from pantile.language.functions import Function
 from pantile.runtime import frameworks, replay
 from pantile.runtime.compiled import Compiled, build
-from pantile.runtime.kernel import KERNELS, default_target, stand_in
+from pantile.runtime.kernel import default_target, stand_in
 from pantile.runtime.operator import REGISTRY
 from pantile.runtime.recorder import Plan, record
 from pantile.runtime.spec import TensorSpec
+from pantile.runtime.steps import KERNELS
 from pantile.targets import Target
 
 __all__ = ["compile_call", "forget_plans", "intercept", "observe", "record_call"]

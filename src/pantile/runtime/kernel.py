@@ -6,41 +6,31 @@ import copy
 import functools
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pantile import targets
+from pantile.backends import device
 from pantile.ir.dtypes import DType, bool_
-from pantile.ir.errors import CompileError
-from pantile.ir.schedule import Schedule
 from pantile.language.definition import Definition
-from pantile.language.reach import watch_call
 from pantile.runtime import frameworks
-from pantile.runtime.array import Array, Memory, empty, zeros
+from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.frameworks import Deferred, Entry, Form, Underivable
-from pantile.runtime.overlap import overlaps_itself
+from pantile.runtime.movement import clear
 from pantile.runtime.plans import Keep, Plans
-from pantile.runtime.recorder import Late, Plan, Step, record, recording
-from pantile.runtime.spec import Call, TensorSpec, as_dtype, is_dtype, row_major
+from pantile.runtime.recorder import Late, Plan, current, record, recording
+from pantile.runtime.spec import TensorSpec, as_dtype, is_dtype, row_major
+from pantile.runtime.steps import Candidates, Recordable, Scheduler
 from pantile.runtime.tables import freeze, rebind
-from pantile.runtime.tuned import Choice
-from pantile.runtime.variants import Variants
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 __all__ = ["Kernel", "kernel"]
 
-Scheduler = Schedule | Callable[[Call], Schedule]
-Candidates = Sequence[Schedule] | Callable[[Call], Iterable[Schedule] | None]
-
-_DEFAULT_SCHEDULE = Schedule()
 _UNBOUND = TensorSpec((), bool_)  # holds the place of a function's tensor
 _SIMPLE = frozenset({type(None), bool, int, str, DType})
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
 _NO_GRADIENT = "it is a kernel. Give it one with pantile.host.Operator, or detach its inputs"
-
-KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
 
 def kernel(
@@ -77,7 +67,7 @@ def kernel(
     return define
 
 
-class Kernel:
+class Kernel(Recordable):
     """What `pt.kernel` makes. Call it as `kernel(*inputs, *scalars, out=None, **constants)`.
 
     It takes PyTorch tensors, JAX arrays or NumPy arrays, runs where they live, and returns its outputs as the same
@@ -89,34 +79,14 @@ class Kernel:
         self, definition: Definition, schedule: Scheduler | None = None, candidates: Candidates | None = None
     ) -> None:
         functools.update_wrapper(self, definition.function, updated=())
-        self._definition = definition
-        self._variants = Variants(definition, schedule)
+        super().__init__(definition, schedule, candidates)
         names = [operand.name for operand in definition.operands]
         written = [position for position, operand in enumerate(definition.operands) if operand.written]
         self._underivable = Underivable(definition.name, _NO_GRADIENT, names, written)
-        self._adopt(schedule, candidates)
-
-    def _adopt(self, schedule: Scheduler | None, candidates: Candidates | None) -> None:
-        if not (schedule is None or isinstance(schedule, Schedule) or callable(schedule)):
-            raise TypeError(f"{self.name}: schedule must be a Schedule or a function that gives one, got {schedule!r}")
-        listed = isinstance(candidates, list | tuple) and all(isinstance(each, Schedule) for each in candidates)
-        if not (candidates is None or listed or callable(candidates)):
-            raise TypeError(
-                f"{self.name}: candidates must be a list of Schedules or a function that gives one, got {candidates!r}"
-            )
-        self._candidates = candidates
-        self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
-        self._forget()
-        KERNELS.add(self)
 
     def _forget(self) -> None:
-        """Drops the recorded plans, so that each call chooses its schedule again."""
         self._plans = Plans(self.name, may_write=True)
         self._enter: Entry | None = None
-
-    @property
-    def name(self) -> str:
-        return self._definition.name
 
     @property
     def signature(self) -> str:
@@ -174,7 +144,7 @@ class Kernel:
 
             def code(arrays: list[Array | None]) -> list[Array | None]:
                 late = {key: Late(position) for position, key in enumerate(scalars)}
-                return self._record(_current(), dict(zip(tensors, arrays, strict=True)), late, dtypes, constants)[1]
+                return self._record(current(), dict(zip(tensors, arrays, strict=True)), late, dtypes, constants)[1]
 
             options = (*dtypes.values(), *[freeze(value, name, key) for key, value in constants.items()])
             keep = keep if _is_simple(constants) else None
@@ -203,7 +173,7 @@ class Kernel:
 
         def code(arrays: list[Array | None]) -> list[Array | None]:
             given = dict(zip(names, arrays, strict=True))
-            return [*self._record(_current(), given, scalars, dtypes, constants)[1], *map(given.get, written)]
+            return [*self._record(current(), given, scalars, dtypes, constants)[1], *map(given.get, written)]
 
         values = [freeze(value, self.name, key) for key, value in (*scalars.items(), *constants.items())]
         return Deferred(self.name, names, (self._plans, *dtypes.values(), *values), results, code)
@@ -213,27 +183,28 @@ class Kernel:
 
         It needs no GPU. The target is by default that of this machine's first GPU, or else sm_90a.
         """
-        from pantile.backends import codegen
-
         chosen = default_target() if target is None else targets.find(target)
         tensors, scalars, dtypes, constants = self._arrange(args, kwargs)
         arrays = {name: None if x is None else stand_in(self.name, name, x) for name, x in tensors.items()}
         found: list[Compiled] = []
 
         def code(_: object) -> list[Array | None]:
-            found.append(self._record(_current(), arrays, scalars, dtypes, constants)[0])
+            found.append(self._record(current(), arrays, scalars, dtypes, constants)[0])
             return []
 
         record(code, [], chosen)
-        if chosen.has(Feature.VECTOR_CORE):
-            return found[0]
-        try:
-            codegen.toolchain(chosen)
-        except codegen.ToolchainError:
-            _ = found[0].source  # all but the machine code can be had without the vendor's compiler
-        else:
+        if found[0]._backend.can_compile(chosen):
             build(found)
+        else:
+            _ = found[0].source  # all but the machine code can be had without the vendor's compiler
         return found[0]
+
+    def _clear(self, plan: Plan, array: Array) -> None:
+        memory = array.memory
+        if memory.position is None and memory not in plan.written and array.size == memory.whole().size:
+            memory.zeroed = True
+        elif memory in plan.written or not memory.zeroed:
+            clear(array)
 
     def _arrange(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -244,84 +215,6 @@ class Kernel:
             if is_dtype(value):
                 constants[name] = as_dtype(value, f"{self.name}: {name}")
         return tensors, {name: _number(value, dtypes[name]) for name, value in scalars.items()}, dtypes, constants
-
-    def _record(
-        self,
-        plan: Plan,
-        given: dict[str, Array | None],
-        scalars: dict[str, Any],
-        dtypes: dict[str, DType],
-        constants: dict[str, Any],
-    ) -> tuple[Compiled, list[Array | None]]:
-        """Adds a launch to the plan, and gives its program and its outputs."""
-        definition = self._definition
-        constants = rebind(constants, iter([*given.values()][len(definition.operands) :]))
-        binding = definition.bind(given, constants)
-        if definition._infer is not None:
-            _watch(plan, definition._infer, constants)
-        arrays = {name: x.expand(binding.specs[name].shape) for name, x in given.items() if x is not None}
-        for operand in definition.operands:
-            name = operand.name
-            if not operand.written or name not in binding.specs:
-                continue
-            if name not in arrays:
-                arrays[name] = (zeros if operand.zeroed else empty)(*binding.specs[name])
-            elif overlaps_itself(arrays[name]):
-                layout = f"shape {list(arrays[name].shape)}, strides {list(arrays[name].strides)}"
-                raise ValueError(f"{self.name}: {name} is written, so its elements must not overlap ({layout})")
-            elif operand.zeroed:
-                _clear(plan, arrays[name])
-            plan.written.add(arrays[name].memory)
-        arrays = {name: arrays[name] for name in binding.specs}
-        if plan.target is None and definition.threads is not None:
-            raise CompileError(
-                f"{self.name} is a thread-level kernel: call it on GPU tensors, or inside `with pt.simulate():`"
-            )
-
-        def select(schedule: Schedule) -> tuple[Compiled, Callable[[], bool]]:
-            if schedule not in selected:
-                selected[schedule] = self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
-            return selected[schedule]
-
-        selected: dict[Schedule, tuple[Compiled, Callable[[], bool]]] = {}
-        compiled, still_valid = select(self._choose(plan, arrays, binding.sizes, constants, lambda s: select(s)[0]))
-        plan.depend_on(still_valid)
-        # A trace may find more to write than the signature says: the gradients of a function's tensors.
-        plan.written.update(arrays[name].memory for name, x in compiled.program.tensors.items() if x.writable)
-        if compiled.program.blocks(binding.sizes):
-            plan.steps.append(Step(compiled, arrays, binding.sizes, scalars))
-        return compiled, [arrays.get(operand.name) for operand in definition.outputs]
-
-    def _choose(
-        self,
-        plan: Plan,
-        arrays: Mapping[str, Array],
-        sizes: Mapping[str, int],
-        constants: Mapping[str, Any],
-        select: Callable[[Schedule], Compiled],
-    ) -> Schedule:
-        if plan.target is None:
-            return self._schedule if isinstance(self._schedule, Schedule) else _DEFAULT_SCHEDULE
-        dtypes = {name: array.dtype for name, array in arrays.items()}
-        strides = {name: array.strides for name, array in arrays.items()}
-        aligned = {name: array.aligned for name, array in arrays.items()}
-        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target, lambda s: select(s).footprint)
-        choice = Choice(self, call, arrays, self._own_schedule(plan, call), select)
-        if plan.choices is None:
-            return choice.schedule()
-        plan.choices[len(plan.steps)] = choice
-        return choice.default
-
-    def _own_schedule(self, plan: Plan, call: Call) -> Schedule:
-        if isinstance(self._schedule, Schedule):
-            return self._schedule
-        schedule = self._schedule(call)
-        if not isinstance(schedule, Schedule):
-            raise TypeError(f"{self.name}: the schedule function must return a Schedule, got {schedule!r}")
-        _watch(plan, self._schedule, call.constants)
-        if callable(self._candidates):
-            _watch(plan, self._candidates, call.constants)
-        return schedule
 
 
 class _BundledKernel(Kernel):
@@ -339,21 +232,9 @@ class _BundledKernel(Kernel):
         return super().compile(*flat, target=target, **rest)
 
 
-def _watch(plan: Plan, function: object, constants: Mapping[str, Any]) -> None:
-    """Makes the plan lapse when something that the function may read changes. The library's own read nothing such."""
-    if (check := watch_call(function, *constants.values())) is not None:
-        plan.depend_on(check)
-
-
 def _is_simple(constants: Mapping[str, Any]) -> bool:
     """Whether none can change in place or bring tensors. Defaults are not in the shortcut's key, so they must not."""
     return all(type(value) in _SIMPLE or type(value) is float for value in constants.values())
-
-
-def _current() -> Plan:
-    plan = recording.get()
-    assert plan is not None
-    return plan
 
 
 def _number(value: Any, dtype: DType) -> float:
@@ -362,16 +243,6 @@ def _number(value: Any, dtype: DType) -> float:
         return bool(value) if dtype is bool_ else int(value)
     number = float(value)
     return math.copysign(math.inf, number) if abs(number) >= _FLOAT32_OVERFLOW else number
-
-
-def _clear(plan: Plan, array: Array) -> None:
-    from pantile.runtime.movement import clear  # it is a kernel itself
-
-    memory = array.memory
-    if memory.position is None and memory not in plan.written and array.size == memory.whole().size:
-        memory.zeroed = True
-    elif memory in plan.written or not memory.zeroed:
-        clear(array)
 
 
 def stand_in(owner: str, name: str, value: Any) -> Array:
@@ -388,8 +259,6 @@ def stand_in(owner: str, name: str, value: Any) -> Array:
 
 
 def default_target() -> Target:
-    from pantile.backends import device
-
     for found in device.devices():
         try:
             return found.target

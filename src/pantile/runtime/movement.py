@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from pantile import language as pt
 from pantile.ir.schedule import Schedule
+from pantile.language.definition import Definition
 from pantile.runtime.array import Array, collapse, empty
-from pantile.runtime.kernel import kernel
-from pantile.runtime.recorder import target
+from pantile.runtime.recorder import current, target
 from pantile.runtime.spec import Call
+from pantile.runtime.steps import Recordable
 from pantile.targets import Feature
 
 
@@ -24,16 +27,19 @@ def _tiles(call: Call) -> Schedule:
     return Schedule(tile={"m": 2048 // columns, "n": columns})
 
 
-@kernel("... m n -> ... m n", schedule=_tiles)
 def copy_elements(source: Any, destination: Any) -> None:
     m, n = pt.tile("m n")
     destination[..., m, n] = source[..., m, n]
 
 
-@kernel("-> ... m n", schedule=_tiles)
 def zero_elements(destination: Any) -> None:
     m, n = pt.tile("m n")
     destination[..., m, n] = pt.zeros((m, n), destination.dtype)
+
+
+@functools.cache
+def _kernel(function: Callable[..., None], signature: str) -> Recordable:
+    return Recordable(Definition(function, signature), _tiles, None)
 
 
 def _matrices(destination: Array, *others: Array) -> list[Array]:
@@ -57,11 +63,15 @@ def copy(source: Array, out: Array | None = None, dtype: Any = None) -> Array:
         if 1 in origin.strides[:-2] and origin.strides[-1] != 1:
             axis = origin.strides.index(1)
             into, origin = into.movedim(axis, -2), origin.movedim(axis, -2)
-        copy_elements(origin, out=into)
+        kernel = _kernel(copy_elements, "... m n -> ... m n")
+        kernel._record(current(), {"source": origin, "destination": into}, {}, {}, {})
     return out
 
 
 def clear(array: Array) -> None:
     """Writes zeros."""
     if array.size:
-        zero_elements(out=_matrices(array)[0])
+        _kernel(zero_elements, "-> ... m n")._record(current(), {"destination": _matrices(array)[0]}, {}, {}, {})
+
+
+Array._copy = copy

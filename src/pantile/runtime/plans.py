@@ -9,6 +9,7 @@ from pantile.backends import simulation
 from pantile.runtime import frameworks, overlap, replay
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.frameworks import Description, Place
+from pantile.runtime.movement import copy
 from pantile.runtime.recorder import HostCode, Plan, Result, record
 from pantile.runtime.spec import as_dtype
 from pantile.runtime.tables import remember
@@ -43,10 +44,6 @@ class Ready(NamedTuple):
 
 
 Keep = Callable[[Ready], object] | None
-
-
-def replay_of(plan: Plan, place: Place) -> replay.Replay:
-    return replay.on_gpu(plan, place) if place.device else replay.on_cpu(plan, place)
 
 
 class Plans:
@@ -124,12 +121,11 @@ class Plans:
             for j in reaches
             if i in reaches and i != j
         )
-        run = (interceptor or replay_of)(plan, place)
+        run = (interceptor or replay.make)(plan, place)
         return Ready(plan.validity(), run, hazards, place.device is not None)
 
     def _separate(self, code: HostCode, hazards: Sequence[Hazard], addresses: Sequence[int]) -> HostCode:
         """The same code, reading a copy of each input that shares memory with something it writes."""
-        from pantile.runtime.movement import copy
 
         def separated(arrays: list[Array | None]) -> Sequence[Result]:
             shared = {}

@@ -76,12 +76,17 @@ class Plan:
 recording: ContextVar[Plan | None] = ContextVar("pantile_recording", default=None)
 
 
-def target() -> Target | None:
-    """The kind of GPU that the host code is running for, or None under the interpreter."""
+def current(asker: str = "an Array") -> Plan:
+    """The plan that is being recorded."""
     plan = recording.get()
     if plan is None:
-        raise RuntimeError("target() is for host code: call it from an operator's forward or backward")
-    return plan.target
+        raise RuntimeError(f"{asker} is for host code: call it from an operator's forward or backward")
+    return plan
+
+
+def target() -> Target | None:
+    """The kind of GPU that the host code is running for, or None under the interpreter."""
+    return current("target()").target
 
 
 def record(code: HostCode, arguments: list[Array | None], target: Target | None, backward: bool = False) -> Plan:

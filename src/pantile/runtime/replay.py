@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pantile.backends import checking, simulation
-from pantile.backends.device import Launcher
-from pantile.ir.program import Arguments
+from pantile.backends import checking
+from pantile.backends.protocol import Launcher
 from pantile.runtime.array import Array, Memory, window
-from pantile.runtime.compiled import Compiled, build, machine_code
+from pantile.runtime.compiled import load
 from pantile.runtime.frameworks import Place
 from pantile.runtime.recorder import Late, Plan, Result, Step, arrays_in, needs_view
-from pantile.targets import Feature
 
 Replay = Callable[[Sequence[Any], Sequence[int], Sequence[Any]], tuple[Any, ...]]
 """Takes a call's tensors, their addresses and its late scalars, and gives the plan's results."""
@@ -44,118 +42,43 @@ observers: dict[object, Callable[[Launching], None]] = {}
 _JUNK = 0xA5A5A5A5A5A5A5A5
 
 
-def _launch(launching: Launching) -> None:
-    for observer in list(observers.values()):
-        launching = launching._replace(run=functools.partial(observer, launching))
-    launching.run()
-
-
-def _scalars(step: Step, late: Sequence[Any]) -> dict[str, Any]:
-    return {name: late[x.position] if isinstance(x, Late) else x for name, x in step.scalars.items()}
-
-
-def on_cpu(plan: Plan, place: Place) -> Replay:
-    """Runs each step in the interpreter, or in the simulator if the plan has a target."""
-
-    def replay(tensors: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> tuple[Any, ...]:
-        memories = _Memories(place, tensors, addresses)
-        for step in plan.steps:
-            views = {name: memories.window(x, x.memory in plan.written) for name, x in step.tensors.items()}
-            values = _scalars(step, scalars)
-            run = functools.partial(_run, step.kernel, Arguments(views, dict(step.sizes), values))
-            _launch(Launching(step, values, views.__getitem__, run, on_gpu=False))
-        for memory in plan.written:
-            if memory.position is not None:
-                place.wrote(tensors[memory.position])
-        return tuple(map(memories.result, plan.results))
-
-    return replay
-
-
-class _Memories:
-    """The tensors of one call on the CPU."""
-
-    def __init__(self, place: Place, tensors: Sequence[Any], addresses: Sequence[int]) -> None:
-        self.place, self.tensors, self.addresses = place, tensors, addresses
-        self.made: dict[Memory, tuple[Any, int]] = {}
-
-    def find(self, memory: Memory) -> tuple[Any, int]:
-        if memory.position is not None:
-            return self.tensors[memory.position], self.addresses[memory.position]
-        if memory not in self.made:
-            tensor = self.place.allocator(memory)()
-            self.made[memory] = tensor, self.place.address(tensor)
-            self.window(memory.whole(), True)[...] = _initial(memory)
-        return self.made[memory]
-
-    def window(self, array: Array, writable: bool) -> Any:
-        tensor, address = self.find(array.memory)
-        return window(address, array, tensor, writable)
-
-    def result(self, result: Result) -> Any:
-        if not isinstance(result, Array):
-            return None if result is None else tuple(map(self.result, result))
-        tensor = self.find(result.memory)[0]
-        return self.place.view(tensor, result) if needs_view(result) else tensor
-
-
-def _initial(memory: Memory) -> Any:
-    """Fresh memory holds NaN or junk, so that an element which no kernel writes shows."""
-    if memory.zeroed:
-        return 0
-    return np.nan if memory.dtype.is_float else np.array(_JUNK, np.uint64).astype(memory.dtype.numpy)
-
-
-def _run(kernel: Compiled, arguments: Arguments) -> None:
-    if kernel.target is None:
-        from pantile.backends import interpreter
-
-        interpreter.run(kernel.program, arguments)
-    elif kernel.target.has(Feature.VECTOR_CORE):
-        from pantile.runtime.pallas import PallasKernel
-
-        assert isinstance(kernel, PallasKernel)
-        kernel.simulate(arguments)
-    else:
-        from pantile import simulator
-
-        current = simulation.active.get()
-        if current and current.queue is not None:
-            current.queue.append((kernel.lowered_program, arguments))
-            return
-        seed, found = (current.seed, current.conflicts) if current else (0, None)
-        conflicts = None if found is None else found[kernel.name]
-        simulator.run(kernel.lowered_program, kernel.target, arguments, seed=seed, bank_conflicts=conflicts)
-
-
-def on_gpu(plan: Plan, place: Place) -> Replay:
+def make(plan: Plan, place: Place) -> Replay:
     """Writes the plan out as straight-line Python, since a loop over its steps would cost as much as the launches."""
-    device = place.device
-    assert device is not None
-    build([step.kernel for step in plan.steps])
-    launchers = []
-    for step in plan.steps:
+    launchers, device = [], place.device
+    for step, function in zip(plan.steps, load([x.kernel for x in plan.steps], plan.target, device), strict=True):
         late = [name for name, value in step.scalars.items() if isinstance(value, Late)]
         fixed = {name: value for name, value in step.scalars.items() if name not in late}
-        fixed |= checking.flag_of(device).parameters(step.kernel.program)
-        launchers.append(device.load(machine_code(step.kernel)).prepare(step.tensors, step.sizes, fixed, late))
+        if device is not None:
+            fixed |= checking.flag_of(device).parameters(step.kernel.program)
+        launchers.append(function.prepare(step.tensors, step.sizes, fixed, late))
     return _written_out(plan, place, launchers, functools.cache(lambda: _written_out(plan, place, launchers, None)))
 
 
+def _fill(memory: Memory, address: int) -> None:
+    """Fresh memory on the CPU holds NaN or junk, so that an element which no kernel writes shows."""
+    junk = np.nan if memory.dtype.is_float else np.array(_JUNK, np.uint64).astype(memory.dtype.numpy)
+    window(address, memory.whole(), None, True)[...] = 0 if memory.zeroed else junk
+
+
 def _observed(
-    step: Step, place: Place, launcher: Launcher, tensors: Sequence[Any], scalars: Sequence[Any], *arguments: Any
+    step: Step, place: Place, launcher: Launcher, owners: Sequence[Any], late: Sequence[Any], stream: int, *values: Any
 ) -> None:
     def tensor(name: str) -> Any:
-        return place.view(tensors[[*step.tensors].index(name)], step.tensors[name])
+        position = [*step.tensors].index(name)
+        return place.view(owners[position], step.tensors[name]) if place.device else values[position]
 
-    _launch(Launching(step, _scalars(step, scalars), tensor, functools.partial(launcher, *arguments), on_gpu=True))
+    scalars = {name: late[x.position] if isinstance(x, Late) else x for name, x in step.scalars.items()}
+    launching = Launching(step, scalars, tensor, functools.partial(launcher, stream, *values), place.device is not None)
+    for observer in list(observers.values()):
+        launching = launching._replace(run=functools.partial(observer, launching))
+    launching.run()
 
 
 def _written_out(
     plan: Plan, place: Place, launchers: Sequence[Launcher], observed: Callable[[], Replay] | None
 ) -> Replay:
     """While there are observers, a call goes to the form that `observed` gives. Without that, this is that form."""
-    script = _Script(place)
+    script = _Script(place, plan.written)
     if observed is not None:
         turn = f"if {script.constant(observers)}: return {script.constant(observed)}()(tensors, addresses, scalars)"
         script.lines.insert(0, turn)
@@ -163,7 +86,7 @@ def _written_out(
     returned = {array.memory for array in arrays_in(plan.results)}
     for step, launcher in zip(plan.steps, launchers, strict=True):
         late = [value for value in step.scalars.values() if isinstance(value, Late)]
-        values = ", ".join([*map(script.address, step.tensors.values()), *(f"scalars[{x.position}]" for x in late)])
+        values = ", ".join([*map(script.argument, step.tensors.values()), *(f"scalars[{x.position}]" for x in late)])
         if observed is not None:
             script.lines.append(f"{script.constant(launcher)}(stream, {values})")
         else:
@@ -183,13 +106,14 @@ def _written_out(
 class _Script:
     """A replay's source. All that depends on sizes is a closure constant, so plans of one form share their code."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, place: Place, written: Collection[Memory]) -> None:
+        self.place, self.written = place, written
         self.constants: list[Any] = []
         self.allocated: dict[Memory, int] = {}
-        assert place.device is not None
-        flag = self.constant(checking.flag_of(place.device))
-        self.lines = [f"if {flag}.word[0]: {flag}.report()", f"stream = {self.constant(place.stream)}()"]
+        self.lines = ["stream = 0"]
+        if place.device is not None:
+            flag = self.constant(checking.flag_of(place.device))
+            self.lines = [f"if {flag}.word[0]: {flag}.report()", f"stream = {self.constant(place.stream)}()"]
 
     def constant(self, value: Any) -> str:
         self.constants.append(value)
@@ -202,16 +126,19 @@ class _Script:
             number = self.allocated[memory] = len(self.allocated)
             self.lines.append(f"t{number} = {self.constant(self.place.allocator(memory))}()")
             self.lines.append(f"a{number} = {self.constant(self.place.address)}(t{number})")
-            if memory.zeroed:
-                assert self.place.device is not None
+            if self.place.device is None:
+                self.lines.append(f"{self.constant(_fill)}({self.constant(memory)}, a{number})")
+            elif memory.zeroed:
                 count = self.constant(math.prod(memory.shape) * memory.dtype.bytes)
                 self.lines.append(f"{self.constant(self.place.device.zero)}(stream, a{number}, {count})")
         return f"t{self.allocated[memory]}"
 
-    def address(self, array: Array) -> str:
-        memory = array.memory
-        self.tensor(memory)
+    def argument(self, array: Array) -> str:
+        """What a launcher takes: an address on a GPU, and a NumPy array on the CPU."""
+        memory, owner = array.memory, self.tensor(array.memory)
         base = f"a{self.allocated[memory]}" if memory.position is None else f"addresses[{memory.position}]"
+        if self.place.device is None:
+            return f"{self.constant(window)}({base}, {self.constant(array)}, {owner}, {memory in self.written})"
         return f"{base} + {self.constant(array.offset * array.dtype.bytes)}" if array.offset else base
 
     def result(self, result: Result) -> str:

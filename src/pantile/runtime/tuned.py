@@ -18,18 +18,19 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pantile import backends
 from pantile.backends import simulation
 from pantile.ir.dtypes import DType
 from pantile.ir.schedule import Schedule
 from pantile.language.functions import Function
 from pantile.runtime.array import Array
-from pantile.runtime.compiled import Compiled, build
+from pantile.runtime.compiled import Compiled, code_of
 from pantile.runtime.spec import Call
 from pantile.runtime.variants import classify
 from pantile.runtime.versioned import Document, FileError, Format
 
 if TYPE_CHECKING:
-    from pantile.runtime.kernel import Kernel
+    from pantile.runtime.steps import Recordable
 
 SHIPPED = Path(__file__).with_name("shipped.json")
 
@@ -143,7 +144,7 @@ def fingerprint(compiled: Compiled) -> str:
 class Choice:
     """A call that needs a schedule. `select` specialises the kernel for it, with any schedule."""
 
-    kernel: Kernel
+    kernel: Recordable
     call: Call
     arrays: Mapping[str, Array]
     default: Schedule
@@ -226,15 +227,9 @@ class Choice:
 
 def _prove(compiled: Compiled) -> None:
     """Takes the kernel as far as the call will, so the work is not done twice."""
-    from pantile.backends import codegen
-
-    try:
-        codegen.toolchain(compiled._gpu)
-        machine = simulation.active.get() is None
-    except codegen.ToolchainError:
-        machine = False
-    if machine:
-        build([compiled])
+    backend = backends.find(compiled.target, on_cpu=simulation.active.get() is not None)
+    if backend.can_compile(compiled._gpu):
+        code_of(compiled, backend)
     else:
         _ = compiled.lowered_program
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pantile import backends
 from pantile.backends import simulation
 from pantile.backends.device import count_programs
 from pantile.ir.dtypes import DType, int32, int64
 from pantile.ir.errors import CompileError
 from pantile.ir.printer import show
-from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Program, Stride, TensorParam
+from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Stride, TensorParam
 from pantile.ir.schedule import Schedule
 from pantile.language.context import whole_tile
 from pantile.language.definition import Binding, Definition, Traced
@@ -23,15 +24,12 @@ from pantile.runtime.compiled import Compiled
 from pantile.runtime.invariance import Judge, suspects
 from pantile.runtime.retiling import Findings, examine
 from pantile.runtime.tables import freeze, remember
-from pantile.targets import Feature, Target
+from pantile.targets import Target
 
 LIMIT = 512
 """Specialisations that one kernel keeps in memory."""
 
 _LONGEST_STRIDE = 1 << 40
-_PROBE_TILE = 256
-_INTERPRETED_ELEMENTS = 1 << 21  # in the largest value: 8 MB of float32
-_LONGEST_INTERPRETED_TILE = 1 << 18
 
 
 def classify(array: Array) -> tuple[Stride, ...]:
@@ -65,25 +63,12 @@ def _any_layout(params: Mapping[str, TensorParam]) -> dict[str, TensorParam]:
     return {key: replace(x, strides=(Stride.ANY,) * len(x.dims), aligned=False) for key, x in params.items()}
 
 
-def _complete(
-    schedule: Schedule, trace: Callable[[Mapping[str, int]], Program], sizes: Mapping[str, int], target: Target
-) -> Schedule:
-    if target.has(Feature.VECTOR_CORE):
-        from pantile.backends import pallas
-
-        return pallas.complete(schedule, trace)
-    from pantile.compiler.scheduler import complete
-
-    return complete(schedule, trace, sizes, target)
-
-
 @dataclass(eq=False)
 class _Trace:
     traced: Traced
     judge: Judge
     compiled: dict[Hashable, Compiled] = field(default_factory=dict)
     completed: dict[Hashable, tuple[Schedule, Target]] = field(default_factory=dict)  # those that gave every tile
-    interpreted_tile: int | None = None
 
 
 class Variants:
@@ -111,8 +96,9 @@ class Variants:
             key: TensorParam(key, x.dtype, binding.dims[key], classify(x), x.aligned, key in self._written)
             for key, x in arrays.items()
         }
-        if target is None:  # NumPy takes any strides, so one program serves them all
-            params = _any_layout(params)
+        backend, wanted = backends.find(target), schedule
+        if not backend.specialises:
+            params, wanted = _any_layout(params), Schedule()
         divisors = _divisors(params, sizes)
         index_dtype = int64 if max(sizes.values(), default=0) > NARROW_LIMIT else int32
         frozen = tuple(freeze(value, name, key) for key, value in constants.items())
@@ -138,16 +124,16 @@ class Variants:
             return new
 
         def choose(tiles: Mapping[str, int]) -> tuple[_Trace, Schedule]:
-            """With these tiles added to the schedule's, of which the interpreter takes none."""
-            if target is None:
-                probe = trace(tiles, _PROBE_TILE)
-                probe.interpreted_tile = probe.interpreted_tile or _interpreted_tile(probe.traced)
-                return trace(tiles, probe.interpreted_tile), schedule
-            given = replace(schedule, tile={**tiles, **schedule.tile}) if tiles else schedule
-            first, key = trace(given.tile), (given, id(target))
+            """With these tiles added to the schedule's."""
+            given = replace(wanted, tile={**tiles, **wanted.tile}) if tiles else wanted
+            default = backend.default_tile(lambda size: trace(given.tile, size).traced)
+            first, key = trace(given.tile, default), (given, id(target))
+            if default is not None:
+                return first, Schedule(tile=first.traced.tiles)
+            assert target is not None
             if known := first.completed.get(key):
                 return first, known[0]
-            completed = _complete(given, lambda tiles: trace(tiles).traced.program, sizes, target)
+            completed = backend.complete(given, lambda tiles: trace(tiles).traced.program, sizes, target)
             if completed.tile == given.tile:  # the sizes matter only where a tile is left to choose
                 remember(first.completed, key, (completed, target), LIMIT)
             return trace(completed.tile), completed
@@ -155,7 +141,7 @@ class Variants:
         try:
             chosen, completed = choose({})
         except CompileError:
-            if not self.fixed.keys() - (schedule.tile if target else {}).keys():
+            if not self.fixed.keys() - wanted.tile.keys():
                 raise
             chosen, completed = choose(self.fixed)  # it may take no tiles but its own
         findings = self._examine(chosen, sizes, scalars, constants, frozen)
@@ -163,22 +149,15 @@ class Variants:
             for key in needed.keys() & schedule.tile.keys():
                 if schedule.tile[key] != needed[key]:
                     raise chosen.judge.changed(key, needed[key], schedule.tile[key])
-            chosen, completed = choose(self.fixed if target is None else needed)
+            chosen, completed = choose(needed if backend.specialises else self.fixed)
         chosen.judge.check(findings, sizes)
-        schedule = completed
-        variant: Hashable = target and (repr(schedule), id(target))  # the entry keeps its target alive
         if target is None or simulation.active.get() is not None:  # a GPU's launch counts for itself
             count_programs(chosen.traced.program, sizes)
+        fixed_sizes = sizes if backend.fixes_sizes else {}
+        variant = (repr(completed), id(target), *fixed_sizes.items())  # the entry keeps its target alive
         if variant not in chosen.compiled:
             self._warn_of_strangers(schedule, chosen.traced, sizes)
-            used = schedule if target else Schedule(tile=chosen.traced.tiles)
-            remember(chosen.compiled, variant, Compiled(chosen.traced.program, used, target), LIMIT)
-        if target is not None and target.has(Feature.VECTOR_CORE):
-            from pantile.runtime.pallas import PallasKernel
-
-            general, variant = chosen.compiled[variant], (variant, *sizes.items())
-            if variant not in chosen.compiled:
-                remember(chosen.compiled, variant, PallasKernel(general, sizes), LIMIT)
+            remember(chosen.compiled, variant, Compiled(chosen.traced.program, completed, target, fixed_sizes), LIMIT)
         return chosen.compiled[variant], chosen.traced.still_valid
 
     def _examine(
@@ -220,17 +199,3 @@ class Variants:
             )
             code = definition.function.__code__
             warnings.warn_explicit(message, UserWarning, code.co_filename, code.co_firstlineno)
-
-
-def _interpreted_tile(probe: Traced) -> int:
-    """The largest power of two that keeps every value small, when each tile that is free to change has that size."""
-    free = {size for size in probe.tiles.values() if _PROBE_TILE <= size < 2 * _PROBE_TILE}
-    if not free:
-        return _PROBE_TILE
-    tile = _LONGEST_INTERPRETED_TILE
-    for shape in {value.shape for op in probe.program.body.walk() for value in op.results}:
-        rank = sum(size in free for size in shape)
-        fixed = math.prod(size for size in shape if size not in free)
-        while rank and tile > 2 and fixed * tile**rank > _INTERPRETED_ELEMENTS:
-            tile //= 2
-    return tile

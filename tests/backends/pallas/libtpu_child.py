@@ -45,8 +45,8 @@ def compile_all(name, which, *names):
     from jax.experimental import topologies
 
     from pantile import targets
-    from pantile.backends import pallas
     from pantile.frameworks.jax import tpu as jax_tpu
+    from pantile.tpu import OutsideSubset
 
     target = targets.find(name)
     device = topologies.get_topology_desc(f"{target.architecture}:2x2", "tpu").devices[0]
@@ -56,7 +56,7 @@ def compile_all(name, which, *names):
         try:
             text = function.lower(*specs).compile().as_text()
             report = {"kernels": text.count('custom_call_target="tpu_custom_call"')}
-        except pallas.OutsideSubset as error:
+        except OutsideSubset as error:
             report = {"outside": error.message}
         except Exception as error:
             report = {"error": f"{type(error).__name__}: {error}"[:1000]}

@@ -5,8 +5,8 @@ import pytest
 from tests.backends.pallas.subset_kernels import CALLS
 
 import pantile as pt
-from pantile.backends.pallas import OutsideSubset
 from pantile.runtime.array import Array, Memory
+from pantile.tpu import OutsideSubset
 
 jax = pytest.importorskip("jax")
 
@@ -56,7 +56,7 @@ def test_loads_have_two_buffers_unless_the_schedule_has_one_stage():
 
 
 def test_a_race_raises(monkeypatch):
-    from pantile.backends.pallas import prelude
+    from pantile.tpu import prelude
 
     def refill_too_early(self, tile, destination):
         for _ in range(2):
@@ -133,7 +133,7 @@ def test_the_thread_level_is_refused():
     ],
 )
 def test_a_view_reads_and_writes_the_elements_that_its_strides_name(offset, shape, strides):
-    from pantile.backends.pallas.views import View
+    from pantile.frameworks.jax.views import View
 
     flat = np.arange(120, dtype=np.int32)
     named = np.lib.stride_tricks.as_strided(flat[offset:], shape, [4 * stride for stride in strides]).copy()

@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 
 import pantile as pt
 from pantile import ops
-from pantile.backends.pallas import OutsideSubset
 from pantile.ops._registry import entries
 from pantile.tools import cli
 from pantile.tools.verify import faults, harness
+from pantile.tpu import OutsideSubset
 
 jax = pytest.importorskip("jax")
 

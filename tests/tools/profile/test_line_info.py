@@ -6,7 +6,7 @@ import re
 import pytest
 
 import pantile as pt
-from pantile.backends import codegen
+from pantile.backends import codegen, gpu
 from pantile.backends.codegen import lines
 from pantile.runtime import cache
 from pantile.runtime.compiled import machine_code
@@ -103,7 +103,8 @@ def test_the_library_keeps_its_machine_code(operator, target):
 
     call = parsing.parse(operator, backward=True).contiguous()
     for kernel in call.compile(target):
-        entry = cache.Entry.build(kernel.lowered_program, kernel.target, line_info=True)
+        source = codegen.emit(kernel.lowered_program, kernel.target, line_info=True)
+        entry = gpu.build(kernel.lowered_program, kernel.target, source)
         found = codegen.instructions(entry.source, entry.binary, kernel.target)
         assert [each.text.replace(lines.PREFIX, "") for each in found] == [each.text for each in instructions(kernel)]
         named = {(file, int(line)) for line, file in re.findall(r'#line (\d+) "(.*)"', entry.source.text)}

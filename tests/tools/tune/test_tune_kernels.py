@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import pantile as pt
+from pantile.backends import gpu
 from pantile.runtime import cache
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.inspection import observe
@@ -134,13 +135,13 @@ def test_what_does_not_fit_never_reaches_the_gpu(clock, tmp_path, monkeypatch):
             acc = pt.dot(a[m, k], b[k, n], acc)
         c[m, n] = acc
 
-    def build(*args, real=cache.Entry.build):  # kernels that really spill take seconds to compile
+    def build(*args, real=gpu.build):  # kernels that really spill take seconds to compile
         entry, lowered = real(*args), args[0]
         flaws = {32: {"spill_bytes": 8}, 64: {"notices": ("C7510",)}}.get(lowered.grid[0].tile, {})
         return replace(entry, binary=replace(entry.binary, resources=replace(entry.binary.resources, **flaws)))
 
     monkeypatch.setenv("PANTILE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache.Entry, "build", build)
+    monkeypatch.setattr(gpu, "build", build)
     a = torch.ones(16, 16, dtype=torch.bfloat16)
     (result,) = pt.tune(product, a, a)
     assert all(why in result.rejected[schedule] for schedule, why in refusals.items())

@@ -13,6 +13,7 @@ import torch
 import pantile as pt
 from pantile import ops
 from pantile.backends import codegen
+from pantile.backends.protocol import CpuFunction
 from pantile.runtime import cache, replay
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.inspection import observe
@@ -55,7 +56,7 @@ def warm(capsys):
 
 def launched(config, target, sizes, monkeypatch, train=False):
     """By a real model as users call it, on tensors whose values are never computed."""
-    monkeypatch.setattr(replay, "_run", lambda kernel, arguments: None)
+    monkeypatch.setattr(replay, "load", lambda kernels, *_: [CpuFunction(lambda arguments: None)] * len(kernels))
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(config))
     pt.patch(model)
     with pt.simulate(target), observe() as launches:
@@ -114,7 +115,7 @@ def test_serving_is_covered(warm, config, monkeypatch, settings, page_size):
     generator = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "generate.py"))["Generator"]
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(config))
     sample = ops.sample
-    monkeypatch.setattr(replay, "_run", lambda kernel, arguments: None)
+    monkeypatch.setattr(replay, "load", lambda kernels, *_: [CpuFunction(lambda arguments: None)] * len(kernels))
     monkeypatch.setattr(ops, "sample", lambda *given, **options: sample(*given, **options).zero_())
     monkeypatch.setattr(pt, "PagedDecoder", partial(pt.PagedDecoder, page_size=page_size))
     with pt.simulate(target), observe() as launches:

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import importlib
+import os
 from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from pantile.backends.codegen import lines
-from pantile.backends.codegen.artifacts import Binary, Instruction, Parameter, Resources, Source, ToolchainError
+from pantile.backends.codegen.artifacts import (
+    Binary,
+    Instruction,
+    MachineCode,
+    Parameter,
+    Resources,
+    Source,
+    ToolchainError,
+)
 from pantile.ir.errors import Location
 
 if TYPE_CHECKING:
@@ -18,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Binary",
     "Instruction",
+    "MachineCode",
     "Parameter",
     "Resources",
     "Source",
@@ -39,7 +49,9 @@ def _part(target: Target, name: str) -> ModuleType:
 
 def emit(program: Program, target: Target, *, line_info: bool | None = None) -> Source:
     """The C++ of a lowered program. By default, PANTILE_LINE_INFO says whether it has line information."""
-    source: Source = _part(target, "dialect").emit(program, target)
+    from pantile.compiler.instrument import checking, printing
+
+    source: Source = _part(target, "dialect").emit(checking.through_memory(printing.through_memory(program)), target)
     if lines.wanted() if line_info is None else line_info:
         return lines.annotate(source, program.location or Location("<unknown>", 1))
     return replace(source, outline=None)
@@ -65,5 +77,6 @@ def instructions(source: Source, binary: Binary, target: Target) -> list[Instruc
 
 def toolchain(target: Target) -> str:
     """Names the compiler that `build` would use. Raises ToolchainError when there is none."""
-    identity: str = _part(target, "toolchain").identity(target)
-    return identity
+    path = _part(target, "toolchain").compiler_path(target)
+    # Its name and length tell releases apart, and loading it to ask would take longer than a warm start.
+    return f"{os.path.basename(path)} ({os.path.getsize(path)} bytes)"

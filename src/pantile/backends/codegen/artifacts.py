@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
 
-from pantile.ir.dtypes import DType
+from pantile.ir.dtypes import BY_NAME, DType
 from pantile.ir.errors import Location
+from pantile.ir.program import GridAxis, Launch, TensorMap
 
 
 class ToolchainError(RuntimeError):
@@ -88,3 +89,56 @@ class Instruction(NamedTuple):
     text: str
     file: str | None
     line: int
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    """A compiled kernel, with all that a launch needs. `messages` are those of its `pt.print`s, as JSON data."""
+
+    name: str
+    target: str
+    source: Source
+    binary: Binary
+    launch: Launch
+    grid: tuple[GridAxis, ...]
+    notes: tuple[tuple[str, Location | None], ...] = ()
+    messages: Sequence[Any] = ()
+
+    def as_data(self) -> dict[str, Any]:
+        """All but the image, as JSON data."""
+        source = self.source
+        return {
+            "name": self.name,
+            "target": self.target,
+            "source": {name: getattr(source, name) for name in ("text", "entry", "shared_bytes", "line_info")},
+            "parameters": [[each.kind, each.name, each.dtype.name, each.index] for each in source.parameters],
+            "resources": asdict(self.binary.resources),
+            "log": self.binary.log,
+            "launch": asdict(self.launch),
+            "grid": [asdict(axis) for axis in self.grid],
+            "notes": [[text, place and asdict(place)] for text, place in self.notes],
+            "messages": self.messages,
+        }
+
+    @staticmethod
+    def from_data(data: dict[str, Any], image: bytes) -> MachineCode:
+        parameters = (Parameter(kind, name, BY_NAME[dtype], index) for kind, name, dtype, index in data["parameters"])
+        maps = tuple(TensorMap(**_frozen(each)) for each in data["launch"]["tensor_maps"])
+        return MachineCode(
+            data["name"],
+            data["target"],
+            Source(parameters=tuple(parameters), **data["source"]),
+            Binary(image, Resources(**_frozen(data["resources"])), data["log"]),
+            Launch(**_frozen({**data["launch"], "tensor_maps": maps})),
+            tuple(GridAxis(**axis) for axis in data["grid"]),
+            tuple((text, _location(place)) for text, place in data["notes"]),
+            tuple(data["messages"]),
+        )
+
+
+def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
+def _location(fields: dict[str, Any] | None) -> Location | None:
+    return None if fields is None else Location(**{**fields, "caller": _location(fields["caller"])})

@@ -1,1 +1,5 @@
-"""NVIDIA GPUs: CUDA C++, NVRTC and the driver."""
+"""NVIDIA's GPUs: CUDA C++ through NVRTC, and the driver API."""
+
+from pantile.backends.gpu import GpuBackend
+
+BACKEND = GpuBackend()

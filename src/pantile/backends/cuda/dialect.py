@@ -6,7 +6,6 @@ from pantile.backends.codegen import portable
 from pantile.backends.codegen.artifacts import Source
 from pantile.backends.codegen.emitter import Access, Dialect, Emitter
 from pantile.backends.cuda import accesses, copies, library, matrices, pairs, threads
-from pantile.compiler.instrument import checking, printing
 from pantile.ir.core import Op
 from pantile.ir.dtypes import DType
 from pantile.ir.program import Program
@@ -45,5 +44,4 @@ class Cuda(Dialect):
 
 
 def emit(program: Program, target: Target) -> Source:
-    program = checking.through_memory(printing.through_memory(program))
     return Emitter(program, target, Cuda(target)).source()

@@ -1,8 +1,4 @@
-"""The part of `cuda.h` that is used, through ctypes.
-
-No function has `argtypes`, which would double the cost of a call. Plain Python integers therefore pass as C `int`,
-and everything wider must be wrapped.
-"""
+"""The part of `cuda.h` that is used, through ctypes."""
 
 from __future__ import annotations
 
@@ -11,9 +7,9 @@ import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
-from typing import Any
 
 from pantile.backends.device import DeviceError
+from pantile.backends.driver import Api, SharedLibrary
 
 LIBRARY = "libcuda.so.1"
 
@@ -80,22 +76,32 @@ def configure(
     return CUlaunchConfig(blocks, 1, 1, threads, 1, 1, shared_bytes, 0, listed if attributes else None, len(listed))
 
 
-class Driver:
-    """The library, initialised. `quick` is the same library, called without releasing the interpreter's lock."""
+class Driver(SharedLibrary):
+    api = Api(
+        count_devices="cuDeviceGetCount",
+        load_module="cuModuleLoadData",
+        find_function="cuModuleGetFunction",
+        count_resident="cuOccupancyMaxActiveBlocksPerMultiprocessor",
+        allocate="cuMemAlloc_v2",
+        pin="cuMemHostAlloc",
+        map_pinned="cuMemHostGetDevicePointer_v2",
+        zero="cuMemsetD8Async",
+        copy="cuMemcpyDtoDAsync_v2",
+        read="cuMemcpyDtoHAsync_v2",
+        wait="cuStreamSynchronize",
+        is_capturing="cuStreamIsCapturing",
+        exchange_capture_mode="cuThreadExchangeStreamCaptureMode",
+        relaxed_mode=CU_STREAM_CAPTURE_MODE_RELAXED,
+        not_capturing=CU_STREAM_CAPTURE_STATUS_NONE,
+        pin_flags=CU_MEMHOSTALLOC_DEVICEMAP,
+    )
 
     def __init__(self, path: str) -> None:
-        try:
-            self.library, self.quick = ctypes.CDLL(path), ctypes.PyDLL(path)
-        except OSError as error:
-            raise DeviceError(f"NVIDIA's driver was not found: {error}") from error
+        super().__init__(path, "NVIDIA's driver was not found")
         if not hasattr(self.library, "cuTensorMapEncodeTiled"):
             raise DeviceError("NVIDIA's driver is too old: one for CUDA 12 or later is needed")
         self.sets_map_classes = hasattr(self.library, "cuTensorMapSetAllocationClass")
         self.call("cuInit", 0)
-
-    def call(self, name: str, *arguments: Any, doing: str = "") -> None:
-        if status := getattr(self.library, name)(*arguments):
-            raise self.error(status, f"{doing} ({name})" if doing else name)
 
     def error(self, status: int, doing: str) -> DeviceError:
         name, text = c_char_p(), c_char_p()
@@ -112,16 +118,6 @@ class Driver:
             yield
         finally:
             self.library.cuCtxPopCurrent_v2(byref(c_void_p()))
-
-    @contextmanager
-    def beside_capture(self) -> Iterator[None]:
-        """Keeps calls that may allocate from invalidating a graph that is being captured."""
-        mode = c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
-        self.call("cuThreadExchangeStreamCaptureMode", byref(mode))
-        try:
-            yield
-        finally:
-            self.library.cuThreadExchangeStreamCaptureMode(byref(mode))
 
 
 @functools.cache

@@ -1,66 +1,73 @@
-"""The warm path: a launch whose parameters are laid out once, so that a call only patches them."""
+"""A kernel that is loaded on a CUDA device, and its launch."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
-from ctypes import byref, c_void_p
+from collections.abc import Mapping
+from ctypes import byref, c_int, c_void_p
 from typing import TYPE_CHECKING
 
 from pantile.backends.cuda import driver as cuda
 from pantile.backends.cuda.maps import Map, SmallMap, needs_small_class
+from pantile.backends.driver import DriverFunction
 from pantile.backends.parameters import Parameters
+from pantile.backends.protocol import Launcher, Strided
 
 if TYPE_CHECKING:
-    from pantile.backends.device import Launcher, Strided
-    from pantile.runtime.cache import Entry
+    from pantile.backends.cuda.device import CudaDevice
 
 
-def make_launcher(
-    driver: cuda.Driver,
-    architecture: str,
-    context: c_void_p,
-    function: c_void_p,
-    entry: Entry,
-    blocks: int,
-    tensors: Mapping[str, Strided],
-    sizes: Mapping[str, int],
-    scalars: Mapping[str, float],
-    varying: Sequence[str],
-) -> Launcher:
-    launch, laid = entry.launch, Parameters(entry.source.parameters, tensors, sizes, scalars, varying)
-    buffer, pointers, maps = laid.buffer, laid.pointers, []
-    for position, each in enumerate(entry.source.parameters):
-        if each.kind == "map":
-            spec, tensor = launch.tensor_maps[each.index], tensors[each.name]
-            kind = SmallMap if needs_small_class(architecture, spec, tensor, each.dtype) else Map
-            maps.append(kind(driver, spec, each.dtype, tensor, list(tensors).index(each.name)))
-            pointers[position] = maps[-1].room.value
+class CudaFunction(DriverFunction):
+    device: CudaDevice
 
-    early = {cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)} if launch.dependent else {}
-    config = cuda.configure(blocks, launch.threads, launch.shared_bytes, early)
-    config_pointer, pack, queue = byref(config), laid.pack, driver.library.cuLaunchKernelEx
-    current, wanted = c_void_p(), context.value
-    read_current, current_pointer = driver.quick.cuCtxGetCurrent, byref(current)
-    lock = threading.Lock()  # held until the driver has copied the parameters
+    def _reserve_shared(self) -> int:
+        if size := int(self.code.launch.shared_bytes):
+            self._call("cuFuncSetAttribute", self.handle, cuda.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+        return size
 
-    def run(stream: int, /, *values: float) -> None:
-        with lock:
-            read_current(current_pointer)
-            elsewhere = current.value != wanted
-            if elsewhere:
-                driver.call("cuCtxPushCurrent_v2", context)
-            try:
-                pack(buffer, 0, *values)
-                for tensor_map in maps:
-                    if values[tensor_map.slot] != tensor_map.address:
-                        tensor_map.point_at(int(values[tensor_map.slot]))
-                config.hStream = stream
-                status = queue(config_pointer, function, pointers, None)
-            finally:
+    def _count_resident(self, shared_bytes: int) -> int:
+        launch, count = self.code.launch, c_int()
+        if launch.cluster == 1:
+            return super()._count_resident(shared_bytes)
+        shape = {cuda.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: (launch.cluster, 1, 1)}
+        config = cuda.configure(self.device.multiprocessors * launch.cluster, launch.threads, shared_bytes, shape)
+        self._call("cuOccupancyMaxActiveClusters", byref(count), self.handle, byref(config))
+        return count.value * launch.cluster
+
+    def _launcher(self, blocks: int, laid: Parameters, tensors: Mapping[str, Strided]) -> Launcher:
+        driver, context, function, launch = self.device.driver, self.device.context, self.handle, self.code.launch
+        buffer, pointers, maps = laid.buffer, laid.pointers, []
+        for position, each in enumerate(self.code.source.parameters):
+            if each.kind == "map":
+                spec, tensor = launch.tensor_maps[each.index], tensors[each.name]
+                kind = SmallMap if needs_small_class(self.device.architecture, spec, tensor, each.dtype) else Map
+                maps.append(kind(driver, spec, each.dtype, tensor, list(tensors).index(each.name)))
+                pointers[position] = maps[-1].room.value
+
+        pdl = {cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)} if launch.dependent else {}
+        config = cuda.configure(blocks, launch.threads, launch.shared_bytes, pdl)
+        config_pointer, pack, queue = byref(config), laid.pack, driver.library.cuLaunchKernelEx
+        current, wanted = c_void_p(), context.value
+        read_current, current_pointer = driver.quick.cuCtxGetCurrent, byref(current)
+        lock = threading.Lock()  # held until the driver has copied the parameters
+
+        def run(stream: int, /, *values: float) -> None:
+            with lock:
+                read_current(current_pointer)
+                elsewhere = current.value != wanted
                 if elsewhere:
-                    driver.call("cuCtxPopCurrent_v2", current_pointer)
-        if status:
-            raise driver.error(status, f"launching {entry.name} ({blocks} blocks of {launch.threads} threads)")
+                    driver.call("cuCtxPushCurrent_v2", context)
+                try:
+                    pack(buffer, 0, *values)
+                    for tensor_map in maps:
+                        if values[tensor_map.slot] != tensor_map.address:
+                            tensor_map.point_at(int(values[tensor_map.slot]))
+                    config.hStream = stream
+                    status = queue(config_pointer, function, pointers, None)
+                finally:
+                    if elsewhere:
+                        driver.call("cuCtxPopCurrent_v2", current_pointer)
+            if status:
+                raise self._failure(status, blocks)
 
-    return run
+        return run

@@ -10,7 +10,7 @@ from pantile.backends.cuda import driver as cuda
 from pantile.targets.nvidia import capability
 
 if TYPE_CHECKING:
-    from pantile.backends.device import Strided
+    from pantile.backends.protocol import Strided
     from pantile.ir.dtypes import DType
     from pantile.ir.program import TensorMap
 
@@ -73,7 +73,7 @@ class Map:
             self.address = None
             sizes, steps, box = self.geometry
             detail = f"address {address:#x}, sizes {sizes}, byte strides {steps}, box {box}"
-            raise self.driver.error(status, f"describing {self.spec.tensor} to the copy engine ({detail})")
+            raise self.driver.error(status, f"describing {self.spec.tensor} to TMA ({detail})")
         self.address = address
 
     def _encode(self, address: int) -> int:

@@ -25,7 +25,7 @@ class Offer(NamedTuple):
 def allocate(device: CudaDevice, size: int) -> tuple[int, Offer]:
     """The address of `size` new bytes, which are zero by the time this returns."""
     address, handle, bus, call = c_uint64(), _Handle(), ctypes.create_string_buffer(64), device.driver.call
-    with device.driver.inside(device.context):
+    with device.current():
         call("cuMemAlloc_v2", byref(address), c_size_t(size))
         device.zero(0, address.value, size)
         call("cuStreamSynchronize", None)
@@ -43,7 +43,7 @@ def attach(device: CudaDevice, offer: Offer) -> int:
         call("cuDeviceGetP2PAttribute", byref(atomic), native, device.handle, other)
     if not atomic.value:
         raise DeviceError(f"the link from {device} to the GPU at {offer.bus.decode()} carries no atomics")
-    with device.driver.inside(device.context):
+    with device.current():
         handle = _Handle.from_buffer_copy(offer.handle)
         call("cuIpcOpenMemHandle_v2", byref(address), handle, cuda.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
     return address.value

@@ -19,23 +19,17 @@ _UNUSED_VARIABLES = "177,550"
 _DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "--dump-sass"}
 
 
-def library(target: Target) -> str:
+def compiler_path(target: Target) -> str:
     """The path of the NVRTC that compiles for it."""
     return releases.choose(capability(target.architecture))
 
 
-def identity(target: Target) -> str:
-    """The library's name and length tell releases apart, and loading it to ask would take longer than a warm start."""
-    path = library(target)
-    return f"{os.path.basename(path)} ({os.path.getsize(path)} bytes)"
-
-
 def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
-    path = library(target)
+    path = compiler_path(target)
     options = [
         f"-arch={_architecture(target)}",
         "-std=c++17",
-        "--fmad=false",  # `passes/contraction.py` has chosen the FMAs
+        "--fmad=false",  # the compiler has chosen the FMAs
         f"-diag-suppress={_UNUSED_VARIABLES}",
         "--ptxas-options=-v",
     ]
@@ -48,7 +42,7 @@ def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
 
 def _architecture(target: Target) -> str:
     """The target's own, or for a chip that is newer than NVRTC the last one that it knows."""
-    path, wanted = library(target), capability(target.architecture)
+    path, wanted = compiler_path(target), capability(target.architecture)
     earlier = [each for each in nvrtc.capabilities(path) if each <= wanted]
     if wanted in earlier:
         return target.architecture

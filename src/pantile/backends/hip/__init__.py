@@ -1,1 +1,5 @@
-"""AMD GPUs: HIP C++, hiprtc or clang, and the HIP runtime."""
+"""AMD's GPUs: HIP C++ through hiprtc or clang, and the HIP runtime."""
+
+from pantile.backends.gpu import GpuBackend
+
+BACKEND = GpuBackend()

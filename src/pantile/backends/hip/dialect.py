@@ -8,7 +8,6 @@ from pantile.backends.codegen import portable
 from pantile.backends.codegen.artifacts import Source
 from pantile.backends.codegen.emitter import Access, Dialect, Emitter
 from pantile.backends.hip import accesses, library, waves
-from pantile.compiler.instrument import checking, printing
 from pantile.ir.core import Op
 from pantile.ir.dtypes import DType
 from pantile.ir.program import Program
@@ -39,5 +38,4 @@ class Hip(Dialect):
 
 
 def emit(program: Program, target: Target) -> Source:
-    program = checking.through_memory(printing.through_memory(program))
     return replace(Emitter(program, target, Hip(target)).source(), shared_bytes=0)

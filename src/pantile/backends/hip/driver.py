@@ -1,7 +1,4 @@
-"""The part of `hip_runtime_api.h` that is used, through ctypes.
-
-No function has `argtypes`, so plain Python integers pass as C `int`, and everything wider must be wrapped.
-"""
+"""The part of `hip_runtime_api.h` that is used, through ctypes."""
 
 from __future__ import annotations
 
@@ -10,9 +7,9 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char, c_char_p, c_int, c_size_t
-from typing import Any
 
 from pantile.backends.device import DeviceError
+from pantile.backends.driver import Api, SharedLibrary
 from pantile.backends.hip.hiprtc import find
 
 CAPTURE_MODE_RELAXED = 2
@@ -38,24 +35,34 @@ class Properties(ctypes.Structure):
     )
 
 
-class Driver:
-    """The library, initialised. `quick` is the same library, called without releasing the interpreter's lock."""
+class Driver(SharedLibrary):
+    api = Api(
+        count_devices="hipGetDeviceCount",
+        load_module="hipModuleLoadData",
+        find_function="hipModuleGetFunction",
+        count_resident="hipModuleOccupancyMaxActiveBlocksPerMultiprocessor",
+        allocate="hipMalloc",
+        pin="hipHostMalloc",
+        map_pinned="hipHostGetDevicePointer",
+        zero="hipMemsetAsync",
+        copy="hipMemcpyDtoDAsync",
+        read="hipMemcpyDtoHAsync",
+        wait="hipStreamSynchronize",
+        is_capturing="hipStreamIsCapturing",
+        exchange_capture_mode="hipThreadExchangeStreamCaptureMode",
+        relaxed_mode=CAPTURE_MODE_RELAXED,
+        not_capturing=CAPTURE_STATUS_NONE,
+        pin_flags=HOST_MALLOC_MAPPED | HOST_MALLOC_COHERENT,
+    )
 
     def __init__(self, path: str | None) -> None:
         if path is None:
             raise DeviceError("AMD's HIP runtime was not found: install ROCm, or a ROCm build of PyTorch")
-        try:
-            self.library, self.quick = ctypes.CDLL(path), ctypes.PyDLL(path)
-        except OSError as error:
-            raise DeviceError(f"AMD's HIP runtime cannot be loaded: {error}") from error
+        super().__init__(path, "AMD's HIP runtime cannot be loaded")
         if not hasattr(self.library, "hipGetDevicePropertiesR0600"):
             raise DeviceError(f"{path} is too old: ROCm 6.0 or later is needed")
         self.library.hipGetErrorName.restype = self.library.hipGetErrorString.restype = c_char_p
         self.call("hipInit", 0)
-
-    def call(self, name: str, *arguments: Any, doing: str = "") -> None:
-        if status := getattr(self.library, name)(*arguments):
-            raise self.error(status, f"{doing} ({name})" if doing else name)
 
     def error(self, status: int, doing: str) -> DeviceError:
         self.library.hipGetLastError()  # clears it, or PyTorch would blame its own next launch
@@ -74,16 +81,6 @@ class Driver:
         finally:
             if before.value != index:
                 self.library.hipSetDevice(before)
-
-    @contextmanager
-    def beside_capture(self) -> Iterator[None]:
-        """Keeps calls that may allocate from invalidating a graph that is being captured."""
-        mode = c_int(CAPTURE_MODE_RELAXED)
-        self.call("hipThreadExchangeStreamCaptureMode", byref(mode))
-        try:
-            yield
-        finally:
-            self.library.hipThreadExchangeStreamCaptureMode(byref(mode))
 
 
 def _loaded() -> str | None:

@@ -46,16 +46,15 @@ def _compiler(target: Target) -> Compiler:
     return compiler(target.architecture, os.environ.get("PANTILE_HIP_COMPILER"))
 
 
-def identity(target: Target) -> str:
-    path = _compiler(target).path
-    return f"{os.path.basename(path)} ({os.path.getsize(path)} bytes)"
+def compiler_path(target: Target) -> str:
+    return _compiler(target).path
 
 
 def _options(source: Source, target: Target) -> list[str]:
     """Every ROCm since 6.0 loads version 5. Float atomics are only unsafe on host memory, where no tensor is."""
     chip = f"--offload-arch={target.architecture}"
     options = [chip, "-O3", "-std=c++17", "-w", "-munsafe-fp-atomics", "-mcode-object-version=5"]
-    options.append("-ffp-contract=on")  # only within an expression: `passes/contraction.py` has chosen the other FMAs
+    options.append("-ffp-contract=on")  # only within an expression: the compiler has chosen the other FMAs
     return options + ["-gline-tables-only"] * source.line_info
 
 

@@ -1,38 +1,55 @@
-"""Lowers the tile IR to Pallas, for TPUs. JAX is imported only when a kernel is run."""
+"""TPUs: the tile IR as a Pallas kernel, which XLA compiles. JAX is imported only when a kernel is run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
-from pantile.backends.pallas.emitter import Pallas, lower
+from pantile.backends.device import Device
+from pantile.backends.pallas.emitter import Pallas, emit
+from pantile.backends.pallas.specialise import specialise
+from pantile.backends.protocol import Backend, CpuFunction, Function, Specialised
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.tpu.subset import OutsideSubset, check_level
-
-if TYPE_CHECKING:
-    from pantile.runtime.recorder import Plan
-
-__all__ = ["OutsideSubset", "Pallas", "complete", "lower", "run"]
+from pantile.targets import Target
+from pantile.tpu import subset
 
 _TILE = 128  # the side of a matrix unit, and the lanes of a vector
 
 
-def complete(schedule: Schedule, trace: Callable[[Mapping[str, int]], Program]) -> Schedule:
-    """Fills in the tiles and the stages, which are all that a TPU takes from a schedule."""
-    program = trace(schedule.tile)
-    check_level(program)
-    names = [axis.dim for axis in program.grid if axis.tile > 1]
-    names += [op.attrs["dim"] for op in program.body.walk() if op.name == "for" and op.attrs.get("dim")]
-    return replace(schedule, tile={**dict.fromkeys(names, _TILE), **schedule.tile}, stages=min(schedule.stages or 2, 2))
+class PallasBackend(Backend[Pallas]):
+    fixes_sizes = True
+
+    def complete(
+        self,
+        schedule: Schedule,
+        trace: Callable[[Mapping[str, int]], Program],
+        sizes: Mapping[str, int],
+        target: Target,
+    ) -> Schedule:
+        """Fills in the tiles and the stages, which are all that a TPU takes from a schedule."""
+        program = trace(schedule.tile)
+        subset.check_level(program)
+        names = [axis.dim for axis in program.grid if axis.tile > 1]
+        names += [op.attrs["dim"] for op in program.body.walk() if op.name == "for" and op.attrs.get("dim")]
+        tiles = {**dict.fromkeys(names, _TILE), **schedule.tile}
+        return replace(schedule, tile=tiles, stages=min(schedule.stages or 2, 2))
+
+    def lower(self, kernel: Specialised) -> Program:
+        """The tile program with its sizes fixed, its masks explicit and its grid as a loop."""
+        program = specialise(kernel.program, kernel._sizes)
+        subset.check(program)
+        return program
+
+    def source(self, kernel: Specialised) -> str:
+        return self.compile(kernel).source
+
+    def compile(self, kernel: Specialised) -> Pallas:
+        return emit(kernel.lowered_program, kernel.schedule, kernel._gpu, kernel._sizes)
+
+    def load(self, code: Pallas, device: Device | None) -> Function:
+        """For Pallas's TPU interpret mode. On a TPU, `code.call` becomes part of a JAX program."""
+        return CpuFunction(code.simulate)
 
 
-def run(plan: Plan, arguments: Sequence[Any], *, interpret: bool = False) -> tuple[Any, ...]:
-    """The results of a plan that was recorded for a TPU, on JAX arrays or tracers.
-
-    With `interpret`, its kernels run in Pallas's TPU interpret mode, and a race raises.
-    """
-    from pantile.backends.pallas.execution import Memories
-
-    return Memories(arguments).carry_out(plan, interpret)
+BACKEND = PallasBackend()

@@ -6,24 +6,24 @@ import functools
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from pantile.backends.pallas import computing, layouts
 from pantile.backends.pallas.copies import Copies
 from pantile.backends.pallas.prefetch import early_loads
-from pantile.backends.pallas.specialise import specialise
 from pantile.backends.pallas.writer import HELPERS, Writer, as_tuple, is_vector
 from pantile.ir.core import Block, Op
 from pantile.ir.dtypes import bool_
 from pantile.ir.errors import CompileError, Location
 from pantile.ir.messages import Field
 from pantile.ir.names import ascii_name, printable
-from pantile.ir.program import Program
+from pantile.ir.program import Arguments, Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
-from pantile.tpu import subset
 
 _IMPORTS = """\
 import jax.numpy as jnp
@@ -60,11 +60,16 @@ class Pallas:
     def call(self) -> Callable[..., Any]:
         return _load(self.program.name, self.source)
 
-    def simulate(self, *arguments: Any) -> Sequence[Any]:
-        """Calls it in interpret mode on NumPy arrays, and waits."""
+    def simulate(self, arguments: Arguments) -> None:
+        """Runs it in Pallas's TPU interpret mode, writing to the arrays in `arguments`."""
+        if not self.has_effect:
+            return
         from pantile.tpu.launching import interpreted
 
-        return interpreted(self.call, arguments)
+        given = [np.array(arguments.tensors[name]) for name in (*self.inputs, *self.outputs)]
+        given += [self.program.scalars[name].numpy.type(arguments.scalars[name]) for name in self.scalars]
+        for name, result in zip(self.outputs, interpreted(self.call, given), strict=True):
+            arguments.tensors[name][...] = result
 
 
 @functools.lru_cache(maxsize=512)
@@ -79,9 +84,7 @@ def _load(name: str, source: str) -> Callable[..., Any]:
     return call
 
 
-def lower(traced: Program, schedule: Schedule, target: Target, sizes: Mapping[str, int]) -> Pallas:
-    program = specialise(traced, sizes)
-    subset.check(program)
+def emit(program: Program, schedule: Schedule, target: Target, sizes: Mapping[str, int]) -> Pallas:
     emitter = _Emitter(program, layouts.choose(program, sizes), schedule.stages != 1)
     emitter.ops(program.body.ops)
     if emitter.copies.bytes > target.shared_bytes:

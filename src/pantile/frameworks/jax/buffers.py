@@ -111,14 +111,13 @@ class Laid:
         parts += map(located, arrays_in(self.plan.results))
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def prepare(self, ordinal: int) -> replay.Replay:
-        """Loads the kernels on a GPU, once."""
+    def prepare(self, ordinal: int = 0) -> replay.Replay:
+        """Loads the kernels on a GPU, or on the CPU if there is no vendor, once."""
         if ordinal not in self._replays:
-            assert self.vendor is not None
-            gpu = devices.get(ordinal, self.vendor)
-            if gpu.target != self.plan.target:
+            gpu = None if self.vendor is None else devices.get(ordinal, self.vendor)
+            if gpu is not None and gpu.target != self.plan.target:
                 raise devices.DeviceError(f"{self.owner} was lowered for {self.plan.target}, and {gpu} is another kind")
-            self._replays[ordinal] = replay.on_gpu(self.plan, _Buffers(self, gpu))
+            self._replays[ordinal] = replay.make(self.plan, _Buffers(self, gpu))
         return self._replays[ordinal]
 
     def run(self, frame: ffi.Frame) -> None:
@@ -135,7 +134,7 @@ class Laid:
             for copy in copies:
                 ctypes.memmove(*copy)
             with simulation.entered(self.simulated), ffi.keeping_subnormals():
-                replay.on_cpu(self.plan, _Buffers(self, None))(addresses, addresses, ())
+                self.prepare()(addresses, addresses, ())
         else:
             _current.stream = ffi.stream(frame)
             for copy in copies:

@@ -47,10 +47,9 @@ def _custom_call(platform: str, ctx: Any, operands: Sequence[Any], laid: Laid) -
 def _for_cpu(ctx: Any, *operands: Any, job: Job) -> list[Any]:
     if tpu.is_simulated(job):
         return list(tpu.simulation(ctx, *operands, job=job))
-    plan = job.record(job.simulated.target if job.simulated else None)
-    for step in plan.steps if plan.target else ():
-        _ = step.kernel.lowered_program  # so that a compile error is raised here, as itself
-    return _custom_call("cpu", ctx, operands, Laid(job.owner, plan, job.specs, None, job.simulated))
+    laid = Laid(job.owner, job.record(job.simulated.target if job.simulated else None), job.specs, None, job.simulated)
+    laid.prepare()  # so that a compile error is raised here, as itself
+    return _custom_call("cpu", ctx, operands, laid)
 
 
 def _local_gpus(platform: str) -> list[devices.Device]:

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, mlir, partial_eval
+from jax.interpreters.batching import primitive_batchers
 
 from pantile.backends.simulation import Simulation
-from pantile.frameworks.jax import batching as jax_batching
-from pantile.frameworks.jax import checkpoint, lowering, tpu
+from pantile.frameworks.jax import batching, checkpoint, lowering, tpu
 from pantile.frameworks.jax.values import carrier, varying_together
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.recorder import HostCode, Plan, record
@@ -122,7 +122,7 @@ _CALL.multiple_results = True
 _CALL.def_impl(_eagerly)
 _CALL.def_effectful_abstract_eval(lambda *operands, job: (_types(*operands, job=job), tpu.effects_of(job)))
 ad.primitive_jvps[_CALL] = _derivative
-batching.primitive_batchers[_CALL] = jax_batching.rule
+primitive_batchers[_CALL] = batching.rule
 partial_eval.partial_eval_jaxpr_custom_rules[_CALL] = checkpoint.rule
 for _platform, _rule in lowering.RULES.items():
     mlir.register_lowering(_CALL, _rule, _platform)

@@ -13,6 +13,7 @@ import jax
 from jax._src import callback, effects
 from jax.interpreters import mlir
 
+from pantile.frameworks.jax.tpu_replay import Memories
 from pantile.targets import TPUS, Feature, Target
 
 if TYPE_CHECKING:
@@ -60,10 +61,8 @@ def _local_target() -> Target:
 
 
 def _lowered(ctx: Any, operands: Sequence[Any], job: Job, target: Target, interpret: bool) -> Any:
-    from pantile.backends import pallas
-
     plan = job.record(target)
-    return mlir.lower_fun(lambda *given: pallas.run(plan, job.spread(given), interpret=interpret))(ctx, *operands)
+    return mlir.lower_fun(lambda *given: Memories(job.spread(given)).carry_out(plan, interpret))(ctx, *operands)
 
 
 def simulation(ctx: Any, *operands: Any, job: Job) -> Any:

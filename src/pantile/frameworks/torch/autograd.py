@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pantile.backends import simulation
+from pantile.frameworks.torch.modes import is_deterministic, is_watched
+from pantile.frameworks.torch.refusal import first_order
 from pantile.frameworks.torch.shortcut import PLAIN
-from pantile.frameworks.torch.tensors import is_watched
 from pantile.runtime.spec import TensorSpec
 from pantile.runtime.tables import bound_tensors, rebind
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 
 _spec = functools.lru_cache(maxsize=1024)(TensorSpec)
-is_deterministic = torch._C._get_deterministic_algorithms
 _is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -83,29 +83,3 @@ def _function(operator: Operator) -> Any:
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type(f"Pantile{operator.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-
-
-def first_order(
-    name: str, run: Callable[[], Sequence[Any]], used: Sequence[Any], simulated: simulation.Simulation | None
-) -> Sequence[Any]:
-    """The gradients that `run` computes from `used`. Differentiating them again raises, where it would give zeros."""
-    if simulated is not None and simulation.active.get() is None:
-        with simulation.entered(simulated):
-            return first_order(name, run, used, None)
-    if not torch.is_grad_enabled():
-        return run()
-    # The leaf keeps the gradients in the graph even if nothing that was saved is in it.
-    leaf = torch.empty(0, requires_grad=True)
-    gradients: Sequence[Any] = _FirstOrder.apply(name, run, leaf, *used)  # type: ignore[no-untyped-call]
-    return gradients
-
-
-class _FirstOrder(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[[], Sequence[Any]], *used: Any) -> tuple[Any, ...]:
-        ctx.operator = name
-        return tuple(run())
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> None:
-        raise RuntimeError(f"pantile's {ctx.operator} has no second derivative, so double backward is not supported")

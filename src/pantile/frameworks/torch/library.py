@@ -3,7 +3,7 @@
 `NAME(*tensors, *options, save=True)` gives two lists: the outputs, and those residuals that are tensors of their own.
 `NAME_backward` gives the wanted gradients, and then those of the bound tensors at the positions in `learning`. An
 operator that writes its tensors gives its one output bare, since PyTorch cannot functionalise a list. The overload
-`lifted` also takes the floats that `torch_options.lift` made into tensors. Dynamo traces `call`, so it is plain Python.
+`lifted` also takes the floats that `options.lift` made into tensors. Dynamo traces `call`, so it is plain Python.
 """
 
 from __future__ import annotations
@@ -18,10 +18,9 @@ import torch
 from torch._library.autograd import Info, make_autograd_impl
 
 from pantile.backends import simulation
-from pantile.frameworks.torch.autograd import first_order, is_deterministic
+from pantile.frameworks.torch.modes import autocast, is_deterministic
 from pantile.frameworks.torch.options import decode, encode, lift, lowered, schema
-from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
-from pantile.frameworks.torch.tensors import autocast
+from pantile.frameworks.torch.refusal import first_order, is_followed, refuse_tangents, refusing
 from pantile.ir.names import Names
 from pantile.language.functions import Function
 from pantile.runtime.frameworks import WRAPPERS, outside_compiler

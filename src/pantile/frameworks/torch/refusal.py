@@ -1,4 +1,4 @@
-"""Calls that have no derivative, under PyTorch. What they make or write gets a node whose backward raises."""
+"""Derivatives that do not exist, under PyTorch. What a call makes or writes gets a node whose backward raises."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from pantile.backends import simulation
 from pantile.runtime.frameworks import Underivable
 
 _C: Any = torch._C
@@ -77,6 +78,32 @@ class _NoGradient(torch.autograd.Function):
         refuse = torch.ops.pantile_autograd.refuse
         own, *rest = [refuse(grad, *kind, ctx.message) if need else None for kind, need in zip(ctx.kinds, needs)]
         return own, None, *rest
+
+
+def first_order(
+    name: str, run: Callable[[], Sequence[Any]], used: Sequence[Any], simulated: simulation.Simulation | None
+) -> Sequence[Any]:
+    """The gradients that `run` computes from `used`. Differentiating them again raises, where it would give zeros."""
+    if simulated is not None and simulation.active.get() is None:
+        with simulation.entered(simulated):
+            return first_order(name, run, used, None)
+    if not torch.is_grad_enabled():
+        return run()
+    # The leaf keeps the gradients in the graph even if nothing that was saved is in it.
+    leaf = torch.empty(0, requires_grad=True)
+    gradients: Sequence[Any] = _FirstOrder.apply(name, run, leaf, *used)  # type: ignore[no-untyped-call]
+    return gradients
+
+
+class _FirstOrder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, run: Callable[[], Sequence[Any]], *used: Any) -> tuple[Any, ...]:
+        ctx.operator = name
+        return tuple(run())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> None:
+        raise RuntimeError(f"pantile's {ctx.operator} has no second derivative, so double backward is not supported")
 
 
 def _refuse(grad: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, message: str) -> torch.Tensor:

@@ -44,7 +44,7 @@ def enter(arguments):
 """
 
 
-def make(form: Form) -> Entry:
+def make_shortcut(form: Form) -> Entry:
     """An entry point with a table of its own."""
     usual, gradients, addresses, key = [], [], [], []
     for i, optional in enumerate(form.optional):

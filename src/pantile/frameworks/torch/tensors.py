@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pantile.backends import device as devices
-from pantile.frameworks.torch import shortcut as torch_shortcut
+from pantile.frameworks.torch.modes import autocast, is_watched
 from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
-from pantile.frameworks.torch.shortcut import PLAIN
+from pantile.frameworks.torch.shortcut import PLAIN, make_shortcut
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.frameworks import Description, Entry, Form, Framework, Place, Underivable
@@ -129,12 +129,7 @@ class _Torch(Framework):
         return refusing(call, tensors, lambda: run(keep and _refusing_keep(call, keep)))
 
     def shortcut(self, form: Form) -> Entry:
-        return torch_shortcut.make(form)
-
-
-def is_watched() -> bool:
-    """Whether something must see the call as an operator: a tracer, a dispatch mode or a transform."""
-    return bool(_C._len_torch_dispatch_stack() or _C._is_tracing() or _C._are_functorch_transforms_active())
+        return make_shortcut(form)
 
 
 def _refusing_keep(call: Underivable, keep: Callable[[Ready], object]) -> Keep:
@@ -145,17 +140,6 @@ def _refusing_keep(call: Underivable, keep: Callable[[Ready], object]) -> Keep:
         keep(ready._replace(replay=replay))
 
     return offer
-
-
-def autocast(tensors: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:
-    """The operands of a product, as `torch.autocast` would hand them to PyTorch's own."""
-    kind = tensors[0].device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return tensors
-    dtype, eligible = torch.get_autocast_dtype(kind), (torch.float32, torch.float16, torch.bfloat16)
-    return [
-        x.to(dtype) if i in positions and x is not None and x.dtype in eligible else x for i, x in enumerate(tensors)
-    ]
 
 
 FRAMEWORK = _Torch()

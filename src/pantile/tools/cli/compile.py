@@ -93,11 +93,10 @@ def _files(kernels: Sequence[Compiled], target: Target, folder: Path) -> dict[Pa
 
 
 def _facts(kernel: Compiled) -> dict[str, Any]:
-    from pantile.runtime.compiled import machine_code
-    from pantile.runtime.pallas import PallasKernel
+    from pantile.runtime.compiled import code_of, machine_code
 
-    if isinstance(kernel, PallasKernel):
-        return {"name": kernel.name, "schedule": repr(kernel.schedule), "buffer_bytes": kernel.pallas.buffer_bytes}
+    if not kernel._backend.makes_machine_code:
+        return {"name": kernel.name, "schedule": repr(kernel.schedule), "buffer_bytes": code_of(kernel).buffer_bytes}
     launch = {"name": kernel.name, "schedule": repr(kernel.schedule), "threads": machine_code(kernel).launch.threads}
     return {**launch, **asdict(kernel.resources), "notes": kernel.notes}
 

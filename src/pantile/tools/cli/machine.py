@@ -98,7 +98,7 @@ def _builds() -> dict[str, str | None]:
     questions: dict[str, Callable[[], object]] = {
         "Pantile's source": lambda: _digest(x for x in root.rglob("*") if x.suffix in (".py", ".json", ".cuh", ".h")),
         "your tuned schedules": lambda: _digest([tuned.path()]),
-        "NVRTC": lambda: "{}.{}".format(*nvrtc.version(toolchain.library(TARGETS["sm_90a"]))),
+        "NVRTC": lambda: "{}.{}".format(*nvrtc.version(toolchain.compiler_path(TARGETS["sm_90a"]))),
     }
     if torch:
         questions["PyTorch's CUDA or HIP"] = lambda: torch.version.cuda or torch.version.hip

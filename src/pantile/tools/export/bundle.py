@@ -11,9 +11,9 @@ from typing import Any
 
 import pantile
 from pantile.backends import codegen
+from pantile.backends.codegen import MachineCode
 from pantile.ir.names import Names, ascii_name
 from pantile.runtime.array import Array, Memory
-from pantile.runtime.cache import Entry
 from pantile.runtime.compiled import build, machine_code
 from pantile.runtime.movement import copy
 from pantile.runtime.recorder import Plan, arrays_in, covers_allocation, record
@@ -72,8 +72,8 @@ class Bundle:
                 self.scratch[memory] = self.workspace_bytes
                 self.workspace_bytes += -(-size_of(memory) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self.steps = [step for step in self.plan.steps if step.kernel.lowered_program.blocks(step.sizes)]
-        self.entries: list[Entry] = [machine_code(step.kernel) for step in self.steps]
-        for entry in (entry for entry in self.entries if entry.extra.get("messages")):
+        self.entries: list[MachineCode] = [machine_code(step.kernel) for step in self.steps]
+        for entry in (entry for entry in self.entries if entry.messages):
             raise ValueError(f"{entry.name} calls pt.print, which needs Python, so it cannot be exported")
         self.images = [f"{name}_{number}_{ascii_name(entry.name)}.cubin" for number, entry in enumerate(self.entries)]
 

@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pantile.backends.codegen import Parameter
+from pantile.backends.codegen import MachineCode, Parameter
 from pantile.backends.cuda import maps
 from pantile.backends.device import count_programs
 from pantile.compiler.instrument import checking
 from pantile.ir.names import Names, ascii_name
 from pantile.runtime.array import Array, Memory
-from pantile.runtime.cache import Entry
 from pantile.runtime.recorder import Step
 from pantile.tools.export.bundle import MANIFEST, Bundle, size_of
 
@@ -236,7 +235,7 @@ def _string(text: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def _row(file: str, step: Step, entry: Entry) -> str:
+def _row(file: str, step: Step, entry: MachineCode) -> str:
     launch = entry.launch
     numbers = count_programs(entry, step.sizes), launch.threads, launch.shared_bytes, launch.cluster
     return f'  {{"{file}", "{entry.source.entry}", {_listed([*numbers, launch.persistent, launch.dependent])}}},'
@@ -266,7 +265,7 @@ def _body(bundle: Bundle) -> Iterator[str]:
         yield "}"
 
 
-def _define(bundle: Bundle, step: Step, entry: Entry, parameter: Parameter, name: str) -> list[str]:
+def _define(bundle: Bundle, step: Step, entry: MachineCode, parameter: Parameter, name: str) -> list[str]:
     """The lines that give a variable a parameter's value."""
     if parameter.name == checking.FLAG:
         return [f"CUdeviceptr {name} = kernels->mapped_flag;"]
@@ -292,7 +291,7 @@ def _literal(value: Any, is_float: bool) -> str:
     return repr(float(value)).replace("inf", "INFINITY").replace("nan", "NAN")
 
 
-def _map(name: str, bundle: Bundle, entry: Entry, parameter: Parameter, x: Array, address: str) -> list[str]:
+def _map(name: str, bundle: Bundle, entry: MachineCode, parameter: Parameter, x: Array, address: str) -> list[str]:
     spec = entry.launch.tensor_maps[parameter.index]
     sizes, steps, box = spec.geometry(x.shape, x.strides, x.dtype.bytes)
     lists = {"sizes": sizes, "strides": [*steps[1:], 0], "box": box, "skips": spec.element_strides(len(sizes))}

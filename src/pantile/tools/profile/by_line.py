@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pantile import simulator
-from pantile.backends import codegen
+from pantile.backends import codegen, gpu
 from pantile.compiler.rewrite import clone
 from pantile.ir.errors import Location
-from pantile.runtime.cache import Entry
+from pantile.runtime import cache
 from pantile.simulator.costs import Costs
 from pantile.targets import Target
 from pantile.tools.profile.findings import Kernel, Line
@@ -101,7 +101,9 @@ def _place_instructions(kernel: Kernel, launch: Launch, target: Target, lines: L
     for op in program.body.walk():
         op.location = renumbered(op.location)
     try:
-        entry = Entry.build(program, target, line_info=True)
+        source = codegen.emit(program, target, line_info=True)
+        key = cache.key(source.text, launch.kernel.schedule, target)
+        entry = cache.fetch(key, lambda: gpu.build(program, target, source))
         instructions = codegen.instructions(entry.source, entry.binary, target)
     except codegen.ToolchainError as error:
         kernel.gaps.append(f"Instructions are not shown: {error}")

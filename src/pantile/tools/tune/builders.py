@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from pantile.backends import codegen
 from pantile.backends.codegen import interrupts
 from pantile.runtime import cache
-from pantile.runtime.compiled import Compiled, machine_code
+from pantile.runtime.compiled import Compiled, cache_key, machine_code
 from pantile.tools import pool
 
 _PATIENCE = 120.0  # seconds for one kernel
@@ -27,14 +27,14 @@ def summary(error: Exception) -> str:
     return " ".join([first, *rest[: first.endswith(":")]])
 
 
-def _attempt(compiled: Compiled) -> cache.Entry | str:
+def _attempt(compiled: Compiled) -> codegen.MachineCode | str:
     try:
         return machine_code(compiled)
     except Exception as error:  # a schedule that nobody has tried may fail anywhere in the compiler
         return summary(error)
 
 
-def _build_sent(request: bytes) -> tuple[cache.Entry | str | None, bool]:
+def _build_sent(request: bytes) -> tuple[codegen.MachineCode | str | None, bool]:
     """In a worker. None if the program holds something that only the user's process knows."""
     try:
         compiled = Compiled(*pickle.loads(request))
@@ -68,14 +68,14 @@ class Builders:
         self._threads.shutdown()
 
     def _build(self, compiled: Compiled) -> str | None:
-        stored = compiled._entry or cache.load(cache.key(compiled.ir, compiled.schedule, compiled._gpu))
+        stored = compiled._entry or cache.load(cache_key(compiled))
         outcome = stored or (self._in_process(compiled) if self._jobs > 1 else None) or self._in_thread(compiled)
         if isinstance(outcome, str):
             return outcome
         compiled._entry = outcome
         return None
 
-    def _in_thread(self, compiled: Compiled) -> cache.Entry | str:
+    def _in_thread(self, compiled: Compiled) -> codegen.MachineCode | str:
         with self._in_python:  # only the vendor's compiler gains from threads
             if self._closed:
                 return "interrupted"
@@ -83,7 +83,7 @@ class Builders:
                 _ = compiled.lowered_program
         return _attempt(compiled)
 
-    def _in_process(self, compiled: Compiled) -> cache.Entry | str | None:
+    def _in_process(self, compiled: Compiled) -> codegen.MachineCode | str | None:
         """None if the program cannot be sent, or no process answers."""
         try:
             return self._processes.run(pickle.dumps((compiled.program, compiled.schedule, compiled.target)))

@@ -46,7 +46,7 @@ class Variant:
 
     def __init__(self, plan: Plan, place: Place) -> None:
         self.plan = plan
-        self._replay = replay.on_gpu(plan, place) if place.device else replay.on_cpu(plan, place)
+        self._replay = replay.make(plan, place)
 
     def __call__(self, *tensors: Any) -> tuple[Any, ...]:
         return self._replay(tensors, [tensor.data_ptr() for tensor in tensors], ())

@@ -24,7 +24,7 @@ _PATIENCE = 120  # seconds
 def _compile_only(plan: Plan, place: Place) -> replay.Replay:
     if plan.target is not None:
         compiled.build(step.kernel for step in plan.steps)
-    return replay.on_cpu(replace(plan, steps=[]), place)
+    return replay.make(replace(plan, steps=[]), place)
 
 
 def _stop(*_: Any, **__: Any) -> NoReturn:

@@ -14,13 +14,13 @@ from typing import Literal
 
 from pantile import targets
 from pantile.backends import device
-from pantile.backends.pallas import OutsideSubset
 from pantile.ops._registry import Entry, entries
 from pantile.testing import data
 from pantile.testing.accuracy import Comparison
 from pantile.tools import pool
 from pantile.tools.verify import ahead, faults, gradients, jax_bridge, jax_checks, memory, probes
 from pantile.tools.verify.faults import Check, Machine, Skipped
+from pantile.tpu import OutsideSubset
 
 MODES = ("gpu", "simulator", "interpreter")
 LEVELS = ("demo", "quick", "full")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pantile.runtime import cache
-from pantile.runtime.compiled import Compiled, machine_code
+from pantile.runtime.compiled import Compiled, cache_key, machine_code
 from pantile.targets import Target
 from pantile.tools import pool
 from pantile.tools.warm.patterns import Workload, patterns
@@ -59,9 +59,7 @@ def needed(
     """The cache key of every kernel that the workloads launch on this target, with a function that gives the kernel."""
     found = list(dict.fromkeys(x for each in track(workloads, len(workloads), "recording") for x in patterns(each)))
 
-    @functools.cache
-    def key_of(kernel: Compiled) -> str:
-        return cache.key(kernel.ir, kernel.schedule, target)
+    key_of = functools.cache(cache_key)
 
     def kernels(number: int, batch: int, length: int) -> dict[str, Compiled]:
         pattern = found[number]

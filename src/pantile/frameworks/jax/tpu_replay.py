@@ -1,20 +1,18 @@
-"""Carries out a plan on JAX arrays. Each memory is a value, which a kernel that writes it replaces."""
+"""Replays a TPU's plan on JAX arrays. Each memory is a value, which a kernel that writes it replaces."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pantile.backends.pallas.views import View
-
-if TYPE_CHECKING:
-    from pantile.runtime.array import Array, Memory
-    from pantile.runtime.pallas import PallasKernel
-    from pantile.runtime.recorder import Plan, Result
+from pantile.frameworks.jax.views import View
+from pantile.runtime.array import Array, Memory
+from pantile.runtime.compiled import code_of
+from pantile.runtime.recorder import Plan, Result
 
 
 class Memories:
@@ -25,8 +23,9 @@ class Memories:
         self.values: dict[Memory, jax.Array] = {}
 
     def carry_out(self, plan: Plan, interpret: bool) -> tuple[Any, ...]:
+        """The results. With `interpret`, the kernels run in Pallas's TPU interpret mode, and a race raises."""
         for step in plan.steps:
-            pallas, tensors = cast("PallasKernel", step.kernel).pallas, step.tensors
+            pallas, tensors = code_of(step.kernel), step.tensors
             inputs = [self.read(tensors[name]) for name in pallas.inputs]
             former = [None if self._is_blank(tensors[n].memory) else self.read(tensors[n]) for n in pallas.outputs]
             given = [step.scalars[name] for name in pallas.scalars]

@@ -1,0 +1,145 @@
+"""How a kernel's call becomes a step of a plan: its outputs are made, and its schedule and its variant are chosen."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from pantile.ir.dtypes import DType
+from pantile.ir.errors import CompileError
+from pantile.ir.schedule import Schedule
+from pantile.language.definition import Definition
+from pantile.language.reach import watch_call
+from pantile.runtime.array import Array, empty, zeros
+from pantile.runtime.compiled import Compiled
+from pantile.runtime.overlap import overlaps_itself
+from pantile.runtime.recorder import Plan, Step
+from pantile.runtime.spec import Call
+from pantile.runtime.tables import rebind
+from pantile.runtime.tuned import Choice
+from pantile.runtime.variants import Variants
+
+Scheduler = Schedule | Callable[[Call], Schedule]
+Candidates = Sequence[Schedule] | Callable[[Call], Iterable[Schedule] | None]
+
+_DEFAULT_SCHEDULE = Schedule()
+
+KERNELS: weakref.WeakSet[Recordable] = weakref.WeakSet()
+
+
+class Recordable:
+    """A kernel as far as plans need one. `Kernel` adds the calls on real tensors, which need the runtime's own."""
+
+    def __init__(self, definition: Definition, schedule: Scheduler | None, candidates: Candidates | None) -> None:
+        self._definition = definition
+        self._variants = Variants(definition, schedule)
+        self._adopt(schedule, candidates)
+
+    def _adopt(self, schedule: Scheduler | None, candidates: Candidates | None) -> None:
+        if not (schedule is None or isinstance(schedule, Schedule) or callable(schedule)):
+            raise TypeError(f"{self.name}: schedule must be a Schedule or a function that gives one, got {schedule!r}")
+        listed = isinstance(candidates, list | tuple) and all(isinstance(each, Schedule) for each in candidates)
+        if not (candidates is None or listed or callable(candidates)):
+            raise TypeError(
+                f"{self.name}: candidates must be a list of Schedules or a function that gives one, got {candidates!r}"
+            )
+        self._candidates = candidates
+        self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
+        self._forget()
+        KERNELS.add(self)
+
+    def _forget(self) -> None:
+        """Drops the plans of its own calls, so that each chooses its schedule again."""
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    def _clear(self, plan: Plan, array: Array) -> None:
+        """Zeroes an output that the caller gave."""
+        raise TypeError(f"{self.name} cannot zero an output that it is given")
+
+    def _record(
+        self,
+        plan: Plan,
+        given: dict[str, Array | None],
+        scalars: dict[str, Any],
+        dtypes: dict[str, DType],
+        constants: dict[str, Any],
+    ) -> tuple[Compiled, list[Array | None]]:
+        """Adds a launch to the plan, and gives its program and its outputs."""
+        definition = self._definition
+        constants = rebind(constants, iter([*given.values()][len(definition.operands) :]))
+        binding = definition.bind(given, constants)
+        if definition._infer is not None:
+            _watch(plan, definition._infer, constants)
+        arrays = {name: x.expand(binding.specs[name].shape) for name, x in given.items() if x is not None}
+        for operand in definition.operands:
+            name = operand.name
+            if not operand.written or name not in binding.specs:
+                continue
+            if name not in arrays:
+                arrays[name] = (zeros if operand.zeroed else empty)(*binding.specs[name])
+            elif overlaps_itself(arrays[name]):
+                layout = f"shape {list(arrays[name].shape)}, strides {list(arrays[name].strides)}"
+                raise ValueError(f"{self.name}: {name} is written, so its elements must not overlap ({layout})")
+            elif operand.zeroed:
+                self._clear(plan, arrays[name])
+            plan.written.add(arrays[name].memory)
+        arrays = {name: arrays[name] for name in binding.specs}
+        if plan.target is None and definition.threads is not None:
+            raise CompileError(
+                f"{self.name} is a thread-level kernel: call it on GPU tensors, or inside `with pt.simulate():`"
+            )
+
+        def select(schedule: Schedule) -> tuple[Compiled, Callable[[], bool]]:
+            if schedule not in selected:
+                selected[schedule] = self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
+            return selected[schedule]
+
+        selected: dict[Schedule, tuple[Compiled, Callable[[], bool]]] = {}
+        compiled, still_valid = select(self._choose(plan, arrays, binding.sizes, constants, lambda s: select(s)[0]))
+        plan.depend_on(still_valid)
+        # A trace may find more to write than the signature says: the gradients of a function's tensors.
+        plan.written.update(arrays[name].memory for name, x in compiled.program.tensors.items() if x.writable)
+        if compiled.program.blocks(binding.sizes):
+            plan.steps.append(Step(compiled, arrays, binding.sizes, scalars))
+        return compiled, [arrays.get(operand.name) for operand in definition.outputs]
+
+    def _choose(
+        self,
+        plan: Plan,
+        arrays: Mapping[str, Array],
+        sizes: Mapping[str, int],
+        constants: Mapping[str, Any],
+        select: Callable[[Schedule], Compiled],
+    ) -> Schedule:
+        if plan.target is None:
+            return self._schedule if isinstance(self._schedule, Schedule) else _DEFAULT_SCHEDULE
+        dtypes = {name: array.dtype for name, array in arrays.items()}
+        strides = {name: array.strides for name, array in arrays.items()}
+        aligned = {name: array.aligned for name, array in arrays.items()}
+        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target, lambda s: select(s).footprint)
+        choice = Choice(self, call, arrays, self._own_schedule(plan, call), select)
+        if plan.choices is None:
+            return choice.schedule()
+        plan.choices[len(plan.steps)] = choice
+        return choice.default
+
+    def _own_schedule(self, plan: Plan, call: Call) -> Schedule:
+        if isinstance(self._schedule, Schedule):
+            return self._schedule
+        schedule = self._schedule(call)
+        if not isinstance(schedule, Schedule):
+            raise TypeError(f"{self.name}: the schedule function must return a Schedule, got {schedule!r}")
+        _watch(plan, self._schedule, call.constants)
+        if callable(self._candidates):
+            _watch(plan, self._candidates, call.constants)
+        return schedule
+
+
+def _watch(plan: Plan, function: object, constants: Mapping[str, Any]) -> None:
+    """Makes the plan lapse when something that the function may read changes. The library's own read nothing such."""
+    if (check := watch_call(function, *constants.values())) is not None:
+        plan.depend_on(check)
