@@ -9,8 +9,8 @@ from pantile.testing import check
 
 LOWEST = torch.finfo(torch.float32).min  # the maximum of a row that has seen no key: -inf would make NaN
 
-# The compiler starts each step's scores while the step before multiplies its weights by v, and pairs long causal
-# programs with short ones.
+# The compiler starts each step's scores while the step before multiplies its weights by v. Two warpgroups run
+# in ping-pong (`turns`), and long causal programs are paired with short ones.
 SCHEDULE = pt.Schedule(
     tile={"m": 128, "n": 128}, warps=8, stages=2, overlap=True, turns=True, persistent=True, balance="m"
 )
@@ -25,23 +25,23 @@ def attention(q: pt.Tensor, k: pt.Tensor, v: pt.Tensor, y: pt.Tensor, scale: flo
     factor = scale * math.log2(math.e)  # exp2 is one instruction
 
     queries = q[b, m, h, :]
-    top = pt.full((m, 1), LOWEST, pt.float32)
-    total = pt.zeros((m, 1), pt.float32)
+    row_max = pt.full((m, 1), LOWEST, pt.float32)
+    row_sum = pt.zeros((m, 1), pt.float32)
     acc = pt.zeros((m, pt.span("d").size), pt.float32)
     for n in pt.steps("n", within=(0, m.stop + behind)):
         s = pt.dot(queries, k[b, n, g, :].pad(0).T)  # with its padding live, the one mask below is all that is needed
         if n.start + n.size - 1 > m.start + behind:  # only tiles on the diagonal pay for it
             keys = n.start + pt.arange(n.size)
             s = pt.where(keys[None, :] <= m.index[:, None] + behind, s, -math.inf)
-        new = pt.maximum(top, pt.max(s, 1, keepdims=True))
-        # An exponent is one FMA, which leaves the rounding of `new * factor` in it. That matters only for a maximum
-        # far from 0, which is subtracted first. Threads with no such row skip the subtraction.
-        far = pt.abs(new * factor) > 256
-        p = pt.exp2((s - pt.where(far, new, 0.0)) * factor - pt.where(far, 0.0, new * factor))
-        shrink = pt.exp2((top - new) * factor)
-        top, total = new, total * shrink + pt.sum(p, 1, keepdims=True)
-        acc = pt.dot(p.astype(v.dtype), v[b, n, g, :].pad(0), acc * shrink)
-    y[b, m, h, :] = acc * pt.where(total == 0, 0.0, 1 / total)
+        new_max = pt.maximum(row_max, pt.max(s, 1, keepdims=True))
+        # An exponent is one FMA, which leaves the rounding of `new_max * factor` in it. That matters only for a
+        # maximum far from 0, which is subtracted first. Threads with no such row skip the subtraction.
+        far = pt.abs(new_max * factor) > 256
+        p = pt.exp2((s - pt.where(far, new_max, 0.0)) * factor - pt.where(far, 0.0, new_max * factor))
+        rescale = pt.exp2((row_max - new_max) * factor)
+        row_max, row_sum = new_max, row_sum * rescale + pt.sum(p, 1, keepdims=True)
+        acc = pt.dot(p.astype(v.dtype), v[b, n, g, :].pad(0), acc * rescale)
+    y[b, m, h, :] = acc * pt.where(row_sum == 0, 0.0, 1 / row_sum)
 
 
 def reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:

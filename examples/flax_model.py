@@ -80,7 +80,7 @@ def train(forward):
         optimizer.update(model, gradients)
         return loss
 
-    with jax.default_matmul_precision("highest"):  # on a GPU, JAX's own float32 products would use TF32
+    with jax.default_matmul_precision("highest"):  # on a GPU, JAX's own float32 matmuls would use TF32
         return [float(step(model, optimizer)) for _ in range(options.steps)]
 
 

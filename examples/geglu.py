@@ -1,6 +1,6 @@
 """Fused GEGLU, y = gelu(x @ Wg.T) * (x @ Wu.T), in one Pantile kernel.
 
-On a CPU it checks small sizes in the simulator. On a GPU it checks the real size, tunes it, and races PyTorch.
+On a CPU it checks small sizes in the simulator. On a GPU it checks the real size, tunes it, and times PyTorch too.
 
     python examples/geglu.py
     pantile profile examples/geglu.py:geglu 8192x4096 14336x4096 14336x4096 --peer formula
@@ -28,7 +28,7 @@ def geglu(x: pt.Tensor, wg: pt.Tensor, wu: pt.Tensor, y: pt.Tensor) -> None:
     m, n = pt.tile("m n")
     gate, up = pt.zeros((m, n), pt.float32), pt.zeros((m, n), pt.float32)
     for k in pt.steps("k"):
-        rows = x[m, k]  # loaded once, for both products
+        rows = x[m, k]  # loaded once, for both GEMMs
         gate = pt.dot(rows, wg[n, k].T, gate)
         up = pt.dot(rows, wu[n, k].T, up)
     y[m, n] = gelu(gate) * up

@@ -9,8 +9,8 @@ M, N = 16384, 8192
 THREADS = 128
 
 
-# A thread for each row. The 32 threads of a warp read 32 places that are a row apart, so each load takes 32 trips to
-# the cache where one would do. There are also too few threads to fill the GPU.
+# A thread for each row. The 32 threads of a warp read 32 places that are a row apart, so each load takes 32 memory
+# transactions where one would do. There are also too few threads to fill the GPU.
 @pt.kernel("m n -> m", threads=THREADS)
 def sum_by_threads(x: pt.Tensor, total: pt.Tensor) -> None:
     row = pt.tile("m", size=THREADS).start + pt.thread.id()

@@ -41,7 +41,7 @@ def unfused(x, weight):
     return scale_columns(scale_rows(x, row_scales(x)), weight)
 
 
-# One kernel goes along each row twice. Nothing in between is stored, and the cache serves the second read.
+# One kernel goes along each row twice. Nothing in between is stored, and L2 serves the second read.
 @pt.kernel("m n, n -> m n", schedule=STEPPED)
 def two_passes(x: pt.Tensor, weight: pt.Tensor, y: pt.Tensor) -> None:
     m = pt.tile("m")
@@ -72,7 +72,7 @@ LESSON = Lesson(
     reference=reference,
     peer=("F.rms_norm", lambda x, weight: torch.nn.functional.rms_norm(x, weight.shape, weight, EPS)),
     work=(4 * M * N, "GB/s"),
-    steps=[  # the traffic leaves out the weight, which stays in the cache
+    steps=[  # the traffic leaves out the weight, which stays in L2
         Step("Three kernels", unfused, 10 * M * N),
         Step("One kernel, two passes", two_passes, 6 * M * N),
         Step("The row in registers", one_pass, 4 * M * N),

@@ -1,4 +1,4 @@
-"""A half-precision product, thread by thread. Each step gets more use out of a byte once it has been fetched.
+"""A half-precision GEMM, thread by thread. Each step gets more use out of a byte once it has been fetched.
 
 To stay short these kernels have no edge masks, so their signatures ask for sizes that are multiples of their tiles.
 """
@@ -49,7 +49,7 @@ def shared_tiles(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor) -> None:
 # its lanes. Eight warps each keep 64 x 32 of a 128 x 128 tile in registers. Shared rows are 8 elements longer than they
 # need be, so that the eight rows of a fragment lie in different banks.
 #
-# With one stage, the block waits for each copy. With more, it copies later tiles while it multiplies this one.
+# With one stage, the block waits for each copy. With more, `cp.async` copies later tiles while it multiplies this one.
 @pt.kernel(WHOLE_TILES, threads=256)
 def tensor_cores(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor, *, stages: int = 1) -> None:
     (top, left), lane, steps = place(128), thread.lane(), pt.size("k")

@@ -1,4 +1,4 @@
-"""The same product at the tile level. The kernel never changes: each step changes one thing in its schedule."""
+"""The same GEMM at the tile level. The kernel never changes: each step changes one thing in its schedule."""
 
 from dataclasses import replace
 
@@ -23,20 +23,20 @@ def matmul(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor) -> None:
 # Small tiles, each loaded when it is needed. Most of these fields switch off what the compiler would do by default.
 SMALL = pt.Schedule(tile={"m": 64, "n": 64, "k": 64}, warps=4, stages=1, loader=False, persistent=False, group=1)
 
-# Traffic goes as 1/m + 1/n of the tile, so take the largest that registers hold: 128 sums in each of 256 threads.
+# Traffic goes as 1/m + 1/n of the tile, so take the largest that fits: 128 accumulators in each of 256 threads.
 LARGE = replace(SMALL, tile={"m": 128, "n": 256, "k": 64}, warps=8)
 
 # That leaves room for one block on a multiprocessor, and nothing to run while it waits. So load several steps ahead.
 PIPELINED = replace(LARGE, stages=4)
 
-# A warp of its own asks the copy engine (TMA) for whole tiles. The others do nothing but multiply.
+# Warp specialisation: a producer warp loads whole tiles by TMA. The consumers do nothing but multiply.
 LOADER = replace(PIPELINED, loader=True)
 
 # A block stays and takes tile after tile, loading the next while it stores the last. They are taken in bands of eight
-# rows, so that the tiles in progress share their operands in the cache.
+# rows, so that the tiles in progress share their operands in L2.
 PERSISTENT = replace(LOADER, persistent=True, group=8)
 
-# Two blocks, one above the other, need the same tile of b. In a cluster each fetches half of it for both.
+# Two blocks, one above the other, need the same tile of b. In a cluster each fetches half, and TMA multicasts it.
 CLUSTERED = replace(PERSISTENT, cluster={"m": 2})
 
 
@@ -57,7 +57,7 @@ LESSON = Lesson(
         step("Small tiles", SMALL),
         step("Large tiles", LARGE),
         step("A pipeline", PIPELINED),
-        step("A loading warp", LOADER),
+        step("A producer warp", LOADER),
         step("Persistent blocks, in bands", PERSISTENT),
         step("Clusters", CLUSTERED),
     ],

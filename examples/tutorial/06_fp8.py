@@ -1,6 +1,6 @@
-"""An FP8 product, `(a * a_scale) @ (b * b_scale).T`, with a scale for each row of each operand.
+"""An FP8 GEMM, `(a * a_scale) @ (b * b_scale).T`, with a scale for each row of each operand.
 
-Both operands are contiguous along k, because matrix instructions cannot transpose bytes.
+Both operands are contiguous along k, because MMA instructions cannot transpose bytes.
 """
 
 from dataclasses import replace
@@ -36,8 +36,8 @@ def native(a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, c
     c[m, n] = acc * (a_scale[m][:, None] * b_scale[n])
 
 
-# A wider tile fetches less, but its sum and a step's product do not fit in registers together. So make it in two
-# strips, whose products use the same registers in turn. `pad` makes a strip's last rows live, as `concatenate` needs.
+# A wider tile fetches less, but its accumulator and a step's result do not fit in registers together. So make it in
+# two strips, whose MMAs reuse the same registers. `pad` makes a strip's last rows live, as `concatenate` needs.
 @pt.kernel(SIGNATURE, schedule=replace(SQUARE, tile={"m": 128, "n": 256, "k": 128}))
 def in_strips(a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, c: pt.Tensor) -> None:
     m, n = pt.tile("m n")

@@ -12,7 +12,7 @@ B, H, S, D = 2, 16, 8192, 128
 PLAIN = pt.Schedule(tile={"m": 128, "n": 128}, warps=8, stages=2, persistent=False)
 
 
-# The formula as it stands, with the library's products. The S x S matrix is written twice and read twice.
+# The formula as it stands, with the library's GEMMs. The S x S matrix is written twice and read twice.
 @pt.kernel("b h m n -> b h m n", schedule=pt.Schedule(tile={"m": 1}))
 def causal_softmax(s: pt.Tensor, p: pt.Tensor, scale: float) -> None:
     (b, h), m, n = pt.index("b h"), pt.tile("m"), pt.span("n")
@@ -29,8 +29,8 @@ def hide_future(s: pt.Tile, m: pt.Span, n: pt.Span) -> pt.Tile:
     return pt.where(n.pad().index[None, :] <= m.index[:, None], s, -math.inf)
 
 
-# Flash attention. A program keeps a tile of queries and walks along the keys, with each row's greatest score so far and
-# its sum of weights. When the greatest grows, what has been added up shrinks to match. No score reaches memory.
+# Flash attention. A program keeps a tile of queries and walks along the keys, with the row max and row sum so far.
+# When the row max grows, what has been added up is rescaled to match. No score reaches memory.
 #
 # With `skip` it stops at the diagonal, which halves the work, and masks only the tiles that cross it.
 @pt.kernel("b h m d, b h m d, b h m d -> b h m d", schedule=PLAIN)
@@ -41,25 +41,25 @@ def flash(q: pt.Tensor, k: pt.Tensor, v: pt.Tensor, y: pt.Tensor, *, skip: bool,
     factor = factor / pt.sqrt(pt.size("d"))
 
     queries = q[b, h, m, :]
-    top, total = pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m, 1), pt.float32)
+    row_max, row_sum = pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m, 1), pt.float32)
     acc = pt.zeros((m, pt.span("d").size), pt.float32)
     for n in pt.steps("m", by="n", within=(0, m.stop) if skip else None):
         s = pt.dot(queries, k[b, h, n, :].pad(0).T)  # keys past the end are in the future, so one mask serves
         if not skip or n.start + n.size - 1 > m.start:
             s = hide_future(s, m, n)
-        new = pt.maximum(top, pt.max(s, 1, keepdims=True))  # finite, since every row sees the first key
-        # The multiply-add leaves the rounding of `new * factor` in the exponent, where a huge one would overflow. So a
-        # maximum that is far from 0 is subtracted first, which threads with no such row skip.
-        far = pt.abs(new * factor) > 256
-        p = power((s - pt.where(far, new, 0.0)) * factor - pt.where(far, 0.0, new * factor))
-        shrink = power((top - new) * factor)
-        top, total = new, total * shrink + pt.sum(p, 1, keepdims=True)
-        acc = pt.dot(p.astype(v.dtype), v[b, h, n, :].pad(0), acc * shrink)
-    y[b, h, m, :] = acc * (1 / total)
+        new_max = pt.maximum(row_max, pt.max(s, 1, keepdims=True))  # finite, since every row sees the first key
+        # The multiply-add leaves the rounding of `new_max * factor` in the exponent, where a huge one would overflow.
+        # So a maximum that is far from 0 is subtracted first, which threads with no such row skip.
+        far = pt.abs(new_max * factor) > 256
+        p = power((s - pt.where(far, new_max, 0.0)) * factor - pt.where(far, 0.0, new_max * factor))
+        rescale = power((row_max - new_max) * factor)
+        row_max, row_sum = new_max, row_sum * rescale + pt.sum(p, 1, keepdims=True)
+        acc = pt.dot(p.astype(v.dtype), v[b, h, n, :].pad(0), acc * rescale)
+    y[b, h, m, :] = acc * (1 / row_sum)
 
 
-# The tensor cores still idle during each softmax. `overlap` starts the next scores before this step's product with v,
-# and `turns` has one group of warps multiply while the other does its softmax.
+# The tensor cores still idle during each softmax. `overlap` starts the next scores before this step's GEMM with v.
+# `turns` is FlashAttention-3's ping-pong: one warpgroup multiplies while the other does its softmax.
 OVERLAPPED = replace(PLAIN, overlap=True, turns=True)
 
 # Persistent blocks load the next queries during the last stores. `balance` gives each a long program and a short one.
@@ -91,11 +91,11 @@ LESSON = Lesson(
     peer=("F.scaled_dot_product_attention", peer),
     work=(2 * B * H * S * S * D, "TFLOP/s"),
     steps=[
-        Step("Three kernels", unfused, 8 * B * H * S * (S + D)),  # at the least: the products read some tiles again
+        Step("Three kernels", unfused, 8 * B * H * S * (S + D)),  # at the least: the GEMMs read some tiles again
         step("An online softmax", PLAIN, skip=False, base2=False),
         step("Skipping hidden tiles", PLAIN, base2=False),
         step("Exponents to base 2", PLAIN),
-        step("Softmax beside the products", OVERLAPPED),
+        step("Overlap and ping-pong", OVERLAPPED),
         step("Persistent, balanced blocks", BALANCED),
     ],
 )

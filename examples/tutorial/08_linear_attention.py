@@ -1,4 +1,4 @@
-"""Causal linear attention: `S += k^T v` and `o = q S` for each token. Turn a recurrence into matrix products."""
+"""Causal linear attention: `S += k^T v` and `o = q S` for each token. Turn a recurrence into GEMMs."""
 
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ def causal(scores: pt.Tile) -> pt.Tile:
 
 
 # 64 tokens at a time. A token sees earlier chunks through the state, and its own chunk through masked scores, as in
-# attention with no softmax. That is more arithmetic, but all of it is products, and there are a 64th as many steps.
+# attention with no softmax. That is more arithmetic, but all of it is GEMMs, and there are a 64th as many steps.
 WHOLE_HEADS = pt.Schedule(tile={"e": 128}, warps=8, stages=1, persistent=False)
 
 
@@ -49,7 +49,7 @@ HALF_HEADS = replace(WHOLE_HEADS, tile={"e": 64}, warps=4)
 PIPELINED = replace(HALF_HEADS, stages=3, lockstep=True)
 
 
-# Only a product's left operand can come from registers, so `chunked` sends its state through shared memory at every
+# Only wgmma's left operand can come from registers, so `chunked` sends its state through shared memory at every
 # step. Transposing everything puts the state on the left.
 @pt.kernel(SIGNATURE, schedule=PIPELINED)
 def transposed(q: pt.Tensor, k: pt.Tensor, v: pt.Tensor, o: pt.Tensor) -> None:
@@ -57,7 +57,7 @@ def transposed(q: pt.Tensor, k: pt.Tensor, v: pt.Tensor, o: pt.Tensor) -> None:
     state = pt.zeros((e.size, pt.span("k").size), pt.float32)
     for t in pt.steps("t", size=CHUNK):
         queries, keys, values = q[b, h, t, :].pad(0), k[b, h, t, :].pad(0), v[b, h, t, e].pad(0).T
-        narrow = state.astype(q.dtype)  # between two products, this would make the second wait for the first
+        narrow = state.astype(q.dtype)  # between two MMAs, this would make the second wait for the first
         scores, earlier = pt.dot(queries, keys.T), pt.dot(narrow, queries.T)
         result = pt.dot(values, causal(scores).astype(q.dtype).T, earlier)
         state = pt.dot(values, keys, state)  # it runs while the result is stored

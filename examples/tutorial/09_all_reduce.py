@@ -15,7 +15,7 @@ import pantile as pt
 from pantile import distributed, testing, thread
 
 N, RANKS = 4 << 20, 4
-THREADS = 768  # with 512 or 1,024, the assembler saves registers by making the loads of `total` wait for each other
+THREADS = 768  # with 512 or 1,024, ptxas saves registers by making the loads of `total` wait for each other
 BLOCKS = 32  # a block waits for its namesakes on the other GPUs, so all must be resident at once
 
 # Every rank's tensor, and every rank's flags: a counter for each block and sender, and a last one for its own meetings.
@@ -25,15 +25,15 @@ PEERS = ", ".join(["32*n!"] * RANKS + [f"b {RANKS + 1}: int32!"] * RANKS)
 
 def meet(flags: list[pt.Tensor], block: pt.Tile, rank: int) -> None:
     """A barrier among one block of each rank. Counters only grow, so nothing needs resetting between calls."""
-    turn = flags[rank][block, RANKS] + 1
+    epoch = flags[rank][block, RANKS] + 1
     thread.barrier()  # the release below then covers every thread's accesses
     for peer, theirs in enumerate(flags):
         if thread.id() == 32 * peer:
             pt.atomic_add(theirs, (block, rank), 1, order="release", scope="system")
-            while pt.atomic_add(flags[rank], (block, peer), 0, order="acquire", scope="system") < turn:
+            while pt.atomic_add(flags[rank], (block, peer), 0, order="acquire", scope="system") < epoch:
                 pass
     if thread.id() == 0:
-        flags[rank][block, RANKS] = turn
+        flags[rank][block, RANKS] = epoch
     thread.barrier()
 
 

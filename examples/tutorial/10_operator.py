@@ -26,11 +26,11 @@ def dyt_forward(x: pt.Tensor, weight: pt.Tensor, y: pt.Tensor, alpha: float) -> 
     y[m, n] = squash(x[m, n], alpha) * weight[n]
 
 
-# Every row adds to the weight's gradient. `pt.split` shares the rows among as many programs as `shares` has rows, and
+# Every row adds to the weight's gradient. `pt.split` deals the rows to as many programs as `partials` has rows, and
 # each leaves its sum there: unlike atomics, that gives the same bits every time. `dx` is made only if it is passed.
 @pt.kernel("m n, n, m n -> p n: float32, m n?", schedule=COLUMNS)
 def dyt_backward(
-    x: pt.Tensor, weight: pt.Tensor, dy: pt.Tensor, shares: pt.Tensor, dx: pt.Tensor | None, alpha: float
+    x: pt.Tensor, weight: pt.Tensor, dy: pt.Tensor, partials: pt.Tensor, dx: pt.Tensor | None, alpha: float
 ) -> None:
     (part, rows), n = pt.split("m", over="p"), pt.tile("n")
     gain, acc = weight[n] * alpha, pt.zeros((pt.tile_size("m"), n), pt.float32)
@@ -39,7 +39,7 @@ def dyt_backward(
         acc += grad * t
         if dx is not None:
             dx[m, n] = grad * gain * (1 - t * t)
-    shares[part, n] = pt.sum(acc, 0)
+    partials[part, n] = pt.sum(acc, 0)
 
 
 @pt.kernel("m n, n, m n -> m n", schedule=ELEMENTS)
@@ -65,10 +65,10 @@ def backward(grads, residuals, wanted, *, alpha, parts, fused):
     x, weight, dy = residuals[0].flatten(0, -2), residuals[1], grads[0].flatten(0, -2)
     if wanted[1] is None:
         return [dyt_input_gradient(x, weight, dy, alpha).reshape(wanted[0].shape), None]
-    shares = host.empty((min(parts, pt.cdiv(x.shape[0], 16)), x.shape[1]), pt.float32)
+    partials = host.empty((min(parts, pt.cdiv(x.shape[0], 16)), x.shape[1]), pt.float32)
     dx = wanted[0] and (host.empty(x.shape, x.dtype) if fused else dyt_input_gradient(x, weight, dy, alpha))
-    dyt_backward(x, weight, dy, alpha, out=(shares, dx if fused else None))
-    return [dx and dx.reshape(wanted[0].shape), pt.ops.sum(shares, 0)]  # host code may call operators too
+    dyt_backward(x, weight, dy, alpha, out=(partials, dx if fused else None))
+    return [dx and dx.reshape(wanted[0].shape), pt.ops.sum(partials, 0)]  # host code may call operators too
 
 
 DYT = host.Operator("dyt", "x weight", {"alpha": float, "parts": int, "fused": bool}, shapes, forward, backward)
@@ -94,7 +94,7 @@ LESSON = Lesson(
     work=(10 * M * N, "GB/s"),
     steps=[
         Step("A kernel for each gradient", lambda x, weight: dyt(x, weight, parts=1, fused=False), 14 * M * N),
-        Step("The rows shared out", lambda x, weight: dyt(x, weight, fused=False), 14 * M * N),
+        Step("A split reduction", lambda x, weight: dyt(x, weight, fused=False), 14 * M * N),
         Step("One kernel for both", dyt, 10 * M * N),
     ],
 )

@@ -143,7 +143,7 @@ def read_runs(path):
 
 
 def describe(kernel):
-    """What a compiled kernel needs, how it loads from global memory, and which matrix instructions it uses."""
+    """What a compiled kernel needs, how it loads from global memory, and which MMA instructions it uses."""
     used, code = kernel.resources, kernel.assembly
     facts = [f"{used.registers} registers, {used.shared_bytes:,} bytes shared, {used.spill_bytes} spilled"]
     if ".entry" in code:

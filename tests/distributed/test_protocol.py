@@ -77,7 +77,7 @@ def reduce_twice(host, count, dtype=torch.bfloat16, **options):
                 overwrite(x, kept[call, rank])
     assert host.run(**options) == [None] * ranks
     trips = 3 if peers.algorithm("all_reduce", count * dtype.itemsize, ranks) == "two-shot" else 2
-    assert host.ranks[0].turns[0, :ranks].tolist() == [2 * trips] * ranks
+    assert host.ranks[0].epochs[0, :ranks].tolist() == [2 * trips] * ranks
     for call in range(2):
         assert torch.equal(kept[call], in_order(data[call]).expand(ranks, count))
 

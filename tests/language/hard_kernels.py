@@ -1,4 +1,4 @@
-"""Kernels that each need something a dense product does not, with inputs and float64 references.
+"""Kernels that each need something a dense GEMM does not, with inputs and float64 references.
 
 `CASES` is a table: `case.kernel(*case.inputs(rng), **case.options())` should be close to `case.reference(*inputs)`.
 """
@@ -14,30 +14,30 @@ import pantile as pt
 INF = float("inf")
 
 
-def online_softmax(scores, top, total):
+def online_softmax(scores, row_max, total):
     """One step of a running softmax along axis 1. Gives the weights, the rescaling factor and the new state."""
-    new_top = pt.maximum(top, pt.max(scores, 1, keepdims=True))
-    safe = pt.where(new_top == -INF, 0.0, new_top)
-    weights, factor = pt.exp(scores - safe), pt.exp(top - safe)
-    return weights, factor, new_top, total * factor + pt.sum(weights, 1, keepdims=True)
+    new_max = pt.maximum(row_max, pt.max(scores, 1, keepdims=True))
+    safe = pt.where(new_max == -INF, 0.0, new_max)
+    weights, factor = pt.exp(scores - safe), pt.exp(row_max - safe)
+    return weights, factor, new_max, total * factor + pt.sum(weights, 1, keepdims=True)
 
 
 @pt.kernel("t h d, t h d, t h d, b+1 -> t h d, h t: float32")
-def packed_attention(q, k, v, bounds, out, lse, scale: float):
+def varlen_attention(q, k, v, bounds, out, lse, scale: float):
     h = pt.index("h")
     b, m = pt.ragged(bounds, "t")
     query, acc = q[m, h, :], pt.zeros((m, "d"))
-    top, total = pt.full((m, 1), -INF), pt.zeros((m, 1))
+    row_max, total = pt.full((m, 1), -INF), pt.zeros((m, 1))
     for n in pt.steps(pt.span("t").narrow(bounds[b], m.stop), by="keys"):
         scores = pt.where(m.index[:, None] >= n.index, pt.dot(query, k[n, h, :].T) * scale, -INF)
-        weights, factor, top, total = online_softmax(scores, top, total)
+        weights, factor, row_max, total = online_softmax(scores, row_max, total)
         acc = pt.dot(weights.astype(v.dtype), v[n, h, :], acc * factor)
     out[m, h, :] = acc / total
-    lse[h, m] = (top + pt.log(total))[:, 0]
+    lse[h, m] = (row_max + pt.log(total))[:, 0]
 
 
 @pt.kernel("t h d, t h d, t h d, t h d, t h d, h t, b+1 -> t h d: float32 = 0, t h d, t h d")
-def packed_attention_backward(q, k, v, out, grad, lse, bounds, dq, dk, dv, scale: float):
+def varlen_attention_backward(q, k, v, out, grad, lse, bounds, dq, dk, dv, scale: float):
     h = pt.index("h")
     b, n = pt.ragged(bounds, "t")
     keys, values = k[n, h, :], v[n, h, :]
@@ -64,13 +64,13 @@ def paged_decode(q, k, v, table, lengths, out, lse, scale: float, *, parts):
     b, h = pt.index("b h")
     part, tokens = pt.split(pt.span("16*w").narrow(stop=lengths[b]), over="p", by="keys")
     query, acc = q[b, h, :, :], pt.zeros(("g", "d"))
-    top, total = pt.full(("g", 1), -INF), pt.zeros(("g", 1))
+    row_max, total = pt.full(("g", 1), -INF), pt.zeros(("g", 1))
     for n in pt.steps(tokens, by="keys"):
         page, slot = table[b, n.index // 16], n.index % 16
-        weights, factor, top, total = online_softmax(pt.dot(query, k[page, slot, h, :].T) * scale, top, total)
+        weights, factor, row_max, total = online_softmax(pt.dot(query, k[page, slot, h, :].T) * scale, row_max, total)
         acc = pt.dot(weights.astype(v.dtype), v[page, slot, h, :], acc * factor)
     out[b, h, part, :, :] = pt.where(total > 0, acc / total, 0.0)
-    lse[b, h, part, :] = (top + pt.log(total))[:, 0]
+    lse[b, h, part, :] = (row_max + pt.log(total))[:, 0]
 
 
 @pt.kernel("m k, k n, m k/128, k/128 n/128 -> m n: float32")
@@ -122,11 +122,11 @@ def weight_gradient(x, grad, rstd, partial, *, parts):
 @pt.kernel("m n -> m n")
 def long_softmax(x, y):
     m = pt.tile("m")
-    top, total = pt.full((m, 1), -INF), pt.zeros((m, 1))
+    row_max, total = pt.full((m, 1), -INF), pt.zeros((m, 1))
     for n in pt.steps("n"):
-        _, _, top, total = online_softmax(x[m, n], top, total)
+        _, _, row_max, total = online_softmax(x[m, n], row_max, total)
     for n in pt.steps("n", reverse=True):
-        y[m, n] = pt.where(total > 0, pt.exp(x[m, n] - top) / total, 0.0)
+        y[m, n] = pt.where(total > 0, pt.exp(x[m, n] - row_max) / total, 0.0)
 
 
 def conv_outputs(x, weight, *, stride, padding):
@@ -184,38 +184,38 @@ def wide(*arrays):
 
 def softmax(scores):
     """The weights and the log of the normaliser along the last axis. Over nothing they are 0 and -inf."""
-    top = scores.max(-1, keepdims=True, initial=-np.inf)
-    weights = np.exp(scores - np.where(np.isinf(top), 0, top))
+    row_max = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(np.isinf(row_max), 0, row_max))
     total = weights.sum(-1, keepdims=True)
     with np.errstate(divide="ignore"):
-        return weights / np.where(total > 0, total, 1), (top + np.log(total))[..., 0]
+        return weights / np.where(total > 0, total, 1), (row_max + np.log(total))[..., 0]
 
 
-def packed_inputs(rng):
+def varlen_inputs(rng):
     bounds = np.array([0, 70, 70, 71, 150], np.int32)
     return *(normal(rng, 150, 2, 64, dtype=np.float16) for _ in range(3)), bounds, 0.125
 
 
-def packed_weights(q, k, bounds, scale):
+def varlen_weights(q, k, bounds, scale):
     i = np.arange(len(q))
     group = np.searchsorted(bounds, i, "right")
     visible = (group[:, None] == group) & (i[:, None] >= i)
     return softmax(np.where(visible, np.einsum("ihd,jhd->hij", *wide(q, k)) * scale, -np.inf))
 
 
-def packed_reference(q, k, v, bounds, scale):
-    weights, lse = packed_weights(q, k, bounds, scale)
+def varlen_reference(q, k, v, bounds, scale):
+    weights, lse = varlen_weights(q, k, bounds, scale)
     return np.einsum("hij,jhd->ihd", weights, *wide(v)), lse
 
 
 def backward_inputs(rng):
-    q, k, v, bounds, scale = packed_inputs(rng)
-    out, lse = packed_reference(q, k, v, bounds, scale)
+    q, k, v, bounds, scale = varlen_inputs(rng)
+    out, lse = varlen_reference(q, k, v, bounds, scale)
     return q, k, v, out.astype(q.dtype), normal(rng, *q.shape, dtype=q.dtype), lse.astype(np.float32), bounds, scale
 
 
 def backward_reference(q, k, v, out, grad, lse, bounds, scale):
-    p, (q, k, v, grad) = packed_weights(q, k, bounds, scale)[0], wide(q, k, v, grad)
+    p, (q, k, v, grad) = varlen_weights(q, k, bounds, scale)[0], wide(q, k, v, grad)
     dp = np.einsum("ihd,jhd->hij", grad, v)
     ds = p * (dp - (p * dp).sum(-1, keepdims=True)) * scale
     return np.einsum("hij,jhd->ihd", ds, k), np.einsum("hij,ihd->jhd", ds, q), np.einsum("hij,ihd->jhd", p, grad)
@@ -328,9 +328,9 @@ def conv_options():
 
 
 CASES = {
-    "packed_attention": Case(packed_attention, packed_inputs, packed_reference, 1e-3, {"t": 64, "keys": 32}),
-    "packed_attention_backward": Case(
-        packed_attention_backward, backward_inputs, backward_reference, 2e-3, {"t": 64, "queries": 32}
+    "varlen_attention": Case(varlen_attention, varlen_inputs, varlen_reference, 1e-3, {"t": 64, "keys": 32}),
+    "varlen_attention_backward": Case(
+        varlen_attention_backward, backward_inputs, backward_reference, 2e-3, {"t": 64, "queries": 32}
     ),
     "paged_decode": Case(
         paged_decode, decode_inputs, decode_reference, 1e-3, {"keys": 32}, lambda: {"parts": 3}, merge_parts

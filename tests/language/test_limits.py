@@ -115,7 +115,7 @@ def test_schedules(schedule, message, target):
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
-def test_a_product_that_is_unrolled_too_far(target):
+def test_a_gemm_that_is_unrolled_too_far(target):
     wide = pt.TensorSpec((4096, 4096), pt.float32)
     schedule = pt.Schedule(tile=dict.fromkeys("mnk", 128), warps=64 // TARGETS[target].warp_size, stages=1)
     with pytest.raises(pt.CompileError, match="32768 multiply-adds") as caught:

@@ -132,7 +132,7 @@ def test_every_dtype_compiles(target):
 
 
 @pt.kernel("m k, k n -> m n: float32")
-def product(a, b, c):
+def gemm(a, b, c):
     m, n = pt.tile("m n")
     acc = pt.zeros((m, n), pt.float32)
     for k in pt.steps("k"):
@@ -148,18 +148,18 @@ TILE = {"m": 128, "n": 32, "k": 32}
 PIPELINES = {
     "ring": ("sm_90a", pt.Schedule(tile=TILE, warps=8, stages=2, loader=True, turns=True, persistent=True)),
     "cluster": ("sm_90a", pt.Schedule(tile=TILE, warps=4, stages=3, loader=True, cluster={"m": 2})),
-    "stream": ("sm_80", pt.Schedule(tile=TILE, warps=4, stages=3)),
+    "cp.async": ("sm_80", pt.Schedule(tile=TILE, warps=4, stages=3)),
     "prefetch": ("gfx942", pt.Schedule(tile=TILE, warps=4, stages=2)),
 }
 
 
-def expected_product(a, b):
+def expected_gemm(a, b):
     for row in range(0, len(a), 128):
         lines = []
         for k in range(0, len(b), 32):
             left, stop = a[row : row + 128].astype(np.float32), min(k + 32, len(b))
             lines += [f"k[{k}:{stop}]", str(left[:, k:stop]), str(left[:, :stop] @ b[:stop].astype(np.float32))]
-        yield from (f"product[{row // 128}, 0]: {line}\n" for line in "\n".join([*lines, "done"]).split("\n"))
+        yield from (f"gemm[{row // 128}, 0]: {line}\n" for line in "\n".join([*lines, "done"]).split("\n"))
 
 
 def small_integers(rows):
@@ -172,12 +172,12 @@ def test_inside_a_pipeline(printed, name):
     """Each text comes once, though there are two roles, and one block of the cluster has no program."""
     (target, schedule), (a, b) = PIPELINES[name], small_integers(260 if name == "ring" else 70)
     with np.printoptions(threshold=10**6 if name == "cluster" else 1000, linewidth=1000):
-        assert printed(product.using(schedule), a, b, target=target) == "".join(expected_product(a, b))
+        assert printed(gemm.using(schedule), a, b, target=target) == "".join(expected_gemm(a, b))
     np.testing.assert_array_equal(printed.result, a.astype(np.float32) @ b)
 
 
-def test_printing_does_not_serialise_products():
-    built = product.using(PIPELINES["ring"][1]).compile(*small_integers(260), target="sm_90a")
+def test_printing_does_not_serialise_wgmma():
+    built = gemm.using(PIPELINES["ring"][1]).compile(*small_integers(260), target="sm_90a")
     assert "wgmma" in built.source and built.resources.notices == ()
 
 
@@ -283,7 +283,7 @@ def test_on_a_gpu(capsys):
     assert sorted(on_gpu(lanes, np.arange(256, dtype=np.int16).reshape(2, 128)).splitlines()) == LANES.splitlines()
     a, b = small_integers(260)
     for _, schedule in PIPELINES.values():
-        assert on_gpu(product.using(schedule), a, b) == "".join(expected_product(a, b))
+        assert on_gpu(gemm.using(schedule), a, b) == "".join(expected_gemm(a, b))
     for dtype in BY_NAME.values():
         elements(x := extremes(dtype))
         expected = capsys.readouterr().out

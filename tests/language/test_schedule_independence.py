@@ -157,11 +157,11 @@ def mean_of_means(x, y):
 def softmax_without_rescaling(x, y):
     "m n -> m"
     m = pt.tile("m")
-    top, total = pt.full((m,), -math.inf), pt.zeros((m,))
+    row_max, total = pt.full((m,), -math.inf), pt.zeros((m,))
     for n in pt.steps("n"):
-        top = pt.maximum(top, pt.max(x[m, n], 1))  # here
-        total += pt.sum(pt.exp(x[m, n] - top[:, None]), 1)
-    y[m] = top + pt.log(total)
+        row_max = pt.maximum(row_max, pt.max(x[m, n], 1))  # here
+        total += pt.sum(pt.exp(x[m, n] - row_max[:, None]), 1)
+    y[m] = row_max + pt.log(total)
 
 
 @depends("n")
@@ -336,25 +336,25 @@ def atomic_sums(x, y):
 def online_softmax(x, y):
     "m n -> m n"
     m = pt.tile("m")
-    top, total = pt.full((m, 1), -math.inf), pt.zeros((m, 1))
+    row_max, total = pt.full((m, 1), -math.inf), pt.zeros((m, 1))
     for n in pt.steps("n"):
-        new = pt.maximum(top, pt.max(x[m, n], 1, keepdims=True))
-        top, total = new, total * pt.exp(top - new) + pt.sum(pt.exp(x[m, n] - new), 1, keepdims=True)
+        new = pt.maximum(row_max, pt.max(x[m, n], 1, keepdims=True))
+        row_max, total = new, total * pt.exp(row_max - new) + pt.sum(pt.exp(x[m, n] - new), 1, keepdims=True)
     for n in pt.steps("n"):
-        y[m, n] = pt.exp(x[m, n] - top) / total
+        y[m, n] = pt.exp(x[m, n] - row_max) / total
 
 
 @gives(lambda x: softmax(x) @ x.T.clip(-448, 448))
 def guarded_online_softmax(x, y):
     "m n -> m m"
     m = pt.tile("m")
-    top, total, acc = pt.full((m, 1), -math.inf), pt.zeros((m, 1)), pt.zeros((m, pt.span("m")))
+    row_max, total, acc = pt.full((m, 1), -math.inf), pt.zeros((m, 1)), pt.zeros((m, pt.span("m")))
     for n in pt.steps("n"):
-        new = pt.maximum(top, pt.max(x[m, n], 1, keepdims=True))
+        new = pt.maximum(row_max, pt.max(x[m, n], 1, keepdims=True))
         base = pt.where(new == -math.inf, 0, new)
-        weights, decay = pt.exp(x[m, n] - base), pt.exp(top - base)
+        weights, decay = pt.exp(x[m, n] - base), pt.exp(row_max - base)
         values = pt.minimum(pt.maximum(x[:, n].T, -448), 448)
-        top, total, acc = new, total * decay + pt.sum(weights, 1, keepdims=True), acc * decay + weights @ values
+        row_max, total, acc = new, total * decay + pt.sum(weights, 1, keepdims=True), acc * decay + weights @ values
     y[m, :] = pt.where(total == 0, 0, acc / total)
 
 
@@ -409,8 +409,8 @@ def running_argmax(x, y):
     m = pt.tile("m")
     best, place = pt.full((m,), -math.inf), pt.zeros((m,), pt.int32)
     for n in pt.steps("n"):
-        top = pt.max(x[m, n], 1)
-        best, place = pt.maximum(best, top), pt.where(top > best, n.start + pt.argmax(x[m, n], 1), place)
+        row_max = pt.max(x[m, n], 1)
+        best, place = pt.maximum(best, row_max), pt.where(row_max > best, n.start + pt.argmax(x[m, n], 1), place)
     y[m] = place
 
 

@@ -62,7 +62,7 @@ def test_shared_memory_masks_and_numbered_barriers():
 
 def test_a_matrix_instruction_fed_by_asynchronous_copies():
     @pt.kernel("16 16, 8 16 -> 16 8: float32", threads=32)
-    def product(a, b, c):
+    def gemm(a, b, c):
         lane, staged = thread.lane(), thread.shared((16, 16), a.dtype)
         place = lane % 16, lane // 16 * 8
         thread.copy_async(staged, place, a, place, width=8)
@@ -76,7 +76,7 @@ def test_a_matrix_instruction_fed_by_asynchronous_copies():
         thread.store(c, (row + 8, column), pt.concatenate([acc[2], acc[-1]]))
 
     a, b = (RNG.integers(-4, 5, (rows, 16)).astype(np.float16) for rows in (16, 8))
-    assert_array_equal(simulated(product, a, b), a @ b.T)
+    assert_array_equal(simulated(gemm, a, b), a @ b.T)
 
 
 def test_assembly_and_repacking():

@@ -46,7 +46,7 @@ def run(program):
 
 
 @pytest.mark.parametrize("index_dtype", [pt.int32, pt.int64])
-def test_a_product_has_nothing_to_spare(index_dtype):
+def test_a_gemm_has_nothing_to_spare(index_dtype):
     program = trace(index_dtype=index_dtype)
     on_tiles = [op.name for op in program.body.walk() if any(x.shape for x in op.results + op.operands)]
     assert on_tiles == ["broadcast", "for", "load", "load", "transpose", "dot", "cast", "store"]

@@ -53,7 +53,7 @@ def test_output_and_gradients(conv_size):
 
 
 @torch.no_grad()
-def test_a_packed_prompt_and_then_decoding():
+def test_a_varlen_prompt_and_then_decoding():
     layer, x = build(4)
     exact, baseline = in_both_precisions(plain, layer, x)
     prompts = torch.cat([x[:1, :8], x[1:, :2]], 1)

@@ -93,7 +93,7 @@ def test_without_a_gpu_a_lesson_prints_facts_and_no_time(capsys, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_no_step_spills_or_serialises_its_products(name, capsys, monkeypatch):
+def test_no_step_spills_or_serialises_wgmma(name, capsys, monkeypatch):
     main(name, monkeypatch, "--offline")
     printed = capsys.readouterr().out
     spills = re.findall(r"(\d+) spilled", printed)
@@ -158,7 +158,7 @@ def test_the_simulator_names_a_missing_barrier_as_the_lesson_says(tmp_path):
 
 @pytest.mark.parametrize("late", [(), (2,)])
 def test_all_reduce_can_be_called_again_with_a_rank_late(late):
-    """The second call reads what the first wrote, over more than one turn of the loop."""
+    """The second call reads what the first wrote, over more than one iteration of the loop."""
     own, rows = names("09_all_reduce"), torch.randint(-9, 10, (4, 2 * 4 * 8 * 768 + 32)).float().bfloat16()
     peers = [*rows.clone(), *torch.zeros(4, 1 + bool(late), 5, dtype=torch.int32)]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pantile.backends import device as devices
+from pantile.backends import device
 from pantile.backends.cuda import sharing
 from pantile.backends.cuda.device import CudaDevice
 from pantile.distributed import kernels
@@ -52,11 +52,11 @@ class Group:
             for dtype in kernels.DTYPES
         }
         mailboxes = [tensor_at(at, _MAILBOX_BYTES, torch.int64, where).view(-1, MOST_RANKS, 2) for at in starts]
-        turns = torch.zeros(MOST_BLOCKS, MOST_RANKS, dtype=torch.int64, device=where)
+        epochs = torch.zeros(MOST_BLOCKS, MOST_RANKS, dtype=torch.int64, device=where)
         failed, report = torch.zeros(1, dtype=torch.int32, device=where), self.report.ctypes.data
         torch.cuda.synchronize(where)  # a later call may be on another stream
         self.peers = Peers(
-            rank, stages, mailboxes, turns, failed, tensor_at(report, 32, torch.int64, where), self.timeout
+            rank, stages, mailboxes, epochs, failed, tensor_at(report, 32, torch.int64, where), self.timeout
         )
         _KEPT.append(self)
 
@@ -82,11 +82,11 @@ def share(group: Any, where: torch.device, size: int, name: str, value: Any) -> 
     """
     ranks, rank, shared, problem = dist.get_world_size(group), dist.get_rank(group), None, None
     starts: list[int] = []
-    gpu = devices.get(where.index)
+    gpu = device.get(where.index)
     assert isinstance(gpu, CudaDevice)
     try:
         own, shared = sharing.allocate(gpu, size)
-    except devices.DeviceError as error:
+    except device.DeviceError as error:
         problem = f"rank {rank} cannot share memory: {error}"
     with torch.cuda.device(where):
         hosts, values, problems, offers = zip(*_gather((_host(), value, problem, shared), ranks, group), strict=True)
@@ -95,7 +95,7 @@ def share(group: Any, where: torch.device, size: int, name: str, value: Any) -> 
         problem = "the ranks are on several hosts" if len(set(hosts)) > 1 else next(filter(None, problems), None)
         try:
             starts = [] if problem else [own if r == rank else sharing.attach(gpu, offers[r]) for r in range(ranks)]
-        except devices.DeviceError as error:
+        except device.DeviceError as error:
             problem = f"rank {rank} has no peer access: {error}"
         return starts, next(filter(None, _gather(problem, ranks, group)), None)
 

@@ -2,7 +2,7 @@
 
 A rank copies its input to its own staging buffer and meets the others. It then reads theirs, and meets them again
 before it ends, so that the next call may fill the buffer anew. No rank ever reads another's input or writes its output.
-With two shots, each first sums only its share of the elements, in place, and meets once more before it reads the rest.
+With two shots, each first sums only its chunk of the elements, in place, and meets once more before it reads the rest.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from pantile.distributed.protocol import MOST_RANKS, THREADS, Meeting
 KINDS = ("all_reduce", "all_reduce_rms_norm", "all_gather", "reduce_scatter")
 DTYPES = (pt.float16, pt.bfloat16, pt.float32)
 GRAIN = 8
-"""Elements that a block's share is a multiple of, so that ranks agree on it whatever their alignment."""
+"""Elements that a block's chunk is a multiple of, so that ranks agree on it whatever their alignment."""
 
 
 class Form(NamedTuple):
@@ -35,7 +35,7 @@ def describe(form: Form, dtype: pt.DType, count: Any, row: Any) -> Any:
     return (count << 32) + (row << 8) + (DTYPES.index(dtype) << 4) + (KINDS.index(form.kind) << 1) + form.two_shot
 
 
-def _share(start: Any, stop: Any, part: Any, parts: Any, grain: Any) -> tuple[Any, Any]:
+def _chunk(start: Any, stop: Any, part: Any, parts: Any, grain: Any) -> tuple[Any, Any]:
     each = pt.cdiv(stop - start, parts * grain) * grain
     return pt.minimum(start + part * each, stop), pt.minimum(start + (part + 1) * each, stop)
 
@@ -108,7 +108,7 @@ def collective(
     mailbox5: pt.Tensor | None,
     mailbox6: pt.Tensor | None,
     mailbox7: pt.Tensor | None,
-    turns: pt.Tensor,
+    epochs: pt.Tensor,
     failed: pt.Tensor,
     report: pt.Tensor,
     count: int,
@@ -127,8 +127,8 @@ def collective(
     zero = pt.zeros((), pt.int64)
     call, patience = describe(form, y.dtype, zero + count, zero + row), (zero + milliseconds) * 10**6
     verdicts, room = pt.thread.shared(MOST_RANKS, pt.int32), pt.thread.shared(THREADS + 16, pt.float32)
-    meeting = Meeting(form.rank, mailboxes, turns, failed, report, block, call, patience, verdicts)
-    start, stop = _share(0, count, block, pt.size("b"), grain)
+    meeting = Meeting(form.rank, mailboxes, epochs, failed, report, block, call, patience, verdicts)
+    start, stop = _chunk(0, count, block, pt.size("b"), grain)
 
     def read(tensor: pt.Tensor, at: Any) -> pt.Tile:
         return pt.thread.load(tensor, at, width=width)
@@ -153,13 +153,13 @@ def collective(
     well = meeting.meet(entering=True)
     if form.two_shot:
         if well:
-            for at in _mine(*_share(start, stop, form.rank, ranks, grain), width):
+            for at in _mine(*_chunk(start, stop, form.rank, ranks, grain), width):
                 pt.thread.store(stage, at, total(at))
         well = meeting.meet()
     if well:
         if form.two_shot or form.kind == "all_gather":
             for owner, theirs in enumerate(stages):
-                first, last = _share(start, stop, owner, ranks, grain) if form.two_shot else (start, stop)
+                first, last = _chunk(start, stop, owner, ranks, grain) if form.two_shot else (start, stop)
                 finish(first, last, partial(read, theirs), 0 if form.two_shot else owner * count)
         else:
             finish(start, stop, total)

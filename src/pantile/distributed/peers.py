@@ -50,7 +50,7 @@ class Peers:
     Attributes:
         stages: For each dtype, every rank's staging buffer.
         mailboxes: Every rank's, int64 `[MOST_BLOCKS, MOST_RANKS, 2]`.
-        turns: int64 `[MOST_BLOCKS, MOST_RANKS]`. It and the next two are this rank's alone.
+        epochs: int64 `[MOST_BLOCKS, MOST_RANKS]`. It and the next two are this rank's alone.
         failed: int32 `[1]`.
         report: int64 `[4]`.
         timeout: In seconds.
@@ -59,7 +59,7 @@ class Peers:
     rank: int
     stages: Mapping[pt.DType, Sequence[Any]]
     mailboxes: Sequence[Any]
-    turns: Any
+    epochs: Any
     failed: Any
     report: Any
     timeout: float
@@ -83,7 +83,7 @@ class Peers:
         blocks = max(min(pt.cdiv(count, max(THREADS * kernels.GRAIN, row)), MOST_BLOCKS), 1)
         stages, absent = [*self.stages[dtype]], [None] * (MOST_RANKS - ranks)
         own, stages[self.rank] = stages[self.rank], None
-        memory = own, *stages, *absent, *self.mailboxes, *absent, self.turns[:blocks], self.failed, self.report
+        memory = own, *stages, *absent, *self.mailboxes, *absent, self.epochs[:blocks], self.failed, self.report
         kernels.collective(
             x, y, *(norm or [None] * 3), *memory, count, row, eps, math.ceil(self.timeout * 1e3), form=form
         )

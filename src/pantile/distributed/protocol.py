@@ -2,7 +2,7 @@
 
 Every rank has a staging buffer and a mailbox, which the others map. Block b of a rank meets only block b of each other
 rank. To meet, it adds 1 to its flag in every mailbox with a release, and waits with an acquire until each flag in its
-own mailbox has come as far. Flags and turns only grow, and live on the device, so a captured graph can be replayed.
+own mailbox has come as far. Flags and epochs only grow, and live on the device, so a captured graph can be replayed.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Meeting(NamedTuple):
 
     rank: int
     mailboxes: list[pt.Tensor]
-    turns: pt.Tensor
+    epochs: pt.Tensor
     failed: pt.Tensor
     report: pt.Tensor
     block: pt.Tile
@@ -57,8 +57,8 @@ class Meeting(NamedTuple):
                     if entering:
                         mailbox[self.block, self.rank, CALL] = self.call
                     pt.atomic_add(mailbox, (self.block, self.rank, FLAG), 1, order="release", scope="system")
-            self.turns[self.block, peer] = turn = self.turns[self.block, peer] + 1
-            failure, theirs = self._wait(own, peer, turn), self.call
+            self.epochs[self.block, peer] = epoch = self.epochs[self.block, peer] + 1
+            failure, theirs = self._wait(own, peer, epoch), self.call
             if entering and failure == 0:
                 theirs = own[self.block, peer, CALL]
                 failure = pt.where(theirs == self.call, 0, DISAGREED)
@@ -68,9 +68,9 @@ class Meeting(NamedTuple):
                 self.report[0] = failure
         return failure
 
-    def _wait(self, own: pt.Tensor, peer: pt.Tile, turn: pt.Tile) -> Any:
+    def _wait(self, own: pt.Tensor, peer: pt.Tile, epoch: pt.Tile) -> Any:
         deadline, failure = pt.thread.clock() + self.patience, pt.zeros((), pt.int32)
         flag = self.block, peer, FLAG
-        while failure == 0 and pt.atomic_add(own, flag, 0, order="acquire", scope="system") < turn:
+        while failure == 0 and pt.atomic_add(own, flag, 0, order="acquire", scope="system") < epoch:
             failure = pt.where(pt.thread.clock() > deadline, TIMED_OUT, pt.atomic_add(self.failed, 0, 0))
         return failure

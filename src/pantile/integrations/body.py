@@ -1,4 +1,4 @@
-"""The forward method of the model that holds a decoder's layers. It finds packed documents once, for all of them."""
+"""The forward method of the model that holds a decoder's layers. It finds packed sequences once, for all of them."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from pantile.integrations import documents, huggingface, masks
+from pantile.integrations import huggingface, masks, varlen
 from pantile.integrations.delta_net import GatedDeltaNet
 from pantile.integrations.replacements import Replacement
 
 _ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
-_LAST = "_pantile_last_documents"  # on a cache of packed documents: `[B, S]`, true in each row's last
+_LAST = "_pantile_last_sequences"  # on a cache of packed sequences: `[B, S]`, true in each row's last
 
 
 class Body(Replacement):
@@ -30,7 +30,7 @@ class Body(Replacement):
         mask = given.get("attention_mask")
         if getattr(cache, _LAST, None) is not None:
             mask = _continued(cache, mask, x)
-        packed = self._documents(x, mask, cache, given)
+        packed = self._packed(x, mask, cache, given)
         if packed is not None and ours and mask is None and cache is None:  # or transformers makes a [T, T] mask
             mask = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
         if len(args) > 1:
@@ -38,7 +38,7 @@ class Body(Replacement):
         else:
             kwargs["attention_mask"] = mask
         if ours or packed is not None:
-            kwargs[documents.ARGUMENT] = packed
+            kwargs[varlen.ARGUMENT] = packed
         result = super().forward(*args, **kwargs)
         if packed is not None and packed.counted:
             for each in result.values() if isinstance(result, dict) else result:
@@ -46,20 +46,20 @@ class Body(Replacement):
                     setattr(each, _LAST, packed.last())
         return result
 
-    def _documents(self, x: torch.Tensor, mask: Any, cache: Any, given: dict[str, Any]) -> documents.Documents | None:
-        if x.shape[1] < 2 or all(given.get(name) is None for name in documents.MARKS):
+    def _packed(self, x: torch.Tensor, mask: Any, cache: Any, given: dict[str, Any]) -> varlen.PackedSequences | None:
+        if x.shape[1] < 2 or all(given.get(name) is None for name in varlen.MARKS):
             return None
         past, live, ids = 0 if cache is None else cache.get_seq_length(), None, None
         gaps = mask is None and cache is None and not self._makes_cache(given.get("use_cache"))
         if isinstance(mask, dict):
             mask = mask.get("full_attention", mask.get("sliding_attention"))
         if (request := masks.request_of(mask)) is not None:
-            live, ids = request.padding("q"), request.documents
+            live, ids = request.padding("q"), request.sequence_ids
         elif mask is not None and len(mask.shape) == 2:
             live = masks.columns(mask.to(x.device), past, x.shape[1])
         elif mask is not None:  # the caller's own, which says what restarting positions may see
             given = {**given, "position_ids": None}
-        found = documents.find(x, given, live, ids, gaps)
+        found = varlen.find(x, given, live, ids, gaps)
         if found is None:
             return None
         if (torch.is_tensor(past) and not found.counted) or past != 0:
@@ -78,7 +78,7 @@ class Body(Replacement):
 
 
 def _continued(cache: Any, mask: Any, x: torch.Tensor) -> Any:
-    """Tokens that follow packed documents in a cache continue each row's last, so the mask must hide the others."""
+    """Tokens that follow packed sequences in a cache continue each row's last, so the mask must hide the others."""
     past = int(cache.get_seq_length())
     last = getattr(cache, _LAST)[:, :past]
     setattr(cache, _LAST, last if past else None)
@@ -86,7 +86,7 @@ def _continued(cache: Any, mask: Any, x: torch.Tensor) -> Any:
         return mask
     if len(last) != len(x) or not (mask is None or (torch.is_tensor(mask) and mask.ndim == 2)):
         raise ValueError(
-            "a cache of packed documents can be continued only with its own rows, and a [B, S] mask or none"
+            "a cache of packed sequences can be continued only with its own rows, and a [B, S] mask or none"
         )
     width = past + x.shape[1] if mask is None else mask.shape[1]
     seen = torch.nn.functional.pad(last.to(x.device), (0, width - last.shape[1]), value=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pantile import ops
-from pantile.integrations import documents
+from pantile.integrations import varlen
 from pantile.integrations.replacements import Replacement, fit, is_watched
 from pantile.ops.short_convolution.schedules import MOST_TAPS
 
@@ -63,9 +63,7 @@ class GatedDeltaNet(Replacement):
         cache = given.get("cache", given.get("cache_params"))  # its name in earlier versions of transformers
         rolls_back = cache is not None and cache.layers[self.layer_idx].record_past
         mask = given.get("attention_mask")
-        packed = (
-            given[documents.ARGUMENT] if documents.ARGUMENT in given else documents.find(hidden_states, given, None)
-        )
+        packed = given[varlen.ARGUMENT] if varlen.ARGUMENT in given else varlen.find(hidden_states, given, None)
         if rolls_back or odd_delta_net(self) or not fit(self.conv1d.weight, hidden_states):
             if packed is not None:
                 packed.refuse("they would see each other in a gated delta net that runs its stock code")
@@ -76,7 +74,7 @@ class GatedDeltaNet(Replacement):
             packed = None
         return self._mix(x, cache, packed)
 
-    def _mix(self, x: torch.Tensor, cache: Any, packed: documents.Documents | None) -> Any:
+    def _mix(self, x: torch.Tensor, cache: Any, packed: varlen.PackedSequences | None) -> Any:
         *qkv, z, b, a = self.fix_query_key_value_ordering(self.in_proj_qkvz(x), self.in_proj_ba(x))
         window, state = self._states(cache)
         mixed = self._convolved(torch.cat([each.flatten(2) for each in qkv], -1), window, cache, packed)
@@ -88,7 +86,7 @@ class GatedDeltaNet(Replacement):
             rows = (each.flatten(0, 1)[None] for each in (q, k, v, g, b.sigmoid()))
             o, state = ops.gated_delta_rule(*rows, cu_seqlens=packed.starts, **options)
             state = None if cache is None else state[packed.first.sum(1).cumsum(0) - 1]  # each row's last
-        else:  # varlen would take a state for each possible document, so total decay starts one instead
+        else:  # varlen would take a state for each possible sequence, so total decay starts one instead
             g = g if packed is None else g.masked_fill(packed.first[..., None], -torch.inf)
             o, state = ops.gated_delta_rule(q, k, v, g, b.sigmoid(), **options)
         if cache is not None:
@@ -103,7 +101,7 @@ class GatedDeltaNet(Replacement):
         states = layer.conv_states[0], layer.recurrent_states[0]
         return tuple(state.clone() for state in states) if torch.is_grad_enabled() else states
 
-    def _convolved(self, x: torch.Tensor, window: Any, cache: Any, packed: documents.Documents | None) -> Any:
+    def _convolved(self, x: torch.Tensor, window: Any, cache: Any, packed: varlen.PackedSequences | None) -> Any:
         weight, decoding = self.conv1d.weight[:, 0], window is not None and x.shape[1] == 1
         options: Any = {"activation": self.activation, "initial_state": window, "output_final_state": decoding}
         if packed is None:

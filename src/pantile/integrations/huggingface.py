@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pantile import ops
-from pantile.integrations import documents, masks
+from pantile.integrations import masks, varlen
 
 __all__ = ["register"]
 
@@ -56,10 +56,10 @@ def attend(
 ) -> tuple[torch.Tensor, None]:
     """Takes `[B, H, S, D]` and gives `[B, S, H, D]`, as transformers' implementations do."""
     _check_arguments(module, kwargs)
-    if documents.ARGUMENT in kwargs:
-        packed = kwargs[documents.ARGUMENT]
+    if varlen.ARGUMENT in kwargs:
+        packed = kwargs[varlen.ARGUMENT]
     else:
-        packed = _find_documents(module, query, key, attention_mask, is_causal, kwargs)
+        packed = _find_packed(module, query, key, attention_mask, is_causal, kwargs)
     length = query.shape[2]
     if packed is not None:  # a static cache, which was empty, has further slots
         key, value = key[:, :, :length], value[:, :, :length]
@@ -86,26 +86,26 @@ def _check_arguments(module: torch.nn.Module, kwargs: dict[str, Any]) -> None:
     if kwargs.get("output_attentions"):
         raise ValueError('output_attentions needs the weights: call model.set_attn_implementation("eager") first')
     for name, value in kwargs.items():
-        if value is not None and name not in _HARMLESS and name not in documents.MARKS and name != documents.ARGUMENT:
+        if value is not None and name not in _HARMLESS and name not in varlen.MARKS and name != varlen.ARGUMENT:
             raise ValueError(
                 f"{type(module).__name__} gives attention the argument {name}, which Pantile does not know: "
                 'leave it out, or call model.set_attn_implementation("eager")'
             )
 
 
-def _find_documents(module: Any, query: Any, key: Any, mask: Any, is_causal: Any, marks: dict[str, Any]) -> Any:
+def _find_packed(module: Any, query: Any, key: Any, mask: Any, is_causal: Any, marks: dict[str, Any]) -> Any:
     """For a model that has not looked for them. Only a causal mask's positions are sure to count along the text."""
     request, config, length = masks.request_of(mask), getattr(module, "config", None), query.shape[2]
     if length < 2:
         return None
     if request is not None:
-        causal, live, ids = request.is_causal or masks.is_known(config), request.padding("q"), request.documents
+        causal, live, ids = request.is_causal or masks.is_known(config), request.padding("q"), request.sequence_ids
         if marks.get("position_ids") is None:  # some families give their attention none
             marks = {**marks, "position_ids": request.positions}
     else:
         visible = masks.read(module, mask, length, key.shape[2], is_causal, False)
         causal, live, ids = visible.causal, None if visible.padding is None else visible.padding[:, -length:], None
-    found = documents.find(query[:, 0], marks if causal else {**marks, "position_ids": None}, live, ids)
+    found = varlen.find(query[:, 0], marks if causal else {**marks, "position_ids": None}, live, ids)
     if found is None:
         return None
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()

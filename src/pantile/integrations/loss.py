@@ -72,7 +72,7 @@ class CausalLM(Replacement):
 
 
 def needs_logits(model: Any) -> str | None:
-    """Why the head must be called: it is not a plain product, or something adapts or watches it."""
+    """Why the head must be called: it is not a plain GEMM, or something adapts or watches it."""
     head = model.lm_head
     if not is_exactly(head, Linear) or not is_plain(unwrapped(head.weight)):
         return "the head has a hook, an adapter or weights that are left"

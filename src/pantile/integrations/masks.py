@@ -111,9 +111,9 @@ class Request:
 
     Attributes:
         is_causal: Whether it starts from a causal mask, whatever it adds.
-        documents: `[B, S]`: each token's document, if the mask keeps some apart.
+        sequence_ids: `[B, S]`: each token's sequence, if the mask keeps some apart.
         positions: The `position_ids` that the model made the mask for, if any.
-        pattern: All that it hides besides padding and other documents, or None if that takes a tensor to say.
+        pattern: All that it hides besides padding and other sequences, or None if that takes a tensor to say.
     """
 
     def __init__(self, given: dict[str, Any], positions: torch.Tensor | None) -> None:
@@ -121,7 +121,7 @@ class Request:
         self.given: dict[str, Any] = {
             key: x.clone() if key.endswith("_offset") and torch.is_tensor(x) else x for key, x in given.items()
         }
-        self.is_causal, self.documents, self.positions, self._seen = False, None, positions, None
+        self.is_causal, self.sequence_ids, self.positions, self._seen = False, None, positions, None
         self.written: Any = None
         left, right, plain = [], [], True
         for name, variables in _terms(given["mask_function"]):
@@ -133,7 +133,7 @@ class Request:
                 left.append(variables["sliding_window"])
                 right.append(variables["sliding_window"])
             elif name == "packed_sequence_mask_function":
-                self.documents = variables["packed_sequence_mask"]
+                self.sequence_ids = variables["packed_sequence_mask"]
             elif name not in ("and_masks", "bidirectional_mask_function", "remap_positions_for_packed_sequence"):
                 plain = False
         window = (int(min(left)), 0 if self.is_causal else int(min(right, default=given["q_length"]))) if left else None
@@ -213,7 +213,7 @@ def make(**given: Any) -> Any:
     covers = padding is not None and _is_aligned(given) and padding.shape[-1] >= given["kv_offset"] + length
     if covers and _hides_nothing(padding):
         given["attention_mask"] = None
-    # transformers has the positions, but does not hand them on, and with a cache does not look for documents in them.
+    # transformers has the positions, but does not hand them on, and with a cache does not look for sequences in them.
     caller = sys._getframe(1)
     is_stock = caller.f_globals.get("__name__") == "transformers.masking_utils"
     mask.request = Request(given, caller.f_locals.get("position_ids") if is_stock else None)
@@ -234,7 +234,7 @@ def _is_eager_only(family: str) -> bool:
 
 
 def read(module: Any, mask: Any, q_length: int, k_length: int, is_causal: bool | None, packed: bool) -> Visibility:
-    """What a mask hides. If `packed`, the caller keeps documents apart, and the keys are the queries' own."""
+    """What a mask hides. If `packed`, the caller keeps sequences apart, and the keys are the queries' own."""
     config = getattr(module, "config", None)
     known = is_known(config)
     if mask is None or (known and mask.ndim == 2):
@@ -244,7 +244,7 @@ def read(module: Any, mask: Any, q_length: int, k_length: int, is_causal: bool |
         if pattern is not None and packed:
             return pattern._replace(padding=request.padding("q"))
         placed = pattern is not None and (_is_aligned(request.given) or not (pattern.causal or pattern.window))
-        if pattern is not None and placed and fits and request.documents is None:
+        if pattern is not None and placed and fits and request.sequence_ids is None:
             return pattern._replace(padding=request.padding("kv"))
         mask = request.seen()
     return Visibility(dense=mask[..., :k_length])

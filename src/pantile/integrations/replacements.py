@@ -201,7 +201,7 @@ class OffsetRMSNorm(Replacement):
 
 
 class GatedMLP(Replacement):
-    """Fuses the activation with the gate's product. The projections are still called, so adapters on them work."""
+    """Fuses the activation with the gating multiply. The projections are still called, so adapters on them work."""
 
     gate_proj: torch.nn.Module
     up_proj: torch.nn.Module

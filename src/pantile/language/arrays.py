@@ -93,7 +93,7 @@ def dot(a: Tile, b: Tile, acc: Operand | None = None, *, precision: str = "exact
 
     `precision="tf32"` lets float32 operands be rounded to 11 bits, for the tensor cores.
     """
-    return tiles.product(a, b, acc, precision)
+    return tiles.dot(a, b, acc, precision)
 
 
 def _drop(tile: Tile, axes: Sequence[int], keepdims: bool) -> Tile:

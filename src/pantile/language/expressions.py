@@ -77,7 +77,7 @@ class Evaluator(ABC):
         self.builder.location = Location(file, node.lineno, node.col_offset, end, self.frame.caller)
 
     def count_step(self, loop: ast.expr) -> None:
-        """Notes one more turn of a loop that runs at compile time."""
+        """Notes one more iteration of a loop that runs at compile time."""
         self._steps += 1
         if self._steps > limits.STEPS:
             self.at(loop)

@@ -167,7 +167,7 @@ def steps(
 
 
 def split(whole: Span | str, *, over: str, size: int | None = None, by: str | None = None) -> tuple[Tile, Span]:
-    """Shares a dimension or a span among as many programs as the dimension `over` has, as an axis of the grid.
+    """Splits a dimension or a span, as in split-K, among as many programs as `over` has, as an axis of the grid.
 
     Gives this program's position in `over` and its part. Parts are whole tiles (`size` and `by` are as for
     `steps`), and may be empty.
@@ -190,7 +190,7 @@ def split(whole: Span | str, *, over: str, size: int | None = None, by: str | No
 def ragged(
     offsets: Tensor, dim: str, *, size: int | None = None, multiple_of: int = 1, reverse: bool = False
 ) -> tuple[Tile, Span]:
-    """Tiles a dimension that is packed with groups, as an axis of the grid. Gives a group and a span inside it.
+    """Tiles a varlen dimension, of groups laid end to end, as an axis of the grid. Gives a group and a span in it.
 
     `offsets` holds where each group ends. If the signature gives it a dimension such as `b+1`, it holds where the
     first starts as well. The grid is sized without reading it, so some programs get an empty span. With

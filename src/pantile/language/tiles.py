@@ -288,7 +288,7 @@ class Tile:
         return power(base, self)
 
     def __matmul__(self, other: Tile) -> Tile:
-        return product(self, other, None, "exact")
+        return dot(self, other, None, "exact")
 
     def __divmod__(self, other: Operand) -> tuple[Tile, Tile]:
         return self // other, self % other
@@ -575,7 +575,7 @@ def power(base: Any, exponent: Any) -> Tile:
     return half * half * factor if count % 2 else half * half
 
 
-def product(left: Any, right: Any, acc: Any, precision: str) -> Tile:
+def dot(left: Any, right: Any, acc: Any, precision: str) -> Tile:
     tile_level("dot")
     a, b = as_tile(left), as_tile(right)
     if precision not in ("exact", "tf32"):

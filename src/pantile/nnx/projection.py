@@ -1,4 +1,4 @@
-"""The product inside each layer."""
+"""The GEMM inside each layer."""
 
 from __future__ import annotations
 

@@ -138,7 +138,7 @@ CASES = {
     "attention with one key head": (attend, [(1, 5, 3, 8), *[(1, 5, 1, 8)] * 2], "2 R R>2 1"),
     "attention with uneven heads": (attend, [(1, 5, 3, 8)] * 3, "2 2 2>2 1"),
     "attention with uneven groups": (attend, [(1, 5, 6, 8), *[(1, 5, 3, 8)] * 2], "2 2 2>R R"),
-    "attention, packed": (
+    "attention, varlen": (
         functools.partial(attend, cu_seqlens_q=STARTS, cu_seqlens_k=STARTS),
         [(5, 2, 8)] * 3,
         *("1 1 1>1 0", "0 0 0>R R"),
@@ -148,7 +148,7 @@ CASES = {
     "merge_attention": (ops.merge_attention, [(2, 5, 3, 8), (2, 3, 5)] * 2, "1 2 1 2>1 2", "2 1 2 1>2 1"),
     "gla": (recurrence(ops.gla), [*TOKENS, TOKENS[0], STATE], "0 0 0 0 0>0 0", "2 2 2 2 1>2 1"),
     "simple_gla": (recurrence(ops.simple_gla), [*TOKENS, (2, 5, 3), STATE], "2 2 2 2 R>2 1", "1 1 1 1 R>R R"),
-    "simple_gla, packed": (
+    "simple_gla, varlen": (
         recurrence(ops.simple_gla, cu_seqlens=STARTS),
         [*[(1, 5, 3, 8)] * 3, (1, 5, 3), STATE],
         "R R R R 0>R R",

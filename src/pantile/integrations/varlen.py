@@ -1,4 +1,4 @@
-"""Documents that are packed into the rows of a batch: how a call marks them, and how they are kept apart."""
+"""Sequences that are packed into the rows of a batch: how a call marks them, and how they are kept apart."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ import torch
 from pantile import ops
 from pantile.integrations import masks
 
-ARGUMENT = "pantile_documents"
-"""The keyword under which a patched model hands its layers a `Documents`, or None if it found none."""
+ARGUMENT = "pantile_packed_sequences"
+"""The keyword under which a patched model hands its layers a `PackedSequences`, or None if it found none."""
 
 MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "position_ids")
 
 
-class Documents(NamedTuple):
-    """The documents of a `[B, T]` batch. Each row starts one.
+class PackedSequences(NamedTuple):
+    """The sequences of a `[B, T]` batch. Each row starts one.
 
     Attributes:
         first: `[B, T]`, true for the first token of each.
         starts: Their `cu_seqlens`, with the rows end to end.
         live: `[B, T]`, false for padding, or None if there is none.
-        counted: Whether the host has seen that some row has several. If not, `starts` has room for a document a token.
+        counted: Whether the host has seen that some row has several. If not, `starts` has room for a sequence a token.
     """
 
     first: torch.Tensor
@@ -32,24 +32,24 @@ class Documents(NamedTuple):
     counted: bool
 
     def refuse(self, reason: str) -> None:
-        """Raises if a row has several documents. Where the host cannot look, the device checks."""
-        message = f"position_ids, cu_seq_lens_q or seq_idx mark packed documents, but {reason}"
+        """Raises if a row has several sequences. Where the host cannot look, the device checks."""
+        message = f"position_ids, cu_seq_lens_q or seq_idx mark packed sequences, but {reason}"
         if self.counted:
             raise ValueError(message)
         torch._assert_async(~self.first[:, 1:].any(), message)
 
     def together(self) -> torch.Tensor:
-        """`[B, 1, T, T]`, true where two tokens are of one document."""
+        """`[B, 1, T, T]`, true where two tokens are of one sequence."""
         ids = self.first.cumsum(1)
         return ids[:, None, :, None] == ids[:, None, None, :]
 
     def last(self) -> torch.Tensor:
-        """`[B, T]`, true in each row's last document."""
+        """`[B, T]`, true in each row's last sequence."""
         ids = self.first.cumsum(1)
         return ids == ids[:, -1:]
 
     def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Any:
-        """`ops.attention` on `[B, T, H, D]`, in its varlen form. Padding is moved past the last document."""
+        """`ops.attention` on `[B, T, H, D]`, in its varlen form. Padding is moved past the last sequence."""
         starts, rows, order = self.starts, [x.flatten(0, 1) for x in (q, k, v)], None
         if self.live is not None:
             live = self.live.flatten().int()
@@ -59,14 +59,16 @@ class Documents(NamedTuple):
         return (y if order is None else y[order.argsort()]).unflatten(0, q.shape[:2])
 
 
-def find(x: torch.Tensor, marks: Mapping[str, Any], live: Any, ids: Any = None, gaps: bool = False) -> Documents | None:
-    """The documents of x, `[B, T, ...]`, or None if each row is one. It reads on the host only if T is above 1.
+def find(
+    x: torch.Tensor, marks: Mapping[str, Any], live: Any, ids: Any = None, gaps: bool = False
+) -> PackedSequences | None:
+    """The sequences of x, `[B, T, ...]`, or None if each row is one. It reads on the host only if T is above 1.
 
     Args:
         marks: A call's keyword arguments. Its `position_ids` count only if it has no other of `MARKS`.
-        live: As in `Documents`.
-        ids: Each token's document, if the mask keeps some apart.
-        gaps: Whether positions that skip or repeat also start a document, as they do for transformers with no cache.
+        live: As in `PackedSequences`.
+        ids: Each token's sequence, if the mask keeps some apart.
+        gaps: Whether positions that skip or repeat also start a sequence, as they do for transformers with no cache.
     """
     batch, length = x.shape[:2]
     if length < 2 or batch == 0 or x.is_meta:
@@ -83,11 +85,11 @@ def find(x: torch.Tensor, marks: Mapping[str, Any], live: Any, ids: Any = None, 
     flags = torch.nn.functional.pad(first.flatten(), (0, 1), value=True)
     if not masks.may_read(x):
         starts = torch.arange(len(flags), device=x.device).where(flags, batch * length).sort().values
-        return Documents(first, starts.int(), live, False)
+        return PackedSequences(first, starts.int(), live, False)
     starts = flags.nonzero()[:, 0].int()
     if len(starts) == batch + 1:
         return None
-    return Documents(first, starts, None if live is None or live.all() else live, True)
+    return PackedSequences(first, starts, None if live is None or live.all() else live, True)
 
 
 def _changes(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -97,7 +99,7 @@ def _changes(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 
 
 def _at_offsets(x: torch.Tensor, offsets: Any, key_offsets: Any) -> torch.Tensor:
-    """Tokens after the last offset, such as padding, are one more document."""
+    """Tokens after the last offset, such as padding, are one more sequence."""
     batch, length = x.shape[:2]
     if offsets is None or not torch.is_tensor(offsets) or offsets.ndim != 1 or offsets.is_floating_point():
         raise ValueError(f"cu_seq_lens_q must be a tensor of integers with one dimension, got {offsets!r}")

@@ -1,4 +1,4 @@
-"""Documents that are packed into one row each come out as if they were alone."""
+"""Sequences that are packed into one row each come out as if they were alone."""
 
 import copy
 from itertools import accumulate
@@ -123,7 +123,7 @@ def test_with_padding(family, options, device, varlen):
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_next"])
-def test_a_cache_continues_each_rows_last_document(family):
+def test_a_cache_continues_each_rows_last_sequence(family):
     stock, new = tiny(family), torch.tensor([[7, 8, 9], [10, 11, 12]])
     model, logits = copy.deepcopy(stock), []
     pantile.patch(model)
