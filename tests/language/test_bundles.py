@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pantile as pt
+from pantile import host
 
 T = TypeVar("T")
 
@@ -78,6 +79,17 @@ def test_one_class_serves_two_parameters_with_other_dimensions():
     assert copy(signs(X), target) is None
     np.testing.assert_array_equal(target, [X[:5], X[:5] > 0])
     assert copy.signature == "n, n: int32, m!, m: int32! ->"
+
+
+def test_jax_gives_the_written_fields_and_torch_compile_passes_through():
+    jax, torch = pytest.importorskip("jax"), pytest.importorskip("torch")
+    np.testing.assert_array_equal(jax.jit(lambda x: copy(signs(x), signs(-x)))(X), [X, X > 0])
+    doubled = torch.compile(lambda x, w: 2 * signs(x, Affine(w)).value, backend="eager")
+    np.testing.assert_array_equal(doubled(torch.tensor(X), torch.tensor(W)), 2 * X * W)
+
+
+def test_compile_call_looks_inside_a_bundle():
+    assert [kernel.name for kernel in host.compile_call(affine, X, Affine(W), target="sm_80")] == ["affine"]
 
 
 def test_it_compiles_to_the_program_of_its_flat_twin():

@@ -82,6 +82,8 @@ def record_call(
             return stand_in(owner, name, value)
         if isinstance(value, Function) and value.tensors:
             return value.bind(**{key: convert(key, tensor) for key, tensor in value.tensors.items()})
+        if isinstance(value, tuple) and hasattr(value, "_fields") and hasattr(value, "_entries"):  # a bundle
+            return type(value)(*(convert(f"{name}.{field}", item) for field, item in zip(value._fields, value)))
         return tuple(convert(name, item) for item in value) if type(value) is tuple else value
 
     def code(_: object) -> list[Any]:
