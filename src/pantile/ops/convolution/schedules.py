@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import pantile as pt
+from pantile.ops._fitting import most_stages
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.targets import Target
 
@@ -23,22 +25,23 @@ class Shape(NamedTuple):
     n: int
     warps: int
     speed: float
+    stages: int = 8  # with TMA, of steps 64 deep
 
 
 WARPGROUP = (
-    Shape(128, 256, 8, 1.0),
-    Shape(256, 160, 8, 1.0),
-    Shape(256, 128, 8, 0.98),
-    Shape(128, 192, 8, 0.96),
-    Shape(128, 160, 8, 0.92),
-    Shape(128, 128, 8, 0.88),
-    Shape(256, 96, 8, 0.8),
-    Shape(256, 64, 8, 0.6),
+    Shape(128, 256, 8, 1.0, 4),
+    Shape(256, 160, 8, 1.0, 4),
+    Shape(256, 128, 8, 0.98, 4),
+    Shape(128, 192, 8, 0.96, 5),
+    Shape(128, 160, 8, 0.92, 6),
+    Shape(128, 128, 8, 0.88, 6),
+    Shape(256, 96, 8, 0.8, 4),
+    Shape(256, 64, 8, 0.6, 4),
     Shape(64, 128, 4, 0.6),
     Shape(128, 64, 4, 0.55),
     Shape(64, 64, 4, 0.42),
-    Shape(256, 32, 8, 0.32),
-    Shape(256, 16, 8, 0.17),
+    Shape(256, 32, 8, 0.32, 5),
+    Shape(256, 16, 8, 0.17, 6),
 )
 WARP = (Shape(128, 128, 8, 1.0), Shape(128, 64, 4, 0.8), Shape(64, 64, 4, 0.6), Shape(128, 32, 4, 0.5))
 """For chips whose warps multiply alone. These speeds are estimates, not timings."""
@@ -50,7 +53,6 @@ INTERPRETED = 4096
 
 _SKIP, _SIDE = 8, 256  # the copy engine's longest stride, and the most positions that one side of its box can span
 _COPYING = 104  # multiply-adds that take as long as one element's copy from the cache, when every program copies
-_RESERVED = 2048  # shared memory for barriers and alignment
 
 
 def _boxes(sizes: Sequence[int], box: Sequence[int]) -> int:
@@ -89,12 +91,11 @@ def _can_copy(target: Target, dtype: pt.DType, box: Box, stride: Sequence[int]) 
     return target.has_tma and dtype is not pt.float32 and max(strided, default=1) <= _SKIP
 
 
-def _stages(target: Target, dtype: pt.DType, elements: int, kept: int = 0, most: int = 8) -> int:
-    """As many stages of so many elements as fit beside `kept` bytes."""
+def _stages(target: Target, dtype: pt.DType, shape: Shape, step: int) -> int:
+    """The most that are wanted, for steps of so many elements."""
     if dtype is pt.float32 or not target.has_cp_async:
         return 2
-    most = most if target.has_tma else 3
-    return max(min((target.shared_bytes - _RESERVED - kept) // (elements * dtype.bytes), most), 2)
+    return min(shape.stages * 64 * (shape.m + shape.n) // step, 8) if target.has_tma else 3
 
 
 def convolve(call: pt.Call) -> pt.Schedule:
@@ -119,36 +120,37 @@ def convolve_with(call: pt.Call, shape: Shape, waves: bool) -> pt.Schedule:
     box = best_box((sizes["b"], sizes["p"], sizes["q"]), shape.m, stride)
     depth = 16 if dtype is pt.float32 else min((64, 32, 16), key=lambda k: cdiv(sizes["c"], k) * (k + 12))
     loader = _can_copy(target, dtype, box, stride)
-    return pt.Schedule(
+    schedule = pt.Schedule(
         tile={**dict(zip("bpq", box, strict=True)), "o": shape.n, "c": depth},
         warps=shape.warps,
-        stages=_stages(target, dtype, (shape.m + shape.n) * depth, kept=2 * shape.m * math.gcd(shape.n, 64) * loader),
+        stages=_stages(target, dtype, shape, (shape.m + shape.n) * depth),
         loader=loader,
         persistent=waves and loader,
         group=1,
     )
+    return most_stages(call, schedule, least=2)
 
 
 class Sharing(NamedTuple):
     """How the weight's gradient is shared out: each of `shares` programs sums some boxes, for `taps` taps."""
 
-    schedule: pt.Schedule | None
+    schedule: Callable[[pt.Call], pt.Schedule] | pt.Schedule | None
     box: Box
     taps: int
     shares: int
 
 
 GRADIENT = (
-    Shape(128, 256, 8, 1.0),
-    Shape(256, 128, 8, 0.98),
-    Shape(128, 192, 8, 0.96),
-    Shape(192, 160, 12, 0.96),
-    Shape(128, 128, 8, 0.85),
-    Shape(128, 64, 8, 0.6),
+    Shape(128, 256, 8, 1.0, 4),
+    Shape(256, 128, 8, 0.98, 4),
+    Shape(128, 192, 8, 0.96, 5),
+    Shape(192, 160, 12, 0.96, 5),
+    Shape(128, 128, 8, 0.85, 7),
+    Shape(128, 64, 8, 0.6, 9),
     Shape(64, 128, 4, 0.6),
-    Shape(64, 64, 4, 0.45),
-    Shape(64, 32, 4, 0.25),
-    Shape(64, 16, 4, 0.13),
+    Shape(64, 64, 4, 0.45, 14),
+    Shape(64, 32, 4, 0.25, 18),
+    Shape(64, 16, 4, 0.13, 22),
 )
 """Tiles of output by input channels, for warpgroups."""
 
@@ -193,14 +195,14 @@ def _share_out(
     schedule = pt.Schedule(
         tile={"o": shape.m, "c": shape.n},
         warps=shape.warps,
-        stages=_stages(target, dtype, (shape.m + taps * shape.n) * count),
+        stages=_stages(target, dtype, shape, (shape.m + taps * shape.n) * count),
         loader=loader,
         persistent=False,
         group=1,
     )
     length = cdiv(steps, shares) / shape.speed + _SUMMING
     cost = cdiv(tiles * shares, target.multiprocessors) * shape.m * shape.n * taps * length
-    return cost, Sharing(schedule, box, taps, shares)
+    return cost, Sharing(partial(most_stages, schedule=schedule, least=2), box, taps, shares)
 
 
 def correlate_nans(call: pt.Call) -> pt.Schedule:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops import _tpu
+from pantile.ops._fitting import most_stages
 from pantile.ops._rows import cdiv, row_count
 from pantile.runtime import host
 from pantile.targets import Target
@@ -159,14 +160,9 @@ def cheapest(call: pt.Call, shapes: Sequence[Shape]) -> pt.Schedule:
         return pt.Schedule(tile=tile, warps=best.warps, stages=best.stages, persistent=False, group=8)
     waves = work.programs(best) * parts > width and target.has_tma
     paired = work.is_paired(best, parts, width) and target.has_tma
-    return pt.Schedule(
-        tile=tile,
-        warps=best.warps,
-        stages=min(best.stages, (target.shared_bytes - 1024) // (best.depth * (best.m + best.n))),
-        cluster={"m": 2} if paired else {},
-        persistent=waves,
-        group=8,
-    )
+    cluster = {"m": 2} if paired else {}
+    schedule = pt.Schedule(tile=tile, warps=best.warps, stages=best.stages, cluster=cluster, persistent=waves, group=8)
+    return most_stages(call, schedule)
 
 
 def reads_once(m: int) -> bool:

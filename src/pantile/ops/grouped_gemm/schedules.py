@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 import pantile as pt
+from pantile.ops._fitting import most_stages
 from pantile.ops._rows import cdiv
 from pantile.runtime import host
 
-_WGMMA_HEIGHTS = (8, 16, 32, 64, 96, 128, 160, 192)  # the compiler swaps the operands where that suits wgmma
-_STAGING = 16 << 10
+_WGMMA_STAGES = {8: (5, 6), 16: (5, 5), 32: (4, 5), 64: (3, 4), 96: (6, 4), 128: (6, 4), 160: (5, 4), 192: (5, 3)}
+"""For each height, the stages of its narrow tile and its wide one. The compiler swaps the operands of short tiles."""
 
 
 def tile_height(rows: int, groups: int, dtype: pt.DType) -> int:
@@ -19,14 +20,13 @@ def tile_height(rows: int, groups: int, dtype: pt.DType) -> int:
     if target is None or dtype is pt.float32:
         return 64
     return next(
-        (height for height in (_WGMMA_HEIGHTS if target.has_async_mma else (16, 32, 64)) if likely <= height), 128
+        (height for height in (_WGMMA_STAGES if target.has_async_mma else (16, 32, 64)) if likely <= height), 128
     )
 
 
-def _stages(call: pt.Call, step_bytes: int, most: int) -> int:
-    if not call.target.has_cp_async:
-        return 2
-    return max(min((call.target.shared_bytes - _STAGING) // step_bytes, most), 2)
+def _without_wgmma(call: pt.Call, tile: dict[str, int], warps: int) -> pt.Schedule:
+    stages = 4 if call.target.has_cp_async else 2
+    return most_stages(call, pt.Schedule(tile=tile, warps=warps, stages=stages, persistent=False, group=8), least=2)
 
 
 def product(call: pt.Call, matrices: int) -> pt.Schedule:
@@ -35,22 +35,21 @@ def product(call: pt.Call, matrices: int) -> pt.Schedule:
     if width == 4:
         return pt.Schedule(tile={"n": 64, "k": 16}, warps=8, stages=2, group=8)
     if not target.has_async_mma:
-        tile = {"n": 128 // matrices, "k": 128 // width}
-        stages = _stages(call, 128 * (height + 128), 4)
-        return pt.Schedule(tile=tile, warps=8 if height > 64 else 4, stages=stages, persistent=False, group=8)
+        return _without_wgmma(call, {"n": 128 // matrices, "k": 128 // width}, 8 if height > 64 else 4)
     tiles = min(call.sizes["t"], call.sizes["e"] + call.sizes["m"] // height)
     if height <= 64:
-        columns, depth = 64 * matrices, 512 // matrices
+        wide, columns, depth = matrices > 1, 64 * matrices, 512 // matrices
     else:
         wide = tiles * cdiv(call.sizes["n"] * matrices, 256) >= target.multiprocessors
         columns, depth = 256 if wide else 128, 128
-    return pt.Schedule(
+    schedule = pt.Schedule(
         tile={"n": columns // matrices, "k": depth // width},
         warps=4 if height <= 64 or columns // matrices == 64 else 8,
-        stages=_stages(call, depth * (height + columns), 6),
+        stages=_WGMMA_STAGES[height][wide],
         persistent=True,
         group=1 if height <= 64 else 8,
     )
+    return most_stages(call, schedule, least=2)
 
 
 def grouped_product(call: pt.Call) -> pt.Schedule:
@@ -62,8 +61,7 @@ def grouped_outer(call: pt.Call) -> pt.Schedule:
     if call.dtypes["a"] is pt.float32:
         return pt.Schedule(tile={"k": 64, "n": 64, "m": 16}, warps=8, stages=2, group=8)
     if not target.has_async_mma:
-        tile = {"k": 128, "n": 128, "m": 32}
-        return pt.Schedule(tile=tile, warps=8, stages=_stages(call, 16 << 10, 4), persistent=False, group=8)
+        return _without_wgmma(call, {"k": 128, "n": 128, "m": 32}, 8)
     if e * cdiv(k, 128) * cdiv(n, 256) < target.multiprocessors:
         return pt.Schedule(tile={"k": 64, "n": 128, "m": 64}, warps=4, stages=4, persistent=False, group=8)
     cluster = {"k": 2} if cdiv(k, 128) % 2 == 0 else {}

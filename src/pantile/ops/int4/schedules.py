@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import pantile as pt
+from pantile.ops._fitting import most_stages
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.runtime import host
 from pantile.targets import Target
@@ -34,8 +35,7 @@ def _tokens(target: Target, m: int) -> int:
 
 def _shapes(target: Target, m: int) -> Sequence[Shape]:
     if not target.has_async_mma:
-        deep = target.has_tma and target.shared_bytes >= 128 << 10
-        return [Shape(64, 128, 4, 2 + target.has_cp_async + deep, resident=range(3, 5))]
+        return [Shape(64, 128, 4, 2 + target.has_cp_async + target.has_tma, resident=range(3, 5))]
     if m <= 16:
         return [Shape(256, 256, 16, 4, 2), Shape(64, 512, 4, 2, 2, range(2, 4))]
     if m <= 32:
@@ -57,7 +57,7 @@ def product(call: pt.Call) -> pt.Schedule:
     if call.dtypes["x"] is pt.float32:
         return pt.Schedule(tile={"m": 16, "n": 64, "k": 32, "abreast": 1}, warps=4, stages=2, group=1)
     best = min(_shapes(target, m), key=lambda shape: _cost(target, m, n, k, shape, parts))
-    return pt.Schedule(
+    schedule = pt.Schedule(
         tile={"m": _tokens(target, m), "n": best.n, "k": best.k, "abreast": best.abreast},
         warps=best.warps,
         stages=best.stages,
@@ -65,6 +65,7 @@ def product(call: pt.Call) -> pt.Schedule:
         persistent=False,
         group=1,
     )
+    return most_stages(call, schedule, least=min(best.stages, 3), blocks=best.resident[-1])
 
 
 def inner_parts(m: int, n: int, k: int) -> int:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import pantile as pt
+from pantile.ops._fitting import most_stages
 from pantile.ops._rows import power_of_two
 from pantile.ops.grouped_gemm.schedules import product
-from pantile.ops.moe.arguments import BLOCK
 
 
 def needs_no_sort(tokens: int, choices: int, experts: int) -> bool:
@@ -36,12 +36,11 @@ def scaled_experts(call: pt.Call) -> pt.Schedule:
     """Results take registers twice, and a chip with no FP8 instructions needs room for the widened tiles."""
     target, height, dtype = call.target, call.constants["height"], call.dtypes["a"]
     native = any(instruction.dtypes == (dtype, dtype) for instruction in target.mma)
-    warpgroups = target.has_async_mma
-    columns = 128 if warpgroups or (native and height <= 64) else 64
-    room = (target.shared_bytes - (16 << 10)) // (BLOCK * (height + columns)) - 2 * (not native)
-    stages = max(min(room, 8 if warpgroups else 4), 1) if target.has_cp_async else 1
-    warps = 8 if warpgroups or height > 64 else 4
-    return pt.Schedule(tile={"n": columns}, warps=warps, stages=stages, persistent=warpgroups, group=8)
+    wgmma = target.has_async_mma
+    tile = {"n": 128 if wgmma or (native and height <= 64) else 64}
+    warps, stages = 8 if wgmma or height > 64 else 4, 8 if wgmma else 4 if target.has_cp_async else 1
+    schedule = pt.Schedule(tile=tile, warps=warps, stages=stages, persistent=wgmma, group=8)
+    return most_stages(call, schedule, staging=True)
 
 
 def row_of_pair(call: pt.Call) -> pt.Schedule:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pantile as pt
 from pantile.ops import _tpu
+from pantile.ops._fitting import most_stages
 from pantile.ops._rows import WHOLE, by_columns, cdiv, is_small, multiprocessors, power_of_two, stepped_rows, whole_rows
 
 LONGEST, LONGEST_BACKWARD = WHOLE // 2, WHOLE // 4
 """The longest rows that are held whole. An element takes two registers forward, and four backward."""
 
 _A_WARP_EACH = range(513, 769)  # rows that two warps would share badly
-_STEPPED = ("x", "dy", "dtotal")
 
 
 def whole(call: pt.Call) -> pt.Schedule:
@@ -36,8 +36,7 @@ def backward(call: pt.Call) -> pt.Schedule:
     if "p" not in call.sizes or n <= 256 or crosswise or not call.target.has_cp_async:
         return schedule
     # The parameters' sums leave registers for few programs, so each must ask for its rows several steps ahead.
-    step = math.prod(schedule.tile.values()) * sum(call.dtypes[x].bytes for x in _STEPPED if x in call.dtypes)
-    return replace(schedule, stages=min(max((int(call.target.shared_bytes / _resident(n)) - 4096) // step, 1), 4))
+    return most_stages(call, replace(schedule, stages=4), blocks=int(_resident(n)))
 
 
 def _resident(n: int) -> float:

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import pantile as pt
-from pantile.ops._rows import cdiv, multiprocessors, power_of_two
+from pantile.ops._fitting import first_fitting, most_stages
+from pantile.ops._rows import cdiv, multiprocessors
 
 BLOCK = 128
 """The side of a block of elements that share a scale."""
-
-_STAGING = 16 * 1024  # shared memory that the rings leave for the result
 
 
 class Scaling(NamedTuple):
@@ -35,24 +34,25 @@ class Shape(NamedTuple):
     n: int
     strip: int
     warps: int
+    stages: int
     speed: float
 
 
 _WARPGROUPS = (
-    Shape(128, 256, 128, 8, 1.0),
-    Shape(192, 128, 128, 12, 0.97),
-    Shape(128, 192, 192, 8, 0.96),
-    Shape(128, 128, 128, 8, 0.88),
-    Shape(128, 96, 96, 8, 0.75),
-    Shape(128, 64, 64, 8, 0.6),
-    Shape(128, 48, 48, 8, 0.5),
-    Shape(64, 128, 128, 4, 0.55),
-    Shape(64, 64, 64, 4, 0.4),
-    Shape(64, 32, 32, 4, 0.24),
+    Shape(128, 256, 128, 8, 4, 1.0),
+    Shape(192, 128, 128, 12, 5, 0.97),
+    Shape(128, 192, 192, 8, 5, 0.96),
+    Shape(128, 128, 128, 8, 6, 0.88),
+    Shape(128, 96, 96, 8, 7, 0.75),
+    Shape(128, 64, 64, 8, 8, 0.6),
+    Shape(128, 48, 48, 8, 9, 0.5),
+    Shape(64, 128, 128, 4, 8, 0.55),
+    Shape(64, 64, 64, 4, 12, 0.4),
+    Shape(64, 32, 32, 4, 12, 0.24),
 )
-_STEPPED = (Shape(192, 128, 128, 12, 1.0), *(s._replace(speed=0.95 * s.speed) for s in _WARPGROUPS[3:]))
+_STEPPED = (Shape(192, 128, 128, 12, 5, 1.0), *(s._replace(speed=0.95 * s.speed) for s in _WARPGROUPS[3:]))
 """Scales that change at each step take registers, and a third warpgroup hides the time that they take to apply."""
-_WARPS = (Shape(128, 128, 128, 8, 1.0), Shape(64, 64, 64, 4, 0.5), Shape(32, 64, 64, 4, 0.3))
+_WARPS = (Shape(128, 128, 128, 8, 6, 1.0), Shape(64, 64, 64, 4, 12, 0.5), Shape(32, 64, 64, 4, 12, 0.3))
 """For chips without warpgroup products. These speeds are estimates, not timings."""
 
 _FEW = 32  # tokens
@@ -80,24 +80,23 @@ def scaled(call: pt.Call) -> pt.Schedule:
     def waves(shape: Shape) -> int:
         return cdiv(cdiv(m, shape.m) * cdiv(n, shape.n) * parts, target.multiprocessors)
 
-    native = any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.mma)
-    warpgroups, widened = target.has_async_mma, 0 if native else 2 * BLOCK
-    if warpgroups and min(m, n) <= _FEW:
-        few = max(power_of_two(n if n <= _FEW else m), 16)
-        best = Shape(64, few, few, 4, 1.0) if n <= _FEW else Shape(few, 64, 64, 4, 1.0)
-        resident = min(max(waves(best), 2), 4)
-    else:
-        fitting = (
-            s for s in _shapes(call) if native or (s.n == s.strip and (s.m + s.n) * widened < target.shared_bytes)
+    def tiled(shape: Shape, resident: int = 1) -> pt.Schedule:
+        schedule = pt.Schedule(
+            tile={"m": shape.m, "n": shape.n, "strip": shape.strip, "k": BLOCK},
+            warps=shape.warps,
+            stages=shape.stages // resident if target.has_tma else 4 if target.has_cp_async else 2,
+            lockstep=target.has_async_mma,
+            persistent=resident == 1 and waves(shape) > 1 and target.has_tma,
+            group=8,
         )
-        best, resident = min(fitting, key=lambda shape: waves(shape) * shape.m * shape.n / shape.speed), 1
-    room = (target.shared_bytes - (best.m + best.n) * widened - _STAGING * warpgroups) // resident
-    stages = min(max(room // (BLOCK * (best.m + best.n)), 1), 12 if target.has_tma else 4)
-    return pt.Schedule(
-        tile={"m": best.m, "n": best.n, "strip": best.strip, "k": BLOCK},
-        warps=best.warps,
-        stages=stages if target.has_cp_async else 2,
-        lockstep=warpgroups,
-        persistent=resident == 1 and waves(best) > 1 and target.has_tma,
-        group=8,
-    )
+        return most_stages(call, schedule, least=1 if target.has_cp_async else 2, blocks=resident)
+
+    if target.has_async_mma and min(m, n) <= _FEW:
+        few, stages = (16, 21) if (n if n <= _FEW else m) <= 16 else (32, 17)  # of all the resident blocks together
+        shape = Shape(64, few, few, 4, stages, 1.0) if n <= _FEW else Shape(few, 64, 64, 4, stages, 1.0)
+        return tiled(shape, min(max(waves(shape), 2), 4))
+    native = any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.mma)
+    shapes = [shape for shape in _shapes(call) if native or shape.n == shape.strip]
+    shapes.sort(key=lambda shape: waves(shape) * shape.m * shape.n / shape.speed)
+    # Without cp.async it takes a second block to hide the loads.
+    return first_fitting(call, map(tiled, shapes), blocks=1 if target.has_cp_async else 2)
