@@ -103,7 +103,7 @@ def test_small_images_get_tiles_that_the_cache_can_feed():
 
 
 @pytest.mark.parametrize("groups", [1, 16])
-def test_shares_of_the_weights_gradient_add_up(groups):
+def test_partials_of_the_weights_gradient_add_up(groups):
     x, weight = integers(4, 16, 16, 17, dtype=torch.float16), integers(16, 16 // groups, 1, 3, dtype=torch.float16)
     with pt.simulate("sm_90a"), observe() as launches:
         assert_exact(x.contiguous(memory_format=LAST), weight, groups=groups, padding=(0, 1))

@@ -1,4 +1,4 @@
-"""Products for decoding: split sums, epilogues, batch invariance, and the choice of schedules."""
+"""GEMMs for decoding: split-K, epilogues, batch invariance, and the choice of schedules."""
 
 import contextlib
 
@@ -37,7 +37,7 @@ def positions(y, rows, columns):
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80", "gfx942"])
-@pytest.mark.parametrize(("k", "kernels"), [(72, ["product"]), (6152, ["product_shares", "product_finish"])])
+@pytest.mark.parametrize(("k", "kernels"), [(72, ["product"]), (6152, ["gemm_split_k", "split_k_reduce"])])
 def test_bias_and_epilogue_are_fused_whether_or_not_k_is_split(target, k, kernels):
     x, weight, bias = small_integers(3, k), small_integers(72, k), small_integers(72)
     gain, residual = small_integers(72, dtype=np.float32) / 4, small_integers(3, 72)
@@ -80,9 +80,9 @@ def test_an_epilogue_with_two_parameters_is_refused():
         ops.linear(small_integers(2, 8), small_integers(4, 8), activation=forgetful)
 
 
-def test_a_split_int8_product_is_exact():
+def test_an_int8_split_k_gemm_is_exact():
     a, b = np.full((2, 16384), -128, np.int8), np.full((16, 16384), 127, np.int8).T
-    a[:, 0] = 1  # the sum is odd and above 2^24, so float32 shares would round it
+    a[:, 0] = 1  # the sum is odd and above 2^24, so float32 partials would round it
     with pt.simulate("sm_90a"), observe() as launches:
         c = ops.matmul(a, b)
     assert len(launches) == 2
@@ -135,13 +135,13 @@ def test_batch_invariance_on_a_gpu(n, k, dtype):
     assert rows_that_change(invariant, x, (1, 2, 16, 17, 33, 64, 100, 128, 257, 512, 1024, 3000)) == []
 
 
-@pytest.mark.parametrize("shape", schedules.WARPGROUPS, ids=lambda shape: f"{shape.m}x{shape.n}")
+@pytest.mark.parametrize("shape", schedules.WGMMA, ids=lambda shape: f"{shape.m}x{shape.n}")
 @pytest.mark.parametrize(("dtype", "order"), [(BF16, "C"), (BF16, "F"), (np.int8, "F")])
 def test_every_tile_of_the_cost_model_is_exact(monkeypatch, shape, dtype, order):
     monkeypatch.setattr(schedules, "tile_shapes", lambda *_: [shape])
     a, b = small_integers(shape.m - 3, 304, dtype=dtype), small_integers(304, shape.n + 16, dtype=dtype)
     result = np.empty((len(a), b.shape[1]), np.int32 if dtype is np.int8 else np.float32)
     with pt.simulate("sm_90a"), observe() as launched:
-        product.using(schedules.product)(a, np.asarray(b, order=order), None, out=(result, None))
+        product.using(schedules.gemm)(a, np.asarray(b, order=order), None, out=(result, None))
     assert launched[0].schedule.tile["n"] == shape.n
     np.testing.assert_array_equal(result, a.astype(np.float32) @ b.astype(np.float32))

@@ -19,7 +19,7 @@ from pantile import ops, targets
 from pantile.ops._registry import Case, Input, entries
 from pantile.ops.attention import cases as attention
 from pantile.ops.convolution import cases as convolution
-from pantile.ops.gemm import cases as products
+from pantile.ops.gemm import cases as gemm
 from pantile.ops.grouped_gemm import cases as grouped
 from pantile.ops.linear_attention import cases as recurrences
 from pantile.ops.losses import cases as losses
@@ -114,7 +114,7 @@ HUGE = [
     Huge("matmul", "a"),
     Huge("matmul", "a b", lambda rows, n: Case("", dict.fromkeys("ab", (rows, n // 4, n // 4))), "batches"),
     Huge("linear", "x"),
-    Huge("linear", "weight bias", lambda rows, n: products._linear(64, rows, n, True), "weight", outputs=(1,)),
+    Huge("linear", "weight bias", lambda rows, n: gemm._linear(64, rows, n, True), "weight", outputs=(1,)),
     Huge("scaled_matmul", "a a_scale"),
     Huge("int4_linear", "x", lambda *shape: dataclasses.replace(ENTRIES["int4_linear"].shaped(*shape), gradients=True)),
     Huge("conv2d", "x", lambda rows, n: convolution._case((rows, 64, n // 16, n // 16), 64, 3, bias=True, padding=1)),

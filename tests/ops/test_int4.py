@@ -54,7 +54,7 @@ def normal(*shape, dtype=torch.float32, device="cpu"):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
 
 
-def check_product(weight, x, *bias):
+def check_linear(weight, x, *bias):
     exact = weight.dequantize(torch.float32)
     check(lambda x, *b: ops.int4_linear(x, weight, *b), lambda x, *b: x @ exact.to(x.dtype).T + sum(b), x, *bias)
 
@@ -260,7 +260,7 @@ def test_a_shard_of_the_columns_with_all_the_scales(name, start, stop, group, ma
         assert torch.equal(weight.dequantize(torch.float16).cpu(), expected)
         if machine != "sm_90a":
             for rows in (3, 800):  # the second unpacks the matrix
-                check_product(weight, normal(rows, stop - start, dtype=torch.float16, device=device).requires_grad_())
+                check_linear(weight, normal(rows, stop - start, dtype=torch.float16, device=device).requires_grad_())
         picks = torch.eye(stop - start, dtype=torch.float16, device=device)[::7]
         assert torch.equal(ops.int4_linear(picks, weight).cpu(), expected.T[::7])
 
@@ -287,7 +287,7 @@ def test_other_bad_arguments():
 def test_gradients(dtype, device):
     weight = Int4Weight.from_gptq(**layer("gptq reordered")).to(device)
     x, bias = (normal(*shape, dtype=dtype, device=device).requires_grad_() for shape in ((2, 3, 128), (32,)))
-    check_product(weight, x, bias)
+    check_linear(weight, x, bias)
 
 
 @MACHINES
@@ -295,7 +295,7 @@ def test_gradients(dtype, device):
 def test_inputs_far_from_zero_lose_nothing_to_the_zero_points(dtype, machine):
     with on(machine) as device:
         weight = Int4Weight.quantize(normal(16, 512, device=device) * 1e-5)
-        check_product(weight, normal(4, 512, dtype=dtype, device=device) + 1000)
+        check_linear(weight, normal(4, 512, dtype=dtype, device=device) + 1000)
 
 
 @DEVICES

@@ -1,4 +1,4 @@
-"""The losses: values worked out by hand, and how `linear_cross_entropy` spends products and memory."""
+"""The losses: values worked out by hand, and how `linear_cross_entropy` spends GEMMs and memory."""
 
 import contextlib
 import itertools
@@ -18,6 +18,7 @@ from pantile.runtime.kernel import stand_in
 from pantile.runtime.recorder import record
 from pantile.testing import check, data
 
+GEMMS = {"product", "gemm_statistics", "gemm_add", "gemm_split_k", "split_k_reduce"}
 LN2, INF, NAN = math.log(2), math.inf, math.nan
 LOGITS = [[0.0, 0.0, LN2], [LN2, 0.0, 0.0]]  # probabilities of 1/4, 1/4 and 1/2
 
@@ -104,17 +105,17 @@ def inputs(rows=20, classes=300, dtype=pt.bfloat16):
 
 
 @pytest.mark.parametrize(("reduction", "again"), [("mean", 0), ("none", 1)])
-def test_only_the_products_that_are_needed_are_made(reduction, again):
+def test_only_the_gemms_that_are_needed_are_made(reduction, again):
     x, weight, target = inputs()
     for wanted in itertools.product([False, True], repeat=2):
         leaves = [each.detach().requires_grad_(flag) for each, flag in zip((x, weight), wanted)]
         with observe() as launches:
             found = check(ops.linear_cross_entropy, cases.linear_baseline, *leaves, target, reduction=reduction)
         assert len(found) == 1 + sum(wanted)
-        assert sum("product" in kernel.name for kernel in launches) == 1 + sum(wanted) + again * any(wanted)
+        assert sum(kernel.name in GEMMS for kernel in launches) == 1 + sum(wanted) + again * any(wanted)
     with observe() as launches, torch.no_grad():
         ops.linear_cross_entropy(*leaves, target, reduction=reduction)
-    assert sum("product" in kernel.name for kernel in launches) == 1
+    assert sum(kernel.name in GEMMS for kernel in launches) == 1
 
 
 @pytest.fixture
@@ -144,7 +145,7 @@ def test_many_chunks(machine, rows, dtype, reduction):
     arguments = x.requires_grad_(), weight.requires_grad_(), target
     with pt.simulate(machine) if machine else contextlib.nullcontext(), observe() as launches:
         check(ops.linear_cross_entropy, cases.linear_baseline, *arguments, reduction=reduction)
-    assert "add_product" in [kernel.name for kernel in launches]
+    assert "gemm_add" in [kernel.name for kernel in launches]
 
 
 def test_a_second_backward_pass_gives_the_same_gradients():
@@ -193,7 +194,7 @@ def test_a_compiled_call_follows_which_inputs_learn():
         with observe() as launches:
             found = torch.autograd.grad(compiled(x, weight, target), leaves)
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
-        assert sum("product" in kernel.name for kernel in launches) == 2 + learns
+        assert sum(kernel.name in GEMMS for kernel in launches) == 2 + learns
 
 
 def test_shifted_logits_are_read_where_they_lie():

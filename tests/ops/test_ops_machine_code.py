@@ -24,7 +24,7 @@ CROSSINGS = {
     "vector_gradients": 1,
     "scalar_gradients": 7,
 }
-"""The most tiles that change layout in each kernel of linear attention: gates, and products stored inside a loop."""
+"""The most tiles that change layout in each kernel of linear attention: gates, and MMA results stored inside a loop."""
 
 
 def build(entry, case, backward, target="sm_90a"):
@@ -45,7 +45,7 @@ def dots_of(kernel):
     return [op for op in kernel.program.body.walk() if op.name == "dot"]
 
 
-def is_by_warps(kernel):
+def uses_mma_sync(kernel):
     return kernel.name == "product" and kernel.schedule.warps % 4 != 0
 
 
@@ -69,15 +69,15 @@ def test_benchmarked_schedules(entry, benchmark):
     kernels = build(entry, benchmark.case, benchmark.backward)
     for kernel in kernels:
         assert_lean(kernel)
-        by_warps = is_by_warps(kernel)
+        mma_sync = uses_mma_sync(kernel)
         notes = [note for note in kernel.notes if kernel.name != "paged_attention" or not re.search(PER_ITEM, note)]
         if kernel.name in CROSSINGS:
             halves = len(kernel.program.tensors.keys() & {"written_rests", "dv_rests"})  # one more is stored
             crossings = [note for note in notes if "changes layout" in note][: CROSSINGS[kernel.name] + halves]
             notes = notes[len(crossings) :]
-        assert len(notes) == by_warps, kernel  # such a result crosses shared memory, to be stored in wide pieces
+        assert len(notes) == mma_sync, kernel  # such a result crosses shared memory, to be stored in wide pieces
         if kernel.name == "product":
-            assert re.search("HMMA" if by_warps else "[HI]GMMA", kernel.assembly), kernel
+            assert re.search("HMMA" if mma_sync else "[HI]GMMA", kernel.assembly), kernel
             assert "UTMALDG" in kernel.assembly, kernel
     assert_loads_widely(kernels)
 
@@ -86,8 +86,8 @@ def matrix_instruction(target, kernel):
     if target.dialect == "hip":
         return "v_mfma" if target.warp_size == 64 else "v_wmma"
     few_rows = kernel.name == "paged_attention" and all(op.result.shape[0] < 64 for op in dots_of(kernel))
-    by_groups = target.has_async_mma and not is_by_warps(kernel) and not few_rows
-    return r"\b[HQI]GMMA" if by_groups else r"\b[HQI]MMA"
+    wgmma = target.has_async_mma and not uses_mma_sync(kernel) and not few_rows
+    return r"\b[HQI]GMMA" if wgmma else r"\b[HQI]MMA"
 
 
 SPILLS = {
@@ -97,9 +97,9 @@ SPILLS = {
     ("sm_90a", "attention_backward"): 8,
     ("sm_90a", "vector_gradients"): 56,
     ("sm_90a", "precise scalar_gradients"): 48,
-    ("sm_100", "scaled_product"): 32,
-    ("sm_103", "scaled_product"): 32,
-    ("sm_120", "int4_product"): 16,
+    ("sm_100", "scaled_gemm"): 32,
+    ("sm_103", "scaled_gemm"): 32,
+    ("sm_120", "int4_gemm"): 16,
 }
 """The most bytes that some benchmarked calls spill."""
 
@@ -151,7 +151,7 @@ def test_benchmarked_schedules_on_every_target(target, entry, benchmark):
     assert_fits(entry, benchmark, target, SPILLS)
 
 
-def test_operands_that_products_share_hide_their_constants():
+def test_operands_that_dots_share_hide_their_constants():
     """CUDA 13.0 gave this case's gradient of g random values in the lower half of each warp's rows."""
     (entry,) = entries(["gla"])
     (case,) = [case for case in entry.cases if case.dtype is pt.float16 and "resets" in case.name]

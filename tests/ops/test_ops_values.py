@@ -47,7 +47,7 @@ def test_layer_norm_when_the_mean_dwarfs_the_spread(columns):
     np.testing.assert_allclose(ops.layer_norm(x, eps=0.0), signs, rtol=1e-6)
 
 
-def test_int8_products_are_exact():
+def test_int8_gemms_are_exact():
     product = ops.matmul(np.int8([[-128, 100]]), np.int8([[32], [5]]))
     assert (product.dtype, product.tolist()) == (np.int32, [[-3596]])
 

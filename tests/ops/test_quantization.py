@@ -125,13 +125,13 @@ def test_any_two_kinds_of_scale_multiply(left, right):
 
 
 @pytest.mark.parametrize("where", [None, "sm_90a", "sm_80", "gfx942"])
-def test_an_int8_product_stays_exact(where):
+def test_an_int8_gemm_stays_exact(where):
     a, b = np.int8([[-128, 127, -40]]), np.int8([[127], [100], [1]])
     with place(where):
         assert ops.scaled_matmul(a, b, ONE, ONE, out_dtype=pt.float32).tolist() == [[-3596]]
 
 
-def test_a_long_int8_product_does_not_wrap():
+def test_a_long_int8_gemm_does_not_wrap():
     a = np.full((1, 2**17), -128, np.int8)
     assert ops.scaled_matmul(a, a.T, ONE, ONE, out_dtype=pt.float32).tolist() == [[2.0**31]]
 

@@ -11,7 +11,7 @@ import pantile as pt
 from pantile import ops
 from pantile.ops._registry import entries
 from pantile.ops.attention import cases as attention
-from pantile.ops.gemm import cases as products
+from pantile.ops.gemm import cases as gemm
 from pantile.runtime.inspection import compile_call
 from pantile.testing import data
 from pantile.tools.verify import faults, harness
@@ -52,16 +52,16 @@ def test_the_traced_shape_follows_a_value_size_that_is_not_the_keys():
     faults.traced(attention._case(1, 5, 2, (16, 8), return_lse=True), entry, harness.find_machine("interpreter"))
 
 
-SPLIT = products._matmul(16, 256, 16384)
+SPLIT = gemm._matmul(16, 256, 16384)
 
 
-def test_the_product_below_is_split():
+def test_the_gemm_below_is_split():
     specs = [pt.TensorSpec(x.shape, SPLIT.dtype) for x in SPLIT.specs.values()]
-    assert [kernel.name for kernel in compile_call(ops.matmul, *specs, target="sm_90a")][-1] == "product_finish"
+    assert [kernel.name for kernel in compile_call(ops.matmul, *specs, target="sm_90a")][-1] == "split_k_reduce"
 
 
 @pytest.mark.gpu
-def test_two_split_products_on_two_streams():
+def test_two_split_k_gemms_on_two_streams():
     (entry,) = entries(["matmul"])
     split = dataclasses.replace(entry, shaped=lambda *_: SPLIT)
     (check,) = (each for each in faults.checks(split, "gpu", full=False) if each.name == "two streams")

@@ -1,4 +1,4 @@
-"""What the benchmarks' contenders that are written in Triton have in common."""
+"""What the benchmarks' baselines that are written in Triton have in common."""
 
 from __future__ import annotations
 

@@ -132,7 +132,7 @@ class Entry:
         tile: A number of rows and of columns next to which the operator's tiles end.
         cases: Small enough for the simulator.
         large_cases: Run as well on a GPU, to reach every schedule.
-        peers: For each contender, a function that imports and returns it, or raises ImportError. A contender
+        peers: For each baseline to time, a function that imports and returns it, or raises ImportError. Each
             is built afresh for each benchmark.
         program_per_row: Whether each row is a program or more, so that only a GPU runs 65,539 of them in good time.
         decode: For outputs that stand for others, as quantised values and their scales do. It maps the outputs by

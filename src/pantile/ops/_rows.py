@@ -43,13 +43,13 @@ def by_columns(strides: Sequence[int]) -> bool:
 
 
 def has_aligned_rows(x: Array) -> bool:
-    """Whether the copy engine can load it."""
+    """Whether TMA can load it."""
     steps = [stride * x.dtype.bytes for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1]
     return x.aligned and x.strides[-1] == 1 and all(step > 0 and step % 16 == 0 for step in steps)
 
 
 def with_aligned_rows(x: Array, dtype: pt.DType | None = None) -> Array:
-    """A copy, if it takes one, costs little beside products, and keeps them on their fastest path."""
+    """A copy, if it takes one, costs little beside GEMMs, and keeps them on their fastest path."""
     usable = _tpu.on_tpu() or has_aligned_rows(x)
     return x if usable and dtype in (None, x.dtype) else host.copy(x, dtype=dtype)
 
@@ -111,7 +111,7 @@ def stepped_rows(call: pt.Call, tensor: str, per_thread: int, warps: int = 16) -
 
 
 def row_parts(x: Array, least: int, resident: int = 4, abreast: int = 4 * ABREAST) -> int:
-    """Among how many programs to share each row, giving each `least` elements or more, when rows are too few.
+    """Among how many programs to split each row, giving each `least` elements or more, when rows are too few.
 
     A multiprocessor holds `resident` programs, and each takes `abreast` rows where those are what is contiguous.
     """

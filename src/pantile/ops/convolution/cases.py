@@ -77,9 +77,9 @@ def _case(
 def _timed(case: Case, group: str, backward: bool = False, quick: bool = False) -> Benchmark:
     x, weight = (spec.shape for spec in case.specs.values())
     positions = x[0] * math.prod(-(-size // case.options.get("stride", 1)) for size in x[2:])
-    products = 3 if backward else 1
-    flops = 2 * positions * math.prod(weight) * products
-    moved = (math.prod(x) + math.prod(weight) + positions * weight[0]) * case.dtype.bytes * products
+    gemms = 3 if backward else 1
+    flops = 2 * positions * math.prod(weight) * gemms
+    moved = (math.prod(x) + math.prod(weight) + positions * weight[0]) * case.dtype.bytes * gemms
     return Benchmark(case, flops, moved, backward, group, "compute" if flops > 200 * moved else "memory", quick)
 
 

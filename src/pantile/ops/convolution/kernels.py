@@ -8,7 +8,7 @@ interpreter has none, and would waste its time on huge ones, so there the host g
 from __future__ import annotations
 
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.convolution import schedules
@@ -17,6 +17,18 @@ from pantile.ops.gemm.kernels import accumulate
 Box = tuple[int, int, int]
 Spans = tuple[pt.Span, pt.Span, pt.Span]
 Sums = dict[tuple[int, ...], pt.Tile]
+
+
+class Placement(NamedTuple):
+    """The input's row and column for the first output's first tap, and how far apart the taps are."""
+
+    top: int
+    left: int
+    down: int
+    across: int
+
+    def corner(self, r: pt.Tile, s: pt.Tile) -> tuple[pt.Tile, pt.Tile]:
+        return self.top + r * self.down, self.left + s * self.across
 
 
 def _shifted(box: Spans, stride: tuple[int, int], row: pt.Tile | int, column: pt.Tile | int) -> Spans:
@@ -32,7 +44,7 @@ def _counts(box: Box) -> tuple[pt.Tile, ...]:
     return tuple(pt.cdiv(pt.size(dim), side) for dim, side in zip("bpq", box, strict=True))
 
 
-def _share_of_boxes(box: Box) -> tuple[pt.Tile, pt.Span]:
+def _split_boxes(box: Box) -> tuple[pt.Tile, pt.Span]:
     """This program's number, and the numbers of its boxes."""
     images, rows, columns = _counts(box)
     return pt.split(pt.span("b*p*q").narrow(stop=images * rows * columns), over="n", size=1)
@@ -56,10 +68,7 @@ def convolve(
     weight: pt.Tensor,
     bias: pt.Tensor | None,
     y: pt.Tensor,
-    top: int,
-    left: int,
-    down: int,
-    across: int,
+    placement: Placement,
     *,
     stride: tuple[int, int],
     box: Box | None = None,
@@ -72,7 +81,7 @@ def convolve(
     for step in pt.steps(pt.span("r*s*c").narrow(stop=steps[0] * steps[1] * steps[2]), size=1):
         block, r, s = pt.unravel(step.start, steps)
         c = pt.span("c", size=depth).pad() + block * depth
-        window = x[..., *_shifted((b, p, q), stride, top + r * down, left + s * across), c]
+        window = x[..., *_shifted((b, p, q), stride, *placement.corner(r, s)), c]
         acc = accumulate(_as_rows(window), weight[..., o, r, s, c].T, acc)
     if bias is not None:
         acc += bias[..., o]
@@ -83,19 +92,16 @@ def convolve(
 def correlate(
     x: pt.Tensor,
     dy: pt.Tensor,
-    shares: pt.Tensor,
-    top: int,
-    left: int,
-    down: int,
-    across: int,
+    partials: pt.Tensor,
+    placement: Placement,
     width: int,
     *,
     stride: tuple[int, int],
     box: Box,
     taps: int,
 ) -> None:
-    """The weight's gradient in n shares. Tap t is `r * width + s`, and a program keeps `taps` of them."""
-    share, boxes = _share_of_boxes(box)
+    """The weight's gradient in n partials. Tap t is `r * width + s`, and a program keeps `taps` of them."""
+    split, boxes = _split_boxes(box)
     first = pt.tile("t", size=taps).start
     o, c = pt.tile("o c")
     places = [divmod(first + i, width) for i in range(taps)]
@@ -103,10 +109,10 @@ def correlate(
     for number in pt.steps(boxes, size=1):
         spans = _numbered(box, number.start)
         grad = _as_rows(dy[..., *spans, o]).T
-        windows = [x[..., *_shifted(spans, stride, top + r * down, left + s * across), c] for r, s in places]
+        windows = [x[..., *_shifted(spans, stride, *placement.corner(r, s)), c] for r, s in places]
         sums = [accumulate(grad, _as_rows(window), acc) for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):
-        shares[..., share, o, first + i, c] = acc
+        partials[..., split, o, first + i, c] = acc
 
 
 @pt.kernel("... b h w c, ... b p q o, ... o t c!", schedule=schedules.correlate_nans)
@@ -114,10 +120,7 @@ def correlate_nans(
     x: pt.Tensor,
     dy: pt.Tensor,
     dweight: pt.Tensor,
-    top: int,
-    left: int,
-    down: int,
-    across: int,
+    placement: Placement,
     width: int,
     *,
     stride: tuple[int, int],
@@ -129,7 +132,7 @@ def correlate_nans(
         (r, s), (images, rows, columns), acc = divmod(t, width), _counts(box), pt.zeros((o, c), pt.float32)
         for number in range(images * rows * columns):
             spans = _numbered(box, number)
-            window = x[..., *_within_output(spans, stride, top + r * down, left + s * across), c].pad(0, 1).pad(0, 2)
+            window = x[..., *_within_output(spans, stride, *placement.corner(r, s)), c].pad(0, 1).pad(0, 2)
             acc = accumulate(_as_rows(dy[..., *spans, o]).T, _as_rows(window), acc)
         dweight[..., o, t, c] = pt.where(pt.isnan(found), acc, found)
 
@@ -146,7 +149,7 @@ def convolve_depthwise(
     patch: schedules.Patch,
     box: Box | None = None,
 ) -> None:
-    """For groups too narrow for a matrix product. A thread has a patch of outputs, which share the inputs it loads."""
+    """For groups too narrow for an MMA. A thread has a patch of outputs, which share the inputs it loads."""
     b, p, q = pt.tile("b p q", size=box)
     o, g = pt.index("o"), pt.tile("g")
     (height, width), (down, across) = patch.outputs, patch.dilation
@@ -180,18 +183,15 @@ def convolve_depthwise(
 def correlate_depthwise(
     x: pt.Tensor,
     dy: pt.Tensor,
-    shares: pt.Tensor,
-    top: int,
-    left: int,
-    down: int,
-    across: int,
+    partials: pt.Tensor,
+    placement: Placement,
     width: int,
     *,
     stride: tuple[int, int],
     box: Box,
     taps: int,
 ) -> None:
-    share, boxes = _share_of_boxes(box)
+    split, boxes = _split_boxes(box)
     first = pt.tile("t", size=taps).start
     (o, c), g = pt.index("o c"), pt.tile("g")
     places = [divmod(first + i, width) for i in range(taps)]
@@ -199,11 +199,11 @@ def correlate_depthwise(
     for number in pt.steps(boxes, size=1):
         spans = _numbered(box, number.start)
         grad = dy[*spans, o, g]
-        boxes_of_x = [_within_output(spans, stride, top + r * down, left + s * across) for r, s in places]
+        boxes_of_x = [_within_output(spans, stride, *placement.corner(r, s)) for r, s in places]
         windows = [x[*each, c, g].pad(0, 1).pad(0, 2) for each in boxes_of_x]
         sums = [acc + grad * window for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):
-        shares[share, o, first + i, c, g] = pt.sum(_as_rows(acc), 0)
+        partials[split, o, first + i, c, g] = pt.sum(_as_rows(acc), 0)
 
 
 @pt.kernel("... g -> ... g", schedule=pt.Schedule(tile={"g": 256}))

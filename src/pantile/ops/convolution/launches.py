@@ -33,8 +33,8 @@ POINTWISE = Axis(1, 0, 1)
 Axes = tuple[Axis, Axis]
 
 
-def _placement(axes: Axes) -> tuple[int, int, int, int]:
-    return axes[0].start, axes[1].start, axes[0].dilation, axes[1].dilation
+def _placement(axes: Axes) -> kernels.Placement:
+    return kernels.Placement(axes[0].start, axes[1].start, axes[0].dilation, axes[1].dilation)
 
 
 def _strides(axes: Axes) -> tuple[int, int]:
@@ -95,7 +95,7 @@ def _apply(x: Array, weight: Array, bias: Array | None, y: Array, axes: Axes, de
     else:
         x, y = _merge_positions(x, y, math.prod(weight.shape[-3:-1]), axes)
         fixed = {} if host.target() else {"box": schedules.interpreted_box(y.shape[-4:-1]), "depth": x.shape[-1]}
-        kernels.convolve(x, weight, bias, *_placement(axes), out=y, stride=_strides(axes), **fixed)
+        kernels.convolve(x, weight, bias, _placement(axes), out=y, stride=_strides(axes), **fixed)
 
 
 def _folds(weight: Array, axes: Axes, groups: int) -> bool:
@@ -182,7 +182,7 @@ def weight_gradient(x: Array, dy: Array, weight: Array, axes: Axes, groups: int)
 
 
 def _correlate(x: Array, dy: Array, shape: Sequence[int], axes: Axes, groups: int, depthwise: bool) -> Array:
-    """Programs sum shares of the positions in float32, and the shares are then added in a fixed order."""
+    """Programs sum runs of the positions in float32, and their partials are then added in a fixed order."""
     outputs, height, width, inputs = shape
     dweight, counts = host.empty(shape, x.dtype), (groups, outputs // groups, height * width, inputs)
     total = _split(dweight.flatten(1, 2), 0, groups, depthwise)
@@ -193,14 +193,14 @@ def _correlate(x: Array, dy: Array, shape: Sequence[int], axes: Axes, groups: in
         kernel, axis = kernels.correlate, total.ndim - 3
         x, dy = _merge_positions(x, dy, height * width, axes)
         plan = schedules.correlate(host.target(), x.dtype, dy.shape[-4:-1], _strides(axes), counts)
-    shares = total[None] if plan.shares == 1 else host.empty((plan.shares, *total.shape), pt.float32)
+    partials = total[None] if plan.splits == 1 else host.empty((plan.splits, *total.shape), pt.float32)
     options = {"stride": _strides(axes), "box": plan.box, "taps": plan.taps}
-    kernel.using(plan.schedule)(x, dy, *_placement(axes), width, out=shares.movedim(0, axis), **options)
-    if plan.shares > 1:
-        sum_into(shares, 0, total)
+    kernel.using(plan.schedule)(x, dy, _placement(axes), width, out=partials.movedim(0, axis), **options)
+    if plan.splits > 1:
+        sum_into(partials, 0, total)
     sides = zip((height, width), dy.shape[-3:-1], plan.box[1:], strict=True)
     if not depthwise and any(taps > 1 and size % side for taps, size, side in sides):
-        kernels.correlate_nans(x, dy, total, *_placement(axes), width, stride=_strides(axes))
+        kernels.correlate_nans(x, dy, total, _placement(axes), width, stride=_strides(axes))
     return dweight
 
 

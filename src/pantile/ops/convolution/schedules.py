@@ -19,7 +19,7 @@ Pair = tuple[int, int]
 
 
 class Shape(NamedTuple):
-    """The tile of a product's result. `speed` is its rate in a full wave, as a share of the best tile's."""
+    """The tile of a GEMM's result. `speed` is its rate in a full wave, as a fraction of the best tile's."""
 
     m: int
     n: int
@@ -28,7 +28,7 @@ class Shape(NamedTuple):
     stages: int = 8  # with TMA, of steps 64 deep
 
 
-WARPGROUP = (
+WGMMA = (
     Shape(128, 256, 8, 1.0, 4),
     Shape(256, 160, 8, 1.0, 4),
     Shape(256, 128, 8, 0.98, 4),
@@ -43,7 +43,7 @@ WARPGROUP = (
     Shape(256, 32, 8, 0.32, 5),
     Shape(256, 16, 8, 0.17, 6),
 )
-WARP = (Shape(128, 128, 8, 1.0), Shape(128, 64, 4, 0.8), Shape(64, 64, 4, 0.6), Shape(128, 32, 4, 0.5))
+WARP_MMA = (Shape(128, 128, 8, 1.0), Shape(128, 64, 4, 0.8), Shape(64, 64, 4, 0.6), Shape(128, 32, 4, 0.5))
 """For chips whose warps multiply alone. These speeds are estimates, not timings."""
 
 SCALAR = (Shape(128, 128, 8, 1.0), Shape(128, 64, 8, 0.85), Shape(64, 64, 8, 0.65), Shape(128, 16, 4, 0.35))
@@ -51,8 +51,8 @@ SCALAR = (Shape(128, 128, 8, 1.0), Shape(128, 64, 8, 0.85), Shape(64, 64, 8, 0.6
 INTERPRETED = 4096
 """Positions in a box when there is no GPU."""
 
-_SKIP, _SIDE = 8, 256  # the copy engine's longest stride, and the most positions that one side of its box can span
-_COPYING = 104  # multiply-adds that take as long as one element's copy from the cache, when every program copies
+_SKIP, _SIDE = 8, 256  # TMA's longest stride, and the most positions that one side of its box can span
+_COPYING = 104  # multiply-adds that take as long as one element's copy from L2, when every program copies
 
 
 def _boxes(sizes: Sequence[int], box: Sequence[int]) -> int:
@@ -79,14 +79,14 @@ def interpreted_box(sizes: Sequence[int], count: int = INTERPRETED) -> Box:
 
 
 def _shapes(target: Target, dtype: pt.DType) -> Sequence[Shape]:
-    return SCALAR if dtype is pt.float32 else WARPGROUP if target.has_async_mma else WARP
+    return SCALAR if dtype is pt.float32 else WGMMA if target.has_async_mma else WARP_MMA
 
 
 def _groups(sizes: Mapping[str, int]) -> int:
     return math.prod(size for dim, size in sizes.items() if dim.startswith("..."))
 
 
-def _can_copy(target: Target, dtype: pt.DType, box: Box, stride: Sequence[int]) -> bool:
+def _can_use_tma(target: Target, dtype: pt.DType, box: Box, stride: Sequence[int]) -> bool:
     strided = (step for side, step in zip(box[1:], stride, strict=True) if side > 1)
     return target.has_tma and dtype is not pt.float32 and max(strided, default=1) <= _SKIP
 
@@ -101,15 +101,15 @@ def _stages(target: Target, dtype: pt.DType, shape: Shape, step: int) -> int:
 def convolve(call: pt.Call) -> pt.Schedule:
     sizes, target, dtype, stride = call.sizes, call.target, call.dtypes["x"], call.constants["stride"]
     positions = sizes["b"], sizes["p"], sizes["q"]
-    rereads = sizes["r"] * sizes["s"] > 1 and _shapes(target, dtype) is WARPGROUP  # so the cache's rate can bind
+    rereads = sizes["r"] * sizes["s"] > 1 and _shapes(target, dtype) is WGMMA  # so L2's rate can bind
 
     def programs(shape: Shape) -> int:
         return _groups(sizes) * _boxes(positions, best_box(positions, shape.m, stride)) * cdiv(sizes["o"], shape.n)
 
     def cost(shape: Shape) -> float:
-        products = cdiv(programs(shape), target.multiprocessors) * shape.m * shape.n / shape.speed
+        mma = cdiv(programs(shape), target.multiprocessors) * shape.m * shape.n / shape.speed
         copies = programs(shape) * (shape.m + shape.n) * _COPYING / target.multiprocessors
-        return max(products, copies) if rereads else products
+        return max(mma, copies) if rereads else mma
 
     shape = min(_shapes(target, dtype), key=cost)
     return convolve_with(call, shape, programs(shape) > target.multiprocessors)
@@ -119,7 +119,7 @@ def convolve_with(call: pt.Call, shape: Shape, waves: bool) -> pt.Schedule:
     sizes, target, dtype, stride = call.sizes, call.target, call.dtypes["x"], call.constants["stride"]
     box = best_box((sizes["b"], sizes["p"], sizes["q"]), shape.m, stride)
     depth = 16 if dtype is pt.float32 else min((64, 32, 16), key=lambda k: cdiv(sizes["c"], k) * (k + 12))
-    loader = _can_copy(target, dtype, box, stride)
+    loader = _can_use_tma(target, dtype, box, stride)
     schedule = pt.Schedule(
         tile={**dict(zip("bpq", box, strict=True)), "o": shape.n, "c": depth},
         warps=shape.warps,
@@ -131,13 +131,13 @@ def convolve_with(call: pt.Call, shape: Shape, waves: bool) -> pt.Schedule:
     return most_stages(call, schedule, least=2)
 
 
-class Sharing(NamedTuple):
-    """How the weight's gradient is shared out: each of `shares` programs sums some boxes, for `taps` taps."""
+class Split(NamedTuple):
+    """How the weight's gradient is split: each of `splits` programs sums some boxes, for `taps` taps."""
 
     schedule: Callable[[pt.Call], pt.Schedule] | pt.Schedule | None
     box: Box
     taps: int
-    shares: int
+    splits: int
 
 
 GRADIENT = (
@@ -152,10 +152,10 @@ GRADIENT = (
     Shape(64, 32, 4, 0.25, 18),
     Shape(64, 16, 4, 0.13, 22),
 )
-"""Tiles of output by input channels, for warpgroups."""
+"""Tiles of output by input channels, for wgmma."""
 
-_LEAST_STEPS = 8  # in a share
-_SUMMING = 6  # what storing and summing a share's tile costs, in steps
+_LEAST_STEPS = 8  # in a split
+_SUMMING = 6  # what storing and summing a partial tile costs, in steps
 
 
 def _divisor(number: int, most: int) -> int:
@@ -164,34 +164,34 @@ def _divisor(number: int, most: int) -> int:
 
 def correlate(
     target: Target | None, dtype: pt.DType, positions: Sequence[int], stride: Sequence[int], weight: Sequence[int]
-) -> Sharing:
+) -> Split:
     """`weight` has the counts of groups, output channels, taps and input channels."""
     if target is None:
-        return Sharing(None, interpreted_box(positions), 1, 1)
-    grouped = dtype is not pt.float32 and target.has_async_mma
+        return Split(None, interpreted_box(positions), 1, 1)
+    wgmma = dtype is not pt.float32 and target.has_async_mma
     choices = [
-        _share_out(target, dtype, positions, stride, weight, shape)
-        for shape in (GRADIENT if grouped else _shapes(target, dtype))
+        _split_with(target, dtype, positions, stride, weight, shape)
+        for shape in (GRADIENT if wgmma else _shapes(target, dtype))
     ]
     return min(choices, key=lambda choice: choice[0])[1]
 
 
-def _share_out(
+def _split_with(
     target: Target,
     dtype: pt.DType,
     positions: Sequence[int],
     stride: Sequence[int],
     weight: Sequence[int],
     shape: Shape,
-) -> tuple[float, Sharing]:
+) -> tuple[float, Split]:
     groups, o, all_taps, c = weight
     count = 16 if dtype is pt.float32 else 64
     box = best_box(positions, count, stride)
-    loader = _can_copy(target, dtype, box, stride)
+    loader = _can_use_tma(target, dtype, box, stride)
     narrow = loader and shape.n <= 64 and target.has_async_mma
     taps = _divisor(all_taps, min(256 // shape.n, 9)) if narrow else 1
     tiles, steps = groups * cdiv(o, shape.m) * cdiv(c, shape.n) * all_taps // taps, _boxes(positions, box)
-    shares = max(min(target.multiprocessors // tiles, steps // _LEAST_STEPS), 1)
+    splits = max(min(target.multiprocessors // tiles, steps // _LEAST_STEPS), 1)
     schedule = pt.Schedule(
         tile={"o": shape.m, "c": shape.n},
         warps=shape.warps,
@@ -200,9 +200,9 @@ def _share_out(
         persistent=False,
         group=1,
     )
-    length = cdiv(steps, shares) / shape.speed + _SUMMING
-    cost = cdiv(tiles * shares, target.multiprocessors) * shape.m * shape.n * taps * length
-    return cost, Sharing(partial(most_stages, schedule=schedule, least=2), box, taps, shares)
+    length = cdiv(steps, splits) / shape.speed + _SUMMING
+    cost = cdiv(tiles * splits, target.multiprocessors) * shape.m * shape.n * taps * length
+    return cost, Split(partial(most_stages, schedule=schedule, least=2), box, taps, splits)
 
 
 def correlate_nans(call: pt.Call) -> pt.Schedule:
@@ -268,15 +268,15 @@ def convolve_depthwise(call: pt.Call) -> pt.Schedule:
 
 def correlate_depthwise(
     target: Target | None, dtype: pt.DType, positions: Sequence[int], weight: Sequence[int]
-) -> Sharing:
+) -> Split:
     if target is None:
-        return Sharing(None, interpreted_box(positions), 1, 1)
+        return Split(None, interpreted_box(positions), 1, 1)
     groups, o, all_taps, c = weight
     abreast, taps = _groups_abreast(groups, dtype), _divisor(all_taps, 9)
     box = best_box(positions, 128 * 16 // dtype.bytes // abreast)
     tiles = cdiv(groups, abreast) * o * c * all_taps // taps
-    shares = max(min(3 * target.multiprocessors // tiles, _boxes(positions, box) // _LEAST_STEPS), 1)
-    return Sharing(pt.Schedule(tile={"g": abreast}, warps=128 // target.warp_size, stages=1), box, taps, shares)
+    splits = max(min(3 * target.multiprocessors // tiles, _boxes(positions, box) // _LEAST_STEPS), 1)
+    return Split(pt.Schedule(tile={"g": abreast}, warps=128 // target.warp_size, stages=1), box, taps, splits)
 
 
 def surround(call: pt.Call) -> pt.Schedule:

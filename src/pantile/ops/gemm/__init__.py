@@ -22,7 +22,7 @@ Activation = str | pt.Function | None
 def packed(x: Array, reuse: int, inner: int = -1) -> Array:
     """x, or a copy of it in aligned rows if tensor cores would otherwise wait for it.
 
-    `inner` is the axis that the product sums over. Tensor cores take bytes only in rows that run along it.
+    `inner` is the axis that the GEMM sums over. Tensor cores take bytes only in rows that run along it.
     """
     if _tpu.on_tpu():
         return x
@@ -73,16 +73,16 @@ def multiply(
         a, b = packed(a, n).expand(*batch, m, k), packed(b, m, -2).expand(*batch, k, n)
         a, b, *outputs = merge_leading([a, b, *outputs], 2)
     *batch, m, n = outputs[0].shape
-    ending = {"out": (*outputs, None)[:2], "activation": activation, "placed": _is_placed(activation)}
+    epilogue = {"out": (*outputs, None)[:2], "activation": activation, "placed": _is_placed(activation)}
     once, work = schedules.reads_once(m), schedules.Work(math.prod(batch), m, n, k * a.dtype.bytes)
     if invariant:  # the interpreter's BLAS orders a sum by the number of rows, so it gets one at a time
-        kernels.invariant_product(a, b, bias, **ending, rows=None if host.target() else 1)
-    elif (parts := schedules.inner_parts(work, a.dtype)) > 1:
-        shares = host.empty((*batch, parts, m, n), pt.float32 if a.dtype.is_float else pt.int32)
-        kernels.product_shares(a, b, out=shares, once=once)
-        kernels.product_finish(shares, bias, **ending)
+        kernels.invariant_gemm(a, b, bias, **epilogue, rows=None if host.target() else 1)
+    elif (splits := schedules.k_splits(work, a.dtype)) > 1:
+        partials = host.empty((*batch, splits, m, n), pt.float32 if a.dtype.is_float else pt.int32)
+        kernels.gemm_split_k(a, b, out=partials, once=once)
+        kernels.split_k_reduce(partials, bias, **epilogue)
     else:
-        kernels.product(a, b, bias, **ending, once=once)
+        kernels.product(a, b, bias, **epilogue, once=once)
     return c
 
 

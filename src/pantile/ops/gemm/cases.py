@@ -1,4 +1,4 @@
-"""References, test cases and benchmarks of the products."""
+"""References, test cases and benchmarks of `matmul` and `linear`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def linear_baseline(x: Any, weight: Any, bias: Any = None, activation: str | Non
     return y if activation is None else getattr(torch.nn.functional, activation)(y)
 
 
-def _integer_product(a: Any, b: Any) -> Any:
+def _int_mm(a: Any, b: Any) -> Any:
     import torch
 
     return torch._int_mm(a, b)
@@ -64,8 +64,8 @@ def _linear(m: int, n: int, k: int, bias: bool = False, activation: str | None =
 
 def _timed(case: Case, backward: bool = False, quick: bool = False) -> Benchmark:
     (m, k), (rows, columns) = (spec.shape for spec in list(case.specs.values())[:2])
-    n, products = rows if "weight" in case.inputs else columns, 3 if backward else 1
-    flops, moved = 2 * m * n * k * products, (m * k + n * k + m * n) * case.dtype.bytes * products
+    n, gemms = rows if "weight" in case.inputs else columns, 3 if backward else 1
+    flops, moved = 2 * m * n * k * gemms, (m * k + n * k + m * n) * case.dtype.bytes * gemms
     group, bound = "products" if m >= 1024 else "small products", "compute" if m > 256 else "memory"
     if case.dtype is pt.int8:
         return Benchmark(case, flops, moved + 3 * m * n, backward, "int8", bound, quick, ("torch._int_mm",))
@@ -117,7 +117,7 @@ _MATMUL = Entry(
         _timed(_matmul(4096, 4096, 4096, dtype=pt.float16)),
         *(_timed(_matmul(size, size, size, "nt", dtype=pt.int8)) for size in (4096, 8192)),
     ],
-    peers={"cuBLAS": lambda: matmul_baseline, "torch._int_mm": lambda: _integer_product},
+    peers={"cuBLAS": lambda: matmul_baseline, "torch._int_mm": lambda: _int_mm},
 )
 
 _LARGE = [(size,) * 3 for size in (1024, 2048, 4096, 8192)] + [

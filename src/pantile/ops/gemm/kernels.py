@@ -1,4 +1,4 @@
-"""The matrix product. Transposed views of its operands make it serve for its own gradients too."""
+"""GEMM. Transposed views of its operands make it serve for its own gradients too."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def multiply(a: pt.Tensor, b: pt.Tensor, m: pt.Span, n: pt.Span, inner: pt.Span 
     return acc
 
 
-def _conclude(
+def _epilogue(
     acc: pt.Tile,
     m: pt.Span,
     n: pt.Span,
@@ -36,7 +36,7 @@ def _conclude(
     c[..., m, n] = acc if activation is None else activation(acc, m, n) if placed else activation(acc)
 
 
-@pt.kernel("... m k, ... k n, n? -> ... m n, ... m n?", schedule=schedules.product)
+@pt.kernel("... m k, ... k n, n? -> ... m n, ... m n?", schedule=schedules.gemm)
 def product(
     a: pt.Tensor,
     b: pt.Tensor,
@@ -49,25 +49,28 @@ def product(
     once: bool = False,
     rows: int | None = None,
 ) -> None:
-    """With `placed`, the activation also gets the spans of its rows and columns. `rows` fixes a tile's height."""
+    """The GEMM, under the name that timelines and exported files give it.
+
+    With `placed`, the activation also gets the spans of its rows and columns. `rows` fixes a tile's height.
+    """
     m, n = pt.tile("m n", size=(rows, None))
-    _conclude(multiply(a, b, m, n, "k", once), m, n, bias, c, unactivated, activation, placed)
+    _epilogue(multiply(a, b, m, n, "k", once), m, n, bias, c, unactivated, activation, placed)
 
 
-invariant_product = product.using(schedules.invariant)
+invariant_gemm = product.using(schedules.invariant)
 """Never tuned. Each of its schedules adds along k in the same order."""
 
 
-@pt.kernel("... m k, ... k n -> ... p m n", schedule=schedules.product)
-def product_shares(a: pt.Tensor, b: pt.Tensor, shares: pt.Tensor, *, once: bool = False) -> None:
-    part, inner = pt.split("k", over="p")
+@pt.kernel("... m k, ... k n -> ... p m n", schedule=schedules.gemm)
+def gemm_split_k(a: pt.Tensor, b: pt.Tensor, partials: pt.Tensor, *, once: bool = False) -> None:
+    split, inner = pt.split("k", over="p")
     m, n = pt.tile("m n")
-    shares[..., part, m, n] = multiply(a, b, m, n, inner, once)
+    partials[..., split, m, n] = multiply(a, b, m, n, inner, once)
 
 
-@pt.kernel("... p m n, n? -> ... m n, ... m n?", schedule=schedules.finish)
-def product_finish(
-    shares: pt.Tensor,
+@pt.kernel("... p m n, n? -> ... m n, ... m n?", schedule=schedules.split_k_reduce)
+def split_k_reduce(
+    partials: pt.Tensor,
     bias: pt.Tensor | None,
     c: pt.Tensor,
     unactivated: pt.Tensor | None,
@@ -75,13 +78,13 @@ def product_finish(
     activation: pt.Function | None = None,
     placed: bool = False,
 ) -> None:
-    """Adds the shares in order. Several are loaded at once, since the time goes on latency."""
+    """Adds the partials in order. Several are loaded at once, since the time goes on latency."""
     m, n = pt.tile("m n")
-    acc = pt.zeros((m, n), shares.dtype)
-    for first in range(0, pt.size("p"), schedules.SHARES_AT_ONCE):
-        for share in [shares[..., first + i, m, n] for i in range(schedules.SHARES_AT_ONCE)]:
-            acc += share
-    _conclude(acc, m, n, bias, c, unactivated, activation, placed)
+    acc = pt.zeros((m, n), partials.dtype)
+    for first in range(0, pt.size("p"), schedules.PARTIALS_AT_ONCE):
+        for partial in [partials[..., first + i, m, n] for i in range(schedules.PARTIALS_AT_ONCE)]:
+            acc += partial
+    _epilogue(acc, m, n, bias, c, unactivated, activation, placed)
 
 
 @pt.kernel("m n, m n -> m n", schedule=elements)

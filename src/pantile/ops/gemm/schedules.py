@@ -1,4 +1,4 @@
-"""Schedules of the matrix product, and the model of its cost that chooses among them."""
+"""GEMM schedules, and the cost model that chooses among them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pantile.targets import Target
 
 
 class Shape(NamedTuple):
-    """A tile on tensor cores. `speed` is its rate in a full wave, as a share of the best tile's."""
+    """A tile on tensor cores. `speed` is its rate in a full wave, as a fraction of the best tile's."""
 
     m: int
     n: int
@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     depth: int = 128  # bytes of k in a step
 
 
-STREAMED = (
+MMA_SYNC = (
     Shape(128, 256, 8, 4, 1.0),
     Shape(128, 192, 8, 4, 0.96),
     Shape(128, 128, 8, 5, 0.88),
@@ -34,8 +34,8 @@ STREAMED = (
     Shape(16, 64, 4, 8, 0.14),
 )
 
-WARPGROUPS = (
-    *STREAMED[:2],
+WGMMA = (
+    *MMA_SYNC[:2],
     Shape(128, 224, 8, 4, 0.96),
     Shape(128, 128, 8, 6, 0.93),
     Shape(128, 96, 8, 7, 0.85),
@@ -63,28 +63,28 @@ PREFETCHED = {
 SCALAR = (Shape(128, 128, 8, 2, 0.06, 64), Shape(64, 64, 8, 2, 0.04, 64))
 
 # Times are in microseconds, on Hopper. Only their ratios matter.
-_PRODUCTS = 6.3e6  # bytes of k, times rows and columns, that a multiprocessor gets through
+_MMA_RATE = 6.3e6  # bytes of k, times rows and columns, that a multiprocessor gets through
 _BANDWIDTH = 3.2e4  # bytes of memory, for each multiprocessor
 _MOST_BANDWIDTH = 6.6e4  # that one multiprocessor draws when others are idle
-_UNEVEN = 0.83  # the share of memory's speed that is reached when multiprocessors have unequal work
-_COPIES = 9.5e4  # bytes that a multiprocessor copies from the cache
-_FILLING = 5  # how much longer the copy engine takes over a row outside its tensor
-_FINISH = 1.8  # the launch that adds up shares
-_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
-_LEAST_PART = 1024  # bytes of k
-SHARES_AT_ONCE = 4
+_UNEVEN = 0.83  # the fraction of memory's speed that is reached when multiprocessors have unequal work
+_COPIES = 9.5e4  # bytes that a multiprocessor copies from L2
+_FILLING = 5  # how much longer TMA takes over a row outside its tensor
+_REDUCTION = 1.8  # the launch that adds up partials
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_LEAST_SPLIT = 1024  # bytes of k
+PARTIALS_AT_ONCE = 4
 
 
 def tile_shapes(target: Target, dtype: pt.DType, m: int) -> Sequence[Shape]:
     if dtype is pt.float32:
         return SCALAR
     if target.has_async_mma:
-        return [shape for shape in WARPGROUPS if shape.m >= min(m, 64)]
-    return STREAMED if target.has_cp_async else PREFETCHED[target.warp_size]
+        return [shape for shape in WGMMA if shape.m >= min(m, 64)]
+    return MMA_SYNC if target.has_cp_async else PREFETCHED[target.warp_size]
 
 
 class Work(NamedTuple):
-    """Products of `[m, k]` by `[k, n]`, where `depth` is the bytes of k."""
+    """GEMMs of `[m, k]` by `[k, n]`, where `depth` is the bytes of k."""
 
     batch: int
     m: int
@@ -94,38 +94,38 @@ class Work(NamedTuple):
     def programs(self, shape: Shape) -> int:
         return self.batch * cdiv(self.m, shape.m) * cdiv(self.n, shape.n)
 
-    def is_paired(self, shape: Shape, parts: int, width: int) -> bool:
+    def is_paired(self, shape: Shape, splits: int, width: int) -> bool:
         """Whether two programs, one above the other, share each tile of the right operand."""
         rows = cdiv(self.m, shape.m)
-        if self.programs(shape) * parts <= width:
+        if self.programs(shape) * splits <= width:
             return rows == 2 and shape.m >= 64
         return shape.m == 128 and (rows % 2 == 0 or self.m > 2048)
 
-    def time(self, shape: Shape, parts: int, width: int) -> float:
+    def time(self, shape: Shape, splits: int, width: int) -> float:
         """On so many multiprocessors. The slowest of arithmetic, memory and copies counts, and a little of the rest."""
-        programs = self.programs(shape) * parts
-        length = cdiv(programs, width) * self.depth / parts  # of k, in the busiest multiprocessor
-        arithmetic = length * shape.m * shape.n / shape.speed / _PRODUCTS
+        programs = self.programs(shape) * splits
+        length = cdiv(programs, width) * self.depth / splits  # of k, in the busiest multiprocessor
+        arithmetic = length * shape.m * shape.n / shape.speed / _MMA_RATE
         outside = -self.m % shape.m / cdiv(max(self.m, 1), shape.m)
-        copies = length * (shape.m + outside * (_FILLING - 1) + shape.n / (1 + self.is_paired(shape, parts, width)))
+        copies = length * (shape.m + outside * (_FILLING - 1) + shape.n / (1 + self.is_paired(shape, splits, width)))
         bandwidth = min(width * _BANDWIDTH, max(programs, 1) * _MOST_BANDWIDTH)
         bandwidth *= _UNEVEN if 0.5 < programs / width < 0.8 or 1 < programs / width < 1.6 else 1
         times = arithmetic, copies / _COPIES, self.batch * (self.m + self.n) * self.depth / bandwidth
-        shares = _FINISH + 8 * parts * self.batch * self.m * self.n / width / _BANDWIDTH if parts > 1 else 0
-        return 0.9 * max(times) + 0.1 * sum(times) + shares
+        reduction = _REDUCTION + 8 * splits * self.batch * self.m * self.n / width / _BANDWIDTH if splits > 1 else 0
+        return 0.9 * max(times) + 0.1 * sum(times) + reduction
 
 
-def inner_parts(work: Work, dtype: pt.DType) -> int:
-    """Into how many parts to cut k, when the result has too few tiles to fill the machine."""
+def k_splits(work: Work, dtype: pt.DType) -> int:
+    """The split-K factor, for when the result has too few tiles to fill the machine."""
     target = host.target()
     if target is None or _tpu.is_tpu(target):
         return 1
     width = target.multiprocessors
     choices = [
-        (work.time(shape, parts, width), parts)
+        (work.time(shape, splits, width), splits)
         for shape in tile_shapes(target, dtype, work.m)
-        for parts in _PARTS
-        if parts == 1 or (0 < work.programs(shape) * parts <= width and work.depth >= parts * _LEAST_PART)
+        for splits in _SPLITS
+        if splits == 1 or (0 < work.programs(shape) * splits <= width and work.depth >= splits * _LEAST_SPLIT)
     ]
     return min(choices)[1]
 
@@ -134,7 +134,7 @@ def _for_tpu(call: pt.Call, rows: int) -> pt.Schedule:
     return pt.Schedule(tile={"m": rows, **{dim: _tpu.side(call.sizes[dim], 512) for dim in "nk"}})
 
 
-def product(call: pt.Call) -> pt.Schedule:
+def gemm(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, _tpu.side(call.sizes["m"], 512))
     return cheapest(call, tile_shapes(call.target, call.dtypes["a"], call.sizes["m"]))
@@ -153,28 +153,28 @@ def invariant(call: pt.Call) -> pt.Schedule:
 def cheapest(call: pt.Call, shapes: Sequence[Shape]) -> pt.Schedule:
     sizes, target, size = call.sizes, call.target, call.dtypes["a"].bytes
     work = Work(row_count(call) // max(sizes["m"], 1), sizes["m"], sizes["n"], max(sizes["k"], 1) * size)
-    parts, width = sizes.get("p", 1), target.multiprocessors
-    best = min(shapes, key=lambda shape: work.time(shape, parts, width))
+    splits, width = sizes.get("p", 1), target.multiprocessors
+    best = min(shapes, key=lambda shape: work.time(shape, splits, width))
     tile = {"m": best.m, "n": best.n, "k": best.depth // size}
     if size == 4 or not target.has_cp_async:
         return pt.Schedule(tile=tile, warps=best.warps, stages=best.stages, persistent=False, group=8)
-    waves = work.programs(best) * parts > width and target.has_tma
-    paired = work.is_paired(best, parts, width) and target.has_tma
+    waves = work.programs(best) * splits > width and target.has_tma
+    paired = work.is_paired(best, splits, width) and target.has_tma
     cluster = {"m": 2} if paired else {}
     schedule = pt.Schedule(tile=tile, warps=best.warps, stages=best.stages, cluster=cluster, persistent=waves, group=8)
     return most_stages(call, schedule)
 
 
 def reads_once(m: int) -> bool:
-    """Whether one program alone reads each tile of the right operand, which then need not stay in the cache."""
+    """Whether one program alone reads each tile of the right operand, which then need not stay in L2."""
     return m <= 128
 
 
-def finish(call: pt.Call) -> pt.Schedule:
+def split_k_reduce(call: pt.Call) -> pt.Schedule:
     rows = 1 if row_count(call) * call.sizes["n"] <= 1024 * 8 * call.target.multiprocessors else 2
     return pt.Schedule(tile={"m": rows, "n": 512}, warps=4, stages=1)
 
 
 def repays_packing(size: int, reuse: int) -> bool:
-    """Whether to copy an operand into aligned rows, given how many products each of its elements is in."""
+    """Whether to copy an operand into aligned rows, given how many times each of its elements is used."""
     return reuse >= 128 and size * reuse >= 1 << 24

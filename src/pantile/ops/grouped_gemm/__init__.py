@@ -32,7 +32,7 @@ def _shapes(a: TensorSpec, b: TensorSpec, offsets: TensorSpec) -> Any:
 def _forward(a: Array, b: Array, offsets: Array, *, save: bool) -> Any:
     c = host.empty((a.shape[0], b.shape[2]), a.dtype)
     groups = Groups(offsets, a.shape[0], a.dtype, rest=True, result=c)
-    kernels.grouped_product(a, b, groups.tiles, out=c, height=groups.height)
+    kernels.grouped_gemm(a, b, groups.tiles, out=c, height=groups.height)
     return [c], [a, b, offsets]
 
 
@@ -41,7 +41,7 @@ def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[T
     (da, db, _), dc = allocate(wanted), dc.contiguous()
     groups = Groups(offsets, a.shape[0], a.dtype, rest=True, result=da)
     if da is not None:
-        kernels.grouped_product(dc, b.mT, groups.tiles, out=da, height=groups.height)
+        kernels.grouped_gemm(dc, b.mT, groups.tiles, out=da, height=groups.height)
     if db is not None:
         kernels.grouped_outer(a, dc, groups.bounds, out=db)
     return [da, db, None]

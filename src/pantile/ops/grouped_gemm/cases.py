@@ -59,14 +59,14 @@ def _even(groups: int, m: int, n: int, k: int, **rest: Any) -> Case:
 
 def _uneven(groups: int, m: int, n: int, k: int, **rest: Any) -> Case:
     """Sizes fall as 1 / rank, in a scattered order, and the first group is empty."""
-    shares = np.cumsum([0.0, *(1 / (1 + 37 * e % groups) for e in range(1, groups))])
-    return _case(f"{groups} uneven groups", np.rint(shares * m / shares[-1]).astype(int).tolist(), m, n, k, **rest)
+    ends = np.cumsum([0.0, *(1 / (1 + 37 * e % groups) for e in range(1, groups))])
+    return _case(f"{groups} uneven groups", np.rint(ends * m / ends[-1]).astype(int).tolist(), m, n, k, **rest)
 
 
 def _timed(case: Case, backward: bool = False, quick: bool = False) -> Benchmark:
-    (m, k), (e, _, n), products = case.specs["a"].shape, case.specs["b"].shape, 3 if backward else 1
+    (m, k), (e, _, n), gemms = case.specs["a"].shape, case.specs["b"].shape, 3 if backward else 1
     moved = (m * k + e * k * n + m * n) * case.dtype.bytes
-    return Benchmark(case, 2 * m * n * k * products, moved * products, backward, "grouped", "compute", quick)
+    return Benchmark(case, 2 * m * n * k * gemms, moved * gemms, backward, "grouped", "compute", quick)
 
 
 _OFFSETS = integers([1, 2])

@@ -1,4 +1,4 @@
-"""Products in which each group of rows has a matrix of its own."""
+"""GEMMs in which each group of rows has a matrix of its own."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from pantile.ops.grouped_gemm import schedules
 from pantile.ops.grouped_gemm.tiles import take
 
 
-@pt.kernel("m k, e k n, t 3 -> m n", schedule=schedules.grouped_product)
-def grouped_product(a: pt.Tensor, b: pt.Tensor, tiles: pt.Tensor, c: pt.Tensor, *, height: int) -> None:
+@pt.kernel("m k, e k n, t 3 -> m n", schedule=schedules.grouped_gemm)
+def grouped_gemm(a: pt.Tensor, b: pt.Tensor, tiles: pt.Tensor, c: pt.Tensor, *, height: int) -> None:
     group, m = take(tiles, height)
     n = pt.tile("n")
     if m.extent > 0:

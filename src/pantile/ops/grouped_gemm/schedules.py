@@ -1,4 +1,4 @@
-"""Schedules of the grouped products. The host never sees the groups, so it goes by their mean size."""
+"""Schedules of the grouped GEMMs. The host never sees the groups, so it goes by their mean size."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _without_wgmma(call: pt.Call, tile: dict[str, int], warps: int) -> pt.Schedu
     return most_stages(call, pt.Schedule(tile=tile, warps=warps, stages=stages, persistent=False, group=8), least=2)
 
 
-def product(call: pt.Call, matrices: int) -> pt.Schedule:
+def for_matrices(call: pt.Call, matrices: int) -> pt.Schedule:
     """For a kernel that multiplies each tile of rows by so many matrices at once."""
     target, height, width = call.target, call.constants["height"], call.dtypes["a"].bytes
     if width == 4:
@@ -52,8 +52,8 @@ def product(call: pt.Call, matrices: int) -> pt.Schedule:
     return most_stages(call, schedule, least=2)
 
 
-def grouped_product(call: pt.Call) -> pt.Schedule:
-    return product(call, 1)
+def grouped_gemm(call: pt.Call) -> pt.Schedule:
+    return for_matrices(call, 1)
 
 
 def grouped_outer(call: pt.Call) -> pt.Schedule:

@@ -1,4 +1,4 @@
-"""The list of row tiles that a grouped product works through.
+"""The list of row tiles that a grouped GEMM works through.
 
 Row t of a list is a tile's group, first row, and the row after its last. No tile crosses a group's end. The host sizes
 the list for the worst case, and the spare entries are empty and come last, so that persistent blocks, which take

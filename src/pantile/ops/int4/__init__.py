@@ -9,7 +9,7 @@ import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate
 from pantile.ops.gemm import linear, matmul
-from pantile.ops.gemm.kernels import product_finish
+from pantile.ops.gemm.kernels import split_k_reduce
 from pantile.ops.int4 import kernels, parts, schedules
 from pantile.ops.int4.weight import UNPACK, Int4Weight
 from pantile.ops.reductions import sum_into
@@ -40,13 +40,13 @@ def _forward(x: Array, bias: Array | None, *weight: Any, save: bool, columns: in
     if schedules.repays_unpacking(m):
         y = linear(tokens, UNPACK(words, scales, zeros, None, columns, group, x.dtype), bias)
     else:
-        y, count = host.empty((m, n), x.dtype), schedules.inner_parts(m, n, columns)
-        if count == 1:
-            kernels.int4_product(tokens, words, scales, zeros, bias, out=y[None], group=group)
+        y, splits = host.empty((m, n), x.dtype), schedules.k_splits(m, n, columns)
+        if splits == 1:
+            kernels.int4_gemm(tokens, words, scales, zeros, bias, out=y[None], group=group)
         else:
-            shares = host.empty((count, m, n), pt.float32)
-            kernels.int4_product(tokens, words, scales, zeros, None, out=shares, group=group)
-            product_finish(shares, bias, out=(y, None))
+            partials = host.empty((splits, m, n), pt.float32)
+            kernels.int4_gemm(tokens, words, scales, zeros, None, out=partials, group=group)
+            split_k_reduce(partials, bias, out=(y, None))
     return [y.reshape(*x.shape[:-1], n)], list(weight)
 
 

@@ -1,4 +1,4 @@
-"""The product with packed weights, and their unpacking."""
+"""GEMM with packed weights, and their unpacking."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from pantile.ops._indices import nan_unless
 from pantile.ops.int4 import codes, schedules
 
 
-@pt.kernel("m k, n w, g n, g n?, n? -> p m n", schedule=schedules.product)
-def int4_product(
+@pt.kernel("m k, n w, g n, g n?, n? -> p m n", schedule=schedules.gemm)
+def int4_gemm(
     x: pt.Tensor,
     words: pt.Tensor,
     scales: pt.Tensor,
@@ -22,7 +22,7 @@ def int4_product(
 
     The schedule's `abreast` is how many groups' MMAs start before the first is used.
     """
-    part, inner = pt.split("k", over="p")
+    split, inner = pt.split("k", over="p")
     n, m = pt.tile("n m")
     acc = pt.zeros((m, n), pt.float32)
     for k in pt.steps(inner):
@@ -33,7 +33,7 @@ def int4_product(
             sums.append((pt.dot(x[m, k[columns]].pad(0, 1), values[:, columns].T), scale[:, g : g + 1].T))
             if len(sums) == pt.tile_size("abreast") or g == groups - 1:
                 acc, sums = sum((total * factor for total, factor in sums), acc), []
-    y[part, m, n] = acc if bias is None else acc + bias[n]
+    y[split, m, n] = acc if bias is None else acc + bias[n]
 
 
 @pt.kernel("n w, g n, g n?, k? -> n k", schedule=schedules.unpack)

@@ -24,8 +24,8 @@ class Shape(NamedTuple):
     resident: range = range(1, 2)
 
 
-_FINISH = 130_000  # what adding up shares costs, in weights that a multiprocessor gets through meanwhile
-_LEAST_PART = 1024  # columns
+_REDUCTION = 130_000  # what adding up partials costs, in weights that a multiprocessor gets through meanwhile
+_LEAST_SPLIT = 1024  # columns
 
 
 def _tokens(target: Target, m: int) -> int:
@@ -43,20 +43,22 @@ def _shapes(target: Target, m: int) -> Sequence[Shape]:
     return [Shape(256, 128, 8, 5), Shape(128, 128, 8, 6)] if m <= 64 else [Shape(128, 128, 8, 4)]
 
 
-def _cost(target: Target, m: int, n: int, k: int, shape: Shape, parts: int) -> float:
+def _cost(target: Target, m: int, n: int, k: int, shape: Shape, splits: int) -> float:
     """Unpacking takes the time, so this counts the weights of the busiest multiprocessor."""
-    load = cdiv(cdiv(m, _tokens(target, m)) * cdiv(n, shape.n) * parts, target.multiprocessors)
-    if parts > 1 and load >= shape.resident.stop:
+    load = cdiv(cdiv(m, _tokens(target, m)) * cdiv(n, shape.n) * splits, target.multiprocessors)
+    if splits > 1 and load >= shape.resident.stop:
         return math.inf
     uneven = 1.15 if load >= shape.resident.stop > 2 else 1
-    return max(load, shape.resident.start) * uneven * shape.n * k / parts + _FINISH * (parts > 1) * (1 + parts * m / 64)
+    return max(load, shape.resident.start) * uneven * shape.n * k / splits + _REDUCTION * (splits > 1) * (
+        1 + splits * m / 64
+    )
 
 
-def product(call: pt.Call) -> pt.Schedule:
-    target, (m, n, k, parts) = call.target, (call.sizes[dim] for dim in "mnkp")
+def gemm(call: pt.Call) -> pt.Schedule:
+    target, (m, n, k, splits) = call.target, (call.sizes[dim] for dim in "mnkp")
     if call.dtypes["x"] is pt.float32:
         return pt.Schedule(tile={"m": 16, "n": 64, "k": 32, "abreast": 1}, warps=4, stages=2, group=1)
-    best = min(_shapes(target, m), key=lambda shape: _cost(target, m, n, k, shape, parts))
+    best = min(_shapes(target, m), key=lambda shape: _cost(target, m, n, k, shape, splits))
     schedule = pt.Schedule(
         tile={"m": _tokens(target, m), "n": best.n, "k": best.k, "abreast": best.abreast},
         warps=best.warps,
@@ -68,14 +70,14 @@ def product(call: pt.Call) -> pt.Schedule:
     return most_stages(call, schedule, least=min(best.stages, 3), blocks=best.resident[-1])
 
 
-def inner_parts(m: int, n: int, k: int) -> int:
-    """Into how many parts to cut k, so that each multiprocessor has warps enough to hide the unpacking."""
+def k_splits(m: int, n: int, k: int) -> int:
+    """The split-K factor that gives each multiprocessor warps enough to hide the unpacking."""
     target = host.target()
     if target is None:
         return 1
     return min(
-        range(1, max(k // _LEAST_PART, 1) + 1),
-        key=lambda parts: min(_cost(target, m, n, k, shape, parts) for shape in _shapes(target, m)),
+        range(1, max(k // _LEAST_SPLIT, 1) + 1),
+        key=lambda splits: min(_cost(target, m, n, k, shape, splits) for shape in _shapes(target, m)),
     )
 
 

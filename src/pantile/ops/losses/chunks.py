@@ -27,7 +27,7 @@ def run(
     """
     rows, classes = x.shape[0], weight.shape[0]
     x, weight = packed(x, classes), packed(weight, rows)
-    width = schedules.product_width(x.dtype)
+    width = schedules.gemm_width(x.dtype)
     parts = cdiv(classes, width)
     step = schedules.chunk_rows(parts * width * x.dtype.bytes)
     losses = host.empty((rows,), pt.float32)
@@ -38,22 +38,20 @@ def run(
         chunk, size = slice(start, start + step), min(step, rows - start)
         logits = scratch and scratch[:size].flatten(1)[:, :classes]
         found = Statistics.allocate(size, classes, width, options)
-        kernels.product_statistics(
-            x[chunk], weight.mT, labels[chunk], out=(*found, logits), width=width, **options.of_cap
-        )
+        kernels.gemm_statistics(x[chunk], weight.mT, labels[chunk], out=(*found, logits), width=width, **options.of_cap)
         softmax = found.conclude(labels[chunk], losses[chunk], classes, width, options, softmax=logits is not None)
         if scratch is None or logits is None:
             continue
         factors = dlosses and dlosses[chunk], options.divisor(count)
         kernels.shifted_gradient(
-            scratch[:size], found.tops, labels[chunk], *softmax, *factors, classes, **options.of_gradient
+            scratch[:size], found.maxima, labels[chunk], *softmax, *factors, classes, **options.of_gradient
         )
         if dx is not None:
             multiply(logits, weight, dx[chunk])
         if sums is not None and start == 0:
             multiply(logits.mT, x[chunk], sums)
         elif sums is not None:
-            kernels.add_product(logits.mT, x[chunk], sums, atomic=schedules.adds_by_engine(x.dtype))
+            kernels.gemm_add(logits.mT, x[chunk], sums, atomic=schedules.adds_with_tma(x.dtype))
     if sums is not None and wide:
         host.copy(sums, dweight)
     return losses

@@ -19,19 +19,19 @@ def _capped(x: pt.Tile, softcap: Any) -> pt.Tile:
 
 
 def _summarise(
-    x: pt.Tile, m: pt.Span, n: pt.Span, tops: pt.Tensor, totals: pt.Tensor, gaps: pt.Tensor | None
+    x: pt.Tile, m: pt.Span, n: pt.Span, maxima: pt.Tensor, sums: pt.Tensor, gaps: pt.Tensor | None
 ) -> pt.Tile:
-    """Stores each row's largest logit, and the sums of `exp(x - top)` and of `x - top`. Gives `x - top`.
+    """Stores each row's largest logit, and the sums of `exp(x - max)` and of `x - max`. Gives `x - max`.
 
     x has all the columns of `n.pad()`, so that only the last part of a row pays for a mask.
     """
     part, live = n.start // n.size, pt.arange(n.size) < n.extent
     if n.extent < n.size:
         x = pt.where(live, x, -math.inf)
-    top = pt.max(x, 1, keepdims=True)
-    shifted = x - pt.where(top == -math.inf, 0.0, top)
-    tops[..., m, part] = top[:, 0]
-    totals[..., m, part] = pt.sum(pt.exp2(shifted * LOG2_E), 1)
+    row_max = pt.max(x, 1, keepdims=True)
+    shifted = x - pt.where(row_max == -math.inf, 0.0, row_max)
+    maxima[..., m, part] = row_max[:, 0]
+    sums[..., m, part] = pt.sum(pt.exp2(shifted * LOG2_E), 1)
     if gaps is not None:
         gaps[..., m, part] = pt.sum(pt.where(live, shifted, 0.0), 1)
     return shifted
@@ -54,17 +54,17 @@ def _gradient(
     smoothing: Any,
     softcap: Any,
 ) -> pt.Tile:
-    """By the logits, given as x after the cap. `row` is each row's label, top, scale and the gradient of its loss.
+    """By the logits, given as x after the cap. `row` is each row's label, max, scale and the gradient of its loss.
 
     `smoothing` and `softcap` are None where they do not apply.
     """
-    label, top, scale, factor = row
+    label, row_max, scale, factor = row
     if count is not None:
         factor = factor / count[()]
     factor, even = pt.where(label == INVALID, math.nan, factor), 0.0 if smoothing is None else smoothing / classes
     own = 1.0 if smoothing is None else 1 - smoothing + even
     wanted = pt.where(columns == label, own * factor, even * factor)
-    slope = weights(x, top) * (scale * factor) - wanted
+    slope = weights(x, row_max) * (scale * factor) - wanted
     if softcap is not None:
         ratio = x * (1 / softcap)
         slope *= 1 - ratio * ratio
@@ -93,8 +93,8 @@ def logit_statistics(
     logits: pt.Tensor,
     labels: pt.Tensor,
     picks: pt.Tensor,
-    tops: pt.Tensor,
-    totals: pt.Tensor,
+    maxima: pt.Tensor,
+    sums: pt.Tensor,
     gaps: pt.Tensor | None,
     softcap: float,
     *,
@@ -104,19 +104,19 @@ def logit_statistics(
     """A part has `width` columns. `picks` gets the logit of each row's label."""
     m, n = pt.tile("m n", size=(None, width))
     cap = softcap if capped else None
-    _summarise(_capped(logits[..., m, n.pad()], cap), m, n, tops, totals, gaps)
+    _summarise(_capped(logits[..., m, n.pad()], cap), m, n, maxima, sums, gaps)
     if n.start == 0:
         picks[..., m] = _capped(logits[..., m.index, labels[..., m]], cap)
 
 
-@pt.kernel("m k, k n, m -> m, m part, m part, m part?, m n?", schedule=schedules.product_statistics)
-def product_statistics(
+@pt.kernel("m k, k n, m -> m, m part, m part, m part?, m n?", schedule=schedules.gemm_statistics)
+def gemm_statistics(
     a: pt.Tensor,
     b: pt.Tensor,
     labels: pt.Tensor,
     picks: pt.Tensor,
-    tops: pt.Tensor,
-    totals: pt.Tensor,
+    maxima: pt.Tensor,
+    sums: pt.Tensor,
     gaps: pt.Tensor | None,
     shifted: pt.Tensor | None,
     softcap: float,
@@ -124,13 +124,13 @@ def product_statistics(
     width: int,
     capped: bool,
 ) -> None:
-    """`logit_statistics` of `a @ b`. `shifted` gets the logits less their part's top, so the likeliest round least."""
+    """`logit_statistics` of `a @ b`. `shifted` gets the logits less their part's max, so the likeliest round least."""
     m, n = pt.tile("m n", size=(None, width))
     cap = softcap if capped else None
     column = labels[m] - n.start
     x = _capped(multiply(a, b, m, n.pad(), "k", False), cap)
     picks[pt.where((column >= 0) & (column < width), m.index, -1)] = _pick(x, column[:, None])
-    below = _summarise(x, m, n, tops, totals, gaps)
+    below = _summarise(x, m, n, maxima, sums, gaps)
     if shifted is not None:
         shifted[m, n] = below
 
@@ -139,35 +139,35 @@ def product_statistics(
 def row_losses(
     labels: pt.Tensor,
     picks: pt.Tensor,
-    tops: pt.Tensor,
-    totals: pt.Tensor,
+    maxima: pt.Tensor,
+    sums: pt.Tensor,
     gaps: pt.Tensor | None,
     losses: pt.Tensor,
-    row_tops: pt.Tensor | None,
+    row_maxima: pt.Tensor | None,
     scales: pt.Tensor | None,
     classes: int,
     smoothing: float,
     *,
     width: int,
 ) -> None:
-    """The softmax of a row is `exp(x - row_top) * scale`."""
+    """The softmax of a row is `exp(x - row_max) * scale`."""
     m = pt.tile("m")
     label, pick = labels[m], picks[m]
-    top, total, gap = pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m,)), pt.zeros((m,))
+    row_max, row_sum, gap = pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m,)), pt.zeros((m,))
     for p in pt.steps("p"):
-        top = pt.maximum(top, pt.max(tops[m, p], 1, keepdims=True))
+        row_max = pt.maximum(row_max, pt.max(maxima[m, p], 1, keepdims=True))
     for p in pt.steps("p"):
-        part_tops = tops[m, p]
-        total += pt.sum(totals[m, p] * weights(part_tops, top), 1)
+        part_maxima = maxima[m, p]
+        row_sum += pt.sum(sums[m, p] * weights(part_maxima, row_max), 1)
         if gaps is not None:
-            gap += pt.sum(gaps[m, p] + (part_tops - top) * pt.minimum(classes - p.index * width, width), 1)
-    miss = top[:, 0] - pick
+            gap += pt.sum(gaps[m, p] + (part_maxima - row_max) * pt.minimum(classes - p.index * width, width), 1)
+    miss = row_max[:, 0] - pick
     if gaps is not None:
         miss = (1 - smoothing) * miss - smoothing * gap / classes
-    loss = pt.where(pick == -math.inf, math.inf, miss + pt.log(total))
+    loss = pt.where(pick == -math.inf, math.inf, miss + pt.log(row_sum))
     losses[m] = pt.where(label == IGNORED, 0.0, pt.where(label == INVALID, math.nan, loss))
-    if row_tops is not None and scales is not None:
-        row_tops[m], scales[m] = top[:, 0], inverse(total)
+    if row_maxima is not None and scales is not None:
+        row_maxima[m], scales[m] = row_max[:, 0], inverse(row_sum)
 
 
 @pt.kernel("m, ()? -> ()", schedule=schedules.alone)
@@ -187,7 +187,7 @@ def total_loss(losses: pt.Tensor, count: pt.Tensor | None, loss: pt.Tensor) -> N
 def logit_gradient(
     logits: pt.Tensor,
     labels: pt.Tensor,
-    row_tops: pt.Tensor,
+    row_maxima: pt.Tensor,
     scales: pt.Tensor,
     dlosses: pt.Tensor,
     count: pt.Tensor | None,
@@ -201,16 +201,16 @@ def logit_gradient(
     m, n = pt.tile("m n")
     cap = softcap if capped else None
     x = _capped(logits[..., m, n], cap)
-    row = [each[..., m][:, None] for each in (labels, row_tops, scales, dlosses)]
+    row = [each[..., m][:, None] for each in (labels, row_maxima, scales, dlosses)]
     dlogits[..., m, n] = _gradient(x, n.index, row, count, pt.size("n"), smoothing if smoothed else None, cap)
 
 
 @pt.kernel("m p w!, m p, m, m, m, m?, ()? ->", schedule=schedules.shifted_gradient)
 def shifted_gradient(
     shifted: pt.Tensor,
-    tops: pt.Tensor,
+    maxima: pt.Tensor,
     labels: pt.Tensor,
-    row_tops: pt.Tensor,
+    row_maxima: pt.Tensor,
     scales: pt.Tensor,
     dlosses: pt.Tensor | None,
     count: pt.Tensor | None,
@@ -221,17 +221,17 @@ def shifted_gradient(
     smoothed: bool,
     capped: bool,
 ) -> None:
-    """Replaces what `product_statistics` left by the gradient of the logits. Without `dlosses`, those are 1."""
+    """Replaces what `gemm_statistics` left by the gradient of the logits. Without `dlosses`, those are 1."""
     m, p, w = pt.index("m"), pt.tile("p"), pt.span("w")
-    x = shifted[m, p, w] + tops[m, p][:, None]
-    row = [labels[m], row_tops[m], scales[m], pt.full((), 1.0) if dlosses is None else dlosses[m]]
+    x = shifted[m, p, w] + maxima[m, p][:, None]
+    row = [labels[m], row_maxima[m], scales[m], pt.full((), 1.0) if dlosses is None else dlosses[m]]
     columns = p.index[:, None] * w.size + w.index
     options = smoothing if smoothed else None, softcap if capped else None
     shifted[m, p, w] = _gradient(x, columns, row, count, classes, *options)
 
 
-@pt.kernel("m k, k n, m n! ->", schedule=schedules.add_product)
-def add_product(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor, *, atomic: bool) -> None:
+@pt.kernel("m k, k n, m n! ->", schedule=schedules.gemm_add)
+def gemm_add(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor, *, atomic: bool) -> None:
     """`c += a @ b`. Each element is added to once, so an atomic changes only who waits for memory."""
     m, n = pt.tile("m n")
     acc = multiply(a, b, m, n, "k", False)

@@ -61,7 +61,7 @@ def liger_linear() -> Function:
 
 
 def compiled_chunks() -> Function:
-    """Pantile's chunks and its three products for each, by cuBLAS, with torch.compile's kernels between them."""
+    """Pantile's chunks and its three GEMMs for each, by cuBLAS, with torch.compile's kernels between them."""
     torch = importlib.import_module("torch")
     torch.compiler.reset()
 

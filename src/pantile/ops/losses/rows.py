@@ -34,19 +34,19 @@ class Statistics(NamedTuple):
     """The logit of each row's label, and what each part of the row leaves. Only label smoothing needs `gaps`."""
 
     picks: Array
-    tops: Array
-    totals: Array
+    maxima: Array
+    sums: Array
     gaps: Array | None
 
     @classmethod
     def allocate(cls, rows: int, classes: int, width: int, options: Options) -> Statistics:
-        tops, totals, gaps = (host.empty((rows, cdiv(classes, width)), pt.float32) for _ in range(3))
-        return cls(host.empty((rows,), pt.float32), tops, totals, gaps if options.label_smoothing else None)
+        maxima, sums, gaps = (host.empty((rows, cdiv(classes, width)), pt.float32) for _ in range(3))
+        return cls(host.empty((rows,), pt.float32), maxima, sums, gaps if options.label_smoothing else None)
 
     def conclude(
         self, labels: Array, losses: Array, classes: int, width: int, options: Options, *, softmax: bool
     ) -> list[Array | None]:
-        """Writes the losses. With `softmax`, gives each row's top and scale."""
+        """Writes the losses. With `softmax`, gives each row's max and scale."""
         found = [host.empty(labels.shape, pt.float32) if softmax else None for _ in range(2)]
         kernels.row_losses(labels, *self, classes, out=(losses, *found), width=width, smoothing=options.label_smoothing)
         return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pantile as pt
 from pantile.ops._rows import by_columns, power_of_two
-from pantile.ops.gemm import schedules as products
+from pantile.ops.gemm import schedules as gemm
 from pantile.runtime import host
 from pantile.runtime.host import Array
 from pantile.targets import Target
@@ -25,14 +25,14 @@ def logit_width(logits: Array) -> int:
     return min(128 if by_columns(logits.strides) else _WIDTH, power_of_two(max(logits.shape[-1], 8)))
 
 
-def _shapes(target: Target, dtype: pt.DType) -> list[products.Shape]:
-    """The product's tiles that leave registers for an epilogue, the best first."""
+def _shapes(target: Target, dtype: pt.DType) -> list[gemm.Shape]:
+    """The GEMM's tiles that leave registers for an epilogue, the best first."""
     roomy = target.has_async_mma
-    return [shape for shape in products.tile_shapes(target, dtype, 128) if roomy or shape.n <= 128]
+    return [shape for shape in gemm.tile_shapes(target, dtype, 128) if roomy or shape.n <= 128]
 
 
-def product_width(dtype: pt.DType) -> int:
-    """Logits in a part that a product makes: a power of two."""
+def gemm_width(dtype: pt.DType) -> int:
+    """Logits in a part that a GEMM makes: a power of two."""
     target = host.target()
     return _shapes(target, dtype)[0].n if target else 256
 
@@ -42,8 +42,8 @@ def chunk_rows(row_bytes: int) -> int:
     return rows // _WHOLE_TILES * _WHOLE_TILES or power_of_two(rows + 1) // 2
 
 
-def adds_by_engine(dtype: pt.DType) -> bool:
-    """Whether the copy engine adds a product to memory, while the warps go on to their next tile."""
+def adds_with_tma(dtype: pt.DType) -> bool:
+    """Whether TMA adds a GEMM's result to memory, while the warps go on to their next tile."""
     target = host.target()
     return target is not None and target.has_async_mma and dtype is not pt.float32
 
@@ -57,12 +57,12 @@ def statistics(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"m": min(count // call.constants["width"], 128)}, warps=4, stages=1)
 
 
-def product_statistics(call: pt.Call) -> pt.Schedule:
-    return products.cheapest(call, _shapes(call.target, call.dtypes["a"])[:1])
+def gemm_statistics(call: pt.Call) -> pt.Schedule:
+    return gemm.cheapest(call, _shapes(call.target, call.dtypes["a"])[:1])
 
 
-def add_product(call: pt.Call) -> pt.Schedule:
-    return products.cheapest(call, _shapes(call.target, call.dtypes["a"]))
+def gemm_add(call: pt.Call) -> pt.Schedule:
+    return gemm.cheapest(call, _shapes(call.target, call.dtypes["a"]))
 
 
 def losses(call: pt.Call) -> pt.Schedule:

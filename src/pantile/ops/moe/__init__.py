@@ -9,7 +9,7 @@ from typing import Any
 import pantile as pt
 from pantile.ops._rows import allocate, by_columns
 from pantile.ops.elementwise.kernels import gated_quantized
-from pantile.ops.grouped_gemm.kernels import grouped_outer, grouped_product
+from pantile.ops.grouped_gemm.kernels import grouped_gemm, grouped_outer
 from pantile.ops.grouped_gemm.tiles import Groups
 from pantile.ops.moe import arguments, biases, kernels, schedules, sorting
 from pantile.ops.moe.gates import Gate
@@ -38,7 +38,7 @@ class _Order(Groups):
 
     def multiply(self, rows: Array, matrices: Array, out: Array | None = None) -> Array:
         result = out or host.empty((self.pairs, matrices.shape[2]), rows.dtype)
-        grouped_product(rows, matrices, self.tiles, out=result, height=self.height)
+        grouped_gemm(rows, matrices, self.tiles, out=result, height=self.height)
         return result
 
     def multiply_scaled(self, rows: Sequence[Array], w: Array, scale: Array, dtype: pt.DType) -> Array:
@@ -63,13 +63,13 @@ class _Order(Groups):
         biases.group_sums(rows, weights, self.bounds, out=result)
         return result
 
-    def gate_inputs(self, gate: Gate, unactivated: Array) -> tuple[Any, ...]:
-        """The first arguments of the gate's kernels."""
-        return *gate.halves(unactivated), *gate.halves(gate.bias), self.places.reshape(-1), self.ids.reshape(-1)
+    def gate_inputs(self, gate: Gate, unactivated: Array) -> kernels.GateInputs:
+        pairs = self.places.reshape(-1), self.ids.reshape(-1)
+        return kernels.GateInputs(*gate.halves(unactivated), *gate.halves(gate.bias), *pairs)
 
     def activate(self, gate: Gate, unactivated: Array) -> Array:
         hidden = host.empty((self.pairs, unactivated.shape[1] // 2), unactivated.dtype)
-        kernels.gate_forward(*self.gate_inputs(gate, unactivated), out=hidden, **gate.functions)
+        kernels.gate_forward(self.gate_inputs(gate, unactivated), out=hidden, **gate.functions)
         return hidden
 
     def combine(self, rows: Array, weights: Array | None, out: Array, bias: Array | None = None) -> None:
@@ -104,9 +104,7 @@ def _plain_rows(order: _Order, x: Array, w1: Array, w2: Array, gate: Gate, unact
         return order.multiply(order.activate(gate, order.multiply(rows, w1.mT, unactivated)), w2.mT)
     hidden, (w_gate, w_up) = host.empty((order.pairs, w2.shape[2]), x.dtype), gate.halves(w1)
     out = hidden, *gate.halves(unactivated)
-    kernels.gated_product(
-        rows, w_gate.mT, w_up.mT, order.tiles, out=out, activation=gate.activation, height=order.height
-    )
+    kernels.gated_gemm(rows, w_gate.mT, w_up.mT, order.tiles, out=out, activation=gate.activation, height=order.height)
     return order.multiply(hidden, w2.mT)
 
 
@@ -143,17 +141,17 @@ def _backward(
     dx, dweights = allocate([wanted[0], wanted[3]])
     order, gate = _Order(ids.flatten(0, -2), w1.shape[0], x.dtype), Gate.of(x.dtype, w1_bias, **options)
     weights, drows = weights.reshape(-1), order.scatter(dy.flatten(0, -2))
-    shares = row_weights = None
+    bias_terms = row_weights = None
     if w2_bias is not None:
         pairs = order.places.reshape(-1), order.ids.reshape(-1), weights
-        shares, row_weights = biases.bias_projections(drows, w2_bias, *pairs)
+        bias_terms, row_weights = biases.bias_projections(drows, w2_bias, *pairs)
     # float16 has little range. A row without its weight may overflow where the gradient does not, so it is kept in
     # float32, and for w2's gradient the weight goes with dy, which a loss scale has fitted to it.
     narrow = x.dtype is pt.float16
     dhidden = order.multiply(drows, w2, host.empty((order.pairs, w2.shape[2]), pt.float32 if narrow else x.dtype))
     dunactivated, hidden = host.empty(unactivated.shape, x.dtype), host.empty(dhidden.shape, x.dtype)
     out = *gate.halves(dunactivated), hidden, dweights and dweights.reshape(-1)
-    inputs = *order.gate_inputs(gate, unactivated), dhidden, weights, shares
+    inputs = order.gate_inputs(gate, unactivated), dhidden, weights, bias_terms
     kernels.gate_backward(*inputs, out=out, weighs_hidden=not narrow, **gate.functions)
     dw2 = None
     if wanted[2] is not None:
@@ -207,10 +205,10 @@ def moe(
         ids: `[..., k]`, int32 or int64. One outside `0..E-1` is skipped, whatever its weight.
         activation: As for `linear`.
         w1_scale: For FP8 weights, what multiplies them: `[E]`, `[E, 2 * I]`, or one for each 128 x 128 block,
-            `[E, 2 * I / 128, H / 128]` rounded up. The inputs of both products are then quantised to that dtype,
+            `[E, 2 * I / 128, H / 128]` rounded up. The inputs of both GEMMs are then quantised to that dtype,
             in runs of 128, and there are no gradients.
         w2_scale: The same for w2.
-        w1_bias, w2_bias: `[E, 2 * I]` and `[E, H]`, of any floating dtype: added to the results of the two products.
+        w1_bias, w2_bias: `[E, 2 * I]` and `[E, H]`, of any floating dtype: added to the results of the two GEMMs.
         interleaved: Whether gate and up are the even and the odd columns of the first result, and not its halves.
         limit, alpha: A limit chooses gpt-oss's activation, `gate * sigmoid(alpha * gate) * (up + 1)`, with gate at
             most `limit` and up within `-limit..limit`.

@@ -13,16 +13,16 @@ def bias_projections(
     places: pt.Tensor,
     ids: pt.Tensor,
     weights: pt.Tensor,
-    shares: pt.Tensor,
+    bias_terms: pt.Tensor,
     row_weights: pt.Tensor,
 ) -> None:
-    """Gives the second bias's share of each weight's gradient, and the weights in the order of the rows."""
+    """Gives the second bias's term in each weight's gradient, and the weights in the order of the rows."""
     pair = pt.index("p")
     row, expert = places[pair], ids[pair]
     total = pt.zeros((pt.tile_size("n"),), pt.float32)
     for n in pt.steps("n"):
         total += drows[row, n] * bias[expert, n]
-    shares[pair], row_weights[row] = pt.sum(total), weights[pair]
+    bias_terms[pair], row_weights[row] = pt.sum(total), weights[pair]
 
 
 @pt.kernel("m n, m?, e+1 -> e n", schedule=schedules.group_sums)

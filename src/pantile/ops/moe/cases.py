@@ -61,7 +61,7 @@ def reference(
     w2_bias: Any = None,
     **form: Any,
 ) -> Any:
-    """With scales, the inputs of both products are quantised, except in float64, which gives the true result."""
+    """With scales, the inputs of both GEMMs are quantised, except in float64, which gives the true result."""
 
     def operand(x: Any) -> Any:
         exact = w1_scale is None or x.dtype == np.float64
@@ -158,11 +158,11 @@ def _biased(case: Case, name: str, **options: Any) -> Case:
 
 def _timed(tokens: int, h: int, i: int, experts: int, choices: int, backward: bool = False) -> Benchmark:
     """The bytes count the experts that random choices are expected to reach."""
-    reached, products = experts * (1 - (1 - choices / experts) ** tokens), 3 if backward else 1
+    reached, gemms = experts * (1 - (1 - choices / experts) ** tokens), 3 if backward else 1
     return Benchmark(
         _case(tokens, h, i, experts, choices),
-        flops=6 * tokens * choices * h * i * products,
-        bytes=round(2 * (3 * reached * h * i + 2 * tokens * h) * products),
+        flops=6 * tokens * choices * h * i * gemms,
+        bytes=round(2 * (3 * reached * h * i + 2 * tokens * h) * gemms),
         backward=backward,
         group="moe training" if backward else "moe",
         bound="compute" if tokens * choices > 256 * experts else "memory",

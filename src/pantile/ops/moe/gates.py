@@ -1,4 +1,4 @@
-"""How the result of an expert's first product becomes the input of its second."""
+"""How the result of an expert's first GEMM becomes the input of its second."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Gate:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the first product can apply it. Any other takes a pass of its own."""
+        """Whether the first GEMM can apply it. Any other takes a pass of its own."""
         return self.limit is None and self.bias is None and not self.interleaved
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import pantile as pt
 from pantile.ops.gemm.kernels import accumulate
 from pantile.ops.grouped_gemm.tiles import take
@@ -10,8 +12,8 @@ from pantile.ops.moe.arguments import BLOCK
 from pantile.ops.moe.gates import clamped
 
 
-@pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=schedules.gated_product)
-def gated_product(
+@pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=schedules.gated_gemm)
+def gated_gemm(
     a: pt.Tensor,
     w_gate: pt.Tensor,
     w_up: pt.Tensor,
@@ -48,7 +50,7 @@ def scaled_experts(
     blocks: bool,
     height: int,
 ) -> None:
-    """A grouped product in FP8. Each step's sum starts from zero, since FP8 tensor cores add in few bits."""
+    """A grouped GEMM in FP8. Each step's sum starts from zero, since FP8 tensor cores add in few bits."""
     expert, m = take(tiles, height)
     n = pt.tile("n")
     if m.extent > 0:
@@ -62,24 +64,27 @@ def scaled_experts(
         c[m, n] = acc if blocks else acc * b_scale[expert, n, 0]
 
 
+@pt.bundle("m n, m n, e n?, e n?, p, p")
+class GateInputs(NamedTuple):
+    """The halves of the first GEMM's result and of its bias, and the row and the expert of each pair."""
+
+    gates: Any
+    ups: Any
+    gate_bias: Any
+    up_bias: Any
+    places: Any
+    ids: Any
+
+
 def _biased(x: pt.Tensor, bias: pt.Tensor | None, row: pt.Tile, expert: pt.Tile, n: pt.Span) -> pt.Tile:
     return x[row, n].astype(pt.float32) if bias is None else x[row, n] + bias[expert, n]
 
 
-@pt.kernel("m n, m n, e n?, e n?, p, p -> m n", schedule=schedules.row_of_pair)
+@pt.kernel("GateInputs -> m n", schedule=schedules.row_of_pair)
 def gate_forward(
-    gates: pt.Tensor,
-    ups: pt.Tensor,
-    gate_bias: pt.Tensor | None,
-    up_bias: pt.Tensor | None,
-    places: pt.Tensor,
-    ids: pt.Tensor,
-    hidden: pt.Tensor,
-    limit: float,
-    alpha: float,
-    *,
-    activation: pt.Function | None,
+    inputs: GateInputs, hidden: pt.Tensor, limit: float, alpha: float, *, activation: pt.Function | None
 ) -> None:
+    gates, ups, gate_bias, up_bias, places, ids = inputs
     pair, n = pt.index("p"), pt.tile("n")
     row, expert = places[pair], ids[pair]
     gate, up = _biased(gates, gate_bias, row, expert, n), _biased(ups, up_bias, row, expert, n)
@@ -87,17 +92,12 @@ def gate_forward(
     hidden[row, n] = of_gate(gate) * (up if of_up is None else of_up(up))
 
 
-@pt.kernel("m n, m n, e n?, e n?, p, p, m n, p, p? -> m n, m n, m n, p?", schedule=schedules.row_of_pair)
+@pt.kernel("GateInputs, m n, p, p? -> m n, m n, m n, p?", schedule=schedules.row_of_pair)
 def gate_backward(
-    gates: pt.Tensor,
-    ups: pt.Tensor,
-    gate_bias: pt.Tensor | None,
-    up_bias: pt.Tensor | None,
-    places: pt.Tensor,
-    ids: pt.Tensor,
+    inputs: GateInputs,
     dhidden: pt.Tensor,
     weights: pt.Tensor,
-    shares: pt.Tensor | None,
+    bias_terms: pt.Tensor | None,
     dgates: pt.Tensor,
     dups: pt.Tensor,
     hidden: pt.Tensor,
@@ -108,10 +108,11 @@ def gate_backward(
     weighs_hidden: bool,
     activation: pt.Function | None,
 ) -> None:
-    """`dhidden` lacks the pair's weight, so the weight's gradient needs no saved result of the second product.
+    """`dhidden` lacks the pair's weight, so the weight's gradient needs no saved result of the second GEMM.
 
-    `shares` is what the second bias adds to that gradient.
+    `bias_terms` is what the second bias adds to that gradient.
     """
+    gates, ups, gate_bias, up_bias, places, ids = inputs
     pair = pt.index("p")
     row, expert, weight = places[pair], ids[pair], weights[pair]
     total = pt.zeros((pt.tile_size("n"),), pt.float32)
@@ -128,14 +129,14 @@ def gate_backward(
             dups[row, n] = weight * dh * value * up_slope
             hidden[row, n] = (weight * value if weighs_hidden else value) * up
     if dweights is not None:
-        dweights[pair] = pt.sum(total) if shares is None else pt.sum(total) + shares[pair]
+        dweights[pair] = pt.sum(total) if bias_terms is None else pt.sum(total) + bias_terms[pair]
 
 
 @pt.kernel("t k, e n k, e n k, t j -> t j n", schedule=schedules.gated_vectors)
 def gated_vectors(
     x: pt.Tensor, w_gate: pt.Tensor, w_up: pt.Tensor, ids: pt.Tensor, hidden: pt.Tensor, *, activation: pt.Function
 ) -> None:
-    """The first product for a few tokens: each choice reads its expert's matrix for itself."""
+    """The first GEMM for a few tokens: each choice reads its expert's matrix for itself."""
     token, choice = pt.index("t j")
     n, expert = pt.tile("n"), ids[token, choice]
     gate = up = pt.zeros((n, pt.tile_size("k")), pt.float32)
@@ -148,7 +149,7 @@ def gated_vectors(
 
 @pt.kernel("t j k, e n k, t j, t j -> t n", schedule=schedules.summed_vectors)
 def summed_vectors(hidden: pt.Tensor, w: pt.Tensor, weights: pt.Tensor, ids: pt.Tensor, y: pt.Tensor) -> None:
-    """The second product for a few tokens, summed over their choices."""
+    """The second GEMM for a few tokens, summed over their choices."""
     token, n = pt.index("t"), pt.tile("n")
     total = pt.zeros((pt.tile_size("j"), n, pt.tile_size("k")), pt.float32)
     for j in pt.steps("j"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops._fitting import most_stages
 from pantile.ops._rows import power_of_two
-from pantile.ops.grouped_gemm.schedules import product
+from pantile.ops.grouped_gemm.schedules import for_matrices
 
 
 def needs_no_sort(tokens: int, choices: int, experts: int) -> bool:
@@ -28,8 +28,8 @@ def moving(call: pt.Call) -> pt.Schedule:
     )
 
 
-def gated_product(call: pt.Call) -> pt.Schedule:
-    return product(call, 2)
+def gated_gemm(call: pt.Call) -> pt.Schedule:
+    return for_matrices(call, 2)
 
 
 def scaled_experts(call: pt.Call) -> pt.Schedule:

@@ -81,11 +81,11 @@ def _gradients(
     if dx is not None and not fits_whole(x, schedules.LONGEST_BACKWARD):
         slope, level = (None if given is None else host.empty((*batch, m), pt.float32) for given in (rstd, mean))
         kernels.norm_projections(x, dy, weight, *statistics, out=(slope, level), **_offset(offset))
-    count = schedules.backward_parts(x.shape)
-    shares = allocate([spec and TensorSpec((*batch, count, n), pt.float32) for spec in wanted[1:]])
-    kernels.norm_backward(x, dy, dtotal, weight, *statistics, slope, level, out=(dx, *shares), **_offset(offset))
-    if any(shares):
-        flat = [share and share.reshape(math.prod(batch) * count, n) for share in shares]
+    count = schedules.backward_splits(x.shape)
+    partials = allocate([spec and TensorSpec((*batch, count, n), pt.float32) for spec in wanted[1:]])
+    kernels.norm_backward(x, dy, dtotal, weight, *statistics, slope, level, out=(dx, *partials), **_offset(offset))
+    if any(partials):
+        flat = [partial and partial.reshape(math.prod(batch) * count, n) for partial in partials]
         kernels.norm_parameters(*flat, out=tuple(results[1:]))
     return results
 

@@ -54,7 +54,7 @@ def layer_baseline(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e
 def liger_rms() -> Function:
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
-    # Like the other contenders, it must leave the output's gradient as it is.
+    # Like the other baselines, it must leave the output's gradient as it is.
     return lambda x, weight: LigerRMSNormFunction.apply(x, weight, 1e-6, 0.0, "llama", False)
 
 

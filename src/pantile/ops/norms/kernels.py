@@ -104,7 +104,7 @@ def norm_stepped(
     m = pt.tile("m")
     sums = errors = squares = pt.zeros((m, pt.tile_size("n")), pt.float32)
     if centre:
-        for n in pt.steps("n", reverse=True):  # each pass starts where the last ended, which is still in the cache
+        for n in pt.steps("n", reverse=True):  # each pass starts where the last ended, which is still in L2
             sums += read(x, residual, m, n, "keep")
         middle = pt.sum(sums, 1, keepdims=True) / pt.size("n")
     for n in pt.steps("n"):
@@ -181,13 +181,13 @@ def norm_backward(
     *,
     offsets: bool,
 ) -> None:
-    """Each of p programs goes down its share of the rows, and leaves its share of the parameters' gradients."""
-    shared = dweight is not None or dbias is not None
-    part, rows = pt.split("m", over="p") if shared else (None, pt.tile("m"))
+    """Each of p programs goes down its run of the rows, and leaves partial sums of the parameters' gradients."""
+    split = dweight is not None or dbias is not None
+    part, rows = pt.split("m", over="p") if split else (None, pt.tile("m"))
     n = pt.span("n") if dx is not None and slope is None else pt.tile("n")
     weights = biases = pt.zeros((pt.tile_size("m"), n), pt.float32)
     gain = optional(weight, n)
-    for m in pt.steps(rows) if shared else (rows,):
+    for m in pt.steps(rows) if split else (rows,):
         scale = rstd[..., m][:, None]
         row, grad, extra = normalised(x, mean, scale, m, n), dy[..., m, n], optional(dtotal, ..., m, n)
         if dweight is not None:
@@ -210,11 +210,11 @@ def norm_backward(
 def norm_parameters(
     weights: pt.Tensor | None, biases: pt.Tensor | None, dweight: pt.Tensor | None, dbias: pt.Tensor | None
 ) -> None:
-    """Adds up the shares in a fixed order, so that every run gives the same bits."""
+    """Adds up the partials in a fixed order, so that every run gives the same bits."""
     n = pt.tile("n")
-    for shares, total in ((weights, dweight), (biases, dbias)):
-        if shares is not None and total is not None:
+    for partials, total in ((weights, dweight), (biases, dbias)):
+        if partials is not None and total is not None:
             acc = pt.zeros((pt.tile_size("p"), n), pt.float32)
             for p in pt.steps("p"):
-                acc += shares[p, n]
+                acc += partials[p, n]
             total[n] = pt.sum(acc, 0)

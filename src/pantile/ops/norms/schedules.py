@@ -44,8 +44,8 @@ def _resident(n: int) -> float:
     return 2 if n in _A_WARP_EACH else 8192 / max(power_of_two(n), 2048)
 
 
-def backward_parts(shape: tuple[int, ...]) -> int:
-    """Among how many programs the rows are shared: as many as are resident at once."""
+def backward_splits(shape: tuple[int, ...]) -> int:
+    """Among how many programs the rows are split: as many as are resident at once."""
     if _tpu.on_tpu():
         return 1
     *batch, m, n = shape

@@ -96,7 +96,7 @@ def find_peaks(x: pt.Tensor, peaks: pt.Tensor, *, block: Block) -> None:
 
 @pt.kernel("... m n, ... i j -> ... m n, ... i j", schedule=schedules.second_pass)
 def quantize_by_peaks(x: pt.Tensor, peaks: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, block: Block) -> None:
-    """It starts where `find_peaks` ended, which is still in the cache."""
+    """It starts where `find_peaks` ended, which is still in L2."""
     m = pt.tile("m", multiple_of=max(block[0], 1), reverse=True)
     n = pt.tile("n", multiple_of=max(block[1], 1), reverse=True)
     i, j = _places(m, n, block)

@@ -17,13 +17,15 @@ from pantile.runtime.host import Array, TensorSpec
 def sum_into(x: Array, axis: int, total: Array) -> Array:
     """Sums along an axis into `total`, which has the shape of x without it."""
     rows, out = as_rows(x.movedim(axis, -1), total[..., None])
-    count = schedules.parts(rows)
+    count = schedules.splits(rows)
     if count > 1:
         *batch, m, _ = rows.shape
         columns = by_columns(rows.strides)
-        parts = host.empty((*batch, count, m), pt.float32).mT if columns else host.empty((*batch, m, count), pt.float32)
-        kernels.sum_parts(rows, out=parts)
-        rows = parts
+        partials = (
+            host.empty((*batch, count, m), pt.float32).mT if columns else host.empty((*batch, m, count), pt.float32)
+        )
+        kernels.partial_sums(rows, out=partials)
+        rows = partials
     kernels.sum_rows(rows, out=out[..., 0])
     return total
 

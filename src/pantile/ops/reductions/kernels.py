@@ -20,7 +20,7 @@ def sum_rows(x: pt.Tensor, total: pt.Tensor) -> None:
 
 
 @pt.kernel("... m n -> ... m p: float32", schedule=sums)
-def sum_parts(x: pt.Tensor, parts: pt.Tensor) -> None:
-    part, columns = pt.split("n", over="p")
+def partial_sums(x: pt.Tensor, partials: pt.Tensor) -> None:
+    split, columns = pt.split("n", over="p")
     m = pt.tile("m")
-    parts[..., m, part] = add_up(x, m, columns)
+    partials[..., m, split] = add_up(x, m, columns)

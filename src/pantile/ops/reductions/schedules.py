@@ -12,7 +12,7 @@ _ABREAST = 128  # rows in a program, where it is they that are contiguous
 _LONG = 16  # steps that repay a ring
 
 
-def parts(x: Array) -> int:
+def splits(x: Array) -> int:
     return row_parts(x, _LEAST_PART, 2 if by_columns(x.strides) else 16, _ABREAST)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate, cdiv
-from pantile.ops.gemm.kernels import product_finish
+from pantile.ops.gemm.kernels import split_k_reduce
 from pantile.ops.quantization.kernels import LARGEST
 from pantile.ops.reductions import sum_into
 from pantile.ops.scaled_gemm import kernels, schedules
@@ -24,7 +24,7 @@ def _blocks(size: int) -> int:
 
 
 def _check_scale(name: str, scale: TensorSpec, x: TensorSpec, inner: int) -> None:
-    """`inner` is the axis of x that the product sums over."""
+    """`inner` is the axis of x that the GEMM sums over."""
     if scale.ndim < 2 and all(size == 1 for size in scale.shape):
         return
     allowed = [[1, _blocks(size)] + [size] * (axis != inner) for axis, size in enumerate(x.shape)]
@@ -91,13 +91,13 @@ def _forward(
     a_scale, b_scale = (x.reshape(1, 1) if x.ndim < 2 else x for x in (a_scale, b_scale))
     operands, scales = [_along_k(a), _along_k(b.mT)], [a_scale, b_scale.mT]
     scaling = _scaling(operands, scales)
-    parts = schedules.inner_parts(m, n, k, any(scaling.stepped))
-    if parts == 1:
-        kernels.scaled_product(*operands, *scales, bias, out=c, scaling=scaling)
+    splits = schedules.k_splits(m, n, k, any(scaling.stepped))
+    if splits == 1:
+        kernels.scaled_gemm(*operands, *scales, bias, out=c, scaling=scaling)
     else:
-        shares = host.empty((parts, m, n), pt.float32)
-        kernels.scaled_shares(*operands, *scales, out=shares, scaling=scaling)
-        product_finish(shares, bias, out=(c, None))
+        partials = host.empty((splits, m, n), pt.float32)
+        kernels.scaled_gemm_split_k(*operands, *scales, out=partials, scaling=scaling)
+        split_k_reduce(partials, bias, out=(c, None))
     return [c], []
 
 

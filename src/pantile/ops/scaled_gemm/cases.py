@@ -26,7 +26,7 @@ def reference(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, out_
 
 
 def _on_fp8_units(a: Any, b: Any) -> Any:
-    """The product of one block along k, by PyTorch's FP8 product."""
+    """The product of one block along k, by PyTorch's FP8 GEMM."""
     import torch
 
     def padded(x: Any) -> Any:
@@ -61,7 +61,7 @@ def pytorch() -> Function:
 
 
 def integers() -> Function:
-    """The product alone, which is less work."""
+    """The GEMM alone, which is less work."""
     import torch
 
     return lambda a, b, a_scale, b_scale: torch._int_mm(a, b)

@@ -1,4 +1,4 @@
-"""The product of 8-bit operands with scales. The rows of both run along k."""
+"""GEMM on 8-bit operands with scales. The rows of both run along k."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _multiply(
 ) -> tuple[pt.Span, pt.Span, pt.Tile]:
     """This program's spans and its tile of `a @ b.T`.
 
-    A promoted sum takes registers twice, so its columns are made in strips, whose products use the same ones in turn.
+    A promoted sum takes registers twice, so its columns are made in strips, whose MMAs use the same ones in turn.
     """
     shared, stepped, promoted = scaling
     width = pt.tile_size("strip" if promoted else "n")
@@ -55,7 +55,7 @@ def _multiply(
 
 
 @pt.kernel("m k, n k, i p, j q, n? -> m n", schedule=schedules.scaled)
-def scaled_product(
+def scaled_gemm(
     a: pt.Tensor,
     b: pt.Tensor,
     a_scale: pt.Tensor,
@@ -70,9 +70,9 @@ def scaled_product(
 
 
 @pt.kernel("m k, n k, i p, j q -> s m n", schedule=schedules.scaled)
-def scaled_shares(
-    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, shares: pt.Tensor, *, scaling: Scaling
+def scaled_gemm_split_k(
+    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, partials: pt.Tensor, *, scaling: Scaling
 ) -> None:
-    part, inner = pt.split("k", over="s", size=BLOCK if any(scaling.stepped) else None)
+    split, inner = pt.split("k", over="s", size=BLOCK if any(scaling.stepped) else None)
     m, n, total = _multiply(a, b, a_scale, b_scale, inner, scaling)
-    shares[part, m, n] = total
+    partials[split, m, n] = total

@@ -1,4 +1,4 @@
-"""Schedules of the scaled product."""
+"""Schedules of the scaled GEMM."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ BLOCK = 128
 
 
 class Scaling(NamedTuple):
-    """How the scales of the two operands enter their product.
+    """How the scales of the two operands enter their GEMM.
 
     Attributes:
         shared: How many rows have the same scale, with -1 for all.
         stepped: Whether the scales change along k, from block to block.
-        promoted: Whether each step's product starts from zero, and is then added in float32.
+        promoted: Whether each step's MMA starts from zero, and is then added in float32.
     """
 
     shared: tuple[int, ...]
@@ -28,7 +28,7 @@ class Scaling(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """A tile, made `strip` columns at a time. `speed` is its rate in a full wave, as a share of the best tile's."""
+    """A tile, made `strip` columns at a time. `speed` is its rate in a full wave, as a fraction of the best tile's."""
 
     m: int
     n: int
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
     speed: float
 
 
-_WARPGROUPS = (
+_WGMMA = (
     Shape(128, 256, 128, 8, 4, 1.0),
     Shape(192, 128, 128, 12, 5, 0.97),
     Shape(128, 192, 192, 8, 5, 0.96),
@@ -50,35 +50,35 @@ _WARPGROUPS = (
     Shape(64, 64, 64, 4, 12, 0.4),
     Shape(64, 32, 32, 4, 12, 0.24),
 )
-_STEPPED = (Shape(192, 128, 128, 12, 5, 1.0), *(s._replace(speed=0.95 * s.speed) for s in _WARPGROUPS[3:]))
+_STEPPED = (Shape(192, 128, 128, 12, 5, 1.0), *(s._replace(speed=0.95 * s.speed) for s in _WGMMA[3:]))
 """Scales that change at each step take registers, and a third warpgroup hides the time that they take to apply."""
-_WARPS = (Shape(128, 128, 128, 8, 6, 1.0), Shape(64, 64, 64, 4, 12, 0.5), Shape(32, 64, 64, 4, 12, 0.3))
-"""For chips without warpgroup products. These speeds are estimates, not timings."""
+_WARP_MMA = (Shape(128, 128, 128, 8, 6, 1.0), Shape(64, 64, 64, 4, 12, 0.5), Shape(32, 64, 64, 4, 12, 0.3))
+"""For chips without wgmma. These speeds are estimates, not timings."""
 
 _FEW = 32  # tokens
-_LEAST_PART = 1024  # columns
+_LEAST_SPLIT = 1024  # columns
 
 
 def _shapes(call: pt.Call) -> Sequence[Shape]:
     if not call.target.has_async_mma:
-        return _WARPS
+        return _WARP_MMA
     shared, stepped, _ = call.constants["scaling"]
     if stepped[1] and shared[1] > 0:  # a strip lies within a block, and a scale for each column takes registers
         return [s for s in _STEPPED if BLOCK % s.n == 0 and (s.warps <= 8 or shared[1] > 1)]
-    return _STEPPED if any(stepped) else _WARPGROUPS
+    return _STEPPED if any(stepped) else _WGMMA
 
 
-def inner_parts(m: int, n: int, k: int, stepped: bool) -> int:
-    """Into how many parts to cut k. Each step waits for its product and its scales, so small tiles need company."""
+def k_splits(m: int, n: int, k: int, stepped: bool) -> int:
+    """The split-K factor. Each step waits for its MMA and its scales, so small tiles need company."""
     resident = (4 if stepped else 2) if m <= _FEW else 1
-    return max(min(resident * multiprocessors() // (cdiv(m, 64) * cdiv(n, 64)), k // _LEAST_PART), 1)
+    return max(min(resident * multiprocessors() // (cdiv(m, 64) * cdiv(n, 64)), k // _LEAST_SPLIT), 1)
 
 
 def scaled(call: pt.Call) -> pt.Schedule:
-    m, n, parts, target = call.sizes["m"], call.sizes["n"], call.sizes.get("s", 1), call.target
+    m, n, splits, target = call.sizes["m"], call.sizes["n"], call.sizes.get("s", 1), call.target
 
     def waves(shape: Shape) -> int:
-        return cdiv(cdiv(m, shape.m) * cdiv(n, shape.n) * parts, target.multiprocessors)
+        return cdiv(cdiv(m, shape.m) * cdiv(n, shape.n) * splits, target.multiprocessors)
 
     def tiled(shape: Shape, resident: int = 1) -> pt.Schedule:
         schedule = pt.Schedule(
