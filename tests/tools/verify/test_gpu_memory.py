@@ -51,7 +51,7 @@ def test_a_check_that_was_crowded_out_is_made_again_alone(monkeypatch):
     calls, total = [], harness.count(["add"], mode="gpu", framework="jax")
     monkeypatch.setattr(harness, "find_machine", lambda *_: Machine("gpu", "sm_90a", "cpu", "jax"))
     monkeypatch.setattr(memory, "free_bytes", lambda: 14 * GIB)
-    monkeypatch.setattr(harness.workers, "share", share)
+    monkeypatch.setattr(harness.pool, "share", share)
     results = list(harness.verify(["add"], mode="gpu", jobs=16, framework="jax"))
     assert calls == [(total, 2, 7 * GIB), (1, 1, 0)]
     assert sorted(int(result.case) for result in results if result.status == "passed") == list(range(total))
