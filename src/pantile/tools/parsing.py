@@ -96,7 +96,7 @@ def _first_declared(call: Call, unsaid: set[str]) -> dict[str, DType]:
     try:
         record(lambda _: [call.function(**arrays, **call.case.options)][:0], [], None)
     except WrongDType as wrong:
-        if isinstance(wrong.tensor, Array) and (name := wrong.tensor.memory.name) in unsaid:
+        if wrong.declared and isinstance(wrong.tensor, Array) and (name := wrong.tensor.memory.name) in unsaid:
             return {name: wrong.declared}
     except Exception:  # the call needs data or a GPU, or is wrong in a way that the command will report
         pass

@@ -12,7 +12,7 @@ from pantile.backends.device import DeviceError
 from pantile.ir.schedule import Schedule
 from pantile.runtime import tuned
 from pantile.runtime.compiled import Compiled, machine_code
-from pantile.runtime.operator import REGISTRY
+from pantile.runtime.inspection import forget_plans
 from pantile.runtime.tuned import Choice, TuningError
 from pantile.tools.tune import store
 from pantile.tools.tune.builders import Builders, summary
@@ -239,7 +239,4 @@ def _keep(choice: Choice, winner: Candidate, result: Tuned, card: str) -> None:
         "program": tuned.fingerprint(winner.compiled),
     }
     store.save(tuned.path(), entry, lambda old: _is_for(choice, old))
-    # Warm calls never look at the file, so their plans have to go.
-    choice.kernel._forget()
-    for operator in list(REGISTRY.values()):
-        operator.forget()
+    forget_plans()  # warm calls never look at the file

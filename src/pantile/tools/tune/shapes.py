@@ -73,7 +73,7 @@ def read(
             if not tokens:
                 raise ValueError(f"{file} describes a model: say how many tokens a call has, as in --tokens 1,16,4096")
             (layers, notes), own = models.linears(document), models.dtype(document)
-            make = functools.partial(_call, str(file), *entries(["linear"]))
+            make = functools.partial(_call, str(file), entries(["linear"])[0])
             return [make(_linear(m, *x), dtype or own or bfloat16, backward, {}) for m in tokens for x in layers], notes
         rows = list(_json_rows(document))
     else:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pantile import ops
 from pantile.language.definition import Definition
 from pantile.runtime import tuned
-from pantile.runtime.kernel import KERNELS
+from pantile.runtime.steps import KERNELS
 from pantile.runtime.tuned import Choice, Entry
 
 
@@ -33,7 +33,7 @@ def find(choices: Iterable[Choice]) -> list[Stale]:
     for number, written in enumerate(stored, 1):
         entry = tuned.current(written)
         if served := [choice for choice in choices if choice.matches(entry)]:
-            verdicts = [choice.judge(entry) for choice in served]
+            verdicts: list[object] = [choice.judge(entry) for choice in served]
         elif not entry["kernel"].startswith("pantile."):
             continue
         else:
