@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -50,7 +50,7 @@ def _serve(task: Task[Any], connection: Connection, inherited: Connection | None
     # A worker ends by being killed. Under "spawn", which it inherits, a library's lock (tqdm's, in torch.compile) is
     # a named semaphore that would outlive it. Under "fork" it has no name. A daemon starts no process either way.
     multiprocessing.set_start_method("fork", force=True)
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
+    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         connection.send(None)
         while True:
             connection.send(task(connection.recv()))
@@ -153,13 +153,11 @@ class Pool(Generic[T]):
                 self._workers.pop().stop()
 
 
-def share(
-    task: Task[T], count: int, jobs: int, patience: float, until: float = math.inf, start: Start = "spawn"
-) -> Generator[tuple[int, T | str], None, None]:
-    """Runs `task` on each number below `count`, and yields the number with its value, or with what went wrong.
-
-    Tasks that have not ended when `time.monotonic()` reaches `until` are dropped, and yield nothing.
-    """
+@contextlib.contextmanager
+def running(
+    task: Task[T], count: int, jobs: int, patience: float, start: Start = "spawn"
+) -> Iterator[queue.SimpleQueue[tuple[int, T | str]]]:
+    """Runs `task` on each number below `count` until the block ends. The queue gets what `share` yields."""
     pool, waiting = Pool(task, patience, start), collections.deque(range(count))
     outcomes: queue.SimpleQueue[tuple[int, T | str]] = queue.SimpleQueue()
 
@@ -178,13 +176,21 @@ def share(
             pool.grow()
         for thread in threads:
             thread.start()
-        while count and time.monotonic() < until:
-            try:
-                outcome = outcomes.get(timeout=1)
-            except queue.Empty:
-                continue
-            count -= 1
-            yield outcome
+        yield outcomes
     finally:
         waiting.clear()
         pool.close()
+
+
+def share(
+    task: Task[T], count: int, jobs: int, patience: float, until: float = math.inf, start: Start = "spawn"
+) -> Generator[tuple[int, T | str], None, None]:
+    """Runs `task` on each number below `count`, and yields the number with its value, or with what went wrong.
+
+    Tasks that have not ended when `time.monotonic()` reaches `until` are dropped, and yield nothing.
+    """
+    with running(task, count, jobs, patience, start) as outcomes:
+        while count and time.monotonic() < until:
+            with contextlib.suppress(queue.Empty):
+                yield outcomes.get(timeout=1)
+                count -= 1

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", help="An argument that is no tensor, such as causal=True.")
+]
 Operators = Annotated[list[str] | None, typer.Argument(help="Operators. All of them if none is named.")]
 Jobs = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Processes. One a core by default.")]
 

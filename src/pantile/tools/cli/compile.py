@@ -12,7 +12,7 @@ import typer
 
 from pantile.ir.names import ascii_name
 from pantile.runtime import versioned
-from pantile.tools.cli.common import Force, Json, claim, console, print_json, size, table, user_input
+from pantile.tools.cli.common import Force, Json, Settings, claim, console, print_json, size, table, user_input
 
 if TYPE_CHECKING:
     from pantile.runtime.compiled import Compiled
@@ -32,9 +32,7 @@ def compile_operator(
         Path | None,
         typer.Option("--output", "-o", help="A folder for each kernel's IR, source, assembly and resources."),
     ] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", help="An argument that is no tensor, such as causal=True.")
-    ] = None,
+    settings: Settings = None,
     export: Annotated[
         Path | None, typer.Option(help="A folder for the device code, a C header and launcher, and a manifest.")
     ] = None,

@@ -17,6 +17,7 @@ from pantile.tools.cli.common import (
     CommandError,
     Force,
     Json,
+    Settings,
     claim,
     console,
     print_json,
@@ -53,9 +54,7 @@ def profile(
     target: Annotated[str | None, typer.Option(help="By default this machine's GPU, or else sm_90a.")] = None,
     dtype: Annotated[str | None, typer.Option(help="Of the inputs that have a choice. bfloat16 by default.")] = None,
     backward: Annotated[bool, typer.Option("--backward", help="Profile the gradient's kernels too.")] = False,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", help="An argument that is no tensor, such as causal=True.")
-    ] = None,
+    settings: Settings = None,
     case: Annotated[
         str | None, typer.Option("--case", "-k", help="In place of shapes: one of `pantile bench --list`'s cases.")
     ] = None,

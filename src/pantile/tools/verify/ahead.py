@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -44,24 +43,12 @@ def _rehearse(task: Callable[[int], object], target: Target, number: int) -> tup
     return None, True
 
 
-@contextlib.contextmanager
-def compiling(task: Callable[[int], object], count: int, target: Target, jobs: int) -> Iterator[None]:
+def compiling(
+    task: Callable[[int], object], count: int, target: Target, jobs: int
+) -> contextlib.AbstractContextManager[object]:
     """During the block, `jobs` processes run `task` on each number below `count`, with CPU tensors.
 
     The kernels that it calls are compiled for the target and not run. Nothing waits for them: whoever needs a kernel
     that is not yet in the cache compiles it too.
     """
-    ended = threading.Event()
-
-    def work() -> None:
-        with contextlib.closing(pool.share(partial(_rehearse, task, target), count, jobs, _PATIENCE)) as outcomes:
-            for _ in outcomes:
-                if ended.is_set():
-                    break
-
-    if jobs > 0:
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()
+    return pool.running(partial(_rehearse, task, target), count, jobs, _PATIENCE)
