@@ -75,8 +75,8 @@ def test_sides_that_no_layout_splits_into():
     run(box(4, 3, 16, warps=4))
 
 
-def test_a_stride_that_the_engine_cannot_take():
-    assert "stride that the engine cannot take" in run(box(4, 4, 4, warps=4), 9).notes[0]
+def test_a_stride_that_tma_cannot_take():
+    assert "stride that TMA cannot take" in run(box(4, 4, 4, warps=4), 9).notes[0]
 
 
 def test_a_box_whose_rows_are_not_the_last_axis():

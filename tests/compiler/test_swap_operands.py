@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import pantile as pt
+from pantile.compiler.options import Options
 from pantile.compiler.rewrite import clone, nested
 from pantile.compiler.tile import masks, swap_operands
 from pantile.ir.ops import OPS
@@ -69,8 +70,8 @@ def operands(m, dtype=BF16, weights=BF16, order="C"):
 
 def swap(compiled, target):
     program = clone(compiled.program)
-    masks.apply(program)
-    swap_operands.apply(program, compiled.schedule.warps, find(target))
+    masks.insert_masks(program)
+    swap_operands.swap_operands(program, Options(compiled.schedule, find(target)))
     return program
 
 

@@ -98,7 +98,7 @@ def grow_an_extent(program):
         (lambda program: program.body.ops.remove(find(program, "minimum")[0]), "broadcast uses .* not in scope"),
         (grow_an_extent, "live without padding"),
         (lambda program: find(program, "store")[0].attrs.update(tensor="a"), "writes a, which is read-only"),
-        (lambda program: find(program, "load")[0].attrs.pop("index"), "lacks an operand, a result or an attribute"),
+        (lambda program: find(program, "load")[0].attrs.pop("index"), "lacks the attribute index"),
         (
             lambda program: program.tensors.update(a=dataclasses.replace(program.tensors["a"], dtype=pt.int8)),
             "not int8",

@@ -34,6 +34,9 @@ class Specialised(Protocol):
     def _gpu(self) -> Target: ...
 
     @property
+    def scheduled_program(self) -> Program: ...
+
+    @property
     def lowered_program(self) -> Program: ...
 
 
@@ -68,11 +71,17 @@ class Backend(ABC, Generic[Code]):
 
         return complete(schedule, trace, sizes, target)
 
+    def schedule(self, kernel: Specialised) -> Program:
+        """The kernel with all that its schedule decides made explicit."""
+        from pantile.compiler import driver
+
+        return driver.schedule(kernel.program, kernel.schedule, kernel._gpu)
+
     def lower(self, kernel: Specialised) -> Program:
         """The last form that the kernel takes in the IR."""
-        from pantile.compiler.driver import lower
+        from pantile.compiler import driver
 
-        return lower(kernel.program, kernel.schedule, kernel._gpu)
+        return driver.lower(kernel.scheduled_program, kernel._gpu)
 
     def source(self, kernel: Specialised) -> str:
         """The text that another compiler is given."""

@@ -1,57 +1,76 @@
-"""From a traced kernel to the thread-level program of one target."""
+"""The list of passes: from a traced kernel to its scheduled IR, and from there to the thread level."""
 
 from __future__ import annotations
 
-from pantile.ir.errors import CompileError
+from collections.abc import Callable, Iterator
+
+from pantile.compiler import allocation
+from pantile.compiler.instrument import checking
+from pantile.compiler.layout import assignment, coalescing, conversions
+from pantile.compiler.lower import contraction, kernels, pairing
+from pantile.compiler.mma import hoisting, operands, selection, slices, waits
+from pantile.compiler.options import Options
+from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
+from pantile.compiler.rewrite import clone
+from pantile.compiler.tile import masks, predication, swap_operands, widening
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
+from pantile.ir.verifier import verify
 from pantile.targets import Feature, Target
-from pantile.targets.occupancy import Footprint
+
+Pass = Callable[[Program, Options], bool]
+"""Rewrites a program in place, and says whether it changed anything."""
 
 
-def footprint(program: Program, schedule: Schedule, target: Target) -> Footprint:
-    from pantile.compiler import plan
-    from pantile.compiler.instrument import checking
-    from pantile.compiler.lower import _roles
-    from pantile.compiler.lower.allocation import buffers_of
-    from pantile.compiler.lower.staging import Staging
-    from pantile.targets.occupancy import occupancy
+PASSES: tuple[Pass, ...] = (
+    masks.insert_masks,
+    widening.widen_operands,
+    overlap.overlap_dots,
+    swap_operands.swap_operands,
+    selection.select_instructions,
+    rings.choose_tma_rings,
+    cp_async.choose_cp_async_rings,
+    prefetch.prefetch_to_registers,
+    assignment.assign_layouts,
+    operands.place_operands,
+    predication.predicate_neutral_operands,
+    roles.create_roles,
+    producer.specialise_warps,
+    hoisting.hoist_operand_reads,
+    cp_async.pipeline_cp_async,
+    conversions.insert_conversions,
+    waits.insert_mma_waits,
+    ping_pong.insert_ping_pong,
+    slices.slice_dots,
+    coalescing.coalesce_accesses,
+    stores.stage_stores,
+    allocation.allocate_shared_memory,
+)
 
-    made = plan.make(checking.for_chips(program), schedule, target)
-    staging = Staging(made, 1 << 30)
-    lowered = _roles(made, staging)
-    assert lowered.launch is not None
-    used = {buffer for op in lowered.body.walk() for buffer in buffers_of(op)}
-    wanted = staging.buffer.size * (staging.buffer in used)
-    stage = sum(ring.tile.slot_bytes + 16 for ring in set(made.rings.values()) if ring.stages == schedule.stages)
-    stage += sum(stream.tile.slot_bytes for stream in made.streams.values())
-    threads, least = lowered.launch.threads, lowered.launch.shared_bytes - wanted
-    return Footprint(threads, least, stage, wanted, 0, occupancy(target, threads, 0, least).blocks)
+
+def stages(traced: Program, schedule: Schedule, target: Target) -> Iterator[tuple[Pass, Program]]:
+    """Runs the passes on a copy of a tile program. Each that changes it is verified, and given with that copy."""
+    options, program = Options(schedule, target), clone(checking.for_chips(traced))
+    options.check(program)
+    for each in PASSES:
+        if each(program, options):
+            verify(program)
+            yield each, program
 
 
-def lower(program: Program, schedule: Schedule, target: Target) -> Program:
-    """The program as `target` runs it. `schedule` is complete, and `program` was traced with its tiles."""
-    from pantile.compiler import lower as lowering
-    from pantile.compiler import plan
-    from pantile.compiler.instrument import checking  # a cached call needs none of these
-    from pantile.compiler.lower import contraction, pairing
-    from pantile.compiler.lower.allocation import buffers_of
+def schedule(traced: Program, schedule: Schedule, target: Target) -> Program:
+    """The scheduled IR, whether or not it fits. A kernel written at the thread level gets only its launch."""
+    if traced.level == "thread":
+        return kernels.launch_thread_kernel(checking.for_chips(traced), schedule, target)
+    *_, (_, program) = stages(traced, schedule, target)
+    return program
 
-    program = checking.for_chips(program)
-    if program.level == "thread":
-        lowered = lowering.thread_program(program, schedule, target)
-    else:
-        lowered = lowering.tile_program(plan.make(program, schedule, target))
+
+def lower(scheduled: Program, target: Target) -> Program:
+    """The thread IR, which the emitters and the simulator take."""
+    allocation.check_fit(scheduled, target)
+    lowered = clone(scheduled) if scheduled.level == "thread" else kernels.lower_kernel(scheduled, target)
     if target.has(Feature.PAIRED_ARITHMETIC):
         pairing.apply(lowered)
     contraction.apply(lowered)
-    assert lowered.launch is not None
-    if lowered.launch.shared_bytes > target.shared_bytes:
-        buffers = {buffer for op in lowered.body.walk() for buffer in buffers_of(op)}
-        largest = ", ".join(f"{b.name} {b.size}" for b in sorted(buffers, key=lambda b: (-b.size, b.name))[:4])
-        raise CompileError(
-            f"{program.name} needs {lowered.launch.shared_bytes} bytes of shared memory and {target} has "
-            f"{target.shared_bytes} ({largest}): use smaller tiles or fewer stages",
-            program.location,
-        )
     return lowered

@@ -1,21 +1,60 @@
-"""Copying, searching and pruning programs."""
+"""Copying, searching, rewriting and pruning programs."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
+from pantile.ir.builder import Builder
 from pantile.ir.core import Axis, Block, Op, Type, Value
+from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program
+from pantile.ir.scheduled import Storage
 
 _LASTING = Effect.WRITE_GLOBAL | Effect.WRITE_SHARED | Effect.ORDERED
 
 
+class Rewriter(Builder):
+    """Builds ops into the blocks of a program that exists."""
+
+    @contextmanager
+    def rewriting(self, block: Block) -> Iterator[list[Op]]:
+        """Empties a block and builds into it. Gives the ops that it had."""
+        ops, block.ops = block.ops, []
+        with self.inside(block):
+            yield ops
+
+    def keep(self, *ops: Op) -> None:
+        self.block.ops += ops
+
+    def define(self, name: str, operands: Sequence[Value], /, *results: Value, **attrs: Any) -> Op:
+        """Appends an op whose results are values that exist, so that their users need not change."""
+        op = Op(name, list(operands), attrs, list(results), location=self.location)
+        for result in results:
+            result.op = op
+        self.keep(op)
+        return op
+
+
+def like(value: Value, layout: Layout | None = None, storage: Storage | None = None) -> Value:
+    """A new value for all or part of a tile, in that layout or storage, whose shape it takes."""
+    layout = layout or value.type.layout
+    axes, shape = value.type.axes, storage.tile.shape if storage else layout.shape
+    if shape != value.shape:
+        axes = tuple(axes[i] if value.shape[i : i + 1] == (size,) else Axis(size) for i, size in enumerate(shape))
+    return Value(Type(value.dtype, axes, layout, storage), name=value.name)
+
+
 def _fresh(value: Value, op: Op | None, mapping: dict[Value, Value]) -> Value:
-    axes = tuple(Axis(a.size, mapping.get(a.extent, a.extent)) if a.extent else a for a in value.type.axes)
-    mapping[value] = Value(Type(value.dtype, axes), op, value.facts, value.name)
+    type_ = value.type
+    if any(axis.extent for axis in type_.axes):
+        axes = tuple(replace(a, extent=mapping.get(a.extent, a.extent)) if a.extent else a for a in type_.axes)
+        type_ = Type(value.dtype, axes)
+    mapping[value] = Value(type_, op, value.facts, value.name)
     return mapping[value]
 
 
@@ -83,30 +122,22 @@ def substitute(body: Block, mapping: Mapping[Value, Value]) -> None:
             op.operands = [mapping.get(value, value) for value in op.operands]
 
 
+def insert_at_definitions(body: Block, followers: Mapping[Value, Sequence[Op]]) -> None:
+    """Puts each value's ops right after its definition, so that they run once if a loop does not change it."""
+    for block in list(blocks(body)):
+        ops = [new for param in block.params for new in followers.get(param, ())]
+        for op in block.ops:
+            ops += [op, *(new for result in op.results for new in followers.get(result, ()))]
+        block.ops = ops
+
+
 def carried(op: Op) -> list[list[Value]]:
     """For each result of a control-flow op, the values that share its place: the result, then parameter and feeds."""
-    if op.name == "if":
+    if op.name not in ("for", "while"):
         return [list(group) for group in zip(op.results, *(block.yields for block in op.blocks), strict=True)]
     (body,) = op.blocks
     params, yields = (body.params[1:], body.yields) if op.name == "for" else (body.params, body.yields[1:])
     return [list(group) for group in zip(op.results, params, op.operands[1:], yields, strict=True)]
-
-
-def merges_rows(op: Op | Block | None) -> bool:
-    """Whether an op is a reshape that makes a matrix of a tile by merging all its axes but the last."""
-    if not isinstance(op, Op) or op.name != "reshape":
-        return False
-    before, after = op.operands[0].shape, op.result.shape
-    return len(before) > len(after) == 2 and before[-1] == after[-1]
-
-
-def only_renames(op: Op | Block) -> bool:
-    """Whether an op is a transpose, or a reshape that merges rows or only adds or drops axes of one element."""
-    if merges_rows(op):
-        return True
-    if isinstance(op, Op) and op.name == "reshape" and op.result.shape:
-        return [n for n in op.operands[0].shape if n > 1] == [n for n in op.result.shape if n > 1]
-    return isinstance(op, Op) and op.name == "transpose"
 
 
 def slice_for(block: Block, wanted: Iterable[Value]) -> list[Op]:
@@ -148,7 +179,7 @@ def remove_dead(body: Block) -> None:
     for block in blocks(body):
         block.ops = [op for op in block.ops if op in live]
         for op in block.ops:
-            if op.blocks:
+            if op.blocks and op.results:
                 _keep_carried(op, [result in live for result in op.results])
 
 

@@ -66,7 +66,7 @@ class Builder:
 
     def _count(self, more: int) -> None:
         self._made += more
-        if self.program.level == "thread":
+        if self.program.level != "tile":
             limit, what, cure = most.INSTRUCTIONS, "instructions in a thread", "use smaller tiles or more warps, or "
         else:
             limit, what, cure = most.OPERATIONS, "operations", ""

@@ -1,7 +1,8 @@
-"""The structured SSA form shared by the tile level and the thread level.
+"""The structured SSA form that all three levels share.
 
-At the tile level a value is a tile that belongs to a whole program. At the thread level it belongs to one
-thread, and is a scalar or a vector of registers: a type with no axis or one, and no extent.
+At the tile level a value is a tile that belongs to a whole program. At the scheduled level it belongs to a warp role,
+and its type says where it lies. At the thread level it belongs to one thread, and is a scalar or a vector of
+registers: a type with no axis or one, and no extent.
 """
 
 from __future__ import annotations
@@ -9,10 +10,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pantile.ir.dtypes import DType
 from pantile.ir.errors import Location
+from pantile.ir.layout import SCALAR, Layout
+
+if TYPE_CHECKING:
+    from pantile.ir.scheduled import Storage
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +38,15 @@ UNIT = Axis(1)
 
 @dataclass(frozen=True, slots=True)
 class Type:
+    """From the planned level on, a tile is in registers as `layout` says, unless it has a `storage`.
+
+    Neither counts when types are compared: `layout_rules` has what each op asks of them.
+    """
+
     dtype: DType
     axes: tuple[Axis, ...] = ()
+    layout: Layout = field(default=SCALAR, compare=False)
+    storage: Storage | None = field(default=None, compare=False)
 
     @staticmethod
     def of(dtype: DType, *shape: int) -> Type:

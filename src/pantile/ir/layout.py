@@ -113,6 +113,14 @@ class Layout:
             length *= factor.size
         return length
 
+    @property
+    def holders(self) -> int:
+        """How many threads hold different elements."""
+        return math.prod(factor.size for _, _, factor in self.digits(over_threads=True))
+
+    def with_axis(self, axis: int, factors: Sequence[Factor]) -> Layout:
+        return Layout.of(*self.axes[:axis], factors, *self.axes[axis + 1 :])
+
     def collapse(self, shape: Sequence[int]) -> Layout:
         """The layout of a tile of `shape` that broadcasts onto this one."""
         return Layout.of(*(axis if size > 1 else () for axis, size in zip(self.axes, shape, strict=False)))
@@ -157,7 +165,7 @@ class Layout:
         period = math.prod(factor.size for factor in factors)
         if size % period:
             return None
-        return Layout.of(*self.axes[:axis], [*factors, registers(size // period, stride)], *self.axes[axis + 1 :])
+        return self.with_axis(axis, [*factors, registers(size // period, stride)])
 
 
 SCALAR = Layout(())

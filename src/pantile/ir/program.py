@@ -49,7 +49,7 @@ class GridAxis:
     dim: str
     tile: int
     extra: str | None = None
-    cluster: int = 1  # set by lowering: the count is rounded up to a multiple of this
+    cluster: int = 1  # set with the rings: the count is rounded up to a multiple of this
 
     def count(self, sizes: Mapping[str, int]) -> int:
         count = -(-sizes[self.dim] // self.tile) + (sizes[self.extra] if self.extra else 0)
@@ -58,12 +58,23 @@ class GridAxis:
 
 @dataclass(eq=False)
 class Buffer:
-    """A range of a block's shared memory. Buffers that are never live together may overlap."""
+    """A range of a block's shared memory.
+
+    Attributes:
+        offset: From a 1024-aligned base. The allocator sets it.
+        lifetime: The whole "kernel", or else from its first use to its last, so that others may overlap it. Barriers
+            are added between the accesses to "scratch". A "loop" orders its own.
+        space: "cluster" if the block's peers write it too.
+        elastic: Whether it was sized to the room that the others left.
+    """
 
     name: str
     size: int
     align: int = 16
-    offset: int = -1  # from a 1024-aligned base; set by allocation
+    offset: int = -1
+    lifetime: Literal["kernel", "scratch", "loop"] = "kernel"
+    space: Literal["shared", "cluster"] = "shared"
+    elastic: bool = False
 
 
 RAGGED = 1 << 30
@@ -72,9 +83,9 @@ RAGGED = 1 << 30
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A descriptor for the tensor copy engine, encoded on the host. `axes` and `box` run innermost first.
+    """A TMA descriptor, encoded on the host. `axes` and `box` run innermost first.
 
-    The engine clips only at encoded sizes. With `ragged` (a position in `axes`), that dimension has size RAGGED
+    TMA clips only at encoded sizes. With `ragged` (a position in `axes`), that dimension has size RAGGED
     and two more are appended whose offsets cancel modulo 2^64. Rows `start..start+count` are then addressed as
     `RAGGED - count` in that dimension and `(start + count, RAGGED)` in the last two, and clip after `count`.
 
@@ -120,10 +131,13 @@ class Launch:
 
 @dataclass(eq=False)
 class Program:
-    """A kernel, specialised. It is lowered when `launch` is set, and then holds thread-level ops only."""
+    """A kernel, specialised. It is lowered when it is at the thread level and has a `launch`.
+
+    "planned" is the scheduled level before layout conversions, where operands need not have the layouts that ops take.
+    """
 
     name: str
-    level: Literal["tile", "thread"]
+    level: Literal["tile", "planned", "scheduled", "thread"]
     tensors: dict[str, TensorParam]
     scalars: dict[str, DType]
     dims: dict[str, int]  # every dimension's name, and a number that its size is a multiple of

@@ -21,7 +21,7 @@ class SharedTile:
 
     Rows are cut into panels of `panel` elements, and each panel holds its part of every row. With a `swizzle`, a
     panel is that many bytes wide and its 16-byte pieces are permuted by the address bits from 7 up, so that a
-    column of eight pieces meets every bank. The copy engine writes this form and the tensor cores read it.
+    column of eight pieces meets every bank. TMA writes this form and the tensor cores read it.
     A tile that neither touches may have `own_flips` in place of that permutation.
     """
 

@@ -1,16 +1,21 @@
-"""Checks that a program is well formed, at either level and after lowering."""
+"""Checks that a program is well formed, at any level."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+from pantile.ir import protocols
 from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import int32
 from pantile.ir.errors import CompileError
+from pantile.ir.layout_rules import operand_layouts
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program
 
-_BLOCKS = {"for": 1, "while": 1, "if": 2}
+_BLOCKS = {"for": 1, "while": 1, "if": 2, "programs": 1}
+_LEVELS = {"tile": ("tile",), "thread": ("thread",)}
+_READ_SHARED = ("read_shared", "matrix_view", "dot", "async_dot")
 _CUTS = ("broadcast", "concatenate", "slice")  # with elementwise ops: the result is never live for longer
 
 
@@ -21,12 +26,16 @@ def verify(program: Program) -> None:
         verifier.require(None, dim in program.dims, f"uses the dimension {dim}, which it does not have")
     verifier.require(None, not program.body.params and not program.body.yields, "has parameters or yields")
     verifier.block(program.body, None)
+    if program.level == "scheduled":
+        protocols.check(program.body, verifier.require)
 
 
 class _Verifier:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.level = "thread" if program.launch is not None else program.level
+        self.level = program.level
+        self.levels = ("both", *_LEVELS.get(self.level, ("tile", "scheduled")))
+        self.threads = 0  # of the role whose region is being checked, that may hold tiles
         self.visible: set[Value] = set()
         self.defined: set[Value] = set()
 
@@ -40,6 +49,10 @@ class _Verifier:
         for op in block.ops:
             self.op(op)
         self.use(owner, block.yields)
+        if owner and self.level == "scheduled":
+            for group in (block.params, block.yields):
+                carried = zip(reversed(group), reversed(owner.results), strict=False)
+                self.require(owner, all(x.type.layout == y.type.layout for x, y in carried), "changes a carried layout")
         self.visible.difference_update(block.params, *(op.results for op in block.ops))
 
     def use(self, op: Op | None, values: Iterable[Value]) -> None:
@@ -59,15 +72,22 @@ class _Verifier:
     def type(self, op: Op | None, type_: Type) -> None:
         extents = [axis.extent for axis in type_.axes if axis.extent is not None]
         self.require(op, min(type_.shape) >= 1, "has an empty axis")
-        self.require(op, self.level == "tile" or (len(type_.axes) == 1 and not extents), "gives a tile to a thread")
+        self.require(op, self.level != "thread" or (len(type_.axes) == 1 and not extents), "gives a tile to a thread")
         self.require(op, all(extent.type == Type(int32) for extent in extents), "has an extent that is no int32 scalar")
         self.use(op, extents)
+        if type_.storage:
+            self.require(op, type_.storage.tile.shape == type_.shape, "has a storage of another shape")
+        elif self.level == "scheduled":
+            self.require(op, type_.layout.shape == type_.shape, "has no layout of its shape")
+            self.require(op, type_.layout.holders <= self.threads, "has a layout for more threads than its role has")
 
     def op(self, op: Op) -> None:
         self.require(op, op.name in OPS, "is not an op")
         declaration = OPS[op.name]
-        self.require(op, declaration.level in ("both", self.level), "does not belong at this level")
-        self.require(op, len(op.blocks) == _BLOCKS.get(op.name, 0), "has the wrong number of blocks")
+        self.require(op, declaration.level in self.levels, "does not belong at this level")
+        self.attributes(op, declaration.attributes)
+        roles = op.attrs.get("roles", ())
+        self.require(op, len(op.blocks) == _BLOCKS.get(op.name, len(roles)), "has the wrong number of blocks")
         self.require(op, all(result.op is op for result in op.results), "has a result that names another op")
         self.use(op, op.operands)
         try:
@@ -79,9 +99,26 @@ class _Verifier:
             self.require(op, False, f"lacks an operand, a result or an attribute ({problem})")
         if self.level == "tile" and (declaration.elementwise or op.name in _CUTS):
             self.extents(op)
-        for block in op.blocks:
+        if self.level == "scheduled":
+            self.layouts(op)
+        for i, block in enumerate(op.blocks):
+            if roles:
+                self.threads = 0 if roles[i].elected else roles[i].threads
             self.block(block, op)
         self.define(op, op.results)
+
+    def attributes(self, op: Op, types: Mapping[str, Any]) -> None:
+        for name in types.keys() | op.attrs.keys():
+            if name not in types or not isinstance(op.attrs.get(name), types[name]):
+                self.require(op, name in op.attrs, f"lacks the attribute {name}")
+                self.require(op, False, f"cannot have {name}={op.attrs[name]!r}")
+
+    def layouts(self, op: Op) -> None:
+        for value, wanted in zip(op.operands, operand_layouts(op), strict=True):
+            if value.type.storage:
+                self.require(op, op.name in _READ_SHARED and not wanted, "takes from shared memory what it cannot")
+            elif wanted is not None and value.type.layout != wanted:
+                self.require(op, False, f"takes {value.name or 'an operand'} in the wrong layout")
 
     def extents(self, op: Op) -> None:
         for operand in op.operands:
@@ -98,7 +135,7 @@ class _Verifier:
             self.require(op, attrs["dim"] in program.dims, "names no dimension")
             self.require(op, op.result.dtype is program.index_dtype, "does not have the index dtype")
         elif op.name == "program_index":
-            self.require(op, launch is None, "is left in a lowered program")
+            self.require(op, launch is None or self.level != "thread", "is left in a lowered program")
             self.require(op, 0 <= attrs["axis"] < len(program.grid), "names no axis of the grid")
         elif op.name == "stride":
             tensor = program.tensors.get(attrs["tensor"])
@@ -116,10 +153,11 @@ class _Verifier:
         self.require(op, name in self.program.tensors, f"names {name}, which is not a tensor")
         tensor = self.program.tensors[name]
         self.require(op, tensor.writable or not writes, f"writes {name}, which is read-only")
-        if "map" in op.attrs or op.name == "copy_async":
+        if "map" in op.attrs or op.name in ("copy_async", "async_copy"):
             return
         index = op.attrs.get("index")
-        data = [*op.results, *op.operands[3 if index is None else len(index) :]]
+        data = [*op.results, *op.operands[3 if index is None else len(index) : -len(op.attrs.get("cut", ())) or None]]
+        data = data[:1] if "pieces" in op.attrs else data
         self.require(op, all(x.dtype is tensor.dtype for x in data), f"moves data that is not {tensor.dtype}")
         if index is not None:
             self.require(op, len(index) == len(tensor.dims), f"needs {len(tensor.dims)} indices for {name}")

@@ -51,6 +51,16 @@ class Compiled:
         return show(self.program)
 
     @cached_property
+    def scheduled_program(self) -> Program:
+        """The program with its layouts, shared memory, warp roles and pipelines."""
+        return self._backend.schedule(self)
+
+    @property
+    def scheduled(self) -> str:
+        """The scheduled program, as text."""
+        return show(self.scheduled_program)
+
+    @cached_property
     def lowered_program(self) -> Program:
         """The thread-level program that the emitter and the simulator take."""
         return self._backend.lower(self)
@@ -79,9 +89,9 @@ class Compiled:
         from pantile.runtime import cache
 
         def measure() -> Footprint:
-            from pantile.compiler.driver import footprint
+            from pantile.compiler.analysis.footprint import footprint
 
-            return footprint(self.program, self.schedule, self._gpu)
+            return footprint(self.scheduled_program, self._gpu)
 
         return cache.footprint(self.ir, self.schedule, self._gpu, measure)
 

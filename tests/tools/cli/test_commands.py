@@ -64,7 +64,7 @@ def test_compile_writes_files_and_never_overwrites_silently(cli, tmp_path):
 def test_compile_for_amd_writes_resources(cli, tmp_path):
     (kernel,) = cli("compile", "add", "--target", "gfx942", "-o", tmp_path, "--json")["kernels"]
     files = {path.name.partition(".")[2]: path.read_text() for path in tmp_path.iterdir()}
-    assert set(files) == {"ir", "lowered.ir", "hip", "s", "json"}
+    assert set(files) == {"ir", "scheduled.ir", "lowered.ir", "hip", "s", "json"}
     assert "gfx942" in files["s"]
     assert json.loads(files["json"]) == {"format": 1, "target": "gfx942", **kernel}
 

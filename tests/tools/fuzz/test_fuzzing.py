@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 import pantile as pt
 from pantile.backends.codegen import portable
-from pantile.compiler import plan
 from pantile.compiler.lower import barriers
 from pantile.compiler.tile import masks
 from pantile.ir import limits
@@ -101,7 +100,7 @@ def test_only_a_stated_limit_counts_as_a_refusal(monkeypatch):
     monkeypatch.setattr(limits, "ELEMENTS", 0)
     outcome = Trial(generate(1)).run("sm_90a")
     assert (outcome.status, outcome.reason) == ("refused", "elements in a thread")
-    monkeypatch.setattr(plan, "MAX_THREADS", 0)
+    monkeypatch.setattr(limits, "THREADS", 0)
     assert Trial(generate(1)).run("sm_90a").status == "failed"
 
 

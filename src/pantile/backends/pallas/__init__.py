@@ -35,11 +35,14 @@ class PallasBackend(Backend[Pallas]):
         tiles = {**dict.fromkeys(names, _TILE), **schedule.tile}
         return replace(schedule, tile=tiles, stages=min(schedule.stages or 2, 2))
 
-    def lower(self, kernel: Specialised) -> Program:
+    def schedule(self, kernel: Specialised) -> Program:
         """The tile program with its sizes fixed, its masks explicit and its grid as a loop."""
         program = specialise(kernel.program, kernel._sizes)
         subset.check(program)
         return program
+
+    def lower(self, kernel: Specialised) -> Program:
+        return kernel.scheduled_program
 
     def source(self, kernel: Specialised) -> str:
         return self.compile(kernel).source

@@ -20,7 +20,7 @@ from pantile.ir.program import Program
 
 def specialise(traced: Program, sizes: Mapping[str, int]) -> Program:
     program = clone(checking.for_chips(traced))
-    masks.apply(program)
+    masks.insert_masks(program)
     _head_prints(program)
     _loop_over_grid(program, sizes)
     _Folder().block(program.body)

@@ -9,10 +9,10 @@ from pantile.ir.core import Block, Op, Value
 from pantile.ir.program import Program
 
 TILES = "tiles"
-"""The value needs a tile, or memory that the kernel writes, so only the computing warps can know it."""
+"""The value needs a tile, or memory that the kernel writes, so only the consumers can know it."""
 
 MEMORY = "memory"
-"""The value needs a product, a reduction, or memory that the kernel writes: it is more than an address."""
+"""The value needs a dot, a reduction, or memory that the kernel writes: it is more than an address."""
 
 Sources = frozenset[object]
 

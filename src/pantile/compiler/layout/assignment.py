@@ -1,21 +1,25 @@
 """Gives each tile a layout.
 
-Anchors are taken in order of priority: products, their register operands, memory ops from the largest down, then
-whatever is left. Each anchor's layout spreads to every tile that can share it for nothing. Where two meet, lowering
-converts. Tiles that can be had in any layout (made from indices, or lying in shared memory) pass nothing on.
+Anchors are taken in order of priority: dots, their register operands, memory ops from the largest down, then whatever
+is left. Each anchor's layout spreads to every tile that can share it for nothing. Where two meet, a later pass
+converts. Tiles that can be rematerialised in any layout pass nothing on.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 
-from pantile.compiler.layout.coalescing import coalesced, spread
-from pantile.compiler.mma.selection import Product
-from pantile.compiler.rewrite import blocks, carried, only_renames, users
+from pantile.compiler.analysis.views import rematerialisable
+from pantile.compiler.layout.blocked import blocked, coalesced
+from pantile.compiler.options import Options
+from pantile.compiler.rewrite import blocks, carried, users
 from pantile.compiler.tile.masks import accessed
+from pantile.ir import limits
 from pantile.ir.core import Op, Value
+from pantile.ir.errors import CompileError
 from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
@@ -23,24 +27,23 @@ from pantile.ir.program import Program
 Rule = Callable[[Layout], Layout | None]
 
 
-def on_demand(program: Program, ring_loads: Collection[Op]) -> set[Value]:
-    """Tiles that are made where they are used, in the layout wanted there."""
-    cheap: set[Value] = set()
-    shared = {op.result for op in ring_loads}
+def assign_layouts(program: Program, options: Options) -> bool:
+    free = rematerialisable(program)
+    for value, layout in _solve(program, free, options.threads, options.target.warp_size).items():
+        if value.shape:
+            value.type = replace(value.type, layout=layout)
     for op in program.body.walk():
-        if len(op.results) != 1 or not op.result.shape:
-            continue
-        tiles = [value for value in op.operands if value.shape]
-        if only_renames(op) and op.operands[0] in shared:
-            shared.add(op.result)
-        elif OPS[op.name].elementwise or op.name in ("iota", "broadcast") or only_renames(op):
-            cheap.update(op.results if all(value in cheap for value in tiles) else ())
-    return cheap | shared
+        for value in (*op.results, *op.operands):
+            if (value not in free or op.name in ("store", "reduce")) and value.type.layout.count > limits.ELEMENTS:
+                raise CompileError(
+                    f"a {list(value.shape)} tile gives each thread {value.type.layout.count} elements, and the limit "
+                    f"is {limits.ELEMENTS}: use smaller tiles or more warps, or step over the dimension",
+                    op.location,
+                )
+    return True
 
 
-def assign(
-    program: Program, products: Mapping[Op, Product], free: Collection[Value], count: int, warp: int
-) -> dict[Value, Layout]:
+def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> dict[Value, Layout]:
     edges: dict[Value, list[tuple[Value, Rule]]] = defaultdict(list)
     for op in program.body.walk():
         for source, target, rule in _edges(op):
@@ -60,10 +63,11 @@ def assign(
                     layouts[target] = layout
                     pending.append(target)
 
-    anchor({op.result: product.c for op, product in products.items()})
-    for op, product in products.items():
-        if product.a_whole and op.operands[0] not in free and not _is_loaded(op.operands[0], edges):
-            anchor({op.operands[0]: product.a_whole})
+    dots = {op: op.attrs["mma"] for op in program.body.walk() if op.name == "dot"}
+    anchor({op.result: mma.c for op, mma in dots.items()})
+    for op, mma in dots.items():
+        if mma.a_whole and op.operands[0] not in free and not _is_loaded(op.operands[0], edges):
+            anchor({op.operands[0]: mma.a_whole})
     memory = [op for op in program.body.walk() if op.name in ("load", "store", "atomic")]
     for op in sorted(memory, key=lambda op: (-accessed(op).type.count, accessed(op).dtype.bytes)):
         layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp)
@@ -75,12 +79,12 @@ def assign(
             anchor({user.result: layout for user in readers if user.result.shape == op.result.shape})
             anchor({x: layout.collapse(x.shape) for x in op.operands if x.shape and x not in free})  # a gather's
     rest = [v for block in blocks(program.body) for v in (*block.params, *(r for op in block.ops for r in op.results))]
-    for value in sorted(rest, key=lambda value: -value.type.count):
+    for value in sorted((value for value in rest if value.shape), key=lambda value: -value.type.count):
         if value not in layouts:
-            anchor({value: spread(value.shape, count, warp, vector=16 // value.dtype.bytes)})
+            anchor({value: blocked(value.shape, count, warp, vector=16 // value.dtype.bytes)})
     for loop in (op for op in program.body.walk() if op.blocks and op.name != "if"):
         for result, param, *_ in carried(loop):  # they are the same registers, though two anchors may have met here
-            layouts[result] = layouts[param]
+            layouts.update({result: layouts[param]} if param.shape else {})
     return layouts
 
 

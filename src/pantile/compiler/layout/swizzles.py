@@ -1,6 +1,6 @@
 """Finds a swizzle for a tile that only plain loads and stores touch, by counting their bank conflicts.
 
-Where no matrix load or copy engine fixes the form, any address bit may flip any lower bit that chooses a bank, as long
+Where no matrix load or TMA fixes the form, any address bit may flip any lower bit that chooses a bank, as long
 as no access is split. Layouts are affine, so one warp's first access stands for all of its kind.
 """
 
@@ -14,7 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pantile.compiler.layout.blocked import warp_reach
+from pantile.ir.dtypes import DType
 from pantile.ir.layout import Layout
+from pantile.ir.program import ALIGNMENT, Buffer
+from pantile.ir.scheduled import Storage
 from pantile.ir.shared_tile import SharedTile
 from pantile.targets import Feature, Target
 from pantile.targets.banks import BANK_BYTES
@@ -57,6 +61,28 @@ def improve(tile: SharedTile, uses: Sequence[Use], target: Target) -> SharedTile
                     tile, least, flipped[bit] = tried, cost, mask
         if least in (0, before):
             return tile
+
+
+def scratch(name: str, tile: SharedTile) -> Storage:
+    return Storage(tile, Buffer(name, tile.bytes, tile.align if tile.swizzle else ALIGNMENT, lifetime="scratch"))
+
+
+def tile_for(dtype: DType, shape: Sequence[int], layouts: Sequence[Layout], target: Target) -> SharedTile:
+    """The form for a tile that is written and read in these layouts."""
+
+    def merit(axis: int) -> tuple[int, int]:
+        reach = sum(warp_reach(layout, axis, target.warp_size) for layout in layouts)
+        return math.prod(min(layout.run(axis), 8) for layout in layouts), reach
+
+    return SharedTile.swizzled(dtype, shape, max(reversed(range(len(shape))), key=merit))
+
+
+def exchange(dtype: DType, source: Layout, result: Layout, target: Target) -> Storage:
+    """The scratch through which a tile changes layout. A scalar goes as one element."""
+    if not source.axes:
+        source = result = Layout(((),))
+    tile = tile_for(dtype, source.shape, (source, result), target)
+    return scratch("exchange", improve(tile, (Use(source, reading=False), Use(result, reading=True)), target))
 
 
 def _width(tile: SharedTile, layout: Layout) -> int:

@@ -2,60 +2,50 @@
 
 Two accesses conflict when they touch the same tensor or overlapping scratch buffers and one of them writes. A barrier
 goes in front of an access that conflicts with one made since the last barrier, on any path. Lowering makes these
-accesses only where all computing threads go together. Ring buffers and staged stores have protocols of their own.
+accesses only where all of a role's threads go together. Rings and staged stores have protocols of their own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-
-from pantile.compiler.lower.allocation import buffers_of, overlap
+from pantile.compiler.allocation import buffers_of
+from pantile.compiler.lower.threads import barrier_ops
 from pantile.ir.core import Block, Op
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Buffer, Program
+from pantile.ir.scheduled import Role
 
-Access = tuple[
-    Buffer | str, str
-]  # a place, and "read", "write", "own" (either, by a buffer's own protocol) or the kind of an atomic
+Access = tuple[Buffer | str, str]
+"""A place, and "read", "write", "own" (either, by a ring's own protocol) or the kind of an atomic."""
+
 Pending = frozenset[Access]
 
 
-def insert(
-    program: Program,
-    scratch: Collection[Buffer],
-    self_ordered: Collection[Buffer],
-    make_barrier: Callable[[], list[Op]],
-) -> None:
-    """Accesses to one of the `self_ordered` buffers conflict only with those to others that overlap it."""
-    _Inserter(program, scratch, self_ordered, make_barrier).block(program.body, frozenset())
+def insert(program: Program, region: Block, role: Role) -> None:
+    """Accesses to a cp.async ring conflict only with those to other buffers that overlap it."""
+    _Inserter(program, region, role).block(region, frozenset())
 
 
 def _conflict(old: Access, new: Access) -> bool:
     (a, first), (b, second) = old, new
     if isinstance(a, Buffer) and isinstance(b, Buffer):
         # Writes to one buffer with no read between them are parts of one tile.
-        return overlap(a, b) and (first, second) != ("read", "read") and not (a is b and first == second)
+        overlap = a.offset < b.offset + b.size and b.offset < a.offset + a.size
+        return overlap and (first, second) != ("read", "read") and not (a is b and first == second)
     return a == b and (first != second or first in ("write", "exchange", "compare_exchange"))
 
 
 class _Inserter:
-    def __init__(
-        self,
-        program: Program,
-        scratch: Collection[Buffer],
-        own: Collection[Buffer],
-        make_barrier: Callable[[], list[Op]],
-    ) -> None:
-        self.program, self.scratch, self.own, self.make_barrier = program, scratch, own, make_barrier
-        readers = [op for op in program.body.walk() if Effect.ASYNC | Effect.READ_SHARED in OPS[op.name].effects]
-        self.read_async = {buffer for op in readers for buffer in buffers_of(op) if buffer not in own}
+    def __init__(self, program: Program, region: Block, role: Role) -> None:
+        self.program, self.role = program, role
+        readers = [op for op in region.walk() if Effect.ASYNC | Effect.READ_SHARED in OPS[op.name].effects]
+        self.read_async = {buffer for op in readers for buffer in buffers_of(op) if buffer.lifetime == "scratch"}
 
     def accesses(self, op: Op) -> set[Access]:
         effects = OPS[op.name].effects
         found: set[Access] = set()
         if op.name != "shared_address":
             kind = "write" if Effect.WRITE_SHARED in effects else "read"
-            found = {(b, "own" if b in self.own else kind) for b in buffers_of(op) if b in self.scratch}
+            found = {(b, "own" if b.lifetime == "loop" else kind) for b in buffers_of(op) if b.lifetime != "kernel"}
         if effects & (Effect.READ_GLOBAL | Effect.WRITE_GLOBAL) and "tensor" in op.attrs:
             kind = op.attrs.get("kind", "write" if Effect.WRITE_GLOBAL in effects else "read")
             if self.program.tensors[op.attrs["tensor"]].writable:
@@ -71,14 +61,13 @@ class _Inserter:
                 needed = any(old[1] == "write" and (old[0], "read") in inside for old in pending)
             else:
                 needed = any(_conflict(old, new) for new in self.accesses(op) for old in pending)
-            if needed or op.attrs.get("all_computing"):
-                *number, barrier = self.make_barrier() if needed else [op]
+            if needed or op.attrs.get("whole_role"):
+                *number, barrier = barrier_ops(self.role, op.location) if needed else [op]
                 ops += number
                 fence = any(kind == "write" and place in self.read_async for place, kind in pending)
                 if fence and not (ops and ops[-1].name == "proxy_fence"):
                     ops.append(Op("proxy_fence", [], {}, location=op.location))
                 if needed:
-                    barrier.location = op.location
                     ops.append(barrier)
                 pending = frozenset()
             ops.append(op)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pantile.compiler.lower.threads import Threads
@@ -10,15 +10,14 @@ from pantile.ir import integers
 from pantile.ir.core import Value
 from pantile.ir.dtypes import int32
 from pantile.ir.program import GridAxis
-from pantile.ir.schedule import Schedule
 
 
-@dataclass
+@dataclass(frozen=True)
 class Position:
     """Where a program stands on each grid axis. It is not `live` if it only fills up its cluster."""
 
-    indices: list[Value]
-    live: Value
+    indices: Sequence[Value] = ()
+    live: Value | None = None
 
 
 def _tiles(b: Threads, axis: GridAxis) -> Value:
@@ -27,7 +26,9 @@ def _tiles(b: Threads, axis: GridAxis) -> Value:
     return integers.assume(b.cast(count, int32), 1)  # an empty grid is never launched
 
 
-def each_program(b: Threads, schedule: Schedule, run: Callable[[Position], None]) -> None:
+def each_program(
+    b: Threads, run: Callable[[Position], object], group: int, persistent: bool = False, balance: str | None = None
+) -> None:
     """Builds `run` once, for the program or programs that this block has."""
     grid = b.program.grid
     cluster = max((axis.cluster for axis in grid), default=1)
@@ -43,18 +44,18 @@ def each_program(b: Threads, schedule: Schedule, run: Callable[[Position], None]
                 live = b.apply("lt", indices[i], _tiles(b, axis))
         run(Position([b.cast(index, b.program.index_dtype) for index in indices], live))
 
-    if not schedule.persistent:
-        at(_unravel(b, first, counts, schedule.group or 1))
+    if not persistent:
+        at(_unravel(b, first, counts, group))
         return
-    folded = next((i for i, axis in enumerate(grid) if axis.dim == schedule.balance), None)
-    shares = [b.div(b.add(count, 1), 2) if i == folded else count for i, count in enumerate(counts)]
+    folded = next((i for i, axis in enumerate(grid) if axis.dim == balance), None)
+    rounds = [b.div(b.add(count, 1), 2) if i == folded else count for i, count in enumerate(counts)]
     total = b.constant(1)
-    for count in shares:
+    for count in rounds:
         total = integers.assume(b.mul(total, count), 1)
     step = integers.assume(b.div(b.special("block_count", 1), cluster), 1)
 
     def one_round(number: Value) -> None:
-        indices = _unravel(b, integers.assume(b.add(first, b.mul(number, step)), 0), shares, schedule.group or 1)
+        indices = _unravel(b, integers.assume(b.add(first, b.mul(number, step)), 0), rounds, group)
         if folded is None:
             at(indices)
             return

@@ -9,14 +9,49 @@ from typing import Any
 
 import numpy as np
 
-from pantile.compiler.layout.coalescing import contiguous_axis, is_aligned
+from pantile.compiler.layout.blocked import contiguous_axis, is_aligned
+from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.shared import runs
 from pantile.compiler.lower.threads import Threads, vector
+from pantile.compiler.tile.masks import accessed, extents
 from pantile.ir import integers
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dtypes import int64
 from pantile.ir.layout import Layout
 from pantile.ir.program import ALIGNMENT, Stride
+
+
+@rule("load")
+def _load(s: Scope, op: Op, *_: Value) -> Value:
+    return _access(s, op).load()
+
+
+@rule("store")
+def _store(s: Scope, op: Op, *operands: Value) -> None:
+    _access(s, op).store(operands[len(op.attrs["index"])], s.live)
+
+
+@rule("atomic")
+def _atomic(s: Scope, op: Op, *_: Value) -> Value:
+    """One thread's release or acquire stands for the whole program's."""
+    b, layout = s.b, op.result.type.layout
+    given = op.operands[len(op.attrs["index"]) : len(op.operands) - len(op.attrs["cut"])]
+    data, access = [b.splat(x, layout.count) for x in s.onto(given, layout)], _access(s, op)
+    if op.attrs["order"] in ("release", "acq_rel"):
+        b.barrier()
+    old = access.atomic(data, s.live)
+    if op.attrs["order"] in ("acquire", "acq_rel"):
+        b.barrier()
+    return old
+
+
+def _access(s: Scope, op: Op) -> Access:
+    layout = (op.result if op.results else accessed(op)).type.layout
+    return Access(s.b, op, layout, s.onto(op.operands[: len(op.attrs["index"])], layout), lowered_extents(s, op))
+
+
+def lowered_extents(s: Scope, op: Op) -> dict[int, Value]:
+    return {axis: s.values[extent] for axis, extent in extents(op).items()}
 
 
 def live_elements(b: Threads, layout: Layout, extents: Mapping[int, Value], registers: Sequence[int]) -> Value:
@@ -68,7 +103,7 @@ class Access:
         b, layout = self.b, self.layout
         axis = contiguous_axis(self.op, b.program.tensors[self.op.attrs["tensor"]])
         order = list(range(layout.count))
-        if axis is not None:  # the vendor's compiler branches round masked atomics, once for a run with one mask
+        if axis is not None:  # ptxas branches round masked atomics, once for a run with one mask
             order.sort(key=lambda register: np.delete(layout.offsets[register], axis).tolist())
         _, place = self.place(1, b.all(allowed, b.owns(layout)), order)
         attrs = {name: self.op.attrs[name] for name in ("tensor", "kind", "order", "scope")}

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
+from pantile.compiler.layout.blocked import scan_exchanges
 from pantile.compiler.lower import shared
+from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads
 from pantile.compiler.tile.masks import identity
-from pantile.ir.core import Value
-from pantile.ir.layout import Factor, Layout, registers, threads
-
-
-def _with_axis(layout: Layout, axis: int, factors: list[Factor]) -> Layout:
-    return Layout.of(*layout.axes[:axis], factors, *layout.axes[axis + 1 :])
+from pantile.ir.core import Op, Value
+from pantile.ir.layout import Layout, threads
 
 
 def _shuffle(b: Threads, data: Value, distance: int) -> Value:
     return b.value("shuffle", [data, b.constant(distance)], data.type, mode="xor")
 
 
-def in_thread(b: Threads, kind: str, data: Value, layout: Layout, axis: int) -> Value:
+def _in_thread(b: Threads, kind: str, data: Value, layout: Layout, axis: int) -> Value:
     """Combines the registers that differ only along `axis`, as a tree."""
     offsets = layout.offsets.copy()
     offsets[:, axis] = 0
-    result = _with_axis(layout, axis, [])
+    result = layout.with_axis(axis, [])
     owners = np.array(result.registers_at(offsets))
     table = np.argsort(owners, kind="stable").reshape(result.count, -1)
     while (count := table.shape[1]) > 1:
@@ -38,21 +34,23 @@ def in_thread(b: Threads, kind: str, data: Value, layout: Layout, axis: int) -> 
     return b.take([data], table.ravel().tolist())
 
 
-def reduce(b: Threads, kind: str, data: Value, layout: Layout, axis: int) -> tuple[Value, Layout]:
-    data = in_thread(b, kind, data, layout, axis)
-    across = [factor for factor in b.by_warp(layout.axes[axis]) if factor.over_threads]
-    for factor in across:
-        for bit in range(factor.size.bit_length() - 1 if factor.stride < b.target.warp_size else 0):
-            data = b.apply(kind, data, _shuffle(b, data, factor.stride << bit))
-    warps = [factor for factor in across if factor.stride >= b.target.warp_size]
-    if warps:
-        gathered = _with_axis(layout, axis, [registers(math.prod(factor.size for factor in warps), 0)])
-        data = in_thread(b, kind, shared.exchange(b, data, _with_axis(layout, axis, warps), gathered), gathered, axis)
-    return data, _with_axis(layout, axis, [])
+@rule("reduce", "partial_reduce")
+def _reduce(s: Scope, op: Op, data: Value) -> Value:
+    b, kind, axis, layout = s.b, op.attrs["kind"], op.attrs["axis"], op.operands[0].type.layout
+    data = _in_thread(b, kind, data, layout, axis)
+    for factor in b.by_warp(layout.axes[axis]):
+        if factor.over_threads and factor.stride < b.target.warp_size:
+            for bit in range(factor.size.bit_length() - 1):
+                data = b.apply(kind, data, _shuffle(b, data, factor.stride << bit))
+    return data
 
 
-def scan(b: Threads, kind: str, data: Value, layout: Layout, axis: int, reverse: bool) -> Value:
+@rule("scan")
+def _scan(s: Scope, op: Op, data: Value) -> Value:
     """Takes one digit of the axis at a time. `total` is the sum over all values of the digits taken so far."""
+    b, kind, axis, reverse, layout = s.b, op.attrs["kind"], op.attrs["axis"], op.attrs["reverse"], op.result.type.layout
+    exchanges = scan_exchanges(layout, axis, b.target.warp_size)
+    scratch = dict(zip(exchanges, op.attrs["scratch"], strict=True))
     nothing = b.constant(identity(kind, data.dtype), data.dtype)
     before = "lt" if reverse else "gt"
     prefix = total = data
@@ -79,12 +77,8 @@ def scan(b: Threads, kind: str, data: Value, layout: Layout, axis: int, reverse:
                 prefix = absorb(b.digit(threads(2, factor.stride << bit)), int(reverse), other)
                 total = b.apply(kind, total, other)
         else:
-            # Each thread publishes its totals, and reads those of the threads that differ in this digit.
-            rest = [f for _, _, f in layout.digits(over_threads=True)]
-            rest = [f for f in b.by_warp(rest) if f != factor]
-            mine = Layout.of(rest, [factor], [registers(layout.count, 1)])
-            everyone = Layout.of(rest, [registers(factor.size, layout.count)], [registers(layout.count, 1)])
-            totals, total = shared.exchange(b, total, mine, everyone), b.splat(nothing, layout.count)
+            totals = shared.exchange(b, scratch[factor], total, *exchanges[factor])
+            total = b.splat(nothing, layout.count)
             for j in range(factor.size):
                 other = b.take([totals], (every + j * layout.count).tolist())
                 prefix, total = absorb(b.digit(factor), j, other), b.apply(kind, total, other)

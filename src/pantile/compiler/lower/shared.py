@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.compiler.layout import swizzles
-from pantile.compiler.layout.coalescing import free_conversion, split_threads, warp_reach
+from pantile.compiler.layout.blocked import split_threads
 from pantile.compiler.lower.threads import Threads, vector
 from pantile.ir.core import Value
-from pantile.ir.dtypes import DType
 from pantile.ir.layout import Factor, Layout, threads
 from pantile.ir.program import ALIGNMENT, Buffer
+from pantile.ir.scheduled import Storage
 from pantile.ir.shared_tile import SharedTile
 from pantile.targets import Feature
 
@@ -33,14 +32,6 @@ class Home:
     buffer: Buffer
     address: Value
 
-    def matrix(self) -> Home:
-        tile = self.tile.matrix()
-        assert tile is not None
-        return replace(self, tile=tile)
-
-    def transpose(self, order: Sequence[int]) -> Home:
-        return replace(self, tile=self.tile.transpose(order))
-
 
 @dataclass
 class _Accesses:
@@ -51,22 +42,8 @@ class _Accesses:
     attrs: dict[str, Any]
 
 
-def new_home(b: Threads, tile: SharedTile, name: str) -> Home:
-    buffer = b.new_scratch(name, tile.bytes, tile.align if tile.swizzle else ALIGNMENT)
-    return Home(tile, buffer, b.address(buffer))
-
-
-def _scratch_tile(b: Threads, dtype: DType, shape: Sequence[int], *layouts: Layout) -> SharedTile:
-    def merit(axis: int) -> tuple[int, int]:
-        reach = sum(warp_reach(layout, axis, b.target.warp_size) for layout in layouts)
-        return math.prod(min(layout.run(axis), 8) for layout in layouts), reach
-
-    return SharedTile.swizzled(dtype, shape, max(reversed(range(len(shape))), key=merit))
-
-
-def home_for(b: Threads, dtype: DType, shape: Sequence[int], *layouts: Layout) -> Home:
-    """Scratch for a tile that is written and read in these layouts."""
-    return new_home(b, _scratch_tile(b, dtype, shape, *layouts), "exchange")
+def at_start(b: Threads, storage: Storage) -> Home:
+    return Home(storage.tile, storage.buffer, b.address(storage.buffer))
 
 
 def read(b: Threads, home: Home, layout: Layout, start: Sequence[int] | None = None) -> Value:
@@ -93,23 +70,11 @@ def write(
         b.op("store_shared", [how.addresses, mask, data], buffer=home.buffer, **how.attrs)
 
 
-def exchange(b: Threads, data: Value, source: Layout, target: Layout) -> Value:
-    """A tile in another layout, through shared memory."""
-    if not source.axes:
-        source = target = Layout(((),))
-    tile = _scratch_tile(b, data.dtype, source.shape, source, target)
-    uses = swizzles.Use(source, reading=False), swizzles.Use(target, reading=True)
-    home = new_home(b, swizzles.improve(tile, uses, b.target), "exchange")
-    write(b, home, data, source)
-    return read(b, home, target)
-
-
-def convert(b: Threads, data: Value, source: Layout, target: Layout) -> Value:
-    picks = free_conversion(source, target, b.count)
-    if picks is not None:
-        return b.take([data], picks)
-    b.note(f"a {list(source.shape)} tile changes layout through shared memory")
-    return exchange(b, data, source, target)
+def exchange(b: Threads, scratch: Storage, data: Value, source: Layout, result: Layout) -> Value:
+    """A tile in another layout. A scalar goes as one element."""
+    home, one = at_start(b, scratch), Layout(((),))
+    write(b, home, data, source if source.axes else one)
+    return read(b, home, result if source.axes else one)
 
 
 def runs(layout: Layout, axis: int, width: int) -> list[int]:
@@ -124,8 +89,8 @@ def runs(layout: Layout, axis: int, width: int) -> list[int]:
 
 
 def _plan(b: Threads, home: Home, layout: Layout, start: Sequence[int] | None, matrices: bool) -> _Accesses:
-    if len(layout.axes) > 2 and layout.shape == home.tile.shape and home.tile.matrix():
-        home = home.matrix()  # matrix instructions know only two axes
+    if len(layout.axes) > 2 and layout.shape == home.tile.shape and (matrix := home.tile.matrix()):
+        home = replace(home, tile=matrix)  # matrix instructions know only two axes
         layout, start = Layout.of([f for axis in layout.axes[-2::-1] for f in axis], layout.axes[-1]), None
     tile = home.tile
     offsets = layout.offsets + np.array(start or [0] * len(layout.axes))

@@ -1,47 +1,59 @@
-"""A builder for one role's thread-level code."""
+"""A builder of thread-level code."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pantile.compiler.layout.coalescing import split_threads
+from pantile.compiler.layout.blocked import split_threads
 from pantile.ir import integers
 from pantile.ir.builder import Builder, Operand
-from pantile.ir.core import Op, Type, Value
+from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import DType, int32
+from pantile.ir.errors import Location
 from pantile.ir.layout import Factor, Layout
 from pantile.ir.program import Buffer, Program, TensorMap
+from pantile.ir.scheduled import Role
 from pantile.targets import Target
 
-# Numbered barriers. Each warpgroup has its own from the last two.
-COMPUTING_BARRIER, STAGING_BARRIERS, TURN_BARRIERS = 1, 2, 10
+STAGING_BARRIERS, TURN_BARRIERS = 2, 10
+"""The first named barrier of each kind. Each warpgroup has its own."""
 
 
 def vector(dtype: DType, count: int) -> Type:
     return Type.of(dtype, count) if count > 1 else Type(dtype)
 
 
+def barrier_ops(role: Role, location: Location | None) -> list[Op]:
+    """A barrier among a role's threads, last in a list that is not yet in any block."""
+    if not role.barrier:
+        return [Op("barrier", [], {"whole_role": True}, location=location)]
+    number = Op("constant", [], {"value": role.barrier})
+    number.results = [Value(Type(int32), number, integers.of_numbers([role.barrier]))]
+    return [number, Op("barrier", [number.result], {"whole_role": True, "threads": role.threads}, location=location)]
+
+
 @dataclass
 class Threads(Builder):
-    """`count` threads compute; when `alone` is false the block also has loading warps."""
+    """`regions` has the block of each role that holds tiles, and `maps` the launch's tensor maps."""
 
     program: Program
     target: Target
-    count: int
-    alone: bool = True
-    scratch: set[Buffer] = field(default_factory=set)
-    self_ordered: set[Buffer] = field(default_factory=set)  # scratch whose own protocol orders its accesses
+    regions: dict[Role, Block] = field(default_factory=dict)
     maps: list[TensorMap] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__init__(self.program)
 
-    def enter(self) -> None:
-        """Starts the computing warps' code."""
-        self.thread = integers.assume(self.op("thread_id", (), [Type(int32)]).result, 0, self.count - 1)
-        warps = self.count // self.target.warp_size
-        self.warp = integers.assume(self.op("warp_id", (), [Type(int32)]).result, 0, warps - 1)
+    def enter(self, role: Role) -> None:
+        """Starts a role's code, in which threads and warps are numbered from its first."""
+
+        def own(name: str, unit: int) -> Value:
+            first, count = role.first // unit, role.threads // unit
+            return self.sub(integers.assume(self.op(name, (), [Type(int32)]).result, first, first + count - 1), first)
+
+        self.role, self.count, self.regions[role] = role, role.threads, self.block
+        self.thread, self.warp = own("thread_id", 1), own("warp_id", self.target.warp_size)
         self.lane = self.mod(self.thread, self.target.warp_size)
 
     def add(self, *terms: Operand) -> Value:
@@ -106,19 +118,8 @@ class Threads(Builder):
     def address(self, buffer: Buffer) -> Value:
         return integers.assume(self.value("shared_address", (), Type(int32), buffer=buffer), 0, 1 << 28, buffer.align)
 
-    def new_scratch(self, name: str, size: int, align: int) -> Buffer:
-        buffer = Buffer(name, size, align)
-        self.scratch.add(buffer)
-        return buffer
-
-    def barrier_ops(self) -> list[Op]:
-        """A barrier among the computing threads, last in a list that is not yet in any block."""
-        if self.alone:
-            return [Op("barrier", [], {"all_computing": True}, location=self.location)]
-        number = Op("constant", [], {"value": COMPUTING_BARRIER})
-        number.results = [Value(Type(int32), number, integers.of_numbers([COMPUTING_BARRIER]))]
-        attrs = {"all_computing": True, "threads": self.count}
-        return [number, Op("barrier", [number.result], attrs, location=self.location)]
+    def barrier(self) -> None:
+        self.block.ops += barrier_ops(self.role, self.location)
 
     def variable(self, initial: int, high: int) -> Value:
         """A counter that stays in `0..high`."""
@@ -133,7 +134,3 @@ class Threads(Builder):
         if tensor_map not in self.maps:
             self.maps.append(tensor_map)
         return self.maps.index(tensor_map)
-
-    def note(self, text: str) -> None:
-        if (text, self.location) not in self.program.notes:
-            self.program.notes.append((text, self.location))

@@ -1,4 +1,4 @@
-"""Orders the fragments of a product so that plain loads from shared memory are wide.
+"""Orders the fragments of an MMA so that plain loads from shared memory are wide.
 
 A matrix instruction fixes which lane holds what only up to two freedoms. The inner dimension may be taken in any order
 that both operands share, so a lane can take 16 neighbouring bytes and spend them over several instructions. And the
@@ -9,22 +9,19 @@ lies the other way. Targets with `LOAD_MATRIX` need neither.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from pantile.compiler.layout.coalescing import contiguous_axis
+from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.ir.core import Op, Value
 from pantile.ir.layout import Factor, Layout, registers, threads
 from pantile.ir.ops import OPS
 from pantile.ir.program import ALIGNMENT, Program
-
-if TYPE_CHECKING:
-    from pantile.compiler.mma.selection import Product
+from pantile.ir.scheduled import Mma
 
 
 def _origin(value: Value) -> tuple[Op | None, bool]:
-    """The product or load whose order a tile keeps, and whether it has been transposed since."""
+    """The dot or load whose order a tile keeps, and whether it has been transposed since."""
     found: list[tuple[Op, bool]] = []
     pending, seen = [(value, False)], {value}
     for tile, flipped in pending:
@@ -34,10 +31,10 @@ def _origin(value: Value) -> tuple[Op | None, bool]:
         elif op is not None and op.name == "if":
             pending += [(block.yields[op.results.index(tile)], flipped) for block in op.blocks]
         elif op is not None and (op.name in ("transpose", "mask") or OPS[op.name].elementwise):
-            turned = flipped ^ (op.name == "transpose" and tuple(op.attrs["order"]) == (1, 0))
+            swapped = flipped ^ (op.name == "transpose" and tuple(op.attrs["order"]) == (1, 0))
             earlier = [each for each in op.operands if each.type.count == tile.type.count and each not in seen]
             seen.update(earlier)
-            pending += [(each, turned) for each in earlier]
+            pending += [(each, swapped) for each in earlier]
     return min(found, key=lambda pair: pair[0].name != "dot") if found else (None, False)
 
 
@@ -49,10 +46,10 @@ def _lies_along(program: Program, source: Op | None, flipped: bool) -> int | Non
     return None if axis is None else axis ^ flipped
 
 
-def widen(program: Program, op: Op, products: Mapping[Op, Product], dots: Sequence[Op], warp: int) -> Product:
-    """The warp-wide product of `op`, reordered. Products that come before it must have been already."""
-    product = products[op]
-    instruction, (down, across) = product.instruction, product.parts
+def widen(program: Program, op: Op, dots: Sequence[Op], warp: int) -> Mma:
+    """The warp-wide MMA of `op`, reordered. Dots that come before it must have been already."""
+    mma: Mma = op.attrs["mma"]
+    instruction, (down, across) = mma.instruction, mma.parts
     assert instruction is not None
     (m, k), n, (im, in_, ik) = op.operands[0].shape, op.result.shape[1], instruction.shape
     tall, wide, piece = m // im // down, n // in_ // across, ALIGNMENT // op.operands[0].dtype.bytes
@@ -63,8 +60,8 @@ def widen(program: Program, op: Op, products: Mapping[Op, Product], dots: Sequen
     along = [_lies_along(program, *origin) for origin in origins]
     # Where both lie across k, lanes that are half a swizzle's rows apart meet different banks.
     run = math.gcd(4 if along == [0, 1] else piece, k // ik * held)
-    if feeder is not None and feeder in products and not origins[0][1]:  # it stays in registers if the orders agree
-        run = math.gcd(products[feeder].c.run(1), k // ik * held)
+    if feeder is not None and "mma" in feeder.attrs and not origins[0][1]:  # it stays in registers if the orders agree
+        run = math.gcd(feeder.attrs["mma"].c.run(1), k // ik * held)
     each = max(run, held)  # elements of a fragment that are read at once
     inner = (registers(run, 1), *lanes, registers(each // run, run))
 
@@ -86,7 +83,7 @@ def widen(program: Program, op: Op, products: Mapping[Op, Product], dots: Sequen
 
     a_rows, c = outer(0, instruction.a.axes[0], each), instruction.c
     return replace(
-        product,
+        mma,
         c=Layout.of(outer(0, c.axes[0], c.count * wide), outer(1, c.axes[1], c.count)),
         a=Layout.of(a_rows, inner),
         b=Layout.of(inner, outer(1, instruction.b.axes[1], each)),

@@ -3,75 +3,47 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Literal
 
-from pantile.compiler.layout.coalescing import spread
+from pantile.compiler.layout.blocked import blocked
 from pantile.compiler.mma import fragments
+from pantile.compiler.options import Options
 from pantile.compiler.rewrite import carried, users
 from pantile.ir import limits
 from pantile.ir.core import Block, Op, Value
-from pantile.ir.dtypes import float32, int8, uint8
+from pantile.ir.dtypes import float32
 from pantile.ir.errors import CompileError
 from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
+from pantile.ir.scheduled import Mma
 from pantile.targets import Feature, Target
-from pantile.targets.instructions import MatrixInstruction
 
-GROUP = 128
-"""Threads in a warpgroup."""
-
-_SPILLING = 128  # sums in a thread; a scalar product holds them twice
+_SPILLING = 128  # sums in a thread; a dot on FMAs holds them twice
 
 
-@dataclass(frozen=True)
-class Product:
-    """`a` and `b` are the layouts of one instruction's worth of the inner dimension; `a_whole` is of all of it."""
-
-    kind: Literal["warpgroup", "warp", "scalar"]
-    c: Layout
-    a: Layout
-    b: Layout | None
-    a_whole: Layout | None  # None where a is never taken from registers
-    instruction: MatrixInstruction | None = None
-    parts: tuple[int, int] = (1, 1)  # warps or warpgroups along m and n
-    width: int = 0  # n of a warpgroup instruction
-    unswizzled: tuple[bool, bool] = (False, False)  # operands that are read along their rows, in whole pieces
-
-    def granule(self, side: int, axis: int) -> int:
-        """What the panels of an operand must divide if `axis` runs along its rows; 0 for no constraint."""
-        return (64, self.width)[side] if self.kind == "warpgroup" and axis == side else 0
-
-    def leading(self, steps: int) -> Layout:
-        """Like `a_whole`, for the first `steps` instructions of warpgroups that each have 64 rows."""
-        word = self.a.count // 4
-        return Layout.of(self.a.axes[0], (registers(word, 1), threads(4, 1), registers(2 * steps, 2 * word)))
-
-
-def choose(program: Program, warps: int, target: Target) -> dict[Op, Product]:
-    dots = [op for op in program.body.walk() if op.name == "dot"]
-    by_rows = _wants_whole_rows(program.body, dots)
-    products = {}
+def select_instructions(program: Program, options: Options) -> bool:
+    dots, warps, target = [op for op in program.body.walk() if op.name == "dot"], options.warps, options.target
+    by_rows = _wants_whole_rows(program.body, dots) if dots else set()
     for op in dots:
         exact = op.operands[0].dtype is float32 and op.attrs.get("precision", "exact") == "exact"
-        product = None if exact else _warpgroup(op, warps, target) or _warp(op, warps, target, op in by_rows)
-        if product is None and not exact:
+        mma = None if exact else _asynchronous(op, options.threads, target) or _warp(op, warps, target, op in by_rows)
+        if mma is None and not exact:
             program.notes.append(("no matrix instruction fits this dot's shape and dtype", op.location))
-        products[op] = product or _scalar(op, warps, target)
-        if products[op].kind == "warp" and not target.has(Feature.LOAD_MATRIX):
-            products[op] = fragments.widen(program, op, products, dots, target.warp_size)
-    _check_unrolling(products)
-    return products
+        op.attrs["mma"] = mma or _scalar(op, warps, target)
+        if mma and mma.instruction and not target.has(Feature.LOAD_MATRIX):
+            op.attrs["mma"] = fragments.widen(program, op, dots, target.warp_size)
+    _check_unrolling(dots)
+    program.level = "planned"
+    return bool(dots)
 
 
-def _check_unrolling(products: dict[Op, Product]) -> None:
-    """Scalar products whose sums overflow the registers count together: each slows ptxas down on the others."""
+def _check_unrolling(dots: list[Op]) -> None:
+    """Dots on FMAs whose sums overflow the registers count together: each slows ptxas down on the others."""
     spilling = 0
-    for op, product in products.items():
-        if product.kind == "scalar":
-            own = product.c.count * op.operands[0].shape[1]
-            spilling += own * (product.c.count >= _SPILLING)
+    for op in dots:
+        if not (mma := op.attrs["mma"]).instruction and not mma.async_instruction:
+            own = mma.c.count * op.operands[0].shape[1]
+            spilling += own * (mma.c.count >= _SPILLING)
             if (work := max(own, spilling)) > limits.MULTIPLY_ADDS:
                 raise CompileError(
                     f"this dot has no matrix instruction, and brings each thread to {work} multiply-adds, past the "
@@ -80,38 +52,32 @@ def _check_unrolling(products: dict[Op, Product]) -> None:
                 )
 
 
-def _warpgroup(op: Op, warps: int, target: Target) -> Product | None:
-    (m, k), n, dtype = op.operands[0].shape, op.result.shape[1], op.operands[0].dtype
-    supported = dtype.is_float or dtype is int8
-    if not target.has_async_mma or not supported or warps % 4 or m % 64 or k * dtype.bytes % 32:
+def _asynchronous(op: Op, count: int, target: Target) -> Mma | None:
+    (m, k), n, dtypes = op.operands[0].shape, op.result.shape[1], (op.operands[0].dtype, op.operands[1].dtype)
+    for instruction in target.async_mma:
+        a, c, group = instruction.a, instruction.c, instruction.threads
+        if instruction.dtypes != dtypes or count % group or m % c.shape[0] or k % a.shape[1]:
+            continue
+        down = math.gcd(m // c.shape[0], count // group)
+        tall, across, deep = m // c.shape[0] // down, count // group // down, k // a.shape[1]
+        if width := max((size for size in instruction.widths if n % (size * across) == 0), default=0):
+            break
+    else:
         return None
-    down = math.gcd(m // 64, warps // 4)
-    across = warps // 4 // down
-    step = 16 if dtype in (int8, uint8) else 8
-    if n % (step * across):
-        return None
-    columns, word = n // across, 4 // dtype.bytes
-    width = max(size for size in range(step, 257, step) if columns % size == 0)
+    wide, m_groups = n // across // c.shape[1], threads(down, group)
 
-    def rows(pair: int, block: int) -> tuple[object, ...]:
-        return (
-            threads(8, 4),
-            registers(2, pair),
-            threads(4, 32),
-            registers(m // 64 // down, block),
-            threads(down, GROUP),
-        )
+    def left(steps: int) -> Layout:
+        rows = *a.axes[0], registers(tall, a.count * steps), m_groups
+        return Layout.of(rows, (*a.axes[1], registers(steps, a.count)))
 
-    def a_layout(steps: int) -> Layout:
-        inner = registers(word, 1), threads(4, 1), registers(2 * steps, 2 * word)
-        return Layout.of(rows(word, 4 * word * steps), inner)  # type: ignore[arg-type]
-
-    c_columns = registers(2, 1), threads(4, 1), registers(columns // 8, 4), threads(across, GROUP * down)
-    c = Layout.of(rows(2, columns // 2), c_columns)  # type: ignore[arg-type]
-    return Product("warpgroup", c, a_layout(1), None, a_layout(k * dtype.bytes // 32), None, (down, across), width)
+    result = Layout.of(
+        (*c.axes[0], registers(tall, c.count * wide), m_groups),
+        (*c.axes[1], registers(wide, c.count), threads(across, group * down)),
+    )
+    return Mma(result, left(1), None, left(deep), async_instruction=instruction, parts=(down, across), width=width)
 
 
-def _warp(op: Op, warps: int, target: Target, by_rows: bool) -> Product | None:
+def _warp(op: Op, warps: int, target: Target, by_rows: bool) -> Mma | None:
     (m, k), n = op.operands[0].shape, op.result.shape[1]
     for instruction in target.mma:
         im, in_, ik = instruction.shape
@@ -125,8 +91,7 @@ def _warp(op: Op, warps: int, target: Target, by_rows: bool) -> Product | None:
     m_warps, n_warps = threads(down, target.warp_size), threads(across, target.warp_size * down)
     a, b, c = instruction.a, instruction.b, instruction.c
     a_rows = (*a.axes[0], registers(tall, a.count), m_warps)
-    return Product(
-        "warp",
+    return Mma(
         c=Layout.of(
             (*c.axes[0], registers(tall, c.count * wide), m_warps), (*c.axes[1], registers(wide, c.count), n_warps)
         ),
@@ -138,10 +103,10 @@ def _warp(op: Op, warps: int, target: Target, by_rows: bool) -> Product | None:
     )
 
 
-def _scalar(op: Op, warps: int, target: Target) -> Product:
-    c = spread(op.result.shape, warps * target.warp_size, target.warp_size, vector=4, widest=16)
+def _scalar(op: Op, warps: int, target: Target) -> Mma:
+    c = blocked(op.result.shape, warps * target.warp_size, target.warp_size, vector=4, widest=16)
     inner = [registers(math.gcd(op.operands[0].shape[1], 4), 0)]
-    return Product("scalar", c, Layout.of(c.axes[0], inner), Layout.of(inner, c.axes[1]), None)
+    return Mma(c, Layout.of(c.axes[0], inner), Layout.of(inner, c.axes[1]), None)
 
 
 def _wants_whole_rows(body: Block, dots: list[Op]) -> set[Op]:

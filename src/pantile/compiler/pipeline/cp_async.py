@@ -1,58 +1,54 @@
-"""Chooses the loads that the computing threads themselves copy to shared memory ahead of time.
+"""The cp.async pipeline: the consumers themselves copy each step's tiles to shared memory, some steps ahead.
 
-This is the pipeline of a target that has asynchronous copies and no loading warp, and of gathers, which the tensor
-copy engine cannot make. Each step starts the copies of a later one, so it suits only loads that are not conditional.
+It serves targets without TMA, and gathers, which TMA cannot make. Step i waits for its own copies and meets the other
+threads at one barrier. Past it the slots of step i - 1 are free, and the copies of step i + stages - 1 go there. So it
+suits only loads that are not conditional.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
 from pantile.compiler.analysis.dependence import Dependence
-from pantile.compiler.layout.coalescing import coalesced, contiguous_axis, is_aligned
-from pantile.compiler.mma.selection import Product
-from pantile.compiler.pipeline.prefetch import early_loads
-from pantile.compiler.pipeline.rings import granule, operand_uses
-from pantile.compiler.rewrite import slice_for, users
+from pantile.compiler.layout.blocked import coalesced, contiguous_axis, is_aligned
+from pantile.compiler.mma.operands import granule, operand_uses
+from pantile.compiler.options import Options
+from pantile.compiler.pipeline.loops import Loop, loops
+from pantile.compiler.rewrite import Rewriter, remove_dead, slice_for, users
 from pantile.compiler.tile.masks import extents
 from pantile.ir import integers
-from pantile.ir.core import Op
-from pantile.ir.layout import Layout
-from pantile.ir.program import ALIGNMENT, Program, Stride
+from pantile.ir.core import Block, Op, Value
+from pantile.ir.program import Program, Stride
+from pantile.ir.scheduled import Ring, Vectors
 from pantile.ir.shared_tile import SharedTile
 
 
-@dataclass(eq=False)
-class Stream:
-    """Threads copy their part of the tile, as `layout` gives it, `width` elements at a time."""
-
-    tile: SharedTile
-    layout: Layout
-    width: int
-
-
-def choose(
-    program: Program, products: Mapping[Op, Product], taken: Collection[Op], count: int, warp: int
-) -> dict[Op, Stream]:
+def choose_cp_async_rings(program: Program, options: Options) -> bool:
+    copy = options.target.cp_async
+    plain = [loop for loop in loops(program) if options.stages > 1 and not loop.has_rings()]
+    if not copy or not plain:
+        return False
     dependence, used = Dependence(program), users(program.body)
-    streams = {}
-    for loop in program.body.walk():
-        loads = early_loads(loop, program, dependence)
-        if not loads or any(op in taken for op in loop.blocks[0].walk()):
-            continue
-        addressing = slice_for(loop.blocks[0], [value for op in loads for value in op.operands])
+    repeated: set[Op] = set()  # for another step, and so never copied ahead themselves
+    for loop in plain:
+        loads = loop.early_loads(dependence)
+        repeated.update(Block(ops=slice_for(loop.body, [value for op in loads for value in op.operands])).walk())
         for op in loads:
             tensor = program.tensors[op.attrs["tensor"]]
-            inner, layout = contiguous_axis(op, tensor), coalesced(op, tensor, count, warp)
-            if inner is None or not is_aligned(tensor) or op in addressing:
+            inner, layout = (
+                contiguous_axis(op, tensor),
+                coalesced(op, tensor, options.threads, options.target.warp_size),
+            )
+            if inner is None or not is_aligned(tensor) or op in repeated:
                 continue
-            width = math.gcd(layout.run(inner), ALIGNMENT // tensor.dtype.bytes, _edges(op, program, inner))
-            if width * tensor.dtype.bytes >= 4:
-                widest = granule(operand_uses(op, used, products), inner)
-                streams[op] = Stream(SharedTile.swizzled(tensor.dtype, op.result.shape, inner, widest), layout, width)
-    return streams
+            width = math.gcd(layout.run(inner), max(copy.sizes) // tensor.dtype.bytes, _edges(op, program, inner))
+            if width * tensor.dtype.bytes in copy.sizes:
+                widest = granule(operand_uses(op.result, used), inner)
+                tile = SharedTile.swizzled(tensor.dtype, op.result.shape, inner, widest)
+                ring = Ring(tensor.name, tile, Vectors(layout, width), options.threads, options.stages, pipelined=True)
+                op.attrs["ring"], op.result.type = ring, replace(op.result.type, storage=ring.storage)
+    return True
 
 
 def _edges(op: Op, program: Program, inner: int) -> int:
@@ -63,3 +59,48 @@ def _edges(op: Op, program: Program, inner: int) -> int:
     dim, cut = tensor.strides.index(Stride.UNIT), extents(op)
     edges = [integers.facts(value).divisor for value in (op.operands[dim], *([cut[inner]] if inner in cut else []))]
     return math.gcd(*edges, 0 if index[dim].inside else program.dims[tensor.dims[dim]])
+
+
+def pipeline_cp_async(program: Program, options: Options) -> bool:
+    fence = any(op.name == "dot" and op.attrs["mma"].async_instruction for op in program.body.walk())
+    found = {loop: [op for op in loop.body.ops if op.name == "load" and "ring" in op.attrs] for loop in loops(program)}
+    if not any(found.values()):
+        return False
+    for loop, loads in found.items():
+        if loads:
+            _pipeline(loop, loads, fence)
+    remove_dead(program.body)
+    return True
+
+
+def _pipeline(loop: Loop, loads: list[Op], fence: bool) -> None:
+    body, lead = loop.body, loads[0].attrs["ring"]
+
+    def fetch(b: Rewriter, step: Value) -> None:
+        wanted = b.apply("lt", step, loop.count)
+        clamped = integers.assume(b.apply("maximum", loop.clamp(b, step), 0), 0)
+        operands = iter(loop.at_step(b, [value for op in loads for value in op.operands], clamped))
+        for op in loads:
+            b.location = op.location
+            b.define("async_copy", [*(next(operands) for _ in op.operands), step, wanted], **op.attrs)
+        b.define("commit", [], ring=lead)
+
+    with loop.before() as b:
+        b.define("acquire", [], ring=lead)  # an earlier run of this loop may still be reading
+        with b.when(loop.has_steps(b)):
+            for step in range(lead.stages - 1):
+                fetch(b, b.constant(step, loop.count.dtype))
+    with loop.after() as b:
+        b.define("wait", [], ring=lead, pending=0)
+    body.ops = [op for op in body.ops if op not in loads]
+    with loop.inserting(body, 0) as b:
+        b.define("wait", [], ring=lead, pending=lead.stages - 2)
+        b.define("acquire", [], ring=lead, fence=fence)
+        later = b.apply("add", loop.index, lead.stages - 1)
+        for op in loads:
+            b.define("slot_tile", [loop.index], op.result, ring=op.attrs["ring"])
+    # Copies are best issued when the tensor cores have work. Warp-wide instructions give them some at once.
+    dots = [op for op in body.ops if op.name == "dot"]
+    behind = dots and all(op.attrs["mma"].instruction for op in dots)
+    with loop.inserting(body, body.ops.index(dots[0]) + 1 if behind else len(b.block.ops)) as b:
+        fetch(b, later)

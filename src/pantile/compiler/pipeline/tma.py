@@ -1,34 +1,24 @@
-"""Decides whether the tensor copy engine can carry out a memory op, and in which boxes."""
+"""Decides whether TMA can carry out a memory op, and in which boxes."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from pantile.compiler.layout.coalescing import contiguous_axis, is_aligned
+from pantile.compiler.layout.blocked import contiguous_axis, is_aligned
 from pantile.compiler.tile.masks import accessed, extents
 from pantile.ir import integers
 from pantile.ir.core import Op
 from pantile.ir.dtypes import bool_, int32
 from pantile.ir.ops.tile import Index
 from pantile.ir.program import ALIGNMENT, Program, Stride, TensorMap
+from pantile.ir.scheduled import Boxes
 from pantile.ir.shared_tile import SharedTile
-
-_BOX = 256  # the most elements along one side of a box, counting those that it skips
-_SKIP = 8  # the longest step that a box can take
+from pantile.targets.instructions import BulkCopy
 
 
-@dataclass(frozen=True)
-class Boxes:
-    """Boxes that start at `origins` in the tile. With multicast, each rank copies them `rank_step` further on."""
-
-    map: TensorMap
-    origins: tuple[tuple[int, ...], ...]
-    rank_step: tuple[int, ...] | None = None
-
-
-def obstacle(op: Op, program: Program) -> str | None:
-    """Why the engine cannot carry out this op, or None if it can."""
+def obstacle(op: Op, program: Program, tma: BulkCopy) -> str | None:
+    """Why TMA cannot carry out this op, or None if it can."""
     tensor, index = program.tensors[op.attrs["tensor"]], op.attrs["index"]
     inner = contiguous_axis(op, tensor)
     if any(entry.kind == "gather" for entry in index):
@@ -46,9 +36,9 @@ def obstacle(op: Op, program: Program) -> str | None:
         if op.name != "load" and entry.kind == "span" and known.low < 0 and not entry.inside:
             return "it may start before the tensor"
         if (skip := _skip(op, entry)) > 1 and (
-            op.name != "load" or skip > _SKIP or skip * op.result.shape[entry.axis] > _BOX
+            op.name != "load" or skip > tma.step or skip * op.result.shape[entry.axis] > tma.side
         ):
-            return "its span has a stride that the engine cannot take"
+            return "its span has a stride that TMA cannot take"
         unit = ALIGNMENT // tensor.dtype.bytes
         if stride is Stride.UNIT and (not integers.is_multiple(start, unit) or accessed(op).shape[inner] % unit):
             return "its span along a row is not 16-byte aligned"
@@ -56,8 +46,8 @@ def obstacle(op: Op, program: Program) -> str | None:
             return "its rows do not end on a 16-byte boundary"
     narrowed = _narrowed(op)
     if len(narrowed) > 1 or any(index[d].axis == inner or not index[d].inside or index[d].step > 1 for d in narrowed):
-        return "its span is narrowed in a way that the engine cannot clip"
-    if sum(stride is not Stride.ZERO for stride in tensor.strides) + 2 * len(narrowed) > 5:
+        return "its span is narrowed in a way that TMA cannot clip"
+    if sum(stride is not Stride.ZERO for stride in tensor.strides) + 2 * len(narrowed) > tma.rank:
         return "it has too many dimensions"
     return None
 
@@ -71,16 +61,16 @@ def _narrowed(op: Op) -> list[int]:
     return [dim for dim, entry in enumerate(op.attrs["index"]) if entry.axis in cut and not entry.flush]
 
 
-def unswizzled(op: Op, inner: int) -> SharedTile:
+def unswizzled(op: Op, inner: int, tma: BulkCopy) -> SharedTile:
     """A form for a tile that threads will read along its rows."""
     tile = SharedTile.plain(accessed(op).dtype, accessed(op).shape, inner)
-    if tile.columns <= _BOX:
+    if tile.columns <= tma.side:
         return tile
     unit = ALIGNMENT // tile.dtype.bytes
-    return replace(tile, panel=max(size for size in range(unit, _BOX + 1, unit) if tile.columns % size == 0))
+    return replace(tile, panel=max(size for size in range(unit, tma.side + 1, unit) if tile.columns % size == 0))
 
 
-def boxes(op: Op, program: Program, tile: SharedTile, ranks: int = 1) -> Boxes | None:
+def boxes(op: Op, program: Program, tile: SharedTile, tma: BulkCopy, ranks: int = 1) -> Boxes | None:
     """The boxes that cover `tile`, shared among `ranks` if they divide evenly; None if it cannot be covered."""
     box = list(tile.shape)
     box[tile.inner] = tile.panel
@@ -93,9 +83,9 @@ def boxes(op: Op, program: Program, tile: SharedTile, ranks: int = 1) -> Boxes |
         box[outer] = share[outer] = tile.shape[outer] // ranks
     if share != list(tile.shape):
         rank_step = tuple(0 if part == whole else part for part, whole in zip(share, tile.shape, strict=True))
-    if outer is not None and box[outer] > _BOX:
-        box[outer] = max((size for size in range(8, _BOX + 1, 8) if box[outer] % size == 0), default=box[outer])
-    if max(box) > _BOX or (box != list(tile.shape) and math.prod(box) * tile.dtype.bytes % tile.align):
+    if outer is not None and box[outer] > tma.side:
+        box[outer] = max((size for size in range(8, tma.side + 1, 8) if box[outer] % size == 0), default=box[outer])
+    if max(box) > tma.side or (box != list(tile.shape) and math.prod(box) * tile.dtype.bytes % tile.align):
         return None
     origins: list[tuple[int, ...]] = [()]
     for size, step in zip(share, box, strict=True):
@@ -109,4 +99,4 @@ def boxes(op: Op, program: Program, tile: SharedTile, ranks: int = 1) -> Boxes |
     ragged = next((spans.index(dim) for dim in _narrowed(op)), None)
     skips = tuple(_skip(op, index[dim]) for dim in spans)
     tensor_map = TensorMap(tensor.name, (*spans, *points), sides, tile.swizzle, ragged, skips * (max(skips) > 1))
-    return Boxes(tensor_map, tuple(origins), rank_step)
+    return Boxes(tensor_map, tuple(origins), ranks if rank_step else 1, rank_step)

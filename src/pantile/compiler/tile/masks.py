@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 
-from pantile.compiler.rewrite import blocks, merges_rows, substitute
-from pantile.ir.core import Block, Op, Type, Value
+from pantile.compiler.analysis.views import merges_rows
+from pantile.compiler.rewrite import blocks, remove_dead, substitute
+from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dtypes import DType, limits
 from pantile.ir.errors import Location
 from pantile.ir.program import Program
@@ -35,13 +36,16 @@ def accessed(op: Op) -> Value:
     return op.result if op.name == "load" else op.operands[len(op.attrs["index"])]
 
 
-def apply(program: Program) -> None:
+def insert_masks(program: Program, _: object = None) -> bool:
     masker = _Masker()
     masker.block(program.body)
     substitute(program.body, masker.same)
     for block in blocks(program.body):
         for value in [*block.params, *(result for op in block.ops for result in op.results)]:
-            value.type = Type.of(value.dtype, *value.shape)
+            if value.shape:
+                value.type = Type(value.dtype, tuple(Axis(axis.size, name=axis.name) for axis in value.type.axes))
+    remove_dead(program.body)
+    return True
 
 
 def _cuts(value: Value, only: int | None = None) -> Cuts:

@@ -12,8 +12,10 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from pantile.compiler.layout.coalescing import contiguous_axis
-from pantile.compiler.rewrite import blocks, carried, nested, only_renames, remove_dead, users
+from pantile.compiler.analysis.views import only_renames
+from pantile.compiler.layout.blocked import contiguous_axis
+from pantile.compiler.options import Options
+from pantile.compiler.rewrite import carried, insert_at_definitions, nested, remove_dead, users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dtypes import float32
@@ -22,7 +24,10 @@ from pantile.ir.program import Program
 from pantile.targets import Target
 
 
-def apply(program: Program, warps: int, target: Target) -> None:
+def swap_operands(program: Program, options: Options) -> bool:
+    if not any(op.name == "dot" for op in program.body.walk()):
+        return False
+    warps, target = options.warps, options.target
     swapped = _for_atomics(program, target)
     for region in _regions(program):
         gains = [_gain(op, region, program, warps, target) for op in region if op.name == "dot"]
@@ -31,6 +36,7 @@ def apply(program: Program, warps: int, target: Target) -> None:
     if swapped:
         _transpose(program, swapped)
         remove_dead(program.body)
+    return bool(swapped)
 
 
 def _regions(program: Program) -> list[set[Op]]:
@@ -180,8 +186,4 @@ def _transpose(program: Program, swapped: Collection[Value]) -> None:
             op.attrs["cut"] = tuple(1 - axis for axis in op.attrs["cut"])
         elif transposed and op.name == "concatenate":
             op.attrs["axis"] = 1 - op.attrs["axis"]
-    for block in list(blocks(program.body)):
-        ops = [views[param] for param in block.params if param in views]
-        for op in block.ops:
-            ops += [op, *(views[result] for result in op.results if result in views)]
-        block.ops = ops
+    insert_at_definitions(program.body, {x: [view] for x, view in views.items()})

@@ -1,4 +1,4 @@
-"""Thread-level ops that only some targets have: copy engines, transaction barriers and warpgroup products.
+"""Thread-level ops that only some targets have: cp.async, TMA, mbarriers, wgmma and PDL.
 
 They follow the PTX instructions that their descriptions name. Addresses and masks are as in `ops.thread`.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 from pantile.ir.core import Op
 from pantile.ir.dtypes import int32, uint64
 from pantile.ir.ops.registry import Effect, declare, require
+from pantile.ir.program import Buffer
 
 
 def _scalars(op: Op, least: int, most: int) -> None:
@@ -20,19 +21,19 @@ def _check_matrices(op: Op, elements: int, itemsize: int) -> None:
     require(op, elements * itemsize == 4 * op.attrs["matrices"] * op.operands[0].type.count, "4 bytes for each matrix")
 
 
-@declare("thread", Effect.READ_SHARED)
+@declare("thread", Effect.READ_SHARED, buffer=Buffer, matrices=int, transposed=bool)
 def load_matrix(op: Op) -> None:
     """`ldmatrix.m8n8.b16` of 1, 2 or 4 `matrices`, `transposed` or not, for each address. Any dtype is packed."""
     _check_matrices(op, op.result.type.count, op.result.dtype.bytes)
 
 
-@declare("thread", Effect.WRITE_SHARED)
+@declare("thread", Effect.WRITE_SHARED, buffer=Buffer, matrices=int, transposed=bool)
 def store_matrix(op: Op) -> None:
     """`store_matrix(addresses, data)`: `stmatrix`, with the attributes of `load_matrix`."""
     _check_matrices(op, op.operands[1].type.count, op.operands[1].dtype.bytes)
 
 
-@declare("thread", Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC)
+@declare("thread", Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC, tensor=str, buffer=Buffer, width=int)
 def copy_async(op: Op) -> None:
     """`copy_async(base, offsets, mask, addresses)`: `cp.async` of `width` elements (4, 8 or 16 bytes) an access.
 
@@ -47,13 +48,13 @@ def copy_commit(op: Op) -> None:
     _scalars(op, 0, 0)
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, pending=int)
 def copy_wait(op: Op) -> None:
     """`cp.async.wait_group`: all but the last `pending` of this thread's groups are complete."""
     _scalars(op, 0, 0)
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, buffer=Buffer, count=int)
 def mbarrier_init(op: Op) -> None:
     """`mbarrier.init` at the address, for `count` arrivals."""
     _scalars(op, 1, 1)
@@ -65,25 +66,32 @@ def mbarrier_init_fence(op: Op) -> None:
     _scalars(op, 0, 0)
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, buffer=Buffer)
 def mbarrier_arrive(op: Op) -> None:
     """`mbarrier_arrive(address[, rank])`: one arrival from each thread, here or in that block of the cluster."""
     _scalars(op, 1, 2)
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, buffer=Buffer, bytes=int)
 def mbarrier_expect(op: Op) -> None:
     """`mbarrier.arrive.expect_tx` at the address, for `bytes`."""
     _scalars(op, 1, 1)
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, buffer=Buffer)
 def mbarrier_wait(op: Op) -> None:
     """`mbarrier_wait(address, parity)`: spins on `mbarrier.try_wait.parity`."""
     _scalars(op, 2, 2)
 
 
-@declare("thread", Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC)
+@declare(
+    "thread",
+    Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC,
+    buffer=Buffer,
+    map=int,
+    multicast=int,
+    cache=str | None,
+)
 def tma_load(op: Op) -> None:
     """`tma_load(address, mbarrier, *coordinates)`: `cp.async.bulk.tensor` of one box into `buffer`.
 
@@ -93,7 +101,7 @@ def tma_load(op: Op) -> None:
     _scalars(op, 3, 7)
 
 
-@declare("thread", Effect.READ_SHARED | Effect.WRITE_GLOBAL | Effect.ASYNC)
+@declare("thread", Effect.READ_SHARED | Effect.WRITE_GLOBAL | Effect.ASYNC, buffer=Buffer, map=int, add=bool)
 def tma_store(op: Op) -> None:
     """`tma_store(address, *coordinates)`: one box from `buffer` through `map`. With `add`, `cp.reduce.async`."""
     _scalars(op, 2, 6)
@@ -105,13 +113,13 @@ def tma_commit(op: Op) -> None:
     _scalars(op, 0, 0)
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, pending=int)
 def tma_wait(op: Op) -> None:
     """`cp.async.bulk.wait_group.read`: all but this thread's last `pending` groups have read their shared memory."""
     _scalars(op, 0, 0)
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, map=int)
 def tma_prefetch(op: Op) -> None:
     """`prefetch.tensormap` of `map`."""
     _scalars(op, 0, 0)
@@ -119,11 +127,19 @@ def tma_prefetch(op: Op) -> None:
 
 @declare("thread", Effect.ORDERED)
 def proxy_fence(op: Op) -> None:
-    """`fence.proxy.async.shared::cta`: this thread's shared writes become visible to copies and products."""
+    """`fence.proxy.async.shared::cta`: this thread's shared writes become visible to TMA and wgmma."""
     _scalars(op, 0, 0)
 
 
-@declare("thread", Effect.READ_SHARED | Effect.ASYNC | Effect.ORDERED)
+@declare(
+    "thread",
+    Effect.READ_SHARED | Effect.ASYNC | Effect.ORDERED,
+    n=int,
+    dtypes=tuple,
+    transposed=tuple,
+    steps=tuple,
+    buffers=tuple,
+)
 def wgmma(op: Op) -> None:
     """`wgmma(a, b[, acc])`: `wgmma.fence`, one `wgmma.mma_async` for each of `steps`, and `wgmma.commit_group`.
 
@@ -139,7 +155,7 @@ def wgmma(op: Op) -> None:
     require(op, all(acc.type == op.result.type for acc in op.operands[2:]), "an accumulator of the result's type")
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, pending=int, buffers=tuple)
 def wgmma_wait(op: Op) -> None:
     """`wgmma.wait_group` for all but `pending` groups. Gives back its operands, no longer in flight.
 
@@ -148,7 +164,7 @@ def wgmma_wait(op: Op) -> None:
     require(op, [value.type for value in op.operands] == [value.type for value in op.results], "results like operands")
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, count=int, more=bool)
 def setmaxnreg(op: Op) -> None:
     """`setmaxnreg` to `count`, by a whole warpgroup. `more` says whether that is an increase."""
     require(op, op.attrs["count"] % 8 == 0 and 24 <= op.attrs["count"] <= 256, "a multiple of 8 from 24 to 256")
@@ -160,7 +176,7 @@ def cluster_barrier(op: Op) -> None:
     _scalars(op, 0, 0)
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, pinned=bool | None)
 def pdl_wait(op: Op) -> None:
     """`griddepcontrol.wait`: earlier work on the stream is complete and visible.
 

@@ -1,4 +1,4 @@
-"""Constants, parameters, printing, checks and control flow, at both levels.
+"""Constants, parameters, printing, checks and control flow, at every level.
 
 At the thread level conditions and loop bounds may differ between threads, which then diverge.
 """
@@ -13,6 +13,7 @@ import numpy as np
 from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import bool_, int64
 from pantile.ir.errors import CheckError
+from pantile.ir.messages import Message
 from pantile.ir.ops.registry import Effect, declare, require
 
 
@@ -24,45 +25,45 @@ def _is_condition(value: Value) -> bool:
     return value.dtype is bool_ and not value.shape
 
 
-@declare("both", Effect.NONE)
+@declare("both", Effect.NONE, value=int | float | tuple)
 def constant(op: Op) -> None:
     """`value`: a Python number that the dtype holds exactly, or at the thread level a tuple of them."""
     value = op.attrs["value"]
     require(op, op.result.shape == ((len(value),) if isinstance(value, tuple) else ()), "a value for each element")
 
 
-@declare("both", Effect.NONE)
+@declare("both", Effect.NONE, name=str)
 def argument(op: Op) -> None:
     """The run-time scalar `name`."""
     require(op, not op.result.shape, "a scalar result")
 
 
-@declare("both", Effect.NONE)
+@declare("both", Effect.NONE, dim=str)
 def size(op: Op) -> None:
     """The size of dimension `dim`, in the program's index dtype."""
     require(op, op.result.dtype.is_integer and not op.result.shape, "an integer result")
 
 
-@declare("thread", Effect.NONE)
+@declare("thread", Effect.NONE, tensor=str, axis=int)
 def stride(op: Op) -> None:
     """The stride of `tensor` along `axis`, in elements. It may be anything for an axis of one element."""
     require(op, op.result.dtype is int64, "an int64 result")
 
 
-@declare("both", Effect.NONE)
+@declare("both", Effect.NONE, axis=int)
 def program_index(op: Op) -> None:
     """This program's position on grid axis `axis`, in the index dtype. Lowering removes it."""
     require(op, op.result.dtype.is_integer and not op.result.shape, "an integer result")
 
 
-@declare("both", Effect.ORDERED)
+@declare("both", Effect.ORDERED, message=Message)
 def print_(op: Op) -> None:
     """Prints `message`, whose fields are the operands. A tile is followed by its extents."""
     fields = op.attrs["message"].operands
     require(op, [x.dtype.name for x in op.operands] == [field.dtype for field in fields], "an operand for each field")
 
 
-@declare("both", Effect.ORDERED)
+@declare("both", Effect.ORDERED, message=str, interpreter_only=bool)
 def check(op: Op) -> None:
     """`check(condition[, got])`: fails with `message` unless every element is true. It may be `interpreter_only`."""
     require(op, op.operands[0].dtype is bool_ and len({x.shape for x in op.operands}) == 1, "a bool condition")
@@ -75,7 +76,7 @@ def _check(op: Op, shape: tuple[int, ...], condition: Any, *got: Any) -> None:
         raise CheckError(op.attrs["message"] + shown, op.location)
 
 
-@declare("both", Effect.NESTED)
+@declare("both", Effect.NESTED, dim=str | None, pipelined=bool | None, unroll=int | None, programs=bool | None)
 def for_(op: Op) -> None:
     """`for(count, *initial)`: runs its block with parameters `(i, *carried)` for i from 0 to count - 1.
 
@@ -100,7 +101,7 @@ def while_(op: Op) -> None:
     require(op, _same_types(initial, body.params, body.yields[1:], op.results), "carried values that keep their types")
 
 
-@declare("both", Effect.NESTED)
+@declare("both", Effect.NESTED, pipelined=bool | None)
 def if_(op: Op) -> None:
     """`if(condition)`: runs the first of its two blocks or the second, and gives what that block yields."""
     require(op, _is_condition(op.operands[0]), "a scalar bool condition")

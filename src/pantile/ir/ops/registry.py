@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, Literal, TypeVar
 
 from pantile.ir.core import Op
 from pantile.ir.errors import CompileError
 
-Level = Literal["tile", "thread", "both"]
+Level = Literal["tile", "scheduled", "thread", "both"]
+"""The scheduled level has the tile ops too, and "both" is every level."""
 Rule = Callable[[Op], None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -24,7 +25,7 @@ class Effect(Flag):
     WRITE_GLOBAL = auto()
     READ_SHARED = auto()
     WRITE_SHARED = auto()
-    ASYNC = auto()  # the access is made later, by the copy engine or the tensor cores
+    ASYNC = auto()  # the access is made later, by TMA, cp.async or the tensor cores
     ORDERED = auto()  # it synchronises or changes state, so it is never moved, merged or removed
     VARYING = auto()  # its result depends on where it stands, so it is never moved or merged
     NESTED = auto()  # it has the effects of its blocks
@@ -39,6 +40,9 @@ class Declaration:
     doc: str
     numpy: Callable[..., Any] | None = None
     elementwise: bool = False
+    attributes: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # each one's type; if that allows None, it may be absent
 
     def meaning(self, function: _Function) -> _Function:
         """Decorates the op's meaning in NumPy."""
@@ -49,12 +53,12 @@ class Declaration:
 OPS: dict[str, Declaration] = {}
 
 
-def declare(level: Level, effects: Effect) -> Callable[[Rule], Declaration]:
+def declare(level: Level, effects: Effect, /, **attributes: Any) -> Callable[[Rule], Declaration]:
     """Declares the op that is named after the decorated type rule, and described by its docstring."""
 
     def register(rule: Rule) -> Declaration:
         name = rule.__name__.rstrip("_")
-        OPS[name] = Declaration(name, level, effects, rule, inspect.getdoc(rule) or "")
+        OPS[name] = Declaration(name, level, effects, rule, inspect.getdoc(rule) or "", attributes=attributes)
         return OPS[name]
 
     return register

@@ -13,6 +13,7 @@ from pantile.ir.core import Op, Type, Value
 from pantile.ir.dtypes import bool_, float32, int32, int64, uint32
 from pantile.ir.ops.registry import Effect, declare, require
 from pantile.ir.ops.tile import ATOMICS, ORDERS, SCOPES
+from pantile.ir.program import Buffer
 
 
 def int32_result(op: Op) -> None:
@@ -61,7 +62,7 @@ def block_count(op: Op) -> None:
     int32_result(op)
 
 
-@declare("thread", Effect.NONE)
+@declare("thread", Effect.NONE, indices=tuple)
 def take(op: Op) -> None:
     """Picks the constant `indices` from the operands' elements laid end to end. One index gives a scalar."""
     total = sum(value.type.count for value in op.operands)
@@ -77,7 +78,7 @@ def repack(op: Op) -> None:
     require(op, x.type.count * x.dtype.bytes == op.result.type.count * op.result.dtype.bytes, "as many bytes")
 
 
-@declare("thread", Effect.NONE)
+@declare("thread", Effect.NONE, kind=str)
 def paired(op: Op) -> None:
     """The `kind` ("add", "sub", "mul", "fma") of 16-bit floats, rounded once to their dtype. Scalars are repeated."""
     dtype = op.result.dtype
@@ -115,19 +116,19 @@ def write(op: Op) -> None:
     require(op, op.operands[0].type == op.operands[1].type, "the variable's type")
 
 
-@declare("thread", Effect.READ_GLOBAL)
+@declare("thread", Effect.READ_GLOBAL, tensor=str, width=int, cache=str | None)
 def load_global(op: Op) -> None:
     """`load_global(base, offsets, mask)` from `tensor`, at `base + offsets` elements. `cache` is as for `load`."""
     _check_global(op, op.result)
 
 
-@declare("thread", Effect.WRITE_GLOBAL)
+@declare("thread", Effect.WRITE_GLOBAL, tensor=str, width=int, cache=str | None)
 def store_global(op: Op) -> None:
     """`store_global(base, offsets, mask, data)`, with the attributes of `load_global`."""
     _check_global(op, op.operands[3])
 
 
-@declare("thread", Effect.READ_GLOBAL | Effect.WRITE_GLOBAL)
+@declare("thread", Effect.READ_GLOBAL | Effect.WRITE_GLOBAL, kind=str, order=str, scope=str, tensor=str, width=int)
 def atomic_global(op: Op) -> None:
     """`atomic_global(base, offsets, mask, data[, expected])` with `kind`, `order`, `scope` and a `width` of 1.
 
@@ -137,31 +138,31 @@ def atomic_global(op: Op) -> None:
     require(op, op.attrs["kind"] in ATOMICS and op.attrs["order"] in ORDERS, "a known kind and order")
 
 
-@declare("thread", Effect.NONE)
+@declare("thread", Effect.NONE, buffer=Buffer)
 def shared_address(op: Op) -> None:
     """The address of `buffer`'s first byte."""
     int32_result(op)
 
 
-@declare("thread", Effect.READ_SHARED)
+@declare("thread", Effect.READ_SHARED, buffer=Buffer, width=int)
 def load_shared(op: Op) -> None:
     """`load_shared(addresses, mask)`."""
     _check_shared(op, op.result)
 
 
-@declare("thread", Effect.WRITE_SHARED)
+@declare("thread", Effect.WRITE_SHARED, buffer=Buffer, width=int)
 def store_shared(op: Op) -> None:
     """`store_shared(addresses, mask, data)`."""
     _check_shared(op, op.operands[2])
 
 
-@declare("thread", Effect.READ_SHARED | Effect.WRITE_SHARED)
+@declare("thread", Effect.READ_SHARED | Effect.WRITE_SHARED, kind=str, buffer=Buffer, width=int)
 def atomic_shared(op: Op) -> None:
     """`atomic_shared(addresses, mask, data[, expected])` with `kind` and a `width` of 1, relaxed, on 32 bits."""
     _check_shared(op, op.operands[2])
 
 
-@declare("thread", Effect.VARYING)
+@declare("thread", Effect.VARYING, mode=str)
 def shuffle(op: Op) -> None:
     """`shuffle(x, lane)`: x as another lane holds it. Whole warps run it. Any dtype, scalar or vector.
 
@@ -171,7 +172,7 @@ def shuffle(op: Op) -> None:
     require(op, op.attrs["mode"] in ("index", "xor"), "a known mode")
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, threads=int | None, whole_role=bool | None)
 def barrier(op: Op) -> None:
     """Waits for the whole block, and orders its memory accesses.
 
@@ -180,7 +181,7 @@ def barrier(op: Op) -> None:
     require(op, not op.operands or op.attrs["threads"] > 0, "a thread count")
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, threads=int)
 def barrier_arrive(op: Op) -> None:
     """Counts towards a numbered `barrier` of `threads` threads, without waiting."""
     require(op, len(op.operands) == 1 and op.attrs["threads"] > 0, "a barrier number and a thread count")
@@ -192,7 +193,7 @@ def warp_barrier(op: Op) -> None:
     require(op, not op.operands, "no operands")
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, scope=str)
 def fence(op: Op) -> None:
     """An acquire and release fence at `scope`."""
     require(op, op.attrs["scope"] in SCOPES, "a known scope")
@@ -210,7 +211,7 @@ def cycles(op: Op) -> None:
     require(op, not op.operands and op.result.type == Type(uint32), "no operands and a uint32 result")
 
 
-@declare("thread", Effect.VARYING)
+@declare("thread", Effect.VARYING, instruction=str, steps=tuple)
 def mma(op: Op) -> None:
     """`mma(a, b, acc)`: runs the warp-wide matrix `instruction` (a name) once for each of `steps`, in order.
 
@@ -221,7 +222,7 @@ def mma(op: Op) -> None:
     require(op, op.result.type == op.operands[2].type and op.attrs["steps"], "an accumulator and steps")
 
 
-@declare("thread", Effect.ORDERED)
+@declare("thread", Effect.ORDERED, text=str, meaning=object)
 def assembly(op: Op) -> None:
     """Inline assembly `text`, where %0 and so on are the results and then the operands, all 32 or 64-bit scalars.
 

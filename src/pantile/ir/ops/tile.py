@@ -19,10 +19,12 @@ from pantile.ir.dtypes import float32, int32, limits
 from pantile.ir.ops.elementwise import broadcasts
 from pantile.ir.ops.indexing import Array, Shape, cut, overhanging, scattered, update, window
 from pantile.ir.ops.registry import Effect, declare, require
+from pantile.ir.scheduled import Mma, Ring
 
 ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange", "compare_exchange")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 SCOPES = ("block", "device", "system")
+ACCESS = {"tensor": str, "index": tuple, "cache": str | None, "cut": tuple | None}
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def _check_index(op: Op, tile: Value) -> None:
         require(op, broadcasts(value, tile) if index.kind == "gather" else not value.shape, "indices that fit the tile")
 
 
-@declare("tile", Effect.READ_GLOBAL)
+@declare("tile", Effect.READ_GLOBAL, pieces=int | None, ring=Ring | None, **ACCESS)
 def load(op: Op) -> None:
     """`load(*indices)` from `tensor`, with an `index` entry for each. `cache` is None, "once" or "keep"."""
     _check_index(op, op.result)
@@ -68,7 +70,7 @@ def _load(op: Op, shape: Shape, tensor: Array, *indices: Any) -> Any:
     return tile[()]
 
 
-@declare("tile", Effect.WRITE_GLOBAL)
+@declare("tile", Effect.WRITE_GLOBAL, **ACCESS)
 def store(op: Op) -> None:
     """`store(*indices, value)`, with the attributes of `load`. The value has the tensor's dtype and gives the axes."""
     _check_index(op, op.operands[len(op.attrs["index"])])
@@ -84,7 +86,7 @@ def _store(op: Op, shape: Shape, tensor: Array, *operands: Any) -> None:
         tensor[coordinates] = np.asarray(operands[-1])[inside]
 
 
-@declare("tile", Effect.READ_GLOBAL | Effect.WRITE_GLOBAL)
+@declare("tile", Effect.READ_GLOBAL | Effect.WRITE_GLOBAL, kind=str, order=str, scope=str, **ACCESS)
 def atomic(op: Op) -> None:
     """`atomic(*indices, value[, expected])`: as `store`, with `kind`, `order` and `scope`. Gives the old values."""
     _check_index(op, op.result)
@@ -186,7 +188,7 @@ def _reinterpret(op: Op, shape: Shape, x: Array) -> Array:
     return np.ascontiguousarray(x).view(op.result.dtype.numpy)
 
 
-@declare("tile", Effect.NONE)
+@declare("tile", Effect.NONE, order=tuple)
 def transpose(op: Op) -> None:
     """Axis i of the result is axis `order[i]` of the operand."""
     axes = op.operands[0].type.axes
@@ -198,7 +200,7 @@ def _transpose(op: Op, shape: Shape, x: Array) -> Array:
     return x.transpose(op.attrs["order"])
 
 
-@declare("tile", Effect.NONE)
+@declare("tile", Effect.NONE, axis=int, start=int)
 def slice_(op: Op) -> None:
     """As many elements along `axis` as the result has, from the constant `start`."""
     axis = op.attrs["axis"]
@@ -210,7 +212,7 @@ def _slice(op: Op, shape: Shape, x: Array) -> Any:
     return cut(x[(slice(None),) * op.attrs["axis"] + (slice(op.attrs["start"], None),)], shape)
 
 
-@declare("tile", Effect.NONE)
+@declare("tile", Effect.NONE, axis=int)
 def concatenate(op: Op) -> None:
     """Joins the operands along `axis`, on which only the last may have an extent."""
     axis = op.attrs["axis"]
@@ -223,7 +225,7 @@ def _concatenate(op: Op, shape: Shape, *parts: Array) -> Array:
     return np.concatenate([cut(part, shape) for part in parts], op.attrs["axis"])
 
 
-@declare("tile", Effect.NONE)
+@declare("tile", Effect.NONE, kind=str, axis=int)
 def reduce(op: Op) -> None:
     """The `kind` ("add", "maximum", "minimum") of the live elements along `axis`, which becomes UNIT.
 
@@ -248,7 +250,7 @@ def _reduce(op: Op, shape: Shape, x: Array) -> Any:
     return total.astype(dtype.numpy, copy=False)
 
 
-@declare("tile", Effect.NONE)
+@declare("tile", Effect.NONE, kind=str, axis=int, reverse=bool, scratch=tuple | None)
 def scan(op: Op) -> None:
     """The inclusive running `kind` (as for `reduce`) along `axis`, from the last live element if `reverse`."""
     require(op, op.result.type == op.operands[0].type and not op.result.dtype.is_narrow, "a 32-bit or 64-bit operand")
@@ -261,15 +263,18 @@ def _scan(op: Op, shape: Shape, x: Array) -> Any:
     return getattr(np, op.attrs["kind"]).accumulate(x[order], axis, _working_dtype(op))[order].astype(x.dtype)
 
 
-@declare("tile", Effect.NONE)
+@declare("tile", Effect.NONE, precision=str | None, mma=Mma | None, inner=range | None)
 def dot(op: Op) -> None:
     """`dot(a, b[, acc])`: the matrix product over the inner elements that are live in both, plus `acc`.
 
     Floats sum in float32 and integers in int32. `precision` is "exact", or "tf32" to let float32 operands be
-    rounded to 11 bits.
+    rounded to 11 bits. Once scheduled it has an `mma`, and may cover only the `inner` part of k. A left operand in
+    registers is then that part alone.
     """
     a, b, *acc = op.operands
-    require(op, len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0], "matching inner sizes")
+    require(op, len(a.shape) == len(b.shape) == 2, "two matrices")
+    depth = len(op.attrs["inner"]) if "inner" in op.attrs and not a.type.storage else b.shape[0]
+    require(op, a.shape[1] == depth, "matching inner sizes")
     require(op, a.dtype is b.dtype or (a.dtype.is_float and a.dtype.bytes == b.dtype.bytes == 1), "one dtype")
     require(op, op.result.shape == (a.shape[0], b.shape[1]), "another result shape")
     require(op, op.result.dtype is (float32 if a.dtype.is_float else int32), "a float32 or int32 result")

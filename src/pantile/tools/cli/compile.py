@@ -81,6 +81,7 @@ def _files(kernels: Sequence[Compiled], target: Target, folder: Path) -> dict[Pa
     for number, kernel in enumerate(kernels, 1):
         forms = {
             "ir": kernel.ir,
+            "scheduled.ir": kernel.scheduled,
             "lowered.ir": kernel.lowered,
             {"cuda": "cu", "hip": "hip", "pallas": "py"}[target.dialect]: kernel.source,
             **({} if target.dialect == "pallas" else {"s": kernel.assembly}),

@@ -1,0 +1,154 @@
+"""Lowers whole kernels, their roles and their control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from pantile.compiler import allocation
+from pantile.compiler.lower import barriers, memory, mma, printing, reduce, rings, stores, tiles  # noqa: F401
+from pantile.compiler.lower.grid import Position, each_program
+from pantile.compiler.lower.scope import Scope, attributes, rule
+from pantile.compiler.lower.threads import Threads
+from pantile.compiler.rewrite import clone_block, remove_dead, substitute
+from pantile.ir.core import Block, Op, Value
+from pantile.ir.ops import OPS
+from pantile.ir.program import Launch, Program
+from pantile.ir.schedule import Schedule
+from pantile.ir.scheduled import Role
+from pantile.targets import Feature, Target
+
+
+def lower_kernel(scheduled: Program, target: Target) -> Program:
+    assert scheduled.launch is not None
+    b = _builder(scheduled, target)
+    Scope(b).block(scheduled.body)
+    program = _finish(b)
+    for role, block in b.regions.items():
+        barriers.insert(program, block, role)
+    program.launch = replace(scheduled.launch, tensor_maps=tuple(b.maps))
+    return program
+
+
+def launch_thread_kernel(traced: Program, schedule: Schedule, target: Target) -> Program:
+    """A kernel written at the thread level needs only its place in the grid, and its shared memory laid out."""
+    assert traced.threads is not None
+    b = _builder(traced, target)
+
+    def run(position: Position) -> None:
+        body = clone_block(traced.body, {})
+        places = {op.result: position.indices[op.attrs["axis"]] for op in body.walk() if op.name == "program_index"}
+        substitute(body, places)
+        for op in (op for op in body.walk() if op.name == "print"):
+            op.operands[:0] = [*position.indices, b.special("thread_id")]
+            op.attrs["message"] = op.attrs["message"].headed(traced)
+        b.block.ops += body.ops
+
+    _follow_previous(b)
+    each_program(b, run, group=schedule.group or 1)
+    program = _finish(b)
+    program.launch = Launch(traced.threads, allocation.allocate(program.body), dependent=target.has(Feature.PDL))
+    return program
+
+
+def _builder(program: Program, target: Target) -> Threads:
+    return Threads(replace(program, level="thread", body=Block(), launch=None, notes=list(program.notes)), target)
+
+
+def _follow_previous(b: Threads) -> None:
+    """PDL. The wait comes first: the next kernel, if another library's, may read older results before its own wait."""
+    if b.target.has(Feature.PDL):
+        b.op("pdl_wait")
+        b.op("pdl_launch_dependents")
+
+
+def _finish(b: Threads) -> Program:
+    """A kernel's first arithmetic moves above the PDL wait that it starts with, to overlap the previous kernel."""
+    remove_dead(b.program.body)
+    ops = b.program.body.ops
+    if ops and ops[0].name == "pdl_wait":
+        early = list(takewhile(lambda op: not OPS[op.name].effects or op.name == "warp_id", ops[2:]))
+        ops[0].attrs["pinned"] = True
+        ops[: 2 + len(early)] = *early, *ops[:2]
+    return b.program
+
+
+@rule("roles")
+def _roles(s: Scope, op: Op) -> None:
+    b, roles = s.b, op.attrs["roles"]
+    used = dict.fromkeys(ring for block in op.blocks for ring in rings.filled(block))
+    clustered = any(ring.storage.buffer.space == "cluster" for ring in used)
+
+    def run(first: int) -> None:
+        if first + 1 == len(roles):
+            _role(s, roles[first], op.blocks[first], roles)
+            return
+        mine = b.apply("lt", b.special("warp_id"), roles[first + 1].first // b.target.warp_size)
+        b.branch(mine, lambda: _role(s, roles[first], op.blocks[first], roles), lambda: run(first + 1))
+
+    if used:
+        with b.when(b.apply("eq", b.special("thread_id"), roles[-1].first)):
+            for ring in used:
+                rings.initialise(b, ring)
+            b.op("mbarrier_init_fence")
+        b.op("cluster_barrier" if clustered else "barrier")
+    _follow_previous(b)
+    run(0)
+    if clustered:
+        b.op("cluster_barrier")  # a block must outlive the arrivals that its peers send it
+
+
+def _role(s: Scope, role: Role, region: Block, roles: Sequence[Role]) -> None:
+    b = s.b
+    if role.registers:
+        at_entry = b.target.registers // sum(each.threads for each in roles) // 8 * 8
+        b.op("setmaxnreg", count=role.registers, more=role.registers >= at_entry)
+    with b.when(b.apply("eq", b.special("thread_id"), role.first) if role.elected else b.constant(True)):
+        if not role.elected:
+            b.enter(role)
+        advanced = dict.fromkeys(op.attrs["ring"] for op in region.walk() if op.name == "advance")
+        cursors = {ring: (b.variable(0, ring.stages - 1), b.variable(0, 1)) for ring in advanced}
+        replace(s, cursors=cursors).block(region)
+
+
+@rule("programs")
+def _programs(s: Scope, op: Op) -> None:
+    each_program(s.b, lambda position: replace(s, position=position).block(op.blocks[0]), **op.attrs)
+
+
+@rule("program_index")
+def _program_index(s: Scope, op: Op) -> Value:
+    return s.position.indices[int(op.attrs["axis"])]
+
+
+@rule("constant")
+def _constant(s: Scope, op: Op) -> Value:
+    return s.b.constant(op.attrs["value"], op.result.dtype)
+
+
+@rule("size")
+def _size(s: Scope, op: Op) -> Value:
+    return s.b.size(op.attrs["dim"])
+
+
+@rule("argument")
+def _argument(s: Scope, op: Op) -> Value:
+    return s.b.value("argument", (), op.result.type, **op.attrs)
+
+
+@rule("if")
+def _if(s: Scope, op: Op, condition: Value) -> list[Value]:
+    return s.b.branch(condition, lambda: s.block(op.blocks[0]), lambda: s.block(op.blocks[1]))
+
+
+@rule("for")
+def _for(s: Scope, op: Op, count: Value, *initial: Value) -> list[Value]:
+    return s.b.loop(count, initial, lambda *params: s.block(op.blocks[0], *params), **attributes(op, "unroll"))
+
+
+@rule("while")
+def _while(s: Scope, op: Op, condition: Value, *initial: Value) -> list[Value]:
+    with s.b.inside(Block([Value(value.type) for value in initial])) as block:
+        block.yields = s.block(op.blocks[0], *block.params)
+    return s.b.op("while", [condition, *initial], [value.type for value in initial], [block]).results

@@ -1,0 +1,173 @@
+"""The protocols of rings.
+
+Each slot of a TMA ring has two mbarriers. `full` completes when the slot's bytes have landed, and `empty` when every
+reader, in every block that receives the copy, has released it. A ring with a lead goes by the lead's.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from pantile.compiler.lower import shared
+from pantile.compiler.lower.memory import Access
+from pantile.compiler.lower.scope import Scope, rule
+from pantile.compiler.lower.shared import Home
+from pantile.compiler.lower.threads import Threads
+from pantile.ir.core import Block, Op, Value
+from pantile.ir.dtypes import int32
+from pantile.ir.program import RAGGED, TensorMap
+from pantile.ir.scheduled import WARPGROUP, Boxes, Ring, Vectors
+
+
+def filled(region: Block) -> list[Ring]:
+    """The TMA rings that a role fills."""
+    rings = (op.attrs["ring"] for op in region.walk() if op.name == "async_copy")
+    return [ring for ring in rings if isinstance(ring.copy, Boxes)]
+
+
+def _boxes(ring: Ring) -> Boxes:
+    assert isinstance(ring.copy, Boxes)
+    return ring.copy
+
+
+def _readers(b: Threads, ring: Ring) -> int:
+    """How many threads release a slot as one."""
+    return b.target.warp_size if ring.read_by_threads else WARPGROUP
+
+
+def _mbarrier(b: Threads, ring: Ring, slot: Value | int, empty: bool) -> Value:
+    return b.add(b.address(ring.mbarriers), b.mul(slot, 8), 8 * ring.stages * empty)
+
+
+def _slot_address(b: Threads, ring: Ring, slot: Value) -> Value:
+    if isinstance(ring.copy, Vectors):
+        slot = b.cast(b.mod(slot, ring.stages), int32)
+    return b.add(b.address(ring.storage.buffer), b.mul(slot, ring.tile.slot_bytes))
+
+
+def initialise(b: Threads, ring: Ring) -> None:
+    b.op("tma_prefetch", map=b.map_number(_boxes(ring).map))
+    if not ring.lead:
+        arrivals = 1, ring.consumers // _readers(b, ring) * _boxes(ring).ranks
+        for slot, empty in itertools.product(range(ring.stages), (False, True)):
+            b.op("mbarrier_init", [_mbarrier(b, ring, slot, empty)], count=arrivals[empty], buffer=ring.mbarriers)
+        b.op("mbarrier_init", [_mbarrier(b, ring, ring.stages, True)], count=1, buffer=ring.mbarriers)
+
+
+def pass_through(b: Threads, ring: Ring) -> None:
+    """A wait that never blocks. A slot's own mbarrier cannot serve: it may be filled again before a warp looks."""
+    b.op("mbarrier_wait", [_mbarrier(b, ring, ring.stages, True), b.constant(1)], buffer=ring.mbarriers)
+
+
+@rule("advance")
+def _advance(s: Scope, op: Op) -> list[Value]:
+    b, cursor = s.b, s.cursors[op.attrs["ring"]]
+    slot, phase = map(b.read, cursor)
+    wraps = b.apply("eq", slot, op.attrs["ring"].stages - 1)
+    b.op("write", [cursor[0], b.apply("where", wraps, b.constant(0), b.add(slot, 1))])
+    b.op("write", [cursor[1], b.apply("xor", phase, b.cast(wraps, int32))])
+    return [slot, phase]
+
+
+@rule("acquire")
+def _acquire(s: Scope, op: Op, slot: Value | None = None, phase: Value | None = None) -> None:
+    b, ring = s.b, op.attrs["ring"]
+    if slot and phase:
+        full = _mbarrier(b, ring, slot, False)
+        b.op("mbarrier_wait", [_mbarrier(b, ring, slot, True), b.apply("xor", phase, 1)], buffer=ring.mbarriers)
+        b.op("mbarrier_expect", [full], bytes=ring.tile.bytes + ring.followed_bytes, buffer=ring.mbarriers)
+        return
+    if op.attrs.get("fence"):
+        b.op("proxy_fence")
+    b.barrier()
+
+
+@rule("async_copy")
+def _async_copy(s: Scope, op: Op, *operands: Value) -> None:
+    b, ring, cut = s.b, op.attrs["ring"], op.attrs["cut"]
+    each = len(op.attrs["index"]) + len(cut)
+    pieces = [operands[i * each : (i + 1) * each] for i in range(op.attrs.get("pieces", 1))]
+    extents = [dict(zip(cut, piece[each - len(cut) :], strict=True)) for piece in pieces]
+    if isinstance(ring.copy, Boxes):
+        _tma_load(b, op, operands[-1], list(zip(pieces, extents, strict=True)))
+        return
+    (step, wanted), layout, width = operands[-2:], ring.copy.layout, ring.copy.width
+    access = Access(b, op, layout, s.onto(op.operands[: each - len(cut)], layout), extents[0])
+    order, place = access.place(width, wanted)
+    home = Home(ring.tile, ring.storage.buffer, _slot_address(b, ring, step))
+    targets = shared.addresses(b, home, layout, order[::width])
+    with b.when(b.owns(layout)):
+        b.op("copy_async", [*place, targets], tensor=op.attrs["tensor"], buffer=home.buffer, width=width)
+
+
+def _tma_load(b: Threads, op: Op, slot: Value, pieces: Sequence[tuple[Sequence[Value], dict[int, Value]]]) -> None:
+    """Each piece has its starts and its extents, and lies below the one before."""
+    ring = op.attrs["ring"]
+    tile, boxes, full = ring.tile, ring.copy, _mbarrier(b, ring.lead or ring, slot, False)
+    rank, step = b.mod(b.special("block_id"), boxes.ranks), boxes.rank_step or (0,) * len(tile.shape)
+    address = b.add(_slot_address(b, ring, slot), b.mul(rank, int(tile.linear(np.array(step)))))
+    for (number, (starts, extents)), origin in itertools.product(enumerate(pieces), boxes.origins):
+        corner = (origin[0] + number * tile.shape[0] // len(pieces), *origin[1:])
+        within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
+        place = coordinates(b, op, boxes.map, starts, extents, within)
+        b.op(
+            "tma_load",
+            [b.add(address, int(tile.linear(np.array(corner)))), full, *place],
+            map=b.map_number(boxes.map),
+            buffer=ring.storage.buffer,
+            multicast=(1 << boxes.ranks) - 1 if boxes.ranks > 1 else 0,
+            cache=op.attrs.get("cache"),
+        )
+
+
+def coordinates(
+    b: Threads,
+    op: Op,
+    tensor_map: TensorMap,
+    starts: Sequence[Value],
+    extents: dict[int, Value],
+    within: Sequence[Value],
+) -> list[Value]:
+    """TMA's coordinates of the box that lies `within` a memory op's tile."""
+    found, extra = [], []
+    for position, dim in enumerate(tensor_map.axes):
+        axis, start = op.attrs["index"][dim].axis, b.cast(starts[dim], int32)
+        if position == tensor_map.ragged:
+            extra = [b.add(start, extents[axis]), b.constant(RAGGED)]
+            start = b.sub(RAGGED, extents[axis])
+        found.append(start if axis is None else b.add(start, b.mul(within[axis], op.attrs["index"][dim].step)))
+    return found + extra
+
+
+@rule("commit")
+def _commit(s: Scope, op: Op) -> None:
+    s.b.op("copy_commit")
+
+
+@rule("wait")
+def _wait(s: Scope, op: Op, slot: Value | None = None, phase: Value | None = None) -> None:
+    ring = op.attrs["ring"]
+    if slot and phase:
+        s.b.op("mbarrier_wait", [_mbarrier(s.b, ring, slot, False), phase], buffer=ring.mbarriers)
+    else:
+        s.b.op("copy_wait", pending=op.attrs["pending"])
+
+
+@rule("slot_tile")
+def _slot_tile(s: Scope, op: Op, slot: Value) -> Value:
+    return _slot_address(s.b, op.attrs["ring"], slot)
+
+
+@rule("release")
+def _release(s: Scope, op: Op, *slots: Value) -> None:
+    b = s.b
+    if any(ring.read_by_threads for ring in op.attrs["rings"]):
+        b.op("proxy_fence")  # or TMA can overwrite a slot while this thread's reads are still queued
+        b.op("warp_barrier")
+    for ring, slot in zip(op.attrs["rings"], slots, strict=True):
+        member, empty, ranks = b.mod(b.thread, _readers(b, ring)), _mbarrier(b, ring, slot, True), ring.copy.ranks
+        with b.when(b.apply("lt", member, ranks)):
+            b.op("mbarrier_arrive", [empty, member] if ranks > 1 else [empty], buffer=ring.mbarriers)

@@ -1,0 +1,129 @@
+"""The TMA pipeline: a producer role fills the rings, and the consumers wait for each slot and release it.
+
+The producer is the kernel with all but its scalar code and its ring loads left out, so both roles meet the same loads
+in the same order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pantile.compiler.analysis.dependence import TILES, Dependence
+from pantile.compiler.analysis.views import Users, views
+from pantile.compiler.options import Options
+from pantile.compiler.pipeline.roles import add_role, consumer
+from pantile.compiler.rewrite import Rewriter, clone_block, inputs, like, remove_dead, users
+from pantile.ir import limits
+from pantile.ir.core import Block, Facts, Op, Type, Value
+from pantile.ir.dtypes import int32
+from pantile.ir.program import Program
+from pantile.ir.scheduled import WARPGROUP, Boxes, Ring, Role
+from pantile.targets import Feature
+
+_MOST_REGISTERS = 240  # that setmaxnreg gives a consumer
+
+
+def specialise_warps(program: Program, options: Options) -> bool:
+    role, region = consumer(program)
+    (body,) = region.ops[0].blocks
+    if not any(map(_is_tma_load, body.walk())):
+        return False
+    fewer, more = _register_split(program, options)
+    b, own = Rewriter(program), replace(program, body=clone_block(body, {}))
+    _produce(b, own.body, Dependence(own))
+    used = users(body)
+    for owner in [op for op in region.walk() if op.blocks]:
+        for block in owner.blocks:
+            _consume(b, block, owner, used)
+    program.body.ops[0].attrs["roles"] = (replace(role, registers=more, barrier=1),)
+    threads = WARPGROUP if fewer else options.target.warp_size
+    add_role(program, Role("producer", role.threads, threads, fewer, elected=True), own.body)
+    remove_dead(program.body)
+    return True
+
+
+def _is_tma_load(op: Op) -> bool:
+    return op.name == "load" and "ring" in op.attrs and isinstance(op.attrs["ring"].copy, Boxes)
+
+
+def _register_split(program: Program, options: Options) -> tuple[int | None, int | None]:
+    """Registers for each producer and consumer thread, where the producer's warpgroup should give its own away."""
+    ops, consumers, target = list(program.body.walk()), options.threads, options.target
+    threads, dots = consumers + WARPGROUP, sum(op.name == "dot" for op in ops)
+    fits = consumers % WARPGROUP == 0 and 3 * WARPGROUP <= threads <= limits.THREADS - WARPGROUP
+    if not (dots and fits and target.has(Feature.SETMAXNREG)):
+        return None, None
+    total = target.registers // threads // 8 * 8 * threads
+    # One dot leaves registers to spare, and a producer in a cluster or with pieces to place needs them.
+    simple = all(axis.cluster == 1 for axis in program.grid) and not any("pieces" in op.attrs for op in ops)
+    least = 24 if dots > 1 and simple else 40
+    more = min((total - least * WARPGROUP) // consumers // 8 * 8, _MOST_REGISTERS)
+    return min((total - more * consumers) // WARPGROUP // 8 * 8, 56), more
+
+
+def _advance(b: Rewriter, ring: Ring) -> list[Value]:
+    slot, phase = Value(Type(int32), None, Facts(0, ring.stages - 1), "slot"), Value(Type(int32), name="phase")
+    return b.define("advance", [], slot, phase, ring=ring).results
+
+
+def _produce(b: Rewriter, block: Block, dependence: Dependence) -> None:
+    """What only the consumers can know is dropped. Loops still name such values until dead ones are removed."""
+    slots: dict[Ring, list[Value]] = {}
+    with b.rewriting(block) as ops:
+        for op in ops:
+            b.location = op.location
+            if _is_tma_load(op):
+                if not (ring := op.attrs["ring"]).lead:
+                    slots[ring] = _advance(b, ring)
+                    b.define("acquire", slots[ring], ring=ring)
+                b.define("async_copy", [*op.operands, slots[ring.lead or ring][0]], **op.attrs)
+            elif op.blocks and TILES not in dependence.control([op]):
+                b.keep(op)
+                for inner in op.blocks:
+                    _produce(b, inner, dependence)
+            elif not op.blocks and op.results and TILES not in dependence.of(op.results):
+                b.keep(op)
+
+
+def _consume(b: Rewriter, block: Block, owner: Op, used: Users) -> None:
+    """A slot is held from the first read of its tile, or of one that goes with it, to the last."""
+    if not (loads := [op for op in block.ops if _is_tma_load(op)]):
+        return
+    names = {op: {view for view, _ in views(op.result, used)} for op in loads}
+    yielded = set().union(*names.values()).intersection(block.yields)
+    reads = [*(inputs(op) for op in block.ops), set(block.yields)]
+    waits: dict[int, list[Op]] = {}
+    releases: dict[int, list[Op]] = {}
+    for lead in (op for op in loads if not op.attrs["ring"].lead):
+        group = [op for op in loads if op is lead or op.attrs["ring"].lead is lead.attrs["ring"]]
+        firsts, lasts = zip(*(_span(block, op, names[op], reads) for op in group))
+        waits.setdefault(min(firsts), []).append(lead)
+        releases.setdefault(max(lasts), []).append(lead)
+    slots: dict[Op | Ring, list[Value]] = {}
+    with b.rewriting(block) as ops:
+        for position, op in enumerate([*ops, None]):
+            for load in waits.get(position, ()):
+                b.location = load.location
+                b.define("wait", slots[load], ring=load.attrs["ring"])
+            if op in names:
+                b.location, ring = op.location, op.attrs["ring"]
+                if not ring.lead:
+                    slots[op] = slots[ring] = _advance(b, ring)
+                b.define("slot_tile", slots[ring.lead or ring][:1], op.result, ring=ring)
+            elif op:
+                b.keep(op)
+            else:  # a tile that leaves the block is read before its slot goes
+                for i, place in enumerate(owner.results, len(block.yields) - len(owner.results)):
+                    if (x := block.yields[i]) in yielded:
+                        block.yields[i] = b.define("convert_layout", [x], like(x, place.type.layout)).result
+            for load in releases.get(position, ()):
+                b.define("release", slots[load][:1], rings=(load.attrs["ring"],))
+
+
+def _span(block: Block, load: Op, names: set[Value], reads: list[set[Value]]) -> tuple[int, int]:
+    """The op before which a load is waited for, and the last one to read it. The yield counts as an op."""
+    start, renaming = block.ops.index(load), {view.op for view in names}
+    at = [i for i, op in enumerate([*block.ops, None]) if reads[i] & names and op not in renaming]
+    # A wait in the middle of a stretch of arithmetic would keep its two halves from being fused and interleaved.
+    dots = [i + 1 for i, op in enumerate(block.ops[start : at[0] + 1], start) if op.name == "dot"]
+    return min([at[0], *dots[-1:]]), at[-1]

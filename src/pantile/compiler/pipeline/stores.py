@@ -1,0 +1,124 @@
+"""Sends stores through shared memory and TMA, which writes them while the warps go on.
+
+The staging buffer takes what shared memory has left. If that is less than the tile, the tile leaves in pieces.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from pantile.compiler import allocation
+from pantile.compiler.layout.blocked import contiguous_axis, split_threads
+from pantile.compiler.options import Options
+from pantile.compiler.pipeline import tma
+from pantile.compiler.pipeline.roles import consumer
+from pantile.compiler.rewrite import nested, users
+from pantile.compiler.tile.masks import accessed
+from pantile.ir.core import Op
+from pantile.ir.dtypes import bfloat16, float16, float32
+from pantile.ir.layout import Factor, Layout
+from pantile.ir.program import Buffer, Program
+from pantile.ir.scheduled import WARPGROUP, Staging
+from pantile.ir.shared_tile import SharedTile
+from pantile.targets import Target
+
+_ALIGN = 1024
+
+
+@dataclass
+class _Part:
+    """One warpgroup's part of a tile. `groups` are the axes along which warpgroups lie."""
+
+    layout: Layout
+    groups: tuple[tuple[int, Factor], ...]
+    tile: SharedTile
+
+
+def stage_stores(program: Program, options: Options) -> bool:
+    target, groups = options.target, options.threads // WARPGROUP
+    if not (parts := candidates(program, target)):
+        return False
+    room = (target.shared_bytes - allocation.needed(program.body)) // groups // _ALIGN * _ALIGN
+    parts = {op: part for op, part in parts.items() if part.tile.panel_bytes <= room}
+    share = min(room, max((part.tile.bytes for part in parts.values()), default=0))
+    buffer, staged = Buffer("staging", _rounded(share) * groups, _ALIGN, elastic=True), False
+    for op, part in parts.items():
+        if found := _pieces(part, share):
+            piece, slots = found
+            tile = replace(part.tile, shape=piece.shape)
+            assert target.tma is not None
+            boxes = tma.boxes(op, program, tile, target.tma)
+            assert boxes is not None
+            staging = Staging(part.layout, part.groups, piece, tile, slots, boxes)
+            access = {name: op.attrs[name] for name in ("tensor", "index", "cut")}
+            op.attrs = {**access, "staging": staging, "buffer": buffer, "add": op.name == "atomic"}
+            op.name, op.results, staged = "async_store", [], True
+    if staged:
+        consumer(program)[1].ops.append(Op("store_wait", [], {}, location=program.location))
+    return staged
+
+
+def wanted_bytes(program: Program, target: Target) -> int:
+    """The size of a staging buffer that would hold whole tiles."""
+    largest = max((part.tile.bytes for part in candidates(program, target).values()), default=0)
+    return largest and _rounded(largest) * (consumer(program)[0].threads // WARPGROUP)
+
+
+def _rounded(size: int) -> int:
+    return -(-size // _ALIGN) * _ALIGN
+
+
+def candidates(program: Program, target: Target) -> dict[Op, _Part]:
+    """The writes that TMA may make. It does not order them, so a tensor must be written once, or only added to."""
+    if not any(op.name == "async_dot" for op in program.body.walk()):
+        return {}
+    used, accesses = users(program.body), defaultdict(list)
+    for op, around in nested(program.body):
+        if "tensor" in op.attrs:
+            accesses[op.attrs["tensor"]].append((op, any(outer.name in ("for", "while") for outer in around)))
+
+    def only_adds(op: Op) -> bool:
+        if op.name != "atomic" or (op.attrs["kind"], op.attrs["order"]) != ("add", "relaxed"):
+            return bool(op.attrs.get("add"))
+        return op.result.dtype in (float32, float16, bfloat16) and not used[op.result] and op.attrs["scope"] != "system"
+
+    found: dict[Op, _Part] = {}
+    for (first, in_loop), *rest in accesses.values():
+        ops = [first, *(op for op, _ in rest)]
+        if (first.name in ("store", "async_store") and not in_loop and not rest) or all(map(only_adds, ops)):
+            found |= {op: part for op in ops if (part := _part(op, program, target))}
+    return found
+
+
+def _part(op: Op, program: Program, target: Target) -> _Part | None:
+    value = accessed(op)
+    inner = contiguous_axis(op, program.tensors[op.attrs["tensor"]])
+    if inner is None or min(value.shape[inner], value.type.count // value.shape[inner]) < 8:
+        return None
+    if target.tma is None or tma.obstacle(op, program, target.tma):
+        return None
+    axes = [split_threads(axis, WARPGROUP) for axis in value.type.layout.axes]
+    outer = [i for i, axis in enumerate(axes) if axis and axis[-1].over_threads and axis[-1].stride >= WARPGROUP]
+    groups = tuple((i, axes[i].pop()) for i in outer)
+    layout = Layout.of(*axes)
+    if math.prod(factor.size for _, factor in groups) * WARPGROUP != consumer(program)[0].threads:
+        return None
+    if any(factor.size * factor.stride > WARPGROUP for _, _, factor in layout.digits(over_threads=True)):
+        return None
+    tile = SharedTile.swizzled(value.dtype, layout.shape, inner)
+    return _Part(layout, groups, tile) if tile.swizzle and tma.boxes(op, program, tile, target.tma) else None
+
+
+def _pieces(part: _Part, share: int) -> tuple[Layout, int] | None:
+    """The layout of what a warpgroup stages at once, and how many such pieces `share` bytes hold."""
+    tile = part.tile
+    if tile.bytes <= share:
+        return part.layout, 1
+    for slots in (2, 1):
+        for panels in range(share // slots // tile.panel_bytes, 0, -1):
+            piece = part.layout.resize(tile.inner, panels * tile.panel)
+            if piece is not None and tile.columns // tile.panel % panels == 0:
+                return piece, slots
+    return None

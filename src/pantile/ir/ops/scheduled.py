@@ -1,0 +1,177 @@
+"""Ops that passes add between the tile level and the thread level. The language never makes them.
+
+The scheduled IR keeps the tile ops, and says where each tile lies: `Type.layout` for registers, `Type.storage` for
+shared memory. Its types hold no extents. A memory op or a `mask` lists in `cut` the axes that have one, and takes those
+extents as its last operands.
+
+A TMA ring is a queue between two roles. For each load, both `advance` to its next slot. The producer then runs
+`acquire` and `async_copy`, and TMA itself commits the slot. The consumers `wait`, read its `slot_tile`, and `release`.
+
+A cp.async ring is filled by its consumers, and its slots go by the loop's step. They run `async_copy` and `commit`
+some steps ahead. `wait` and then `acquire`, a barrier, publish this step's slot and free the one before.
+"""
+
+from __future__ import annotations
+
+from pantile.ir.core import Op, Type
+from pantile.ir.dtypes import int32
+from pantile.ir.ops import tile
+from pantile.ir.ops.elementwise import broadcasts
+from pantile.ir.ops.registry import Effect, declare, require
+from pantile.ir.program import Buffer
+from pantile.ir.scheduled import Boxes, Mma, Ring, Staging, Storage
+
+
+def _is_tma(op: Op) -> bool:
+    return isinstance(op.attrs["ring"].copy, Boxes)
+
+
+def _slot_and_phase(op: Op) -> None:
+    require(op, [x.type for x in op.operands] == [Type(int32)] * 2 * _is_tma(op), "a TMA ring's slot and phase")
+
+
+@declare("tile", Effect.NONE, cut=tuple)
+def mask(op: Op) -> None:
+    """`mask(x, other, *extents)`: x, with `other` past the extents of the axes in `cut`."""
+    require(op, len(op.operands) == 2 + len(op.attrs["cut"]), "an extent for each cut axis")
+
+
+@declare("scheduled", Effect.NESTED, roles=tuple)
+def roles(op: Op) -> None:
+    """Runs its blocks side by side, each in the warps of one of `roles`."""
+    ends = [0, *(role.first + role.threads for role in op.attrs["roles"])]
+    require(op, [role.first for role in op.attrs["roles"]] == ends[:-1], "roles that follow each other from thread 0")
+
+
+@declare("scheduled", Effect.NESTED, persistent=bool, group=int, balance=str | None)
+def programs(op: Op) -> None:
+    """Runs its block for each program of the grid that this block is given, in the order that `Schedule` describes."""
+    require(op, not op.operands and not op.results, "no operands and no results")
+
+
+@declare("scheduled", Effect.NONE, scratch=Storage | None)
+def convert_layout(op: Op) -> None:
+    """The operand in the result's layout. With `scratch`, the first thread that holds an element sends it that way."""
+    require(op, op.result.type == op.operands[0].type, "a result of its operand's shape and dtype")
+
+
+@declare("scheduled", Effect.NONE, axis=int | None)
+def write_shared(op: Op) -> None:
+    """The operands, joined along `axis`, in the result's storage."""
+    require(op, op.result.type.storage, "a result in shared memory")
+    require(op, sum(x.type.count for x in op.operands) == op.result.type.count, "operands that fill its result")
+
+
+@declare("scheduled", Effect.NONE, start=tuple | None)
+def read_shared(op: Op) -> None:
+    """In registers, the part of a tile in shared memory that has the result's shape and begins at `start`."""
+    (x,), shape = op.operands, op.result.shape
+    ends = [at + size for at, size in zip(op.attrs.get("start", [0] * len(shape)), shape, strict=True)]
+    require(op, x.type.storage and all(end <= size for end, size in zip(ends, x.shape, strict=True)), "a stored part")
+
+
+@declare("scheduled", Effect.NONE)
+def matrix_view(op: Op) -> None:
+    """The same bytes of shared memory as an operand of `dot`: with their rows merged, and perhaps transposed."""
+    before, after = op.operands[0].type.storage, op.result.type.storage
+    require(op, before and after and before.buffer is after.buffer, "an operand and a result in one buffer")
+
+
+@declare("scheduled", Effect.NONE, kind=str, axis=int)
+def partial_reduce(op: Op) -> None:
+    """As `reduce`, within each warp. The result has one element along `axis` for each warp that lies along it."""
+    require(op, op.operands[0].shape[op.attrs["axis"]] % op.result.shape[op.attrs["axis"]] == 0, "equal parts")
+
+
+@declare("scheduled", Effect.NONE, kind=str)
+def predicated(op: Op) -> None:
+    """`predicated(x, y, c)`: the elementwise `kind` of x and y, or just x in a thread where all of c is false."""
+    require(op, all(broadcasts(x, op.result) for x in op.operands), "shapes that broadcast")
+
+
+@declare("scheduled", Effect.ORDERED, ring=Ring)
+def advance(op: Op) -> None:
+    """The number and the phase of this role's next slot in a TMA ring. It counts on from one program to the next."""
+    require(op, _is_tma(op) and not op.attrs["ring"].lead and len(op.results) == 2, "a TMA ring with no lead")
+
+
+@declare("scheduled", Effect.ORDERED, ring=Ring, fence=bool | None)
+def acquire(op: Op) -> None:
+    """`acquire([slot, phase])`: waits until a slot may be filled. With `fence`, wgmma sees what has landed."""
+    _slot_and_phase(op)
+
+
+@declare("scheduled", Effect.ORDERED | Effect.READ_GLOBAL, ring=Ring, pieces=int | None, **tile.ACCESS)
+def async_copy(op: Op) -> None:
+    """`async_copy(*operands of a load, slot[, wanted])`: starts that load, or `pieces` of them, into a slot.
+
+    cp.async takes the step for the slot, and writes zeros unless the copy is `wanted`.
+    """
+    each = len(op.attrs["index"]) + len(op.attrs["cut"])
+    require(op, len(op.operands) == each * op.attrs.get("pieces", 1) + 2 - _is_tma(op), "a load's operands and a slot")
+
+
+@declare("scheduled", Effect.ORDERED, ring=Ring)
+def commit(op: Op) -> None:
+    """Ends one step's group of cp.async copies."""
+    require(op, not _is_tma(op), "a cp.async ring")
+
+
+@declare("scheduled", Effect.ORDERED, ring=Ring, pending=int | None)
+def wait(op: Op) -> None:
+    """`wait([slot, phase])`: until a TMA slot is full, or all but `pending` groups of cp.async have landed."""
+    _slot_and_phase(op)
+    require(op, _is_tma(op) != ("pending" in op.attrs), "`pending` for a cp.async ring, and only for one")
+
+
+@declare("scheduled", Effect.NONE, ring=Ring)
+def slot_tile(op: Op) -> None:
+    """The tile in a slot."""
+    require(op, op.result.type.storage == op.attrs["ring"].storage, "a result in the ring's storage")
+
+
+@declare("scheduled", Effect.ORDERED, rings=tuple)
+def release(op: Op) -> None:
+    """Gives back to the producer one slot of each of `rings`."""
+    require(op, len(op.operands) == len(op.attrs["rings"]) > 0, "a slot for each ring")
+
+
+@declare("scheduled", Effect.ORDERED, mma=Mma, inner=range | None, precision=str | None)
+def async_dot(op: Op) -> None:
+    """Starts a `dot`. Until `dot_wait` has returned its result, that may only be yielded or accumulated into."""
+    tile.dot.rule(op)
+    require(op, op.attrs["mma"].async_instruction, "an asynchronous instruction")
+
+
+@declare("scheduled", Effect.ORDERED, pending=int, buffers=tuple, pinned_by=Ring | None)
+def dot_wait(op: Op) -> None:
+    """Waits for all but the last `pending` dots, which were reading `buffers`, and gives back its operands.
+
+    ptxas lifts a wait to the top of its basic block, above the work that it should follow. With `pinned_by`, a wait
+    that never blocks, on that ring's spare mbarrier, starts a new basic block first.
+    """
+    require(op, [x.type for x in op.operands] == [x.type for x in op.results], "results like its operands")
+
+
+@declare("scheduled", Effect.ORDERED, group=int | None)
+def take_turn(op: Op) -> None:
+    """Ping-pong: each warpgroup, or only `group`, waits until the one before it has passed the turn."""
+    require(op, not op.operands, "no operands")
+
+
+@declare("scheduled", Effect.ORDERED, group=int | None)
+def pass_turn(op: Op) -> None:
+    """Ping-pong: each warpgroup, or only `group`, lets the next one start its MMAs."""
+    require(op, not op.operands, "no operands")
+
+
+@declare("scheduled", Effect.WRITE_GLOBAL, staging=Staging, buffer=Buffer, add=bool, **tile.ACCESS)
+def async_store(op: Op) -> None:
+    """A `store`, or with `add` an atomic sum, that TMA makes from `buffer` while the threads go on."""
+    tile.store.rule(op)
+
+
+@declare("scheduled", Effect.ORDERED)
+def store_wait(op: Op) -> None:
+    """Waits until every `async_store` has read its buffer, which must outlive them."""
+    require(op, not op.operands, "no operands")
