@@ -10,7 +10,7 @@ import pantile as pt
 from pantile import ops
 from pantile.ops.attention.walk import Options
 from pantile.ops.paged_attention.layout import Layout
-from pantile.ops.paged_attention.plan import Item, Stretch, share_keys
+from pantile.ops.paged_attention.plan import Item, Stretch, plan_splits
 from pantile.testing import assert_close
 
 PLACES = [None, "sm_90a", "sm_80", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -97,7 +97,7 @@ def test_workers_take_each_tile_once_and_in_equal_shares(seed):
     starts = np.cumsum([2, *random.choice([0, 1, 1, 9], batch)], dtype=np.int32)
     tokens, layout = int(starts[-1]) + 1, Layout(16, 64, 4, 16, 16, False, 4, 3, True, True, 1, 4)
     out = np.empty((tokens // 4 + batch + 3, 8), np.int32), np.empty((workers, 8), np.int32)
-    share_keys(
+    plan_splits(
         lengths, starts, tokens, 1 << 20, -1, 0, out=out, layout=layout, options=Options(causal=True), dtype=pt.int32
     )
     items, stretches = [Item(*row) for row in out[0]], [Stretch(*row[:6]) for row in out[1]]

@@ -6,25 +6,39 @@ the chosen one only in what a trace does not see, such as its stages. So list fi
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import pantile as pt
+from pantile.ops import _tpu
+from pantile.runtime import host
+from pantile.runtime.recorder import Plan, recording
+from pantile.runtime.tables import freeze, remember
+from pantile.runtime.variants import LIMIT, classify
+from pantile.targets import Target
 from pantile.targets.occupancy import Footprint, occupancy
+
+T = TypeVar("T")
+
+_rehearsed: dict[Hashable, tuple[Any, int, Target]] = {}  # an entry keeps its target alive
 
 
 def fits(call: pt.Call, schedule: pt.Schedule, *, blocks: int = 1, staging: bool = False) -> bool:
     """Whether a multiprocessor's shared memory holds so many blocks, with their buffers for TMA stores if `staging`."""
-    return _has_room(call, call.footprint(schedule), blocks, staging)
+    return _blocks(call.target, call.footprint(schedule), staging) >= blocks
 
 
 def first_fitting(
     call: pt.Call, candidates: Iterable[pt.Schedule], *, blocks: int = 1, staging: bool = False
 ) -> pt.Schedule:
     """The first candidate that `fits`, or else the last, of which the compiler will say what is too large."""
-    for schedule in candidates:
+    remaining = iter(candidates)
+    schedule = next(remaining)
+    for following in remaining:
         if fits(call, schedule, blocks=blocks, staging=staging):
             break
+        schedule = following
     return schedule
 
 
@@ -34,7 +48,7 @@ def most_stages(
     """The schedule with as many of its stages as fit, and at least `least`."""
     while (stages := schedule.stages or least) > least:
         footprint, dropped = call.footprint(schedule), 0
-        while stages - dropped > least and not _has_room(call, footprint, blocks, staging, dropped):
+        while stages - dropped > least and _blocks(call.target, footprint, staging, dropped) < blocks:
             dropped += 1
         if not dropped:
             break
@@ -42,8 +56,41 @@ def most_stages(
     return schedule
 
 
-def _has_room(call: pt.Call, footprint: Footprint, blocks: int, staging: bool, dropped_stages: int = 0) -> bool:
+def first_fitting_launch(choices: Iterable[T], launch: Callable[[T], object], like: Iterable[Any]) -> tuple[T, int]:
+    """For host code that must choose before it calls a kernel, since the choice shapes the arguments.
+
+    It rehearses `launch(choice)`, which launches nothing, until the last kernel that this calls fits. It gives that
+    choice or else the last, and how many blocks a multiprocessor's shared memory then holds. The interpreter and a TPU
+    take the first.
+
+    Args:
+        like: The arrays and values that the answer depends on. It is remembered for all arrays that are laid out alike.
+    """
+    target = host.target()
+    if target is None or _tpu.is_tpu(target):
+        return next(iter(choices)), 1
+    key = id(target), *map(_kind, like)
+    if (known := _rehearsed.get(key)) is None:
+        for choice in choices:
+            token = recording.set(plan := Plan(target, choices={}))  # with `choices`, no tuned schedule is used
+            try:
+                launch(choice)
+            finally:
+                recording.reset(token)
+            if blocks := _blocks(target, plan.steps[-1].kernel.footprint):
+                break
+        known = remember(_rehearsed, key, (choice, blocks, target), LIMIT)
+    return known[:2]
+
+
+def _kind(value: Any) -> Hashable:
+    if isinstance(value, host.Array):
+        return value.dtype, classify(value), value.aligned
+    return freeze(value, "", "") if isinstance(value, pt.Function) else value
+
+
+def _blocks(target: Target, footprint: Footprint, staging: bool = False, dropped_stages: int = 0) -> int:
     size = footprint.shared_bytes + staging * footprint.staging_bytes - dropped_stages * footprint.stage_bytes
-    if size > call.target.shared_bytes:
-        return False
-    return blocks == 1 or occupancy(call.target, footprint.threads, 0, max(size, 1)).allowed["shared memory"] >= blocks
+    if size > target.shared_bytes:
+        return 0
+    return occupancy(target, footprint.threads, 0, max(size, 1)).allowed["shared memory"]

@@ -121,7 +121,7 @@ def test_serving_is_covered(warm, config, monkeypatch, settings, page_size):
     with pt.simulate(target), observe() as launches:
         for temperature, lengths in [(0.0, [2]), (0.7, [30, 1, 7, 3]), (0.0, [2, 3]), (1.0, [11])]:
             generator(model, 24, 3, 20, temperature).generate([[1] * length for length in lengths], 4)
-    assert {"paged_attention", "share_keys", "draw_token"} <= {kernel.name for kernel in launches}
+    assert {"paged_attention", "plan_splits", "draw_token"} <= {kernel.name for kernel in launches}
     assert [kernel for kernel in set(launches) if cache.key(kernel.ir, kernel.schedule, target) not in found] == []
 
 

@@ -35,7 +35,7 @@ class Tensors(NamedTuple):
 
 def shapes(*specs: TensorSpec | None, return_lse: bool, **options: Any) -> Any:
     given = Tensors(*specs)
-    _check_packing(given)
+    _check_varlen(given)
     _check_heads(given)
     _check_extras(given)
     _check_options(given, **options)
@@ -43,23 +43,23 @@ def shapes(*specs: TensorSpec | None, return_lse: bool, **options: Any) -> Any:
     y = TensorSpec((*batch, length, heads, given.v.shape[-1]), pt.bfloat16 if given.q.dtype in FP8 else given.q.dtype)
     lse = TensorSpec((*batch, heads, length), pt.float32)
     unboosted = TensorSpec(y.shape, y.dtype) if options["dropout_p"] != 0 else y
-    statistics = TensorSpec((*batch, heads, 2, length), pt.float32)  # each row's maximum and sum
+    statistics = TensorSpec((*batch, heads, 2, length), pt.float32)  # each row max and row sum
     return [y, lse] if return_lse else [y], [*specs, unboosted, statistics]
 
 
-def _check_packing(given: Tensors) -> None:
+def _check_varlen(given: Tensors) -> None:
     starts = {"cu_seqlens_q": given.cu_seqlens_q, "cu_seqlens_k": given.cu_seqlens_k}
-    packed = given.cu_seqlens_q is not None
-    if packed != (given.cu_seqlens_k is not None):
+    varlen = given.cu_seqlens_q is not None
+    if varlen != (given.cu_seqlens_k is not None):
         raise ValueError("attention: cu_seqlens_q and cu_seqlens_k must be given together, got only one")
     _checks.starts("attention", **starts)
-    for name, x in starts.items() if packed else ():
+    for name, x in starts.items() if varlen else ():
         _checks.shaped("attention", given.cu_seqlens_q.shape, "cu_seqlens_q", **{name: x})
-    layout = "[T, H, D] with cu_seqlens_q" if packed else "[B, S, H, D] without cu_seqlens_q"
+    layout = "[T, H, D] with cu_seqlens_q" if varlen else "[B, S, H, D] without cu_seqlens_q"
     for name, x in zip("qkv", given, strict=False):
-        if x.ndim != 4 - packed:
+        if x.ndim != 4 - varlen:
             raise ValueError(f"attention: {name} must be {layout}, got {list(x.shape)}")
-    if packed and given.mask is not None:
+    if varlen and given.mask is not None:
         raise ValueError("attention: mask cannot be used with cu_seqlens_q; use mask_mod or score_mod")
 
 
@@ -78,7 +78,7 @@ def _check_heads(given: Tensors) -> None:
     if problem:
         raise ValueError(f"attention: {problem} ({_checks.describe(q=q, k=k)})")
     _checks.shaped("attention", (*k.shape[:-1], v.shape[-1]), "k", v=v)
-    _checks.countable("attention", "tokens in a sequence, or packed", q=q.shape[-3], k=k.shape[-3])
+    _checks.countable("attention", "tokens in a sequence, or in all of a varlen batch", q=q.shape[-3], k=k.shape[-3])
     for name, x in (("q", q), ("v", v)):
         _checks.head_size("attention", name, x.shape[-1])
 

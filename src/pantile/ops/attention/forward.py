@@ -3,104 +3,82 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops import _indices
-from pantile.ops.attention import online, schedules
-from pantile.ops.attention.scores import Scores, allowed
-from pantile.ops.attention.walk import Numbers, Options, kernels, place
-
-SHARED = "@ h m d, @ g n d, @ g n e, b+1?, b+1?, @ h r c?, @ h r c+4?, b h?, @ h m n?, ()?"
-"""q, k, v, the starts of packed sequences, the kinds and the lists of tiles, ALiBi's slopes, the mask and the seed."""
-
-_SAVED = "@ h m: float32?, @ h m: float32?, @ h m e: v?"
+from pantile.ops._online_softmax import OnlineSoftmax
+from pantile.ops.attention import schedules
+from pantile.ops.attention.operands import Inputs, kernels
+from pantile.ops.attention.scores import Scores
+from pantile.ops.attention.walk import Numbers, Options, place
 
 
-def _partial_sums(p: pt.Tile, m: pt.Span, options: Options) -> pt.Tile:
-    """Of every `options.sums`th column. Adding the halves first suits ptxas in causal kernels, by 1% on Hopper."""
-    if options.sums == 1:
-        return pt.sum(p, 1, keepdims=True)
-    if options.causal:
-        p = pt.sum(p.reshape(m.size, 2, -1), 1)
-    return pt.sum(p.reshape(m.size, -1, options.sums), 1)
+@pt.bundle("b h?, b g?, b g?")
+class Scales(NamedTuple):
+    """Those of FP8 inputs."""
+
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
 
 
-@kernels(f"{SHARED}, h?, b h?, b g?, b g? -> @ h m e: v, @ h m: float32?, {_SAVED}", schedules.forward)
+@pt.bundle("z h m: float32?, z h m: float32?, z h m e: v?")
+class Saved(NamedTuple):
+    """For the backward pass. An LSE would lose the row sum beside a huge row max."""
+
+    row_max: Any
+    row_sum: Any
+    unboosted: Any  # the output before dropout's boost
+
+
+@kernels("Inputs(z=@), h?, Scales -> @ h m e: v, @ h m: float32?, Saved(z=@)", schedules.forward)
 def attention(
-    q: pt.Tensor,
-    k: pt.Tensor,
-    v: pt.Tensor,
-    starts_q: pt.Tensor | None,
-    starts_k: pt.Tensor | None,
-    kinds: pt.Tensor | None,
-    tiles: pt.Tensor | None,
-    slopes: pt.Tensor | None,
-    mask: pt.Tensor | None,
-    seed: pt.Tensor | None,
+    x: Inputs,
     sinks: pt.Tensor | None,
-    q_scale: pt.Tensor | None,
-    k_scale: pt.Tensor | None,
-    v_scale: pt.Tensor | None,
+    scales: Scales,
     y: pt.Tensor,
     lse: pt.Tensor | None,
-    tops: pt.Tensor | None,
-    totals: pt.Tensor | None,
-    unboosted: pt.Tensor | None,
-    scale: Any,
-    softcap: float,
-    dropout: float,
-    boost: float,
-    left: int,
-    right: int,
+    saved: Saved,
+    numbers: Numbers,
     *,
     options: Options,
     score_mod: Any,
     mask_mod: Any,
 ) -> None:
-    """The backward pass takes each row's maximum and sum, since their LSE would lose the sum beside a huge maximum."""
-    walk = place(starts_q, starts_k, left, right, options)
+    walk = place(x.starts_q, x.starts_k, numbers.left, numbers.right, options)
     batch, b, h, m = walk.batch, walk.b, walk.head, walk.own
     g = h // (pt.size("h") // pt.size("g"))
-    if q_scale is not None:
-        scale = scale * q_scale[b, h]
-    if k_scale is not None:
-        scale = scale * k_scale[b, g]
-    numbers = Numbers(scale, softcap, dropout, boost, left, right)
-    scores = Scores(walk, h, numbers, slopes, mask, seed, options, score_mod, v.dtype)
-    unit = scores.unit()
+    for factors, head in ((scales.q_scale, h), (scales.k_scale, g)):
+        if factors is not None:
+            numbers = numbers._replace(scale=numbers.scale * factors[b, head])
+    scores = Scores(walk, h, x, numbers, options, score_mod, mask_mod)
+    unit, rows = scores.unit(), (*batch, h, m)
 
-    queries = q[*batch, h, m, :]
-    top = pt.full((m, 1), online.LOWEST, pt.float32)
-    total = pt.zeros((m, options.sums), pt.float32)
-    acc = pt.zeros((m, pt.span("e").size), pt.float32)
-    for n in walk.steps(tiles, h):
-        cut = walk.is_cut(n, kinds, h)
-        s, _ = scores.adjust(pt.dot(queries, k[*batch, g, n, :].pad(0).T), n)
+    queries = x.q[*rows, :]
+    softmax = OnlineSoftmax.start(m, pt.span("e").size, options.sums)
+    for n in walk.steps(x.tiles, h):
+        cut = walk.is_cut(n, x.kinds, h)
+        s, _ = scores.adjust(pt.dot(queries, x.k[*batch, g, n, :].pad(0).T), n)
         if cut:
-            s = pt.where(allowed(walk, n, h, mask, mask_mod), s, -math.inf)
-        new = pt.maximum(top, pt.max(s, 1, keepdims=True))
-        shrink = online.power(top - new, unit)
-        total *= shrink
-        p = online.weights(s, new, unit, v.dtype)
-        top, total = new, total + _partial_sums(p, m, options)
+            s = pt.where(scores.allowed(n), s, -math.inf)
+        softmax, p = softmax.update(s, unit, x.v.dtype, by_halves=options.causal)  # which suits ptxas, by 1% on Hopper
         if options.dropout:
             p = pt.where(scores.kept(n), p, 0.0)
-        acc = pt.dot(p.astype(v.dtype), v[*batch, g, n, :].pad(0), acc * shrink)
+        softmax = softmax.accumulate(p.astype(x.v.dtype), x.v[*batch, g, n, :].pad(0))
 
-    total = pt.sum(total, 1, keepdims=True)
-    gain: Any = 1.0 if v_scale is None else v_scale[b, g]
-    if sinks is not None:  # one more score, with no value
-        top, total, shrink = online.with_sink(top, total, sinks[h], unit)
-        gain = gain * shrink
-    gain = pt.where(total == 0, 0.0, gain / total)
-    y[*batch, h, m, :] = acc * (gain * boost if options.dropout else gain)
+    softmax = softmax.summed()
+    if scales.v_scale is not None:
+        softmax = softmax._replace(gain=scales.v_scale[b, g])
+    if sinks is not None:
+        softmax = softmax.with_sink(sinks[h], unit)
+    y[*rows, :] = softmax.acc * (softmax.normalizer() * numbers.boost) if options.dropout else softmax.finish()
     if lse is not None:
-        lse[*batch, h, m] = online.log_sum(top, total, unit)[:, 0]
-    if tops is not None and totals is not None:
-        tops[*batch, h, m], totals[*batch, h, m] = top[:, 0], total[:, 0]
-    if unboosted is not None:
-        unboosted[*batch, h, m, :] = acc * gain
+        lse[rows] = softmax.lse(unit)
+    if saved.row_max is not None:
+        saved.row_max[rows], saved.row_sum[rows] = softmax.row_max[:, 0], softmax.row_sum[:, 0]
+    if saved.unboosted is not None:
+        saved.unboosted[*rows, :] = softmax.finish()
 
 
 def _fill(starts: pt.Tensor | None, x: pt.Tensor, m: pt.Span, value: float) -> None:
@@ -121,7 +99,7 @@ def fill_unused(starts: pt.Tensor | None, x: pt.Tensor, value: float) -> None:
 
 
 @pt.kernel("b+1, b+1, ... m d!", schedule=schedules.rows)
-def begin_packed(starts_q: pt.Tensor, starts_k: pt.Tensor, y: pt.Tensor, keys: int) -> None:
+def begin_varlen(starts_q: pt.Tensor, starts_k: pt.Tensor, y: pt.Tensor, keys: int) -> None:
     """Clears the rows that belong to no sequence, and checks the offsets."""
     m = pt.tile("m")
     _fill(starts_q, y, m, 0.0)

@@ -5,24 +5,24 @@ from __future__ import annotations
 import dis
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pantile as pt
-from pantile.ops import _tpu, reductions
+from pantile.ops import _fitting, _tpu, reductions
 from pantile.ops._rows import cdiv, power_of_two, with_aligned_rows
 from pantile.ops.attention import backward as gradient_kernels
 from pantile.ops.attention import lists, schedules
 from pantile.ops.attention.arguments import FP8, Tensors
-from pantile.ops.attention.forward import attention, begin_packed, fill_unused
-from pantile.ops.attention.walk import Kernels, Options, divide_options
+from pantile.ops.attention.backward import Statistics
+from pantile.ops.attention.forward import Saved, Scales, attention, begin_varlen, fill_unused
+from pantile.ops.attention.operands import Inputs, Kernels
+from pantile.ops.attention.walk import Options, divide_options
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
 _INTERPRETED_TILE = 512
 _TINY = 64  # rows in all, up to which a single row's rounding can decide the error of the gradients
-
-Tile = Callable[[schedules.Work], tuple[int, int]]
 
 
 def _by_heads(x: Array) -> Array:
@@ -35,6 +35,10 @@ def _operand(x: Array, dtype: pt.DType | None = None) -> Array:
 
 def _aligned_rows(shape: Sequence[int]) -> Array:
     return host.empty((*shape[:-1], cdiv(shape[-1], 4) * 4), pt.float32)[..., : shape[-1]]
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, tuple) else [value]
 
 
 def _reads(function: pt.Function | None, position: int) -> bool:
@@ -68,8 +72,9 @@ class Problem:
     ) -> None:
         q, k, v = given[:3]
         self.given, self.score_mod, self.mask_mod = given, score_mod, mask_mod
+        self.functions = {"score_mod": score_mod, "mask_mod": mask_mod}
         self.starts = given.cu_seqlens_q, given.cu_seqlens_k
-        self.packed = given.cu_seqlens_q is not None
+        self.varlen = given.cu_seqlens_q is not None
         self.scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
         self.is_empty = 0 in self.scores or given.sequences == 0
         self.mask = given.mask and given.mask.expand(self.scores)
@@ -80,7 +85,7 @@ class Problem:
         scale = q.shape[-1] ** -0.5 if scale is None else scale
         self.options, self.numbers = divide_options(scale, causal, window, softcap, dropout_p, natural)
         if not self.is_empty:
-            # Weights in 8 bits would break the accuracy rule, so their product with v is made in 16.
+            # Weights in 8 bits would break the accuracy rule, so their GEMM with v is made in 16.
             wide = pt.bfloat16 if q.dtype in FP8 else None
             target = host.target()
             native = target is None or any(each.dtypes == (q.dtype, k.dtype) for each in target.mma)
@@ -90,37 +95,48 @@ class Problem:
     def per_head(self, x: Array | None, like: Array) -> Array | None:
         return x and x.expand(self.given.sequences, like.shape[-2])
 
-    def launch(self, kernels: Kernels, tile: Tile, *more: Any, out: Any, by_keys: bool = False) -> None:
+    def launch(self, kernels: Kernels, *more: Any, out: Any) -> None:
         """Calls one of the main kernels, after listing its tiles if a mask may hide some."""
         boolean = self.mask if self.mask is not None and self.mask.dtype is pt.bool_ else None
-        options, kinds, tiles = self.options, None, None
         sparse = boolean is not None or self.mask_mod is not None
-        if sparse or host.target() is None:
-            rows, columns = self._tile(tile, by_keys)
-            options = options._replace(rows=rows, columns=columns)
-        if sparse:
-            kinds, tiles = self._list(boolean, options, by_keys)
-        shared = (*self.operands, *self.starts, kinds, tiles, self.slopes, self.mask, self.seed)
-        constants = {"options": options, "score_mod": self.score_mod, "mask_mod": self.mask_mod}
-        kernels[self.packed](*shared, *more, *self.numbers, out=out, **constants)
 
-    def _tile(self, tile: Tile, by_keys: bool) -> tuple[int, int]:
+        def launch(tile: tuple[int, int] | None) -> None:
+            options = self.options if tile is None else self.options._replace(rows=tile[0], columns=tile[1])
+            listed = self._list(boolean, options, kernels.by_keys) if sparse else (None, None)
+            x = Inputs(*self.operands, *self.starts, *listed, self.slopes, self.mask, self.seed)
+            kernel = kernels.varlen if self.varlen else kernels.dense
+            kernel(x, *more, self.numbers, out=out, options=options, **self.functions)
+
+        if not sparse and host.target() is not None:
+            return launch(None)
+        q, _, v = self.operands
+        settings = kernels, self.options, q.shape[-1], v.shape[-1], *self.functions.values()
+        like = *settings, *self.operands, *self.starts, self.slopes, self.mask, *_leaves((more, out))
+        return launch(_fitting.first_fitting_launch(self._tiles(kernels), launch, like)[0])
+
+    def _tiles(self, kernels: Kernels) -> Iterator[tuple[int, int]]:
+        """The tiles of scores that a kernel may take if the host code must fix one, best first."""
         target, (q, _, v) = host.target(), self.operands
         if target is None:  # NumPy computes the padding too, so the interpreter's tiles must not dwarf the tensors
             m, n = (min(max(power_of_two(size), 64), _INTERPRETED_TILE) for size in self.scores[-2:])
-            return (n, m) if by_keys else (m, n)
-        dtypes = {name: x.dtype for name, x in (("v", v), ("mask", self.mask), ("seed", self.seed)) if x is not None}
-        constants = {"options": self.options, "score_mod": self.score_mod, "mask_mod": self.mask_mod}
-        return tile(schedules.describe(dtypes, q.shape[-1], v.shape[-1], constants, target))
+            yield (n, m) if kernels.by_keys else (m, n)
+        elif _tpu.is_tpu(target):
+            yield schedules.TPU_TILE, schedules.TPU_TILE
+        else:
+            tensors = {"q": q, "v": v, "mask": self.mask, "seed": self.seed}
+            dtypes = {"tiles": pt.int32} | {name: x.dtype for name, x in tensors.items() if x is not None}
+            sizes, constants = {"d": q.shape[-1], "e": v.shape[-1]}, {"options": self.options, **self.functions}
+            candidates = kernels.candidates(pt.Call(sizes, dtypes, {}, {}, constants, target))
+            yield from dict.fromkeys(schedules.owned_and_stepped(each, kernels.by_keys) for each in candidates)
 
     def _list(self, mask: Array | None, options: Options, by_keys: bool) -> tuple[Array, Array]:
         """The kind of each tile, and each row's list of tiles. Sequences and heads share them where they can."""
         assert options.rows and options.columns
         *leading, m, n = self.scores
         own, other = (n, m) if by_keys else (m, n)
-        rows = cdiv(own, options.rows) + self.packed * self.given.sequences
+        rows = cdiv(own, options.rows) + self.varlen * self.given.sequences
         columns = cdiv(other, 4 * options.columns) * 4
-        varies = [_reads(self.mask_mod, axis) or bool(mask and mask.strides[axis]) for axis in (0, 1)][self.packed :]
+        varies = [_reads(self.mask_mod, axis) or bool(mask and mask.strides[axis]) for axis in (0, 1)][self.varlen :]
         distinct = [size if differs else 1 for size, differs in zip(leading, varies, strict=True)]
         kinds = host.zeros((*distinct, rows, columns), pt.int32)
         tiles = host.empty((*distinct, rows, columns + lists.LEAD), pt.int32)
@@ -128,7 +144,7 @@ class Problem:
         extent = kinds[..., :1, :1].expand(*distinct, m, n)
         constants = {"options": options, "mask_mod": self.mask_mod, "by_keys": by_keys}
         window = self.numbers.left, self.numbers.right
-        lists.classify_tiles[self.packed](extent, *self.starts, mask, *window, out=kinds, **constants)
+        lists.CLASSIFY[self.varlen](extent, *self.starts, mask, *window, out=kinds, **constants)
         listing = lists.list_tiles_in_turn if _tpu.on_tpu() else lists.list_tiles
         listing(kinds.flatten(0, -2), out=tiles.flatten(0, -2))
         return kinds.expand(*leading, rows, columns), tiles.expand(*leading, *tiles.shape[-2:])
@@ -141,35 +157,35 @@ def forward(*arrays: Array | None, save: bool, return_lse: bool, deterministic: 
     y = host.empty((*q.shape[:-1], given.v.shape[-1]), pt.bfloat16 if q.dtype in FP8 else q.dtype)
     lse = host.empty((*leading, length), pt.float32) if return_lse else None
     statistics = host.empty((*leading, 2, length), pt.float32) if save else None
-    tops, totals = (statistics and statistics[..., each, :] for each in (0, 1))
+    row_max, row_sum = (statistics and statistics[..., each, :] for each in (0, 1))
     unboosted = host.empty(y.shape, y.dtype) if save and problem.options.dropout else None
     outputs = _by_heads(y), unboosted and _by_heads(unboosted)
     blanks = [(outputs[0] if problem.is_empty else None, 0.0), (outputs[1], 0.0)]
-    if problem.packed:
-        begin_packed(*problem.starts, outputs[0], k.shape[0])
+    if problem.varlen:
+        begin_varlen(*problem.starts, outputs[0], k.shape[0])
     if not problem.is_empty:
         scales = problem.per_head(given.q_scale, q), *(problem.per_head(x, k) for x in (given.k_scale, given.v_scale))
-        out = outputs[0], lse, tops, totals, outputs[1]
+        out = outputs[0], lse, Saved(row_max, row_sum, outputs[1])
         problem.options = problem.options._replace(sums=schedules.partial_sums(y.dtype, host.target()))
-        problem.launch(attention, schedules.forward_tile, given.sinks, *scales, out=out)
+        problem.launch(attention, given.sinks, Scales(*scales), out=out)
     if problem.is_empty and given.sinks is not None:  # each row has its sink alone
-        for level in filter(None, (lse, tops)):
+        for level in filter(None, (lse, row_max)):
             host.copy(given.sinks[:, None], out=level)
-        blanks.append((totals and totals[..., None], 1.0))
+        blanks.append((row_sum and row_sum[..., None], 1.0))
     else:
         blanks += [(lse and lse[..., None], -math.inf), (statistics and statistics[..., None], 0.0)]
-    for x, value in blanks if problem.is_empty or problem.packed else ():
+    for x, value in blanks if problem.is_empty or problem.varlen else ():
         if x is not None:
             fill_unused(None if problem.is_empty else given.cu_seqlens_q, x, value)
     return [y, lse] if return_lse else [y], [*arrays, unboosted or y, statistics]
 
 
-def _head_totals(rows: Array | None, starts: Array | None, spec: TensorSpec) -> Array | None:
-    """The gradient of a value for each head, from each token's share of it."""
+def _head_sums(rows: Array | None, starts: Array | None, spec: TensorSpec) -> Array | None:
+    """The gradient of a value for each head, from each token's term."""
     if rows is None:
         return None
     if starts is not None:
-        return reductions.sum_to(gradient_kernels.sequence_totals(starts, rows), spec)
+        return reductions.sum_to(gradient_kernels.sequence_sums(starts, rows), spec)
     return reductions.sum_to(reductions.sum_into(rows, -1, host.empty(rows.shape[:-1], pt.float32)), spec)
 
 
@@ -183,13 +199,13 @@ def backward(
     **options: Any,
 ) -> list[Array | None]:
     *arrays, y, statistics = residuals
-    tops, totals = statistics[..., 0, :], statistics[..., 1, :]
+    row_max, row_sum = statistics[..., 0, :], statistics[..., 1, :]
     given, wanted = Tensors(*arrays), Tensors(*specs)
     if given.q.dtype in FP8:
         raise TypeError(f"attention: q is {given.q.dtype}, and FP8 inputs have no gradients")
-    problem, rows = Problem(given, **options), tops.shape
+    problem, rows = Problem(given, **options), row_max.shape
     found: dict[str, Array | None] = dict.fromkeys(Tensors._fields)
-    if tops.size == 0:
+    if row_max.size == 0:
         return list(found.values())
 
     dy = _operand(grads[0] or host.zeros(y.shape, y.dtype))
@@ -203,19 +219,19 @@ def backward(
     dsinks = wanted.sinks and _aligned_rows(rows)
     dq_sum = host.empty((*rows, given.q.shape[-1]), pt.float32) if summed else None
     sinks = dsinks and given.sinks[:, None].expand(rows)
-    refined = y.dtype is pt.float32 or tops.size <= _TINY
+    refined = y.dtype is pt.float32 or row_max.size <= _TINY
     far = (None, None) if refined else (_aligned_rows(rows), host.empty((*rows[:-1], 1), pt.int32))
     unit = problem.options.unit(problem.numbers.scale, problem.numbers.softcap)
-    inputs = _by_heads(y), dy, tops, totals, dlse, sinks, unit, problem.numbers.boost
+    inputs = _by_heads(y), dy, row_max, row_sum, dlse, sinks, unit, problem.numbers.boost
     gradient_kernels.attention_prepare(*inputs, out=(levels, deltas, *far, dsinks, dq_sum))
-    found["sinks"] = _head_totals(dsinks, given.cu_seqlens_q, wanted.sinks)
+    found["sinks"] = _head_sums(dsinks, given.cu_seqlens_q, wanted.sinks)
     if problem.is_empty:
         return list(found.values())
 
     norms = _aligned_rows(rows) if refined else None
     if norms is not None:
-        refine, tile = gradient_kernels.attention_refine, schedules.backward_queries_tile
-        problem.launch(refine, tile, dy, levels, dlse, given.sinks, out=(deltas, norms))
+        problem.launch(gradient_kernels.attention_refine, dy, levels, dlse, given.sinks, out=(deltas, norms))
+    stats = Statistics(levels, deltas, norms, *far)
     if summed or wanted.k or wanted.v or wanted.alibi_slopes or wanted.mask or host.is_learning(problem.score_mod):
         dk, dv = (host.empty(x.shape, x.dtype) for x in (given.k, given.v))
         found["k"], found["v"] = wanted.k and dk, dv
@@ -223,19 +239,17 @@ def backward(
         dmask = wanted.mask and host.zeros(problem.scores, pt.float32)
         out = _by_heads(dk), _by_heads(dv), dslopes, dmask
         group = given.q.shape[-2] // given.k.shape[-2]
-        main, tile = gradient_kernels.attention_backward, schedules.backward_tile
-        problem.launch(main, tile, dy, levels, deltas, norms, *far, dq_sum, group, out=out, by_keys=True)
-        for x in out[:2] if problem.packed else ():
+        problem.launch(gradient_kernels.attention_backward, dy, stats, dq_sum, group, out=out)
+        for x in out[:2] if problem.varlen else ():
             fill_unused(given.cu_seqlens_k, x, 0.0)
-        found["alibi_slopes"] = _head_totals(dslopes, given.cu_seqlens_k, wanted.alibi_slopes)
+        found["alibi_slopes"] = _head_sums(dslopes, given.cu_seqlens_k, wanted.alibi_slopes)
         found["mask"] = dmask and reductions.sum_to(dmask, wanted.mask)
     if wanted.q:
         found["q"] = dq = host.empty(given.q.shape, given.q.dtype)
         if summed:
             gradient_kernels.attention_finish(dq_sum, problem.numbers.scale, out=_by_heads(dq))
         else:
-            alone, tile = gradient_kernels.attention_backward_queries, schedules.backward_queries_tile
-            problem.launch(alone, tile, dy, levels, deltas, norms, *far, out=_by_heads(dq))
-            if problem.packed:
+            problem.launch(gradient_kernels.attention_backward_queries, dy, stats, out=_by_heads(dq))
+            if problem.varlen:
                 fill_unused(given.cu_seqlens_q, _by_heads(dq), 0.0)
     return list(found.values())

@@ -7,13 +7,12 @@ from typing import Any
 import pantile as pt
 from pantile.ops.attention import schedules
 from pantile.ops.attention.scores import allowed
-from pantile.ops.attention.walk import CUT, HIDDEN, WHOLE, Options, kernels, place
+from pantile.ops.attention.walk import CUT, HIDDEN, WHOLE, Options, place
 
 LEAD = 4
 """Entries by which a list is longer than a row of kinds: one for the count, and the rest to keep rows aligned."""
 
 
-@kernels("@ h m n, b+1?, b+1?, @ h m n? -> @ h r c", schedules.classify)
 def classify_tiles(
     extent: pt.Tensor,
     starts_q: pt.Tensor | None,
@@ -39,6 +38,13 @@ def classify_tiles(
         kind = pt.where(count == 0, HIDDEN, pt.where(count == walk.own.extent * step.extent, WHOLE, CUT))
         if walk.own.extent > 0:
             kinds[*walk.batch, walk.head, walk.number, (step.start - walk.origin) // size] = kind
+
+
+CLASSIFY = [
+    pt.kernel(f"{b} h m n, b+1?, b+1?, {b} h m n? -> {b} h r c", schedule=schedules.classify)(classify_tiles)
+    for b in ("b", "")
+]
+"""For a batch, and for varlen sequences."""
 
 
 @pt.kernel("r c -> r c+4", schedule=schedules.compact)

@@ -4,47 +4,44 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops import _checks
+from pantile.ops._online_softmax import OnlineSoftmax, weights
 from pantile.ops.attention import schedules
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
-_PARTS = "... m d, ... m, ... m d, ... m"
+
+@pt.bundle("... m d, ... m, ... m d, ... m")
+class Pair(NamedTuple):
+    """The attention of the same queries over two sets of keys."""
+
+    out_a: Any
+    lse_a: Any
+    out_b: Any
+    lse_b: Any
+
+    def merged(self, m: pt.Span) -> tuple[list[pt.Tile], list[pt.Tile], pt.Tile]:
+        """Each side's output and its share of the weights, and the LSE of both. A side with no key counts as 0."""
+        a, b = (OnlineSoftmax(lse[..., m][:, None], 1.0) for lse in (self.lse_a, self.lse_b))
+        sides = (a, self.out_a), (b, self.out_b)
+        outputs = [pt.where(x.row_max == -math.inf, 0.0, out[..., m, :].astype(pt.float32)) for x, out in sides]
+        both = a.merge(b, 1)
+        return outputs, [weights(x.row_max, both.row_max) * both.normalizer() for x in (a, b)], both.lse()
 
 
-def _shares(a: pt.Tile, b: pt.Tile) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
-    """Each part's share of the weights, and the LSE of both."""
-    top = pt.maximum(a, b)
-    shift = pt.where(top == -math.inf, 0.0, top)
-    first, second = pt.exp(a - shift), pt.exp(b - shift)
-    total = pt.where(top == -math.inf, 1.0, first + second)
-    return first / total, second / total, top + pt.log(total)
-
-
-def _part(out: pt.Tensor, lse: pt.Tensor, m: pt.Span) -> tuple[pt.Tile, pt.Tile]:
-    """A part that saw no key is not read, whatever it holds."""
-    level = lse[..., m][:, None]
-    return pt.where(level == -math.inf, 0.0, out[..., m, :].astype(pt.float32)), level
-
-
-@pt.kernel(f"{_PARTS} -> ... m d, ... m: float32", schedule=schedules.rows)
-def merge(out_a: pt.Tensor, lse_a: pt.Tensor, out_b: pt.Tensor, lse_b: pt.Tensor, y: pt.Tensor, lse: pt.Tensor) -> None:
+@pt.kernel("Pair -> ... m d, ... m: float32", schedule=schedules.rows)
+def merge(pair: Pair, y: pt.Tensor, lse: pt.Tensor) -> None:
     m = pt.tile("m")
-    (a, level_a), (b, level_b) = _part(out_a, lse_a, m), _part(out_b, lse_b, m)
-    first, second, level = _shares(level_a, level_b)
-    y[..., m, :] = a * first + b * second
-    lse[..., m] = level[:, 0]
+    (a, b), (first, second), level = pair.merged(m)
+    y[..., m, :], lse[..., m] = a * first + b * second, level
 
 
-@pt.kernel(f"{_PARTS}, ... m d?, ... m? -> {_PARTS}", schedule=schedules.rows)
+@pt.kernel("Pair, ... m d?, ... m? -> ... m d, ... m, ... m d, ... m", schedule=schedules.rows)
 def merge_backward(
-    out_a: pt.Tensor,
-    lse_a: pt.Tensor,
-    out_b: pt.Tensor,
-    lse_b: pt.Tensor,
+    pair: Pair,
     dy: pt.Tensor | None,
     dlse: pt.Tensor | None,
     dout_a: pt.Tensor,
@@ -53,10 +50,9 @@ def merge_backward(
     dlse_b: pt.Tensor,
 ) -> None:
     m = pt.tile("m")
-    (a, level_a), (b, level_b) = _part(out_a, lse_a, m), _part(out_b, lse_b, m)
+    (a, b), (first, second), _ = pair.merged(m)
     grad = pt.zeros((m, pt.span("d")), pt.float32) if dy is None else dy[..., m, :]
     both = 0.0 if dlse is None else dlse[..., m][:, None]
-    first, second, _ = _shares(level_a, level_b)
     tilt = pt.sum(grad * (a - b), 1, keepdims=True) * first * second
     dout_a[..., m, :], dout_b[..., m, :] = grad * first, grad * second
     dlse_a[..., m], dlse_b[..., m] = (both * first + tilt)[:, 0], (both * second - tilt)[:, 0]
@@ -81,15 +77,15 @@ def _by_heads(arrays: Sequence[Array | None]) -> tuple[Array | None, ...]:
     return tuple(x if x is None or place % 2 else x.transpose(-3, -2) for place, x in enumerate(arrays))
 
 
-def _forward(*parts: Array, save: bool) -> Any:
-    results = [host.empty(x.shape, x.dtype) for x in parts[:2]]
-    merge(*_by_heads(parts), out=_by_heads(results))
-    return results, parts
+def _forward(*partials: Array, save: bool) -> Any:
+    results = [host.empty(x.shape, x.dtype) for x in partials[:2]]
+    merge(Pair(*_by_heads(partials)), out=_by_heads(results))
+    return results, partials
 
 
-def _backward(grads: Sequence[Array | None], parts: Sequence[Array], wanted: Sequence[TensorSpec | None]) -> Any:
-    results = [host.empty(x.shape, x.dtype) for x in parts]
-    merge_backward(*_by_heads([*parts, *grads]), out=_by_heads(results))
+def _backward(grads: Sequence[Array | None], partials: Sequence[Array], wanted: Sequence[TensorSpec | None]) -> Any:
+    results = [host.empty(x.shape, x.dtype) for x in partials]
+    merge_backward(Pair(*_by_heads(partials)), *_by_heads(grads), out=_by_heads(results))
     return results
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pantile as pt
+from pantile.ops.attention.operands import Inputs
 from pantile.ops.attention.walk import Numbers, Options, Walk
 
 
@@ -29,27 +30,20 @@ class Scores(NamedTuple):
 
     walk: Walk
     h: Any
+    x: Inputs
     numbers: Numbers
-    slopes: Any
-    mask: Any
-    seed: Any
     options: Options
     score_mod: Any
-    dtype: pt.DType
+    mask_mod: Any
 
     def unit(self) -> Any:
         return self.options.unit(self.numbers.scale, self.numbers.softcap)
 
     def scaled(self, s: pt.Tile) -> tuple[pt.Tile, Any]:
-        """The products, scaled and capped. Also their derivative by the scaled products, or None where that is 1."""
-        unit, cap, slope = self.numbers.scale, self.numbers.softcap, None
-        if self.options.softcap:
-            s, unit = pt.tanh(s * (unit / cap), fast=self.dtype is not pt.float32), cap
-            slope = 1 - s * s
-        return s * unit if self.options.natural else s, slope
+        return self.options.scaled(s, self.numbers.scale, self.numbers.softcap, self.x.v.dtype)
 
     def adjust(self, s: pt.Tile, step: pt.Span, *, derive: bool = False) -> tuple[pt.Tile, Any]:
-        """Also gives, if asked, the derivative of the score by the scaled product, or None where that is 1."""
+        """Also gives, if asked, the derivative of the score by the scaled `q @ k.T`, or None where that is 1."""
         walk, (s, slope) = self.walk, self.scaled(s)
         if self.score_mod is not None and derive:
             s, inner = pt.with_derivative(self.score_mod, s, walk.b, self.h, *walk.coordinates(step))
@@ -58,14 +52,17 @@ class Scores(NamedTuple):
             s = self.score_mod(s, walk.b, self.h, *walk.coordinates(step))
         if self.score_mod is not None:  # it may ignore the score, and give fewer axes
             s = pt.zeros((walk.own.size, step.size), pt.float32) + s if s.shape != (walk.own.size, step.size) else s
-        if self.slopes is not None:
-            s = s - self.slopes[walk.b, self.h] * distance(walk, step)
-        if self.mask is not None and self.mask.dtype is not pt.bool_:
-            s = s + walk.read(self.mask, self.h, step)
+        if self.x.slopes is not None:
+            s = s - self.x.slopes[walk.b, self.h] * distance(walk, step)
+        if self.x.mask is not None and self.x.mask.dtype is not pt.bool_:
+            s = s + walk.read(self.x.mask, self.h, step)
         return s, slope
+
+    def allowed(self, step: pt.Span) -> pt.Tile:
+        return allowed(self.walk, step, self.h, self.x.mask, self.mask_mod)
 
     def kept(self, step: pt.Span) -> pt.Tile:
         """Which weights dropout spares. That depends on the seed and their coordinates, and not on the tiles."""
-        draw = pt.uniform(self.seed[()], self.walk.b, self.h, *self.walk.coordinates(step))
+        draw = pt.uniform(self.x.seed[()], self.walk.b, self.h, *self.walk.coordinates(step))
         kept: pt.Tile = draw >= self.numbers.dropout
         return kept

@@ -6,7 +6,6 @@ positions are the rows of every tile here, so the second kind sees the scores tr
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pantile as pt
@@ -47,16 +46,24 @@ class Options(NamedTuple):
         """What turns the scores, as the kernels hold them, into natural exponents."""
         return 1.0 if self.natural else softcap if self.softcap else scale
 
+    def scaled(self, s: pt.Tile, scale: Any, softcap: Any, dtype: pt.DType) -> tuple[pt.Tile, Any]:
+        """`q @ k.T`, scaled and capped. Also its derivative by the scaled value, or None where that is 1."""
+        slope = None
+        if self.softcap:
+            s, scale = pt.tanh(s * (scale / softcap), fast=dtype is not pt.float32), softcap
+            slope = 1 - s * s
+        return s * scale if self.natural else s, slope
+
 
 class Numbers(NamedTuple):
     """The kernels' run-time scalars. `boost` is what the weights that dropout spares are multiplied by."""
 
-    scale: Any
-    softcap: Any
-    dropout: Any
-    boost: Any
-    left: Any
-    right: Any
+    scale: float
+    softcap: float
+    dropout: float
+    boost: float
+    left: int
+    right: int
 
 
 def divide_options(
@@ -68,18 +75,6 @@ def divide_options(
     natural = natural or min(scale, softcap or 1) < _LEAST_UNIT
     options = Options(left >= 0, right >= 0, right == 0, softcap is not None, dropout > 0, natural)
     return options, Numbers(scale, softcap or 0.0, dropout, 1 / (1 - dropout) if dropout < 1 else 0.0, left, right)
-
-
-class Kernels(NamedTuple):
-    """One function, for a batch and for packed sequences."""
-
-    dense: pt.Kernel
-    packed: pt.Kernel
-
-
-def kernels(signature: str, schedule: Callable[[pt.Call], pt.Schedule]) -> Callable[[Callable[..., None]], Kernels]:
-    """As `pt.kernel`, with `@` for the batch dimension, which packed tensors lack."""
-    return lambda f: Kernels(*(pt.kernel(signature.replace("@", b), schedule=schedule)(f) for b in ("b", "")))
 
 
 class Walk(NamedTuple):
@@ -157,7 +152,7 @@ class Walk(NamedTuple):
 
 
 def sequence(starts: pt.Tensor, b: Any, dim: str) -> pt.Span:
-    """Sequence b's span of a packed dimension."""
+    """Sequence b's span of a varlen dimension."""
     return pt.span(dim).narrow(starts[b], starts[b + 1])
 
 

@@ -1,7 +1,7 @@
 """Where a program stands among the chunks of tokens, and what scalar gates do within one.
 
-Kernels see all tokens along one dimension, t. Sequences are given by `starts`, or else by the shape of `batch`, which
-is never read. Each chunk of each sequence has a slot, along the dimension c, in what the kernels leave for each other.
+Kernels see all tokens along one dimension, t. Each chunk of each sequence has a slot, along the dimension c, in what
+the kernels leave for each other.
 """
 
 from __future__ import annotations
@@ -12,39 +12,58 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 
-SEQUENCES = "b+1?, b l?"
-"""The signature of `starts` and `batch`."""
-
 READ_Q, READ_K, WRITE, NORM_Q, NORM_K = range(5)
 """The rows of a chunk's factors, which have a column for each token. See `scalar_gates.mix_scalar`."""
 
-STATES = "c h v k, c h v k, c h v k?, c h v k?"
-"""Each chunk's first state and the gradient of its last, in q's dtype, and what rounding took from each."""
-
-SHARES = "p t h: float32?"
+PARTIALS = "p t h: float32?"
 """Partial sums of the gradient of a scalar gate, or of beta."""
 
 TOTAL_DECAY = -128.0  # its exponential is 0 in float32, and unlike -inf it can be multiplied by 0
 NORM_EPS = 1e-6
 
 
-def sequence(starts: pt.Tensor | None, b: pt.Tile, size: int) -> tuple[pt.Span, pt.Tile]:
-    """A sequence's tokens, and the slot of its first chunk."""
-    if starts is None:
-        length = pt.size("l")
-        return pt.span("t").narrow(b * length, (b + 1) * length), b * pt.cdiv(length, size)
-    tokens = pt.span("t").narrow(starts[b], starts[b + 1])
-    return tokens, tokens.start // size + b
+@pt.bundle("b+1?, b l?")
+class Sequences(NamedTuple):
+    """They are given by `starts`, or else by the shape of `batch`, which is never read."""
 
+    starts: Any
+    batch: Any
 
-def chunk(starts: pt.Tensor | None, size: int) -> tuple[pt.Span, pt.Tile]:
-    """Makes the chunks an axis of the grid, and gives this program's tokens and slot. It may have no tokens."""
-    if starts is not None:
-        b, tokens = pt.ragged(starts, "t", size=size)
+    def whole(self, b: pt.Tile, size: int) -> tuple[pt.Span, pt.Tile]:
+        """A sequence's tokens, and the slot of its first chunk."""
+        if self.starts is None:
+            length = pt.size("l")
+            return pt.span("t").narrow(b * length, (b + 1) * length), b * pt.cdiv(length, size)
+        tokens = pt.span("t").narrow(self.starts[b], self.starts[b + 1])
         return tokens, tokens.start // size + b
-    whole, first = sequence(None, pt.index("b"), size)
-    own = pt.tile("l", size=size)
-    return pt.span("t", whole.start + own.start, size=size).narrow(stop=whole.stop), first + own.start // size
+
+    def chunk(self, size: int) -> tuple[pt.Span, pt.Tile]:
+        """Makes the chunks an axis of the grid, and gives this program's tokens and slot. It may have no tokens."""
+        if self.starts is not None:
+            b, tokens = pt.ragged(self.starts, "t", size=size)
+            return tokens, tokens.start // size + b
+        whole, first = self.whole(pt.index("b"), size)
+        own = pt.tile("l", size=size)
+        return pt.span("t", whole.start + own.start, size=size).narrow(stop=whole.stop), first + own.start // size
+
+
+@pt.bundle("c h v k, c h v k, c h v k?, c h v k?")
+class States(NamedTuple):
+    """Each chunk's first state and the gradient of its last, in q's dtype, and what rounding took from each."""
+
+    states: Any
+    dstates: Any
+    state_rests: Any
+    dstate_rests: Any
+
+    def load(self, at: tuple[Any, ...]) -> tuple[pt.Tile, pt.Tile]:
+        return self.states[at].pad(0), self.dstates[at].pad(0)
+
+    def product(self, at: tuple[Any, ...], before: pt.Tile, after: pt.Tile) -> pt.Tile:
+        """Of what `load` gave, element by element and with the rests."""
+        pairs = (before, self.state_rests), (after, self.dstate_rests)
+        before, after = (rounded if rests is None else rounded + rests[at].pad(0) for rounded, rests in pairs)
+        return before * after
 
 
 def key_head(h: pt.Tile) -> pt.Tile:
@@ -54,10 +73,6 @@ def key_head(h: pt.Tile) -> pt.Tile:
 def grid(size: int) -> tuple[pt.Tile, pt.Tile]:
     """The rows and columns of a matrix over a chunk's tokens."""
     return pt.arange(size)[:, None], pt.arange(size)[None, :]
-
-
-def closely(rounded: pt.Tile, rests: pt.Tensor | None, at: tuple[Any, ...]) -> pt.Tile:
-    return rounded if rests is None else rounded + rests[at].pad(0)
 
 
 def halves(x: pt.Tile, dtype: pt.DType, split: bool = True) -> list[pt.Tile]:

@@ -10,18 +10,19 @@ from pantile.ops import reductions
 from pantile.ops._rows import cdiv, with_aligned_rows
 from pantile.ops.linear_attention import scalar_gates, schedules, stepping, vector_gates
 from pantile.ops.linear_attention.arguments import Tensors
+from pantile.ops.linear_attention.chunks import States
 from pantile.ops.linear_attention.launches import Problem, by_tokens
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
 
 def _scalar_gradients(
-    problem: Problem, wanted: Tensors, l2norm: bool, parts: int, copies: int, launch: Callable[..., None]
+    problem: Problem, wanted: Tensors, l2norm: bool, splits: int, copies: int, launch: Callable[..., None]
 ) -> dict[str, Any]:
-    """Sums what `launch(dq, dk, dg, dbeta)` leaves for a head: `copies` of the first two, `parts` of the rest."""
+    """Sums what `launch(dq, dk, dg, dbeta)` leaves for a head: `copies` of the first two, `splits` of the rest."""
     given, heads = problem.given, problem.heads * copies
     make = host.empty if given.cu_seqlens is None else host.zeros
-    shape = parts, problem.q.shape[0], problem.heads
+    shape = splits, problem.q.shape[0], problem.heads
     dg, dbeta = (spec and make(shape, pt.float32) for spec in (wanted.g or wanted.g_gamma, wanted.beta))
     found = {"q": problem.for_tokens(problem.q, heads), "k": problem.for_tokens(problem.q, heads)}
     launch(*found.values(), dg, dbeta)
@@ -31,7 +32,7 @@ def _scalar_gradients(
         found[name] = scalar_gates.key_head_gradient(x, grouped, l2norm=l2norm)
     for name, partials in {"g": dg, "g_gamma": dg, "beta": dbeta}.items():
         if partials is not None and (spec := getattr(wanted, name)):
-            found[name] = reductions.sum_to(partials.reshape(parts, *given.v.shape[:3]), spec)
+            found[name] = reductions.sum_to(partials.reshape(splits, *given.v.shape[:3]), spec)
     return found
 
 
@@ -40,14 +41,14 @@ def _stepped_gradients(problem: Problem, wanted: Tensors, do: Array, dfinal: Any
     keys, values = problem.given.state_shape[2:]
     states, width = problem.for_chunks(keys, values), schedules.stepped_width(host.target(), keys)
     problem.recur(None, None, states)
-    inputs = *problem.sequences, problem.q, problem.k, problem.v, problem.g, problem.beta, do, states, dfinal
-    parts = cdiv(values, width)
+    inputs = problem.sequences, problem.q, problem.k, problem.v, problem.g, problem.beta, do, states, dfinal
+    splits = cdiv(values, width)
 
     def launch(dq: Array, dk: Array, *gates: Any) -> None:
-        made = *(x.reshape(*do.shape[:2], parts, keys) for x in (dq, dk)), *gates, *out
+        made = *(x.reshape(*do.shape[:2], splits, keys) for x in (dq, dk)), *gates, *out
         stepping.recur_back(*inputs, problem.scale, out=made, width=width, l2norm=problem.l2norm)
 
-    return _scalar_gradients(problem, wanted, problem.l2norm, parts, parts, launch)
+    return _scalar_gradients(problem, wanted, problem.l2norm, splits, splits, launch)
 
 
 def _chunked_gradients(
@@ -62,10 +63,10 @@ def _chunked_gradients(
     written, written_rests, dv_rests = (problem.beta and host.empty(dv.shape, dv.dtype) for _ in range(3))
     problem.sweep(prepared, problem.v, given.initial_state, None, None, states, rests[0], written, written_rests)
     problem.sweep(prepared, do, dfinal, dinitial, dv, dstates, rests[1], dv_rests, back=True)
-    last = states, dstates, *rests, problem.scale
+    last = States(states, dstates, *rests), problem.scale
     if problem.by_columns:
         found = {name: problem.for_tokens(getattr(problem, name)) for name in "qkg"}
-        inputs = *problem.sequences, problem.q, problem.k, problem.g, prepared.vectors, problem.v, do
+        inputs = problem.sequences, problem.q, problem.k, problem.g, prepared.vectors, problem.v, do
         vector_gates.vector_gradients(*inputs, *last, out=tuple(found.values()), **problem.tiles)
         return found
     width = schedules.gradient_width(host.target(), given.q.dtype, given.q.shape[-1])

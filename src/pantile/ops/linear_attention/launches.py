@@ -3,39 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import pantile as pt
+from pantile.ops import _fitting
 from pantile.ops._rows import cdiv, with_aligned_rows
 from pantile.ops.linear_attention import scalar_gates, schedules, segments, stepping, sweeps, vector_gates
 from pantile.ops.linear_attention.arguments import Tensors
+from pantile.ops.linear_attention.chunks import Sequences
+from pantile.ops.linear_attention.sweeps import Prepared
 from pantile.runtime import host
 from pantile.runtime.host import Array
 
 
 def by_tokens(x: Any) -> Any:
     return x and x.flatten(0, 1)
-
-
-class Prepared(NamedTuple):
-    """What a sweep takes between the sequences and its values."""
-
-    q: Array
-    k: Array
-    mixes: Array
-    solves: Array | None = None
-    mix_rests: Array | None = None
-    solve_rests: Array | None = None
-    ill: Array | None = None
-    factors: Array | None = None
-    scalars: Array | None = None
-    vectors: Array | None = None
-    any_ill: Array | None = None
-
-    @property
-    def variants(self) -> tuple[bool, ...]:
-        """The values of `precise` to launch with. Each variant passes over the other's work."""
-        return (False,) if self.ill is None else (False, True)
 
 
 class Problem:
@@ -51,15 +33,15 @@ class Problem:
         self.size = (
             schedules.STEPPED_CHUNK if self.is_stepped else schedules.chunk_size(host.target(), self.q.dtype, keys)
         )
-        self.parts = 1
+        self.segments = 1
         self.transitions: Array | None = None
         # The kernels pad their tiles, so the interpreter's must not dwarf the tensors.
         self.tiles = {"size": self.size, "side": None if host.target() else schedules.INTERPRETED_SIDE}
         if given.cu_seqlens is None:
-            self.sequences: tuple[Any, Any] = None, host.empty((), pt.int32).expand(batch, length)
+            self.sequences = Sequences(None, host.empty((), pt.int32).expand(batch, length))
             self.slots = batch * cdiv(length, self.size)
         else:
-            self.sequences = given.cu_seqlens, None
+            self.sequences = Sequences(given.cu_seqlens, None)
             self.slots = length // self.size + given.state_shape[0]
 
     @property
@@ -85,11 +67,12 @@ class Problem:
             self.q, self.k, self.l2norm = scalar_gates.normalised(self.q), scalar_gates.normalised(self.k), False
         self.q, self.k, self.v = map(with_aligned_rows, (self.q, self.k, self.v))
         tokens, count = self.q.shape[0], self.given.state_shape[0]
-        self.parts = schedules.segments(host.target(), self.given.state_shape, tokens // self.size)
-        if self.parts > 1:
-            cuts = host.empty((count * self.parts + 1,), pt.int32)
-            self.sequences = segments.cut(*self.sequences, tokens, self.parts, self.size, out=cuts), None
-            self.slots = tokens // self.size + count * self.parts
+        wanted = schedules.segments(host.target(), self.given.state_shape, tokens // self.size)
+        if wanted > 1 and self._can_chain():
+            self.segments = wanted
+            cuts = host.empty((count * self.segments + 1,), pt.int32)
+            self.sequences = Sequences(segments.cut(self.sequences, tokens, self.segments, self.size, out=cuts), None)
+            self.slots = tokens // self.size + count * self.segments
         matrices = partial(self.for_chunks, self.size, self.size)
         if self.by_columns:
             mixes, q, k = matrices(), host.empty(self.q.shape, self.q.dtype), host.empty(self.q.shape, self.q.dtype)
@@ -98,7 +81,7 @@ class Problem:
             rests = matrices() if backward and q.dtype is not pt.float32 else None
             # In float16, a small q times the scale would be subnormal.
             scales = self.for_chunks(5, self.size, dtype=pt.float32) if q.dtype is pt.float16 else None
-            inputs = *self.sequences, self.q, self.k, self.g, self.scale
+            inputs = self.sequences, self.q, self.k, self.g, self.scale
             vector_gates.mix_vector(*inputs, out=(mixes, rests, q, k, scales, throughs), **self.tiles)
             return Prepared(q, k, mixes, mix_rests=rests, factors=scales, vectors=throughs)
         factors, throughs = self.for_chunks(5, self.size, dtype=pt.float32), self.for_chunks(dtype=pt.float32)
@@ -107,22 +90,33 @@ class Problem:
         scalar_gates.mix_scalar(*inputs, self.scale, out=(mixes, solves, ill, factors, throughs), **how)
         if ill is None:
             return Prepared(self.q, self.k, mixes, factors=factors, scalars=throughs)
-        made, any_ill = (mixes, solves, matrices(), matrices()), host.empty((count * self.parts, self.heads), pt.int32)
-        sharers = host.empty((), pt.int32).expand(schedules.sharers(host.target(), any_ill.size))
-        scalar_gates.mix_precisely(*inputs, ill, sharers, self.scale, out=(*made, any_ill), **how)
+        made = mixes, solves, matrices(), matrices()
+        any_ill = host.empty((count * self.segments, self.heads), pt.int32)
+        splits = host.empty((), pt.int32).expand(schedules.splits(host.target(), any_ill.size))
+        scalar_gates.mix_precisely(*inputs, ill, splits, self.scale, out=(*made, any_ill), **how)
         return Prepared(self.q, self.k, *made, ill, factors, throughs, None, any_ill)
+
+    def _can_chain(self) -> bool:
+        """Whether a transition fits in shared memory."""
+        _, heads, keys, values = self.given.state_shape
+
+        def launch(_: None) -> None:
+            transitions, own = (host.empty((1, 2, heads, keys, width), pt.float32) for width in (keys, values))
+            segments.chain(transitions, own, None, back=False)
+
+        return _fitting.first_fitting_launch([None], launch, (segments.chain, keys, values))[1] > 0
 
     def sweep(self, prepared: Prepared, x: Array, first: Any, last: Any, *out: Any, back: bool = False) -> None:
         """From the state `first` to `last`, through values or the output's gradient. `out` has the other results."""
-        if self.parts > 1:
+        if self.segments > 1:
             count, heads, keys, values = self.given.state_shape
-            own, firsts = (host.empty((count * self.parts, heads, keys, values), pt.float32) for _ in range(2))
+            own, firsts = (host.empty((count * self.segments, heads, keys, values), pt.float32) for _ in range(2))
             self._sweep_each(prepared, x, None, back, None, own)
             if self.transitions is None:
-                self.transitions = host.empty((count * self.parts, heads, keys, keys), pt.float32)
+                self.transitions = host.empty((count * self.segments, heads, keys, keys), pt.float32)
                 self._sweep_each(prepared, None, None, False, None, self.transitions)
             steps = self.transitions.mT if back else self.transitions, own, firsts
-            ordered = [each.reshape(count, self.parts, *each.shape[1:]) for each in steps]
+            ordered = [each.reshape(count, self.segments, *each.shape[1:]) for each in steps]
             segments.chain(*ordered[:2], first, out=(ordered[2], last), back=back)
             first, last = firsts, None
         self._sweep_each(prepared, x, first, back, out[0], last, *out[1:])
@@ -134,15 +128,15 @@ class Problem:
             fast = prepared.ill is not None and not precise
             given = prepared._replace(mix_rests=None, solve_rests=None) if fast else prepared
             made = (*out[: count - fast], *[None] * count)[:count]
-            kernel(*self.sequences, *given, x, first, out=made, precise=precise, **self.tiles)
+            kernel(self.sequences, given, x, first, out=made, precise=precise, **self.tiles)
 
     def recur(self, *out: Array | None) -> None:
         g = self.g if self.by_columns else self.g and self.g[..., None].expand(*self.v.shape[:2], self.q.shape[2])
-        inputs = *self.sequences, self.q, self.k, self.v, g, self.beta, self.given.initial_state
+        inputs = self.sequences, self.q, self.k, self.v, g, self.beta, self.given.initial_state
         stepping.recur(*inputs, self.scale, out=out, l2norm=self.l2norm)
 
-    def scalar_inputs(self) -> tuple[Any, ...]:
-        return *self.sequences, self.q, self.k, self.g, self.beta
+    def scalar_inputs(self) -> tuple[Sequences, scalar_gates.Inputs]:
+        return self.sequences, scalar_gates.Inputs(self.q, self.k, self.g, self.beta)
 
 
 def forward(

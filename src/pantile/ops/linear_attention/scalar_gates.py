@@ -15,17 +15,33 @@ over, with every 16-bit operand that is not an input in two halves.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.linear_attention import chunks, schedules
-from pantile.ops.linear_attention.chunks import NORM_K, NORM_Q, READ_K, READ_Q, SEQUENCES, SHARES, WRITE, Decays, halves
-
-_GIVEN = f"{SEQUENCES}, t g k, t g k, t h?, t h?"
+from pantile.ops.linear_attention.chunks import (
+    NORM_K,
+    NORM_Q,
+    PARTIALS,
+    READ_K,
+    READ_Q,
+    WRITE,
+    Decays,
+    Sequences,
+    States,
+    halves,
+)
 
 _WELL_CONDITIONED = 5.0
 """The most that the magnitudes in a row of a chunk's triangle may add up to. From about 10, errors break the rule."""
+
+
+@pt.bundle("t g k, t g k, t h?, t h?")
+class Inputs(NamedTuple):
+    q: Any
+    k: Any
+    g: Any
+    beta: Any
 
 
 def _inverse(lower: pt.Tile) -> pt.Tile:
@@ -62,7 +78,7 @@ def _precise_inverse(lower: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
 class _Chunk:
     """What a head's tokens in a chunk do to each other."""
 
-    def __init__(self, given: Sequence[Any], tokens: pt.Span, h: pt.Tile, l2norm: bool) -> None:
+    def __init__(self, given: Inputs, tokens: pt.Span, h: pt.Tile, l2norm: bool) -> None:
         q, k, g, beta = given
         self.queries, self.keys = (x[tokens, chunks.key_head(h), :].pad(0) for x in (q, k))
         self.decays, ones = Decays.of(g, tokens, h), pt.full(tokens.size, 1.0, pt.float32)
@@ -79,15 +95,12 @@ class _Chunk:
 
 
 @pt.kernel(
-    f"{_GIVEN} -> c h m m: q, c h m m: q?, c h: int32?, c h 5 m: float32, c h: float32", schedule=schedules.mix_scalar
+    "Sequences, Inputs -> c h m m: q, c h m m: q?, c h: int32?, c h 5 m: float32, c h: float32",
+    schedule=schedules.mix_scalar,
 )
 def mix_scalar(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
-    q: pt.Tensor,
-    k: pt.Tensor,
-    g: pt.Tensor | None,
-    beta: pt.Tensor | None,
+    sequences: Sequences,
+    given: Inputs,
     mixes: pt.Tensor,
     solves: pt.Tensor | None,
     ill: pt.Tensor | None,
@@ -99,9 +112,9 @@ def mix_scalar(
     l2norm: bool,
 ) -> None:
     """`ill` says which chunks are ill-conditioned, and so are left to `mix_precisely`."""
-    (tokens, slot), h = chunks.chunk(starts, size), pt.index("h")
+    (tokens, slot), h = sequences.chunk(size), pt.index("h")
     if tokens.extent > 0:
-        chunk, own = _Chunk((q, k, g, beta), tokens, h, l2norm), pt.span("m", size=size)
+        chunk, own = _Chunk(given, tokens, h, l2norm), pt.span("m", size=size)
         rows = {READ_Q: scale * chunk.norm_q * chunk.decays.into, WRITE: chunk.weight * chunk.decays.out_of}
         rows |= {} if solves is None else {READ_K: chunk.norm_k * chunk.decays.into}
         for row, value in (rows | ({NORM_Q: chunk.norm_q, NORM_K: chunk.norm_k} if l2norm else {})).items():
@@ -115,16 +128,14 @@ def mix_scalar(
             ill[slot, h] = pt.max(sums) > _WELL_CONDITIONED
 
 
-@pt.kernel(f"{_GIVEN}, c h, p -> {', '.join(['c h m m: q'] * 4)}, b h: int32", schedule=schedules.mix_precisely)
+@pt.kernel(
+    f"Sequences, Inputs, c h, p -> {', '.join(['c h m m: q'] * 4)}, b h: int32", schedule=schedules.mix_precisely
+)
 def mix_precisely(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
-    q: pt.Tensor,
-    k: pt.Tensor,
-    g: pt.Tensor,
-    beta: pt.Tensor,
+    sequences: Sequences,
+    given: Inputs,
     ill: pt.Tensor,
-    sharers: pt.Tensor,
+    splits: pt.Tensor,
     mixes: pt.Tensor,
     solves: pt.Tensor,
     mix_rests: pt.Tensor,
@@ -137,10 +148,10 @@ def mix_precisely(
 ) -> None:
     """Makes the matrices of ill-conditioned chunks again, in halves, and says which heads of which sequences have any.
 
-    Most often there are none, so the grid is small: as many programs share a sequence's head as `sharers` is long.
+    Most often there are none, so the grid is small: a sequence's head has as many programs as `splits` is long.
     """
     b, h, p = pt.index("b h p")
-    whole, first = chunks.sequence(starts, b, size)
+    whole, first = sequences.whole(b, size)
     count, found = pt.cdiv(whole.extent, size), pt.full((), False)
     for slots in pt.steps(pt.span("c").narrow(first, first + count)):
         found |= pt.any(ill[slots, h] != 0)
@@ -149,24 +160,20 @@ def mix_precisely(
     for n in range(p, count if found else 0, pt.size("p")):
         if ill[first + n, h] != 0:
             tokens = pt.span("t", whole.start + n * size, size=size).narrow(stop=whole.stop)
-            chunk, own = _Chunk((q, k, g, beta), tokens, h, l2norm), pt.span("m", size=size)
+            chunk, own = _Chunk(given, tokens, h, l2norm), pt.span("m", size=size)
             at = first + n, h, own, own
-            mixes[at], mix_rests[at] = halves(chunk.mix(scale), q.dtype)
-            solves[at], solve_rests[at] = _precise_inverse(chunk.lower(), q.dtype)
+            mixes[at], mix_rests[at] = halves(chunk.mix(scale), given.q.dtype)
+            solves[at], solve_rests[at] = _precise_inverse(chunk.lower(), given.q.dtype)
 
 
 @pt.kernel(
-    f"{_GIVEN}, c h 5 m?, c h?, t h v, t h v, t h v?, t h v?, t h v?, {chunks.STATES}"
-    f" -> t h k: q, t h k: q, {SHARES}, {SHARES}",
+    "Sequences, Inputs, c h 5 m?, c h?, t h v, t h v, t h v?, t h v?, t h v?, States"
+    f" -> t h k: q, t h k: q, {PARTIALS}, {PARTIALS}",
     schedule=schedules.scalar_gradients,
 )
 def scalar_gradients(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
-    q: pt.Tensor,
-    k: pt.Tensor,
-    g: pt.Tensor | None,
-    beta: pt.Tensor | None,
+    sequences: Sequences,
+    given: Inputs,
     norms: pt.Tensor | None,
     ill: pt.Tensor | None,
     e: pt.Tensor,
@@ -174,10 +181,7 @@ def scalar_gradients(
     dr: pt.Tensor | None,
     e_rests: pt.Tensor | None,
     dr_rests: pt.Tensor | None,
-    states: pt.Tensor,
-    dstates: pt.Tensor,
-    state_rests: pt.Tensor | None,
-    dstate_rests: pt.Tensor | None,
+    saved: States,
     dq: pt.Tensor,
     dk: pt.Tensor,
     dg: pt.Tensor | None,
@@ -189,25 +193,26 @@ def scalar_gradients(
     width: int,
     precise: bool,
 ) -> None:
-    """Those of the normalised q and k for each value head, and each tile of k's share of those of g and beta.
+    """Those of the normalised q and k for each value head, and each tile of k's partial sums of those of g and beta.
 
     A gate's gradient sums the terms that pass it. Terms that do not are left out, not added and taken away again.
     """
-    (tokens, slot), h, columns = chunks.chunk(starts, size), pt.index("h"), pt.tile("k", size=width)
+    (tokens, slot), h, columns = sequences.chunk(size), pt.index("h"), pt.tile("k", size=width)
+    q, k, g, beta = given
     if tokens.extent > 0 and (ill is None or (ill[slot, h] != 0) == precise):
         dmix, dlower = pt.zeros((size, size), pt.float32), pt.zeros((size, size), pt.float32)
         asking, reading, writing = (pt.zeros((size, width), pt.float32) for _ in pt.unroll(range(3)))
         kept = pt.zeros((), pt.float32)
         for v in pt.steps("v", size=side):
-            before, after = states[slot, h, v, columns].pad(0), dstates[slot, h, v, columns].pad(0)
+            at = slot, h, v, columns
+            before, after = saved.load(at)
             written, grad = [x[tokens, h, v].pad(0) for x in (e, e_rests) if x is not None], do[tokens, h, v].pad(0)
             dmix, asking = chunks.dot([grad], [x.T for x in written], dmix), pt.dot(grad, before, asking)
             writing = chunks.dot(written, [after], writing)
             if dr is not None:
                 back = [x[tokens, h, v].pad(0) for x in (dr, dr_rests) if x is not None]
                 dlower, reading = chunks.dot(back, [x.T for x in written], dlower), chunks.dot(back, [before], reading)
-            at = slot, h, v, columns
-            kept += pt.sum(chunks.closely(before, state_rests, at) * chunks.closely(after, dstate_rests, at))
+            kept += pt.sum(saved.product(at, before, after))
 
         queries, keys = (x[tokens, chunks.key_head(h), columns].pad(0) for x in (q, k))
         decays, ones, (i, j) = Decays.of(g, tokens, h), pt.full(size, 1.0, pt.float32), chunks.grid(size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops import _tpu
+from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.targets import Target
 
@@ -16,7 +16,6 @@ STEPPED_CHUNK = 8
 INTERPRETED_SIDE = 128
 
 _LEAST_SEGMENT, _MOST_SEGMENTS = 16, 16  # the first counts chunks
-_SLACK = 4096  # bytes of shared memory for barriers, factors and alignment
 
 
 def _is_roomy(target: Target) -> bool:
@@ -32,10 +31,10 @@ def chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
 def segments(target: Target | None, shape: tuple[int, ...], chunks: int) -> int:
     """Into how many to cut each sequence, given the states' shape and the chunks of all sequences."""
     sequences, heads, keys, values = shape
-    if target is None or 4 * keys * (keys + 32) > target.shared_bytes or keys > 128:  # `chain` holds a transition
+    if target is None or keys > 128:  # `chain` holds a transition
         return 1
-    parts = min(target.multiprocessors // (sequences * heads * cdiv(values, 64)), chunks // sequences // _LEAST_SEGMENT)
-    return min(parts, _MOST_SEGMENTS) if parts > 2 else 1  # each is swept twice
+    count = min(target.multiprocessors // (sequences * heads * cdiv(values, 64)), chunks // sequences // _LEAST_SEGMENT)
+    return min(count, _MOST_SEGMENTS) if count > 2 else 1  # each is swept twice
 
 
 def gradient_width(target: Target | None, dtype: pt.DType, keys: int) -> int:
@@ -69,7 +68,7 @@ def mix_scalar(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": _whole(call)}, warps=4, stages=1, loader=loader, persistent=False)
 
 
-def sharers(target: Target | None, heads: int) -> int:
+def splits(target: Target | None, heads: int) -> int:
     """Programs of `mix_precisely` for each of so many heads of sequences: a few waves in all."""
     return 1 if target is None else cdiv(6 * target.multiprocessors, heads)
 
@@ -106,33 +105,24 @@ def vector_gradients(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": 32, "v": 32}, warps=4, stages=1, loader=False, persistent=False)
 
 
-def _stages(call: pt.Call, values: int, exchanged: int) -> int:
-    """How many of a sweep's chunks fit in shared memory, beside so many bytes."""
-    size, matrices = call.constants["size"], 4 if call.constants["precise"] else 2
-    chunk: int = 2 * size * (2 * _whole(call) + values + matrices * size)
-    return (call.target.shared_bytes - exchanged - _SLACK) // chunk
-
-
 def sweep(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k", tiled="v")
-    keys, size, target = _whole(call), call.constants["size"], call.target
+    keys, target = _whole(call), call.target
     if call.dtypes["q"] is pt.float32:
         return pt.Schedule(tile={"k": keys, "v": 16}, warps=256 // target.warp_size, stages=1, persistent=False)
     if not _is_roomy(target):
         prefetches = not target.has_cp_async  # into registers, which the delta rule then runs short of
         values = 32 if keys > 128 or prefetches or call.constants["precise"] else 64
-        exchanged = (4 if "do" in call.dtypes else 2) * values * keys
-        stages = 2 if prefetches else min(max(_stages(call, values, exchanged), 1), 2)
         warps = 256 // target.warp_size if prefetches and "solves" in call.dtypes else 4
         loader = False if call.constants["precise"] else None  # a producer warp would cap the registers
-        return pt.Schedule(tile={"k": keys, "v": values}, warps=warps, stages=stages, loader=loader, persistent=False)
+        schedule = pt.Schedule(tile={"k": keys, "v": values}, warps=warps, stages=2, loader=loader, persistent=False)
+        return schedule if prefetches else _fitting.most_stages(call, schedule)
     paired = keys <= 128 and call.sizes["b"] * call.sizes["h"] * (call.sizes["v"] // 128) >= target.multiprocessors
-    values, wide = 128 if paired else 64, keys > 128
-    exchanged = 2 * values * (keys + size) + 2 * wide * values * size
-    stages = _stages(call, values, exchanged)
-    tile, warps = {"k": keys, "v": values}, 8 if paired or wide else 4
-    return pt.Schedule(tile=tile, warps=warps, stages=min(stages, 3), lockstep=True, persistent=False)
+    tile, warps = {"k": keys, "v": 128 if paired else 64}, 8 if paired or keys > 128 else 4
+    large = keys > 128 or (keys == 128 and (paired or call.constants["precise"]))  # these were timed with two stages
+    schedule = pt.Schedule(tile=tile, warps=warps, stages=2 if large else 3, lockstep=True, persistent=False)
+    return _fitting.most_stages(call, schedule, staging=True)
 
 
 def recur(call: pt.Call) -> pt.Schedule:

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import pantile as pt
 from pantile.ops import _indices
-from pantile.ops.linear_attention import chunks, schedules
+from pantile.ops.linear_attention import schedules
+from pantile.ops.linear_attention.chunks import Sequences
 
 
-@pt.kernel(f"{chunks.SEQUENCES} -> s: int32", schedule=schedules.cut)
-def cut(starts: pt.Tensor | None, batch: pt.Tensor | None, cuts: pt.Tensor, tokens: int, parts: int, size: int) -> None:
+@pt.kernel("Sequences -> s: int32", schedule=schedules.cut)
+def cut(sequences: Sequences, cuts: pt.Tensor, tokens: int, count: int, size: int) -> None:
     """Where each segment starts, and the last ends. All but a sequence's last are whole chunks."""
-    s = pt.tile("s")
-    b, part = divmod(s.index, parts)
+    s, starts = pt.tile("s"), sequences.starts
+    b, segment = divmod(s.index, count)
     first, stop = (x * pt.size("l") if starts is None else pt.clamp(starts[x], 0, tokens) for x in (b, b + 1))
     length = pt.maximum(stop - first, 0)
-    cuts[s] = first + pt.minimum(part * pt.cdiv(length, parts * size) * size, length)
+    cuts[s] = first + pt.minimum(segment * pt.cdiv(length, count * size) * size, length)
 
 
 @pt.kernel("b p h k k, b p h k v, b h k v? -> b p h k v: float32, b h k v: float32?", schedule=schedules.chain)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops.linear_attention import chunks, schedules
-from pantile.ops.linear_attention.chunks import SEQUENCES, SHARES
+from pantile.ops.linear_attention.chunks import PARTIALS, Sequences
 
 _SLOW_DECAY = 0.25
 
@@ -28,12 +28,11 @@ def _unit(column: pt.Tile, l2norm: bool) -> pt.Tile:
 
 
 @pt.kernel(
-    f"{SEQUENCES}, t g k, t g k, t h v, t h k?, t h?, b h k v? -> t h v: q?, b h k v: float32?, c h k v: float32?",
+    "Sequences, t g k, t g k, t h v, t h k?, t h?, b h k v? -> t h v: q?, b h k v: float32?, c h k v: float32?",
     schedule=schedules.recur,
 )
 def recur(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
+    sequences: Sequences,
     q: pt.Tensor,
     k: pt.Tensor,
     values: pt.Tensor,
@@ -49,7 +48,7 @@ def recur(
 ) -> None:
     """For the backward pass it writes each chunk's first state, in place of the output."""
     (b, h), v, size = pt.index("b h"), pt.tile("v"), schedules.STEPPED_CHUNK
-    (whole, first), g = chunks.sequence(starts, b, size), chunks.key_head(h)
+    (whole, first), g = sequences.whole(b, size), chunks.key_head(h)
     state = pt.zeros((pt.span("k"), v), pt.float32) if initial is None else initial[b, h, :, v].astype(pt.float32)
     for t in range(whole.start, whole.stop):
         if states is not None and (t - whole.start) % size == 0:
@@ -69,13 +68,12 @@ def recur(
 
 
 @pt.kernel(
-    f"{SEQUENCES}, t g k, t g k, t h v, t h, t h, t h v, c h k v, b h k v?"
-    f" -> t h p k: q, t h p k: q, {SHARES}, {SHARES}, t h v: q, b h k v: float32?",
+    f"Sequences, t g k, t g k, t h v, t h, t h, t h v, c h k v, b h k v?"
+    f" -> t h p k: q, t h p k: q, {PARTIALS}, {PARTIALS}, t h v: q, b h k v: float32?",
     schedule=schedules.recur_back,
 )
 def recur_back(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
+    sequences: Sequences,
     q: pt.Tensor,
     k: pt.Tensor,
     values: pt.Tensor,
@@ -100,7 +98,7 @@ def recur_back(
     It makes a chunk's states again from the first, keeps them in registers, and goes back through them.
     """
     (b, h), v, size = pt.index("b h"), pt.tile("v", size=width), schedules.STEPPED_CHUNK
-    (whole, first), g, part = chunks.sequence(starts, b, size), chunks.key_head(h), v.start // width
+    (whole, first), g, part = sequences.whole(b, size), chunks.key_head(h), v.start // width
     grad = pt.zeros((pt.span("k"), v), pt.float32) if dfinal is None else dfinal[b, h, :, v].astype(pt.float32)
     for chunk in reversed(range(pt.cdiv(whole.extent, size))):
         state, steps = states[first + chunk, h, :, v], []

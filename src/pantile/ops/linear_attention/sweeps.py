@@ -1,6 +1,6 @@
 """The kernels that carry a state along a sequence, and never let it leave the chip. `scalar_gates` has the formulas.
 
-A program holds some columns of a state, transposed. Everything that depends on it is then a product's left operand,
+A program holds some columns of a state, transposed. Everything that depends on it is then a GEMM's left operand,
 which stays in registers, and each right operand is read where it was loaded.
 """
 
@@ -10,35 +10,62 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.linear_attention import chunks, schedules
-from pantile.ops.linear_attention.chunks import READ_K, READ_Q, SEQUENCES, WRITE, halves
+from pantile.ops.linear_attention.chunks import READ_K, READ_Q, WRITE, Sequences, halves
 
-_MATRICES = "c h m m, c h m m?, c h m m?, c h m m?"
-_GIVEN = f"{SEQUENCES}, t g k, t g k, {_MATRICES}, c h?, c h 5 m?, c h?, c h k?, b h?, t h v?, b h k v?"
+_GIVEN = "Sequences, Prepared, t h v?, b h k v?"
 _MADE = "t h v: q?, b h k v: float32?, c h v k: q?, c h v k: q?, t h v: q?"
 
 
-class _Chunk(NamedTuple):
-    """Reads what was made for a chunk beforehand."""
+@pt.bundle("t g k, t g k, c h m m, c h m m?, c h m m?, c h m m?, c h?, c h 5 m?, c h?, c h k?, b h?")
+class Prepared(NamedTuple):
+    """All that depends on no state. `scalars` or `vectors` has the decay through each chunk."""
 
+    q: Any
+    k: Any
+    mixes: Any
+    solves: Any = None
+    mix_rests: Any = None
+    solve_rests: Any = None
+    ill: Any = None
+    factors: Any = None
+    scalars: Any = None
+    vectors: Any = None
+    any_ill: Any = None
+
+    @property
+    def variants(self) -> tuple[bool, ...]:
+        """The values of `precise` to launch with. Each variant passes over the other's work."""
+        return (False,) if self.ill is None else (False, True)
+
+
+class _Chunk(NamedTuple):
+    """Reads what was prepared for a chunk."""
+
+    given: Prepared
     slot: pt.Tile
     h: pt.Tile
     size: int
-    factors: pt.Tensor | None
-    ill: pt.Tensor | None
 
     def matrix(self, rounded: pt.Tensor, rests: pt.Tensor | None) -> list[pt.Tile]:
         """In halves, if there are rests. A well-conditioned chunk wrote none, and reads zeros from outside."""
-        own = pt.span("m", size=self.size).pad()
+        own, ill = pt.span("m", size=self.size).pad(), self.given.ill
         if rests is None:
             return [rounded[self.slot, self.h, own, own]]
-        slot = self.slot if self.ill is None else pt.where(self.ill[self.slot, self.h] != 0, self.slot, -1)
+        slot = self.slot if ill is None else pt.where(ill[self.slot, self.h] != 0, self.slot, -1)
         return [rounded[self.slot, self.h, own, own], rests[slot, self.h, own, own]]
 
-    def scaled(self, x: pt.Tile, row: int) -> pt.Tile:
-        own = pt.span("m", size=self.size).pad()
-        return x if self.factors is None else x * self.factors[self.slot, self.h, row, own][None, :]
+    def mix(self) -> list[pt.Tile]:
+        return self.matrix(self.given.mixes, self.given.mix_rests)
 
-    def through(self, scalars: Any, vectors: Any) -> Any:
+    def solve(self) -> list[pt.Tile]:
+        return self.matrix(self.given.solves, self.given.solve_rests)
+
+    def scaled(self, x: pt.Tile, row: int) -> pt.Tile:
+        own, factors = pt.span("m", size=self.size).pad(), self.given.factors
+        return x if factors is None else x * factors[self.slot, self.h, row, own][None, :]
+
+    def through(self) -> Any:
+        scalars, vectors = self.given.scalars, self.given.vectors
         return scalars[self.slot, self.h] if vectors is None else vectors[self.slot, self.h, :].pad(0)[None, :]
 
 
@@ -57,19 +84,8 @@ def _start(given: pt.Tensor | None, b: pt.Tile, h: pt.Tile, v: pt.Span) -> pt.Ti
 
 @pt.kernel(f"{_GIVEN} -> {_MADE}, t h v: q?", schedule=schedules.sweep)
 def sweep(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
-    q: pt.Tensor,
-    k: pt.Tensor,
-    mixes: pt.Tensor,
-    solves: pt.Tensor | None,
-    mix_rests: pt.Tensor | None,
-    solve_rests: pt.Tensor | None,
-    ill: pt.Tensor | None,
-    factors: pt.Tensor | None,
-    scalars: pt.Tensor | None,
-    vectors: pt.Tensor | None,
-    any_ill: pt.Tensor | None,
+    sequences: Sequences,
+    given: Prepared,
     values: pt.Tensor | None,
     initial: pt.Tensor | None,
     o: pt.Tensor | None,
@@ -85,60 +101,43 @@ def sweep(
 ) -> None:
     """For the backward pass it writes each chunk's first state and each token's e, in place of the output.
 
-    With no values it starts from the identity, and so ends with what the sequence does to any state.
+    With no values it starts from the identity, and so ends with what the sequence does to any state. The GEMMs whose
+    results a call does not store are dropped as dead code.
     """
-    (b, h), v = pt.index("b h"), pt.tile("v", size=side)
-    (whole, first), g = chunks.sequence(starts, b, size), chunks.key_head(h)
-    if any_ill is not None and (any_ill[b, h] != 0) != precise:
+    (b, h), v, dtype = pt.index("b h"), pt.tile("v", size=side), given.q.dtype
+    (whole, first), g = sequences.whole(b, size), chunks.key_head(h)
+    if given.any_ill is not None and (given.any_ill[b, h] != 0) != precise:
         return
+    delta_rule = given.solves is not None
+    decays_early = given.factors is None  # no dot will have been waited for, and scaling beside one makes ptxas wait
     state = _start(initial, b, h, v)
     if values is None:
         state = pt.where(v.pad().index[:, None] == pt.arange(state.shape[1])[None, :], 1.0, state)
     for tokens in pt.steps(whole, size=size):
-        chunk = _Chunk(first + (tokens.start - whole.start) // size, h, size, factors, ill)
-        keys = k[tokens, g, :].pad(0)
-        e = pt.zeros((v.size, size), q.dtype) if values is None else values[tokens, h, v].pad(0).T
-        through, narrow = chunk.through(scalars, vectors), state.astype(q.dtype)
+        chunk = _Chunk(given, first + (tokens.start - whole.start) // size, h, size)
+        keys = given.k[tokens, g, :].pad(0)
+        e = pt.zeros((v.size, size), dtype) if values is None else values[tokens, h, v].pad(0).T
+        through, narrow = chunk.through(), state.astype(dtype)
         _save(state, states, rests, (chunk.slot, h, v, slice(None)))
-        if factors is None:  # no dot will have been waited for, and scaling beside one makes ptxas wait
-            state = state * through
-        if solves is not None:
-            known = pt.dot(narrow, keys.T)
-        if o is not None:
-            asked = pt.dot(narrow, q[tokens, g, :].pad(0).T)
-        if solves is not None:
-            r = (e - chunk.scaled(known, READ_K)).astype(q.dtype)  # which only rounds v, so it needs no halves
-            e = chunks.dot([r], [x.T for x in chunk.matrix(solves, solve_rests)])
-        if o is not None:
-            asked = chunk.scaled(asked, READ_Q)
-        added = halves(chunk.scaled(e, WRITE), q.dtype, precise)
-        if o is not None:
-            asked = chunks.dot(halves(e, q.dtype, precise), [x.T for x in chunk.matrix(mixes, mix_rests)], asked)
-        state = state if factors is None else state * through
-        if values is not None or solves is not None:
+        state = state * through if decays_early else state
+        known, asked = pt.dot(narrow, keys.T), pt.dot(narrow, given.q[tokens, g, :].pad(0).T)
+        if delta_rule:
+            r = (e - chunk.scaled(known, READ_K)).astype(dtype)  # which only rounds v, so it needs no halves
+            e = chunks.dot([r], [x.T for x in chunk.solve()])
+        asked, added = chunk.scaled(asked, READ_Q), halves(chunk.scaled(e, WRITE), dtype, precise)
+        output = chunks.dot(halves(e, dtype, precise), [x.T for x in chunk.mix()], asked)
+        state = state if decays_early else state * through
+        if delta_rule or values is not None:
             state = chunks.dot(added, [keys], state)
-        if o is not None:
-            o[tokens, h, v] = asked.T
+        _save(output.T, o, None, (tokens, h, v))
         _save(e.T, written, written_rests, (tokens, h, v))
-    if final is not None:
-        final[b, h, :, v] = state.T
+    _save(state.T, final, None, (b, h, slice(None), v))
 
 
 @pt.kernel(f"{_GIVEN} -> {_MADE}", schedule=schedules.sweep)
 def sweep_back(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
-    q: pt.Tensor,
-    k: pt.Tensor,
-    mixes: pt.Tensor,
-    solves: pt.Tensor | None,
-    mix_rests: pt.Tensor | None,
-    solve_rests: pt.Tensor | None,
-    ill: pt.Tensor | None,
-    factors: pt.Tensor | None,
-    scalars: pt.Tensor | None,
-    vectors: pt.Tensor | None,
-    any_ill: pt.Tensor | None,
+    sequences: Sequences,
+    given: Prepared,
     do: pt.Tensor,
     dfinal: pt.Tensor | None,
     dv: pt.Tensor | None,
@@ -152,23 +151,22 @@ def sweep_back(
     precise: bool,
 ) -> None:
     """Gives the gradient of v, which is also that of r, and that of each chunk's last state."""
-    (b, h), v = pt.index("b h"), pt.tile("v", size=side)
-    (whole, first), g = chunks.sequence(starts, b, size), chunks.key_head(h)
-    if any_ill is not None and (any_ill[b, h] != 0) != precise:
+    (b, h), v, dtype = pt.index("b h"), pt.tile("v", size=side), given.q.dtype
+    (whole, first), g = sequences.whole(b, size), chunks.key_head(h)
+    if given.any_ill is not None and (given.any_ill[b, h] != 0) != precise:
         return
     state = _start(dfinal, b, h, v)
     for tokens in pt.steps(whole, size=size, reverse=True):
-        chunk = _Chunk(first + (tokens.start - whole.start) // size, h, size, factors, ill)
-        keys, grad = k[tokens, g, :].pad(0), do[tokens, h, v].pad(0).T
-        through, narrow = chunk.through(scalars, vectors), state.astype(q.dtype)
+        chunk = _Chunk(given, first + (tokens.start - whole.start) // size, h, size)
+        keys, grad = given.k[tokens, g, :].pad(0), do[tokens, h, v].pad(0).T
+        through, narrow = chunk.through(), state.astype(dtype)
         _save(state, dstates, rests, (chunk.slot, h, v, slice(None)))
         state = state * through
         back = pt.dot(narrow, keys.T)
-        back = chunks.dot([grad], chunk.matrix(mixes, mix_rests), chunk.scaled(back, WRITE))
-        state = chunks.dot(halves(chunk.scaled(grad, READ_Q), q.dtype, precise), [q[tokens, g, :].pad(0)], state)
-        if solves is not None:
-            back = chunks.dot(halves(back, q.dtype, precise), chunk.matrix(solves, solve_rests))
-            state = chunks.dot(halves(-chunk.scaled(back, READ_K), q.dtype, precise), [keys], state)
+        back = chunks.dot([grad], chunk.mix(), chunk.scaled(back, WRITE))
+        state = chunks.dot(halves(chunk.scaled(grad, READ_Q), dtype, precise), [given.q[tokens, g, :].pad(0)], state)
+        if given.solves is not None:
+            back = chunks.dot(halves(back, dtype, precise), chunk.solve())
+            state = chunks.dot(halves(-chunk.scaled(back, READ_K), dtype, precise), [keys], state)
         _save(back.T, dv, dv_rests, (tokens, h, v))
-    if dinitial is not None:
-        dinitial[b, h, :, v] = state.T
+    _save(state.T, dinitial, None, (b, h, slice(None), v))

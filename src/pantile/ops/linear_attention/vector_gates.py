@@ -2,8 +2,8 @@
 
 The score of token i on an earlier token j is the sum over columns of q_i k_j exp(the gates after j, up to i). Halving
 the chunk again and again, there is one level at which i and j lie in the two halves of one block. The exponent is cut
-at that block's middle into two sums, neither above 0, which go to q_i and k_j. A level is then one product. Each sum
-is made from its own gates alone, by a product with a matrix of 0 and 1.
+at that block's middle into two sums, neither above 0, which go to q_i and k_j. A level is then one GEMM. Each sum
+is made from its own gates alone, by a GEMM with a matrix of 0 and 1.
 """
 
 from __future__ import annotations
@@ -12,9 +12,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops.linear_attention import chunks, schedules
-from pantile.ops.linear_attention.chunks import SEQUENCES, halves
-
-_GIVEN = f"{SEQUENCES}, t h k, t h k, t h k"
+from pantile.ops.linear_attention.chunks import Sequences, States, halves
 
 
 def _to_middle(i: pt.Tile, j: pt.Tile, half: Any) -> pt.Tile:
@@ -61,12 +59,11 @@ def _decay(chosen: pt.Tile, pieces: list[pt.Tile]) -> pt.Tile:
 
 
 @pt.kernel(
-    f"{_GIVEN} -> c h m m: q, c h m m: q?, t h k: q, t h k: q, c h 5 m: float32?, c h k: float32",
+    "Sequences, t h k, t h k, t h k -> c h m m: q, c h m m: q?, t h k: q, t h k: q, c h 5 m: float32?, c h k: float32",
     schedule=schedules.mix_vector,
 )
 def mix_vector(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
+    sequences: Sequences,
     q: pt.Tensor,
     k: pt.Tensor,
     g: pt.Tensor,
@@ -85,7 +82,7 @@ def mix_vector(
 
     The scale goes into `factors` if they are given, and else into `asking`.
     """
-    (tokens, slot), h = chunks.chunk(starts, size), pt.index("h")
+    (tokens, slot), h = sequences.chunk(size), pt.index("h")
     if tokens.extent > 0:
         (i, j), mix = chunks.grid(size), pt.zeros((size, size), pt.float32)
         for columns in pt.steps("k", size=side):
@@ -108,22 +105,18 @@ def mix_vector(
 
 
 @pt.kernel(
-    f"{_GIVEN}, c h k, t h v, t h v, {chunks.STATES} -> t h k: q, t h k: q, t h k: g",
+    "Sequences, t h k, t h k, t h k, c h k, t h v, t h v, States -> t h k: q, t h k: q, t h k: g",
     schedule=schedules.vector_gradients,
 )
 def vector_gradients(
-    starts: pt.Tensor | None,
-    batch: pt.Tensor | None,
+    sequences: Sequences,
     q: pt.Tensor,
     k: pt.Tensor,
     g: pt.Tensor,
     throughs: pt.Tensor,
     values: pt.Tensor,
     do: pt.Tensor,
-    states: pt.Tensor,
-    dstates: pt.Tensor,
-    state_rests: pt.Tensor | None,
-    dstate_rests: pt.Tensor | None,
+    saved: States,
     dq: pt.Tensor,
     dk: pt.Tensor,
     dg: pt.Tensor,
@@ -134,24 +127,24 @@ def vector_gradients(
 ) -> None:
     """A gate's gradient comes back through the same matrices of 0 and 1, so nothing in it cancels.
 
-    It passes through two more products than the others do, so their operands are taken in halves.
+    It passes through two more GEMMs than the others do, so their operands are taken in halves.
     """
-    (tokens, slot), h, columns = chunks.chunk(starts, size), pt.index("h"), pt.tile("k", size=side)
+    (tokens, slot), h, columns = sequences.chunk(size), pt.index("h"), pt.tile("k", size=side)
     if tokens.extent > 0:
-        dmix, turned = pt.zeros((size, size), pt.float32), pt.zeros((size, size), pt.float32)
+        dmix, transposed = pt.zeros((size, size), pt.float32), pt.zeros((size, size), pt.float32)
         asking, writing = pt.zeros((size, columns.size), pt.float32), pt.zeros((size, columns.size), pt.float32)
         kept = pt.zeros(columns.size, pt.float32)
         for v in pt.steps("v", size=side):
-            before, after = states[slot, h, v, columns].pad(0), dstates[slot, h, v, columns].pad(0)
-            written, grad = values[tokens, h, v].pad(0), do[tokens, h, v].pad(0)
-            dmix, turned = pt.dot(grad, written.T, dmix), pt.dot(written, grad.T, turned)
-            asking, writing = pt.dot(grad, before, asking), pt.dot(written, after, writing)
             at = slot, h, v, columns
-            kept += pt.sum(chunks.closely(before, state_rests, at) * chunks.closely(after, dstate_rests, at), 0)
+            before, after = saved.load(at)
+            written, grad = values[tokens, h, v].pad(0), do[tokens, h, v].pad(0)
+            dmix, transposed = pt.dot(grad, written.T, dmix), pt.dot(written, grad.T, transposed)
+            asking, writing = pt.dot(grad, before, asking), pt.dot(written, after, writing)
+            kept += pt.sum(saved.product(at, before, after), 0)
 
         i, j = chunks.grid(size)
         queries, keys, gates = (x[tokens, h, columns].pad(0) for x in (q, k, g))
-        pieces, both = _pieces(gates, q.dtype), pt.where(i >= j, dmix, turned) * scale
+        pieces, both = _pieces(gates, q.dtype), pt.where(i >= j, dmix, transposed) * scale
         itself = pt.sum(pt.where(i == j, dmix, 0.0), 1, keepdims=True) * scale
 
         asking, writing = asking * _decay(j <= i, pieces) * scale, writing * _decay(j > i, pieces)

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 import pantile as pt
+from pantile.ops._online_softmax import LOG2_E, inverse, weights
 from pantile.ops.gemm.kernels import multiply
 from pantile.ops.losses import schedules
-from pantile.ops.softmax.kernels import LOG2_E, inverse, weights
 
 IGNORED, INVALID = -1, -2
 """The labels of rows whose target is `ignore_index`, and of those whose target is no class."""

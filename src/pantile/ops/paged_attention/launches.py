@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import pantile as pt
+from pantile.ops import _fitting
 from pantile.ops._rows import cdiv, has_aligned_rows, multiprocessors
-from pantile.ops.attention.walk import Options, divide_options
-from pantile.ops.paged_attention import kernels, schedules
+from pantile.ops.attention.walk import divide_options
+from pantile.ops.paged_attention import schedules
 from pantile.ops.paged_attention.arguments import Tensors, results
+from pantile.ops.paged_attention.kernels import Partials, Results, combine_partials, paged_attention
 from pantile.ops.paged_attention.layout import Layout
-from pantile.ops.paged_attention.plan import share_keys
+from pantile.ops.paged_attention.plan import Splits, plan_splits
 from pantile.runtime import host
 from pantile.runtime.host import Array
 
@@ -20,48 +23,34 @@ _INVARIANT_ROWS = 64
 _LEAST_PIECE = 8  # rows of a swizzle
 
 
-def _layout(given: Tensors, caches: list[Any], invariant: bool) -> tuple[Layout, int]:
-    """Also gives how many programs fill the machine."""
-    q, k, target = given.q, given.k_cache, host.target()
-    group, page = q.shape[-2] // k.shape[2], k.shape[1]
+def _need(given: Tensors, outputs: int, invariant: bool) -> schedules.Need:
+    q, k = given.q, given.k_cache
     longest = q.shape[1] if given.cu_seqlens_q is None else max(q.shape[0] - given.sequences + 1, 1)
-    keys, values, _ = caches
-    rows = _INVARIANT_ROWS if invariant else longest * group
-    outputs = (values or keys).shape[-1]
-    need = schedules.Need(rows, q.shape[-1], outputs if values else 0, outputs, q.dtype, k.dtype, page)
-    tiling = schedules.tiling(need, target)
-    # Heads that overfill a tile are split among programs that run side by side, so the cache serves all but one.
+    rows = _INVARIANT_ROWS if invariant else longest * (q.shape[-2] // k.shape[2])
+    return schedules.Need(rows, q.shape[-1], outputs, q.dtype, k.dtype, k.shape[1])
+
+
+def _layout(need: schedules.Need, tiling: schedules.Tiling, group: int, aligned: bool, invariant: bool) -> Layout:
+    """`aligned` is whether the caches' rows are."""
+    # Heads that overfill a tile are split among programs that run side by side, so L2 serves all but one.
     group = max(size for size in range(1, tiling.rows + 1) if group % size == 0)
-    piece = math.gcd(page, tiling.keys)
-    aligned = all(x is None or has_aligned_rows(x) for x in caches)
-    boxes = target and target.has_tma and q.dtype is not pt.float32 and aligned
+    piece, target = math.gcd(need.page, tiling.keys), host.target()
+    boxes = target and target.has_tma and need.dtype is not pt.float32 and aligned
     if not boxes or invariant or piece < _LEAST_PIECE:  # a box puts its keys where the sequence's length says
         piece = 1
-    layout = Layout(
+    return Layout(
         *tiling[:2],
         group,
-        page,
+        need.page,
         piece,
         invariant,
         tiling.warps,
         tiling.stages,
         sums_late=tiling.rows < 16 * tiling.warps,
-        once=rows <= 2 * tiling.rows,
-        overhead=cdiv(192 if outputs > 256 else 128, tiling.keys),
+        once=need.rows <= 2 * tiling.rows,
+        overhead=cdiv(192 if need.outputs > 256 else 128, tiling.keys),
         slack=cdiv(128, tiling.keys),
     )
-    return layout, tiling.resident * multiprocessors()
-
-
-def _share(
-    given: Tensors, layout: Layout, options: Options, count: int, workers: int, scalars: tuple[int, ...]
-) -> tuple[Array, Array]:
-    """The tables of `count` items and of the workers. `scalars` are the tokens, the room and the window."""
-    room = scalars[1]
-    tables = host.empty((count, 8), pt.int32), host.empty((workers, 8), pt.int32)
-    dtype = pt.int32 if count * (cdiv(room, layout.keys) + layout.overhead) < _UNBOUNDED else pt.int64
-    share_keys(given.seq_lens, given.cu_seqlens_q, *scalars, out=tables, layout=layout, options=options, dtype=dtype)
-    return tables
 
 
 def attend(
@@ -84,35 +73,47 @@ def attend(
     width = value_dim or q.shape[-1]
     rest = width < q.shape[-1]
     caches = [k[..., :width], given.v_cache, k[..., width:] if rest else None]
-    layout, programs = _layout(given, caches, batch_invariant)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     window = window and tuple(side if side < _UNBOUNDED else -1 for side in window)
     options, numbers = divide_options(scale, causal, window, softcap, 0.0, q.dtype is pt.float32)
-    sides = numbers.left, numbers.right
-
-    def by_groups(x: Any) -> Any:
-        """`[B, S, H, ...]` or `[T, H, ...]` as `[B or 1, S or T, H / group, group, ...]`."""
-        x = x if starts is None else x[None]
-        return x.reshape(*x.shape[:2], x.shape[2] // layout.group, layout.group, *x.shape[3:])
-
-    q = by_groups(q)
-    batch, tokens, heads = q.shape[:3]
-    count = batch * cdiv(tokens * layout.group, layout.rows) + (0 if starts is None else given.sequences + 2)
-    room = given.block_table.shape[1] * layout.page
-    workers = max(min(programs // heads, count * cdiv(room, layout.keys)), 1)
-    alone = count == 1 and not batch_invariant
-    shares = (None, None) if alone else _share(given, layout, options, count, workers, (tokens, room, *sides))
-
-    sinks = given.sinks and given.sinks.reshape(heads, layout.group)
+    sides, room = (numbers.left, numbers.right), given.block_table.shape[1] * k.shape[1]
+    need, group = _need(given, y.shape[-1], batch_invariant), q.shape[-2] // k.shape[2]
+    aligned = all(x is None or has_aligned_rows(x) for x in caches)
     scales = [x and x.expand(k.shape[2]) for x in (given.k_scale, given.v_scale)]
-    written = by_groups(outputs[0]), by_groups(lse.mT) if return_lse else None
-    parts = workers, 2, heads, min(layout.rows, tokens * layout.group)
-    scratch = tuple(host.empty(shape, pt.float32) for shape in ((*parts, y.shape[-1]), parts, parts))
-    operands = q[..., :width], *caches[:2], q[..., width:] if rest else None, caches[2], given.block_table
-    constants = {"layout": layout, "options": options, "packed": starts is not None}
-    kernels.paged_attention(
-        *operands, *shares, given.seq_lens, sinks, *scales, *written, *numbers[:2], *sides, out=scratch, **constants
-    )
-    if workers > 1 and not batch_invariant:
-        kernels.join_parts(*shares, given.seq_lens, *scratch, *written, room, *sides, **constants)
+
+    def launch(tiling: schedules.Tiling, main_only: bool = False) -> None:
+        """With `main_only`, only the main kernel."""
+        layout = _layout(need, tiling, group, aligned, batch_invariant)
+
+        def by_groups(x: Any) -> Any:
+            """`[B, S, H, ...]` or `[T, H, ...]` as `[B or 1, S or T, H / group, group, ...]`."""
+            x = x if starts is None else x[None]
+            return x.reshape(*x.shape[:2], x.shape[2] // layout.group, layout.group, *x.shape[3:])
+
+        queries = by_groups(q)
+        batch, tokens, heads = queries.shape[:3]
+        count = batch * cdiv(tokens * layout.group, layout.rows) + (0 if starts is None else given.sequences + 2)
+        workers = max(min(tiling.resident * multiprocessors() // heads, count * cdiv(room, layout.keys)), 1)
+        planned = count > 1 or batch_invariant
+        tables = [host.empty((length, 8), pt.int32) if planned else None for length in (count, workers)]
+        constants: dict[str, Any] = {"layout": layout, "options": options}
+        if planned and not main_only:
+            dtype = pt.int32 if count * (cdiv(room, layout.keys) + layout.overhead) < _UNBOUNDED else pt.int64
+            plan_splits(given.seq_lens, starts, tokens, room, *sides, out=tables, dtype=dtype, **constants)
+
+        splits, sinks = Splits(*tables, given.seq_lens), given.sinks and given.sinks.reshape(heads, layout.group)
+        written = Results(by_groups(outputs[0]), by_groups(lse.mT) if return_lse else None)
+        slots = workers, 2, heads, min(layout.rows, tokens * layout.group)
+        partials = Partials(*(host.empty(shape, pt.float32) for shape in ((*slots, y.shape[-1]), slots, slots)))
+        operands = queries[..., :width], *caches[:2], queries[..., width:] if rest else None, caches[2]
+        inputs = *operands, given.block_table, splits, sinks, *scales, written
+        constants["varlen"] = starts is not None
+        paged_attention(*inputs, *numbers[:2], *sides, out=partials, **constants)
+        if workers > 1 and not batch_invariant and not main_only:
+            combine_partials(splits, partials, written, room, *sides, **constants)
+
+    tilings = schedules.tilings(need, host.target())
+    like = *tilings, *need[1:], group, options, batch_invariant, return_lse, *given
+    tiling, blocks = _fitting.first_fitting_launch(tilings, partial(launch, main_only=True), like)
+    launch(tiling._replace(resident=max(min(tiling.resident, blocks), 1)))
     return outputs

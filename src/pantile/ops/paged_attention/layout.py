@@ -12,10 +12,10 @@ class Layout(NamedTuple):
         rows, keys: The size of a tile of scores.
         group: Query heads that read the same keys and share a tile. Row r is token `r // group`.
         page: Keys in a page.
-        piece: Keys that are loaded as one box, which lies within a page. With 1, they are gathered.
-        warps, stages: Those of the main kernel's schedule, which the tile was chosen for.
+        piece: Keys that are loaded as one TMA box, which lies within a page. With 1, they are gathered.
+        warps, stages: Those of the main kernel's schedule, which takes fewer stages if these do not fit.
         sums_late: Whether a row's weights are summed after its last tile, since several warps share them.
-        once: Whether each key is read by one program, or two side by side, and so need not stay in the cache.
+        once: Whether each key is read by one program, or two side by side, and so need not stay in L2.
         overhead: What starting and finishing an item costs, in tiles of keys.
         slack: How many more tiles a worker may get, if that leaves none with two items.
         left, right: The window, with None for no bound. Each kernel sets them from its run-time scalars.

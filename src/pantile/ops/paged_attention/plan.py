@@ -1,8 +1,8 @@
-"""Shares the work of paged attention among programs, on the device, so that uneven lengths fill the chip.
+"""Plans paged attention's split-KV on the device, in the manner of stream-K, so that uneven lengths fill the chip.
 
 A row is one query head of one token. An item is a tile of one sequence's rows, with the tiles of keys that they see.
 The items' key tiles are laid end to end, and each worker takes an equal stretch. So only a worker's first and last
-items can be cut, and the number of partial results does not depend on the batch. Where it is about as quick, each item
+items can be split, and the number of partials does not depend on the batch. Where it is about as quick, each item
 is padded to a whole number of stretches, so that no worker has two.
 """
 
@@ -41,7 +41,7 @@ class Stretch(NamedTuple):
     skipped: Any  # tiles of the first item that earlier workers take
     left: Any  # tiles of the last item that later workers take
     helpers: Any  # how many workers do that
-    rows: Any  # of the last item, if it starts here and is cut, or else 0
+    rows: Any  # of the last item, if it starts here and is split, or else 0
 
 
 def _sequences(i: pt.Tile, starts: pt.Tensor | None, layout: Layout, tokens: Any) -> tuple[Any, Any, Any, Any]:
@@ -81,28 +81,27 @@ def _items(i: pt.Tile, lengths: pt.Tensor, starts: pt.Tensor | None, layout: Lay
     return Item(sequence, row, rows, diagonal, length, tile, tiles, fits)
 
 
-class Shares(NamedTuple):
-    """What `share_keys` wrote. A call with one item has no tables, and works their rows out."""
+@pt.bundle("i 8?, w 8?, b")
+class Splits(NamedTuple):
+    """What `plan_splits` wrote. A call with one item has no tables, and works their rows out."""
 
-    items: pt.Tensor | None
-    stretches: pt.Tensor | None
-    lengths: pt.Tensor
-    layout: Layout
-    room: Any
+    items: Any
+    stretches: Any
+    lengths: Any
 
-    def item(self, number: Any) -> Item:
+    def item(self, number: Any, layout: Layout, room: Any) -> Item:
         if self.items is None:
-            return _items(pt.zeros((), pt.int32), self.lengths, None, self.layout, pt.size("t"), self.room)
+            return _items(pt.zeros((), pt.int32), self.lengths, None, layout, pt.size("t"), room)
         return Item(*[self.items[number, column] for column in pt.unroll(range(len(Item._fields)))])
 
-    def stretch(self, w: Any) -> Stretch:
+    def stretch(self, w: Any, layout: Layout, room: Any) -> Stretch:
         if self.stretches is not None:
             return Stretch(*[self.stretches[w, column] for column in pt.unroll(range(len(Stretch._fields)))])
-        item = self.item(0)
-        share = pt.maximum(pt.cdiv(item.tiles, pt.size("w")), 1)
-        left, takes = pt.maximum(item.tiles - (w + 1) * share, 0), (w == 0) | (w * share < item.tiles)
+        item = self.item(0, layout, room)
+        quota = pt.maximum(pt.cdiv(item.tiles, pt.size("w")), 1)
+        left, takes = pt.maximum(item.tiles - (w + 1) * quota, 0), (w == 0) | (w * quota < item.tiles)
         rows = pt.where((w == 0) & (left > 0), item.rows, 0)
-        return Stretch(0, takes.astype(pt.int32), w * share, left, pt.cdiv(left, share), rows)
+        return Stretch(0, takes.astype(pt.int32), w * quota, left, pt.cdiv(left, quota), rows)
 
 
 def _cost(item: Item, layout: Layout, dtype: pt.DType) -> pt.Tile:
@@ -110,7 +109,7 @@ def _cost(item: Item, layout: Layout, dtype: pt.DType) -> pt.Tile:
 
 
 @pt.kernel("b, b+1? -> i 8: int32, w 8: int32", schedule=schedules.plan)
-def share_keys(
+def plan_splits(
     lengths: pt.Tensor,
     starts: pt.Tensor | None,
     items: pt.Tensor,
@@ -130,29 +129,29 @@ def share_keys(
     """
     layout = layout.within(options.window(before, after))
     w, workers = pt.index("w"), pt.size("w")
-    total, longest, count = (pt.zeros((), dtype) for _ in pt.unroll(range(3)))
+    work, longest, count = (pt.zeros((), dtype) for _ in pt.unroll(range(3)))
     for i in pt.steps("i"):
         item = _items(i.index, lengths, starts, layout, tokens, room)
         cost = _cost(item, layout, dtype)
-        total, longest, count = total + pt.sum(cost), pt.maximum(longest, pt.max(item.tiles)), count + pt.sum(cost > 0)
+        work, longest, count = work + pt.sum(cost), pt.maximum(longest, pt.max(item.tiles)), count + pt.sum(cost > 0)
         if i.start // i.size % workers == w:
             for column, value in enumerate(item):
                 items[i, column] = value
 
-    share = pt.cdiv(total, workers)
+    quota = pt.cdiv(work, workers)
     padded = pt.maximum(pt.cdiv(longest, workers // count), 1)
     if workers > count:  # padding wastes less than a stretch for each item
-        padded = pt.clamp(pt.cdiv(total - count * layout.overhead, workers - count), 1, padded)
-    apart = (count <= workers) & (padded <= share + layout.slack) & (not layout.batch_invariant)
-    share = pt.maximum(pt.where(apart, padded, share), 1)
-    low, high = w * share, (w + 1) * share
+        padded = pt.clamp(pt.cdiv(work - count * layout.overhead, workers - count), 1, padded)
+    apart = (count <= workers) & (padded <= quota + layout.slack) & (not layout.batch_invariant)
+    quota = pt.maximum(pt.where(apart, padded, quota), 1)
+    low, high = w * quota, (w + 1) * quota
     at = pt.zeros((), dtype)
     first, stop, skipped, left, rows = (pt.zeros((), pt.int32) for _ in pt.unroll(range(5)))
     for i in pt.steps("i"):
         item = _items(i.index, lengths, starts, layout, tokens, room)
         cost = _cost(item, layout, dtype)
         tiles = pt.maximum(item.tiles, 1)
-        cost = pt.where(apart & (cost > 0), pt.cdiv(tiles, share) * share, cost)
+        cost = pt.where(apart & (cost > 0), pt.cdiv(tiles, quota) * quota, cost)
         begin = at + pt.cumsum(cost) - cost
         end = begin + (1 if layout.batch_invariant else tiles)
         mine = (cost > 0) & (begin < high) & (end > low)
@@ -162,7 +161,7 @@ def share_keys(
         left += pt.max(pt.where(mine, pt.maximum(end - high, 0), 0)).astype(pt.int32)
         rows += pt.max(pt.where(mine & (begin >= low) & (end > high), item.rows, 0))
         at += pt.sum(cost)
-    for column, value in enumerate(Stretch(first, stop, skipped, left, pt.cdiv(left, share), rows)):
+    for column, value in enumerate(Stretch(first, stop, skipped, left, pt.cdiv(left, quota), rows)):
         stretches[w, column] = value
     if starts is not None:
         check_offsets(starts, tokens, "paged_attention: cu_seqlens_q", w, workers)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import pantile as pt
+from pantile.ops import _fitting
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.targets import Target
 
-_SLACK = 2048  # bytes of shared memory for barriers, statistics and alignment
 _FEW_ROWS = 16
 
 
 class Tiling(NamedTuple):
-    """`resident` programs fit on a multiprocessor. `Layout` explains the rest."""
+    """A multiprocessor gets `resident` programs, if they fit. `Layout` explains the rest."""
 
     rows: int
     keys: int
@@ -23,11 +23,10 @@ class Tiling(NamedTuple):
 
 
 class Need(NamedTuple):
-    """What a tiling depends on. `rows` is the most that a sequence can have, and `values` is 0 if keys serve."""
+    """What a tiling depends on. `rows` is the most that a sequence can have."""
 
     rows: int
     keys: int
-    values: int
     outputs: int
     dtype: pt.DType
     cached: pt.DType
@@ -40,16 +39,10 @@ def _width(size: int) -> int:
     return cdiv(size, step) * step
 
 
-def _shared_bytes(need: Need, rows: int, keys: int, warps: int, stages: int) -> int:
-    columns, size = _width(need.keys) + _width(need.values), need.dtype.bytes
-    converted = columns * size if need.cached is not need.dtype else 0
-    direct = size == 2 and rows >= 16 * warps and rows * _width(need.outputs) <= 128 * 32 * warps
-    ring = keys * (stages * columns * need.cached.bytes + converted)
-    return rows * (_width(need.keys) + (0 if direct else keys)) * size + ring + _SLACK
-
-
-def _candidates(need: Need, target: Target) -> list[Tiling]:
+def tilings(need: Need, target: Target | None) -> list[Tiling]:
     """The best first."""
+    if target is None:
+        return [Tiling(min(power_of_two(need.rows), 256), 128, 4, 1, 1)]
     if need.dtype is pt.float32:
         return [Tiling(size, size, 4, 1, 2) for size in (32, 16, 8) if size < 32 or need.rows > _FEW_ROWS]
     if not target.has_cp_async:  # tiles wait in registers, and only one is in shared memory
@@ -64,37 +57,23 @@ def _candidates(need: Need, target: Target) -> list[Tiling]:
             ),
         ]
     deep = 3 if need.cached is need.dtype else 2  # converting takes the time, and a third program hides it
-    few = [Tiling(16, keys, 4, stages, 3) for keys, stages in ((64, deep), (64, 2), (32, 2))] + [
-        Tiling(16, 16, 2, 2, 1)
-    ]
+    few = [Tiling(16, 64, 4, deep, 3), Tiling(16, 32, 4, 2, 3), Tiling(16, 16, 2, 2, 1)]
     if target.shared_bytes < 128 << 10 and need.keys > 64:  # longer steps would leave room for only one program
-        few = few[2:]
+        few = few[1:]
     if need.rows <= _FEW_ROWS:
         return few
     if need.outputs > 256:
         return [Tiling(64, 64, 8, 2, 1), *few] if target.has_async_mma else few
-    wide = need.page % 64 == 0 and need.outputs <= 128  # or the loading warp has too many boxes to place
-    tall = [
-        Tiling(128, keys, 8, stages, 1) for keys, stages in ((128, 2), (64, 4), (64, 2))[not wide :] if need.rows > 64
-    ]
-    return [*tall * target.has_async_mma, *(Tiling(64, keys, 4, 2, 2) for keys in (64, 32)), *few]
-
-
-def tiling(need: Need, target: Target | None) -> Tiling:
-    if target is None:
-        return Tiling(min(power_of_two(need.rows), 256), 128, 4, 1, 1)
-    for each in _candidates(need, target):
-        size = _shared_bytes(need, *each[:3], each.stages if target.has_cp_async else 1)
-        if size <= target.shared_bytes:
-            break
-    return each._replace(resident=max(min(each.resident, target.shared_bytes // size), 1))
+    wide = need.page % 64 == 0 and need.outputs <= 128  # or the producer warp has too many boxes to place
+    tall = [Tiling(128, 128, 8, 2, 1)] * wide + [Tiling(128, 64, 8, 4, 1)]
+    return [*tall * (target.has_async_mma and need.rows > 64), Tiling(64, 64, 4, 2, 2), Tiling(64, 32, 4, 2, 2), *few]
 
 
 def attention(call: pt.Call) -> pt.Schedule:
     layout = call.constants["layout"]
     tile = {dim: _width(call.sizes[dim]) for dim in "der" if dim in call.sizes}
     tall = layout.rows >= 128 and layout.piece > 1 and call.dtypes["k"] is call.dtypes["q"]
-    return pt.Schedule(
+    schedule = pt.Schedule(
         tile=tile,
         warps=layout.warps,
         stages=layout.stages,
@@ -103,6 +82,7 @@ def attention(call: pt.Call) -> pt.Schedule:
         turns=tall,
         persistent=False,
     )
+    return _fitting.most_stages(call, schedule, least=2)
 
 
 def plan(call: pt.Call) -> pt.Schedule:
@@ -111,15 +91,15 @@ def plan(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"i": warps * call.target.warp_size}, warps=warps, stages=1)
 
 
-def join(call: pt.Call) -> pt.Schedule:
-    """Its time goes on latency, so a step loads as many parts as an item is likely to have."""
+def combine(call: pt.Call) -> pt.Schedule:
+    """Its time goes on latency, so a step loads as many partials as an item is likely to have."""
     if call.sizes["m"] > _FEW_ROWS:
-        parts, rows = 4, 16
+        partials, rows = 4, 16
     elif "items" in call.dtypes:
-        parts, rows = 16 if call.sizes["w"] > 3 * call.sizes["i"] else 4, 4
+        partials, rows = 16 if call.sizes["w"] > 3 * call.sizes["i"] else 4, 4
     else:
-        parts, rows = 32, 1
-    return pt.Schedule(tile={"w": parts, "m": rows, "e": 128}, warps=4, stages=1)
+        partials, rows = 32, 1
+    return pt.Schedule(tile={"w": partials, "m": rows, "e": 128}, warps=4, stages=1)
 
 
 def write(call: pt.Call) -> pt.Schedule:

@@ -17,10 +17,10 @@ def _along(dim: int, *arrays: Array) -> list[Array]:
     return as_rows(*(array.movedim(dim, -1) if array.ndim else array[None] for array in arrays))
 
 
-def _parts(rows: Array) -> tuple[int, ...]:
-    """The shape of the statistics that programs leave for each other. It ends in 1 if each has rows of its own."""
-    count = min(row_parts(rows, schedules.LEAST_PART), schedules.MOST_PARTS)
-    return (*rows.shape[:-1], 1 << count.bit_length() - 1)  # the parts are loaded whole, so each count is compiled
+def _partials_shape(rows: Array) -> tuple[int, ...]:
+    """Of the partials that programs leave for each other. It ends in 1 if each has rows of its own."""
+    count = min(row_parts(rows, schedules.LEAST_SPLIT), schedules.MOST_SPLITS)
+    return (*rows.shape[:-1], 1 << count.bit_length() - 1)  # the partials are loaded whole, so each count is compiled
 
 
 def _shapes(x: TensorSpec, *, dim: int) -> Any:
@@ -35,12 +35,12 @@ def _forward(x: Array, *, save: bool, dim: int) -> Any:
     rows, out = _along(dim, x, y)
     if fits_whole(rows, schedules.LONGEST):
         kernels.softmax(rows, out=out)
-    elif (shape := _parts(rows))[-1] == 1:
+    elif (shape := _partials_shape(rows))[-1] == 1:
         kernels.softmax_stepped(rows, out=out)
     else:
-        tops, totals = host.empty(shape, pt.float32), host.empty(shape, pt.float32)
-        kernels.softmax_parts(rows, out=(tops, totals))
-        kernels.softmax_from_parts(rows, tops, totals, out=out)
+        row_maxes, row_sums = host.empty(shape, pt.float32), host.empty(shape, pt.float32)
+        kernels.softmax_partials(rows, out=(row_maxes, row_sums))
+        kernels.softmax_from_partials(rows, row_maxes, row_sums, out=out)
     return [y], [y]
 
 
@@ -49,12 +49,12 @@ def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[A
     y, dy, out = _along(dim, residuals[0], grads[0], dx)
     if fits_whole(y, schedules.LONGEST):
         kernels.softmax_backward(y, dy, out=out)
-    elif (shape := _parts(y))[-1] == 1:
+    elif (shape := _partials_shape(y))[-1] == 1:
         kernels.softmax_backward_stepped(y, dy, out=out)
     else:
         dots = host.empty(shape, pt.float32)
-        kernels.softmax_backward_parts(y, dy, out=dots)
-        kernels.softmax_backward_from_parts(y, dy, dots, out=out)
+        kernels.softmax_backward_partials(y, dy, out=dots)
+        kernels.softmax_backward_from_partials(y, dy, dots, out=out)
     return [dx]
 
 

@@ -5,29 +5,16 @@ from __future__ import annotations
 import math
 
 import pantile as pt
+from pantile.ops._online_softmax import OnlineSoftmax, inverse, weights
 from pantile.ops.softmax import schedules
 
-LOG2_E = 1 / math.log(2)
 
-
-def weights(x: pt.Tile, top: pt.Tile) -> pt.Tile:
-    """`exp(x - top)`, which is 0 where both are -inf."""
-    return pt.exp2((x - pt.where(top == -math.inf, 0.0, top)) * LOG2_E)
-
-
-def inverse(total: pt.Tile) -> pt.Tile:
-    return pt.where(total == 0, 0.0, 1 / total)
-
-
-def running_statistics(x: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> tuple[pt.Tile, pt.Tile]:
-    """Each row's largest element and the sum of its `weights`, in one pass."""
-    top, total = pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m, 1), pt.float32)
+def running_statistics(x: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> OnlineSoftmax:
+    """In one pass. Each element is a partial with one weight."""
+    rows = OnlineSoftmax(pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m, 1), pt.float32))
     for n in pt.steps(columns):
-        part = pt.load(x, (..., m, n), cache="keep")
-        new = pt.maximum(top, pt.max(part, 1, keepdims=True))
-        total = total * weights(top, new) + pt.sum(weights(part, new), 1, keepdims=True)
-        top = new
-    return top, total
+        rows = rows.merge(OnlineSoftmax(pt.load(x, (..., m, n), cache="keep"), 1.0), 1)
+    return rows
 
 
 def running_dot(y: pt.Tensor, dy: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> pt.Tile:
@@ -41,35 +28,35 @@ def running_dot(y: pt.Tensor, dy: pt.Tensor, m: pt.Span, columns: pt.Span | str)
 def softmax(x: pt.Tensor, y: pt.Tensor) -> None:
     m = pt.tile("m")
     row = x[..., m, :]
-    e = weights(row, pt.max(row, 1, keepdims=True))
-    y[..., m, :] = e * inverse(pt.sum(e, 1, keepdims=True))
+    p = weights(row, pt.max(row, 1, keepdims=True))
+    y[..., m, :] = p * inverse(pt.sum(p, 1, keepdims=True))
 
 
 @pt.kernel("... m n -> ... m n", schedule=schedules.stepped)
 def softmax_stepped(x: pt.Tensor, y: pt.Tensor) -> None:
     m = pt.tile("m")
-    top, total = running_statistics(x, m, "n")
-    scale = inverse(total)
-    for n in pt.steps("n", reverse=True):  # what was read last is likeliest to be in the cache
-        pt.store(y, (..., m, n), weights(pt.load(x, (..., m, n), cache="once"), top) * scale, cache="once")
+    rows = running_statistics(x, m, "n")
+    scale = rows.normalizer()
+    for n in pt.steps("n", reverse=True):  # what was read last is likeliest to be in L2
+        pt.store(y, (..., m, n), weights(pt.load(x, (..., m, n), cache="once"), rows.row_max) * scale, cache="once")
 
 
-@pt.kernel("... m n -> ... m p: float32, ... m p: float32", schedule=schedules.shared)
-def softmax_parts(x: pt.Tensor, tops: pt.Tensor, totals: pt.Tensor) -> None:
+@pt.kernel("... m n -> ... m p: float32, ... m p: float32", schedule=schedules.split)
+def softmax_partials(x: pt.Tensor, row_maxes: pt.Tensor, row_sums: pt.Tensor) -> None:
     m = pt.tile("m")
-    part, columns = pt.split("n", over="p")
-    top, total = running_statistics(x, m, columns)
-    tops[..., m, part] = top[:, 0]
-    totals[..., m, part] = total[:, 0]
+    split, columns = pt.split("n", over="p")
+    rows = running_statistics(x, m, columns)
+    row_maxes[..., m, split] = rows.row_max[:, 0]
+    row_sums[..., m, split] = rows.row_sum[:, 0]
 
 
-@pt.kernel("... m n, ... m p, ... m p -> ... m n", schedule=schedules.shared)
-def softmax_from_parts(x: pt.Tensor, tops: pt.Tensor, totals: pt.Tensor, y: pt.Tensor) -> None:
+@pt.kernel("... m n, ... m p, ... m p -> ... m n", schedule=schedules.split)
+def softmax_from_partials(x: pt.Tensor, row_maxes: pt.Tensor, row_sums: pt.Tensor, y: pt.Tensor) -> None:
     m, n = pt.tile("m n")
-    row, part_tops, part_totals = x[..., m, n], tops[..., m, :], totals[..., m, :]
-    top = pt.max(part_tops, 1, keepdims=True)
-    total = pt.sum(part_totals * weights(part_tops, top), 1, keepdims=True)
-    y[..., m, n] = weights(row, top) * inverse(total)
+    row, maxes, sums = x[..., m, n], row_maxes[..., m, :], row_sums[..., m, :]
+    row_max = pt.max(maxes, 1, keepdims=True)
+    row_sum = pt.sum(sums * weights(maxes, row_max), 1, keepdims=True)
+    y[..., m, n] = weights(row, row_max) * inverse(row_sum)
 
 
 @pt.kernel("... m n, ... m n -> ... m n", schedule=schedules.whole_backward)
@@ -88,14 +75,14 @@ def softmax_backward_stepped(y: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor) -> None
         pt.store(dx, (..., m, n), row * (grad - dot), cache="once")
 
 
-@pt.kernel("... m n, ... m n -> ... m p: float32", schedule=schedules.shared_backward)
-def softmax_backward_parts(y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor) -> None:
+@pt.kernel("... m n, ... m n -> ... m p: float32", schedule=schedules.split_backward)
+def softmax_backward_partials(y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor) -> None:
     m = pt.tile("m")
-    part, columns = pt.split("n", over="p")
-    dots[..., m, part] = running_dot(y, dy, m, columns)[:, 0]
+    split, columns = pt.split("n", over="p")
+    dots[..., m, split] = running_dot(y, dy, m, columns)[:, 0]
 
 
-@pt.kernel("... m n, ... m n, ... m p -> ... m n", schedule=schedules.shared_backward)
-def softmax_backward_from_parts(y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, dx: pt.Tensor) -> None:
+@pt.kernel("... m n, ... m n, ... m p -> ... m n", schedule=schedules.split_backward)
+def softmax_backward_from_partials(y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, dx: pt.Tensor) -> None:
     m, n = pt.tile("m n")
     dx[..., m, n] = y[..., m, n] * (dy[..., m, n] - pt.sum(dots[..., m, :], 1, keepdims=True))

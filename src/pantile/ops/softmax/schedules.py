@@ -9,8 +9,8 @@ LONGEST = WHOLE // 2
 """The longest rows that are held whole. Longer ones would leave a multiprocessor one program, and so nothing to load
 while that computes."""
 
-LEAST_PART = 4096
-MOST_PARTS = 64
+LEAST_SPLIT = 4096
+MOST_SPLITS = 64
 
 
 def whole(call: pt.Call) -> pt.Schedule:
@@ -22,7 +22,7 @@ def whole_backward(call: pt.Call) -> pt.Schedule:
 
 
 def stepped(call: pt.Call) -> pt.Schedule:
-    """Programs are few enough that the cache keeps much of their rows for the second pass."""
+    """Programs are few enough that L2 keeps much of their rows for the second pass."""
     return stepped_rows(call, "x", 32, warps=8 if call.sizes["n"] * call.dtypes["x"].bytes <= 96 << 10 else 16)
 
 
@@ -30,9 +30,9 @@ def stepped_backward(call: pt.Call) -> pt.Schedule:
     return stepped_rows(call, "y", 16)
 
 
-def shared(call: pt.Call) -> pt.Schedule:
+def split(call: pt.Call) -> pt.Schedule:
     return stepped_rows(call, "x", 16, warps=8)
 
 
-def shared_backward(call: pt.Call) -> pt.Schedule:
+def split_backward(call: pt.Call) -> pt.Schedule:
     return stepped_rows(call, "y", 16, warps=8)
