@@ -264,7 +264,7 @@ def test_fp8_has_no_gradients():
         ops.attention(q, q, q).sum().backward()
 
 
-def test_packed_sequences_are_each_attended_alone(machine):
+def test_varlen_sequences_are_each_attended_alone(machine):
     """One plan serves every cut of the tokens, so the host has not read where they start."""
     q, k, v = (x.detach() for x in inputs(140, 140))
     starts = torch.zeros(4, dtype=torch.int32)
@@ -285,7 +285,7 @@ def test_offsets_that_fall_or_leave_the_tokens_are_refused(name, cuts):
         ops.attention(q, k, v, **starts)
 
 
-def test_packed_sequences_are_planned_with_no_data():
+def test_varlen_sequences_are_planned_with_no_data():
     x, starts = pt.TensorSpec((300, 2, 64), pt.bfloat16), pt.TensorSpec((5,), pt.int32)
     options = {"causal": True, "cu_seqlens_q": starts, "cu_seqlens_k": starts}
     kernels = compile_call(ops.attention, x, x, x, target="sm_90a", backward=True, **options)
@@ -293,7 +293,7 @@ def test_packed_sequences_are_planned_with_no_data():
 
 
 @pytest.mark.gpu
-def test_a_graph_of_packed_sequences_follows_new_starts():
+def test_a_graph_of_varlen_sequences_follows_new_starts():
     with torch.device("cuda"):
         q, k, v = (x.detach()[0] for x in inputs(700, 700, heads=2))
         starts = torch.tensor([0, 300, 301, 700], dtype=torch.int32)

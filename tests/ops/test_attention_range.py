@@ -163,7 +163,7 @@ def test_huge_scores_in_the_examples(machine, monkeypatch):
 
 @pytest.mark.parametrize("options", [{"causal": True}, pytest.param({"deterministic": True}, marks=SLOWLY)], ids=str)
 @pytest.mark.parametrize("poison", [math.nan, pytest.param(math.inf, marks=SLOWLY)])
-def test_packed_neighbours_may_hold_anything(machine, poison, options):
+def test_varlen_neighbours_may_hold_anything(machine, poison, options):
     cuts = [0, 21, 50, 70]
     tensors = [x.detach()[0] for x in (*inputs(70, 70, heads=1), inputs(70, 70, heads=1)[0])]
     options = options | dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.tensor(cuts, dtype=torch.int32))

@@ -71,7 +71,7 @@ def test_a_table_that_is_bound_to_score_mod_learns(where):
 
 @DEVICES
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_table_learns_alone_from_packed_sequences(device, deterministic):
+def test_a_table_learns_alone_from_varlen_sequences(device, deterministic):
     *qkv, table, _ = arguments(50, device)
     starts = torch.tensor([0, 7, 7, 45], device=device)
     options = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "deterministic": deterministic}
@@ -105,14 +105,14 @@ def test_user_functions_compile_whole(device):
         assert all(map(torch.equal, with_gradients(compiled, tensors), with_gradients(flexible, tensors)))
 
 
-def packed(q, k, v, table, documents):
+def varlen(q, k, v, table, documents):
     starts = torch.tensor([0, 7, 7, 20], device=q.device)
     options = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "sinks": table[:, 0], "window": (5, None)}
     return ops.attention(q[0], k[0], v[0], dropout_p=0.25, seed=3, softcap=5.0, return_lse=True, **options)
 
 
 @DEVICES
-@pytest.mark.parametrize("function", [flexible, packed])
+@pytest.mark.parametrize("function", [flexible, varlen])
 def test_opcheck(function, device):
     calls = []
 
@@ -170,7 +170,7 @@ def test_the_module_agrees_with_pytorch(cross):
     assert_close(ours, exact, baseline=outcome(by_pytorch, module, torch.float32))
 
 
-def test_the_module_takes_packed_sequences():
+def test_the_module_takes_varlen_sequences():
     module, x, starts = nn.Attention(16, 2, causal=True), torch.randn(2, 6, 16), torch.tensor([0, 6, 12])
     assert_close(module(x.flatten(0, 1), cu_seqlens_q=starts, cu_seqlens_k=starts), module(x).flatten(0, 1))
 

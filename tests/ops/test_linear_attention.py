@@ -1,4 +1,4 @@
-"""Linear attention: worked values, carried states, packed sequences, total decay, PyTorch's tracer, and fla."""
+"""Linear attention: worked values, carried states, varlen sequences, total decay, PyTorch's tracer, and fla."""
 
 import contextlib
 import math
@@ -118,7 +118,7 @@ def test_pieces_with_a_carried_state_equal_the_whole(name, device):
     )
 
 
-each_packing = pytest.mark.parametrize(
+each_varlen_batch = pytest.mark.parametrize(
     "bounds",
     [
         pytest.param([2, 9, 9, 14, 20], id="short"),
@@ -128,15 +128,15 @@ each_packing = pytest.mark.parametrize(
 )
 
 
-def packed(name, bounds, device):
+def varlen(name, bounds, device):
     """Four sequences, with padding before and after them."""
     return inputs(name, 1, bounds[-1] + 2, device=device) | {"initial_state": torch.randn(4, 1, 16, 16, device=device)}
 
 
 @each_device
-@each_packing
+@each_varlen_batch
 @each_operator
-def test_packed_sequences_equal_each_alone(name, bounds, device):
+def test_varlen_sequences_equal_each_alone(name, bounds, device):
     def alone(*tensors):
         *tokens, states = tensors
         o, finals = torch.zeros_like(tokens[2]), []
@@ -150,15 +150,15 @@ def test_packed_sequences_equal_each_alone(name, bounds, device):
         starts = torch.tensor(bounds, device=device)
         return getattr(ops, name)(*tensors[:-1], initial_state=tensors[-1], output_final_state=True, cu_seqlens=starts)
 
-    check(together, alone, *(x.requires_grad_() for x in packed(name, bounds, device).values()))
+    check(together, alone, *(x.requires_grad_() for x in varlen(name, bounds, device).values()))
 
 
 @each_device
-@each_packing
+@each_varlen_batch
 @each_operator
 def test_nan_stays_in_its_own_sequence(name, bounds, device):
     """It fills the padding and the third sequence, in the inputs and in the outputs' gradients."""
-    tensors = packed(name, bounds, device)
+    tensors = varlen(name, bounds, device)
     inside = torch.zeros(bounds[-1] + 2, dtype=torch.bool, device=device)
     inside[bounds[0] : bounds[-1]] = True
     third = torch.zeros_like(inside)

@@ -90,7 +90,7 @@ def test_an_invariant_token_has_the_same_bits_alone_and_in_a_prompt(place):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_workers_take_each_tile_once_and_in_equal_shares(seed):
+def test_workers_take_each_tile_once_and_in_equal_stretches(seed):
     random = np.random.default_rng(seed)
     batch, workers = int(random.choice([1, 7, 300])), int(random.choice([1, 5, 66]))
     lengths = (random.pareto(1, batch) * 200).clip(0, 50_000).astype(np.int32)
@@ -117,7 +117,7 @@ def test_workers_take_each_tile_once_and_in_equal_shares(seed):
     everything = [
         (number, tile) for number, item in enumerate(items) if item.rows for tile in range(max(item.tiles, 1))
     ]
-    assert [each for share in taken for each in share] == everything
+    assert [each for stretch in taken for each in stretch] == everything
     cost = sum(item.tiles + 1 for item in items if item.rows)
     assert max(map(len, taken)) <= -(-cost // workers) + layout.slack
 

@@ -9,7 +9,7 @@ DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 
 @DEVICES
-def test_a_packed_call_worked_by_hand(device):
+def test_a_varlen_call_worked_by_hand(device):
     """Sequences of 1, 0 and 3 tokens, between tokens that belong to none."""
     with torch.device(device):
         x = torch.tensor([torch.nan, 1, 2, 3, 4, torch.nan]).view(1, 6, 1).requires_grad_()

@@ -63,11 +63,11 @@ def _starts(lengths: Sequence[int], dtype: pt.DType = pt.int32) -> Input:
     return listed([*accumulate(lengths, initial=0)], dtype)
 
 
-def _packed(rows: Sequence[int], keys: Sequence[int], heads: Any, sizes: Any, spare: int = 0, **rest: Any) -> Case:
+def _varlen(rows: Sequence[int], keys: Sequence[int], heads: Any, sizes: Any, spare: int = 0, **rest: Any) -> Case:
     dense = _case(len(rows), (sum(rows) + spare, sum(keys) + spare), heads, sizes, **rest)
     inputs = {name: Input(x.shape[1:]) if name in "qkv" else x for name, x in dense.specs.items()}
     inputs |= {"cu_seqlens_q": _starts(rows), "cu_seqlens_k": _starts(keys, pt.int64 if spare else pt.int32)}
-    return Case(f"packed {dense.name}", inputs, dense.options, dense.dtype, dense.quick)
+    return Case(f"varlen {dense.name}", inputs, dense.options, dense.dtype, dense.quick)
 
 
 def _top_left(mask: Any) -> None:
@@ -159,10 +159,10 @@ _CASES = [
     _case(1, (150, 270), (2, 1), 128, causal=True, deterministic=True),
     _case(1, 150, (2, 1), 64, "every option", **_EVERYTHING),
     _case(2, 70, (6, 3), 16, "every option", dtype=pt.float32, deterministic=True, **_SIX_HEADS),
-    _packed((130, 0, 1, 20), (130, 0, 1, 20), (2, 1), 128, causal=True, return_lse=True, quick=True),
-    _packed((5, 70, 0, 140), (0, 150, 9, 30), 2, (64, 32), spare=3, sinks=_SINKS, alibi_slopes=_slopes(4, 2)),
-    _packed((140, 3, 60), (140, 50, 200), (2, 1), 64, label="every option", deterministic=True, **_EVERYTHING),
-    _packed((40, 70), (40, 70), 1, 16, window=(9, 3), dtype=pt.float32),
+    _varlen((130, 0, 1, 20), (130, 0, 1, 20), (2, 1), 128, causal=True, return_lse=True, quick=True),
+    _varlen((5, 70, 0, 140), (0, 150, 9, 30), 2, (64, 32), spare=3, sinks=_SINKS, alibi_slopes=_slopes(4, 2)),
+    _varlen((140, 3, 60), (140, 50, 200), (2, 1), 64, label="every option", deterministic=True, **_EVERYTHING),
+    _varlen((40, 70), (40, 70), 1, 16, window=(9, 3), dtype=pt.float32),
     _fp8(2, 140, (2, 1), 128, causal=True),
     _fp8(1, 70, (2, 2), 24),
 ]
@@ -184,7 +184,7 @@ _LARGE = [
     _case(2, 700, (9, 3), 64, causal=True, dtype=pt.float32),
     _case(1, 6500, (4, 2), 128, mask_mod=DOCUMENTS),
     _case(2, 1200, 8, 128, mask=Input((1200, 1200)), dropout_p=0.1, seed=1),
-    _packed((1000, 1, 0, 2500, 129, 640), (1000, 900, 3, 2500, 129, 64), (16, 4), 128, causal=True, quick=True),
+    _varlen((1000, 1, 0, 2500, 129, 640), (1000, 900, 3, 2500, 129, 64), (16, 4), 128, causal=True, quick=True),
     _fp8(2, 2100, (16, 4), 128, causal=True),
 ]
 
@@ -219,14 +219,14 @@ _REFUSALS = [
 ]
 
 
-def _benchmarks(case: Case, share: float, rivals: Any, group: str = "", quick: bool = False) -> list[Benchmark]:
+def _benchmarks(case: Case, share: float, baselines: Any, group: str = "", quick: bool = False) -> list[Benchmark]:
     """`share` is how much of the matrix of scores is seen."""
     (batch, length, heads, size), keys = case.specs["q"].shape, case.specs["k"].shape
     flops, moved = (
         int(4 * batch * heads * length**2 * size * share),
         4 * (batch * length * heads * size + math.prod(keys)),
     )
-    made = partial(Benchmark, case, bound="compute", peers=tuple(rivals), quick=quick)
+    made = partial(Benchmark, case, bound="compute", peers=tuple(baselines), quick=quick)
     return [
         made(flops, moved, group=group or "attention"),
         made(flops * 7 // 2, 3 * moved, backward=True, group=group or "attention with backward"),

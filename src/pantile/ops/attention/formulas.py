@@ -78,14 +78,14 @@ def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
                 visible = visible & MAKERS[options["mask_mod"]](np)(b, h, i, j)
             sink = np.full((m, 1), -np.inf if get("sinks") is None else options["sinks"][h], q.dtype)
             s = np.concatenate([np.where(visible, s, -np.inf), sink], 1)
-            top = s.max(1, keepdims=True)
-            p = np.exp(s - np.where(top == -np.inf, 0, top))
-            total = p.sum(1, keepdims=True)
-            p = p[:, :n] / np.where(total == 0, 1, total)
+            row_max = s.max(1, keepdims=True)
+            p = np.exp(s - np.where(row_max == -np.inf, 0, row_max))
+            row_sum = p.sum(1, keepdims=True)
+            p = p[:, :n] / np.where(row_sum == 0, 1, row_sum)
             if drop:
                 p = np.where(draws[b, h] >= np.float32(drop), p / (1 - drop), 0)
             y[rows][:, h] = p @ (v[keys][:, g] * at("v_scale", b, g, k.shape[-2]))
-            lse[rows][:, h] = (top + np.log(total))[:, 0]
+            lse[rows][:, h] = (row_max + np.log(row_sum))[:, 0]
     return (y, lse.swapaxes(-1, -2)) if get("return_lse") else y
 
 

@@ -1,4 +1,4 @@
-"""The contenders of attention's benchmarks."""
+"""The baselines of attention's benchmarks."""
 
 from __future__ import annotations
 

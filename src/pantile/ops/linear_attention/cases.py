@@ -102,7 +102,7 @@ def _case(
     quick: bool = False,
     **arguments: Any,
 ) -> Case:
-    """`tokens` is a batch and a length, or a list of lengths to pack, with `padding` tokens before and after them.
+    """`tokens` is a batch and a length, or a list of varlen lengths, with `padding` tokens before and after them.
 
     `gate_axes` is the rank of `g`. Further arguments are tensors if they are Inputs.
     """
@@ -221,7 +221,7 @@ def _refusals(make: Callable[..., Case], **own: Input) -> list[Refusal]:
     return [
         *(changed(case, name, value) for name, value in bad.items()),
         changed(make([8, 12]), "cu_seqlens", listed([0, 8, 20], F32)),
-        Refusal("cu_seqlens", replace(changed(case, "cu_seqlens", listed([0, 8, 20])).case, name="a packed batch")),
+        Refusal("cu_seqlens", replace(changed(case, "cu_seqlens", listed([0, 8, 20])).case, name="a varlen batch")),
         Refusal("q", replace(make((1, 20), 2, (12, 32)), name="keys of size 12")),
         Refusal("v", replace(make((1, 20), 2, (32, 264)), name="values of size 264")),
     ]
@@ -231,25 +231,25 @@ _UNEVEN = [1873, 4090, 211, 1029, 2950, 640, 97, 1502, 2211, 388, 1100, 293]
 
 
 def _benchmarks(make: Callable[..., Case], delta: bool = False) -> list[Benchmark]:
-    """Gates have the dtypes that fla's layers give them. A token takes two K x V products, or three with delta."""
-    products, gate_dtype = (3, F32) if delta else (2, None)
+    """Gates have the dtypes that fla's layers give them. A token takes two K x V GEMMs, or three with delta."""
+    gemms, gate_dtype = (3, F32) if delta else (2, None)
 
     def timed(tokens: tuple[int, int] | list[int], backward: bool) -> Benchmark:
         case = make(tokens, 16, (128, 128), "fast decay", gate_dtype=gate_dtype)
         moved = {name: math.prod(x.shape) * (x.dtype or case.dtype).bytes for name, x in case.specs.items()}
         read, written = sum(moved.values()), moved["v"]
-        flops = 2 * products * 128 * math.prod(case.specs["v"].shape)
+        flops = 2 * gemms * 128 * math.prod(case.specs["v"].shape)
         if backward:
             return Benchmark(case, 3 * flops, 3 * read + 2 * written, True, "linear attention with backward")
-        quick, rivals = tokens == (4, 4096), ("fla",) if delta else None
-        return Benchmark(case, flops, read + written, group="linear attention", quick=quick, peers=rivals)
+        quick, baselines = tokens == (4, 4096), ("fla",) if delta else None
+        return Benchmark(case, flops, read + written, group="linear attention", quick=quick, peers=baselines)
 
     shapes: list[tuple[int, int] | list[int]] = [(4, 4096), (1, 32768), _UNEVEN]
     decoding = _STATES | ({"l2norm": True} if delta else {})
     step, state = make((256, 1), 16, (128, 128), "fast decay", gate_dtype=gate_dtype, **decoding), 256 * 16 * 128 * 128
     return [
         *(timed(tokens, backward) for backward in (False, True) for tokens in shapes),
-        Benchmark(step, 2 * products * state, 2 * F32.bytes * state, group="linear decode", peers=("fla",)),
+        Benchmark(step, 2 * gemms * state, 2 * F32.bytes * state, group="linear decode", peers=("fla",)),
     ]
 
 
@@ -268,7 +268,7 @@ def _entry(function: Function, formula: Function, shaped: Callable[[int, int], C
     name, plain = formula.__name__, _without_none(formula)
     cases, large, refusals, benchmarks = lists
     entry = Entry(name, _without_none(function), plain, plain, shaped, (2, 64), cases, large, refusals, benchmarks)
-    return replace(entry, peers=peers.CONTENDERS[name], program_per_row=True, rounds=True)
+    return replace(entry, peers=peers.BASELINES[name], program_per_row=True, rounds=True)
 
 
 _GAMMA = listed([-0.02, 0.0, -math.inf, -1.5], F32)

@@ -1,6 +1,6 @@
 """Linear attention as plain formulas. Each takes NumPy arrays or PyTorch tensors, and returns `(o, state or None)`.
 
-States, gates and beta have at least 32 bits. Products take operands in the dtype of `q`, and give that dtype.
+States, gates and beta have at least 32 bits. GEMMs take operands in the dtype of `q`, and give that dtype.
 Inside this module heads come before tokens, and a gate or beta has a last axis, of length K or 1.
 """
 

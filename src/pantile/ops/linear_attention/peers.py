@@ -1,4 +1,4 @@
-"""The contenders of the linear attention benchmarks, all from flash-linear-attention (fla)."""
+"""The baselines of the linear attention benchmarks, all from flash-linear-attention (fla)."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from pantile.ops._registry import Function
 _LONGEST_RECURRENT = 4
 
 
-def _contender(operator: str, form: str = "chunk", **settings: Any) -> Function:
+def _baseline(operator: str, form: str = "chunk", **settings: Any) -> Function:
     """Calls fla's `<form>_<operator>` with these settings, or its recurrent form for a few tokens.
 
-    fla reads `cu_seqlens` on the host, and remembers what it found by the tensor's identity. A contender is built for
+    fla reads `cu_seqlens` on the host, and remembers what it found by the tensor's identity. A baseline is built for
     one benchmark, so it goes on passing the first tensor that it saw, and later calls can be captured in a graph.
     """
     module = importlib.import_module(f"fla.ops.{operator}")
@@ -39,7 +39,7 @@ def _contender(operator: str, form: str = "chunk", **settings: Any) -> Function:
 
 def _simple_gla() -> Function:
     """fla refuses some backward passes from inside autograd, after minutes of tuning. This refuses them at once."""
-    attend, flags = _contender("simple_gla"), importlib.import_module("fla.utils")
+    attend, flags = _baseline("simple_gla"), importlib.import_module("fla.utils")
     faulty = flags.IS_NVIDIA_HOPPER and flags.TRITON_ABOVE_3_4_0 and not flags.TRITON_ABOVE_3_7_1
     refused = faulty and importlib.util.find_spec("tilelang") is None
 
@@ -51,11 +51,11 @@ def _simple_gla() -> Function:
     return checked
 
 
-CONTENDERS: dict[str, dict[str, Callable[[], Function]]] = {
-    "gla": {"fla": partial(_contender, "gla")},
-    "simple_gla": {"fla": _simple_gla, "fla fused": partial(_contender, "simple_gla", "fused_chunk")},
+BASELINES: dict[str, dict[str, Callable[[], Function]]] = {
+    "gla": {"fla": partial(_baseline, "gla")},
+    "simple_gla": {"fla": _simple_gla, "fla fused": partial(_baseline, "simple_gla", "fused_chunk")},
     "gated_delta_rule": {
-        "fla": partial(_contender, "gated_delta_rule"),
-        "fla keeping states": partial(_contender, "gated_delta_rule", disable_recompute=True),
+        "fla": partial(_baseline, "gated_delta_rule"),
+        "fla keeping states": partial(_baseline, "gated_delta_rule", disable_recompute=True),
     },
 }

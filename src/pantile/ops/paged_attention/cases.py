@@ -52,7 +52,7 @@ def _paged(
     cached: pt.DType | None = None,
     **arguments: Any,
 ) -> Case:
-    """A list of queries packs them, with a token before the first sequence and two after the last."""
+    """A list of queries makes q varlen, with a token before the first sequence and two after the last."""
     batch, longest = len(lengths), max(lengths, default=0)
     width = cdiv(longest, page)
     tokens = (batch, queries) if isinstance(queries, int) else (sum(queries) + 3,)

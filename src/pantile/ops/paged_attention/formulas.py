@@ -73,7 +73,7 @@ def write(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any =
     return k_cache, v_cache
 
 
-def turn(x: Any, cos: Any, sin: Any, weight: Any, eps: float, weight_offset: float, interleaved: bool) -> Any:
+def rotated(x: Any, cos: Any, sin: Any, weight: Any, eps: float, weight_offset: float, interleaved: bool) -> Any:
     """The norm and the rotation of `[T, H, D]`, with tables `[T, 1, R/2]`."""
     pairs, xp = cos.shape[-1], library_of(x)
     y = cast_like(x, _full(x, (), 0, wide=True)) * 1
@@ -101,5 +101,5 @@ def rope_write(
     **cached: Any,
 ) -> Any:
     cos, sin = ((table[positions] * (positions != -1)[:, None])[:, None] for table in (cos, sin))
-    q, k = (turn(x, cos, sin, w, eps, weight_offset, interleaved) for x, w in ((q, q_weight), (k, k_weight)))
+    q, k = (rotated(x, cos, sin, w, eps, weight_offset, interleaved) for x, w in ((q, q_weight), (k, k_weight)))
     return q, *write(k, v, **cached)

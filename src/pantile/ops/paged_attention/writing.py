@@ -62,9 +62,11 @@ class Rotation(NamedTuple):
         return [first, first + shift, *([pt.span("d", 2 * self.pairs, size=16 * pt.cdiv(rest, 16))] if rest else [])]
 
 
-def _turned(parts: list[pt.Tile], weight: Any, turn: Any, eps: Any, offset: Any, rotation: Rotation) -> list[pt.Tile]:
-    """`parts` are the heads' `rotation.columns()`. `turn` is cos, sin, and whether the tables have them."""
-    cos, sin, valid = turn
+def _rotated(
+    parts: list[pt.Tile], weight: Any, angles: Any, eps: Any, offset: Any, rotation: Rotation
+) -> list[pt.Tile]:
+    """`parts` are the heads' `rotation.columns()`. `angles` is cos, sin, and whether the tables have them."""
+    cos, sin, valid = angles
     if weight is not None:
         gain = pt.rsqrt(sum([pt.sum(x * x, -1, keepdims=True) for x in parts]) / rotation.size + eps)
         parts = [x * gain * (weight[at] + offset) for x, at in zip(parts, rotation.columns(), strict=True)]
@@ -97,8 +99,8 @@ def rope_write_cache(
     slot, position, columns = slots[t], positions[t], rotation.columns()
     queries, keys, values = [q[t, g, :, at] for at in columns], [k[t, g, at] for at in columns], v[t, g, :]
     place, valid = _place(slot, g), names_row(position, pt.size("n"), "rope_and_cache: positions")
-    queries = _turned(queries, q_weight, (cos[position, :], sin[position, :], valid), eps, offset, rotation)
-    keys = _turned(keys, k_weight, (cos[position, :], sin[position, :], valid), eps, offset, rotation)
+    queries = _rotated(queries, q_weight, (cos[position, :], sin[position, :], valid), eps, offset, rotation)
+    keys = _rotated(keys, k_weight, (cos[position, :], sin[position, :], valid), eps, offset, rotation)
     for at, query, key in zip(columns, queries, keys, strict=True):
         q_out[t, g, :, at], k_cache[*place, at] = query, _scaled(key, k_scale, g)
     v_cache[*place, :] = _scaled(values, v_scale, g)

@@ -50,7 +50,7 @@ def _shapes(
 
 
 def _turned(given: Sequence[Array | None], tables: Sequence[Any], *, interleaved: bool, inverse: bool) -> list[Any]:
-    """q and k, of which either may be None, each turned."""
+    """q and k, of which either may be None, each rotated."""
     cos, sin, positions = tables
     shape, pairs = next((x.shape for x in given if x is not None), None), cos.shape[-1]
     if shape is None or not pairs:
@@ -87,7 +87,7 @@ _ROPE = host.Operator(
 
 
 def rope(q: Any, k: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool = False) -> Any:
-    """Rotary position embedding: `(q, k)`, with the first R elements of each head turned in pairs.
+    """Rotary position embedding: `(q, k)`, with the first R elements of each head rotated in pairs.
 
     A pair `(a, b)` becomes `(a * cos - b * sin, b * cos + a * sin)`. The rest of a head is unchanged.
 

@@ -27,13 +27,13 @@ def _formula(library: Any, heads: Any, tables: Any, positions: Any, interleaved:
     cos, sin = (table[..., None, :] for table in tables)
     pairs = cos.shape[-1]
 
-    def turned(x: Any) -> Any:
+    def rotated(x: Any) -> Any:
         part = x[..., : 2 * pairs]
         a, b = (part[..., ::2], part[..., 1::2]) if interleaved else (part[..., :pairs], part[..., pairs:])
         part = library.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).reshape(part.shape)
         return part if part.shape == x.shape else library.concatenate([part, x[..., 2 * pairs :]], -1)
 
-    return tuple(map(turned, heads))
+    return tuple(map(rotated, heads))
 
 
 def reference(q: Any, k: Any, cos: Any, sin: Any, positions: Any = None, interleaved: bool = False) -> Any:
@@ -52,8 +52,8 @@ def liger() -> Function:
     def call(q: Any, k: Any, cos: Any, sin: Any) -> Any:
         """It writes over q and k, which it takes with their heads first."""
         heads, tables = (q.transpose(1, 2), k.transpose(1, 2)), (cos.detach(), sin.detach())
-        turned = LigerRopeFunction.apply(*heads, *tables, None, 1, 2 * cos.shape[-1])
-        return tuple(x.transpose(1, 2) for x in turned)
+        rotated = LigerRopeFunction.apply(*heads, *tables, None, 1, 2 * cos.shape[-1])
+        return tuple(x.transpose(1, 2) for x in rotated)
 
     return call
 

@@ -7,26 +7,26 @@ from pantile.ops._indices import names_row, nan_unless
 from pantile.ops.rotary import schedules
 
 _Heads = tuple[pt.Tile, pt.Span, pt.Span]
-_Turn = tuple[pt.Tile, pt.Tile]
+_Angles = tuple[pt.Tile, pt.Tile]
 
 
 def rotate(first: pt.Tile, second: pt.Tile, cos: pt.Tile, sin: pt.Tile) -> tuple[pt.Tile, pt.Tile]:
-    """Turns each point `(first, second)` by its angle."""
+    """Rotates each point `(first, second)` by its angle."""
     return first * cos - second * sin, second * cos + first * sin
 
 
-def _turn_halves(x: pt.Tensor, y: pt.Tensor, at: _Heads, turn: _Turn, pairs: int) -> None:
+def _rotate_halves(x: pt.Tensor, y: pt.Tensor, at: _Heads, angles: _Angles, pairs: int) -> None:
     low, high = (*at, pt.span("r")), (*at, pt.span("r") + pairs)
-    y[low], y[high] = rotate(x[low], x[high], *turn)
+    y[low], y[high] = rotate(x[low], x[high], *angles)
 
 
-def _turn_neighbours(x: pt.Tensor, y: pt.Tensor, at: _Heads, turn: _Turn, pairs: int) -> None:
+def _rotate_neighbours(x: pt.Tensor, y: pt.Tensor, at: _Heads, angles: _Angles, pairs: int) -> None:
     (_, s, heads), width = at, pt.span("r").size
     index = (*at, pt.span("d", 0, size=2 * width).narrow(stop=2 * pairs))
     points = x[index].pad(0, -1).reshape(s, heads, width, 2)
-    cos, sin = (each.pad(0, -1)[..., None] for each in turn)
-    turned = rotate(points[..., :1], points[..., 1:], cos, sin)
-    y[index] = pt.concatenate(turned, -1).reshape(s, heads, 2 * width)
+    cos, sin = (each.pad(0, -1)[..., None] for each in angles)
+    rotated = rotate(points[..., :1], points[..., 1:], cos, sin)
+    y[index] = pt.concatenate(rotated, -1).reshape(s, heads, 2 * width)
 
 
 @pt.kernel("b s h d?, b s g d?, b t r, b t r, b s? -> b s h d?, b s g d?", schedule=schedules.rope)
@@ -56,9 +56,9 @@ def rope(
     for x, y, dim in ((q, q_out, "h"), (k, k_out, "g")):
         if x is not None and y is not None:
             cosines, sines = cos[b, rows, :][:, None, :], sin[b, rows, :][:, None, :]  # each in the layout of its x
-            turn = marked(cosines), -sines if inverse else sines
+            angles = marked(cosines), -sines if inverse else sines
             for heads in pt.steps(dim):
-                (_turn_neighbours if interleaved else _turn_halves)(x, y, (b, s, heads), turn, pairs)
+                (_rotate_neighbours if interleaved else _rotate_halves)(x, y, (b, s, heads), angles, pairs)
                 if partial:
                     for d in pt.steps(pt.span("d", 2 * pairs)):
                         y[b, s, heads, d] = marked(x[b, s, heads, d])

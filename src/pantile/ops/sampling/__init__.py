@@ -64,7 +64,7 @@ def _choose_by_search(rows: Array, chosen: Array) -> int:
 def _choose_by_radix(rows: Array, chosen: Array) -> int:
     """As `_choose_by_search`."""
     count, length = rows.shape
-    table = count, schedules.parts(length)
+    table = count, schedules.splits(length)
     last: Sequence[Array | None] = None, None
     reaching = host.empty(table, pt.int32)
     for shift in radix.shifts(rows.dtype):

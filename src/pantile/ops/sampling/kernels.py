@@ -43,14 +43,14 @@ def survey_groups(
 class _Draws:
     """Draws from the elements of a row that are at or above a floor: first a group, then one of its elements."""
 
-    def __init__(self, search: Search, top: pt.Tile, temperature: pt.Tile, seed: pt.Tile, stream: pt.Tile) -> None:
-        self.search, self.top, self.temperature, self.seed, self.stream = search, top, temperature, seed, stream
+    def __init__(self, search: Search, row_max: pt.Tile, temperature: pt.Tile, seed: pt.Tile, stream: pt.Tile) -> None:
+        self.search, self.row_max, self.temperature, self.seed, self.stream = search, row_max, temperature, seed, stream
 
     def weights(self, groups: pt.Tile, floor: pt.Tile, least: pt.Tile | float) -> pt.Tile:
         """Zero for elements that are below the floor or weigh less than `least`."""
         row = self.search.row
         x = row.values(groups)
-        weights = _weights(x, self.top, self.temperature)
+        weights = _weights(x, self.row_max, self.temperature)
         return pt.where((row.rank(x, row.indices(groups)) >= floor) & (weights >= least), weights, 0.0)
 
     def weigh(self, places: pt.Span, floor: pt.Tile, least: pt.Tile | float, sums: pt.Tensor) -> pt.Tile:
@@ -98,15 +98,15 @@ def draw_token(
     token that turns out to lie beyond it raises the floor to just above itself, and another is drawn."""
     m = pt.index("m")
     row, peak, heat = Row(body, tail, m), peaks[m, :], _option(temperatures, m, temperature)
-    top = pt.max(peak)
-    if not (heat > 0 and pt.abs(top) < math.inf):
+    row_max = pt.max(peak)
+    if not (heat > 0 and pt.abs(row_max) < math.inf):
         group = pt.argmax(peak)
         tokens[m] = group * row.width + pt.argmax(row.values(group))
         return
     k, share = _option(top_ks, m, top_k, pt.int64), _option(top_ps, m, top_p)
     cutoff = pt.minimum(_option(min_ps, m, min_p), 1.0)
-    search, heights = Search(row, peak, listed), _weights(peak, top, heat)
-    draws = _Draws(search, top, heat, seeds[m], pt.where(shared_seed, m, 0))
+    search, heights = Search(row, peak, listed), _weights(peak, row_max, heat)
+    draws = _Draws(search, row_max, heat, seeds[m], pt.where(shared_seed, m, 0))
     floor, least, masses = pt.full((), LOWEST, pt.int64), pt.zeros(()), heights * sums[m, :]
     if 0 < k < pt.size("n"):
         floor, places = search.top(k)
@@ -117,7 +117,7 @@ def draw_token(
         if not (share < 1 or cutoff > 0):
             break
         x = logits[m, token].astype(pt.float32)
-        likely = not _weights(x, top, heat) < cutoff
+        likely = not _weights(x, row_max, heat) < cutoff
         if likely and not share < 1:
             break
         if attempt == 0:

@@ -1,7 +1,7 @@
 """The kernels of `top_k` for a large k: a radix select, with each row shared among many programs.
 
-A pass cuts a range of keys into bins, and counts the elements above each bin in each part of the row. The next launch
-adds up the parts, and goes on in the bin that holds the k-th greatest key. No program waits for another.
+A pass cuts a range of keys into bins, and counts the elements above each bin in each split of the row. The next launch
+adds up the splits, and goes on in the bin that holds the k-th greatest key. No program waits for another.
 """
 
 from __future__ import annotations
@@ -19,17 +19,17 @@ def shifts(dtype: pt.DType) -> range:
 
 
 def _chunks() -> pt.Tile:
-    """How many chunks make a part."""
+    """How many chunks make a split."""
     return pt.cdiv(pt.cdiv(pt.size("n"), schedules.CHUNK), pt.size("p"))
 
 
-def _chunk(part: pt.Tile, number: int) -> pt.Span:
-    return pt.span("n", (part * _chunks() + number) * schedules.CHUNK, size=schedules.CHUNK)
+def _chunk(split: pt.Tile, number: int) -> pt.Span:
+    return pt.span("n", (split * _chunks() + number) * schedules.CHUNK, size=schedules.CHUNK)
 
 
 def _bin(above: pt.Tensor, row: pt.Tile, k: int | pt.Tile) -> pt.Tile:
     """The bin that holds the k-th greatest: the first with fewer than k elements above it."""
-    return pt.sum(pt.sum(above[row, pt.span("p", 0, size=schedules.MOST_PARTS), :], 0) >= k)
+    return pt.sum(pt.sum(above[row, pt.span("p", 0, size=schedules.MOST_SPLITS), :], 0) >= k)
 
 
 def _count_above(bins: pt.Tile) -> pt.Tile:
@@ -81,12 +81,12 @@ def collect_counted(x: pt.Tensor, lows: pt.Tensor, above: pt.Tensor, reaching: p
 
     Those above the k-th key come first. Those equal to it follow as they lie, so the ones too many fall off the end.
     """
-    m, p, parts = pt.index("m"), pt.index("p"), pt.span("p", 0, size=schedules.MOST_PARTS)
+    m, p, splits = pt.index("m"), pt.index("p"), pt.span("p", 0, size=schedules.MOST_SPLITS)
     digit, length = _bin(above, m, pt.size("k")), pt.size("n")
-    least, greater = lows[m] + digit, above[m, parts, digit]
-    equal = pt.where(digit == 0, reaching[m, parts], above[m, parts, digit - 1]) - greater
-    greater_at = pt.sum(pt.where(parts.index < p, greater, 0))
-    equal_at = pt.sum(greater + pt.where(parts.index < p, equal, 0))
+    least, greater = lows[m] + digit, above[m, splits, digit]
+    equal = pt.where(digit == 0, reaching[m, splits], above[m, splits, digit - 1]) - greater
+    greater_at = pt.sum(pt.where(splits.index < p, greater, 0))
+    equal_at = pt.sum(greater + pt.where(splits.index < p, equal, 0))
     for number in range(_chunks()):
         n = _chunk(p, number)
         keys = ranks.key(x[m, n].astype(pt.float32), x.dtype)

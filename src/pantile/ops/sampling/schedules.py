@@ -10,7 +10,7 @@ import pantile as pt
 from pantile.ops._rows import cdiv, multiprocessors, power_of_two
 
 LONGEST = 1 << 24
-MOST_PARTS = 64  # a radix select shares a row among programs, in parts of whole chunks
+MOST_SPLITS = 64  # a radix select shares a row among programs, in splits of whole chunks
 CHUNK = 2048  # 16 times its counts must fit 16 bits
 
 _LEAST_WIDTH = 128
@@ -30,9 +30,9 @@ def suits_radix_select(rows: int, length: int, k: int) -> bool:
     return is_long and 3 * searched * max(rows, multiprocessors()) > rows * length
 
 
-def parts(length: int) -> int:
+def splits(length: int) -> int:
     chunks = cdiv(length, CHUNK)
-    return cdiv(chunks, cdiv(chunks, MOST_PARTS))
+    return cdiv(chunks, cdiv(chunks, MOST_SPLITS))
 
 
 def in_parts(call: pt.Call) -> pt.Schedule:

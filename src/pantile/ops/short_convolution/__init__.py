@@ -109,19 +109,19 @@ def _backward(
         return [None, None, None, _unchanged(dfinal, wanted[3]), None]
     dy = host.zeros((channels,), x.dtype).expand(x.shape) if dy is None else dy
     dx, dweight, dbias, dinitial, _ = results = allocate(wanted)
-    constants, shares, dfinal = _constants(x, taps, count, activation, 128), None, _flat(dfinal)
+    constants, partials, dfinal = _constants(x, taps, count, activation, 128), None, _flat(dfinal)
     if dweight is not None or dbias is not None:
         runs = cdiv(tokens, constants["length"])
         make, rows = (host.empty, batch * runs) if offsets is None else (host.zeros, runs + count)
-        shares = make((rows, taps + 1, channels), pt.float32)
+        partials = make((rows, taps + 1, channels), pt.float32)
     inputs = x, dy, _flat(weight), bias, _flat(initial), dfinal, offsets
-    kernels.causal_convolution_backward(*inputs, out=(dx, dinitial, shares), **constants)
+    kernels.causal_convolution_backward(*inputs, out=(dx, dinitial, partials), **constants)
     if offsets is not None and (dx is not None or dinitial is not None):
         kernels.fill_gaps(x[0], offsets, dfinal, out=(None if dx is None else dx[0], _flat(dinitial)))
-    if shares is not None and dweight is not None:
-        sum_into(shares[:, :taps], 0, dweight.mT)
-    if shares is not None and dbias is not None:
-        sum_into(shares[:, taps], 0, dbias)
+    if partials is not None and dweight is not None:
+        sum_into(partials[:, :taps], 0, dweight.mT)
+    if partials is not None and dbias is not None:
+        sum_into(partials[:, taps], 0, dbias)
     return results
 
 

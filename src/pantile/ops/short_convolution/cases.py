@@ -122,7 +122,7 @@ def _timed(case: Case, backward: bool = False, **rest: Any) -> Benchmark:
 
 
 _SMALL = _case((2, 3, 8))
-_PACKED = _case((1, 9, 8), offsets=[0, 4, 9])
+_VARLEN = _case((1, 9, 8), offsets=[0, 4, 9])
 _WIDE: dict[str, Any] = {"weight": Input((24, 4), pt.float32, scale=0.5), "bias": Input((24,), pt.float32)}
 
 ENTRIES = [
@@ -152,7 +152,7 @@ ENTRIES = [
         ],
         refusals=[
             Refusal("x", _with(_SMALL, "no batch", x=(3, 8))),
-            Refusal("x", _with(_PACKED, "in a batch", x=(2, 9, 8))),
+            Refusal("x", _with(_VARLEN, "in a batch", x=(2, 9, 8))),
             Refusal("weight", _with(_SMALL, "Conv1d's weight", weight=(8, 1, 4))),
             Refusal("weight", _with(_SMALL, "too few channels", weight=(4, 8))),
             Refusal("weight", _case((2, 3, 8), 0)),
@@ -160,9 +160,9 @@ ENTRIES = [
             Refusal("bias", _with(_SMALL, "a short bias", bias=(4,))),
             Refusal("activation", _with(_SMALL, "an unknown activation", {"activation": "mish"})),
             Refusal("initial_state", _with(_SMALL, "a short state", initial_state=(2, 8, 3))),
-            Refusal("initial_state", _with(_PACKED, "one state", initial_state=(1, 8, 4))),
-            Refusal("cu_seqlens", _with(_PACKED, "floating offsets", cu_seqlens=(3,))),
-            Refusal("cu_seqlens", _with(_PACKED, "no offsets", cu_seqlens=Input((0,), pt.int32))),
+            Refusal("initial_state", _with(_VARLEN, "one state", initial_state=(1, 8, 4))),
+            Refusal("cu_seqlens", _with(_VARLEN, "floating offsets", cu_seqlens=(3,))),
+            Refusal("cu_seqlens", _with(_VARLEN, "no offsets", cu_seqlens=Input((0,), pt.int32))),
         ],
         benchmarks=[
             _timed(_case((4, 4096, 8192), bias=False), quick=True),

@@ -137,7 +137,7 @@ def causal_convolution_backward(
     offsets: pt.Tensor | None,
     dx: pt.Tensor | None,
     dinitial: pt.Tensor | None,
-    shares: pt.Tensor | None,
+    partials: pt.Tensor | None,
     *,
     taps: int,
     length: int,
@@ -146,7 +146,7 @@ def causal_convolution_backward(
 ) -> None:
     """An input's gradient is whole when it leaves the window, so a run starts by going over the W tokens before it.
 
-    Each run leaves its share of the gradients of the W taps and, after them, of the bias.
+    Each run leaves its partial sums of the gradients of the W taps and, after them, of the bias.
     """
     run, c = _own_run(offsets, length), pt.tile("c").pad()
     if run.start == run.stop:
@@ -178,10 +178,10 @@ def causal_convolution_backward(
     window, grads, sums = _march(lead_in, held, [x, dy], (run.row, start, middle, c), min(taps, ahead))
     held = window, grads, [pt.where(first, total, 0.0) for total in sums]
     _, grads, sums = _march(step, held, [x, dy], (run.row, middle, run.stop, c), ahead)
-    if shares is not None:
+    if partials is not None:
         number = run.start // length + run.sequence * (pt.cdiv(pt.size("t"), length) if offsets is None else 1)
         for tap in pt.unroll(range(taps + 1)):
-            shares[number, tap, c] = sums[tap]
+            partials[number, tap, c] = sums[tap]
     if run.stop == run.end:
         extra = _columns(dfinal, (run.sequence,), c, taps, ahead)
         for tap in pt.unroll(range(taps)):

@@ -13,10 +13,10 @@ from pantile.ops.softmax import softmax
 
 
 def reference(x: Any, dim: int = -1) -> Any:
-    top = x.max(dim, keepdims=True, initial=-math.inf)
-    weights = np.exp(x - np.where(top == -math.inf, 0, top))
-    total = weights.sum(dim, keepdims=True)
-    return weights / np.where(total == 0, 1, total)
+    row_max = x.max(dim, keepdims=True, initial=-math.inf)
+    weights = np.exp(x - np.where(row_max == -math.inf, 0, row_max))
+    row_sum = weights.sum(dim, keepdims=True)
+    return weights / np.where(row_sum == 0, 1, row_sum)
 
 
 def plain(x: Any, dim: int = -1) -> Any:
