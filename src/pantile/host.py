@@ -39,7 +39,7 @@ class Operator(operator.Operator):
         forward: `forward(*arrays, save) -> (outputs, residuals)`, as `shapes` said. Residuals only count if `save`.
         backward: `backward(grads, residuals, wanted) -> gradients`, one for each tensor. `grads` has None for an output
             that was not used, and `wanted` has None for a tensor that needs no gradient, and else its spec.
-        autocast: Whether its inputs follow `torch.autocast`, as a product's do.
+        autocast: Whether its inputs follow `torch.autocast`, as a GEMM's do.
     """
 
     def __init__(

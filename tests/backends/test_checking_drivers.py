@@ -44,7 +44,7 @@ def halved(x):
 def mocked(vendor, folder, monkeypatch):
     driver, kind, source, headers, _ = VENDORS[vendor]
     path = folder / "libmock.so"
-    subprocess.run(["gcc", "-shared", "-fPIC", *headers, Path(__file__).with_name(source), "-o", path], check=True)
+    subprocess.run(["gcc", "-shared", "-fPIC", *headers, Path(__file__).parent / source, "-o", path], check=True)
     mock, loaded = kind(path), driver.Driver(str(path))
     monkeypatch.setattr(driver, "load", lambda: loaded)
     monkeypatch.setattr(flags, "_FLAGS", {})

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.backends import test_cuda_driver, test_hip_driver
+from tests.backends.cuda import test_cuda_driver
+from tests.backends.hip import test_hip_driver
 
 import pantile as pt
 from pantile.backends import device
@@ -24,8 +25,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 LOG, X, STREAM = 0x7F00_0000_1000, 0x7F00_0001_0000, 0x7F12_3456_7000
 CUDA_HEADERS = ["-DWITH_HEADER", f"-I{test_cuda_driver.HEADERS}"] if test_cuda_driver.HEADERS else []
 VENDORS = {
-    "cuda": (cuda, test_cuda_driver.Mock, "mock_libcuda.c", CUDA_HEADERS, "sm_90a"),
-    "hip": (hip, test_hip_driver.Mock, "mock_libamdhip64.c", test_hip_driver.INCLUDE, "gfx942"),
+    "cuda": (cuda, test_cuda_driver.Mock, "cuda/mock_libcuda.c", CUDA_HEADERS, "sm_90a"),
+    "hip": (hip, test_hip_driver.Mock, "hip/mock_libamdhip64.c", test_hip_driver.INCLUDE, "gfx942"),
 }
 
 
@@ -38,7 +39,7 @@ def shown(x, scale: float):
 def test_a_launch_waits_for_its_log_and_prints_it(vendor, tmp_path, monkeypatch, capsys):
     driver, kind, source, headers, target = VENDORS[vendor]
     path = tmp_path / "libmock.so"
-    subprocess.run(["gcc", "-shared", "-fPIC", *headers, Path(__file__).with_name(source), "-o", path], check=True)
+    subprocess.run(["gcc", "-shared", "-fPIC", *headers, Path(__file__).parent / source, "-o", path], check=True)
     mock, loaded = kind(path), driver.Driver(str(path))
     monkeypatch.setattr(driver, "load", lambda: loaded)
     x = np.zeros(2, np.float32)

@@ -15,7 +15,6 @@ import pantile as pt
 from pantile.backends import device, interpreter
 from pantile.backends.protocol import Function
 from pantile.frameworks.torch import library
-from pantile.frameworks.torch import tensors as torch_tensors
 from pantile.ir.program import Arguments
 from pantile.runtime import host
 from pantile.runtime.array import Array, window
@@ -283,7 +282,7 @@ class StandIn(device.Device):
 @pytest.fixture
 def gpu(monkeypatch):
     stand_in, guards = StandIn(), torch._C._dynamo.guards
-    monkeypatch.setattr(torch_tensors, "gpu_at", lambda where: stand_in)
+    monkeypatch.setattr("pantile.frameworks.torch.tensors.gpu_at", lambda where: stand_in)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: stand_in.stream, raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(guards, "_empty_strided_cuda", lambda *args: guards._empty_strided_cpu(*args).fill_(9))

@@ -74,8 +74,9 @@ class Device(ABC):
         if other.name == own.name:
             return own
         lacking = [str(feature.name).lower().replace("_", " ") for feature in other.features & ~own.features]
-        for kind in ((*other.async_mma, *other.mma), (other.cp_async,), (other.tma,)):
-            lacking += [each.name for each in kind if each and each.name not in own.instructions][:1]
+        mmas = [each.name for each in other.async_mma] + [each.name for each in other.mma]
+        absent = [name for name in other.instructions if name not in own.instructions]
+        lacking += [name for name in absent if name in mmas][:1] + [name for name in absent if name not in mmas]
         if other.shared_bytes > own.shared_bytes:
             lacking.append(f"{other.shared_bytes} bytes of shared memory")
         if lacking:

@@ -64,7 +64,7 @@ class Operator:
         backward: `backward(grads, residuals, wanted) -> gradients`. `grads` has an entry for each output: None if it
             was not used, else an Array of any strides. `wanted` has the spec of each input whose gradient is needed,
             else None. A gradient may be a view of one of `grads`, and None stands for zeros.
-        autocast: Whether its inputs follow `torch.autocast`, as a product's do, or the names of those that do.
+        autocast: Whether its inputs follow `torch.autocast`, as a GEMM's do, or the names of those that do.
         last_backward: Stands in for `backward` when the framework says that no other pass will need the residuals. It
             may write those that are neither inputs nor outputs, and give them as gradients.
         constant: The names of floating tensors that have no gradient. Asking for one raises.

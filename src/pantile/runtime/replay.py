@@ -80,8 +80,8 @@ def _written_out(
     """While there are observers, a call goes to the form that `observed` gives. Without that, this is that form."""
     script = _Script(place, plan.written)
     if observed is not None:
-        turn = f"if {script.constant(observers)}: return {script.constant(observed)}()(tensors, addresses, scalars)"
-        script.lines.insert(0, turn)
+        divert = f"if {script.constant(observers)}: return {script.constant(observed)}()(tensors, addresses, scalars)"
+        script.lines.insert(0, divert)
     last_use = {array.memory: step for step in plan.steps for array in step.tensors.values()}
     returned = {array.memory for array in arrays_in(plan.results)}
     for step, launcher in zip(plan.steps, launchers, strict=True):

@@ -1,4 +1,4 @@
-"""Tensor maps as the driver encodes them, and the boxes that the copy engine cuts with them."""
+"""Tensor maps as the driver encodes them, and the boxes that TMA cuts with them."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 An access is stamped with an agent and a time. Time counts the accesses of the whole launch. A thread has seen an
 access if its clock has reached that time for that agent. Each thread is several agents, since its copies finish
 apart from its plain accesses; each mbarrier is the agent of the loads that signal it, and each warpgroup of its
-products. Clocks are immutable and shared by the threads that synchronised together, so a barrier costs one vector.
+wgmmas. Clocks are immutable and shared by the threads that synchronised together, so a barrier costs one vector.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Role(IntEnum):
 
     PLAIN = 0
     COPY = 1  # its `copy_async`s
-    FENCED_PLAIN = 2  # the same two, as the copy engine and the tensor cores see them
+    FENCED_PLAIN = 2  # the same two, as TMA and the tensor cores see them
     FENCED_COPY = 3
     STORE = 4  # the shared reads of its `tma_store`s
 

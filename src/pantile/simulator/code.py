@@ -21,7 +21,7 @@ from pantile.simulator.ops import MEANINGS, WAITING, Gate
 from pantile.simulator.state import InFlight, Run, Strand, interleave
 
 Step = Callable[[Strand], None]
-_MOST_TURNS = 100_000  # of one `while`
+_MOST_STEPS = 100_000  # of one `while`
 
 
 @dataclass
@@ -191,7 +191,7 @@ class Code:
     def _loop(self, op: Op) -> None:
         (body,), head, counted = op.blocks, self.segments[-1], op.name == "for"
         first, *initial = self._use(op.operands)
-        turn, go = self._define(body.params[0] if counted else None), self._define()
+        counter, go = self._define(body.params[0] if counted else None), self._define()
         carried = [self._define(value) for value in body.params[counted:]]
         self._slots.update(zip(op.results, carried))
         zero = np.zeros((1, 1), op.operands[0].dtype.numpy if counted else np.int32)
@@ -199,21 +199,21 @@ class Code:
 
         def start(strand: Strand) -> None:
             values = strand.values
-            values[turn], values[go] = zero, values[first] > 0
+            values[counter], values[go] = zero, values[first] > 0
 
         head.steps += [_move(carried, initial), start]
         inner, mark, top = len(self.values), len(self._uses), len(self.segments)
         self._begin()
         self._block(body)
         yields = self._use(body.yields)
-        self._keep([slot for slot in set(self._uses[mark:]) if slot < inner] + [first, turn, *carried])
+        self._keep([slot for slot in set(self._uses[mark:]) if slot < inner] + [first, counter, *carried])
 
         def advance(strand: Strand) -> None:
             values = strand.values
-            values[turn] = values[turn] + one
-            values[go] = values[turn] < values[first] if counted else values[yields[0]]
-            if not counted and values[turn].item(0) > _MOST_TURNS:
-                raise SimulationError("deadlock", f"a while loop is still going after {_MOST_TURNS} turns", op.location)
+            values[counter] = values[counter] + one
+            values[go] = values[counter] < values[first] if counted else values[yields[0]]
+            if not counted and values[counter].item(0) > _MOST_STEPS:
+                raise SimulationError("deadlock", f"a while loop is still going after {_MOST_STEPS} steps", op.location)
 
         tail = self.segments[-1]
         # A `for` may yield its index and a `while` a carried condition: each is read before it is replaced.

@@ -34,7 +34,7 @@ _NEEDS = {
 }
 _INSTRUCTIONS = {"copy_async": "cp.async", "tma_load": "TMA", "tma_store": "TMA", "wgmma": "wgmma"}
 _MOST_THREADS = 1024
-_IDLE, _STUCK = 2, 1000  # turns of a spin, with memory unchanged, after which it gives way; and gives up
+_IDLE, _STUCK = 2, 1000  # iterations of a spin, with memory unchanged, after which it gives way; and gives up
 _LAST_MOMENT = 1 << 60
 _SPECIALISED = {"wgmma", "wgmma_wait", "setmaxnreg", "mbarrier_wait", "barrier_arrive"}
 
@@ -92,7 +92,7 @@ def sample(
 ) -> tuple[int, bool]:
     """Runs some clusters of a launch of any size, by default the first and the middle one, and counts their `costs`.
 
-    A persistent block takes one turn of its loop, nothing is printed, and races in global memory are not looked for.
+    A persistent block runs its loop once, nothing is printed, and races in global memory are not looked for.
     It gives how many blocks ran, and whether they finished within `patience` turns.
     """
     run = Run(_lowered(program), target, arguments, World(0), None)

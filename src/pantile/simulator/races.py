@@ -16,7 +16,7 @@ _ADVICE = {
     "tma_load": "a wait on its mbarrier must come between them",
     "copy_async": "its thread must wait for the copy, and then synchronise with this one",
     "tma_store": "its thread must wait for the store, and then synchronise with this one",
-    "wgmma": "its warpgroup must wait for the product, and then synchronise with this thread",
+    "wgmma": "its warpgroup must wait for the wgmma, and then synchronise with this thread",
 }
 
 

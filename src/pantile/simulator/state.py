@@ -99,7 +99,7 @@ class Cluster:
 
 
 @dataclass
-class Products:
+class Wgmmas:
     """The `wgmma` groups of one warpgroup, by time of issue."""
 
     agent: int
@@ -117,7 +117,7 @@ class ThreadBlock:
         self.barriers: dict[int, Meeting] = {}  # those that are filling, by number
         self.tickets = np.zeros(threads, np.intp)  # the last of the cluster's meetings that each thread came to
         self.mbarriers: dict[int, TransactionBarrier] = {}
-        self.products: dict[int, Products] = {}
+        self.wgmmas: dict[int, Wgmmas] = {}
         self.commits: dict[int, Array] = {}  # by role: the times of each thread's last commits, latest first
         self.owed = run.agents.nothing.copy()  # accesses that some thread here must see before the block exits
         self.registers: dict[int, int] = defaultdict(lambda: run.registers)
@@ -164,7 +164,7 @@ class Strand:
         first, last = threads.item(0), threads.item(-1)
         self.rows: Rows = slice(first, last + 1) if last - first + 1 == self.count else threads
         self.whole: bool | Array | None = None  # which threads have their whole warp here, once that was asked
-        self.polls = 0  # turns of a spin since memory last changed
+        self.polls = 0  # iterations of a spin since memory last changed
         self.changes = -1
 
     def part(self, rows: Array, live: list[int], place: int) -> Strand:

@@ -152,7 +152,7 @@ def merge(window: Array, tile: Array, shifts: Values, extents: Values) -> Array:
 
 
 def scan(combine: Callable[[Array, Array], Array], x: Array, axis: int, reverse: bool = False) -> Array:
-    """An inclusive scan by shifts that double. Unlike a triangular product, it keeps a NaN from earlier elements."""
+    """An inclusive scan by shifts that double. Unlike a triangular matmul, it keeps a NaN from earlier elements."""
     size, positions = x.shape[axis], lax.broadcasted_iota(jnp.int32, x.shape, axis)
     for shift in (1 << level for level in range((size - 1).bit_length())):
         split = shift if reverse else size - shift

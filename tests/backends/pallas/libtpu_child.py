@@ -45,13 +45,13 @@ def compile_all(name, which, *names):
     from jax.experimental import topologies
 
     from pantile import targets
-    from pantile.frameworks.jax import tpu as jax_tpu
+    from pantile.frameworks.jax import tpu
     from pantile.tpu import OutsideSubset
 
     target = targets.find(name)
     device = topologies.get_topology_desc(f"{target.architecture}:2x2", "tpu").devices[0]
-    jax_tpu._local_target = partial(jax_tpu.target_of, device)  # the device is described, and not attached
-    assert jax_tpu._local_target() is target
+    tpu._local_target = partial(tpu.target_of, device)  # the device is described, and not attached
+    assert tpu._local_target() is target
     for title, function, specs in programs(which, names, jax.sharding.SingleDeviceSharding(device)):
         try:
             text = function.lower(*specs).compile().as_text()

@@ -56,7 +56,7 @@ def control(x, limits, y, halvings, negate: bool):
 
 
 @pt.kernel("m k, k n -> m n: int32")
-def byte_product(a, b, c):
+def int8_gemm(a, b, c):
     m, n = pt.tile("m n")
     acc = pt.zeros((m, n), pt.int32)
     for k in pt.steps("k"):
@@ -90,8 +90,8 @@ CALLS = {
     "casts": (casts, (_EXTREMES,)),
     "functions": (functions, (_normal(9, 20),)),
     "control": (control, (4 * _normal(3, 70), np.array([0.3, 100, 2], _BF16), True)),
-    "byte product": (
-        byte_product,
+    "int8 gemm": (
+        int8_gemm,
         (_whole(-128, 128, 33, 150, dtype=np.int8), _whole(-128, 128, 150, 20, dtype=np.int8)),
     ),
     "picked rows": (picked_rows, (np.array([4, -1, 0, 5], np.int32), _normal(5, 64, dtype=_BF16))),

@@ -60,7 +60,7 @@ def launch(built, name, folder, stream, addresses):
 
 @pytest.fixture(scope="module")
 def mock_path(tmp_path_factory):
-    path, source = tmp_path_factory.mktemp("driver") / "libmock.so", ROOT / "tests/backends/mock_libcuda.c"
+    path, source = tmp_path_factory.mktemp("driver") / "libmock.so", ROOT / "tests/backends/cuda/mock_libcuda.c"
     subprocess.run(["gcc", "-shared", "-fPIC", "-DWITH_HEADER", f"-I{HEADERS}", source, "-o", path], check=True)
     return path
 

@@ -62,7 +62,7 @@ class Resources:
         spill_bytes: Spill stores and loads of each thread.
         stack_bytes: Local memory of each thread.
         shared_bytes: For each block.
-        notices: The assembler's warnings that it gave up an optimisation, such as overlapping matrix products.
+        notices: Warnings from ptxas that it gave up an optimisation, such as overlapping wgmmas.
         resident_warps: How many a multiprocessor holds at once. Only AMD's targets give it.
     """
 

@@ -10,7 +10,7 @@ from pantile.backends.codegen.emitter import Access, Emitter, Handler, ctype
 from pantile.backends.codegen.packing import bytes_of, from_words, gather, to_words
 from pantile.backends.codegen.writer import Term, Terms, integer
 from pantile.ir.core import Op, Value
-from pantile.ir.dtypes import bool_
+from pantile.ir.dtypes import bfloat16, bool_, float16, float32
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,10 @@ def _store(e: Emitter, op: Op) -> None:
 def _atomic(e: Emitter, op: Op) -> Terms | None:
     at = places(e, op)
     dtype, count = at.rest[0].dtype, len(at.offsets)
+    kind, bitwise = op.attrs["kind"], op.attrs["kind"] in ("and", "or", "xor")
+    integral, half = dtype.is_integer and not dtype.is_narrow, dtype in (float16, bfloat16)
+    if not (integral or (dtype is float32 and not bitwise) or (half and kind == "add")):
+        raise e.error(f"there is no atomic {kind} of {dtype}")
     call = e.caller(e.dialect.atomic(e, op, op.name.partition("_")[2], dtype))
     columns = [_lowest(e, e[value], dtype.bytes, count) if dtype.is_narrow else e[value] for value in at.rest]
 

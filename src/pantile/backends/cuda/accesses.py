@@ -1,7 +1,7 @@
 """Loads, stores and atomics in PTX.
 
 A mask becomes a predicate rather than a branch, so a thread's loads are all in flight together. Each is volatile,
-and none is `.nc`, which the assembler would feel free to lift above `griddepcontrol.wait`.
+and none is `.nc`, which ptxas would feel free to lift above `griddepcontrol.wait`.
 """
 
 from __future__ import annotations
@@ -62,11 +62,6 @@ def store(e: Emitter, access: Access) -> str:
 
 def atomic(e: Emitter, op: Op, space: str, dtype: DType) -> str:
     kind, order, scope = op.attrs["kind"], op.attrs.get("order", "relaxed"), op.attrs.get("scope", "block")
-    integral = dtype.is_integer and not dtype.is_narrow
-    if not (
-        integral or (dtype is float32 and kind not in ("and", "or", "xor")) or (dtype in _HALVES and kind == "add")
-    ):
-        raise e.error(f"there is no atomic {kind} of {dtype}")
     if dtype is float32 and kind in ("max", "min"):
         return _float_extreme(e, kind, order, scope, space)
     if dtype is bfloat16 and capability(e.target.name) < _FIRST_WITH_BFLOAT16_ADD:

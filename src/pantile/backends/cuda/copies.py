@@ -1,4 +1,4 @@
-"""Asynchronous copies between global and shared memory."""
+"""cp.async and TMA."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _map(e: Emitter, op: Op) -> str:
     return e.parameter(Parameter("map", tensor.name, tensor.dtype, position)).text
 
 
-def _box(e: Emitter, op: Op) -> None:
+def _tma(e: Emitter, op: Op) -> None:
     loading = op.name == "tma_load"
     addresses = ["int to", "int barrier"] if loading else ["int from"]
     rank = len(op.operands) - len(addresses)
@@ -71,7 +71,7 @@ def _tma_prefetch(e: Emitter, op: Op) -> None:
 
 HANDLERS: dict[str, Handler] = {
     "copy_async": _copy_async,
-    "tma_load": _box,
-    "tma_store": _box,
+    "tma_load": _tma,
+    "tma_store": _tma,
     "tma_prefetch": _tma_prefetch,
 }

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from pantile.backends.codegen import portable
 from pantile.backends.codegen.artifacts import Source
-from pantile.backends.codegen.emitter import Access, Dialect, Emitter
+from pantile.backends.codegen.emitter import Dialect, Emitter
 from pantile.backends.cuda import accesses, copies, library, matrices, pairs, threads
-from pantile.ir.core import Op
-from pantile.ir.dtypes import DType
 from pantile.ir.program import Program
 from pantile.targets import Target
 from pantile.targets.nvidia import capability
@@ -16,6 +14,10 @@ _FIRST_WITH_FLOAT8 = 89
 
 
 class Cuda(Dialect):
+    load = staticmethod(accesses.load)
+    store = staticmethod(accesses.store)
+    atomic = staticmethod(accesses.atomic)
+
     def __init__(self, target: Target) -> None:
         native = capability(target.name) >= _FIRST_WITH_FLOAT8
         self.preamble = "#define DEVICE static __device__ __forceinline__"
@@ -24,20 +26,11 @@ class Cuda(Dialect):
 
     def qualifiers(self, e: Emitter) -> str:
         launch = e.launch
-        # The assembler ignores `setmaxnreg` unless it is told how many registers there are at entry.
+        # ptxas ignores `setmaxnreg` unless it is told how many registers there are at entry.
         blocks = launch.min_blocks or int(any(op.name == "setmaxnreg" for op in e.program.body.walk()))
         bounds = f"{launch.threads}, {blocks}" if blocks else f"{launch.threads}"
         cluster = f" __cluster_dims__({launch.cluster}, 1, 1)" if launch.cluster > 1 else ""
         return f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}'
-
-    def load(self, e: Emitter, access: Access) -> str:
-        return accesses.load(e, access)
-
-    def store(self, e: Emitter, access: Access) -> str:
-        return accesses.store(e, access)
-
-    def atomic(self, e: Emitter, op: Op, space: str, dtype: DType) -> str:
-        return accesses.atomic(e, op, space, dtype)
 
     def map_parameter(self, e: Emitter, name: str) -> str:
         return f"const __grid_constant__ TensorMap {name}"

@@ -21,7 +21,7 @@ SWIZZLES = {
     64: cuda.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cuda.CU_TENSOR_MAP_SWIZZLE_128B,
 }
-# The engine converts nothing, so only the types that it can add need their own names.
+# TMA converts nothing, so only the types that it can add need their own names.
 _ELEMENTS = {
     "int32": cuda.CU_TENSOR_MAP_DATA_TYPE_INT32,
     "uint32": cuda.CU_TENSOR_MAP_DATA_TYPE_UINT32,

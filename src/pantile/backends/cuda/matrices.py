@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pantile.backends.codegen import vendors
 from pantile.backends.codegen.emitter import Emitter, Handler, ctype
 from pantile.backends.codegen.packing import fragments, from_words, to_words
 from pantile.backends.codegen.writer import Terms, integer
@@ -51,25 +52,17 @@ def _store_matrix(e: Emitter, op: Op) -> None:
 
 
 def _mma(e: Emitter, op: Op) -> Terms:
-    (a, b, acc), text = op.operands, op.attrs["instruction"]
-    instruction = next((each for each in e.target.mma if each.name == text), None)
-    if instruction is None:
-        raise e.error(f"{e.target} has no matrix instruction {text}")
+    (a, b, acc), instruction = op.operands, vendors.mma_instruction(e, op)
     (m, n, k), lanes = instruction.shape, e.target.warp_size
     sizes = m * n // lanes, m * k * a.dtype.bytes // (4 * lanes), k * n * b.dtype.bytes // (4 * lanes)
     total, left, right = numbered(0, sizes[0]), numbered(sizes[0], sizes[1]), numbered(sizes[0] + sizes[1], sizes[2])
     name = f"mma_m{m}n{n}k{k}_{a.dtype}_{b.dtype}"
     parameters, results = _words("a", sizes[1]) + _words("b", sizes[2]), (ctype(acc.dtype), sizes[0], "+")
-    e.helper(name, ordered(name, parameters, f"{text} {total}, {left}, {right}, {total};", results))
-    outputs, rows, columns = (list(each) for each in zip(*op.attrs["steps"], strict=True))
-    inputs = fragments(e, to_words(e, e[a], a.dtype), a, rows, sizes[1])
-    inputs += fragments(e, to_words(e, e[b], b.dtype), b, columns, sizes[2])
-    result, call = e.copy(op.result.name or acc.name, e[acc]), e.caller(name)
-    e.each(lambda to, *words: call(f"&{to}", *words), [result[at] for at in outputs], *inputs)
-    return result
+    e.helper(name, ordered(name, parameters, f"{instruction.name} {total}, {left}, {right}, {total};", results))
+    return vendors.mma_steps(e, op, name, sizes[1], sizes[2])
 
 
-def _warpgroup_helper(e: Emitter, op: Op, accumulate: bool) -> str:
+def _wgmma_helper(e: Emitter, op: Op, accumulate: bool) -> str:
     n, (a, b), result = op.attrs["n"], op.attrs["dtypes"], op.result.dtype
     if result is not (int32 if a.is_integer else float32) or not {a.name, b.name} <= _OPERANDS.keys():
         raise e.error(f"wgmma cannot multiply {a} by {b} into {result}")
@@ -98,19 +91,19 @@ def _pinned(e: Emitter, hint: str | None, terms: Terms) -> Terms:
 
 
 def _left_words(e: Emitter, a: Value) -> Terms:
-    """Where two products share registers that hold a constant, such as part of a triangular mask, the assembler of
+    """Where two wgmmas share registers that hold a constant, such as part of a triangular mask, the ptxas of
     CUDA 13.0 may set it only after the first has read it. `blockIdx.z` is a zero that it cannot see through.
     """
     words = to_words(e, e[a], a.dtype)
-    products = [op for op in e.program.body.walk() if op.name == "wgmma" and op.operands[0] is a]
-    fragments_read = [i for op in products for _, i, _ in op.attrs["steps"]]
+    readers = [op for op in e.program.body.walk() if op.name == "wgmma" and op.operands[0] is a]
+    fragments_read = [i for op in readers for _, i, _ in op.attrs["steps"]]
     if len(set(fragments_read)) < len(fragments_read):
         words = e.define(None, "u32", "{} ^ blockIdx.z".format, words)
     return _pinned(e, a.name, words)
 
 
 def _wgmma(e: Emitter, op: Op) -> Terms:
-    """Whatever the products read from registers is pinned before the fence, or the assembler would serialise them."""
+    """Whatever the wgmmas read from registers is pinned before the fence, or ptxas would serialise them."""
     a, b, *acc = op.operands
     hint = op.result.name or "acc"
     result = _pinned(e, hint, e[acc[0]]) if acc else e.declare(hint, ctype(op.result.dtype), op.result.type.count)
@@ -118,7 +111,7 @@ def _wgmma(e: Emitter, op: Op) -> Terms:
     e.line('asm volatile("wgmma.fence.sync.aligned;" : : : "memory");')
     started: set[int] = set()
     for c, i, j in op.attrs["steps"]:
-        call = e.caller(_warpgroup_helper(e, op, bool(acc) or c in started))
+        call = e.caller(_wgmma_helper(e, op, bool(acc) or c in started))
         started.add(c)
         if words is None:
             left = [_advanced(e, a, i)]

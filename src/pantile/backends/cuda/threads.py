@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-
+from pantile.backends.codegen import vendors
 from pantile.backends.codegen.emitter import Emitter, Handler, ctype
 from pantile.backends.codegen.packing import from_words, to_words
 from pantile.backends.codegen.writer import Terms
@@ -54,10 +53,8 @@ def _id(e: Emitter, op: Op) -> Terms:
 
 
 def _shared_address(e: Emitter, op: Op) -> Terms:
-    buffer = op.attrs["buffer"]
-    if buffer.offset < 0:
-        raise e.error(f"the shared buffer {buffer.name} has not been allocated")
-    return e.define(buffer.name, "int", lambda: f"{e.caller('shared_start')()} + {buffer.offset}")
+    offset = vendors.shared_offset(e, op)
+    return e.define(op.attrs["buffer"].name, "int", lambda: f"{e.caller('shared_start')()} + {offset}")
 
 
 def _shuffle(e: Emitter, op: Op) -> Terms:
@@ -110,14 +107,6 @@ def _setmaxnreg(e: Emitter, op: Op) -> None:
     _instruction(e, f"setmaxnreg.{'inc' if op.attrs['more'] else 'dec'}.sync.aligned.u32 {op.attrs['count']};")
 
 
-def _assembly(e: Emitter, op: Op) -> None:
-    for result in op.results:
-        e[result] = e.declare(result.name, ctype(result.dtype), 1)
-    outputs = ", ".join(operand(ctype(value.dtype), e.scalar(value), "=&") for value in op.results)
-    inputs = ", ".join(operand(ctype(value.dtype), e.scalar(value)) for value in op.operands)
-    e.line(f'asm volatile({json.dumps(op.attrs["text"])} : {outputs} : {inputs} : "memory");')
-
-
 HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(_IDS, _id),
     **dict.fromkeys(_STATEMENTS, lambda e, op: _instruction(e, _STATEMENTS[op.name].format(**op.attrs))),
@@ -130,5 +119,5 @@ HANDLERS: dict[str, Handler] = {
     "cycles": _cycles,
     "pdl_wait": _pdl_wait,
     "setmaxnreg": _setmaxnreg,
-    "assembly": _assembly,
+    "assembly": lambda e, op: vendors.assembly(e, op, operand),
 }

@@ -36,7 +36,7 @@ def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
     if source.line_info:
         options.append("-lineinfo")
     if nvrtc.version(path) >= (12, 9):
-        options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit skips the assembler's report
+        options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit skips ptxas's report
     return nvrtc.run(path, source.text, f"{source.entry}.cu", options, output)
 
 

@@ -64,9 +64,6 @@ def store(e: Emitter, access: Access) -> str:
 
 def atomic(e: Emitter, op: Op, space: str, dtype: DType) -> str:
     kind, order, scope = op.attrs["kind"], op.attrs.get("order", "relaxed"), op.attrs.get("scope", "block")
-    half, integral = dtype in (float16, bfloat16), dtype.is_integer and not dtype.is_narrow
-    if not (integral or (dtype is float32 and kind not in ("and", "or", "xor")) or (half and kind == "add")):
-        raise e.error(f"there is no atomic {kind} of {dtype}")
     name, held = f"atomic_{kind}_{dtype}_{space}_{order}_{scope}", ctype(dtype)
     parameter, place = _address(e, space, "void*")
     manner, relaxed = (f"__ATOMIC_{each.upper()}, {_SCOPES[scope]}" for each in (order, "relaxed"))
@@ -79,7 +76,7 @@ def atomic(e: Emitter, op: Op, space: str, dtype: DType) -> str:
         return f"{cell} old = __hip_atomic_load(at, {relaxed});\n  while (!{swap(new)}) {{}}\n  "
 
     cell, parameters = held, f"{parameter}, {held} value"
-    if half:
+    if dtype in (float16, bfloat16):
         cell = "u16"
         body = retry(cell, f"(u16)pack_{dtype}(unpack_{dtype}(old, 0) + unpack_{dtype}(value, 0), 0)") + "return old;"
     elif dtype is float32 and kind in ("max", "min"):  # the instructions would lose a NaN

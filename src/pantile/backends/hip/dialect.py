@@ -6,10 +6,8 @@ from dataclasses import replace
 
 from pantile.backends.codegen import portable
 from pantile.backends.codegen.artifacts import Source
-from pantile.backends.codegen.emitter import Access, Dialect, Emitter
+from pantile.backends.codegen.emitter import Dialect, Emitter
 from pantile.backends.hip import accesses, library, waves
-from pantile.ir.core import Op
-from pantile.ir.dtypes import DType
 from pantile.ir.program import Program
 from pantile.targets import Target
 
@@ -17,6 +15,10 @@ _SIMDS = 4
 
 
 class Hip(Dialect):
+    load = staticmethod(accesses.load)
+    store = staticmethod(accesses.store)
+    atomic = staticmethod(accesses.atomic)
+
     def __init__(self, target: Target) -> None:
         self.preamble = library.PREAMBLE
         self.library = portable.LIBRARY | library.library(target) | waves.library(target)
@@ -26,15 +28,6 @@ class Hip(Dialect):
         threads, blocks = e.launch.threads, e.launch.min_blocks
         resident = f", amdgpu_waves_per_eu({-(-blocks * threads // (_SIMDS * e.target.warp_size))})" if blocks else ""
         return f'extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads}){resident})) void'
-
-    def load(self, e: Emitter, access: Access) -> str:
-        return accesses.load(e, access)
-
-    def store(self, e: Emitter, access: Access) -> str:
-        return accesses.store(e, access)
-
-    def atomic(self, e: Emitter, op: Op, space: str, dtype: DType) -> str:
-        return accesses.atomic(e, op, space, dtype)
 
 
 def emit(program: Program, target: Target) -> Source:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pantile.backends.codegen import interrupts
-from pantile.backends.codegen.artifacts import ToolchainError
+from pantile.backends.codegen.rtc import Rtc
 
 _PACKAGE_FOLDERS = ("torch/lib", "_rocm_sdk_core/lib")
 _NO_HEADERS = ("--hiprtc-no-builtin-header", "-nogpuinc")  # hiprtc passes the second only beside its own header
@@ -64,45 +64,14 @@ def release(path: str) -> tuple[int, int]:
 
 
 @functools.cache
-def _load(path: str) -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL(path)
-        library.hiprtcGetErrorString.restype = ctypes.c_char_p
-    except (OSError, AttributeError) as error:
-        raise ToolchainError(f"{path} cannot be loaded as hiprtc: {error}") from error
-    return library
+def _load(path: str) -> Rtc:
+    return Rtc("hiprtc", path)
 
 
 def run(path: str, text: str, name: str, options: Sequence[str]) -> tuple[bytes, str]:
     """Compiles `text`, and gives the code object and the log."""
     if not interrupts.lingering():
-        return interrupts.run(lambda: _compile(path, text, name, options))
+        return interrupts.run(lambda: _load(path).compile(text, name, [*options, *_NO_HEADERS], "Code"))
     # hiprtc cannot be stopped, and holds a lock until it has finished. A new process has a lock of its own.
     command = [sys.executable, "-P", "-c", _ELSEWHERE, str(Path(__file__).parents[3]), path, name, *options]
     return interrupts.run_program(command, name, text.encode())
-
-
-def _compile(path: str, text: str, name: str, options: Sequence[str]) -> tuple[bytes, str]:
-    library, program = _load(path), ctypes.c_void_p()
-
-    def check(status: int, detail: str = "") -> None:
-        if status:
-            raise ToolchainError(f"hiprtc failed with {library.hiprtcGetErrorString(status).decode()}{detail}")
-
-    def output(kind: str) -> bytes:
-        size = ctypes.c_size_t()
-        check(getattr(library, f"hiprtcGet{kind}Size")(program, ctypes.byref(size)))
-        room = ctypes.create_string_buffer(size.value + 1)
-        if size.value:
-            check(getattr(library, f"hiprtcGet{kind}")(program, room))
-        return room.raw[:-1]
-
-    check(library.hiprtcCreateProgram(ctypes.byref(program), text.encode(), name.encode(), 0, None, None))
-    try:
-        encoded = [option.encode() for option in (*options, *_NO_HEADERS)]
-        status = library.hiprtcCompileProgram(program, len(encoded), (ctypes.c_char_p * len(encoded))(*encoded))
-        log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        check(status, f" on {name}:\n{log}")
-        return output("Code"), log
-    finally:
-        library.hiprtcDestroyProgram(ctypes.byref(program))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
-
+from pantile.backends.codegen import vendors
 from pantile.backends.codegen.emitter import Emitter, Handler, ctype
-from pantile.backends.codegen.packing import fragments, from_words, to_words
+from pantile.backends.codegen.packing import from_words, to_words
 from pantile.backends.codegen.writer import Terms, integer
 from pantile.ir.core import Op
 from pantile.ir.dtypes import bfloat16, float16
@@ -62,10 +61,7 @@ def _cycles(e: Emitter, op: Op) -> Terms:
 
 
 def _shared_address(e: Emitter, op: Op) -> Terms:
-    buffer = op.attrs["buffer"]
-    if buffer.offset < 0:
-        raise e.error(f"the shared buffer {buffer.name} has not been allocated")
-    return e.define(buffer.name, "int", str, [integer(buffer.offset)])
+    return e.define(op.attrs["buffer"].name, "int", str, [integer(vendors.shared_offset(e, op))])
 
 
 def _shuffle(e: Emitter, op: Op) -> Terms:
@@ -86,14 +82,6 @@ def _barrier(e: Emitter, op: Op) -> None:
     if op.operands and op.attrs["threads"] != e.launch.threads:
         raise e.error(f"{e.target} has no barrier for part of a block")
     e.line(e.caller(op.name)() + ";")
-
-
-def _assembly(e: Emitter, op: Op) -> None:
-    for result in op.results:
-        e[result] = e.declare(result.name, ctype(result.dtype), 1)
-    outputs = ", ".join(f'"=&v"({e.scalar(value)})' for value in op.results)
-    inputs = ", ".join(f'"v"({e.scalar(value)})' for value in op.operands)
-    e.line(f'asm volatile({json.dumps(op.attrs["text"])} : {outputs} : {inputs} : "memory");')
 
 
 def _builtin(instruction: MatrixInstruction, words: int) -> tuple[str, str]:
@@ -119,14 +107,12 @@ def _builtin(instruction: MatrixInstruction, words: int) -> tuple[str, str]:
 
 
 def _mma(e: Emitter, op: Op) -> Terms:
-    (a, b, acc), name = op.operands, op.attrs["instruction"]
-    instruction = next((each for each in e.target.mma if each.name == name), None)
-    if instruction is None:
-        raise e.error(f"{e.target} has no matrix instruction {name}")
+    (a, _, acc), instruction = op.operands, vendors.mma_instruction(e, op)
+    name = instruction.name
     words = 1 if instruction.widened else instruction.a.count * a.dtype.bytes // 4
     sums, kind = range(instruction.c.count), ctype(acc.dtype)
     call, operand = _builtin(instruction, words)
-    # LLVM sinks a product to its first use but leaves the loads behind, so all its fragments stay in registers.
+    # LLVM sinks an MMA to its first use but leaves the loads behind, so all its fragments stay in registers.
     pin = ' asm volatile("" :: "v"(c));' if name.startswith("v_wmma") else ""
     left, right = ([f"{side}{at}" for at in range(words)] for side in "ab")
     definition = f"""DEVICE void {name}({kind}* r, {", ".join(f"u32 {each}" for each in left + right)}) {{
@@ -139,13 +125,7 @@ def _mma(e: Emitter, op: Op) -> Terms:
   c = {call};{pin}
   {" ".join(f"r[{at}] = c[{at}];" for at in sums)}
 }}"""
-    issue = e.caller(e.helper(name, definition))
-    outputs, rows, columns = (list(each) for each in zip(*op.attrs["steps"], strict=True))
-    inputs = fragments(e, to_words(e, e[a], a.dtype), a, rows, words)
-    inputs += fragments(e, to_words(e, e[b], b.dtype), b, columns, words)
-    result = e.copy(op.result.name or acc.name, e[acc])
-    e.each(lambda to, *registers: issue(f"&{to}", *registers), [result[at] for at in outputs], *inputs)
-    return result
+    return vendors.mma_steps(e, op, e.helper(name, definition), words, words)
 
 
 HANDLERS: dict[str, Handler] = {
@@ -157,6 +137,6 @@ HANDLERS: dict[str, Handler] = {
     "fence": lambda e, op: e.line(f'__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "{_SCOPES[op.attrs["scope"]]}");'),
     "clock": _clock,
     "cycles": _cycles,
-    "assembly": _assembly,
+    "assembly": lambda e, op: vendors.assembly(e, op, lambda kind, text, mode: f'"{mode}v"({text})'),
     "mma": _mma,
 }

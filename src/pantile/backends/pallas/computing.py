@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pantile.backends.pallas.layouts import dtype_name
-from pantile.backends.pallas.writer import Writer, is_vector, matrix, turned
+from pantile.backends.pallas.writer import Writer, is_vector, matrix, transposed
 from pantile.compiler.tile import masks
 from pantile.ir import integers
 from pantile.ir.core import Op
@@ -81,20 +81,20 @@ def _broadcast(out: Writer, op: Op) -> str:
     return f"jnp.broadcast_to({out.typed(x)}, {shape})"
 
 
-def _turn(out: Writer, op: Op) -> str:
+def _transpose(out: Writer, op: Op) -> str:
     (x,) = op.operands
-    return f"turn({out.typed(x)})" if x.dtype is bool_ else turned(out.typed(x))
+    return f"turn({out.typed(x)})" if x.dtype is bool_ else transposed(out.typed(x))
 
 
 def _reshape(out: Writer, op: Op) -> str:
     (x,) = op.operands
     if not is_vector(op.result):
         return f"scalar({out.vector(x)})"
-    return out.vector(x) if matrix(x) == matrix(op.result) else _turn(out, op)
+    return out.vector(x) if matrix(x) == matrix(op.result) else _transpose(out, op)
 
 
 def _transpose(out: Writer, op: Op) -> str:
-    return _turn(out, op) if tuple(op.attrs["order"]) == (1, 0) else out.typed(op.operands[0])
+    return _transpose(out, op) if tuple(op.attrs["order"]) == (1, 0) else out.typed(op.operands[0])
 
 
 def _axis(op: Op, axis: int | None = None) -> int:
@@ -124,7 +124,7 @@ def _scan(out: Writer, op: Op) -> str:
 
 def _dot(out: Writer, op: Op) -> str:
     a, b, *acc = map(out.typed, op.operands)
-    product = f"dot({a}, {turned(b)}, transposed=True)" if b.endswith(".T") else f"dot({a}, {b})"
+    product = f"dot({a}, {transposed(b)}, transposed=True)" if b.endswith(".T") else f"dot({a}, {b})"
     return " + ".join([*acc, product])
 
 

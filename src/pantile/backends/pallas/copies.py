@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, field
 
 from pantile.backends.pallas.layouts import Layout, Reach, Side, dtype_name, reaches, round_up
-from pantile.backends.pallas.writer import Writer, as_tuple, is_vector, matrix, turned
+from pantile.backends.pallas.writer import Writer, as_tuple, is_vector, matrix, transposed
 from pantile.compiler.tile import masks
 from pantile.ir import integers
 from pantile.ir.core import Op, Value
@@ -25,7 +25,7 @@ class _Window:
         conditions: All hold unless the tile is outside the tensor or empty.
         shifts: Where the tile starts in the window.
         bounds: The first and the stop of the tile's positions that count, each None if it cuts nothing.
-        is_turned: Whether the tile is the window's transpose.
+        is_transposed: Whether the tile is the window's transpose.
     """
 
     index: list[str] = field(default_factory=list)
@@ -34,7 +34,7 @@ class _Window:
     sizes: list[int] = field(default_factory=list)
     shifts: list[str] = field(default_factory=list)
     bounds: list[tuple[str | None, str | None]] = field(default_factory=list)
-    is_turned: bool = False
+    is_transposed: bool = False
     is_shared: bool = False  # whether it holds elements that a store must leave as they are
 
     @property
@@ -82,13 +82,13 @@ class Copies:
         if is_vector(result) and not layout.sides:
             text = f"jnp.full((1, 1), {text})"
         if layout.stored is not result.dtype:
-            text = f"{text}.T" if window.is_turned else text
-            window.is_turned = False
+            text = f"{text}.T" if window.is_transposed else text
+            window.is_transposed = False
             text += f".astype({dtype_name(result.dtype)})"
-        if window.is_turned:
+        if window.is_transposed:
             name = self.out.fresh(result.name or layout.param.name)
             self.out.line(f"{name} = {text}")
-            return turned(name)
+            return transposed(name)
         return f"scalar({text})" if layout.sides and not is_vector(result) else text
 
     def _read(self, op: Op, window: _Window) -> str:
@@ -120,7 +120,7 @@ class Copies:
     def _write(self, op: Op, window: _Window) -> None:
         out, layout, value = self.out, self.layouts[op.attrs["tensor"]], masks.accessed(op)
         tile = out.vector(value) + f".astype(jnp.{layout.stored})" * (layout.stored is not value.dtype)
-        tile = turned(tile) if window.is_turned else tile
+        tile = transposed(tile) if window.is_transposed else tile
         (buffer, done), there = self._buffer(op, window), self._at(op, window)
         if window.is_shared:
             stops = [stop or str(size) for (_, stop), size in zip(window.bounds, window.sizes, strict=True)]
@@ -163,14 +163,15 @@ class Copies:
                 reach = along[side.dim]
                 size, length = reach.size, side.window(reach)
                 start, shift = self._placed(side, reach, layout.shape[side.dim], window)
-                window.is_turned |= size > 1 and reach.axis != place
+                window.is_transposed |= size > 1 and reach.axis != place
                 window.bounds.append(self._bounds(op, side, reach, window))
             aligned = start if start.isdigit() else f"pl.multiple_of({start}, {side.step})"
             window.index.append(":" if length == side.length else f"pl.ds({aligned}, {length})")
             window.shape.append(length)
             window.sizes.append(size)
             window.shifts.append(shift)
-        assert not layout.sides or tuple(window.sizes[:: -1 if window.is_turned else 1]) == matrix(masks.accessed(op))
+        sizes = window.sizes[::-1] if window.is_transposed else window.sizes
+        assert not layout.sides or tuple(sizes) == matrix(masks.accessed(op))
         return window
 
     def _clamped(self, value: Value, low: int, high: int) -> str:

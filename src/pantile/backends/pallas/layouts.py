@@ -1,6 +1,6 @@
 """How each tensor lies in HBM during a kernel, so that every access to it is one aligned copy.
 
-The copy engine addresses an array's leading axes freely, and its last two only in whole hardware tiles: 128 lanes by
+DMA addresses an array's leading axes freely, and its last two only in whole hardware tiles: 128 lanes by
 8 rows of 32 bits. So the dimensions that spans run along go last, padded with zeros, and the others lead.
 """
 
@@ -192,8 +192,8 @@ def _sides(param: TensorParam, shape: tuple[int, ...], sites: Sequence[Op]) -> l
         raise OutsideSubset(message, sites[-1].location)
     rows = 8 if param.dtype is bool_ else 32 // param.dtype.bytes
     if len(dims) == 2 and param.strides[dims[0]] is Stride.UNIT:  # a transposed view stays as it is, if it can
-        turned = Side(dims[1], rows), Side(dims[0], LANES)
-        if all(side.is_regular(reach) for side, dim in zip(turned, dims[::-1]) for reach in along[dim]):
+        swapped = Side(dims[1], rows), Side(dims[0], LANES)
+        if all(side.is_regular(reach) for side, dim in zip(swapped, dims[::-1]) for reach in along[dim]):
             dims.reverse()
     sides = [Side(None, 1, length=1), Side(None, LANES, length=LANES)]
     for place, dim in zip((1, 0), reversed(dims)):

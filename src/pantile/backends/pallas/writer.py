@@ -35,8 +35,8 @@ def is_vector(value: Value) -> bool:
     return bool(value.shape) or value.dtype.is_narrow
 
 
-def turned(text: str) -> str:
-    """A transpose stays an expression, so that a product can take it into its dimension numbers."""
+def transposed(text: str) -> str:
+    """A transpose stays an expression, so that a dot can take it into its dimension numbers."""
     return text.removesuffix(".T") if text.endswith(".T") else f"{text}.T"
 
 

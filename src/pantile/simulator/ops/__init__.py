@@ -6,8 +6,8 @@ from pantile.simulator.ops import (
     copies,
     cycles,
     memory,
+    mma,
     printing,
-    products,
     registers,
     synchronisation,
 )
@@ -22,8 +22,8 @@ __all__ = [
     "copies",
     "cycles",
     "memory",
+    "mma",
     "printing",
-    "products",
     "registers",
     "synchronisation",
 ]

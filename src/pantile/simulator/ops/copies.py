@@ -1,4 +1,4 @@
-"""Asynchronous copies.
+"""cp.async and TMA.
 
 A copy's bytes move when it is issued, but they count as in flight until something waits for them, and touching
 them before then is a race. So every moment at which the copy could really have landed is checked at once.
@@ -113,7 +113,7 @@ def _tma_store(run: Run, op: Op) -> Action:
     encoded = _encode(run, op)
     tensor, itemsize, dtype = encoded.tensor, encoded.tensor.itemsize, encoded.tensor.dtype
     if op.attrs.get("add") and dtype.name not in ("float16", "bfloat16", "float32", "int32", "uint32", "uint64"):
-        raise SimulationError("illegal", f"the copy engine cannot add {dtype}", op.location)
+        raise SimulationError("illegal", f"TMA cannot add {dtype}", op.location)
 
     def store(strand: Strand, *operands: Array) -> None:
         tensor.check_writable(op)

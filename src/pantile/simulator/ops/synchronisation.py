@@ -180,10 +180,10 @@ def _mbarrier_wait(run: Run, op: Op) -> Stages:
             found.waits.append((op, partial(is_seen, strand.block, ids, strand.threads[rows], run.agents.tick(op))))
 
     def is_seen(block: ThreadBlock, ids: Array, threads: Array, time: int, clock: Clock) -> bool:
-        """A product that began after the wait and has finished also shows that its whole warpgroup got past."""
+        """A wgmma that began after the wait and has finished also shows that its whole warpgroup got past."""
         seen = clock[block.clocks.cluster]
         late = set((threads[seen[ids] < time] // run.warpgroup).tolist())
-        return all(group in block.products and seen[block.products[group].agent] > time for group in late)
+        return all(group in block.wgmmas and seen[block.wgmmas[group].agent] > time for group in late)
 
     return [Gate(ready, awaited), acquire]
 

@@ -32,8 +32,8 @@ def test_loops_and_branches_may_differ_between_threads(kernel):
         g.store("out", g.thread * 3 + column, value)
     g.run()
     for t in range(80):
-        turns = range(t % 7 - 1)
-        expected = [sum(i if i < t // 16 else 100 for i in turns), max(turns, default=-1), len(turns[t % 2 :: 2])]
+        steps = range(t % 7 - 1)
+        expected = [sum(i if i < t // 16 else 100 for i in steps), max(steps, default=-1), len(steps[t % 2 :: 2])]
         assert out[t].tolist() == expected
 
 
@@ -276,7 +276,7 @@ def test_lanes_of_one_warp_can_share_a_lock(kernel):
 def test_a_spin_that_nothing_ends_is_a_deadlock(kernel):
     g = kernel(1, flag=zeros(1))
     g.line(9)
-    g.repeat([0], lambda turns: [g.atomic("flag", 0, "add", 0).eq(0), turns + 1])
+    g.repeat([0], lambda steps: [g.atomic("flag", 0, "add", 0).eq(0), steps + 1])
     with pytest.raises(SimulationError, match=r"kernel\.py:9: spinning"):
         g.run()
 
@@ -293,7 +293,7 @@ def test_atomics_on_one_address_each_see_another_old_value(kernel):
     assert out.tolist() == [128] * 128
 
 
-def test_a_dependent_launch_must_wait_before_touching_memory(kernel):
+def test_a_kernel_with_pdl_must_wait_before_touching_memory(kernel):
     g = kernel(32, out=zeros(64))
     with g.when(g.thread < 16):
         g.do("pdl_wait")

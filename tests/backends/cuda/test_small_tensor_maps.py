@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tests.backends.test_cuda_driver import Mock, X, Y, entry, library, mock  # noqa: F401
+from tests.backends.cuda.test_cuda_driver import Mock, X, Y, entry, library, mock  # noqa: F401
 from tests.tools.export import test_c_export as exports
 
 from pantile import targets

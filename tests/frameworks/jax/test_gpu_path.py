@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import pytest
-from tests.backends.test_cuda_driver import library, mock  # noqa: F401
-from tests.backends.test_small_tensor_maps import small_maps
+from tests.backends.cuda.test_cuda_driver import library, mock  # noqa: F401
+from tests.backends.cuda.test_small_tensor_maps import small_maps
 
 import pantile as pt
 from pantile.frameworks.jax import buffers, ffi, lowering

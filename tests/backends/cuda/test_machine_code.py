@@ -117,7 +117,7 @@ def test_every_access_and_atomic(sketch):
     assert all(count(code, name) for name in (r"LDS\.128", r"STS\.U8", "ATOMG?.E.CAS", "REDG?.E", "ATOMS"))
 
 
-def test_warp_products_and_the_remaining_ops(sketch):
+def test_mma_and_the_remaining_ops(sketch):
     maps = TensorMap("t", (0,), (64,), 0), TensorMap("t", (1, 0), (32, 8), 128, ragged=1)
     b = sketch(128, shared_bytes=8192, tensor_maps=maps)
     b.tensor("t", float32, 2)
@@ -169,7 +169,7 @@ def descriptor(b, address):
     return b.apply("or", b.cast(b.apply("shr", b.apply("and", address, 0x3FFFF), 4), uint64), 1 << 62 | 64 << 32)
 
 
-def product(b, a, other, acc, n, steps, dtypes=(bfloat16, bfloat16), transposed=(False, False)):
+def wgmma(b, a, other, acc, n, steps, dtypes=(bfloat16, bfloat16), transposed=(False, False)):
     type_ = Type.of(int32 if dtypes[0] is int8 else float32, n // 2)
     attrs = {"n": n, "steps": tuple(steps), "dtypes": dtypes, "transposed": transposed, "buffers": ()}
     return b.op("wgmma", [a, other, *([acc] if acc else [])], [type_], **attrs).result
@@ -180,20 +180,20 @@ def wait(b, pending, *values):
 
 
 @pytest.mark.parametrize("from_registers", [False, True])
-def test_every_warpgroup_product(sketch, from_registers):
+def test_every_wgmma(sketch, from_registers):
     b = sketch(128, shared_bytes=8192)
     shared = descriptor(b, b.shared("room", 8192)[1])
     for dtypes in [(float16, float16), (bfloat16, bfloat16), (float32, float32), (int8, int8), FLOAT8]:
         wide = dtypes[0].bytes == 2
         a = b.load(f"a_{dtypes[0]}", dtypes[0], 16 // dtypes[0].bytes, 4) if from_registers else shared
-        total = product(b, a, shared, None, 16, [(0, 0, 0), (0, 0, 2)], dtypes, (wide and not from_registers, wide))
+        total = wgmma(b, a, shared, None, 16, [(0, 0, 0), (0, 0, 2)], dtypes, (wide and not from_registers, wide))
         b.store(f"y_{total.dtype}", wait(b, 0, total)[0], 4)
     code = in_registers(b)
     assert (count(code, "HGMMA"), count(code, "IGMMA"), count(code, "QGMMA")) == (6, 2, 2)
     assert count(code, r"GMMA.*!UPT") == 5
 
 
-def test_a_persistent_product_with_a_loading_warp(sketch):
+def test_a_persistent_gemm_with_a_producer_warp(sketch):
     maps = tuple(TensorMap(name, (1, 0), (64, rows), 128) for name, rows in (("a", 128), ("b", 128), ("c", 64)))
     b = sketch(384, shared_bytes=229440, cluster=2, persistent=True, tensor_maps=maps)
     for name in ("a", "b", "c", "unused"):
@@ -234,7 +234,7 @@ def test_a_persistent_product_with_a_loading_warp(sketch):
         b.op("mbarrier_wait", [at(full, position, 8), parity(position)])
         slot = at(slots, position, 49152)
         operands = descriptor(b, b.apply("add", slot, b.apply("mul", group, 8192))), descriptor(b, slot)
-        acc = product(b, *operands, acc, 256, [(0, 2 * i, 2 * i) for i in range(4)])
+        acc = wgmma(b, *operands, acc, 256, [(0, 2 * i, 2 * i) for i in range(4)])
         wait(b, 1)
         with b.when(b.apply("and", leader, b.apply("gt", k, 0))):
             b.op("mbarrier_arrive", [at(empty, b.apply("sub", position, 1), 8), thread])
@@ -271,14 +271,14 @@ def test_a_persistent_product_with_a_loading_warp(sketch):
     assert [(each.kind, each.name) for each in parameters] == [("map", "a"), ("map", "b"), ("map", "c"), ("size", "n")]
 
 
-def test_softmax_runs_beside_a_product_from_registers(sketch):
+def test_softmax_runs_beside_a_wgmma_from_registers(sketch):
     b = sketch(256, shared_bytes=65536, min_blocks=1)
     shared = descriptor(b, b.shared("room", 65536)[1])
     rows = [at // 2 % 2 for at in range(64)]
 
     def step(n, acc, p, top):
-        scores = product(b, shared, shared, None, 128, [(0, 2 * i, 2 * i) for i in range(8)])
-        acc = product(b, p, shared, acc, 128, [(0, 8 * i, 128 * i) for i in range(8)], transposed=(False, True))
+        scores = wgmma(b, shared, shared, None, 128, [(0, 2 * i, 2 * i) for i in range(8)])
+        acc = wgmma(b, p, shared, acc, 128, [(0, 8 * i, 128 * i) for i in range(8)], transposed=(False, True))
         (scores,) = wait(b, 1, scores)
         new = top
         for at in range(32):
@@ -327,7 +327,7 @@ def test_what_cannot_be_emitted_names_the_line(sketch):
         codegen.emit(dataclasses.replace(b.program, launch=None), b.target)
 
 
-def test_spills_and_serialised_products_are_reported(sketch):
+def test_spills_and_serialised_wgmmas_are_reported(sketch):
     b = sketch(1024, shared_bytes=1024)
     x = b.load("x", float32, 128, 4)
     b.op("barrier")
@@ -338,8 +338,8 @@ def test_spills_and_serialised_products_are_reported(sketch):
 
     b = sketch(128)
     shared = descriptor(b, b.size("n"))
-    first = product(b, shared, shared, b.load("x", float32, 8), 16, [(0, 0, 0)])
-    second = product(b, shared, shared, b.apply("exp2", first), 16, [(0, 0, 0)])  # with no wait between
+    first = wgmma(b, shared, shared, b.load("x", float32, 8), 16, [(0, 0, 0)])
+    second = wgmma(b, shared, shared, b.apply("exp2", first), 16, [(0, 0, 0)])  # with no wait between
     b.store("x", wait(b, 0, second)[0])
     assert any(notice.startswith("(C75") for notice in b.compile()[1].resources.notices)
 

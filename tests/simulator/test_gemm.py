@@ -1,4 +1,4 @@
-"""A persistent product with a loading warp, multicast and staged stores, whole and with one fault planted in it."""
+"""A persistent GEMM with a producer warp, multicast and staged stores, whole and with one fault planted in it."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ STAGES, A_BYTES, B_BYTES = 3, 128 * 128, 128 * 128
 STAGE_BYTES = A_BYTES + B_BYTES
 
 
-def product(kernel, m, n, k, cluster=1, fault=None):
+def gemm(kernel, m, n, k, cluster=1, fault=None):
     """c = a @ b.T in tiles of 128 x 128 x 64. Gives the kernel, its launch and the right answer."""
     random = np.random.default_rng(0)
     a, b = (random.integers(-2, 3, (rows, k)).astype(bfloat16.numpy) for rows in (m, n))
@@ -34,15 +34,15 @@ def product(kernel, m, n, k, cluster=1, fault=None):
     first, stride = g.block // cluster, g.value("block_count") // cluster
     tiles = (stride + (rows * columns - 1) - first) // stride
 
-    def corner(turn):
-        tile = first + turn * stride
+    def corner(iteration):
+        tile = first + iteration * stride
         return (tile // columns * cluster + rank) * 128, tile % columns * 128
 
-    def load_tile(turn):
-        top, left = corner(turn)
+    def load_tile(iteration):
+        top, left = corner(iteration)
 
         def load(step):
-            position = turn * steps + step
+            position = iteration * steps + step
             slot, signal = ring_at + position % STAGES * STAGE_BYTES, full + position % STAGES * 8
             g.line(10)
             if fault != "no wait for empty":
@@ -78,11 +78,11 @@ def product(kernel, m, n, k, cluster=1, fault=None):
     def descriptor(address):
         return (address // 16).to(uint64) + (1 << 16 | 64 << 32 | 1 << 62)
 
-    def compute_tile(turn):
-        top, left = corner(turn)
+    def compute_tile(iteration):
+        top, left = corner(iteration)
 
         def multiply(step, acc):
-            position = turn * steps + step
+            position = iteration * steps + step
             slot = ring_at + position % STAGES * STAGE_BYTES
             g.line(20)
             if fault != "no wait for full":
@@ -110,9 +110,9 @@ def product(kernel, m, n, k, cluster=1, fault=None):
             return [acc]
 
         (acc,) = g.loop(steps, [[0.0] * 64], multiply)
-        if fault != "no wait for the product":
+        if fault != "no wait for the wgmma":
             acc = g.value("wgmma_wait", acc, dtype=float32, elements=64, pending=0)
-        release(turn * steps + steps - 1)
+        release(iteration * steps + steps - 1)
         g.line(30)
         result, mine, lane = acc.to(bfloat16), staging_at + (group - 1) * 8192, thread % 32
         row = thread // 32 * 16 + lane % 16
@@ -153,8 +153,8 @@ def product(kernel, m, n, k, cluster=1, fault=None):
 
 @pytest.mark.parametrize("cluster", [1, 2])
 @pytest.mark.parametrize("shape", [(256, 256, 256), (300, 200, 328), (1, 8, 8)])
-def test_the_product_is_exact_in_every_order(kernel, shape, cluster):
-    g, launch, expected = product(kernel, *shape, cluster)
+def test_the_gemm_is_exact_in_every_order(kernel, shape, cluster):
+    g, launch, expected = gemm(kernel, *shape, cluster)
     c = g.arguments.tensors["c"]
     for seed in range(3):
         c[...] = np.nan
@@ -170,7 +170,7 @@ def test_the_product_is_exact_in_every_order(kernel, shape, cluster):
         ("early release", "race", {11, 21}),
         ("too few bytes", "race", {11}),
         ("a second wait for full", "race", {11, 23}),
-        ("no wait for the product", "in-flight", {21, 30}),
+        ("no wait for the wgmma", "in-flight", {21, 30}),
         ("no wait for the store", "race", {31, 32}),
         ("no barrier before the store", "race", {31, 32}),
         ("no proxy fence", "fence", {31, 32}),
@@ -180,14 +180,14 @@ def test_the_product_is_exact_in_every_order(kernel, shape, cluster):
     ],
 )
 def test_a_planted_fault_is_named(kernel, fault, kind, lines):
-    g, launch, _ = product(kernel, 256, 128, 320, 2 if "cluster" in fault else 1, fault)
+    g, launch, _ = gemm(kernel, 256, 128, 320, 2 if "cluster" in fault else 1, fault)
     assert g.fails(kind, **launch) == lines
 
 
 @pytest.mark.parametrize("fault", ["no wait for full", "no wait for empty", "no barrier after init"])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_fault_whose_first_symptom_depends_on_the_order_is_still_caught(kernel, fault, seed):
-    g, launch, _ = product(kernel, 128, 128, 320, fault=fault)
+    g, launch, _ = gemm(kernel, 128, 128, 320, fault=fault)
     with pytest.raises(SimulationError) as caught:
         g.run(seed, **launch)
     assert caught.value.kind in ("race", "unwritten", "illegal")
@@ -195,7 +195,7 @@ def test_a_fault_whose_first_symptom_depends_on_the_order_is_still_caught(kernel
 
 
 def test_a_deadlock_says_who_waits_where(kernel):
-    g, launch, _ = product(kernel, 128, 128, 320, fault="arrival count")
+    g, launch, _ = gemm(kernel, 128, 128, 320, fault="arrival count")
     g.fails(
         "deadlock",
         r"thread 0 at kernel.py:10: .* lacks 1 of 3 arrivals(.|\n)*threads 128-255 at kernel.py:20",
@@ -204,5 +204,5 @@ def test_a_deadlock_says_who_waits_where(kernel):
 
 
 def test_registers_that_nobody_gave_up_are_awaited_for_ever(kernel):
-    g, launch, _ = product(kernel, 128, 128, 64, fault="too many registers")
+    g, launch, _ = gemm(kernel, 128, 128, 64, fault="too many registers")
     g.fails("deadlock", "kernel.py:19: setmaxnreg waits for 9216 registers", **launch)

@@ -1,4 +1,4 @@
-"""The copy engines and tensor cores, against layouts written out element by element from the PTX manual."""
+"""cp.async, TMA and the tensor cores, against layouts written out element by element from the PTX manual."""
 
 import numpy as np
 import pytest
@@ -178,7 +178,7 @@ def test_a_ragged_box_past_the_tensor_is_out_of_bounds(kernel):
         (64, (4, 8), 0, 0, 64, "alignment", "multiple of 128"),
     ],
 )
-def test_what_the_copy_engine_refuses(kernel, pitch, box, span, start, shift, kind, why):
+def test_what_tma_refuses(kernel, pitch, box, span, start, shift, kind, why):
     description = TensorMap("x", (1, 0), box, span)
     g, *_ = boxed(kernel, np.zeros((8, pitch), np.float32), description, (start, 0), shift)
     g.fails(kind, why, tensor_maps=(description,))

@@ -15,7 +15,7 @@ from pantile.simulator.errors import SimulationError
 from pantile.simulator.ops import waves
 from pantile.simulator.ops.table import WHOLE_WARPGROUP, WHOLE_WARPS, Stages, agreed, full_warps, means
 from pantile.simulator.races import Access
-from pantile.simulator.state import InFlight, Products, Run, Strand
+from pantile.simulator.state import InFlight, Run, Strand, Wgmmas
 
 _TYPES = {
     "f16": float16,
@@ -82,7 +82,7 @@ def _check_starts(op: Op, position: int | None, starts: Array, size: int) -> Non
 @means("mma", waits=True)
 def _mma(run: Run, op: Op) -> Stages:
     if not op.attrs["instruction"].startswith("mma.sync") or run.target.dialect != "cuda":
-        return _wave_product(run, op)
+        return _wave_mma(run, op)
     name = _MMA.fullmatch(op.attrs["instruction"])
     if name is None or int(name[1]) * _TYPES[name[3]].bytes not in (16, 32):
         raise SimulationError("unsupported", f"there is no model of {op.attrs['instruction']}", op.location)
@@ -110,7 +110,7 @@ def _mma(run: Run, op: Op) -> Stages:
     return [WHOLE_WARPS, multiply]
 
 
-def _wave_product(run: Run, op: Op) -> Stages:
+def _wave_mma(run: Run, op: Op) -> Stages:
     """MFMA and WMMA, whose A is the op's second operand."""
     name = op.attrs["instruction"]
     held = waves.fragments(name, run.target.name)
@@ -197,7 +197,7 @@ def _check_wgmma(op: Op, in_registers: bool) -> None:
     for legal, rule in (
         (a.bytes == 2 or not any(op.attrs["transposed"]), "only 16-bit operands can be MN-major"),
         (not (in_registers and op.attrs["transposed"][0]), "an operand in registers cannot be MN-major"),
-        (a.is_float or n <= 32 or n % 16 == 0, "an integer product wider than 32 needs n to be a multiple of 16"),
+        (a.is_float or n <= 32 or n % 16 == 0, "an integer wgmma wider than 32 needs n to be a multiple of 16"),
     ):
         if not legal:
             raise SimulationError("illegal", f"wgmma: {rule}", op.location)
@@ -209,12 +209,12 @@ def _check_wgmma(op: Op, in_registers: bool) -> None:
         raise SimulationError("unwritten", "wgmma has no accumulator, and leaves part of its result unset", op.location)
 
 
-def _products(op: Op, strand: Strand) -> Products:
+def _wgmmas(op: Op, strand: Strand) -> Wgmmas:
     block = strand.block
     group = strand.threads.item(0) // block.run.warpgroup
-    if group not in block.products:
-        block.products[group] = Products(block.cluster.new_agent(op))
-    return block.products[group]
+    if group not in block.wgmmas:
+        block.wgmmas[group] = Wgmmas(block.cluster.new_agent(op))
+    return block.wgmmas[group]
 
 
 @means("wgmma", waits=True)
@@ -224,30 +224,30 @@ def _wgmma(run: Run, op: Op) -> Stages:
     chains: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for c, i, j in op.attrs["steps"]:
         chains[c].append((i, j))
-    parts = [(c, tuple(i for i, _ in steps), tuple(j for _, j in steps)) for c, steps in chains.items()]
-    lefts = {each: _SharedOperand(op, 0, 64, list(each)) for _, each, _ in parts}
-    rights = {each: _SharedOperand(op, 1, n, list(each)) for _, _, each in parts}
+    sums = [(c, tuple(i for i, _ in steps), tuple(j for _, j in steps)) for c, steps in chains.items()]
+    lefts = {each: _SharedOperand(op, 0, 64, list(each)) for _, each, _ in sums}
+    rights = {each: _SharedOperand(op, 1, n, list(each)) for _, _, each in sums}
 
     def fragments(a: Array, starts: tuple[int, ...]) -> Array:
         held = _a_fragments(a, run.warpgroup, np.array(starts), 2, op.attrs["dtypes"][0])
         return held.swapaxes(1, 2).reshape(64, -1)
 
     def issue(strand: Strand, a: Array, b: Array, acc: Array | InFlight | None = None) -> InFlight:
-        products = _products(op, strand)
-        access = Access(op, strand.clocks, strand.clocks.together(strand.ids)[:, None], np.array([[products.agent]]))
+        wgmmas = _wgmmas(op, strand)
+        access = Access(op, strand.clocks, strand.clocks.together(strand.ids)[:, None], np.array([[wgmmas.agent]]))
         left = {key: fragments(a, key) if in_registers else each.read(strand, access, a) for key, each in lefts.items()}
         right = {key: each.read(strand, access, b).T for key, each in rights.items()}
         if acc is None:
             total = np.zeros((strand.count, op.result.type.count), op.result.dtype.numpy)
         else:
             total = spread(acc.data if isinstance(acc, InFlight) else acc, strand.count).copy()
-        for c, i, j in parts:
+        for c, i, j in sums:
             # Element 4b + 2r + e of lane 4g + t of warp w is row 16w + 8r + g, column 8b + 2t + e.
             pairs = _multiply(left[i], right[j]).view(np.uint64).reshape(4, 2, 8, n // 8, 4)
             held = np.ascontiguousarray(pairs.transpose(0, 2, 4, 3, 1))
             total[:, c : c + n // 2] += held.reshape(strand.count, -1).view(total.dtype)
-        products.issued.append(run.agents.now)
-        strand.block.owed[products.agent] = run.agents.now
+        wgmmas.issued.append(run.agents.now)
+        strand.block.owed[wgmmas.agent] = run.agents.now
         return InFlight(total, run.agents.now, op)
 
     return [WHOLE_WARPGROUP, issue]
@@ -258,11 +258,11 @@ def _wgmma_wait(run: Run, op: Op) -> Stages:
     pending = op.attrs["pending"]
 
     def wait(strand: Strand, *values: Array | InFlight) -> Any:
-        products = _products(op, strand)
-        if len(products.issued) > pending:
-            products.finished = max(products.finished, products.issued[-1 - pending])
-            strand.clocks.acquire(strand.ids, strand.clocks.only(products.agent, products.finished))
-        results = [x.data if isinstance(x, InFlight) and x.time <= products.finished else x for x in values]
+        wgmmas = _wgmmas(op, strand)
+        if len(wgmmas.issued) > pending:
+            wgmmas.finished = max(wgmmas.finished, wgmmas.issued[-1 - pending])
+            strand.clocks.acquire(strand.ids, strand.clocks.only(wgmmas.agent, wgmmas.finished))
+        results = [x.data if isinstance(x, InFlight) and x.time <= wgmmas.finished else x for x in values]
         return results[0] if len(results) == 1 else results
 
     return [WHOLE_WARPGROUP, wait]
