@@ -15,10 +15,12 @@ from pantile import targets
 from pantile.backends import checking as flags
 from pantile.backends import device
 from pantile.compiler.instrument import checking
+from pantile.ops._registry import Case
 from pantile.runtime import replay
 from pantile.runtime.array import Memory
 from pantile.runtime.compiled import machine_code
 from pantile.runtime.recorder import record
+from pantile.tools.calls import Call
 from pantile.tools.export import launcher
 from pantile.tools.export.bundle import Bundle
 
@@ -88,7 +90,9 @@ def test_any_later_call_raises_once_and_none_waits(vendor, tmp_path, monkeypatch
 @pytest.mark.skipif(test_c_export.HEADERS is None, reason="needs cuda.h")
 def test_an_export_refuses_to_launch_until_the_failure_is_read(tmp_path, monkeypatch):
     mock, word, gpu = mocked("cuda", tmp_path, monkeypatch)
-    bundle = Bundle("f", lambda x: doubled(x), {"x": pt.TensorSpec((4,), pt.float32)}, targets.find("sm_90a"))
+    bundle = Bundle(
+        "f", Call("f", lambda x: doubled(x), Case("", {"x": (4,)}, dtype=pt.float32)), targets.find("sm_90a")
+    )
     for name, data in launcher.files(bundle).items():
         (tmp_path / name).write_bytes(data)
     built, kernels = test_c_export.library(tmp_path, "f", tmp_path / "libmock.so"), ctypes.create_string_buffer(1024)

@@ -13,7 +13,9 @@ from pantile.backends import simulation
 from pantile.compiler.instrument import printing
 from pantile.ir.dtypes import BY_NAME, convert, limits
 from pantile.ir.verifier import verify
+from pantile.ops._registry import Case
 from pantile.targets import TARGETS, Feature
+from pantile.tools.calls import Call
 from pantile.tools.export.bundle import Bundle
 
 GPUS = [name for name, target in TARGETS.items() if not target.has(Feature.VECTOR_CORE)]
@@ -259,7 +261,7 @@ def test_refusals():
         with pytest.raises(pt.CompileError, match=rf"{message}.*\n.*pt\.print\(x, sep=sep\)"):
             wrong(X[0], sep=sep)
     with pytest.raises(ValueError, match=r"elements calls pt\.print, .* cannot be exported"):
-        Bundle("shown", lambda x: elements(x), {"x": pt.TensorSpec((4,), pt.int32)}, TARGETS["sm_90a"])
+        Bundle("shown", Call("f", lambda x: elements(x), Case("", {"x": (4,)}, dtype=pt.int32)), TARGETS["sm_90a"])
 
 
 def test_the_manuals_example(tmp_path, capsys):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from pantile import language as pt
@@ -38,8 +37,10 @@ def zero_elements(destination: Any) -> None:
 
 
 @functools.cache
-def _kernel(function: Callable[..., None], signature: str) -> Recordable:
-    return Recordable(Definition(function, signature), _tiles, None)
+def kernels() -> tuple[Recordable, Recordable]:
+    """The two above. They are defined on first use, since that reads this file."""
+    copying, zeroing = Definition(copy_elements, "... m n -> ... m n"), Definition(zero_elements, "-> ... m n")
+    return Recordable(copying, _tiles, None), Recordable(zeroing, _tiles, None)
 
 
 def _matrices(destination: Array, *others: Array) -> list[Array]:
@@ -63,15 +64,14 @@ def copy(source: Array, out: Array | None = None, dtype: Any = None) -> Array:
         if 1 in origin.strides[:-2] and origin.strides[-1] != 1:
             axis = origin.strides.index(1)
             into, origin = into.movedim(axis, -2), origin.movedim(axis, -2)
-        kernel = _kernel(copy_elements, "... m n -> ... m n")
-        kernel._record(current(), {"source": origin, "destination": into}, {}, {}, {})
+        kernels()[0]._record(current(), {"source": origin, "destination": into}, {}, {}, {})
     return out
 
 
 def clear(array: Array) -> None:
     """Writes zeros."""
     if array.size:
-        _kernel(zero_elements, "-> ... m n")._record(current(), {"destination": _matrices(array)[0]}, {}, {}, {})
+        kernels()[1]._record(current(), {"destination": _matrices(array)[0]}, {}, {}, {})
 
 
 Array._copy = copy

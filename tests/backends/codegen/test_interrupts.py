@@ -13,7 +13,8 @@ from pantile.backends import codegen
 SCRIPT = """
 import dataclasses, json, os, signal, sys, threading, time
 import pantile as pt
-from pantile import codegen, targets
+from pantile import targets
+from pantile.backends import codegen
 from pantile.backends.codegen import interrupts
 from pantile.runtime import cache, compiled
 from pantile.runtime.inspection import record_call

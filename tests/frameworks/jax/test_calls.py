@@ -200,7 +200,7 @@ def test_the_simulator_runs_and_its_faults_are_raised(cpu):
     x, weight = normal(4, 32), normal(32)
     with pt.simulate("sm_80"), observe() as launches:
         assert_same(gradients(ops.rms_norm)(x, weight), gradients(plain_norm)(x, weight))
-        with pytest.raises(Exception, match=r"(?s)SimulationError: .*test_jax_calls"):
+        with pytest.raises(Exception, match=r"(?s)SimulationError: .*test_calls\.py"):
             past_the_end(out=jnp.zeros(32)).block_until_ready()
     assert {kernel.target.name for kernel in launches} == {"sm_80"}
 

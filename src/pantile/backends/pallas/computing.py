@@ -81,7 +81,7 @@ def _broadcast(out: Writer, op: Op) -> str:
     return f"jnp.broadcast_to({out.typed(x)}, {shape})"
 
 
-def _transpose(out: Writer, op: Op) -> str:
+def _swap_axes(out: Writer, op: Op) -> str:
     (x,) = op.operands
     return f"turn({out.typed(x)})" if x.dtype is bool_ else transposed(out.typed(x))
 
@@ -90,11 +90,11 @@ def _reshape(out: Writer, op: Op) -> str:
     (x,) = op.operands
     if not is_vector(op.result):
         return f"scalar({out.vector(x)})"
-    return out.vector(x) if matrix(x) == matrix(op.result) else _transpose(out, op)
+    return out.vector(x) if matrix(x) == matrix(op.result) else _swap_axes(out, op)
 
 
 def _transpose(out: Writer, op: Op) -> str:
-    return _transpose(out, op) if tuple(op.attrs["order"]) == (1, 0) else out.typed(op.operands[0])
+    return _swap_axes(out, op) if tuple(op.attrs["order"]) == (1, 0) else out.typed(op.operands[0])
 
 
 def _axis(op: Op, axis: int | None = None) -> int:
