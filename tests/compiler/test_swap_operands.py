@@ -8,7 +8,7 @@ import pantile as pt
 from pantile.compiler.options import Options
 from pantile.compiler.rewrite import clone, nested
 from pantile.compiler.tile import masks, swap_operands
-from pantile.ir.ops import OPS
+from pantile.ir.verifier import verify
 from pantile.runtime.inspection import observe
 from pantile.targets import find
 
@@ -91,8 +91,7 @@ def test_a_swapped_dot_gives_the_interpreters_result(kernel, target, rows, weigh
         got = kernel(x, w, rows=rows)
     np.testing.assert_array_equal(got, kernel(x, w, rows=rows))
     program = swap(launches[0], target)
-    for op in program.body.walk():
-        OPS[op.name].rule(op)
+    verify(program)
     assert dot_shape(program) == (64, rows)
     in_loops = [op for op, around in nested(program.body) if around and op.name == "transpose"]
     assert all(op.result.shape != (rows, 64) for op in in_loops)

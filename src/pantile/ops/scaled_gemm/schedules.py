@@ -52,7 +52,7 @@ _WGMMA = (
 )
 _STEPPED = (Shape(192, 128, 128, 12, 5, 1.0), *(s._replace(speed=0.95 * s.speed) for s in _WGMMA[3:]))
 """Scales that change at each step take registers, and a third warpgroup hides the time that they take to apply."""
-_WARP_MMA = (Shape(128, 128, 128, 8, 6, 1.0), Shape(64, 64, 64, 4, 12, 0.5), Shape(32, 64, 64, 4, 12, 0.3))
+_WARP_MMA = (Shape(128, 128, 128, 8, 7, 1.0), Shape(64, 64, 64, 4, 12, 0.5), Shape(32, 64, 64, 4, 12, 0.3))
 """For chips without wgmma. These speeds are estimates, not timings."""
 
 _FEW = 32  # tokens
