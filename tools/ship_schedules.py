@@ -15,7 +15,7 @@ CALL = ("kernel", "target", "multiprocessors", "sizes", "tensors", "constants")
 def main(files):
     if not files or not all(file.is_file() for file in files):
         sys.exit("name one or more files that `pantile tune` wrote")
-    entries = [tuned.current(entry) for file in files for entry in tuned.read(file)["entries"]]
+    entries = [entry for file in files for entry in tuned.read(file)["entries"]]
     latest = {json.dumps([entry[name] for name in CALL], sort_keys=True): entry for entry in entries}
     # A fingerprint changes with the compiler's front end. A test holds these entries to the library's kernels instead.
     winners = [

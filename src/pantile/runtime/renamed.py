@@ -1,9 +1,101 @@
-"""Reads the tuned entries that the first release wrote for the library's kernels."""
+"""Translates the tuned entries that the first release wrote for the library's kernels. The file is left as it is."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
+
+KERNELS = {
+    "add_product": "gemm_add",
+    "gated_product": "gated_gemm",
+    "grouped_product": "grouped_gemm",
+    "int4_product": "int4_gemm",
+    "join_parts": "combine_partials",
+    "product_finish": "split_k_reduce",
+    "product_shares": "gemm_split_k",
+    "product_statistics": "gemm_statistics",
+    "scaled_product": "scaled_gemm",
+    "scaled_shares": "scaled_gemm_split_k",
+    "sequence_totals": "sequence_sums",
+    "share_keys": "plan_splits",
+    "softmax_backward_from_parts": "softmax_backward_from_partials",
+    "softmax_backward_parts": "softmax_backward_partials",
+    "softmax_from_parts": "softmax_from_partials",
+    "softmax_parts": "softmax_partials",
+    "sum_parts": "partial_sums",
+}
+
+_SOFTMAX = {"tops": "row_maxes", "totals": "row_sums"}
+TENSORS = {
+    "attention": {"totals": "sums"},
+    "experts": {"shares": "bias_terms", "weighted": "hidden"},
+    "losses": {"tops": "maxima", "totals": "sums", "row_tops": "row_maxima"},
+    "paged": {**_SOFTMAX, "parts": "accs"},
+    "products": {"shares": "partials"},
+    "scaled": {"shares": "partials", "column_bias": "bias"},
+    "short_convolution": {"shares": "partials"},
+    "softmaxes": _SOFTMAX,
+    "sums": {"parts": "partials"},
+}
+"""By the family that an entry names."""
+
+UNRECORDED = {
+    "attention": "lse row_max row_sum unboosted",
+    "attention_backward": "1 bases far_heads",
+    "attention_backward_queries": "1 bases far_heads",
+    "attention_prepare": "1 lse options row_maxes row_sums bases far_heads",
+    "gate_backward": "weighs_hidden",
+    "int4_reorder": "c",
+    "label_targets": "operator",
+    "list_tiles": "m n result",
+    "mix_scalar": "ill",
+    "mix_vector": "5 factors",
+    "row_losses": "smoothed",
+    "scalar_gradients": "ill",
+    "sweep": "ill any_ill mix_rests",
+    "sweep_back": "ill any_ill",
+    "zero_unused": "operator",
+}
+"""The dimensions and parameters of which an entry cannot tell. Any value matches, and so does none."""
+
+_ANYTHING = re.compile(".*")
+_FLAGS = {"offset": "offsets", "softcap": "capped", "smoothing": "smoothed"}  # their values are run-time scalars
 
 
 def migrate(entry: dict[str, Any]) -> dict[str, Any]:
-    return {**entry, "kernel": "pantile." + entry["kernel"].rpartition(".")[2], "program": None}
+    """A pattern stands for what the entry does not record. The traced program has changed, so it is not compared."""
+    family, name = entry["kernel"].split(".")[2], entry["kernel"].rpartition(".")[2]
+    renamed, unknown = TENSORS.get(family, {}), dict.fromkeys(UNRECORDED.get(name, "").split(), _ANYTHING)
+    return {
+        **entry,
+        "kernel": "pantile." + KERNELS.get(name, name),
+        "sizes": entry["sizes"] | unknown,
+        "tensors": {renamed.get(key, key): layout for key, layout in entry["tensors"].items()} | unknown,
+        "constants": _constants(name, entry["constants"]) | unknown,
+        "program": None,
+    }
+
+
+def _constants(kernel: str, old: dict[str, Any]) -> dict[str, Any]:
+    new = {_FLAGS.get(key, key): str(_is_set(text)) if key in _FLAGS else text for key, text in old.items()}
+    new.pop("swapped", None)
+    if new.pop("up_activation", "None") != "None":
+        new["activation"] = "None"
+    if "packed" in new:
+        new["varlen"] = new.pop("packed")
+    if kernel in ("sweep", "sweep_back", "scalar_gradients"):
+        new["precise"] = "False"
+    options, layout = (str(old.get(key)).strip("()").split(", ") for key in ("options", "layout"))
+    if len(layout) == 14:  # paged attention's, which held the window
+        new["layout"] = f"({', '.join([*layout[:5], *layout[7:], 'None', 'None'])})"
+        options = [*layout[5:7], *options[2:]]
+    if options[1:]:
+        left, right, *rest = options
+        flags = [left != "None", right != "None", right == "0", *map(_is_set, rest[:3])]
+        fields = [*map(str, flags), r"\d+", *map(re.escape, rest[3:])] if rest else [*map(str, flags), ".*"]
+        new["options"] = re.compile(rf"\({', '.join(fields)}\)")
+    return new
+
+
+def _is_set(text: object) -> bool:
+    return text not in ("None", "False", "0", "0.0")

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -194,18 +195,23 @@ class Choice:
 
     def matches(self, entry: Entry) -> bool:
         """Whether the entry is for this kind of call, with every size in the same bucket."""
-        tuned = entry["sizes"]
-        return (
-            entry["kernel"] in self._names
-            and all(type(tuned.get(dim)) is int and bucket(tuned[dim]) == top for dim, top in self._buckets)
-            and all(entry[name] == value for name, value in self.key.items() if name not in ("kernel", "sizes"))
-        )
+        if entry["kernel"] not in self._names or not all(
+            _in_bucket(entry["sizes"].get(dim), top) for dim, top in self._buckets
+        ):
+            return False
+        key = self.key
+        same_chip = (entry["target"], entry["multiprocessors"]) == (key["target"], key["multiprocessors"])
+        return same_chip and all(_agree(entry[field], key[field]) for field in ("tensors", "constants"))
+
+    def distance(self, entry: Entry) -> int:
+        """How far a matching entry's sizes are from the call's."""
+        pairs = ((entry["sizes"][dim], size) for dim, size in self.call.sizes.items())
+        return sum(abs(tuned - size) for tuned, size in pairs if type(tuned) is int)
 
     def _near(self, file: Path) -> list[Entry]:
         """The entries that match, nearest first."""
-        sizes = self.call.sizes
         near = [entry for name in self._names for entry in table(file).get(name, ()) if self.matches(entry)]
-        return sorted(near, key=lambda entry: sum(abs(entry["sizes"][dim] - sizes[dim]) for dim in sizes))
+        return sorted(near, key=self.distance)
 
     def judge(self, entry: Entry) -> Schedule | str:
         """The entry's schedule, or why it does not apply."""
@@ -223,6 +229,16 @@ class Choice:
         except Exception as error:  # whatever this schedule makes the kernel or the compiler raise, the default may not
             return "its schedule does not compile: " + str(error).partition("\n")[0]
         return schedule
+
+
+def _in_bucket(tuned: object, top: int) -> bool:
+    return bucket(tuned) == top if type(tuned) is int else isinstance(tuned, re.Pattern)
+
+
+def _agree(tuned: Mapping[str, object], given: Mapping[str, str]) -> bool:
+    """Only a translated entry has patterns."""
+    pairs = ((tuned.get(name), given.get(name)) for name in {*tuned, *given})
+    return all(old.fullmatch(new or "") if isinstance(old, re.Pattern) else old == new for old, new in pairs)
 
 
 def _prove(compiled: Compiled) -> None:

@@ -122,7 +122,7 @@ def entry_for(choice: Choice) -> tuned.Entry | None:
 
 
 def _is_for(choice: Choice, entry: tuned.Entry) -> bool:
-    same = all(entry[name] == value for name, value in choice.key.items())
+    same = entry["kernel"] == choice.key["kernel"] and choice.matches(entry) and not choice.distance(entry)
     return same and isinstance(choice.judge(entry), Schedule)
 
 

@@ -13,6 +13,8 @@ from pantile.runtime import movement, tuned
 from pantile.runtime.steps import KERNELS
 from pantile.runtime.tuned import Choice, Entry
 
+_MADE_ON_DEMAND = {tuned.name_of(movement.copy_elements), tuned.name_of(movement.zero_elements)}
+
 
 class Stale(NamedTuple):
     """`entry` counts from 1, and `kernel` is the name in the file."""
@@ -34,7 +36,7 @@ def find(choices: Iterable[Choice]) -> list[Stale]:
         entry = tuned.current(written)
         if served := [choice for choice in choices if choice.matches(entry)]:
             verdicts: list[object] = [choice.judge(entry) for choice in served]
-        elif not entry["kernel"].startswith("pantile."):
+        elif not entry["kernel"].startswith("pantile.") or entry["kernel"] in _MADE_ON_DEMAND:
             continue
         else:
             kernels = library.get(entry["kernel"], ())
@@ -61,10 +63,10 @@ def _mismatch(definition: Definition, entry: Entry) -> str | None:
     known = {*(operand.name for operand in definition.operands), *definition.constants}
     needed = {operand.name for operand in definition.operands if not operand.optional}
     needed |= set(definition.constants) - definition.defaults.keys()
-    given = {name.partition("__")[0] for name in (*entry["tensors"], *entry["constants"])}
-    if gone := given - known:
+    given = {name.partition("__")[0]: value for name, value in (entry["tensors"] | entry["constants"]).items()}
+    if gone := {name for name, value in given.items() if isinstance(value, str)} - known:
         return f"the kernel has no parameter {min(gone)}"
-    return f"the kernel has a new parameter, {min(needed - given)}" if needed - given else None
+    return f"the kernel has a new parameter, {min(new)}" if (new := needed - given.keys()) else None
 
 
 def notes(found: Sequence[Stale]) -> Iterator[str]:
