@@ -22,7 +22,7 @@ def save(file: Path, entry: Entry, replaces: Callable[[Entry], bool]) -> None:
     """Adds the entry in the place of those that it `replaces`. All else in the file stays, known to us or not."""
     with _locked(file) as real:
         document = tuned.read(real)
-        document["entries"] = [*(old for old in document["entries"] if not replaces(tuned.current(old))), entry]
+        document["entries"] = [*(old for old in document["entries"] if not replaces(old)), entry]
         tuned.FORMAT.write(real, document)
     tuned.table.cache_clear()
 
