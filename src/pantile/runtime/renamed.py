@@ -66,6 +66,9 @@ def migrate(entry: dict[str, Any]) -> dict[str, Any]:
     """A pattern stands for what the entry does not record. The traced program has changed, so it is not compared."""
     family, name = entry["kernel"].split(".")[2], entry["kernel"].rpartition(".")[2]
     renamed, unknown = TENSORS.get(family, {}), dict.fromkeys(UNRECORDED.get(name, "").split(), _ANYTHING)
+    by_columns = any(not str(entry["tensors"].get(key, "unit]")).endswith("unit]") for key in ("c", "shares"))
+    if family == "scaled" and by_columns:
+        entry = {**entry, "retired": "scaled_matmul does not launch the transposed problem for few rows"}
     return {
         **entry,
         "kernel": "pantile." + KERNELS.get(name, name),

@@ -36,6 +36,8 @@ def find(choices: Iterable[Choice]) -> list[Stale]:
         entry = tuned.current(written)
         if served := [choice for choice in choices if choice.matches(entry)]:
             verdicts: list[object] = [choice.judge(entry) for choice in served]
+        elif "retired" in entry:
+            verdicts = [entry["retired"]]
         elif not entry["kernel"].startswith("pantile.") or entry["kernel"] in _MADE_ON_DEMAND:
             continue
         else:
