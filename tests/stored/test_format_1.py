@@ -123,10 +123,9 @@ def test_a_gpu_report(tmp_path, monkeypatch):
 
 def test_a_timeline(tmp_path):
     def outline(trace):
-        """Each kind of event with its keys, and the kinds of work on each line."""
-        kinds = {(each["ph"], *each, *each.get("args", ())) for each in trace["traceEvents"]}
-        work = [each for each in trace["traceEvents"] if each.get("cat") in ("copy", "product")]
-        return kinds, {(each["cat"], each["args"]["source"]) for each in work}
+        """Each kind of event with its keys, and the kinds of work."""
+        events = trace["traceEvents"]
+        return {(each["ph"], each.get("cat"), *each, *each.get("args", ())) for each in events}
 
     stored, x = timeline_file.FORMAT.read(STORED / "timeline.json"), torch.ones(64, 64, dtype=torch.bfloat16)
     with pt.simulate(HOPPER), timeline.record(blocks=1) as recorded:

@@ -89,15 +89,20 @@ def _constants(kernel: str, old: dict[str, Any]) -> dict[str, Any]:
     if kernel in ("sweep", "sweep_back", "scalar_gradients"):
         new["precise"] = "False"
     options, layout = (str(old.get(key)).strip("()").split(", ") for key in ("options", "layout"))
-    if len(layout) == 14:  # paged attention's, which held the window
-        new["layout"] = f"({', '.join([*layout[:5], *layout[7:], 'None', 'None'])})"
+    if len(layout) == 14:  # paged attention's, which held the window. Its stages follow from the footprint
+        new["layout"] = _tuple(*layout[:5], *layout[7:9], ..., *layout[10:], None, None)
         options = [*layout[5:7], *options[2:]]
     if options[1:]:
         left, right, *rest = options
-        flags = [left != "None", right != "None", right == "0", *map(_is_set, rest[:3])]
-        fields = [*map(str, flags), r"\d+", *map(re.escape, rest[3:])] if rest else [*map(str, flags), ".*"]
-        new["options"] = re.compile(rf"\({', '.join(fields)}\)")
+        tail = [*map(_is_set, rest[:3]), ..., *rest[3:]] if rest else [...]
+        new["options"] = _tuple(left != "None", right != "None", right == "0", *tail)
     return new
+
+
+def _tuple(*fields: object) -> re.Pattern[str]:
+    """Matches the text of a tuple, in which `...` stands for any fields."""
+    parts = (".*" if field is ... else re.escape(str(field)) for field in fields)
+    return re.compile(rf"\({', '.join(parts)}\)")
 
 
 def _is_set(text: object) -> bool:

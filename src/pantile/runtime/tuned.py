@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from pantile import backends
 from pantile.backends import simulation
 from pantile.ir.dtypes import DType
+from pantile.ir.printer import show
 from pantile.ir.schedule import Schedule
 from pantile.language.functions import Function
 from pantile.runtime.array import Array
@@ -137,8 +138,11 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def fingerprint(compiled: Compiled) -> str:
-    """Changes with anything that the kernel's trace read: its code, its helpers, its globals."""
-    return hashlib.sha256(compiled.ir.encode()).hexdigest()[:16]
+    """Changes with anything that the kernel's trace read: its code, its helpers, its globals.
+
+    Entries in users' files hold it, so the text that is hashed must stay as the first release printed it.
+    """
+    return hashlib.sha256(show(compiled.program, axis_names=False).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, eq=False)

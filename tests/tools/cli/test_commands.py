@@ -25,7 +25,7 @@ def cli(capsys, monkeypatch):
             main(list(map(str, arguments)))
         output = capsys.readouterr()
         assert stop.value.code == status, output.out + output.err
-        return json.loads(output.out) if "--json" in arguments else output.out + output.err
+        return json.loads(output.out) if "--json" in arguments and status != 2 else output.out + output.err
 
     return call
 
@@ -67,6 +67,16 @@ def test_compile_for_amd_writes_resources(cli, tmp_path):
     assert set(files) == {"ir", "scheduled.ir", "lowered.ir", "hip", "s", "json"}
     assert "gfx942" in files["s"]
     assert json.loads(files["json"]) == {"format": 1, "target": "gfx942", **kernel}
+
+
+def test_compile_prints_each_stage_as_it_writes_it(cli, tmp_path):
+    command = "compile", "matmul", "128x128", "128x128"
+    cli(*command, "-o", tmp_path)
+    files = {path.name.partition(".")[2]: path.read_text() for path in tmp_path.iterdir()}
+    printed = [cli(*command, "--print", stage) for stage in ("ir", "scheduled", "lowered")]
+    assert printed == [files[suffix] + "\n" for suffix in ("ir", "scheduled.ir", "lowered.ir")]
+    assert len(set(printed)) == 3
+    assert "--print cannot go with --json" in cli(*command, "--print", "ir", "--json", "--force", status=2)
 
 
 def test_compile_keeps_the_dtypes_that_an_operator_demands(cli):

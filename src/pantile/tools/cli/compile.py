@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from enum import StrEnum
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +18,14 @@ from pantile.tools.cli.common import Force, Json, Settings, claim, console, prin
 if TYPE_CHECKING:
     from pantile.runtime.compiled import Compiled
     from pantile.targets import Target
+
+
+class Stage(StrEnum):
+    ir = "ir"
+    scheduled = "scheduled"
+    lowered = "lowered"
+    source = "source"
+    assembly = "assembly"
 
 
 def compile_operator(
@@ -37,6 +46,9 @@ def compile_operator(
         Path | None, typer.Option(help="A folder for the device code, a C header and launcher, and a manifest.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="Of the exported files and functions.")] = None,
+    stage: Annotated[
+        Stage | None, typer.Option("--print", help="Print each kernel at this stage, and no table.")
+    ] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -48,6 +60,10 @@ def compile_operator(
     with user_input():
         if export and backward:
             raise ValueError("--export cannot go with --backward")
+        if stage and json:
+            raise ValueError("--print cannot go with --json")
+        if stage is Stage.assembly and target in targets.TPUS:
+            raise ValueError("--print assembly needs a GPU's target, since XLA compiles for a TPU")
         asked = parsing.parse(operator, shapes or [], dtype, settings or [], backward).contiguous()
         kernels = asked.compile(target)
         files = (
@@ -61,6 +77,9 @@ def compile_operator(
     claim(files, force)
     for path, data in files.items():
         versioned.replace(path, data)
+    if stage:
+        typer.echo("\n".join(getattr(kernel, stage) for kernel in kernels))
+        return
     inputs = {key: spec.shape for key, spec in asked.specs.items()}
     if json:
         call = {"operator": operator, "inputs": inputs, "dtype": dtype, "target": target}

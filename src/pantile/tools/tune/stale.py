@@ -13,8 +13,6 @@ from pantile.runtime import movement, tuned
 from pantile.runtime.steps import KERNELS
 from pantile.runtime.tuned import Choice, Entry
 
-_MADE_ON_DEMAND = {tuned.name_of(movement.copy_elements), tuned.name_of(movement.zero_elements)}
-
 
 class Stale(NamedTuple):
     """`entry` counts from 1, and `kernel` is the name in the file."""
@@ -38,7 +36,7 @@ def find(choices: Iterable[Choice]) -> list[Stale]:
             verdicts: list[object] = [choice.judge(entry) for choice in served]
         elif "retired" in entry:
             verdicts = [entry["retired"]]
-        elif not entry["kernel"].startswith("pantile.") or entry["kernel"] in _MADE_ON_DEMAND:
+        elif not entry["kernel"].startswith("pantile."):
             continue
         else:
             kernels = library.get(entry["kernel"], ())
