@@ -76,6 +76,7 @@ class Operator:
         batched: The names of the tensors whose first axis, like each output's and residual's, holds problems that
             do not depend on each other or on their place. It may be a function of what `shapes` takes. `jax.vmap`
             then makes one call where it would loop. It only applies if they have two axes or more.
+        key: Its name in a framework's registry, and so in saved programs, if another operator has the same `name`.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class Operator:
         learns: str = "",
         varying: str = "",
         batched: str | Callable[..., str] = "",
+        key: str = "",
     ) -> None:
         self.name, self.shapes, self.forward, self.backward = name, shapes, forward, backward
         words = tensors.split()
@@ -108,16 +110,16 @@ class Operator:
             raise ValueError(f"{name}: an operator's first tensor must not be optional, got {tensors!r}")
         if self.written and backward is not None:
             raise ValueError(f"{name}: an operator that writes its tensors cannot have a backward, got {tensors!r}")
-        for key, kinds in self.options.items():
+        for option, kinds in self.options.items():
             if kinds[0] not in _WORDS or kinds[1:] not in ((), (type(None),)):
-                raise TypeError(f"{name}: the option {key} cannot have the type {options[key]}")
+                raise TypeError(f"{name}: the option {option} cannot have the type {options[option]}")
         self.last_backward = last_backward
         self.underivable = Underivable(
             name, "detach its inputs, or call it under torch.no_grad()", self.tensors, self.written
         )
         self.batched: Callable[..., str] = batched if callable(batched) else lambda *specs, **options: batched
         with _NAMING:  # a framework's registry keeps a name for ever, and a notebook may define it again
-            self.key = name
+            self.key = key or name
             while self.key in REGISTRY or self.key in SCHEMA_WORDS or self.key.endswith("__"):
                 self.key += f"_{len(REGISTRY)}"
             REGISTRY[self.key] = self

@@ -15,6 +15,7 @@ from tests.frameworks.test_operator_frameworks import gpu  # noqa: F401
 
 import pantile as pt
 from pantile.ops._registry import entries
+from pantile.runtime.compiled import build, machine_code
 from pantile.runtime.inspection import forget_plans, record_call
 from pantile.targets import TARGETS
 from pantile.tools.calls import Call
@@ -256,7 +257,10 @@ def test_products_of_other_dtypes_get_no_share_of_the_ceiling():
     assert [job.share(ceilings) for job in jobs] == [0.5, None]
 
 
-def test_a_script_on_a_gpu_is_timed_with_its_own_indices(timed, gpu):  # noqa: F811
+def test_a_script_on_a_gpu_is_timed_with_its_own_indices(timed, gpu, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("pantile.runtime.compiled.build", build)  # the report needs real machine code
+    monkeypatch.setattr("pantile.runtime.compiled.machine_code", machine_code)
+    monkeypatch.setattr("pantile.runtime.compiled.code_of", lambda kernel, backend: kernel)  # for the stand-in to run
     try:
         result = timed("kernels.py", "--peer", "take=taken", "--peer", "double=formula", "--json")
     finally:

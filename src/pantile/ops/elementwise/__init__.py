@@ -122,7 +122,9 @@ def activation_gradient(x: Array, dy: Array, activation: pt.Function | None) -> 
 
 _ADD = host.Operator("add", "a b", {}, _add_shapes, _add_forward, _add_backward)
 _SILU_MUL = host.Operator("silu_mul", "gate up", {}, _silu_shapes, _gated_forward, _gated_backward, batched="gate up")
-_SILU_MUL_QUANTIZED = host.Operator("silu_mul", "gate up", FUSED_OPTIONS, _quantized_shapes, _quantized_forward)
+_SILU_MUL_QUANTIZED = host.Operator(
+    "silu_mul", "gate up", FUSED_OPTIONS, _quantized_shapes, _quantized_forward, key="silu_mul_7"
+)
 _GELU_MUL = host.Operator(
     "gelu_mul", "gate up", {"approximate": str}, _gelu_shapes, _gated_forward, _gated_backward, batched="gate up"
 )

@@ -189,6 +189,7 @@ _ADD_RMS_NORM_QUANTIZED = host.Operator(
     _quantized_shapes,
     _quantized_forward,
     _quantized_backward,
+    key="add_rms_norm_22",  # as saved programs name it
 )
 _LAYER_NORM = host.Operator(
     "layer_norm", "x weight? bias?", {"eps": float}, _layer_shapes, _layer_forward, _layer_backward, batched="x"
