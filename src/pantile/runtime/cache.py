@@ -231,7 +231,7 @@ def _source_hash(*parts: str) -> str:
         if not (names := _sources(part)):
             raise FileNotFoundError(f"{os.path.join(_ROOT, part)} has no source, which the kernel cache is keyed on")
         for name in names:
-            with open(os.path.join(_ROOT, name), "rb") as file:
+            with open(os.path.join(_ROOT, name), "rb", buffering=0) as file:
                 digest.update(name.encode() + b"\0" + file.read() + b"\0")
     return digest.hexdigest()
 

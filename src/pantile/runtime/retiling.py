@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.backends import interpreter
 from pantile.ir.dtypes import DType
 from pantile.ir.errors import CompileError
 from pantile.ir.ops import OPS, Effect
@@ -216,6 +215,8 @@ class _Runs:
 
     def _run(self, traced: Traced, arguments: Arguments, backwards: int | None = None, watch: bool = False) -> Results:
         """With `watch`, it notes the elements that two tiles of one dimension both change."""
+        from pantile.backends import interpreter  # which most calls on a GPU never need
+
         program, free = traced.program, traced.tiling.axes
         axes = [range(axis.count(self.sizes)) for axis in program.grid]
         order = [each[::-1] if i == backwards else each for i, each in enumerate(axes)]

@@ -7,8 +7,10 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from pantile.backends.codegen.rtc import Rtc
+if TYPE_CHECKING:
+    from pantile.backends.codegen.rtc import Rtc
 
 
 def toolkits() -> list[str]:
@@ -28,6 +30,8 @@ def names(folder: str) -> list[str]:
 @functools.cache
 def _load(path: str) -> Rtc:
     """NVRTC opens its builtins by name, which only finds them in a wheel if they are loaded already."""
+    from pantile.backends.codegen.rtc import Rtc  # which a warm start does not need
+
     folder = os.path.dirname(path)
     builtins = [os.path.join(folder, name) for name in names(folder) if name.startswith("libnvrtc-builtins.so.")]
     return Rtc("NVRTC", path, builtins)
