@@ -14,10 +14,10 @@ from pantile.ir.printer import show
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
-from pantile.targets.occupancy import Footprint
 
 if TYPE_CHECKING:
     from pantile.backends.codegen import MachineCode, Resources
+    from pantile.targets.occupancy import Footprint
 
 
 class Compiled:

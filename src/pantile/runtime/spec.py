@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pantile.ir.dtypes import BY_NAME, DType
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
-from pantile.targets.occupancy import Footprint
+
+if TYPE_CHECKING:
+    from pantile.targets.occupancy import Footprint
 
 _KNOWN: dict[object, DType] = {dtype.numpy: dtype for dtype in BY_NAME.values()}
 
