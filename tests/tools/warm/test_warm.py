@@ -76,7 +76,7 @@ def test_nothing_is_compiled_after_warming(warm, config, tmp_path, monkeypatch):
     before = os.environ["PANTILE_CACHE_DIR"]
     report = warm(config, *arguments, "--out", folder, "--jobs", 2, "--json")
     assert os.environ["PANTILE_CACHE_DIR"] == before
-    assert report["compiled"] == len(report["kernels"]) == len(list(folder.iterdir())) > 0
+    assert report["compiled"] == len(report["kernels"]) == len(list(folder.glob("*.pantile"))) > 0
     assert (report["dtype"], report["multiprocessors"]) == ("float16", 132)
     again = warm(config.parent, *arguments, "--out", folder, "--jobs", 1)
     assert ": 0 compiled" in again and codegen.toolchain(HOPPER) in again
