@@ -145,7 +145,7 @@ class _Pass:
         found: dict[Op, list[Value]] = {}
         preparing: set[Op | None] = set()
         for op in ops:
-            if op.name == "convert_layout" or self.free.intersection(op.results):
+            if op.name == "convert_layout" or (self.free.intersection(op.results) and op.name != "slot_tile"):
                 preparing.add(op)
                 continue
             for i, operand in enumerate(op.operands if preparing else ()):

@@ -15,7 +15,7 @@ from pantile.compiler.layout.blocked import coalesced, contiguous_axis, is_align
 from pantile.compiler.mma.operands import granule, operand_uses
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.compiler.rewrite import Rewriter, remove_dead, slice_for, users
+from pantile.compiler.rewrite import Rewriter, like, remove_dead, slice_for, users
 from pantile.compiler.tile.masks import extents
 from pantile.ir import integers
 from pantile.ir.core import Block, Op, Value
@@ -86,6 +86,9 @@ def _pipeline(loop: Loop, loads: list[Op], fence: bool) -> None:
         b.define("commit", [], ring=lead)
 
     with loop.before() as b:
+        for i, (x, place) in enumerate(zip(loop.op.operands[1:], loop.op.results, strict=True), 1):
+            if x.shape:  # made before the copies start, so that any scratch that it needs can overlap the rings
+                loop.op.operands[i] = b.define("convert_layout", [x], like(x, place.type.layout)).result
         b.define("acquire", [], ring=lead)  # an earlier run of this loop may still be reading
         with b.when(loop.has_steps(b)):
             for step in range(lead.stages - 1):
