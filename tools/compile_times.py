@@ -14,6 +14,7 @@ from unittest import mock
 
 import pantile as pt
 from pantile.backends import codegen
+from pantile.backends.codegen.artifacts import Binary
 
 ROWS = pt.Schedule(tile={"m": 4, "n": 1024}, warps=4)
 GEMM = pt.Schedule(tile={"m": 128, "n": 128, "k": 64}, warps=8, stages=2)
@@ -96,7 +97,7 @@ def measure(kind: str, times: int) -> tuple[float, float]:
     """CPU seconds of a first compile for Hopper: all of them, and those in NVRTC."""
     (kernel, specs, _), build, vendor = KINDS[kind], codegen.build, []
 
-    def timed_build(*args: Any) -> codegen.Binary:
+    def timed_build(*args: Any) -> Binary:
         start = time.process_time()
         binary = build(*args)
         vendor.append(time.process_time() - start)

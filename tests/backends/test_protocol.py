@@ -5,7 +5,7 @@ import pytest
 
 import pantile as pt
 from pantile import backends, targets
-from pantile.backends.codegen import MachineCode
+from pantile.backends.codegen.artifacts import MachineCode
 from pantile.runtime.inspection import record_call
 
 

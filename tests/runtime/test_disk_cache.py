@@ -14,7 +14,7 @@ import pytest
 
 import pantile as pt
 from pantile.backends import codegen
-from pantile.backends.codegen import Binary, MachineCode, Parameter, Resources, Source
+from pantile.backends.codegen.artifacts import Binary, MachineCode, Parameter, Resources, Source
 from pantile.ir.dtypes import bfloat16, int64
 from pantile.ir.errors import Location
 from pantile.ir.program import GridAxis, Launch, TensorMap

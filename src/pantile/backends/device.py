@@ -15,7 +15,7 @@ from pantile.ir import limits
 from pantile.targets import RELATIVES, TARGETS, Target
 
 if TYPE_CHECKING:
-    from pantile.backends.codegen import MachineCode
+    from pantile.backends.codegen.artifacts import MachineCode
     from pantile.backends.protocol import Function
     from pantile.ir.program import Program
 

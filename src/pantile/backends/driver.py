@@ -20,7 +20,7 @@ from pantile.backends.parameters import Parameters
 from pantile.backends.protocol import Function, Launcher, Strided
 
 if TYPE_CHECKING:
-    from pantile.backends.codegen import MachineCode
+    from pantile.backends.codegen.artifacts import MachineCode
 
 _DETECTING = threading.Lock()
 

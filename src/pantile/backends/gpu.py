@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pantile.backends import codegen
-from pantile.backends.codegen import MachineCode, Source
+from pantile.backends.codegen.artifacts import MachineCode, Source
 from pantile.backends.protocol import Backend, Function, Specialised
 from pantile.ir.program import Program
 from pantile.targets import Target

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pantile.backends.codegen import Parameter
+    from pantile.backends.codegen.artifacts import Parameter
     from pantile.backends.protocol import Strided
 
 _SLOT = 8

@@ -15,7 +15,7 @@ from pantile.ir.messages import Message, say
 from pantile.ir.program import ALIGNMENT
 
 if TYPE_CHECKING:
-    from pantile.backends.codegen import MachineCode
+    from pantile.backends.codegen.artifacts import MachineCode
     from pantile.backends.driver import DriverDevice
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pantile.language.definition import Traced
 
 Code = TypeVar("Code")
+Trace = Callable[[Mapping[str, int]], Program]  # gives the program with some tiles
 
 
 class Specialised(Protocol):
@@ -59,14 +60,8 @@ class Backend(ABC, Generic[Code]):
         """One size for all tiles, if that is all the scheduling it needs. `trace` traces with such a size."""
         return None
 
-    def complete(
-        self,
-        schedule: Schedule,
-        trace: Callable[[Mapping[str, int]], Program],
-        sizes: Mapping[str, int],
-        target: Target,
-    ) -> Schedule:
-        """Fills in what the schedule leaves out. `trace` gives the program with some tiles."""
+    def complete(self, schedule: Schedule, trace: Trace, sizes: Mapping[str, int], target: Target) -> Schedule:
+        """Fills in what the schedule leaves out."""
         from pantile.compiler.scheduler import complete
 
         return complete(schedule, trace, sizes, target)

@@ -23,7 +23,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pantile.backends import codegen
-from pantile.backends.codegen import MachineCode, lines
+from pantile.backends.codegen import lines
+from pantile.backends.codegen.artifacts import MachineCode
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
 from pantile.targets.occupancy import Footprint

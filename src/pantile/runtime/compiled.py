@@ -16,7 +16,7 @@ from pantile.ir.schedule import Schedule
 from pantile.targets import Target
 
 if TYPE_CHECKING:
-    from pantile.backends.codegen import MachineCode, Resources
+    from pantile.backends.codegen.artifacts import MachineCode, Resources
     from pantile.targets.occupancy import Footprint
 
 

@@ -17,7 +17,7 @@ from pantile.ir.core import Block, Op, Value
 from pantile.ir.ops import OPS, Effect
 from pantile.simulator.arrays import Array
 from pantile.simulator.errors import SimulationError
-from pantile.simulator.ops import MEANINGS, WAITING, Gate
+from pantile.simulator.ops.table import MEANINGS, WAITING, Gate
 from pantile.simulator.state import InFlight, Run, Strand, interleave
 
 Step = Callable[[Strand], None]

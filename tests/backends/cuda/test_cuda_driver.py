@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from pantile.backends import device
-from pantile.backends.codegen import Binary, MachineCode, Parameter, Resources, Source
+from pantile.backends.codegen.artifacts import Binary, MachineCode, Parameter, Resources, Source
 from pantile.backends.cuda import driver, nvrtc
 from pantile.ir.dtypes import bfloat16, bool_, float32, int32, int64
 from pantile.ir.program import RAGGED, GridAxis, Launch, TensorMap

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from pantile.backends import device
-from pantile.backends.codegen import Binary, MachineCode, Parameter, Resources, Source
+from pantile.backends.codegen.artifacts import Binary, MachineCode, Parameter, Resources, Source
 from pantile.backends.hip import driver, hiprtc
 from pantile.ir.dtypes import bool_, float32, int32, int64
 from pantile.ir.program import GridAxis, Launch

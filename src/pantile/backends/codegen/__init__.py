@@ -9,35 +9,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from pantile.backends.codegen import lines
-from pantile.backends.codegen.artifacts import (
-    Binary,
-    Instruction,
-    MachineCode,
-    Parameter,
-    Resources,
-    Source,
-    ToolchainError,
-)
+from pantile.backends.codegen.artifacts import Binary, Instruction, Source, ToolchainError
 from pantile.ir.errors import Location
 
 if TYPE_CHECKING:
     from pantile.ir.program import Program
     from pantile.targets import Target
 
-__all__ = [
-    "Binary",
-    "Instruction",
-    "MachineCode",
-    "Parameter",
-    "Resources",
-    "Source",
-    "ToolchainError",
-    "build",
-    "disassemble",
-    "emit",
-    "instructions",
-    "toolchain",
-]
+__all__ = ["ToolchainError", "build", "disassemble", "emit", "instructions", "toolchain"]
 
 
 def _part(target: Target, name: str) -> ModuleType:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from ctypes import byref, c_int, c_size_t, c_void_p, create_string_buffer
 
-from pantile.backends.codegen import MachineCode
+from pantile.backends.codegen.artifacts import MachineCode
 from pantile.backends.cuda import driver as cuda
 from pantile.backends.cuda.launch import CudaFunction
 from pantile.backends.device import Device

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from ctypes import byref, c_int, c_void_p
 
-from pantile.backends.codegen import MachineCode
+from pantile.backends.codegen.artifacts import MachineCode
 from pantile.backends.device import Device, DeviceError
 from pantile.backends.driver import DriverDevice, DriverFunction, detect
 from pantile.backends.hip import driver as hip

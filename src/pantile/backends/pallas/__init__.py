@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from pantile.backends.device import Device
 from pantile.backends.pallas.emitter import Pallas, emit
 from pantile.backends.pallas.specialise import specialise
-from pantile.backends.protocol import Backend, CpuFunction, Function, Specialised
+from pantile.backends.protocol import Backend, CpuFunction, Function, Specialised, Trace
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
@@ -20,13 +20,7 @@ _TILE = 128  # the side of a matrix unit, and the lanes of a vector
 class PallasBackend(Backend[Pallas]):
     fixes_sizes = True
 
-    def complete(
-        self,
-        schedule: Schedule,
-        trace: Callable[[Mapping[str, int]], Program],
-        sizes: Mapping[str, int],
-        target: Target,
-    ) -> Schedule:
+    def complete(self, schedule: Schedule, trace: Trace, sizes: Mapping[str, int], target: Target) -> Schedule:
         """Fills in the tiles and the stages, which are all that a TPU takes from a schedule."""
         program = trace(schedule.tile)
         subset.check_level(program)

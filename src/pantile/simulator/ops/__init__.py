@@ -1,29 +1,5 @@
-"""What each thread-level op does. Importing this package fills `MEANINGS`."""
+"""What each thread-level op does. Importing this package fills `table.MEANINGS`."""
 
-from pantile.simulator.ops import (
-    atomics,
-    checking,
-    copies,
-    cycles,
-    memory,
-    mma,
-    printing,
-    registers,
-    synchronisation,
-)
-from pantile.simulator.ops.table import MEANINGS, WAITING, Gate
+from pantile.simulator.ops import atomics, checking, copies, cycles, memory, mma, printing, registers, synchronisation
 
-__all__ = [
-    "MEANINGS",
-    "WAITING",
-    "Gate",
-    "atomics",
-    "checking",
-    "copies",
-    "cycles",
-    "memory",
-    "mma",
-    "printing",
-    "registers",
-    "synchronisation",
-]
+__all__ = ["atomics", "checking", "copies", "cycles", "memory", "mma", "printing", "registers", "synchronisation"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import pantile
 from pantile.backends import codegen
-from pantile.backends.codegen import MachineCode
+from pantile.backends.codegen.artifacts import MachineCode
 from pantile.ir.names import Names, ascii_name
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import build, machine_code

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pantile.backends.codegen import MachineCode, Parameter
+from pantile.backends.codegen.artifacts import MachineCode, Parameter
 from pantile.backends.cuda import maps
 from pantile.backends.device import count_programs
 from pantile.compiler.instrument import checking

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pantile.backends.codegen import Parameter, Source, ToolchainError
+from pantile.backends.codegen import ToolchainError
+from pantile.backends.codegen.artifacts import Parameter, Source
 from pantile.compiler.instrument import checking
 from pantile.ir.program import ALIGNMENT, Program
 from pantile.tools.fuzz.cases import Case, Placed

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pantile.backends.codegen import Resources
+from pantile.backends.codegen.artifacts import Resources
 from pantile.simulator.costs import Costs
 from pantile.targets.occupancy import Occupancy
 

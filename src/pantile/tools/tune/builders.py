@@ -13,6 +13,7 @@ from concurrent.futures import Future
 
 from pantile.backends import codegen
 from pantile.backends.codegen import interrupts
+from pantile.backends.codegen.artifacts import MachineCode
 from pantile.runtime import cache
 from pantile.runtime.compiled import Compiled, cache_key, machine_code
 from pantile.tools import pool
@@ -27,14 +28,14 @@ def summary(error: Exception) -> str:
     return " ".join([first, *rest[: first.endswith(":")]])
 
 
-def _attempt(compiled: Compiled) -> codegen.MachineCode | str:
+def _attempt(compiled: Compiled) -> MachineCode | str:
     try:
         return machine_code(compiled)
     except Exception as error:  # a schedule that nobody has tried may fail anywhere in the compiler
         return summary(error)
 
 
-def _build_sent(request: bytes) -> tuple[codegen.MachineCode | str | None, bool]:
+def _build_sent(request: bytes) -> tuple[MachineCode | str | None, bool]:
     """In a worker. None if the program holds something that only the user's process knows."""
     try:
         compiled = Compiled(*pickle.loads(request))
@@ -75,7 +76,7 @@ class Builders:
         compiled._entry = outcome
         return None
 
-    def _in_thread(self, compiled: Compiled) -> codegen.MachineCode | str:
+    def _in_thread(self, compiled: Compiled) -> MachineCode | str:
         with self._in_python:  # only the vendor's compiler gains from threads
             if self._closed:
                 return "interrupted"
@@ -83,7 +84,7 @@ class Builders:
                 _ = compiled.lowered_program
         return _attempt(compiled)
 
-    def _in_process(self, compiled: Compiled) -> codegen.MachineCode | str | None:
+    def _in_process(self, compiled: Compiled) -> MachineCode | str | None:
         """None if the program cannot be sent, or no process answers."""
         try:
             return self._processes.run(pickle.dumps((compiled.program, compiled.schedule, compiled.target)))
