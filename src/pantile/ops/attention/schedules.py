@@ -27,6 +27,7 @@ _SMALL_TILES = {  # the positions that a program owns, and those that it takes i
 }
 _MOST_SUMS = {"forward": 80, "backward": 64, "queries": 64}  # accumulators of a thread, in a warp of 32
 _MOST_SCORES = 8  # that fit beside them in the backward pass, where loads go through registers
+_MOST_OPERANDS = 64  # of a thread, in the backward pass in float32: with so many, clang spills
 
 
 class _Work(NamedTuple):
@@ -115,8 +116,11 @@ def _for_small_chips(call: pt.Call, kind: Literal["forward", "backward", "querie
         if kind != "backward" and not scalar and not doubled:
             warps = min(warps, max(rows // 16, 4))
         sums = rows * {"forward": e + columns, "backward": d + e, "queries": d}[kind] // (warps * lanes)
-        scores = rows * columns * (2 if work.derived or work.unmasked else 1) // (warps * lanes)
+        scores = rows * columns * (2 if work.derived or work.unmasked or work.heavy else 1) // (warps * lanes)
         crowded = kind == "backward" and lanes == 32 and not copied and sums == most and scores > _MOST_SCORES
+        if scalar and kind != "forward" and not target.has_cp_async:
+            operands = (rows + columns) * (d + e) + rows * columns * (2 if kind == "backward" else 1)
+            crowded |= operands >= _MOST_OPERANDS * warps * lanes
         if sums <= most and not crowded:
             m, n = (columns, rows) if kind == "backward" else (rows, columns)
             yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=warps, stages=1 if scalar else 2, persistent=False)
@@ -209,7 +213,7 @@ def prepare(call: pt.Call) -> pt.Schedule:
     e = _width(call.sizes["e"], call.dtypes["y"])
     heights = (64, 32) if call.target.has_async_mma or e > 64 else (32,)  # ptxas would spill, to fit more blocks
     tiled = (pt.Schedule(tile={"m": m, "e": e}, warps=4, stages=1, loader=False, persistent=False) for m in heights)
-    return _fitting.first_fitting(call, tiled, blocks=2)
+    return _fitting.first_fitting(call, tiled, blocks=2 if e > 128 else 1)
 
 
 def classify(call: pt.Call) -> pt.Schedule:
