@@ -5,7 +5,10 @@ from dataclasses import replace
 import pytest
 
 import pantile as pt
+from pantile import host, targets
 from pantile.ops import _fitting
+from pantile.runtime.recorder import record
+from pantile.runtime.variants import Variants
 
 X = pt.TensorSpec((1024, 1024), pt.bfloat16)
 
@@ -52,3 +55,44 @@ def test_one_more_than_the_most_stages_does_not_fit(room):
 def test_the_most_stages_stay_within_their_bounds():
     assert chosen(lambda call: _fitting.most_stages(call, tiled(64, 3)), "sm_90a").stages == 3
     assert chosen(lambda call: _fitting.most_stages(call, tiled(64, 9), least=8), "sm_86").stages == 8
+
+
+def test_a_new_length_specialises_only_the_first_candidate_and_the_chosen_one(monkeypatch):
+    candidates, selected, select = [tiled(64, stages) for stages in (9, 8, 7, 2, 1)], [], Variants.select
+    kernel = gemm.using(lambda call: _fitting.first_fitting(call, candidates))
+    kernel.compile(X, X, target="sm_86")
+    monkeypatch.setattr(Variants, "select", lambda *args: selected.append(args[-2].stages) or select(*args))
+    assert kernel.compile(pt.TensorSpec((512, 1024), X.dtype), X, target="sm_86").schedule.stages == 2
+    assert selected == [9, 2]
+
+
+def test_host_code_rehearses_a_launch_once_for_all_lengths():
+    rehearsed = []
+
+    def code(length):
+        a, b = host.empty((length, 1024), X.dtype), host.empty(X.shape, X.dtype)
+
+        def launch(stages):
+            rehearsed.append(stages)
+            gemm.using(tiled(64, stages))(a, b)
+
+        assert _fitting.first_fitting_launch([9, 3, 2], launch, (gemm, a, b)) == (3, 2)
+        return []
+
+    for length in (512, 640):
+        assert record(lambda _, length=length: code(length), [], targets.find("sm_86")).steps == []
+    assert rehearsed == [9, 3]
+
+
+@pytest.mark.parametrize("target", ["sm_86", "gfx942"])
+def test_the_widest_heads_fit_where_the_host_lists_their_tiles(target):
+    x, mask = pt.TensorSpec((1, 512, 2, 256), pt.bfloat16), pt.TensorSpec((512, 512), pt.bool_)
+    *_, kernel = host.compile_call(pt.ops.attention, x, x, x, mask=mask, target=target)
+    assert kernel.name == "attention" and kernel.lowered_program.launch.shared_bytes <= kernel.target.shared_bytes
+
+
+def test_segments_are_not_chained_where_the_padded_transition_is_too_large():
+    """104 keys take a tile of 128, whose float32 square is all of the shared memory."""
+    x, g = pt.TensorSpec((1, 8192, 2, 104), pt.bfloat16), pt.TensorSpec((1, 8192, 2), pt.float32)
+    kernels = host.compile_call(pt.ops.simple_gla, x, x, x, g, target="gfx942")
+    assert [kernel.name for kernel in kernels] == ["mix_scalar", "sweep"]

@@ -40,6 +40,7 @@ class Compiled:
         self._sizes: Mapping[str, int] = sizes or {}
         self._backend = backends.find(target)
         self._entry: MachineCode | None = None
+        self._alternatives: dict[Schedule, Footprint] = {}  # the same call's footprints under other schedules
         self._codes: dict[Backend[Any], Any] = {}
 
     def __repr__(self) -> str:

@@ -16,9 +16,10 @@ from pantile.runtime.compiled import Compiled
 from pantile.runtime.overlap import overlaps_itself
 from pantile.runtime.recorder import Plan, Step
 from pantile.runtime.spec import Call
-from pantile.runtime.tables import rebind
+from pantile.runtime.tables import rebind, remember
 from pantile.runtime.tuned import Choice
-from pantile.runtime.variants import Variants
+from pantile.runtime.variants import LIMIT, Variants
+from pantile.targets.occupancy import Footprint
 
 Scheduler = Schedule | Callable[[Call], Schedule]
 Candidates = Sequence[Schedule] | Callable[[Call], Iterable[Schedule] | None]
@@ -120,7 +121,7 @@ class Recordable:
         dtypes = {name: array.dtype for name, array in arrays.items()}
         strides = {name: array.strides for name, array in arrays.items()}
         aligned = {name: array.aligned for name, array in arrays.items()}
-        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target, lambda s: select(s).footprint)
+        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target, _measurer(select))
         choice = Choice(self, call, arrays, self._own_schedule(plan, call), select)
         if plan.choices is None:
             return choice.schedule()
@@ -137,6 +138,22 @@ class Recordable:
         if callable(self._candidates):
             _watch(plan, self._candidates, call.constants)
         return schedule
+
+
+def _measurer(select: Callable[[Schedule], Compiled]) -> Callable[[Schedule], Footprint]:
+    """`Call.footprint`. The first schedule's program stands for the kind of call, and remembers the later answers."""
+    first: Compiled | None = None
+
+    def footprint(schedule: Schedule) -> Footprint:
+        nonlocal first
+        first = first or select(schedule)
+        if (found := first._alternatives.get(schedule)) is None:
+            found = (compiled := select(schedule)).footprint
+            if compiled.schedule.tile == schedule.tile:  # or else the sizes had a say
+                remember(first._alternatives, schedule, found, LIMIT)
+        return found
+
+    return footprint
 
 
 def _watch(plan: Plan, function: object, constants: Mapping[str, Any]) -> None:

@@ -102,8 +102,8 @@ class Problem:
 
         def launch(tile: tuple[int, int] | None) -> None:
             options = self.options if tile is None else self.options._replace(rows=tile[0], columns=tile[1])
-            listed = self._list(boolean, options, kernels.by_keys) if sparse else (None, None)
-            x = Inputs(*self.operands, *self.starts, *listed, self.slopes, self.mask, self.seed)
+            kinds, tiles = self._list(boolean, options, kernels.by_keys) if sparse else (None, None)
+            x = Inputs(*self.operands, *self.starts, kinds, tiles, self.slopes, self.mask, self.seed)
             kernel = kernels.varlen if self.varlen else kernels.dense
             kernel(x, *more, self.numbers, out=out, options=options, **self.functions)
 

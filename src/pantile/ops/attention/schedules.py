@@ -27,7 +27,7 @@ _SMALL_TILES = {  # the positions that a program owns, and those that it takes i
 }
 _MOST_SUMS = {"forward": 80, "backward": 64, "queries": 64}  # accumulators of a thread, in a warp of 32
 _MOST_SCORES = 8  # that fit beside them in the backward pass, where loads go through registers
-_MOST_OPERANDS = 64  # of a thread, in the backward pass in float32: with so many, clang spills
+_MOST_OPERANDS = 64  # float32 elements of a step's GEMMs, for each thread: with so many, clang spills
 
 
 class _Work(NamedTuple):
@@ -118,8 +118,9 @@ def _for_small_chips(call: pt.Call, kind: Literal["forward", "backward", "querie
         sums = rows * {"forward": e + columns, "backward": d + e, "queries": d}[kind] // (warps * lanes)
         scores = rows * columns * (2 if work.derived or work.unmasked or work.heavy else 1) // (warps * lanes)
         crowded = kind == "backward" and lanes == 32 and not copied and sums == most and scores > _MOST_SCORES
-        if scalar and kind != "forward" and not target.has_cp_async:
-            operands = (rows + columns) * (d + e) + rows * columns * (2 if kind == "backward" else 1)
+        if scalar and not target.has_cp_async:
+            owned = rows * (d if kind == "forward" else d + e)
+            operands = owned + columns * (d + e) + rows * columns * (2 if kind == "backward" else 1)
             crowded |= operands >= _MOST_OPERANDS * warps * lanes
         if sums <= most and not crowded:
             m, n = (columns, rows) if kind == "backward" else (rows, columns)

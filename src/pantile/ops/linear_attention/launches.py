@@ -81,8 +81,8 @@ class Problem:
             rests = matrices() if backward and q.dtype is not pt.float32 else None
             # In float16, a small q times the scale would be subnormal.
             scales = self.for_chunks(5, self.size, dtype=pt.float32) if q.dtype is pt.float16 else None
-            inputs = self.sequences, self.q, self.k, self.g, self.scale
-            vector_gates.mix_vector(*inputs, out=(mixes, rests, q, k, scales, throughs), **self.tiles)
+            gated = self.sequences, self.q, self.k, self.g, self.scale
+            vector_gates.mix_vector(*gated, out=(mixes, rests, q, k, scales, throughs), **self.tiles)
             return Prepared(q, k, mixes, mix_rests=rests, factors=scales, vectors=throughs)
         factors, throughs = self.for_chunks(5, self.size, dtype=pt.float32), self.for_chunks(dtype=pt.float32)
         mixes, solves, ill = matrices(), self.beta and matrices(), self.beta and self.for_chunks(dtype=pt.int32)

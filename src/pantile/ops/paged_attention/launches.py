@@ -95,7 +95,8 @@ def attend(
         count = batch * cdiv(tokens * layout.group, layout.rows) + (0 if starts is None else given.sequences + 2)
         workers = max(min(tiling.resident * multiprocessors() // heads, count * cdiv(room, layout.keys)), 1)
         planned = count > 1 or batch_invariant
-        tables = [host.empty((length, 8), pt.int32) if planned else None for length in (count, workers)]
+        items, stretches = (host.empty((length, 8), pt.int32) if planned else None for length in (count, workers))
+        tables = items, stretches
         constants: dict[str, Any] = {"layout": layout, "options": options}
         if planned and not main_only:
             dtype = pt.int32 if count * (cdiv(room, layout.keys) + layout.overhead) < _UNBOUNDED else pt.int64
