@@ -15,7 +15,9 @@ from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program
 from pantile.ir.scheduled import Storage
 
-_LASTING = Effect.WRITE_GLOBAL | Effect.WRITE_SHARED | Effect.ORDERED
+_LASTING = {
+    name for name, op in OPS.items() if op.effects & (Effect.WRITE_GLOBAL | Effect.WRITE_SHARED | Effect.ORDERED)
+}
 
 
 class Rewriter(Builder):
@@ -153,7 +155,7 @@ def slice_for(block: Block, wanted: Iterable[Value]) -> list[Op]:
 def lasts(op: Op) -> bool:
     """Whether an op, or one inside it, does more than give its results."""
     inside = (inner for block in op.blocks for inner in block.walk())
-    return any(OPS[each.name].effects & _LASTING for each in (op, *inside))
+    return any(each.name in _LASTING for each in (op, *inside))
 
 
 def remove_dead(body: Block) -> None:
@@ -165,7 +167,7 @@ def remove_dead(body: Block) -> None:
         for group in carried(op) if op.blocks else ():
             feeds.update(dict.fromkeys(group[: 1 if op.name == "if" else 2], (op, group)))
     live: set[Op | Value] = set()
-    pending: list[Op | Value | None] = [op for op in parent if OPS[op.name].effects & _LASTING]
+    pending: list[Op | Value | None] = [op for op in parent if op.name in _LASTING]
     while pending:
         item = pending.pop()
         if item is None or item in live:

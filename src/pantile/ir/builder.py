@@ -92,7 +92,7 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType | None = None) -> Value:
         """A scalar, or from a sequence a vector. A sequence of one number gives a scalar."""
-        numbers = np.array(value, object).reshape(-1).tolist()
+        numbers = [value] if type(value) in (int, float, bool) else np.array(value, object).reshape(-1).tolist()
         if dtype is None:
             dtype = bool_ if isinstance(numbers[0], bool) else float32 if isinstance(numbers[0], float) else int32
         if dtype.is_float:
@@ -204,7 +204,7 @@ class Builder:
 
     def _fold(self, name: str, values: Sequence[Value], type_: Type) -> Value | None:
         meaning = OPS[name].numpy
-        if meaning is None or any(value.constant is None for value in values):
+        if meaning is None or values[0].constant is None or any(value.constant is None for value in values):
             return None
         op = Op(name, list(values), {}, [Value(type_)], location=self.location)
         OPS[name].rule(op)

@@ -47,18 +47,18 @@ class Type:
     axes: tuple[Axis, ...] = ()
     layout: Layout = field(default=SCALAR, compare=False)
     storage: Storage | None = field(default=None, compare=False)
+    shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple([axis.size for axis in self.axes]))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
 
     @staticmethod
     def of(dtype: DType, *shape: int) -> Type:
         return Type(dtype, tuple(Axis(size) for size in shape))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(axis.size for axis in self.axes)
-
-    @property
-    def count(self) -> int:
-        return math.prod(axis.size for axis in self.axes)
 
 
 @dataclass(frozen=True, slots=True)

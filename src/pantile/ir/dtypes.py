@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -71,6 +72,7 @@ def _named(name: str) -> DType:
     return BY_NAME[name]
 
 
+@functools.cache
 def limits(dtype: DType) -> tuple[int, int]:
     """The least and greatest value of an integer or bool type."""
     if dtype is bool_:

@@ -82,7 +82,9 @@ class _Printer:
 
     def ring(self, ring: Ring) -> str:
         if isinstance(ring.copy, Boxes):
-            copy = "TMA" + f", multicast to {ring.copy.ranks}" * (ring.copy.ranks > 1)
+            copy = f"TMA with {self.data((ring.lead or ring).mbarriers)}" + f", multicast to {ring.copy.ranks}" * (
+                ring.copy.ranks > 1
+            )
         else:
             copy = f"cp.async of {ring.copy.width} in {self.data(ring.copy.layout)}"
         lead = f", with the slots of {ring.lead.name}" if ring.lead else ""

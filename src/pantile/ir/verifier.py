@@ -14,6 +14,7 @@ from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program
 
 _BLOCKS = {"for": 1, "while": 1, "if": 2, "programs": 1}
+_ACCESSES = {name for name, op in OPS.items() if op.effects & (Effect.READ_GLOBAL | Effect.WRITE_GLOBAL)}
 _LEVELS = {"tile": ("tile",), "thread": ("thread",)}
 _READ_SHARED = ("read_shared", "matrix_view", "dot", "async_dot")
 _CUTS = ("broadcast", "concatenate", "slice")  # with elementwise ops: the result is never live for longer
@@ -85,22 +86,25 @@ class _Verifier:
         self.require(op, op.name in OPS, "is not an op")
         declaration = OPS[op.name]
         self.require(op, declaration.level in self.levels, "does not belong at this level")
-        self.attributes(op, declaration.attributes)
+        if op.attrs or declaration.attributes:
+            self.attributes(op, declaration.attributes)
         roles = op.attrs.get("roles", ())
         self.require(op, len(op.blocks) == _BLOCKS.get(op.name, len(roles)), "has the wrong number of blocks")
         self.require(op, all(result.op is op for result in op.results), "has a result that names another op")
         self.use(op, op.operands)
         try:
             declaration.rule(op)
-            self.names(op)
-            if declaration.effects & (Effect.READ_GLOBAL | Effect.WRITE_GLOBAL):
-                self.access(op, bool(declaration.effects & Effect.WRITE_GLOBAL))
+            if op.attrs:
+                self.names(op)
+            if op.name in _ACCESSES:
+                self.access(op, Effect.WRITE_GLOBAL in declaration.effects)
         except (KeyError, IndexError, ValueError) as problem:
             self.require(op, False, f"lacks an operand, a result or an attribute ({problem})")
-        if self.level == "tile" and (declaration.elementwise or op.name in _CUTS):
-            self.extents(op)
-        if self.level == "scheduled":
-            self.layouts(op)
+        if any(value.type.axes for value in op.operands):
+            if self.level == "tile" and (declaration.elementwise or op.name in _CUTS):
+                self.extents(op)
+            if self.level == "scheduled":
+                self.layouts(op)
         for i, block in enumerate(op.blocks):
             if roles:
                 self.threads = 0 if roles[i].elected else roles[i].threads

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from itertools import accumulate, count
+from collections.abc import Set
 
 from pantile.compiler import allocation
 from pantile.compiler.pipeline import stores
+from pantile.compiler.rewrite import blocks, inputs
 from pantile.ir.core import Block, Value
 from pantile.ir.program import Program
 from pantile.ir.scheduled import Boxes
@@ -23,41 +23,25 @@ def footprint(scheduled: Program, target: Target) -> Footprint:
     registers = peak_registers(scheduled.body)
     roles = [role for op in ops for role in op.attrs.get("roles", ())]
     taken = sum(role.threads * (role.registers or min(registers, 255)) for role in roles) // launch.threads
-    blocks = max(occupancy(target, launch.threads, taken, least).blocks, 1) if least <= target.shared_bytes else 0
-    return Footprint(launch.threads, least, stage, stores.wanted_bytes(scheduled, target), registers, blocks)
+    resident = max(occupancy(target, launch.threads, taken, least).blocks, 1) if least <= target.shared_bytes else 0
+    return Footprint(launch.threads, least, stage, stores.wanted_bytes(scheduled, target), registers, resident)
 
 
-def peak_registers(body: Block) -> int:
-    """The most registers that a thread's tiles take between two ops."""
-    born: dict[Value, tuple[int, int]] = {}  # its position, and how many loops are around it
-    dies: dict[Value, int] = {}
-    clock = count()
+def peak_registers(block: Block, live: Set[Value] = frozenset()) -> int:
+    """The most registers that a thread's tiles take between two ops, with those that are `live` after the block."""
+    live = {x for x in (*live, *block.yields) if _words(x)}
+    peak = sum(map(_words, live))
+    for op in reversed(block.ops):
+        live -= {*op.results}
+        needed = inputs(op)
+        for inner in op.blocks:
+            needed -= {x for each in inner.walk() for x in each.results} | {x for b in blocks(inner) for x in b.params}
+            repeats = op.name in ("for", "while")
+            peak = max(peak, peak_registers(inner, live | (needed - {*op.operands} if repeats else set())))
+        live |= {x for x in needed if _words(x)}
+        peak = max(peak, sum(map(_words, live)))
+    return peak
 
-    def visit(block: Block, loops: list[list[Value]]) -> None:
-        """Each of `loops` collects the values from outside it, which live until it ends."""
 
-        def use(values: list[Value]) -> None:
-            now = next(clock)
-            for value in values:
-                dies[value] = now
-                if len(loops) > born[value][1]:
-                    loops[born[value][1]].append(value)
-
-        born.update(dict.fromkeys(block.params, (next(clock), len(loops))))
-        for op in block.ops:
-            use(op.operands)
-            outside: list[Value] = []
-            for inner in op.blocks:
-                visit(inner, [*loops, outside] if op.name in ("for", "while") else loops)
-            use(outside)
-            born.update(dict.fromkeys(op.results, (next(clock), len(loops))))
-        use(block.yields)
-
-    visit(body, [])
-    changes: Counter[int] = Counter()
-    for value, end in dies.items():
-        if value.shape and not value.type.storage:
-            words = -(-value.type.layout.count * value.dtype.bytes // 4)
-            changes[born[value][0]] += words
-            changes[end] -= words
-    return max(accumulate(changes[position] for position in sorted(changes)), default=0)
+def _words(x: Value) -> int:
+    return 0 if x.type.storage or not x.shape else -(-x.type.layout.count * x.dtype.bytes // 4)

@@ -35,7 +35,7 @@ _LEAST_WORK = 12  # registers that a line of arithmetic must make to be worth a 
 _GROUP_WARPS = 4
 _GLOBAL = Effect.READ_GLOBAL | Effect.WRITE_GLOBAL
 _SHARED = Effect.READ_SHARED | Effect.WRITE_SHARED
-_PRODUCTS = ("mma", "outer_add", "wgmma")
+_MMAS = ("mma", "outer_add", "wgmma")
 _WAITS = {
     "barrier": "a barrier",
     "cluster_barrier": "the cluster",
@@ -67,7 +67,8 @@ class Instrumented:
 def instrument(lowered: Program, target: Target, warps: int | None, blocks: int, events: int) -> Instrumented:
     """Records up to `events` spans for each role of the first `blocks` blocks.
 
-    `warps` compute, and any others load. For a kernel written at the thread level it is None: each warp is a role.
+    `warps` are consumers, and any others the producer, which a timeline's keys call computing and loading warps.
+    For a kernel written at the thread level it is None: each warp is a role.
     """
     assert lowered.launch is not None
     threads, lanes = lowered.launch.threads, target.warp_size
@@ -90,9 +91,9 @@ def instrument(lowered: Program, target: Target, warps: int | None, blocks: int,
 
 
 def _last_blocks(body: Block) -> list[Block]:
-    """Where the roles of a block with a loading warp end.
+    """Where the roles of a block with a producer end.
 
-    That warp's other lanes must still exit at once. Otherwise the assembler cannot keep the first's values in uniform
+    That warp's other lanes must still exit at once. Otherwise ptxas cannot keep the first's values in uniform
     registers, and spills them.
     """
     if body.ops[-1].name != "if":
@@ -125,7 +126,7 @@ class _Marker:
         self.program, self.b, self.blocks, self.roles = program, Builder(program), shape[1], shape[2]
         self.row, self.words = math.prod(shape[1:]), math.prod(shape)
         self.numbers: dict[Activity, int] = {}
-        self.multiplying = {_line(op.location) for op in program.body.walk() if op.name in _PRODUCTS}
+        self.multiplying = {_line(op.location) for op in program.body.walk() if op.name in _MMAS}
         self.cursor: Value
 
     @contextmanager
@@ -233,13 +234,13 @@ class _Marker:
 
     def _activity(self, op: Op) -> Activity | None:
         effects, line = OPS[op.name].effects, _line(op.location)
-        # A product's line also reads its fragments, between instructions that a mark would hold apart.
-        if op.name in _PRODUCTS or (effects == Effect.READ_SHARED and line in self.multiplying):
+        # A dot's line also reads its fragments, between instructions that a mark would hold apart.
+        if op.name in _MMAS or (effects == Effect.READ_SHARED and line in self.multiplying):
             return Activity("product", "product", line)
         if op.name == "wgmma_wait":
             return Activity("product", "finish product", line)
         if op.name == "mbarrier_wait":
-            if op.operands[1].constant is not None:  # it only keeps the product's wait that follows in its place
+            if op.operands[1].constant is not None:  # it only keeps the wgmma wait that follows in its place
                 return None
             return Activity("wait", f"wait for {op.attrs['buffer'].name.removesuffix('_barriers')}", line)
         if op.name in _WAITS:

@@ -7,6 +7,8 @@ accesses only where all of a role's threads go together. Rings and staged stores
 
 from __future__ import annotations
 
+import functools
+
 from pantile.compiler.allocation import buffers_of
 from pantile.compiler.lower.threads import barrier_ops
 from pantile.ir.core import Block, Op
@@ -18,6 +20,8 @@ Access = tuple[Buffer | str, str]
 """A place, and "read", "write", "own" (either, by a ring's own protocol) or the kind of an atomic."""
 
 Pending = frozenset[Access]
+
+_ASYNC_READS = {name for name, declaration in OPS.items() if Effect.ASYNC | Effect.READ_SHARED in declaration.effects}
 
 
 def insert(program: Program, region: Block, role: Role) -> None:
@@ -37,16 +41,17 @@ def _conflict(old: Access, new: Access) -> bool:
 class _Inserter:
     def __init__(self, program: Program, region: Block, role: Role) -> None:
         self.program, self.role = program, role
-        readers = [op for op in region.walk() if Effect.ASYNC | Effect.READ_SHARED in OPS[op.name].effects]
+        self.accesses = functools.cache(self._accesses)
+        readers = [op for op in region.walk() if op.name in _ASYNC_READS]
         self.read_async = {buffer for op in readers for buffer in buffers_of(op) if buffer.lifetime == "scratch"}
 
-    def accesses(self, op: Op) -> set[Access]:
+    def _accesses(self, op: Op) -> set[Access]:
         effects = OPS[op.name].effects
         found: set[Access] = set()
         if op.name != "shared_address":
             kind = "write" if Effect.WRITE_SHARED in effects else "read"
             found = {(b, "own" if b.lifetime == "loop" else kind) for b in buffers_of(op) if b.lifetime != "kernel"}
-        if effects & (Effect.READ_GLOBAL | Effect.WRITE_GLOBAL) and "tensor" in op.attrs:
+        if "tensor" in op.attrs and effects:
             kind = op.attrs.get("kind", "write" if Effect.WRITE_GLOBAL in effects else "read")
             if self.program.tensors[op.attrs["tensor"]].writable:
                 found.add((op.attrs["tensor"], kind))

@@ -48,7 +48,7 @@ def choose_cp_async_rings(program: Program, options: Options) -> bool:
                 tile = SharedTile.swizzled(tensor.dtype, op.result.shape, inner, widest)
                 ring = Ring(tensor.name, tile, Vectors(layout, width), options.threads, options.stages, pipelined=True)
                 op.attrs["ring"], op.result.type = ring, replace(op.result.type, storage=ring.storage)
-    return True
+    return any(loop.has_rings() for loop in plain)
 
 
 def _edges(op: Op, program: Program, inner: int) -> int:

@@ -15,11 +15,13 @@ def prefetch_to_registers(program: Program, options: Options) -> bool:
     if not plain:
         return False
     dependence = Dependence(program)
+    changed = False
     for loop in plain:
         if loads := loop.early_loads(dependence):
             _prefetch(loop, [op.result for op in loads])
+            changed = True
     remove_dead(program.body)
-    return True
+    return changed
 
 
 def _prefetch(loop: Loop, tiles: list[Value]) -> None:

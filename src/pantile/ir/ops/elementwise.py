@@ -32,18 +32,20 @@ def broadcasts(value: Value, onto: Value) -> bool:
 
 def _declare(name: str, rule: Callable[[Op], None], numpy: Callable[..., Any], doc: str) -> None:
     def checked(op: Op) -> None:
-        require(op, all(broadcasts(value, op.result) for value in op.operands), "shapes that broadcast")
+        require(op, all(broadcasts(x, op.result) for x in op.operands if x.type.axes), "shapes that broadcast")
         rule(op)
 
     OPS[name] = Declaration(name, "both", Effect.NONE, checked, doc, numpy, elementwise=True)
 
 
 def _arithmetic(name: str, arity: int, kinds: tuple[str, ...], function: Callable[..., Any], doc: str) -> None:
+    count, kind = f"{arity} operands", f"{' or '.join(kinds)} operands"
+
     def rule(op: Op) -> None:
-        require(op, len(op.operands) == arity, f"{arity} operands")
+        require(op, len(op.operands) == arity, count)
         dtype = op.operands[0].dtype
-        require(op, all(value.dtype is dtype for value in op.operands), "operands of one dtype")
-        require(op, dtype.kind in kinds and not dtype.is_narrow, f"{' or '.join(kinds)} operands")
+        require(op, op.operands[-1].dtype is dtype, "operands of one dtype")
+        require(op, dtype.kind in kinds and not dtype.is_narrow, kind)
         require(op, op.result.dtype is (bool_ if name in COMPARISONS else dtype), "another result dtype")
 
     _declare(name, rule, lambda op, *values: function(*values), doc)
