@@ -1,4 +1,4 @@
-"""Tiles of more than two axes as the operands and results of products, and spans with a stride."""
+"""Tiles of more than two axes as the operands and results of dots, and spans with a stride."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from pantile.runtime.inspection import observe
 
 
 @pt.kernel("b h w c, c o -> b p q o")
-def window_product(x, weight, y, shift, *, stride):
+def window_dot(x, weight, y, shift, *, stride):
     b, p, q, o = pt.tile("b p q o")
     acc = pt.zeros((b.size * p.size * q.size, o))
     for c in pt.steps("c"):
@@ -44,7 +44,7 @@ def run(schedule, stride=1, target="sm_90a", x=None):
     expected = moved.astype(np.float32) @ weight.astype(np.float32)
     y = np.full(expected.shape, np.nan, np.float16)
     with pt.simulate(target), observe() as launches:
-        window_product.using(schedule)(x, weight, -1, out=y, stride=stride)
+        window_dot.using(schedule)(x, weight, -1, out=y, stride=stride)
     np.testing.assert_array_equal(y, expected)
     return launches[0]
 
@@ -122,7 +122,7 @@ def test_strided_spans_read_zero_outside(shift):
 
 
 @pt.kernel("p 8 d, c, d n -> c*8 n")
-def paged_product(pages: pt.Tensor, table: pt.Tensor, b: pt.Tensor, y: pt.Tensor) -> None:
+def paged_dot(pages: pt.Tensor, table: pt.Tensor, b: pt.Tensor, y: pt.Tensor) -> None:
     n = pt.tile("n", size=16)
     for m in pt.steps("c*8", size=64):
         rows = pt.concatenate([pages[table[m.start // 8 + i], :, :] for i in pt.unroll(range(8))])
@@ -134,7 +134,7 @@ def test_joined_loads_fill_one_slot(size):
     random = np.random.default_rng(0)
     pages, b = (random.integers(-3, 4, shape).astype(np.float16) for shape in ((30, 8, size), (size, 16)))
     table = random.permutation(30)[:21].astype(np.int32)
-    kernel = paged_product.using(pt.Schedule(stages=2, warps=4))
+    kernel = paged_dot.using(pt.Schedule(stages=2, warps=4))
     built = kernel.compile(pages, table, b, target="sm_90a")
     assert not any("concatenation" in note or "pages" in note for note in built.notes)
     assert built.lowered.count("mbarrier_expect") == 2  # one for the pages, and one for b

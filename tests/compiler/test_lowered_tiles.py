@@ -116,7 +116,7 @@ def column_sums(x, y):
 @pytest.mark.parametrize("rows", [0, 3, 8, 70])
 @pytest.mark.parametrize("columns", [512, 301])
 @pytest.mark.parametrize("loader", [False, True])
-def test_pipelines_without_products(rows, columns, loader):
+def test_pipelines_without_dots(rows, columns, loader):
     x = integers(rows, columns)
     with pt.simulate("sm_90a"):
         got = column_sums.using(Schedule(tile={"m": 8, "n": 512}, stages=3, loader=loader))(x)

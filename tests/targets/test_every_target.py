@@ -19,7 +19,7 @@ from pantile.tools.verify import harness
 
 
 @pt.kernel("m k, k n -> m n: result")
-def product(a, b, c, *, result):
+def gemm(a, b, c, *, result):
     m, n = pt.tile("m n")
     acc = pt.zeros((m, n), result)
     for k in pt.steps("k"):
@@ -34,11 +34,11 @@ def instructions():
 
 
 def one_step(instruction):
-    """A product for which this instruction is the best that fits, and its operands."""
+    """A GEMM for which this instruction is the best that fits, and its operands."""
     k, random = instruction.shape[2], np.random.default_rng(0)
     shapes = zip(((40, 2 * k), (2 * k, 24)), instruction.dtypes)
     a, b = (random.integers(-3, 4, shape).astype(dtype.numpy) for shape, dtype in shapes)
-    kernel = product.using(pt.Schedule(tile={"m": 32, "n": 32, "k": k}, warps=2))
+    kernel = gemm.using(pt.Schedule(tile={"m": 32, "n": 32, "k": k}, warps=2))
     return kernel, a, b, pt.float32 if instruction.dtypes[0].is_float else pt.int32
 
 

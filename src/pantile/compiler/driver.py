@@ -15,7 +15,7 @@ from pantile.compiler.rewrite import clone
 from pantile.compiler.tile import masks, predication, swap_operands, widening
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.ir.verifier import verify
+from pantile.ir.scheduled.verifier import verify
 from pantile.targets import Feature, Target
 
 Pass = Callable[[Program, Options], bool]

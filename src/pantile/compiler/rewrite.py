@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pantile.ir.builder import Builder
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program
-from pantile.ir.scheduled import Storage
 
-_LASTING = {
-    name for name, op in OPS.items() if op.effects & (Effect.WRITE_GLOBAL | Effect.WRITE_SHARED | Effect.ORDERED)
-}
+if TYPE_CHECKING:
+    from pantile.ir.scheduled import Storage
+
+
+@functools.cache
+def _lasts(name: str) -> bool:
+    return bool(OPS[name].effects & (Effect.WRITE_GLOBAL | Effect.WRITE_SHARED | Effect.ORDERED))
 
 
 class Rewriter(Builder):
@@ -155,7 +159,7 @@ def slice_for(block: Block, wanted: Iterable[Value]) -> list[Op]:
 def lasts(op: Op) -> bool:
     """Whether an op, or one inside it, does more than give its results."""
     inside = (inner for block in op.blocks for inner in block.walk())
-    return any(each.name in _LASTING for each in (op, *inside))
+    return any(_lasts(each.name) for each in (op, *inside))
 
 
 def remove_dead(body: Block) -> None:
@@ -167,7 +171,7 @@ def remove_dead(body: Block) -> None:
         for group in carried(op) if op.blocks else ():
             feeds.update(dict.fromkeys(group[: 1 if op.name == "if" else 2], (op, group)))
     live: set[Op | Value] = set()
-    pending: list[Op | Value | None] = [op for op in parent if op.name in _LASTING]
+    pending: list[Op | Value | None] = [op for op in parent if _lasts(op.name)]
     while pending:
         item = pending.pop()
         if item is None or item in live:

@@ -13,23 +13,23 @@ from typing import Any
 class Schedule:
     """Choices that change a kernel's speed, and never its result beyond rounding.
 
-    What is left out is chosen by the compiler. What a target lacks (clusters, a loading warp) is ignored there.
+    What is left out is chosen by the compiler. What a target lacks (clusters, a producer warp) is ignored there.
 
     Attributes:
         tile: Elements in a span of each named dimension. They need not be powers of two.
-        warps: Warps that compute. Loading warps come on top.
+        warps: Consumer warps, as Triton's `num_warps`. A producer comes on top.
         stages: Slots in the ring buffer of each tensor that is loaded in a loop. 1 loads each tile where it is used.
-        loader: Whether warps of their own fill the ring buffers.
+        loader: Whether a producer warp fills the ring buffers with TMA.
         lockstep: Whether the tiles of a step are waited for and let go as one. That takes fewer instructions where
             there are many, and holds each for longer.
         overlap: Whether a loop's last `dot` is put off until the next step's first has started.
-        turns: Whether groups of computing warps take turns on the tensor cores.
+        turns: Whether consumer warpgroups ping-pong: take turns on the tensor cores.
         cluster: One grid dimension, and how many neighbouring programs along it share the loads they have in common.
         persistent: Whether a block stays resident and runs one program after another.
         balance: A grid dimension along which the work grows or shrinks, as under a causal mask. A persistent block then
             runs its programs in pairs, one from each end.
-        group: Programs are ordered in bands of this many along the last grid dimension but one, so that the cache
-            serves both operands of a product. 1 is row order.
+        group: Programs are ordered in bands of this many along the last grid dimension but one, so that L2
+            serves both operands of a GEMM. 1 is row order.
     """
 
     tile: Mapping[str, int] = field(default_factory=dict)

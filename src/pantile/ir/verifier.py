@@ -1,44 +1,41 @@
-"""Checks that a program is well formed, at any level."""
+"""Checks that a program is well formed, at any level. `scheduled.verifier` adds that level's own checks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pantile.ir import protocols
 from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import int32
 from pantile.ir.errors import CompileError
-from pantile.ir.layout_rules import operand_layouts
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program
 
 _BLOCKS = {"for": 1, "while": 1, "if": 2, "programs": 1}
-_ACCESSES = {name for name, op in OPS.items() if op.effects & (Effect.READ_GLOBAL | Effect.WRITE_GLOBAL)}
+_GLOBAL = Effect.READ_GLOBAL | Effect.WRITE_GLOBAL
 _LEVELS = {"tile": ("tile",), "thread": ("thread",)}
-_READ_SHARED = ("read_shared", "matrix_view", "dot", "async_dot")
 _CUTS = ("broadcast", "concatenate", "slice")  # with elementwise ops: the result is never live for longer
 
 
 def verify(program: Program) -> None:
     """Raises CompileError, at the line of the first op that is wrong."""
-    verifier = _Verifier(program)
-    for dim in [*(d for x in program.tensors.values() for d in x.dims), *(axis.dim for axis in program.grid)]:
-        verifier.require(None, dim in program.dims, f"uses the dimension {dim}, which it does not have")
-    verifier.require(None, not program.body.params and not program.body.yields, "has parameters or yields")
-    verifier.block(program.body, None)
-    if program.level == "scheduled":
-        protocols.check(program.body, verifier.require)
+    Verifier(program).run()
 
 
-class _Verifier:
+class Verifier:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.level = program.level
         self.levels = ("both", *_LEVELS.get(self.level, ("tile", "scheduled")))
-        self.threads = 0  # of the role whose region is being checked, that may hold tiles
         self.visible: set[Value] = set()
         self.defined: set[Value] = set()
+
+    def run(self) -> None:
+        program = self.program
+        for dim in [*(d for x in program.tensors.values() for d in x.dims), *(axis.dim for axis in program.grid)]:
+            self.require(None, dim in program.dims, f"uses the dimension {dim}, which it does not have")
+        self.require(None, not program.body.params and not program.body.yields, "has parameters or yields")
+        self.block(program.body, None)
 
     def require(self, op: Op | None, condition: object, problem: str) -> None:
         if not condition:
@@ -50,10 +47,6 @@ class _Verifier:
         for op in block.ops:
             self.op(op)
         self.use(owner, block.yields)
-        if owner and self.level == "scheduled":
-            for group in (block.params, block.yields):
-                carried = zip(reversed(group), reversed(owner.results), strict=False)
-                self.require(owner, all(x.type.layout == y.type.layout for x, y in carried), "changes a carried layout")
         self.visible.difference_update(block.params, *(op.results for op in block.ops))
 
     def use(self, op: Op | None, values: Iterable[Value]) -> None:
@@ -76,11 +69,6 @@ class _Verifier:
         self.require(op, self.level != "thread" or (len(type_.axes) == 1 and not extents), "gives a tile to a thread")
         self.require(op, all(extent.type == Type(int32) for extent in extents), "has an extent that is no int32 scalar")
         self.use(op, extents)
-        if type_.storage:
-            self.require(op, type_.storage.tile.shape == type_.shape, "has a storage of another shape")
-        elif self.level == "scheduled":
-            self.require(op, type_.layout.shape == type_.shape, "has no layout of its shape")
-            self.require(op, type_.layout.holders <= self.threads, "has a layout for more threads than its role has")
 
     def op(self, op: Op) -> None:
         self.require(op, op.name in OPS, "is not an op")
@@ -88,26 +76,22 @@ class _Verifier:
         self.require(op, declaration.level in self.levels, "does not belong at this level")
         if op.attrs or declaration.attributes:
             self.attributes(op, declaration.attributes)
-        roles = op.attrs.get("roles", ())
-        self.require(op, len(op.blocks) == _BLOCKS.get(op.name, len(roles)), "has the wrong number of blocks")
+        self.require(
+            op, len(op.blocks) == _BLOCKS.get(op.name, len(op.attrs.get("roles", ()))), "has the wrong number of blocks"
+        )
         self.require(op, all(result.op is op for result in op.results), "has a result that names another op")
         self.use(op, op.operands)
         try:
             declaration.rule(op)
             if op.attrs:
                 self.names(op)
-            if op.name in _ACCESSES:
+            if ("tensor" in op.attrs or "map" in op.attrs) and declaration.effects & _GLOBAL:
                 self.access(op, Effect.WRITE_GLOBAL in declaration.effects)
         except (KeyError, IndexError, ValueError) as problem:
             self.require(op, False, f"lacks an operand, a result or an attribute ({problem})")
         if any(value.type.axes for value in op.operands):
-            if self.level == "tile" and (declaration.elementwise or op.name in _CUTS):
-                self.extents(op)
-            if self.level == "scheduled":
-                self.layouts(op)
-        for i, block in enumerate(op.blocks):
-            if roles:
-                self.threads = 0 if roles[i].elected else roles[i].threads
+            self.tiles(op)
+        for block in op.blocks:
             self.block(block, op)
         self.define(op, op.results)
 
@@ -117,14 +101,10 @@ class _Verifier:
                 self.require(op, name in op.attrs, f"lacks the attribute {name}")
                 self.require(op, False, f"cannot have {name}={op.attrs[name]!r}")
 
-    def layouts(self, op: Op) -> None:
-        for value, wanted in zip(op.operands, operand_layouts(op), strict=True):
-            if value.type.storage:
-                self.require(op, op.name in _READ_SHARED and not wanted, "takes from shared memory what it cannot")
-            elif wanted is not None and value.type.layout != wanted:
-                self.require(op, False, f"takes {value.name or 'an operand'} in the wrong layout")
-
-    def extents(self, op: Op) -> None:
+    def tiles(self, op: Op) -> None:
+        """What a level asks of an op's tile operands."""
+        if self.level != "tile" or not (OPS[op.name].elementwise or op.name in _CUTS):
+            return
         for operand in op.operands:
             for i, (own, given) in enumerate(zip(operand.type.axes, op.result.type.axes, strict=False)):
                 grows = own.extent is not None and given.extent is None and i != op.attrs.get("axis")

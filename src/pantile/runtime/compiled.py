@@ -59,7 +59,9 @@ class Compiled:
     @property
     def scheduled(self) -> str:
         """The scheduled program, as text."""
-        return show(self.scheduled_program)
+        from pantile.ir.scheduled import printer
+
+        return printer.show(self.scheduled_program)
 
     @cached_property
     def lowered_program(self) -> Program:

@@ -1,7 +1,7 @@
 """AMD's chips: CDNA with MFMA on 64 lanes, and RDNA with WMMA on 32.
 
 Each instruction is issued with its operands exchanged, which transposes its result. A lane then holds neighbouring
-columns of one row, as the left operand of another product and a store both want.
+columns of one row, as the left operand of another MMA and a store both want.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pantile.ir.dtypes import DType
 from pantile.ir.layout import Layout
@@ -27,8 +28,7 @@ class MatrixInstruction:
         return (*self.c.shape, self.a.shape[1])  # type: ignore[return-value]
 
 
-@dataclass(frozen=True)
-class AsyncMatrixInstruction:
+class AsyncMatrixInstruction(NamedTuple):
     """An MMA that `threads` threads issue together and wait for later. It reads b, or both, in shared memory.
 
     Attributes:
@@ -48,16 +48,14 @@ class AsyncMatrixInstruction:
     mn_major: bool
 
 
-@dataclass(frozen=True)
-class ThreadCopy:
+class ThreadCopy(NamedTuple):
     """A copy from global to shared memory. Each thread gives its own addresses, and moves one of `sizes` bytes."""
 
     name: str
     sizes: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class BulkCopy:
+class BulkCopy(NamedTuple):
     """A copy of a box between global and shared memory, which one thread starts and an mbarrier counts.
 
     Attributes:

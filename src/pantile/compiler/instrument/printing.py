@@ -1,6 +1,6 @@
 """Turns a lowered program's prints into records in a log, which the host reads after the launch.
 
-The vendors' own printf would need a library on AMD, would stop the assembler overlapping warpgroup products, and
+The vendors' own printf would need a library on AMD, would stop ptxas overlapping wgmma, and
 writes to C's output, which a notebook does not show. A record is the message's number, the block, the thread, and each
 operand in 32-bit words, padded to a whole 16 bytes. A thread claims its place by adding to a count, which goes on
 rising when the log is full.

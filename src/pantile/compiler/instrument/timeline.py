@@ -72,9 +72,9 @@ def instrument(lowered: Program, target: Target, warps: int | None, blocks: int,
     """
     assert lowered.launch is not None
     threads, lanes = lowered.launch.threads, target.warp_size
-    computing, group = (threads, lanes) if warps is None else (warps * lanes, _GROUP_WARPS * lanes)
-    roles = [_role(first, min(first + group, computing), lanes, warps) for first in range(0, computing, group)]
-    roles += ["loading warp"] * (threads > computing)
+    consumers, group = (threads, lanes) if warps is None else (warps * lanes, _GROUP_WARPS * lanes)
+    roles = [_role(first, min(first + group, consumers), lanes, warps) for first in range(0, consumers, group)]
+    roles += ["loading warp"] * (threads > consumers)
     shape = (HEADER + events + 1, blocks, len(roles), 2)
     if math.prod(shape) > _IDLE // 4:
         raise ValueError(f"a timeline of {blocks} blocks and {events} events would take over 1 GiB for {lowered.name}")
@@ -84,8 +84,8 @@ def instrument(lowered: Program, target: Target, warps: int | None, blocks: int,
     marker, ops = _Marker(program, shape), program.body.ops
     # Global memory is not ours until the kernel before has ended.
     first = max((i + 1 for i, op in enumerate(ops) if op.name == "pdl_wait"), default=0)
-    program.body.ops = [*ops[:first], *marker.start(computing, group), *marker.marked(ops[first:])]
-    for block in _last_blocks(program.body) if threads > computing else [program.body]:
+    program.body.ops = [*ops[:first], *marker.start(consumers, group), *marker.marked(ops[first:])]
+    for block in _last_blocks(program.body) if threads > consumers else [program.body]:
         block.ops += marker.end()
     return Instrumented(program, tuple(roles), tuple(marker.numbers), shape)
 
@@ -98,8 +98,8 @@ def _last_blocks(body: Block) -> list[Block]:
     """
     if body.ops[-1].name != "if":
         return [body]
-    computing, loading = body.ops[-1].blocks
-    return [computing, loading.ops[-1].blocks[0]]
+    consumers, producer = body.ops[-1].blocks
+    return [consumers, producer.ops[-1].blocks[0]]
 
 
 def _role(first: int, stop: int, lanes: int, warps: int | None) -> str:
@@ -135,13 +135,13 @@ class _Marker:
         with self.b.inside(Block()) as block:
             yield block.ops
 
-    def start(self, computing: int, group: int) -> list[Op]:
+    def start(self, consumers: int, group: int) -> list[Op]:
         b = self.b
         with self._building(self.program.location) as ops:
             thread, block = (b.value(name, (), Type(int32)) for name in ("thread_id", "block_id"))
-            loads = b.apply("eq", thread, computing)
+            loads = b.apply("eq", thread, consumers)
             leads = b.apply(
-                "and", b.apply("eq", b.apply("and", thread, group - 1), 0), b.apply("lt", thread, computing)
+                "and", b.apply("eq", b.apply("and", thread, group - 1), 0), b.apply("lt", thread, consumers)
             )
             records = b.apply("and", b.apply("or", leads, loads), b.apply("lt", block, self.blocks))
             role = b.apply("where", loads, self.roles - 1, b.apply("shr", thread, group.bit_length() - 1))

@@ -17,8 +17,8 @@ from pantile.compiler.options import Options
 from pantile.compiler.rewrite import Rewriter, like, remove_dead
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.layout import Layout, registers
-from pantile.ir.layout_rules import is_view, operand_layouts
 from pantile.ir.program import Program
+from pantile.ir.scheduled.layout_rules import is_view, operand_layouts
 
 
 def insert_conversions(program: Program, options: Options) -> bool:

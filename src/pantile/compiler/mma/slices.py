@@ -13,8 +13,8 @@ from pantile.compiler.pipeline.loops import Loop, loops
 from pantile.compiler.rewrite import Rewriter, blocks, like, users
 from pantile.ir.core import Op, Value
 from pantile.ir.layout import Layout
-from pantile.ir.layout_rules import is_view
 from pantile.ir.program import Program
+from pantile.ir.scheduled.layout_rules import is_view
 
 
 def slice_dots(program: Program, options: Options) -> bool:

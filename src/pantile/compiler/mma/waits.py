@@ -19,8 +19,8 @@ from pantile.compiler.pipeline.roles import consumer
 from pantile.compiler.rewrite import Rewriter, inputs, like, users
 from pantile.ir.core import Block, Facts, Op, Value
 from pantile.ir.program import Buffer, Program
-from pantile.ir.protocols import slot_of
 from pantile.ir.scheduled import Ring
+from pantile.ir.scheduled.protocols import slot_of
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, Literal, TypeVar
@@ -40,9 +40,7 @@ class Declaration:
     doc: str
     numpy: Callable[..., Any] | None = None
     elementwise: bool = False
-    attributes: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # each one's type; if that allows None, it may be absent
+    attributes: dict[str, Any] = field(default_factory=dict)  # each one's type; if that allows None, it may be absent
 
     def meaning(self, function: _Function) -> _Function:
         """Decorates the op's meaning in NumPy."""

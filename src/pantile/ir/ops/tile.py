@@ -19,7 +19,6 @@ from pantile.ir.dtypes import float32, int32, limits
 from pantile.ir.ops.elementwise import broadcasts
 from pantile.ir.ops.indexing import Array, Shape, cut, overhanging, scattered, update, window
 from pantile.ir.ops.registry import Effect, declare, require
-from pantile.ir.scheduled import Mma, Ring
 
 ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange", "compare_exchange")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
@@ -52,7 +51,7 @@ def _check_index(op: Op, tile: Value) -> None:
         require(op, broadcasts(value, tile) if index.kind == "gather" else not value.shape, "indices that fit the tile")
 
 
-@declare("tile", Effect.READ_GLOBAL, pieces=int | None, ring=Ring | None, **ACCESS)
+@declare("tile", Effect.READ_GLOBAL, **ACCESS)
 def load(op: Op) -> None:
     """`load(*indices)` from `tensor`, with an `index` entry for each. `cache` is None, "once" or "keep"."""
     _check_index(op, op.result)
@@ -164,6 +163,12 @@ def _pad(op: Op, shape: Shape, x: Array, other: Any) -> Array:
     return padded
 
 
+@declare("tile", Effect.NONE, cut=tuple)
+def mask(op: Op) -> None:
+    """`mask(x, other, *extents)`: x, with `other` past the extents of the axes in `cut`. It replaces `pad`."""
+    require(op, len(op.operands) == 2 + len(op.attrs["cut"]), "an extent for each cut axis")
+
+
 @declare("tile", Effect.NONE)
 def reshape(op: Op) -> None:
     """The same elements in row-major order. An axis with an extent is not split or merged."""
@@ -250,7 +255,7 @@ def _reduce(op: Op, shape: Shape, x: Array) -> Any:
     return total.astype(dtype.numpy, copy=False)
 
 
-@declare("tile", Effect.NONE, kind=str, axis=int, reverse=bool, scratch=tuple | None)
+@declare("tile", Effect.NONE, kind=str, axis=int, reverse=bool)
 def scan(op: Op) -> None:
     """The inclusive running `kind` (as for `reduce`) along `axis`, from the last live element if `reverse`."""
     require(op, op.result.type == op.operands[0].type and not op.result.dtype.is_narrow, "a 32-bit or 64-bit operand")
@@ -263,7 +268,7 @@ def _scan(op: Op, shape: Shape, x: Array) -> Any:
     return getattr(np, op.attrs["kind"]).accumulate(x[order], axis, _working_dtype(op))[order].astype(x.dtype)
 
 
-@declare("tile", Effect.NONE, precision=str | None, mma=Mma | None, inner=range | None)
+@declare("tile", Effect.NONE, precision=str | None)
 def dot(op: Op) -> None:
     """`dot(a, b[, acc])`: the matrix product over the inner elements that are live in both, plus `acc`.
 

@@ -30,10 +30,9 @@ def _slot_and_phase(op: Op) -> None:
     require(op, [x.type for x in op.operands] == [Type(int32)] * 2 * _is_tma(op), "a TMA ring's slot and phase")
 
 
-@declare("tile", Effect.NONE, cut=tuple)
-def mask(op: Op) -> None:
-    """`mask(x, other, *extents)`: x, with `other` past the extents of the axes in `cut`."""
-    require(op, len(op.operands) == 2 + len(op.attrs["cut"]), "an extent for each cut axis")
+tile.load.attributes |= {"ring": Ring | None, "pieces": int | None}
+tile.dot.attributes |= {"mma": Mma | None, "inner": range | None}
+tile.scan.attributes |= {"scratch": tuple | None}
 
 
 @declare("scheduled", Effect.NESTED, roles=tuple)

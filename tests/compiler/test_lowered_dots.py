@@ -1,4 +1,4 @@
-"""Products give the interpreter's result under every kind of schedule."""
+"""Dots give the interpreter's result under every kind of schedule."""
 
 import ml_dtypes
 import numpy as np
@@ -89,7 +89,7 @@ def test_dtypes(dtype, result, precision, rows, orders):
 
 
 @pt.kernel("m d, n d, n d -> m d: float32")
-def softmax_product(q, k, v, out):
+def softmax_dot(q, k, v, out):
     m, d = pt.tile("m"), pt.span("d")
     queries = q[m, d]
     top, total, acc = pt.full((m, 1), -np.inf, pt.float32), pt.zeros((m, 1), pt.float32), pt.zeros((m, d), pt.float32)
@@ -115,17 +115,17 @@ def softmax_product(q, k, v, out):
     ],
     ids=str,
 )
-def test_chained_products(options, keys):
+def test_chained_dots(options, keys):
     random = np.random.default_rng(0)
     q, k, v = (random.normal(size=(rows, 64)).astype(np.float16) for rows in (300, keys, keys))
-    kernel = softmax_product.using(Schedule(**{"tile": {"m": 128, "n": 48}, "stages": 2, **options}))
+    kernel = softmax_dot.using(Schedule(**{"tile": {"m": 128, "n": 48}, "stages": 2, **options}))
     with pt.simulate("sm_90a"):
         got = kernel(q, k, v)
-    np.testing.assert_allclose(got, softmax_product(q, k, v), atol=2e-3)
+    np.testing.assert_allclose(got, softmax_dot(q, k, v), atol=2e-3)
 
 
 @pt.kernel("m d, n d, n d -> m d: float32", schedule=Schedule(tile={"m": 64, "n": 32}, warps=2))
-def decayed_product(q, k, v, out):
+def decayed_dot(q, k, v, out):
     m, d = pt.tile("m"), pt.span("d")
     top, acc = pt.zeros((m, 1), pt.float32), pt.zeros((m, d), pt.float32)
     for n in pt.steps("n"):
@@ -136,12 +136,12 @@ def decayed_product(q, k, v, out):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
-def test_a_loop_carries_a_tile_between_products_of_two_layouts(target):
-    """Only the second product has a matrix instruction. Their layouts reach `top` from opposite sides."""
+def test_a_loop_carries_a_tile_between_dots_of_two_layouts(target):
+    """Only the second dot has a matrix instruction. Their layouts reach the row max from opposite sides."""
     q, k = small_integers((64, 32), np.float32, 0), small_integers((64, 32), np.float32, 1)
     v = small_integers((64, 32), np.float16, 2)
     with pt.simulate(target):
-        got = decayed_product(q, k, v)
+        got = decayed_dot(q, k, v)
     first, second = np.hsplit(q @ k.T, 2)
     np.testing.assert_array_equal(got, first @ v[:32] * first.max(1, keepdims=True) + second @ v[32:])
 
@@ -166,7 +166,7 @@ def added_up(a, b, c):
 
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
-def test_atomics_on_whole_and_cut_products(target, order):
+def test_atomics_on_whole_and_cut_dots(target, order):
     a, b = small_integers((72, 64), BF16, 0), small_integers((64, 43), BF16, 1)
     c = np.empty((72, 43), np.float32, order=order)
     with pt.simulate(target):
@@ -181,7 +181,7 @@ def added_to(a, b, c):
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
-def test_the_copy_engine_adds_narrow_floats(dtype):
+def test_tma_adds_narrow_floats(dtype):
     a, b, c = (small_integers(shape, dtype, 0) for shape in [(136, 8), (8, 72), (136, 72)])
     expected = c.astype(np.float32) + a.astype(np.float32) @ b.astype(np.float32)
     assert "cp.reduce.async" in added_to.compile(a, b, c, target="sm_90a").source
@@ -202,12 +202,12 @@ def folded_scores(q, k, y):
 @pytest.mark.parametrize(
     ("m", "d", "columns", "held"), [(64, 256, 64, True), (128, 64, 32, True), (64, 256, 128, False)], ids=str
 )
-def test_a_narrow_product_holds_some_of_its_left_operand(m, d, columns, held):
+def test_a_narrow_dot_holds_some_of_its_left_operand(m, d, columns, held):
     q, k = small_integers((100, d), BF16, 0), small_integers((3 * columns, d), BF16, 1)
     kernel = folded_scores.using(Schedule(tile={"m": m, "d": d, "j": columns}, warps=8, stages=2, loader=True))
     with pt.simulate("sm_90a"), observe() as launches:
         found = kernel(q, k, out=np.empty((100, columns), np.float32))
     expected = (np.maximum(q.astype(np.float32), -1) @ k.astype(np.float32).T).reshape(100, 3, columns).max(1)
     np.testing.assert_array_equal(found, expected)
-    products = [op for op in launches[0].lowered_program.body.walk() if op.name == "wgmma"]
-    assert [op.operands[0].dtype is pt.bfloat16 for op in products] == [True] * held + [False]
+    mmas = [op for op in launches[0].lowered_program.body.walk() if op.name == "wgmma"]
+    assert [op.operands[0].dtype is pt.bfloat16 for op in mmas] == [True] * held + [False]

@@ -1,4 +1,4 @@
-"""What the types and attributes of the scheduled IR are made of. Its ops are in `ops.scheduled`."""
+"""What the types and attributes of the scheduled IR are made of. Its ops are in `ops`."""
 
 from __future__ import annotations
 
@@ -126,13 +126,6 @@ class Mma:
     width: int = 0
     unswizzled: tuple[bool, bool] = (False, False)
 
-    def __str__(self) -> str:
-        if self.async_instruction:
-            name = f"{self.async_instruction.name}.m{self.async_instruction.c.shape[0]}n{self.width}k{self.a.shape[1]}"
-        else:
-            name = self.instruction.name if self.instruction else "fma"
-        return f"{name} on {self.parts[0]} x {self.parts[1]}"
-
     def granule(self, side: int, axis: int) -> int:
         """What the panels of an operand must divide if `axis` runs along its rows; 0 for no constraint."""
         return (self.async_instruction.c.shape[0], self.width)[side] if self.async_instruction and axis == side else 0
@@ -163,6 +156,3 @@ class Staging:
     tile: SharedTile
     slots: int
     boxes: Boxes
-
-    def __str__(self) -> str:
-        return f"{self.slots} x {list(self.piece.shape)} a warpgroup"

@@ -1,0 +1,240 @@
+"""What each pass of the driver does to a program, in the driver's order."""
+
+import sys
+
+import pytest
+from tests.compiler.kernels import (
+    HEADS,
+    SQUARES,
+    add_transposed,
+    around,
+    consumer_loop,
+    gemm,
+    named,
+    order,
+    row_max,
+    spec,
+    specialised,
+    two_dots,
+)
+
+import pantile as pt
+from pantile.compiler import allocation, driver
+from pantile.compiler.layout import assignment, coalescing, conversions
+from pantile.compiler.mma import hoisting, operands, selection, slices, waits
+from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
+from pantile.compiler.tile import masks, predication, swap_operands, widening
+from pantile.ir.scheduled import Boxes, Vectors
+
+TILE = {"m": 64, "n": 64, "k": 64}
+LARGE = {"m": 128, "n": 256, "k": 64}
+
+
+def small_gemm(target="sm_90a", specs=SQUARES, tile=TILE, **fields):
+    return specialised(gemm, specs, target, tile=tile, **{"warps": 4, "stages": 3, **fields})
+
+
+def attention(**fields):
+    return specialised(two_dots, HEADS, tile={"m": 128, "n": 64}, warps=8, stages=2, **fields)
+
+
+def test_every_pass_has_a_test_here():
+    assert [each.__name__ for each in driver.PASSES if f"test_{each.__name__}" not in vars(sys.modules[__name__])] == []
+
+
+def test_insert_masks():
+    before, after = around(masks.insert_masks, specialised(row_max, [spec(8, 100)], tile={"m": 4}))
+    assert any(axis.extent for axis in named(before, "load")[0].result.type.axes)
+    assert not any(axis.extent for op in after.body.walk() for x in op.results for axis in x.type.axes)
+    assert named(after, "reduce")[0].operands[0].op.operands[1].constant == float("-inf")
+    assert not named(around(masks.insert_masks, small_gemm())[1], "mask")  # a load's padding is zero already
+
+
+def test_widen_operands():
+    bytes_ = [spec(256, 256, dtype=pt.float8_e4m3fn)] * 2
+    _, after = around(widening.widen_operands, small_gemm("sm_80", bytes_))
+    assert [x.dtype for x in named(after, "dot")[0].operands[:2]] == [pt.bfloat16] * 2
+    with pytest.raises(AssertionError, match="changed nothing"):
+        around(widening.widen_operands, small_gemm("sm_89", bytes_))
+
+
+def test_overlap_dots():
+    _, after = around(overlap.overlap_dots, attention(overlap=True))
+    assert order(named(after, "if")[0].blocks[0], "dot", "for") == ["dot", "for", "dot"]
+    assert order(consumer_loop(after), "dot", "cast") == ["dot", "dot", "cast"]
+
+
+def test_swap_operands():
+    before, after = around(swap_operands.swap_operands, small_gemm(tile={**TILE, "m": 16}))
+    assert [named(x, "dot")[0].result.shape for x in (before, after)] == [(16, 64), (64, 16)]
+    assert [axis.name for axis in named(after, "dot")[0].result.type.axes] == ["n", "m"]
+
+
+@pytest.mark.parametrize(("target", "name"), [("sm_90a", "wgmma"), ("sm_80", "mma.sync"), ("gfx942", "v_mfma")])
+def test_select_instructions(target, name):
+    mma = named(around(selection.select_instructions, small_gemm(target))[1], "dot")[0].attrs["mma"]
+    assert (mma.async_instruction or mma.instruction).name.startswith(name)
+    assert mma.c.shape == (64, 64) and mma.c.holders == 4 * (64 if target == "gfx942" else 32)
+
+
+def test_choose_tma_rings():
+    _, after = around(rings.choose_tma_rings, small_gemm(tile=LARGE, warps=8, cluster={"m": 2}))
+    a, b = (op.attrs["ring"] for op in named(after, "load"))
+    assert isinstance(a.copy, Boxes) and (a.stages, a.copy.ranks, b.copy.ranks) == (3, 1, 2)
+    assert [op.result.type.storage.buffer.space for op in named(after, "load")] == ["shared", "cluster"]
+    a, b = (op.attrs["ring"] for op in named(around(rings.choose_tma_rings, small_gemm(lockstep=True))[1], "load"))
+    assert b.lead is a and a.followed_bytes == 64 * 64 * 2
+
+
+def test_choose_cp_async_rings():
+    for op in named(around(cp_async.choose_cp_async_rings, small_gemm("sm_80"))[1], "load"):
+        assert isinstance(op.attrs["ring"].copy, Vectors) and op.attrs["ring"].copy.width == 8
+        assert op.result.type.storage.buffer.size == 3 * 64 * 64 * 2
+
+
+def test_prefetch_to_registers():
+    _, after = around(prefetch.prefetch_to_registers, small_gemm("gfx942"))
+    body = consumer_loop(after)
+    assert named(body, "dot")[0].operands[:2] == body.params[2:]
+    assert body.yields[1:] == [op.result for op in named(body, "load")]
+
+
+def test_assign_layouts():
+    _, after = around(assignment.assign_layouts, small_gemm())
+    (dot,), (store,) = named(after, "dot"), named(after, "store")
+    assert dot.result.type.layout == store.operands[2].type.layout == dot.attrs["mma"].c
+
+
+def test_place_operands():
+    first, second = named(around(operands.place_operands, attention())[1], "dot")
+    assert [x.op.name for x in first.operands] == ["matrix_view"] * 2
+    assert second.operands[0].op.name == "mask" and second.operands[0].type.storage is None
+    (dot,) = named(around(operands.place_operands, small_gemm("gfx942"))[1], "dot")
+    assert [x.op.operands[0].op.name for x in dot.operands[:2]] == ["write_shared"] * 2
+
+
+def test_predicate_neutral_operands():
+    @pt.kernel("m n, m -> m n")
+    def shift(x, peak, y, *, neutral):
+        m = pt.tile("m")
+        column = peak[m][:, None]
+        y[m, :] = x[m, :] - pt.where(column > 1e9, column, neutral)
+
+    def shifted(neutral):
+        specs = [spec(8, 4096, dtype=pt.float32), spec(8, dtype=pt.float32)]
+        return specialised(shift, specs, constants={"neutral": neutral}, tile={"m": 1}, warps=4)
+
+    (op,) = named(around(predication.predicate_neutral_operands, shifted(0.0))[1], "predicated")
+    assert op.attrs["kind"] == "sub" and op.operands[2].op.name == "gt"
+    assert not named(shifted(-0.0).scheduled_program, "predicated")  # -0.0 - -0.0 is 0.0
+
+
+def test_create_roles():
+    before, after = around(roles.create_roles, small_gemm(persistent=True, group=4))
+    role, region = roles.consumer(after)
+    assert (role.first, role.threads, role.barrier) == (0, 128, 0)
+    assert region.ops[0].attrs == {"persistent": True, "group": 4, "balance": None}
+    assert len(region.ops[0].blocks[0].ops) == len(before.body.ops)
+
+
+def test_specialise_warps():
+    _, after = around(producer.specialise_warps, small_gemm(tile=LARGE, warps=8))
+    (top,) = after.body.ops
+    assert [(x.name, x.threads, x.registers) for x in top.attrs["roles"]] == [
+        ("consumer", 256, 232),
+        ("producer", 128, 40),
+    ]
+    consuming, producing = map(consumer_loop, top.blocks)
+    assert order(producing, "advance", "acquire", "async_copy", "dot") == ["advance", "acquire", "async_copy"] * 2
+    assert order(consuming, "wait", "dot", "release", "load") == ["wait", "wait", "dot", "release", "release"]
+
+
+def test_hoist_operand_reads():
+    @pt.kernel("m d, n d -> m n")
+    def scores(q, k, s):
+        m = pt.tile("m")
+        queries = (q[m, :] * 2).astype(q.dtype)
+        for n in pt.steps("n"):
+            s[m, n] = pt.dot(queries, k[n, :].T)
+
+    _, after = around(
+        hoisting.hoist_operand_reads, specialised(scores, HEADS[:2], tile={"m": 128, "n": 32}, warps=8, stages=2)
+    )
+    first, rest = named(after, "dot")
+    assert (first.attrs["inner"], rest.attrs["inner"]) == (range(48), range(48, 64))
+    assert first.operands[0].op not in consumer_loop(after).ops and rest.operands[2] is first.result
+
+
+def test_pipeline_cp_async():
+    _, after = around(cp_async.pipeline_cp_async, small_gemm("sm_80"))
+    body = consumer_loop(after)
+    steps = ["wait", "acquire", "dot", "async_copy", "async_copy", "commit"]
+    assert order(body, *steps, "load") == steps
+    assert [op.attrs["pending"] for op in named(after, "wait")] == [1, 0]
+    assert len(named(after, "commit")) == 3  # two of them in the prologue
+
+
+def test_insert_conversions():
+    @pt.kernel("m n -> m 64")
+    def middle(x, y):
+        m = pt.tile("m")
+        y[m, :] = x[m, :][:, 3:67]
+
+    _, after = around(conversions.insert_conversions, specialised(middle, SQUARES[:1], tile={"m": 8}))
+    assert named(after, "read_shared")[0].attrs["start"] == (0, 3) and not named(after, "slice")
+    assert [text for text, _ in after.notes] == ["a slice goes through shared memory"]
+    _, after = around(conversions.insert_conversions, specialised(row_max, [spec(8, 4096)], tile={"m": 1}, warps=4))
+    assert [op.result.shape for op in named(after, "partial_reduce", "reduce")] == [(1, 4), (1, 1)]
+    assert named(after, "convert_layout")[0].attrs["scratch"].buffer.size == 16
+
+
+def test_insert_mma_waits():
+    names = "async_dot", "dot_wait", "cast", "release"
+    _, after = around(waits.insert_mma_waits, attention())
+    steps = ["async_dot", "dot_wait", "release", "cast", "async_dot", "dot_wait", "release"]
+    assert order(consumer_loop(after), *names) == steps
+    _, after = around(waits.insert_mma_waits, small_gemm())  # a step waits for the dot of the step before
+    assert [op.attrs["pending"] for op in named(after, "dot_wait")] == [1, 0]
+    assert named(after, "release")[0].operands == consumer_loop(after).params[2:]
+
+
+def test_insert_ping_pong():
+    _, after = around(ping_pong.insert_ping_pong, attention(turns=True))
+    steps = ["take_turn", "async_dot", "pass_turn", "dot_wait"]
+    assert order(consumer_loop(after), *steps) == steps * 2
+    assert [(op.name, op.attrs.get("group")) for op in roles.consumer(after)[1].ops[::2]] == [
+        ("pass_turn", 1),
+        ("take_turn", 0),
+    ]
+
+
+def test_slice_dots():
+    _, after = around(slices.slice_dots, small_gemm("sm_80"))
+    body = consumer_loop(after)
+    assert order(body, "dot", "commit") == ["dot", "commit", "dot", "dot", "dot"]
+    assert named(body, "dot")[0].operands[:2] == body.params[2:]  # the fragments that the step before read
+    assert len(named(after, "dot")) == 5
+
+
+def test_coalesce_accesses():
+    before, after = around(coalescing.coalesce_accesses, small_gemm("sm_80"))
+    assert [named(x, "store")[0].operands[2].type.layout.run(1) for x in (before, after)] == [2, 8]
+    _, after = around(coalescing.coalesce_accesses, specialised(add_transposed, SQUARES, tile={"m": 64, "n": 64}))
+    assert [op.result.type.layout.run(1) for op in named(after, "load")] == [8, 8]
+    assert [text for text, _ in after.notes] == ["a [64, 64] tile changes layout through shared memory"]
+
+
+@pytest.mark.parametrize(("stages", "slots", "columns"), [(3, 1, 256), (4, 2, 64)])
+def test_stage_stores(stages, slots, columns):
+    _, after = around(stores.stage_stores, small_gemm(tile=LARGE, warps=8, stages=stages))
+    staging = named(after, "async_store")[0].attrs["staging"]
+    assert (staging.slots, staging.piece.shape) == (slots, (64, columns))
+    assert not named(after, "store") and roles.consumer(after)[1].ops[-1].name == "store_wait"
+
+
+def test_allocate_shared_memory():
+    _, after = around(allocation.allocate_shared_memory, small_gemm("sm_80"))
+    buffers = {x.name: x for op in after.body.walk() for x in allocation.buffers_of(op)}
+    assert (after.launch.threads, after.launch.shared_bytes) == (128, 2 * 3 * 64 * 64 * 2)
+    assert {buffers["a_ring"].offset, buffers["b_ring"].offset} == {0, 3 * 64 * 64 * 2}
+    assert buffers["exchange"].offset == 0  # the rings are dead by then
