@@ -1,6 +1,7 @@
 """What each pass of the driver does to a program, in the driver's order."""
 
 import sys
+from pathlib import Path
 
 import pytest
 from tests.compiler.kernels import (
@@ -38,7 +39,9 @@ def attention(**fields):
     return specialised(two_dots, HEADS, tile={"m": 128, "n": 64}, warps=8, stages=2, **fields)
 
 
-def test_every_pass_has_a_test_here():
+def test_every_pass_has_a_test_here_and_a_line_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    assert [each.__name__ for each in driver.PASSES if f"`{each.__name__}`" not in page] == []
     assert [each.__name__ for each in driver.PASSES if f"test_{each.__name__}" not in vars(sys.modules[__name__])] == []
 
 

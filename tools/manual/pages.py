@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from manual import accuracy, chart, reference, speed
+from manual import accuracy, chart, reference, speed, stages
 from manual.families import FAMILIES, summarise
 from manual.results import FILE, Results
 
@@ -22,7 +22,7 @@ def _blocks(results: Results) -> dict[str, str]:
         blocks[f"speed of {family.page}"] = speed.cases(results, family)
         blocks[f"errors of {family.page}"] = accuracy.errors(results, family)
         blocks[f"reference of {family.page}"] = reference.section(family)
-    return blocks
+    return blocks | stages.blocks()
 
 
 def _filled(path: Path, text: str, blocks: dict[str, str], used: Counter[str]) -> str:
