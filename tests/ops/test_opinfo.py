@@ -22,7 +22,7 @@ import pantile as pt
 from pantile import ops
 from pantile.ops.scaled_gemm.cases import baseline
 from pantile.runtime.spec import as_dtype
-from pantile.testing.accuracy import errors, pooled
+from pantile.testing.accuracy import Comparison, errors
 
 PAGE = Path(__file__).parents[2] / "docs" / "trust.md"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -286,6 +286,17 @@ def judge(operator, name, given, wrong):
     return outcome
 
 
+def pooled(draws):
+    """The rule over several draws of one call's inputs, as if their results were one.
+
+    Among a few elements, chance decides which of two equally good formulas errs more.
+    """
+    return [
+        Comparison(same[0].name, max(each.error for each in same), max(each.bound for each in same))
+        for same in zip(*draws, strict=True)
+    ]
+
+
 def nearby(leaves, seed):
     """The same sample with every floating element changed by about 1%, so that it rounds in another way."""
     generator = torch.Generator().manual_seed(seed)
@@ -374,3 +385,9 @@ def test_a_share_in_the_simulator(operator):
 @pytest.mark.parametrize("operator", ADAPTERS)
 def test_on_a_gpu(operator):
     print(run(operator, "cuda"))
+
+
+def test_pooled_draws_forgive_luck_and_nothing_else():
+    lucky, usual = Comparison("y", 3, 1), Comparison("y", 2, 4)
+    assert pooled([[lucky], [usual]])[0].passed
+    assert not pooled([[Comparison("y", 5, 1)], [usual]])[0].passed

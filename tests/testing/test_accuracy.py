@@ -65,9 +65,3 @@ def test_a_large_result_is_compared_in_pieces(monkeypatch):
     whole = compare("y", ours, exact, plain)
     monkeypatch.setattr(accuracy, "_PIECE", 2)
     assert compare("y", ours, exact, plain) == whole == accuracy.Comparison("y", 0.5, 2 * 7 + 8 * 2**-10)
-
-
-def test_pooled_draws_forgive_luck_and_nothing_else():
-    lucky, usual = accuracy.Comparison("y", 3, 1), accuracy.Comparison("y", 2, 4)
-    assert accuracy.pooled([[lucky], [usual]])[0].passed
-    assert not accuracy.pooled([[accuracy.Comparison("y", 5, 1)], [usual]])[0].passed

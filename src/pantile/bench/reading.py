@@ -18,10 +18,6 @@ _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or 
 _ANY_NUMBER = ("loss", "differences")  # a wrong result can make these NaN. All else is a time, a size or a rate
 
 
-class _Damage(Exception):
-    """The message says where in the file, and what."""
-
-
 @dataclass
 class _Card:
     name: str
@@ -48,10 +44,10 @@ def checked(kind: type[T], data: Document, path: str | os.PathLike[str]) -> T:
             _built(_Machine, sitting["machine"], f"resumed[{number}].machine")
         for number, row in enumerate(data["rows"]):
             if not (row.get("seconds") or row.get("error")):
-                raise _Damage(f"rows[{number}] has neither seconds nor an error")
+                raise FileError(f"rows[{number}] has neither seconds nor an error")
             if row["bound"] not in ("memory", "compute"):
-                raise _Damage(f'rows[{number}].bound must be "memory" or "compute", got {reprlib.repr(row["bound"])}')
-    except _Damage as error:
+                raise FileError(f'rows[{number}].bound must be "memory" or "compute", got {reprlib.repr(row["bound"])}')
+    except FileError as error:
         raise FileError(f"{path} is damaged: {error}") from None
     return made
 
@@ -69,9 +65,9 @@ def _built(kind: Any, value: Any, where: str, any_number: bool = False) -> Any:
     if plain is int and type(value) is float and value.is_integer():
         value = int(value)
     if type(value) is not plain and (plain, type(value)) != (float, int):
-        raise _Damage(f"{where} must be {_KINDS.get(plain, 'an object')}, got {reprlib.repr(value)}")
+        raise FileError(f"{where} must be {_KINDS.get(plain, 'an object')}, got {reprlib.repr(value)}")
     if plain in (int, float) and not (any_number or 0 <= value <= sys.float_info.max):
-        raise _Damage(f"{where} must be finite and not negative, got {reprlib.repr(value)}")
+        raise FileError(f"{where} must be finite and not negative, got {reprlib.repr(value)}")
     if origin is list:
         return [_built(parts[0], item, f"{where}[{number}]") for number, item in enumerate(value)]
     if origin is dict:
@@ -86,5 +82,5 @@ def _record(kind: Any, value: dict[str, Any], where: str) -> Any:
         if each.name in value:
             given[each.name] = _built(_annotations(kind)[each.name], value[each.name], place, each.name in _ANY_NUMBER)
         elif each.default is MISSING and each.default_factory is MISSING:
-            raise _Damage(f"{place} is missing")
+            raise FileError(f"{place} is missing")
     return kind(**given)

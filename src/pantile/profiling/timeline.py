@@ -164,7 +164,7 @@ class _Recorder:
         run = make(replace(plan, steps=steps, written=written, results=[*plan.results, arrays]), place)
 
         def replay(tensors: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> tuple[Any, ...]:
-            if place.device is not None and _is_capturing():
+            if place.device is not None and is_capturing():
                 raise RuntimeError("record: a CUDA graph cannot be captured while a timeline is being recorded")
             *results, marks = run(tensors, addresses, scalars)
             for kernel, tensor in zip(kernels, marks, strict=True):
@@ -199,7 +199,8 @@ class _Recorder:
         timeline._finished = True
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
+    """Whether PyTorch is recording a graph in this thread, when nothing may wait for the GPU."""
     torch = sys.modules.get("torch")
     return bool(torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 

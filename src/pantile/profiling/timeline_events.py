@@ -7,7 +7,7 @@ coarse, so it only places each block's start, and gives the counter's rate over 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -44,14 +44,10 @@ class Launch:
 
 
 class _Counted(NamedTuple):
-    """A track in cycles from its block's start. `bounds` has the start of each span, and the end of the last."""
+    """A track in cycles from its block's start."""
 
-    block: int
-    role: str
-    activities: list[Activity]
-    bounds: list[int]
-    end: int
-    overflowed: bool
+    track: Track
+    cycles: int
     origin: int  # nanoseconds at its block's start
     lasted: int  # nanoseconds
 
@@ -60,18 +56,17 @@ def read(found: Sequence[tuple[Instrumented, str, NDArray[Any]]], *, simulated: 
     """Takes each launch's program, target and marks. Without real time, launches are laid end to end."""
     counted = [_count(marks, words.reshape(marks.shape).astype(np.int64)) for marks, _, words in found]
     every = [track for tracks in counted for track in tracks]
-    cycles, lasted = sum(track.end - track.bounds[0] for track in every), sum(track.lasted for track in every)
+    cycles, lasted = sum(each.cycles for each in every), sum(each.lasted for each in every)
     unit: Unit = "steps" if simulated else "nanoseconds" if cycles and lasted else "cycles"
     rate = lasted / cycles if unit == "nanoseconds" else 1.0
-    first, latest = min((track.origin for track in every), default=0), 0.0
+    first, latest = min((each.origin for each in every), default=0), 0.0
     launches = []
     for (marks, target, _), tracks in zip(found, counted, strict=True):
         placed = []
-        for track in tracks:
-            origin = track.origin - first if unit == "nanoseconds" else latest
-            times = [origin + bound * rate for bound in track.bounds]
-            spans = [Span(*each) for each in zip(track.activities, times, times[1:], strict=False)]
-            placed.append(Track(track.block, track.role, spans, origin + track.end * rate, track.overflowed))
+        for track, _, began, _ in tracks:
+            origin = began - first if unit == "nanoseconds" else latest
+            spans = [Span(doing, origin + start * rate, origin + end * rate) for doing, start, end in track.spans]
+            placed.append(replace(track, spans=spans, end=origin + track.end * rate))
         latest = max((track.end for track in placed), default=latest)
         launches.append(Launch(marks.program.name, target, placed))
     return launches, unit
@@ -90,10 +85,8 @@ def _count(marks: Instrumented, words: NDArray[np.int64]) -> list[_Counted]:
             count, overflowed = int(np.count_nonzero(numbers)), bool(numbers[-1])
             lengths = np.diff(readings[:count], append=rows[LAST, column, 0]) % _WRAP
             bounds = (np.cumsum([0, *lengths]) + starts[column] - starts.min()).tolist()
-            spans = count - overflowed
-            activities = [marks.activities[number - 1] for number in numbers[:spans]]
+            activities = [marks.activities[number - 1] for number in numbers[: count - overflowed]]
+            track = Track(block, role, [*map(Span, activities, bounds, bounds[1:])], bounds[-1], overflowed)
             lasted = int(nanoseconds[ENDED, column] - nanoseconds[STARTED, column])
-            tracks.append(
-                _Counted(block, role, activities, bounds[: spans + 1], bounds[-1], overflowed, origin, lasted)
-            )
+            tracks.append(_Counted(track, bounds[-1] - bounds[0], origin, lasted))
     return tracks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from pantile import targets
@@ -18,7 +19,7 @@ from pantile.runtime.spec import TensorSpec
 from pantile.runtime.steps import KERNELS
 from pantile.targets import Target
 
-__all__ = ["compile_call", "forget_plans", "intercept", "observe", "record_call"]
+__all__ = ["compile_call", "forget_plans", "intercept", "map_tensors", "observe", "record_call"]
 
 
 @contextmanager
@@ -71,24 +72,36 @@ def compile_call(
     return kernels
 
 
+def map_tensors(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], change: Callable[[str, Any], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments, with each tensor or spec among them changed. `change` also gets the argument's name."""
+
+    def convert(name: str, value: Any) -> Any:
+        if isinstance(value, TensorSpec) or frameworks.owning(value) is not None:
+            return change(name, value)
+        if isinstance(value, Function) and value.tensors:
+            return value.bind(**{key: convert(key, tensor) for key, tensor in value.tensors.items()})
+        if isinstance(value, tuple | list):
+            names = [f"{name}.{field}" for field in getattr(value, "_fields", ())] or [name] * len(value)
+            items = [*map(convert, names, value)]
+            if any(new is not old for new, old in zip(items, value)):
+                return getattr(value, "_make", type(value))(items)
+        return value
+
+    names = [*inspect.signature(function).parameters, *["an argument"] * len(args)]
+    return [*map(convert, names, args)], {name: convert(name, value) for name, value in kwargs.items()}
+
+
 def record_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Target, backward: bool
 ) -> Plan:
     """The plan of a call, made with no data. The memory of each tensor is named after its parameter."""
-    owner = getattr(function, "__name__", "call")
-
-    def convert(name: str, value: Any) -> Any:
-        if isinstance(value, TensorSpec) or frameworks.owning(value) is not None:
-            return stand_in(owner, name, value)
-        if isinstance(value, Function) and value.tensors:
-            return value.bind(**{key: convert(key, tensor) for key, tensor in value.tensors.items()})
-        if isinstance(value, tuple) and hasattr(value, "_fields") and hasattr(value, "_entries"):  # a bundle
-            return type(value)(*(convert(f"{name}.{field}", item) for field, item in zip(value._fields, value)))
-        return tuple(convert(name, item) for item in value) if type(value) is tuple else value
+    stand = partial(stand_in, getattr(function, "__name__", "call"))
 
     def code(_: object) -> list[Any]:
-        names = [*inspect.signature(function).parameters, *["an argument"] * len(args)]
-        function(*map(convert, names, args), **{name: convert(name, value) for name, value in kwargs.items()})
+        positional, named = map_tensors(function, args, kwargs, stand)
+        function(*positional, **named)
         return []
 
     return record(code, [], target, backward)

@@ -189,12 +189,10 @@ class Choice:
         """The user's tuned schedule, or else a shipped one, or else the kernel's own."""
         if self.kernel._candidates == ():
             return self.default
-        for entry in self._near(path()):
-            if isinstance(found := self.judge(entry), Schedule):
-                return found
-        for entry in self._near(SHIPPED) if self._names[0].startswith("pantile.") else ():
-            if isinstance(found := self.judge(entry), Schedule):
-                return found
+        for file in (path(), SHIPPED) if self._names[0].startswith("pantile.") else (path(),):
+            for entry in self._near(file):
+                if isinstance(found := self.judge(entry), Schedule):
+                    return found
         return self.default
 
     def matches(self, entry: Entry) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -41,7 +42,7 @@ def _wide(x: Tensor, like: Tensor, dtype: str = "float64") -> Tensor:
     wide = data.cast(x, dtype)
     if data.is_torch(like):
         return data.import_torch().as_tensor(wide, device=like.device)
-    return wide.cpu().numpy() if data.is_torch(wide) else wide
+    return data.to_numpy(wide)
 
 
 def _largest(x: Tensor, where: Tensor) -> float:
@@ -68,7 +69,7 @@ def compare(name: str, actual: Tensor, exact: Tensor, plain: Tensor | None = Non
         error, plain_error, largest = map(max, zip(*(_extremes(*piece) for piece in pieces), strict=True))
     if not data.is_float(actual):
         return Comparison(name, error, 0.0)
-    info = _FINFO(dtypes.BY_NAME[dtype].numpy if dtype in dtypes.BY_NAME else np.dtype(dtype))
+    info = _FINFO(data.numpy_dtype(dtype))
     return Comparison(name, error, 2 * plain_error + float(info.eps) * max(largest, float(info.smallest_normal)))
 
 
@@ -93,10 +94,6 @@ def _named(result: Any) -> dict[str, Tensor]:
     return {"output": result}
 
 
-def _widen(x: Any, name: str = "float64") -> Any:
-    return data.cast(x, name) if data.is_tensor(x) and data.is_float(x) else x
-
-
 def _compare_all(
     ours: Mapping[str, Tensor], exact: Mapping[str, Tensor], plain: Mapping[str, Tensor]
 ) -> list[Comparison]:
@@ -119,6 +116,12 @@ def output_gradients(outputs: Mapping[str, Tensor], layout: Layout | None = None
         for number, y in enumerate(outputs.values())
     ]
     return [layout(gradient) if layout else gradient for gradient in made]
+
+
+def _drawn_once(kept: list[Tensor], layout: Layout | None, draw: int, outputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """Every formula gets the gradients that were drawn for the first."""
+    kept[:] = kept or output_gradients(outputs, layout, draw)
+    return kept
 
 
 def evaluate(
@@ -159,7 +162,7 @@ def on_copies(entry: Entry) -> Function:
 
 def _numpy_reference(entry: Entry, tensors: Mapping[str, Tensor], options: Mapping[str, Any], dtype: str) -> Any:
     if dtype == "float64" or not entry.rounds:
-        tensors = {name: _widen(x, dtype) for name, x in tensors.items()}
+        tensors = {name: data.widen(x, dtype) for name, x in tensors.items()}
     with np.errstate(all="ignore"):
         return _named(entry.reference(**tensors, **options))
 
@@ -177,20 +180,16 @@ def measure(
     is the formula in float32, rounded to the output's dtype.
     """
     given: list[Tensor] = []
-
-    def gradients(outputs: Mapping[str, Tensor]) -> list[Tensor]:
-        given[:] = given or output_gradients(outputs, layout)
-        return given
-
+    gradients = partial(_drawn_once, given, layout, 0) if backward else None
     dense = {name: data.clone(x) for name, x in tensors.items()}
-    ours = evaluate(on_copies(entry), tensors, options, gradients if backward else None)
+    ours = evaluate(on_copies(entry), tensors, options, gradients)
     for name, x in tensors.items():
         if not data.same_bits(x, dense[name]):
             raise AssertionError(f"the input {name} was written")
     if entry.draws:
         formula = entry.baseline if data.is_torch(ours["output"]) else entry.reference
         with np.errstate(all="ignore"):
-            probabilities = formula(**{name: _widen(x) for name, x in dense.items()}, **options)
+            probabilities = formula(**{name: data.widen(x) for name, x in dense.items()}, **options)
         return [Comparison(*found) for found in draws.judge(ours["output"], probabilities)]
     if not all(data.is_torch(x) for x in tensors.values()):
         exact = _numpy_reference(entry, dense, options, "float64")
@@ -198,9 +197,9 @@ def measure(
         plain = {name: data.cast(single[name], data.dtype_name(y)) for name, y in ours.items() if name in single}
         return _compare_all(*(entry.decode(results, options) for results in (ours, exact, plain)))
     given[:] = [g.contiguous() for g in given]  # the layout tests us, and cuBLAS faults on a stride of 2^30
-    wide = {name: _widen(x) for name, x in dense.items()}
-    exact = evaluate(entry.baseline, wide, options, gradients if backward else None)
-    plain = evaluate(entry.baseline, dense, options, gradients if backward else None)
+    wide = {name: data.widen(x) for name, x in dense.items()}
+    exact = evaluate(entry.baseline, wide, options, gradients)
+    plain = evaluate(entry.baseline, dense, options, gradients)
     for name, y in ours.items():
         if name in plain and (not data.is_torch(y) or (y.dtype, y.device) != (plain[name].dtype, plain[name].device)):
             raise AssertionError(
@@ -240,11 +239,7 @@ def errors(
 ) -> list[Comparison]:
     """What `check` finds, whether or not it is within the rule. `draw` chooses the outputs' gradients."""
     tracked = {f"argument {n}": x for n, x in enumerate(arguments) if data.is_torch(x) and x.requires_grad}
-    given: list[Tensor] = []
-
-    def gradients(outputs: Mapping[str, Tensor]) -> list[Tensor]:
-        given[:] = given or output_gradients(outputs, draw=draw)
-        return given
+    gradients = partial(_drawn_once, [], None, draw)
 
     def run(function: Function, convert: Callable[[Any], Any]) -> dict[str, Tensor]:
         def call(**leaves: Tensor) -> Any:
@@ -258,22 +253,11 @@ def errors(
     def plainly(x: Any) -> Any:
         if not data.is_tensor(x):
             return x
-        return _widen(x, "float32") if not data.is_torch(x) and data.is_float(x) else data.clone(x)
+        return data.widen(x, "float32") if not data.is_torch(x) and data.is_float(x) else data.clone(x)
 
     # The references go first and get copies, since a kernel may write to its inputs.
     plain = {name: data.clone(y) for name, y in run(reference, plainly).items()}
-    exact = run(reference, lambda x: _widen(x) if data.is_tensor(x) and data.is_float(x) else plainly(x))
+    exact = run(reference, lambda x: data.widen(x) if data.is_tensor(x) and data.is_float(x) else plainly(x))
     ours = run(kernel, lambda x: x)
     rounded = {name: data.cast(plain[name], data.dtype_name(y)) for name, y in ours.items() if name in plain}
     return _compare_all(ours, exact, rounded)
-
-
-def pooled(draws: Sequence[Sequence[Comparison]]) -> list[Comparison]:
-    """The rule over several draws of one call's inputs, as if their results were one.
-
-    Among a few elements, chance decides which of two equally good formulas errs more.
-    """
-    return [
-        Comparison(same[0].name, max(each.error for each in same), max(each.bound for each in same))
-        for same in zip(*draws, strict=True)
-    ]

@@ -23,11 +23,7 @@ _POISONS = (0xFF, 0xA5, 0x5A, 0xC3, 0x3C, 0x96)  # so many, that a random byte c
 _SAMPLED = 1 << 20  # about so many elements of each tensor are compared
 _TOLERANCE = 0.1  # of the norm. Sums in another order differ by far less, and a stale result by about its whole size
 _TRIES = 12  # a disagreement must show every time, or it was the luck of a draw
-_FACTORS = (
-    0.5,
-    8.0,
-    64.0,
-)  # positive, so that gates and scales keep their signs. A loss or a draw may ignore the first
+_FACTORS = (0.5, 8.0, 64.0)  # positive, so that gates and scales keep their signs. A loss or a draw may ignore 0.5
 _LARGE = 1 / 16  # of the inputs' bytes. A peer may do less work by leaving out scales, but not an operand
 _IDLE_SECONDS = 1e-7  # for a call. No launch is so short
 

@@ -32,6 +32,10 @@ def dtype_name(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
+def numpy_dtype(name: str) -> Any:
+    return dtypes.BY_NAME[name].numpy if name in dtypes.BY_NAME else np.dtype(name)
+
+
 def is_float(x: Tensor) -> bool:
     return "float" in dtype_name(x)
 
@@ -44,13 +48,25 @@ def cast(x: Tensor, name: str) -> Tensor:
     """A copy with the named dtype."""
     if is_torch(x):
         return x.detach().to(getattr(import_torch(), name), copy=True)
-    return np.array(x, dtype=dtypes.BY_NAME[name].numpy if name in dtypes.BY_NAME else name)
+    return np.array(x, dtype=numpy_dtype(name))
+
+
+def widen(x: Any, name: str = "float64") -> Any:
+    """A floating tensor in this dtype. Anything else is left as it is."""
+    return cast(x, name) if is_tensor(x) and is_float(x) else x
+
+
+def to_numpy(x: Tensor) -> Any:
+    """Through integers, since PyTorch and NumPy do not know each other's bfloat16 and FP8."""
+    if not is_torch(x):
+        return x
+    bits = x.detach().view(getattr(import_torch(), f"int{8 * x.element_size()}"))
+    return bits.cpu().numpy().view(numpy_dtype(dtype_name(x)))
 
 
 def to_host(x: Tensor) -> Tensor:
     """A NumPy array of float64."""
-    wide = cast(x, "float64")
-    return wide.cpu().numpy() if is_torch(wide) else wide
+    return to_numpy(cast(x, "float64"))
 
 
 def clone(x: Tensor) -> Tensor:
@@ -79,9 +95,8 @@ def view(buffer: Tensor, shape: Sequence[int], strides: Sequence[int], offset: i
     if is_torch(buffer):
         return buffer.as_strided(tuple(shape), tuple(strides), offset)
     bits = buffer[offset:].view(f"u{buffer.itemsize}")  # `as_strided` does not know every narrow dtype
-    return np.lib.stride_tricks.as_strided(bits, tuple(shape), [s * buffer.itemsize for s in strides]).view(
-        buffer.dtype
-    )
+    steps = [stride * buffer.itemsize for stride in strides]
+    return np.lib.stride_tricks.as_strided(bits, tuple(shape), steps).view(buffer.dtype)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> list[int]:

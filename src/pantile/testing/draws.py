@@ -19,10 +19,6 @@ def chi_squared_bound(freedom: int) -> float:
     return freedom * (1 - variance + _DEVIATIONS * math.sqrt(variance)) ** 3
 
 
-def _on_host(x: Tensor) -> Tensor:
-    return x.cpu().numpy() if data.is_torch(x) else x
-
-
 def judge(ids: Tensor, probabilities: Tensor) -> list[tuple[str, float, float]]:
     """The name, value and bound of each test of `ids`, `[...]`, against `probabilities`, `[..., N]`.
 
@@ -37,10 +33,10 @@ def judge(ids: Tensor, probabilities: Tensor) -> list[tuple[str, float, float]]:
     own = (table * (index == drawn)).sum(-1)[:, None]
     results = [("ids that cannot be drawn", float((~(own > 0)).sum()), 0.0)]
     bins = min(rows // _LEAST_EXPECTED, _MOST_BINS)
-    within = np.random.default_rng(0).random(rows) * _on_host(own)[:, 0]
+    within = np.random.default_rng(0).random(rows) * data.to_numpy(own)[:, 0]
     orders = {"id": index < drawn, "probability": (table > own) | ((table == own) & (index < drawn))}
     for name, earlier in orders.items() if bins > 1 else ():
-        points = _on_host((table * earlier).sum(-1)) + within
+        points = data.to_numpy((table * earlier).sum(-1)) + within
         counts = np.bincount(np.minimum(points * bins, bins - 1).astype(int), minlength=bins)
         statistic = float(((counts - rows / bins) ** 2).sum() * bins / rows)
         results.append((f"chi-squared by {name}", statistic, chi_squared_bound(bins - 1)))

@@ -259,13 +259,27 @@ def test_a_run_is_compared_with_an_old_file(command, timed, tmp_path):
     assert (status, worst["verdict"], worst["case"], worst["peers"]) == (3, "worse", FORWARD.name, 1)
 
 
-@pytest.mark.parametrize("operator", ["quantize", "int4_linear"])
-def test_a_first_call_takes_the_arguments_of_its_case(operator, monkeypatch):
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """A new one would not see the test's cases."""
     monkeypatch.setattr(latency, "_in_new_process", lambda request, cache: first_call.main(json.loads(request)))
-    assert latency.first_call(operator, entries([operator])[0].cases[0], "cpu").warm_cache > 0
 
 
-def test_host_time_and_first_call(command, monkeypatch):
+@pytest.mark.parametrize("operator", ["quantize", "int4_linear"])
+def test_a_first_call_takes_the_arguments_of_its_case(operator, in_this_process, monkeypatch):
+    (real,) = entries([operator])
+    small = dataclasses.replace(real, benchmarks=[Benchmark(real.cases[0], 1, 1)])
+    monkeypatch.setattr(_registry, "_all", lambda: {operator: small})
+    assert latency.first_call(*select(), "cpu").warm_cache > 0
+
+
+def test_a_first_call_in_new_processes():
+    smallest = min(select(["sum"]), key=lambda choice: choice.benchmark.bytes)
+    call = latency.first_call(smallest, "cpu")
+    assert min(call.empty_cache, call.warm_cache, call.importing) > 0
+
+
+def test_host_time_and_first_call(command, in_this_process, monkeypatch):
     monkeypatch.setattr(latency, "host_time", partial(latency.host_time, rounds=3, calls=2))
     status, text = command("--no-speed", "--host", "--first-call", "--json")
     data = json.loads(text)

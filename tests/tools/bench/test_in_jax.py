@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from pantile.bench.results import Report
+from pantile.bench.results import Report, Row
 from pantile.ops._registry import Benchmark, Case
 from pantile.runtime.inspection import observe
 from pantile.tools.bench import in_jax
@@ -33,10 +33,11 @@ def plain(q, k, v, causal):
 
 def test_every_implementation_makes_every_call(monkeypatch):
     monkeypatch.setattr(in_jax, "_cudnn", plain)
-    (prepared,) = in_jax.prepare([tiny(backward=True)], "cpu")
-    assert (prepared.row.error, prepared.row.problems) == (None, {})
+    row = Row("attention", "tiny", "", "compute", 1, 1)
+    laps = in_jax.prepare(tiny(backward=True), "cpu", row)
+    assert (row.error, row.problems) == (None, {})
     launched = {}
-    for name, lap in prepared.laps.items():
+    for name, lap in laps.items():
         with observe() as launches:
             lap()
         launched[name] = sorted(kernel.name for kernel in launches)

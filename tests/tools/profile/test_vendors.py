@@ -11,7 +11,6 @@ import pytest
 import torch
 from tests.frameworks.test_operator_frameworks import gpu  # noqa: F401
 
-from pantile.runtime import kernel
 from pantile.targets import TARGETS
 from pantile.tools.cli import machine
 from pantile.tools.profile import vendors
@@ -63,7 +62,7 @@ def test_nsys_and_rocprof(tools, monkeypatch):
     assert options.startswith("profile --trace=cuda") and "--output=kernels-nsys.nsys-rep" in options
     assert child == ["--inside", "nsys", "--", "kernels.py", "--flag", "a b"]
     assert "needs an AMD GPU" in tools("add", "--with", "rocprof", status=1)
-    monkeypatch.setattr(kernel, "default_target", lambda: dataclasses.replace(TARGETS["gfx942"]))
+    monkeypatch.setattr("pantile.tools.cli.profile.default_target", lambda: dataclasses.replace(TARGETS["gfx942"]))
     monkeypatch.setenv("WRITES", "add-rocprof/pantile_kernel_trace.csv")
     tools("add", "--with", "rocprof")
     options, _ = started()

@@ -92,7 +92,7 @@ def test_the_thorough_checks(entry, mode):
 
 def test_verify_adds_them_when_thorough():
     results = list(harness.verify(["sum"], mode="interpreter", thorough=True))
-    assert len(results) == harness.count(["sum"], mode="interpreter", thorough=True)
+    assert len(results) == len(harness.plan(["sum"], mode="interpreter", thorough=True))
     assert {"numeric range", "stale caches"} <= {result.kind for result in results if result.status == "passed"}
 
 

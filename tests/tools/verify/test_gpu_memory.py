@@ -48,7 +48,7 @@ def test_a_check_that_was_crowded_out_is_made_again_alone(monkeypatch):
             crowded = dataclasses.replace(result, status="skipped", message=memory.DOES_NOT_FIT)
             yield at, crowded if result.case == "3" and jobs > 1 else result
 
-    calls, total = [], harness.count(["add"], mode="gpu", framework="jax")
+    calls, total = [], len(harness.plan(["add"], mode="gpu", framework="jax"))
     monkeypatch.setattr(harness, "find_machine", lambda *_: Machine("gpu", "sm_90a", "cpu", "jax"))
     monkeypatch.setattr(memory, "free_bytes", lambda: 14 * GIB)
     monkeypatch.setattr(harness.pool, "share", share)
@@ -59,7 +59,7 @@ def test_a_check_that_was_crowded_out_is_made_again_alone(monkeypatch):
 
 def test_a_rehearsal_compiles_both_passes_and_runs_nothing(monkeypatch, tmp_path):
     (entry,) = entries(["silu_mul"])
-    first = harness._plan(["silu_mul"], "gpu", "demo", "torch", False)[:1]
+    first = harness.plan(["silu_mul"], "gpu", "demo", "torch", False)[:1]
     monkeypatch.setenv("PANTILE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(plans, "interceptor", None)
     built = []

@@ -106,7 +106,7 @@ sys.modules["torch"] = None
 from pantile.tools.verify import harness
 if __name__ == "__main__":
     results = list(harness.verify(["rms_norm", "matmul"], mode="interpreter", jobs=2))
-    assert len(results) == harness.count(["rms_norm", "matmul"], mode="interpreter")
+    assert len(results) == len(harness.plan(["rms_norm", "matmul"], mode="interpreter"))
     print(*sorted({f"{r.status}: {r.message}" for r in results}), sep="\\n")
 """
     assert run_script(tmp_path, script).splitlines() == [
@@ -119,7 +119,7 @@ if __name__ == "__main__":
 
 def test_unknown_names_are_refused():
     with pytest.raises(ValueError, match="operator must be one of"):
-        harness.count(["softmin"], mode="interpreter")
+        harness.plan(["softmin"], mode="interpreter")
     with pytest.raises(ValueError, match="mode must be one of"):
         list(harness.verify(mode="tpu"))
 
@@ -130,5 +130,5 @@ def test_checks_go_on_in_another_process_once_this_one_is_spoilt(monkeypatch):
     monkeypatch.setattr(harness, "_is_fit", lambda machine: len(made_here) < 2)
     results = list(harness.verify(["add"], mode="interpreter"))
     assert len(made_here) == 2
-    assert len({(result.kind, result.case) for result in results}) == harness.count(["add"], mode="interpreter")
+    assert len({(result.kind, result.case) for result in results}) == len(harness.plan(["add"], mode="interpreter"))
     assert all(result.status != "failed" for result in results)

@@ -88,10 +88,7 @@ def time_case(
                 row.problems[name] = failure(error)
         timings = interleave(clock, replays)
     except Exception as error:
-        if memory.is_exhausted(error):
-            row.error = SKIPPED + memory.DOES_NOT_FIT
-        else:
-            row.error = failure(error) if isinstance(error, Refused) else describe(error)
+        row.error = failure(error) if isinstance(error, Refused) or memory.is_exhausted(error) else describe(error)
         return row
     for name, replay in replays.items():
         verdict = None

@@ -14,20 +14,13 @@ import torch
 
 
 def _prepared(request: dict[str, Any]) -> Callable[[], object]:
-    """The call. One of the library's cases is made as it is for a benchmark, with its layouts, indices and options."""
+    """The call, made as it is for a benchmark, with its layouts, indices and options."""
     from pantile.ops._registry import entries
     from pantile.testing.data import make_inputs
 
-    (entry,), device = entries([request["operator"]]), request["device"]
-    for case in (*(each.case for each in entry.benchmarks), *entry.cases):
-        inputs = {name: [list(spec.shape), (spec.dtype or case.dtype).name] for name, spec in case.specs.items()}
-        if (case.name, inputs) == (request["case"], request["inputs"]):
-            return partial(entry.function, **make_inputs(case, device), **case.options)
-    tensors = {
-        name: torch.randn(shape, device=device).to(getattr(torch, dtype))
-        for name, (shape, dtype) in request["inputs"].items()
-    }
-    return partial(entry.function, **tensors, **request["options"])
+    (entry,) = entries([request["operator"]])
+    case = entry.benchmarks[request["position"]].case
+    return partial(entry.function, **make_inputs(case, request["device"]), **case.options)
 
 
 def main(request: dict[str, Any]) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """Large operators inside `jax.jit`, against themselves under PyTorch, and attention against JAX's cuDNN.
 
 All share one clock: the wall time of a lap of queued calls, long enough that starting and ending it do not count.
-`measure(prepare(select_for_jax()))` is a whole run. Everything that compiles is in `prepare`.
 """
 
 from __future__ import annotations
@@ -9,7 +8,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,15 +29,6 @@ REST = 0.015  # seconds between laps: without it, one implementation's heat slow
 PEER_TOLERANCE = 0.03  # of the largest value: bfloat16's rounding is well inside it, and a wrong mask far outside
 
 _GROUPS = {PYTORCH: "JAX against PyTorch", CUDNN: "JAX against cuDNN"}
-
-
-@dataclass
-class Prepared:
-    """A case that is compiled, checked and warm. Each implementation's lap gives its seconds a call."""
-
-    row: Row
-    peers: tuple[str, ...]
-    laps: dict[str, timing.Replay] = field(default_factory=dict)
 
 
 class _Rests:
@@ -107,8 +97,9 @@ def _differences(results: Sequence[Any], expected: Sequence[torch.Tensor], share
     return "; ".join(wrong)
 
 
-def _prepare(choice: Choice, device: str, prepared: Prepared) -> None:
-    jax, entry, benchmark, row = import_jax(), choice.entry, choice.benchmark, prepared.row
+def prepare(choice: Choice, device: str, row: Row) -> dict[str, timing.Replay]:
+    """Compiles, checks and warms each implementation. Its lap gives its seconds a call, or the row says why not."""
+    jax, entry, benchmark = import_jax(), choice.entry, choice.benchmark
 
     def settle(_: object = None) -> None:
         if device != "cpu":
@@ -124,50 +115,39 @@ def _prepare(choice: Choice, device: str, prepared: Prepared) -> None:
     ours = _jitted(entry.function, benchmark, *shared)
     if wrong := _differences(ours()[-1], expected):
         row.error = f"wrong result, beside the one under PyTorch: {wrong}"
-        return
+        return {}
     settle()
-    prepared.laps[OURS] = _lap(ours, jax.block_until_ready)
-    prepared.laps[PYTORCH] = _lap(lambda: [job() for _ in range(CALLS)], settle)
-    if CUDNN in prepared.peers:
+    laps = {OURS: _lap(ours, jax.block_until_ready)}
+    laps[PYTORCH] = _lap(lambda: [job() for _ in range(CALLS)], settle)
+    if CUDNN in choice.peers:
         try:
             theirs = _jitted(_cudnn, benchmark, *shared)
             if wrong := _differences(theirs()[-1], expected, PEER_TOLERANCE):
                 row.problems[CUDNN] = f"disagrees ({wrong})"
             else:
                 settle()
-                prepared.laps[CUDNN] = _lap(theirs, jax.block_until_ready)
+                laps[CUDNN] = _lap(theirs, jax.block_until_ready)
         except Exception as error:
             row.problems[CUDNN] = f"failed ({describe(error)})"
+    return laps
 
 
-def prepare(choices: Sequence[Choice], device: str = "cuda") -> list[Prepared]:
-    """Never raises: a wrong result or a failure of ours is a row's error, and cuDNN's is one of its problems."""
-    found = []
-    for choice in choices:
-        each = choice.benchmark
-        row = Row(choice.operator, each.name, "", each.bound, each.flops, each.bytes)
-        found.append(Prepared(row, choice.peers))
-        try:
-            _prepare(choice, device, found[-1])
-        except Exception as error:
-            row.error = describe(error)
-    return found
+def measure(choice: Choice, device: str) -> list[Row]:
+    """A row for each peer, so that each of the two comparisons has its own ratios and its own mean.
 
-
-def measure(prepared: Sequence[Prepared]) -> list[Row]:
-    """A row for each case and peer, so that each of the two comparisons has its own ratios and its own mean."""
-    rows = []
-    for case in prepared:
-        timings, error = {}, case.row.error
-        try:
-            timings = {} if error else timing.interleave(_Rests(), case.laps)
-        except Exception as failure:
-            error = describe(failure)
-        for peer in case.peers:
-            row = replace(case.row, case=_named(case.row.case, peer), group=_GROUPS[peer], error=error)
-            row.problems = {name: problem for name, problem in case.row.problems.items() if name == peer}
-            row.peers = {name: found.seconds for name, found in timings.items() if name == peer}
-            if OURS in timings:
-                row.seconds, row.spread = timings[OURS].seconds, timings[OURS].spread
-            rows.append(row)
+    Never raises: a wrong result or a failure of ours is the rows' error, and cuDNN's is one of its row's problems.
+    """
+    each, timings, rows = choice.benchmark, {}, []
+    shared = Row(choice.operator, each.name, "", each.bound, each.flops, each.bytes)
+    try:
+        timings = timing.interleave(_Rests(), prepare(choice, device, shared))
+    except Exception as error:
+        shared.error = describe(error)
+    if OURS in timings:
+        shared.seconds, shared.spread = timings[OURS].seconds, timings[OURS].spread
+    for peer in choice.peers:
+        row = replace(shared, case=_named(each.name, peer), group=_GROUPS[peer])
+        row.problems = {name: problem for name, problem in shared.problems.items() if name == peer}
+        row.peers = {name: found.seconds for name, found in timings.items() if name == peer}
+        rows.append(row)
     return rows

@@ -18,6 +18,7 @@ from pantile import ops
 from pantile.bench.results import FirstCall, HostTime
 from pantile.ops._registry import Case
 from pantile.tools.bench.decoding import Decoding
+from pantile.tools.bench.selection import Choice
 
 
 def host_time(device: str, *, rounds: int = 21, calls: int = 200) -> HostTime:
@@ -39,11 +40,10 @@ def host_time(device: str, *, rounds: int = 21, calls: int = 200) -> HostTime:
     return HostTime(*map(statistics.median, zip(*laps, strict=True)))
 
 
-def first_call(operator: str, case: Case, device: str) -> FirstCall:
+def first_call(choice: Choice, device: str) -> FirstCall:
     """Calls an operator in a new process with an empty cache, then in another with the cache that the first left."""
-    inputs = {name: [spec.shape, (spec.dtype or case.dtype).name] for name, spec in case.specs.items()}
-    request = {"operator": operator, "case": case.name, "inputs": inputs, "options": dict(case.options)}
-    return _cold_and_warm(operator, call_name(case), json.dumps(request | {"device": device}, default=str))
+    request = json.dumps({"operator": choice.operator, "position": choice.position, "device": device})
+    return _cold_and_warm(choice.operator, call_name(choice.benchmark.case), request)
 
 
 def call_name(case: Case) -> str:

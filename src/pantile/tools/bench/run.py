@@ -129,7 +129,7 @@ class Run:
             with _step(report, _HOST):
                 report.host_time = latency.host_time(self.device)
         if cases := [choice for choice in self.cases if due(str(choice))]:
-            yield from self._race(cases, report, clock)
+            yield from self._time_cases(cases, report, clock)
         yield from self._first_calls([choice for choice in self.first_calls if due(_FIRST_CALL(choice))], report)
         for contender in self.training.contenders if self.training else ():
             if self.training and due(step := _TRAINING(contender)):
@@ -142,12 +142,12 @@ class Run:
             if due(step := _JAX(choice)):
                 yield step
                 with _step(report, step):
-                    _put_rows(report, in_jax.measure(in_jax.prepare([choice], self.device)))
+                    _put_rows(report, in_jax.measure(choice, self.device))
 
     def _first_calls(self, choices: Sequence[Choice], report: Report) -> Iterator[str]:
         pool = ThreadPoolExecutor(_FIRST_CALLS_AT_ONCE)
         try:
-            calls = [pool.submit(latency.first_call, c.operator, c.benchmark.case, self.device) for c in choices]
+            calls = [pool.submit(latency.first_call, choice, self.device) for choice in choices]
             for choice, call in zip(choices, calls, strict=True):
                 yield (step := _FIRST_CALL(choice))
                 with _step(report, step):
@@ -178,7 +178,7 @@ class Run:
         if not (report.resumed and report.roofs.bandwidth and report.roofs.flops):
             report.roofs = roofs
 
-    def _race(self, cases: list[Choice], report: Report, clock: Clock) -> Iterator[str]:
+    def _time_cases(self, cases: list[Choice], report: Report, clock: Clock) -> Iterator[str]:
         with private_inductor_cache() as cache:
             waiting = cases
             while waiting and (ready := (yield from self._compile(waiting, cache))):

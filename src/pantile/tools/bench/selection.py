@@ -44,13 +44,12 @@ def select(
     for peer in sorted(wanted - {"none", *map(str.lower, known)}):
         raise ValueError(f"peer must be one of {', '.join(known)} or none, got {peer!r}")
 
-    def is_wanted(peer: str) -> bool:
-        return not wanted or peer.lower() in wanted
+    def peers_of(entry: Entry, benchmark: Benchmark) -> tuple[str, ...]:
+        able = entry.peers if benchmark.peers is None else benchmark.peers
+        return tuple(peer for peer in able if not wanted or peer.lower() in wanted)
 
     choices = [
-        Choice(
-            entry.name, position, tuple(filter(is_wanted, entry.peers if benchmark.peers is None else benchmark.peers))
-        )
+        Choice(entry.name, position, peers_of(entry, benchmark))
         for entry in chosen
         for position, benchmark in enumerate(entry.benchmarks)
         if benchmark.quick or not quick

@@ -31,14 +31,8 @@ def private_inductor_cache() -> Iterator[Path]:
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
             "TRITON_CACHE_DIR": os.path.join(folder, "triton"),
         }
-        before = {name: os.environ[name] for name in settings if name in os.environ}
-        os.environ.update(settings)
-        try:
+        with pool.environment(settings):
             yield Path(folder)
-        finally:
-            for name in settings:
-                os.environ.pop(name, None)
-            os.environ.update(before)
 
 
 def _run_once(runs: Sequence[tuple[Choice, str]], device: str, number: int) -> tuple[dict[str, str], bool]:

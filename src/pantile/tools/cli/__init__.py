@@ -1,4 +1,4 @@
-"""The `pantile` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+"""The `pantile` command. It imports frameworks and operators only when a command runs, so that `--help` is quick."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import Annotated
 
 import typer
 
+import pantile
+from pantile.backends.codegen import ToolchainError
+from pantile.backends.device import DeviceError
+from pantile.ir.errors import LocatedError
 from pantile.tools.cli import bench, cache, compile, demo, info, profile, report, tune, verify
 from pantile.tools.cli.common import CommandError
-
-__all__ = ["main"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (demo.demo, info.info, verify.verify, bench.bench, profile.profile, tune.tune, report.report):
@@ -22,8 +24,6 @@ app.add_typer(cache.app, name="cache")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        import pantile
-
         typer.echo(f"pantile {pantile.__version__}")
         raise typer.Exit
 
@@ -37,10 +37,6 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 on success, 1 when a check or a step failed, and 2 when the command line is wrong."""
-    from pantile.backends.codegen import ToolchainError
-    from pantile.backends.device import DeviceError
-    from pantile.ir.errors import LocatedError
-
     try:
         app(arguments, prog_name="pantile")
     except (CommandError, LocatedError, ToolchainError, DeviceError, OSError) as error:

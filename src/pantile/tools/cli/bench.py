@@ -10,6 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pantile.bench.results import Report, Sitting
+from pantile.tools.bench import machines
+from pantile.tools.bench.comparison import LEAST_NOISE, compare
+from pantile.tools.cli import machine
+from pantile.tools.cli.bench_changes import differences, show_comparison
 from pantile.tools.cli.bench_results import cells, show_report
 from pantile.tools.cli.common import (
     CommandError,
@@ -27,11 +32,8 @@ from pantile.tools.cli.common import (
 from pantile.tools.pool import cores
 
 if TYPE_CHECKING:
-    from pantile.bench.results import Report
     from pantile.tools.bench.run import Run
     from pantile.tools.bench.selection import Choice
-
-__all__ = ["bench", "measure", "show_report"]
 
 _REGRESSED, _OUT_OF_TIME = 3, 4  # exit statuses
 
@@ -77,7 +79,6 @@ def bench(
     """Check the operators' results on the GPU, then time them against PyTorch, torch.compile and Liger."""
     deadline = time.monotonic() + (time_limit or math.inf)
     from pantile.tools.bench.selection import select, select_for_jax
-    from pantile.tools.cli import machine
 
     for name, value in (("--time-limit", time_limit), ("--noise", noise)):
         if value is not None and not 0 < value < math.inf:
@@ -140,8 +141,6 @@ def bench(
 
 
 def _read(path: Path, resuming: bool = False) -> Report:
-    from pantile.bench.results import Report
-
     with user_input():
         report = Report.load(path, others=resuming)
     if not (resuming or report.rows or report.host_time or report.first_calls or report.training or report.failed):
@@ -151,10 +150,6 @@ def _read(path: Path, resuming: bool = False) -> Report:
 
 def _reopen(report: Report, facts: dict[str, Any], name: str, adds: bool) -> None:
     """Refuses another kind of card. If this run adds anything, its machine is recorded."""
-    from pantile.bench.results import Sitting
-    from pantile.tools.bench import machines
-    from pantile.tools.cli.bench_changes import differences
-
     changed = machines.differences(report.machine, facts)
     if cards := changed.get("card"):
         raise CommandError(
@@ -168,28 +163,16 @@ def _reopen(report: Report, facts: dict[str, Any], name: str, adds: bool) -> Non
 
 def _present(report: Report, old: Report | None, name: str, noise: float | None, json: bool, stored: bool) -> bool:
     """Shows the results and their comparison with the old ones. Returns whether there is a regression."""
-    from pantile.tools.bench.comparison import LEAST_NOISE, compare
-    from pantile.tools.cli.bench_changes import show_comparison
-
     least = noise / 100 if noise else LEAST_NOISE
     comparison = compare(old, report, least, None if stored else _still_known(old)) if old else None
     if json:
-        print_json(_finite(report.to_json()) | ({"comparison": _finite(comparison.to_json())} if comparison else {}))
+        print_json(report.to_json() | ({"comparison": comparison.to_json()} if comparison else {}))
     else:
         if not (stored and comparison):
             show_report(report)
         if comparison:
             show_comparison(comparison, name)
     return bool(comparison and comparison.regressed)
-
-
-def _finite(data: Any) -> Any:
-    """JSON has no NaN, which a wrong gradient's distance may be."""
-    if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return [*map(_finite, data)]
-    return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
 def _still_known(old: Report) -> set[tuple[str, str]]:
@@ -227,9 +210,7 @@ def _list(choices: list[Choice], json: bool) -> None:
 
 def measure(run: Run, output: Path | None = None, earlier: Report | None = None) -> Report:
     """Carries out a run behind a progress bar. A log has no bar, so it gets a line for each case instead."""
-    from pantile.bench.results import Report
     from pantile.testing import timing
-    from pantile.tools.cli import machine
 
     report = earlier or Report(machine.describe())
     logged = {row.key: row for row in report.rows}

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from pantile.bench.results import PASSED, Cost, Report, Roofs, Row, TrainingStep
+from pantile.targets import TARGETS
 from pantile.tools.cli.common import console, table
-
-if TYPE_CHECKING:
-    from pantile.bench.results import Cost, Report, Roofs, Row, TrainingStep
 
 
 def _rate(rate: float, bound: str) -> str:
@@ -29,8 +27,6 @@ def cells(row: Row, roofs: Roofs) -> list[str | Text]:
 
 
 def _heading(report: Report) -> str:
-    from pantile.targets import TARGETS
-
     facts, roofs, gpus = report.machine, report.roofs, report.machine.get("gpus", [])[:1]
     parts = [f"{gpu['name']}, driver {facts.get('driver') or 'unknown'}" for gpu in gpus]
     parts.append(f"PyTorch {facts.get('packages', {}).get('torch') or 'unknown'}")
@@ -94,8 +90,6 @@ def _show_training(steps: list[TrainingStep]) -> None:
 
 
 def _show_problems(report: Report) -> None:
-    from pantile.bench.results import PASSED
-
     out, absent = console(), defaultdict(list)
     for row in report.rows:
         if row.skipped:

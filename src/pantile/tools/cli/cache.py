@@ -7,6 +7,7 @@ from datetime import datetime
 
 import typer
 
+from pantile.runtime import cache
 from pantile.tools.cli.common import Json, console, print_json, size, table, user_input
 from pantile.tools.cli.warm import warm
 
@@ -20,8 +21,6 @@ def summary(context: typer.Context, json: Json = False) -> None:
 
     PANTILE_CACHE_DIR moves it, and PANTILE_CACHE_SIZE limits it.
     """
-    from pantile.runtime import cache
-
     if context.invoked_subcommand:
         context.obj = json
         return
@@ -36,8 +35,6 @@ def summary(context: typer.Context, json: Json = False) -> None:
 @app.command("list")
 def list_kernels(context: typer.Context, json: Json = False) -> None:
     """List the cached kernels, the most recently used first."""
-    from pantile.runtime import cache
-
     found = cache.entries()
     if json or context.obj:
         print_json({"directory": str(cache.directory()), "entries": [asdict(entry) for entry in found]})
@@ -54,8 +51,6 @@ def list_kernels(context: typer.Context, json: Json = False) -> None:
 @app.command()
 def clear(context: typer.Context, json: Json = False) -> None:
     """Remove every cached kernel. Other files in the folder stay."""
-    from pantile.runtime import cache
-
     count = cache.clear()
     if json or context.obj:
         print_json({"directory": str(cache.directory()), "removed": count})

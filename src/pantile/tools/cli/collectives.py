@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
+from pantile.bench.results import Report
+from pantile.distributed.peers import traffic
+from pantile.testing import timing
+from pantile.tools.bench import collectives
 from pantile.tools.cli import machine
-from pantile.tools.cli.common import claim, console, print_json, table, user_input
+from pantile.tools.cli.bench_results import show_report
+from pantile.tools.cli.common import claim, console, print_json, table
 
 
 def _why_untimed(ranks: int) -> str | None:
-    import torch
-
     if ranks == 1:
         return "it takes `torchrun --nproc-per-node N -m pantile bench all_reduce`, with N of 2 or more"
     if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", ranks)):
@@ -20,10 +26,7 @@ def _why_untimed(ranks: int) -> str | None:
 
 
 def _show_traffic(counts: list[int], reason: str, json: bool) -> None:
-    from pantile.distributed.peers import traffic
-    from pantile.tools.bench.collectives import SIZES
-
-    lines = [{"ranks": n, "bytes": size, **traffic(size, n)._asdict()} for n in counts for size in SIZES]
+    lines = [{"ranks": n, "bytes": size, **traffic(size, n)._asdict()} for n in counts for size in collectives.SIZES]
     console(stderr=json).print(f"Nothing was timed, since {reason}. One call is one launch, and costs each rank:")
     if json:
         print_json({"machine": machine.describe(), "skipped": reason, "rows": [], "traffic": lines})
@@ -36,15 +39,6 @@ def _show_traffic(counts: list[int], reason: str, json: bool) -> None:
 
 def bench_all_reduce(output: Path | None, force: bool, json: bool) -> int:
     """Gives the exit code. Only rank 0 prints and writes."""
-    with user_input():
-        import torch
-        import torch.distributed as dist
-
-    from pantile.bench.results import Report
-    from pantile.testing import timing
-    from pantile.tools.bench import collectives
-    from pantile.tools.cli.bench import show_report
-
     ranks, leads = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0)) == 0
     if reason := _why_untimed(ranks):
         if leads:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich import box
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")]
@@ -53,8 +52,17 @@ def console(*, stderr: bool = False) -> Console:
     return out
 
 
+def finite(data: Any) -> Any:
+    """With None for NaN and the infinities, which JSON lacks and a wrong result's error may be."""
+    if isinstance(data, dict):
+        return {key: finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [*map(finite, data)]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
 def print_json(data: dict[str, Any]) -> None:
-    typer.echo(json.dumps({"format": 1, **data}, indent=1, allow_nan=False))
+    typer.echo(json.dumps({"format": 1, **finite(data)}, indent=1))
 
 
 class _Table(Table):
@@ -83,8 +91,6 @@ def table(*columns: str) -> Table:
 
 def progress() -> Progress:
     """A bar on the error stream, which vanishes when it is done."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     out = console(stderr=True)
     return Progress(*columns, console=out, transient=True, refresh_per_second=2, disable=not out.is_terminal)

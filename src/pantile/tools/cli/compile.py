@@ -7,17 +7,16 @@ from dataclasses import asdict
 from enum import StrEnum
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from pantile import targets
 from pantile.ir.names import ascii_name
 from pantile.runtime import versioned
+from pantile.runtime.compiled import Compiled, code_of, machine_code
+from pantile.targets import Target
 from pantile.tools.cli.common import Force, Json, Settings, claim, console, print_json, size, table, user_input
-
-if TYPE_CHECKING:
-    from pantile.runtime.compiled import Compiled
-    from pantile.targets import Target
 
 
 class Stage(StrEnum):
@@ -53,7 +52,6 @@ def compile_operator(
     json: Json = False,
 ) -> None:
     """Compile an operator for a GPU or a TPU, which this machine need not have, and show what its kernels use."""
-    from pantile import targets
     from pantile.tools import parsing
     from pantile.tools.export import bundle, launcher
 
@@ -66,11 +64,7 @@ def compile_operator(
             raise ValueError("--print assembly needs a GPU's target, since XLA compiles for a TPU")
         asked = parsing.parse(operator, shapes or [], dtype, settings or [], backward).contiguous()
         kernels = asked.compile(target)
-        files = (
-            {path: text.encode() for path, text in _files(kernels, targets.find(target), output).items()}
-            if output
-            else {}
-        )
+        files = _files(kernels, targets.find(target), output) if output else {}
         if export:
             made = bundle.Bundle(name or ascii_name(asked.name), asked, targets.find(target))
             files |= {export / file: data for file, data in launcher.files(made).items()}
@@ -95,8 +89,8 @@ def compile_operator(
         out.print(f"wrote {len(files)} files to {' and '.join(str(folder) for folder in (output, export) if folder)}")
 
 
-def _files(kernels: Sequence[Compiled], target: Target, folder: Path) -> dict[Path, str]:
-    files: dict[Path, str] = {}
+def _files(kernels: Sequence[Compiled], target: Target, folder: Path) -> dict[Path, bytes]:
+    files: dict[Path, bytes] = {}
     for number, kernel in enumerate(kernels, 1):
         forms = {
             "ir": kernel.ir,
@@ -106,13 +100,12 @@ def _files(kernels: Sequence[Compiled], target: Target, folder: Path) -> dict[Pa
             **({} if target.dialect == "pallas" else {"s": kernel.assembly}),
             "json": dumps({"format": 1, "target": target.name, **_facts(kernel)}, indent=1) + "\n",
         }
-        files |= {folder / f"{number}_{ascii_name(kernel.name)}.{suffix}": text for suffix, text in forms.items()}
+        stem = f"{number}_{ascii_name(kernel.name)}"
+        files |= {folder / f"{stem}.{suffix}": text.encode() for suffix, text in forms.items()}
     return files
 
 
 def _facts(kernel: Compiled) -> dict[str, Any]:
-    from pantile.runtime.compiled import code_of, machine_code
-
     if not kernel._backend.makes_machine_code:
         return {"name": kernel.name, "schedule": repr(kernel.schedule), "buffer_bytes": code_of(kernel).buffer_bytes}
     launch = {"name": kernel.name, "schedule": repr(kernel.schedule), "threads": machine_code(kernel).launch.threads}

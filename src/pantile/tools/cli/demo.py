@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pantile.backends import device
+from pantile.targets import Target
+from pantile.tools.cli import bench, machine, verify
+from pantile.tools.cli.bench_results import show_report
 from pantile.tools.cli.common import console
 from pantile.tools.pool import cores
 
 if TYPE_CHECKING:
-    from pantile.targets import Target
     from pantile.tools.bench.selection import Choice
 
 
@@ -29,7 +32,7 @@ def demo(
     tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 24,
 ) -> None:
     """Compile a kernel, check the operators, and run a language model on them. No GPU is needed."""
-    from pantile.tools.cli import demo_kernel, machine
+    from pantile.tools.cli import demo_kernel
 
     start, out = time.perf_counter(), console()
     out.width = min(out.width, 120)
@@ -59,7 +62,6 @@ def demo(
 
 def _check_operators(no_gpu: str | None) -> bool:
     from pantile.ops._registry import entries
-    from pantile.tools.cli import bench, verify
 
     out, names = console(), [entry.name for entry in entries()]
     if no_gpu:
@@ -67,7 +69,6 @@ def _check_operators(no_gpu: str | None) -> bool:
         results = verify.run_checks(names, "simulator", "sm_90a", "demo", cores())
         verify.show_checks(results, "in the simulator of sm_90a")
         return all(result.status != "failed" for result in results)
-    from pantile.backends import device
     from pantile.tools.bench.run import Run
     from pantile.tools.bench.selection import select
     from pantile.tools.verify import ahead
@@ -80,7 +81,7 @@ def _check_operators(no_gpu: str | None) -> bool:
         verify.show_checks(results, "on the GPU")
         out.print("\nSpeed against eager PyTorch. `pantile bench` adds more shapes, torch.compile and Liger.")
         report = bench.measure(Run(choices))
-    bench.show_report(report)
+    show_report(report)
     return all(result.status != "failed" for result in results) and not report.failed
 
 

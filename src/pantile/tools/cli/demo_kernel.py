@@ -42,15 +42,8 @@ _INSTRUCTIONS = {
 def show(out: Console, *, on_gpu: bool) -> bool:
     """Returns whether the kernel's result met the accuracy rule."""
     source = inspect.getsource(inspect.unwrap(matmul)).rstrip()
-    out.print(
-        Syntax(
-            f"{source}\n\nhopper = matmul.using(pt.{HOPPER!r})\n",
-            "python",
-            theme="ansi_dark",
-            background_color="default",
-            word_wrap=True,
-        )
-    )
+    source += f"\n\nhopper = matmul.using(pt.{HOPPER!r})\n"
+    out.print(Syntax(source, "python", theme="ansi_dark", background_color="default", word_wrap=True))
     try:
         _show_machine_code(out)
     except ToolchainError as error:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from rich.table import Table
 
+from pantile.runtime import cache
+from pantile.tools.cli import machine
 from pantile.tools.cli.common import Json, console, print_json, size
 
 
 def info(json: Json = False) -> None:
     """Show this machine's GPUs, compilers and packages, and the operators."""
     from pantile.ops._registry import entries
-    from pantile.runtime import cache
-    from pantile.tools.cli import machine
 
     facts, operators = machine.describe(), [entry.name for entry in entries()]
     if json:

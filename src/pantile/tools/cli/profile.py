@@ -13,6 +13,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pantile import targets
+from pantile.backends.codegen import lines
+from pantile.runtime.kernel import default_target
+from pantile.targets import Target
+from pantile.tools.cli import machine
 from pantile.tools.cli.common import (
     CommandError,
     Force,
@@ -26,9 +31,10 @@ from pantile.tools.cli.common import (
     table,
     user_input,
 )
+from pantile.tools.pool import environment
+from pantile.tools.profile.markup import visible
 
 if TYPE_CHECKING:
-    from pantile.targets import Target
     from pantile.tools.cli.profiled import CommandLine
     from pantile.tools.profile.findings import Profile
 
@@ -109,10 +115,6 @@ def profile(
 
 def _choose(name: str | None) -> tuple[Target, str | None]:
     """The target, and why nothing can be timed for it."""
-    from pantile import targets
-    from pantile.runtime.kernel import default_target
-    from pantile.tools.cli import machine
-
     own, reason = default_target(), machine.why_no_gpu()
     if name in (None, own.name):
         return own, reason
@@ -133,7 +135,6 @@ def _claim(paths: Sequence[Path], request: CommandLine, force: bool) -> None:
 def _report(
     request: CommandLine, target: Target, untimed: str | None, report: Path, trace: Path | None, force: bool
 ) -> tuple[Profile, dict[str, Any]]:
-    from pantile.tools.cli import machine
     from pantile.tools.profile import page, study, tracing
     from pantile.tools.profile.findings import Ceilings, Profile
 
@@ -164,15 +165,12 @@ def _report(
 
 
 def _say(*texts: str, style: str | None = None) -> None:
-    from pantile.tools.profile.markup import visible
-
     for text in texts:
         console().print(visible(text), style=style, soft_wrap=True)
 
 
 def _show(found: Profile, report: Path, timeline: dict[str, Any] | None) -> None:
     from pantile.tools.profile import wording
-    from pantile.tools.profile.markup import visible
 
     _say(found.subject, style="bold")
     untimed = [f"Nothing was timed, since {found.untimed}."] if found.untimed else []
@@ -189,10 +187,9 @@ def _show(found: Profile, report: Path, timeline: dict[str, Any] | None) -> None
         cells += [f"{share:.0%}" if share else "-", f"{job.ratio:.2f}" if job.ratio else "-"]
         rows.add_row(*cells[: len(rows.columns)])
     console().print(rows)
-    lines = [
-        line for kernel in sorted(found.kernels, key=lambda each: -each.weight(found.ceilings)) for line in kernel.lines
-    ]
-    notes = [f"{wording.place(line)}: {remark}" for line in lines for remark in wording.remarks(line)]
+    kernels = sorted(found.kernels, key=lambda each: -each.weight(found.ceilings))
+    source = [line for kernel in kernels for line in kernel.lines]
+    notes = [f"{wording.place(line)}: {remark}" for line in source for remark in wording.remarks(line)]
     notes += [
         f"{kernel.name}: {text}" for kernel in found.kernels for text in (*kernel.resources.notices, *kernel.gaps)
     ]
@@ -238,7 +235,7 @@ def _with_tool(
     elif not force:
         raise CommandError(f"{path} exists: pass --force to write into it", 2)
     result: dict[str, Any] = {"tool": name, "file": str(path)}
-    with vendors.line_info():
+    with environment({lines.VARIABLE: "1"}):  # kernels that are first built inside have line information
         if name == "torch":
             with launches.planned_for(target) if untimed else contextlib.nullcontext():
                 rows = vendors.run_in_torch(request.job("cpu" if untimed else DEVICE), path, on_gpu=not untimed)
@@ -248,21 +245,16 @@ def _with_tool(
         child = [sys.executable, "-m", "pantile", "profile", "--inside", name, *request.command_line()]
         command = [program, *vendors.options(name, path, extra), *child]
         before = _changed(path)
-        status = subprocess.run(command, stdout=_descriptor(), check=False).returncode
+        stdout = 2 if sys.stdout is sys.stderr else None  # to the error stream while ours goes there
+        status = subprocess.run(command, stdout=stdout, check=False).returncode
     if status or _changed(path) == before:
         raise CommandError(f"{tool.program} " + (f"ended with status {status}" if status else f"did not write {path}"))
     return {**result, "command": command}
 
 
-def _descriptor() -> int | None:
-    """Where a child's output goes: to the error stream while ours does."""
-    return 2 if sys.stdout is sys.stderr else None
-
-
 def _changed(path: Path) -> list[int]:
-    return [
-        file.stat().st_mtime_ns for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()
-    ]
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return [file.stat().st_mtime_ns for file in files if file.is_file()]
 
 
 def _show_tool(result: dict[str, Any]) -> None:

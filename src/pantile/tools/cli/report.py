@@ -16,7 +16,8 @@ from typing import Annotated, Any
 import typer
 
 from pantile.runtime.versioned import Format
-from pantile.tools.cli import bench, verify
+from pantile.tools.cli import bench, machine, verify
+from pantile.tools.cli.bench_results import show_report
 from pantile.tools.cli.common import CommandError, Force, Jobs, Operators, claim, console, user_input
 from pantile.tools.pool import cores
 
@@ -40,7 +41,6 @@ def report(
 ) -> None:
     """Verify and briefly time the operators on this GPU, and write one file that you can send to the project."""
     from pantile.ops._registry import entries
-    from pantile.tools.cli import machine
 
     with user_input():
         names = [entry.name for entry in entries(dict.fromkeys(operators or ()))]
@@ -80,7 +80,7 @@ def _time(names: list[str], workers: int) -> tuple[dict[str, Any] | None, bool]:
     if not choices:
         return None, False
     timings = bench.measure(Run(choices, jobs=workers))
-    bench.show_report(timings)
+    show_report(timings)
     return {key: value for key, value in timings.to_json().items() if key != "machine"}, timings.failed
 
 

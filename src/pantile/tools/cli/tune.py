@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pantile.backends import device
+from pantile.ir.dtypes import DType, bfloat16
+from pantile.runtime import tuned
+from pantile.runtime.kernel import default_target
+from pantile.targets import Target
+from pantile.tools.cli import machine
 from pantile.tools.cli.common import CommandError, Jobs, Json, console, print_json, progress, table, user_input
 
 if TYPE_CHECKING:
-    from pantile.ir.dtypes import DType
     from pantile.ops._registry import Entry
-    from pantile.targets import Target
     from pantile.testing.timing import Clock
     from pantile.tools.calls import Call
     from pantile.tools.tune.builders import Builders
@@ -50,8 +54,6 @@ def tune(
     json: Json = False,
 ) -> None:
     """Find the fastest schedules for some shapes on this GPU, and store them for every later call."""
-    from pantile.runtime import tuned
-    from pantile.runtime.kernel import default_target
     from pantile.tools.tune import stale, values
     from pantile.tools.tune.builders import Builders
     from pantile.tools.tune.sheets import Cell
@@ -115,7 +117,6 @@ def _gather(
     words: Sequence[str], tokens: list[int], dtype: DType | None, backward: bool
 ) -> tuple[list[Call], list[str]]:
     """The distinct calls that the command line asks for, and notes for the user."""
-    from pantile.ir.dtypes import bfloat16
     from pantile.ops._registry import entries
     from pantile.tools.calls import Call
     from pantile.tools.tune import shapes
@@ -172,7 +173,6 @@ def _record(jobs: Sequence[Call], target: Target) -> list[tuple[Call, Recorded]]
 
 def _gpu() -> tuple[str, str, Callable[[], Clock]] | None:
     """The first GPU's name, PyTorch's name for it, and what makes its clock. PyTorch is not imported yet."""
-    from pantile.backends import device
 
     def clock() -> Clock:
         from pantile.testing.timing import CudaClock
@@ -190,9 +190,7 @@ def _run(
     calls: list[dict[str, Any]],
 ) -> None:
     """Fills in the report as it goes, so that an interruption leaves it true."""
-    from pantile.runtime import tuned
     from pantile.testing.data import import_torch, make_inputs
-    from pantile.tools.cli import machine
     from pantile.tools.tune import search, store
 
     done: set[str] = set()

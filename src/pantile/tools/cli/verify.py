@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,12 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.text import Text
 
+from pantile import targets
+from pantile.backends import device
+from pantile.tools.cli import machine
 from pantile.tools.cli.common import (
     CommandError,
     Jobs,
     Json,
     Operators,
     console,
+    finite,
     print_json,
     progress,
     table,
@@ -50,9 +53,7 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check the operators' outputs and gradients against float64, on ordinary and on awkward inputs."""
-    from pantile import targets
     from pantile.ops._registry import entries
-    from pantile.tools.cli import machine
     from pantile.tools.verify import jax_bridge
 
     with user_input():
@@ -85,8 +86,6 @@ _PLACES = {Mode.gpu: "on the GPU", Mode.interpreter: "in the interpreter"}
 
 def _why_not(target: str | None) -> str | None:
     """Why the GPU cannot stand for the target that was asked for."""
-    from pantile.backends import device
-
     own = device.devices()[0].target.name if target else None
     return None if own == target else f"the GPU's target is {own}"
 
@@ -100,7 +99,7 @@ def run_checks(
     results = []
     which: dict[str, Any] = {"mode": mode, "level": level, "framework": framework, "thorough": level == "full"}
     with progress() as bar:
-        task = bar.add_task("starting", total=harness.count(names, **which))
+        task = bar.add_task("starting", total=len(harness.plan(names, **which)))
         for result in harness.verify(names, target=target, jobs=jobs, isolated=isolated, **which):
             results.append(result)
             label = f"{result.operator}, {result.kind}, {result.case}"
@@ -112,15 +111,7 @@ def run_checks(
 
 def to_json(results: Sequence[Result]) -> dict[str, Any]:
     counts = {status: sum(r.status == status for r in results) for status in ("passed", "failed", "skipped")}
-    return {**counts, "results": list(map(_plain, results))}
-
-
-def _plain(result: Result) -> dict[str, Any]:
-    """JSON has no infinity, so an error without a size is null."""
-    data = asdict(result)
-    for comparison in data["comparisons"]:
-        comparison.update({key: None for key in ("error", "bound") if not math.isfinite(comparison[key])})
-    return data
+    return {**counts, "results": finite([*map(asdict, results)])}
 
 
 def show_checks(results: Sequence[Result], where: str) -> None:

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import pantile
+from pantile import targets
+from pantile.backends import codegen
+from pantile.runtime import cache
+from pantile.runtime.kernel import default_target
+from pantile.runtime.spec import as_dtype
 from pantile.tools.cli.common import CommandError, Jobs, Json, console, print_json, progress, table, user_input
-from pantile.tools.pool import cores
+from pantile.tools.pool import cores, environment
 
-_VARIABLE = "PANTILE_CACHE_DIR"
 _PAGES, _PAGE_SIZE = 256, 16  # as in examples/generate.py
 
 
-@contextlib.contextmanager
-def _caching_in(folder: Path) -> Iterator[None]:
+def _require_writable(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise CommandError(f"cannot write to a folder {folder} ({error.strerror}): --out chooses another", 2) from error
-    before, os.environ[_VARIABLE] = os.environ.get(_VARIABLE), str(folder)
-    try:
-        yield
-    finally:
-        del os.environ[_VARIABLE]
-        os.environ.update({} if before is None else {_VARIABLE: before})
 
 
 def warm(
@@ -68,12 +63,6 @@ def warm(
     for option, value in (("--pages", pages), ("--page-size", page_size)):
         if value is not None and not serve:
             raise CommandError(f"{option} means nothing without --serve", 2)
-    import pantile
-    from pantile import targets
-    from pantile.backends import codegen
-    from pantile.runtime import cache
-    from pantile.runtime.kernel import default_target
-    from pantile.runtime.spec import as_dtype
     from pantile.tools.warm import building, configuration, models, serving
 
     with user_input():
@@ -89,13 +78,10 @@ def warm(
         raise CommandError(f"--serve cannot be used with {model}: {error}", 2) from error
     report = pantile.patch(network, skip_logits=skip_logits)
     folder = (out or cache.directory()).expanduser().absolute()
-    with _caching_in(folder), progress() as bar, user_input():
-        kernels = building.warm(
-            [*models.workloads(network, limits, train=train), *served],
-            chip,
-            jobs or cores(),
-            lambda items, count, doing: bar.track(items, count, description=doing),
-        )
+    _require_writable(folder)
+    with environment({"PANTILE_CACHE_DIR": str(folder)}), progress() as bar, user_input():
+        workloads = [*models.workloads(network, limits, train=train), *served]
+        kernels = building.warm(workloads, chip, jobs or cores(), bar)
     compiled = sum(not kernel.was_cached for kernel in kernels)
     if json or context.obj:
         call = {"model": model, "dtype": chosen.name, **asdict(limits), "train": train, "skip_logits": skip_logits}

@@ -272,15 +272,13 @@ def _define(bundle: Bundle, step: Step, entry: MachineCode, parameter: Parameter
     if parameter.kind in ("pointer", "map"):
         x = step.tensors[parameter.name]
         address = _address(bundle, x.memory, x.offset)
-        return (
-            _map(name, bundle, entry, parameter, x, address)
-            if parameter.kind == "map"
-            else [f"CUdeviceptr {name} = {address};"]
-        )
-    known = step.sizes if parameter.kind == "size" else step.scalars
-    value = (
-        step.tensors[parameter.name].strides[parameter.index] if parameter.kind == "stride" else known[parameter.name]
-    )
+        if parameter.kind == "map":
+            return _map(name, bundle, entry, parameter, x, address)
+        return [f"CUdeviceptr {name} = {address};"]
+    if parameter.kind == "stride":
+        value = step.tensors[parameter.name].strides[parameter.index]
+    else:
+        value = (step.sizes if parameter.kind == "size" else step.scalars)[parameter.name]
     kind = _TYPES.get(parameter.dtype.name, f"{parameter.dtype.name}_t")
     return [f"{kind} {name} = ({kind}){_literal(value, parameter.dtype.is_float)}; /* {parameter.kind} */"]
 

@@ -44,7 +44,8 @@ def _pair(d: Draft, *, integers: bool = False, numbers: bool = True) -> tuple[Va
         y = subject(d, 1)
         axes = (*x.axes, *y.axes)
         if is_small(axes):
-            x = d.let(f"{x}[..., {', '.join(['None'] * len(y.axes))}]", x.dtype, *_widened(x, len(y.axes)))
+            widened = (*x.axes, *[Axis(1)] * len(y.axes))
+            x = d.let(f"{x}[..., {', '.join(['None'] * len(y.axes))}]", x.dtype, widened, x.bound, x.settled)
         else:
             y = x
     else:
@@ -53,10 +54,6 @@ def _pair(d: Draft, *, integers: bool = False, numbers: bool = True) -> tuple[Va
     if uint64 in (x.dtype, y.dtype) and "int" in (x.dtype.kind, y.dtype.kind):
         x, y = d.cast(x, uint64), d.cast(y, uint64)
     return (*d.pick((x, y), (x, y), (y, x)), promote([x.dtype, y.dtype]))
-
-
-def _widened(x: Value, count: int) -> tuple[tuple[Axis, ...], float, bool]:
-    return (*x.axes, *[Axis(1)] * count), x.bound, x.settled
 
 
 def add(d: Draft) -> None:

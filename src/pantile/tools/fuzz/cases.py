@@ -71,11 +71,7 @@ class Placed:
 
     def view(self, buffer: Any = None) -> Any:
         """The tensor, in its own buffer or in a copy of that."""
-        buffer = self.buffer if buffer is None else buffer
-        if data.is_torch(buffer):
-            return data.view(buffer, self.shape, self.strides, self.offset)
-        bits = buffer.view(f"u{buffer.itemsize}")  # NumPy cannot restride every 8-bit float
-        return data.view(bits, self.shape, self.strides, self.offset).view(buffer.dtype)
+        return data.view(self.buffer if buffer is None else buffer, self.shape, self.strides, self.offset)
 
 
 @dataclass(frozen=True)

@@ -128,9 +128,7 @@ def _body(d: Draft, variables: list[Variable], *, loop: bool) -> None:
     first = len(d.values)
     if loop and d.chance(0.15):  # what follows is then addressed by the result of a branch or a loop
         d.pick(scalar, _chosen_scalar, _chosen_scalar, derived_span)(d)
-    if (
-        d.regular and d.matrices and loop and d.chance(0.4)
-    ):  # as in attention: a dot, and work on it that feeds the last
+    if d.regular and d.matrices and loop and d.chance(0.4):  # as in attention: a dot, and work that feeds the last
         dots.dot(d)
         d.pick(arithmetic.add, arithmetic.where, arithmetic.multiply, shaping.reduce, arithmetic.cast)(d)
     count = d.pick(0, 0, 0, 1) if d.regular else d.pick(0, 1, 1, 2)

@@ -168,11 +168,8 @@ def _with(axis: Axis, partial: bool) -> Axis:
 def _source(d: Draft, entries: Sequence[Entry], dtype: DType, bound: float) -> Tensor:
     dims = tuple(entry.dim for entry in entries)
     for tensor in d.tensors:
-        if (
-            (tensor.role, tensor.dims, tensor.dtype) == ("input", dims, dtype)
-            and tensor.bound <= bound
-            and d.chance(0.7)
-        ):
+        alike = (tensor.role, tensor.dims, tensor.dtype) == ("input", dims, dtype)
+        if alike and tensor.bound <= bound and d.chance(0.7):
             return tensor
     batch = tuple(d.chance(0.7) for _ in range(d.batch)) if d.chance(0.6) else ()
     tensor = d.tensor("x", dims, dtype, bound, batch=batch)

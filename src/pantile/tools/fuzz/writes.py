@@ -87,8 +87,8 @@ def _reversed(entries: list[Entry]) -> list[Entry]:
     if not wholes or any(".index" in entry.text or entry.text[0] == "x" for entry in entries):
         return entries
     last = entries[wholes[-1]]
-    turned = last._replace(text=f"{int(last.dim) - 1} - pt.arange({last.dim})")
-    return [*entries[: wholes[-1]], turned, *entries[wholes[-1] + 1 :]]
+    flipped = last._replace(text=f"{int(last.dim) - 1} - pt.arange({last.dim})")
+    return [*entries[: wholes[-1]], flipped, *entries[wholes[-1] + 1 :]]
 
 
 def in_place(d: Draft) -> None:

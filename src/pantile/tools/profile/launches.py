@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import mmap
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,13 +15,14 @@ from numpy.typing import NDArray
 
 from pantile.backends import interpreter, simulation
 from pantile.ir.program import Arguments
+from pantile.profiling.timeline import is_capturing
 from pantile.runtime.array import Array, Memory, window
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.inspection import intercept
 from pantile.runtime.recorder import Plan, Step
 from pantile.runtime.replay import Launching
 from pantile.targets import Target
-from pantile.testing.data import is_torch
+from pantile.testing.data import is_torch, to_numpy
 from pantile.tools.profile import steering
 
 _INTERPRETED_ELEMENTS = 1 << 25  # in the largest step that is run only for the indices that it makes
@@ -105,12 +105,6 @@ def identity(step: Step) -> Hashable:
     return step.kernel, *step.sizes.items(), *(array.strides for array in step.tensors.values())
 
 
-def is_capturing() -> bool:
-    """Whether PyTorch is recording a graph in this thread, when nothing may wait for the GPU."""
-    torch = sys.modules.get("torch")
-    return bool(torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
 def _snapshot(launching: Launching, name: str) -> NDArray[Any] | None:
     if not launching.on_gpu:
         return np.array(launching.tensor(name))
@@ -120,10 +114,7 @@ def _snapshot(launching: Launching, name: str) -> NDArray[Any] | None:
         return None
     if not is_torch(tensor) or is_capturing():
         return None
-    array = launching.step.tensors[name]
-    raw = tensor.detach().cpu().contiguous().flatten().clone().view(sys.modules["torch"].uint8)
-    values: NDArray[Any] = raw.numpy().view(array.dtype.numpy).reshape(array.shape)
-    return values
+    return np.array(to_numpy(tensor)).reshape(launching.step.tensors[name].shape)
 
 
 @contextmanager

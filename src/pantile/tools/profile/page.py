@@ -24,7 +24,7 @@ from pantile.tools.profile.wording import (
 
 _MOST_LINES = 6  # at the top
 _METHOD = (
-    "FLOPs and bytes are counted from the tcompared program and the sizes. Bytes are the least that memory must move: "
+    "FLOPs and bytes are counted from the traced program and the sizes. Bytes are the least that memory must move: "
     "each tensor once, or less of it where the programs ask for less. A kernel with MMAs shows only "
     "their FLOPs.",
     "Sectors and bank passes are simulated, for a few blocks of the real launch. A sector is 32 bytes of global "
@@ -172,11 +172,8 @@ def _kernel_facts(kernel: Kernel, profile: Profile) -> Iterator[tuple[str, str, 
     limit = f"{held.warps} of {held.most_warps} warps, limited by {' and '.join(held.limits)}"
     yield "Occupancy", f"{held.warps / held.most_warps:.0%}", limit
     resident = max(held.blocks, 1) * profile.multiprocessors
-    yield (
-        "Waves",
-        "< 0.01" if 100 * programs < resident else f"{programs / resident:,.2f}",
-        f"{resident:,} {'persistent ' * kernel.persistent}blocks at once",
-    )
+    waves = "< 0.01" if 100 * programs < resident else f"{programs / resident:,.2f}"
+    yield "Waves", waves, f"{resident:,} {'persistent ' * kernel.persistent}blocks at once"
 
 
 def _scope(kernel: Kernel) -> str:

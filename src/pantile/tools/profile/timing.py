@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from pantile.bench.results import describe
+from pantile.bench.results import OURS, describe
 from pantile.ops._registry import Input, torch_peers
 from pantile.runtime import frameworks
 from pantile.runtime.kernel import Kernel
@@ -23,7 +24,6 @@ from pantile.tools.profile.findings import Job
 from pantile.tools.profile.launches import Launch
 from pantile.tools.tune.trials import Variant
 
-_OURS = "Pantile"
 _SAME_MATHS = 0.05  # the most that a peer's result may differ by, as a share of its norm
 
 
@@ -63,10 +63,7 @@ class Stopwatch:
             name: lambda make=make: _by_position(make(), launch.scalars)
             for name, make in _baselines(formulas, job).items()
         }
-
-        def record() -> timing.Replay:
-            return timing.record(self.clock, alone.variant, alone.rooms, {})
-
+        record = partial(timing.record, self.clock, alone.variant, alone.rooms, {})
         self._compare(job, record, lambda **_: alone.outputs(), peers, (), alone.inputs)
 
     def _compare(
@@ -82,7 +79,7 @@ class Stopwatch:
             return function(*args, **{name: timing.private_copy(tensor) for name, tensor in tensors.items()})
 
         try:
-            replays = {_OURS: record()}
+            replays = {OURS: record()}
             expected = result(ours) if peers else None
             for name, make in peers.items():
                 try:
@@ -96,7 +93,7 @@ class Stopwatch:
         except Exception as error:
             job.error = describe(error)
             return
-        own = timings.pop(_OURS)
+        own = timings.pop(OURS)
         job.seconds, job.spread, job.peers = own.seconds, own.spread, {name: x.seconds for name, x in timings.items()}
 
 

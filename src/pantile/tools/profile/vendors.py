@@ -6,8 +6,7 @@ import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from pantile.backends.codegen import lines
 from pantile.backends.codegen.writer import identifier
 from pantile.backends.cuda.nvrtc import toolkits
 from pantile.backends.hip.hiprtc import installations
+from pantile.profiling.timeline import is_capturing
 from pantile.runtime.inspection import intercept
 from pantile.runtime.replay import Launching
 from pantile.testing.data import import_torch
@@ -60,20 +60,6 @@ def options(name: str, output: Path, extra: Sequence[str]) -> list[str]:
     return ["--kernel-trace", "--stats", *counters, "--kernel-include-regex", ours, *files, *extra, "--"]
 
 
-@contextmanager
-def line_info() -> Iterator[None]:
-    """Kernels that are first built inside the block have line information, and so do those of child processes."""
-    before = os.environ.get(lines.VARIABLE)
-    os.environ[lines.VARIABLE] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[lines.VARIABLE]
-        else:
-            os.environ[lines.VARIABLE] = before
-
-
 def run_under(name: str, job: Callable[[], object]) -> None:
     """The part of the process that a tool started. ncu is shown each distinct launch once, and nsys all that follows
     the first."""
@@ -81,7 +67,7 @@ def run_under(name: str, job: Callable[[], object]) -> None:
 
     def switch(launching: Launching) -> None:
         key = launches.identity(launching.step) if name == "ncu" else None
-        if not launching.on_gpu or key in seen or launches.is_capturing():
+        if not launching.on_gpu or key in seen or is_capturing():
             launching.run()
             return
         seen.add(key)

@@ -121,6 +121,6 @@ def verdict(job: Job, kernel: Kernel, profile: Profile, who: str = "it") -> str:
         return sentence + (f"; look first at {suspect}." if suspect else ", and no slow path shows.")
     reached = f"{rate(job, ceilings)}, {share:.0%} of the measured ceiling"
     if share >= AT_THE_ROOF:
-        return f"{bound.capitalize()} bind{'s' * (bound[-1] != 's')} {who}: it reaches {reached}."
+        return f"{bound.capitalize()} binds {who}: it reaches {reached}."
     advice = f"look first at {suspect}" if suspect else "no slow path shows, so try other schedules or the timeline"
     return f"Neither ceiling binds {who}: it reaches {reached} of {bound}; {advice}."

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pantile.runtime import tuned
+from pantile.runtime.inspection import map_tensors
 from pantile.runtime.tuned import TuningError
 from pantile.targets import Target
 from pantile.testing.data import device_of
@@ -43,7 +44,7 @@ def tune(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned
         tensors.append((name, tensor))
         return tensor
 
-    recording.map_tensors(kernel, args, kwargs, note)
+    map_tensors(kernel, args, kwargs, note)
     if not tensors:
         raise TypeError(f"tune: pass the tensors of a call, as in pt.tune({recording.name_of(kernel)}, a, b)")
     with _gpu(tensors) as (target, card, clock), contextlib.closing(Builders()) as builders:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pantile.language.functions import Function
-from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled
+from pantile.runtime.inspection import map_tensors
 from pantile.runtime.kernel import stand_in
 from pantile.runtime.recorder import Plan, recording
-from pantile.runtime.spec import TensorSpec
 from pantile.runtime.tuned import Choice
 from pantile.targets import Target
 
@@ -49,26 +46,6 @@ class Recorded:
 
 def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
-
-
-def map_tensors(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], change: Callable[[str, Any], Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments, with each tensor or spec among them changed. `change` also gets the argument's name."""
-
-    def convert(name: str, value: Any) -> Any:
-        if isinstance(value, TensorSpec) or frameworks.owning(value) is not None:
-            return change(name, value)
-        if isinstance(value, Function) and value.tensors:
-            return value.bind(**{key: convert(key, tensor) for key, tensor in value.tensors.items()})
-        if isinstance(value, tuple | list):
-            items = [convert(name, item) for item in value]
-            if any(new is not old for new, old in zip(items, value)):
-                return getattr(value, "_make", type(value))(items)
-        return value
-
-    names = [*inspect.signature(function).parameters, *["an argument"] * len(args)]
-    return [*map(convert, names, args)], {name: convert(name, value) for name, value in kwargs.items()}
 
 
 def record(

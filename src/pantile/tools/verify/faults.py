@@ -46,13 +46,15 @@ class Machine:
         return data.import_torch()
 
 
+Run = Callable[[Entry, Machine], list[Comparison] | None]
+"""Returns the errors that it measured, if any, or raises."""
+
+
 @dataclass(frozen=True)
 class Check:
-    """`run` returns the errors that it measured, if any, or raises."""
-
     kind: str
     name: str
-    run: Callable[[Entry, Machine], list[Comparison] | None]
+    run: Run
 
 
 def _evaluate(entry: Entry, case: Case, tensors: Mapping[str, Tensor], gradients: Function) -> dict[str, Tensor]:

@@ -43,7 +43,7 @@ def _gradient(outputs: list[Tensor], incoming: Mapping[int, Tensor], leaf: Tenso
 def _given_or_refused(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
     machine.torch()
     tensors, comparisons = data.make_inputs(case, machine.device), []
-    wide = {name: data.cast(x, "float64") if data.is_float(x) else x for name, x in tensors.items()}
+    wide = {name: data.widen(x) for name, x in tensors.items()}
 
     def follow(function: Callable[..., Any], given: Mapping[str, Tensor], name: str) -> tuple[list[Tensor], Tensor]:
         leaf = given[name].detach().requires_grad_()

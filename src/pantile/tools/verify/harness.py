@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +27,8 @@ LEVELS = ("demo", "quick", "full")
 
 FRAMEWORKS = {"torch": faults.checks, "jax": jax_checks.checks}
 
+Plan = list[tuple[Entry, Check]]
+
 _QUICK_PROCESSES = 4  # on a GPU. Its kernels are soon compiled, and more would only take memory
 
 
@@ -42,15 +43,6 @@ class Result:
     comparisons: tuple[Comparison, ...] = ()
     message: str = ""
     seconds: float = 0.0
-
-    @property
-    def worst(self) -> Comparison | None:
-        """The comparison that uses most of its bound."""
-
-        def share(comparison: Comparison) -> float:
-            return comparison.error / comparison.bound if comparison.bound else math.inf if comparison.error else 0.0
-
-        return max(self.comparisons, key=share, default=None)
 
 
 def find_machine(mode: str, target: str = "sm_90a", framework: str = "torch") -> Machine:
@@ -89,32 +81,20 @@ def run(entry: Entry, check: Check, machine: Machine) -> Result:
     return result("failed" if failed else "passed", comparisons, failed or note, time.perf_counter() - start)
 
 
-def _plan(
-    names: Iterable[str] | None, mode: str, level: str, framework: str, thorough: bool
-) -> list[tuple[Entry, Check]]:
-    """The operators alternate, so that processes which work side by side seldom compile the same kernel."""
+def plan(
+    names: Iterable[str], mode: str, level: str = "quick", framework: str = "torch", thorough: bool = False
+) -> Plan:
+    """What `verify` checks. The operators alternate, so that processes seldom compile the same kernel at once."""
     if framework not in FRAMEWORKS:
         raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, got {framework!r}")
     if level not in LEVELS:
         raise ValueError(f"level must be one of {', '.join(LEVELS)}, got {level!r}")
-    plan = []
+    by_operator = []
     for entry in entries(names):
         more = (*probes.checks(entry, mode), *gradients.checks(entry)) if thorough and framework == "torch" else ()
         checks = FRAMEWORKS[framework](entry, "simulator" if level == "demo" else mode, level == "full")
-        plan.append([(entry, check) for check in (*checks, *more)])
-    return [each for turn in zip_longest(*plan) for each in turn if each]
-
-
-def count(
-    names: Iterable[str] | None = None,
-    *,
-    mode: str,
-    level: str = "quick",
-    framework: str = "torch",
-    thorough: bool = False,
-) -> int:
-    """How many results `verify` gives."""
-    return len(_plan(names, mode, level, framework, thorough))
+        by_operator.append([(entry, check) for check in (*checks, *more)])
+    return [each for turn in zip_longest(*by_operator) for each in turn if each]
 
 
 def _is_fit(machine: Machine) -> bool:
@@ -131,31 +111,31 @@ def _is_fit(machine: Machine) -> bool:
 
 
 def _work(
-    plan: Callable[[], Sequence[tuple[Entry, Check]]], numbers: Sequence[int], machine: Machine, share: int, at: int
+    planned: Callable[[], Plan], numbers: Sequence[int], machine: Machine, share: int, at: int
 ) -> tuple[Result, bool]:
     if share:
         memory.hold_to(share)
-    result = run(*plan()[numbers[at]], machine)
+    result = run(*planned()[numbers[at]], machine)
     if machine.device is not None:
         machine.torch().set_num_threads(1)
     return result, _is_fit(machine)
 
 
-def _rehearse(plan: Callable[[], Sequence[tuple[Entry, Check]]], number: int) -> None:
-    entry, check = plan()[number]
+def _rehearse(planned: Callable[[], Plan], number: int) -> None:
+    entry, check = planned()[number]
     check.run(ahead.without_formulas(entry), Machine("interpreter", "", "cpu"))
 
 
 def _results(
-    plan: Callable[[], Sequence[tuple[Entry, Check]]], numbers: Sequence[int], machine: Machine, jobs: int, share: int
+    planned: Callable[[], Plan], numbers: Sequence[int], machine: Machine, jobs: int, share: int
 ) -> Iterator[tuple[int, Result]]:
     """Makes these checks in `jobs` processes, each held to `share` bytes of the GPU, or with no jobs here."""
-    checks, waiting = plan(), list(numbers)
+    checks, waiting = planned(), list(numbers)
     while waiting and not jobs:
         number = waiting.pop(0)
         yield number, run(*checks[number], machine)
         jobs = 0 if _is_fit(machine) else 1
-    work, patience = partial(_work, plan, waiting, machine, share), 120 if machine.mode == "gpu" else 1800
+    work, patience = partial(_work, planned, waiting, machine, share), 120 if machine.mode == "gpu" else 1800
     for at, outcome in pool.share(work, len(waiting), jobs, patience):
         entry, check = checks[waiting[at]]
         failure = partial(Result, entry.name, check.kind, check.name, "failed", ())
@@ -181,18 +161,18 @@ def verify(
     others is made again alone.
     """
     machine = find_machine(mode, target, framework)
-    plan = partial(_plan, tuple(entry.name for entry in entries(names)), mode, level, framework, thorough)
-    numbers, free = range(len(plan())), memory.free_bytes() if mode == "gpu" else None
+    planned = partial(plan, tuple(entry.name for entry in entries(names)), mode, level, framework, thorough)
+    numbers, free = range(len(planned())), memory.free_bytes() if mode == "gpu" else None
     most = jobs if level == "full" or free is None else min(jobs, _QUICK_PROCESSES)
     users = memory.processes(most, free) if isolated else 1
     share, here, crowded = (free or 0) // users if users > 1 else 0, jobs <= 1 or not isolated, []
     with contextlib.ExitStack() as stack:
         if free is not None and framework == "torch":
             gpu = device.devices()[machine.torch().cuda.current_device()].target
-            stack.enter_context(ahead.compiling(partial(_rehearse, plan), len(numbers), gpu, jobs - users))
-        for number, result in _results(plan, numbers, machine, 0 if here else users, share):
+            stack.enter_context(ahead.compiling(partial(_rehearse, planned), len(numbers), gpu, jobs - users))
+        for number, result in _results(planned, numbers, machine, 0 if here else users, share):
             if share and result.message == memory.DOES_NOT_FIT:
                 crowded.append(number)
             else:
                 yield result
-    yield from (result for _, result in _results(plan, crowded, machine, 1, 0))
+    yield from (result for _, result in _results(planned, crowded, machine, 1, 0))

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from pantile.ir import dtypes
 from pantile.ops._registry import Entry, Function
 from pantile.testing import data
 from pantile.testing.data import Tensor
@@ -38,15 +37,6 @@ def why_unusable(gpu: bool) -> str | None:
     return None
 
 
-def _to_numpy(x: Tensor) -> Any:
-    """Through integers, since PyTorch and NumPy do not know each other's bfloat16 and FP8."""
-    if not data.is_torch(x):
-        return x
-    dtype = dtypes.BY_NAME[data.dtype_name(x)]
-    bits = x.detach().view(getattr(data.import_torch(), f"int{dtype.bits}")) if dtype.is_float else x
-    return bits.cpu().numpy().view(dtype.numpy)
-
-
 def _from_jax(y: Any, dtype: Any, device: str | None) -> Tensor:
     values = np.array(y, dtype)
     if device is None:
@@ -69,7 +59,7 @@ def through_jax(entry: Entry, gpu: bool, transform: Transform) -> Function:
 
     def call(**arguments: Any) -> Any:
         tensors = {name: x for name, x in arguments.items() if data.is_tensor(x)}
-        given = {name: _to_numpy(x) for name, x in tensors.items()}
+        given = {name: data.to_numpy(x) for name, x in tensors.items()}
         fixed = arguments | {name: x for name, x in given.items() if _is_too_wide(x)}
         arrays = {name: put(x) for name, x in given.items() if not _is_too_wide(x)}
         device = data.device_of(next(iter(tensors.values())))
@@ -102,7 +92,7 @@ def through_jax(entry: Entry, gpu: bool, transform: Transform) -> Function:
 
         def backward(grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
             pairs = zip(outputs, grads, strict=True)
-            incoming = [put(_to_numpy(g)) if data.is_float(y) else np.zeros(y.shape, jax.float0) for y, g in pairs]
+            incoming = [put(data.to_numpy(g)) if data.is_float(y) else np.zeros(y.shape, jax.float0) for y, g in pairs]
             return tuple(_from_jax(g, g.dtype, device) for g in jax.jit(lambda f, g: f(g))(pull, incoming))
 
         joined = _join(lambda: back(outputs), backward, [tensors[name] for name in learning])

@@ -11,7 +11,7 @@ from pantile.ops._registry import Entry, Function
 from pantile.testing import data
 from pantile.testing.accuracy import Comparison
 from pantile.tools.verify import faults
-from pantile.tools.verify.faults import Check, Machine
+from pantile.tools.verify.faults import Check, Machine, Run
 from pantile.tools.verify.jax_bridge import Transform, import_jax, through_jax
 
 
@@ -48,17 +48,14 @@ def _scanned(function: Function) -> Any:
     return jax.jit(call)
 
 
-def _bridged(run: Function, transform: Transform, entry: Entry, machine: Machine) -> list[Comparison] | None:
-    found: list[Comparison] | None = run(
-        replace(entry, function=through_jax(entry, machine.mode == "gpu", transform)), machine
-    )
-    return found
+def _bridged(run: Run, transform: Transform, entry: Entry, machine: Machine) -> list[Comparison] | None:
+    return run(replace(entry, function=through_jax(entry, machine.mode == "gpu", transform)), machine)
 
 
 def checks(entry: Entry, mode: str, full: bool) -> Iterator[Check]:
     """Every check of one operator. All but one run under `jit`."""
 
-    def check(kind: str, name: str, run: Function, transform: Transform = _jitted) -> Check:
+    def check(kind: str, name: str, run: Run, transform: Transform = _jitted) -> Check:
         return Check(kind, name, partial(_bridged, run, transform))
 
     for case in (*entry.cases, *(entry.large_cases if mode == "gpu" else ())):

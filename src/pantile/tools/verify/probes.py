@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -72,16 +72,12 @@ def _scaled(case: Case, factor: float, entry: Entry, machine: Machine) -> list[C
 def _overflows(case: Case, tensors: Mapping[str, Tensor], entry: Entry) -> bool:
     """Whether a true output is finite, and too large for the dtype that the operator gives it."""
     ours = accuracy.evaluate(accuracy.on_copies(entry), tensors, case.options)
-    wide = {name: data.cast(data.clone(x), "float64") if data.is_float(x) else x for name, x in tensors.items()}
+    wide = {name: data.widen(x) for name, x in tensors.items()}
     formula = entry.baseline if any(map(data.is_torch, wide.values())) else entry.reference
     with np.errstate(all="ignore"):
         exact = accuracy.evaluate(formula, wide, case.options)
         rounded = {name: data.cast(exact[name], data.dtype_name(y)) for name, y in ours.items() if data.is_float(y)}
     return any(np.isfinite(data.to_host(exact[name])[np.isinf(data.to_host(y))]).any() for name, y in rounded.items())
-
-
-def _gradients(case: Case) -> Callable[[Mapping[str, Tensor]], list[Tensor]] | None:
-    return accuracy.output_gradients if case.gradients else None
 
 
 def _chosen_ids(entry: Entry, machine: Machine) -> None:
@@ -103,7 +99,7 @@ def _chosen_ids(entry: Entry, machine: Machine) -> None:
 
 def _nothing(worked: Worked, entry: Entry, machine: Machine) -> None:
     tensors = data.make_inputs(worked.case, machine.device)
-    found = accuracy.evaluate(entry.function, tensors, worked.case.options, _gradients(worked.case))
+    found = faults.results(entry, worked.case, tensors)
     expected = [*worked.outputs, *[0.0] * (len(found) - len(worked.outputs))]
     for (name, y), value in zip(found.items(), expected, strict=True):
         if not (data.to_host(y) == value).all():

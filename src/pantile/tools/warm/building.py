@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from rich.progress import Progress
 
 from pantile.runtime import cache
 from pantile.runtime.compiled import Compiled, cache_key, machine_code
@@ -15,10 +17,9 @@ from pantile.tools import pool
 from pantile.tools.warm.patterns import Workload, patterns
 
 T = TypeVar("T")
-Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
-"""Passes on items, given their count and what is being done, and may show the progress."""
 
 _LENGTHS_IN_A_TASK = 1024
+_HIDDEN = Progress(disable=True)
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,10 @@ class Warmed:
     was_cached: bool
 
 
-def _share(task: Callable[[Any], T], items: Sequence[Any], jobs: int, track: Track, doing: str) -> list[T]:
+def _share(task: Callable[[Any], T], items: Sequence[Any], jobs: int, bar: Progress, doing: str) -> list[T]:
     """Workers are forked, so they know the operators and functions that this process has defined. None uses a GPU."""
     if min(jobs, len(items)) <= 1:
-        return [task(item) for item in track(items, len(items), doing)]
+        return [task(item) for item in bar.track(items, description=doing)]
 
     def attempt(number: int) -> tuple[T | None, bool]:
         try:
@@ -42,23 +43,19 @@ def _share(task: Callable[[Any], T], items: Sequence[Any], jobs: int, track: Tra
             return None, True
 
     values: dict[int, T] = {}
-    for number, value in track(pool.share(attempt, len(items), jobs, math.inf, start="fork"), len(items), doing):
+    outcomes = pool.share(attempt, len(items), jobs, math.inf, start="fork")
+    for number, value in bar.track(outcomes, len(items), description=doing):
         if isinstance(value, str):
             raise OSError(f"{doing} failed: {value}")
         values[number] = task(items[number]) if value is None else value
     return [values[number] for number in range(len(items))]
 
 
-def _silently(items: Iterable[Any], count: int, doing: str) -> Iterable[Any]:
-    return items
-
-
 def needed(
-    workloads: Sequence[Workload], target: Target, jobs: int = 1, track: Track = _silently
+    workloads: Sequence[Workload], target: Target, jobs: int = 1, bar: Progress = _HIDDEN
 ) -> dict[str, Callable[[], Compiled]]:
     """The cache key of every kernel that the workloads launch on this target, with a function that gives the kernel."""
-    found = list(dict.fromkeys(x for each in track(workloads, len(workloads), "recording") for x in patterns(each)))
-
+    found = list(dict.fromkeys(x for each in bar.track(workloads, description="recording") for x in patterns(each)))
     key_of = functools.cache(cache_key)
 
     def kernels(number: int, batch: int, length: int) -> dict[str, Compiled]:
@@ -79,20 +76,20 @@ def needed(
         for batch, lengths in pattern.sizes()
         for start in range(0, len(lengths), _LENGTHS_IN_A_TASK)
     ]
-    parts = _share(sweep, tasks, jobs, track, "choosing schedules")
+    parts = _share(sweep, tasks, jobs, bar, "choosing schedules")
     return {key: functools.partial(again, key, call) for part in parts for key, call in part.items()}
 
 
-def warm(workloads: Sequence[Workload], target: Target, jobs: int = 1, track: Track = _silently) -> list[Warmed]:
+def warm(workloads: Sequence[Workload], target: Target, jobs: int = 1, bar: Progress = _HIDDEN) -> list[Warmed]:
     """Makes sure that the disk cache has every kernel that the workloads launch on this target."""
     before = {listing.key for listing in cache.entries() if listing.name}  # trying a tuned schedule compiles it
-    kernels = needed(workloads, target, jobs, track)
+    kernels = needed(workloads, target, jobs, bar)
 
     def build(key: str) -> Warmed:
         entry = cache.fetch(key, lambda: machine_code(kernels[key]()))  # stores even what this process built before
         return Warmed(entry.name, key, key in before)
 
-    done = _share(build, list(kernels), jobs, track, "compiling")
+    done = _share(build, list(kernels), jobs, bar, "compiling")
     for each in (each for each in done if cache.load(each.key) is None):
         cause = f"it is read-only, or the kernels need more than PANTILE_CACHE_SIZE, {cache.limit()} bytes"
         raise OSError(f"cannot write {each.name} to {cache.directory()}: {cause}")
