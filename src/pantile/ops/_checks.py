@@ -14,20 +14,24 @@ def describe(**tensors: TensorSpec) -> str:
     return ", ".join(f"{name}: {list(x.shape)}" for name, x in tensors.items())
 
 
-def floating(operator: str, **tensors: TensorSpec | None) -> None:
-    for name, x in tensors.items():
-        if x is not None and x.dtype not in FLOATS:
-            raise TypeError(f"{operator}: {name} must be float16, bfloat16 or float32, got {x.dtype}")
+def dtypes(operator: str, allowed: Sequence[pt.DType], **given: TensorSpec | pt.DType | None) -> None:
+    """Of tensors, and of options that are dtypes."""
+    for name, x in given.items():
+        if (dtype := getattr(x, "dtype", x)) not in (None, *allowed):
+            listed = " or ".join(", ".join(map(str, allowed)).rsplit(", ", 1))
+            raise TypeError(f"{operator}: {name} must be {listed}, got {dtype}")
+
+
+def floating(operator: str, **given: TensorSpec | pt.DType | None) -> None:
+    dtypes(operator, FLOATS, **given)
 
 
 def indices(operator: str, **tensors: TensorSpec | None) -> None:
-    for name, x in tensors.items():
-        if x is not None and x.dtype not in (pt.int32, pt.int64):
-            raise TypeError(f"{operator}: {name} must be int32 or int64, got {x.dtype}")
+    dtypes(operator, (pt.int32, pt.int64), **tensors)
 
 
 def starts(operator: str, **tensors: TensorSpec | None) -> None:
-    """Where each packed sequence starts, and the last ends."""
+    """Where each sequence of a varlen batch starts, and the last ends."""
     indices(operator, **tensors)
     for name, x in tensors.items():
         if x is not None and (x.ndim != 1 or x.shape[0] < 1):

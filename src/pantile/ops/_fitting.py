@@ -29,14 +29,12 @@ def fits(call: pt.Call, schedule: pt.Schedule, *, blocks: int = 1, staging: bool
     return _blocks(call.target, call.footprint(schedule), staging) >= blocks
 
 
-def first_fitting(
-    call: pt.Call, candidates: Iterable[pt.Schedule], *, blocks: int = 1, staging: bool = False
-) -> pt.Schedule:
+def first_fitting(call: pt.Call, candidates: Iterable[pt.Schedule], *, blocks: int = 1) -> pt.Schedule:
     """The first candidate that `fits`, or else the last, of which the compiler will say what is too large."""
     remaining = iter(candidates)
     schedule = next(remaining)
     for following in remaining:
-        if fits(call, schedule, blocks=blocks, staging=staging):
+        if fits(call, schedule, blocks=blocks):
             break
         schedule = following
     return schedule

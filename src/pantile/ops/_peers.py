@@ -5,8 +5,12 @@ from __future__ import annotations
 import importlib
 import random
 import sys
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest import mock
+
+from pantile.ops._registry import Function
 
 
 def tuners(package: str) -> list[Any]:
@@ -28,3 +32,27 @@ def hasten(kernel: Any, milliseconds: int) -> None:
     """
     kernel.do_bench = partial(importlib.import_module("triton.testing").do_bench, warmup=1, rep=milliseconds)
     random.shuffle(kernel.configs)
+
+
+def capturable(function: Function, *reads: tuple[Any, str]) -> Function:
+    """The function, less the reads on the host that a CUDA graph cannot hold. Each is an object and its method's name.
+
+    While a graph is captured, they give what they last gave, at no cost.
+    """
+    cuda, known = importlib.import_module("torch").cuda, {}
+
+    def remembered(name: str, read: Function) -> Function:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if not cuda.is_current_stream_capturing():
+                known[name] = read(*arguments, **keywords)
+            return known[name]
+
+        return call
+
+    def call(*arguments: Any) -> Any:
+        with ExitStack() as stack:
+            for owner, name in reads:
+                stack.enter_context(mock.patch.object(owner, name, remembered(name, getattr(owner, name))))
+            return function(*arguments)
+
+    return call

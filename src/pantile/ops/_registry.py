@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pantile.ir.dtypes import DType, bfloat16, int32
 
 Function = Callable[..., Any]
@@ -36,13 +38,13 @@ class Input:
     edit: Callable[[Any], None] | None = None
 
 
-def listed(values: Sequence[float], dtype: DType = int32) -> Input:
-    """An input with these very values."""
+def listed(values: Any, dtype: DType = int32) -> Input:
+    """An input with these very values, which may be nested lists."""
 
     def edit(x: Any) -> None:
         x[...] = x.new_tensor(values) if hasattr(x, "new_tensor") else values
 
-    return Input((len(values),), dtype, edit=edit)
+    return Input(np.shape(values), dtype, edit=edit)
 
 
 def filled(shape: tuple[int, ...], value: float, dtype: DType | None = None) -> Input:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pantile as pt
 from pantile.ops import _tpu
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs
 
 WHOLE = 32768
 """The most float32 values that a program keeps: half of a multiprocessor's registers."""
@@ -33,8 +33,19 @@ def multiprocessors() -> int:
     return target.multiprocessors if target else 1
 
 
-def allocate(specs: Sequence[TensorSpec | None]) -> list[Array | None]:
+def allocate(specs: Specs) -> list[Any]:
     return [None if spec is None else host.empty(spec.shape, spec.dtype) for spec in specs]
+
+
+def allocate_outputs(shapes: Callable[..., Any], *inputs: Array | None, **options: Any) -> list[Any]:
+    """Those that an operator's `shapes` function promises."""
+    return allocate(shapes(*(x and x.spec() for x in inputs), **options)[0])
+
+
+def padded(shape: Sequence[int], dtype: pt.DType) -> Array:
+    """A new array whose rows start on multiples of 16 bytes."""
+    vector = 16 // dtype.bytes
+    return host.empty((*shape[:-1], cdiv(shape[-1], vector) * vector), dtype)[..., : shape[-1]]
 
 
 def by_columns(strides: Sequence[int]) -> bool:

@@ -36,8 +36,8 @@ from __future__ import annotations
 from pantile.runtime.array import Array, collapse, empty, zeros
 from pantile.runtime.learning import is_learning
 from pantile.runtime.movement import copy
-from pantile.runtime.operator import Operator
+from pantile.runtime.operator import Operator, Specs
 from pantile.runtime.recorder import target
 from pantile.runtime.spec import TensorSpec
 
-__all__ = ["Array", "Operator", "TensorSpec", "collapse", "copy", "empty", "is_learning", "target", "zeros"]
+__all__ = ["Array", "Operator", "Specs", "TensorSpec", "collapse", "copy", "empty", "is_learning", "target", "zeros"]

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from pantile.ops import _checks
+from pantile.ops._rows import allocate_outputs
 from pantile.ops.convolution import launches
 from pantile.ops.convolution.launches import Axes, Axis
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 Pair = int | Sequence[int]
 
@@ -18,15 +19,12 @@ _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _REACH = 1 << 30  # positions are 32-bit integers
 
 
-def _padding(padding: Any, mode: str | None, reach: Sequence[int]) -> list[tuple[int, int]]:
-    """The zeros before and after each axis."""
-    if mode == "same":
-        return [((size - 1) // 2, size // 2) for size in reach]
-    return [(amount, amount) for amount in (padding[0], padding[-1])]
+def _axes(taps: Sequence[int], stride: Any, padding: Any, mode: str | None, dilation: Any, **rest: Any) -> Axes:
+    def axis(i: int) -> Axis:
+        before = dilation[i] * (taps[i] - 1) // 2 if mode == "same" else padding[i]
+        return Axis(stride[i], -before, dilation[i])
 
-
-def _reach(taps: Sequence[int], dilation: Sequence[int]) -> list[int]:
-    return [dilation[0] * (taps[0] - 1) + 1, dilation[-1] * (taps[1] - 1) + 1]
+    return axis(0), axis(-1)  # an option has one number for both, or one for each
 
 
 def _check_options(stride: Any, padding: Any, mode: str | None, dilation: Any, groups: int) -> None:
@@ -42,27 +40,16 @@ def _check_options(stride: Any, padding: Any, mode: str | None, dilation: Any, g
         raise ValueError(f"conv2d: groups must be at least 1, got {groups}")
 
 
-def _shapes(
-    x: TensorSpec,
-    weight: TensorSpec,
-    bias: TensorSpec | None,
-    *,
-    stride: Any,
-    padding: Any,
-    mode: str | None,
-    dilation: Any,
-    groups: int,
-    channels_last: bool,
-) -> Any:
+def _shapes(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, *, channels_last: bool, **options: Any) -> Any:
     _checks.floating("conv2d", x=x, weight=weight, bias=bias)
     _checks.same_dtype("conv2d", x=x, weight=weight)
-    _check_options(stride, padding, mode, dilation, groups)
+    _check_options(**options)
     if x.ndim not in (3, 4):
         raise ValueError(f"conv2d: x must have shape [N, C, H, W] or [C, H, W], got {list(x.shape)}")
     if weight.ndim != 4:
         raise ValueError(f"conv2d: weight must have shape [O, C / groups, R, S], got {list(weight.shape)}")
     given, taps = ([each.shape[i] for i in _TO_FIRST] if channels_last else list(each.shape) for each in (x, weight))
-    (*batch, channels, height, width), outputs = given, taps[0]
+    (*batch, channels, height, width), outputs, groups = given, taps[0], options["groups"]
 
     def refusal(problem: str) -> ValueError:
         return ValueError(f"conv2d: {problem} (x: {given}, weight: {taps})")
@@ -74,18 +61,15 @@ def _shapes(
     if taps[2] == 0 or taps[3] == 0:
         raise refusal("weight must have at least one row and one column")
     _checks.shaped("conv2d", (outputs,), "the output channels of weight", bias=bias)
-    reach = _reach(taps[2:], dilation)
-    padded = [size + sum(ends) for size, ends in zip((height, width), _padding(padding, mode, reach), strict=True)]
+    rows, columns = _axes(taps[2:], **options)
+    reach = rows.reach(taps[2]), columns.reach(taps[3])
+    zeros = (reach[0] - 1, reach[1] - 1) if options["mode"] == "same" else (-2 * rows.start, -2 * columns.start)
+    padded = height + zeros[0], width + zeros[1]
     if padded[0] < reach[0] or padded[1] < reach[1]:
         raise refusal(f"weight spans {reach[0]} x {reach[1]}, and x with its padding only {padded[0]} x {padded[1]}")
-    size = (padded[0] - reach[0]) // stride[0] + 1, (padded[1] - reach[1]) // stride[-1] + 1
+    size = (padded[0] - reach[0]) // rows.stride + 1, (padded[1] - reach[1]) // columns.stride + 1
     shape = (*batch, *size, outputs) if channels_last else (*batch, outputs, *size)
     return [TensorSpec(shape, x.dtype)], [x, weight]
-
-
-def _axes(weight: Array, stride: Any, padding: Any, mode: str | None, dilation: Any, **rest: Any) -> Axes:
-    (top, _), (left, _) = _padding(padding, mode, _reach(weight.shape[1:3], dilation))
-    return Axis(stride[0], -top, dilation[0]), Axis(stride[-1], -left, dilation[-1])
 
 
 def _inside(x: Array, channels_last: bool) -> Array:
@@ -94,22 +78,19 @@ def _inside(x: Array, channels_last: bool) -> Array:
 
 
 def _forward(x: Array, weight: Array, bias: Array | None, *, save: bool, **options: Any) -> Any:
-    (spec,), _ = _shapes(x.spec(), weight.spec(), bias.spec() if bias else None, **options)
-    y = host.empty(spec.shape, spec.dtype)
+    (y,) = allocate_outputs(_shapes, x, weight, bias, **options)
     images, filters, into = (_inside(each, options["channels_last"]) for each in (x, weight, y))
     result = into if into.is_contiguous else host.empty(into.shape, into.dtype)
-    launches.forward(images, filters, bias, result, _axes(filters, **options), options["groups"])
+    launches.forward(images, filters, bias, result, _axes(filters.shape[1:3], **options), options["groups"])
     if result is not into:
         host.copy(result, into)
     return [y], [x, weight]
 
 
-def _backward(
-    grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[TensorSpec | None], **options: Any
-) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, **options: Any) -> Any:
     groups, channels_last = options["groups"], options["channels_last"]
     dy, x, weight = (_inside(each, channels_last) for each in (*grads, *residuals))
-    axes, dy = _axes(weight, **options), launches.gradient_view(dy, weight, groups)
+    axes, dy = _axes(weight.shape[1:3], **options), launches.gradient_view(dy, weight, groups)
 
     def outside(gradient: Array, spec: TensorSpec) -> Array:
         return (gradient if channels_last else gradient.permute(_TO_FIRST)).contiguous().reshape(spec.shape)

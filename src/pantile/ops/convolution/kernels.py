@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.convolution import schedules
+from pantile.ops.convolution.schedules import Box, Pair
 from pantile.ops.gemm.kernels import accumulate
 
-Box = tuple[int, int, int]
 Spans = tuple[pt.Span, pt.Span, pt.Span]
 Sums = dict[tuple[int, ...], pt.Tile]
 
 
-class Placement(NamedTuple):
+class Offsets(NamedTuple):
     """The input's row and column for the first output's first tap, and how far apart the taps are."""
 
     top: int
@@ -31,7 +31,7 @@ class Placement(NamedTuple):
         return self.top + r * self.down, self.left + s * self.across
 
 
-def _shifted(box: Spans, stride: tuple[int, int], row: pt.Tile | int, column: pt.Tile | int) -> Spans:
+def _shifted(box: Spans, stride: Pair, row: pt.Tile | int, column: pt.Tile | int) -> Spans:
     b, p, q = box
     return b.pad(), p.pad() * stride[0] + row, q.pad() * stride[1] + column
 
@@ -56,7 +56,7 @@ def _numbered(box: Box, number: Any) -> Spans:
     return b, p, q
 
 
-def _within_output(box: Spans, stride: tuple[int, int], row: pt.Tile, column: pt.Tile) -> Spans:
+def _within_output(box: Spans, stride: Pair, row: pt.Tile, column: pt.Tile) -> Spans:
     """`_shifted`, less what overhangs the output. An infinity of x would there meet a gradient of 0, and make NaN."""
     b, p, q = box
     return b, p.narrow(stop=pt.size("p")) * stride[0] + row, q.narrow(stop=pt.size("q")) * stride[1] + column
@@ -68,9 +68,9 @@ def convolve(
     weight: pt.Tensor,
     bias: pt.Tensor | None,
     y: pt.Tensor,
-    placement: Placement,
+    offsets: Offsets,
     *,
-    stride: tuple[int, int],
+    stride: Pair,
     box: Box | None = None,
     depth: int | None = None,
 ) -> None:
@@ -81,7 +81,7 @@ def convolve(
     for step in pt.steps(pt.span("r*s*c").narrow(stop=steps[0] * steps[1] * steps[2]), size=1):
         block, r, s = pt.unravel(step.start, steps)
         c = pt.span("c", size=depth).pad() + block * depth
-        window = x[..., *_shifted((b, p, q), stride, *placement.corner(r, s)), c]
+        window = x[..., *_shifted((b, p, q), stride, *offsets.corner(r, s)), c]
         acc = accumulate(_as_rows(window), weight[..., o, r, s, c].T, acc)
     if bias is not None:
         acc += bias[..., o]
@@ -90,15 +90,7 @@ def convolve(
 
 @pt.kernel("... b h w c, ... b p q o -> ... n o t c; b*p*q")
 def correlate(
-    x: pt.Tensor,
-    dy: pt.Tensor,
-    partials: pt.Tensor,
-    placement: Placement,
-    width: int,
-    *,
-    stride: tuple[int, int],
-    box: Box,
-    taps: int,
+    x: pt.Tensor, dy: pt.Tensor, partials: pt.Tensor, offsets: Offsets, width: int, *, stride: Pair, box: Box, taps: int
 ) -> None:
     """The weight's gradient in n partials. Tap t is `r * width + s`, and a program keeps `taps` of them."""
     split, boxes = _split_boxes(box)
@@ -109,7 +101,7 @@ def correlate(
     for number in pt.steps(boxes, size=1):
         spans = _numbered(box, number.start)
         grad = _as_rows(dy[..., *spans, o]).T
-        windows = [x[..., *_shifted(spans, stride, *placement.corner(r, s)), c] for r, s in places]
+        windows = [x[..., *_shifted(spans, stride, *offsets.corner(r, s)), c] for r, s in places]
         sums = [accumulate(grad, _as_rows(window), acc) for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):
         partials[..., split, o, first + i, c] = acc
@@ -117,13 +109,7 @@ def correlate(
 
 @pt.kernel("... b h w c, ... b p q o, ... o t c!", schedule=schedules.correlate_nans)
 def correlate_nans(
-    x: pt.Tensor,
-    dy: pt.Tensor,
-    dweight: pt.Tensor,
-    placement: Placement,
-    width: int,
-    *,
-    stride: tuple[int, int],
+    x: pt.Tensor, dy: pt.Tensor, dweight: pt.Tensor, offsets: Offsets, width: int, *, stride: Pair
 ) -> None:
     """Makes any NaN of the weight's gradient again, since TMA cannot leave out what `_within_output` does."""
     t, (o, c), box = pt.index("t"), pt.tile("o c"), (1, 1, 32)
@@ -132,7 +118,7 @@ def correlate_nans(
         (r, s), (images, rows, columns), acc = divmod(t, width), _counts(box), pt.zeros((o, c), pt.float32)
         for number in range(images * rows * columns):
             spans = _numbered(box, number)
-            window = x[..., *_within_output(spans, stride, *placement.corner(r, s)), c].pad(0, 1).pad(0, 2)
+            window = x[..., *_within_output(spans, stride, *offsets.corner(r, s)), c].pad(0, 1).pad(0, 2)
             acc = accumulate(_as_rows(dy[..., *spans, o]).T, _as_rows(window), acc)
         dweight[..., o, t, c] = pt.where(pt.isnan(found), acc, found)
 
@@ -181,15 +167,7 @@ def convolve_depthwise(
 
 @pt.kernel("b h w c g, b p q o g -> n o t c g; b*p*q")
 def correlate_depthwise(
-    x: pt.Tensor,
-    dy: pt.Tensor,
-    partials: pt.Tensor,
-    placement: Placement,
-    width: int,
-    *,
-    stride: tuple[int, int],
-    box: Box,
-    taps: int,
+    x: pt.Tensor, dy: pt.Tensor, partials: pt.Tensor, offsets: Offsets, width: int, *, stride: Pair, box: Box, taps: int
 ) -> None:
     split, boxes = _split_boxes(box)
     first = pt.tile("t", size=taps).start
@@ -199,7 +177,7 @@ def correlate_depthwise(
     for number in pt.steps(boxes, size=1):
         spans = _numbered(box, number.start)
         grad = dy[*spans, o, g]
-        boxes_of_x = [_within_output(spans, stride, *placement.corner(r, s)) for r, s in places]
+        boxes_of_x = [_within_output(spans, stride, *offsets.corner(r, s)) for r, s in places]
         windows = [x[*each, c, g].pad(0, 1).pad(0, 2) for each in boxes_of_x]
         sums = [acc + grad * window for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):

@@ -8,10 +8,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pantile as pt
-from pantile.ops._rows import cdiv
+from pantile.ops._rows import cdiv, has_aligned_rows, padded
 from pantile.ops.convolution import kernels, schedules
 from pantile.ops.reductions import sum_into
 from pantile.runtime import host
@@ -28,31 +28,26 @@ class Axis(NamedTuple):
     start: int
     dilation: int
 
+    def reach(self, taps: int) -> int:
+        return self.dilation * (taps - 1) + 1
+
 
 POINTWISE = Axis(1, 0, 1)
 Axes = tuple[Axis, Axis]
 
 
-def _placement(axes: Axes) -> kernels.Placement:
-    return kernels.Placement(axes[0].start, axes[1].start, axes[0].dilation, axes[1].dilation)
+def _offsets(axes: Axes) -> kernels.Offsets:
+    return kernels.Offsets(axes[0].start, axes[1].start, axes[0].dilation, axes[1].dilation)
 
 
 def _strides(axes: Axes) -> tuple[int, int]:
     return axes[0].stride, axes[1].stride
 
 
-def _padded(shape: Sequence[int], dtype: pt.DType) -> Array:
-    """A new array whose last axis starts on multiples of 16 bytes."""
-    vector = 16 // dtype.bytes
-    return host.empty((*shape[:-1], cdiv(shape[-1], vector) * vector), dtype)[..., : shape[-1]]
-
-
 def _packed(x: Array) -> Array:
     """x, or a copy of it if its last axis cannot be read in whole vectors."""
-    *outer, (size, inner) = zip(x.shape, x.strides, strict=True)
-    steps = [stride * x.dtype.bytes for count, stride in outer if count > 1]
-    regular = x.aligned and (inner == 1 or size == 1) and all(step > 0 and step % 16 == 0 for step in steps)
-    return x if regular or host.target() is None else host.copy(x, _padded(x.shape, x.dtype))
+    regular = has_aligned_rows(x[..., 0, None] if x.shape[-1] == 1 else x)  # a lone channel's stride does not count
+    return x if regular or host.target() is None else host.copy(x, padded(x.shape, x.dtype))
 
 
 def _is_depthwise(weight: Array, groups: int) -> bool:
@@ -68,12 +63,11 @@ def _split(x: Array, axis: int, groups: int, depthwise: bool) -> Array:
     return parts.movedim(axis, -1 if depthwise else 0)
 
 
-def _filters(weight: Array, groups: int) -> Array:
+def _filters(weight: Array, groups: int) -> Any:
     if not _is_depthwise(weight, groups):
         return _packed(_split(weight, 0, groups, False))
     weight = _split(weight, 0, groups, True)
-    rows: Array = kernels.collect(weight, out=_padded(weight.shape, weight.dtype))
-    return rows
+    return kernels.collect(weight, out=padded(weight.shape, weight.dtype))
 
 
 def _merge_positions(x: Array, y: Array, taps: int, axes: Axes) -> tuple[Array, Array]:
@@ -89,13 +83,13 @@ def _apply(x: Array, weight: Array, bias: Array | None, y: Array, axes: Axes, de
     """One launch, on views that `_split` made."""
     if depthwise:
         box = None if host.target() else schedules.interpreted_box(y.shape[:3])
-        top, left, down, across = _placement(axes)
+        top, left, down, across = _offsets(axes)
         patch = schedules.patch(host.target(), y.shape[1:3], weight.shape[1:4], _strides(axes), (down, across))
         kernels.convolve_depthwise(x, weight, bias, top, left, out=y, patch=patch, box=box)
     else:
         x, y = _merge_positions(x, y, math.prod(weight.shape[-3:-1]), axes)
         fixed = {} if host.target() else {"box": schedules.interpreted_box(y.shape[-4:-1]), "depth": x.shape[-1]}
-        kernels.convolve(x, weight, bias, _placement(axes), out=y, stride=_strides(axes), **fixed)
+        kernels.convolve(x, weight, bias, _offsets(axes), out=y, stride=_strides(axes), **fixed)
 
 
 def _folds(weight: Array, axes: Axes, groups: int) -> bool:
@@ -164,7 +158,7 @@ def input_gradient(dy: Array, weight: Array, shape: Sequence[int], axes: Axes, g
 
 def _met(taps: int, outputs: int, axis: Axis) -> slice:
     """The inputs up to the last that an output meets. A box that overhangs dy would multiply the rest by zero."""
-    return slice(max((outputs - 1) * axis.stride + axis.start + (taps - 1) * axis.dilation + 1, 0))
+    return slice(max((outputs - 1) * axis.stride + axis.start + axis.reach(taps), 0))
 
 
 def weight_gradient(x: Array, dy: Array, weight: Array, axes: Axes, groups: int) -> Array:
@@ -195,12 +189,12 @@ def _correlate(x: Array, dy: Array, shape: Sequence[int], axes: Axes, groups: in
         plan = schedules.correlate(host.target(), x.dtype, dy.shape[-4:-1], _strides(axes), counts)
     partials = total[None] if plan.splits == 1 else host.empty((plan.splits, *total.shape), pt.float32)
     options = {"stride": _strides(axes), "box": plan.box, "taps": plan.taps}
-    kernel.using(plan.schedule)(x, dy, _placement(axes), width, out=partials.movedim(0, axis), **options)
+    kernel.using(plan.schedule)(x, dy, _offsets(axes), width, out=partials.movedim(0, axis), **options)
     if plan.splits > 1:
         sum_into(partials, 0, total)
     sides = zip((height, width), dy.shape[-3:-1], plan.box[1:], strict=True)
     if not depthwise and any(taps > 1 and size % side for taps, size, side in sides):
-        kernels.correlate_nans(x, dy, total, _placement(axes), width, stride=_strides(axes))
+        kernels.correlate_nans(x, dy, total, _offsets(axes), width, stride=_strides(axes))
     return dweight
 
 

@@ -4,49 +4,41 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops._fitting import most_stages
-from pantile.ops._rows import cdiv, power_of_two
+from pantile.ops._rows import cdiv, power_of_two, row_count
+from pantile.ops.gemm.schedules import Shape
 from pantile.targets import Target
 
 Box = tuple[int, int, int]
 Pair = tuple[int, int]
 
 
-class Shape(NamedTuple):
-    """The tile of a GEMM's result. `speed` is its rate in a full wave, as a fraction of the best tile's."""
-
-    m: int
-    n: int
-    warps: int
-    speed: float
-    stages: int = 8  # with TMA, of steps 64 deep
-
-
 WGMMA = (
-    Shape(128, 256, 8, 1.0, 4),
-    Shape(256, 160, 8, 1.0, 4),
-    Shape(256, 128, 8, 0.98, 4),
-    Shape(128, 192, 8, 0.96, 5),
-    Shape(128, 160, 8, 0.92, 6),
-    Shape(128, 128, 8, 0.88, 6),
-    Shape(256, 96, 8, 0.8, 4),
-    Shape(256, 64, 8, 0.6, 4),
-    Shape(64, 128, 4, 0.6),
-    Shape(128, 64, 4, 0.55),
-    Shape(64, 64, 4, 0.42),
-    Shape(256, 32, 8, 0.32, 5),
-    Shape(256, 16, 8, 0.17, 6),
+    Shape(128, 256, 8, 4, 1.0),
+    Shape(256, 160, 8, 4, 1.0),
+    Shape(256, 128, 8, 4, 0.98),
+    Shape(128, 192, 8, 5, 0.96),
+    Shape(128, 160, 8, 6, 0.92),
+    Shape(128, 128, 8, 6, 0.88),
+    Shape(256, 96, 8, 4, 0.8),
+    Shape(256, 64, 8, 4, 0.6),
+    Shape(64, 128, 4, 8, 0.6),
+    Shape(128, 64, 4, 8, 0.55),
+    Shape(64, 64, 4, 8, 0.42),
+    Shape(256, 32, 8, 5, 0.32),
+    Shape(256, 16, 8, 6, 0.17),
 )
-WARP_MMA = (Shape(128, 128, 8, 1.0), Shape(128, 64, 4, 0.8), Shape(64, 64, 4, 0.6), Shape(128, 32, 4, 0.5))
+"""Stages are for TMA, with steps 64 deep."""
+WARP_MMA = (Shape(128, 128, 8, 8, 1.0), Shape(128, 64, 4, 8, 0.8), Shape(64, 64, 4, 8, 0.6), Shape(128, 32, 4, 8, 0.5))
 """For chips whose warps multiply alone. These speeds are estimates, not timings."""
 
-SCALAR = (Shape(128, 128, 8, 1.0), Shape(128, 64, 8, 0.85), Shape(64, 64, 8, 0.65), Shape(128, 16, 4, 0.35))
+SCALAR = (Shape(128, 128, 8, 8, 1.0), Shape(128, 64, 8, 8, 0.85), Shape(64, 64, 8, 8, 0.65), Shape(128, 16, 4, 8, 0.35))
 
 INTERPRETED = 4096
 """Positions in a box when there is no GPU."""
@@ -82,10 +74,6 @@ def _shapes(target: Target, dtype: pt.DType) -> Sequence[Shape]:
     return SCALAR if dtype is pt.float32 else WGMMA if target.has_async_mma else WARP_MMA
 
 
-def _groups(sizes: Mapping[str, int]) -> int:
-    return math.prod(size for dim, size in sizes.items() if dim.startswith("..."))
-
-
 def _can_use_tma(target: Target, dtype: pt.DType, box: Box, stride: Sequence[int]) -> bool:
     strided = (step for side, step in zip(box[1:], stride, strict=True) if side > 1)
     return target.has_tma and dtype is not pt.float32 and max(strided, default=1) <= _SKIP
@@ -100,11 +88,11 @@ def _stages(target: Target, dtype: pt.DType, shape: Shape, step: int) -> int:
 
 def convolve(call: pt.Call) -> pt.Schedule:
     sizes, target, dtype, stride = call.sizes, call.target, call.dtypes["x"], call.constants["stride"]
-    positions = sizes["b"], sizes["p"], sizes["q"]
+    groups, positions = row_count(call), (sizes["b"], sizes["p"], sizes["q"])
     rereads = sizes["r"] * sizes["s"] > 1 and _shapes(target, dtype) is WGMMA  # so L2's rate can bind
 
     def programs(shape: Shape) -> int:
-        return _groups(sizes) * _boxes(positions, best_box(positions, shape.m, stride)) * cdiv(sizes["o"], shape.n)
+        return groups * _boxes(positions, best_box(positions, shape.m, stride)) * cdiv(sizes["o"], shape.n)
 
     def cost(shape: Shape) -> float:
         mma = cdiv(programs(shape), target.multiprocessors) * shape.m * shape.n / shape.speed
@@ -112,12 +100,7 @@ def convolve(call: pt.Call) -> pt.Schedule:
         return max(mma, copies) if rereads else mma
 
     shape = min(_shapes(target, dtype), key=cost)
-    return convolve_with(call, shape, programs(shape) > target.multiprocessors)
-
-
-def convolve_with(call: pt.Call, shape: Shape, waves: bool) -> pt.Schedule:
-    sizes, target, dtype, stride = call.sizes, call.target, call.dtypes["x"], call.constants["stride"]
-    box = best_box((sizes["b"], sizes["p"], sizes["q"]), shape.m, stride)
+    box = best_box(positions, shape.m, stride)
     depth = 16 if dtype is pt.float32 else min((64, 32, 16), key=lambda k: cdiv(sizes["c"], k) * (k + 12))
     loader = _can_use_tma(target, dtype, box, stride)
     schedule = pt.Schedule(
@@ -125,7 +108,7 @@ def convolve_with(call: pt.Call, shape: Shape, waves: bool) -> pt.Schedule:
         warps=shape.warps,
         stages=_stages(target, dtype, shape, (shape.m + shape.n) * depth),
         loader=loader,
-        persistent=waves and loader,
+        persistent=loader and programs(shape) > target.multiprocessors,
         group=1,
     )
     return most_stages(call, schedule, least=2)
@@ -141,16 +124,16 @@ class Split(NamedTuple):
 
 
 GRADIENT = (
-    Shape(128, 256, 8, 1.0, 4),
-    Shape(256, 128, 8, 0.98, 4),
-    Shape(128, 192, 8, 0.96, 5),
-    Shape(192, 160, 12, 0.96, 5),
-    Shape(128, 128, 8, 0.85, 7),
-    Shape(128, 64, 8, 0.6, 9),
-    Shape(64, 128, 4, 0.6),
-    Shape(64, 64, 4, 0.45, 14),
-    Shape(64, 32, 4, 0.25, 18),
-    Shape(64, 16, 4, 0.13, 22),
+    Shape(128, 256, 8, 4, 1.0),
+    Shape(256, 128, 8, 4, 0.98),
+    Shape(128, 192, 8, 5, 0.96),
+    Shape(192, 160, 12, 5, 0.96),
+    Shape(128, 128, 8, 7, 0.85),
+    Shape(128, 64, 8, 9, 0.6),
+    Shape(64, 128, 4, 8, 0.6),
+    Shape(64, 64, 4, 14, 0.45),
+    Shape(64, 32, 4, 18, 0.25),
+    Shape(64, 16, 4, 22, 0.13),
 )
 """Tiles of output by input channels, for wgmma."""
 
@@ -168,41 +151,21 @@ def correlate(
     """`weight` has the counts of groups, output channels, taps and input channels."""
     if target is None:
         return Split(None, interpreted_box(positions), 1, 1)
-    wgmma = dtype is not pt.float32 and target.has_async_mma
-    choices = [
-        _split_with(target, dtype, positions, stride, weight, shape)
-        for shape in (GRADIENT if wgmma else _shapes(target, dtype))
-    ]
-    return min(choices, key=lambda choice: choice[0])[1]
-
-
-def _split_with(
-    target: Target,
-    dtype: pt.DType,
-    positions: Sequence[int],
-    stride: Sequence[int],
-    weight: Sequence[int],
-    shape: Shape,
-) -> tuple[float, Split]:
-    groups, o, all_taps, c = weight
-    count = 16 if dtype is pt.float32 else 64
+    (groups, o, all_taps, c), count = weight, 16 if dtype is pt.float32 else 64
     box = best_box(positions, count, stride)
-    loader = _can_use_tma(target, dtype, box, stride)
-    narrow = loader and shape.n <= 64 and target.has_async_mma
-    taps = _divisor(all_taps, min(256 // shape.n, 9)) if narrow else 1
-    tiles, steps = groups * cdiv(o, shape.m) * cdiv(c, shape.n) * all_taps // taps, _boxes(positions, box)
-    splits = max(min(target.multiprocessors // tiles, steps // _LEAST_STEPS), 1)
-    schedule = pt.Schedule(
-        tile={"o": shape.m, "c": shape.n},
-        warps=shape.warps,
-        stages=_stages(target, dtype, shape, (shape.m + taps * shape.n) * count),
-        loader=loader,
-        persistent=False,
-        group=1,
-    )
-    length = cdiv(steps, splits) / shape.speed + _SUMMING
-    cost = cdiv(tiles * splits, target.multiprocessors) * shape.m * shape.n * taps * length
-    return cost, Split(partial(most_stages, schedule=schedule, least=2), box, taps, splits)
+    loader, steps = _can_use_tma(target, dtype, box, stride), _boxes(positions, box)
+    choices = []
+    for shape in GRADIENT if _shapes(target, dtype) is WGMMA else _shapes(target, dtype):
+        narrow = loader and shape.n <= 64 and target.has_async_mma
+        taps = _divisor(all_taps, min(256 // shape.n, 9)) if narrow else 1
+        tiles = groups * cdiv(o, shape.m) * cdiv(c, shape.n) * all_taps // taps
+        splits = max(min(target.multiprocessors // tiles, steps // _LEAST_STEPS), 1)
+        tile, stages = {"o": shape.m, "c": shape.n}, _stages(target, dtype, shape, (shape.m + taps * shape.n) * count)
+        schedule = pt.Schedule(tile=tile, warps=shape.warps, stages=stages, loader=loader, persistent=False, group=1)
+        length = cdiv(steps, splits) / shape.speed + _SUMMING
+        cost = cdiv(tiles * splits, target.multiprocessors) * shape.m * shape.n * taps * length
+        choices.append((cost, Split(partial(most_stages, schedule=schedule, least=2), box, taps, splits)))
+    return min(choices, key=lambda choice: choice[0])[1]
 
 
 def correlate_nans(call: pt.Call) -> pt.Schedule:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks, _tpu
-from pantile.ops._rows import allocate, as_rows
+from pantile.ops._rows import allocate, allocate_outputs, as_rows
 from pantile.ops.elementwise import kernels
 from pantile.ops.quantization import FUSED_OPTIONS, is_fusable, quantized, quantized_specs
 from pantile.ops.quantization.kernels import Block
 from pantile.ops.reductions import sum_to
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs, TensorSpec
 
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_ACTIVATIONS = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}  # by `approximate`
 
 
 def _flat(*arrays: Array | None) -> list[Any]:
@@ -29,76 +28,59 @@ def _flat(*arrays: Array | None) -> list[Any]:
     return [view[None] if view is not None and view.ndim == 1 else view for view in flat]
 
 
-def _add_result(a: Any, b: Any) -> TensorSpec:
+def _add_shapes(a: TensorSpec, b: TensorSpec) -> Any:
+    _checks.floating("add", a=a, b=b)
     if a.dtype is b.dtype or bool(a.ndim) != bool(b.ndim):
         dtype = a.dtype if a.ndim else b.dtype  # as in PyTorch, a scalar does not widen a tensor
     else:
         dtype = pt.float32
-    return TensorSpec(_checks.broadcast("add", a.shape, b.shape, a=a, b=b), dtype)
-
-
-def _add_shapes(a: TensorSpec, b: TensorSpec) -> Any:
-    _checks.floating("add", a=a, b=b)
-    return [_add_result(a, b)], []
+    return [TensorSpec(_checks.broadcast("add", a.shape, b.shape, a=a, b=b), dtype)], []
 
 
 def _add_forward(a: Array, b: Array, *, save: bool) -> Any:
-    result = _add_result(a, b)
-    c = host.empty(result.shape, result.dtype)
+    (c,) = allocate_outputs(_add_shapes, a, b)
     *inputs, out = _flat(a.expand(c.shape), b.expand(c.shape), c)
     kernels.add(*inputs, out=out)
     return [c], []
 
 
-def _add_backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[TensorSpec | None]) -> Any:
+def _add_backward(grads: list[Any], residuals: list[Any], wanted: Specs) -> Any:
     return [spec and sum_to(grads[0], spec) for spec in wanted]
 
 
-def _gated_shapes(operator: str, gate: TensorSpec, up: TensorSpec) -> Any:
+def _gated_shapes(gate: TensorSpec, up: TensorSpec, *, approximate: str | None = None) -> Any:
+    """Only `gelu_mul` has the option."""
+    operator = "silu_mul" if approximate is None else "gelu_mul"
+    if approximate not in _ACTIVATIONS:
+        raise ValueError(f"gelu_mul: approximate must be 'none' or 'tanh', got {approximate!r}")
     _checks.floating(operator, gate=gate, up=up)
     _checks.same_dtype(operator, gate=gate, up=up)
     _checks.shaped(operator, gate.shape, "gate", up=up)
     return [TensorSpec(gate.shape, gate.dtype)], [gate, up]
 
 
-def _silu_shapes(gate: TensorSpec, up: TensorSpec) -> Any:
-    return _gated_shapes("silu_mul", gate, up)
-
-
-def _gelu_shapes(gate: TensorSpec, up: TensorSpec, *, approximate: str) -> Any:
-    if approximate not in _GELUS:
-        raise ValueError(f"gelu_mul: approximate must be 'none' or 'tanh', got {approximate!r}")
-    return _gated_shapes("gelu_mul", gate, up)
-
-
-def _activation(approximate: str | None, dtype: pt.DType) -> pt.Function | None:
-    """Only `gelu_mul` has the option."""
-    return _activations.find("silu" if approximate is None else _GELUS[approximate], dtype)
-
-
 def _gated_forward(gate: Array, up: Array, *, save: bool, approximate: str | None = None) -> Any:
     y = host.empty(gate.shape, gate.dtype)
     *inputs, out = _flat(gate, up, y)
-    kernels.gated(*inputs, out=out, activation=_activation(approximate, gate.dtype))
+    kernels.gated(*inputs, out=out, activation=_activations.find(_ACTIVATIONS[approximate], gate.dtype))
     return [y], [gate, up]
 
 
-def _gated_backward(
-    grads: Sequence[Any],
-    residuals: Sequence[Any],
-    wanted: Sequence[TensorSpec | None],
-    *,
-    approximate: str | None = None,
-) -> Any:
-    gate, up = residuals
+def gated_gradients(gate: Array, up: Array | None, dy: Array, wanted: Specs, activation: pt.Function | None) -> Any:
+    """Those of gate and up, given that of `activation(gate) * up`, or without `up` of the activation alone."""
     results = allocate(wanted)
-    *inputs, dgate, dup = _flat(gate, up, grads[0], *results)
-    kernels.gated_backward(*inputs, out=(dgate, dup), activation=_activation(approximate, gate.dtype))
+    *inputs, dgate, dup = _flat(gate, up, dy, *results)
+    kernels.gated_backward(*inputs, out=(dgate, dup), activation=activation)
     return results
 
 
+def _gated_backward(grads: list[Any], residuals: list[Any], wanted: Specs, *, approximate: str | None = None) -> Any:
+    gate, up = residuals
+    return gated_gradients(gate, up, grads[0], wanted, _activations.find(_ACTIVATIONS[approximate], gate.dtype))
+
+
 def _quantized_shapes(gate: TensorSpec, up: TensorSpec, *, quantize: Any, block: Block | None) -> Any:
-    (y,), _ = _silu_shapes(gate, up)
+    (y,), _ = _gated_shapes(gate, up)
     return quantized_specs("silu_mul", y, quantize, block), []
 
 
@@ -108,25 +90,17 @@ def _quantized_forward(gate: Array, up: Array, *, save: bool, quantize: Any, blo
         return quantized(y, quantize, block), []
     results = allocate(quantized_specs("silu_mul", gate, quantize, block))
     gate, up, q, scale = as_rows(gate, up, *results)
-    kernels.gated_quantized(gate, up, out=(q, scale), activation=_activation(None, gate.dtype), block=block)
+    kernels.gated_quantized(gate, up, out=(q, scale), activation=_activations.find("silu", gate.dtype), block=block)
     return results, []
 
 
-def activation_gradient(x: Array, dy: Array, activation: pt.Function | None) -> Array:
-    """The gradient of x, given that of `activation(x)`."""
-    dx = host.empty(x.shape, x.dtype)
-    *inputs, out = _flat(x, None, dy, dx)
-    kernels.gated_backward(*inputs, out=(out, None), activation=activation)
-    return dx
-
-
 _ADD = host.Operator("add", "a b", {}, _add_shapes, _add_forward, _add_backward)
-_SILU_MUL = host.Operator("silu_mul", "gate up", {}, _silu_shapes, _gated_forward, _gated_backward, batched="gate up")
+_SILU_MUL = host.Operator("silu_mul", "gate up", {}, _gated_shapes, _gated_forward, _gated_backward, batched="gate up")
 _SILU_MUL_QUANTIZED = host.Operator(
     "silu_mul", "gate up", FUSED_OPTIONS, _quantized_shapes, _quantized_forward, key="silu_mul_7"
 )
 _GELU_MUL = host.Operator(
-    "gelu_mul", "gate up", {"approximate": str}, _gelu_shapes, _gated_forward, _gated_backward, batched="gate up"
+    "gelu_mul", "gate up", {"approximate": str}, _gated_shapes, _gated_forward, _gated_backward, batched="gate up"
 )
 
 

@@ -80,6 +80,7 @@ def _timed(case: Case, tensors: int, backward_tensors: int, quick: bool = False)
 
 
 _added, _gated = partial(_pair, "a b"), partial(_pair, "gate up")
+_halves = partial(_gated, label=", halves", fused=("gate", "up"))
 
 _ADD = Entry(
     "add",
@@ -104,15 +105,12 @@ _ADD = Entry(
 )
 
 _GATED_CASES = [
-    _gated(5, 1096, label=", halves", fused=("gate", "up"), quick=True),
+    _halves(5, 1096, quick=True),
     _gated(2, 3, 171, dtype=pt.float32),
     _gated(3000, dtype=pt.float16),
     Case("far from zero", {"gate": Input((9, 256), scale=100), "up": (9, 256)}),
 ]
-_GATED_LARGE = [
-    _gated(600, 14336, label=", halves", fused=("gate", "up"), quick=True),
-    _gated(1031, 2048, dtype=pt.float32),
-]
+_GATED_LARGE = [_halves(600, 14336, quick=True), _gated(1031, 2048, dtype=pt.float32)]
 _GATED_REFUSALS = [
     Refusal("up", Case("shapes that differ", {"gate": (2, 8), "up": (2, 9)})),
     Refusal("up", Case("dtypes that differ", {"gate": (2, 8), "up": Input((2, 8), pt.float16)})),
@@ -132,7 +130,7 @@ _SILU_MUL = Entry(
     refusals=[*_GATED_REFUSALS, *quantization.fused_refusals(_gated(2, 8))],
     benchmarks=[
         *_timed(_gated(8192, 14336), 3, 5, quick=True),
-        *_timed(_gated(4096, 11008, label=", halves", fused=("gate", "up")), 3, 5),
+        *_timed(_halves(4096, 11008), 3, 5),
         _timed(_gated(16, 14336), 3, 5)[0],
         *quantization.fused_benchmarks(_gated(8192, 14336), 5),
     ],

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import pantile as pt
-from pantile.ops.elementwise.schedules import elements, quantized_elements
+from pantile.ops.elementwise.schedules import elements
 from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
+from pantile.ops.quantization.schedules import one_pass
 
 
 @pt.kernel("... m n, ... m n -> ... m n", schedule=elements)
@@ -19,7 +22,7 @@ def gated(gate: pt.Tensor, up: pt.Tensor, y: pt.Tensor, *, activation: pt.Functi
     y[..., m, n] = activation(gate[..., m, n].astype(pt.float32)) * up[..., m, n]
 
 
-@pt.kernel("... m n, ... m n -> ... m n, ... i j", schedule=quantized_elements)
+@pt.kernel("... m n, ... m n -> ... m n, ... i j", schedule=partial(one_pass, tensor="gate"))
 def gated_quantized(
     gate: pt.Tensor, up: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, activation: pt.Function, block: Block
 ) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops import _tpu
 from pantile.ops._rows import by_columns, is_small, power_of_two
-from pantile.ops.quantization.schedules import one_pass
 
 
 def elements(call: pt.Call) -> pt.Schedule:
@@ -17,7 +16,3 @@ def elements(call: pt.Call) -> pt.Schedule:
     count = warps * call.target.warp_size * thread_bytes // max(dtype.bytes for dtype in call.dtypes.values())
     width = count if call.sizes["m"] == 1 else min(count, power_of_two(call.sizes["n"]))
     return pt.Schedule(tile={"m": count // width, "n": width}, warps=warps)
-
-
-def quantized_elements(call: pt.Call) -> pt.Schedule:
-    return one_pass(call, "gate")

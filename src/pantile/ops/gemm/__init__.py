@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks, _tpu
-from pantile.ops._rows import allocate, by_columns, cdiv, merge_leading
-from pantile.ops.elementwise import activation_gradient
+from pantile.ops._rows import allocate, allocate_outputs, by_columns, merge_leading, padded
+from pantile.ops.elementwise import gated_gradients
 from pantile.ops.gemm import kernels, schedules
 from pantile.ops.reductions import sum_into, sum_to
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 Activation = str | pt.Function | None
 
@@ -26,16 +25,14 @@ def packed(x: Array, reuse: int, inner: int = -1) -> Array:
     """
     if _tpu.on_tpu():
         return x
-    vector, turned = 16 // x.dtype.bytes, inner == -2 if x.dtype.bytes == 1 else by_columns(x.strides)
-    source = x.mT if turned else x
+    vector, transposed = 16 // x.dtype.bytes, inner == -2 if x.dtype.bytes == 1 else by_columns(x.strides)
+    source = x.mT if transposed else x
     *outer, step = source.strides
     regular = x.aligned and step == 1 and outer[-1] > 0 and all(stride % vector == 0 for stride in outer)
     if regular or x.dtype.bytes > 2 or not (host.target() and schedules.repays_packing(x.size, reuse)):
         return x
-    *rows, n = source.shape
-    copy = host.empty((*rows, cdiv(n, vector) * vector), x.dtype)[..., :n]
-    host.copy(source, copy)
-    return copy.mT if turned else copy
+    copy = host.copy(source, padded(source.shape, x.dtype))
+    return copy.mT if transposed else copy
 
 
 def _is_placed(activation: Activation) -> bool:
@@ -100,12 +97,6 @@ def _gradient(a: Array, b: Array, spec: TensorSpec, invariant: bool = False) -> 
     return result
 
 
-def _matmul_result(a: Any, b: Any, out_dtype: pt.DType | None) -> TensorSpec:
-    batch = _checks.broadcast("matmul", a.shape[:-2], b.shape[:-2], a=a, b=b)
-    dtype = out_dtype or (a.dtype if a.dtype.is_float else pt.int32)
-    return TensorSpec((*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1]), dtype)
-
-
 def _matrices(a: Array, b: Array, c: Array) -> tuple[Array, Array, Array]:
     """A vector becomes a row on the left, and a column on the right."""
     if b.ndim == 1:
@@ -114,8 +105,7 @@ def _matrices(a: Array, b: Array, c: Array) -> tuple[Array, Array, Array]:
 
 
 def _matmul_shapes(a: TensorSpec, b: TensorSpec, *, out_dtype: pt.DType | None, batch_invariant: bool) -> Any:
-    if a.dtype not in (*_checks.FLOATS, pt.int8):
-        raise TypeError(f"matmul: a must be float16, bfloat16, float32 or int8, got {a.dtype}")
+    _checks.dtypes("matmul", (*_checks.FLOATS, pt.int8), a=a)
     _checks.same_dtype("matmul", a=a, b=b)
     _checks.not_scalar("matmul", a=a, b=b)
     if (inner := b.shape[-min(b.ndim, 2)]) != a.shape[-1]:
@@ -124,24 +114,18 @@ def _matmul_shapes(a: TensorSpec, b: TensorSpec, *, out_dtype: pt.DType | None, 
     if out_dtype not in (None, *allowed):
         choices = " or ".join(dtype.name for dtype in allowed)
         raise TypeError(f"matmul: out_dtype must be {choices} for {a.dtype} operands, got {out_dtype}")
-    return [_matmul_result(a, b, out_dtype)], [a, b]
+    batch = _checks.broadcast("matmul", a.shape[:-2], b.shape[:-2], a=a, b=b)
+    dtype = out_dtype or (a.dtype if a.dtype.is_float else pt.int32)
+    return [TensorSpec((*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1]), dtype)], [a, b]
 
 
-def _matmul_forward(a: Array, b: Array, *, save: bool, out_dtype: pt.DType | None, batch_invariant: bool) -> Any:
-    result = _matmul_result(a, b, out_dtype)
-    c = host.empty(result.shape, result.dtype)
-    multiply(*_matrices(a, b, c), invariant=batch_invariant)
+def _matmul_forward(a: Array, b: Array, *, save: bool, **options: Any) -> Any:
+    (c,) = allocate_outputs(_matmul_shapes, a, b, **options)
+    multiply(*_matrices(a, b, c), invariant=options["batch_invariant"])
     return [c], [a, b]
 
 
-def _matmul_backward(
-    grads: Sequence[Any],
-    residuals: Sequence[Any],
-    wanted: Sequence[TensorSpec | None],
-    *,
-    out_dtype: pt.DType | None,
-    batch_invariant: bool,
-) -> Any:
+def _matmul_backward(grads: list[Any], residuals: list[Any], wanted: Specs, *, batch_invariant: bool, **_: Any) -> Any:
     (dc,), (a, b) = grads, residuals
     a, b, dc = _matrices(a, b, dc if dc.dtype is a.dtype else host.copy(dc, dtype=a.dtype))
     da = wanted[0] and _gradient(dc, b.mT, wanted[0], batch_invariant)
@@ -179,19 +163,15 @@ def _linear_forward(
 
 
 def _linear_backward(
-    grads: Sequence[Any],
-    residuals: Sequence[Any],
-    wanted: Sequence[TensorSpec | None],
-    *,
-    activation: Activation,
-    batch_invariant: bool,
+    grads: list[Any], residuals: list[Any], wanted: Specs, *, activation: Activation, batch_invariant: bool
 ) -> Any:
     (dy,), (x, weight, unactivated) = grads, residuals
     if (placed := _is_placed(activation)) or host.is_learning(activation):
         rows = unactivated.flatten(0, -2), dy.flatten(0, -2)
         dy = kernels.placed_gradient(*rows, activation=activation, placed=placed)
     elif activation is not None:
-        dy = activation_gradient(unactivated, dy, _activations.find(activation, x.dtype))
+        function = _activations.find(activation, x.dtype)
+        dy, _ = gated_gradients(unactivated, None, dy, [unactivated.spec(), None], function)
     dy = packed(dy.flatten(0, -2), x.shape[-1])
     dx, dweight, dbias = allocate(wanted)
     if dx is not None:

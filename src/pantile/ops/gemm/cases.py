@@ -55,9 +55,8 @@ def _matmul(m: int, n: int, k: int, layout: str = "nn", **rest: Any) -> Case:
 
 
 def _linear(m: int, n: int, k: int, bias: bool = False, activation: str | None = None, **rest: Any) -> Case:
-    inputs = {"x": Input((m, k)), "weight": Input((n, k), scale=max(k, 1) ** -0.5)} | (
-        {"bias": Input((n,))} if bias else {}
-    )
+    inputs = {"x": Input((m, k)), "weight": Input((n, k), scale=max(k, 1) ** -0.5)}
+    inputs |= {"bias": Input((n,))} if bias else {}
     name = f"{m} x {n} x {k}" + ", bias" * bias + (f", {activation}" if activation else "")
     return Case(name, inputs, {"activation": activation} if activation else {}, **rest)
 
@@ -120,11 +119,8 @@ _MATMUL = Entry(
     peers={"cuBLAS": lambda: matmul_baseline, "torch._int_mm": lambda: _int_mm},
 )
 
-_LARGE = [(size,) * 3 for size in (1024, 2048, 4096, 8192)] + [
-    (8192, 28672, 4096),
-    (8192, 4096, 14336),
-    (4000, 5000, 3000),
-]
+_SQUARE = [(size,) * 3 for size in (1024, 2048, 4096, 8192)]
+_LARGE = [*_SQUARE, (8192, 28672, 4096), (8192, 4096, 14336), (4000, 5000, 3000)]
 _SMALL = [(512, 6144, 4096), (128, 6144, 4096), (16, 6144, 4096), (16, 4096, 14336), (1, 28672, 4096)]
 
 _LINEAR = Entry(
@@ -156,7 +152,7 @@ _LINEAR = Entry(
     ],
     benchmarks=[
         *(_timed(_linear(m, n, k), quick=m in (2048, 4096)) for m, n, k in _LARGE + _SMALL),
-        *(_timed(_linear(m, n, k, dtype=pt.float16)) for m, n, k in _LARGE[1:4]),
+        *(_timed(_linear(m, n, k, dtype=pt.float16)) for m, n, k in _SQUARE[1:]),
         _timed(_linear(4096, 4096, 4096, bias=True), backward=True),
     ],
     peers={"cuBLAS": lambda: linear_baseline},

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate
 from pantile.ops.grouped_gemm import kernels
 from pantile.ops.grouped_gemm.tiles import Groups
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 
 def _shapes(a: TensorSpec, b: TensorSpec, offsets: TensorSpec) -> Any:
     _checks.floating("grouped_matmul", a=a)
     _checks.same_dtype("grouped_matmul", a=a, b=b)
-    if offsets.dtype not in (pt.int32, pt.int64):
-        raise TypeError(f"grouped_matmul: offsets must be int32 or int64, got {offsets.dtype}")
+    _checks.indices("grouped_matmul", offsets=offsets)
     if a.ndim != 2:
         raise ValueError(f"grouped_matmul: a must have shape [M, K], got {list(a.shape)}")
     if b.ndim != 3 or b.shape[1] != a.shape[1]:
@@ -36,7 +33,7 @@ def _forward(a: Array, b: Array, offsets: Array, *, save: bool) -> Any:
     return [c], [a, b, offsets]
 
 
-def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[TensorSpec | None]) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: Specs) -> Any:
     (dc,), (a, b, offsets) = grads, residuals
     (da, db, _), dc = allocate(wanted), dc.contiguous()
     groups = Groups(offsets, a.shape[0], a.dtype, rest=True, result=da)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, listed
 from pantile.ops.grouped_gemm import grouped_matmul
 
 
@@ -37,19 +37,9 @@ def _pytorch() -> Any:
     return lambda a, b, offsets: torch._grouped_mm(a, b, offsets)
 
 
-def integers(values: Any, dtype: pt.DType = pt.int32) -> Input:
-    """An input that holds these values."""
-    array = np.asarray(values, dtype.numpy)
-
-    def fill(x: Any) -> None:
-        x[...] = array if isinstance(x, np.ndarray) else x.new_tensor(array)
-
-    return Input(array.shape, dtype, edit=fill)
-
-
 def _case(name: str, ends: Sequence[int], m: int, n: int, k: int, transposed: bool = False, **rest: Any) -> Case:
     b = Input((len(ends), k, n), scale=max(k, 1) ** -0.5, order=(0, 2, 1) if transposed else None)
-    offsets = integers(ends, rest.pop("index", pt.int32))
+    offsets = listed(ends, rest.pop("index", pt.int32))
     return Case(f"{m} x {n} x {k}, {name}", {"a": (m, k), "b": b, "offsets": offsets}, **rest)
 
 
@@ -69,7 +59,7 @@ def _timed(case: Case, backward: bool = False, quick: bool = False) -> Benchmark
     return Benchmark(case, 2 * m * n * k * gemms, moved * gemms, backward, "grouped", "compute", quick)
 
 
-_OFFSETS = integers([1, 2])
+_OFFSETS = listed([1, 2])
 
 ENTRIES = [
     Entry(

@@ -19,9 +19,8 @@ def tile_height(rows: int, groups: int, dtype: pt.DType) -> int:
     likely = min(mean + 2.5 * math.sqrt(mean) + 2, rows)
     if target is None or dtype is pt.float32:
         return 64
-    return next(
-        (height for height in (_WGMMA_STAGES if target.has_async_mma else (16, 32, 64)) if likely <= height), 128
-    )
+    heights = _WGMMA_STAGES if target.has_async_mma else (16, 32, 64)
+    return next((height for height in heights if likely <= height), 128)
 
 
 def _without_wgmma(call: pt.Call, tile: dict[str, int], warps: int) -> pt.Schedule:
@@ -29,7 +28,7 @@ def _without_wgmma(call: pt.Call, tile: dict[str, int], warps: int) -> pt.Schedu
     return most_stages(call, pt.Schedule(tile=tile, warps=warps, stages=stages, persistent=False, group=8), least=2)
 
 
-def for_matrices(call: pt.Call, matrices: int) -> pt.Schedule:
+def grouped_gemm(call: pt.Call, matrices: int = 1) -> pt.Schedule:
     """For a kernel that multiplies each tile of rows by so many matrices at once."""
     target, height, width = call.target, call.constants["height"], call.dtypes["a"].bytes
     if width == 4:
@@ -50,10 +49,6 @@ def for_matrices(call: pt.Call, matrices: int) -> pt.Schedule:
         group=1 if height <= 64 else 8,
     )
     return most_stages(call, schedule, least=2)
-
-
-def grouped_gemm(call: pt.Call) -> pt.Schedule:
-    return for_matrices(call, 1)
 
 
 def grouped_outer(call: pt.Call) -> pt.Schedule:

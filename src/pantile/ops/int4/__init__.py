@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import pantile as pt
@@ -10,7 +9,7 @@ from pantile.ops import _checks
 from pantile.ops._rows import allocate
 from pantile.ops.gemm import linear, matmul
 from pantile.ops.gemm.kernels import split_k_reduce
-from pantile.ops.int4 import kernels, parts, schedules
+from pantile.ops.int4 import codes, kernels, parts, schedules
 from pantile.ops.int4.weight import UNPACK, Int4Weight
 from pantile.ops.reductions import sum_into
 from pantile.runtime import host
@@ -32,27 +31,24 @@ def _shapes(x: TensorSpec, bias: TensorSpec | None, *weight: Any, columns: int, 
 
 
 def _forward(x: Array, bias: Array | None, *weight: Any, save: bool, columns: int, group: int | None) -> Any:
-    (words, scales, zeros, order), tokens = weight, x.flatten(0, -2)
-    m, n = tokens.shape[0], words.shape[0]
+    packed, order, tokens = codes.Packed(*weight[:3]), weight[3], x.flatten(0, -2)
+    m, n = tokens.shape[0], packed.words.shape[0]
     columns = parts.stored_columns(columns, order)
     if order is not None:
         tokens = kernels.int4_reorder(tokens, order)
     if schedules.repays_unpacking(m):
-        y = linear(tokens, UNPACK(words, scales, zeros, None, columns, group, x.dtype), bias)
+        y = linear(tokens, UNPACK(*packed, None, columns, group, x.dtype), bias)
     else:
         y, splits = host.empty((m, n), x.dtype), schedules.k_splits(m, n, columns)
         if splits == 1:
-            kernels.int4_gemm(tokens, words, scales, zeros, bias, out=y[None], group=group)
+            kernels.int4_gemm(tokens, packed, bias, out=y[None], group=group)
         else:
-            partials = host.empty((splits, m, n), pt.float32)
-            kernels.int4_gemm(tokens, words, scales, zeros, None, out=partials, group=group)
+            partials = kernels.int4_gemm(tokens, packed, None, out=host.empty((splits, m, n), pt.float32), group=group)
             split_k_reduce(partials, bias, out=(y, None))
     return [y.reshape(*x.shape[:-1], n)], list(weight)
 
 
-def _backward(
-    grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[Any], *, columns: int, group: int | None
-) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: list[Any], *, columns: int, group: int | None) -> Any:
     dy, (dbias,) = grads[0].flatten(0, -2), allocate(wanted[1:2])
     if wanted[3]:
         raise RuntimeError("int4_linear: the scales of weight require a gradient, and have none")

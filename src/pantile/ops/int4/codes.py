@@ -8,6 +8,7 @@ matrix instruction wants them in.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import pantile as pt
 
@@ -17,6 +18,13 @@ MIDDLE = 8
 
 # Bits of the fraction, and the greatest exponent.
 _FORMS = {pt.bfloat16: (7, 127), pt.float16: (10, 15)}
+
+
+@pt.bundle("n w, g n, g n?")
+class Packed(NamedTuple):
+    words: Any
+    scales: Any
+    zeros: Any
 
 
 def word_count(columns: int) -> int:
@@ -63,19 +71,12 @@ def _power(exponents: pt.Tile) -> pt.Tile:
     return power + power * 0.0
 
 
-def load(
-    words: pt.Tensor,
-    scales: pt.Tensor,
-    zeros: pt.Tensor | None,
-    n: pt.Span,
-    k: pt.Span,
-    group: int | None,
-    dtype: pt.DType,
-) -> tuple[pt.Tile, pt.Tile]:
+def load(weight: Packed, n: pt.Span, k: pt.Span, group: int | None, dtype: pt.DType) -> tuple[pt.Tile, pt.Tile]:
     """Rows n and columns k of the matrix, as exact values of `dtype` and a float32 scale for each row of each group.
 
     Both are live throughout. The size of k is a power of two, and a block or more.
     """
+    words, scales, zeros = weight
     groups, half = max(k.size // (group or k.size), 1), pt.float16 if dtype is pt.float16 else pt.bfloat16
     g = pt.span("g", k.start // group if group else 0, size=groups)
     packed = words[n, pt.span("w", k.start // 8, size=k.size // 8)]

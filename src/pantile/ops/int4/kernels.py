@@ -7,17 +7,8 @@ from pantile.ops._indices import nan_unless
 from pantile.ops.int4 import codes, schedules
 
 
-@pt.kernel("m k, n w, g n, g n?, n? -> p m n", schedule=schedules.gemm)
-def int4_gemm(
-    x: pt.Tensor,
-    words: pt.Tensor,
-    scales: pt.Tensor,
-    zeros: pt.Tensor | None,
-    bias: pt.Tensor | None,
-    y: pt.Tensor,
-    *,
-    group: int | None,
-) -> None:
+@pt.kernel("m k, Packed, n? -> p m n", schedule=schedules.gemm)
+def int4_gemm(x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.Tensor, *, group: int | None) -> None:
     """A group's scale multiplies its sum, so no weight is rounded.
 
     The schedule's `abreast` is how many groups' MMAs start before the first is used.
@@ -26,7 +17,7 @@ def int4_gemm(
     n, m = pt.tile("n m")
     acc = pt.zeros((m, n), pt.float32)
     for k in pt.steps(inner):
-        values, scale = codes.load(words, scales, zeros, n, k, group, x.dtype)
+        values, scale = codes.load(weight, n, k, group, x.dtype)
         groups, sums = scale.shape[1], []
         for g in pt.unroll(range(groups)):
             columns = slice(g * k.size // groups, (g + 1) * k.size // groups)
@@ -36,18 +27,10 @@ def int4_gemm(
     y[split, m, n] = acc if bias is None else acc + bias[n]
 
 
-@pt.kernel("n w, g n, g n?, k? -> n k", schedule=schedules.unpack)
-def int4_unpack(
-    words: pt.Tensor,
-    scales: pt.Tensor,
-    zeros: pt.Tensor | None,
-    order: pt.Tensor | None,
-    matrix: pt.Tensor,
-    *,
-    group: int | None,
-) -> None:
+@pt.kernel("Packed, k? -> n k", schedule=schedules.UNPACK)
+def int4_unpack(weight: codes.Packed, order: pt.Tensor | None, matrix: pt.Tensor, *, group: int | None) -> None:
     n, k = pt.tile("n k")
-    values, scale = codes.load(words, scales, zeros, n, k, group, matrix.dtype)
+    values, scale = codes.load(weight, n, k, group, matrix.dtype)
     weights = values.reshape(*scale.shape, -1) * scale[:, :, None]
     matrix[n, k if order is None else order[k]] = weights.reshape(values.shape)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import allocate
+from pantile.ops._rows import allocate_outputs
 from pantile.ops.int4 import codes, schedules
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
@@ -27,7 +27,7 @@ def int4_ranges(matrix: pt.Tensor, scales: pt.Tensor, zeros: pt.Tensor | None, *
         zeros[g, n] = pt.clamp(pt.round_even(-low / scale), 0, 15)
 
 
-@pt.kernel("n k, g n, g n? -> n w: int32", schedule=schedules.pack)
+@pt.kernel("n k, g n, g n? -> n w: int32", schedule=schedules.PACK)
 def int4_encode(
     matrix: pt.Tensor, scales: pt.Tensor, zeros: pt.Tensor | None, words: pt.Tensor, *, group: int | None
 ) -> None:
@@ -49,14 +49,14 @@ def _code(source: pt.Tensor, n: pt.Tile, k: pt.Tile, packing: str) -> pt.Tile:
     return source[n // 8, k] + (0x11111111 if packing == "gptq1" else 0) >> place * 4 & 15
 
 
-@pt.kernel("a b, k? -> n w: int32", schedule=schedules.pack)
+@pt.kernel("a b, k? -> n w: int32", schedule=schedules.PACK)
 def int4_repack(source: pt.Tensor, order: pt.Tensor | None, words: pt.Tensor, *, packing: str) -> None:
     n, w = pt.tile("n w")
     rows = n.index[:, None]
     words[n, w] = codes.pack(lambda k: _code(source, rows, (k if order is None else order[k])[None, :], packing), w)
 
 
-@pt.kernel("a w -> w n: uint8", schedule=schedules.pack)
+@pt.kernel("a w -> w n: uint8", schedule=schedules.PACK)
 def int4_zeros(source: pt.Tensor, zeros: pt.Tensor, *, packing: str) -> None:
     """An int8 source is not packed, and counts from -8."""
     n, g = pt.tile("n w")
@@ -69,43 +69,26 @@ def _parts(rows: int, columns: int, groups: int, dtype: pt.DType, zeros: bool) -
     return [words, TensorSpec((groups, rows), dtype), TensorSpec((groups, rows), pt.uint8) if zeros else None]
 
 
-def _quantized(w: Any, group: int | None, symmetric: bool) -> list[TensorSpec | None]:
-    return _parts(w.shape[0], w.shape[1], codes.group_count(w.shape[1], group), w.dtype, not symmetric)
-
-
 def _quantize_shapes(w: TensorSpec, *, group: int | None, symmetric: bool) -> Any:
     _checks.floating("Int4Weight.quantize", w=w)
-    return _quantized(w, group, symmetric), []
+    return _parts(w.shape[0], w.shape[1], codes.group_count(w.shape[1], group), w.dtype, not symmetric), []
 
 
 def _quantize(w: Array, *, save: bool, group: int | None, symmetric: bool) -> Any:
-    words, scales, zeros = allocate(_quantized(w, group, symmetric))
+    words, scales, zeros = allocate_outputs(_quantize_shapes, w, group=group, symmetric=symmetric)
     int4_ranges(w, out=(scales, zeros), group=group)
     int4_encode(w, scales, zeros, out=words, group=group)
     return [words, scales, zeros], []
 
 
-def _converted(scales: Any, zeros: Any, columns: int) -> list[TensorSpec | None]:
-    return _parts(scales.shape[0], columns, scales.shape[1], scales.dtype, zeros is not None)
-
-
 def _convert_shapes(source: TensorSpec, scales: TensorSpec, zeros: Any, order: Any, *, columns: int, **_: str) -> Any:
-    return _converted(scales, zeros, columns), []
+    return _parts(scales.shape[0], columns, scales.shape[1], scales.dtype, zeros is not None), []
 
 
-def _convert(
-    source: Array,
-    scales: Array,
-    zeros: Array | None,
-    order: Array | None,
-    *,
-    save: bool,
-    columns: int,
-    packing: str,
-    zero_packing: str,
-) -> Any:
+def _convert(*tensors: Any, save: bool, columns: int, packing: str, zero_packing: str) -> Any:
     """Each tensor has the matrix's rows along its first axis."""
-    words, own_scales, own_zeros = allocate(_converted(scales, zeros, columns))
+    source, scales, zeros, order = tensors
+    words, own_scales, own_zeros = allocate_outputs(_convert_shapes, *tensors, columns=columns)
     int4_repack(source, order, out=words, packing=packing)
     if zeros is not None:
         int4_zeros(zeros, out=own_zeros, packing=zero_packing)

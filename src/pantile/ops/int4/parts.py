@@ -32,15 +32,10 @@ def spec(owner: str, name: str, x: Any) -> TensorSpec:
     return TensorSpec(tuple(x.shape), as_dtype(x.dtype, f"{owner}: the dtype of {name}"))
 
 
-def _require_dtype(owner: str, name: str, x: TensorSpec, dtypes: Sequence[pt.DType]) -> None:
-    if x.dtype not in dtypes:
-        raise TypeError(f"{owner}: {name} must be {' or '.join(dtype.name for dtype in dtypes)}, got {x.dtype}")
-
-
 def require(owner: str, name: str, x: Any, shape: str, dtypes: Sequence[pt.DType]) -> tuple[int, ...]:
     """The shape of a tensor, which must match one such as "N 16", where a word stands for any size."""
     found, sizes = spec(owner, name, x), shape.split()
-    _require_dtype(owner, name, found, dtypes)
+    _checks.dtypes(owner, dtypes, **{name: found})
     if len(sizes) != found.ndim or any(a.isdigit() and int(a) != b for a, b in zip(sizes, found.shape, strict=True)):
         raise ValueError(f"{owner}: {name} must have shape [{', '.join(sizes)}], got {list(found.shape)}")
     return tuple(found.shape)
@@ -68,8 +63,7 @@ def check(owner: str, columns: int, group: int | None, *tensors: Any, prefix: st
         "order": ((columns,), [pt.int32]),
     }
     for (name, (shape, dtypes)), x in zip(wanted.items(), tensors, strict=True):
-        if x is not None:
-            _require_dtype(owner, prefix + name, x, dtypes)
-            _checks.shaped(owner, shape, f"K={columns} and group={group}", **{prefix + name: x})
+        _checks.dtypes(owner, dtypes, **{prefix + name: x})
+        _checks.shaped(owner, shape, f"K={columns} and group={group}", **{prefix + name: x})
     if scales.dtype is pt.uint8 and (zeros is not None or group != codes.BLOCK):
         raise ValueError(f"{owner}: {prefix}scales are MXFP4's, which has groups of {codes.BLOCK} and no zeros")

@@ -24,6 +24,9 @@ class Shape(NamedTuple):
     resident: range = range(1, 2)
 
 
+PACK = pt.Schedule(tile={"n": 16, "w": 16}, warps=4, stages=1)
+UNPACK = pt.Schedule(tile={"n": 32, "k": 256}, warps=4, stages=1)
+
 _REDUCTION = 130_000  # what adding up partials costs, in weights that a multiprocessor gets through meanwhile
 _LEAST_SPLIT = 1024  # columns
 
@@ -49,9 +52,8 @@ def _cost(target: Target, m: int, n: int, k: int, shape: Shape, splits: int) -> 
     if splits > 1 and load >= shape.resident.stop:
         return math.inf
     uneven = 1.15 if load >= shape.resident.stop > 2 else 1
-    return max(load, shape.resident.start) * uneven * shape.n * k / splits + _REDUCTION * (splits > 1) * (
-        1 + splits * m / 64
-    )
+    reduction = _REDUCTION * (1 + splits * m / 64) if splits > 1 else 0
+    return max(load, shape.resident.start) * uneven * shape.n * k / splits + reduction
 
 
 def gemm(call: pt.Call) -> pt.Schedule:
@@ -75,18 +77,12 @@ def k_splits(m: int, n: int, k: int) -> int:
     target = host.target()
     if target is None:
         return 1
-    return min(
-        range(1, max(k // _LEAST_SPLIT, 1) + 1),
-        key=lambda splits: min(_cost(target, m, n, k, shape, splits) for shape in _shapes(target, m)),
-    )
+    choices = range(1, max(k // _LEAST_SPLIT, 1) + 1)
+    return min((_cost(target, m, n, k, shape, splits), splits) for splits in choices for shape in _shapes(target, m))[1]
 
 
 def repays_unpacking(m: int) -> bool:
     return m > 768
-
-
-def unpack(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"n": 32, "k": 256}, warps=4, stages=1)
 
 
 def reorder(call: pt.Call) -> pt.Schedule:
@@ -95,7 +91,3 @@ def reorder(call: pt.Call) -> pt.Schedule:
 
 def ranges(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"n": 32, "k": min(call.constants["group"] or 128, 128)}, warps=4, stages=1)
-
-
-def pack(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"n": 16, "w": 16}, warps=4, stages=1)

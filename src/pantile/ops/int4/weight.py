@@ -22,18 +22,15 @@ _SYMMETRIC_V2 = 0x88888888 - (1 << 32)  # eight zeros of 8, which version 1 woul
 
 def _unpack_shapes(words: TensorSpec, *rest: Any, columns: int, group: int | None, dtype: pt.DType | None) -> Any:
     parts.check("Int4Weight.dequantize", columns, group, words, *rest)
-    if dtype not in (None, *_checks.FLOATS):
-        raise TypeError(f"Int4Weight.dequantize: dtype must be float16, bfloat16 or float32, got {dtype}")
+    _checks.floating("Int4Weight.dequantize", dtype=dtype)
     return [TensorSpec((words.shape[0], columns), dtype or parts.natural_dtype(rest[0]))], []
 
 
 def _unpack(words: Array, *rest: Any, save: bool, columns: int, group: int | None, dtype: pt.DType | None) -> Any:
-    stored = parts.stored_columns(columns, rest[2])
-    matrix = host.empty((words.shape[0], stored), dtype or parts.natural_dtype(rest[0]))
-    kernels.int4_unpack(words, *rest, out=matrix, group=group)
-    if stored != columns:
-        matrix = host.copy(matrix[:, :columns], host.empty((words.shape[0], columns), matrix.dtype))
-    return [matrix], []
+    scales, zeros, order = rest
+    matrix = host.empty((words.shape[0], parts.stored_columns(columns, order)), dtype or parts.natural_dtype(scales))
+    kernels.int4_unpack(codes.Packed(words, scales, zeros), order, out=matrix, group=group)
+    return [matrix[:, :columns].contiguous()], []
 
 
 UNPACK = host.Operator(

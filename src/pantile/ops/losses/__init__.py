@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,12 @@ import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate, as_rows
 from pantile.ops.losses import chunks, kernels, rows, schedules
-from pantile.ops.losses.rows import Options, Statistics
+from pantile.ops.losses.rows import Options
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
-
-Wanted = Sequence[TensorSpec | None]
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 _OPTIONS = {"ignore_index": int, "reduction": str, "label_smoothing": float, "softcap": float | None}
+_LINEAR = "linear_cross_entropy"
 _VARYING = "label_smoothing softcap"
 
 
@@ -25,8 +23,7 @@ def _check(operator: str, name: str, x: TensorSpec, target: TensorSpec, options:
     """Checks what both operators take, and describes the loss, the labels and their count."""
     _checks.floating(operator, **{name: x})
     _checks.not_scalar(operator, **{name: x})
-    if target.dtype not in (pt.int32, pt.int64):
-        raise TypeError(f"{operator}: target must be int32 or int64, got {target.dtype}")
+    _checks.indices(operator, target=target)
     _checks.shaped(operator, x.shape[:-1], f"all but the last dimension of {name}", target=target)
     _checks.countable(operator, "elements", target=math.prod(target.shape))
     if not -(2**63) <= options.ignore_index < 2**63:
@@ -57,20 +54,22 @@ def _shapes(logits: TensorSpec, target: TensorSpec, **given: Any) -> Any:
 
 def _forward(logits: Array, target: Array, *, save: bool, **given: Any) -> Any:
     options, classes = Options(**given), logits.shape[-1]
-    labels, count = rows.label("cross_entropy", target, classes, options)
+    labels, count = kernels.label_targets(target.flatten(), options.ignore_index, classes, operator="cross_entropy")
     width = schedules.logit_width(as_rows(logits)[0])
-    found, losses = Statistics.allocate(target.size, classes, width, options), host.empty(labels.shape, pt.float32)
+    found, losses = rows.statistics(target.size, classes, width, options), host.empty(labels.shape, pt.float32)
     matrix, row_labels, *out = _beside(logits, labels, *found)
-    kernels.logit_statistics(matrix, row_labels, out=tuple(out), width=width, **options.of_cap)
-    softmax = found.conclude(labels, losses, classes, width, options, softmax=save)
+    kernels.logit_statistics(matrix, row_labels, out=kernels.Statistics(*out), width=width, **options.of_cap)
+    softmax = [host.empty(labels.shape, pt.float32) if save else None for _ in range(2)]
+    kernels.row_losses(labels, found, classes, options.label_smoothing, out=(losses, *softmax), width=width)
     return [rows.reduce(losses, count, target.shape, options)], [logits, labels, count, *softmax]
 
 
-def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Wanted, **given: Any) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, **given: Any) -> Any:
     options, (logits, labels, count, *softmax) = Options(**given), residuals
     dlogits, dlosses = host.empty(logits.shape, logits.dtype), grads[0].expand(logits.shape[:-1]).flatten()
-    *inputs, out = _beside(logits, labels, *softmax, dlosses, dlogits.flatten(0, -2))
-    kernels.logit_gradient(*inputs, options.divisor(count), out=out, **options.of_gradient)
+    matrix, *of_rows, out = _beside(logits, labels, *softmax, dlosses, dlogits.flatten(0, -2))
+    of_rows.append(options.divisor(count))
+    kernels.logit_gradient(matrix, kernels.Rows(*of_rows), out=out, **options.of_gradient)
     return [dlogits, None]
 
 
@@ -82,10 +81,8 @@ def _is_early(dtype: pt.DType, options: Options) -> bool:
     return options.reduction != "none" and dtype is not pt.float16
 
 
-def _linear_shapes(
-    x: TensorSpec, weight: TensorSpec, target: TensorSpec, *, x_learns: bool, weight_learns: bool, **given: Any
-) -> Any:
-    name, options = "linear_cross_entropy", Options(**given)
+def _linear_shapes(x: TensorSpec, weight: TensorSpec, target: TensorSpec, **given: Any) -> Any:
+    name, options = _LINEAR, Options(**given)
     loss, labels, count = _check(name, "x", x, target, options)
     _checks.same_dtype(name, x=x, weight=weight)
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
@@ -94,47 +91,32 @@ def _linear_shapes(
     _checks.countable(name, "classes", weight=weight.shape[0])
     if not _is_early(x.dtype, options):
         return [loss], [x, weight, labels, count]
-    pairs = (x, x_learns), (weight, weight_learns)
+    pairs = (x, options.x_learns), (weight, options.weight_learns)
     return [loss], [TensorSpec(each.shape, each.dtype) if learns else None for each, learns in pairs]
 
 
-def _linear_forward(
-    x: Array, weight: Array, target: Array, *, save: bool, x_learns: bool, weight_learns: bool, **given: Any
-) -> Any:
+def _linear_forward(x: Array, weight: Array, target: Array, *, save: bool, **given: Any) -> Any:
     options = Options(**given)
     early = save and _is_early(x.dtype, options)
-    dx, dweight = allocate(
-        [x.spec() if early and x_learns else None, weight.spec() if early and weight_learns else None]
-    )
-    labels, count = rows.label("linear_cross_entropy", target, weight.shape[0], options)
-    losses = chunks.run(x.flatten(0, -2), weight, labels, count, options, None, dx and dx.flatten(0, -2), dweight)
+    dx = host.empty(x.shape, x.dtype) if early and options.x_learns else None
+    dweight = host.empty(weight.shape, weight.dtype) if early and options.weight_learns else None
+    labels, count = kernels.label_targets(target.flatten(), options.ignore_index, weight.shape[0], operator=_LINEAR)
+    losses = chunks.run([x, weight, labels, count], options, None, dx, dweight)
     return [rows.reduce(losses, count, target.shape, options)], [dx, dweight] if early else [x, weight, labels, count]
 
 
-def _scaled(gradient: Array, dloss: Array, *, in_place: bool) -> Array:
-    scaled = gradient if in_place else host.empty(gradient.shape, gradient.dtype)
-    if in_place:
-        kernels.scale_in_place(gradient.flatten(), dloss)
-    else:
-        kernels.scale_gradient(gradient.flatten(), dloss, out=scaled.flatten())
-    return scaled
+def _scaled(gradient: Array, dloss: Array, *, in_place: bool) -> Any:
+    if not in_place:
+        return kernels.scale_gradient(gradient.flatten(), dloss).reshape(gradient.shape)
+    kernels.scale_in_place(gradient.flatten(), dloss)
+    return gradient
 
 
-def _linear_backward(
-    grads: Sequence[Any],
-    residuals: Sequence[Any],
-    wanted: Any,
-    *,
-    x_learns: bool,
-    weight_learns: bool,
-    last: bool = False,
-    **given: Any,
-) -> Any:
+def _linear_backward(grads: list[Any], residuals: list[Any], wanted: Any, *, last: bool = False, **given: Any) -> Any:
     options, (dloss,) = Options(**given), grads
     if not _is_early((wanted[0] or wanted[1]).dtype, options):
-        (x, weight, labels, count), (dx, dweight, _) = residuals, allocate(wanted)
-        dlosses = dloss.expand(x.shape[:-1]).flatten()
-        chunks.run(x.flatten(0, -2), weight, labels, count, options, dlosses, dx and dx.flatten(0, -2), dweight)
+        dx, dweight, _ = allocate(wanted)
+        chunks.run(residuals, options, dloss.expand(residuals[0].shape[:-1]).flatten(), dx, dweight)
         return [dx, dweight, None]
     gradients = []
     for name, early, spec in zip(("x", "weight"), residuals, wanted, strict=False):
@@ -148,7 +130,7 @@ _CROSS_ENTROPY = host.Operator(
     "cross_entropy", "logits target", _OPTIONS, _shapes, _forward, _backward, varying=_VARYING
 )
 _LINEAR_CROSS_ENTROPY = host.Operator(
-    "linear_cross_entropy",
+    _LINEAR,
     "x weight target",
     {**_OPTIONS, "x_learns": bool, "weight_learns": bool},
     _linear_shapes,

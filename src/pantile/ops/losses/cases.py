@@ -19,20 +19,13 @@ def _reduced(losses: Any, kept: Any, reduction: str) -> Any:
     return losses.sum() / (max(int(kept.sum()), 1) if reduction == "mean" else 1)
 
 
-def reference(
-    logits: Any,
-    target: Any,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    softcap: float | None = None,
-) -> Any:
-    if softcap is not None:
+def reference(logits: Any, target: Any, ignore_index: int = -100, reduction: str = "mean", **options: Any) -> Any:
+    if softcap := options.get("softcap"):
         logits = softcap * np.tanh(logits / softcap)
     shifted = logits - logits.max(-1, keepdims=True, initial=-math.inf)
     surprise = np.log(np.exp(shifted).sum(-1, keepdims=True)) - shifted
     losses = np.where(np.arange(logits.shape[-1]) == target[..., None], surprise, 0).sum(-1)
-    if label_smoothing:
+    if label_smoothing := options.get("label_smoothing"):
         losses = (1 - label_smoothing) * losses + label_smoothing * surprise.mean(-1)
     kept = target != ignore_index
     return _reduced(np.where(kept, losses, 0), kept, reduction)

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import pantile as pt
 from pantile.ops._rows import cdiv
 from pantile.ops.gemm import multiply, packed
 from pantile.ops.losses import kernels, schedules
-from pantile.ops.losses.rows import Options, Statistics
+from pantile.ops.losses.rows import Options, statistics
 from pantile.runtime import host
 from pantile.runtime.host import Array
 
 
 def run(
-    x: Array,
-    weight: Array,
-    labels: Array,
-    count: Array,
-    options: Options,
-    dlosses: Array | None = None,
-    dx: Array | None = None,
-    dweight: Array | None = None,
+    inputs: Sequence[Array], options: Options, dlosses: Array | None, dx: Array | None, dweight: Array | None
 ) -> Array:
-    """Gives the loss of each row of the matrix x, and writes those of the two gradients that are passed.
+    """Gives the loss of each row of x, and writes those of the two gradients that are passed.
 
-    `dlosses` is the gradient of each row's loss before a mean divides it, and is 1 by default.
+    `inputs` is x, the weight, the labels and their count. `dlosses` is the gradient of each row's loss before a mean
+    divides it, and None stands for 1.
     """
-    rows, classes = x.shape[0], weight.shape[0]
-    x, weight = packed(x, classes), packed(weight, rows)
+    x, weight, labels, count = inputs
+    rows, classes = labels.size, weight.shape[0]
+    x, weight = packed(x.flatten(0, -2), classes), packed(weight, rows)
     width = schedules.gemm_width(x.dtype)
     parts = cdiv(classes, width)
     step = schedules.chunk_rows(parts * width * x.dtype.bytes)
@@ -37,17 +34,17 @@ def run(
     for start in range(0, max(rows, 1), step):
         chunk, size = slice(start, start + step), min(step, rows - start)
         logits = scratch and scratch[:size].flatten(1)[:, :classes]
-        found = Statistics.allocate(size, classes, width, options)
-        kernels.gemm_statistics(x[chunk], weight.mT, labels[chunk], out=(*found, logits), width=width, **options.of_cap)
-        softmax = found.conclude(labels[chunk], losses[chunk], classes, width, options, softmax=logits is not None)
+        found = statistics(size, classes, width, options)
+        kernels.gemm_statistics(x[chunk], weight.mT, labels[chunk], out=(found, logits), width=width, **options.of_cap)
+        row_maxima, scales = (scratch and host.empty((size,), pt.float32) for _ in range(2))
+        out = losses[chunk], row_maxima, scales
+        kernels.row_losses(labels[chunk], found, classes, options.label_smoothing, out=out, width=width)
         if scratch is None or logits is None:
             continue
-        factors = dlosses and dlosses[chunk], options.divisor(count)
-        kernels.shifted_gradient(
-            scratch[:size], found.maxima, labels[chunk], *softmax, *factors, classes, **options.of_gradient
-        )
+        given = kernels.Rows(labels[chunk], row_maxima, scales, dlosses and dlosses[chunk], options.divisor(count))
+        kernels.shifted_gradient(scratch[:size], found.maxima, given, classes, **options.of_gradient)
         if dx is not None:
-            multiply(logits, weight, dx[chunk])
+            multiply(logits, weight, dx.flatten(0, -2)[chunk])
         if sums is not None and start == 0:
             multiply(logits.mT, x[chunk], sums)
         elif sums is not None:

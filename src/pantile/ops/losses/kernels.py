@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops._online_softmax import LOG2_E, inverse, weights
@@ -14,13 +14,32 @@ IGNORED, INVALID = -1, -2
 """The labels of rows whose target is `ignore_index`, and of those whose target is no class."""
 
 
+@pt.bundle("z m, z m p, z m p, z m p?")
+class Statistics(NamedTuple):
+    """The logit of each row's label, and what each part of the row leaves. Only label smoothing needs `gaps`."""
+
+    picks: Any
+    maxima: Any
+    sums: Any
+    gaps: Any
+
+
+@pt.bundle("z m, z m, z m, z m?, ()?")
+class Rows(NamedTuple):
+    """What the gradient needs of each row, and what a mean divides by. Without `dlosses`, those are 1."""
+
+    labels: Any
+    row_maxima: Any
+    scales: Any
+    dlosses: Any
+    count: Any
+
+
 def _capped(x: pt.Tile, softcap: Any) -> pt.Tile:
     return x.astype(pt.float32) if softcap is None else softcap * pt.tanh(x * (1 / softcap))
 
 
-def _summarise(
-    x: pt.Tile, m: pt.Span, n: pt.Span, maxima: pt.Tensor, sums: pt.Tensor, gaps: pt.Tensor | None
-) -> pt.Tile:
+def _summarise(x: pt.Tile, m: pt.Span, n: pt.Span, found: Statistics) -> pt.Tile:
     """Stores each row's largest logit, and the sums of `exp(x - max)` and of `x - max`. Gives `x - max`.
 
     x has all the columns of `n.pad()`, so that only the last part of a row pays for a mask.
@@ -30,10 +49,10 @@ def _summarise(
         x = pt.where(live, x, -math.inf)
     row_max = pt.max(x, 1, keepdims=True)
     shifted = x - pt.where(row_max == -math.inf, 0.0, row_max)
-    maxima[..., m, part] = row_max[:, 0]
-    sums[..., m, part] = pt.sum(pt.exp2(shifted * LOG2_E), 1)
-    if gaps is not None:
-        gaps[..., m, part] = pt.sum(pt.where(live, shifted, 0.0), 1)
+    found.maxima[..., m, part] = row_max[:, 0]
+    found.sums[..., m, part] = pt.sum(pt.exp2(shifted * LOG2_E), 1)
+    if found.gaps is not None:
+        found.gaps[..., m, part] = pt.sum(pt.where(live, shifted, 0.0), 1)
     return shifted
 
 
@@ -46,17 +65,11 @@ def _pick(x: pt.Tile, column: pt.Tile) -> pt.Tile:
 
 
 def _gradient(
-    x: pt.Tile,
-    columns: pt.Tile,
-    row: list[pt.Tile],
-    count: pt.Tensor | None,
-    classes: pt.Tile | int,
-    smoothing: Any,
-    softcap: Any,
+    x: pt.Tile, columns: pt.Tile, row: list[pt.Tile], count: Any, classes: pt.Tile | int, smoothing: Any, softcap: Any
 ) -> pt.Tile:
     """By the logits, given as x after the cap. `row` is each row's label, max, scale and the gradient of its loss.
 
-    `smoothing` and `softcap` are None where they do not apply.
+    `count`, `smoothing` and `softcap` are None where they do not apply.
     """
     label, row_max, scale, factor = row
     if count is not None:
@@ -71,7 +84,7 @@ def _gradient(
     return pt.where(label == IGNORED, 0.0, slope)
 
 
-@pt.kernel("m -> m: int32, (): float32", schedule=schedules.alone)
+@pt.kernel("m -> m: int32, (): float32", schedule=schedules.ALONE)
 def label_targets(
     target: pt.Tensor, labels: pt.Tensor, count: pt.Tensor, ignore_index: int, classes: int, *, operator: str
 ) -> None:
@@ -88,36 +101,24 @@ def label_targets(
     count[()] = pt.maximum(pt.sum(kept), 1)
 
 
-@pt.kernel("... m n, ... m -> ... m, ... m p, ... m p, ... m p?", schedule=schedules.statistics)
+@pt.kernel("... m n, ... m -> Statistics(z=...)", schedule=schedules.statistics)
 def logit_statistics(
-    logits: pt.Tensor,
-    labels: pt.Tensor,
-    picks: pt.Tensor,
-    maxima: pt.Tensor,
-    sums: pt.Tensor,
-    gaps: pt.Tensor | None,
-    softcap: float,
-    *,
-    width: int,
-    capped: bool,
+    logits: pt.Tensor, labels: pt.Tensor, found: Statistics, softcap: float, *, width: int, capped: bool
 ) -> None:
-    """A part has `width` columns. `picks` gets the logit of each row's label."""
+    """A part has `width` columns."""
     m, n = pt.tile("m n", size=(None, width))
     cap = softcap if capped else None
-    _summarise(_capped(logits[..., m, n.pad()], cap), m, n, maxima, sums, gaps)
+    _summarise(_capped(logits[..., m, n.pad()], cap), m, n, found)
     if n.start == 0:
-        picks[..., m] = _capped(logits[..., m.index, labels[..., m]], cap)
+        found.picks[..., m] = _capped(logits[..., m.index, labels[..., m]], cap)
 
 
-@pt.kernel("m k, k n, m -> m, m part, m part, m part?, m n?", schedule=schedules.gemm_statistics)
+@pt.kernel("m k, k n, m -> Statistics(z= p=part), m n?", schedule=schedules.gemm_statistics)
 def gemm_statistics(
     a: pt.Tensor,
     b: pt.Tensor,
     labels: pt.Tensor,
-    picks: pt.Tensor,
-    maxima: pt.Tensor,
-    sums: pt.Tensor,
-    gaps: pt.Tensor | None,
+    found: Statistics,
     shifted: pt.Tensor | None,
     softcap: float,
     *,
@@ -129,19 +130,16 @@ def gemm_statistics(
     cap = softcap if capped else None
     column = labels[m] - n.start
     x = _capped(multiply(a, b, m, n.pad(), "k", False), cap)
-    picks[pt.where((column >= 0) & (column < width), m.index, -1)] = _pick(x, column[:, None])
-    below = _summarise(x, m, n, maxima, sums, gaps)
+    found.picks[pt.where((column >= 0) & (column < width), m.index, -1)] = _pick(x, column[:, None])
+    below = _summarise(x, m, n, found)
     if shifted is not None:
         shifted[m, n] = below
 
 
-@pt.kernel("m, m, m p, m p, m p? -> m, m?, m?", schedule=schedules.losses)
+@pt.kernel("m, Statistics(z=) -> m, m?, m?", schedule=schedules.losses)
 def row_losses(
     labels: pt.Tensor,
-    picks: pt.Tensor,
-    maxima: pt.Tensor,
-    sums: pt.Tensor,
-    gaps: pt.Tensor | None,
+    found: Statistics,
     losses: pt.Tensor,
     row_maxima: pt.Tensor | None,
     scales: pt.Tensor | None,
@@ -151,6 +149,7 @@ def row_losses(
     width: int,
 ) -> None:
     """The softmax of a row is `exp(x - row_max) * scale`."""
+    picks, maxima, sums, gaps = found
     m = pt.tile("m")
     label, pick = labels[m], picks[m]
     row_max, row_sum, gap = pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m,)), pt.zeros((m,))
@@ -170,7 +169,7 @@ def row_losses(
         row_maxima[m], scales[m] = row_max[:, 0], inverse(row_sum)
 
 
-@pt.kernel("m, ()? -> ()", schedule=schedules.alone)
+@pt.kernel("m, ()? -> ()", schedule=schedules.ALONE)
 def total_loss(losses: pt.Tensor, count: pt.Tensor | None, loss: pt.Tensor) -> None:
     """The leading bits of the losses are summed apart from the rest, so that the total is rounded about once."""
     coarse, fine = pt.zeros((pt.tile_size("m"),)), pt.zeros((pt.tile_size("m"),))
@@ -183,37 +182,22 @@ def total_loss(losses: pt.Tensor, count: pt.Tensor | None, loss: pt.Tensor) -> N
     loss[()] = total if count is None else total / count[()]
 
 
-@pt.kernel("... m n, ... m, ... m, ... m, ... m, ()? -> ... m n", schedule=schedules.gradient)
+@pt.kernel("... m n, Rows(z=...) -> ... m n", schedule=schedules.gradient)
 def logit_gradient(
-    logits: pt.Tensor,
-    labels: pt.Tensor,
-    row_maxima: pt.Tensor,
-    scales: pt.Tensor,
-    dlosses: pt.Tensor,
-    count: pt.Tensor | None,
-    dlogits: pt.Tensor,
-    smoothing: float,
-    softcap: float,
-    *,
-    smoothed: bool,
-    capped: bool,
+    logits: pt.Tensor, rows: Rows, dlogits: pt.Tensor, smoothing: float, softcap: float, *, smoothed: bool, capped: bool
 ) -> None:
     m, n = pt.tile("m n")
     cap = softcap if capped else None
     x = _capped(logits[..., m, n], cap)
-    row = [each[..., m][:, None] for each in (labels, row_maxima, scales, dlosses)]
-    dlogits[..., m, n] = _gradient(x, n.index, row, count, pt.size("n"), smoothing if smoothed else None, cap)
+    row = [each[..., m][:, None] for each in (rows.labels, rows.row_maxima, rows.scales, rows.dlosses)]
+    dlogits[..., m, n] = _gradient(x, n.index, row, rows.count, pt.size("n"), smoothing if smoothed else None, cap)
 
 
-@pt.kernel("m p w!, m p, m, m, m, m?, ()? ->", schedule=schedules.shifted_gradient)
+@pt.kernel("m p w!, m p, Rows(z=) ->", schedule=schedules.shifted_gradient)
 def shifted_gradient(
     shifted: pt.Tensor,
     maxima: pt.Tensor,
-    labels: pt.Tensor,
-    row_maxima: pt.Tensor,
-    scales: pt.Tensor,
-    dlosses: pt.Tensor | None,
-    count: pt.Tensor | None,
+    rows: Rows,
     classes: int,
     smoothing: float,
     softcap: float,
@@ -221,7 +205,8 @@ def shifted_gradient(
     smoothed: bool,
     capped: bool,
 ) -> None:
-    """Replaces what `gemm_statistics` left by the gradient of the logits. Without `dlosses`, those are 1."""
+    """Replaces what `gemm_statistics` left by the gradient of the logits."""
+    labels, row_maxima, scales, dlosses, count = rows
     m, p, w = pt.index("m"), pt.tile("p"), pt.span("w")
     x = shifted[m, p, w] + maxima[m, p][:, None]
     row = [labels[m], row_maxima[m], scales[m], pt.full((), 1.0) if dlosses is None else dlosses[m]]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
+from pantile.ops._peers import capturable
 from pantile.ops._registry import Function
 from pantile.ops.losses import schedules
 
@@ -18,34 +17,17 @@ def plain(logits: Any, target: Any) -> Any:
     return torch.nn.functional.cross_entropy(logits.float(), target)
 
 
+def _autograd_function(name: str, forward: Function, backward: Function) -> Any:
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(name, (importlib.import_module("torch").autograd.Function,), methods)
+
+
 def _liger(module: str, name: str) -> Function:
-    """Liger reads counts and checks on the host, which a graph cannot hold. It gets them from its last call, free."""
+    """Liger reads counts and checks on the host."""
     torch = importlib.import_module("torch")
     stock = getattr(importlib.import_module(f"liger_kernel.ops.{module}"), name)
-    known: dict[str, Any] = {}
-
-    def remembered(key: str, read: Function) -> Function:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            if not torch.cuda.is_current_stream_capturing():
-                known[key] = read(*arguments, **keywords)
-            return known[key]
-
-        return call
-
-    def spared(method: Function, *reads: tuple[Any, str]) -> Any:
-        def call(*arguments: Any) -> Any:
-            with ExitStack() as stack:
-                for owner, key in reads:
-                    stack.enter_context(mock.patch.object(owner, key, remembered(key, getattr(owner, key))))
-                return method(*arguments)
-
-        return staticmethod(call)
-
-    methods = {
-        "forward": spared(stock.forward, (torch.Tensor, "item"), (torch.Tensor, "__bool__")),
-        "backward": spared(stock.backward, (torch, "equal"), (torch, "tensor")),
-    }
-    function: Any = type(name, (torch.autograd.Function,), methods)
+    forward = capturable(stock.forward, (torch.Tensor, "item"), (torch.Tensor, "__bool__"))
+    function = _autograd_function(name, forward, capturable(stock.backward, (torch, "equal"), (torch, "tensor")))
     return lambda *tensors: function.apply(*tensors)[0].float()
 
 
@@ -78,15 +60,14 @@ def compiled_chunks() -> Function:
     def forward(ctx: Any, x: Any, weight: Any, target: Any) -> Any:
         count, step = (target != -100).sum(), schedules.chunk_rows(len(weight) * x.element_size())
         x, weight = x.detach(), weight.detach()
+        chunks = zip(x.split(step), target.split(step), strict=True)
         if not any(ctx.needs_input_grad):
-            return sum(
-                alone(rows, weight, own, count) for rows, own in zip(x.split(step), target.split(step), strict=True)
-            )
+            return sum(alone(rows, weight, own, count) for rows, own in chunks)
         dx, dweight, losses = torch.empty_like(x), torch.empty_like(weight), []
-        for number, (rows, own, out) in enumerate(zip(x.split(step), target.split(step), dx.split(step), strict=True)):
+        for (rows, own), out in zip(chunks, dx.split(step), strict=True):
             dlogits, loss = both(rows, weight, own, count)
             torch.mm(dlogits, weight, out=out)
-            dweight.addmm_(dlogits.T, rows, beta=min(number, 1))
+            dweight.addmm_(dlogits.T, rows, beta=1 if losses else 0)
             losses.append(loss)
         ctx.save_for_backward(dx, dweight)
         return sum(losses)
@@ -94,6 +75,5 @@ def compiled_chunks() -> Function:
     def backward(ctx: Any, dloss: Any) -> Any:
         return *(scaled(gradient, dloss) for gradient in ctx.saved_tensors), None
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type("Chunked", (torch.autograd.Function,), methods)
+    function = _autograd_function("Chunked", forward, backward)
     return lambda x, weight, target: function.apply(x, weight, target)

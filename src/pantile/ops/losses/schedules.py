@@ -15,6 +15,8 @@ SCRATCH = 512 << 20
 MOST_ROUNDINGS = 12
 """The most chunks whose gradients of the weight are added up in its own dtype. More are added up in float32."""
 
+ALONE = pt.Schedule(tile={"m": 4096}, warps=16, stages=1)
+
 _WHOLE_TILES = 512  # rows, of which a chunk is a multiple if it can be
 _WIDTH = 2048  # logits in a part that is read from memory: one warp's, so that no barrier is needed
 _STATISTICS_PER_THREAD = 64
@@ -46,10 +48,6 @@ def adds_with_tma(dtype: pt.DType) -> bool:
     """Whether TMA adds a GEMM's result to memory, while the warps go on to their next tile."""
     target = host.target()
     return target is not None and target.has_async_mma and dtype is not pt.float32
-
-
-def alone(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"m": 4096}, warps=16, stages=1)
 
 
 def statistics(call: pt.Call) -> pt.Schedule:

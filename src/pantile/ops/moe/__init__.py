@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +14,7 @@ from pantile.ops.moe import arguments, biases, kernels, schedules, sorting
 from pantile.ops.moe.gates import Gate
 from pantile.ops.quantization import quantized, quantized_specs
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
-
-Activation = str | pt.Function
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 _ROW_BLOCKS = (1, arguments.BLOCK)
 
@@ -31,15 +28,12 @@ class _Order(Groups):
         sorting.place_pairs(ids.reshape(-1), out=(self.places.reshape(-1), ends))
         super().__init__(ends, self.pairs, dtype, rest=False)
 
-    def scatter(self, x: Array, weights: Array | None = None) -> Array:
+    def scatter(self, x: Array, weights: Array | None = None) -> Any:
         rows = host.empty((self.pairs, x.shape[1]), x.dtype)
-        sorting.scatter_rows(x, self.places, weights, out=rows, at_once=self.at_once)
-        return rows
+        return sorting.scatter_rows(x, self.places, weights, out=rows, at_once=self.at_once)
 
-    def multiply(self, rows: Array, matrices: Array, out: Array | None = None) -> Array:
-        result = out or host.empty((self.pairs, matrices.shape[2]), rows.dtype)
-        grouped_gemm(rows, matrices, self.tiles, out=result, height=self.height)
-        return result
+    def multiply(self, rows: Array, matrices: Array, out: Array | None = None) -> Any:
+        return grouped_gemm(rows, matrices, self.tiles, out=out, height=self.height)
 
     def multiply_scaled(self, rows: Sequence[Array], w: Array, scale: Array, dtype: pt.DType) -> Array:
         """`rows @ w.mT`, where `rows` is FP8 values and their scales."""
@@ -50,38 +44,24 @@ class _Order(Groups):
         kernels.scaled_experts(rows[0], w.mT, rows[1], scale, self.tiles, out=result, blocks=blocks, height=self.height)
         return result
 
-    def outer(self, a: Array, b: Array, like: Array) -> Array:
+    def outer(self, a: Array, b: Array, like: Array) -> Any:
         """Each expert's `a.T @ b`, laid out as the weights `like` are, so that a framework need not copy it."""
         if by_columns(like.strides):
             return self.outer(b, a, host.empty(like.mT.shape, like.dtype)).mT
-        result = host.empty(like.shape, like.dtype)
-        grouped_outer(a, b, self.bounds, out=result)
-        return result
+        return grouped_outer(a, b, self.bounds, out=host.empty(like.shape, like.dtype))
 
-    def sums(self, rows: Array, weights: Array | None, spec: TensorSpec) -> Array:
-        result = host.empty(spec.shape, spec.dtype)
-        biases.group_sums(rows, weights, self.bounds, out=result)
-        return result
+    def sums(self, rows: Array, weights: Array | None, spec: TensorSpec) -> Any:
+        return biases.group_sums(rows, weights, self.bounds, out=host.empty(spec.shape, spec.dtype))
 
     def gate_inputs(self, gate: Gate, unactivated: Array) -> kernels.GateInputs:
-        pairs = self.places.reshape(-1), self.ids.reshape(-1)
-        return kernels.GateInputs(*gate.halves(unactivated), *gate.halves(gate.bias), *pairs)
+        halves = *gate.halves(unactivated), *gate.halves(gate.bias)
+        return kernels.GateInputs(*halves, self.places.reshape(-1), self.ids.reshape(-1), gate.limit or 0.0, gate.alpha)
 
-    def activate(self, gate: Gate, unactivated: Array) -> Array:
-        hidden = host.empty((self.pairs, unactivated.shape[1] // 2), unactivated.dtype)
-        kernels.gate_forward(self.gate_inputs(gate, unactivated), out=hidden, **gate.functions)
-        return hidden
+    def activate(self, gate: Gate, unactivated: Array) -> Any:
+        return kernels.gate_forward(self.gate_inputs(gate, unactivated), activation=gate.activation)
 
     def combine(self, rows: Array, weights: Array | None, out: Array, bias: Array | None = None) -> None:
         sorting.combine_rows(rows, self.places, weights, bias and self.ids, bias, out=out, at_once=self.at_once)
-
-
-def _shapes(x: TensorSpec, w1: TensorSpec, w2: TensorSpec, *rest: Any, **options: Any) -> Any:
-    weights, ids, w1_scale, _, w1_bias, w2_bias = rest
-    arguments.check(x, w1, w2, *rest)
-    arguments.check_gate(options["activation"], options["limit"])
-    unactivated = TensorSpec((math.prod(ids.shape), w1.shape[1]), x.dtype) if w1_scale is None else None
-    return [TensorSpec(x.shape, x.dtype)], [x, w1, w2, weights, ids, w1_bias, w2_bias, unactivated]
 
 
 def _scaled_rows(order: _Order, x: Array, first: Any, second: Any, gate: Gate) -> Array:
@@ -91,7 +71,7 @@ def _scaled_rows(order: _Order, x: Array, first: Any, second: Any, gate: Gate) -
     unactivated = order.multiply_scaled(rows, first[0], first[1], x.dtype)
     if gate.is_plain:
         gates, ups = gate.halves(unactivated)
-        hidden: Any = tuple(allocate(quantized_specs("moe", gates, narrow, _ROW_BLOCKS)))
+        hidden = allocate(quantized_specs("moe", gates, narrow, _ROW_BLOCKS))
         gated_quantized(gates, ups, out=hidden, activation=gate.activation, block=_ROW_BLOCKS)
     else:
         hidden = quantized(order.activate(gate, unactivated), narrow, _ROW_BLOCKS)
@@ -130,9 +110,7 @@ def _forward(x: Array, w1: Array, w2: Array, *rest: Any, save: bool, **options: 
     return results
 
 
-def _backward(
-    grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[TensorSpec | None], **options: Any
-) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, **options: Any) -> Any:
     (dy,), (x, w1, w2, weights, ids, w1_bias, w2_bias, unactivated) = grads, residuals
     if unactivated is None:
         raise TypeError(f"moe: w1 is {w1.dtype}, and there are no gradients through FP8 experts")
@@ -152,7 +130,7 @@ def _backward(
     dunactivated, hidden = host.empty(unactivated.shape, x.dtype), host.empty(dhidden.shape, x.dtype)
     out = *gate.halves(dunactivated), hidden, dweights and dweights.reshape(-1)
     inputs = order.gate_inputs(gate, unactivated), dhidden, weights, bias_terms
-    kernels.gate_backward(*inputs, out=out, weighs_hidden=not narrow, **gate.functions)
+    kernels.gate_backward(*inputs, out=out, weighs_hidden=not narrow, activation=gate.activation)
     dw2 = None
     if wanted[2] is not None:
         rows = order.scatter(dy.flatten(0, -2), weights.reshape(order.ids.shape)) if narrow else drows
@@ -169,7 +147,7 @@ _MOE = host.Operator(
     "moe",
     "x w1 w2 weights ids w1_scale? w2_scale? w1_bias? w2_bias?",
     {"activation": pt.Function, "interleaved": bool, "limit": float | None, "alpha": float},
-    _shapes,
+    arguments.shapes,
     _forward,
     _backward,
     autocast="x w1 w2",
@@ -184,7 +162,7 @@ def moe(
     weights: Any,
     ids: Any,
     *,
-    activation: Activation = "silu",
+    activation: str | pt.Function = "silu",
     w1_scale: Any = None,
     w2_scale: Any = None,
     w1_bias: Any = None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks
@@ -12,7 +13,7 @@ BLOCK = 128
 """The side of the blocks that share a scale."""
 
 
-def is_fp8(dtype: pt.DType) -> bool:
+def _is_fp8(dtype: pt.DType) -> bool:
     return dtype.is_float and dtype.bytes == 1
 
 
@@ -22,7 +23,7 @@ def has_blocks(scale: TensorSpec | Array, w: TensorSpec | Array) -> bool:
 
 
 def _check_scale(name: str, w: TensorSpec, scale: TensorSpec | None) -> None:
-    if (scale is not None) != is_fp8(w.dtype):
+    if (scale is not None) != _is_fp8(w.dtype):
         raise ValueError(f"moe: {name}_scale must be given for FP8 weights and no others, and {name} is {w.dtype}")
     if scale is None:
         return
@@ -36,27 +37,17 @@ def _check_scale(name: str, w: TensorSpec, scale: TensorSpec | None) -> None:
         )
 
 
-def check(
-    x: TensorSpec,
-    w1: TensorSpec,
-    w2: TensorSpec,
-    weights: TensorSpec,
-    ids: TensorSpec,
-    w1_scale: TensorSpec | None,
-    w2_scale: TensorSpec | None,
-    w1_bias: TensorSpec | None,
-    w2_bias: TensorSpec | None,
-) -> None:
+def shapes(x: TensorSpec, w1: TensorSpec, w2: TensorSpec, *rest: Any, **options: Any) -> Any:
+    weights, ids, w1_scale, w2_scale, w1_bias, w2_bias = rest
     _checks.floating("moe", x=x, weights=weights, w1_bias=w1_bias, w2_bias=w2_bias)
     _checks.not_scalar("moe", x=x, ids=ids)
-    if w1.dtype is not x.dtype and not is_fp8(w1.dtype):
+    if w1.dtype is not x.dtype and not _is_fp8(w1.dtype):
         raise TypeError(f"moe: w1 must be FP8, or {x.dtype} as x is, got {w1.dtype}")
     _checks.same_dtype("moe", w1=w1, w2=w2)
-    if ids.dtype not in (pt.int32, pt.int64):
-        raise TypeError(f"moe: ids must be int32 or int64, got {ids.dtype}")
+    _checks.indices("moe", ids=ids)
     if w1.ndim != 3 or w1.shape[1] % 2 or w1.shape[2] != x.shape[-1]:
-        shapes = _checks.describe(x=x, w1=w1)
-        raise ValueError(f"moe: w1 must have shape [E, 2 * I, {x.shape[-1]}] to match x ({shapes})")
+        given = _checks.describe(x=x, w1=w1)
+        raise ValueError(f"moe: w1 must have shape [E, 2 * I, {x.shape[-1]}] to match x ({given})")
     _checks.shaped("moe", (w1.shape[0], w1.shape[2], w1.shape[1] // 2), "w1", w2=w2)
     _checks.shaped("moe", (*x.shape[:-1], ids.shape[-1]), "the tokens of x", ids=ids)
     _checks.shaped("moe", ids.shape, "ids", weights=weights)
@@ -65,9 +56,12 @@ def check(
     _check_scale("w2", w2, w2_scale)
     _checks.shaped("moe", w1.shape[:2], "w1", w1_bias=w1_bias)
     _checks.shaped("moe", w2.shape[:2], "w2", w2_bias=w2_bias)
+    _check_gate(options["activation"], options["limit"])
+    unactivated = TensorSpec((math.prod(ids.shape), w1.shape[1]), x.dtype) if w1_scale is None else None
+    return [TensorSpec(x.shape, x.dtype)], [x, w1, w2, weights, ids, w1_bias, w2_bias, unactivated]
 
 
-def check_gate(activation: str | pt.Function, limit: float | None) -> None:
+def _check_gate(activation: str | pt.Function, limit: float | None) -> None:
     if limit is not None and not limit > 0:
         raise ValueError(f"moe: limit must be positive, got {limit}")
     if limit is not None and activation != "silu":

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal
+from pantile.ops._formulas import cast_like, library_of
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed
 from pantile.ops._rows import cdiv
 from pantile.ops.elementwise.cases import activate
-from pantile.ops.grouped_gemm.cases import integers
 from pantile.ops.moe import moe, peers
 from pantile.ops.moe.arguments import BLOCK
 
@@ -29,15 +29,26 @@ def _dequantized(w: Any, scale: Any) -> Any:
     return w * scale[(..., *[None] * (3 - scale.ndim))]
 
 
-def _rounded(x: Any, narrow: Callable[[Any], Any], library: Any) -> Any:
-    """x, after a trip through e4m3 in runs that share a scale."""
-    runs = [x[..., start : start + BLOCK] for start in range(0, x.shape[-1], BLOCK)]
+def _rounded(x: Any, narrow: Function) -> Any:
+    """x, after a trip through FP8 in runs that share a scale."""
+    library, runs = library_of(x), [x[..., start : start + BLOCK] for start in range(0, x.shape[-1], BLOCK)]
     scales = [library.amax(abs(run), -1)[..., None].clip(1e-30) / 448 for run in runs]
     return library.concatenate([x[..., :0], *(narrow(run / s) * s for run, s in zip(runs, scales, strict=True))], -1)
 
 
-def _plus(x: Any, bias: Any, expert: int) -> Any:
-    return x if bias is None else x + bias[expert]
+def _gemms(name: str, w: Any, like: Any, operand: Function, options: dict[str, Any]) -> list[Function]:
+    """Each expert's GEMM with these weights, whose scale and bias it takes out of `options`.
+
+    With a scale, `operand` quantises the input, except in float64, which gives the true result.
+    """
+    scale, bias = options.pop(f"{name}_scale", None), options.pop(f"{name}_bias", None)
+
+    def gemm(expert: int, matrix: Any, x: Any) -> Any:
+        y = (x if scale is None or x.itemsize == 8 else operand(x)) @ matrix.T
+        return y if bias is None else y + bias[expert]
+
+    matrices = w if scale is None else cast_like(_dequantized(cast_like(w, scale), scale), like)
+    return [partial(gemm, expert, matrix) for expert, matrix in enumerate(matrices)]
 
 
 def _gated(x: Any, function: Any, interleaved: bool = False, limit: float | None = None, alpha: float = 1.702) -> Any:
@@ -48,66 +59,31 @@ def _gated(x: Any, function: Any, interleaved: bool = False, limit: float | None
     return function(alpha * gate.clip(None, limit)) / alpha * (up.clip(-limit, limit) + 1)
 
 
-def reference(
-    x: Any,
-    w1: Any,
-    w2: Any,
-    weights: Any,
-    ids: Any,
-    activation: str = "silu",
-    w1_scale: Any = None,
-    w2_scale: Any = None,
-    w1_bias: Any = None,
-    w2_bias: Any = None,
-    **form: Any,
-) -> Any:
-    """With scales, the inputs of both GEMMs are quantised, except in float64, which gives the true result."""
-
-    def operand(x: Any) -> Any:
-        exact = w1_scale is None or x.dtype == np.float64
-        return x if exact else _rounded(x, lambda run: run.astype(pt.float8_e4m3fn.numpy).astype(x.dtype), np)
-
-    if w1_scale is not None:
-        w1, w2 = _dequantized(w1, w1_scale), _dequantized(w2, w2_scale)
+def reference(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, activation: str = "silu", **options: Any) -> Any:
+    operand = partial(_rounded, narrow=lambda run: run.astype(pt.float8_e4m3fn.numpy).astype(x.dtype))
+    layers = _gemms("w1", w1, x, operand, options), _gemms("w2", w2, x, operand, options)
     rows, weights, ids = (each.reshape(math.prod(x.shape[:-1]), each.shape[-1]) for each in (x, weights, ids))
     y = np.zeros_like(rows)
-    for expert, (first, second) in enumerate(zip(w1, w2, strict=True)):
+    for expert, (first, second) in enumerate(zip(*layers, strict=True)):
         token, choice = np.nonzero(ids == expert)
-        unactivated = _plus(operand(rows[token]) @ first.T, w1_bias, expert)
-        hidden = _gated(unactivated, lambda gate: activate(gate, activation), **form)
-        np.add.at(y, token, _plus(operand(hidden) @ second.T, w2_bias, expert) * weights[token, choice, None])
+        hidden = _gated(first(rows[token]), lambda gate: activate(gate, activation), **options)
+        np.add.at(y, token, second(hidden) * weights[token, choice, None])
     return y.reshape(x.shape)
 
 
-def baseline(
-    x: Any,
-    w1: Any,
-    w2: Any,
-    weights: Any,
-    ids: Any,
-    activation: str = "silu",
-    w1_scale: Any = None,
-    w2_scale: Any = None,
-    w1_bias: Any = None,
-    w2_bias: Any = None,
-    **form: Any,
-) -> Any:
+def baseline(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, activation: str = "silu", **options: Any) -> Any:
     import torch
 
-    def operand(x: Any, narrow: Any = w1.dtype) -> Any:
-        exact = w1_scale is None or x.dtype == torch.float64
-        return x if exact else _rounded(x.float(), lambda run: run.to(narrow).float(), torch).to(x.dtype)
+    def operand(x: Any) -> Any:
+        return _rounded(x.float(), lambda run: run.to(w1.dtype).float()).to(x.dtype)
 
-    if w1_scale is not None:
-        w1, w2 = (_dequantized(w.to(s.dtype), s).to(x.dtype) for w, s in ((w1, w1_scale), (w2, w2_scale)))
-    function = getattr(torch.nn.functional, activation)
+    layers = _gemms("w1", w1, x, operand, options), _gemms("w2", w2, x, operand, options)
     rows, weights, ids = (each[None].flatten(0, -2) for each in (x, weights, ids))
     y = torch.zeros_like(rows)
-    for expert, (first, second) in enumerate(zip(w1, w2, strict=True)):
+    for expert, (first, second) in enumerate(zip(*layers, strict=True)):
         token, choice = torch.where(ids == expert)
-        hidden = _gated(_plus(operand(rows[token]) @ first.T, w1_bias, expert).to(x.dtype), function, **form)
-        result = _plus(operand(hidden) @ second.T, w2_bias, expert) * weights[token, choice, None]
-        y.index_add_(0, token, result.to(y.dtype))
+        hidden = _gated(first(rows[token]).to(x.dtype), getattr(torch.nn.functional, activation), **options)
+        y.index_add_(0, token, (second(hidden) * weights[token, choice, None]).to(y.dtype))
     return y.view(x.shape)
 
 
@@ -173,7 +149,7 @@ def _timed(tokens: int, h: int, i: int, experts: int, choices: int, backward: bo
 
 _SMALL = _case(2, 8, 8, 3, 2)
 _GPT_OSS: dict[str, Any] = {"name": "gpt-oss's form", "interleaved": True, "limit": 1.5}
-_SKIPPED = integers([[0, -1], [1, 1], [3, 1 << 32], [2, 0]], pt.int64)
+_SKIPPED = listed([[0, -1], [1, 1], [3, 1 << 32], [2, 0]], pt.int64)
 
 ENTRIES = [
     Entry(

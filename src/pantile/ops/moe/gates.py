@@ -42,10 +42,6 @@ class Gate:
         """Whether the first GEMM can apply it. Any other takes a pass of its own."""
         return self.limit is None and self.bias is None and not self.interleaved
 
-    @property
-    def functions(self) -> dict[str, Any]:
-        return {"activation": self.activation, "limit": self.limit or 0.0, "alpha": self.alpha}
-
     def halves(self, x: Array | None) -> tuple[Any, Any]:
         """The gate's half of axis 1, and the other."""
         if x is None:

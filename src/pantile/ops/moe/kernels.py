@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.gemm.kernels import accumulate
+from pantile.ops.grouped_gemm.schedules import grouped_gemm
 from pantile.ops.grouped_gemm.tiles import take
 from pantile.ops.moe import schedules
 from pantile.ops.moe.arguments import BLOCK
 from pantile.ops.moe.gates import clamped
 
 
-@pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=schedules.gated_gemm)
+@pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=partial(grouped_gemm, matrices=2))
 def gated_gemm(
     a: pt.Tensor,
     w_gate: pt.Tensor,
@@ -66,7 +68,7 @@ def scaled_experts(
 
 @pt.bundle("m n, m n, e n?, e n?, p, p")
 class GateInputs(NamedTuple):
-    """The halves of the first GEMM's result and of its bias, and the row and the expert of each pair."""
+    """The halves of the first GEMM's result and of its bias, each pair's row and expert, and the gate's numbers."""
 
     gates: Any
     ups: Any
@@ -74,6 +76,8 @@ class GateInputs(NamedTuple):
     up_bias: Any
     places: Any
     ids: Any
+    limit: float
+    alpha: float
 
 
 def _biased(x: pt.Tensor, bias: pt.Tensor | None, row: pt.Tile, expert: pt.Tile, n: pt.Span) -> pt.Tile:
@@ -81,10 +85,8 @@ def _biased(x: pt.Tensor, bias: pt.Tensor | None, row: pt.Tile, expert: pt.Tile,
 
 
 @pt.kernel("GateInputs -> m n", schedule=schedules.row_of_pair)
-def gate_forward(
-    inputs: GateInputs, hidden: pt.Tensor, limit: float, alpha: float, *, activation: pt.Function | None
-) -> None:
-    gates, ups, gate_bias, up_bias, places, ids = inputs
+def gate_forward(inputs: GateInputs, hidden: pt.Tensor, *, activation: pt.Function | None) -> None:
+    gates, ups, gate_bias, up_bias, places, ids, limit, alpha = inputs
     pair, n = pt.index("p"), pt.tile("n")
     row, expert = places[pair], ids[pair]
     gate, up = _biased(gates, gate_bias, row, expert, n), _biased(ups, up_bias, row, expert, n)
@@ -102,8 +104,6 @@ def gate_backward(
     dups: pt.Tensor,
     hidden: pt.Tensor,
     dweights: pt.Tensor | None,
-    limit: float,
-    alpha: float,
     *,
     weighs_hidden: bool,
     activation: pt.Function | None,
@@ -112,7 +112,7 @@ def gate_backward(
 
     `bias_terms` is what the second bias adds to that gradient.
     """
-    gates, ups, gate_bias, up_bias, places, ids = inputs
+    gates, ups, gate_bias, up_bias, places, ids, limit, alpha = inputs
     pair = pt.index("p")
     row, expert, weight = places[pair], ids[pair], weights[pair]
     total = pt.zeros((pt.tile_size("n"),), pt.float32)

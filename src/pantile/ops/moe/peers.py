@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from pantile.ops import _peers
 from pantile.ops._registry import Function
@@ -27,24 +25,11 @@ def transformers() -> Function:
 
 
 def liger() -> Function:
-    """Liger reads a count of tiles on the host, which a graph cannot hold. It gets that from its first call, free.
-
-    It tunes once for a model, and here again for each number of tokens.
-    """
+    """Liger reads a count of tiles on the host. It tunes once for a model, and here for each number of tokens."""
     torch = importlib.import_module("torch")
     fused = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
     for kernel in _peers.tuners("liger_kernel.ops.fused_moe_kernels"):
         kernel.cache.clear()
         _peers.hasten(kernel, 2)
-    read, known = torch.Tensor.item, SimpleNamespace(count=None)
-
-    def item(tensor: Any) -> Any:
-        if not torch.cuda.is_current_stream_capturing():
-            known.count = read(tensor)
-        return known.count
-
-    def call(x: Any, w1: Any, w2: Any, weights: Any, ids: Any) -> Any:
-        with mock.patch.object(torch.Tensor, "item", item):
-            return fused.apply(x, w1, w2, ids, weights)
-
-    return call
+    call = _peers.capturable(fused.apply, (torch.Tensor, "item"))
+    return lambda x, w1, w2, weights, ids: call(x, w1, w2, ids, weights)

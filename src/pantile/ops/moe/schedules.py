@@ -5,7 +5,6 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops._fitting import most_stages
 from pantile.ops._rows import power_of_two
-from pantile.ops.grouped_gemm.schedules import for_matrices
 
 
 def needs_no_sort(tokens: int, choices: int, experts: int) -> bool:
@@ -23,13 +22,8 @@ def place_pairs(call: pt.Call) -> pt.Schedule:
 
 
 def moving(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(
-        tile={"n": 1024 if call.sizes["t"] < 1024 else 2048}, warps=128 // call.target.warp_size, stages=1
-    )
-
-
-def gated_gemm(call: pt.Call) -> pt.Schedule:
-    return for_matrices(call, 2)
+    width = 1024 if call.sizes["t"] < 1024 else 2048
+    return pt.Schedule(tile={"n": width}, warps=128 // call.target.warp_size, stages=1)
 
 
 def scaled_experts(call: pt.Call) -> pt.Schedule:

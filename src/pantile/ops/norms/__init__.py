@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pantile as pt
@@ -13,126 +13,83 @@ from pantile.ops.norms import kernels, schedules
 from pantile.ops.quantization import FUSED_OPTIONS, is_fusable, quantized, quantized_specs
 from pantile.ops.quantization.kernels import Block
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
-
-Wanted = Sequence[TensorSpec | None]
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 
-def _check(operator: str, x: TensorSpec, eps: float, **parameters: TensorSpec | None) -> tuple[TensorSpec, TensorSpec]:
-    """Checks the arguments, and describes the output and a statistic of each row."""
-    _checks.floating(operator, x=x, **parameters)
+def _shapes(operator: str, x: TensorSpec, weight: Any, bias: Any = None, *, eps: float, **options: Any) -> Any:
+    """Each row's inverse deviation is saved, and before it the mean, if rows are centred."""
+    _checks.floating(operator, x=x, weight=weight, bias=bias)
     _checks.not_scalar(operator, x=x)
-    _checks.shaped(operator, x.shape[-1:], "the rows of x", **parameters)
+    _checks.shaped(operator, x.shape[-1:], "the rows of x", weight=weight, bias=bias)
     if not eps >= 0:
         raise ValueError(f"{operator}: eps must be 0 or more, got {eps}")
-    return TensorSpec(x.shape, x.dtype), TensorSpec((*x.shape[:-1], 1), pt.float32)
+    statistics = [TensorSpec((*x.shape[:-1], 1), pt.float32) for _ in range(2 if operator == "layer_norm" else 1)]
+    return [TensorSpec(x.shape, x.dtype)], [x, weight, *statistics]
 
 
 def _columns(*statistics: Array | None) -> list[Array | None]:
     return [None if statistic is None else statistic[..., 0] for statistic in statistics]
 
 
-def _offset(offset: float) -> dict[str, Any]:
+def _offset(options: dict[str, Any]) -> dict[str, Any]:
     """Kernels take its value at run time, and are compiled for whether there is one."""
+    offset = options.get("weight_offset", 0.0)
     return {"offset": offset, "offsets": offset != 0}
 
 
-def _normalise(
-    x: Array,
-    residual: Array | None,
-    weight: Array | None,
-    bias: Array | None,
-    eps: float,
-    *,
-    save: bool,
-    centre: bool = False,
-    offset: float = 0.0,
-) -> list[Array | None]:
-    """Gives the output, the sum with the residual, and each row's mean and inverse deviation."""
-    statistic = (*x.shape[:-1], 1)
-    results = [
-        host.empty(x.shape, x.dtype),
-        None if residual is None else host.empty(x.shape, x.dtype),
-        host.empty(statistic, pt.float32) if save and centre else None,
-        host.empty(statistic, pt.float32) if save else None,
-    ]
-    rows, residual, y, total, mean, rstd = as_rows(x, residual, *results)
+def _forward(
+    x: Array, weight: Any, bias: Any = None, residual: Any = None, *, save: bool, centre: bool = False, **options: Any
+) -> Any:
+    y, total = allocate([x.spec(), residual and x.spec()])
+    mean, rstd = (host.empty((*x.shape[:-1], 1), pt.float32) if kept else None for kept in (save and centre, save))
+    rows, residual, *views = as_rows(x, residual, y, total, mean, rstd)
+    outputs = kernels.Outputs(views[0], views[1], *_columns(*views[2:]))
     kernel = kernels.norm if fits_whole(rows, schedules.LONGEST) else kernels.norm_stepped
-    kernel(rows, residual, weight, bias, eps, out=(y, total, *_columns(mean, rstd)), centre=centre, **_offset(offset))
-    return results
+    kernel(kernels.Inputs(rows, residual, weight, bias), options["eps"], out=outputs, centre=centre, **_offset(options))
+    statistics = [mean, rstd] if centre else [rstd]
+    return [y, total] if total else [y], [total or x, weight, *statistics]
 
 
-def _gradients(
-    x: Array,
-    dy: Array,
-    dtotal: Array | None,
-    weight: Array | None,
-    mean: Array | None,
-    rstd: Array,
-    wanted: Wanted,
-    offset: float = 0.0,
-) -> list[Array | None]:
-    """Gives the gradients of x, the weight and the bias, or None for each that is not wanted."""
-    results = allocate(wanted)
-    x, dy, dtotal, dx, *statistics = as_rows(x, dy, dtotal, results[0], mean, rstd)
-    statistics = _columns(*statistics)
+def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, dtotal: Any = None, **options: Any) -> Any:
+    """`dtotal` is added to the gradient of x."""
+    x, weight, *means, rstd = residuals
+    mean, results = means[0] if means else None, allocate(wanted)
+    x, dy, dtotal, dx, *statistics = as_rows(x, grads[0], dtotal, results[0], mean, rstd)
+    given = kernels.Backward(x, dy, dtotal, weight, *_columns(*statistics))
     *batch, m, n = x.shape
     slope = level = None
     if dx is not None and not fits_whole(x, schedules.LONGEST_BACKWARD):
-        slope, level = (None if given is None else host.empty((*batch, m), pt.float32) for given in (rstd, mean))
-        kernels.norm_projections(x, dy, weight, *statistics, out=(slope, level), **_offset(offset))
-    count = schedules.backward_splits(x.shape)
-    partials = allocate([spec and TensorSpec((*batch, count, n), pt.float32) for spec in wanted[1:]])
-    kernels.norm_backward(x, dy, dtotal, weight, *statistics, slope, level, out=(dx, *partials), **_offset(offset))
+        slope, level = (each and host.empty((*batch, m), pt.float32) for each in (rstd, mean))
+        kernels.norm_projections(given._replace(dtotal=None), out=(slope, level), **_offset(options))
+    count, parameters = schedules.backward_splits(x.shape), (*results, None)[1:3]  # RMS norms have no bias
+    partials = [each and host.empty((*batch, count, n), pt.float32) for each in parameters]
+    kernels.norm_backward(given, slope, level, out=(dx, *partials), **_offset(options))
     if any(partials):
-        flat = [partial and partial.reshape(math.prod(batch) * count, n) for partial in partials]
-        kernels.norm_parameters(*flat, out=tuple(results[1:]))
+        flat = [each and each.reshape(math.prod(batch) * count, n) for each in partials]
+        kernels.norm_parameters(*flat, out=parameters)
     return results
 
 
-def _rms_shapes(x: TensorSpec, weight: TensorSpec | None, *, eps: float, weight_offset: float) -> Any:
-    y, rstd = _check("rms_norm", x, eps, weight=weight)
-    return [y], [x, weight, rstd]
-
-
-def _rms_forward(x: Array, weight: Array | None, *, save: bool, eps: float, weight_offset: float) -> Any:
-    y, _, _, rstd = _normalise(x, None, weight, None, eps, save=save, offset=weight_offset)
-    return [y], [x, weight, rstd]
-
-
-def _rms_backward(
-    grads: Sequence[Any], residuals: Sequence[Any], wanted: Wanted, *, eps: float, weight_offset: float
-) -> Any:
-    x, weight, rstd = residuals
-    return _gradients(x, grads[0], None, weight, None, rstd, [*wanted, None], weight_offset)[:2]
-
-
 def _add_shapes(x: TensorSpec, residual: TensorSpec, weight: TensorSpec | None, *, eps: float) -> Any:
-    y, rstd = _check("add_rms_norm", x, eps, weight=weight)
+    (y,), (_, _, rstd) = _shapes("add_rms_norm", x, weight, eps=eps)
     _checks.same_dtype("add_rms_norm", x=x, residual=residual)
     _checks.shaped("add_rms_norm", x.shape, "x", residual=residual)
     total = TensorSpec(x.shape, x.dtype)
     return [y, total], [total, weight, rstd]
 
 
-def _add_forward(x: Array, residual: Array, weight: Array | None, *, save: bool, eps: float) -> Any:
-    y, total, _, rstd = _normalise(x, residual, weight, None, eps, save=save)
-    return [y, total], [total, weight, rstd]
+def _add_forward(x: Array, residual: Array, weight: Array | None, **options: Any) -> Any:
+    return _forward(x, weight, None, residual, **options)
 
 
-def _add_backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Wanted, *, eps: float) -> Any:
-    (dy, dtotal), (total, weight, rstd) = grads, residuals
-    if dy is None:
-        dx, dweight = dtotal, None
-    else:
-        dx, dweight, _ = _gradients(total, dy, dtotal, weight, None, rstd, [wanted[0] or wanted[1], wanted[2], None])
+def _add_backward(grads: list[Any], residuals: list[Any], wanted: Specs, *, eps: float) -> Any:
+    dy, dtotal = grads
+    dx, dweight = _backward([dy], residuals, [wanted[0] or wanted[1], wanted[2]], dtotal) if dy else (dtotal, None)
     return [wanted[0] and dx, wanted[1] and dx, dweight]
 
 
-def _quantized_shapes(
-    x: TensorSpec, residual: TensorSpec, weight: TensorSpec | None, *, eps: float, quantize: Any, block: Block | None
-) -> Any:
-    (y, total), _ = _add_shapes(x, residual, weight, eps=eps)
+def _quantized_shapes(*inputs: Any, eps: float, quantize: Any, block: Block | None) -> Any:
+    (y, total), _ = _add_shapes(*inputs, eps=eps)
     return [*quantized_specs("add_rms_norm", y, quantize, block), total], []
 
 
@@ -144,39 +101,24 @@ def _quantized_forward(
         return [*quantized(y, quantize, block), total], []
     results = allocate([*quantized_specs("add_rms_norm", x, quantize, block), x.spec()])
     rows, residual, *outputs = as_rows(x, residual, *results)
-    kernels.norm_quantized(rows, residual, weight, eps, out=tuple(outputs), block=block)
+    kernels.norm_quantized(kernels.Inputs(rows, residual, weight, None), eps, out=tuple(outputs), block=block)
     return results, []
 
 
-def _quantized_backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Wanted, **options: Any) -> Any:
+def _quantized_backward(grads: list[Any], residuals: list[Any], wanted: Specs, **options: Any) -> Any:
     dq, dscale, dtotal = grads
     if dq is not None or dscale is not None:
         raise TypeError("add_rms_norm: with quantize, q and scale have no gradient: detach them. Only the sum has one")
     return [wanted[0] and dtotal, wanted[1] and dtotal, None]
 
 
-def _layer_shapes(x: TensorSpec, weight: TensorSpec | None, bias: TensorSpec | None, *, eps: float) -> Any:
-    y, rstd = _check("layer_norm", x, eps, weight=weight, bias=bias)
-    return [y], [x, weight, TensorSpec(rstd.shape, rstd.dtype), rstd]
-
-
-def _layer_forward(x: Array, weight: Array | None, bias: Array | None, *, save: bool, eps: float) -> Any:
-    y, _, mean, rstd = _normalise(x, None, weight, bias, eps, save=save, centre=True)
-    return [y], [x, weight, mean, rstd]
-
-
-def _layer_backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Wanted, *, eps: float) -> Any:
-    x, weight, mean, rstd = residuals
-    return _gradients(x, grads[0], None, weight, mean, rstd, wanted)
-
-
 _RMS_NORM = host.Operator(
     "rms_norm",
     "x weight?",
     {"eps": float, "weight_offset": float},
-    _rms_shapes,
-    _rms_forward,
-    _rms_backward,
+    partial(_shapes, "rms_norm"),
+    _forward,
+    _backward,
     batched="x",
 )
 _ADD_RMS_NORM = host.Operator(
@@ -192,7 +134,13 @@ _ADD_RMS_NORM_QUANTIZED = host.Operator(
     key="add_rms_norm_22",  # as saved programs name it
 )
 _LAYER_NORM = host.Operator(
-    "layer_norm", "x weight? bias?", {"eps": float}, _layer_shapes, _layer_forward, _layer_backward, batched="x"
+    "layer_norm",
+    "x weight? bias?",
+    {"eps": float},
+    partial(_shapes, "layer_norm"),
+    partial(_forward, centre=True),
+    _backward,
+    batched="x",
 )
 
 

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.norms import schedules
 from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
 
-FORWARD = "... m n, ... m n?, n?, n? -> ... m n, ... m n?, ... m: float32?, ... m: float32?"
+
+@pt.bundle("... m n, ... m n?, n?, n?")
+class Inputs(NamedTuple):
+    x: Any
+    residual: Any
+    weight: Any
+    bias: Any
+
+    def read(self, m: pt.Span, n: pt.Span, cache: str | None = None) -> pt.Tile:
+        """What is normalised. A sum is rounded first, so that the backward pass sees the same values."""
+        row = pt.load(self.x, (..., m, n), cache=cache)
+        if self.residual is None:
+            return row
+        return (row + pt.load(self.residual, (..., m, n), cache=cache)).astype(self.x.dtype)
 
 
-def read(x: pt.Tensor, residual: pt.Tensor | None, m: pt.Span, n: pt.Span, cache: str | None = None) -> pt.Tile:
-    """What is normalised. A sum is rounded first, so that the backward pass sees the same values."""
-    row = pt.load(x, (..., m, n), cache=cache)
-    return row if residual is None else (row + pt.load(residual, (..., m, n), cache=cache)).astype(x.dtype)
+@pt.bundle("... m n, ... m n?, ... m: float32?, ... m: float32?")
+class Outputs(NamedTuple):
+    y: Any
+    total: Any
+    mean: Any
+    rstd: Any
 
 
 def optional(tensor: pt.Tensor | None, *index: Any) -> pt.Tile | None:
@@ -32,30 +47,17 @@ def average(x: pt.Tile) -> pt.Tile:
     return pt.sum(x, 1, keepdims=True) * (1 / pt.size("n"))
 
 
-@pt.kernel(FORWARD, schedule=schedules.whole)
-def norm(
-    x: pt.Tensor,
-    residual: pt.Tensor | None,
-    weight: pt.Tensor | None,
-    bias: pt.Tensor | None,
-    y: pt.Tensor,
-    total: pt.Tensor | None,
-    mean: pt.Tensor | None,
-    rstd: pt.Tensor | None,
-    eps: float,
-    offset: float,
-    *,
-    centre: bool,
-    offsets: bool,
-) -> None:
+@pt.kernel("Inputs -> Outputs", schedule=schedules.whole)
+def norm(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre: bool, offsets: bool) -> None:
+    y, total, mean, rstd = outputs
     m, n = pt.tile("m"), pt.span("n")
-    row, gain, shift = read(x, residual, m, n), optional(weight, n), optional(bias, n)
+    row, gain, shift = inputs.read(m, n), optional(inputs.weight, n), optional(inputs.bias, n)
     if total is not None:
         total[..., m, n] = row
     if centre:
         middle = pt.sum(row, 1, keepdims=True) / pt.size("n")
         row = row - middle
-        if x.dtype is pt.float32:  # the mean's own rounding error can be as large as the spread
+        if inputs.x.dtype is pt.float32:  # the mean's own rounding error can be as large as the spread
             error = average(row)
             row, middle = row - error, middle + error
         if mean is not None:
@@ -66,49 +68,28 @@ def norm(
         rstd[..., m] = scale[:, 0]
 
 
-@pt.kernel("... m n, ... m n, n? -> ... m n, ... i j, ... m n", schedule=schedules.whole)
+@pt.kernel("Inputs -> ... m n, ... i j, ... m n", schedule=schedules.whole)
 def norm_quantized(
-    x: pt.Tensor,
-    residual: pt.Tensor,
-    weight: pt.Tensor | None,
-    q: pt.Tensor,
-    scale: pt.Tensor,
-    total: pt.Tensor,
-    eps: float,
-    *,
-    block: Block,
+    inputs: Inputs, q: pt.Tensor, scale: pt.Tensor, total: pt.Tensor, eps: float, *, block: Block
 ) -> None:
     m, n = pt.tile("m"), tile_of_blocks("n", block[1], whole=True)
-    row, gain = read(x, residual, m, n), optional(weight, n)
+    row, gain = inputs.read(m, n), optional(inputs.weight, n)
     total[..., m, n] = row
     normed = affine(row * pt.rsqrt(average(row * row) + eps), gain, None, 0.0, False)
-    store_quantized(normed.astype(x.dtype), q, scale, m, n, block)
+    store_quantized(normed.astype(inputs.x.dtype), q, scale, m, n, block)
 
 
-@pt.kernel(FORWARD, schedule=schedules.stepped)
-def norm_stepped(
-    x: pt.Tensor,
-    residual: pt.Tensor | None,
-    weight: pt.Tensor | None,
-    bias: pt.Tensor | None,
-    y: pt.Tensor,
-    total: pt.Tensor | None,
-    mean: pt.Tensor | None,
-    rstd: pt.Tensor | None,
-    eps: float,
-    offset: float,
-    *,
-    centre: bool,
-    offsets: bool,
-) -> None:
+@pt.kernel("Inputs -> Outputs", schedule=schedules.stepped)
+def norm_stepped(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre: bool, offsets: bool) -> None:
+    y, total, mean, rstd = outputs
     m = pt.tile("m")
     sums = errors = squares = pt.zeros((m, pt.tile_size("n")), pt.float32)
     if centre:
         for n in pt.steps("n", reverse=True):  # each pass starts where the last ended, which is still in L2
-            sums += read(x, residual, m, n, "keep")
+            sums += inputs.read(m, n, "keep")
         middle = pt.sum(sums, 1, keepdims=True) / pt.size("n")
     for n in pt.steps("n"):
-        part = read(x, residual, m, n, "keep")
+        part = inputs.read(m, n, "keep")
         if centre:
             part = part - middle
             errors += part
@@ -123,37 +104,39 @@ def norm_stepped(
     if rstd is not None:
         rstd[..., m] = scale[:, 0]
     for n in pt.steps("n", reverse=True):
-        row, gain, shift = read(x, residual, m, n, "once"), optional(weight, n), optional(bias, n)
+        row, gain, shift = inputs.read(m, n, "once"), optional(inputs.weight, n), optional(inputs.bias, n)
         if total is not None:
             pt.store(total, (..., m, n), row, cache="once")
         normed = (row - middle - error if centre else row) * scale
         pt.store(y, (..., m, n), affine(normed, gain, shift, offset, offsets), cache="once")
 
 
-def normalised(x: pt.Tensor, mean: pt.Tensor | None, scale: pt.Tile, m: pt.Span, n: pt.Span) -> pt.Tile:
-    return (x[..., m, n] if mean is None else x[..., m, n] - mean[..., m][:, None]) * scale
+@pt.bundle("... m n, ... m n, ... m n?, n?, ... m?, ... m")
+class Backward(NamedTuple):
+    """The gradients of the outputs, and what the forward pass saved."""
+
+    x: Any
+    dy: Any
+    dtotal: Any
+    weight: Any
+    mean: Any
+    rstd: Any
+
+    def normalised(self, scale: pt.Tile, m: pt.Span, n: pt.Span) -> Any:
+        return (self.x[..., m, n] if self.mean is None else self.x[..., m, n] - self.mean[..., m][:, None]) * scale
 
 
-@pt.kernel("... m n, ... m n, n?, ... m?, ... m -> ... m: float32, ... m: float32?", schedule=schedules.projections)
+@pt.kernel("Backward -> ... m: float32, ... m: float32?", schedule=schedules.projections)
 def norm_projections(
-    x: pt.Tensor,
-    dy: pt.Tensor,
-    weight: pt.Tensor | None,
-    mean: pt.Tensor | None,
-    rstd: pt.Tensor,
-    slope: pt.Tensor,
-    level: pt.Tensor | None,
-    offset: float,
-    *,
-    offsets: bool,
+    given: Backward, slope: pt.Tensor, level: pt.Tensor | None, offset: float, *, offsets: bool
 ) -> None:
     """The two averages that `norm_backward` needs, for rows too long for it to hold."""
     m = pt.tile("m")
-    scale = rstd[..., m][:, None]
+    scale = given.rstd[..., m][:, None]
     slopes = levels = pt.zeros((m, pt.tile_size("n")), pt.float32)
     for n in pt.steps("n"):
-        grad = affine(dy[..., m, n], optional(weight, n), None, offset, offsets)
-        slopes += grad * normalised(x, mean, scale, m, n)
+        grad = affine(given.dy[..., m, n], optional(given.weight, n), None, offset, offsets)
+        slopes += grad * given.normalised(scale, m, n)
         if level is not None:
             levels += grad
     slope[..., m] = average(slopes)[:, 0]
@@ -161,17 +144,9 @@ def norm_projections(
         level[..., m] = average(levels)[:, 0]
 
 
-@pt.kernel(
-    "... m n, ... m n, ... m n?, n?, ... m?, ... m, ... m?, ... m? -> ... m n?, ... p n?, ... p n?",
-    schedule=schedules.backward,
-)
+@pt.kernel("Backward, ... m?, ... m? -> ... m n?, ... p n?, ... p n?", schedule=schedules.backward)
 def norm_backward(
-    x: pt.Tensor,
-    dy: pt.Tensor,
-    dtotal: pt.Tensor | None,
-    weight: pt.Tensor | None,
-    mean: pt.Tensor | None,
-    rstd: pt.Tensor,
+    given: Backward,
     slope: pt.Tensor | None,
     level: pt.Tensor | None,
     dx: pt.Tensor | None,
@@ -186,10 +161,10 @@ def norm_backward(
     part, rows = pt.split("m", over="p") if split else (None, pt.tile("m"))
     n = pt.span("n") if dx is not None and slope is None else pt.tile("n")
     weights = biases = pt.zeros((pt.tile_size("m"), n), pt.float32)
-    gain = optional(weight, n)
+    gain = optional(given.weight, n)
     for m in pt.steps(rows) if split else (rows,):
-        scale = rstd[..., m][:, None]
-        row, grad, extra = normalised(x, mean, scale, m, n), dy[..., m, n], optional(dtotal, ..., m, n)
+        scale = given.rstd[..., m][:, None]
+        row, grad, extra = given.normalised(scale, m, n), given.dy[..., m, n], optional(given.dtotal, ..., m, n)
         if dweight is not None:
             weights += grad * row
         if dbias is not None:
@@ -197,7 +172,7 @@ def norm_backward(
         if dx is not None:
             grad = affine(grad, gain, None, offset, offsets)
             result = grad - row * (average(grad * row) if slope is None else slope[..., m][:, None])
-            if mean is not None:
+            if given.mean is not None:
                 result -= average(grad) if level is None else level[..., m][:, None]
             dx[..., m, n] = result * scale if extra is None else result * scale + extra
     if dweight is not None:

@@ -30,7 +30,7 @@ def projections(call: pt.Call) -> pt.Schedule:
 
 def backward(call: pt.Call) -> pt.Schedule:
     if "dx" not in call.dtypes or "slope" in call.dtypes:
-        return stepped_rows(call, "x", 16, warps=8)
+        return projections(call)
     n, crosswise = call.sizes["n"], by_columns(call.strides["x"])
     schedule = whole_rows(call, "x", 32 if n in _A_WARP_EACH and not crosswise else 16)
     if "p" not in call.sizes or n <= 256 or crosswise or not call.target.has_cp_async:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import pantile as pt
@@ -21,11 +20,8 @@ def sum_into(x: Array, axis: int, total: Array) -> Array:
     if count > 1:
         *batch, m, _ = rows.shape
         columns = by_columns(rows.strides)
-        partials = (
-            host.empty((*batch, count, m), pt.float32).mT if columns else host.empty((*batch, m, count), pt.float32)
-        )
-        kernels.partial_sums(rows, out=partials)
-        rows = partials
+        partials = host.empty((*batch, count, m) if columns else (*batch, m, count), pt.float32)
+        rows = kernels.partial_sums(rows, out=partials.mT if columns else partials)
     kernels.sum_rows(rows, out=out[..., 0])
     return total
 
@@ -56,7 +52,7 @@ def _forward(x: Array, *, save: bool, dim: int) -> Any:
     return [sum_into(x, dim, host.empty(x.movedim(dim, -1).shape[:-1], x.dtype))], []
 
 
-def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[Any], *, dim: int) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: list[Any], *, dim: int) -> Any:
     shape = wanted[0].shape
     return [grads[0][..., None].movedim(-1, dim).expand(shape) if shape else grads[0]]
 

@@ -7,13 +7,13 @@ from pantile.ops import _tpu
 from pantile.ops._rows import by_columns, is_small, power_of_two, row_parts
 from pantile.runtime.host import Array
 
-_LEAST_PART = 32768  # below this many elements to a program, a second launch costs more than sharing a row saves
+_LEAST_SPLIT = 32768  # below this many elements to a program, a second launch costs more than splitting a row saves
 _ABREAST = 128  # rows in a program, where it is they that are contiguous
 _LONG = 16  # steps that repay a ring
 
 
 def splits(x: Array) -> int:
-    return row_parts(x, _LEAST_PART, 2 if by_columns(x.strides) else 16, _ABREAST)
+    return row_parts(x, _LEAST_SPLIT, 2 if by_columns(x.strides) else 16, _ABREAST)
 
 
 def sums(call: pt.Call) -> pt.Schedule:

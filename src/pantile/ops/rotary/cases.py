@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, constant, torch_peers
-from pantile.ops.grouped_gemm.cases import integers
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, constant, listed, torch_peers
 from pantile.ops.rotary import rope
 
 
@@ -78,7 +77,7 @@ def _timed(case: Case, backward: bool = False, **rest: Any) -> Benchmark:
 
 
 _NEIGHBOURS: dict[str, Any] = {"label": ", interleaved", "options": {"interleaved": True}}
-_POSITIONS = integers([[4, 0, 6], [-1, 6, 1]], pt.int64)
+_POSITIONS = listed([[4, 0, 6], [-1, 6, 1]], pt.int64)
 _SMALL = _case(2, 3, 2, 1, 8)
 
 ENTRIES = [

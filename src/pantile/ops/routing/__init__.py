@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import allocate
+from pantile.ops._rows import allocate, allocate_outputs
 from pantile.ops.routing import kernels
 from pantile.ops.routing.schedules import MOST_EXPERTS
 from pantile.runtime import host
@@ -29,10 +28,6 @@ def _check_choice(experts: int, k: int, groups: int | None, top_groups: int | No
         raise ValueError(f"route: k must be from 0 to {experts}, the experts that a token can choose from, got {k}")
 
 
-def _results(logits: TensorSpec | Array, k: int) -> list[TensorSpec]:
-    return [TensorSpec((*logits.shape[:-1], k), dtype) for dtype in (pt.float32, pt.int32)]
-
-
 def _shapes(logits: TensorSpec, bias: TensorSpec | None, *, k: int, scoring: str, **options: Any) -> Any:
     _checks.floating("route", logits=logits, bias=bias)
     _checks.not_scalar("route", logits=logits)
@@ -40,8 +35,12 @@ def _shapes(logits: TensorSpec, bias: TensorSpec | None, *, k: int, scoring: str
     if scoring not in ("softmax", "sigmoid"):
         raise ValueError(f"route: scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
     _check_choice(logits.shape[-1], k, options["groups"], options["top_groups"])
-    results = _results(logits, k)
+    results = [TensorSpec((*logits.shape[:-1], k), dtype) for dtype in (pt.float32, pt.int32)]
     return results, [logits, results[1]]
+
+
+def _form(options: dict[str, Any]) -> dict[str, bool]:
+    return {"sigmoid": options["scoring"] == "sigmoid", "renormalize": options["renormalize"]}
 
 
 def _in_groups(x: Array, groups: int) -> Array:
@@ -49,34 +48,22 @@ def _in_groups(x: Array, groups: int) -> Array:
     return rows.reshape(rows.shape[0], groups, rows.shape[1] // groups)
 
 
-def _forward(logits: Array, bias: Array | None, *, k: int, scoring: str, renormalize: bool, **options: Any) -> Any:
-    weights, ids = results = [host.empty(spec.shape, spec.dtype) for spec in _results(logits, k)]
+def _forward(logits: Array, bias: Array | None, *, save: bool, **options: Any) -> Any:
+    weights, ids = allocate_outputs(_shapes, logits, bias, **options)
     groups = 1 if options["groups"] == options["top_groups"] else options["groups"]
     if ids.size:
-        kernels.choose_experts(
-            _in_groups(logits, groups),
-            bias and _in_groups(bias, groups)[0],
-            options["top_groups"] or 1,
-            out=(weights.flatten(0, -2), ids.flatten(0, -2)),
-            sigmoid=scoring == "sigmoid",
-            renormalize=renormalize,
-            grouped=groups > 1,
-        )
-    return results, [logits, ids]
+        inputs = _in_groups(logits, groups), bias and _in_groups(bias, groups)[0], options["top_groups"] or 1
+        out = weights.flatten(0, -2), ids.flatten(0, -2)
+        kernels.choose_experts(*inputs, out=out, grouped=groups > 1, **_form(options))
+    return [weights, ids], [logits, ids]
 
 
-def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[Any], **options: Any) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: list[Any], **options: Any) -> Any:
     (dweights, _), (logits, ids), (dlogits,) = grads, residuals, allocate(wanted[:1])
     if dlogits is None or dweights is None or not ids.size:
         return [None, None]
-    kernels.choice_backward(
-        _in_groups(logits, 1),
-        ids.flatten(0, -2),
-        dweights.flatten(0, -2),
-        out=_in_groups(dlogits, 1),
-        sigmoid=options["scoring"] == "sigmoid",
-        renormalize=options["renormalize"],
-    )
+    inputs = _in_groups(logits, 1), ids.flatten(0, -2), dweights.flatten(0, -2)
+    kernels.choice_backward(*inputs, out=_in_groups(dlogits, 1), **_form(options))
     return [dlogits, None]
 
 

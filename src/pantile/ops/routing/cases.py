@@ -12,46 +12,31 @@ from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked
 from pantile.ops.routing import route
 
 
-def reference(
-    logits: Any,
-    k: int,
-    scoring: str = "softmax",
-    renormalize: bool = True,
-    bias: Any = None,
-    groups: int | None = None,
-    top_groups: int | None = None,
-) -> Any:
+def reference(logits: Any, k: int, bias: Any = None, renormalize: bool = True, **options: Any) -> Any:
     powers = np.exp(logits - logits.max(-1, keepdims=True, initial=-math.inf))
-    scores = 1 / (1 + np.exp(-logits)) if scoring == "sigmoid" else powers / powers.sum(-1, keepdims=True)
+    sigmoid = options.get("scoring") == "sigmoid"
+    scores = 1 / (1 + np.exp(-logits)) if sigmoid else powers / powers.sum(-1, keepdims=True)
     keys = logits if bias is None else scores + bias
-    if groups:
+    if groups := options.get("groups"):
         runs = keys.reshape(*keys.shape[:-1], groups, keys.shape[-1] // groups)
         worth = np.sort(runs)[..., -1 if bias is None else -2 :].sum(-1)
-        allowed = np.argsort(np.argsort(-worth, kind="stable")) < (top_groups or 0)
+        allowed = np.argsort(np.argsort(-worth, kind="stable")) < options["top_groups"]
         keys = np.where(allowed[..., None], runs, -np.inf).reshape(keys.shape)
     ids = np.argsort(-keys, kind="stable")[..., :k]
     weights = np.take_along_axis(scores, ids, -1)
     return weights / weights.sum(-1, keepdims=True) if renormalize else weights, ids.astype(np.int32)
 
 
-def baseline(
-    logits: Any,
-    k: int,
-    scoring: str = "softmax",
-    renormalize: bool = True,
-    bias: Any = None,
-    groups: int | None = None,
-    top_groups: int | None = None,
-) -> Any:
+def baseline(logits: Any, k: int, bias: Any = None, renormalize: bool = True, **options: Any) -> Any:
     import torch
 
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    scores = logits.sigmoid() if scoring == "sigmoid" else logits.softmax(-1)
+    scores = logits.sigmoid() if options.get("scoring") == "sigmoid" else logits.softmax(-1)
     keys = logits if bias is None else scores + bias
-    if groups:
+    if groups := options.get("groups"):
         runs = keys.unflatten(-1, (groups, -1))
         worth = runs.sort().values[..., -1 if bias is None else -2 :].sum(-1)
-        allowed = worth.argsort(descending=True, stable=True).argsort() < top_groups
+        allowed = worth.argsort(descending=True, stable=True).argsort() < options["top_groups"]
         keys = runs.masked_fill(~allowed[..., None], -torch.inf).flatten(-2)
     ids = keys.argsort(descending=True, stable=True)[..., :k]
     weights = (scores if bias is None else scores + 0 * bias).gather(-1, ids)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import allocate, cdiv
+from pantile.ops._rows import allocate, has_aligned_rows, padded
 from pantile.ops.gemm.kernels import split_k_reduce
 from pantile.ops.quantization.kernels import LARGEST
 from pantile.ops.reductions import sum_into
@@ -37,15 +36,8 @@ def _check_scale(name: str, scale: TensorSpec, x: TensorSpec, inner: int) -> Non
     )
 
 
-def _shapes(
-    a: TensorSpec,
-    b: TensorSpec,
-    a_scale: TensorSpec,
-    b_scale: TensorSpec,
-    bias: TensorSpec | None,
-    *,
-    out_dtype: pt.DType | None,
-) -> Any:
+def _shapes(a: TensorSpec, b: TensorSpec, *rest: Any, out_dtype: pt.DType | None) -> Any:
+    a_scale, b_scale, bias = rest
     for name, x in (("a", a), ("b", b)):
         if x.dtype not in LARGEST:
             raise TypeError(f"scaled_matmul: {name} must be an 8-bit float or int8, got {x.dtype}")
@@ -56,29 +48,23 @@ def _shapes(
     if b.shape[0] != a.shape[1]:
         shapes = _checks.describe(a=a, b=b)
         raise ValueError(f"scaled_matmul: b has inner size {b.shape[0]} but a has {a.shape[1]} ({shapes})")
-    _checks.floating("scaled_matmul", a_scale=a_scale, b_scale=b_scale, bias=bias)
+    _checks.floating("scaled_matmul", a_scale=a_scale, b_scale=b_scale, bias=bias, out_dtype=out_dtype)
     _check_scale("a_scale", a_scale, a, 1)
     _check_scale("b_scale", b_scale, b, 0)
     _checks.shaped("scaled_matmul", b.shape[1:], "the columns of b", bias=bias)
-    if out_dtype not in (None, *_checks.FLOATS):
-        raise TypeError(f"scaled_matmul: out_dtype must be float16, bfloat16 or float32, got {out_dtype}")
     return [TensorSpec((a.shape[0], b.shape[1]), out_dtype or pt.bfloat16)], []
 
 
 def _along_k(x: Array) -> Array:
     """x, or a copy of it in aligned rows. Matrix instructions cannot transpose bytes."""
-    rows, k = x.shape
-    regular = x.aligned and x.strides[1] == 1 and (rows == 1 or (x.strides[0] > 0 and x.strides[0] % 16 == 0))
-    if regular or not host.target():
-        return x
-    return host.copy(x, host.empty((rows, cdiv(k, 16) * 16), x.dtype)[:, :k])
+    return x if has_aligned_rows(x) or not host.target() else host.copy(x, padded(x.shape, x.dtype))
 
 
-def _scaling(operands: list[Array], scales: list[Array]) -> Scaling:
-    counts = [(scale.shape[0], x.shape[0]) for scale, x in zip(scales, operands, strict=True)]
+def _scaling(a: Array, b: Array, *scales: Array) -> Scaling:
+    counts = [(scale.shape[0], x.shape[0]) for scale, x in zip(scales, (a, b), strict=True)]
     shared = tuple(-1 if count == 1 else 1 if count == rows else BLOCK for count, rows in counts)
     stepped = tuple(scale.shape[1] != 1 for scale in scales)
-    return Scaling(shared, stepped, operands[0].dtype.is_float or any(stepped) or operands[0].shape[1] >= _EXACT_DEPTH)
+    return Scaling(shared, stepped, a.dtype.is_float or any(stepped) or a.shape[1] >= _EXACT_DEPTH)
 
 
 def _forward(
@@ -89,19 +75,18 @@ def _forward(
         return [c], []
     (m, k), n = a.shape, b.shape[1]
     a_scale, b_scale = (x.reshape(1, 1) if x.ndim < 2 else x for x in (a_scale, b_scale))
-    operands, scales = [_along_k(a), _along_k(b.mT)], [a_scale, b_scale.mT]
-    scaling = _scaling(operands, scales)
+    operands = kernels.Operands(_along_k(a), _along_k(b.mT), a_scale, b_scale.mT)
+    scaling = _scaling(*operands)
     splits = schedules.k_splits(m, n, k, any(scaling.stepped))
     if splits == 1:
-        kernels.scaled_gemm(*operands, *scales, bias, out=c, scaling=scaling)
+        kernels.scaled_gemm(operands, bias, out=c, scaling=scaling)
     else:
-        partials = host.empty((splits, m, n), pt.float32)
-        kernels.scaled_gemm_split_k(*operands, *scales, out=partials, scaling=scaling)
+        partials = kernels.scaled_gemm_split_k(operands, out=host.empty((splits, m, n), pt.float32), scaling=scaling)
         split_k_reduce(partials, bias, out=(c, None))
     return [c], []
 
 
-def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[Any], **options: Any) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: list[Any], **options: Any) -> Any:
     (dbias,) = allocate(wanted[4:])
     return [None, None, None, None, dbias and sum_into(grads[0], 0, dbias)]
 

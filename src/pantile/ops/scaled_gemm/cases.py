@@ -97,15 +97,9 @@ _FLOAT32 = {"out_dtype": pt.float32}
 
 def _timed(m: int, n: int, k: int, kind: str, dtype: pt.DType = E4M3, quick: bool = False) -> Benchmark:
     group = "scaled int8" if dtype is pt.int8 else f"FP8 {kind} scales" if m >= 1024 else "small FP8"
-    return Benchmark(
-        _case(m, n, k, _KINDS[kind], dtype=dtype, by_columns=True),
-        2 * m * n * k,
-        m * k + n * k + 2 * m * n,
-        group=group,
-        bound="compute" if m > 256 else "memory",
-        quick=quick,
-        peers=("torch._scaled_mm" if dtype.is_float else "torch._int_mm",),
-    )
+    case, bound = _case(m, n, k, _KINDS[kind], dtype=dtype, by_columns=True), "compute" if m > 256 else "memory"
+    peer = "torch._scaled_mm" if dtype.is_float else "torch._int_mm"
+    return Benchmark(case, 2 * m * n * k, m * k + n * k + 2 * m * n, False, group, bound, quick, (peer,))
 
 
 def _refusal(argument: str, name: str, **inputs: Input) -> Refusal:

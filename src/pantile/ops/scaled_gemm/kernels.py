@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import pantile as pt
 from pantile.ops.scaled_gemm import schedules
 from pantile.ops.scaled_gemm.schedules import BLOCK, Scaling
+
+
+@pt.bundle("m k, n k, i p, j q")
+class Operands(NamedTuple):
+    a: Any
+    b: Any
+    a_scale: Any
+    b_scale: Any
 
 
 def _scales(scale: pt.Tensor, span: pt.Span, shared: int, depth: pt.Tile | int) -> pt.Tile:
@@ -20,14 +30,12 @@ def _column(x: pt.Tile) -> pt.Tile:
     return x[:, None] if x.ndim else x
 
 
-def _multiply(
-    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, inner: pt.Span, scaling: Scaling
-) -> tuple[pt.Span, pt.Span, pt.Tile]:
+def _multiply(operands: Operands, inner: pt.Span, scaling: Scaling) -> tuple[pt.Span, pt.Span, pt.Tile]:
     """This program's spans and its tile of `a @ b.T`.
 
     A promoted sum takes registers twice, so its columns are made in strips, whose MMAs use the same ones in turn.
     """
-    shared, stepped, promoted = scaling
+    (a, b, a_scale, b_scale), (shared, stepped, promoted) = operands, scaling
     width = pt.tile_size("strip" if promoted else "n")
     m, n = pt.tile("m"), pt.tile("n", multiple_of=width)
     strips = [n[start : start + width] for start in pt.unroll(range(0, n.size, width))]
@@ -54,25 +62,14 @@ def _multiply(
     return m, n, pt.concatenate(sums, 1) * (rows * columns)
 
 
-@pt.kernel("m k, n k, i p, j q, n? -> m n", schedule=schedules.scaled)
-def scaled_gemm(
-    a: pt.Tensor,
-    b: pt.Tensor,
-    a_scale: pt.Tensor,
-    b_scale: pt.Tensor,
-    bias: pt.Tensor | None,
-    c: pt.Tensor,
-    *,
-    scaling: Scaling,
-) -> None:
-    m, n, total = _multiply(a, b, a_scale, b_scale, pt.span("k"), scaling)
+@pt.kernel("Operands, n? -> m n", schedule=schedules.scaled)
+def scaled_gemm(operands: Operands, bias: pt.Tensor | None, c: pt.Tensor, *, scaling: Scaling) -> None:
+    m, n, total = _multiply(operands, pt.span("k"), scaling)
     c[m, n] = total if bias is None else total + bias[n]
 
 
-@pt.kernel("m k, n k, i p, j q -> s m n", schedule=schedules.scaled)
-def scaled_gemm_split_k(
-    a: pt.Tensor, b: pt.Tensor, a_scale: pt.Tensor, b_scale: pt.Tensor, partials: pt.Tensor, *, scaling: Scaling
-) -> None:
+@pt.kernel("Operands -> s m n", schedule=schedules.scaled)
+def scaled_gemm_split_k(operands: Operands, partials: pt.Tensor, *, scaling: Scaling) -> None:
     split, inner = pt.split("k", over="s", size=BLOCK if any(scaling.stepped) else None)
-    m, n, total = _multiply(a, b, a_scale, b_scale, inner, scaling)
+    m, n, total = _multiply(operands, inner, scaling)
     partials[split, m, n] = total

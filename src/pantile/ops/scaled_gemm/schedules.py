@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pantile as pt
 from pantile.ops._fitting import first_fitting, most_stages
 from pantile.ops._rows import cdiv, multiprocessors
+from pantile.ops.gemm.schedules import Shape
 
 BLOCK = 128
 """The side of a block of elements that share a scale."""
@@ -27,34 +28,24 @@ class Scaling(NamedTuple):
     promoted: bool
 
 
-class Shape(NamedTuple):
-    """A tile, made `strip` columns at a time. `speed` is its rate in a full wave, as a fraction of the best tile's."""
-
-    m: int
-    n: int
-    strip: int
-    warps: int
-    stages: int
-    speed: float
-
-
 _WGMMA = (
-    Shape(128, 256, 128, 8, 4, 1.0),
-    Shape(192, 128, 128, 12, 5, 0.97),
-    Shape(128, 192, 192, 8, 5, 0.96),
-    Shape(128, 128, 128, 8, 6, 0.88),
-    Shape(128, 96, 96, 8, 7, 0.75),
-    Shape(128, 64, 64, 8, 8, 0.6),
-    Shape(128, 48, 48, 8, 9, 0.5),
-    Shape(64, 128, 128, 4, 8, 0.55),
-    Shape(64, 64, 64, 4, 12, 0.4),
-    Shape(64, 32, 32, 4, 12, 0.24),
+    Shape(128, 256, 8, 4, 1.0),
+    Shape(192, 128, 12, 5, 0.97),
+    Shape(128, 192, 8, 5, 0.96),
+    Shape(128, 128, 8, 6, 0.88),
+    Shape(128, 96, 8, 7, 0.75),
+    Shape(128, 64, 8, 8, 0.6),
+    Shape(128, 48, 8, 9, 0.5),
+    Shape(64, 128, 4, 8, 0.55),
+    Shape(64, 64, 4, 12, 0.4),
+    Shape(64, 32, 4, 12, 0.24),
 )
-_STEPPED = (Shape(192, 128, 128, 12, 5, 1.0), *(s._replace(speed=0.95 * s.speed) for s in _WGMMA[3:]))
+_STEPPED = (Shape(192, 128, 12, 5, 1.0), *(s._replace(speed=0.95 * s.speed) for s in _WGMMA[3:]))
 """Scales that change at each step take registers, and a third warpgroup hides the time that they take to apply."""
-_WARP_MMA = (Shape(128, 128, 128, 8, 7, 1.0), Shape(64, 64, 64, 4, 12, 0.5), Shape(32, 64, 64, 4, 12, 0.3))
+_WARP_MMA = (Shape(128, 128, 8, 7, 1.0), Shape(64, 64, 4, 12, 0.5), Shape(32, 64, 4, 12, 0.3))
 """For chips without wgmma. These speeds are estimates, not timings."""
 
+_WIDEST_STRIP = 192  # a wider tile is made 128 columns at a time
 _FEW = 32  # tokens
 _LEAST_SPLIT = 1024  # columns
 
@@ -82,7 +73,7 @@ def scaled(call: pt.Call) -> pt.Schedule:
 
     def tiled(shape: Shape, resident: int = 1) -> pt.Schedule:
         schedule = pt.Schedule(
-            tile={"m": shape.m, "n": shape.n, "strip": shape.strip, "k": BLOCK},
+            tile={"m": shape.m, "n": shape.n, "strip": 128 if shape.n > _WIDEST_STRIP else shape.n, "k": BLOCK},
             warps=shape.warps,
             stages=shape.stages // resident if target.has_tma else 4 if target.has_cp_async else 2,
             lockstep=target.has_async_mma,
@@ -93,10 +84,10 @@ def scaled(call: pt.Call) -> pt.Schedule:
 
     if target.has_async_mma and min(m, n) <= _FEW:
         few, stages = (16, 21) if (n if n <= _FEW else m) <= 16 else (32, 17)  # of all the resident blocks together
-        shape = Shape(64, few, few, 4, stages, 1.0) if n <= _FEW else Shape(few, 64, 64, 4, stages, 1.0)
+        shape = Shape(64, few, 4, stages, 1.0) if n <= _FEW else Shape(few, 64, 4, stages, 1.0)
         return tiled(shape, min(max(waves(shape), 2), 4))
     native = any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.mma)
-    shapes = [shape for shape in _shapes(call) if native or shape.n == shape.strip]
+    shapes = [shape for shape in _shapes(call) if native or shape.n <= _WIDEST_STRIP]
     shapes.sort(key=lambda shape: waves(shape) * shape.m * shape.n / shape.speed)
     # Without cp.async it takes a second block to hide the loads.
     return first_fitting(call, map(tiled, shapes), blocks=1 if target.has_cp_async else 2)

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, torch_peers
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed, torch_peers
 from pantile.ops.elementwise.cases import activate
-from pantile.ops.grouped_gemm.cases import integers
 from pantile.ops.short_convolution import ACTIVATIONS, causal_conv1d
 
 
@@ -103,7 +102,7 @@ def _case(
     inputs = {"x": Input(shape), "weight": Input((channels, taps), scale=max(taps, 1) ** -0.5)}
     inputs |= {"bias": Input((channels,))} if bias else {}
     inputs |= {"initial_state": Input((count, channels, taps))} if carried else {}
-    inputs |= {} if offsets is None else {"cu_seqlens": integers(offsets, rest.pop("index", pt.int32))}
+    inputs |= {} if offsets is None else {"cu_seqlens": listed(offsets, rest.pop("index", pt.int32))}
     name = f"{' x '.join(map(str, shape))}, {taps} taps" + f", {activation}" * bool(activation)
     name += ", with states" * carried + f", {count} packed" * (offsets is not None)
     return Case(name, inputs, {"activation": activation, "output_final_state": carried}, **rest)
