@@ -64,10 +64,10 @@ def compiled_chunks() -> Function:
         if not any(ctx.needs_input_grad):
             return sum(alone(rows, weight, own, count) for rows, own in chunks)
         dx, dweight, losses = torch.empty_like(x), torch.empty_like(weight), []
-        for (rows, own), out in zip(chunks, dx.split(step), strict=True):
+        for number, ((rows, own), out) in enumerate(zip(chunks, dx.split(step), strict=True)):
             dlogits, loss = both(rows, weight, own, count)
             torch.mm(dlogits, weight, out=out)
-            dweight.addmm_(dlogits.T, rows, beta=1 if losses else 0)
+            dweight.addmm_(dlogits.T, rows, beta=min(number, 1))
             losses.append(loss)
         ctx.save_for_backward(dx, dweight)
         return sum(losses)

@@ -78,7 +78,7 @@ def _scaled_rows(order: _Order, x: Array, first: Any, second: Any, gate: Gate) -
     return order.multiply_scaled(hidden, second[0], second[1], x.dtype)
 
 
-def _plain_rows(order: _Order, x: Array, w1: Array, w2: Array, gate: Gate, unactivated: Array | None) -> Array:
+def _plain_rows(order: _Order, x: Array, w1: Array, w2: Array, gate: Gate, unactivated: Array | None) -> Any:
     rows = order.scatter(x)
     if not gate.is_plain:
         return order.multiply(order.activate(gate, order.multiply(rows, w1.mT, unactivated)), w2.mT)
