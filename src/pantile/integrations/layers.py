@@ -8,16 +8,7 @@ import torch
 
 from pantile import ops
 from pantile.integrations import huggingface
-from pantile.integrations.replacements import (
-    Attention,
-    Replacement,
-    RMSNorm,
-    WideRMSNorm,
-    fit,
-    is_exactly,
-    is_watched,
-    takes,
-)
+from pantile.integrations.replacements import Replacement, RMSNorm, WideRMSNorm, fit, is_exactly, is_watched, takes
 
 
 class Angles(NamedTuple):
@@ -35,7 +26,7 @@ class Rotary(Replacement):
         return Angles(*super().forward(*args, **kwargs))
 
 
-class RotaryAttention(Attention):
+class RotaryAttention(Replacement):
     """Llama's. With tables that it does not know it runs its stock code, which still ends in `huggingface.attend`."""
 
     config: Any
@@ -48,6 +39,10 @@ class RotaryAttention(Attention):
     k_proj: torch.nn.Module
     v_proj: torch.nn.Module
     o_proj: torch.nn.Module
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        huggingface.register()  # the configuration names the implementation, which a new process must be given
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         angles = args[1] if len(args) > 1 else kwargs.get("position_embeddings")
@@ -160,10 +155,9 @@ class DecoderLayer(Replacement):
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         norm = self.post_attention_layernorm
+        known = is_exactly(norm, RMSNorm) or is_exactly(norm, WideRMSNorm)
         # The families order their other arguments differently, and the models name them.
-        if args or not (
-            (is_exactly(norm, RMSNorm) or is_exactly(norm, WideRMSNorm)) and fit(norm.weight, hidden_states)
-        ):
+        if args or not (known and fit(norm.weight, hidden_states)):
             return super().forward(hidden_states, *args, **kwargs)
         kwargs = {"attention_mask": None, "position_embeddings": None, **kwargs}
         update, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)

@@ -89,7 +89,10 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False) -> PatchReport:
     _select_attention(model, [module for module, rule in chosen.values() if rule.attends])
     if skip_logits and (reason := _why_logits(model, left)):
         left[_SKIP] = f"skip_logits=True is not honoured: {reason}"
-    operators = {name: rule.operator(module) for name, (module, rule) in chosen.items()}
+    operators = {
+        name: rule.operator(module) if callable(rule.operator) else rule.operator
+        for name, (module, rule) in chosen.items()
+    }
     return PatchReport({name: operator for name, operator in operators.items() if operator}, left)
 
 

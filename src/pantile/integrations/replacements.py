@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 import torch
 
 from pantile import ops
-from pantile.integrations import huggingface
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ACTIVATIONS = {
@@ -218,11 +217,3 @@ class GatedMLP(Replacement):
         if name == "silu":
             return self.down_proj(ops.silu_mul(gate, up))
         return self.down_proj(ops.gelu_mul(gate, up, approximate="tanh" if name == "gelu_tanh" else "none"))
-
-
-class Attention(Replacement):
-    """Its configuration names the implementation, which a new process must be given."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        huggingface.register()
-        super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -14,24 +14,10 @@ from pantile.integrations import body, delta_net, experts, huggingface, layers, 
 from pantile.integrations.replacements import activation, is_plain, is_watched, stock_class, stock_name, unwrapped
 from pantile.ops.routing.schedules import MOST_EXPERTS
 
-# Each family's folder in transformers, and its classes' prefix.
-_PREFIXES = {
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "smollm3": "SmolLM3",
-    "granite": "Granite",
-    "mixtral": "Mixtral",
-    "qwen3_moe": "Qwen3Moe",
-    "qwen3_next": "Qwen3Next",
-    "gemma2": "Gemma2",
-    "gemma3": "Gemma3",
-    "gpt_oss": "GptOss",
-}
-_ALL = " ".join(_PREFIXES)
+# Families go by their folders in transformers.
 _GEMMAS = "gemma2 gemma3"
 _LLAMAS = "llama mistral qwen2 qwen3 smollm3"
+_ALL = f"{_LLAMAS} {_GEMMAS} granite mixtral qwen3_moe qwen3_next gpt_oss"
 _DELTA_FUNCTIONS = (
     "apply_mask_to_padding_states",
     "causal_conv1d_fn",
@@ -49,7 +35,7 @@ class Rule:
 
     Attributes:
         classes: The full names of the classes whose maths `replacement` reproduces.
-        operator: Names the operator that a module will call, if it calls one.
+        operator: The operator that a module will call, if it calls one, or a function of the module that names it.
         objection: Says why a module of one of these classes must be left all the same, or returns None.
         fuses: Children whose work the replacement does itself.
         attends: Whether it follows the configuration's attention implementation. The modules that share one are
@@ -60,8 +46,8 @@ class Rule:
 
     classes: frozenset[str]
     replacement: type[replacements.Replacement]
-    operator: Callable[[Any], str | None]
-    objection: Callable[[Any], str | None]
+    operator: str | Callable[[Any], str] | None = None
+    objection: Callable[[Any], str | None] = lambda _: None
     fuses: tuple[str, ...] = ()
     attends: bool = False
     needs_attention: bool = False
@@ -84,7 +70,8 @@ def forward_is_stock(module: torch.nn.Module, cls: type[torch.nn.Module]) -> boo
 
 
 def family_classes(suffix: str, families: str) -> frozenset[str]:
-    return frozenset(f"transformers.models.{at}.modeling_{at}.{_PREFIXES[at]}{suffix}" for at in families.split())
+    prefixes = {at: "SmolLM3" if at == "smollm3" else at.title().replace("_", "") for at in families.split()}
+    return frozenset(f"transformers.models.{at}.modeling_{at}.{prefix}{suffix}" for at, prefix in prefixes.items())
 
 
 _FUSED_NORMS = family_classes("RMSNorm", f"{_LLAMAS} granite mixtral qwen3_moe gpt_oss")
@@ -183,13 +170,13 @@ def _odd_loss(module: Any) -> str | None:
 
 
 def _attention(families: str, replacement: type[layers.RotaryAttention]) -> Rule:
-    return Rule(family_classes("Attention", families), replacement, lambda _: "attention", _odd_attention, attends=True)
+    return Rule(family_classes("Attention", families), replacement, "attention", _odd_attention, attends=True)
 
 
 RULES = (
-    Rule(frozenset({"torch.nn.modules.linear.Linear"}), replacements.Linear, lambda _: "linear", _odd_weights),
+    Rule(frozenset({"torch.nn.modules.linear.Linear"}), replacements.Linear, "linear", _odd_weights),
     *(
-        Rule(family_classes("RMSNorm", families), replacement, lambda _: "rms_norm", _odd_weights)
+        Rule(family_classes("RMSNorm", families), replacement, "rms_norm", _odd_weights)
         for families, replacement in (
             (f"{_LLAMAS} granite mixtral qwen3_moe", replacements.RMSNorm),
             (f"{_GEMMAS} qwen3_next", replacements.OffsetRMSNorm),
@@ -203,7 +190,7 @@ RULES = (
         _odd_mlp,
         fuses=("act_fn",),
     ),
-    Rule(family_classes("RotaryEmbedding", _ALL), layers.Rotary, lambda _: "rope", _odd_rotary, needs_attention=True),
+    Rule(family_classes("RotaryEmbedding", _ALL), layers.Rotary, "rope", _odd_rotary, needs_attention=True),
     _attention("llama mistral qwen2 granite mixtral", layers.RotaryAttention),
     _attention("smollm3", layers.SometimesRotaryAttention),
     _attention("qwen3 qwen3_moe", layers.NormedAttention),
@@ -214,38 +201,28 @@ RULES = (
     Rule(
         family_classes("GatedDeltaNet", "qwen3_next"),
         delta_net.GatedDeltaNet,
-        lambda _: "gated_delta_rule",
+        "gated_delta_rule",
         _odd_delta_net,
         fuses=("conv1d",),
     ),
-    Rule(family_classes("RMSNormGated", "qwen3_next"), delta_net.GatedRMSNorm, lambda _: "rms_norm", _odd_gated_norm),
+    Rule(family_classes("RMSNormGated", "qwen3_next"), delta_net.GatedRMSNorm, "rms_norm", _odd_gated_norm),
     Rule(
         family_classes("DecoderLayer", f"{_LLAMAS} mixtral qwen3_moe gpt_oss"),
         layers.DecoderLayer,
-        lambda _: "add_rms_norm",
+        "add_rms_norm",
         _odd_layer,
     ),
-    Rule(family_classes("TopKRouter", "mixtral"), experts.Router, lambda _: "route", _odd_router),
-    Rule(
-        family_classes("TopKRouter", "qwen3_moe qwen3_next gpt_oss"),
-        experts.NarrowRouter,
-        lambda _: "route",
-        _odd_router,
-    ),
+    Rule(family_classes("TopKRouter", "mixtral"), experts.Router, "route", _odd_router),
+    Rule(family_classes("TopKRouter", "qwen3_moe qwen3_next gpt_oss"), experts.NarrowRouter, "route", _odd_router),
     Rule(
         family_classes("Experts", "mixtral qwen3_moe qwen3_next"),
         experts.Experts,
-        lambda _: "moe",
+        "moe",
         lambda module: _odd_experts(module) or _odd_mlp(module),
         fuses=("act_fn",),
     ),
-    Rule(family_classes("Experts", "gpt_oss"), experts.ClampedExperts, lambda _: "moe", _odd_experts),
-    Rule(
-        family_classes("Model", _ALL.replace("gemma3", "")) | family_classes("TextModel", "gemma3"),
-        body.Body,
-        lambda _: None,
-        lambda _: None,
-    ),
+    Rule(family_classes("Experts", "gpt_oss"), experts.ClampedExperts, "moe", _odd_experts),
+    Rule(family_classes("Model", _ALL.replace("gemma3", "")) | family_classes("TextModel", "gemma3"), body.Body),
     Rule(
         family_classes("ForCausalLM", _ALL),
         loss.CausalLM,
