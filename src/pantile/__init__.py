@@ -34,18 +34,13 @@ __all__ += language.__all__
 _importlib.import_module("pantile.integrations")  # which makes the operators take DTensors
 
 # Imported on first use, which keeps `import pantile` quick and free of any framework.
-_LAZY = {
-    "PagedDecoder": ("pantile.integrations.decoder", "PagedDecoder"),
-    "SimulationError": ("pantile.simulator", "SimulationError"),
-    "distributed": ("pantile.distributed", None),
-    "host": ("pantile.host", None),
-    "nn": ("pantile.nn", None),
-    "nnx": ("pantile.nnx", None),
-    "ops": ("pantile.ops", None),
-    "patch": ("pantile.integrations.patching", "patch"),
-    "testing": ("pantile.testing", None),
-    "tune": ("pantile.tools.tune.api", "tune"),
-    "unpatch": ("pantile.integrations.patching", "unpatch"),
+_MODULES = ("distributed", "host", "nn", "nnx", "ops", "testing")
+_HOMES = {
+    "PagedDecoder": "pantile.integrations.decoder",
+    "SimulationError": "pantile.simulator",
+    "patch": "pantile.integrations.patching",
+    "tune": "pantile.tools.tune.api",
+    "unpatch": "pantile.integrations.patching",
 }
 
 if _typing.TYPE_CHECKING:
@@ -61,12 +56,12 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name not in _LAZY:
+        if name in _MODULES:
+            return _importlib.import_module(f"pantile.{name}")
+        if name not in _HOMES:
             raise AttributeError(f"module 'pantile' has no attribute {name!r}")
-        path, attribute = _LAZY[name]
-        module = _importlib.import_module(path)
-        globals()[name] = getattr(module, attribute) if attribute else module
+        globals()[name] = getattr(_importlib.import_module(_HOMES[name]), name)
         return globals()[name]
 
     def __dir__():
-        return sorted({*globals(), *_LAZY})
+        return sorted({*globals(), *_MODULES, *_HOMES})

@@ -3,8 +3,9 @@ import re
 import pytest
 
 import pantile as pt
+from pantile.language.binding import Spec
 from pantile.language.context import whole_tile
-from pantile.language.definition import Definition, Spec
+from pantile.language.definition import Definition
 
 
 def three(a, b, c, scale=1.0, *, kind=None):

@@ -17,11 +17,8 @@ _ONE_SHOT_BYTES = 1 << 20  # the most that a rank reads from its peers in one sh
 
 def algorithm(kind: str, size: int, ranks: int) -> str:
     """For a message of `size` bytes. Two ranks read no less with two shots."""
-    return (
-        "two-shot"
-        if kind.startswith("all_reduce") and ranks > 2 and size * (ranks - 1) > _ONE_SHOT_BYTES
-        else "one-shot"
-    )
+    large = ranks > 2 and size * (ranks - 1) > _ONE_SHOT_BYTES
+    return "two-shot" if large and kind.startswith("all_reduce") else "one-shot"
 
 
 class Traffic(NamedTuple):

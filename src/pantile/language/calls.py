@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ast
 import functools
-import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, Signature
 from types import FunctionType
 from typing import Any
 
@@ -14,39 +13,27 @@ from pantile.ir import limits
 from pantile.ir.dtypes import float32, int32
 from pantile.language import grid, maths, tiles
 from pantile.language.context import current, error
-from pantile.language.reads import is_own
+from pantile.language.purity import is_library, is_own, module_of
 from pantile.language.tiles import Tile
-
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "torch", "jax"}
 
 
 def is_users(function: Any) -> bool:
     """Whether the tracer should follow a function, and not just run it."""
-    if not isinstance(function, FunctionType):
-        return False
-    module = function.__globals__.get("__name__") or ""
-    return not is_own(module) and module.partition(".")[0] not in _LIBRARIES
+    return isinstance(function, FunctionType) and not is_own(module_of(function)) and not is_library(function)
 
 
-def parameters(
-    arguments: ast.arguments, defaults: Sequence[Any], keyword_defaults: Mapping[str, Any]
-) -> inspect.Signature:
-    parameter = inspect.Parameter
-    positional = [*arguments.posonlyargs, *arguments.args]
-    values = [*[parameter.empty] * (len(positional) - len(defaults)), *defaults]
-    found = []
-    for i, (each, value) in enumerate(zip(positional, values, strict=True)):
-        kind = parameter.POSITIONAL_ONLY if i < len(arguments.posonlyargs) else parameter.POSITIONAL_OR_KEYWORD
-        found.append(parameter(each.arg, kind, default=value))
-    if arguments.vararg:
-        found.append(parameter(arguments.vararg.arg, parameter.VAR_POSITIONAL))
-    for each in arguments.kwonlyargs:
-        found.append(
-            parameter(each.arg, parameter.KEYWORD_ONLY, default=keyword_defaults.get(each.arg, parameter.empty))
-        )
-    if arguments.kwarg:
-        found.append(parameter(arguments.kwarg.arg, parameter.VAR_KEYWORD))
-    return inspect.Signature(found)
+def parameters(arguments: ast.arguments, defaults: Sequence[Any], keyword_defaults: Mapping[str, Any]) -> Signature:
+    positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+    values = dict(zip(reversed(positional), reversed(defaults)), **keyword_defaults)
+    groups = (
+        (Parameter.POSITIONAL_ONLY, arguments.posonlyargs),
+        (Parameter.POSITIONAL_OR_KEYWORD, arguments.args),
+        (Parameter.VAR_POSITIONAL, [arguments.vararg] if arguments.vararg else []),
+        (Parameter.KEYWORD_ONLY, arguments.kwonlyargs),
+        (Parameter.VAR_KEYWORD, [arguments.kwarg] if arguments.kwarg else []),
+    )
+    kinds = {each.arg: kind for kind, group in groups for each in group}
+    return Signature([Parameter(name, kind, default=values.get(name, Parameter.empty)) for name, kind in kinds.items()])
 
 
 def _extreme(builtin: Callable[..., Any], elementwise: Callable[[Any, Any], Tile]) -> Callable[..., Any]:

@@ -64,7 +64,7 @@ class Context:
         program: Program,
         sizes: Mapping[str, int],
         schedule: Mapping[str, int],
-        default: Callable[[str], int],
+        default: int,
         splits: Mapping[str, int] | None = None,
     ) -> None:
         self.program = program
@@ -124,7 +124,7 @@ class Context:
     def tile(self, name: str, multiple_of: int) -> int:
         """The schedule's tile size under `name`, rounded up to what the kernel needs."""
         if name not in self.tiles:
-            given = self._schedule.get(name) or self._default(name)
+            given = self._schedule.get(name) or self._default
             self.tiles[name] = -(-given // multiple_of) * multiple_of
         self.tiling.multiples[name] = math.lcm(self.tiling.multiples.get(name, 1), multiple_of)
         if self.tiles[name] % multiple_of:

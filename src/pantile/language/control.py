@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pantile.ir import integers
@@ -191,11 +191,21 @@ class _LoopTracer:
     def types(self) -> list[Type]:
         return [type_ for each in self.carried.values() for type_ in each.types if type_ is not None]
 
-    def initial(self) -> list[Value]:
-        pairs = [pair for each in self.carried.values() for pair in zip(each.leaves, each.types, strict=True)]
-        return [tiles.spread(as_tile(leaf, type_.dtype), type_.axes)._value for leaf, type_ in pairs if type_]
+    def trace(self, body: Callable[..., list[Value]], *indices: Value) -> Block:
+        """The loop's block. `body` gets a new copy of `indices` in each pass, and gives the first yields."""
+        for _ in range(_MOST_PASSES):
+            if block := self._attempt([replace(index) for index in indices], body):
+                return block
+        raise error("the types of this loop's variables keep changing")
 
-    def attempt(self, leading: list[Value], body: Callable[[], list[Value]]) -> Block | None:
+    def finish(self, name: str, leading: list[Value], types: list[Type], block: Block, **attrs: Any) -> None:
+        """Appends the op, whose own operands and result types come before the carried ones."""
+        pairs = [pair for each in self.carried.values() for pair in zip(each.leaves, each.types, strict=True)]
+        initial = [tiles.spread(as_tile(leaf, type_.dtype), type_.axes)._value for leaf, type_ in pairs if type_]
+        op = self.builder.op(name, [*leading, *initial], [*types, *self.types()], [block], **attrs)
+        self.install(op.results[len(types) :])
+
+    def _attempt(self, leading: list[Value], body: Callable[..., list[Value]]) -> Block | None:
         """One pass. Gives the block, or None after learning something that calls for another."""
         snapshot = Snapshot(self.frame)
         params = [Value(type_) for type_ in self.types()]
@@ -204,7 +214,7 @@ class _LoopTracer:
             self.install(params)
             before = {slot: flatten(slot.get())[1] for slot in self.carried}
             location = self.builder.location
-            block.yields = body()
+            block.yields = body(*leading)
             self.builder.location = location
             changes = snapshot.undo()
             after = {slot: changes.get(slot, slot.get()) for slot in (*self.carried, *changes)}
@@ -272,29 +282,17 @@ def for_loop(frame: Frame, names: Sequence[str], loop: Loop[Any], body: Callable
         following = Tile(index) + 1
         return [((following < loop.count) & ~as_tile(broke))._value, following._value]
 
-    for _ in range(_MOST_PASSES):
-        index = Value(count.type, facts=Facts(0, last))
-        if (block := tracer.attempt([index], lambda index=index: step(index))) is None:  # type: ignore[misc]
-            continue
-        if block.yields and (name := loop.attrs.get("dim")):
-            current().note(Origin(name, "step", name), Blame.CARRIED, "this loop takes one step for each tile of {}")
-        if block.yields[len(tracer.types()) :]:
-            operands = [(loop.count > 0)._value, as_tile(0, count.dtype)._value, *tracer.initial()]
-            tracer.install(tracer.builder.op("while", operands, [count.type, *tracer.types()], [block]).results[1:])
-        else:
-            tracer.install(
-                tracer.builder.op("for", [count, *tracer.initial()], tracer.types(), [block], **loop.attrs).results
-            )
-        return
-    raise error("the types of this loop's variables keep changing")
+    block = tracer.trace(step, Value(count.type, facts=Facts(0, last)))
+    if block.yields and (name := loop.attrs.get("dim")):
+        current().note(Origin(name, "step", name), Blame.CARRIED, "this loop takes one step for each tile of {}")
+    if block.yields[len(tracer.types()) :]:
+        tracer.finish("while", [(loop.count > 0)._value, as_tile(0, count.dtype)._value], [count.type], block)
+    else:
+        tracer.finish("for", [count], [], block, **loop.attrs)
 
 
 def while_loop(frame: Frame, names: Sequence[str], first: Tile | bool, body: Callable[[], Tile | bool]) -> None:
     """`body()` runs one step and gives whether there is another."""
     tracer = _LoopTracer(frame, names)
-    for _ in range(_MOST_PASSES):
-        if (block := tracer.attempt([], lambda: [as_tile(body())._value])) is not None:
-            operands = [as_tile(first)._value, *tracer.initial()]
-            tracer.install(tracer.builder.op("while", operands, tracer.types(), [block]).results)
-            return
-    raise error("the types of this loop's variables keep changing")
+    block = tracer.trace(lambda: [as_tile(body())._value])
+    tracer.finish("while", [as_tile(first)._value], [], block)

@@ -22,9 +22,7 @@ from pantile.language.tensors import Tensor
 from pantile.language.tiles import Tile
 from pantile.language.tracer import Tracer
 
-__all__ = ["Binding", "Definition", "Scalar", "Spec", "Traced"]
-
-DEFAULT_TILE = 16
+_DEFAULT_TILE = 16
 _SCALAR_TYPES = {"int": int32, "float": float32, **BY_NAME, "bool_": bool_}
 
 
@@ -251,7 +249,7 @@ class Definition:
         constants: Mapping[str, Any],
         tiles: Mapping[str, int],
         index_dtype: DType = int32,
-        default_tile: Callable[[str], int] | None = None,
+        default_tile: int | None = None,
         splits: Mapping[str, int] | None = None,
     ) -> Traced:
         """Runs the kernel's Python to build its program.
@@ -272,14 +270,14 @@ class Definition:
         level = "tile" if self.threads is None else "thread"
         program = Program(self.name, level, present, dict(scalars), divisors, index_dtype=index_dtype)  # type: ignore[arg-type]
         program.threads, program.location = self.threads, source.locate(self.function)
-        context = Context(program, sizes, tiles, default_tile or (lambda name: DEFAULT_TILE), splits)
+        context = Context(program, sizes, tiles, default_tile or _DEFAULT_TILE, splits)
         context.unnamed = set(sizes) - self._named
         batched = {operand.name for operand in self.operands if operand.batched}
-        handles = {name: Tensor(tensor, name in batched, ("", self.label(name))) for name, tensor in present.items()}
+        handles = {name: Tensor(tensor, self.label(name), name in batched) for name, tensor in present.items()}
         options = {**{name: self.defaults[name] for name in self.constants if name in self.defaults}, **constants}
         for name, value in options.items():
             if isinstance(value, Function) and value.tensors:
-                own = {key: Tensor(present[_bound_name(name, key)], False, (name, key)) for key in value.tensors}
+                own = {key: Tensor(present[_bound_name(name, key)], key, bound_to=name) for key in value.tensors}
                 options[name] = value.bind(**own)
         with activate(context):
             flat: dict[str, Any] = {x.name: handles.get(x.name) for x in self.operands}
@@ -287,7 +285,7 @@ class Definition:
             arguments = self.bundles.arguments(flat) if self.bundles else [*flat.values()]
             Tracer(context).run(self.function, arguments, options)
         outputs = {operand.name: operand.zeroed for operand in self.outputs}
-        return Traced(context.finish(), context.tiles, context.wholes, outputs, context.tiling, context.reads.checker())
+        return Traced(context.finish(), program.tiles, context.wholes, outputs, context.tiling, context.reads.checker())
 
 
 def _bound_name(constant: str, key: str) -> str:

@@ -352,8 +352,7 @@ class Evaluator(ABC):
         self.frame = inner
         return value
 
-    def _lambda(self, node: ast.Lambda) -> Closure:
-        return self.closure(node)
+    _lambda = closure
 
     def _joinedstr(self, node: ast.JoinedStr) -> str:
         return "".join(self.evaluate(part) for part in node.values)

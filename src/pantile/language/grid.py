@@ -267,9 +267,7 @@ def _length(start: Tile, stop: Tile, step: Tile) -> Tile:
     unsigned, step = uint32 if dtype is int32 else uint64, step.astype(dtype)
     first, last = select(step > 0, start, stop), select(step > 0, stop, start)
     distance = (maximum(last, first) - first).astype(unsigned)
-    return distance if fixed in (1, -1) else _strides(distance, abs(step).astype(unsigned))
-
-
-def _strides(distance: Tile, step: Tile) -> Tile:
-    """The quotient of unsigned numbers, rounded up, or 0 for a step of 0."""
-    return select((distance == 0) | (step == 0), 0, (distance - 1) // step + 1)
+    if fixed in (1, -1):
+        return distance
+    stride = abs(step).astype(unsigned)
+    return select((distance == 0) | (stride == 0), 0, (distance - 1) // stride + 1)

@@ -16,8 +16,6 @@ import numpy as np
 
 from pantile.language.purity import is_immutable, is_library, is_own, is_pantiles, is_pure
 
-__all__ = ["MISSING", "Reads", "is_own"]
-
 MISSING: Any = object()
 CONTAINERS = (tuple, list, dict, set, frozenset, deque, MappingProxyType)
 

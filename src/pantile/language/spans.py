@@ -144,7 +144,8 @@ class Span:
         self._contiguous("sliced")
         if any(isinstance(bound, int) and bound < 0 for bound in (key.start, key.stop)):
             raise error("a negative index never wraps in a kernel; count from the start, with pt.size if need be")
-        part = self._static_slice(key.start or 0, key.stop) if _is_static(key) else self._dynamic_slice(key)
+        dynamic = isinstance(key.start, Tile) or isinstance(key.stop, Tile)
+        part = self._dynamic_slice(key) if dynamic else self._static_slice(key.start or 0, key.stop)
         step = 1 if key.step is None else static(key.step, "a slice's step")
         if step < 1:
             raise error(f"a slice's step must be positive, got {step}")
@@ -210,10 +211,6 @@ class Span:
 
     def __repr__(self) -> str:
         return f"a span of {self._dim} (its positions are span.index)"
-
-
-def _is_static(key: slice) -> bool:
-    return not isinstance(key.start, Tile) and not isinstance(key.stop, Tile)
 
 
 def dimension(name: Any) -> str:

@@ -13,7 +13,8 @@ import numpy as np
 from pantile.ir.errors import Location
 from pantile.language.context import current, error
 from pantile.language.origins import TileSize
-from pantile.language.reads import MISSING, is_own
+from pantile.language.purity import is_own
+from pantile.language.reads import MISSING
 from pantile.language.spans import Span, assumed
 from pantile.language.tiles import Tile, as_tile
 

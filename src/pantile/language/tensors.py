@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pantile.ir import integers
@@ -28,10 +28,9 @@ class Tensor:
 
     __slots__ = ("_batched", "_bound_to", "_name", "_param")
 
-    def __init__(self, param: TensorParam, batched: bool, bound: tuple[str, str] | None = None) -> None:
-        """`bound` is the compile-time value that brought the tensor, if one did, and its name for messages."""
-        self._param, self._batched = param, batched
-        self._bound_to, self._name = bound or ("", param.name)
+    def __init__(self, param: TensorParam, name: str, batched: bool = False, bound_to: str = "") -> None:
+        """`name` is for messages. `bound_to` is the compile-time value that brought the tensor, if one did."""
+        self._param, self._name, self._batched, self._bound_to = param, name, batched, bound_to
 
     @property
     def dtype(self) -> DType:
@@ -80,9 +79,17 @@ class Tensor:
 
 @dataclass
 class _Access:
-    index: list[Index]
-    operands: list[Value]
+    tensor: Tensor
     axes: tuple[Axis, ...]
+    index: list[Index] = field(default_factory=list)
+    operands: list[Value] = field(default_factory=list)
+
+    def add(self, entry: Index, operand: Tile) -> None:
+        self.index.append(entry)
+        self.operands.append(operand._value)
+
+    def attrs(self, cache: str | None) -> dict[str, Any]:
+        return {"tensor": self.tensor._param.name, "index": tuple(self.index), "cache": cache}
 
 
 def _covers(dim: str, inner: str | None) -> bool:
@@ -118,14 +125,11 @@ def _access(tensor: Tensor, index: Any) -> _Access:
         places.append(len(axes))
         if not isinstance(entry, Tile):
             axes.append(UNIT if entry is None else entry._axis())
-    access = _Access([], [], tuple(axes))
+    access = _Access(tensor, tuple(axes))
 
     def gather(tile: Tile, dim: str, first: int) -> None:
-        own = tile._axes
-        access.index.append(Index("gather", inside=_is_inside(tile, dim)))
-        access.operands.append(
-            tiles.reshaped(tile, [*[UNIT] * first, *own, *[UNIT] * (len(axes) - first - len(own))])._value
-        )
+        own = [*[UNIT] * first, *tile._axes, *[UNIT] * (len(axes) - first - tile.ndim)]
+        access.add(Index("gather", inside=_is_inside(tile, dim)), tiles.reshaped(tile, own))
 
     for (dim, entry), place in zip(entries, places, strict=True):
         if isinstance(entry, Span) and entry._step is not None:
@@ -134,27 +138,22 @@ def _access(tensor: Tensor, index: Any) -> _Access:
                 gather(entry.index, dim, place)
             else:
                 whole = axes[place].extent is None
-                access.index.append(Index("span", place, _is_inside(entry.index, dim), whole, int(step)))
-                access.operands.append(entry._start._value)
+                access.add(Index("span", place, _is_inside(entry.index, dim), whole, int(step)), entry._start)
         elif isinstance(entry, Span):
-            size = axes[place].size
-            inside = (entry._inside and _covers(dim, entry._dim)) or _is_inside(
-                Tile(entry._start._value), dim, size - 1
-            )
+            size, first = axes[place].size, Tile(entry._start._value)
+            inside = (entry._inside and _covers(dim, entry._dim)) or _is_inside(first, dim, size - 1)
             flush = axes[place].extent is None or (entry._dim == dim and entry._flush(size))
-            access.index.append(Index("span", place, inside, flush))
-            access.operands.append(entry._start._value)
+            access.add(Index("span", place, inside, flush), entry._start)
         elif entry is not None and entry.ndim:
             gather(gathers.pop(0), dim, gathered or 0)
         elif entry is not None:
-            access.index.append(Index("point", inside=_is_inside(entry, dim)))
-            access.operands.append(entry._value)
+            access.add(Index("point", inside=_is_inside(entry, dim)), entry)
     return access
 
 
-def _fit(tensor: Tensor, access: _Access, operands: list[Operand]) -> list[Value]:
+def _fit(access: _Access, operands: list[Operand]) -> list[Value]:
     """Converts and broadcasts what is to be written. Only elements that are live in it and in the index are."""
-    items, rank = [], len(access.axes)
+    tensor, items, rank = access.tensor, [], len(access.axes)
     for operand in operands:
         tile = as_tile(operand, tensor.dtype)
         own = tile._axes
@@ -196,11 +195,10 @@ def load(tensor: Tensor, index: Any, *, cache: str | None = None) -> Tile:
     if context.threaded:
         return accesses.load(tensor, index, 1, True, cache)
     access = _access(tensor, index)
-    attrs = {"tensor": tensor._param.name, "index": tuple(access.index), "cache": cache}
     for origin in context.spans if tensor._param.writable else ():
         context.note(origin, Blame.ARRANGED, "this reads what other tiles of {} may write")
-    value = context.builder.value("load", access.operands, Type(tensor.dtype, plain(access.axes)), **attrs)
-    return Tile(value, axes=access.axes)
+    type_ = Type(tensor.dtype, plain(access.axes))
+    return Tile(context.builder.value("load", access.operands, type_, **access.attrs(cache)), axes=access.axes)
 
 
 def store(tensor: Tensor, index: Any, value: Operand, *, cache: str | None = None) -> None:
@@ -211,10 +209,8 @@ def store(tensor: Tensor, index: Any, value: Operand, *, cache: str | None = Non
         accesses.store(tensor, index, value, True, cache)
         return
     access = _access(tensor, index)
-    data = _fit(tensor, access, [value])
-    context.builder.op(
-        "store", access.operands + data, tensor=tensor._param.name, index=tuple(access.index), cache=cache
-    )
+    data = _fit(access, [value])
+    context.builder.op("store", access.operands + data, **access.attrs(cache))
 
 
 def _atomic(kind: str, tensor: Any, index: Any, operands: list[Operand], order: str, scope: str) -> Tile:
@@ -228,11 +224,9 @@ def _atomic(kind: str, tensor: Any, index: Any, operands: list[Operand], order: 
     if context.threaded:
         return accesses.atomic(kind, tensor, index, operands, order, scope)
     access = _access(tensor, index)
-    data = _fit(tensor, access, operands)
-    attrs = {"tensor": tensor._param.name, "index": tuple(access.index), "cache": None}
-    op = context.builder.op(
-        "atomic", access.operands + data, [data[0].type], (), **attrs, kind=kind, order=order, scope=scope
-    )
+    data = _fit(access, operands)
+    attrs = {**access.attrs(None), "kind": kind, "order": order, "scope": scope}
+    op = context.builder.op("atomic", access.operands + data, [data[0].type], **attrs)
     return Tile(op.result, axes=like(op.result.type.axes, access.axes))
 
 

@@ -17,8 +17,9 @@ from pantile.ir.errors import CompileError
 from pantile.ir.printer import show
 from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Stride, TensorParam
 from pantile.ir.schedule import Schedule
+from pantile.language.binding import Binding
 from pantile.language.context import whole_tile
-from pantile.language.definition import Binding, Definition, Traced
+from pantile.language.definition import Definition, Traced
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.invariance import Judge, suspects
@@ -113,8 +114,7 @@ class Variants:
             for each in fitting:
                 if each in fresh or each.traced.still_valid():
                     return each
-            fill = (lambda _: default) if default else None
-            traced = self.definition.trace(params, divisors, sizes, scalars, constants, tiles, index_dtype, fill)
+            traced = self.definition.trace(params, divisors, sizes, scalars, constants, tiles, index_dtype, default)
             new = _Trace(traced, Judge(traced, self.fixed))
             for each in fitting:  # a kernel that is traced on every call is compiled only when its program changes
                 if show(each.traced.program) == show(new.traced.program):
