@@ -70,7 +70,7 @@ def second_of_two(monkeypatch):
         (groups, "sharing", world),
         (groups, "_gather", lambda value, *_: [world.answer(value), value]),
         (groups, "tensor_at", lambda at, size, dtype, _: tensor_at(at, size, dtype, torch.device("cpu"))),
-        (groups.devices, "get", lambda _: mock.Mock(spec=CudaDevice)),
+        (groups.device, "get", lambda _: mock.Mock(spec=CudaDevice)),
         (groups.dist, "get_world_size", lambda _: 2),
         (groups.dist, "get_rank", lambda _: 1),
         (torch.cuda, "is_available", lambda: True),
