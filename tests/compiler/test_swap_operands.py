@@ -6,7 +6,7 @@ import pytest
 
 import pantile as pt
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import clone, nested
+from pantile.compiler.rewrite import clone
 from pantile.compiler.tile import masks, swap_operands
 from pantile.ir.verifier import verify
 from pantile.runtime.inspection import observe
@@ -93,7 +93,7 @@ def test_a_swapped_dot_gives_the_interpreters_result(kernel, target, rows, weigh
     program = swap(launches[0], target)
     verify(program)
     assert dot_shape(program) == (64, rows)
-    in_loops = [op for op, around in nested(program.body) if around and op.name == "transpose"]
+    in_loops = [op for op, around in program.body.nested() if around and op.name == "transpose"]
     assert all(op.result.shape != (rows, 64) for op in in_loops)
 
 

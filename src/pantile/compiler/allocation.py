@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import nested
 from pantile.ir.core import Block, Op
 from pantile.ir.errors import CompileError
 from pantile.ir.program import Buffer, Launch, Program
@@ -69,7 +68,7 @@ def buffers_of(op: Op) -> list[Buffer]:
 
 def _live_ranges(body: Block) -> Ranges:
     """Roles run side by side, so only the first one's buffers come and go."""
-    places = list(nested(body))
+    places = list(body.nested())
     start = {op: position for position, (op, _) in enumerate(places)}
     end = {outer: position for position, (_, around) in enumerate(places) for outer in around}
     others = min(

@@ -1,8 +1,7 @@
-"""Copying, searching, rewriting and pruning programs."""
+"""Copying, searching and rewriting programs."""
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,16 +11,10 @@ from typing import TYPE_CHECKING, Any
 from pantile.ir.builder import Builder
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.layout import Layout
-from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program
 
 if TYPE_CHECKING:
     from pantile.ir.scheduled import Storage
-
-
-@functools.cache
-def _lasts(name: str) -> bool:
-    return bool(OPS[name].effects & (Effect.WRITE_GLOBAL | Effect.WRITE_SHARED | Effect.ORDERED))
 
 
 class Rewriter(Builder):
@@ -93,14 +86,6 @@ def blocks(block: Block) -> Iterator[Block]:
             yield from blocks(inner)
 
 
-def nested(block: Block, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
-    """Every op with the ops that contain it, outermost first."""
-    for op in block.ops:
-        yield op, around
-        for inner in op.blocks:
-            yield from nested(inner, (*around, op))
-
-
 def inputs(op: Op) -> set[Value]:
     """The values that an op or anything inside it uses."""
     used = set(op.operands)
@@ -137,15 +122,6 @@ def insert_at_definitions(body: Block, followers: Mapping[Value, Sequence[Op]]) 
         block.ops = ops
 
 
-def carried(op: Op) -> list[list[Value]]:
-    """For each result of a control-flow op, the values that share its place: the result, then parameter and feeds."""
-    if op.name not in ("for", "while"):
-        return [list(group) for group in zip(op.results, *(block.yields for block in op.blocks), strict=True)]
-    (body,) = op.blocks
-    params, yields = (body.params[1:], body.yields) if op.name == "for" else (body.params, body.yields[1:])
-    return [list(group) for group in zip(op.results, params, op.operands[1:], yields, strict=True)]
-
-
 def slice_for(block: Block, wanted: Iterable[Value]) -> list[Op]:
     """The ops of a block that the wanted values are computed from, in order."""
     needed, found = set(wanted), []
@@ -154,48 +130,3 @@ def slice_for(block: Block, wanted: Iterable[Value]) -> list[Op]:
             needed |= inputs(op)
             found.append(op)
     return found[::-1]
-
-
-def lasts(op: Op) -> bool:
-    """Whether an op, or one inside it, does more than give its results."""
-    inside = (inner for block in op.blocks for inner in block.walk())
-    return any(_lasts(each.name) for each in (op, *inside))
-
-
-def remove_dead(body: Block) -> None:
-    """Drops ops, and values carried by control flow, that nothing lasting depends on. Types must hold no extents."""
-    parent: dict[Op, Op | None] = {}
-    feeds: dict[Value, tuple[Op, list[Value]]] = {}
-    for op, around in nested(body):
-        parent[op] = around[-1] if around else None
-        for group in carried(op) if op.blocks else ():
-            feeds.update(dict.fromkeys(group[: 1 if op.name == "if" else 2], (op, group)))
-    live: set[Op | Value] = set()
-    pending: list[Op | Value | None] = [op for op in parent if _lasts(op.name)]
-    while pending:
-        item = pending.pop()
-        if item is None or item in live:
-            continue
-        live.add(item)
-        if isinstance(item, Value):
-            pending.extend((feeds[item][0], *feeds[item][1]) if item in feeds else (item.op,))
-        else:
-            pending.extend((parent[item], *item.operands[: 1 if item.blocks else None]))
-            pending.extend(item.blocks[0].yields[:1] if item.name == "while" else ())
-    for block in blocks(body):
-        block.ops = [op for op in block.ops if op in live]
-        for op in block.ops:
-            if op.blocks and op.results:
-                _keep_carried(op, [result in live for result in op.results])
-
-
-def _keep_carried(op: Op, keep: list[bool]) -> None:
-    def pruned(values: list[Value]) -> list[Value]:
-        lead = len(values) - len(keep)
-        return values[:lead] + [value for value, kept in zip(values[lead:], keep, strict=True) if kept]
-
-    op.results = pruned(op.results)
-    for block in op.blocks:
-        block.yields = pruned(block.yields)
-        if op.name != "if":
-            block.params, op.operands = pruned(block.params), pruned(op.operands)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from pantile.compiler.rewrite import nested, slice_for
+from pantile.compiler.rewrite import slice_for
 from pantile.ir.core import Op
 from pantile.ir.dtypes import float32
 from pantile.ir.errors import CompileError
@@ -54,7 +54,7 @@ def complete(schedule: Schedule | None, trace: Trace, sizes: Mapping[str, int], 
 
 def _is_gemm(program: Program) -> bool:
     """Whether it has one `dot`, or sums several side by side in one loop, none with another's result as a factor."""
-    places = [around for op, around in nested(program.body) if op.name == "dot"]
+    places = [around for op, around in program.body.nested() if op.name == "dot"]
     if len(places) < 2:
         return bool(places)
     if len(set(places)) > 1 or not places[0] or not places[0][-1].attrs.get("pipelined"):
@@ -103,7 +103,7 @@ def _warps(program: Program, target: Target) -> int:
 
 def _stages(program: Program, target: Target) -> int:
     staged, fixed = 0, _RESERVED
-    for op, around in nested(program.body):
+    for op, around in program.body.nested():
         if op.name == "load" and any(outer.attrs.get("pipelined") for outer in around):
             staged += op.result.type.count * op.result.dtype.bytes
         elif op.name == "load":
@@ -154,7 +154,7 @@ def _tiles(
 def _accumulators(program: Program) -> int:
     """Elements in registers while MMAs run: their accumulators, and the matrices that loops carry beside them."""
     dots = _dots(program)
-    loops = {around[-1] for op, around in nested(program.body) if op.name == "dot" and around}
+    loops = {around[-1] for op, around in program.body.nested() if op.name == "dot" and around}
     carried = max((sum(v.type.count for v in op.results if len(v.shape) > 1) for op in loops), default=0)
     fresh = sum(op.result.type.count for op in dots if len(op.operands) == 2)
     return max(sum(op.result.type.count for op in dots), carried + fresh)

@@ -122,3 +122,10 @@ class Block:
             yield op
             for block in op.blocks:
                 yield from block.walk()
+
+    def nested(self, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
+        """The same, each with the ops that contain it, outermost first."""
+        for op in self.ops:
+            yield op, around
+            for block in op.blocks:
+                yield from block.nested((*around, op))

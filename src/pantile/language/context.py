@@ -12,14 +12,15 @@ from typing import Any, Literal, NamedTuple
 from pantile.ir import integers
 from pantile.ir.builder import Builder
 from pantile.ir.core import Type, Value
+from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import int32
 from pantile.ir.errors import CompileError
+from pantile.ir.ops import OPS
 from pantile.ir.program import NARROW_LIMIT, GridAxis, Program
 from pantile.ir.verifier import verify
 from pantile.language.origins import Blame, Origin, Pick, Use
 from pantile.language.reads import Reads
 from pantile.language.signature import batch_dim
-from pantile.language.tidy import tidy
 
 _OVERRUN = 8  # a cluster runs fewer than this many programs past the last tile
 
@@ -162,7 +163,14 @@ class Context:
         return integers.assume(position, 0, None if axis.extra else self.limit // axis.tile + _OVERRUN)
 
     def finish(self) -> Program:
-        tidy(self.program, self.aliases)
+        for op in self.program.body.walk() if self.aliases else ():
+            for values in (op.operands, *(block.yields for block in op.blocks)):
+                for i in range(len(values)):
+                    while values[i] in self.aliases:
+                        values[i] = self.aliases[values[i]]
+        remove_dead(
+            self.program.body, lambda name: name not in ("load", "for", "while", "if") and bool(OPS[name].effects)
+        )
         verify(self.program)
         return self.program
 

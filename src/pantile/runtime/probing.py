@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.ir import ownership
 from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import DType, bool_, convert
+from pantile.ir.flow import closure, controls
 from pantile.ir.ops.elementwise import COMPARISONS
 from pantile.ir.program import Arguments, TensorParam
 from pantile.language.definition import Traced
@@ -75,12 +75,7 @@ class Probe:
 
     def _made_by(self, name: str, values: list[Value]) -> list[Op]:
         """The ops of one name that these values are computed from."""
-        seen, pending = set(values), list(values)
-        while pending:
-            value = pending.pop()
-            more = {*self._loops.get(value, ()), *(value.op.operands if value.op else ())} - seen
-            seen |= more
-            pending += more
+        seen = closure(values, lambda x: (*self._loops.get(x, ()), *(x.op.operands if x.op else ())))
         return [value.op for value in seen if value.op and value.op.name == name]
 
     def _tables(self, store: Op) -> set[str]:
@@ -90,7 +85,7 @@ class Probe:
     def _unordered(self) -> set[str]:
         """What is exchanged, comes from an atomic's old values, or is scattered by a table whose rows may overlap."""
         tensors, found = self._traced.program.tensors, set()
-        steered = self._made_by("atomic", [x for op in self._ops if op.blocks for x in ownership.controls(op)])
+        steered = self._made_by("atomic", controls(*(op for op in self._ops if op.blocks)))
         for op in (op for op in self._ops if op.name in ("store", "atomic")):
             repeats = op.name == "store" and any(len(tensors[name].dims) > 1 for name in self._tables(op))
             if steered or repeats or "exchange" in op.attrs.get("kind", "") or self._made_by("atomic", op.operands):

@@ -1,70 +1,27 @@
-"""What each value is computed from."""
+"""Which values a producer can know, and which can be computed for another step."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from pantile.compiler.rewrite import carried
-from pantile.ir.core import Block, Op, Value
+from pantile.ir.core import Value
+from pantile.ir.flow import Flow
 from pantile.ir.program import Program
-
-TILES = "tiles"
-"""The value needs a tile, or memory that the kernel writes, so only the consumers can know it."""
-
-MEMORY = "memory"
-"""The value needs a dot, a reduction, or memory that the kernel writes: it is more than an address."""
-
-Sources = frozenset[object]
 
 
 class Dependence:
-    """A source is TILES, MEMORY, a grid axis (by number), or a loop parameter that the value varies with."""
+    """What is computed from what.
+
+    Attributes:
+        on_data: What needs a dot, a reduction, or memory that the kernel writes: it is more than an address.
+        on_tiles: That, and whatever needs any tile. Only the consumers can know it.
+    """
 
     def __init__(self, program: Program) -> None:
-        self._program = program
-        self._sources: dict[Value, Sources] = {}
-        self._changed = True
-        while self._changed:
-            self._changed = False
-            self._block(program.body)
+        self._flow, self._ops = Flow(program.body), list(program.body.walk())
+        written = {name for name, tensor in program.tensors.items() if tensor.writable}
+        data = (op for op in self._ops if op.name in ("dot", "reduce", "scan") or op.attrs.get("tensor") in written)
+        self.on_data = self._flow.after(data)
+        tiles = (op for op in self._ops if not op.blocks and any(result.shape for result in op.results))
+        self.on_tiles = self.on_data | self._flow.after(tiles)
 
-    def of(self, values: Iterable[Value]) -> Sources:
-        return frozenset().union(*(self._sources.get(value, ()) for value in values))
-
-    def control(self, around: Iterable[Op]) -> Sources:
-        """The sources that decide whether, and how often, the inside of these control-flow ops runs."""
-        deciding = [op.operands[0] for op in around]
-        return self.of(deciding + [op.blocks[0].yields[0] for op in around if op.name == "while"])
-
-    def _add(self, value: Value, sources: Sources) -> None:
-        old = self._sources.get(value, frozenset())
-        new = old | sources | ({TILES} if value.shape else set())
-        self._sources[value] = new
-        self._changed |= new != old
-
-    def _block(self, block: Block) -> None:
-        for op in block.ops:
-            if op.blocks:
-                self._control_flow(op)
-                continue
-            sources = self.of(op.operands)
-            if op.name == "program_index":
-                sources |= {op.attrs["axis"]}
-            if op.name in ("dot", "reduce", "scan") or ("tensor" in op.attrs and self._writable(op)):
-                sources |= {TILES, MEMORY}
-            for result in op.results:
-                self._add(result, sources)
-
-    def _writable(self, op: Op) -> bool:
-        return self._program.tensors[op.attrs["tensor"]].writable
-
-    def _control_flow(self, op: Op) -> None:
-        control = self.control([op])
-        for param in op.blocks[0].params:
-            self._add(param, frozenset({param}) | (control & {TILES, MEMORY}))
-        for block in op.blocks:
-            self._block(block)
-        for group in carried(op):
-            self._add(group[0], self.of(group) | control)
-            if op.name != "if":
-                self._add(group[1], self.of(group[1:]))
+    def on_grid_axis(self, axis: int) -> set[Value]:
+        return self._flow.after(op for op in self._ops if op.name == "program_index" and op.attrs["axis"] == axis)

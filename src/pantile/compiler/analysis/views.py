@@ -28,6 +28,15 @@ def only_renames(op: Op | Block) -> bool:
     return isinstance(op, Op) and op.name in ("transpose", "matrix_view")
 
 
+def untransposed(value: Value) -> tuple[Value, bool]:
+    """The matrix that a value is a transpose of, at any remove, and whether it lies the other way."""
+    transposed = False
+    while value.op is not None and value.op.name == "transpose":
+        transposed ^= tuple(value.op.attrs["order"]) == (1, 0)
+        value = value.op.operands[0]
+    return value, transposed
+
+
 def views(value: Value, used: Users, order: tuple[int, ...] | None = None) -> Iterator[tuple[Value, tuple[int, ...]]]:
     """A value and its renamings, each with the value's axis for each of its own, or with none where that is lost.
 

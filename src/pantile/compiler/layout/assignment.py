@@ -15,11 +15,12 @@ from functools import partial
 from pantile.compiler.analysis.views import rematerialisable
 from pantile.compiler.layout.blocked import blocked, coalesced
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import blocks, carried, users
+from pantile.compiler.rewrite import blocks, users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir import limits
 from pantile.ir.core import Op, Value
 from pantile.ir.errors import CompileError
+from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
@@ -90,15 +91,8 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
 
 def _is_loaded(value: Value, edges: Mapping[Value, list[tuple[Value, Rule]]]) -> bool:
     """Whether a tile would share its layout with one that comes straight from global memory."""
-    seen, pending = {value}, [value]
-    while pending:
-        current = pending.pop()
-        if current.op is not None and current.op.name == "load":
-            return True
-        near = {other for other, _ in edges[current] if other.type.count == value.type.count} - seen
-        seen |= near
-        pending += near
-    return False
+    alike = closure([value], lambda x: (other for other, _ in edges[x] if other.type.count == value.type.count))
+    return any(x.op is not None and x.op.name == "load" for x in alike)
 
 
 def _edges(op: Op) -> list[tuple[Value, Value, Rule]]:

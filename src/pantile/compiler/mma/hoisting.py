@@ -10,7 +10,7 @@ import math
 
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.roles import consumer
-from pantile.compiler.rewrite import Rewriter, insert_at_definitions, like, nested
+from pantile.compiler.rewrite import Rewriter, insert_at_definitions, like
 from pantile.ir.core import Op, Value
 from pantile.ir.layout import Layout, registers
 from pantile.ir.program import Program
@@ -22,7 +22,7 @@ _OVERHEAD = 46  # registers for addresses and passing values
 
 def hoist_operand_reads(program: Program, options: Options) -> bool:
     """For at most one dot, in a role whose registers setmaxnreg fixes."""
-    budget, around = consumer(program)[0].registers or 0, dict(nested(program.body))
+    budget, around = consumer(program)[0].registers or 0, dict(program.body.nested())
     for op in (op for op in around if budget and op.name == "dot"):
         mma, view, loop = op.attrs["mma"], op.operands[0], around[op][-1]
         instruction = mma.async_instruction

@@ -9,12 +9,13 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
-from pantile.compiler.analysis.views import Users, merges_rows, rematerialisable, views
+from pantile.compiler.analysis.views import Users, merges_rows, rematerialisable, untransposed, views
 from pantile.compiler.layout import swizzles
 from pantile.compiler.layout.blocked import free_conversion, warp_reach
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import Rewriter, blocks, insert_at_definitions, like, remove_dead
+from pantile.compiler.rewrite import Rewriter, blocks, insert_at_definitions, like
 from pantile.ir.core import Op, Value
+from pantile.ir.dead_code import remove_dead
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
 from pantile.ir.scheduled import Mma, Storage
@@ -61,7 +62,7 @@ def place_operands(program: Program, options: Options) -> bool:
 
     for op, side in ((op, side) for op in dots for side in (0, 1)):
         mma, value = op.attrs["mma"], op.operands[side]
-        root, transposed = _untransposed(value)
+        root, transposed = untransposed(value)
         order = (1, 0) if transposed else (0, 1)
         loaded = root.op.operands[0] if root.op and merges_rows(root.op) else root
         if serves(loaded, mma, side, transposed):
@@ -102,14 +103,6 @@ def _view(b: Rewriter, dot: Op, side: int, source: Value, transposed: bool) -> V
     matrix = storage and as_operand(storage.tile, dot.attrs["mma"], side, transposed)
     assert storage and matrix
     return b.define("matrix_view", [source], like(dot.operands[side], storage=Storage(matrix, storage.buffer))).result
-
-
-def _untransposed(value: Value) -> tuple[Value, bool]:
-    transposed = False
-    while value.op is not None and value.op.name == "transpose":
-        transposed ^= tuple(value.op.attrs["order"]) == (1, 0)
-        value = value.op.operands[0]
-    return value, transposed
 
 
 def _form(value: Value, layout: Layout, mma: Mma, side: int, warp: int) -> SharedTile:

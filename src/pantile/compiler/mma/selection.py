@@ -7,11 +7,12 @@ import math
 from pantile.compiler.layout.blocked import blocked
 from pantile.compiler.mma import fragments
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import carried, users
+from pantile.compiler.rewrite import users
 from pantile.ir import limits
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import float32
 from pantile.ir.errors import CompileError
+from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
@@ -113,23 +114,17 @@ def _wants_whole_rows(body: Block, dots: list[Op]) -> set[Op]:
     """Dots whose result is reduced along its rows or becomes another's left operand, and those others."""
     used = users(body)
     places = {value: group for op in body.walk() if op.blocks for group in carried(op) for value in group}
+
+    def following(x: Value) -> list[Value]:
+        ops = (op for op in used[x] if isinstance(op, Op) and (OPS[op.name].elementwise or op.name == "mask"))
+        return [each for each in (*places.get(x, ()), *(op.result for op in ops)) if each.shape == x.shape]
+
     wanting = set()
     for dot in dots:
-        seen: set[Value] = set()
-        pending = [dot.result]
-        while pending:
-            value = pending.pop()
-            if value in seen or value.shape != dot.result.shape:
-                continue
-            seen.add(value)
-            pending += places.get(value, [])
-            for user in used[value]:
-                if not isinstance(user, Op):
-                    continue
+        for value in closure(dot.results, following):
+            for user in (user for user in used[value] if isinstance(user, Op)):
                 if user.name == "dot" and user.operands[0] is value:
                     wanting |= {dot, user}
                 elif user.name == "reduce" and user.attrs["axis"] == 1:
                     wanting.add(dot)
-                elif OPS[user.name].elementwise or user.name == "mask":
-                    pending.append(user.result)
     return wanting

@@ -18,6 +18,7 @@ from pantile.compiler.pipeline.loops import Loop, loops
 from pantile.compiler.pipeline.roles import consumer
 from pantile.compiler.rewrite import Rewriter, inputs, like, users
 from pantile.ir.core import Block, Facts, Op, Value
+from pantile.ir.flow import closure
 from pantile.ir.program import Buffer, Program
 from pantile.ir.scheduled import Ring
 from pantile.ir.scheduled.protocols import slot_of
@@ -143,18 +144,19 @@ class _Pass:
     def earlier_operands(self, ops: list[Op]) -> dict[Op, list[Value]]:
         """Operands are got in order. For an op that only prepares one, these come before it."""
         found: dict[Op, list[Value]] = {}
-        preparing: set[Op | None] = set()
+        preparing: set[Op] = set()
+
+        def makers(values: list[Value]) -> list[Op]:
+            return [x.op for x in values if x.op and x.op in preparing]
+
         for op in ops:
             if op.name == "convert_layout" or (self.free.intersection(op.results) and op.name != "slot_tile"):
                 preparing.add(op)
                 continue
             for i, operand in enumerate(op.operands if preparing else ()):
-                pending = [operand.op]
-                while pending:
-                    if (each := pending.pop()) and each in preparing and each not in found:
-                        found[each] = op.operands[:i]
-                        pending += [x.op for x in each.operands]
-            preparing = set()
+                for each in closure(makers([operand]), lambda op: makers(op.operands)):
+                    found.setdefault(each, op.operands[:i])
+            preparing.clear()
         return found
 
     def op(self, op: Op, queue: _Queue) -> None:

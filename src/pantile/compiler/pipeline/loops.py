@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from pantile.compiler.analysis.dependence import MEMORY, Dependence
+from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.analysis.views import Users
-from pantile.compiler.rewrite import Rewriter, blocks, clone_ops, lasts, slice_for
+from pantile.compiler.rewrite import Rewriter, blocks, clone_ops, inputs, slice_for
 from pantile.ir.core import Block, Op, Value
+from pantile.ir.dead_code import lasts
 from pantile.ir.program import Program
 
 
@@ -28,11 +29,11 @@ class Loop:
 
     def early_loads(self, dependence: Dependence) -> list[Op]:
         """The loads of a `pt.steps` loop that can be made for any step at any time."""
-        barred = {MEMORY, *self.body.params[1:]}
 
         def can_repeat(op: Op) -> bool:
             """A branch or a loop that gives an address is run again as a whole, with whatever else it does."""
-            return not lasts(op) and not barred & dependence.of(op.results)
+            writes = any(lasts(each.name) for each in Block(ops=[op]).walk())
+            return not (writes or dependence.on_data & {*op.results} or inputs(op) & {*self.body.params[1:]})
 
         loads = [op for op in self.body.ops if op.name == "load" and op.result.shape and self.op.attrs.get("pipelined")]
         return [op for op in loads if all(map(can_repeat, slice_for(self.body, op.results)))]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.compiler.rewrite import remove_dead, substitute
+from pantile.compiler.rewrite import substitute
 from pantile.ir.core import Value
+from pantile.ir.dead_code import remove_dead
 from pantile.ir.program import Program
 
 

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pantile.compiler.analysis.dependence import TILES, Dependence
+from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.analysis.views import Users, views
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.roles import add_role, consumer
-from pantile.compiler.rewrite import Rewriter, clone_block, inputs, like, remove_dead, users
+from pantile.compiler.rewrite import Rewriter, clone_block, inputs, like, users
 from pantile.ir import limits
 from pantile.ir.core import Block, Facts, Op, Type, Value
+from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import int32
+from pantile.ir.flow import controls
 from pantile.ir.program import Program
 from pantile.ir.scheduled import WARPGROUP, Boxes, Ring, Role
 from pantile.targets import Feature
@@ -30,7 +32,7 @@ def specialise_warps(program: Program, options: Options) -> bool:
         return False
     fewer, more = _register_split(program, options)
     b, own = Rewriter(program), replace(program, body=clone_block(body, {}))
-    _produce(b, own.body, Dependence(own))
+    _produce(b, own.body, Dependence(own).on_tiles)
     used = users(body)
     for owner in [op for op in region.walk() if op.blocks]:
         for block in owner.blocks:
@@ -66,8 +68,8 @@ def _advance(b: Rewriter, ring: Ring) -> list[Value]:
     return b.define("advance", [], slot, phase, ring=ring).results
 
 
-def _produce(b: Rewriter, block: Block, dependence: Dependence) -> None:
-    """What only the consumers can know is dropped. Loops still name such values until dead ones are removed."""
+def _produce(b: Rewriter, block: Block, unknown: set[Value]) -> None:
+    """What is `unknown` to it is dropped. Loops still name such values until dead ones are removed."""
     slots: dict[Ring, list[Value]] = {}
     with b.rewriting(block) as ops:
         for op in ops:
@@ -77,11 +79,11 @@ def _produce(b: Rewriter, block: Block, dependence: Dependence) -> None:
                     slots[ring] = _advance(b, ring)
                     b.define("acquire", slots[ring], ring=ring)
                 b.define("async_copy", [*op.operands, slots[ring.lead or ring][0]], **op.attrs)
-            elif op.blocks and TILES not in dependence.control([op]):
+            elif op.blocks and unknown.isdisjoint(controls(op)):
                 b.keep(op)
                 for inner in op.blocks:
-                    _produce(b, inner, dependence)
-            elif not op.blocks and op.results and TILES not in dependence.of(op.results):
+                    _produce(b, inner, unknown)
+            elif not op.blocks and op.results and unknown.isdisjoint(op.results):
                 b.keep(op)
 
 

@@ -10,14 +10,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pantile.compiler.analysis.dependence import TILES, Dependence
+from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.analysis.views import Users, only_renames, views
 from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.mma.operands import as_operand, granule, operand_uses
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import tma
-from pantile.compiler.rewrite import blocks, nested, remove_dead, users
+from pantile.compiler.rewrite import blocks, users
 from pantile.ir.core import Block, Op
+from pantile.ir.dead_code import remove_dead
+from pantile.ir.flow import controls
 from pantile.ir.program import Program
 from pantile.ir.scheduled import Ring
 from pantile.ir.shared_tile import SharedTile
@@ -30,10 +32,11 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
     schedule, copy = options.schedule, options.target.tma
     if not (copy and schedule.loader):
         return False
-    dependence, used, around_of = Dependence(program), users(program.body), dict(nested(program.body))
+    dependence, used, around_of = Dependence(program), users(program.body), dict(program.body.nested())
     order = {op: position for position, op in enumerate(around_of)}
     has_dots = any(op.name == "dot" for op in order)
     cluster_axis, cluster = _cluster(program, options)
+    differing = dependence.on_grid_axis(cluster_axis)  # between the blocks of a cluster
     held_until: dict[Ring, int] = {}
     stacks = {op: pieces for op in order if (pieces := _pieces(op, used, around_of, program, copy))}
     stacked = {piece for pieces in stacks.values() for piece in pieces}
@@ -46,8 +49,8 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
         if tensor.writable or not (operands or pipelined):
             continue
         addresses = [value for piece in pieces for value in piece.operands]
-        sources = dependence.of(addresses) | dependence.control(around)
-        why = "it depends on a computed tile" if TILES in sources else tma.obstacle(load, program, copy)
+        sources = {*addresses, *controls(*around)}
+        why = "it depends on a computed tile" if sources & dependence.on_tiles else tma.obstacle(load, program, copy)
         inner = contiguous_axis(load, tensor)
         if why or inner is None:
             if operands:
@@ -56,7 +59,7 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
         tile = SharedTile.swizzled(op.result.dtype, op.result.shape, inner, granule(operands, inner))
         if not (has_dots and tile.swizzle):
             tile = replace(tma.unswizzled(load, inner, copy), shape=op.result.shape)
-        ranks = 1 if more or cluster_axis in sources else cluster
+        ranks = 1 if more or sources & differing else cluster
         if not (boxes := tma.boxes(load, program, replace(tile, shape=load.result.shape), copy, ranks)):
             continue
         if more:

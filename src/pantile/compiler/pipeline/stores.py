@@ -14,7 +14,7 @@ from pantile.compiler.layout.blocked import contiguous_axis, split_threads
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import tma
 from pantile.compiler.pipeline.roles import consumer
-from pantile.compiler.rewrite import nested, users
+from pantile.compiler.rewrite import users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op
 from pantile.ir.dtypes import bfloat16, float16, float32
@@ -75,7 +75,7 @@ def candidates(program: Program, target: Target) -> dict[Op, _Part]:
     if not any(op.name == "async_dot" for op in program.body.walk()):
         return {}
     used, accesses = users(program.body), defaultdict(list)
-    for op, around in nested(program.body):
+    for op, around in program.body.nested():
         if "tensor" in op.attrs:
             accesses[op.attrs["tensor"]].append((op, any(outer.name in ("for", "while") for outer in around)))
 

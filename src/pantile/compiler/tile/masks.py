@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 
 from pantile.compiler.analysis.views import merges_rows
-from pantile.compiler.rewrite import blocks, remove_dead, substitute
+from pantile.compiler.rewrite import blocks, substitute
 from pantile.ir.core import Axis, Block, Op, Type, Value
+from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import DType, limits
 from pantile.ir.errors import Location
 from pantile.ir.program import Program

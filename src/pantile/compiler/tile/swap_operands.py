@@ -12,13 +12,15 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from pantile.compiler.analysis.views import only_renames
+from pantile.compiler.analysis.views import only_renames, untransposed
 from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import carried, insert_at_definitions, nested, remove_dead, users
+from pantile.compiler.rewrite import insert_at_definitions, users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Type, Value
+from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import float32
+from pantile.ir.flow import carried, closure
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
 from pantile.targets import Target
@@ -42,7 +44,7 @@ def swap_operands(program: Program, options: Options) -> bool:
 def _regions(program: Program) -> list[set[Op]]:
     """The ops of each loop nest that has a dot. If none has, those of the whole program."""
     nests: dict[Op | None, set[Op]] = defaultdict(set)
-    for op, around in nested(program.body):
+    for op, around in program.body.nested():
         nests[next((outer for outer in (*around, op) if outer.name in ("for", "while")), None)].add(op)
     found = [ops for loop, ops in nests.items() if loop and any(op.name == "dot" for op in ops)]
     return found or [set(program.body.walk())]
@@ -90,12 +92,10 @@ def _is_computed(x: Value, region: Collection[Op]) -> bool:
 
 def _is_readable(a: Value, program: Program, target: Target) -> bool:
     """Whether an asynchronous MMA can read a left operand in shared memory, in the order that it has in its tensor."""
-    inner = 1
-    while (source := _untransposed(a)) is not None:
-        a, inner = source, 1 - inner
+    a, transposed = untransposed(a)
     if a.op is None or a.op.name != "load" or any(x.mn_major for x in target.async_mma if x.dtypes[0] is a.dtype):
         return True
-    return contiguous_axis(a.op, program.tensors[a.op.attrs["tensor"]]) == inner
+    return contiguous_axis(a.op, program.tensors[a.op.attrs["tensor"]]) == 1 - transposed
 
 
 def _results(region: Collection[Op]) -> set[Value]:
@@ -116,12 +116,7 @@ def _results(region: Collection[Op]) -> set[Value]:
                 flows[value].append(op.result)
         elif op.results and op.name != "atomic":
             fixed.update(op.operands[:2] if op.name == "dot" else op.operands)
-    found: set[Value] = set()
-    pending = [op.result for op in region if op.name == "dot"]
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += flows[value]
+    found = closure((op.result for op in region if op.name == "dot"), flows.__getitem__)
     return set() if found & fixed else found
 
 
@@ -147,11 +142,6 @@ def _for_atomics(program: Program, target: Target) -> set[Value]:
     return {op.result for op in program.body.walk() if gains(op)}
 
 
-def _untransposed(x: Value) -> Value | None:
-    transposes = x.op is not None and x.op.name == "transpose" and tuple(x.op.attrs["order"]) == (1, 0)
-    return x.op.operands[0] if x.op and transposes else None
-
-
 def _transpose(program: Program, swapped: Collection[Value]) -> None:
     """Makes these matrices hold their transposes. A tile wanted the other way is transposed where it is made."""
     for value in swapped:
@@ -161,8 +151,8 @@ def _transpose(program: Program, swapped: Collection[Value]) -> None:
     def oriented(x: Value, transposed: bool, user: Op) -> Value:
         if not x.shape or (x in swapped) == transposed:
             return x
-        if (source := _untransposed(x)) is not None:
-            return oriented(source, False, user)
+        if x.op and x.op.name == "transpose" and x.op.attrs["order"] == (1, 0):
+            return oriented(x.op.operands[0], False, user)
         if x not in views:
             views[x] = view = Op("transpose", [x], {"order": (1, 0)}, location=user.location)
             view.results = [Value(Type(x.dtype, x.type.axes[::-1]), view, x.facts, x.name)]

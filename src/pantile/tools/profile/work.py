@@ -88,7 +88,7 @@ class _Walk:
             self._ops[block] = [op for op in block.ops if self._matters(op)]
         self.effort += len(self._ops[block]) * (len(times) + _STEP)
         for op in self._ops[block]:
-            if op.name in steering.CONTROL:
+            if op.blocks:
                 self._values.update(zip(op.results, getattr(self, f"_{op.name}")(op, times), strict=True))
                 continue
             if _is_work(op):
