@@ -4,7 +4,7 @@ import numpy as np
 
 import pantile as pt
 from pantile.compiler import driver
-from pantile.compiler.rewrite import clone
+from pantile.ir.rewrite import clone
 from pantile.runtime.inspection import record_call
 from pantile.targets import find
 

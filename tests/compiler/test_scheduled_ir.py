@@ -11,10 +11,10 @@ from pantile import simulator
 from pantile.compiler import allocation, driver
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import roles
-from pantile.compiler.rewrite import blocks, clone, clone_block
 from pantile.ir import verifier
 from pantile.ir.core import Op
 from pantile.ir.program import Arguments
+from pantile.ir.rewrite import blocks, clone, clone_block
 from pantile.ir.scheduled import Role
 from pantile.ir.scheduled.verifier import verify
 

@@ -6,8 +6,8 @@ import pytest
 
 import pantile as pt
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import clone
 from pantile.compiler.tile import masks, swap_operands
+from pantile.ir.rewrite import clone
 from pantile.ir.verifier import verify
 from pantile.runtime.inspection import observe
 from pantile.targets import find

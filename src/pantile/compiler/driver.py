@@ -11,9 +11,9 @@ from pantile.compiler.lower import contraction, kernels, pairing
 from pantile.compiler.mma import hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
-from pantile.compiler.rewrite import clone
 from pantile.compiler.tile import masks, predication, swap_operands, widening
 from pantile.ir.program import Program
+from pantile.ir.rewrite import clone
 from pantile.ir.schedule import Schedule
 from pantile.ir.scheduled.verifier import verify
 from pantile.targets import Feature, Target

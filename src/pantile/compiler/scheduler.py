@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from pantile.compiler.rewrite import slice_for
 from pantile.ir.core import Op
 from pantile.ir.dtypes import float32
 from pantile.ir.errors import CompileError
 from pantile.ir.program import Program, Stride
+from pantile.ir.rewrite import slice_for
 from pantile.ir.schedule import Schedule
 from pantile.targets import Feature, Target
 

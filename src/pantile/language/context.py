@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from pantile.ir.core import Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import int32
 from pantile.ir.errors import CompileError
-from pantile.ir.ops import OPS
+from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import NARROW_LIMIT, GridAxis, Program
+from pantile.ir.rewrite import substitute
 from pantile.ir.verifier import verify
 from pantile.language.origins import Blame, Origin, Pick, Use
 from pantile.language.reads import Reads
@@ -163,16 +165,16 @@ class Context:
         return integers.assume(position, 0, None if axis.extra else self.limit // axis.tile + _OVERRUN)
 
     def finish(self) -> Program:
-        for op in self.program.body.walk() if self.aliases else ():
-            for values in (op.operands, *(block.yields for block in op.blocks)):
-                for i in range(len(values)):
-                    while values[i] in self.aliases:
-                        values[i] = self.aliases[values[i]]
-        remove_dead(
-            self.program.body, lambda name: name not in ("load", "for", "while", "if") and bool(OPS[name].effects)
-        )
+        substitute(self.program.body, self.aliases)
+        remove_dead(self.program.body, _stays)
         verify(self.program)
         return self.program
+
+
+@functools.cache
+def _stays(name: str) -> bool:
+    """A thread's reads and shuffles stay as written, even where nothing uses their results."""
+    return name != "load" and OPS[name].effects not in (Effect.NONE, Effect.NESTED)
 
 
 _CURRENT: ContextVar[Context | None] = ContextVar("pantile_trace", default=None)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import float32
 from pantile.ir.errors import CompileError
+from pantile.ir.rewrite import clone_block
 from pantile.language import maths, tiles
 from pantile.language.context import current
 from pantile.language.tiles import Operand, Tile, as_tile, select
@@ -72,25 +72,10 @@ def reads_of(op: Op) -> list[Value]:
 
 def repeat(block: Block) -> tuple[list[Op], list[Value]]:
     """Appends a copy of one side of a branch, whose values cannot be seen from outside. Gives its ops and yields."""
-    context, copies = current(), dict[Value | None, Value]()
-
-    def defined(value: Value, op: Op | None) -> Value:
-        axes = tuple(replace(axis, extent=copies.get(axis.extent, axis.extent)) for axis in value.type.axes)
-        copies[value] = replace(value, type=replace(value.type, axes=axes), op=op)
-        if value in context.sigmoids:
-            context.sigmoids[copies[value]] = copies.get(context.sigmoids[value], context.sigmoids[value])
-        return copies[value]
-
-    def copied(block: Block) -> Block:
-        copy = Block([defined(value, None) for value in block.params])
-        for op in block.ops:
-            operands, blocks = [copies.get(x, x) for x in op.operands], [copied(each) for each in op.blocks]
-            copy.ops.append(new := replace(op, operands=operands, attrs=dict(op.attrs), blocks=blocks))
-            new.results = [defined(value, new) for value in op.results]
-        copy.yields = [copies.get(x, x) for x in block.yields]
-        return copy
-
-    copy = copied(block)
+    context, copies = current(), dict[Value, Value]()
+    copy = clone_block(block, copies)
+    for value in copies.keys() & context.sigmoids.keys():
+        context.sigmoids[copies[value]] = copies.get(context.sigmoids[value], context.sigmoids[value])
     context.builder.block.ops += copy.ops
     return copy.ops, copy.yields
 
@@ -105,7 +90,7 @@ def with_derivative(function: Callable[..., Any], x: Operand, *rest: Any) -> tup
     source = given._value
     # A copy, so that other uses of the same tile inside the function count as constants.
     variable = context.builder.op("cast", [source], [source.type]).result
-    context.aliases[variable] = source
+    context.aliases[variable] = context.aliases.get(source, source)
     y = as_tile(context.call(function, Tile(variable, axes=given._axes), *rest))
     slope = _Tangents(variable).of(y._value)
     return y, tiles.spread(as_tile(0.0 if slope is None else slope, float32), y._axes)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from pantile.compiler.rewrite import inputs
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.program import Program
+from pantile.ir.rewrite import inputs
 
 
 def early_loads(program: Program, loop: Op, is_scalar_load: Callable[[Op], bool]) -> tuple[list[Op], list[Op]]:

@@ -9,7 +9,6 @@ import math
 from collections.abc import Mapping
 
 from pantile.compiler.instrument import checking
-from pantile.compiler.rewrite import clone
 from pantile.compiler.tile import masks
 from pantile.ir import integers
 from pantile.ir.core import Block, Facts, Op, Type, Value
@@ -17,6 +16,7 @@ from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import bool_, int32
 from pantile.ir.ops.elementwise import COMPARISONS
 from pantile.ir.program import Program
+from pantile.ir.rewrite import clone
 
 
 def specialise(traced: Program, sizes: Mapping[str, int]) -> Program:

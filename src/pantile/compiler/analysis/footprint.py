@@ -6,9 +6,9 @@ from collections.abc import Set
 
 from pantile.compiler import allocation
 from pantile.compiler.pipeline import stores
-from pantile.compiler.rewrite import blocks, inputs
 from pantile.ir.core import Block, Value
 from pantile.ir.program import Program
+from pantile.ir.rewrite import blocks, inputs
 from pantile.ir.scheduled import Boxes
 from pantile.targets import Target
 from pantile.targets.occupancy import Footprint, occupancy

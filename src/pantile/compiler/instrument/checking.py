@@ -9,11 +9,11 @@ import zlib
 from dataclasses import replace
 from functools import reduce
 
-from pantile.compiler.rewrite import blocks, clone
 from pantile.ir.builder import Builder
 from pantile.ir.core import Block, Op
 from pantile.ir.dtypes import int64, uint32
 from pantile.ir.program import Program, Stride, TensorParam
+from pantile.ir.rewrite import blocks, clone
 
 FLAG = "$failed"
 

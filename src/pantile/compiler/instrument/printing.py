@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.compiler.rewrite import blocks, clone
 from pantile.ir.builder import Builder
 from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import BY_NAME, DType, float32, int32, int64, uint32
 from pantile.ir.messages import Assembler, Field, Message
 from pantile.ir.program import Program, Stride, TensorParam
+from pantile.ir.rewrite import blocks, clone
 
 LOG, COUNT = "$log", "$logged"
 WORDS = 1 << 22

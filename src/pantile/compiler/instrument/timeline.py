@@ -16,13 +16,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pantile.compiler.rewrite import clone
 from pantile.ir.builder import Builder
 from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import int32, int64, uint32
 from pantile.ir.errors import Location
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program, Stride, TensorParam
+from pantile.ir.rewrite import clone
 from pantile.targets import Target
 
 TENSOR = "$timeline"

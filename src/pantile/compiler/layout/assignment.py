@@ -15,7 +15,6 @@ from functools import partial
 from pantile.compiler.analysis.views import rematerialisable
 from pantile.compiler.layout.blocked import blocked, coalesced
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import blocks, users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir import limits
 from pantile.ir.core import Op, Value
@@ -24,6 +23,7 @@ from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
+from pantile.ir.rewrite import blocks, users
 
 Rule = Callable[[Layout], Layout | None]
 

@@ -11,12 +11,12 @@ from pantile.compiler.layout.blocked import access_reach, coalesced, contiguous_
 from pantile.compiler.layout.conversions import Converter
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import stores
-from pantile.compiler.rewrite import clone
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Block, Op
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
+from pantile.ir.rewrite import clone
 
 _SECTOR = 32  # bytes that memory moves at least
 

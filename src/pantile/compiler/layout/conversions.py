@@ -14,11 +14,11 @@ from pantile.compiler.analysis.views import rematerialisable
 from pantile.compiler.layout import swizzles
 from pantile.compiler.layout.blocked import along, free_conversion, registers_within, scan_exchanges, split_threads
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import Rewriter, like
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.layout import Layout, registers
 from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, like
 from pantile.ir.scheduled.layout_rules import is_view, operand_layouts
 
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from pantile.compiler.rewrite import blocks, users
 from pantile.ir.builder import Builder
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import float32
 from pantile.ir.program import Program
+from pantile.ir.rewrite import blocks, users
 
 
 def apply(program: Program) -> None:

@@ -11,11 +11,11 @@ from pantile.compiler.lower import barriers, memory, mma, printing, reduce, ring
 from pantile.compiler.lower.grid import Position, each_program
 from pantile.compiler.lower.scope import Scope, attributes, rule
 from pantile.compiler.lower.threads import Threads
-from pantile.compiler.rewrite import clone_block, substitute
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.ops import OPS
 from pantile.ir.program import Launch, Program
+from pantile.ir.rewrite import clone_block, substitute
 from pantile.ir.schedule import Schedule
 from pantile.ir.scheduled import Role
 from pantile.targets import Feature, Target

@@ -10,10 +10,10 @@ import math
 
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.roles import consumer
-from pantile.compiler.rewrite import Rewriter, insert_at_definitions, like
 from pantile.ir.core import Op, Value
 from pantile.ir.layout import Layout, registers
 from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, insert_at_definitions, like
 
 _WIDE = 64  # columns from which an instruction takes as long as reading its operands
 _FRAGMENT = 4  # registers of one instruction's left operand

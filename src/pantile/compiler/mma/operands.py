@@ -13,11 +13,11 @@ from pantile.compiler.analysis.views import Users, merges_rows, rematerialisable
 from pantile.compiler.layout import swizzles
 from pantile.compiler.layout.blocked import free_conversion, warp_reach
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import Rewriter, blocks, insert_at_definitions, like
 from pantile.ir.core import Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, blocks, insert_at_definitions, like
 from pantile.ir.scheduled import Mma, Storage
 from pantile.ir.shared_tile import SharedTile
 

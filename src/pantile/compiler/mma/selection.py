@@ -7,7 +7,6 @@ import math
 from pantile.compiler.layout.blocked import blocked
 from pantile.compiler.mma import fragments
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import users
 from pantile.ir import limits
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import float32
@@ -16,6 +15,7 @@ from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
+from pantile.ir.rewrite import users
 from pantile.ir.scheduled import Mma
 from pantile.targets import Feature, Target
 

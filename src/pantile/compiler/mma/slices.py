@@ -10,10 +10,10 @@ from __future__ import annotations
 from pantile.compiler.analysis.views import Users
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.compiler.rewrite import Rewriter, blocks, like, users
 from pantile.ir.core import Op, Value
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, blocks, like, users
 from pantile.ir.scheduled.layout_rules import is_view
 
 

@@ -16,10 +16,10 @@ from pantile.compiler.analysis.views import rematerialisable
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
 from pantile.compiler.pipeline.roles import consumer
-from pantile.compiler.rewrite import Rewriter, inputs, like, users
 from pantile.ir.core import Block, Facts, Op, Value
 from pantile.ir.flow import closure
 from pantile.ir.program import Buffer, Program
+from pantile.ir.rewrite import Rewriter, inputs, like, users
 from pantile.ir.scheduled import Ring
 from pantile.ir.scheduled.protocols import slot_of
 

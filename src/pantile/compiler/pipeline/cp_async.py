@@ -15,12 +15,12 @@ from pantile.compiler.layout.blocked import coalesced, contiguous_axis, is_align
 from pantile.compiler.mma.operands import granule, operand_uses
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.compiler.rewrite import Rewriter, like, slice_for, users
 from pantile.compiler.tile.masks import extents
 from pantile.ir import integers
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.program import Program, Stride
+from pantile.ir.rewrite import Rewriter, like, slice_for, users
 from pantile.ir.scheduled import Ring, Vectors
 from pantile.ir.shared_tile import SharedTile
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.analysis.views import Users
-from pantile.compiler.rewrite import Rewriter, blocks, clone_ops, inputs, slice_for
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import lasts
 from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, blocks, clone_ops, inputs, slice_for
 
 
 def loops(program: Program) -> list[Loop]:

@@ -10,10 +10,10 @@ from __future__ import annotations
 from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.compiler.rewrite import clone_ops, inputs, slice_for, substitute, users
 from pantile.ir.core import Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.program import Program
+from pantile.ir.rewrite import clone_ops, inputs, slice_for, substitute, users
 
 
 def overlap_dots(program: Program, options: Options) -> bool:

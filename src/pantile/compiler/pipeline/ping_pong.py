@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.roles import consumer
-from pantile.compiler.rewrite import Rewriter, blocks
 from pantile.ir.core import Op
 from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, blocks
 from pantile.ir.scheduled import WARPGROUP
 
 _BRIEF = ("advance", "wait", "release", "slot_tile", "matrix_view")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.compiler.rewrite import substitute
 from pantile.ir.core import Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.program import Program
+from pantile.ir.rewrite import substitute
 
 
 def prefetch_to_registers(program: Program, options: Options) -> bool:

@@ -12,13 +12,13 @@ from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.analysis.views import Users, views
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.roles import add_role, consumer
-from pantile.compiler.rewrite import Rewriter, clone_block, inputs, like, users
 from pantile.ir import limits
 from pantile.ir.core import Block, Facts, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import int32
 from pantile.ir.flow import controls
 from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, clone_block, inputs, like, users
 from pantile.ir.scheduled import WARPGROUP, Boxes, Ring, Role
 from pantile.targets import Feature
 

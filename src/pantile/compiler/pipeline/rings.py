@@ -16,11 +16,11 @@ from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.mma.operands import as_operand, granule, operand_uses
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import tma
-from pantile.compiler.rewrite import blocks, users
 from pantile.ir.core import Block, Op
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.flow import controls
 from pantile.ir.program import Program
+from pantile.ir.rewrite import blocks, users
 from pantile.ir.scheduled import Ring
 from pantile.ir.shared_tile import SharedTile
 from pantile.targets import Feature

@@ -14,12 +14,12 @@ from pantile.compiler.layout.blocked import contiguous_axis, split_threads
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import tma
 from pantile.compiler.pipeline.roles import consumer
-from pantile.compiler.rewrite import users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op
 from pantile.ir.dtypes import bfloat16, float16, float32
 from pantile.ir.layout import Factor, Layout
 from pantile.ir.program import Buffer, Program
+from pantile.ir.rewrite import users
 from pantile.ir.scheduled import WARPGROUP, Staging
 from pantile.ir.shared_tile import SharedTile
 from pantile.targets import Target

@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 
 from pantile.compiler.analysis.views import merges_rows
-from pantile.compiler.rewrite import blocks, substitute
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import DType, limits
 from pantile.ir.errors import Location
 from pantile.ir.program import Program
+from pantile.ir.rewrite import blocks, substitute
 
 Cuts = frozenset[tuple[int, Value]]
 _KEEP_ZERO = ("cast", "bitcast", "neg", "abs", "broadcast", "add", "sub", "mul", "minimum", "maximum")

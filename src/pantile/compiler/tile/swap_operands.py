@@ -15,7 +15,6 @@ from collections.abc import Collection, Sequence
 from pantile.compiler.analysis.views import only_renames, untransposed
 from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import insert_at_definitions, users
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dead_code import remove_dead
@@ -23,6 +22,7 @@ from pantile.ir.dtypes import float32
 from pantile.ir.flow import carried, closure
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
+from pantile.ir.rewrite import insert_at_definitions, users
 from pantile.targets import Target
 
 

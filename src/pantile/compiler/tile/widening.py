@@ -7,11 +7,11 @@ operand is widened where it is defined, so one that a loop does not change is wi
 from __future__ import annotations
 
 from pantile.compiler.options import Options
-from pantile.compiler.rewrite import insert_at_definitions
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import bfloat16
 from pantile.ir.program import Program
+from pantile.ir.rewrite import insert_at_definitions
 from pantile.targets import Target
 
 

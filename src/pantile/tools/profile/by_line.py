@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from pantile import simulator
 from pantile.backends import codegen, gpu
-from pantile.compiler.rewrite import clone
 from pantile.ir.errors import Location
+from pantile.ir.rewrite import clone
 from pantile.runtime import cache
 from pantile.simulator.costs import Costs
 from pantile.targets import Target
