@@ -4,7 +4,6 @@ import ctypes
 import shutil
 import struct
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +44,7 @@ def test_a_launch_waits_for_its_log_and_prints_it(vendor, tmp_path, monkeypatch,
     x = np.zeros(2, np.float32)
     cache.store("0" * 64, machine_code(shown.compile(x, 1.0, target=target)))
     entry = cache.load("0" * 64)
-    entry = replace(entry, source=replace(entry.source, entry="entry"), binary=replace(entry.binary, image=b"image\0"))
+    entry = entry._replace(source=entry.source._replace(entry="entry"), binary=entry.binary._replace(image=b"image\0"))
     mock.set(parameters=len(entry.source.parameters))
     launch = device.get(0, vendor).load(entry).prepare({"x": x}, {"n": 2}, {}, ["scale"])
     records = [struct.pack("4if12x", 0, block, 0, block, value) for block, value in ((1, 2.5), (0, -1))]

@@ -46,7 +46,7 @@ class Parameters:
                 self.pointers[position] = start + _SLOT * (len(tensors) + varying.index(each.name))
             elif each.kind != "map":
                 known = sizes if each.kind == "size" else scalars
-                value = tensors[each.name].strides[each.index] if each.kind == "stride" else known[each.name]
+                value = tensors[each.name].strides[each.number] if each.kind == "stride" else known[each.name]
                 form = "Q" if each.kind == "pointer" else _FORMATS[each.dtype.name]
                 struct.pack_into(form, self.buffer, free, value)
                 self.pointers[position] = start + free

@@ -157,7 +157,7 @@ class _Recorder:
         kernels = [self.timed[step.kernel] for step in plan.steps]
         arrays = [zeros([int(np.prod(kernel.marks.shape))], uint32) for kernel in kernels]
         steps = [
-            replace(step, kernel=kernel, tensors={**step.tensors, TENSOR: array})
+            step._replace(kernel=kernel, tensors={**step.tensors, TENSOR: array})
             for step, kernel, array in zip(plan.steps, kernels, arrays, strict=True)
         ]
         written = plan.written | {array.memory for array in arrays}

@@ -18,16 +18,18 @@ import struct
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pantile.backends import codegen
 from pantile.backends.codegen import lines
 from pantile.backends.codegen.artifacts import MachineCode
+from pantile.backends.device import VENDORS
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
-from pantile.targets.occupancy import Footprint
+
+if TYPE_CHECKING:
+    from pantile.targets.occupancy import Footprint
 
 T = TypeVar("T")
 
@@ -35,15 +37,17 @@ FORMAT = 2
 
 _MAGIC = b"PANTILE\0"
 _HEADER = struct.Struct("<8sI32sQ")  # magic, format, SHA-256 of the rest, bytes of JSON; then the JSON and the image
-_ENTRY = re.compile(r"[0-9a-f]{64}\.pantile")
-_STORED = re.compile(r"[0-9a-f]{64}\.(pantile|footprint)")
-_UNFINISHED = re.compile(r"[0-9a-f]{64}\.(pantile|footprint)\.[0-9a-f]{16}")
+_ENTRY = r"[0-9a-f]{64}\.pantile"
+_STORED = r"[0-9a-f]{64}\.(pantile|footprint)"
+_UNFINISHED = _STORED + r"\.[0-9a-f]{16}"
 
 # All that decides a footprint; with a vendor's folder, all that decides machine code; and what in that folder does not.
 _ROOT = os.path.dirname(os.path.dirname(__file__))
 _COMPILER = ("ir", "targets", "compiler", "backends/protocol.py")
 _EMITTER = ("backends/gpu.py", "backends/codegen")
-_LAUNCHING = re.compile(r"backends/(cuda|hip)/(device|driver|launch|maps|sharing)\.py")
+_LAUNCHING = {
+    f"backends/{vendor}/{name}.py" for vendor in VENDORS for name in ("device", "driver", "launch", "maps", "sharing")
+}
 
 LIMIT = 1 << 30
 """Bytes, unless `PANTILE_CACHE_SIZE` says otherwise."""
@@ -52,8 +56,7 @@ _ABANDONED_SECONDS = 3600
 _room: dict[tuple[Path, int], int] = {}  # bytes that this process may add to a folder before it measures it again
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     """A file in the cache. `name` and `target` are None when this version cannot read it.
 
     `modified` is when it was last stored or loaded.
@@ -99,6 +102,8 @@ def _key(program_text: str, schedule: Schedule, target: Target, *more: str) -> s
 
 def footprint(program_text: str, schedule: Schedule, target: Target, measure: Callable[[], Footprint]) -> Footprint:
     """The stored footprint, or else the one from `measure`, which is then stored."""
+    from pantile.targets.occupancy import Footprint  # which a call with a fixed schedule never needs
+
     path = directory() / f"{_key(program_text, schedule, target)}.footprint"
     if (found := _read(path, lambda data, _: Footprint(**data))) is None:
         found = measure()
@@ -214,12 +219,12 @@ def _path(key: str) -> Path:
     return directory() / f"{key}.pantile"
 
 
-def _files(pattern: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
+def _files(pattern: str) -> list[tuple[Path, os.stat_result]]:
     found = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(directory()) as files:
         for file in files:
             with contextlib.suppress(FileNotFoundError):  # another process may be clearing
-                if pattern.fullmatch(file.name) and file.is_file():
+                if re.fullmatch(pattern, file.name) and file.is_file():
                     found.append((Path(file), file.stat()))
     return found
 
@@ -232,7 +237,7 @@ def _source_hash(*parts: str) -> str:
         if not (names := _sources(part)):
             raise FileNotFoundError(f"{os.path.join(_ROOT, part)} has no source, which the kernel cache is keyed on")
         for name in names:
-            with open(os.path.join(_ROOT, name), "rb", buffering=0) as file:
+            with open(f"{_ROOT}/{name}", "rb", buffering=0) as file:
                 digest.update(name.encode() + b"\0" + file.read() + b"\0")
     return digest.hexdigest()
 
@@ -240,7 +245,7 @@ def _source_hash(*parts: str) -> str:
 def _sources(part: str) -> list[str]:
     """The modules in a file or folder of this package."""
     if part.endswith(".py"):
-        return [] if _LAUNCHING.fullmatch(part) else [part]
+        return [] if part in _LAUNCHING else [part]
     with os.scandir(os.path.join(_ROOT, part)) as files:
         names = [x.name for x in files if x.name.endswith(".py") or (x.is_dir() and x.name != "__pycache__")]
     return [found for name in sorted(names) for found in _sources(f"{part}/{name}")]

@@ -11,10 +11,17 @@ from pantile.ir.core import Op
 from pantile.ir.errors import CompileError, Location
 from pantile.language.definition import Traced
 from pantile.language.origins import PADDING, Blame, Use
-from pantile.runtime.retiling import Findings
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_SHOWN = 3  # lines beside the likeliest
+
+
+class Findings:
+    """The tiles that change the result. `races` has a tensor that programs along the tile's dimension overwrite."""
+
+    def __init__(self) -> None:
+        self.tiles: set[str] = set()
+        self.races: dict[str, str] = {}
 
 
 def suspects(traced: Traced, own: Mapping[str, int]) -> frozenset[str]:

@@ -25,8 +25,7 @@ class Late(NamedTuple):
     position: int
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One launch."""
 
     kernel: Compiled
@@ -35,7 +34,7 @@ class Step:
     scalars: dict[str, Any]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Plan:
     """What host code did. With `backward`, each operator that it calls also records its gradient's kernels.
 

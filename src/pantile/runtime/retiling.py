@@ -9,12 +9,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pantile.backends import interpreter
 from pantile.ir.dtypes import DType
 from pantile.ir.errors import CompileError
 from pantile.ir.ops import OPS, Effect
@@ -23,6 +23,7 @@ from pantile.ir.program import Arguments
 from pantile.language import signature
 from pantile.language.definition import Traced
 from pantile.language.origins import Blame
+from pantile.runtime.invariance import Findings
 from pantile.runtime.probing import Probe, Style, precision
 
 Trace = Callable[[Mapping[str, int], Mapping[str, int], Mapping[str, int]], Traced]
@@ -39,14 +40,6 @@ _MOST_OPERATIONS = 60_000  # of one run; made-up data may keep a loop going for 
 _MARGIN = 4
 _CONFIRMING = 6  # more calls, to see a difference again
 _BOUNDING = ("floordiv", "mod", "shr", "minimum", *COMPARISONS)
-
-
-@dataclass
-class Findings:
-    """The tiles that change the result. `races` has a tensor that programs along the tile's dimension overwrite."""
-
-    tiles: set[str] = field(default_factory=set)
-    races: dict[str, str] = field(default_factory=dict)
 
 
 def examine(
@@ -215,8 +208,6 @@ class _Runs:
 
     def _run(self, traced: Traced, arguments: Arguments, backwards: int | None = None, watch: bool = False) -> Results:
         """With `watch`, it notes the elements that two tiles of one dimension both change."""
-        from pantile.backends import interpreter  # which most calls on a GPU never need
-
         program, free = traced.program, traced.tiling.axes
         axes = [range(axis.count(self.sizes)) for axis in program.grid]
         order = [each[::-1] if i == backwards else each for i, each in enumerate(axes)]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pantile.ir.dtypes import DType
 from pantile.ir.errors import CompileError
@@ -19,7 +20,9 @@ from pantile.runtime.spec import Call
 from pantile.runtime.tables import rebind, remember
 from pantile.runtime.tuned import Choice
 from pantile.runtime.variants import LIMIT, Variants
-from pantile.targets.occupancy import Footprint
+
+if TYPE_CHECKING:
+    from pantile.targets.occupancy import Footprint
 
 Scheduler = Schedule | Callable[[Call], Schedule]
 Candidates = Sequence[Schedule] | Callable[[Call], Iterable[Schedule] | None]
@@ -94,12 +97,10 @@ class Recordable:
                 f"{self.name} is a thread-level kernel: call it on GPU tensors, or inside `with pt.simulate():`"
             )
 
+        @functools.cache
         def select(schedule: Schedule) -> tuple[Compiled, Callable[[], bool]]:
-            if schedule not in selected:
-                selected[schedule] = self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
-            return selected[schedule]
+            return self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
 
-        selected: dict[Schedule, tuple[Compiled, Callable[[], bool]]] = {}
         compiled, still_valid = select(self._choose(plan, arrays, binding.sizes, constants, lambda s: select(s)[0]))
         plan.depend_on(still_valid)
         # A trace may find more to write than the signature says: the gradients of a function's tensors.

@@ -6,7 +6,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from pantile import backends
@@ -22,8 +22,7 @@ from pantile.language.context import whole_tile
 from pantile.language.definition import Definition, Traced
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled
-from pantile.runtime.invariance import Judge, suspects
-from pantile.runtime.retiling import Findings, examine
+from pantile.runtime.invariance import Findings, Judge, suspects
 from pantile.runtime.tables import freeze, remember
 from pantile.targets import Target
 
@@ -64,12 +63,11 @@ def _any_layout(params: Mapping[str, TensorParam]) -> dict[str, TensorParam]:
     return {key: replace(x, strides=(Stride.ANY,) * len(x.dims), aligned=False) for key, x in params.items()}
 
 
-@dataclass(eq=False)
 class _Trace:
-    traced: Traced
-    judge: Judge
-    compiled: dict[Hashable, Compiled] = field(default_factory=dict)
-    completed: dict[Hashable, tuple[Schedule, Target]] = field(default_factory=dict)  # those that gave every tile
+    def __init__(self, traced: Traced, own: Mapping[str, int]) -> None:
+        self.traced, self.judge = traced, Judge(traced, own)
+        self.compiled: dict[Hashable, Compiled] = {}
+        self.completed: dict[Hashable, tuple[Schedule, Target]] = {}  # those that gave every tile
 
 
 class Variants:
@@ -115,7 +113,7 @@ class Variants:
                 if each in fresh or each.traced.still_valid():
                     return each
             traced = self.definition.trace(params, divisors, sizes, scalars, constants, tiles, index_dtype, default)
-            new = _Trace(traced, Judge(traced, self.fixed))
+            new = _Trace(traced, self.fixed)
             for each in fitting:  # a kernel that is traced on every call is compiled only when its program changes
                 if show(each.traced.program) == show(new.traced.program):
                     new.compiled = each.compiled
@@ -177,6 +175,7 @@ class Variants:
         key = (tuple(params.values()), tuple(scalars.values()), frozen, names, wholes)
         known = self._findings.get(key)
         if known is None or not (known[0] is traced or known[0].still_valid()):
+            from pantile.runtime.retiling import examine  # which the library's kernels, and most others, never need
 
             def trace(small: Mapping[str, int], tiles: Mapping[str, int], splits: Mapping[str, int]) -> Traced:
                 dtype = traced.program.index_dtype

@@ -41,7 +41,7 @@ def endless(source, target):
     if first.acquire(blocking=False):
         threading.Timer(0.5, lambda: (pressed.append(time.monotonic()), os.kill(os.getpid(), signal.SIGINT))).start()
     text = f'extern "C" __attribute__((global)) void k(float* p) {{ {body} }}'
-    return build(dataclasses.replace(source, text=text), target)
+    return build(source._replace(text=text), target)
 
 build, codegen.build, first, pressed = codegen.build, endless, threading.Lock(), []
 try:

@@ -183,7 +183,7 @@ def test_a_launch_passes_everything(mock):
     assert (launch.grid, launch.block, launch.shared) == ([30, 1, 1], [128, 1, 1], 200_000)
     assert (launch.stream, launch.attributes, launch.mode) == (STREAM, {"6": [1, 0, 0]}, 0)
     assert launch.parameters == [X, Y, 2**33, 300, *struct.unpack("I", struct.pack("f", 0.5)), 1, 2**64 - 2**40]
-    prepare(dataclasses.replace(kernel))
+    prepare(kernel._replace())
     assert mock.calls() == []  # it is loaded once
 
 

@@ -351,7 +351,7 @@ def test_the_toolchain(sketch, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert {each.image for each in pool.map(codegen.build, [source] * 4, [b.target] * 4)} == {binary.image}
     with pytest.raises(codegen.ToolchainError, match=r"(?s)sketch_kernel\.cu.*nonsense"):
-        codegen.build(dataclasses.replace(source, text="nonsense"), b.target)
+        codegen.build(source._replace(text="nonsense"), b.target)
     monkeypatch.setattr(toolchain, "_find", lambda tool: None)
     assert ".entry sketch_kernel" in codegen.disassemble(source, binary, b.target)
 

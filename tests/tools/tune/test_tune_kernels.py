@@ -138,7 +138,7 @@ def test_what_does_not_fit_never_reaches_the_gpu(clock, tmp_path, monkeypatch):
     def build(*args, real=gpu.build):  # kernels that really spill take seconds to compile
         entry, lowered = real(*args), args[0]
         flaws = {32: {"spill_bytes": 8}, 64: {"notices": ("C7510",)}}.get(lowered.grid[0].tile, {})
-        return replace(entry, binary=replace(entry.binary, resources=replace(entry.binary.resources, **flaws)))
+        return entry._replace(binary=entry.binary._replace(resources=replace(entry.binary.resources, **flaws)))
 
     monkeypatch.setenv("PANTILE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(gpu, "build", build)

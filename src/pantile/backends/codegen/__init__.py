@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import os
-from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -33,7 +32,7 @@ def emit(program: Program, target: Target, *, line_info: bool | None = None) -> 
     source: Source = _part(target, "dialect").emit(checking.through_memory(printing.through_memory(program)), target)
     if lines.wanted() if line_info is None else line_info:
         return lines.annotate(source, program.location or Location("<unknown>", 1))
-    return replace(source, outline=None)
+    return source._replace(outline=None)
 
 
 def build(source: Source, target: Target) -> Binary:

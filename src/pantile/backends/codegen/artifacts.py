@@ -1,9 +1,12 @@
-"""What code generation produces."""
+"""What code generation produces.
+
+Every first call imports this, and a NamedTuple is quicker to define than a dataclass.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 from pantile.ir.dtypes import BY_NAME, DType
@@ -15,21 +18,20 @@ class ToolchainError(RuntimeError):
     """The vendor's compiler is missing, or refused the source."""
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     """One parameter of the entry function.
 
     Attributes:
         kind: What the launcher passes.
         name: The tensor, dimension or scalar that it belongs to.
         dtype: Of the value, or for a pointer or a map of the tensor's elements.
-        index: The axis of a stride, or the position of a map in `Launch.tensor_maps`.
+        number: The axis of a stride, or the position of a map in `Launch.tensor_maps`.
     """
 
     kind: Literal["map", "pointer", "stride", "size", "scalar"]
     name: str
     dtype: DType
-    index: int = 0
+    number: int = 0
 
 
 class Outline(NamedTuple):
@@ -41,8 +43,7 @@ class Outline(NamedTuple):
     body: Sequence[tuple[str, Location | None]]
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """C++ that needs no header, and the function in it to launch."""
 
     text: str
@@ -50,7 +51,7 @@ class Source:
     parameters: tuple[Parameter, ...]
     shared_bytes: int = 0  # that the launch must provide
     line_info: bool = False  # whether the machine code is to name the Python lines that it came from
-    outline: Outline | None = field(default=None, compare=False, repr=False)  # only as it leaves the emitter
+    outline: Outline | None = None  # only as it leaves the emitter
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,7 @@ class Resources:
     resident_warps: int | None = None
 
 
-@dataclass(frozen=True)
-class Binary:
+class Binary(NamedTuple):
     """Machine code that a driver can load."""
 
     image: bytes
@@ -91,8 +91,7 @@ class Instruction(NamedTuple):
     line: int
 
 
-@dataclass(frozen=True)
-class MachineCode:
+class MachineCode(NamedTuple):
     """A compiled kernel, with all that a launch needs. `messages` are those of its `pt.print`s, as JSON data."""
 
     name: str
@@ -111,7 +110,7 @@ class MachineCode:
             "name": self.name,
             "target": self.target,
             "source": {name: getattr(source, name) for name in ("text", "entry", "shared_bytes", "line_info")},
-            "parameters": [[each.kind, each.name, each.dtype.name, each.index] for each in source.parameters],
+            "parameters": [[each.kind, each.name, each.dtype.name, each.number] for each in source.parameters],
             "resources": asdict(self.binary.resources),
             "log": self.binary.log,
             "launch": asdict(self.launch),
@@ -122,7 +121,7 @@ class MachineCode:
 
     @staticmethod
     def from_data(data: dict[str, Any], image: bytes) -> MachineCode:
-        parameters = (Parameter(kind, name, BY_NAME[dtype], index) for kind, name, dtype, index in data["parameters"])
+        parameters = (Parameter(kind, name, BY_NAME[dtype], number) for kind, name, dtype, number in data["parameters"])
         maps = tuple(TensorMap(**_frozen(each)) for each in data["launch"]["tensor_maps"])
         return MachineCode(
             data["name"],

@@ -129,7 +129,7 @@ class Emitter(Writer):
     def parameter(self, parameter: Parameter) -> Term:
         if parameter not in self._parameters:
             suffix = {"pointer": "data", "scalar": "value", "size": "size"}.get(parameter.kind)
-            name = f"{identifier(parameter.name)}_{suffix or parameter.kind + str(parameter.index)}"
+            name = f"{identifier(parameter.name)}_{suffix or parameter.kind + str(parameter.number)}"
             while name in self._parameters.values():
                 name += "x"
             self._parameters[parameter] = name

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import replace
 
 from pantile.backends.codegen.artifacts import Source
 from pantile.ir.errors import Location
@@ -14,7 +13,7 @@ VARIABLE = "PANTILE_LINE_INFO"
 PREFIX = "pantile_"
 """Starts the name of a kernel that has line information, so that a vendor's tool can tell it from others."""
 
-_CALL = re.compile(r"(?<![.\w])\w+(?=\()")
+_CALL = r"(?<![.\w])\w+(?=\()"
 
 
 def wanted() -> bool:
@@ -48,7 +47,7 @@ def annotate(source: Source, start: Location) -> Source:
                 copies[name] = located(definition, directive)  # after those that it calls
             return name
 
-        return "\n".join(directive + line for line in _CALL.sub(own_copy, text).split("\n"))
+        return "\n".join(directive + line for line in re.sub(_CALL, own_copy, text).split("\n"))
 
     def directive(place: Location | None) -> str:
         while place is not None and place.file != start.file:
@@ -60,7 +59,7 @@ def annotate(source: Source, start: Location) -> Source:
     body = [located(text, directive(place)) for text, place in ((heading, None), *outline.body, ("}", None))]
     originals = [directive(None) + line for text in outline.helpers.values() for line in text.split("\n")]
     text = "\n".join([outline.preamble, *originals, *copies.values(), *body, ""])
-    return replace(source, text=text, entry=entry, line_info=True, outline=None)
+    return source._replace(text=text, entry=entry, line_info=True, outline=None)
 
 
 def _function(definition: str) -> str | None:

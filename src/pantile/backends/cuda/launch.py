@@ -39,7 +39,7 @@ class CudaFunction(DriverFunction):
         buffer, pointers, maps = laid.buffer, laid.pointers, []
         for position, each in enumerate(self.code.source.parameters):
             if each.kind == "map":
-                spec, tensor = launch.tensor_maps[each.index], tensors[each.name]
+                spec, tensor = launch.tensor_maps[each.number], tensors[each.name]
                 kind = SmallMap if needs_small_class(self.device.architecture, spec, tensor, each.dtype) else Map
                 maps.append(kind(driver, spec, each.dtype, tensor, list(tensors).index(each.name)))
                 pointers[position] = maps[-1].room.value

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from pantile.backends.codegen import portable
 from pantile.backends.codegen.artifacts import Source
 from pantile.backends.codegen.emitter import Dialect, Emitter
@@ -31,4 +29,4 @@ class Hip(Dialect):
 
 
 def emit(program: Program, target: Target) -> Source:
-    return replace(Emitter(program, target, Hip(target)).source(), shared_bytes=0)
+    return Emitter(program, target, Hip(target)).source()._replace(shared_bytes=0)

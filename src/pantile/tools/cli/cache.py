@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from datetime import datetime
 
 import typer
@@ -37,7 +36,7 @@ def list_kernels(context: typer.Context, json: Json = False) -> None:
     """List the cached kernels, the most recently used first."""
     found = cache.entries()
     if json or context.obj:
-        print_json({"directory": str(cache.directory()), "entries": [asdict(entry) for entry in found]})
+        print_json({"directory": str(cache.directory()), "entries": [entry._asdict() for entry in found]})
     elif not found:
         typer.echo(f"{cache.directory()} holds no kernels")
     else:

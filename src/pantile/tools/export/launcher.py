@@ -276,7 +276,7 @@ def _define(bundle: Bundle, step: Step, entry: MachineCode, parameter: Parameter
             return _map(name, bundle, entry, parameter, x, address)
         return [f"CUdeviceptr {name} = {address};"]
     if parameter.kind == "stride":
-        value = step.tensors[parameter.name].strides[parameter.index]
+        value = step.tensors[parameter.name].strides[parameter.number]
     else:
         value = (step.sizes if parameter.kind == "size" else step.scalars)[parameter.name]
     kind = _TYPES.get(parameter.dtype.name, f"{parameter.dtype.name}_t")
@@ -290,7 +290,7 @@ def _literal(value: Any, is_float: bool) -> str:
 
 
 def _map(name: str, bundle: Bundle, entry: MachineCode, parameter: Parameter, x: Array, address: str) -> list[str]:
-    spec = entry.launch.tensor_maps[parameter.index]
+    spec = entry.launch.tensor_maps[parameter.number]
     sizes, steps, box = spec.geometry(x.shape, x.strides, x.dtype.bytes)
     lists = {"sizes": sizes, "strides": [*steps[1:], 0], "box": box, "skips": spec.element_strides(len(sizes))}
     small = maps.needs_small_class(bundle.target.architecture, spec, x, x.dtype)

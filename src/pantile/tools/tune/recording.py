@@ -40,7 +40,7 @@ class Recorded:
 
     def using(self, kernels: Mapping[int, Compiled]) -> Plan:
         """The plan with other kernels at these positions."""
-        steps = [replace(step, kernel=kernels.get(i, step.kernel)) for i, step in enumerate(self.plan.steps)]
+        steps = [step._replace(kernel=kernels.get(i, step.kernel)) for i, step in enumerate(self.plan.steps)]
         return replace(self.plan, steps=steps)
 
 
