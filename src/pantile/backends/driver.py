@@ -10,17 +10,15 @@ import ctypes
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from pantile.backends.codegen.artifacts import MachineCode
 from pantile.backends.device import Device, DeviceError, count_programs
 from pantile.backends.parameters import Parameters
-from pantile.backends.protocol import Function, Launcher, Strided
-
-if TYPE_CHECKING:
-    from pantile.backends.codegen.artifacts import MachineCode
+from pantile.backends.protocol import Function, Launcher, Scalars, Sizes, Tensors
 
 _DETECTING = threading.Lock()
 
@@ -182,13 +180,7 @@ class DriverFunction(Function):
         self._call(self.device.driver.api.count_resident, byref(count), self.handle, *needs)
         return count.value * self.device.multiprocessors
 
-    def prepare(
-        self,
-        tensors: Mapping[str, Strided],
-        sizes: Mapping[str, int],
-        scalars: Mapping[str, float],
-        varying: Sequence[str] = (),
-    ) -> Launcher:
+    def prepare(self, tensors: Tensors, sizes: Sizes, scalars: Scalars, varying: Sequence[str] = ()) -> Launcher:
         programs = count_programs(self.code, sizes)
         if programs == 0:
             return lambda stream, *values: None
@@ -196,7 +188,7 @@ class DriverFunction(Function):
         return self._launcher(min(programs, self.resident or programs), laid, tensors)
 
     @abstractmethod
-    def _launcher(self, blocks: int, laid: Parameters, tensors: Mapping[str, Strided]) -> Launcher:
+    def _launcher(self, blocks: int, laid: Parameters, tensors: Tensors) -> Launcher:
         """The warm path, which only patches the parameters that change."""
 
     def _failure(self, status: int, blocks: int) -> DeviceError:

@@ -9,21 +9,19 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pantile.backends.device import Device
 from pantile.backends.protocol import Backend, CpuFunction, Function, Specialised
 from pantile.ir.core import UNIT, Block, Op, Type, Value
 from pantile.ir.errors import CompileError
 from pantile.ir.messages import say
 from pantile.ir.ops import OPS
 from pantile.ir.program import Arguments, Program
-
-if TYPE_CHECKING:
-    from pantile.backends.device import Device
-    from pantile.language.definition import Traced
+from pantile.language.definition import Traced
 
 _PROBE_TILE = 256
 _MOST_ELEMENTS = 1 << 21  # in the largest value: 8 MB of float32

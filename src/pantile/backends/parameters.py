@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-if TYPE_CHECKING:
-    from pantile.backends.codegen.artifacts import Parameter
-    from pantile.backends.protocol import Strided
+from pantile.backends.codegen.artifacts import Parameter
+from pantile.backends.protocol import Scalars, Sizes, Tensors
 
 _SLOT = 8
 _FORMATS = {"bool": "?7x", "int32": "i4x", "uint32": "I4x", "int64": "q", "uint64": "Q", "float32": "f4x"}
@@ -24,12 +22,7 @@ class Parameters:
     """
 
     def __init__(
-        self,
-        parameters: Sequence[Parameter],
-        tensors: Mapping[str, Strided],
-        sizes: Mapping[str, int],
-        scalars: Mapping[str, float],
-        varying: Sequence[str],
+        self, parameters: Sequence[Parameter], tensors: Tensors, sizes: Sizes, scalars: Scalars, varying: Sequence[str]
     ) -> None:
         dtypes = {each.name: each.dtype.name for each in parameters if each.kind == "scalar"}
         # A scalar that the kernel never reads has no dtype here, and is packed as a truth value, which any number is.

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from pantile.language.definition import Traced
 
 Code = TypeVar("Code")
+Sizes = Mapping[str, int]
+Scalars = Mapping[str, float]
 Trace = Callable[[Mapping[str, int]], Program]  # gives the program with some tiles
 
 
@@ -29,7 +31,7 @@ class Specialised(Protocol):
 
     program: Program
     schedule: Schedule
-    _sizes: Mapping[str, int]
+    _sizes: Sizes
 
     @property
     def _gpu(self) -> Target: ...
@@ -60,7 +62,7 @@ class Backend(ABC, Generic[Code]):
         """One size for all tiles, if that is all the scheduling it needs. `trace` traces with such a size."""
         return None
 
-    def complete(self, schedule: Schedule, trace: Trace, sizes: Mapping[str, int], target: Target) -> Schedule:
+    def complete(self, schedule: Schedule, trace: Trace, sizes: Sizes, target: Target) -> Schedule:
         """Fills in what the schedule leaves out."""
         from pantile.compiler.scheduler import complete
 
@@ -105,6 +107,9 @@ class Strided(Protocol):
     def strides(self) -> Sequence[int]: ...
 
 
+Tensors = Mapping[str, Strided]
+
+
 class Launcher(Protocol):
     def __call__(self, stream: int, /, *values: Any) -> None:
         """Queues the kernel. `values` are the tensors and then the varying scalars, in `prepare`'s order.
@@ -118,13 +123,7 @@ class Function(ABC):
     """A kernel that is loaded on one GPU, or on the CPU."""
 
     @abstractmethod
-    def prepare(
-        self,
-        tensors: Mapping[str, Strided],
-        sizes: Mapping[str, int],
-        scalars: Mapping[str, float],
-        varying: Sequence[str] = (),
-    ) -> Launcher:
+    def prepare(self, tensors: Tensors, sizes: Sizes, scalars: Scalars, varying: Sequence[str] = ()) -> Launcher:
         """Does all the work of a launch that depends on neither addresses nor the stream.
 
         Each of the kernel's scalars is either fixed in `scalars`, or named in `varying` and given with each launch.
@@ -138,13 +137,7 @@ class CpuFunction(Function):
     def __init__(self, run: Callable[[Arguments], object]) -> None:
         self.run = run
 
-    def prepare(
-        self,
-        tensors: Mapping[str, Strided],
-        sizes: Mapping[str, int],
-        scalars: Mapping[str, float],
-        varying: Sequence[str] = (),
-    ) -> Launcher:
+    def prepare(self, tensors: Tensors, sizes: Sizes, scalars: Scalars, varying: Sequence[str] = ()) -> Launcher:
         def launch(stream: int, /, *values: Any) -> None:
             given = {**scalars, **dict(zip(varying, values[len(tensors) :], strict=True))}
             self.run(Arguments(dict(zip(tensors, values)), dict(sizes), given))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime.array import Array, Memory, window
-from pantile.runtime.frameworks import Description, Framework, Place
+from pantile.runtime.frameworks import Described, Description, Framework, Place
 
 
 def _address(array: NDArray[Any]) -> int:
@@ -28,8 +28,7 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 class _Host(Place):
-    def __init__(self) -> None:
-        self.address = _address
+    address = staticmethod(_address)
 
     def allocator(self, memory: Memory) -> Callable[[], Any]:
         return functools.partial(_allocate, memory.shape, memory.dtype.numpy)
@@ -37,16 +36,11 @@ class _Host(Place):
     def view(self, tensor: Any, array: Array) -> Any:
         return window(_address(tensor), array, tensor, tensor.flags.writeable)
 
-    def wrote(self, tensor: Any) -> None:
-        """NumPy keeps no record of writes."""
-
 
 class _NumPy(Framework):
     kind = "a NumPy array"
 
-    def describe(
-        self, owner: str, names: Sequence[str], tensors: Sequence[Any]
-    ) -> tuple[list[Any], tuple[Description | None, ...], list[int]]:
+    def describe(self, owner: str, names: Sequence[str], tensors: Sequence[Any]) -> Described:
         usable, addresses = list(tensors), [0] * len(tensors)
         descriptions: list[Description | None] = [None] * len(tensors)
         for position, array in enumerate(tensors):

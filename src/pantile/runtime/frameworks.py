@@ -46,6 +46,7 @@ class Description(NamedTuple):
     flaw: str | None = None  # why it cannot be written, to follow "it"
 
 
+Described = tuple[list[Any], tuple[Description | None, ...], list[int]]
 Entry = Callable[[tuple[Any, ...]], Any]
 
 
@@ -101,9 +102,8 @@ class Place(ABC):
     def view(self, tensor: Any, array: Array) -> Any:
         """The framework's view of `tensor`, which is the whole of the array's memory."""
 
-    @abstractmethod
-    def wrote(self, tensor: Any) -> None:
-        """Tells the framework that one of the caller's tensors has changed."""
+    def wrote(self, tensor: Any) -> None:  # noqa: B027
+        """Tells the framework that one of the caller's tensors has changed, if it keeps a record of that."""
 
 
 class Framework(ABC):
@@ -113,9 +113,7 @@ class Framework(ABC):
     functional = False  # whether its tensors are values: what a call writes is returned, and NumPy arrays are constants
 
     @abstractmethod
-    def describe(
-        self, owner: str, names: Sequence[str], tensors: Sequence[Any]
-    ) -> tuple[list[Any], tuple[Description | None, ...], list[int]]:
+    def describe(self, owner: str, names: Sequence[str], tensors: Sequence[Any]) -> Described:
         """The tensors to use, their descriptions and their addresses. None stays None, with address 0.
 
         A tensor whose memory does not hold its values in the plain strided way is replaced by a copy, with a flaw.
@@ -143,9 +141,8 @@ class Framework(ABC):
         """A kernel's results, if the framework is functional."""
         raise TypeError(f"{call.owner}: a call on {self.kind} is made at once")
 
-    def register_container(self, kind: type, tensors: tuple[str, ...], others: tuple[str, ...]) -> None:
+    def register_container(self, kind: type, tensors: tuple[str, ...], others: tuple[str, ...]) -> None:  # noqa: B027
         """Lets the framework's transforms see into a dataclass with these fields, if they need telling."""
-        return
 
 
 @functools.lru_cache(maxsize=256)

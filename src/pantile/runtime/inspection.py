@@ -19,8 +19,6 @@ from pantile.runtime.spec import TensorSpec
 from pantile.runtime.steps import KERNELS
 from pantile.targets import Target
 
-__all__ = ["compile_call", "forget_plans", "intercept", "map_tensors", "observe", "record_call"]
-
 
 @contextmanager
 def observe() -> Iterator[list[Compiled]]:

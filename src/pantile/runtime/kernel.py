@@ -25,8 +25,6 @@ from pantile.runtime.steps import Candidates, Recordable, Scheduler
 from pantile.runtime.tables import freeze, rebind
 from pantile.targets import Target
 
-__all__ = ["Kernel", "kernel"]
-
 _UNBOUND = TensorSpec((), bool_)  # holds the place of a function's tensor
 _SIMPLE = frozenset({type(None), bool, int, str, DType})
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity

@@ -7,7 +7,7 @@ import numbers
 import threading
 import typing
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,14 @@ _WORDS = {
     Function: "a name or a pt.function",
     type(None): "None",
 }
+
+
+class Manner(NamedTuple):
+    """How a framework wants a backward pass run."""
+
+    fresh: bool = False  # whether each gradient must be a contiguous tensor of its own
+    last: bool = False  # whether `last_backward` is to give them
+    deterministic: bool = False
 
 
 class Operator:
@@ -132,9 +140,8 @@ class Operator:
         """Drops the recorded plans, so that the host code runs again."""
         self._forwards = Plans(self.name, may_write=self.written)
         self._backwards = Plans(f"{self.name} backward", may_write=False)
-        self._enter: Entry = self.dispatch
-        self._has_shortcut = False
         self._last_backwards = Plans(f"{self.name} backward", may_write=True)
+        self._enter: Entry = self.dispatch
 
     def __call__(self, /, *arguments: Any) -> Any:
         if arguments and is_compiling(arguments[0]):
@@ -157,8 +164,8 @@ class Operator:
         if plan is not None:
             return _returned(self._inline(plan, tensors, options))
         framework = frameworks.common(self.name, self.tensors, tensors)
-        if not self._has_shortcut and (shortcut := framework.shortcut(self._form())):
-            self._enter, self._has_shortcut = shortcut, True
+        if self._enter == self.dispatch:
+            self._enter = framework.shortcut(self._form()) or self.dispatch
         return _returned(framework.apply(self, tensors, options, keep))
 
     def _form(self) -> Form:
@@ -206,32 +213,20 @@ class Operator:
         return (results[0], results[1]) if save else (results, ())
 
     def run_backward(
-        self,
-        grads: Sequence[Any],
-        residuals: Sequence[Any],
-        wanted: Specs,
-        options: dict[str, Any],
-        *,
-        fresh: bool,
-        last: bool = False,
-        deterministic: bool = False,
+        self, grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, options: dict[str, Any], manner: Manner
     ) -> Sequence[Any]:
-        """The wanted gradients, on real tensors. With `fresh`, each is a contiguous tensor of its own.
-
-        `wanted` covers the operator's tensors, and then its functions'. With `last` they come from `last_backward`.
-        """
+        """The wanted gradients, on real tensors. `wanted` covers the operator's tensors, and then its functions'."""
         bound = bound_tensors(options.items())
         first, second = len(grads), len(grads) + len(residuals)
 
         def code(arrays: list[Array | None]) -> Arrays:
             given = rebind(options, iter(arrays[second:]))
-            saved = arrays[:first], arrays[first:second]
-            return self._record_backward(*saved, wanted, given, fresh=fresh, last=last, deterministic=deterministic)
+            return self._record_backward(arrays[:first], arrays[first:second], wanted, given, manner)
 
         names = ["an output's gradient"] * len(grads) + ["a saved tensor"] * len(residuals) + [*bound]
         specs = tuple(spec and (spec.shape, spec.dtype) for spec in wanted)
-        key = (fresh, deterministic, first, specs, *self._key(options))
-        plans = self._last_backwards if last else self._backwards
+        key = (manner, first, specs, *self._key(options))
+        plans = self._last_backwards if manner.last else self._backwards
         return plans.run(names, [*grads, *residuals, *bound.values()], key, code)
 
     def _key(self, options: dict[str, Any]) -> list[Hashable]:
@@ -250,7 +245,7 @@ class Operator:
         if save and any(wanted):
             grads = [empty(y.shape, y.dtype) if y is not None and y.dtype.is_float else None for y in outputs]
             plan.incoming += [grad for grad in grads if grad is not None]
-            plan.gradients += self._record_backward(grads, residuals, wanted, options, fresh=False)
+            plan.gradients += self._record_backward(grads, residuals, wanted, options)
         plan.backward = asked
         return outputs
 
@@ -273,16 +268,9 @@ class Operator:
         ]
 
     def _record_backward(
-        self,
-        grads: Arrays,
-        residuals: Arrays,
-        wanted: Specs,
-        options: dict[str, Any],
-        *,
-        fresh: bool,
-        last: bool = False,
-        deterministic: bool = False,
+        self, grads: Arrays, residuals: Arrays, wanted: Specs, options: dict[str, Any], manner: Manner = Manner()
     ) -> Arrays:
+        fresh, last, deterministic = manner
         for name in (self.tensors[position] for position in self.constant if wanted[position] is not None):
             raise ValueError(f"{self.name}: {name} requires a gradient, and has none: detach it")
         own, bound = wanted[: len(self.tensors)], wanted[len(self.tensors) :]

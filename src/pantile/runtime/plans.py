@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,11 @@ class Ready(NamedTuple):
 
 
 Keep = Callable[[Ready], object] | None
+
+
+def wrapping(keep: Keep, around: Callable[..., Any]) -> Keep:
+    """Offers `keep` each plan with `around` as its replay, which takes the plan's own as a first argument."""
+    return keep and (lambda ready: keep(ready._replace(replay=functools.partial(around, ready.replay))))
 
 
 class Plans:

@@ -24,6 +24,12 @@ def packed(value: Array, rows: int, size: int) -> Array:
     return np.ascontiguousarray(spread(value, rows)).reshape(-1).view(f"V{size}")
 
 
+def as_rows(positions: Array) -> Rows:
+    """Sorted positions as a slice if they are consecutive, since that indexes without a copy."""
+    first, last = positions.item(0), positions.item(-1)
+    return slice(first, last + 1) if last - first + 1 == len(positions) else positions
+
+
 def is_uniform(values: Array) -> bool:
     return values.size == 1 or not np.count_nonzero(values != values.flat[0])
 

@@ -15,7 +15,7 @@ from functools import reduce
 import numpy as np
 
 from pantile.ir.core import Op
-from pantile.simulator.arrays import Array, distinct, is_uniform
+from pantile.simulator.arrays import Array, as_rows, distinct, is_uniform
 
 Clock = dict[int, Array]
 """For each cluster that has been heard from, a time for each of its agents."""
@@ -100,7 +100,7 @@ class Clocks:
         clock = reduce(join, self._clocks_of(threads))
         vector = clock[self.cluster].copy()
         roles = vector[: self.agents.unseen].reshape(self.own.shape)
-        rows = _as_slice(threads)
+        rows = as_rows(threads)
         roles[:, rows] = np.maximum(roles[:, rows], np.minimum(self.own[:, rows], self.agents.now))
         return clock | {self.cluster: vector}
 
@@ -157,8 +157,3 @@ class Clocks:
         self._held[threads] = self._made
         if self._made % 128 == 0:
             self._clocks = {key: self._clocks[key] for key in set(self._held.tolist())}
-
-
-def _as_slice(threads: Array) -> Array | slice:
-    first, last = threads.item(0), threads.item(-1)
-    return slice(first, last + 1) if last - first + 1 == len(threads) else threads

@@ -57,9 +57,9 @@ def run(
         SimulationError: The program did something undefined, or hung.
         CheckError: It failed a check, and then ran to its end.
     """
-    world = World(seed)
-    _finish([[Run(_lowered(program), target, arguments, world, bank_conflicts)]], ())
-    _raise_failed(world)
+    only = Run(program, target, arguments, World(seed))
+    only.conflicts = bank_conflicts
+    _finish(only.world, [[only]], ())
 
 
 def run_together(
@@ -70,16 +70,8 @@ def run_together(
     The GPUs numbered in `late` start each launch only when no other can go on.
     """
     world = World(seed)
-    runs = [
-        [Run(_lowered(p), target, given, world, None, gpu) for p, given in each] for gpu, each in enumerate(streams)
-    ]
-    _finish(runs, late)
-    _raise_failed(world)
-
-
-def _raise_failed(world: World) -> None:
-    if world.failed is not None:
-        raise CheckError(world.failed.attrs["message"], world.failed.location)
+    runs = [[Run(program, target, given, world, gpu) for program, given in each] for gpu, each in enumerate(streams)]
+    _finish(world, runs, late)
 
 
 def sample(
@@ -95,7 +87,7 @@ def sample(
     A persistent block runs its loop once, nothing is printed, and races in global memory are not looked for.
     It gives how many blocks ran, and whether they finished within `patience` turns.
     """
-    run = Run(_lowered(program), target, arguments, World(0), None)
+    run = Run(program, target, arguments, World(0))
     run.costs, run.blocks = costs, program.blocks(arguments.sizes)
     for tensor in run.tensors.values():
         tensor.shadow = _Unwatched(0, private=False) if tensor.written else None
@@ -122,13 +114,7 @@ class _Unwatched(Shadow):
         memory[places] = data
 
 
-def _lowered(program: Program) -> Program:
-    if program.launch is None:
-        raise ValueError(f"program must be lowered, but {program.name} has no launch")
-    return program
-
-
-def _finish(streams: list[list[Run]], late: Collection[int]) -> None:
+def _finish(world: World, streams: list[list[Run]], late: Collection[int]) -> None:
     tensors.watch(tensor for stream in streams for each in stream for tensor in each.tensors.values())
     waiting = [[each for each in stream if each.blocks] for stream in streams]
     running: dict[int, _Machine] = {}
@@ -144,11 +130,13 @@ def _finish(streams: list[list[Run]], late: Collection[int]) -> None:
             start(gpu for gpu in range(len(streams)) if gpu not in late)
             order = [*running.values()]
             if len(order) > 1:
-                order[0].run.random.shuffle(order)
+                world.random.shuffle(order)
             if not (any(each.advance() for each in order) or start(late) or any(each.insist() for each in order)):
                 raise order[0].deadlock()
             for gpu in [gpu for gpu, machine in running.items() if machine.is_done]:
                 seen[gpu] = running.pop(gpu).seen
+    if world.failed is not None:
+        raise CheckError(world.failed.attrs["message"], world.failed.location)
 
 
 def _check_launch(run: Run) -> None:

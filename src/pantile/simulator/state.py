@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
@@ -12,10 +13,11 @@ import numpy as np
 
 from pantile.ir.core import Op
 from pantile.ir.errors import Location
+from pantile.ir.messages import Assembler
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Arguments, Program
 from pantile.simulator import tensors
-from pantile.simulator.arrays import Array, Rows, spread
+from pantile.simulator.arrays import Array, Rows, as_rows, spread
 from pantile.simulator.barriers import Meeting, TransactionBarrier
 from pantile.simulator.clocks import Agents, Clock, Clocks
 from pantile.simulator.costs import Costs
@@ -42,17 +44,13 @@ class Run:
     """One launch, on the GPU numbered `device`."""
 
     def __init__(
-        self,
-        program: Program,
-        target: Target,
-        arguments: Arguments,
-        world: World,
-        conflicts: Counter[Location | None] | None,
-        device: int | None = None,
+        self, program: Program, target: Target, arguments: Arguments, world: World, device: int | None = None
     ) -> None:
-        assert program.launch is not None
+        if program.launch is None:
+            raise ValueError(f"program must be lowered, but {program.name} has no launch")
         self.program, self.launch, self.target, self.arguments = program, program.launch, target, arguments
-        self.world, self.random, self.conflicts, self.device = world, world.random, conflicts, device
+        self.world, self.random, self.device = world, world.random, device
+        self.conflicts: Counter[Location | None] | None = None  # gathered if the caller asks
         self.costs: defaultdict[Location | None, Costs] | None = None  # gathered when blocks are sampled
         self.ops = list(program.body.walk())
         self.names = {op.name for op in self.ops}
@@ -72,6 +70,7 @@ class Run:
         if (agents.block_threads, agents.count) != (self.agents.block_threads, self.agents.count):
             raise ValueError(f"launches that run together must have blocks of one kind, unlike {program.name}")
         self.late: list[Callable[[], None]] = []  # completions that have yet to signal their mbarriers
+        self.assembler = Assembler()  # of what it prints
 
     @property
     def registers(self) -> int:
@@ -80,7 +79,7 @@ class Run:
         return min(share // 8 * 8, 256)
 
 
-_ASYNC = ("mbarrier_", "copy_", "tensor_", "proxy_", "wgmma_")
+_ASYNC = ("mbarrier_", "copy_", "tma_", "proxy_", "wgmma_")
 
 
 class Cluster:
@@ -122,6 +121,7 @@ class ThreadBlock:
         self.owed = run.agents.nothing.copy()  # accesses that some thread here must see before the block exits
         self.registers: dict[int, int] = defaultdict(lambda: run.registers)
         self.free_registers = 0
+        self.cycles = itertools.count(1)  # there is no time, so the counter counts how often it has been read
         self.fenced: dict[tuple[int, str], Clock] = {}  # by thread and scope: what its last fence released
         self.observed: dict[tuple[int, str], Clock] = {}  # and what its next will acquire
 
@@ -161,18 +161,14 @@ class Strand:
         self.block, self.clocks, self.threads, self.values, self.place = block, block.clocks, threads, values, place
         self.count = len(threads)
         self.ids = threads + block.rank * block.run.launch.threads  # numbered across the cluster
-        first, last = threads.item(0), threads.item(-1)
-        self.rows: Rows = slice(first, last + 1) if last - first + 1 == self.count else threads
+        self.rows = as_rows(threads)
         self.whole: bool | Array | None = None  # which threads have their whole warp here, once that was asked
         self.polls = 0  # iterations of a spin since memory last changed
         self.changes = -1
 
     def part(self, rows: Array, live: list[int], place: int) -> Strand:
         """Some of these threads, with the values in the slots `live`."""
-        chosen: Rows = np.flatnonzero(rows)
-        assert isinstance(chosen, np.ndarray)
-        if chosen[-1] - chosen[0] + 1 == len(chosen):
-            chosen = slice(chosen.item(0), chosen.item(-1) + 1)
+        chosen = as_rows(np.flatnonzero(rows))
         values = self.values.copy()
         for slot in live:
             values[slot] = rows_of(values[slot], chosen)

@@ -55,30 +55,27 @@ MACROS = {
 }
 
 
-class Host(Dialect):
-    """One thread and no shared memory. It has no float16."""
+def host_load(e, access):
+    name, size = f"load_{access.ctype}_{access.size}b", access.size
+    # Spare bytes are filled, to show that nothing counts on their being 0.
+    body = f"memset(r, 0xa5, sizeof *r); memset(r, 0, {size}); if (mask) memcpy(r, at, {size});"
+    return e.helper(name, f"DEVICE void {name}({access.ctype}* r, const void* at, bool mask = true) {{ {body} }}")
 
-    preamble = PREAMBLE
-    library = portable.LIBRARY | {name: f"#define {name}{text}" if text else " " for name, text in MACROS.items()}
-    handlers = portable.HANDLERS
 
-    def qualifiers(self, e):
-        return 'extern "C" void'
+def host_store(e, access):
+    name, registers = f"store_{access.ctype}_{access.size}b", [f"x{at}" for at in range(access.registers)]
+    parameters = "".join(f"{access.ctype} {each}, " for each in registers)
+    body = f"{access.ctype} r[] = {{{', '.join(registers)}}}; if (mask) memcpy(at, r, {access.size});"
+    return e.helper(name, f"DEVICE void {name}(void* at, {parameters}bool mask = true) {{ {body} }}")
 
-    def load(self, e, access):
-        name, size = f"load_{access.ctype}_{access.size}b", access.size
-        # Spare bytes are filled, to show that nothing counts on their being 0.
-        body = f"memset(r, 0xa5, sizeof *r); memset(r, 0, {size}); if (mask) memcpy(r, at, {size});"
-        return e.helper(name, f"DEVICE void {name}({access.ctype}* r, const void* at, bool mask = true) {{ {body} }}")
 
-    def store(self, e, access):
-        name, registers = f"store_{access.ctype}_{access.size}b", [f"x{at}" for at in range(access.registers)]
-        parameters = "".join(f"{access.ctype} {each}, " for each in registers)
-        body = f"{access.ctype} r[] = {{{', '.join(registers)}}}; if (mask) memcpy(at, r, {access.size});"
-        return e.helper(name, f"DEVICE void {name}(void* at, {parameters}bool mask = true) {{ {body} }}")
+def host_atomic(e, op, space, dtype):
+    raise e.error("the host has no atomics")
 
-    def atomic(self, e, op, space, dtype):
-        raise e.error("the host has no atomics")
+
+LIBRARY = portable.LIBRARY | {name: f"#define {name}{text}" if text else " " for name, text in MACROS.items()}
+HOST = Dialect(PREAMBLE, LIBRARY, portable.HANDLERS, lambda e: 'extern "C" void', host_load, host_store, host_atomic)
+"""One thread and no shared memory. It has no float16."""
 
 
 class Trial:
@@ -125,7 +122,7 @@ class Trial:
                 np.testing.assert_allclose(got, expected, rtol=ulps * 2.0**-23, atol=tiny, err_msg=label)
 
     def _on_host(self):
-        source = Emitter(self.b.program, self.b.target, Host()).source()
+        source = Emitter(self.b.program, self.b.target, HOST).source()
         (self.folder / "trial.cpp").write_text(source.text)
         flags = ["-shared", "-fPIC", "-w", "-fsanitize=signed-integer-overflow,shift,integer-divide-by-zero,bounds"]
         subprocess.run(["g++", *flags, "trial.cpp", "-o", "trial.so"], cwd=self.folder, check=True)

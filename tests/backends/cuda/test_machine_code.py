@@ -9,7 +9,7 @@ import pytest
 
 from pantile.backends import codegen
 from pantile.backends.cuda import toolchain
-from pantile.backends.cuda.dialect import Cuda
+from pantile.backends.cuda.dialect import HANDLERS
 from pantile.compiler.lower import contraction
 from pantile.ir import integers
 from pantile.ir.core import Type
@@ -41,7 +41,7 @@ def test_every_thread_op_has_a_handler(sketch):
         "print",
         "check",
     }  # lowered away
-    assert wanted == set(Cuda(sketch.target).handlers)
+    assert wanted == set(HANDLERS)
 
 
 def test_every_elementwise_op_and_cast(sketch):

@@ -5,15 +5,12 @@ from __future__ import annotations
 import importlib
 import os
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from pantile.backends.codegen import lines
 from pantile.backends.codegen.artifacts import Binary, Instruction, Source, ToolchainError
 from pantile.ir.errors import Location
-
-if TYPE_CHECKING:
-    from pantile.ir.program import Program
-    from pantile.targets import Target
+from pantile.ir.program import Program
+from pantile.targets import Target
 
 __all__ = ["ToolchainError", "build", "disassemble", "emit", "instructions", "toolchain"]
 

@@ -14,7 +14,9 @@ from pantile.ir.dtypes import DType, bool_, float32
 Expression = Callable[..., str]
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", **_COMPARISONS}
+OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", **_COMPARISONS}
+"""The same in C++ and in Python."""
+
 _FLOAT_HELPERS = {
     "minimum": "least_or_nan",
     "maximum": "greatest_or_nan",
@@ -44,14 +46,14 @@ def _float_expression(e: Emitter, name: str) -> Expression:
         return e.caller(f"own_{name}")
     if name in _FLOAT_FUNCTIONS:
         return lambda *operands: f"{_FLOAT_FUNCTIONS[name]}({', '.join(operands)})"
-    return "-{}".format if name == "neg" else f"{{}} {_OPERATORS[name]} {{}}".format
+    return "-{}".format if name == "neg" else f"{{}} {OPERATORS[name]} {{}}".format
 
 
 def _wrapping(op: Op, dtype: DType) -> Expression:
     """Signed overflow is undefined in C++, so what might overflow is done unsigned."""
     plain = dtype.kind == "uint" or integers.fits(integers.unwrapped(op.name, op.operands), dtype)
     operand = "{}" if plain else f"({_unsigned(dtype)}){{}}"
-    text = f"-{operand}" if op.name == "neg" else f"{operand} {_OPERATORS[op.name]} {operand}"
+    text = f"-{operand}" if op.name == "neg" else f"{operand} {OPERATORS[op.name]} {operand}"
     return (text if plain else f"({ctype(dtype)})({text})").format
 
 
@@ -97,7 +99,7 @@ def _integer_expression(e: Emitter, op: Op, dtype: DType) -> Expression:
             if dtype.bits != 32:
                 raise e.error(f"mul_high needs uint32 operands, got {dtype}")
             return "(u32)((u64){} * {} >> 32)".format
-    return f"{{}} {_OPERATORS[op.name]} {{}}".format
+    return f"{{}} {OPERATORS[op.name]} {{}}".format
 
 
 def _elementwise(e: Emitter, op: Op) -> Terms:
@@ -118,5 +120,5 @@ def _outer_add(e: Emitter, op: Op) -> Terms:
     return e.define(op.result.name, ctype(dtype), text.format, [x for x in a for _ in b], list(b) * len(a), acc)
 
 
-_NAMES = (*_OPERATORS, *_FLOAT_HELPERS, *_FLOAT_FUNCTIONS, "neg", "not", "floordiv", "mod", "shl", "shr", "mul_high")
+_NAMES = (*OPERATORS, *_FLOAT_HELPERS, *_FLOAT_FUNCTIONS, "neg", "not", "floordiv", "mod", "shl", "shr", "mul_high")
 HANDLERS: dict[str, Handler] = {**dict.fromkeys(_NAMES, _elementwise), "outer_add": _outer_add}

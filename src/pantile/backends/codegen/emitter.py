@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pantile.backends.codegen.artifacts import Outline, Parameter, Source
 from pantile.backends.codegen.writer import Term, Terms, Writer, identifier
@@ -39,8 +38,7 @@ def register_count(value: Value) -> int:
     return -(-value.type.count * value.dtype.bytes // 4) if value.dtype.is_narrow else value.type.count
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """A load or store of `size` bytes, held in `registers` of `ctype`. Under 4 bytes, those are the lowest of one."""
 
     space: str  # "global" or "shared"
@@ -51,37 +49,28 @@ class Access:
     cache: str | None = None
 
 
-class Dialect(ABC):
+class Dialect(NamedTuple):
     """A vendor's spelling.
 
     Attributes:
         preamble: Defines `DEVICE`, which starts the definition of each helper function.
         library: Helper functions by name. Only those that a kernel calls are written out.
         handlers: How to write each op.
+        qualifiers: Gives what stands before the entry function's name.
+        load: Names a helper `(registers*, address[, mask])`. An address is a pointer, or an `int` in shared memory.
+        store: Names a helper `(address, registers...[, mask])`.
+        atomic: Given a space and a dtype, names a helper `(address, value[, expected])` that returns the old value.
+        map_type: Of a parameter that is a tensor map, if its handlers make any.
     """
 
     preamble: str
     library: Mapping[str, str]
     handlers: Mapping[str, Handler]
-
-    @abstractmethod
-    def qualifiers(self, e: Emitter) -> str:
-        """What stands before the entry function's name."""
-
-    @abstractmethod
-    def load(self, e: Emitter, access: Access) -> str:
-        """Names a helper `(registers*, address[, mask])`. An address is a pointer, or an `int` in shared memory."""
-
-    @abstractmethod
-    def store(self, e: Emitter, access: Access) -> str:
-        """Names a helper `(address, registers...[, mask])`."""
-
-    @abstractmethod
-    def atomic(self, e: Emitter, op: Op, space: str, dtype: DType) -> str:
-        """Names a helper `(address, value[, expected])` that returns the old value."""
-
-    def map_parameter(self, e: Emitter, name: str) -> str:
-        raise e.error(f"{e.target} has no tensor maps")
+    qualifiers: Callable[[Emitter], str]
+    load: Callable[[Emitter, Access], str]
+    store: Callable[[Emitter, Access], str]
+    atomic: Callable[[Emitter, Op, str, DType], str]
+    map_type: str = ""
 
 
 class Emitter(Writer):
@@ -167,7 +156,7 @@ class Emitter(Writer):
     def _declaration(self, parameter: Parameter) -> str:
         name = self._parameters[parameter]
         if parameter.kind == "map":
-            return self.dialect.map_parameter(self, name)
+            return f"{self.dialect.map_type} {name}"
         return f"{self.pointer_type(parameter.name) if parameter.kind == 'pointer' else ctype(parameter.dtype)} {name}"
 
 

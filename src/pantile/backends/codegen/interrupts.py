@@ -59,7 +59,7 @@ def result(future: Future[T]) -> T:
     return future.result()
 
 
-def run_program(command: Sequence[str], name: str, given: bytes = b"") -> tuple[bytes, str]:
+def run_program(command: Sequence[str], name: str, given: str = "") -> tuple[bytes, str]:
     """What a program prints for that input, and its log. `name` is what it works on. An interruption kills it."""
     import subprocess
 
@@ -67,7 +67,7 @@ def run_program(command: Sequence[str], name: str, given: bytes = b"") -> tuple[
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
         raise ToolchainError(f"{command[0]} cannot be run: {error}") from error
-    printed, log = run(lambda: process.communicate(given), stop=process.kill)
+    printed, log = run(lambda: process.communicate(given.encode()), stop=process.kill)
     if process.returncode:
         raise ToolchainError(f"{command[0]} failed on {name}:\n{log.decode(errors='replace')}")
     return printed, log.decode(errors="replace")

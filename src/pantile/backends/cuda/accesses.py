@@ -47,7 +47,7 @@ def load(e: Emitter, access: Access) -> str:
         before += f".reg .pred p; setp.ne.b32 p, %{count + 1}, 0; {zeros}@p "
         parameters.append("bool mask")
     text = f"{{{before}{text}}}" if before else text
-    return e.helper(name, ordered(name, parameters, text, (access.ctype, count, "=&" if access.masked else "=")))
+    return ordered(e, name, parameters, text, (access.ctype, count, "=&" if access.masked else "="))
 
 
 def store(e: Emitter, access: Access) -> str:
@@ -57,7 +57,7 @@ def store(e: Emitter, access: Access) -> str:
     if access.masked:
         text = f"{{.reg .pred p; setp.ne.b32 p, %{len(parameters)}, 0; @p {text}}}"
         parameters.append("bool mask")
-    return e.helper(name, ordered(name, parameters, text))
+    return ordered(e, name, parameters, text)
 
 
 def atomic(e: Emitter, op: Op, space: str, dtype: DType) -> str:

@@ -23,7 +23,7 @@ def _copy_async(e: Emitter, op: Op) -> None:
     if at.masks:
         name, parameters = f"{name}_if", [*parameters, "bool mask"]
         text = f"{{.reg .pred p; setp.eq.b32 p, %2, 0; {text}, p;}}"
-    call = e.caller(e.helper(name, ordered(name, parameters, text if at.masks else f"{text};")))
+    call = e.caller(ordered(e, name, parameters, text if at.masks else f"{text};"))
     e.each(lambda to, offset, *mask: call(to, at.address(offset), *mask), e[at.rest[0]], at.offsets, *at.masks)
 
 
@@ -59,13 +59,13 @@ def _tma(e: Emitter, op: Op) -> None:
         name, instruction, operands = f"{name}_{word}", instruction + suffix, f"{operands}, %{len(parameters)}"
         parameters.append(parameter)
         arguments.append(argument)
-    e.helper(name, ordered(name, parameters, f"{instruction} {operands};"))
+    ordered(e, name, parameters, f"{instruction} {operands};")
     e.line(e.caller(name)(*arguments) + ";")
 
 
 def _tma_prefetch(e: Emitter, op: Op) -> None:
     argument = _map(e, op)
-    e.helper(op.name, ordered(op.name, ["const TensorMap& map"], "prefetch.tensormap [%0];"))
+    ordered(e, op.name, ["const TensorMap& map"], "prefetch.tensormap [%0];")
     e.line(f"{op.name}({argument});")
 
 

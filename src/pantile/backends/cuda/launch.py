@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
 from ctypes import byref, c_int, c_void_p
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from pantile.backends.cuda import driver as cuda
 from pantile.backends.cuda.maps import Map, SmallMap, needs_small_class
 from pantile.backends.driver import DriverFunction
 from pantile.backends.parameters import Parameters
-from pantile.backends.protocol import Launcher, Strided
+from pantile.backends.protocol import Launcher, Tensors
 
 if TYPE_CHECKING:
     from pantile.backends.cuda.device import CudaDevice
@@ -34,7 +33,7 @@ class CudaFunction(DriverFunction):
         self._call("cuOccupancyMaxActiveClusters", byref(count), self.handle, byref(config))
         return count.value * launch.cluster
 
-    def _launcher(self, blocks: int, laid: Parameters, tensors: Mapping[str, Strided]) -> Launcher:
+    def _launcher(self, blocks: int, laid: Parameters, tensors: Tensors) -> Launcher:
         driver, context, function, launch = self.device.driver, self.device.context, self.handle, self.code.launch
         buffer, pointers, maps = laid.buffer, laid.pointers, []
         for position, each in enumerate(self.code.source.parameters):

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import c_uint32, c_uint64, c_void_p
-from typing import TYPE_CHECKING
 
 from pantile.backends.cuda import driver as cuda
+from pantile.backends.protocol import Strided
+from pantile.ir.dtypes import DType
+from pantile.ir.program import TensorMap
 from pantile.targets.nvidia import capability
-
-if TYPE_CHECKING:
-    from pantile.backends.protocol import Strided
-    from pantile.ir.dtypes import DType
-    from pantile.ir.program import TensorMap
 
 _MAP_BYTES = 8 * cuda.CU_TENSOR_MAP_NUM_QWORDS
 SWIZZLES = {
@@ -21,17 +18,6 @@ SWIZZLES = {
     64: cuda.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cuda.CU_TENSOR_MAP_SWIZZLE_128B,
 }
-# TMA converts nothing, so only the types that it can add need their own names.
-_ELEMENTS = {
-    "int32": cuda.CU_TENSOR_MAP_DATA_TYPE_INT32,
-    "uint32": cuda.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-    "int64": cuda.CU_TENSOR_MAP_DATA_TYPE_UINT64,  # it has no signed 64-bit addition, and the bits are the same
-    "uint64": cuda.CU_TENSOR_MAP_DATA_TYPE_UINT64,
-    "float16": cuda.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-    "bfloat16": cuda.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-    "float32": cuda.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
-}
-_RAW = {1: cuda.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: cuda.CU_TENSOR_MAP_DATA_TYPE_UINT16}
 
 LARGE_CLASS_BYTE, LARGE_CLASS_MASK = 85 // 8, 1 << 85 % 8
 """Bit 85 of a map, which is set in the large allocation class."""
@@ -51,7 +37,9 @@ def needs_small_class(architecture: str, spec: TensorMap, tensor: Strided, dtype
 
 
 def element_type(dtype: DType) -> int:
-    return _ELEMENTS[dtype.name] if dtype.name in _ELEMENTS else _RAW[dtype.bytes]
+    """TMA converts nothing, so only the types that it can add need their own names. An int64 adds as a uint64."""
+    name = dtype.name.upper() if dtype.name in ("int32", "float16", "bfloat16", "float32") else f"UINT{8 * dtype.bytes}"
+    return int(getattr(cuda, f"CU_TENSOR_MAP_DATA_TYPE_{name}"))
 
 
 class Map:

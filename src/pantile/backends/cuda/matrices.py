@@ -34,9 +34,7 @@ def _matrices(op: Op, verb: str) -> tuple[int, str, str]:
 
 def _load_matrix(e: Emitter, op: Op) -> Terms:
     count, name, instruction = _matrices(op, "ld")
-    e.helper(
-        name, ordered(name, ["int address"], f"{instruction} {numbered(0, count)}, [%{count}];", ("u32", count, "="))
-    )
+    ordered(e, name, ["int address"], f"{instruction} {numbered(0, count)}, [%{count}];", ("u32", count, "="))
     addresses = e[op.operands[0]]
     words = e.declare(op.result.name, "u32", count * len(addresses))
     e.each(f"{name}(&{{}}, {{}})".format, words[::count], addresses)
@@ -45,7 +43,7 @@ def _load_matrix(e: Emitter, op: Op) -> Terms:
 
 def _store_matrix(e: Emitter, op: Op) -> None:
     count, name, instruction = _matrices(op, "st")
-    e.helper(name, ordered(name, ["int address", *_words("x", count)], f"{instruction} [%0], {numbered(1, count)};"))
+    ordered(e, name, ["int address", *_words("x", count)], f"{instruction} [%0], {numbered(1, count)};")
     addresses, data = op.operands
     words = to_words(e, e[data], data.dtype)
     e.each(e.caller(name), e[addresses], *(words[at::count] for at in range(count)))
@@ -58,7 +56,7 @@ def _mma(e: Emitter, op: Op) -> Terms:
     total, left, right = numbered(0, sizes[0]), numbered(sizes[0], sizes[1]), numbered(sizes[0] + sizes[1], sizes[2])
     name = f"mma_m{m}n{n}k{k}_{a.dtype}_{b.dtype}"
     parameters, results = _words("a", sizes[1]) + _words("b", sizes[2]), (ctype(acc.dtype), sizes[0], "+")
-    e.helper(name, ordered(name, parameters, f"{instruction.name} {total}, {left}, {right}, {total};", results))
+    ordered(e, name, parameters, f"{instruction.name} {total}, {left}, {right}, {total};", results)
     return vendors.mma_steps(e, op, name, sizes[1], sizes[2])
 
 
@@ -81,7 +79,7 @@ def _wgmma_helper(e: Emitter, op: Op, accumulate: bool) -> str:
     text = f"wgmma.mma_async.sync.aligned.{shape}.{'f32' if a.is_float else 's32'}.{types} {', '.join(operands)};"
     form = ("nt"[major[0]] if described else "r") + "nt"[major[1]]
     name = f"wgmma_{shape}_{types.replace('.', '_')}_{form}" + ("" if accumulate else "_first")
-    return e.helper(name, ordered(name, parameters, text, (ctype(result), count, "+" if accumulate else "=")))
+    return ordered(e, name, parameters, text, (ctype(result), count, "+" if accumulate else "="))
 
 
 def _pinned(e: Emitter, hint: str | None, terms: Terms) -> Terms:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
+from pantile.backends.codegen.emitter import Emitter
+
 _CONSTRAINTS = {"u16": "h", "int": "r", "u32": "r", "float": "f", "i64": "l", "u64": "l"}
 _WIDTH = 116
+_Results = tuple[str, int, str]  # a C type, a count and a mode
 
 
 def operand(ctype: str, text: str, mode: str = "") -> str:
@@ -34,10 +37,10 @@ def pure(name: str, result: str, parameters: Sequence[str], text: str) -> str:
     return f"DEVICE {result} {name}({', '.join(parameters)}) {{\n  {result} r;\n  {statement}\n  return r;\n}}"
 
 
-def ordered(name: str, parameters: Sequence[str], text: str, results: tuple[str, int, str] | None = None) -> str:
-    """A statement that keeps its place among all others of its kind.
+def ordered(e: Emitter, name: str, parameters: Sequence[str], text: str, results: _Results | None = None) -> str:
+    """Defines and names a helper of one statement, which keeps its place among all others of its kind.
 
-    `results` are a C type, a count and a mode. They are reached through a first parameter, and numbered first.
+    `results` are reached through a first parameter, and numbered first.
     """
     inputs, outputs = ", ".join(operand(*pair) for pair in _split(parameters)), ""
     if results:
@@ -48,4 +51,4 @@ def ordered(name: str, parameters: Sequence[str], text: str, results: tuple[str,
     tail = f': {outputs} : {inputs} : "memory"'
     lines = [*(f'"{piece}"' for piece in pieces), *textwrap.wrap(" ".join(tail.split()), _WIDTH - 6)]
     joined = " ".join(lines) if sum(map(len, lines)) < _WIDTH - 16 else "\n      ".join(lines)
-    return f"DEVICE void {name}({', '.join(parameters)}) {{\n  asm volatile({joined});\n}}"
+    return e.helper(name, f"DEVICE void {name}({', '.join(parameters)}) {{\n  asm volatile({joined});\n}}")

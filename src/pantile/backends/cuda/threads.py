@@ -77,7 +77,7 @@ def _call(e: Emitter, op: Op) -> None:
         return
     name = "mbarrier_arrive_at" if op.name == "mbarrier_arrive" and len(op.operands) > 1 else op.name
     names, text = _HELPERS[name]
-    e.helper(name, ordered(name, [f"int {each}" for each in names.split()], text))
+    ordered(e, name, [f"int {each}" for each in names.split()], text)
     attributes = (str(op.attrs[each]) for each in names.split()[len(op.operands) :])
     e.line(e.caller(name)(*map(e.scalar, op.operands), *attributes) + ";")
 

@@ -6,14 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pantile.backends.codegen.artifacts import Binary, Instruction, Resources, Source, ToolchainError
 from pantile.backends.cuda import nvrtc, releases
+from pantile.targets import Target
 from pantile.targets.nvidia import capability
-
-if TYPE_CHECKING:
-    from pantile.targets import Target
 
 _UNUSED_VARIABLES = "177,550"
 _DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "--dump-sass"}

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from pantile.backends.codegen import interrupts
+from pantile.backends.codegen.interrupts import run_program
 from pantile.backends.hip.hiprtc import installations
 
 _RELEASES = range(26, 19, -1)  # 20 is the first that knows every target
@@ -35,15 +35,11 @@ def _tool(path: str, name: str) -> list[str]:
     return [path if name == "clang" else os.path.join(os.path.dirname(os.path.realpath(path)), name)]
 
 
-def _run(command: Sequence[str], name: str, text: str = "") -> tuple[str, str]:
-    """What it prints, and its log."""
-    printed, log = interrupts.run_program(command, name, text.encode())
-    return printed.decode(), log
-
-
 def assembly(path: str, text: str, name: str, options: Sequence[str]) -> tuple[str, str]:
     """The assembly of `text`, and the log."""
-    return _run([*_tool(path, "clang"), *_DEVICE_ONLY, *options, "-cuid=0", "-S", "-", "-o", "-"], name, text)
+    command = [*_tool(path, "clang"), *_DEVICE_ONLY, *options, "-cuid=0", "-S", "-", "-o", "-"]
+    printed, log = run_program(command, name, text)
+    return printed.decode(), log
 
 
 def link(path: str, code: str, name: str, architecture: str) -> bytes:
@@ -51,8 +47,8 @@ def link(path: str, code: str, name: str, architecture: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         assembled, linked = os.path.join(folder, "kernel.o"), os.path.join(folder, "kernel.co")
         chip = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={architecture}"]
-        _run([*_tool(path, "clang"), *chip, "-x", "assembler", "-c", "-", "-o", assembled], name, code)
-        _run([*_tool(path, "ld.lld"), "-shared", "--no-undefined", assembled, "-o", linked], name)
+        run_program([*_tool(path, "clang"), *chip, "-x", "assembler", "-c", "-", "-o", assembled], name, code)
+        run_program([*_tool(path, "ld.lld"), "-shared", "--no-undefined", assembled, "-o", linked], name)
         with open(linked, "rb") as file:
             return file.read()
 
@@ -67,4 +63,4 @@ def disassemble(image: bytes, name: str) -> str | None:
     with tempfile.NamedTemporaryFile(suffix=".co") as file:
         file.write(image)
         file.flush()
-        return _run([found, "--disassemble", "--symbolize-operands", file.name], name)[0]
+        return run_program([found, "--disassemble", "--symbolize-operands", file.name], name)[0].decode()

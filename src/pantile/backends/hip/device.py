@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from ctypes import byref, c_int, c_void_p
 
@@ -13,7 +13,7 @@ from pantile.backends.device import Device, DeviceError
 from pantile.backends.driver import DriverDevice, DriverFunction, detect
 from pantile.backends.hip import driver as hip
 from pantile.backends.parameters import Parameters
-from pantile.backends.protocol import Launcher, Strided
+from pantile.backends.protocol import Launcher, Tensors
 from pantile.targets import RELATIVES, TARGETS, Target
 
 _MOST_THREADS = 2**32 - 1  # of one launch
@@ -45,7 +45,7 @@ class HipDevice(DriverDevice[hip.Driver]):
 class HipFunction(DriverFunction):
     """Shared memory is a static array, so no call names its size."""
 
-    def _launcher(self, blocks: int, laid: Parameters, tensors: Mapping[str, Strided]) -> Launcher:
+    def _launcher(self, blocks: int, laid: Parameters, tensors: Tensors) -> Launcher:
         driver, index, threads = self.device.driver, self.device.index, int(self.code.launch.threads)
         if blocks > (most := _MOST_THREADS // threads):
             raise DeviceError(

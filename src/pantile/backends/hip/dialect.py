@@ -11,22 +11,16 @@ from pantile.targets import Target
 
 _SIMDS = 4
 
+HANDLERS = portable.HANDLERS | waves.HANDLERS
 
-class Hip(Dialect):
-    load = staticmethod(accesses.load)
-    store = staticmethod(accesses.store)
-    atomic = staticmethod(accesses.atomic)
 
-    def __init__(self, target: Target) -> None:
-        self.preamble = library.PREAMBLE
-        self.library = portable.LIBRARY | library.library(target) | waves.library(target)
-        self.handlers = portable.HANDLERS | waves.HANDLERS
-
-    def qualifiers(self, e: Emitter) -> str:
-        threads, blocks = e.launch.threads, e.launch.min_blocks
-        resident = f", amdgpu_waves_per_eu({-(-blocks * threads // (_SIMDS * e.target.warp_size))})" if blocks else ""
-        return f'extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads}){resident})) void'
+def _qualifiers(e: Emitter) -> str:
+    threads, blocks = e.launch.threads, e.launch.min_blocks
+    resident = f", amdgpu_waves_per_eu({-(-blocks * threads // (_SIMDS * e.target.warp_size))})" if blocks else ""
+    return f'extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads}){resident})) void'
 
 
 def emit(program: Program, target: Target) -> Source:
-    return Emitter(program, target, Hip(target)).source()._replace(shared_bytes=0)
+    helpers = portable.LIBRARY | library.library(target) | waves.library(target)
+    hip = Dialect(library.PREAMBLE, helpers, HANDLERS, _qualifiers, accesses.load, accesses.store, accesses.atomic)
+    return Emitter(program, target, hip).source()._replace(shared_bytes=0)

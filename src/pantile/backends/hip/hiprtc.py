@@ -74,4 +74,4 @@ def run(path: str, text: str, name: str, options: Sequence[str]) -> tuple[bytes,
         return interrupts.run(lambda: _load(path).compile(text, name, [*options, *_NO_HEADERS], "Code"))
     # hiprtc cannot be stopped, and holds a lock until it has finished. A new process has a lock of its own.
     command = [sys.executable, "-P", "-c", _ELSEWHERE, str(Path(__file__).parents[3]), path, name, *options]
-    return interrupts.run_program(command, name, text.encode())
+    return interrupts.run_program(command, name, text)

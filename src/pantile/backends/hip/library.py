@@ -62,16 +62,11 @@ _NATIVE_BFLOAT16 = """DEVICE u32 pack_bfloat16(float a, float b) {
   return __builtin_bit_cast(u32, __builtin_convertvector(Wide{a, b}, Pair));
 }"""
 
-_FLOAT8 = {
-    "float8_e4m3fn": ("fp8", 448),
-    "float8_e4m3fnuz": ("fp8", 240),
-    "float8_e5m2": ("bf8", 57344),
-    "float8_e5m2fnuz": ("bf8", 57344),
-}
+_FLOAT8_TOPS = {"float8_e4m3fn": 448, "float8_e4m3fnuz": 240, "float8_e5m2": 57344, "float8_e5m2fnuz": 57344}
 
 
 def _float8(dtype: str) -> dict[str, str]:
-    kind, top = _FLOAT8[dtype]
+    kind, top = "fp8" if "e4m3" in dtype else "bf8", _FLOAT8_TOPS[dtype]
     return {
         f"pack_{dtype}": f"""DEVICE u32 pack_{dtype}(float a, float b, float c, float d) {{
   int low = __builtin_amdgcn_cvt_pk_{kind}_f32(saturated(a, {top}), saturated(b, {top}), 0, false);
@@ -86,6 +81,6 @@ def _float8(dtype: str) -> dict[str, str]:
 def library(target: Target) -> dict[str, str]:
     """A chip converts the kind of 8-bit float that it multiplies. The other kind is left to portable code."""
     helpers = functions.LIBRARY | _COMMON
-    for dtype in {instruction.dtypes[0].name for instruction in target.mma} & _FLOAT8.keys():
+    for dtype in {instruction.dtypes[0].name for instruction in target.mma} & _FLOAT8_TOPS.keys():
         helpers |= _float8(dtype)
     return helpers | ({"pack_bfloat16": _NATIVE_BFLOAT16} if target.name == "gfx950" else {})

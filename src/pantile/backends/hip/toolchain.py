@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pantile.backends.codegen.artifacts import Binary, Instruction, Resources, Source, ToolchainError
 from pantile.backends.hip import clang, hiprtc
+from pantile.targets import Target
 from pantile.targets.occupancy import occupancy
-
-if TYPE_CHECKING:
-    from pantile.targets import Target
 
 # An earlier hiprtc ends the process when it is given a chip that it does not know.
 _FIRST_RELEASE = {"gfx950": (7, 0), "gfx1153": (7, 0)}

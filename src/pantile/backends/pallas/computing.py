@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from pantile.backends.codegen.arithmetic import OPERATORS
 from pantile.backends.pallas.layouts import dtype_name
 from pantile.backends.pallas.writer import Writer, is_vector, matrix, transposed
 from pantile.compiler.tile import masks
@@ -11,21 +12,6 @@ from pantile.ir import integers
 from pantile.ir.core import Op
 from pantile.ir.dtypes import bool_, float32
 
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-}
 _VECTOR_ONLY = {
     **{name: f"jnp.{name}({{}})" for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh")},
     **{name: f"lax.{name}({{}})" for name in ("rsqrt", "erf", "floor", "ceil")},
@@ -59,8 +45,8 @@ def _elementwise(out: Writer, op: Op) -> str:
     lifted = not result.shape and (op.name in _VECTOR_ONLY or any(map(is_vector, (result, *operands))))
     bare = len(operands) == 2 and any(value.constant is None for value in operands)
     texts = [(out.vector if lifted else out.literal if bare else out.typed)(value) for value in operands]
-    if op.name in _INFIX:
-        text = f" {_INFIX[op.name]} ".join(texts)
+    if op.name in OPERATORS:
+        text = f" {OPERATORS[op.name]} ".join(texts)
     elif op.name == "bitcast":
         text = f"lax.bitcast_convert_type({texts[0]}, {dtype_name(result.dtype)})"
     elif op.name == "cast" and operands[0].dtype.is_float and result.dtype.is_integer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
@@ -12,12 +12,10 @@ from pantile.backends import simulation
 from pantile.frameworks.jax import operators, values
 from pantile.frameworks.jax.primitive import Job, find_job
 from pantile.runtime.array import Array
-from pantile.runtime.frameworks import Deferred, Description, Framework, Place
+from pantile.runtime.frameworks import Deferred, Described, Description, Framework, Place
+from pantile.runtime.operator import Operator
+from pantile.runtime.plans import Keep
 from pantile.runtime.spec import TensorSpec, row_major
-
-if TYPE_CHECKING:
-    from pantile.runtime.operator import Operator
-    from pantile.runtime.plans import Keep
 
 _JOBS: dict[Hashable, Job] = {}
 _NO_GRADIENT = "is a kernel, and has no gradient: give it one with jax.custom_vjp, or use jax.lax.stop_gradient"
@@ -27,9 +25,7 @@ class _Jax(Framework):
     kind = "a JAX array"
     functional = True
 
-    def describe(
-        self, owner: str, names: Sequence[str], tensors: Sequence[Any]
-    ) -> tuple[list[Any], tuple[Description | None, ...], list[int]]:
+    def describe(self, owner: str, names: Sequence[str], tensors: Sequence[Any]) -> Described:
         specs = values.read(owner, names, tensors)[1]
         descriptions = tuple(Description(x.shape, row_major(x.shape), x.dtype, None, 0) if x else None for x in specs)
         return list(tensors), descriptions, [0] * len(tensors)

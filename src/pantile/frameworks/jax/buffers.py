@@ -155,9 +155,6 @@ class _Buffers(Place):
     def view(self, tensor: Any, array: Array) -> Any:
         raise RuntimeError(f"{self.laid.owner}: a result under JAX must be a whole buffer, got {array}")
 
-    def wrote(self, tensor: Any) -> None:
-        """XLA knows, from the aliases."""
-
 
 def _execute(frame: ffi.Frame) -> None:
     key = ffi.key(frame)

@@ -110,9 +110,6 @@ class XLA_FFI_CallFrame(Structure):
 class _Refused(Exception):
     """XLA answered with an error object of its own, which the handler hands back."""
 
-    def __init__(self, error: int) -> None:
-        self.error = error
-
 
 Frame = XLA_FFI_CallFrame
 
@@ -180,7 +177,7 @@ def handler(execute: Callable[[Frame], None]) -> Callable[[int], int | None]:
             else:
                 execute(frame)
         except _Refused as refusal:
-            return refusal.error
+            return int(refusal.args[0])
         except BaseException as error:  # ctypes would print it and return an undefined pointer
             message = f"{type(error).__name__}: {error}".encode(errors="replace")
             size = ctypes.sizeof(XLA_FFI_Error_Create_Args)

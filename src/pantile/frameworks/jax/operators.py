@@ -12,6 +12,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from pantile.backends import simulation
+from pantile.backends.simulation import Simulation
 from pantile.frameworks.jax import values
 from pantile.frameworks.jax.batching import stack
 from pantile.frameworks.jax.primitive import Job, find_job
@@ -20,7 +21,7 @@ from pantile.language.reach import watch_call
 from pantile.runtime.array import Array
 from pantile.runtime.frameworks import common
 from pantile.runtime.movement import copy
-from pantile.runtime.operator import Operator, Specs, origins
+from pantile.runtime.operator import Manner, Operator, Specs, origins
 from pantile.runtime.spec import TensorSpec
 from pantile.runtime.tables import bound_tensors, rebind, remember
 
@@ -37,7 +38,7 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -
     names = [*operator.tensors, *bound]
     common(operator.name, names, [*tensors, *bound.values()])
     operands, specs = values.read(operator.name, names, [*tensors, *bound.values()])
-    site = _find_site(operator, names, specs, options, simulation.active.get())
+    site = _find_site(operator, specs, options, simulation.active.get())
     if values.is_traced(operands) and operator.backward is not None:
         found = iter(site.differentiable()(*values.varying_together(operands)))
     else:
@@ -45,32 +46,20 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -
     return [spec and next(found) for spec in (*site.outputs, *(specs[i] for i in operator.written))]
 
 
-def _find_site(
-    operator: Operator,
-    names: Sequence[str],
-    specs: tuple[TensorSpec | None, ...],
-    options: dict[str, Any],
-    simulated: simulation.Simulation | None,
-) -> _Site:
+def _find_site(operator: Operator, specs: Specs, options: dict[str, Any], simulated: Simulation | None) -> _Site:
     key = (operator._forwards, specs, *operator._key(options), values.setting(simulated))
     site = _SITES.get(key)
     if site is not None and site.is_current():
         return site
-    return remember(_SITES, key, _Site(operator, names, specs, options, simulated), _LIMIT)
+    return remember(_SITES, key, _Site(operator, specs, options, simulated), _LIMIT)
 
 
 class _Site:
     """One kind of call to an operator. It holds no array. `specs` ends with those of its functions' tensors."""
 
-    def __init__(
-        self,
-        operator: Operator,
-        names: Sequence[str],
-        specs: tuple[TensorSpec | None, ...],
-        options: dict[str, Any],
-        simulated: simulation.Simulation | None,
-    ) -> None:
-        self.operator, self.names, self.specs, self.simulated = operator, names, specs, simulated
+    def __init__(self, operator: Operator, specs: Specs, options: dict[str, Any], simulated: Simulation | None) -> None:
+        self.operator, self.specs, self.simulated = operator, specs, simulated
+        self.names = [*operator.tensors, *bound_tensors(options.items())]
         self.count = count = len(operator.tensors)
         self.options = rebind(options, iter(specs[count:]))
         outputs, self.residuals = operator.shapes(*specs[:count], **self.options)
@@ -90,7 +79,7 @@ class _Site:
         if any(spec.ndim < 2 for spec in rows.values()) or len({spec.shape[0] for spec in rows.values()}) != 1:
             return None
         specs = tuple(stack(rows[name], count) if name in rows else x for name, x in zip(self.names, self.specs))
-        return _find_site(self.operator, self.names, specs, self.options, self.simulated)
+        return _find_site(self.operator, specs, self.options, self.simulated)
 
     def forward(self, save: bool) -> Job:
         """Its results are the outputs, the written tensors, and with `save` the residuals that are neither."""
@@ -120,12 +109,12 @@ class _Site:
         """It takes the gradients of the outputs that were used, the residuals, and its functions' tensors."""
         operator, first, second = self.operator, len(used), len(used) + len(self.residuals)
         wanted = [spec if learns else None for spec, learns in zip(self.specs, learning, strict=True)]
-        deterministic = _is_deterministic()
+        manner = Manner(fresh=True, deterministic=_is_deterministic())
 
         def code(arrays: list[Array | None]) -> list[Array]:
             options, residuals = rebind(self.options, iter(arrays[second:])), arrays[first:second]
             saved = arrays[:first], _converted(residuals, self.residuals)
-            found = operator._record_backward(*saved, wanted, options, fresh=True, deterministic=deterministic)
+            found = operator._record_backward(*saved, wanted, options, manner)
             return [array for array in found if array is not None]
 
         def make() -> Job:
@@ -139,7 +128,7 @@ class _Site:
                 stacked=lambda times: site.backward(used, learning) if (site := self._stacked(times)) else None,
             )
 
-        return find_job(self._jobs, (used, learning, deterministic), make)
+        return find_job(self._jobs, (used, learning, manner), make)
 
     def differentiable(self) -> Any:
         """A function from the operands to the outputs that are present."""

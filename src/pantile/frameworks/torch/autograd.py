@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,38 +12,27 @@ from pantile.backends import simulation
 from pantile.frameworks.torch.modes import is_deterministic, is_watched
 from pantile.frameworks.torch.refusal import first_order
 from pantile.frameworks.torch.shortcut import PLAIN
+from pantile.runtime.operator import Manner, Operator
+from pantile.runtime.plans import Keep, wrapping
+from pantile.runtime.replay import Replay
 from pantile.runtime.spec import TensorSpec
 from pantile.runtime.tables import bound_tensors, rebind
 
-if TYPE_CHECKING:
-    from pantile.runtime.operator import Operator
-    from pantile.runtime.plans import Keep, Ready
-
-
 _spec = functools.lru_cache(maxsize=1024)(TensorSpec)
+_manner = functools.cache(Manner)
 _is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any], keep: Keep) -> Sequence[Any]:
     """The outputs, joined to the graph. `keep` is offered a plan whose replay does the same."""
-    run = functools.partial(
-        operator.run_forward, options=options, save=True, keep=keep and _joined(operator, options, keep)
-    )
-    bound = bound_tensors(options.items()).values()
-    outputs: Sequence[Any] = _function(operator).apply(run, options, *tensors, *bound)
-    return outputs
-
-
-def _joined(operator: Operator, options: dict[str, Any], keep: Callable[[Ready], object]) -> Keep:
     join, count = _function(operator).apply, len(operator.tensors)
 
-    def offer(ready: Ready) -> None:
-        def replay(arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
-            return join(lambda tensors: ready.replay(tensors, addresses, scalars), options, *arguments[:count])
+    def joined(replay: Replay, arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
+        return join(lambda tensors: replay(tensors, addresses, scalars), options, *arguments[:count])
 
-        keep(ready._replace(replay=replay))
-
-    return offer
+    run = functools.partial(operator.run_forward, options=options, save=True, keep=wrapping(keep, joined))
+    outputs: Sequence[Any] = join(run, options, *tensors, *bound_tensors(options.items()).values())
+    return outputs
 
 
 @functools.cache
@@ -76,7 +65,7 @@ def _function(operator: Operator) -> Any:
 
                 return library.call_backward(operator, grads, residuals, ctx.wanted, options)
             return operator.run_backward(
-                grads, residuals, ctx.wanted, options, fresh=False, last=last, deterministic=is_deterministic()
+                grads, residuals, ctx.wanted, options, _manner(False, last, is_deterministic())
             )
 
         return None, None, *first_order(operator.name, run, [*grads, *saved], ctx.simulation)

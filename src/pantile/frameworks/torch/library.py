@@ -24,7 +24,7 @@ from pantile.frameworks.torch.refusal import first_order, is_followed, refuse_ta
 from pantile.ir.names import Names
 from pantile.language.functions import Function
 from pantile.runtime.frameworks import WRAPPERS, outside_compiler
-from pantile.runtime.operator import REGISTRY, SCHEMA_WORDS, Operator, Specs, origins
+from pantile.runtime.operator import REGISTRY, SCHEMA_WORDS, Manner, Operator, Specs, origins
 from pantile.runtime.spec import TensorSpec, as_dtype
 from pantile.runtime.tables import bound_tensors, rebind
 
@@ -203,9 +203,8 @@ class _Ops:
         wanted, options = self._split_backward(arguments)
         if self.lifted:
             options = lowered(self.operator, options, self._scalars(arguments[2 * self.count :]))
-        gradients = self.operator.run_backward(
-            grads, residuals, wanted, options, fresh=True, deterministic=is_deterministic()
-        )
+        manner = Manner(fresh=True, deterministic=is_deterministic())
+        gradients = self.operator.run_backward(grads, residuals, wanted, options, manner)
         return [gradient for gradient in gradients if gradient is not None]
 
     def fake_backward(self, grads: list[Any], residuals: list[Any], *arguments: Any) -> list[Any]:
@@ -261,4 +260,4 @@ def record_call(name: str, arguments: Sequence[Any]) -> None:
         REGISTRY[name]._record_forward(*_Ops(REGISTRY[name])._split(arguments))
         return
     ops, (grads, residuals, *rest) = _Ops(REGISTRY[name.removesuffix("_backward")]), arguments
-    ops.operator._record_backward(grads, residuals, *ops._split_backward(rest), fresh=False)
+    ops.operator._record_backward(grads, residuals, *ops._split_backward(rest))

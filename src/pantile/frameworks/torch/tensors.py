@@ -14,12 +14,13 @@ from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refus
 from pantile.frameworks.torch.shortcut import PLAIN, make_shortcut
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime.array import Array, Memory
-from pantile.runtime.frameworks import Description, Entry, Form, Framework, Place, Underivable
+from pantile.runtime.frameworks import Described, Description, Entry, Form, Framework, Place, Underivable
+from pantile.runtime.plans import Keep, wrapping
+from pantile.runtime.replay import Replay
 from pantile.runtime.tables import bound_tensors
 
 if TYPE_CHECKING:
     from pantile.runtime.operator import Operator
-    from pantile.runtime.plans import Keep, Ready
 
 _C: Any = torch._C
 
@@ -75,9 +76,7 @@ def _address(owner: str, name: str, tensor: torch.Tensor) -> int:
 class _Torch(Framework):
     kind = "a PyTorch tensor"
 
-    def describe(
-        self, owner: str, names: Sequence[str], tensors: Sequence[Any]
-    ) -> tuple[list[Any], tuple[Description | None, ...], list[int]]:
+    def describe(self, owner: str, names: Sequence[str], tensors: Sequence[Any]) -> Described:
         usable, addresses = list(tensors), [0] * len(tensors)
         descriptions: list[Description | None] = [None] * len(tensors)
         for position, tensor in enumerate(tensors):
@@ -88,10 +87,8 @@ class _Torch(Framework):
                 tensor = usable[position] = tensor.detach().clone()
                 flaw = "is a lazy negation or a lazy zero, whose memory does not hold its values"
             address = addresses[position] = _address(owner, names[position], tensor)
-            phase = address % ALIGNMENT
-            descriptions[position] = Description(
-                tensor.shape, tensor.stride(), tensor.dtype, tensor.device, phase, flaw
-            )
+            phase, strides = address % ALIGNMENT, tensor.stride()
+            descriptions[position] = Description(tensor.shape, strides, tensor.dtype, tensor.device, phase, flaw)
         return usable, tuple(descriptions), addresses
 
     def place(self, device: Any, subject: str) -> Place:
@@ -126,20 +123,14 @@ class _Torch(Framework):
         refuse_tangents(call.owner, tensors)
         if not is_followed(tensors):
             return run(keep)
-        return refusing(call, tensors, lambda: run(keep and _refusing_keep(call, keep)))
+
+        def refused(replay: Replay, arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
+            return refusing(call, arguments[: len(call.names)], lambda: replay(arguments, addresses, scalars))
+
+        return refusing(call, tensors, lambda: run(wrapping(keep, refused)))
 
     def shortcut(self, form: Form) -> Entry:
         return make_shortcut(form)
-
-
-def _refusing_keep(call: Underivable, keep: Callable[[Ready], object]) -> Keep:
-    def offer(ready: Ready) -> None:
-        def replay(arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
-            return refusing(call, arguments[: len(call.names)], lambda: ready.replay(arguments, addresses, scalars))
-
-        keep(ready._replace(replay=replay))
-
-    return offer
 
 
 FRAMEWORK = _Torch()

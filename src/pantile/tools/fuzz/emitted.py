@@ -61,7 +61,7 @@ def run(case: Case, program: Program, source: Source, placed: Mapping[str, Place
         if parameter.kind == "pointer":
             return f"host::At{{{starts[name] + placed[name].offset * parameter.dtype.bytes}}}"
         if parameter.kind == "stride":
-            return str(placed[name].strides[parameter.index])
+            return str(placed[name].strides[parameter.number])
         return str(int((case.sizes if parameter.kind == "size" else case.scalars)[name]))
 
     text, blocks = source.text, program.blocks(case.sizes)
