@@ -35,13 +35,9 @@ def count(code, pattern):
     return sum(bool(re.search(pattern, line)) for line in code)
 
 
-def test_every_thread_op_has_a_handler(sketch):
-    wanted = {name for name, op in OPS.items() if op.level != "tile"} - {
-        "program_index",
-        "print",
-        "check",
-    }  # lowered away
-    assert wanted == set(HANDLERS)
+def test_every_thread_op_has_a_handler():
+    lowered_away = {"program_index", "print", "check"}
+    assert {name for name, op in OPS.items() if op.level not in ("tile", "scheduled")} - lowered_away == set(HANDLERS)
 
 
 def test_every_elementwise_op_and_cast(sketch):

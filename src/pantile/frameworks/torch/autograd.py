@@ -64,9 +64,8 @@ def _function(operator: Operator) -> Any:
                 from pantile.frameworks.torch import library
 
                 return library.call_backward(operator, grads, residuals, ctx.wanted, options)
-            return operator.run_backward(
-                grads, residuals, ctx.wanted, options, _manner(False, last, is_deterministic())
-            )
+            manner = _manner(last=last, deterministic=is_deterministic())
+            return operator.run_backward(grads, residuals, ctx.wanted, options, manner)
 
         return None, None, *first_order(operator.name, run, [*grads, *saved], ctx.simulation)
 
