@@ -5,7 +5,7 @@ import torch
 
 import pantile as pt
 from pantile import ops
-from pantile.ops.rotary.cases import baseline
+from pantile.ops.rotary.cases import formula
 from pantile.runtime.inspection import compile_call, observe
 from pantile.testing import check
 
@@ -25,7 +25,7 @@ def test_a_quarter_turn_of_the_first_pair(interleaved, expected):
 def test_views_of_a_fused_projection_take_one_launch():
     q, k, _ = torch.randn(2, 3, 8, 16).split([4, 2, 2], 2)
     with observe() as launches:
-        check(ops.rope, baseline, q, k, *tables())
+        check(ops.rope, formula, q, k, *tables())
     assert [launch.name for launch in launches] == ["rope"]
 
 
@@ -35,7 +35,7 @@ def test_one_gradient_or_one_output(wanted, used):
     arguments = *heads, *tables()
     ours, plain = (
         torch.autograd.grad(f(*arguments)[used].square().sum(), heads[wanted], materialize_grads=True)
-        for f in (ops.rope, baseline)
+        for f in (ops.rope, formula)
     )
     torch.testing.assert_close(ours, plain)
 

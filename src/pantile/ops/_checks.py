@@ -35,12 +35,13 @@ def starts(operator: str, **tensors: TensorSpec | None) -> None:
     indices(operator, **tensors)
     for name, x in tensors.items():
         if x is not None and (x.ndim != 1 or x.shape[0] < 1):
-            raise ValueError(f"{operator}: {name} must have shape [B + 1], got {list(x.shape)}")
+            raise ValueError(f"{operator}: {name} must have shape [sequences + 1], got {list(x.shape)}")
 
 
-def head_size(operator: str, name: str, size: int) -> None:
-    if size % 8 != 0 or size < 8 or size > 256:
-        raise ValueError(f"{operator}: {name} must have a head size in 8, 16, ..., 256, got {size}")
+def head_sizes(operator: str, **tensors: TensorSpec) -> None:
+    for name, x in tensors.items():
+        if (size := x.shape[-1]) % 8 != 0 or size < 8 or size > 256:
+            raise ValueError(f"{operator}: {name} must have a head size in 8, 16, ..., 256, got {size}")
 
 
 def countable(operator: str, what: str, **counts: int) -> None:

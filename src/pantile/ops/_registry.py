@@ -8,8 +8,8 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,15 @@ class Case:
     def specs(self) -> dict[str, Input]:
         return {name: spec if isinstance(spec, Input) else Input(spec) for name, spec in self.inputs.items()}
 
+    def given(self, **arguments: Any) -> Case:
+        """With these arguments too. One is a tensor if it is an Input or replaces a tensor, and else an option."""
+        tensors = {name: x for name, x in arguments.items() if isinstance(x, Input) or name in self.inputs}
+        options = {name: x for name, x in arguments.items() if name not in tensors}
+        return replace(self, inputs={**self.inputs, **tensors}, options={**self.options, **options})
+
+    def variant(self, label: str, **arguments: Any) -> Case:
+        return replace(self.given(**arguments), name=f"{self.name}, {label}")
+
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -112,6 +121,11 @@ class Refusal:
 
     argument: str
     case: Case
+
+
+def bad_arguments(case: Case, **bad: Any) -> list[Refusal]:
+    """A good case with each of these arguments in turn."""
+    return [Refusal(name, replace(case.given(**{name: x}), name=f"a bad {name}")) for name, x in bad.items()]
 
 
 @dataclass(frozen=True)
@@ -181,6 +195,17 @@ class Entry:
 def constant(x: Any) -> Any:
     """A tensor that asks for no gradient, for the inputs in an entry's `constants`."""
     return x.detach() if hasattr(x, "detach") else x
+
+
+def without_none(function: Function) -> Function:
+    """A function that gives `(output, state or None)`, made to give the output alone when there is no state."""
+
+    @wraps(function)
+    def call(*tensors: Any, **arguments: Any) -> Any:
+        output, state = function(*tensors, **arguments)
+        return output if state is None else (output, state)
+
+    return call
 
 
 def torch_peers(baseline: Function) -> dict[str, Callable[[], Function]]:

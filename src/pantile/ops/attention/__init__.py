@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-import numpy as np
-
 import pantile as pt
+from pantile.ops import _seeds
 from pantile.ops.attention import arguments, launches
 from pantile.ops.attention.merge import merge_attention
 from pantile.runtime import host
@@ -42,22 +40,6 @@ _ATTENTION = host.Operator(
     learns="score_mod mask_mod",
     varying="window softcap dropout_p",
 )
-
-
-def _seed_beside(q: Any, seed: int | None) -> Any:
-    """A seed as a tensor, so that a new one needs no new plan. Without one, the framework's generator gives it."""
-    if seed is not None and not -(1 << 63) <= seed < 1 << 63:
-        raise ValueError(f"attention: seed must fit in int64, got {seed}")
-    if isinstance(q, host.Array):  # a call with no data, which is only compiled or tuned: any seed serves
-        return host.zeros((), pt.int64)
-    jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
-    if seed is None and jax is not None and isinstance(q, jax.Array):
-        raise ValueError("attention: dropout_p needs a seed, such as a jax.random key, since JAX has no generator")
-    if torch is None or not isinstance(q, torch.Tensor):
-        return np.array(np.random.randint(1 << 62, dtype=np.int64) if seed is None else seed, np.int64)
-    if seed is None:
-        return torch.randint(1 << 62, (), device=q.device)
-    return torch.full((), seed, dtype=torch.int64, device=q.device)
 
 
 def attention(
@@ -114,8 +96,8 @@ def attention(
     """
     if isinstance(window, tuple | list):
         window = tuple([-1 if side is None else side for side in window])  # type: ignore[assignment]
-    if seed is None or isinstance(seed, int | np.integer):
-        seed = _seed_beside(q, seed if seed is None or isinstance(seed, int) else int(seed)) if dropout_p else None
+    if seed is None or isinstance(seed, _seeds.INTEGERS):
+        seed = _seeds.beside("attention", q, seed) if dropout_p else None
     return _ATTENTION(
         *(q, k, v, sinks, alibi_slopes, mask, seed, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, v_scale),
         *(causal, scale, window, softcap, dropout_p, score_mod, mask_mod, return_lse, deterministic),

@@ -33,28 +33,36 @@ class Tensors(NamedTuple):
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
 
-def shapes(*specs: TensorSpec | None, return_lse: bool, **options: Any) -> Any:
+def results(given: Tensors, dropout_p: float) -> tuple[TensorSpec, ...]:
+    """The output, the LSE, the output before dropout's boost, and each row max and row sum."""
+    *batch, length, heads, _ = given.q.shape
+    y = TensorSpec((*batch, length, heads, given.v.shape[-1]), pt.bfloat16 if given.q.dtype in FP8 else given.q.dtype)
+    lse, statistics = (TensorSpec((*batch, heads, *count, length), pt.float32) for count in ((), (2,)))
+    return y, lse, TensorSpec(y.shape, y.dtype) if dropout_p != 0 else y, statistics
+
+
+def shapes(*specs: TensorSpec | None, return_lse: bool, dropout_p: float, **options: Any) -> Any:
     given = Tensors(*specs)
     _check_varlen(given)
     _check_heads(given)
     _check_extras(given)
-    _check_options(given, **options)
-    *batch, length, heads, _ = given.q.shape
-    y = TensorSpec((*batch, length, heads, given.v.shape[-1]), pt.bfloat16 if given.q.dtype in FP8 else given.q.dtype)
-    lse = TensorSpec((*batch, heads, length), pt.float32)
-    unboosted = TensorSpec(y.shape, y.dtype) if options["dropout_p"] != 0 else y
-    statistics = TensorSpec((*batch, heads, 2, length), pt.float32)  # each row max and row sum
-    return [y, lse] if return_lse else [y], [*specs, unboosted, statistics]
+    check_scores("attention", options["scale"], options["window"], options["softcap"])
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"attention: dropout_p must be from 0 to 1, got {dropout_p}")
+    for name in ("score_mod", "mask_mod"):
+        if isinstance(options[name], str):
+            raise TypeError(f"attention: {name} must be a pt.function, got {options[name]!r}")
+    y, lse, *saved = results(given, dropout_p)
+    return [y, lse] if return_lse else [y], [*specs, *saved]
 
 
 def _check_varlen(given: Tensors) -> None:
-    starts = {"cu_seqlens_q": given.cu_seqlens_q, "cu_seqlens_k": given.cu_seqlens_k}
     varlen = given.cu_seqlens_q is not None
     if varlen != (given.cu_seqlens_k is not None):
         raise ValueError("attention: cu_seqlens_q and cu_seqlens_k must be given together, got only one")
-    _checks.starts("attention", **starts)
-    for name, x in starts.items() if varlen else ():
-        _checks.shaped("attention", given.cu_seqlens_q.shape, "cu_seqlens_q", **{name: x})
+    _checks.starts("attention", cu_seqlens_q=given.cu_seqlens_q, cu_seqlens_k=given.cu_seqlens_k)
+    if varlen:
+        _checks.shaped("attention", given.cu_seqlens_q.shape, "cu_seqlens_q", cu_seqlens_k=given.cu_seqlens_k)
     layout = "[T, H, D] with cu_seqlens_q" if varlen else "[B, S, H, D] without cu_seqlens_q"
     for name, x in zip("qkv", given, strict=False):
         if x.ndim != 4 - varlen:
@@ -79,8 +87,7 @@ def _check_heads(given: Tensors) -> None:
         raise ValueError(f"attention: {problem} ({_checks.describe(q=q, k=k)})")
     _checks.shaped("attention", (*k.shape[:-1], v.shape[-1]), "k", v=v)
     _checks.countable("attention", "tokens in a sequence, or in all of a varlen batch", q=q.shape[-3], k=k.shape[-3])
-    for name, x in (("q", q), ("v", v)):
-        _checks.head_size("attention", name, x.shape[-1])
+    _checks.head_sizes("attention", q=q, v=v)
 
 
 def _broadcasts(name: str, x: TensorSpec | None, shape: tuple[int, ...], meaning: str) -> None:
@@ -100,8 +107,7 @@ def _check_extras(given: Tensors) -> None:
             raise ValueError(f"attention: {name} is for FP8 inputs, but q is {q.dtype}")
         own = (heads, "[B, H]") if name == "q_scale" else (k.shape[-2], "[B, Hkv]")
         _broadcasts(name, x, (batch, own[0]), own[1])
-    if mask is not None and mask.dtype not in (pt.bool_, *_checks.FLOATS):
-        raise TypeError(f"attention: mask must be bool, float16, bfloat16 or float32, got {mask.dtype}")
+    _checks.dtypes("attention", (pt.bool_, *_checks.FLOATS), mask=mask)
     _broadcasts("mask", mask, (batch, heads, q.shape[-3], k.shape[-3]), "[B, H, Sq, Sk]")
     if seed is not None and seed.dtype not in (pt.int32, pt.int64):
         raise TypeError(f"attention: seed must be an integer, or an int32 or int64 tensor, got {seed.dtype}")
@@ -116,23 +122,3 @@ def check_scores(operator: str, scale: float | None, window: tuple[int, ...] | N
         raise ValueError(f"{operator}: window must be (left, right), each None, -1, or 0 or more, got {window}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"{operator}: softcap must be above 0 and finite, or None, got {softcap}")
-
-
-def _check_options(
-    given: Tensors,
-    *,
-    scale: float | None,
-    window: tuple[int, ...] | None,
-    softcap: float | None,
-    dropout_p: float,
-    score_mod: Any,
-    mask_mod: Any,
-    causal: bool,
-    deterministic: bool,
-) -> None:
-    check_scores("attention", scale, window, softcap)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"attention: dropout_p must be from 0 to 1, got {dropout_p}")
-    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
-        if isinstance(function, str):
-            raise TypeError(f"attention: {name} must be a pt.function, got {function!r}")

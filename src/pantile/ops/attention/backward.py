@@ -15,13 +15,13 @@ from pantile.ops._online_softmax import LOG2_E, as_score, is_far, power
 from pantile.ops.attention import schedules
 from pantile.ops.attention.operands import Inputs, kernels
 from pantile.ops.attention.scores import Scores, distance
-from pantile.ops.attention.walk import Numbers, Options, place, sequence
+from pantile.ops.attention.walk import Numbers, Options, Walk, key_head, sequence
 from pantile.runtime import host
 
 _SCANNED = 4096  # rows in a step of the search for a far one
 
 
-@pt.bundle("z h m, z h m, z h m?, z h m?, z h 1?")
+@pt.bundle("z h m: float32, z h m: float32, z h m: float32?, z h m: float32?, z h 1: int32?")
 class Statistics(NamedTuple):
     """Of each row. `far_heads` says whether each head has a base that is not 0."""
 
@@ -45,8 +45,7 @@ def _row_dots(y: pt.Tile, dy: pt.Tile, m: pt.Span) -> pt.Tile:
 
 
 @pt.kernel(
-    "... m e, ... m e, ... m, ... m, ... m?, ... m? -> ... m: float32, ... m: float32, ... m: float32?, ... 1: int32?, "
-    "... m: float32?, ... m d: float32?",
+    "... m e, ... m e, ... m, ... m, ... m?, ... m? -> Statistics(z=... h=), ... m: float32?, ... m d: float32?",
     schedule=schedules.prepare,
 )
 def attention_prepare(
@@ -56,10 +55,7 @@ def attention_prepare(
     row_sums: pt.Tensor,
     dlse: pt.Tensor | None,
     sinks: pt.Tensor | None,
-    levels: pt.Tensor,
-    deltas: pt.Tensor,
-    bases: pt.Tensor | None,
-    far_heads: pt.Tensor | None,
+    stats: Statistics,
     dsinks: pt.Tensor | None,
     dq_sum: pt.Tensor | None,
     unit: float,
@@ -73,21 +69,21 @@ def attention_prepare(
     delta = _row_dots(outputs, grads, m) * boost
     if dlse is not None:
         delta -= dlse[..., m]
-    deltas[..., m] = delta
+    stats.deltas[..., m] = delta
     if dsinks is not None and sinks is not None:
         weight = power(as_score(sinks[..., m], unit) - row_max, unit) / row_sum
         dsinks[..., m] = pt.where(row_sum == 0, 0.0, -delta * weight)
-    if bases is None or far_heads is None:
-        levels[..., m] = row_max
+    if stats.bases is None:
+        stats.levels[..., m] = row_max
         return
     base = pt.where(is_far(row_max, unit) & (row_sum != 0), row_max, 0.0)
-    bases[..., m] = base
-    levels[..., m] = pt.where(row_sum == 0, math.inf, (row_max - base) * (unit * LOG2_E) + pt.log2(row_sum))
+    stats.bases[..., m] = base
+    stats.levels[..., m] = pt.where(row_sum == 0, math.inf, (row_max - base) * (unit * LOG2_E) + pt.log2(row_sum))
     if m.start == 0:
         found: Any = False
         for rows in pt.steps("m", size=_SCANNED):
             found |= pt.any(is_far(row_maxes[..., rows], unit) & (row_sums[..., rows] != 0))
-        far_heads[..., 0] = found
+        stats.far_heads[..., 0] = found
 
 
 class _Rows(NamedTuple):
@@ -134,10 +130,9 @@ def attention_refine(
     A row's norm makes its weights add up to 1. Its delta comes from the GEMM that it will be subtracted from, so
     their errors cancel.
     """
-    walk = place(x.starts_q, x.starts_k, numbers.left, numbers.right, options)
+    walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options)
     batch, h, m = walk.batch, walk.head, walk.own
-    g = h // (pt.size("h") // pt.size("g"))
-    scores = Scores(walk, h, x, numbers, options, score_mod, mask_mod)
+    g, scores = key_head(h), Scores(walk, h, x, numbers, options, score_mod, mask_mod)
     queries, grads, level = x.q[*batch, h, m, :].pad(0), dy[*batch, h, m, :].pad(0), levels[*batch, h, m][:, None]
     row_sum, weighted = pt.zeros((m, 1), pt.float32), pt.zeros((m, 1), pt.float32)
     for n in walk.steps(x.tiles, h):
@@ -196,7 +191,7 @@ def attention_backward(
     mask_mod: Any,
 ) -> None:
     """Scores are transposed, so that weights and their gradients go to the next GEMMs from registers."""
-    walk = place(x.starts_q, x.starts_k, numbers.left, numbers.right, options, heads="g", by_keys=True)
+    walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options, heads="g", by_keys=True)
     batch, g, n = walk.batch, walk.head, walk.own
     keys, values = x.k[*batch, g, n, :].pad(0), x.v[*batch, g, n, :].pad(0)
     dkeys, dvalues = pt.zeros(keys.shape, pt.float32), pt.zeros(values.shape, pt.float32)
@@ -253,10 +248,9 @@ def attention_backward_queries(
     mask_mod: Any,
 ) -> None:
     """The gradient of q alone, summed in a fixed order."""
-    walk = place(x.starts_q, x.starts_k, numbers.left, numbers.right, options)
+    walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options)
     batch, h, m = walk.batch, walk.head, walk.own
-    g = h // (pt.size("h") // pt.size("g"))
-    scores = Scores(walk, h, x, numbers, options, score_mod, mask_mod)
+    g, scores = key_head(h), Scores(walk, h, x, numbers, options, score_mod, mask_mod)
     queries, grads = x.q[*batch, h, m, :], dy[*batch, h, m, :]
     level, delta = stats.levels[*batch, h, m][:, None], stats.deltas[*batch, h, m][:, None]
     norm = None if stats.norms is None else stats.norms[*batch, h, m][:, None]

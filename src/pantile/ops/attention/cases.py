@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -52,11 +53,9 @@ def _case(
     pairs = [each if isinstance(each, tuple) else (each, each) for each in (lengths, heads, sizes)]
     (m, n), (h, g), (d, e) = pairs
     inputs = {"q": Input((batch, m, h, d)), "k": Input((batch, n, g, d)), "v": Input((batch, n, g, e))}
-    inputs |= {name: value for name, value in arguments.items() if isinstance(value, Input)}
-    options = {name: value for name, value in arguments.items() if name not in inputs}
     words = [" x ".join([str(batch), *(str(a) if a == b else f"{a}/{b}" for a, b in pairs)])]
     words += [label] if label else [name for name in arguments if name not in "qkv"]
-    return Case(", ".join(words), inputs, options, dtype, quick, gradients=dtype.bytes > 1)
+    return Case(", ".join(words), inputs, {}, dtype, quick, gradients=dtype.bytes > 1).given(**arguments)
 
 
 def _starts(lengths: Sequence[int], dtype: pt.DType = pt.int32) -> Input:
@@ -190,8 +189,7 @@ _LARGE = [
 
 
 def _refusal(argument: str, name: str, **arguments: Any) -> Refusal:
-    good = _case(2, 4, (4, 2), 16, **arguments)
-    return Refusal(argument, Case(name, good.inputs, good.options))
+    return Refusal(argument, replace(_case(2, 4, (4, 2), 16, **arguments), name=name))
 
 
 _REFUSALS = [
@@ -222,10 +220,8 @@ _REFUSALS = [
 def _benchmarks(case: Case, share: float, baselines: Any, group: str = "", quick: bool = False) -> list[Benchmark]:
     """`share` is how much of the matrix of scores is seen."""
     (batch, length, heads, size), keys = case.specs["q"].shape, case.specs["k"].shape
-    flops, moved = (
-        int(4 * batch * heads * length**2 * size * share),
-        4 * (batch * length * heads * size + math.prod(keys)),
-    )
+    flops = int(4 * batch * heads * length**2 * size * share)
+    moved = 4 * (batch * length * heads * size + math.prod(keys))
     made = partial(Benchmark, case, bound="compute", peers=tuple(baselines), quick=quick)
     return [
         made(flops, moved, group=group or "attention"),
@@ -275,6 +271,7 @@ def _merge(*shape: int, empty: bool = False, **rest: Any) -> Case:
 
 _TWO = _merge(1, 2, 3, 8).inputs
 _EMPTY = filled((1, 3, 2), -math.inf, pt.float32)
+_NEITHER = Case("two empty results", {**_TWO, "lse_a": _EMPTY, "lse_b": _EMPTY}, gradients=False)
 _MERGED = 4 * 4096 * 32 * 128
 
 ENTRIES = [
@@ -313,10 +310,6 @@ ENTRIES = [
         benchmarks=[Benchmark(_merge(4, 4096, 32, 128), 3 * _MERGED, 6 * _MERGED + 12 * _MERGED // 128)],
         peers=torch_peers(formulas.merge_baseline),
         program_per_row=True,
-        nothing=[
-            Worked(
-                Case("two empty results", {**_TWO, "lse_a": _EMPTY, "lse_b": _EMPTY}, gradients=False), (0.0, -math.inf)
-            )
-        ],
+        nothing=[Worked(_NEITHER, (0.0, -math.inf))],
     ),
 ]

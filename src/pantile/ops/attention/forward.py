@@ -11,7 +11,7 @@ from pantile.ops._online_softmax import OnlineSoftmax
 from pantile.ops.attention import schedules
 from pantile.ops.attention.operands import Inputs, kernels
 from pantile.ops.attention.scores import Scores
-from pantile.ops.attention.walk import Numbers, Options, place
+from pantile.ops.attention.walk import Numbers, Options, Walk, key_head
 
 
 @pt.bundle("b h?, b g?, b g?")
@@ -46,9 +46,9 @@ def attention(
     score_mod: Any,
     mask_mod: Any,
 ) -> None:
-    walk = place(x.starts_q, x.starts_k, numbers.left, numbers.right, options)
+    walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options)
     batch, b, h, m = walk.batch, walk.b, walk.head, walk.own
-    g = h // (pt.size("h") // pt.size("g"))
+    g = key_head(h)
     for factors, head in ((scales.q_scale, h), (scales.k_scale, g)):
         if factors is not None:
             numbers = numbers._replace(scale=numbers.scale * factors[b, head])

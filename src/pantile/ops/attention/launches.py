@@ -10,16 +10,16 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _fitting, _tpu, reductions
-from pantile.ops._rows import cdiv, power_of_two, with_aligned_rows
+from pantile.ops._rows import allocate, cdiv, padded, power_of_two, with_aligned_rows
 from pantile.ops.attention import backward as gradient_kernels
 from pantile.ops.attention import lists, schedules
-from pantile.ops.attention.arguments import FP8, Tensors
+from pantile.ops.attention.arguments import FP8, Tensors, results
 from pantile.ops.attention.backward import Statistics
 from pantile.ops.attention.forward import Saved, Scales, attention, begin_varlen, fill_unused
 from pantile.ops.attention.operands import Inputs, Kernels
 from pantile.ops.attention.walk import Options, divide_options
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 _INTERPRETED_TILE = 512
 _TINY = 64  # rows in all, up to which a single row's rounding can decide the error of the gradients
@@ -31,10 +31,6 @@ def _by_heads(x: Array) -> Array:
 
 def _operand(x: Array, dtype: pt.DType | None = None) -> Array:
     return _by_heads(with_aligned_rows(x, dtype))
-
-
-def _aligned_rows(shape: Sequence[int]) -> Array:
-    return host.empty((*shape[:-1], cdiv(shape[-1], 4) * 4), pt.float32)[..., : shape[-1]]
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -58,32 +54,19 @@ def _reads(function: pt.Function | None, position: int) -> bool:
 class Problem:
     """One call, in the form that the kernels take."""
 
-    def __init__(
-        self,
-        given: Tensors,
-        *,
-        causal: bool,
-        scale: float | None,
-        window: tuple[int, ...] | None,
-        softcap: float | None,
-        dropout_p: float,
-        score_mod: pt.Function | None,
-        mask_mod: pt.Function | None,
-    ) -> None:
+    def __init__(self, given: Tensors, score_mod: Any, mask_mod: Any, **scoring: Any) -> None:
         q, k, v = given[:3]
-        self.given, self.score_mod, self.mask_mod = given, score_mod, mask_mod
-        self.functions = {"score_mod": score_mod, "mask_mod": mask_mod}
+        self.given, self.functions = given, {"score_mod": score_mod, "mask_mod": mask_mod}
         self.starts = given.cu_seqlens_q, given.cu_seqlens_k
         self.varlen = given.cu_seqlens_q is not None
         self.scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
         self.is_empty = 0 in self.scores or given.sequences == 0
         self.mask = given.mask and given.mask.expand(self.scores)
         self.slopes = self.per_head(given.alibi_slopes, q)
-        self.seed = given.seed.reshape(()) if dropout_p else None
+        self.seed = given.seed.reshape(()) if scoring["dropout_p"] else None
         additive = self.mask is not None and self.mask.dtype is not pt.bool_
         natural = bool(additive or score_mod or self.slopes or v.dtype is pt.float32 or self.is_empty)
-        scale = q.shape[-1] ** -0.5 if scale is None else scale
-        self.options, self.numbers = divide_options(scale, causal, window, softcap, dropout_p, natural)
+        self.options, self.numbers = divide_options(scoring, q.shape[-1], natural)
         if not self.is_empty:
             # Weights in 8 bits would break the accuracy rule, so their GEMM with v is made in 16.
             wide = pt.bfloat16 if q.dtype in FP8 else None
@@ -98,7 +81,7 @@ class Problem:
     def launch(self, kernels: Kernels, *more: Any, out: Any) -> None:
         """Calls one of the main kernels, after listing its tiles if a mask may hide some."""
         boolean = self.mask if self.mask is not None and self.mask.dtype is pt.bool_ else None
-        sparse = boolean is not None or self.mask_mod is not None
+        sparse = boolean is not None or self.functions["mask_mod"] is not None
 
         def launch(tile: tuple[int, int] | None) -> None:
             options = self.options if tile is None else self.options._replace(rows=tile[0], columns=tile[1])
@@ -132,17 +115,17 @@ class Problem:
     def _list(self, mask: Array | None, options: Options, by_keys: bool) -> tuple[Array, Array]:
         """The kind of each tile, and each row's list of tiles. Sequences and heads share them where they can."""
         assert options.rows and options.columns
-        *leading, m, n = self.scores
+        (*leading, m, n), mask_mod = self.scores, self.functions["mask_mod"]
         own, other = (n, m) if by_keys else (m, n)
         rows = cdiv(own, options.rows) + self.varlen * self.given.sequences
         columns = cdiv(other, 4 * options.columns) * 4
-        varies = [_reads(self.mask_mod, axis) or bool(mask and mask.strides[axis]) for axis in (0, 1)][self.varlen :]
+        varies = [_reads(mask_mod, axis) or bool(mask and mask.strides[axis]) for axis in (0, 1)][self.varlen :]
         distinct = [size if differs else 1 for size, differs in zip(leading, varies, strict=True)]
         kinds = host.zeros((*distinct, rows, columns), pt.int32)
         tiles = host.empty((*distinct, rows, columns + lists.LEAD), pt.int32)
         mask = mask and mask[tuple(slice(size) for size in distinct)]
         extent = kinds[..., :1, :1].expand(*distinct, m, n)
-        constants = {"options": options, "mask_mod": self.mask_mod, "by_keys": by_keys}
+        constants = {"options": options, "mask_mod": mask_mod, "by_keys": by_keys}
         window = self.numbers.left, self.numbers.right
         lists.CLASSIFY[self.varlen](extent, *self.starts, mask, *window, out=kinds, **constants)
         listing = lists.list_tiles_in_turn if _tpu.on_tpu() else lists.list_tiles
@@ -150,15 +133,13 @@ class Problem:
         return kinds.expand(*leading, rows, columns), tiles.expand(*leading, *tiles.shape[-2:])
 
 
-def forward(*arrays: Array | None, save: bool, return_lse: bool, deterministic: bool, **options: Any) -> Any:
+def forward(*arrays: Array | None, save: bool, return_lse: bool, **options: Any) -> Any:
     given = Tensors(*arrays)
     problem, q, k = Problem(given, **options), given.q, given.k
-    *leading, length = problem.scores[:-1]
-    y = host.empty((*q.shape[:-1], given.v.shape[-1]), pt.bfloat16 if q.dtype in FP8 else q.dtype)
-    lse = host.empty((*leading, length), pt.float32) if return_lse else None
-    statistics = host.empty((*leading, 2, length), pt.float32) if save else None
+    needed = True, return_lse, save and problem.options.dropout, save
+    specs = zip(results(given, options["dropout_p"]), needed, strict=True)
+    y, lse, unboosted, statistics = allocate([spec if is_needed else None for spec, is_needed in specs])
     row_max, row_sum = (statistics and statistics[..., each, :] for each in (0, 1))
-    unboosted = host.empty(y.shape, y.dtype) if save and problem.options.dropout else None
     outputs = _by_heads(y), unboosted and _by_heads(unboosted)
     blanks = [(outputs[0] if problem.is_empty else None, 0.0), (outputs[1], 0.0)]
     if problem.varlen:
@@ -190,14 +171,8 @@ def _head_sums(rows: Array | None, starts: Array | None, spec: TensorSpec) -> Ar
 
 
 def backward(
-    grads: Sequence[Array | None],
-    residuals: Sequence[Any],
-    specs: Sequence[TensorSpec | None],
-    *,
-    return_lse: bool,
-    deterministic: bool,
-    **options: Any,
-) -> list[Array | None]:
+    grads: Sequence[Any], residuals: Sequence[Any], specs: Specs, *, deterministic: bool, **options: Any
+) -> Any:
     *arrays, y, statistics = residuals
     row_max, row_sum = statistics[..., 0, :], statistics[..., 1, :]
     given, wanted = Tensors(*arrays), Tensors(*specs)
@@ -209,33 +184,33 @@ def backward(
         return list(found.values())
 
     dy = _operand(grads[0] or host.zeros(y.shape, y.dtype))
-    dlse = grads[1] if return_lse else None
+    dlse = grads[1] if options["return_lse"] else None
     # The weight of a row's only key is 1 whatever its score. Computing that gradient would give noise, and not 0.
     single = problem.scores[-1] == 1 or problem.numbers.left == problem.numbers.right == 0
     if single and given.sinks is None and dlse is None:
         wanted = wanted._replace(q=None, k=None, alibi_slopes=None, mask=None)
     summed = wanted.q is not None and not (deterministic or problem.is_empty or _tpu.on_tpu())  # it takes atomics
-    levels, deltas = _aligned_rows(rows), _aligned_rows(rows)
-    dsinks = wanted.sinks and _aligned_rows(rows)
+    dsinks = wanted.sinks and padded(rows, pt.float32)
     dq_sum = host.empty((*rows, given.q.shape[-1]), pt.float32) if summed else None
     sinks = dsinks and given.sinks[:, None].expand(rows)
     refined = y.dtype is pt.float32 or row_max.size <= _TINY
-    far = (None, None) if refined else (_aligned_rows(rows), host.empty((*rows[:-1], 1), pt.int32))
+    far = (None, None) if refined else (padded(rows, pt.float32), host.empty((*rows[:-1], 1), pt.int32))
+    stats = Statistics(padded(rows, pt.float32), padded(rows, pt.float32), None, *far)
     unit = problem.options.unit(problem.numbers.scale, problem.numbers.softcap)
     inputs = _by_heads(y), dy, row_max, row_sum, dlse, sinks, unit, problem.numbers.boost
-    gradient_kernels.attention_prepare(*inputs, out=(levels, deltas, *far, dsinks, dq_sum))
+    gradient_kernels.attention_prepare(*inputs, out=(stats, dsinks, dq_sum))
     found["sinks"] = _head_sums(dsinks, given.cu_seqlens_q, wanted.sinks)
     if problem.is_empty:
         return list(found.values())
 
-    norms = _aligned_rows(rows) if refined else None
-    if norms is not None:
-        problem.launch(gradient_kernels.attention_refine, dy, levels, dlse, given.sinks, out=(deltas, norms))
-    stats = Statistics(levels, deltas, norms, *far)
-    if summed or wanted.k or wanted.v or wanted.alibi_slopes or wanted.mask or host.is_learning(problem.score_mod):
-        dk, dv = (host.empty(x.shape, x.dtype) for x in (given.k, given.v))
+    if refined:
+        stats = stats._replace(norms=padded(rows, pt.float32))
+        sums = stats.deltas, stats.norms
+        problem.launch(gradient_kernels.attention_refine, dy, stats.levels, dlse, given.sinks, out=sums)
+    if summed or wanted.k or wanted.v or wanted.alibi_slopes or wanted.mask or host.is_learning(options["score_mod"]):
+        dk, dv = allocate((given.k, given.v))
         found["k"], found["v"] = wanted.k and dk, dv
-        dslopes = wanted.alibi_slopes and _aligned_rows((*rows[:-1], problem.scores[-1]))
+        dslopes = wanted.alibi_slopes and padded((*rows[:-1], problem.scores[-1]), pt.float32)
         dmask = wanted.mask and host.zeros(problem.scores, pt.float32)
         out = _by_heads(dk), _by_heads(dv), dslopes, dmask
         group = given.q.shape[-2] // given.k.shape[-2]

@@ -7,7 +7,7 @@ from typing import Any
 import pantile as pt
 from pantile.ops.attention import schedules
 from pantile.ops.attention.scores import allowed
-from pantile.ops.attention.walk import CUT, HIDDEN, WHOLE, Options, place
+from pantile.ops.attention.walk import CUT, HIDDEN, WHOLE, Options, Walk
 
 LEAD = 4
 """Entries by which a list is longer than a row of kinds: one for the count, and the rest to keep rows aligned."""
@@ -27,7 +27,7 @@ def classify_tiles(
     by_keys: bool,
 ) -> None:
     """`extent` is never read: it has the shape of the scores. `kinds` starts as HIDDEN."""
-    walk = place(starts_q, starts_k, left, right, options, by_keys=by_keys)
+    walk = Walk((starts_q, starts_k), left, right, options, by_keys=by_keys)
     numbers, size = pt.tile("c"), options.columns or 1
     low, high = walk.reach()
     low = pt.maximum(low, walk.origin + numbers.start * size)

@@ -66,9 +66,7 @@ def _shapes(out_a: TensorSpec, lse_a: TensorSpec, out_b: TensorSpec, lse_b: Tens
     *batch, length, heads, _ = out_a.shape
     _checks.shaped("merge_attention", out_a.shape, "out_a", out_b=out_b)
     _checks.shaped("merge_attention", (*batch, heads, length), "out_a", lse_a=lse_a, lse_b=lse_b)
-    for name, lse in (("lse_a", lse_a), ("lse_b", lse_b)):
-        if lse.dtype is not pt.float32:
-            raise TypeError(f"merge_attention: {name} must be float32, got {lse.dtype}")
+    _checks.dtypes("merge_attention", [pt.float32], lse_a=lse_a, lse_b=lse_b)
     return [TensorSpec(x.shape, x.dtype) for x in (out_a, lse_a)], [out_a, lse_a, out_b, lse_b]
 
 

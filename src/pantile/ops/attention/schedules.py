@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import pantile as pt
 from pantile.ops import _fitting, _tpu
@@ -30,7 +30,7 @@ _MOST_SCORES = 8  # that fit beside them in the backward pass, where loads go th
 _MOST_OPERANDS = 64  # float32 elements of a step's GEMMs, for each thread: with so many, clang spills
 
 
-class _Work(NamedTuple):
+class _Work:
     """What a call's options ask of the kernels.
 
     Attributes:
@@ -43,31 +43,17 @@ class _Work(NamedTuple):
         grows: Whether the tiles may be larger than those that suit every call.
     """
 
-    dtype: pt.DType
-    heavy: bool
-    plain: bool
-    derived: bool
-    unmasked: bool
-    triangle: bool
-    even: bool
-    grows: bool
-
-
-def _work(call: pt.Call) -> _Work:
-    dtypes, options = call.dtypes, call.constants["options"]
-    plain = not (options.natural or options.softcap or options.dropout or call.constants["mask_mod"])
-    plain = plain and "mask" not in dtypes
-    even = "starts_q" not in dtypes and "tiles" not in dtypes
-    return _Work(
-        dtypes["v"],
-        heavy=dtypes.get("mask", pt.bool_) is not pt.bool_ or "seed" in dtypes,
-        plain=plain,
-        derived=call.constants["score_mod"] is not None,
-        unmasked=plain and not (options.left or options.right),
-        triangle=options.right and not options.left,
-        even=even,
-        grows=call.target.has_async_mma and dtypes["q"].bytes == 2 and even and plain,
-    )
+    def __init__(self, call: pt.Call) -> None:
+        dtypes, options = call.dtypes, call.constants["options"]
+        masked = call.constants["mask_mod"] is not None or "mask" in dtypes
+        self.dtype = dtypes["v"]
+        self.heavy = dtypes.get("mask", pt.bool_) is not pt.bool_ or "seed" in dtypes
+        self.plain = not (options.natural or options.softcap or options.dropout or masked)
+        self.derived = call.constants["score_mod"] is not None
+        self.unmasked = self.plain and not (options.left or options.right)
+        self.triangle = options.right and not options.left
+        self.even = "starts_q" not in dtypes and "tiles" not in dtypes
+        self.grows = call.target.has_async_mma and dtypes["q"].bytes == 2 and self.even and self.plain
 
 
 def owned_and_stepped(schedule: pt.Schedule, by_keys: bool) -> tuple[int, int]:
@@ -87,14 +73,18 @@ def choose(candidates: Candidates, by_keys: bool, call: pt.Call) -> pt.Schedule:
     return _fitting.first_fitting(call, allowed)
 
 
-def _width(size: int, dtype: pt.DType, step: int = 64) -> int:
-    """A head's tile: wide enough swizzles on tensor cores, and little waste off them."""
-    step = 16 if dtype is pt.float32 else step
+def head_tile(size: int, step: int = 32) -> int:
+    """Whole swizzles, and little waste. A small head takes a multiple of `step`."""
+    step = step if size <= 96 else 64
     return cdiv(size, step) * step
 
 
+def _width(size: int, dtype: pt.DType, step: int = 64) -> int:
+    return cdiv(size, 16) * 16 if dtype is pt.float32 else head_tile(size, step)  # FMAs need no swizzles
+
+
 def _head_tiles(call: pt.Call, step: int = 64) -> dict[str, int]:
-    return {dim: _width(call.sizes[dim], call.dtypes["v"], step if call.sizes[dim] <= 96 else 64) for dim in "de"}
+    return {dim: _width(call.sizes[dim], call.dtypes["v"], step) for dim in "de"}
 
 
 def _is_small(target: Target) -> bool:
@@ -104,7 +94,7 @@ def _is_small(target: Target) -> bool:
 
 def _for_small_chips(call: pt.Call, kind: Literal["forward", "backward", "queries"]) -> Iterator[pt.Schedule]:
     """The tiles whose accumulators fit in registers, largest first. They are chosen by counting, not by timing."""
-    work, target, heads = _work(call), call.target, _head_tiles(call, 32)
+    work, target, heads = _Work(call), call.target, _head_tiles(call, 32)
     (d, e), scalar, lanes = heads.values(), work.dtype is pt.float32, target.warp_size
     copied = target.has_cp_async and not scalar
     doubled = target.mma[0].a.count == target.mma[0].shape[2]  # each half of a warp holds whole operands
@@ -128,7 +118,7 @@ def _for_small_chips(call: pt.Call, kind: Literal["forward", "backward", "querie
 
 
 def forward(call: pt.Call) -> Iterator[pt.Schedule]:
-    work, target, heads = _work(call), call.target, _head_tiles(call, 32)
+    work, target, heads = _Work(call), call.target, _head_tiles(call, 32)
     widest = max(heads.values())
     if target.has_cp_async and not target.has_tma and work.plain:  # two blocks hide each other's barriers
         m, n = (128, 64) if widest <= 64 else (128, 32) if widest <= 128 else (64, 32)
@@ -168,7 +158,7 @@ def _padding(size: int, tile: int) -> float:
 
 
 def backward(call: pt.Call) -> Iterator[pt.Schedule]:
-    work, target, heads = _work(call), call.target, _head_tiles(call)
+    work, target, heads = _Work(call), call.target, _head_tiles(call)
     widest = max(heads.values())
     if _is_small(target):
         yield from _for_small_chips(call, "backward")
@@ -189,7 +179,7 @@ def backward(call: pt.Call) -> Iterator[pt.Schedule]:
 
 
 def backward_queries(call: pt.Call) -> Iterator[pt.Schedule]:
-    work, heads = _work(call), _head_tiles(call)
+    work, heads = _Work(call), _head_tiles(call)
     if _is_small(call.target):
         yield from _for_small_chips(call, "queries")
     elif work.dtype is pt.float32:

@@ -6,6 +6,7 @@ positions are the rows of every tile here, so the second kind sees the scores tr
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pantile as pt
@@ -66,34 +67,51 @@ class Numbers(NamedTuple):
     right: int
 
 
-def divide_options(
-    scale: float, causal: bool, window: tuple[int, ...] | None, softcap: float | None, dropout: float, natural: bool
-) -> tuple[Options, Numbers]:
-    """What of a call's options is compiled in, and what is passed."""
+def divide_options(scoring: Mapping[str, Any], head_size: int, natural: bool) -> tuple[Options, Numbers]:
+    """What of an operator's options is compiled in, and what is passed."""
+    scale = head_size**-0.5 if scoring["scale"] is None else scoring["scale"]
+    window, softcap, dropout = scoring.get("window"), scoring.get("softcap"), scoring.get("dropout_p", 0.0)
     left, right = (side if side < _UNBOUNDED else -1 for side in window or (-1, -1))
-    right = 0 if causal else right
+    right = 0 if scoring["causal"] else right
     natural = natural or min(scale, softcap or 1) < _LEAST_UNIT
     options = Options(left >= 0, right >= 0, right == 0, softcap is not None, dropout > 0, natural)
     return options, Numbers(scale, softcap or 0.0, dropout, 1 / (1 - dropout) if dropout < 1 else 0.0, left, right)
 
 
-class Walk(NamedTuple):
-    """A program's place. Positions count from the start of the sequence; spans, from the start of the tensor."""
+class Walk:
+    """A program's place. Positions count from the start of the sequence; spans, from the start of the tensor.
 
-    batch: tuple[Any, ...]  # the leading index of a tensor whose signature has `@`
-    b: Any  # the sequence
-    head: Any
-    own: pt.Span
-    number: Any  # of `own` among all tiles, in the lists of tiles
-    first: Any  # the position at which `own` starts
-    height: Any  # the sequence's length, along `own`
-    others: Any  # what is walked: a dimension, or the sequence's span of it
-    origin: Any  # where that starts
-    width: Any  # its length
-    before: Any  # a row sees this many columns before its diagonal, or all if None
-    after: Any
-    size: int | None
-    by_keys: bool
+    Attributes:
+        b, batch: The sequence, and the leading index of a tensor whose signature has `@`.
+        own, number: The program's tile, and its number among all, in the lists of tiles.
+        first, height: The position at which `own` starts, and the sequence's length along it.
+        others, origin, width: What is walked (a dimension, or the sequence's span of it), its start and its length.
+        before, after: A row sees so many columns on each side of its diagonal, or all if None.
+    """
+
+    def __init__(
+        self, starts: tuple[Any, Any], left: Any, right: Any, options: Options, heads: str = "h", by_keys: bool = False
+    ) -> None:
+        """Declares the grid. Under a causal mask the programs with the most to do come first."""
+        own_dim, other_dim = ("n", "m") if by_keys else ("m", "n")
+        left, right = options.window(left, right)
+        self.before, self.after = (right, left) if by_keys else (left, right)
+        self.size, self.by_keys = options.columns, by_keys
+        if starts[0] is None:
+            self.b, self.head = pt.index("b"), pt.index(heads)
+            self.own = own = pt.tile(own_dim, size=options.rows, reverse=not by_keys)
+            self.number, self.first, self.height = own.start // own.size, own.start, pt.size(own_dim)
+            walked: tuple[Any, Any, Any] = other_dim, 0, pt.size(other_dim)
+        else:
+            own_starts, other_starts = starts[::-1] if by_keys else starts
+            self.head = pt.index(heads)
+            self.b, self.own = b, own = pt.ragged(own_starts, own_dim, size=options.rows, reverse=not by_keys)
+            mine, others = sequence(own_starts, b, own_dim), sequence(other_starts, b, other_dim)
+            others = others.narrow(stop=pt.where(own.extent > 0, others.stop, 0))  # the grid has programs to spare
+            self.number, self.first, self.height = own.start // own.size + b, own.start - mine.start, mine.extent
+            walked = others, others.start, others.extent
+        self.others, self.origin, self.width = walked
+        self.batch = (self.b,) if starts[0] is None else ()
 
     def positions(self, step: pt.Span) -> tuple[pt.Tile, pt.Tile]:
         """Those of the rows, as a column, and those of the columns, as a row."""
@@ -156,23 +174,6 @@ def sequence(starts: pt.Tensor, b: Any, dim: str) -> pt.Span:
     return pt.span(dim).narrow(starts[b], starts[b + 1])
 
 
-def place(
-    starts_q: Any, starts_k: Any, left: Any, right: Any, options: Options, *, heads: str = "h", by_keys: bool = False
-) -> Walk:
-    """Declares the grid. Under a causal mask the programs with the most to do come first."""
-    own_dim, other_dim = ("n", "m") if by_keys else ("m", "n")
-    left, right = options.window(left, right)
-    before, after = (right, left) if by_keys else (left, right)
-    rest = (before, after, options.columns, by_keys)
-    if starts_q is None:
-        b, head = pt.index("b"), pt.index(heads)
-        own = pt.tile(own_dim, size=options.rows, reverse=not by_keys)
-        rows = (own, own.start // own.size, own.start, pt.size(own_dim))
-        return Walk((b,), b, head, *rows, other_dim, 0, pt.size(other_dim), *rest)
-    own_starts, other_starts = (starts_k, starts_q) if by_keys else (starts_q, starts_k)
-    head = pt.index(heads)
-    b, own = pt.ragged(own_starts, own_dim, size=options.rows, reverse=not by_keys)
-    mine, others = sequence(own_starts, b, own_dim), sequence(other_starts, b, other_dim)
-    others = others.narrow(stop=pt.where(own.extent > 0, others.stop, 0))  # the grid has programs to spare
-    rows = (own, own.start // own.size + b, own.start - mine.start, mine.extent)
-    return Walk((), b, head, *rows, others, others.start, others.extent, *rest)
+def key_head(h: Any) -> Any:
+    """The head of k and v that head h reads."""
+    return h // (pt.size("h") // pt.size("g"))

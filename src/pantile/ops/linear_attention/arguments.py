@@ -39,8 +39,7 @@ def _check_heads(name: str, given: Tensors) -> None:
     if v.shape[2] % q.shape[2] != 0 or v.shape[2] == 0 if q.shape[2] != 0 else v.shape[2] != 0:
         raise ValueError(f"{name}: the heads of v must be a multiple of those of q ({_checks.describe(q=q, v=v)})")
     _checks.countable(name, "tokens in all", q=q.shape[0] * q.shape[1])
-    for argument, x in (("q", q), ("v", v)):
-        _checks.head_size(name, argument, x.shape[-1])
+    _checks.head_sizes(name, q=q, v=v)
 
 
 def shapes(name: str, *specs: TensorSpec | None, scale: float | None, output_final_state: bool, l2norm: bool) -> Any:

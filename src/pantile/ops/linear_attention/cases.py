@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, bad_arguments, listed, without_none
 from pantile.ops.linear_attention import formulas, gated_delta_rule, gla, peers, simple_gla
 
 BF16, F16, F32 = pt.bfloat16, pt.float16, pt.float32
@@ -114,12 +114,11 @@ def _case(
     inputs = {"q": Input(keys), "k": Input(keys), "v": Input((*rows, heads * group, sizes[1]))}
     if gates:
         inputs["g"] = Input((*rows, heads * group, sizes[0])[:gate_axes], gate_dtype, edit=_GATES[gates])
-    inputs |= {key: value for key, value in arguments.items() if isinstance(value, Input)}
-    options = {key: value for key, value in arguments.items() if key not in inputs}
+    last: dict[str, Any] = {"output_final_state": True} if final else {}
     if initial:
-        inputs["initial_state"] = Input((count, heads * group, *sizes), F32)
+        last["initial_state"] = Input((count, heads * group, *sizes), F32)
     if isinstance(tokens, list):
-        inputs["cu_seqlens"] = listed([*accumulate(tokens, initial=padding[0])], index)
+        last["cu_seqlens"] = listed([*accumulate(tokens, initial=padding[0])], index)
     words = [
         f"{name} x {heads}{f'/{heads * group}' if group > 1 else ''} x {sizes[0]}"
         + (f"/{sizes[1]}" if sizes[0] != sizes[1] else ""),
@@ -129,23 +128,17 @@ def _case(
         final and "final state",
         *arguments,
     ]
-    options |= {"output_final_state": True} if final else {}
-    return Case(", ".join(word for word in words if word), inputs, options, dtype, quick)
+    return Case(", ".join(word for word in words if word), inputs, {}, dtype, quick).given(**arguments, **last)
 
 
-def _gla(*shape: Any, **arguments: Any) -> Case:
-    return _case(4, *shape, **arguments)
-
-
-def _simple(*shape: Any, **arguments: Any) -> Case:
-    return _case(3, *shape, **arguments)
+_gla, _simple = partial(_case, 4), partial(_case, 3)
 
 
 def _delta(
     *shape: Any, keys: str = "unit", beta_dtype: pt.DType | None = None, rate: float | None = None, **arguments: Any
 ) -> Case:
     """Keys have length 1, unless `l2norm` sees to that. Beta is `rate`, or else near 1 where they are alike."""
-    case = _case(3, *shape, **arguments)
+    case = _simple(*shape, **arguments)
     q, k, v, g, *_ = case.specs.values()
     if not arguments.get("l2norm") or keys != "unit":
         q, k = replace(q, edit=_unit), replace(k, edit=_KEYS[keys])
@@ -194,34 +187,13 @@ def _large(make: Callable[..., Case]) -> list[Case]:
     ]
 
 
-def _shaped(make: Callable[..., Case], **arguments: Any) -> Callable[[int, int], Case]:
-    """A very large batch gets the smallest state, of which the formula keeps several for each token."""
-
-    def shaped(rows: int, columns: int) -> Case:
-        heads, sizes = (2, (32, 32)) if rows < 1000 else (1, (8, 8))
-        return make((rows, columns), heads, sizes, **_STATES, **arguments)
-
-    return shaped
-
-
 def _refusals(make: Callable[..., Case], **own: Input) -> list[Refusal]:
     case = make((2, 20), 2, (32, 32), initial=True)
-
-    def changed(case: Case, name: str, value: Input) -> Refusal:
-        return Refusal(name, replace(case, name=f"a bad {name}", inputs={**case.inputs, name: value}))
-
-    bad = {
-        "q": Input((2, 20, 64)),
-        "k": Input((2, 20, 2, 64)),
-        "v": Input((2, 20, 3, 32)),
-        "g": Input((2, 19, *case.specs["g"].shape[2:])),
-        "initial_state": Input((3, 2, 32, 32), F32),
-        **own,
-    }
+    gates, state = (2, 19, *case.specs["g"].shape[2:]), Input((3, 2, 32, 32), F32)
     return [
-        *(changed(case, name, value) for name, value in bad.items()),
-        changed(make([8, 12]), "cu_seqlens", listed([0, 8, 20], F32)),
-        Refusal("cu_seqlens", replace(changed(case, "cu_seqlens", listed([0, 8, 20])).case, name="a varlen batch")),
+        *bad_arguments(case, q=(2, 20, 64), k=(2, 20, 2, 64), v=(2, 20, 3, 32), g=gates, initial_state=state, **own),
+        *bad_arguments(make([8, 12]), cu_seqlens=listed([0, 8, 20], F32)),
+        Refusal("cu_seqlens", replace(case.given(cu_seqlens=listed([0, 8, 20])), name="a varlen batch")),
         Refusal("q", replace(make((1, 20), 2, (12, 32)), name="keys of size 12")),
         Refusal("v", replace(make((1, 20), 2, (32, 264)), name="values of size 264")),
     ]
@@ -230,7 +202,7 @@ def _refusals(make: Callable[..., Case], **own: Input) -> list[Refusal]:
 _UNEVEN = [1873, 4090, 211, 1029, 2950, 640, 97, 1502, 2211, 388, 1100, 293]
 
 
-def _benchmarks(make: Callable[..., Case], delta: bool = False) -> list[Benchmark]:
+def _benchmarks(make: Callable[..., Case], delta: bool) -> list[Benchmark]:
     """Gates have the dtypes that fla's layers give them. A token takes two K x V GEMMs, or three with delta."""
     gemms, gate_dtype = (3, F32) if delta else (2, None)
 
@@ -253,57 +225,50 @@ def _benchmarks(make: Callable[..., Case], delta: bool = False) -> list[Benchmar
     ]
 
 
-def _without_none(function: Function) -> Function:
-    """The same function, which returns the output alone when there is no state."""
+def _entry(
+    function: Function, make: Callable[..., Case], small: Sequence[Case] = (), large: Sequence[Case] = (), **rest: Any
+) -> Entry:
+    """The cases that the three operators share, and then the operator's own."""
+    name, delta = function.__name__, make is _delta
+    formula, normalised = without_none(getattr(formulas, name)), {"l2norm": True} if delta else {}
 
-    @functools.wraps(function)
-    def call(*tensors: Any, **arguments: Any) -> Any:
-        o, state = function(*tensors, **arguments)
-        return o if state is None else (o, state)
+    def shaped(rows: int, columns: int) -> Case:
+        """A very large batch gets the smallest state, of which the formula keeps several for each token."""
+        heads, sizes = (2, (32, 32)) if rows < 1000 else (1, (8, 8))
+        return make((rows, columns), heads, sizes, **_STATES, **normalised)
 
-    return call
-
-
-def _entry(function: Function, formula: Function, shaped: Callable[[int, int], Case], *lists: Any) -> Entry:
-    name, plain = formula.__name__, _without_none(formula)
-    cases, large, refusals, benchmarks = lists
-    entry = Entry(name, _without_none(function), plain, plain, shaped, (2, 64), cases, large, refusals, benchmarks)
-    return replace(entry, peers=peers.BASELINES[name], program_per_row=True, rounds=True)
+    cases = [*_small(make), *small], [*_large(make), *large]
+    entry = Entry(name, without_none(function), formula, formula, shaped, (2, 64), *cases, rounds=True, **rest)
+    return replace(entry, benchmarks=_benchmarks(make, delta), peers=peers.BASELINES[name], program_per_row=True)
 
 
 _GAMMA = listed([-0.02, 0.0, -math.inf, -1.5], F32)
 
 ENTRIES = [
-    _entry(gla, formulas.gla, _shaped(_gla), _small(_gla), _large(_gla), _refusals(_gla), _benchmarks(_gla)),
+    _entry(gla, _gla, refusals=_refusals(_gla)),
     _entry(
         simple_gla,
-        formulas.simple_gla,
-        _shaped(_simple),
-        [
-            *_small(_simple),
+        _simple,
+        small=[
             _simple((2, 100), 4, (32, 32), None, g_gamma=_GAMMA, **_STATES),
             _simple([70, 0, 9], 2, (32, 32), None, g_gamma=Input((2,), edit=_decay(1 / 16)), padding=(2, 3)),
             _simple((2, 2), 4, (32, 32), None, g_gamma=_GAMMA, **_STATES),
             _simple((1, 140), 2, (64, 32), None, final=True),
             _simple((2, 1), 2, (32, 32), None, **_STATES),
         ],
-        [
-            *_large(_simple),
+        large=[
             _simple((2, 3000), 4, (128, 128), None, g_gamma=_GAMMA, **_STATES),
             _simple((2, 1000), 4, (128, 128), None),
         ],
-        [
+        refusals=[
             *_refusals(_simple, g_gamma=Input((2,), F32)),
             Refusal("g_gamma", replace(_simple((1, 20), gates=None, g_gamma=_GAMMA), name="too many decays")),
         ],
-        _benchmarks(_simple),
     ),
     _entry(
         gated_delta_rule,
-        formulas.gated_delta_rule,
-        _shaped(_delta, l2norm=True),
-        [
-            *_small(_delta),
+        _delta,
+        small=[
             _delta((2, 80), 2, (32, 64), group=2, l2norm=True, gate_dtype=F32, **_STATES),
             _delta([66, 0, 20], 1, (72, 40), group=3, l2norm=True, beta_dtype=F32, padding=(2, 3), final=True),
             _delta((1, 40), 1, (32, 32), group=2, l2norm=True, dtype=F32, beta_dtype=BF16),
@@ -317,8 +282,7 @@ ENTRIES = [
             _delta([70, 3, 66], 1, (32, 32), "faint decay", keys="equal", rate=1.95, l2norm=True, dtype=F16),
             _delta((1, 100), 1, (32, 32), "faint decay", keys="equal", rate=1.95, dtype=F32, final=True),
         ],
-        [
-            *_large(_delta),
+        large=[
             _delta((9, 500), 16, (128, 128), "faint decay", keys="equal", rate=1.95, **_STATES),
             _delta((1, 500), 2, (256, 256), "faint decay", keys="equal", rate=0.99, l2norm=True, final=True),
             _delta((1, 5000), 2, (128, 128), "faint decay", keys="equal", rate=1.95, final=True),
@@ -326,7 +290,6 @@ ENTRIES = [
             _delta((1, 2000), 4, (128, 128), "no decay", keys="correlated", final=True),
             _delta((1, 2000), 4, (128, 128), keys="repeated", final=True),
         ],
-        _refusals(_delta, beta=Input((2, 20, 3))),
-        _benchmarks(_delta, delta=True),
+        refusals=_refusals(_delta, beta=Input((2, 20, 3))),
     ),
 ]

@@ -66,10 +66,6 @@ class States(NamedTuple):
         return before * after
 
 
-def key_head(h: pt.Tile) -> pt.Tile:
-    return h // (pt.size("h") // pt.size("g"))
-
-
 def grid(size: int) -> tuple[pt.Tile, pt.Tile]:
     """The rows and columns of a matrix over a chunk's tokens."""
     return pt.arange(size)[:, None], pt.arange(size)[None, :]
@@ -115,13 +111,8 @@ class Decays(NamedTuple):
         high, low = pt.cumsum(coarse), pt.cumsum(gates - coarse)
         all_high, all_low = pt.sum(coarse), pt.sum(gates - coarse)
         sums = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
-        exponents = (
-            high + low,
-            (all_high - high) + (all_low - low),
-            all_high + all_low,
-            pt.where(i >= j, sums, -math.inf),
-        )
-        return Decays(*map(decay, exponents))
+        into, out_of = high + low, (all_high - high) + (all_low - low)
+        return Decays(*map(decay, (into, out_of, all_high + all_low, pt.where(i >= j, sums, -math.inf))))
 
 
 def decay(gates: pt.Tile) -> pt.Tile:

@@ -62,9 +62,7 @@ def _stretch(state: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Result:
         return (x @ k.mT) * between[..., 0] if scalar else (x[..., None, :] * k[..., None, :, :] * between).sum(-1)
 
     erased = None
-    if (
-        beta is not None
-    ):  # what a chunk writes is `v - erased @ state`, once its tokens' effects on each other are solved
+    if beta is not None:  # a chunk writes `v - erased @ state`, once its tokens' effects on each other are solved
         beta = cut(beta)
         mixing = torch.linalg.solve_triangular(
             (beta * scores(k)).tril(-1), torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
@@ -97,24 +95,12 @@ def _no_tokens(state: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Result:
     return cast_like(o, q), state + o.sum()
 
 
-def _attend(
-    q: Any,
-    k: Any,
-    v: Any,
-    g: Any,
-    beta: Any = None,
-    *,
-    scale: float | None = None,
-    initial_state: Any = None,
-    output_final_state: bool = False,
-    cu_seqlens: Any = None,
-    chunked: bool | None = None,
-) -> Result:
+def _attend(q: Any, k: Any, v: Any, g: Any, beta: Any = None, *, chunked: bool | None = None, **options: Any) -> Result:
     """`chunked` chooses PyTorch's form, which by default follows the length."""
     xp, (batch, tokens, heads, size) = library_of(q), q.shape
+    scale, state, cu_seqlens = options.get("scale"), options.get("initial_state"), options.get("cu_seqlens")
     if chunked is None:
         chunked = xp is not np and tokens > LONGEST_STEPPED
-    state = initial_state
     if state is None:
         state = _wide_zeros(q, batch if cu_seqlens is None else len(cu_seqlens) - 1, heads, size, v.shape[-1])
     inputs = [x.swapaxes(1, 2) for x in (q, k, v)]
@@ -132,7 +118,8 @@ def _attend(
         zeros = xp.zeros_like(inputs[2])
         o = xp.concatenate([zeros[:, :, : bounds[0]], *(part for part, _ in runs), zeros[:, :, bounds[-1] :]], 2)
         state = xp.concatenate([state[:0], *(last for _, last in runs)])
-    return o.swapaxes(1, 2) * (size**-0.5 if scale is None else scale), state if output_final_state else None
+    o = o.swapaxes(1, 2) * (size**-0.5 if scale is None else scale)
+    return o, state if options.get("output_final_state") else None
 
 
 def gla(q: Any, k: Any, v: Any, g: Any, **options: Any) -> Result:

@@ -13,7 +13,7 @@ from pantile.ops.linear_attention.arguments import Tensors
 from pantile.ops.linear_attention.chunks import States
 from pantile.ops.linear_attention.launches import Problem, by_tokens
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs
 
 
 def _scalar_gradients(
@@ -51,9 +51,7 @@ def _stepped_gradients(problem: Problem, wanted: Tensors, do: Array, dfinal: Any
     return _scalar_gradients(problem, wanted, problem.l2norm, splits, splits, launch)
 
 
-def _chunked_gradients(
-    problem: Problem, wanted: Tensors, do: Array, dfinal: Any, dv: Array, dinitial: Any
-) -> dict[str, Any]:
+def _chunked_gradients(problem: Problem, wanted: Tensors, do: Array, dfinal: Any, dv: Array, dinitial: Any) -> Any:
     given, l2norm, prepared = problem.given, problem.l2norm, problem.prepare(backward=True)
     do = with_aligned_rows(do)
     states, dstates = (problem.for_chunks(*given.state_shape[:1:-1]) for _ in range(2))
@@ -83,21 +81,14 @@ def _chunked_gradients(
 
 
 def backward(
-    grads: Sequence[Any],
-    residuals: Sequence[Any],
-    specs: Sequence[TensorSpec | None],
-    *,
-    output_final_state: bool,
-    **how: Any,
-) -> list[Array | None]:
+    grads: Sequence[Any], residuals: Sequence[Any], specs: Specs, *, output_final_state: bool, **how: Any
+) -> Any:
     given, wanted, (do, dfinal) = Tensors(*residuals), Tensors(*specs), grads
     if given.v.size == 0 or 0 in given.state_shape:
         return [dfinal if name == "initial_state" else None for name in Tensors._fields]
     problem = Problem(given, **how)
     do = by_tokens(do or host.zeros(given.v.shape, given.v.dtype))
     dv, dinitial = problem.for_tokens(problem.v), wanted.initial_state and host.empty(given.state_shape, pt.float32)
-    found = (_stepped_gradients if problem.is_stepped else _chunked_gradients)(
-        problem, wanted, do, dfinal, dv, dinitial
-    )
-    found |= {"v": dv, "initial_state": dinitial}
+    gradients = _stepped_gradients if problem.is_stepped else _chunked_gradients
+    found = gradients(problem, wanted, do, dfinal, dv, dinitial) | {"v": dv, "initial_state": dinitial}
     return [spec and found[name].reshape(spec.shape) for name, spec in wanted._asdict().items()]

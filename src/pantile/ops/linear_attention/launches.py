@@ -30,9 +30,8 @@ class Problem:
         self.g = self.g or (given.g_gamma and given.g_gamma.expand(batch * length, self.heads))
         self.by_columns = self.g is not None and self.g.ndim == 3
         self.is_stepped = self.beta is not None and given.q.dtype is pt.float32
-        self.size = (
-            schedules.STEPPED_CHUNK if self.is_stepped else schedules.chunk_size(host.target(), self.q.dtype, keys)
-        )
+        chunk = schedules.chunk_size(host.target(), self.q.dtype, keys)
+        self.size = schedules.STEPPED_CHUNK if self.is_stepped else chunk
         self.segments = 1
         self.transitions: Array | None = None
         # The kernels pad their tiles, so the interpreter's must not dwarf the tensors.
@@ -139,11 +138,9 @@ class Problem:
         return self.sequences, scalar_gates.Inputs(self.q, self.k, self.g, self.beta)
 
 
-def forward(
-    name: str, *arrays: Array | None, save: bool, scale: float | None, output_final_state: bool, l2norm: bool
-) -> Any:
+def forward(name: str, *arrays: Array | None, save: bool, output_final_state: bool, **how: Any) -> Any:
     given = Tensors(*arrays)
-    problem = Problem(given, scale, l2norm)
+    problem = Problem(given, **how)
     o = problem.for_tokens(problem.v, operator=name)
     final = host.empty(given.state_shape, pt.float32) if output_final_state else None
     if problem.is_short or problem.is_stepped:

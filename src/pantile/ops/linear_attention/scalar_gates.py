@@ -18,19 +18,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pantile as pt
+from pantile.ops.attention.walk import key_head
 from pantile.ops.linear_attention import chunks, schedules
-from pantile.ops.linear_attention.chunks import (
-    NORM_K,
-    NORM_Q,
-    PARTIALS,
-    READ_K,
-    READ_Q,
-    WRITE,
-    Decays,
-    Sequences,
-    States,
-    halves,
-)
+from pantile.ops.linear_attention.chunks import PARTIALS, READ_K, READ_Q, WRITE, Decays, Sequences, States, halves
 
 _WELL_CONDITIONED = 5.0
 """The most that the magnitudes in a row of a chunk's triangle may add up to. From about 10, errors break the rule."""
@@ -80,7 +70,7 @@ class _Chunk:
 
     def __init__(self, given: Inputs, tokens: pt.Span, h: pt.Tile, l2norm: bool) -> None:
         q, k, g, beta = given
-        self.queries, self.keys = (x[tokens, chunks.key_head(h), :].pad(0) for x in (q, k))
+        self.queries, self.keys = (x[tokens, key_head(h), :].pad(0) for x in (q, k))
         self.decays, ones = Decays.of(g, tokens, h), pt.full(tokens.size, 1.0, pt.float32)
         self.norm_q, self.norm_k = (chunks.inverse_norm(x) if l2norm else ones for x in (self.queries, self.keys))
         self.weight = self.norm_k if beta is None else self.norm_k * beta[tokens, h].pad(0)
@@ -117,7 +107,8 @@ def mix_scalar(
         chunk, own = _Chunk(given, tokens, h, l2norm), pt.span("m", size=size)
         rows = {READ_Q: scale * chunk.norm_q * chunk.decays.into, WRITE: chunk.weight * chunk.decays.out_of}
         rows |= {} if solves is None else {READ_K: chunk.norm_k * chunk.decays.into}
-        for row, value in (rows | ({NORM_Q: chunk.norm_q, NORM_K: chunk.norm_k} if l2norm else {})).items():
+        rows |= {chunks.NORM_Q: chunk.norm_q, chunks.NORM_K: chunk.norm_k} if l2norm else {}
+        for row, value in rows.items():
             factors[slot, h, row, own] = value
         throughs[slot, h] = chunk.decays.through
         mixes[slot, h, own, own] = chunk.mix(scale)
@@ -214,9 +205,10 @@ def scalar_gradients(
                 dlower, reading = chunks.dot(back, [x.T for x in written], dlower), chunks.dot(back, [before], reading)
             kept += pt.sum(saved.product(at, before, after))
 
-        queries, keys = (x[tokens, chunks.key_head(h), columns].pad(0) for x in (q, k))
+        queries, keys = (x[tokens, key_head(h), columns].pad(0) for x in (q, k))
         decays, ones, (i, j) = Decays.of(g, tokens, h), pt.full(size, 1.0, pt.float32), chunks.grid(size)
-        norm_q, norm_k = (ones if norms is None else norms[slot, h, row, :size].pad(0) for row in (NORM_Q, NORM_K))
+        rows = chunks.NORM_Q, chunks.NORM_K
+        norm_q, norm_k = (ones if norms is None else norms[slot, h, row, :size].pad(0) for row in rows)
         strength = ones if beta is None else beta[tokens, h].pad(0)
         weight = (strength * norm_k)[None, :]
         asking, writing = asking * (scale * decays.into)[:, None], writing * decays.out_of[:, None]
@@ -235,14 +227,14 @@ def scalar_gradients(
             writing = chunks.dot([x.T for x in halves(dlower * strength[None, :], q.dtype, precise)], [keys], writing)
         writing = chunks.dot([x.T for x in halves(dmix * strength[None, :], q.dtype, precise)], [queries], writing)
         dk[tokens, h, columns] = writing
-        part = columns.start // width
+        split = columns.start // width
         if dbeta is not None:
-            dbeta[part, tokens, h] = outgoing + pt.sum(passing, 0) * norm_k
+            dbeta[split, tokens, h] = outgoing + pt.sum(passing, 0) * norm_k
         if dg is not None:
             passing = pt.where(i > j, passing * weight, 0.0)
             later = pt.cumsum(incoming + pt.sum(passing, 1) - pt.sum(passing, 0), reverse=True)
             outgoing = pt.where(pt.arange(size) < tokens.extent - 1, outgoing * strength, 0.0)
-            dg[part, tokens, h] = later + (pt.cumsum(outgoing) - outgoing) + decays.through * kept
+            dg[split, tokens, h] = later + (pt.cumsum(outgoing) - outgoing) + decays.through * kept
 
 
 @pt.kernel("t g k -> t g k", schedule=schedules.heads)

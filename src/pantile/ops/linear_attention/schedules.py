@@ -5,6 +5,7 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import cdiv, power_of_two
+from pantile.ops.attention.schedules import head_tile
 from pantile.targets import Target
 
 RECURRENT = 4
@@ -18,12 +19,12 @@ INTERPRETED_SIDE = 128
 _LEAST_SEGMENT, _MOST_SEGMENTS = 16, 16  # the first counts chunks
 
 
-def _is_roomy(target: Target) -> bool:
-    return target.has_async_mma
+def _has_wgmma(target: Target, dtype: pt.DType) -> bool:
+    return target.has_async_mma and dtype is not pt.float32
 
 
 def chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
-    if target is None or _tpu.is_tpu(target) or (_is_roomy(target) and dtype is not pt.float32):
+    if target is None or _tpu.is_tpu(target) or _has_wgmma(target, dtype):
         return 64
     return 16 if dtype is pt.float32 and keys > 64 else 32
 
@@ -41,19 +42,9 @@ def gradient_width(target: Target | None, dtype: pt.DType, keys: int) -> int:
     """Columns of k in a program of `scalar_gradients`."""
     if _tpu.is_tpu(target):
         return _tpu.LANES
-    if target is None or (_is_roomy(target) and dtype is not pt.float32):
+    if target is None or _has_wgmma(target, dtype):
         return 64 if keys <= 64 else 128
     return 32 if dtype is pt.float32 else 64
-
-
-def _whole(call: pt.Call) -> int:
-    """The tile that holds all of k: whole swizzles, and little waste."""
-    step = 32 if call.sizes["k"] <= 96 else 64
-    return cdiv(call.sizes["k"], step) * step
-
-
-def _is_quick(call: pt.Call) -> bool:
-    return _is_roomy(call.target) and call.dtypes["q"] is not pt.float32
 
 
 def _for_tpu(call: pt.Call, whole: str = "", tiled: str = "") -> pt.Schedule:
@@ -64,8 +55,9 @@ def _for_tpu(call: pt.Call, whole: str = "", tiled: str = "") -> pt.Schedule:
 def mix_scalar(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k")
-    loader = _is_quick(call) and "solves" not in call.dtypes  # its registers would cost the inverse a third program
-    return pt.Schedule(tile={"k": _whole(call)}, warps=4, stages=1, loader=loader, persistent=False)
+    # A producer warp's registers would cost the inverse a third program.
+    loader = _has_wgmma(call.target, call.dtypes["q"]) and "solves" not in call.dtypes
+    return pt.Schedule(tile={"k": head_tile(call.sizes["k"])}, warps=4, stages=1, loader=loader, persistent=False)
 
 
 def splits(target: Target | None, heads: int) -> int:
@@ -76,13 +68,14 @@ def splits(target: Target | None, heads: int) -> int:
 def mix_precisely(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k", tiled="c")
-    return pt.Schedule(tile={"k": _whole(call), "c": 512}, warps=4, stages=1, loader=False, persistent=False)
+    keys = head_tile(call.sizes["k"])
+    return pt.Schedule(tile={"k": keys, "c": 512}, warps=4, stages=1, loader=False, persistent=False)
 
 
 def mix_vector(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="k")
-    keys, stages = (64, 2) if _is_quick(call) else (32, 1)
+    keys, stages = (64, 2) if _has_wgmma(call.target, call.dtypes["q"]) else (32, 1)
     warps = 128 // call.target.warp_size  # more threads would each load less than 16 bytes
     return pt.Schedule(tile={"k": keys}, warps=warps, stages=stages, loader=False, persistent=False)
 
@@ -90,7 +83,7 @@ def mix_vector(call: pt.Call) -> pt.Schedule:
 def scalar_gradients(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="v")
-    if _is_quick(call):
+    if _has_wgmma(call.target, call.dtypes["q"]):
         values = 32 if call.dtypes.keys() & {"state_rests", "dstate_rests"} else 64
         loader = "dr" not in call.dtypes  # the delta rule needs every register
         return pt.Schedule(tile={"v": values}, warps=8, stages=2, loader=loader, persistent=loader)
@@ -100,7 +93,7 @@ def scalar_gradients(call: pt.Call) -> pt.Schedule:
 def vector_gradients(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="kv")
-    if _is_quick(call):
+    if _has_wgmma(call.target, call.dtypes["q"]):
         return pt.Schedule(tile={"k": 64, "v": 64}, warps=8, stages=2, loader=True, persistent=False)
     return pt.Schedule(tile={"k": 32, "v": 32}, warps=4, stages=1, loader=False, persistent=False)
 
@@ -108,10 +101,10 @@ def vector_gradients(call: pt.Call) -> pt.Schedule:
 def sweep(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k", tiled="v")
-    keys, target = _whole(call), call.target
+    keys, target = head_tile(call.sizes["k"]), call.target
     if call.dtypes["q"] is pt.float32:
         return pt.Schedule(tile={"k": keys, "v": 16}, warps=256 // target.warp_size, stages=1, persistent=False)
-    if not _is_roomy(target):
+    if not target.has_async_mma:
         prefetches = not target.has_cp_async  # into registers, which the delta rule then runs short of
         values = 32 if keys > 128 or prefetches or call.constants["precise"] else 64
         warps = 256 // target.warp_size if prefetches and "solves" in call.dtypes else 4
@@ -149,7 +142,8 @@ def cut(call: pt.Call) -> pt.Schedule:
 
 
 def chain(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"k": _whole(call)}, warps=256 // call.target.warp_size, stages=1, persistent=False)
+    keys = head_tile(call.sizes["k"])
+    return pt.Schedule(tile={"k": keys}, warps=256 // call.target.warp_size, stages=1, persistent=False)
 
 
 def unused(call: pt.Call) -> pt.Schedule:

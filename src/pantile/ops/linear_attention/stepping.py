@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import pantile as pt
+from pantile.ops.attention.walk import key_head
 from pantile.ops.linear_attention import chunks, schedules
 from pantile.ops.linear_attention.chunks import PARTIALS, Sequences
 
@@ -48,7 +49,7 @@ def recur(
 ) -> None:
     """For the backward pass it writes each chunk's first state, in place of the output."""
     (b, h), v, size = pt.index("b h"), pt.tile("v"), schedules.STEPPED_CHUNK
-    (whole, first), g = sequences.whole(b, size), chunks.key_head(h)
+    (whole, first), g = sequences.whole(b, size), key_head(h)
     state = pt.zeros((pt.span("k"), v), pt.float32) if initial is None else initial[b, h, :, v].astype(pt.float32)
     for t in range(whole.start, whole.stop):
         if states is not None and (t - whole.start) % size == 0:
@@ -98,7 +99,7 @@ def recur_back(
     It makes a chunk's states again from the first, keeps them in registers, and goes back through them.
     """
     (b, h), v, size = pt.index("b h"), pt.tile("v", size=width), schedules.STEPPED_CHUNK
-    (whole, first), g, part = sequences.whole(b, size), chunks.key_head(h), v.start // width
+    (whole, first), g, split = sequences.whole(b, size), key_head(h), v.start // width
     grad = pt.zeros((pt.span("k"), v), pt.float32) if dfinal is None else dfinal[b, h, :, v].astype(pt.float32)
     for chunk in reversed(range(pt.cdiv(whole.extent, size))):
         state, steps = states[first + chunk, h, :, v], []
@@ -111,16 +112,16 @@ def recur_back(
             state = state + key * (e * beta[t, h])
         for t, before, e in steps[::-1]:
             key, strength, asked = _unit(k[t, g, :, None], l2norm), beta[t, h], do[t, h, None, v] * scale
-            dq[t, h, part, :] = pt.sum((before + key * (e * strength)) * asked, 1)
+            dq[t, h, split, :] = pt.sum((before + key * (e * strength)) * asked, 1)
             grad = grad + _unit(q[t, g, :, None], l2norm) * asked
             written = pt.sum(grad * key, 0, keepdims=True)
             dv[t, h, None, v] = back = written * strength
-            dk[t, h, part, :] = pt.sum(grad * (e * strength) - before * back, 1)
+            dk[t, h, split, :] = pt.sum(grad * (e * strength) - before * back, 1)
             grad = grad - key * back
             if dbeta is not None:
-                dbeta[part, t, h] = pt.sum(written * e)
+                dbeta[split, t, h] = pt.sum(written * e)
             if dg is not None:
-                dg[part, t, h] = pt.sum(grad * before)
+                dg[split, t, h] = pt.sum(grad * before)
             grad = _decayed(grad, gates[t, h])
     if dinitial is not None:
         dinitial[b, h, :, v] = grad

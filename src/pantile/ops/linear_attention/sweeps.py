@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pantile as pt
+from pantile.ops.attention.walk import key_head
 from pantile.ops.linear_attention import chunks, schedules
 from pantile.ops.linear_attention.chunks import READ_K, READ_Q, WRITE, Sequences, halves
 
@@ -105,7 +106,7 @@ def sweep(
     results a call does not store are dropped as dead code.
     """
     (b, h), v, dtype = pt.index("b h"), pt.tile("v", size=side), given.q.dtype
-    (whole, first), g = sequences.whole(b, size), chunks.key_head(h)
+    (whole, first), g = sequences.whole(b, size), key_head(h)
     if given.any_ill is not None and (given.any_ill[b, h] != 0) != precise:
         return
     delta_rule = given.solves is not None
@@ -152,7 +153,7 @@ def sweep_back(
 ) -> None:
     """Gives the gradient of v, which is also that of r, and that of each chunk's last state."""
     (b, h), v, dtype = pt.index("b h"), pt.tile("v", size=side), given.q.dtype
-    (whole, first), g = sequences.whole(b, size), chunks.key_head(h)
+    (whole, first), g = sequences.whole(b, size), key_head(h)
     if given.any_ill is not None and (given.any_ill[b, h] != 0) != precise:
         return
     state = _start(dfinal, b, h, v)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from pantile.ops.paged_attention import arguments, launches
-from pantile.ops.paged_attention.arguments import Tensors
 from pantile.ops.paged_attention.writing import rope_and_cache, write_kv_cache
 from pantile.runtime import host
 
@@ -20,28 +19,16 @@ _OPTIONS = {
     "return_lse": bool,
     "batch_invariant": bool,
 }
-_VARYING = "window softcap"
-
-
-def _returned(given: Tensors, y: Any, lse: Any, return_lse: bool) -> Any:
-    """With `out`, the operator's one output is the LSE."""
-    return ([lse if return_lse else None] if given.out is not None else [y, lse] if return_lse else [y]), []
-
-
-def _paged_shapes(*specs: Any, scale: Any, window: Any, softcap: Any, return_lse: bool, **_: Any) -> Any:
-    given = Tensors(*specs)
-    return _returned(given, *arguments.paged_shapes(given, scale, window, softcap), return_lse)
-
-
-def _paged_forward(*arrays: Any, save: bool, **options: Any) -> Any:
-    given = Tensors(*arrays)
-    y, lse = launches.attend(given, **options)
-    return _returned(given, y, lse, options["return_lse"])
-
-
-_PAGED = host.Operator("paged_attention", _TENSORS, _OPTIONS, _paged_shapes, _paged_forward, varying=_VARYING)
-_PAGED_INTO = host.Operator(
-    "paged_attention_into", f"{_TENSORS} out!", _OPTIONS, _paged_shapes, _paged_forward, varying=_VARYING
+_PAGED, _PAGED_INTO = (
+    host.Operator(name, tensors, _OPTIONS, arguments.paged_shapes, launches.attend, varying="window softcap")
+    for name, tensors in (("paged_attention", _TENSORS), ("paged_attention_into", f"{_TENSORS} out!"))
+)
+_LATENT = host.Operator(
+    "mla_decode",
+    "q cache block_table seq_lens",
+    {"value_dim": int, "scale": float | None, "return_lse": bool},
+    arguments.latent_shapes,
+    launches.attend_latent,
 )
 
 
@@ -87,26 +74,6 @@ def paged_attention(
     if isinstance(lse, tuple):  # under JAX, what was written follows the output
         lse, out = lse
     return (out, lse) if return_lse else out
-
-
-def _latent_shapes(q: Any, cache: Any, *sequences: Any, value_dim: int, scale: Any, return_lse: bool) -> Any:
-    given = Tensors(q, cache, None, *sequences)
-    return _returned(given, *arguments.latent_shapes(given, scale, value_dim), return_lse)
-
-
-def _latent_forward(q: Any, cache: Any, *sequences: Any, save: bool, **options: Any) -> Any:
-    given = Tensors(q, cache[:, :, None], None, *sequences)
-    y, lse = launches.attend(given, causal=True, window=None, softcap=None, batch_invariant=False, **options)
-    return _returned(given, y, lse, options["return_lse"])
-
-
-_LATENT = host.Operator(
-    "mla_decode",
-    "q cache block_table seq_lens",
-    {"value_dim": int, "scale": float | None, "return_lse": bool},
-    _latent_shapes,
-    _latent_forward,
-)
 
 
 def mla_decode(

@@ -37,6 +37,11 @@ def results(given: Tensors, width: int) -> tuple[TensorSpec, TensorSpec]:
     return TensorSpec((*batch, length, heads, width), given.q.dtype), TensorSpec((*batch, heads, length), pt.float32)
 
 
+def returned(given: Tensors, y: Any, lse: Any, return_lse: bool) -> Any:
+    """An operator's outputs, and its residuals, of which it has none. With `out`, the one output is the LSE."""
+    return ([lse if return_lse else None] if given.out is not None else [y, lse] if return_lse else [y]), []
+
+
 def check_caches(operator: str, dtype: pt.DType, caches: dict[str, Any], scales: dict[str, Any]) -> None:
     """Caches `[pages, page, Hkv, D]` of keys and values in `dtype`, and their scales."""
     for name, cache in caches.items():
@@ -59,7 +64,6 @@ def check_caches(operator: str, dtype: pt.DType, caches: dict[str, Any], scales:
 
 def _check_sequences(operator: str, given: Tensors) -> None:
     q, table, starts = given.q, given.block_table, given.cu_seqlens_q
-    _checks.floating(operator, q=q)
     _checks.indices(operator, block_table=table, seq_lens=given.seq_lens)
     _checks.starts(operator, cu_seqlens_q=starts)
     _checks.rank(operator, "[B, Sq, H, D]" if starts is None else "[T, H, D]", q=q)
@@ -73,7 +77,8 @@ def _check_sequences(operator: str, given: Tensors) -> None:
         raise ValueError(f"{operator}: q must have at most 2^29 tokens times heads, got {list(q.shape)}")
 
 
-def paged_shapes(given: Tensors, scale: Any, window: Any, softcap: Any) -> tuple[TensorSpec, TensorSpec]:
+def paged_shapes(*specs: Any, scale: Any, window: Any, softcap: Any, return_lse: bool, **_: Any) -> Any:
+    given = Tensors(*specs)
     name, (q, k, v) = "paged_attention", given[:3]
     _checks.floating(name, q=q, sinks=given.sinks)
     check_caches(name, q.dtype, {"k_cache": k, "v_cache": v}, {"k_scale": given.k_scale, "v_scale": given.v_scale})
@@ -84,19 +89,18 @@ def paged_shapes(given: Tensors, scale: Any, window: Any, softcap: Any) -> tuple
         raise ValueError(f"{name}: k_cache has head size {k.shape[-1]} but q has {q.shape[-1]} ({shapes})")
     if q.shape[-2] % k.shape[2] != 0 if k.shape[2] != 0 else q.shape[-2] != 0:
         raise ValueError(f"{name}: the heads of q must be a multiple of those of k_cache ({shapes})")
-    _checks.head_size(name, "q", q.shape[-1])
-    _checks.head_size(name, "v_cache", v.shape[-1])
+    _checks.head_sizes(name, q=q, v_cache=v)
     _checks.shaped(name, (q.shape[-2],), "the heads of q", sinks=given.sinks)
     check_scores(name, scale, window, softcap)
     y, lse = results(given, v.shape[-1])
     if given.out is not None:
         _checks.same_dtype(name, q=q, out=given.out)
         _checks.shaped(name, y.shape, "q and v_cache", out=given.out)
-    return y, lse
+    return returned(given, y, lse, return_lse)
 
 
-def latent_shapes(given: Tensors, scale: Any, value_dim: int) -> tuple[TensorSpec, TensorSpec]:
-    name, (q, cache) = "mla_decode", given[:2]
+def latent_shapes(q: Any, cache: Any, *sequences: Any, value_dim: int, scale: Any, return_lse: bool) -> Any:
+    name, given = "mla_decode", Tensors(q, cache, None, *sequences)
     _checks.floating(name, q=q)
     _checks.same_dtype(name, q=q, cache=cache)
     _checks.rank(name, "[pages, page size, D]", cache=cache)
@@ -111,4 +115,4 @@ def latent_shapes(given: Tensors, scale: Any, value_dim: int) -> tuple[TensorSpe
         more = f"value_dim = {value_dim} columns and up to 128 more, in eights"
         raise ValueError(f"{name}: q must have {more}, got {q.shape[-1]}")
     check_scores(name, scale, None, None)
-    return results(given, value_dim)
+    return returned(given, *results(given, value_dim), return_lse)

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, listed, torch_peers
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Worked, bad_arguments, listed, torch_peers
 from pantile.ops._rows import cdiv
 from pantile.ops.paged_attention import formulas, mla_decode, paged_attention, peers, rope_and_cache, write_kv_cache
 
@@ -38,9 +38,7 @@ def _made(name: str, inputs: dict[str, Any], arguments: dict[str, Any]) -> Case:
     """Arguments are tensors if they are Inputs."""
     dtype, quick = arguments.pop("dtype", pt.bfloat16), arguments.pop("quick", False)
     label = arguments.pop("label", ", ".join(arguments))
-    inputs |= {key: value for key, value in arguments.items() if isinstance(value, Input)}
-    options = {key: value for key, value in arguments.items() if key not in inputs}
-    return Case(f"{name}, {label}" if label else name, inputs, options, dtype, quick, gradients=False)
+    return Case(f"{name}, {label}" if label else name, inputs, {}, dtype, quick, gradients=False).given(**arguments)
 
 
 def _paged(
@@ -67,17 +65,15 @@ def _paged(
     return _made(f"{keys}{asking}, {shape}{f', {cached} cache' if cached else ''}", inputs, arguments)
 
 
-def _latent(
-    lengths: Sequence[int], heads: int, page: int = 64, queries: int = 1, size: int = 576, **arguments: Any
-) -> Case:
-    case = _paged(lengths, queries, (heads, 1), (size, size), page, **arguments)
+def _latent(lengths: Sequence[int], heads: int, page: int = 64, queries: int = 1, size: int = 576, **rest: Any) -> Case:
+    case = _paged(lengths, queries, (heads, 1), (size, size), page, **rest)
     inputs = {name: x for name, x in case.specs.items() if not name.endswith("_cache")}
     return replace(case, inputs={"cache": Input((*case.specs["k_cache"].shape[:2], size)), **inputs})
 
 
 def _changing(case: Case, longest: int) -> Case:
     """With lengths that differ from seed to seed."""
-    return replace(case, inputs={**case.inputs, "seq_lens": _below(case.specs["seq_lens"].shape[0], longest + 1)})
+    return case.given(seq_lens=_below(case.specs["seq_lens"].shape[0], longest + 1))
 
 
 def _uneven(batch: int, longest: int) -> list[int]:
@@ -92,9 +88,8 @@ def _timed(case: Case, lengths: Sequence[int], group: str, **how: Any) -> Benchm
     _, queries, heads, size = specs["q"].shape
     width = size + (512 if len(caches) == 1 else size)
     scores = heads * queries * sum(2 * length - queries + 1 for length in lengths)
-    return Benchmark(
-        case, scores * width, sum(lengths) * row + 2 * len(lengths) * queries * heads * width, **how, group=group
-    )
+    moved = sum(lengths) * row + 2 * len(lengths) * queries * heads * width
+    return Benchmark(case, scores * width, moved, **how, group=group)
 
 
 def _decoding(lengths: Sequence[int], quick: bool = False) -> Benchmark:
@@ -107,9 +102,8 @@ def _alone(lengths: Sequence[int], queries: int, bound: str, **arguments: Any) -
 
 
 def _latent_decoding(lengths: Sequence[int], heads: int, quick: bool = False) -> Benchmark:
-    return _timed(
-        _latent(lengths, heads), lengths, "latent decode", bound="compute" if heads > 64 else "memory", quick=quick
-    )
+    bound = "compute" if heads > 64 else "memory"
+    return _timed(_latent(lengths, heads), lengths, "latent decode", bound=bound, quick=quick)
 
 
 def _written(
@@ -135,13 +129,6 @@ def _rotated(tokens: int, heads: tuple[int, int], size: int, pairs: int, norm: b
 def _rope_and_caches(*tensors: Any, **arguments: Any) -> Any:
     result = rope_and_cache(*tensors, **arguments)
     return result if isinstance(result, tuple) else (result, arguments["k_cache"], arguments["v_cache"])
-
-
-def _refusals(case: Case, **bad: Any) -> list[Refusal]:
-    def changed(name: str, value: Any) -> Case:
-        return _made(f"a bad {name}", {**case.inputs}, {**case.options, name: value, "label": ""})
-
-    return [Refusal(name, changed(name, value)) for name, value in bad.items()]
 
 
 def _moved(tokens: int, heads: int) -> int:
@@ -179,7 +166,7 @@ ENTRIES = [
             _paged([3000, 900], [400, 1], (8, 4), (256, 256), cached=E4M3, softcap=30.0),
             _paged([4000, 77], 8, (16, 4), (128, 128), 3, dtype=F16),
         ],
-        _refusals(
+        bad_arguments(
             _paged([20, 20]),
             q=Input((2, 1, 3, 64)),
             k_cache=Input((4, 16, 2, 32)),
@@ -224,7 +211,7 @@ ENTRIES = [
             _latent([9000], 16, 16, 2),
             _latent([300, 200], 16, 1, dtype=F32),
         ],
-        _refusals(_latent([20], 4), cache=Input((1, 64, 512)), value_dim=100, q=Input((1, 4, 576))),
+        bad_arguments(_latent([20], 4), cache=Input((1, 64, 512)), value_dim=100, q=Input((1, 4, 576))),
         [
             _latent_decoding([4096] * 64, 16),
             _latent_decoding([4096] * 64, 128, quick=True),
@@ -247,7 +234,7 @@ ENTRIES = [
             _written(9, cached=E4M3, k_scale=_SCALE, v_scale=replace(_SCALE, shape=(2,))),
             _written(5, 1, (512, 64), dtype=F32, label="padding", slots=listed([3, -1, -1, 0, 63], pt.int64)),
         ],
-        refusals=_refusals(
+        refusals=bad_arguments(
             _written(5), v=Input((4, 2, 64)), v_cache=Input((4, 16, 2, 64), F16), slots=_below(4, 4), k_scale=_SCALE
         ),
         benchmarks=[Benchmark(_written(8192, 8, (128, 128), **_SLOTS), 0, _moved(8192, 16), group="caches")],
@@ -268,7 +255,7 @@ ENTRIES = [
             _rotated(4, (2, 2), 64, 16, False, interleaved=True, dtype=F32, quick=True),
             _rotated(6, (4, 2), 64, 32, cached=E4M3, k_scale=_SCALE, v_scale=_SCALE),
         ],
-        refusals=_refusals(
+        refusals=bad_arguments(
             _rotated(5, (4, 2), 64, 32), q=Input((5, 3, 64)), sin=Input((50, 16)), k_weight=Input((32,)), eps=-1.0
         ),
         benchmarks=[Benchmark(_rotated(8192, (32, 8), 128, 64, **_SLOTS), 0, _moved(8192, 48), group="caches")],

@@ -30,19 +30,8 @@ def _sequences(cache: Any, table: Any, length: int, scale: Any, like: Any) -> An
     return x if scale is None else cast_like(x * scale.reshape(-1, 1), like)
 
 
-def paged(
-    q: Any,
-    k_cache: Any,
-    v_cache: Any,
-    block_table: Any,
-    seq_lens: Any,
-    cu_seqlens_q: Any = None,
-    k_scale: Any = None,
-    v_scale: Any = None,
-    return_lse: bool = False,
-    batch_invariant: bool = False,
-    **options: Any,
-) -> Any:
+def paged(q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any, **options: Any) -> Any:
+    cu_seqlens_q, k_scale, v_scale = (options.pop(name, None) for name in ("cu_seqlens_q", "k_scale", "v_scale"))
     attend = formulas.reference if isinstance(q, np.ndarray) else formulas.baseline
     y, lse = _full(q, (*q.shape[:-1], v_cache.shape[-1]), 0), _full(q, tuple(q.shape[:-1]), -math.inf, wide=True)
     lengths = seq_lens.tolist()
@@ -54,9 +43,9 @@ def paged(
         table, length = block_table[numbers], max(lengths[numbers[0]], 0)
         rows = numbers if cu_seqlens_q is None else (None, slice(*cu_seqlens_q[numbers[0] :][:2].tolist()))
         k, v = (_sequences(x, table, length, scale, q) for x, scale in ((k_cache, k_scale), (v_cache, v_scale)))
-        y[rows], levels = attend(q[rows], k, v, **{"causal": True, **options}, return_lse=True)
+        y[rows], levels = attend(q[rows], k, v, **{"causal": True, **options, "return_lse": True})
         lse[rows] = levels.swapaxes(-1, -2)
-    return (y, lse.swapaxes(-1, -2)) if return_lse else y
+    return (y, lse.swapaxes(-1, -2)) if options.get("return_lse") else y
 
 
 def latent(q: Any, cache: Any, block_table: Any, seq_lens: Any, value_dim: int = 512, **options: Any) -> Any:
@@ -73,7 +62,9 @@ def write(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any =
     return k_cache, v_cache
 
 
-def rotated(x: Any, cos: Any, sin: Any, weight: Any, eps: float, weight_offset: float, interleaved: bool) -> Any:
+def rotated(
+    x: Any, cos: Any, sin: Any, weight: Any, eps: float = 1e-6, weight_offset: float = 0.0, interleaved: bool = False
+) -> Any:
     """The norm and the rotation of `[T, H, D]`, with tables `[T, 1, R/2]`."""
     pairs, xp = cos.shape[-1], library_of(x)
     y = cast_like(x, _full(x, (), 0, wide=True)) * 1
@@ -86,20 +77,8 @@ def rotated(x: Any, cos: Any, sin: Any, weight: Any, eps: float, weight_offset: 
     return y
 
 
-def rope_write(
-    q: Any,
-    k: Any,
-    v: Any,
-    cos: Any,
-    sin: Any,
-    positions: Any,
-    q_weight: Any = None,
-    k_weight: Any = None,
-    eps: float = 1e-6,
-    weight_offset: float = 0.0,
-    interleaved: bool = False,
-    **cached: Any,
-) -> Any:
+def rope_write(q: Any, k: Any, cos: Any, sin: Any, positions: Any, **rest: Any) -> Any:
+    options = {name: rest.pop(name) for name in ("eps", "weight_offset", "interleaved") if name in rest}
     cos, sin = ((table[positions] * (positions != -1)[:, None])[:, None] for table in (cos, sin))
-    q, k = (rotated(x, cos, sin, w, eps, weight_offset, interleaved) for x, w in ((q, q_weight), (k, k_weight)))
-    return q, *write(k, v, **cached)
+    q, k = (rotated(x, cos, sin, rest.pop(name, None), **options) for x, name in ((q, "q_weight"), (k, "k_weight")))
+    return q, *write(k, **rest)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pantile as pt
 from pantile.ops._indices import nan_unless
 from pantile.ops._online_softmax import OnlineSoftmax
-from pantile.ops.attention.walk import Options
+from pantile.ops.attention.walk import Options, key_head
 from pantile.ops.paged_attention import indices, schedules
 from pantile.ops.paged_attention.layout import Layout
 from pantile.ops.paged_attention.plan import Item, Splits
@@ -151,7 +151,7 @@ def paged_attention(
     """
     layout, room = layout.within(options.window(before, after)), pt.size("c*s")
     w, h = pt.index("w h")
-    g = h // (pt.size("h") // pt.size("g"))
+    g = key_head(h)
     stretch, rows = splits.stretch(w, layout, room), pt.span("m", size=layout.rows)
     if k_scale is not None:
         scale = scale * k_scale[g]

@@ -8,15 +8,14 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _fitting
-from pantile.ops._rows import cdiv, has_aligned_rows, multiprocessors
+from pantile.ops._rows import allocate, cdiv, has_aligned_rows, multiprocessors
 from pantile.ops.attention.walk import divide_options
 from pantile.ops.paged_attention import schedules
-from pantile.ops.paged_attention.arguments import Tensors, results
+from pantile.ops.paged_attention.arguments import Tensors, results, returned
 from pantile.ops.paged_attention.kernels import Partials, Results, combine_partials, paged_attention
 from pantile.ops.paged_attention.layout import Layout
 from pantile.ops.paged_attention.plan import Splits, plan_splits
 from pantile.runtime import host
-from pantile.runtime.host import Array
 
 _UNBOUNDED = 1 << 29
 _INVARIANT_ROWS = 64
@@ -39,13 +38,7 @@ def _layout(need: schedules.Need, tiling: schedules.Tiling, group: int, aligned:
     if not boxes or invariant or piece < _LEAST_PIECE:  # a box puts its keys where the sequence's length says
         piece = 1
     return Layout(
-        *tiling[:2],
-        group,
-        need.page,
-        piece,
-        invariant,
-        tiling.warps,
-        tiling.stages,
+        *(tiling.rows, tiling.keys, group, need.page, piece, invariant, tiling.warps, tiling.stages),
         sums_late=tiling.rows < 16 * tiling.warps,
         once=need.rows <= 2 * tiling.rows,
         overhead=cdiv(192 if need.outputs > 256 else 128, tiling.keys),
@@ -54,35 +47,25 @@ def _layout(need: schedules.Need, tiling: schedules.Tiling, group: int, aligned:
 
 
 def attend(
-    given: Tensors,
-    *,
-    causal: bool,
-    scale: float | None,
-    window: tuple[int, ...] | None,
-    softcap: float | None,
-    return_lse: bool,
-    batch_invariant: bool,
-    value_dim: int | None = None,
-) -> list[Array | None]:
-    """The output, which may be `given.out`, and the LSE. With `value_dim`, the keys start with the values."""
+    *arrays: Any, return_lse: bool, batch_invariant: bool, window: Any, value_dim: int | None = None, **scoring: Any
+) -> Any:
+    """With `value_dim`, the keys start with the values."""
+    given = Tensors(*arrays)
     q, k, starts = given.q, given.k_cache, given.cu_seqlens_q
-    y, lse = (host.empty(x.shape, x.dtype) for x in results(given, value_dim or given.v_cache.shape[-1]))
-    outputs = [given.out or y, lse if return_lse else None]
+    y, lse = allocate(results(given, value_dim or given.v_cache.shape[-1]))
     if y.size == 0:
-        return outputs
+        return returned(given, y, lse, return_lse)
     width = value_dim or q.shape[-1]
     rest = width < q.shape[-1]
     caches = [k[..., :width], given.v_cache, k[..., width:] if rest else None]
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
     window = window and tuple(side if side < _UNBOUNDED else -1 for side in window)
-    options, numbers = divide_options(scale, causal, window, softcap, 0.0, q.dtype is pt.float32)
+    options, numbers = divide_options({**scoring, "window": window}, q.shape[-1], q.dtype is pt.float32)
     sides, room = (numbers.left, numbers.right), given.block_table.shape[1] * k.shape[1]
     need, group = _need(given, y.shape[-1], batch_invariant), q.shape[-2] // k.shape[2]
     aligned = all(x is None or has_aligned_rows(x) for x in caches)
     scales = [x and x.expand(k.shape[2]) for x in (given.k_scale, given.v_scale)]
 
     def launch(tiling: schedules.Tiling, main_only: bool = False) -> None:
-        """With `main_only`, only the main kernel."""
         layout = _layout(need, tiling, group, aligned, batch_invariant)
 
         def by_groups(x: Any) -> Any:
@@ -103,7 +86,7 @@ def attend(
             plan_splits(given.seq_lens, starts, tokens, room, *sides, out=tables, dtype=dtype, **constants)
 
         splits, sinks = Splits(*tables, given.seq_lens), given.sinks and given.sinks.reshape(heads, layout.group)
-        written = Results(by_groups(outputs[0]), by_groups(lse.mT) if return_lse else None)
+        written = Results(by_groups(given.out or y), by_groups(lse.mT) if return_lse else None)
         slots = workers, 2, heads, min(layout.rows, tokens * layout.group)
         partials = Partials(*(host.empty(shape, pt.float32) for shape in ((*slots, y.shape[-1]), slots, slots)))
         operands = queries[..., :width], *caches[:2], queries[..., width:] if rest else None, caches[2]
@@ -117,4 +100,8 @@ def attend(
     like = *tilings, *need[1:], group, options, batch_invariant, return_lse, *given
     tiling, blocks = _fitting.first_fitting_launch(tilings, partial(launch, main_only=True), like)
     launch(tiling._replace(resident=max(min(tiling.resident, blocks), 1)))
-    return outputs
+    return returned(given, y, lse, return_lse)
+
+
+def attend_latent(q: Any, cache: Any, *sequences: Any, **options: Any) -> Any:
+    return attend(q, cache[:, :, None], None, *sequences, causal=True, window=None, batch_invariant=False, **options)

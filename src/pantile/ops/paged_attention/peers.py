@@ -84,5 +84,5 @@ def scatter(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any) -> Any:
 
 def rope_scatter(q: Any, k: Any, cos: Any, sin: Any, positions: Any, q_weight: Any, k_weight: Any, **rest: Any) -> Any:
     tables = cos[positions][:, None], sin[positions][:, None]
-    q, k = (formulas.rotated(x, *tables, weight, 1e-6, 0.0, False) for x, weight in ((q, q_weight), (k, k_weight)))
+    q, k = (formulas.rotated(x, *tables, weight) for x, weight in ((q, q_weight), (k, k_weight)))
     return q, *scatter(k, **rest)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import pantile as pt
 from pantile.ops import _fitting
-from pantile.ops._rows import cdiv, power_of_two
+from pantile.ops._rows import power_of_two
+from pantile.ops.attention.schedules import head_tile
 from pantile.targets import Target
 
 _FEW_ROWS = 16
@@ -33,12 +34,6 @@ class Need(NamedTuple):
     page: int
 
 
-def _width(size: int) -> int:
-    """A head's tile: whole swizzles, and little waste."""
-    step = 32 if size <= 96 else 64
-    return cdiv(size, step) * step
-
-
 def tilings(need: Need, target: Target | None) -> list[Tiling]:
     """The best first."""
     if target is None:
@@ -48,14 +43,8 @@ def tilings(need: Need, target: Target | None) -> list[Tiling]:
     if not target.has_cp_async:  # tiles wait in registers, and only one is in shared memory
         warps = 256 // target.warp_size
         tall = [Tiling(64, 32, warps, 2, 2)] if need.rows > _FEW_ROWS and need.outputs <= 128 else []
-        return [
-            *tall,
-            *(
-                Tiling(16, keys, warps if need.outputs > 128 else 4, 2, 2)
-                for keys in (64, 32, 16)
-                if keys * need.keys <= 8192 or keys == 16
-            ),
-        ]
+        steps = [keys for keys in (64, 32, 16) if keys * need.keys <= 8192 or keys == 16]
+        return [*tall, *(Tiling(16, keys, warps if need.outputs > 128 else 4, 2, 2) for keys in steps)]
     deep = 3 if need.cached is need.dtype else 2  # converting takes the time, and a third program hides it
     few = [Tiling(16, 64, 4, deep, 3), Tiling(16, 32, 4, 2, 3), Tiling(16, 16, 2, 2, 1)]
     if target.shared_bytes < 128 << 10 and need.keys > 64:  # longer steps would leave room for only one program
@@ -71,16 +60,11 @@ def tilings(need: Need, target: Target | None) -> list[Tiling]:
 
 def attention(call: pt.Call) -> pt.Schedule:
     layout = call.constants["layout"]
-    tile = {dim: _width(call.sizes[dim]) for dim in "der" if dim in call.sizes}
-    tall = layout.rows >= 128 and layout.piece > 1 and call.dtypes["k"] is call.dtypes["q"]
+    tile = {dim: head_tile(call.sizes[dim]) for dim in "der" if dim in call.sizes}
+    boxes = layout.piece > 1
+    tall = layout.rows >= 128 and boxes and call.dtypes["k"] is call.dtypes["q"]
     schedule = pt.Schedule(
-        tile=tile,
-        warps=layout.warps,
-        stages=layout.stages,
-        loader=layout.piece > 1,
-        overlap=tall,
-        turns=tall,
-        persistent=False,
+        tile=tile, warps=layout.warps, stages=layout.stages, loader=boxes, overlap=tall, turns=tall, persistent=False
     )
     return _fitting.most_stages(call, schedule, least=2)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import pantile as pt
 from pantile.ops import _checks
+from pantile.ops._rows import allocate
 from pantile.ops.rotary import kernels
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 
 def _covers_tokens(shape: Sequence[int], q: TensorSpec) -> bool:
@@ -24,8 +24,6 @@ def _check_tables(q: TensorSpec, cos: TensorSpec, sin: TensorSpec, positions: Te
         if not _covers_tokens(cos.shape[:-1], q):
             forms = f"[{length}, R / 2] or [{batch}, {length}, R / 2]"
             raise ValueError(f"rope: cos must have shape {forms} to match q ({_checks.describe(q=q, cos=cos)})")
-    elif positions.dtype not in (pt.int32, pt.int64):
-        raise TypeError(f"rope: positions must be int32 or int64, got {positions.dtype}")
     elif not _covers_tokens(positions.shape, q):
         raise ValueError(f"rope: positions must have shape [{batch}, {length}] to match q, got {list(positions.shape)}")
     elif cos.ndim != 2:
@@ -36,48 +34,35 @@ def _check_tables(q: TensorSpec, cos: TensorSpec, sin: TensorSpec, positions: Te
     _checks.shaped("rope", cos.shape, "cos", sin=sin)
 
 
-def _shapes(
-    q: TensorSpec, k: TensorSpec, cos: TensorSpec, sin: TensorSpec, positions: TensorSpec | None, *, interleaved: bool
-) -> Any:
+def _shapes(q: TensorSpec, k: TensorSpec, cos: TensorSpec, sin: TensorSpec, positions: Any, interleaved: bool) -> Any:
     _checks.floating("rope", q=q, k=k, cos=cos, sin=sin)
     _checks.same_dtype("rope", q=q, k=k)
-    for name, x in (("q", q), ("k", k)):
-        if x.ndim != 4:
-            raise ValueError(f"rope: {name} must have shape [B, S, H, D], got {list(x.shape)}")
+    _checks.indices("rope", positions=positions)
+    _checks.rank("rope", "[B, S, H, D]", q=q, k=k)
     _checks.shaped("rope", (*q.shape[:2], k.shape[2], q.shape[3]), "q", k=k)
     _check_tables(q, cos, sin, positions)
     return [TensorSpec(x.shape, x.dtype) for x in (q, k)], [cos, sin, positions]
 
 
-def _turned(given: Sequence[Array | None], tables: Sequence[Any], *, interleaved: bool, inverse: bool) -> list[Any]:
+def _rotated(given: Sequence[Any], tables: Sequence[Any], **how: bool) -> list[Any]:
     """q and k, of which either may be None, each rotated."""
     cos, sin, positions = tables
     shape, pairs = next((x.shape for x in given if x is not None), None), cos.shape[-1]
     if shape is None or not pairs:
         return list(given)
-    results = [None if x is None else host.empty(x.shape, x.dtype) for x in given]
-    kernels.rope(
-        *given,
-        *(table.expand(shape[0], *table.shape[-2:]) for table in (cos, sin)),
-        None if positions is None else positions.expand(shape[:2]),
-        out=tuple(results),
-        pairs=pairs,
-        partial=2 * pairs < shape[3],
-        interleaved=interleaved,
-        inverse=inverse,
-    )
+    results, tables = allocate(given), [table.expand(shape[0], *table.shape[-2:]) for table in (cos, sin)]
+    positions = positions and positions.expand(shape[:2])
+    kernels.rope(*given, *tables, positions, out=tuple(results), pairs=pairs, partial=2 * pairs < shape[3], **how)
     return results
 
 
 def _forward(q: Array, k: Array, *tables: Array | None, save: bool, interleaved: bool) -> Any:
-    return _turned((q, k), tables, interleaved=interleaved, inverse=False), list(tables)
+    return _rotated((q, k), tables, interleaved=interleaved, inverse=False), list(tables)
 
 
-def _backward(
-    grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[TensorSpec | None], *, interleaved: bool
-) -> Any:
+def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, *, interleaved: bool) -> Any:
     needed = [None if spec is None else grad for grad, spec in zip(grads, wanted)]
-    return [*_turned(needed, residuals, interleaved=interleaved, inverse=True), None, None, None]
+    return [*_rotated(needed, residuals, interleaved=interleaved, inverse=True), None, None, None]
 
 
 # The tables' gradients would need q and k to be kept, in every model.

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 import pantile as pt
+from pantile.ops._formulas import cast_like, library_of
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, constant, listed, torch_peers
 from pantile.ops.rotary import rope
 
@@ -20,29 +18,19 @@ def _with_constant_tables(q: Any, k: Any, cos: Any, sin: Any, **options: Any) ->
     return rope(q, k, constant(cos), constant(sin), **options)
 
 
-def _formula(library: Any, heads: Any, tables: Any, positions: Any, interleaved: bool) -> Any:
+def formula(q: Any, k: Any, cos: Any, sin: Any, positions: Any = None, interleaved: bool = False) -> Any:
+    xp, pairs, tables = library_of(q), cos.shape[-1], [constant(cos), constant(sin)]
     if positions is not None:
         tables = [table[positions] * (positions != -1)[..., None] for table in tables]
     cos, sin = (table[..., None, :] for table in tables)
-    pairs = cos.shape[-1]
 
     def rotated(x: Any) -> Any:
         part = x[..., : 2 * pairs]
         a, b = (part[..., ::2], part[..., 1::2]) if interleaved else (part[..., :pairs], part[..., pairs:])
-        part = library.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).reshape(part.shape)
-        return part if part.shape == x.shape else library.concatenate([part, x[..., 2 * pairs :]], -1)
+        part = xp.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).reshape(part.shape)
+        return cast_like(part if part.shape == x.shape else xp.concatenate([part, x[..., 2 * pairs :]], -1), x)
 
-    return tuple(map(rotated, heads))
-
-
-def reference(q: Any, k: Any, cos: Any, sin: Any, positions: Any = None, interleaved: bool = False) -> Any:
-    return _formula(np, (q, k), (cos, sin), positions, interleaved)
-
-
-def baseline(q: Any, k: Any, cos: Any, sin: Any, positions: Any = None, interleaved: bool = False) -> Any:
-    import torch
-
-    return tuple(x.to(q.dtype) for x in _formula(torch, (q, k), (cos.detach(), sin.detach()), positions, interleaved))
+    return rotated(q), rotated(k)
 
 
 def liger() -> Function:
@@ -63,17 +51,15 @@ def _case(b: int, s: int, h: int, g: int, d: int, label: str = "", pairs: int | 
     return Case(f"{b} x {s} x {h}/{g} x {d}{label}", inputs, **rest)
 
 
-def _with(case: Case, name: str, tables: Input | tuple[int, ...] | None = None, **inputs: Any) -> Case:
-    given = dict.fromkeys(("cos", "sin"), tables) if tables else {}
-    return replace(case, name=f"{case.name}, {name}", inputs={**case.inputs, **given, **inputs})
+def _with_tables(case: Case, label: str, table: Input | tuple[int, ...], **inputs: Input) -> Case:
+    return case.variant(label, cos=table, sin=table, **inputs)
 
 
 def _timed(case: Case, backward: bool = False, **rest: Any) -> Benchmark:
     q, k, cos, sin = (math.prod(spec.shape) for spec in case.specs.values())
     passes = 1 + backward
-    return Benchmark(
-        case, 3 * (q + k) * passes, (2 * (q + k) + cos + sin) * case.dtype.bytes * passes, backward, **rest
-    )
+    moved = (2 * (q + k) + cos + sin) * case.dtype.bytes
+    return Benchmark(case, 3 * (q + k) * passes, moved * passes, backward, **rest)
 
 
 _NEIGHBOURS: dict[str, Any] = {"label": ", interleaved", "options": {"interleaved": True}}
@@ -84,8 +70,8 @@ ENTRIES = [
     Entry(
         "rope",
         _with_constant_tables,
-        reference,
-        baseline,
+        formula,
+        formula,
         shaped=lambda rows, columns: _case(rows, 3, 2, 1, columns),
         tile=(2, 16),
         cases=[
@@ -93,21 +79,21 @@ ENTRIES = [
             _case(1, 3, 37, 3, 128, dtype=pt.float16),
             _case(1, 5, 3, 3, 80, pairs=10, quick=True, **_NEIGHBOURS),
             _case(2, 3, 4, 1, 64, dtype=pt.float32, **_NEIGHBOURS),
-            _with(_case(2, 3, 2, 3, 96), "part of a head, by sequence", Input((2, 3, 24), pt.float32)),
-            _with(_case(2, 3, 2, 1, 32), "positions, one of them padding", (7, 16), positions=_POSITIONS),
+            _with_tables(_case(2, 3, 2, 3, 96), "part of a head, by sequence", Input((2, 3, 24), pt.float32)),
+            _with_tables(_case(2, 3, 2, 1, 32), "positions, one of them padding", (7, 16), positions=_POSITIONS),
             _case(1, 2, 2, 0, 16),
         ],
         large_cases=[_case(2, 2049, 32, 8, 128, quick=True), _case(3, 700, 8, 1, 256, **_NEIGHBOURS)],
         refusals=[
-            Refusal("q", _with(_SMALL, "no heads", q=(2, 3, 8))),
-            Refusal("k", _with(_SMALL, "head sizes that differ", k=(2, 3, 1, 16))),
-            Refusal("k", _with(_SMALL, "dtypes that differ", k=Input((2, 3, 1, 8), pt.float16))),
-            Refusal("cos", _with(_SMALL, "a column for each element", (3, 8))),
-            Refusal("cos", _with(_SMALL, "too many rows", (7, 4))),
-            Refusal("cos", _with(_SMALL, "positions in a table by sequence", (2, 3, 4), positions=_POSITIONS)),
-            Refusal("sin", _with(_SMALL, "tables that differ", sin=(3, 2))),
-            Refusal("positions", _with(_SMALL, "floating positions", positions=(2, 3))),
-            Refusal("positions", _with(_SMALL, "too few positions", positions=Input((2, 2), pt.int32))),
+            Refusal("q", _SMALL.variant("no heads", q=(2, 3, 8))),
+            Refusal("k", _SMALL.variant("head sizes that differ", k=(2, 3, 1, 16))),
+            Refusal("k", _SMALL.variant("dtypes that differ", k=Input((2, 3, 1, 8), pt.float16))),
+            Refusal("cos", _with_tables(_SMALL, "a column for each element", (3, 8))),
+            Refusal("cos", _with_tables(_SMALL, "too many rows", (7, 4))),
+            Refusal("cos", _with_tables(_SMALL, "positions in a table by sequence", (2, 3, 4), positions=_POSITIONS)),
+            Refusal("sin", _SMALL.variant("tables that differ", sin=(3, 2))),
+            Refusal("positions", _SMALL.variant("floating positions", positions=Input((2, 3)))),
+            Refusal("positions", _SMALL.variant("too few positions", positions=Input((2, 2), pt.int32))),
         ],
         benchmarks=[
             _timed(_case(4, 4096, 32, 8, 128), quick=True),
@@ -116,7 +102,7 @@ ENTRIES = [
             _timed(_case(64, 1, 32, 8, 128)),
             _timed(_case(4, 4096, 32, 8, 128, **_NEIGHBOURS), peers=("PyTorch", "torch.compile")),
         ],
-        peers={**torch_peers(baseline), "Liger": liger},
+        peers={**torch_peers(formula), "Liger": liger},
         program_per_row=True,
         constants=("cos", "sin"),
     )

@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
-from pantile.ops import _checks
-from pantile.ops._rows import cdiv
+from pantile.ops import _checks, _seeds
+from pantile.ops._rows import allocate, cdiv
 from pantile.ops.sampling import kernels, radix, schedules
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
 __all__ = ["sample", "top_k"]
 
-_INTEGERS = (int, np.integer)
-_NUMBERS = (*_INTEGERS, float, np.floating)
+_NUMBERS = (*_seeds.INTEGERS, float, np.floating)
 _NOT_TENSORS = (*_NUMBERS, str, list, tuple)
 
 
-def _check_rows(operator: str, **tensors: TensorSpec) -> None:
-    _checks.floating(operator, **tensors)
-    _checks.not_scalar(operator, **tensors)
-    for name, x in tensors.items():
-        if x.shape[-1] > schedules.LONGEST:
-            raise ValueError(f"{operator}: rows of {name} must be at most {schedules.LONGEST} long, got {x.shape[-1]}")
+def _check_rows(operator: str, name: str, x: TensorSpec) -> None:
+    _checks.floating(operator, **{name: x})
+    _checks.not_scalar(operator, **{name: x})
+    if x.shape[-1] > schedules.LONGEST:
+        raise ValueError(f"{operator}: rows of {name} must be at most {schedules.LONGEST} long, got {x.shape[-1]}")
 
 
 def _in_groups(rows: Array) -> tuple[tuple[Array, Array | None], tuple[int, int]]:
@@ -45,7 +42,7 @@ def _greatest(x: TensorSpec | Array, k: int) -> list[TensorSpec]:
 
 
 def _top_k_shapes(x: TensorSpec, *, k: int) -> Any:
-    _check_rows("top_k", x=x)
+    _check_rows("top_k", "x", x)
     if not 0 <= k <= x.shape[-1]:
         raise ValueError(f"top_k: k must be from 0 to {x.shape[-1]}, the length of a row, got {k}")
     results = _greatest(x, k)
@@ -76,7 +73,7 @@ def _choose_by_radix(rows: Array, chosen: Array) -> int:
 
 
 def _top_k_forward(x: Array, *, save: bool, k: int) -> Any:
-    values, indices = results = [host.empty(spec.shape, spec.dtype) for spec in _greatest(x, k)]
+    values, indices = results = allocate(_greatest(x, k))
     if indices.size:
         rows = x.flatten(0, -2)
         count, chosen = rows.shape[0], host.empty((rows.shape[0], k), pt.int64)
@@ -108,7 +105,7 @@ def top_k(x: Any, k: int) -> Any:
 
 
 def _sample_shapes(logits: TensorSpec, *given: TensorSpec | None, **scalars: Any) -> Any:
-    _check_rows("sample", logits=logits)
+    _check_rows("sample", "logits", logits)
     if logits.shape[-1] == 0:
         raise ValueError(f"sample: logits must have a token to draw, got shape {list(logits.shape)}")
     tensors, rows = dict(zip(("seed", "temperature", "top_k", "top_p", "min_p"), given, strict=True)), logits.shape[:-1]
@@ -127,16 +124,12 @@ def _sample_shapes(logits: TensorSpec, *given: TensorSpec | None, **scalars: Any
     return [TensorSpec(rows, pt.int64)], []
 
 
-def _for_each(x: Array | None, rows: int) -> Array | None:
-    return x and x.reshape(-1).expand(rows)
-
-
 def _sample_forward(logits: Array, seed: Array, *given: Array | None, save: bool, **scalars: Any) -> Any:
     tokens = host.empty(logits.shape[:-1], pt.int64)
     if tokens.size:
         rows, (temperature, k, top_p, min_p) = logits.flatten(0, -2), (scalars[name] for name in _SCALARS)
         groups, table = _in_groups(rows)
-        seeds, *options = (_for_each(x, tokens.size) for x in (seed, *given))
+        seeds, *options = (x and x.reshape(-1).expand(tokens.size) for x in (seed, *given))
         peaks, sums = host.empty(table, pt.float32), host.empty(table, pt.float32)
         kernels.survey_groups(*groups, options[0], temperature, out=(peaks, sums))
         kernels.draw_token(
@@ -156,23 +149,11 @@ _SAMPLE = host.Operator(
 def _split(name: str, value: Any, neutral: float) -> tuple[Any, Any]:
     """An option as a tensor or None, and as a number of the type of `neutral`."""
     whole = isinstance(neutral, int)
-    if isinstance(value, _INTEGERS if whole else _NUMBERS) and not isinstance(value, bool):
+    if isinstance(value, _seeds.INTEGERS if whole else _NUMBERS) and not isinstance(value, bool):
         return None, value
     if isinstance(value, _NOT_TENSORS):
         raise TypeError(f"sample: {name} must be {'an integer' if whole else 'a number'} or a tensor, got {value!r}")
     return value, neutral
-
-
-def _seed_beside(logits: Any, seed: int) -> Any:
-    """A seed as a tensor, so that a new one needs no new plan."""
-    if not -(1 << 63) <= seed < 1 << 63:
-        raise ValueError(f"sample: seed must fit in int64, got {seed}")
-    if isinstance(logits, Array):  # a call with no data, which is only compiled or tuned: any seed serves
-        return host.zeros((), pt.int64)
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(logits, torch.Tensor):
-        return np.array(seed, np.int64)
-    return torch.full((), seed, dtype=torch.int64, device=logits.device)
 
 
 def sample(
@@ -195,7 +176,7 @@ def sample(
     if seed is None:
         raise TypeError("sample: seed must be an integer or a tensor, got None")
     if _split("seed", seed, 0)[0] is None:
-        seed = _seed_beside(logits, seed if isinstance(seed, int) else int(seed))
+        seed = _seeds.beside("sample", logits, seed)
     temperatures, temperature = _split("temperature", temperature, 1.0)
     top_ks, top_k = _split("top_k", top_k, 0)
     top_ps, top_p = _split("top_p", top_p, 1.0)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
+from pantile.ops._formulas import library_of
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, torch_peers
 from pantile.ops.sampling import sample, top_k
 
@@ -25,33 +26,25 @@ def top_k_baseline(x: Any, k: int) -> Any:
     return values[..., :k], indices[..., :k]
 
 
-def _columns(temperature: Any = 1.0, top_k: Any = 0, top_p: Any = 1.0, min_p: Any = 0.0, seed: Any = None) -> Any:
-    return [x[..., None] if hasattr(x, "shape") else x for x in (temperature, top_k, top_p, min_p)]
+def _probabilities(x: Any, temperature: Any = 1.0, top_k: Any = 0, top_p: Any = 1.0, min_p: Any = 0.0, **_: Any) -> Any:
+    """Of logits that are in order, the greatest first."""
+    xp, options = library_of(x), (temperature, top_k, top_p, min_p)
+    temperature, k, top_p, min_p = (each[..., None] if hasattr(each, "shape") else each for each in options)
+    place, weights = xp.arange(x.shape[-1], device=x.device), xp.exp((x - x[..., :1]) / temperature)
+    weights = xp.where(xp.isfinite(x[..., :1]) & (temperature > 0), weights, place == 0) * ((place < k) | (k <= 0))
+    weights *= (weights.cumsum(-1) - weights < top_p * weights.sum(-1)[..., None]) | (top_p >= 1) | (place == 0)
+    weights *= (weights >= min_p) | (place == 0)
+    return weights / weights.sum(-1)[..., None]
 
 
 def sample_reference(logits: Any, **options: Any) -> Any:
-    """Each token's probability."""
-    temperature, k, top_p, min_p = _columns(**options)
-    order, place = top_k_reference(logits, logits.shape[-1])[1], np.arange(logits.shape[-1])
-    x = np.take_along_axis(logits, order, -1)
-    weights = np.exp((x - x[..., :1]) / temperature)
-    weights = np.where(np.isfinite(x[..., :1]) & (temperature > 0), weights, place == 0) * ((place < k) | (k <= 0))
-    weights *= (weights.cumsum(-1) - weights < top_p * weights.sum(-1, keepdims=True)) | (top_p >= 1) | (place == 0)
-    weights *= (weights >= min_p) | (place == 0)
-    return np.take_along_axis(weights / weights.sum(-1, keepdims=True), order.argsort(-1), -1)
+    x, order = top_k_reference(logits, logits.shape[-1])
+    return np.take_along_axis(_probabilities(x, **options), order.argsort(-1), -1)
 
 
 def sample_baseline(logits: Any, **options: Any) -> Any:
-    """Each token's probability."""
-    import torch
-
-    temperature, k, top_p, min_p = _columns(**options)
-    (x, order), place = logits.sort(descending=True, stable=True), torch.arange(logits.shape[-1], device=logits.device)
-    weights = ((x - x[..., :1]) / temperature).exp()
-    weights = torch.where(x[..., :1].isfinite() & (temperature > 0), weights, place == 0) * ((place < k) | (k <= 0))
-    weights *= (weights.cumsum(-1) - weights < top_p * weights.sum(-1, keepdim=True)) | (top_p >= 1) | (place == 0)
-    weights *= (weights >= min_p) | (place == 0)
-    return torch.empty_like(weights).scatter_(-1, order, weights / weights.sum(-1, keepdim=True))
+    x, order = top_k_baseline(logits, logits.shape[-1])
+    return _probabilities(x, **options).gather(-1, order.argsort(-1))
 
 
 def _by_sorting(logits: Any, seed: Any, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Any:
@@ -89,9 +82,8 @@ def _cycle(*values: float) -> Callable[[Any], None]:
 
 def _name(shape: tuple[int, ...], edit: Any, options: dict[str, Any]) -> str:
     words = [" x ".join(map(str, shape)), *([edit.__name__.strip("_")] if edit else [])]
-    return ", ".join(
-        words + [f"{name} by row" if isinstance(x, Input) else f"{name}={x}" for name, x in options.items()]
-    )
+    words += [f"{name} by row" if isinstance(x, Input) else f"{name}={x}" for name, x in options.items()]
+    return ", ".join(words)
 
 
 def _top(*shape: int, k: int, edit: Any = None, dtype: pt.DType = pt.bfloat16, quick: bool = False) -> Case:
@@ -100,9 +92,7 @@ def _top(*shape: int, k: int, edit: Any = None, dtype: pt.DType = pt.bfloat16, q
 
 def _draw(*shape: int, edit: Any = None, dtype: pt.DType = pt.bfloat16, quick: bool = False, **options: Any) -> Case:
     inputs = {"logits": Input(shape, scale=2.0, edit=edit), "seed": Input((), pt.int64)}
-    inputs |= {name: x for name, x in options.items() if isinstance(x, Input)}
-    scalars = {name: x for name, x in options.items() if name not in inputs}
-    return Case(_name(shape, edit, options), inputs, scalars, dtype, quick, gradients=False)
+    return Case(_name(shape, edit, options), inputs, {}, dtype, quick, gradients=False).given(**options)
 
 
 def _requests(rows: int) -> dict[str, Any]:

@@ -70,11 +70,7 @@ class _Draws:
         return group * width + self.race(self.weights(group, floor, least), pt.arange(width), 2 * attempt + 1)
 
 
-@pt.kernel(
-    f"{_ROW}, m n, m g, m g!, m g!, m, m?, m?, m?, m? -> m: int64",
-    schedule=schedules.search,
-    candidates=(),
-)
+@pt.kernel(f"{_ROW}, m n, m g, m g!, m g!, m, m?, m?, m?, m? -> m: int64", schedule=schedules.search, candidates=())
 def draw_token(
     body: pt.Tensor,
     tail: pt.Tensor | None,

@@ -45,7 +45,7 @@ def _count_above(bins: pt.Tile) -> pt.Tile:
     return ((counts >> (16 * (numbers & 1))) & 0xFFFF) >> _DIGIT
 
 
-@pt.kernel(f"m n, m?, m p {BINS}? -> m: int32, m p {BINS}: int32, m p?: int32", schedule=schedules.in_parts)
+@pt.kernel(f"m n, m?, m p {BINS}? -> m: int32, m p {BINS}: int32, m p?: int32", schedule=schedules.radix_select)
 def count_in_bins(
     x: pt.Tensor,
     last_lows: pt.Tensor | None,
@@ -75,7 +75,7 @@ def count_in_bins(
         lows[m] = low
 
 
-@pt.kernel(f"m n, m, m p {BINS}, m p -> m k: int64", schedule=schedules.in_parts)
+@pt.kernel(f"m n, m, m p {BINS}, m p -> m k: int64", schedule=schedules.radix_select)
 def collect_counted(x: pt.Tensor, lows: pt.Tensor, above: pt.Tensor, reaching: pt.Tensor, chosen: pt.Tensor) -> None:
     """The ranks of the k greatest elements, from the last pass, whose bins are single keys.
 

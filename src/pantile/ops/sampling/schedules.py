@@ -35,7 +35,7 @@ def splits(length: int) -> int:
     return cdiv(chunks, cdiv(chunks, MOST_SPLITS))
 
 
-def in_parts(call: pt.Call) -> pt.Schedule:
+def radix_select(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(warps=128 // call.target.warp_size, stages=1)
 
 

@@ -11,7 +11,7 @@ from pantile.ops._rows import allocate, cdiv
 from pantile.ops.reductions import sum_into
 from pantile.ops.short_convolution import kernels, schedules
 from pantile.runtime import host
-from pantile.runtime.host import Array, TensorSpec
+from pantile.runtime.host import Array, Specs, TensorSpec
 
 _NAME = "causal_conv1d"
 ACTIVATIONS = {**{name: name for name in _activations.NAMED}, "swish": "silu"}
@@ -21,18 +21,10 @@ def _sequences(x: TensorSpec | Array, cu_seqlens: TensorSpec | Array | None) -> 
     return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
-def _shapes(
-    x: TensorSpec,
-    weight: TensorSpec,
-    bias: TensorSpec | None,
-    initial_state: TensorSpec | None,
-    cu_seqlens: TensorSpec | None,
-    *,
-    activation: str | None,
-    output_final_state: bool,
-) -> Any:
+def _shapes(*specs: Any, activation: str | None, output_final_state: bool) -> Any:
+    x, weight, bias, initial_state, cu_seqlens = specs
     _checks.floating(_NAME, x=x, weight=weight, bias=bias, initial_state=initial_state)
-    _checks.indices(_NAME, cu_seqlens=cu_seqlens)
+    _checks.starts(_NAME, cu_seqlens=cu_seqlens)
     _checks.rank(_NAME, "[B, T, C]", x=x)
     _checks.rank(_NAME, "[C, W]", weight=weight)
     channels, taps = x.shape[2], weight.shape[1]
@@ -40,16 +32,13 @@ def _shapes(
     _checks.shaped(_NAME, (channels,), "the channels of x", bias=bias)
     if not 1 <= taps <= schedules.MOST_TAPS:
         raise ValueError(f"{_NAME}: weight must have 1 to {schedules.MOST_TAPS} taps, got {list(weight.shape)}")
-    if cu_seqlens is not None and (cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 1):
-        raise ValueError(f"{_NAME}: cu_seqlens must be [N + 1], got {list(cu_seqlens.shape)}")
     if cu_seqlens is not None and x.shape[0] != 1:
         raise ValueError(f"{_NAME}: with cu_seqlens, x must be [1, T, C], got {list(x.shape)}")
     state = TensorSpec((_sequences(x, cu_seqlens), channels, taps), x.dtype)
     _checks.shaped(_NAME, state.shape, "the sequences and weight", initial_state=initial_state)
     if activation is not None and activation not in ACTIVATIONS:
         raise ValueError(f"{_NAME}: activation must be one of {', '.join(ACTIVATIONS)}, or None, got {activation!r}")
-    outputs = [TensorSpec(x.shape, x.dtype), state if output_final_state else None]
-    return outputs, [x, weight, bias, initial_state, cu_seqlens]
+    return [TensorSpec(x.shape, x.dtype), state if output_final_state else None], specs
 
 
 def _flat(array: Array | None) -> Array | None:
@@ -72,36 +61,22 @@ def _unchanged(state: Array | None, spec: TensorSpec | None) -> Array | None:
     return result
 
 
-def _forward(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    initial: Array | None,
-    offsets: Array | None,
-    *,
-    save: bool,
-    activation: str | None,
-    output_final_state: bool,
-) -> Any:
-    residuals, count = [x, weight, bias, initial, offsets], _sequences(x, offsets)
+def _forward(*arrays: Any, save: bool, activation: str | None, output_final_state: bool) -> Any:
+    x, weight, bias, initial, offsets = arrays
+    count = _sequences(x, offsets)
     state = TensorSpec((count, *weight.shape), x.dtype) if output_final_state else None
     if not (x.size and count):
-        return [host.zeros(x.shape, x.dtype), _unchanged(initial, state)], residuals
+        return [host.zeros(x.shape, x.dtype), _unchanged(initial, state)], arrays
     y, (final,), initial = host.empty(x.shape, x.dtype), allocate([state]), _flat(initial)
     constants = _constants(x, weight.shape[1], count, activation, 64)
     if offsets is not None:
         kernels.fill_gaps(x[0], offsets, initial, out=(y[0], _flat(final)))
     kernels.causal_convolution(x, _flat(weight), bias, initial, offsets, out=(y, _flat(final)), **constants)
-    return [y, final], residuals
+    return [y, final], arrays
 
 
 def _backward(
-    grads: Sequence[Any],
-    residuals: Sequence[Any],
-    wanted: Sequence[TensorSpec | None],
-    *,
-    activation: str | None,
-    output_final_state: bool,
+    grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, *, activation: str | None, **_: Any
 ) -> Any:
     (dy, dfinal), (x, weight, bias, initial, offsets) = grads, residuals
     (batch, tokens, channels), taps, count = x.shape, weight.shape[1], _sequences(x, offsets)

@@ -2,47 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed, torch_peers
+from pantile.ops._formulas import cast_like, library_of
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed, torch_peers, without_none
 from pantile.ops.elementwise.cases import activate
 from pantile.ops.short_convolution import ACTIVATIONS, causal_conv1d
 
 
-@functools.wraps(causal_conv1d)
-def _only_tensors(*tensors: Any, **options: Any) -> Any:
-    y, state = causal_conv1d(*tensors, **options)
-    return y if state is None else (y, state)
+def _by_sequence(dense: Function, x: Any, taps: int, **options: Any) -> Any:
+    """`dense(x, state)` gives the output and the final state of a batch."""
+    xp, state, starts = library_of(x), options.get("initial_state"), options.get("cu_seqlens")
+    shape = len(x) if starts is None else len(starts) - 1, x.shape[2], taps
+    state = xp.zeros(shape, dtype=x.dtype, device=x.device) if state is None else cast_like(state, x)
+    if starts is None:
+        y, final = dense(x, state)
+    else:
+        offsets = starts.tolist()
+        parts = [dense(x[:, a:b], state[n : n + 1]) for n, (a, b) in enumerate(itertools.pairwise(offsets))]
+        before, after = xp.zeros_like(x[:, : offsets[0]]), xp.zeros_like(x[:, offsets[-1] :])
+        y = xp.concatenate([before, *(y for y, _ in parts), after], 1)
+        final = xp.concatenate([final for _, final in parts], 0)
+    return (y, final) if options.get("output_final_state") else y
 
 
-def _by_sequence(library: Any, dense: Function, x: Any, state: Any, cu_seqlens: Any) -> Any:
-    if cu_seqlens is None:
-        return dense(x, state)
-    offsets = cu_seqlens.tolist()
-    parts = [dense(x[:, a:b], state[n : n + 1]) for n, (a, b) in enumerate(itertools.pairwise(offsets))]
-    before, after = library.zeros_like(x[:, : offsets[0]]), library.zeros_like(x[:, offsets[-1] :])
-    y = library.concatenate([before, *(y for y, _ in parts), after], 1)
-    return y, library.concatenate([final for _, final in parts], 0)
-
-
-def reference(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    initial_state: Any = None,
-    cu_seqlens: Any = None,
-    activation: str | None = None,
-    output_final_state: bool = False,
-) -> Any:
-    taps, count = weight.shape[1], len(x) if cu_seqlens is None else len(cu_seqlens) - 1
+def reference(x: Any, weight: Any, bias: Any = None, activation: str | None = None, **options: Any) -> Any:
+    taps = weight.shape[1]
 
     def dense(x: Any, state: Any) -> tuple[Any, Any]:
         inputs = np.concatenate([state.swapaxes(1, 2), x], 1)
@@ -50,24 +41,14 @@ def reference(
         y = y if bias is None else y + bias
         return activate(y, ACTIVATIONS[activation]) if activation else y, inputs[:, -taps:].swapaxes(1, 2)
 
-    state = np.zeros((count, *weight.shape), x.dtype) if initial_state is None else initial_state
-    y, final = _by_sequence(np, dense, x, state, cu_seqlens)
-    return (y, final) if output_final_state else y
+    return _by_sequence(dense, x, taps, **options)
 
 
-def baseline(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    initial_state: Any = None,
-    cu_seqlens: Any = None,
-    activation: str | None = None,
-    output_final_state: bool = False,
-) -> Any:
+def baseline(x: Any, weight: Any, bias: Any = None, activation: str | None = None, **options: Any) -> Any:
     import torch
     import torch.nn.functional as F
 
-    (channels, taps), count = weight.shape, len(x) if cu_seqlens is None else len(cu_seqlens) - 1
+    channels, taps = weight.shape
     filters, shift = weight[:, None].to(x.dtype), None if bias is None else bias.to(x.dtype)
 
     def finish(y: Any) -> Any:
@@ -81,11 +62,9 @@ def baseline(
             return x + filters.sum() + state.sum() + (0 if shift is None else shift.sum()), state
         return finish(F.conv1d(inputs, filters, shift, groups=channels)[..., 1:]), inputs[..., -taps:]
 
-    if initial_state is None and cu_seqlens is None and not output_final_state and x.numel():
+    if x.numel() and not ("initial_state" in options or "cu_seqlens" in options or options.get("output_final_state")):
         return finish(F.conv1d(x.mT, filters, shift, padding=taps - 1, groups=channels)[..., : x.shape[1]])
-    state = x.new_zeros(count, channels, taps) if initial_state is None else initial_state.to(x.dtype)
-    y, final = _by_sequence(torch, dense, x, state, cu_seqlens)
-    return (y, final) if output_final_state else y
+    return _by_sequence(dense, x, taps, **options)
 
 
 def _case(
@@ -108,11 +87,6 @@ def _case(
     return Case(name, inputs, {"activation": activation, "output_final_state": carried}, **rest)
 
 
-def _with(case: Case, name: str, options: dict[str, Any] | None = None, **inputs: Any) -> Case:
-    changed = {**case.options, **(options or {})}
-    return replace(case, name=f"{case.name}, {name}", inputs={**case.inputs, **inputs}, options=changed)
-
-
 def _timed(case: Case, backward: bool = False, **rest: Any) -> Benchmark:
     sizes = {name: math.prod(spec.shape) for name, spec in case.specs.items()}
     moved = sizes["x"] * (5 if backward else 2) + sizes["weight"] + 2 * sizes.get("initial_state", 0)
@@ -127,7 +101,7 @@ _WIDE: dict[str, Any] = {"weight": Input((24, 4), pt.float32, scale=0.5), "bias"
 ENTRIES = [
     Entry(
         "causal_conv1d",
-        _only_tensors,
+        without_none(causal_conv1d),
         reference,
         baseline,
         shaped=lambda rows, columns: _case((rows, 6, columns), carried=True),
@@ -138,10 +112,10 @@ ENTRIES = [
             _case((3, 1, 1040), carried=True, bias=False, activation="swish"),
             _case((2, 0, 8), carried=True),
             _case((1, 131, 9), 3, None, carried=True, dtype=pt.float32),
-            _with(_case((1, 20, 8), 2, offsets=[0, 0, 1, 20], index=pt.int64), "final", {"output_final_state": True}),
+            _case((1, 20, 8), 2, offsets=[0, 0, 1, 20], index=pt.int64).variant("final", output_final_state=True),
             _case((2, 19, 8), 1, "relu", carried=True, dtype=pt.float16),
             _case((1, 70, 8), 11, "tanh", carried=True, offsets=[0, 5, 70]),
-            _with(_case((2, 5, 24), activation="gelu"), "float32 parameters", **_WIDE),
+            _case((2, 5, 24), activation="gelu").variant("float32 parameters", **_WIDE),
         ],
         large_cases=[
             _case((4, 2051, 4104), quick=True),
@@ -150,18 +124,18 @@ ENTRIES = [
             _case((2, 700, 520), 32, "gelu_tanh", carried=True, dtype=pt.float32),
         ],
         refusals=[
-            Refusal("x", _with(_SMALL, "no batch", x=(3, 8))),
-            Refusal("x", _with(_VARLEN, "in a batch", x=(2, 9, 8))),
-            Refusal("weight", _with(_SMALL, "Conv1d's weight", weight=(8, 1, 4))),
-            Refusal("weight", _with(_SMALL, "too few channels", weight=(4, 8))),
+            Refusal("x", _SMALL.variant("no batch", x=(3, 8))),
+            Refusal("x", _VARLEN.variant("in a batch", x=(2, 9, 8))),
+            Refusal("weight", _SMALL.variant("Conv1d's weight", weight=(8, 1, 4))),
+            Refusal("weight", _SMALL.variant("too few channels", weight=(4, 8))),
             Refusal("weight", _case((2, 3, 8), 0)),
             Refusal("weight", _case((2, 3, 8), 33)),
-            Refusal("bias", _with(_SMALL, "a short bias", bias=(4,))),
-            Refusal("activation", _with(_SMALL, "an unknown activation", {"activation": "mish"})),
-            Refusal("initial_state", _with(_SMALL, "a short state", initial_state=(2, 8, 3))),
-            Refusal("initial_state", _with(_VARLEN, "one state", initial_state=(1, 8, 4))),
-            Refusal("cu_seqlens", _with(_VARLEN, "floating offsets", cu_seqlens=(3,))),
-            Refusal("cu_seqlens", _with(_VARLEN, "no offsets", cu_seqlens=Input((0,), pt.int32))),
+            Refusal("bias", _SMALL.variant("a short bias", bias=(4,))),
+            Refusal("activation", _SMALL.variant("an unknown activation", activation="mish")),
+            Refusal("initial_state", _SMALL.variant("a short state", initial_state=Input((2, 8, 3)))),
+            Refusal("initial_state", _VARLEN.variant("one state", initial_state=Input((1, 8, 4)))),
+            Refusal("cu_seqlens", _VARLEN.variant("floating offsets", cu_seqlens=(3,))),
+            Refusal("cu_seqlens", _VARLEN.variant("no offsets", cu_seqlens=Input((0,), pt.int32))),
         ],
         benchmarks=[
             _timed(_case((4, 4096, 8192), bias=False), quick=True),

@@ -48,10 +48,8 @@ def _case(*shape: int, dim: int = -1, masked: bool = False, **rest: Any) -> Case
 
 
 def _timed(*shape: int, backward: bool = False, quick: bool = False) -> Benchmark:
-    count = math.prod(shape)
-    return Benchmark(
-        _case(*shape), (9 if backward else 5) * count, (10 if backward else 4) * count, backward, quick=quick
-    )
+    count, (flops, moved) = math.prod(shape), (9, 10) if backward else (5, 4)
+    return Benchmark(_case(*shape), flops * count, moved * count, backward, quick=quick)
 
 
 ENTRIES = [
