@@ -26,7 +26,7 @@ def remove_dead(body: Block, keeps: Callable[[str], bool] = lasts) -> None:
             return *around[item][-1:], *(controls(item) if item.blocks else (*item.operands, *item.results))
         return *([item.op] if item.op else ()), *feeds.get(item, ()), *extents(item)
 
-    live = closure((op for op in around if keeps(op.name)), needs)
+    live: set[Op | Value] = closure((op for op in around if keeps(op.name)), needs)
     for block in (body, *(block for op in around for block in op.blocks)):
         block.ops = [op for op in block.ops if op in live]
     for op in (op for op in around if op.blocks and op.results):
