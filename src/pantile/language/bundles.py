@@ -7,10 +7,9 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from inspect import Parameter
 from types import FunctionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 from pantile.language import signature as grammar
 
@@ -57,8 +56,7 @@ def _class_of(function: FunctionType, annotation: Any) -> Any:
     return next(filter(_is_named_tuple, (get_origin(each) or each for each in found)), None)
 
 
-@dataclass(frozen=True)
-class _Slot:
+class _Slot(NamedTuple):
     """A positional parameter as it was written. `kind` is its class, if it is a bundle."""
 
     name: str
@@ -211,4 +209,5 @@ def _renamed(text: str, names: Mapping[str, str]) -> str:
 
 
 def has_bundles(function: FunctionType, parameters: Sequence[Parameter]) -> bool:
-    return any(p.kind != p.KEYWORD_ONLY and _class_of(function, p.annotation) for p in parameters)
+    annotations = {id(p.annotation): p.annotation for p in parameters if p.kind != p.KEYWORD_ONLY}
+    return any(_class_of(function, annotation) for annotation in annotations.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -108,8 +108,8 @@ class Definition:
             ]
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
-        self.operands = tuple(replace(x, name=p.name) for x, p in zip(parsed, positional))
-        self._labelled = [replace(x, dtype=x.dtype and self.label(x.dtype)) for x in parsed]
+        self.operands = tuple(x._replace(name=p.name) for x, p in zip(parsed, positional))
+        self._labelled = [x._replace(dtype=x.dtype and self.label(x.dtype)) for x in parsed]
         self.inputs, self.outputs = self.operands[: len(inputs)], self.operands[len(inputs) :]
         given = {dim for operand in self.inputs for dim in operand.dims}
         given |= {name for dim in given for name in grammar.names(dim)}

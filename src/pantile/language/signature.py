@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _NAME = r"[A-Za-z_]\w*"
 _DIM = re.compile(rf"({_NAME}|\d+)([-+*/]({_NAME}|\d+))*")
@@ -12,8 +13,7 @@ _SUM, _PRODUCT = re.compile(r"(.+)([-+])(.+)"), re.compile(r"(.+)([*/])(.+)")
 _ENTRY = re.compile(rf"(?P<dims>[^:=]*?)\s*(?::\s*(?P<dtype>{_NAME}))?\s*(?P<zeroed>=\s*0)?")
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(NamedTuple):
     """One tensor of a signature. `dims` leaves out the leading `...` that `batched` stands for."""
 
     name: str
@@ -50,10 +50,12 @@ def join(inputs: list[str], outputs: list[str], derived: list[str]) -> str:
     return f"{sides}; {' '.join(derived)}" if derived else sides
 
 
+@functools.lru_cache(maxsize=4096)
 def _tight(text: str) -> str:
     return re.sub(r"\s*([-+*/])\s*", r"\1", text).strip()
 
 
+@functools.lru_cache(maxsize=4096)
 def parse(entry: str, name: str, *, output: bool) -> Operand:
     """Reads one entry, such as `... m n: float32 = 0`."""
     plain = _tight(entry.replace("?", " ").replace("!", " "))
@@ -87,9 +89,10 @@ def terms(dim: str) -> tuple[str, str | None, str | None]:
     return (match[1], match[2], match[3]) if match else (dim, None, None)
 
 
-def names(dim: str) -> list[str]:
+@functools.lru_cache(maxsize=4096)
+def names(dim: str) -> tuple[str, ...]:
     """The names that a dimension is made of."""
-    return re.findall(_NAME, dim)
+    return tuple(re.findall(_NAME, dim))
 
 
 def evaluate(dim: str, sizes: Mapping[str, int]) -> int | None:
