@@ -1,4 +1,5 @@
 import re
+from types import FunctionType
 
 import pytest
 
@@ -6,6 +7,8 @@ import pantile as pt
 from pantile.language.binding import Spec
 from pantile.language.context import whole_tile
 from pantile.language.definition import Definition
+from pantile.runtime.steps import KERNELS
+from pantile.tools.tune.stale import library_kernels
 
 
 def three(a, b, c, scale=1.0, *, kind=None):
@@ -97,3 +100,13 @@ def test_buckets_of_whole_dimensions():
     sizes = [0, 1, 3, 16, 17, 80, 129, 576, 4096, 4097]
     assert [whole_tile(size, None).tile for size in sizes] == [1, 1, 4, 16, 32, 80, 160, 640, 4096, 5120]
     assert [whole_tile(100, scheduled).tile for scheduled in (64, 256)] == [112, 256]
+
+
+def test_only_the_librarys_signatures_wait_for_their_first_use():
+    with pytest.raises(ValueError, match="is not a dimension"):
+        pt.kernel("m, m% -> m")(three)
+    waiting = pt.kernel("m, m% -> m")(FunctionType(three.__code__, {"__name__": "pantile.ops.made_up"}))
+    KERNELS.discard(waiting)
+    with pytest.raises(ValueError, match="is not a dimension"):
+        waiting(None, None)
+    assert library_kernels()["pantile.copy_elements"]  # which parses them all

@@ -61,7 +61,7 @@ def test_copies_keep_strides_and_alignment(monkeypatch, view):
 def test_replays_are_interleaved_with_a_rest_and_the_median_ignores_outliers():
     clock, noisy = Meter(), iter([9.0, 1.0, 1.0, 0.1, 1.0, 9.0, 1.0])
     replays = {"a": lambda: clock.events.append("a") or next(noisy), "b": lambda: clock.events.append("b") or 2.0}
-    timings = timing.interleave(clock, replays)
+    timings = timing.interleave(clock.rest, replays)
     assert {name: (t.seconds, len(t.samples)) for name, t in timings.items()} == {"a": (1.0, 7), "b": (2.0, 7)}
     assert clock.events[::2] == ["rest"] * 14
     assert clock.events[1:8:2] == ["a", "b", "b", "a"]

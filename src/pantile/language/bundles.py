@@ -208,6 +208,9 @@ def _renamed(text: str, names: Mapping[str, str]) -> str:
     return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
 
 
-def has_bundles(function: FunctionType, parameters: Sequence[Parameter]) -> bool:
-    annotations = {id(p.annotation): p.annotation for p in parameters if p.kind != p.KEYWORD_ONLY}
+def has_bundles(function: object) -> bool:
+    if not isinstance(function, FunctionType):
+        return False
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    annotations = {id(each): each for each in map(function.__annotations__.get, positional)}
     return any(_class_of(function, annotation) for annotation in annotations.values())

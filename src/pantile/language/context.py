@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pantile.ir import integers
 from pantile.ir.builder import Builder
@@ -24,6 +24,7 @@ from pantile.language.origins import Blame, Origin, Pick, Use
 from pantile.language.reads import Reads
 from pantile.language.signature import batch_dim
 
+T = TypeVar("T")
 _OVERRUN = 8  # a cluster runs fewer than this many programs past the last tile
 
 
@@ -177,24 +178,21 @@ def _stays(name: str) -> bool:
     return name != "load" and OPS[name].effects not in (Effect.NONE, Effect.NESTED)
 
 
-_CURRENT: ContextVar[Context | None] = ContextVar("pantile_trace", default=None)
+tracing: ContextVar[Context | None] = ContextVar("pantile_trace", default=None)
 
 
 @contextmanager
-def activate(context: Context) -> Iterator[None]:
-    token = _CURRENT.set(context)
+def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    """Gives a context variable this value during the block."""
+    token = variable.set(value)
     try:
-        yield
+        yield value
     finally:
-        _CURRENT.reset(token)
-
-
-def active() -> Context | None:
-    return _CURRENT.get()
+        variable.reset(token)
 
 
 def current() -> Context:
-    context = _CURRENT.get()
+    context = tracing.get()
     if context is None:
         raise RuntimeError("this is part of the kernel language, and only works inside a function under @pt.kernel")
     return context

@@ -16,7 +16,7 @@ from pantile.language import signature as grammar
 from pantile.language import source
 from pantile.language.binding import Binder, Binding, Shaped, Spec
 from pantile.language.bundles import Bundles, has_bundles
-from pantile.language.context import Context, Tiling, Whole, activate, whole_tile
+from pantile.language.context import Context, Tiling, Whole, setting, tracing, whole_tile
 from pantile.language.functions import Function
 from pantile.language.tensors import Tensor
 from pantile.language.tiles import Tile
@@ -95,7 +95,7 @@ class Definition:
         entries = inputs + results
         if len(positional) < len(entries):
             raise TypeError(f"{self.name}: {signature!r} has {len(entries)} tensors, but it takes {len(positional)}")
-        self.bundles = Bundles(function, parameters, inputs, results) if has_bundles(function, parameters) else None
+        self.bundles = Bundles(function, parameters, inputs, results) if has_bundles(function) else None
         self._labels = self.bundles.labels if self.bundles else {}
         if self.bundles:
             parameters, inputs, results = self.bundles.parameters, self.bundles.inputs, self.bundles.outputs
@@ -279,7 +279,7 @@ class Definition:
             if isinstance(value, Function) and value.tensors:
                 own = {key: Tensor(present[_bound_name(name, key)], key, bound_to=name) for key in value.tensors}
                 options[name] = value.bind(**own)
-        with activate(context):
+        with setting(tracing, context):
             flat: dict[str, Any] = {x.name: handles.get(x.name) for x in self.operands}
             flat.update((scalar.name, Tile(context.argument(scalar.name))) for scalar in self.scalars)
             arguments = self.bundles.arguments(flat) if self.bundles else [*flat.values()]

@@ -105,7 +105,6 @@ class _Tangents:
 
     def __init__(self, variable: Value) -> None:
         self.known: dict[Value, Operand | None] = {variable: 1.0}
-        self.variable = variable
 
     def of(self, value: Value) -> Operand | None:
         if value not in self.known:

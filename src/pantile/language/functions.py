@@ -11,7 +11,7 @@ from typing import Any
 
 from pantile.language import source
 from pantile.language.content import Description
-from pantile.language.context import active
+from pantile.language.context import tracing
 from pantile.language.reach import Wrapper
 
 
@@ -55,7 +55,7 @@ class Function(Wrapper):
         return bound
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        context = active()
+        context = tracing.get()
         if context is None:
             return self.__wrapped__(*args, **self._tensors, **kwargs)
         return context.call(context.reads.watch(self.__wrapped__), *args, **self._tensors, **kwargs)

@@ -306,12 +306,7 @@ class Tile:
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
-
-    def __eq__(self, other: object) -> Tile:  # type: ignore[override]
-        return binary("eq", self, other)
-
-    def __ne__(self, other: object) -> Tile:  # type: ignore[override]
-        return binary("ne", self, other)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
 
 def _check_live(extent: Tile, axis: Axis, index: int) -> None:

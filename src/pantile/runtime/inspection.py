@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 
 from pantile import targets
+from pantile.language.context import setting
 from pantile.language.functions import Function
 from pantile.runtime import frameworks, replay
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.kernel import default_target, stand_in
 from pantile.runtime.operator import REGISTRY
-from pantile.runtime.recorder import Plan, record
+from pantile.runtime.recorder import Plan, recording
 from pantile.runtime.spec import TensorSpec
 from pantile.runtime.steps import KERNELS
 from pantile.targets import Target
@@ -96,10 +97,7 @@ def record_call(
 ) -> Plan:
     """The plan of a call, made with no data. The memory of each tensor is named after its parameter."""
     stand = partial(stand_in, getattr(function, "__name__", "call"))
-
-    def code(_: object) -> list[Any]:
+    with setting(recording, Plan(target, backward)) as plan:
         positional, named = map_tensors(function, args, kwargs, stand)
         function(*positional, **named)
-        return []
-
-    return record(code, [], target, backward)
+    return plan

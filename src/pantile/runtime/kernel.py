@@ -12,14 +12,15 @@ from typing import Any
 from pantile import targets
 from pantile.backends import device
 from pantile.ir.dtypes import DType, bool_
-from pantile.language.definition import Definition
+from pantile.language.bundles import has_bundles
+from pantile.language.context import setting
 from pantile.runtime import frameworks
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.frameworks import Deferred, Entry, Form, Underivable
 from pantile.runtime.movement import clear
 from pantile.runtime.plans import Keep, Plans
-from pantile.runtime.recorder import Late, Plan, current, record, recording
+from pantile.runtime.recorder import Late, Plan, current, recording
 from pantile.runtime.spec import TensorSpec, as_dtype, is_dtype, row_major
 from pantile.runtime.steps import Candidates, Recordable, Scheduler
 from pantile.runtime.tables import freeze, rebind
@@ -59,8 +60,10 @@ def kernel(
         raise TypeError(f'a kernel needs a signature, as in @pt.kernel("m k, k n -> m n"), got {signature!r}')
 
     def define(function: Callable[..., Any]) -> Kernel:
-        definition = Definition(function, signature, outputs=outputs, threads=threads)
-        return (_BundledKernel if definition.bundles else Kernel)(definition, schedule, candidates)
+        kind = _BundledKernel if has_bundles(function) else Kernel
+        made = kind(function, signature, schedule, candidates, outputs=outputs, threads=threads)
+        functools.update_wrapper(made, function, updated=())
+        return made
 
     return define
 
@@ -73,14 +76,11 @@ class Kernel(Recordable):
     call. JAX arrays never change, so there the new values of the inputs marked `!` follow the outputs.
     """
 
-    def __init__(
-        self, definition: Definition, schedule: Scheduler | None = None, candidates: Candidates | None = None
-    ) -> None:
-        functools.update_wrapper(self, definition.function, updated=())
-        super().__init__(definition, schedule, candidates)
-        names = [operand.name for operand in definition.operands]
-        written = [position for position, operand in enumerate(definition.operands) if operand.written]
-        self._underivable = Underivable(definition.name, _NO_GRADIENT, names, written)
+    @functools.cached_property
+    def _underivable(self) -> Underivable:
+        operands = self._definition.operands
+        written = [position for position, operand in enumerate(operands) if operand.written]
+        return Underivable(self.name, _NO_GRADIENT, [operand.name for operand in operands], written)
 
     def _forget(self) -> None:
         self._plans = Plans(self.name, may_write=True)
@@ -184,18 +184,13 @@ class Kernel(Recordable):
         chosen = default_target() if target is None else targets.find(target)
         tensors, scalars, dtypes, constants = self._arrange(args, kwargs)
         arrays = {name: None if x is None else stand_in(self.name, name, x) for name, x in tensors.items()}
-        found: list[Compiled] = []
-
-        def code(_: object) -> list[Array | None]:
-            found.append(self._record(current(), arrays, scalars, dtypes, constants)[0])
-            return []
-
-        record(code, [], chosen)
-        if found[0]._backend.can_compile(chosen):
-            build(found)
+        with setting(recording, Plan(chosen)) as plan:
+            compiled = self._record(plan, arrays, scalars, dtypes, constants)[0]
+        if compiled._backend.can_compile(chosen):
+            build([compiled])
         else:
-            _ = found[0].source  # all but the machine code can be had without the vendor's compiler
-        return found[0]
+            _ = compiled.source  # all but the machine code can be had without the vendor's compiler
+        return compiled
 
     def _clear(self, plan: Plan, array: Array) -> None:
         memory = array.memory

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from pantile import language as pt
 from pantile.ir.schedule import Schedule
-from pantile.language.definition import Definition
 from pantile.runtime.array import Array, collapse, empty
 from pantile.runtime.recorder import current, target
 from pantile.runtime.spec import Call
@@ -36,11 +34,8 @@ def zero_elements(destination: Any) -> None:
     destination[..., m, n] = pt.zeros((m, n), destination.dtype)
 
 
-@functools.cache
-def kernels() -> tuple[Recordable, Recordable]:
-    """The two above. They are defined on first use, since that reads this file."""
-    copying, zeroing = Definition(copy_elements, "... m n -> ... m n"), Definition(zero_elements, "-> ... m n")
-    return Recordable(copying, _tiles, None), Recordable(zeroing, _tiles, None)
+_COPY = Recordable(copy_elements, "... m n -> ... m n", _tiles, None)
+_ZERO = Recordable(zero_elements, "-> ... m n", _tiles, None)
 
 
 def _matrices(destination: Array, *others: Array) -> list[Array]:
@@ -64,14 +59,14 @@ def copy(source: Array, out: Array | None = None, dtype: Any = None) -> Array:
         if 1 in origin.strides[:-2] and origin.strides[-1] != 1:
             axis = origin.strides.index(1)
             into, origin = into.movedim(axis, -2), origin.movedim(axis, -2)
-        kernels()[0]._record(current(), {"source": origin, "destination": into}, {}, {}, {})
+        _COPY._record(current(), {"source": origin, "destination": into}, {}, {}, {})
     return out
 
 
 def clear(array: Array) -> None:
     """Writes zeros."""
     if array.size:
-        kernels()[1]._record(current(), {"destination": _matrices(array)[0]}, {}, {}, {})
+        _ZERO._record(current(), {"destination": _matrices(array)[0]}, {}, {}, {})
 
 
 Array._copy = copy

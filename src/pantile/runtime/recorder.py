@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from pantile.language.context import setting
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.spec import row_major
@@ -89,12 +90,8 @@ def target() -> Target | None:
 
 
 def record(code: HostCode, arguments: list[Array | None], target: Target | None, backward: bool = False) -> Plan:
-    plan = Plan(target, backward)
-    token = recording.set(plan)
-    try:
+    with setting(recording, Plan(target, backward)) as plan:
         results = code(arguments)
-    finally:
-        recording.reset(token)
     # An allocation that is returned in another shape is made in that shape, which saves a view on every call.
     for array in reversed([*arrays_in(results)]):
         if covers_allocation(array):
@@ -103,11 +100,11 @@ def record(code: HostCode, arguments: list[Array | None], target: Target | None,
     return plan
 
 
-def arrays_in(result: Result) -> Iterator[Array]:
+def arrays_in(result: object) -> Iterator[Array]:
     if isinstance(result, Array):
         yield result
-    elif result is not None:
-        for each in result:
+    elif isinstance(result, tuple | list | dict):
+        for each in result.values() if isinstance(result, dict) else result:
             yield from arrays_in(each)
 
 

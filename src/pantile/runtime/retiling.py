@@ -20,6 +20,7 @@ from pantile.ir.errors import CompileError
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.ops.elementwise import COMPARISONS
 from pantile.ir.program import Arguments
+from pantile.ir.rewrite import blocks
 from pantile.language import signature
 from pantile.language.definition import Traced
 from pantile.language.origins import Blame
@@ -134,8 +135,7 @@ class _Trial:
             traced = self._trace(self.sizes, tiles, {name: 4 * tile for name, tile in self.tiles.items()})
         except Exception:  # a kernel may raise what it likes at tiles that it does not take
             return None
-        body = traced.program.body
-        for block in [body, *(block for op in body.walk() for block in op.blocks)]:
+        for block in blocks(traced.program.body):
             block.ops = [op for op in block.ops if OPS[op.name].effects != Effect.ORDERED]  # prints and checks
         return traced
 

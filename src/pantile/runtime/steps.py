@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from pantile.ir.dtypes import DType
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Schedule
+from pantile.language import source
 from pantile.language.definition import Definition
+from pantile.language.purity import is_pantiles
 from pantile.language.reach import watch_call
 from pantile.runtime.array import Array, empty, zeros
 from pantile.runtime.compiled import Compiled
@@ -35,10 +38,21 @@ KERNELS: weakref.WeakSet[Recordable] = weakref.WeakSet()
 class Recordable:
     """A kernel as far as plans need one. `Kernel` adds the calls on real tensors, which need the runtime's own."""
 
-    def __init__(self, definition: Definition, schedule: Scheduler | None, candidates: Candidates | None) -> None:
-        self._definition = definition
-        self._variants = Variants(definition, schedule)
+    def __init__(
+        self, function: Any, signature: str, schedule: Scheduler | None, candidates: Candidates | None, **options: Any
+    ) -> None:
+        self._variants = Variants(functools.partial(Definition, function, signature, **options), schedule)
+        if inspect.isfunction(function) and is_pantiles(function):
+            source.remember(function)
+        else:
+            _ = self._definition  # so that a user's mistake is raised where the kernel is defined
+        self.name: str = function.__name__
         self._adopt(schedule, candidates)
+
+    @functools.cached_property
+    def _definition(self) -> Definition:
+        """The library's are parsed on first use, since a program calls few of its kernels."""
+        return self._variants.definition
 
     def _adopt(self, schedule: Scheduler | None, candidates: Candidates | None) -> None:
         if not (schedule is None or isinstance(schedule, Schedule) or callable(schedule)):
@@ -55,10 +69,6 @@ class Recordable:
 
     def _forget(self) -> None:
         """Drops the plans of its own calls, so that each chooses its schedule again."""
-
-    @property
-    def name(self) -> str:
-        return self._definition.name
 
     def _clear(self, plan: Plan, array: Array) -> None:
         """Zeroes an output that the caller gave."""

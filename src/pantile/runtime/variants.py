@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from pantile import backends
@@ -73,12 +74,15 @@ class _Trace:
 class Variants:
     """The traces of one definition, which every kernel made by `using` shares. `own` is the schedule it came with."""
 
-    def __init__(self, definition: Definition, own: object = None) -> None:
-        self.definition = definition
+    def __init__(self, define: Callable[[], Definition], own: object) -> None:
+        self._define = define
         self.fixed: Mapping[str, int] = own.tile if isinstance(own, Schedule) else {}
         self._traces: dict[Hashable, list[_Trace]] = {}
         self._findings: dict[Hashable, tuple[Traced, Findings]] = {}
-        self._written = {operand.name for operand in definition.operands if operand.written}
+
+    @cached_property
+    def definition(self) -> Definition:
+        return self._define()
 
     def select(
         self,
@@ -91,8 +95,9 @@ class Variants:
     ) -> tuple[Compiled, Callable[[], bool]]:
         """The program for this call, and a check that nothing it read has changed. No target means the interpreter."""
         sizes, name = binding.sizes, self.definition.name
+        written = {operand.name for operand in self.definition.operands if operand.written}
         params = {
-            key: TensorParam(key, x.dtype, binding.dims[key], classify(x), x.aligned, key in self._written)
+            key: TensorParam(key, x.dtype, binding.dims[key], classify(x), x.aligned, key in written)
             for key, x in arrays.items()
         }
         backend, wanted = backends.find(target), schedule

@@ -51,13 +51,11 @@ class Timing:
         return (max(self.samples) - min(self.samples)) / self.seconds
 
 
-class Resting(Protocol):
+class Clock(Protocol):
+    """All that timing needs from a device."""
+
     def rest(self) -> None:
         """Lets the device idle for a moment."""
-
-
-class Clock(Resting, Protocol):
-    """All that timing needs from a device."""
 
     def capture(self, jobs: Sequence[Job]) -> Replay:
         """Records the jobs. The result runs them from a cold L2, and returns the seconds that they took."""
@@ -146,16 +144,12 @@ def private_copy(value: Any) -> Any:
     return memory.as_strided(value.shape, value.stride(), lead).requires_grad_(value.requires_grad)
 
 
-def _tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    return [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-
-
 def rotation(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Arguments]:
     """Sets of arguments to go through in turn. The copies are private because some functions overwrite their inputs.
 
     Inputs too small to fill the rotation in MOST_CALLS calls are each read once a replay, and replays start cold.
     """
-    size = sum(tensor.numel() * tensor.element_size() for tensor in _tensors(args, kwargs))
+    size = sum(x.numel() * x.element_size() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
     copies = min(ROTATION_BYTES // size + 1, MOST_CALLS) if size else 1
     return [_copies(args, kwargs) for _ in range(copies)]
 
@@ -221,14 +215,14 @@ def _in_laps(clock: Clock, jobs: list[Job], last: Job) -> tuple[Replay, int]:
     return lambda: replay() / (len(jobs) * laps), laps  # naming `jobs` keeps the graph's inputs alive
 
 
-def interleave(clock: Resting, replays: Mapping[str, Replay]) -> dict[str, Timing]:
-    """Times the replays in turn, starting with another one each round."""
+def interleave(rest: Callable[[], None], replays: Mapping[str, Replay]) -> dict[str, Timing]:
+    """Times the replays in turn, each after a rest, starting with another one each round."""
     names = list(replays)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for lap in range(ROUNDS):
         for place in range(len(names)):
             name = names[(lap + place) % len(names)]
-            clock.rest()
+            rest()
             samples[name].append(replays[name]())
     return {name: Timing(tuple(times)) for name, times in samples.items()}
 
@@ -265,7 +259,7 @@ def benchmark(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tim
 
 def _audited(clock: Clock, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Timing:
     recording = record(clock, function, args, kwargs)
-    timing = interleave(clock, {"": recording})[""]
+    timing = interleave(clock.rest, {"": recording})[""]
     try:
         findings = list(audit(clock, recording)) if isinstance(clock, Auditable) else []
     except Exception as error:  # such as too little memory for more copies: the time may still be sound

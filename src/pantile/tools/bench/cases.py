@@ -11,21 +11,17 @@ import torch
 from pantile.bench.results import OURS, PASSED, SKIPPED, Row, describe
 from pantile.ops._registry import Benchmark, Entry
 from pantile.testing.accuracy import measure
-from pantile.testing.audit import Auditable, Refused, audit
+from pantile.testing.audit import Auditable, Refused, audit, tensors_in
 from pantile.testing.data import make_inputs
 from pantile.testing.timing import Clock, Recording, Timing, interleave, record
 from pantile.tools.verify import memory
-
-
-def _outputs(result: Any) -> list[torch.Tensor]:
-    return list(result) if isinstance(result, tuple | list) else [result]
 
 
 def make_gradients(entry: Entry, benchmark: Benchmark, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
     """A random gradient for each output, if the case has a backward pass."""
     if not benchmark.backward:
         return []
-    return [torch.randn_like(out) for out in _outputs(entry.function(**tensors, **benchmark.case.options))]
+    return [torch.randn_like(out) for out in tensors_in(entry.function(**tensors, **benchmark.case.options))]
 
 
 def as_job(function: Callable[..., Any], benchmark: Benchmark, *, everything: bool = False) -> Callable[..., Any]:
@@ -41,7 +37,7 @@ def as_job(function: Callable[..., Any], benchmark: Benchmark, *, everything: bo
     def both(*gradients: torch.Tensor, **tensors: torch.Tensor) -> Any:
         # Fresh leaves tie the backward pass to the stream of this call, as a graph capture needs.
         leaves = {name: t.detach().requires_grad_() for name, t in tensors.items() if t.is_floating_point()}
-        outputs = _outputs(forward(**tensors | leaves))
+        outputs = tensors_in(forward(**tensors | leaves))
         found = torch.autograd.grad(outputs, list(leaves.values()), gradients, allow_unused=True)
         return (*outputs, *found) if everything else found
 
@@ -86,7 +82,7 @@ def time_case(
                 row.problems[name] = f"does not apply ({error})"
             except Exception as error:
                 row.problems[name] = failure(error)
-        timings = interleave(clock, replays)
+        timings = interleave(clock.rest, replays)
     except Exception as error:
         row.error = failure(error) if isinstance(error, Refused) or memory.is_exhausted(error) else describe(error)
         return row

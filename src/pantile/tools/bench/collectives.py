@@ -40,7 +40,7 @@ def measure(size: int, clock: timing.Clock, device: str) -> Row:
         return row
     implementations: dict[str, Function] = {OURS: distributed.all_reduce, peer: dist.all_reduce}
     replays = {name: clock.capture([partial(f, x) for x in xs]) for name, f in implementations.items()}
-    found = timing.interleave(clock, replays)
+    found = timing.interleave(clock.rest, replays)
     distributed.synchronize()
     seconds = torch.tensor([found[name].seconds / CALLS for name in implementations], device=device)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)

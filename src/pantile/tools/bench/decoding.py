@@ -159,7 +159,7 @@ class Decoding:
                     rows[name].error = failure(error) if isinstance(error, Refused) else describe(error)
                 for row in () if name in rows else rows.values():
                     row.problems[name] = failure(error)
-        timings = interleave(clock, {name: replay for name, (replay, _) in replays.items()})
+        timings = interleave(clock.rest, {name: replay for name, (replay, _) in replays.items()})
         for name, (replay, steps) in replays.items():
             audit = partial(_audit, model, ids[:, : self.context], steps, replay)
             verdict = verdict_of(audit) if audited and isinstance(clock, Auditable) else None

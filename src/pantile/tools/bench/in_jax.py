@@ -31,11 +31,6 @@ PEER_TOLERANCE = 0.03  # of the largest value: bfloat16's rounding is well insid
 _GROUPS = {PYTORCH: "JAX against PyTorch", CUDNN: "JAX against cuDNN"}
 
 
-class _Rests:
-    def rest(self) -> None:
-        time.sleep(REST)
-
-
 def _named(case: str, peer: str) -> str:
     return f"{case}, {_GROUPS[peer]}"
 
@@ -140,7 +135,7 @@ def measure(choice: Choice, device: str) -> list[Row]:
     each, timings, rows = choice.benchmark, {}, []
     shared = Row(choice.operator, each.name, "", each.bound, each.flops, each.bytes)
     try:
-        timings = timing.interleave(_Rests(), prepare(choice, device, shared))
+        timings = timing.interleave(partial(time.sleep, REST), prepare(choice, device, shared))
     except Exception as error:
         shared.error = describe(error)
     if OURS in timings:

@@ -29,13 +29,14 @@ def _bandwidth(clock: Clock, device: str, elements: int) -> float:
     kernels = {str(tile): copy.using(pt.Schedule(tile={"n": tile})) for tile in COPY_TILES}
     if not all(torch.equal(kernel(x), x) for kernel in kernels.values()):
         raise ArithmeticError("the copy kernel gave a wrong result")
-    timings = interleave(clock, {name: record(clock, kernel, [x], {}) for name, kernel in kernels.items()})
+    timings = interleave(clock.rest, {name: record(clock, kernel, [x], {}) for name, kernel in kernels.items()})
     return 2 * x.nbytes / min(timing.seconds for timing in timings.values())
 
 
 def _flops(clock: Clock, device: str, side: int) -> float:
     operands = [torch.randn(side, side, dtype=torch.bfloat16, device=device) for _ in range(2)]
-    return 2 * side**3 / interleave(clock, {"": record(clock, torch.nn.functional.linear, operands, {})})[""].seconds
+    replay = record(clock, torch.nn.functional.linear, operands, {})
+    return 2 * side**3 / interleave(clock.rest, {"": replay})[""].seconds
 
 
 def measure_roofs(clock: Clock, device: str, *, elements: int = 1 << 29, side: int = 8192) -> Roofs:

@@ -202,10 +202,8 @@ def _list(choices: list[Choice], json: bool) -> None:
     if json:
         print_json({"cases": [dict(zip(("operator", "case", "group", "peers"), each, strict=True)) for each in cases]})
         return
-    rows = table("operator", "case", "group", "peers")
-    for operator, name, group, peers in cases:
-        rows.add_row(operator, name, group, ", ".join(peers))
-    console().print(rows)
+    rows = [(operator, name, group, ", ".join(peers)) for operator, name, group, peers in cases]
+    console().print(table("operator", "case", "group", "peers", rows=rows))
 
 
 def measure(run: Run, output: Path | None = None, earlier: Report | None = None) -> Report:

@@ -43,10 +43,8 @@ def show_report(report: Report) -> None:
     out = console()
     out.print(_heading(report), style="bold")
     if report.rows:
-        rows = table("operator", "case", ">µs", ">rate", ">of roof", "fastest peer", ">µs", ">ratio")
-        for row in report.rows:
-            rows.add_row(row.operator, row.case, *cells(row, report.roofs))
-        out.print(rows)
+        found = [(row.operator, row.case, *cells(row, report.roofs)) for row in report.rows]
+        out.print(table("operator", "case", ">µs", ">rate", ">of roof", "fastest peer", ">µs", ">ratio", rows=found))
     for group, mean in report.means().items():
         line = f"{group}: geometric mean {mean.geometric:.3f}, lowest {mean.lowest:.3f}, over {mean.cases} cases"
         out.print(line + (f" ({mean.missing} more have no ratio)" if mean.missing else ""), style="bold")

@@ -31,10 +31,8 @@ def _show_traffic(counts: list[int], reason: str, json: bool) -> None:
     if json:
         print_json({"machine": machine.describe(), "skipped": reason, "rows": [], "traffic": lines})
         return
-    rows = table(">ranks", ">bytes", "algorithm", ">bytes read from peers", ">flag round trips")
-    for line in lines:
-        rows.add_row(*map(str, line.values()))
-    console().print(rows)
+    rows = [[*map(str, line.values())] for line in lines]
+    console().print(table(">ranks", ">bytes", "algorithm", ">bytes read from peers", ">flag round trips", rows=rows))
 
 
 def bench_all_reduce(output: Path | None, force: bool, json: bool) -> int:

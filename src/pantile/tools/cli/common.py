@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -81,11 +81,13 @@ class _Table(Table):
             yield Text("; ".join(fields), style=look.style or "", end="\n\n")
 
 
-def table(*columns: str) -> Table:
+def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
     """A column whose name starts with ">" holds numbers."""
     made = _Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns:
         made.add_column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*row)
     return made
 
 

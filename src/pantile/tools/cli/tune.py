@@ -257,11 +257,8 @@ def _show(report: dict[str, Any], calls: Sequence[dict[str, Any]]) -> None:
         for call in calls:
             out.print(f"  {call['call']}", soft_wrap=True)
         return
-    rows = table("call", "kernel", ">timed", ">default µs", ">tuned µs", "changes")
-    for call in calls:
-        for row in _rows(call):
-            rows.add_row(*row)
-    out.print(rows)
+    rows = [row for call in calls for row in _rows(call)]
+    out.print(table("call", "kernel", ">timed", ">default µs", ">tuned µs", "changes", rows=rows))
     for call in calls:
         for kernel in call["kernels"]:
             if wrong := [each for each in kernel["rejected"] if each["why"] == "gives another result"]:

@@ -90,10 +90,8 @@ def warm(
         results = {"directory": str(folder), "compiled": compiled, "kernels": [asdict(kernel) for kernel in kernels]}
         print_json({**call, **made_for, "pantile": pantile.__version__, **results, "left": report.left})
         return
-    rows, show = table("kernel", ">variants"), console().print
-    for name, count in Counter(kernel.name for kernel in kernels).most_common():
-        rows.add_row(name, str(count))
-    show(rows)
+    counts, show = Counter(kernel.name for kernel in kernels), console().print
+    show(table("kernel", ">variants", rows=[(name, str(count)) for name, count in counts.most_common()]))
     show(f"{model}, {chosen}, up to {batch} x {length} tokens, {chip} with {chip.multiprocessors} multiprocessors")
     show(f"{folder} has its {len(kernels)} kernels: {compiled} compiled, {len(kernels) - compiled} there before")
     show(f"They serve Pantile {pantile.__version__} with {toolchain}. Any other compiles its own.")

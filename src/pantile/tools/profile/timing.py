@@ -89,7 +89,7 @@ class Stopwatch:
                         replays[name] = timing.record(self.clock, peer, args, tensors)
                 except Exception as error:
                     job.problems[name] = f"failed ({describe(error)})"
-            timings = timing.interleave(self.clock, replays)
+            timings = timing.interleave(self.clock.rest, replays)
         except Exception as error:
             job.error = describe(error)
             return

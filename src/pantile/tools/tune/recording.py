@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pantile.language.context import setting
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.inspection import map_tensors
 from pantile.runtime.kernel import stand_in
-from pantile.runtime.recorder import Plan, recording
+from pantile.runtime.recorder import Plan, arrays_in, recording
 from pantile.runtime.tuned import Choice
 from pantile.targets import Target
 
@@ -61,14 +62,10 @@ def record(
         return array
 
     args, kwargs = map_tensors(function, args, kwargs, stand)
-    plan = Plan(target, backward, choices={})
-    token = recording.set(plan)
-    try:
+    with setting(recording, Plan(target, backward, choices={})) as plan:
         results = function(*args, **kwargs)
-    finally:
-        recording.reset(token)
     written = sorted((memory for memory in plan.written if memory.position is not None), key=lambda m: m.position or 0)
-    plan.results = [*_arrays([results, plan.gradients]), *(memory.whole() for memory in written)]
+    plan.results = [*arrays_in([results, plan.gradients]), *(memory.whole() for memory in written)]
     incoming = [array.memory for array in plan.incoming]
     for position, memory in enumerate(incoming, len(given)):
         memory.position = position
@@ -78,11 +75,3 @@ def record(
             identity = json.dumps([id(choice.kernel), choice.key, repr(choice.default)])
             sites.setdefault(identity, Site(choice, [])).steps.append(position)
     return Recorded(plan, given, incoming, list(sites.values()))
-
-
-def _arrays(value: Any) -> Iterator[Array]:
-    if isinstance(value, Array):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _arrays(item)

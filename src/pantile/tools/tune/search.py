@@ -184,7 +184,7 @@ class _Search:
         # The fastest of many glances is partly luck, so the decision rests on a benchmark of its own.
         finalists = sorted((each for each in times if each is not default), key=times.__getitem__)[:_FINALISTS]
         shortlist = [default, *(each for each in finalists if times[each] < _HOPELESS * min(times.values()))]
-        final = timing.interleave(self.clock, {str(i): replays[each] for i, each in enumerate(shortlist)})
+        final = timing.interleave(self.clock.rest, {str(i): replays[each] for i, each in enumerate(shortlist)})
         results = dict(zip(shortlist, final.values(), strict=True))
         clear = [each for each in shortlist if wins(results[each].samples, results[default].samples)]
         winner = min(clear, key=lambda each: results[each].seconds, default=default)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pantile import ops
 from pantile.language.definition import Definition
-from pantile.runtime import movement, tuned
+from pantile.runtime import tuned
 from pantile.runtime.steps import KERNELS
 from pantile.runtime.tuned import Choice, Entry
 
@@ -51,7 +51,6 @@ def library_kernels() -> dict[str, list[Definition]]:
     for module in pkgutil.walk_packages(ops.__path__, "pantile.ops."):
         if not module.name.rpartition(".")[2].startswith("_"):
             importlib.import_module(module.name)
-    movement.kernels()
     found: dict[str, list[Definition]] = {}
     for definition in {kernel._definition for kernel in KERNELS}:
         found.setdefault(tuned.name_of(definition.function), []).append(definition)

@@ -37,9 +37,6 @@ class _Kept(Place):
     def view(self, tensor: Any, array: Array) -> Any:
         return self._place.view(tensor, array)
 
-    def wrote(self, tensor: Any) -> None:
-        """Nobody else knows of the copies."""
-
 
 class Variant:
     """A plan that is ready to be called on tensors."""

@@ -78,11 +78,12 @@ def accurate(
     return accuracy.measure(entry, tensors, case.options, backward and case.gradients, layout)
 
 
-def _on_tiny_gpu(case: Case, entry: Entry, machine: Machine) -> list[Comparison]:
-    """A small case fills two multiprocessors, so it gets the kernels and schedules that large ones really get."""
+def simulated(case: Case, entry: Entry, machine: Machine, *, tiny: bool, seed: int = 0) -> list[Comparison]:
+    """A small case fills a `tiny` GPU, so it gets large ones' schedules, and persistent blocks wrap their rings."""
     if machine.target in targets.TPUS:
-        raise Skipped("a TPU has one core, so it has no smaller version")
-    with pt.simulate(replace(targets.find(machine.target), multiprocessors=2)):
+        raise Skipped("a TPU has one core, so it has no smaller version, and its interpreter takes no seed")
+    target = targets.find(machine.target)
+    with pt.simulate(replace(target, multiprocessors=2) if tiny else target, seed=seed):
         return accurate(case, entry, machine)
 
 
@@ -257,7 +258,7 @@ def checks(entry: Entry, mode: str, full: bool) -> Iterator[Check]:
     for case in cases:
         yield Check("accuracy", f"{case.name} {case.dtype}", partial(accurate, case))
         if mode == "simulator" and full:
-            yield Check("accuracy", f"{case.name} {case.dtype}, on a tiny GPU", partial(_on_tiny_gpu, case))
+            yield Check("accuracy", f"{case.name} {case.dtype}, on a tiny GPU", partial(simulated, case, tiny=True))
     rows, columns = entry.tile
     usual, ragged = entry.shaped(rows + 1, columns + 8), entry.shaped(rows + 1, columns + 1)
     yield Check("dead data", "NaN in the padding", partial(_dead_data, ragged))

@@ -106,15 +106,6 @@ def _nothing(worked: Worked, entry: Entry, machine: Machine) -> None:
             raise AssertionError(f"{name} must be {value} everywhere, and has {np.unique(data.to_host(y))[:4]}")
 
 
-def _in_another_order(case: Case, seed: int, entry: Entry, machine: Machine) -> list[Comparison]:
-    """With two multiprocessors for odd seeds, so that persistent blocks wrap their rings."""
-    if machine.target in targets.TPUS:
-        raise Skipped("a TPU's interpreter takes no seed")
-    target = targets.find(machine.target)
-    with pt.simulate(replace(target, multiprocessors=2) if seed % 2 else target, seed=seed):
-        return faults.accurate(case, entry, machine)
-
-
 def _over_and_over(case: Case, entry: Entry, machine: Machine) -> None:
     """Calls are queued with no wait between them, so each starts while the last still runs."""
     tensors = data.make_inputs(case, machine.device)
@@ -163,4 +154,5 @@ def checks(entry: Entry, mode: str) -> Iterator[Check]:
     if mode == "gpu":
         yield Check("synchronisation", f"{_REPEATS} calls", partial(_over_and_over, (*entry.large_cases, usual)[0]))
     for seed in (1, 2, 3) if mode == "simulator" else ():
-        yield Check("synchronisation", f"seed {seed}", partial(_in_another_order, entry.cases[0], seed))
+        run = partial(faults.simulated, entry.cases[0], tiny=seed % 2 == 1, seed=seed)
+        yield Check("synchronisation", f"seed {seed}", run)

@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pantile.frameworks.torch.library import record_call
 from pantile.ir.program import ALIGNMENT
+from pantile.language.context import setting
 from pantile.runtime.array import Memory
 from pantile.runtime.compiled import Compiled
-from pantile.runtime.recorder import record
+from pantile.runtime.recorder import Plan, recording
 from pantile.runtime.spec import as_dtype
 from pantile.targets import Target
 
@@ -41,13 +42,9 @@ class Form:
 
     def kernels(self, integers: Iterable[int], target: Target) -> list[Compiled]:
         """What the call launches with these integers."""
-        arguments = _fill(self.arguments, iter(integers))
-
-        def code(_: object) -> list[Any]:
-            record_call(self.name, arguments)
-            return []
-
-        return [step.kernel for step in record(code, [], target).steps]
+        with setting(recording, Plan(target)) as plan:
+            record_call(self.name, _fill(self.arguments, iter(integers)))
+        return [step.kernel for step in plan.steps]
 
 
 def _hollow(value: Any, integers: list[int]) -> Any:
@@ -109,11 +106,6 @@ def recorded(code: Callable[[], object]) -> tuple[tuple[Form, ...], list[int]]:
     return tuple(recorder.forms), recorder.integers
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
+def unrecorded() -> contextlib.AbstractContextManager[object]:
     """Leaves out calls that only set the scene, such as those that fill a cache before a decoding step."""
-    token = _hidden.set(True)
-    try:
-        yield
-    finally:
-        _hidden.reset(token)
+    return setting(_hidden, True)
