@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,7 +102,7 @@ def _sizes(given: Traced, actual: Mapping[str, int], lengths: Mapping[str, int],
     derived = [dim for dim in actual if not dim.isidentifier() and signature.evaluate(dim, actual) is not None]
     derived = [dim for dim in derived if not dim.startswith("...")]
 
-    def parts(dim: str) -> list[str]:
+    def parts(dim: str) -> Sequence[str]:
         return signature.names(dim) if dim in derived else [dim]
 
     cut = {dim: length for name, length in lengths.items() for dim in given.tiling.dims.get(name, ())}
