@@ -211,8 +211,10 @@ class _Pass:
         slots = [slot for each in running for slot in each.releases]
         rings = tuple(map(_ring, slots))
         loads = Counter(op.attrs["ring"] for op in inside if op.name == "advance")
+        repeated = {op.attrs.get("ring") for op, around in loop.body.nested() if any(x.name != "if" for x in around)}
         if (
             not running
+            or repeated.intersection(rings)  # an inner loop could come round to a slot that is still held
             or any(op.name == "write_shared" for op in inside)
             or any(queue.held(ring) + loads[ring] > ring.stages for ring in rings)
             or any(not each.dot.operands[0].type.storage for each in running)

@@ -21,10 +21,13 @@ def insert_ping_pong(program: Program, options: Options) -> bool:
     if not (options.schedule.turns and 2 <= groups <= 4 and any(op.name == "async_dot" for op in region.walk())):
         return False
     for block in list(blocks(region)):
-        has_turn = False
+        has_turn = has_released = False
         with b.rewriting(block) as ops:
             for op in ops:
-                wants_turn = _takes_turn(op) or (has_turn and _is_brief(op))
+                # The producer may need the same release from a warpgroup that is still waiting for its turn.
+                stalls = has_released and op.name == "wait"
+                wants_turn = _takes_turn(op) or (has_turn and _is_brief(op, program) and not stalls)
+                has_released = wants_turn and (has_released or op.name == "release")
                 if wants_turn != has_turn:
                     b.location, has_turn = op.location, wants_turn
                     b.define("take_turn" if has_turn else "pass_turn", [])
@@ -44,6 +47,9 @@ def _takes_turn(op: Op) -> bool:
     return all(x.type.storage.buffer.lifetime == "kernel" for x in op.operands if x.type.storage)
 
 
-def _is_brief(op: Op) -> bool:
+def _is_brief(op: Op, program: Program) -> bool:
+    """A barrier may have to come before any access to a tensor that the kernel writes."""
+    if "tensor" in op.attrs and program.tensors[op.attrs["tensor"]].writable:
+        return False
     is_scalar = not op.blocks and not any(value.shape for value in (*op.operands, *op.results))
-    return op.name in _BRIEF or (is_scalar and op.name not in ("store", "atomic", "acquire", "dot_wait"))
+    return op.name in _BRIEF or (is_scalar and op.name not in ("acquire", "dot_wait"))
