@@ -76,22 +76,22 @@ class SharedLibrary(ABC):
 Library = TypeVar("Library", bound=SharedLibrary)
 
 
-def detect(load: Callable[[], Library], kind: type[DriverDevice[Library]]) -> Sequence[Device]:
+def detect(load: Callable[[], Library], kind: Callable[[Library, int], Device]) -> Sequence[Device]:
     """A driver's visible devices, numbered as PyTorch and JAX number them."""
     with _DETECTING:
         return _detect(load(), kind)
 
 
 @functools.cache
-def _detect(driver: SharedLibrary, kind: type[DriverDevice[Any]]) -> Sequence[Device]:
+def _detect(driver: SharedLibrary, kind: Callable[[Any, int], Device]) -> Sequence[Device]:
     count = c_int()
     driver.call(driver.api.count_devices, byref(count))
     return tuple(kind(driver, index) for index in range(count.value))
 
 
 class DriverDevice(Device, Generic[Library]):
-    def __init__(self, driver: Library, index: int) -> None:
-        self.driver, self.index = driver, index
+    def __init__(self, driver: Library, index: int, function: type[DriverFunction]) -> None:
+        self.driver, self.index, self._function = driver, index, function
         self._functions: dict[object, Function] = {}
         self._loading = threading.Lock()
 
@@ -99,17 +99,13 @@ class DriverDevice(Device, Generic[Library]):
     def current(self) -> AbstractContextManager[None]:
         """Makes this the thread's current device, and then restores what the thread had."""
 
-    @abstractmethod
-    def _function(self, code: MachineCode) -> Function:
-        """Loads the code, with this device current."""
-
     def load(self, code: MachineCode) -> Function:
         # Nothing is ever unloaded: a captured graph may run a kernel long after its last Python reference has gone.
         identity = code.binary.image, code.source, code.launch, code.grid
         with self._loading:
             if identity not in self._functions:
                 with self.driver.beside_capture(), self.current():
-                    self._functions[identity] = self._function(code)
+                    self._functions[identity] = self._function(self, code)
         if not code.messages:
             return self._functions[identity]
         from pantile.backends.printing import Printing

@@ -128,7 +128,7 @@ class Builder:
         if name == "where":
             values.insert(0, operands[0] if isinstance(operands[0], Value) else self.constant(operands[0], bool_))
         type_ = Type(dtype or (bool_ if name in COMPARISONS else values[-1].dtype), self.join(values))
-        simpler = self._fold(name, values, type_) or self._identity(name, values)
+        simpler = self.simplify(name, values, type_)
         if simpler is not None and simpler.type == type_:
             return simpler
         if simpler is not None and self.program.level == "thread" and simpler.dtype is type_.dtype:
@@ -202,10 +202,11 @@ class Builder:
         if condition.constant is None:
             self.op("if", [condition], (), [block, Block()])
 
-    def _fold(self, name: str, values: Sequence[Value], type_: Type) -> Value | None:
+    def simplify(self, name: str, values: Sequence[Value], type_: Type) -> Value | None:
+        """A constant or an operand that equals an elementwise op's result, if there is one."""
         meaning = OPS[name].numpy
         if meaning is None or values[0].constant is None or any(value.constant is None for value in values):
-            return None
+            return self._identity(name, values)
         op = Op(name, list(values), {}, [Value(type_)], location=self.location)
         OPS[name].rule(op)
         with np.errstate(all="ignore"):
@@ -215,7 +216,6 @@ class Builder:
         return self.constant(result.astype(np.float64) if type_.dtype.is_float else result, type_.dtype)
 
     def _identity(self, name: str, values: Sequence[Value]) -> Value | None:
-        """An operand or a constant that equals the op's result, element for element."""
         a, b = values[0], values[-1]
         if name == "where":
             return values[1] if a.constant is True or values[1] is b else b if a.constant is False else None

@@ -39,6 +39,17 @@ def carried(op: Op) -> list[list[Value]]:
     return [list(group) for group in zip(op.results, params, op.operands[1:], yields, strict=True)]
 
 
+def passed_on(ops: Iterable[Op]) -> defaultdict[Value, list[Value]]:
+    """For each value that these loops and branches are fed, the results and parameters that it becomes."""
+    found: defaultdict[Value, list[Value]] = defaultdict(list)
+    for op in (op for op in ops if op.blocks):
+        made = 1 if op.name == "if" else 2
+        for place in carried(op):
+            for feed in place[made:]:
+                found[feed] += place[:made]
+    return found
+
+
 class Flow:
     """A value is made from its op's operands and its own extents. A carried one is made from its feeds and controls."""
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from pantile.ir.core import Block
+from pantile.ir.core import Block, Op
 from pantile.ir.dtypes import DType, int32
 from pantile.ir.errors import Location
 
@@ -153,6 +153,11 @@ class Program:
     def blocks(self, sizes: Mapping[str, int]) -> int:
         """How many programs the grid has."""
         return math.prod(axis.count(sizes) for axis in self.grid)
+
+    def tensor_of(self, op: Op) -> str:
+        """The tensor that an access to global memory names, itself or through its tensor map."""
+        maps = self.launch.tensor_maps if self.launch else ()
+        return str(maps[op.attrs["map"]].tensor if "map" in op.attrs else op.attrs["tensor"])
 
 
 @dataclass

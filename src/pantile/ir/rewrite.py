@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pantile.ir.builder import Builder
 from pantile.ir.core import Axis, Block, Op, Type, Value
+from pantile.ir.dtypes import DType
 from pantile.ir.layout import Layout
-from pantile.ir.program import Program
+from pantile.ir.program import Program, Stride, TensorParam
 
 if TYPE_CHECKING:
     from pantile.ir.scheduled import Storage
@@ -26,6 +27,17 @@ class Rewriter(Builder):
         ops, block.ops = block.ops, []
         with self.inside(block):
             yield ops
+
+    def before_each(self, body: Block, names: Container[str]) -> Iterator[Op]:
+        """Gives each such op, those of outer blocks first. What is built meanwhile goes in front of it."""
+        for block in list(blocks(body)):
+            ops, block.ops = block.ops, []
+            for op in ops:
+                if op.name in names:
+                    self.location = op.location
+                    with self.inside(block):
+                        yield op
+                block.ops.append(op)
 
     def keep(self, *ops: Op) -> None:
         self.block.ops += ops
@@ -76,6 +88,15 @@ def clone_block(block: Block, mapping: dict[Value, Value]) -> Block:
 
 def clone(program: Program) -> Program:
     return replace(program, body=clone_block(program.body, {}), grid=list(program.grid), notes=list(program.notes))
+
+
+def with_vectors(program: Program, added: Mapping[str, tuple[DType, int]]) -> Program:
+    """A copy that also takes, and may write, tensors of these dtypes and lengths."""
+    copy = replace(clone(program), tensors=dict(program.tensors), dims=dict(program.dims))
+    for name, (dtype, size) in added.items():
+        copy.tensors[name] = TensorParam(name, dtype, (str(size),), (Stride.UNIT,), True, True)
+        copy.dims[str(size)] = size
+    return copy
 
 
 def blocks(block: Block) -> Iterator[Block]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -83,11 +83,7 @@ class Schedule:
         return hash(repr(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._given(),)
-
-
-def _restore(given: dict[str, Any]) -> Schedule:
-    return Schedule(**given)
+        return partial(Schedule, **self._given()), ()
 
 
 def _check_count(name: str, value: object) -> None:

@@ -132,8 +132,7 @@ class Verifier:
             self.require(op, placed, f"uses {buffer.name}, which has no aligned place in shared memory")
 
     def access(self, op: Op, writes: bool) -> None:
-        launch = self.program.launch
-        name = launch.tensor_maps[op.attrs["map"]].tensor if launch and "map" in op.attrs else op.attrs["tensor"]
+        name = self.program.tensor_of(op)
         self.require(op, name in self.program.tensors, f"names {name}, which is not a tensor")
         tensor = self.program.tensors[name]
         self.require(op, tensor.writable or not writes, f"writes {name}, which is read-only")

@@ -42,14 +42,6 @@ def distinct(values: Array) -> list[tuple[int, Rows]]:
     return [(number, flat == number) for number in np.unique(flat).tolist()]
 
 
-def rounds(keys: Array) -> list[Array]:
-    """Splits the positions of `keys` so that no key is twice in a round, and equal keys keep their order."""
-    order = np.argsort(keys, kind="stable")
-    ordered = keys[order]
-    repeats = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
-    return [order[repeats == repeat] for repeat in range(int(repeats.max()) + 1)]
-
-
 def swizzled(addresses: Array, span: int) -> Array:
     """Shared addresses with their 16-byte chunks permuted within `span` bytes by address bits 7 and up."""
     return addresses ^ (addresses >> 3 & span - 16) if span else addresses

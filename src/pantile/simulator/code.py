@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pantile.ir.core import Block, Op, Value
+from pantile.ir.flow import closure, passed_on
 from pantile.ir.ops import OPS, Effect
 from pantile.simulator.arrays import Array
 from pantile.simulator.errors import SimulationError
@@ -262,18 +263,11 @@ def _passes_in_flight(op: Op, position: int) -> bool:
 
 
 def _may_be_in_flight(ops: list[Op]) -> set[Value]:
-    flying = {op.result for op in ops if op.name == "wgmma"}
-    flows: list[tuple[Value, Value]] = []
-    for op in ops if flying else ():
-        if op.name == "wgmma_wait":
-            flows += zip(op.operands, op.results)
-        for block in op.blocks:
-            for sources in (block.yields, op.operands[1:]):
-                for targets in (block.params, op.results):
-                    flows += zip(reversed(sources), reversed(targets))
-    while more := {target for source, target in flows if source in flying} - flying:
-        flying |= more
-    return flying
+    flows = passed_on(ops)
+    for wait in (op for op in ops if op.name == "wgmma_wait"):
+        for value, result in zip(wait.operands, wait.results):
+            flows[value].append(result)
+    return closure((op.result for op in ops if op.name == "wgmma"), flows.__getitem__)
 
 
 def _landed(op: Op, slot: int) -> Step:

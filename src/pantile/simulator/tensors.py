@@ -117,15 +117,10 @@ class Tensor:
 
 
 def bind(program: Program, arguments: Arguments, ops: list[Op]) -> dict[str, Tensor]:
-    assert program.launch is not None
     tensors = {name: Tensor(param, arguments.tensors[name]) for name, param in program.tensors.items()}
-    written = {
-        op.attrs["tensor"] if "tensor" in op.attrs else program.launch.tensor_maps[op.attrs["map"]].tensor
-        for op in ops
-        if Effect.WRITE_GLOBAL in OPS[op.name].effects
-    }
-    for name in written:
-        tensors[name].written = True
+    for op in ops:
+        if Effect.WRITE_GLOBAL in OPS[op.name].effects:
+            tensors[program.tensor_of(op)].written = True
     return tensors
 
 

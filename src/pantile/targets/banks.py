@@ -21,12 +21,6 @@ class Banks:
     count: int = 32
     wide_reads: tuple[int, ...] = ()
 
-    def extra_passes(
-        self, reading: bool, instructions: NDArray[Any], threads: NDArray[Any], addresses: NDArray[Any], size: int
-    ) -> int:
-        """What conflicts cost, for accesses of `size` bytes."""
-        return self.passes(reading, instructions, threads, addresses, size)[1]
-
     def passes(
         self, reading: bool, instructions: NDArray[Any], threads: NDArray[Any], addresses: NDArray[Any], size: int
     ) -> tuple[int, int]:

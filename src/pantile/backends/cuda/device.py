@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from ctypes import byref, c_int, c_size_t, c_void_p, create_string_buffer
 
-from pantile.backends.codegen.artifacts import MachineCode
 from pantile.backends.cuda import driver as cuda
 from pantile.backends.cuda.launch import CudaFunction
 from pantile.backends.device import Device
@@ -21,7 +20,7 @@ def devices() -> Sequence[Device]:
 
 class CudaDevice(DriverDevice[cuda.Driver]):
     def __init__(self, driver: cuda.Driver, index: int) -> None:
-        super().__init__(driver, index)
+        super().__init__(driver, index, CudaFunction)
         self.handle = c_int()
         name, memory = create_string_buffer(256), c_size_t()
         driver.call("cuDeviceGet", byref(self.handle), index)
@@ -51,9 +50,6 @@ class CudaDevice(DriverDevice[cuda.Driver]):
 
     def current(self) -> AbstractContextManager[None]:
         return self.driver.inside(self.context)
-
-    def _function(self, code: MachineCode) -> CudaFunction:
-        return CudaFunction(self, code)
 
     def zero(self, stream: int, address: int, count: int) -> None:
         """Warm calls make this one, so it pushes no context that is current already."""

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from ctypes import byref, c_int, c_void_p
 
-from pantile.backends.codegen.artifacts import MachineCode
 from pantile.backends.device import Device, DeviceError
 from pantile.backends.driver import DriverDevice, DriverFunction, detect
 from pantile.backends.hip import driver as hip
@@ -25,7 +24,7 @@ def devices() -> Sequence[Device]:
 
 class HipDevice(DriverDevice[hip.Driver]):
     def __init__(self, driver: hip.Driver, index: int) -> None:
-        super().__init__(driver, index)
+        super().__init__(driver, index, HipFunction)
         facts = hip.Properties()
         driver.call("hipGetDevicePropertiesR0600", byref(facts), index)
         self.name, self.memory_bytes = facts.name.decode(), facts.totalGlobalMem
@@ -37,9 +36,6 @@ class HipDevice(DriverDevice[hip.Driver]):
 
     def current(self) -> AbstractContextManager[None]:
         return self.driver.on(self.index)
-
-    def _function(self, code: MachineCode) -> HipFunction:
-        return HipFunction(self, code)
 
 
 class HipFunction(DriverFunction):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from pantile.ir.core import Block, Op, Value
+from pantile.ir.core import Block, Op
 from pantile.ir.program import Program
-from pantile.ir.rewrite import inputs
+from pantile.ir.rewrite import inputs, slice_for
 
 
 def early_loads(program: Program, loop: Op, is_scalar_load: Callable[[Op], bool]) -> tuple[list[Op], list[Op]]:
@@ -32,13 +32,7 @@ def early_loads(program: Program, loop: Op, is_scalar_load: Callable[[Op], bool]
         if op.name == "load"
         and not (is_scalar_load(op) or program.tensors[op.attrs["tensor"]].writable or late.intersection(op.operands))
     ]
-    needed: set[Value] = {value for op in loads for value in op.operands}
-    addressing = []
-    for op in reversed(ops):
-        if needed.intersection(op.results):
-            needed |= inputs(op)
-            addressing.append(op)
-    return loads, addressing[::-1]
+    return loads, slice_for(Block(ops=ops), [value for op in loads for value in op.operands])
 
 
 def _in_branches(block: Block) -> Iterator[Op]:

@@ -6,79 +6,56 @@ With the sizes known, ranges show which tiles are whole and which starts are ali
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pantile.compiler.instrument import checking
 from pantile.compiler.tile import masks
 from pantile.ir import integers
-from pantile.ir.core import Block, Facts, Op, Type, Value
+from pantile.ir.core import Block, Facts, Op, Value
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.dtypes import bool_, int32
-from pantile.ir.ops.elementwise import COMPARISONS
+from pantile.ir.ops import OPS
 from pantile.ir.program import Program
-from pantile.ir.rewrite import clone
+from pantile.ir.rewrite import Rewriter, clone, substitute
 
 
 def specialise(traced: Program, sizes: Mapping[str, int]) -> Program:
     program = clone(checking.for_chips(traced))
     masks.insert_masks(program)
-    _head_prints(program)
-    _loop_over_grid(program, sizes)
-    _Folder().block(program.body)
+    body, program.body = program.body, Block()
+    b, counts = Rewriter(program), [axis.count(sizes) for axis in program.grid]
+
+    def run(number: Value) -> None:
+        number.name = "program"
+        rounds = (b.apply("floordiv", number, max(math.prod(counts[i + 1 :]), 1)) for i in range(len(counts)))
+        position = [b.apply("mod", each, max(count, 1)) for each, count in zip(rounds, counts, strict=True)]
+        _fold(b, body, position, sizes)
+        b.keep(*body.ops)
+
+    b.location = None
+    b.loop(b.constant(math.prod(counts)), (), run, dim="grid")
     remove_dead(program.body)
     return program
 
 
-def _scalar(out: list[Op], name: str, *operands: Value, **attrs: int) -> Value:
-    op = Op(name, list(operands), dict(attrs))
-    op.results = [Value(Type(int32), op)]
-    out.append(op)
-    return op.result
-
-
-def _head_prints(program: Program) -> None:
-    head: list[Op] = []
-    for op in (op for op in program.body.walk() if op.name == "print"):
-        op.operands[:0] = [_scalar(head, "program_index", axis=axis) for axis in range(len(program.grid))]
-        op.attrs["message"] = op.attrs["message"].headed(program)
-    program.body.ops[:0] = head
-
-
-def _loop_over_grid(program: Program, sizes: Mapping[str, int]) -> None:
-    counts = [axis.count(sizes) for axis in program.grid]
-    number, head = Value(Type(int32), name="program"), list[Op]()
-    for op in program.body.walk():
-        if op.name == "size":
-            op.name, op.attrs = "constant", {"value": sizes[op.attrs["dim"]]}
+def _fold(b: Rewriter, body: Block, position: Sequence[Value], sizes: Mapping[str, int]) -> None:
+    same: dict[Value, Value] = {}
+    for op in b.before_each(body, OPS):
+        op.operands = [same.get(value, value) for value in op.operands]
+        if "cut" in op.attrs:
+            _drop_whole_extents(op)
+        if op.name == "for":
+            op.blocks[0].params[0].facts = Facts(0, max(integers.facts(op.operands[0]).high - 1, 0))
+        elif op.name == "print":
+            op.operands[:0], op.attrs["message"] = position, op.attrs["message"].headed(b.program)
+        elif op.name == "size":
+            same[op.result] = b.constant(sizes[op.attrs["dim"]], op.result.dtype)
         elif op.name == "program_index":
-            axis = op.attrs["axis"]
-            faster, count = (max(n, 1) for n in (math.prod(counts[axis + 1 :]), counts[axis]))
-            rounds = _scalar(head, "floordiv", number, _scalar(head, "constant", value=faster))
-            op.name, op.operands, op.attrs = "mod", [rounds, _scalar(head, "constant", value=count)], {}
-    body, outer = Block([number], head + program.body.ops), list[Op]()
-    total = _scalar(outer, "constant", value=math.prod(counts))
-    program.body = Block(ops=[*outer, Op("for", [total], {"dim": "grid"}, blocks=[body])])
-
-
-class _Folder:
-    def __init__(self) -> None:
-        self.same: dict[Value, Value] = {}
-
-    def block(self, block: Block) -> None:
-        for op in block.ops:
-            op.operands = [self.same.get(value, value) for value in op.operands]
-            if op.name == "for":
-                count, index = integers.facts(op.operands[0]), op.blocks[0].params[0]
-                index.facts = Facts(0, max(count.high - 1, 0))
-            for inner in op.blocks:
-                self.block(inner)
-            if "cut" in op.attrs:
-                _drop_whole_extents(op)
-            if len(op.results) == 1 and not op.blocks:
-                _settle(op)
-                if (equal := _equal(op)) is not None and equal.type == op.result.type:
-                    self.same[op.result] = equal
-        block.yields = [self.same.get(value, value) for value in block.yields]
+            same[op.result] = b.cast(position[op.attrs["axis"]], op.result.dtype)
+        elif op.name == "mask" and not op.attrs["cut"]:
+            same[op.result] = op.operands[0]
+        elif OPS[op.name].elementwise and (equal := _settle(b, op)) and equal.type == op.result.type:
+            same[op.result] = equal
+    substitute(body, same)
 
 
 def _drop_whole_extents(op: Op) -> None:
@@ -89,47 +66,13 @@ def _drop_whole_extents(op: Op) -> None:
     op.attrs["cut"] = tuple(kept)
 
 
-def _settle(op: Op) -> None:
-    """Narrows what is known of a scalar result, and makes the op a constant if one value is left."""
+def _settle(b: Rewriter, op: Op) -> Value | None:
+    """Narrows what is known of an elementwise op's result, and gives a simpler value that equals it."""
     result = op.result
-    number: int | None = None
-    if result.shape:
-        return
-    if op.name in COMPARISONS and op.operands[0].dtype.is_integer:
-        number = integers.decide(op.name, *op.operands)
-    elif result.dtype.is_integer:
-        if op.name == "constant":
-            result.facts = integers.of_numbers([op.attrs["value"]])
-        elif (derived := integers.derive(op.name, op.operands, result.dtype)) is not None:
-            known = integers.facts(result)
-            if max(known.low, derived.low) <= min(known.high, derived.high):  # or else the code is never reached
-                integers.assume(result, derived.low, derived.high, derived.divisor)
-        known = integers.facts(result)
+    if result.dtype.is_integer and not result.shape:
+        known, derived = integers.facts(result), integers.derive(op.name, op.operands, result.dtype)
+        if derived and max(known.low, derived.low) <= min(known.high, derived.high):  # or else it is never reached
+            known = integers.facts(integers.assume(result, derived.low, derived.high, derived.divisor))
         if known.low == known.high:
-            number, result.facts = known.low, integers.of_numbers([known.low])
-    if number is not None:
-        op.name, op.operands, op.attrs = "constant", [], {"value": number}
-
-
-def _equal(op: Op) -> Value | None:
-    """An operand that the result is sure to equal."""
-    if op.name == "mask" and not op.attrs["cut"]:
-        return op.operands[0]
-    if op.name == "where" and op.operands[0].constant is not None:
-        return op.operands[1 if op.operands[0].constant else 2]
-    if len(op.operands) != 2 or op.result.dtype.is_float:
-        return None
-    a, b = op.operands
-    if op.name in ("and", "or") and a.dtype is bool_:
-        for fixed, other in ((a, b), (b, a)):
-            if fixed.constant is not None:
-                return other if bool(fixed.constant) == (op.name == "and") else fixed
-    if op.name in ("minimum", "maximum"):
-        for lesser, greater in ((a, b), (b, a)):
-            if integers.facts(lesser).high <= integers.facts(greater).low:
-                return lesser if op.name == "minimum" else greater
-    if op.name == "mod" and integers.facts(a).low >= 0 and integers.facts(a).high < integers.facts(b).low:
-        return a
-    if (op.name, b.constant) in (("add", 0), ("sub", 0), ("mul", 1), ("floordiv", 1)):
-        return a
-    return b if (op.name, a.constant) in (("add", 0), ("mul", 1)) else None
+            return b.constant(known.low, result.dtype)
+    return b.simplify(op.name, op.operands, result.type)

@@ -6,14 +6,12 @@ A thread whose condition is false stores the check's code, and goes on. A trap w
 from __future__ import annotations
 
 import zlib
-from dataclasses import replace
 from functools import reduce
 
-from pantile.ir.builder import Builder
-from pantile.ir.core import Block, Op
+from pantile.ir.core import Op
 from pantile.ir.dtypes import int64, uint32
-from pantile.ir.program import Program, Stride, TensorParam
-from pantile.ir.rewrite import blocks, clone
+from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, blocks, clone, with_vectors
 
 FLAG = "$failed"
 
@@ -45,18 +43,11 @@ def through_memory(lowered: Program) -> Program:
     """The program with no `check`. It then takes `FLAG`, one word."""
     if not reported(lowered):
         return lowered
-    flag = TensorParam(FLAG, uint32, ("1",), (Stride.UNIT,), True, True)
-    program = replace(clone(lowered), tensors={**lowered.tensors, FLAG: flag}, dims={**lowered.dims, "1": 1})
-    b = Builder(program)
-    for block in list(blocks(program.body)):
-        block.ops = [each for op in block.ops for each in (_store(b, op) if op.name == "check" else [op])]
-    return program
-
-
-def _store(b: Builder, op: Op) -> list[Op]:
-    b.location, (held,) = op.location, op.operands
-    with b.inside(Block()) as block:
+    b = Rewriter(with_vectors(lowered, {FLAG: (uint32, 1)}))
+    for op in b.before_each(b.program.body, ["check"]):
+        (held,) = op.operands
         holds = reduce(lambda x, y: b.apply("and", x, y), (b.take([held], [i]) for i in range(held.type.count)))
-        zero, code = b.constant(0, int64), b.constant(_code(b.program, op), uint32)
-        b.op("store_global", [zero, zero, b.apply("not", holds), code], tensor=FLAG, width=1, cache=None)
-    return block.ops
+        zero, code = b.constant(0, int64), b.constant(_code(lowered, op), uint32)
+        op.name, op.operands = "store_global", [zero, zero, b.apply("not", holds), code]
+        op.attrs = {"tensor": FLAG, "width": 1, "cache": None}
+    return b.program

@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.ir.builder import Builder
-from pantile.ir.core import Block, Op, Type, Value
+from pantile.ir.core import Op, Type, Value
 from pantile.ir.dtypes import BY_NAME, DType, float32, int32, int64, uint32
 from pantile.ir.messages import Assembler, Field, Message
-from pantile.ir.program import Program, Stride, TensorParam
-from pantile.ir.rewrite import blocks, clone
+from pantile.ir.program import Program
+from pantile.ir.rewrite import Rewriter, with_vectors
 
 LOG, COUNT = "$log", "$logged"
 WORDS = 1 << 22
@@ -54,37 +53,29 @@ def through_memory(lowered: Program) -> Program:
     known = messages(lowered)
     if not known:
         return lowered
-    program = clone(lowered)
-    added = {LOG: (uint32, str(WORDS)), COUNT: (int64, "1")}
-    params = {
-        name: TensorParam(name, dtype, (dim,), (Stride.UNIT,), True, True) for name, (dtype, dim) in added.items()
-    }
-    program.tensors = {**program.tensors, **params}
-    program.dims = {**program.dims, **{dim: int(dim) for _, dim in added.values()}}
-    b, prints = Builder(program), [op for op in program.body.walk() if op.name == "print"]
-    records = {op: _record(b, op, number, _room(known)) for number, op in enumerate(prints)}
-    for block in list(blocks(program.body)):
-        block.ops = [each for op in block.ops for each in records.get(op, [op])]
-    return program
+    b = Rewriter(with_vectors(lowered, {LOG: (uint32, WORDS), COUNT: (int64, 1)}))
+    numbers = {op: number for number, op in enumerate(op for op in b.program.body.walk() if op.name == "print")}
+    room = _room(known)
+    for op in b.before_each(b.program.body, ["print"]):
+        op.name, op.operands = "store_global", _record(b, op, numbers[op], room)
+        op.attrs = {"tensor": LOG, "width": _WIDTH, "cache": None}
+    return b.program
 
 
-def _record(b: Builder, op: Op, number: int, room: int) -> list[Op]:
-    b.location, length = op.location, _length(op.attrs["message"])
-    with b.inside(Block()) as block:
-        head = [b.constant(number), *(b.value(name, (), Type(int32)) for name in ("block_id", "thread_id"))]
-        words = [_as_words(b, value) for value in (*head, *op.operands)]
-        given = sum(value.type.count for value in words)
-        data, zero = b.take(words, [min(at, given - 1) for at in range(length)]), b.constant(0, int64)
-        claim = [zero, zero, b.constant(True), b.constant(length, int64)]
-        start = b.value(
-            "atomic_global", claim, Type(int64), tensor=COUNT, kind="add", order="relaxed", scope="device", width=1
-        )
-        place = [start, b.constant(range(0, length, _WIDTH), int64), b.apply("lt", start, room)]
-        b.op("store_global", [*place, data], tensor=LOG, width=_WIDTH, cache=None)
-    return block.ops
+def _record(b: Rewriter, op: Op, number: int, room: int) -> list[Value]:
+    """Claims a print's place in the log, and gives the operands of the store to it."""
+    length, zero = _length(op.attrs["message"]), b.constant(0, int64)
+    head = [b.constant(number), *(b.value(name, (), Type(int32)) for name in ("block_id", "thread_id"))]
+    words = [_as_words(b, value) for value in (*head, *op.operands)]
+    given = sum(value.type.count for value in words)
+    data = b.take(words, [min(at, given - 1) for at in range(length)])
+    claim = [zero, zero, b.constant(True), b.constant(length, int64)]
+    manner = {"kind": "add", "order": "relaxed", "scope": "device"}
+    start = b.value("atomic_global", claim, Type(int64), tensor=COUNT, width=1, **manner)
+    return [start, b.constant(range(0, length, _WIDTH), int64), b.apply("lt", start, room), data]
 
 
-def _as_words(b: Builder, value: Value) -> Value:
+def _as_words(b: Rewriter, value: Value) -> Value:
     wide = b.cast(value, _widened(value.dtype))
     if wide.dtype.bytes == 8:
         return b.value("repack", [wide], Type.of(uint32, 2 * wide.type.count))

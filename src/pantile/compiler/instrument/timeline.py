@@ -21,8 +21,8 @@ from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import int32, int64, uint32
 from pantile.ir.errors import Location
 from pantile.ir.ops import OPS, Effect
-from pantile.ir.program import Program, Stride, TensorParam
-from pantile.ir.rewrite import clone
+from pantile.ir.program import Program
+from pantile.ir.rewrite import with_vectors
 from pantile.targets import Target
 
 TENSOR = "$timeline"
@@ -78,9 +78,7 @@ def instrument(lowered: Program, target: Target, warps: int | None, blocks: int,
     shape = (HEADER + events + 1, blocks, len(roles), 2)
     if math.prod(shape) > _IDLE // 4:
         raise ValueError(f"a timeline of {blocks} blocks and {events} events would take over 1 GiB for {lowered.name}")
-    program, size = clone(lowered), str(math.prod(shape))
-    program.tensors = {**program.tensors, TENSOR: TensorParam(TENSOR, uint32, (size,), (Stride.UNIT,), True, True)}
-    program.dims = {**program.dims, size: int(size)}
+    program = with_vectors(lowered, {TENSOR: (uint32, math.prod(shape))})
     marker, ops = _Marker(program, shape), program.body.ops
     # Global memory is not ours until the kernel before has ended.
     first = max((i + 1 for i, op in enumerate(ops) if op.name == "pdl_wait"), default=0)
@@ -246,11 +244,8 @@ class _Marker:
         if op.name in _WAITS:
             return Activity("wait", f"wait for {_WAITS[op.name]}", line)
         if effects & _GLOBAL:
-            assert self.program.launch is not None
-            tensor = (
-                self.program.launch.tensor_maps[op.attrs["map"]].tensor if "map" in op.attrs else op.attrs["tensor"]
-            )
-            return Activity("copy", f"{'store' if Effect.WRITE_GLOBAL in effects else 'load'} {tensor}", line)
+            verb = "store" if Effect.WRITE_GLOBAL in effects else "load"
+            return Activity("copy", f"{verb} {self.program.tensor_of(op)}", line)
         if effects & _SHARED:
             return Activity("copy", "copy through shared memory", line)
         return None if op.name in _FREE else Activity("other", "other", line)

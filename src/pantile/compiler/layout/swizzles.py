@@ -40,7 +40,7 @@ def conflicts(tile: SharedTile, uses: Sequence[Use], target: Target) -> int:
         width = _width(tile, layout)
         addresses, size = tile.offsets(layout.origins(len(lanes))), width * tile.dtype.bytes
         accesses = layout.count // width * math.prod(tile.shape) // math.prod(layout.shape)
-        total += accesses * target.banks.extra_passes(reading, 0 * lanes, lanes, addresses, size)
+        total += accesses * target.banks.passes(reading, 0 * lanes, lanes, addresses, size)[1]
     return total
 
 

@@ -8,50 +8,38 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from pantile.ir.builder import Builder
+from pantile.compiler.analysis.views import Users
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import float32
 from pantile.ir.program import Program
-from pantile.ir.rewrite import blocks, users
+from pantile.ir.rewrite import Rewriter, users
 
 
 def apply(program: Program) -> None:
     """The program is lowered."""
-    used, b = users(program.body), Builder(program)
-    for block in blocks(program.body):
-        own = set(block.ops)
-        products = {
-            op
-            for op in block.ops
-            if op.name == "mul" and op.result.dtype is float32 and _is_only_added(op.result, used, own)
-        }
-        ops: list[Op] = []
-        for op in block.ops:
-            if op.name in ("add", "sub"):
-                with b.inside(Block()) as before:
-                    b.location = op.location
-                    _fuse(b, op, products)
-                ops += before.ops
-            ops.append(op)
-        block.ops = ops
+    used, around, b = users(program.body), dict(program.body.nested()), Rewriter(program)
+    multiplications = (op for op in around if op.name == "mul" and op.result.dtype is float32)
+    products = {op for op in multiplications if _is_only_added(op, used, around)}
+    for op in b.before_each(program.body, ["add", "sub"]):
+        _fuse(b, op, products)
     remove_dead(program.body)
 
 
-def _is_only_added(x: Value, used: Mapping[Value, list[Op | Block]], own: Collection[Op]) -> bool:
+def _is_only_added(op: Op, used: Users, around: Mapping[Op, tuple[Op, ...]]) -> bool:
     """A product that is broadcast does not count: fusing it would save nothing, and hold more registers."""
 
     def adds(user: Op | Block) -> bool:
-        if not isinstance(user, Op) or user not in own or user.name not in ("add", "sub", "take"):
+        if not isinstance(user, Op) or around[user] != around[op] or user.name not in ("add", "sub", "take"):
             return False
-        if user.result.type.count > x.type.count:
+        if user.result.type.count > op.result.type.count:
             return False
-        return user.name != "take" or (len(user.operands) == 1 and _is_only_added(user.result, used, own))
+        return user.name != "take" or (len(user.operands) == 1 and _is_only_added(user, used, around))
 
-    return all(map(adds, used[x]))
+    return all(map(adds, used[op.result]))
 
 
-def _factors(b: Builder, x: Value, products: Collection[Op]) -> list[Value] | None:
+def _factors(b: Rewriter, x: Value, products: Collection[Op]) -> list[Value] | None:
     if x.op is None:
         return None
     if x.op.name != "take":
@@ -60,7 +48,7 @@ def _factors(b: Builder, x: Value, products: Collection[Op]) -> list[Value] | No
     return factors and [b.take([each], x.op.attrs["indices"]) if each.shape else each for each in factors]
 
 
-def _fuse(b: Builder, op: Op, products: Collection[Op]) -> None:
+def _fuse(b: Rewriter, op: Op, products: Collection[Op]) -> None:
     """Of two products, the first is fused."""
     for side in (0, 1):
         if factors := _factors(b, op.operands[side], products):

@@ -11,36 +11,29 @@ import math
 
 import numpy as np
 
-from pantile.ir.builder import Builder
-from pantile.ir.core import Block, Op, Value
+from pantile.ir.core import Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import DType, convert, float32
 from pantile.ir.program import Program
-from pantile.ir.rewrite import blocks, users
+from pantile.ir.rewrite import Rewriter, users
 
 
 def apply(program: Program) -> None:
     """The program is lowered."""
-    used, b = users(program.body), Builder(program)
-    for block in blocks(program.body):
-        alone = {op for op in block.ops if len(op.results) == 1 and len(used[op.result]) == 1}
-        ops: list[Op] = []
-        for op in block.ops:
-            kind, operands = _match(op, alone)
-            if operands and all(_is_exact(x, op.result.dtype) for x in operands):
-                with b.inside(Block()) as before:
-                    b.location = op.location
-                    op.operands = [_narrowed(b, x, op.result.dtype) for x in operands]
-                op.name, op.attrs = "paired", {"kind": kind}
-                ops += before.ops
-            ops.append(op)
-        block.ops = ops
+    used, around, b = users(program.body), dict(program.body.nested()), Rewriter(program)
+    alone = {op for op in around if len(op.results) == 1 and len(used[op.result]) == 1}
+    alone = {op for op in alone if isinstance(user := used[op.result][0], Op) and around[user] == around[op]}
+    for op in b.before_each(program.body, ["cast"]):
+        kind, operands = _match(op, alone)
+        if operands and all(_is_exact(x, op.result.dtype) for x in operands):
+            op.operands = [_narrowed(b, x, op.result.dtype) for x in operands]
+            op.name, op.attrs = "paired", {"kind": kind}
     remove_dead(program.body)
 
 
 def _match(op: Op, alone: set[Op]) -> tuple[str, list[Value]]:
-    """The arithmetic that a cast rounds to 16 bits, and its operands. `alone` are the ops with one use."""
-    if op.name != "cast" or not (op.result.dtype.is_float and op.result.dtype.bytes == 2 and op.result.type.count > 1):
+    """The arithmetic that a cast rounds to 16 bits, and its operands. `alone` are the ops with one use, nearby."""
+    if not (op.result.dtype.is_float and op.result.dtype.bytes == 2 and op.result.type.count > 1):
         return "", []
     wide = op.operands[0].op
     if wide is None or wide not in alone or wide.name not in ("add", "sub", "mul") or wide.result.dtype is not float32:
@@ -62,7 +55,7 @@ def _is_exact(x: Value, dtype: DType) -> bool:
     return x.op is not None and x.op.name == "cast" and x.op.operands[0].dtype is dtype
 
 
-def _narrowed(b: Builder, x: Value, dtype: DType) -> Value:
+def _narrowed(b: Rewriter, x: Value, dtype: DType) -> Value:
     assert x.op is not None
     if x.op.name == "take":
         return b.take([_narrowed(b, each, dtype) for each in x.op.operands], x.op.attrs["indices"])

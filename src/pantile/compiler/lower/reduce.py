@@ -8,9 +8,9 @@ from pantile.compiler.layout.blocked import scan_exchanges
 from pantile.compiler.lower import shared
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads
-from pantile.compiler.tile.masks import identity
 from pantile.ir.core import Op, Value
 from pantile.ir.layout import Layout, threads
+from pantile.ir.ops.tile import identity
 
 
 def _shuffle(b: Threads, data: Value, distance: int) -> Value:

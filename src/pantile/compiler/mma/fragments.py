@@ -1,4 +1,4 @@
-"""Orders the fragments of an MMA so that plain loads from shared memory are wide.
+"""Lays out the fragments of a warp-wide MMA, and orders them so that plain loads from shared memory are wide.
 
 A matrix instruction fixes which lane holds what only up to two freedoms. The inner dimension may be taken in any order
 that both operands share, so a lane can take 16 neighbouring bytes and spend them over several instructions. And the
@@ -18,6 +18,10 @@ from pantile.ir.layout import Factor, Layout, registers, threads
 from pantile.ir.ops import OPS
 from pantile.ir.program import ALIGNMENT, Program
 from pantile.ir.scheduled import Mma
+from pantile.targets.instructions import MatrixInstruction
+
+Order = tuple[tuple[Factor, ...], Sequence[int]]
+"""The factors of k that one read covers, and how many fragments are interleaved along m and along n."""
 
 
 def _origin(value: Value) -> tuple[Op | None, bool]:
@@ -46,6 +50,32 @@ def _lies_along(program: Program, source: Op | None, flipped: bool) -> int | Non
     return None if axis is None else axis ^ flipped
 
 
+def spread(
+    instruction: MatrixInstruction, shape: Sequence[int], parts: tuple[int, int], warp: int, order: Order | None = None
+) -> Mma:
+    """A warp-wide instruction repeated over m, n and k, by `parts` of warps along the first two."""
+    (m, n, k), (im, in_, ik), (down, across) = shape, instruction.shape, parts
+    a, b, c, tall, wide = instruction.a, instruction.b, instruction.c, m // im // down, n // in_ // across
+    inner, interleaved = order or ((), (1, 1))
+    each = math.prod(factor.size for factor in inner if not factor.over_threads) if inner else a.count
+
+    def outer(side: int, own: tuple[Factor, ...], stride: int) -> tuple[Factor, ...]:
+        """An outer axis: the instruction's `own` factors, among fragments that are `stride` registers apart."""
+        low, count = interleaved[side], (tall, wide)[side]
+        warps = threads(across, warp * down) if side else threads(down, warp)
+        return registers(low, stride), *own, registers(count // low, stride * low), warps
+
+    rows, columns = outer(0, a.axes[0], each), inner or a.axes[1]
+    return Mma(
+        c=Layout.of(outer(0, c.axes[0], c.count * wide), outer(1, c.axes[1], c.count)),
+        a=Layout.of(rows, columns),
+        b=Layout.of(inner or b.axes[0], outer(1, b.axes[1], each)),
+        a_whole=Layout.of(rows, (*columns, registers(k // ik * a.count // each, each * tall))),
+        instruction=instruction,
+        parts=parts,
+    )
+
+
 def widen(program: Program, op: Op, dots: Sequence[Op], warp: int) -> Mma:
     """The warp-wide MMA of `op`, reordered. Dots that come before it must have been already."""
     mma: Mma = op.attrs["mma"]
@@ -62,8 +92,7 @@ def widen(program: Program, op: Op, dots: Sequence[Op], warp: int) -> Mma:
     run = math.gcd(4 if along == [0, 1] else piece, k // ik * held)
     if feeder is not None and "mma" in feeder.attrs and not origins[0][1]:  # it stays in registers if the orders agree
         run = math.gcd(feeder.attrs["mma"].c.run(1), k // ik * held)
-    each = max(run, held)  # elements of a fragment that are read at once
-    inner = (registers(run, 1), *lanes, registers(each // run, run))
+    inner = (registers(run, 1), *lanes, registers(max(run, held) // run, run))
 
     interleaved, crosswise = [1, 1], [False, False]
     for side, count in enumerate((tall, wide)):
@@ -74,19 +103,5 @@ def widen(program: Program, op: Op, dots: Sequence[Op], warp: int) -> Mma:
             alone = source is not None and source.name == "load" and readers == 1
             interleaved[side] = math.gcd(count, piece if alone else piece // 2)
             crosswise[side] = alone and interleaved[side] == piece
-
-    def outer(side: int, own: tuple[Factor, ...], stride: int) -> tuple[Factor, ...]:
-        """An outer axis: the instruction's `own` factors, among fragments that are `stride` registers apart."""
-        low, count = interleaved[side], (tall, wide)[side]
-        warps = threads(across, warp * down) if side else threads(down, warp)
-        return registers(low, stride), *own, registers(count // low, stride * low), warps
-
-    a_rows, c = outer(0, instruction.a.axes[0], each), instruction.c
-    return replace(
-        mma,
-        c=Layout.of(outer(0, c.axes[0], c.count * wide), outer(1, c.axes[1], c.count)),
-        a=Layout.of(a_rows, inner),
-        b=Layout.of(inner, outer(1, instruction.b.axes[1], each)),
-        a_whole=Layout.of(a_rows, (*inner, registers(k // ik * held // each, each * tall))),
-        unswizzled=(crosswise[0], crosswise[1]),
-    )
+    ordered = spread(instruction, (m, n, k), mma.parts, warp, (inner, interleaved))
+    return replace(ordered, unswizzled=(crosswise[0], crosswise[1]))

@@ -17,7 +17,7 @@ from pantile.ir.core import Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
-from pantile.ir.rewrite import Rewriter, blocks, insert_at_definitions, like
+from pantile.ir.rewrite import Rewriter, insert_at_definitions, like
 from pantile.ir.scheduled import Mma, Storage
 from pantile.ir.shared_tile import SharedTile
 
@@ -87,13 +87,9 @@ def place_operands(program: Program, options: Options) -> bool:
         copy.type = replace(copy.type, storage=replace(storage, tile=swizzles.improve(storage.tile, own, target)))
     insert_at_definitions(program.body, copies)
     b = Rewriter(program)
-    for block in list(blocks(program.body)):
-        with b.rewriting(block) as ops:
-            for op in ops:
-                b.location = op.location
-                for side in (side for side in (0, 1) if (op, side) in sources):
-                    op.operands[side] = _view(b, op, side, *sources[op, side])
-                b.keep(op)
+    for op in b.before_each(program.body, ["dot"]):
+        for side in (side for side in (0, 1) if (op, side) in sources):
+            op.operands[side] = _view(b, op, side, *sources[op, side])
     remove_dead(program.body)
     return True
 

@@ -9,7 +9,7 @@ from pantile.compiler.mma import fragments
 from pantile.compiler.options import Options
 from pantile.ir import limits
 from pantile.ir.core import Block, Op, Value
-from pantile.ir.dtypes import float32
+from pantile.ir.dtypes import DType, float32
 from pantile.ir.errors import CompileError
 from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout, registers, threads
@@ -26,8 +26,8 @@ def select_instructions(program: Program, options: Options) -> bool:
     dots, warps, target = [op for op in program.body.walk() if op.name == "dot"], options.warps, options.target
     by_rows = _wants_whole_rows(program.body, dots) if dots else set()
     for op in dots:
-        exact = op.operands[0].dtype is float32 and op.attrs.get("precision", "exact") == "exact"
-        mma = None if exact else _asynchronous(op, options.threads, target) or _warp(op, warps, target, op in by_rows)
+        (a, b), exact = op.operands[:2], is_exact(op)
+        mma = None if exact else choose((a.dtype, b.dtype), (*op.result.shape, a.shape[1]), options, op in by_rows)
         if mma is None and not exact:
             program.notes.append(("no matrix instruction fits this dot's shape and dtype", op.location))
         op.attrs["mma"] = mma or _scalar(op, warps, target)
@@ -36,6 +36,27 @@ def select_instructions(program: Program, options: Options) -> bool:
     _check_unrolling(dots)
     program.level = "planned"
     return bool(dots)
+
+
+def is_exact(dot: Op) -> bool:
+    """Whether it must keep all of float32, which no matrix instruction does."""
+    return dot.operands[0].dtype is float32 and dot.attrs.get("precision", "exact") == "exact"
+
+
+def choose(dtypes: tuple[DType, DType], shape: tuple[int, ...], options: Options, by_rows: bool = False) -> Mma | None:
+    """The best matrix instruction that fits these dtypes and this m, n and k."""
+    (m, n, k), warps, target = shape, options.warps, options.target
+    if asynchronous := _asynchronous(dtypes, shape, options.threads, target):
+        return asynchronous
+    for instruction in target.mma:
+        im, in_, ik = instruction.shape
+        if instruction.dtypes == dtypes and not (m % im or n % in_ or k % ik):
+            break
+    else:
+        return None
+    splits = [(d, math.gcd(warps // d, n // in_)) for d in range(1, warps + 1) if warps % d == 0 and m // im % d == 0]
+    parts = min(splits, key=lambda s: (-s[0] * s[1], -s[0] if by_rows else m // s[0] + n // s[1], -s[0]))
+    return fragments.spread(instruction, shape, parts, target.warp_size)
 
 
 def _check_unrolling(dots: list[Op]) -> None:
@@ -53,8 +74,8 @@ def _check_unrolling(dots: list[Op]) -> None:
                 )
 
 
-def _asynchronous(op: Op, count: int, target: Target) -> Mma | None:
-    (m, k), n, dtypes = op.operands[0].shape, op.result.shape[1], (op.operands[0].dtype, op.operands[1].dtype)
+def _asynchronous(dtypes: tuple[DType, DType], shape: tuple[int, ...], count: int, target: Target) -> Mma | None:
+    m, n, k = shape
     for instruction in target.async_mma:
         a, c, group = instruction.a, instruction.c, instruction.threads
         if instruction.dtypes != dtypes or count % group or m % c.shape[0] or k % a.shape[1]:
@@ -76,32 +97,6 @@ def _asynchronous(op: Op, count: int, target: Target) -> Mma | None:
         (*c.axes[1], registers(wide, c.count), threads(across, group * down)),
     )
     return Mma(result, left(1), None, left(deep), async_instruction=instruction, parts=(down, across), width=width)
-
-
-def _warp(op: Op, warps: int, target: Target, by_rows: bool) -> Mma | None:
-    (m, k), n = op.operands[0].shape, op.result.shape[1]
-    for instruction in target.mma:
-        im, in_, ik = instruction.shape
-        if instruction.dtypes == (op.operands[0].dtype, op.operands[1].dtype) and not (m % im or n % in_ or k % ik):
-            break
-    else:
-        return None
-    splits = [(d, math.gcd(warps // d, n // in_)) for d in range(1, warps + 1) if warps % d == 0 and m // im % d == 0]
-    down, across = min(splits, key=lambda s: (-s[0] * s[1], -s[0] if by_rows else m // s[0] + n // s[1], -s[0]))
-    tall, wide = m // im // down, n // in_ // across
-    m_warps, n_warps = threads(down, target.warp_size), threads(across, target.warp_size * down)
-    a, b, c = instruction.a, instruction.b, instruction.c
-    a_rows = (*a.axes[0], registers(tall, a.count), m_warps)
-    return Mma(
-        c=Layout.of(
-            (*c.axes[0], registers(tall, c.count * wide), m_warps), (*c.axes[1], registers(wide, c.count), n_warps)
-        ),
-        a=Layout.of(a_rows, a.axes[1]),
-        b=Layout.of(b.axes[0], (*b.axes[1], registers(wide, b.count), n_warps)),
-        a_whole=Layout.of(a_rows, (*a.axes[1], registers(k // ik, a.count * tall))),
-        instruction=instruction,
-        parts=(down, across),
-    )
 
 
 def _scalar(op: Op, warps: int, target: Target) -> Mma:

@@ -11,19 +11,13 @@ import math
 from pantile.compiler.analysis.views import merges_rows
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.dtypes import DType, limits
 from pantile.ir.errors import Location
+from pantile.ir.ops.tile import identity
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, substitute
 
 Cuts = frozenset[tuple[int, Value]]
 _KEEP_ZERO = ("cast", "bitcast", "neg", "abs", "broadcast", "add", "sub", "mul", "minimum", "maximum")
-
-
-def identity(kind: str, dtype: DType) -> float:
-    """The value that a reduction ignores."""
-    low, high = (-math.inf, math.inf) if dtype.is_float else limits(dtype)
-    return {"add": 0, "maximum": low, "minimum": high}[kind]
 
 
 def extents(op: Op) -> dict[int, Value]:

@@ -8,18 +8,17 @@ which costs nothing, and the results on their way to a store or to the epilogue.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from pantile.compiler.analysis.views import only_renames, untransposed
 from pantile.compiler.layout.blocked import contiguous_axis
+from pantile.compiler.mma.selection import choose, is_exact
 from pantile.compiler.options import Options
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.dtypes import float32
-from pantile.ir.flow import carried, closure
+from pantile.ir.flow import closure, passed_on
 from pantile.ir.ops import OPS
 from pantile.ir.program import Program
 from pantile.ir.rewrite import insert_at_definitions, users
@@ -29,10 +28,9 @@ from pantile.targets import Target
 def swap_operands(program: Program, options: Options) -> bool:
     if not any(op.name == "dot" for op in program.body.walk()):
         return False
-    warps, target = options.warps, options.target
-    swapped = _for_atomics(program, target)
+    swapped = _for_atomics(program, options.target)
     for region in _regions(program):
-        gains = [_gain(op, region, program, warps, target) for op in region if op.name == "dot"]
+        gains = [_gain(op, region, program, options) for op in region if op.name == "dot"]
         if 1 in gains and -1 not in gains:
             swapped |= _results(region)
     if swapped:
@@ -50,18 +48,17 @@ def _regions(program: Program) -> list[set[Op]]:
     return found or [set(program.body.walk())]
 
 
-def _gain(dot: Op, region: Collection[Op], program: Program, warps: int, target: Target) -> int:
+def _gain(dot: Op, region: Collection[Op], program: Program, options: Options) -> int:
     """1 if a dot is better swapped, -1 if it is worse, and otherwise 0."""
-    a, b = dot.operands[:2]
-    if a.dtype is float32 and dot.attrs.get("precision", "exact") == "exact":
+    if is_exact(dot):
         return 0
-    m, n = dot.result.shape
-    before, after = _fill(a, b, m, n, a.shape[1], warps, target), _fill(b, a, n, m, a.shape[1], warps, target)
+    (a, b), (m, n) = dot.operands[:2], dot.result.shape
+    before, after = _fill(a, b, (m, n, a.shape[1]), options), _fill(b, a, (n, m, a.shape[1]), options)
     if not before or not after:
         return bool(after) - bool(before)
     # A right operand that is computed, or that the instruction cannot read as it lies, goes through shared memory.
     staged_before = _is_computed(b, region)
-    staged_after = _is_computed(a, region) or (after > 1 and not _is_readable(a, program, target))
+    staged_after = _is_computed(a, region) or (after > 1 and not _is_readable(a, program, options.target))
     if after == 1 < before or staged_after > staged_before:
         return -1
     if after > 2 * before or (staged_before > staged_after and m <= n):
@@ -69,16 +66,10 @@ def _gain(dot: Op, region: Collection[Op], program: Program, warps: int, target:
     return -1 if before > 2 * after else 0
 
 
-def _fill(a: Value, b: Value, m: int, n: int, k: int, warps: int, target: Target) -> int:
+def _fill(a: Value, b: Value, shape: tuple[int, int, int], options: Options) -> int:
     """The columns that each asynchronous MMA would have, or 1 if only a warp's MMA fits, or 0 if none does."""
-    for wide in target.async_mma:
-        (rows, depth), (groups, spare) = wide.a.shape, divmod(warps * target.warp_size, wide.threads)
-        if wide.dtypes == (a.dtype, b.dtype) and not (spare or m % rows or k % depth):
-            across = groups // math.gcd(m // rows, groups)
-            if widths := [width for width in wide.widths if n % (width * across) == 0]:
-                return max(widths)
-    shapes = (each.shape for each in target.mma if each.dtypes == (a.dtype, b.dtype))
-    return any(not (m % rows or n % columns or k % depth) for rows, columns, depth in shapes)
+    mma = choose((a.dtype, b.dtype), shape, options)
+    return mma.width or 1 if mma else 0
 
 
 def _is_computed(x: Value, region: Collection[Op]) -> bool:
@@ -103,15 +94,9 @@ def _results(region: Collection[Op]) -> set[Value]:
 
     It is empty if any is reduced, reshaped or multiplied again, since that would take a layout conversion.
     """
-    flows: dict[Value, list[Value]] = defaultdict(list)
-    fixed: set[Value] = set()
-    for op in region:
-        if op.blocks:
-            made = 1 if op.name == "if" else 2
-            for place in carried(op):
-                for feed in place[made:]:
-                    flows[feed] += place[:made]
-        elif OPS[op.name].elementwise or op.name in ("broadcast", "mask", "concatenate"):
+    flows, fixed = passed_on(region), set[Value]()
+    for op in (op for op in region if not op.blocks):
+        if OPS[op.name].elementwise or op.name in ("broadcast", "mask", "concatenate"):
             for value in op.operands:
                 flows[value].append(op.result)
         elif op.results and op.name != "atomic":

@@ -5,15 +5,29 @@ They follow the PTX instructions that their descriptions name. Addresses and mas
 
 from __future__ import annotations
 
+from functools import partial
+
 from pantile.ir.core import Op
-from pantile.ir.dtypes import int32, uint64
-from pantile.ir.ops.registry import Effect, declare, require
+from pantile.ir.dtypes import uint64
+from pantile.ir.ops.registry import Effect, declare, declare_statement, require, require_scalars
 from pantile.ir.program import Buffer
 
-
-def _scalars(op: Op, least: int, most: int) -> None:
-    scalar = all(value.dtype is int32 and not value.shape for value in op.operands)
-    require(op, scalar and least <= len(op.operands) <= most, f"{least} to {most} int32 scalars")
+_statement = partial(declare_statement, "thread")
+_statement("copy_commit", "`cp.async.commit_group`")
+_statement("copy_wait", "`cp.async.wait_group`: all but the last `pending` of this thread's groups end", pending=int)
+_statement("tma_commit", "`cp.async.bulk.commit_group`")
+_statement("tma_wait", "`cp.async.bulk.wait_group.read`: likewise, they have read their shared memory", pending=int)
+_statement("tma_prefetch", "`prefetch.tensormap` of `map`", map=int)
+_statement("proxy_fence", "`fence.proxy.async.shared::cta`: TMA and wgmma see this thread's shared writes")
+_statement("mbarrier_init", "`mbarrier.init` at the address, for `count` arrivals", [1], buffer=Buffer, count=int)
+_statement("mbarrier_init_fence", "`fence.mbarrier_init.release.cluster`")
+_statement("mbarrier_arrive", "`(address[, rank])`: each thread arrives, here or in that block", [1, 2], buffer=Buffer)
+_statement("mbarrier_expect", "`mbarrier.arrive.expect_tx` at the address, for `bytes`", [1], buffer=Buffer, bytes=int)
+_statement("mbarrier_wait", "`(address, parity)`: spins on `mbarrier.try_wait.parity`", [2], buffer=Buffer)
+_statement("cluster_barrier", "`barrier.cluster.arrive` and `.wait`, not `.aligned`, by every thread of the cluster")
+# Earlier work on the stream is then complete and visible.
+_statement("pdl_wait", "`griddepcontrol.wait`. If `pinned`, ptxas leaves earlier arithmetic first", pinned=bool | None)
+_statement("pdl_launch_dependents", "`griddepcontrol.launch_dependents`")
 
 
 def _check_matrices(op: Op, elements: int, itemsize: int) -> None:
@@ -42,48 +56,6 @@ def copy_async(op: Op) -> None:
     require(op, op.operands[1].type.count == op.operands[3].type.count, "an address for each offset")
 
 
-@declare("thread", Effect.ORDERED)
-def copy_commit(op: Op) -> None:
-    """`cp.async.commit_group`."""
-    _scalars(op, 0, 0)
-
-
-@declare("thread", Effect.ORDERED, pending=int)
-def copy_wait(op: Op) -> None:
-    """`cp.async.wait_group`: all but the last `pending` of this thread's groups are complete."""
-    _scalars(op, 0, 0)
-
-
-@declare("thread", Effect.ORDERED, buffer=Buffer, count=int)
-def mbarrier_init(op: Op) -> None:
-    """`mbarrier.init` at the address, for `count` arrivals."""
-    _scalars(op, 1, 1)
-
-
-@declare("thread", Effect.ORDERED)
-def mbarrier_init_fence(op: Op) -> None:
-    """`fence.mbarrier_init.release.cluster`."""
-    _scalars(op, 0, 0)
-
-
-@declare("thread", Effect.ORDERED, buffer=Buffer)
-def mbarrier_arrive(op: Op) -> None:
-    """`mbarrier_arrive(address[, rank])`: one arrival from each thread, here or in that block of the cluster."""
-    _scalars(op, 1, 2)
-
-
-@declare("thread", Effect.ORDERED, buffer=Buffer, bytes=int)
-def mbarrier_expect(op: Op) -> None:
-    """`mbarrier.arrive.expect_tx` at the address, for `bytes`."""
-    _scalars(op, 1, 1)
-
-
-@declare("thread", Effect.ORDERED, buffer=Buffer)
-def mbarrier_wait(op: Op) -> None:
-    """`mbarrier_wait(address, parity)`: spins on `mbarrier.try_wait.parity`."""
-    _scalars(op, 2, 2)
-
-
 @declare(
     "thread",
     Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC,
@@ -98,37 +70,13 @@ def tma_load(op: Op) -> None:
     `map` is a position in the launch's tensor maps, and coordinates run innermost first. `multicast` is a mask of
     ranks, or 0. `cache` is as for `load`.
     """
-    _scalars(op, 3, 7)
+    require_scalars(op, range(3, 8))
 
 
 @declare("thread", Effect.READ_SHARED | Effect.WRITE_GLOBAL | Effect.ASYNC, buffer=Buffer, map=int, add=bool)
 def tma_store(op: Op) -> None:
     """`tma_store(address, *coordinates)`: one box from `buffer` through `map`. With `add`, `cp.reduce.async`."""
-    _scalars(op, 2, 6)
-
-
-@declare("thread", Effect.ORDERED)
-def tma_commit(op: Op) -> None:
-    """`cp.async.bulk.commit_group`."""
-    _scalars(op, 0, 0)
-
-
-@declare("thread", Effect.ORDERED, pending=int)
-def tma_wait(op: Op) -> None:
-    """`cp.async.bulk.wait_group.read`: all but this thread's last `pending` groups have read their shared memory."""
-    _scalars(op, 0, 0)
-
-
-@declare("thread", Effect.ORDERED, map=int)
-def tma_prefetch(op: Op) -> None:
-    """`prefetch.tensormap` of `map`."""
-    _scalars(op, 0, 0)
-
-
-@declare("thread", Effect.ORDERED)
-def proxy_fence(op: Op) -> None:
-    """`fence.proxy.async.shared::cta`: this thread's shared writes become visible to TMA and wgmma."""
-    _scalars(op, 0, 0)
+    require_scalars(op, range(2, 7))
 
 
 @declare(
@@ -168,24 +116,3 @@ def wgmma_wait(op: Op) -> None:
 def setmaxnreg(op: Op) -> None:
     """`setmaxnreg` to `count`, by a whole warpgroup. `more` says whether that is an increase."""
     require(op, op.attrs["count"] % 8 == 0 and 24 <= op.attrs["count"] <= 256, "a multiple of 8 from 24 to 256")
-
-
-@declare("thread", Effect.ORDERED)
-def cluster_barrier(op: Op) -> None:
-    """`barrier.cluster.arrive` and `.wait`, not `.aligned`, by every thread of the cluster."""
-    _scalars(op, 0, 0)
-
-
-@declare("thread", Effect.ORDERED, pinned=bool | None)
-def pdl_wait(op: Op) -> None:
-    """`griddepcontrol.wait`: earlier work on the stream is complete and visible.
-
-    If it is `pinned`, ptxas must leave the arithmetic before it there.
-    """
-    _scalars(op, 0, 0)
-
-
-@declare("thread", Effect.ORDERED)
-def pdl_launch_dependents(op: Op) -> None:
-    """`griddepcontrol.launch_dependents`."""
-    _scalars(op, 0, 0)

@@ -6,15 +6,22 @@ At the thread level conditions and loop bounds may differ between threads, which
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pantile.ir.core import Op, Value
-from pantile.ir.dtypes import bool_, int64
+from pantile.ir.dtypes import BY_NAME, bool_, int32, int64
 from pantile.ir.errors import CheckError
 from pantile.ir.messages import Message
-from pantile.ir.ops.registry import Effect, declare, require
+from pantile.ir.ops.registry import Effect, declare, declare_scalar, require
+
+_scalar, _INDEX = partial(declare_scalar, "both"), (int32, int64)
+_scalar("argument", "The run-time scalar `name`.", BY_NAME.values(), name=str)
+_scalar("size", "The size of dimension `dim`, in the program's index dtype.", _INDEX, dim=str)
+_POSITION = "This program's position on grid axis `axis`, in the index dtype. Lowering removes it."
+_scalar("program_index", _POSITION, _INDEX, axis=int)
 
 
 def _same_types(*lists: Sequence[Value]) -> bool:
@@ -30,30 +37,6 @@ def constant(op: Op) -> None:
     """`value`: a Python number that the dtype holds exactly, or at the thread level a tuple of them."""
     value = op.attrs["value"]
     require(op, op.result.shape == ((len(value),) if isinstance(value, tuple) else ()), "a value for each element")
-
-
-@declare("both", Effect.NONE, name=str)
-def argument(op: Op) -> None:
-    """The run-time scalar `name`."""
-    require(op, not op.result.shape, "a scalar result")
-
-
-@declare("both", Effect.NONE, dim=str)
-def size(op: Op) -> None:
-    """The size of dimension `dim`, in the program's index dtype."""
-    require(op, op.result.dtype.is_integer and not op.result.shape, "an integer result")
-
-
-@declare("thread", Effect.NONE, tensor=str, axis=int)
-def stride(op: Op) -> None:
-    """The stride of `tensor` along `axis`, in elements. It may be anything for an axis of one element."""
-    require(op, op.result.dtype is int64, "an int64 result")
-
-
-@declare("both", Effect.NONE, axis=int)
-def program_index(op: Op) -> None:
-    """This program's position on grid axis `axis`, in the index dtype. Lowering removes it."""
-    require(op, op.result.dtype.is_integer and not op.result.shape, "an integer result")
 
 
 @declare("both", Effect.ORDERED, message=Message)

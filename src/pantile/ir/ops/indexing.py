@@ -85,19 +85,20 @@ def scattered(op: Op, shape: Shape, tensor: Array, indices: Sequence[Any]) -> tu
     return inside, tuple(positions[inside] for positions in coordinates)
 
 
+def rounds(keys: Array) -> list[Array]:
+    """Splits the positions of `keys` so that no key is twice in a round, and equal keys keep their order."""
+    order = np.argsort(keys, kind="stable")
+    repeats = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return np.split(order[np.argsort(repeats, kind="stable")], np.cumsum(np.bincount(repeats))[:-1])
+
+
 def update(tensor: Array, coordinates: tuple[Array, ...], combine: Callable[..., Any], *operands: Array) -> Array:
     """Applies `combine(old, *operands)` at each coordinate in turn, repeated ones included. Gives the old values."""
     count = len(operands[0])
     if not coordinates:
         tensor, coordinates = tensor[None], (np.zeros(count, np.int64),)
     old = np.empty(count, tensor.dtype)
-    if not count:
-        return old
-    flat = np.ravel_multi_index(coordinates, tensor.shape)
-    order = np.argsort(flat, kind="stable")
-    turns = np.arange(count) - np.searchsorted(flat[order], flat[order])
-    order = order[np.argsort(turns, kind="stable")]
-    for chosen in np.split(order, np.cumsum(np.bincount(turns))[:-1]):
+    for chosen in rounds(np.ravel_multi_index(coordinates, tensor.shape)) if count else ():
         where = tuple(positions[chosen] for positions in coordinates)
         old[chosen] = tensor[where]
         tensor[where] = combine(old[chosen], *(operand[chosen] for operand in operands))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from pantile.ir.core import Op
+from pantile.ir.dtypes import DType, int32
 from pantile.ir.errors import CompileError
 
 Level = Literal["tile", "scheduled", "thread", "both"]
@@ -60,6 +62,29 @@ def declare(level: Level, effects: Effect, /, **attributes: Any) -> Callable[[Ru
         return OPS[name]
 
     return register
+
+
+def declare_statement(level: Level, name: str, doc: str, scalars: Collection[int] = (0,), /, **attributes: Any) -> None:
+    """Declares an ordered op with no result, which takes one of these numbers of int32 scalars."""
+    rule = partial(require_scalars, counts=scalars)
+    OPS[name] = Declaration(name, level, Effect.ORDERED, rule, doc, attributes=attributes)
+
+
+def declare_scalar(
+    level: Level, name: str, doc: str, dtypes: Collection[DType], effects: Effect = Effect.NONE, /, **attributes: Any
+) -> None:
+    """Declares an op with no operands, which gives a scalar of one of these dtypes."""
+
+    def rule(op: Op) -> None:
+        require(op, not op.operands and not op.result.shape and op.result.dtype in dtypes, needs)
+
+    needs = f"no operands, and a scalar result of {' or '.join(map(str, dtypes))}"
+    OPS[name] = Declaration(name, level, effects, rule, doc, attributes=attributes)
+
+
+def require_scalars(op: Op, counts: Collection[int]) -> None:
+    fits = len(op.operands) in counts and all(value.dtype is int32 and not value.shape for value in op.operands)
+    require(op, fits, f"{min(counts)} to {max(counts)} int32 scalars")
 
 
 def require(op: Op, condition: object, needs: str) -> None:

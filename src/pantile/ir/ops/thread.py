@@ -9,15 +9,25 @@ a byte in memory. Shared addresses are int32 bytes, made from `shared_address`, 
 
 from __future__ import annotations
 
-from pantile.ir.core import Op, Type, Value
+from functools import partial
+
+from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import bool_, float32, int32, int64, uint32
-from pantile.ir.ops.registry import Effect, declare, require
+from pantile.ir.ops.registry import Effect, declare, declare_scalar, declare_statement, require
 from pantile.ir.ops.tile import ATOMICS, ORDERS, SCOPES
 from pantile.ir.program import Buffer
 
-
-def int32_result(op: Op) -> None:
-    require(op, op.result.dtype is int32 and not op.result.shape, "an int32 result")
+_scalar, _TIMED = partial(declare_scalar, "thread"), Effect.ORDERED | Effect.VARYING
+_scalar("thread_id", "This thread's index in its block", [int32])
+# In a form that the vendor's compiler knows to be uniform.
+_scalar("warp_id", "`thread_id // warp size`. Whole warps run it", [int32], Effect.VARYING)
+_scalar("block_id", "This block's index in the launch. A cluster is a run of consecutive blocks", [int32])
+_scalar("block_count", "How many blocks were launched", [int32])
+_scalar("shared_address", "The address of `buffer`'s first byte", [int32], buffer=Buffer)
+_scalar("stride", "In elements. It may be anything for an axis of one element", [int64], tensor=str, axis=int)
+_scalar("clock", "Nanoseconds from some fixed moment", [int64], _TIMED)
+_scalar("cycles", "A fine counter that a block's threads share, at the chip's own rate. It wraps", [uint32], _TIMED)
+declare_statement("thread", "warp_barrier", "Waits for the whole warp, and orders its memory accesses")
 
 
 def check_access(op: Op, addresses: Value, mask: Value, data: Value) -> None:
@@ -36,30 +46,6 @@ def _check_global(op: Op, data: Value) -> None:
 def _check_shared(op: Op, data: Value) -> None:
     require(op, op.operands[0].dtype is int32 and "buffer" in op.attrs, "int32 addresses and a buffer")
     check_access(op, op.operands[0], op.operands[1], data)
-
-
-@declare("thread", Effect.NONE)
-def thread_id(op: Op) -> None:
-    """This thread's index in its block."""
-    int32_result(op)
-
-
-@declare("thread", Effect.VARYING)
-def warp_id(op: Op) -> None:
-    """`thread_id // warp size`, in a form that the vendor's compiler knows to be uniform. Whole warps run it."""
-    int32_result(op)
-
-
-@declare("thread", Effect.NONE)
-def block_id(op: Op) -> None:
-    """This block's index in the launch. A cluster is a run of consecutive blocks."""
-    int32_result(op)
-
-
-@declare("thread", Effect.NONE)
-def block_count(op: Op) -> None:
-    """How many blocks were launched."""
-    int32_result(op)
 
 
 @declare("thread", Effect.NONE, indices=tuple)
@@ -138,12 +124,6 @@ def atomic_global(op: Op) -> None:
     require(op, op.attrs["kind"] in ATOMICS and op.attrs["order"] in ORDERS, "a known kind and order")
 
 
-@declare("thread", Effect.NONE, buffer=Buffer)
-def shared_address(op: Op) -> None:
-    """The address of `buffer`'s first byte."""
-    int32_result(op)
-
-
 @declare("thread", Effect.READ_SHARED, buffer=Buffer, width=int)
 def load_shared(op: Op) -> None:
     """`load_shared(addresses, mask)`."""
@@ -187,28 +167,10 @@ def barrier_arrive(op: Op) -> None:
     require(op, len(op.operands) == 1 and op.attrs["threads"] > 0, "a barrier number and a thread count")
 
 
-@declare("thread", Effect.ORDERED)
-def warp_barrier(op: Op) -> None:
-    """Waits for the whole warp, and orders its memory accesses."""
-    require(op, not op.operands, "no operands")
-
-
 @declare("thread", Effect.ORDERED, scope=str)
 def fence(op: Op) -> None:
     """An acquire and release fence at `scope`."""
     require(op, op.attrs["scope"] in SCOPES, "a known scope")
-
-
-@declare("thread", Effect.ORDERED | Effect.VARYING)
-def clock(op: Op) -> None:
-    """Nanoseconds from some fixed moment, as int64."""
-    require(op, not op.operands and not op.result.shape, "no operands and one scalar")
-
-
-@declare("thread", Effect.ORDERED | Effect.VARYING)
-def cycles(op: Op) -> None:
-    """A fine counter that a block's threads share, as a uint32 that wraps. Its rate is the chip's own."""
-    require(op, not op.operands and op.result.type == Type(uint32), "no operands and a uint32 result")
 
 
 @declare("thread", Effect.VARYING, instruction=str, steps=tuple)

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pantile.ir.core import UNIT, Op, Value
-from pantile.ir.dtypes import float32, int32, limits
+from pantile.ir.dtypes import DType, float32, int32, limits
 from pantile.ir.ops.elementwise import broadcasts
 from pantile.ir.ops.indexing import Array, Shape, cut, overhanging, scattered, update, window
 from pantile.ir.ops.registry import Effect, declare, require
@@ -97,7 +97,7 @@ def _compare_exchange(old: Array, value: Array, expected: Array) -> Array:
     return np.where(old.view(bits) == expected.view(bits), value, old)
 
 
-_UPDATES: dict[str, Callable[..., Any]] = {
+UPDATES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "max": np.maximum,
     "min": np.minimum,
@@ -111,7 +111,7 @@ _UPDATES: dict[str, Callable[..., Any]] = {
 
 @atomic.meaning
 def _atomic(op: Op, shape: Shape, tensor: Array, *operands: Any) -> Any:
-    data, combine = [np.asarray(x) for x in operands[len(op.attrs["index"]) :]], _UPDATES[op.attrs["kind"]]
+    data, combine = [np.asarray(x) for x in operands[len(op.attrs["index"]) :]], UPDATES[op.attrs["kind"]]
     view = window(op, shape, tensor, operands)
     if view is not None:
         old = view.copy()
@@ -241,6 +241,12 @@ def reduce(op: Op) -> None:
     require(op, op.result.type.axes == (*x.type.axes[:axis], UNIT, *x.type.axes[axis + 1 :]), "other result axes")
 
 
+def identity(kind: str, dtype: DType) -> float:
+    """The value that a reduction ignores."""
+    low, high = (-np.inf, np.inf) if dtype.is_float else limits(dtype)
+    return {"add": 0, "maximum": low, "minimum": high}[kind]
+
+
 def _working_dtype(op: Op) -> Any:
     """Floats are summed in float64, so that the meaning favours no order of summation."""
     return np.float64 if op.result.dtype.is_float and op.attrs["kind"] == "add" else op.result.dtype.numpy
@@ -249,9 +255,8 @@ def _working_dtype(op: Op) -> Any:
 @reduce.meaning
 def _reduce(op: Op, shape: Shape, x: Array) -> Any:
     kind, dtype = op.attrs["kind"], op.result.dtype
-    low, high = (-np.inf, np.inf) if dtype.is_float else limits(dtype)
-    identity = {"add": 0, "maximum": low, "minimum": high}[kind]
-    total = getattr(np, kind).reduce(x, op.attrs["axis"], _working_dtype(op), keepdims=True, initial=identity)
+    initial = identity(kind, dtype)
+    total = getattr(np, kind).reduce(x, op.attrs["axis"], _working_dtype(op), keepdims=True, initial=initial)
     return total.astype(dtype.numpy, copy=False)
 
 

@@ -17,7 +17,7 @@ from pantile.ir.core import Op, Type
 from pantile.ir.dtypes import int32
 from pantile.ir.ops import tile
 from pantile.ir.ops.elementwise import broadcasts
-from pantile.ir.ops.registry import Effect, declare, require
+from pantile.ir.ops.registry import Effect, declare, declare_statement, require
 from pantile.ir.program import Buffer
 from pantile.ir.scheduled import Boxes, Mma, Ring, Staging, Storage
 
@@ -152,25 +152,13 @@ def dot_wait(op: Op) -> None:
     require(op, [x.type for x in op.operands] == [x.type for x in op.results], "results like its operands")
 
 
-@declare("scheduled", Effect.ORDERED, group=int | None)
-def take_turn(op: Op) -> None:
-    """Ping-pong: each warpgroup, or only `group`, waits until the one before it has passed the turn."""
-    require(op, not op.operands, "no operands")
-
-
-@declare("scheduled", Effect.ORDERED, group=int | None)
-def pass_turn(op: Op) -> None:
-    """Ping-pong: each warpgroup, or only `group`, lets the next one start its MMAs."""
-    require(op, not op.operands, "no operands")
-
-
 @declare("scheduled", Effect.WRITE_GLOBAL, staging=Staging, buffer=Buffer, add=bool, **tile.ACCESS)
 def async_store(op: Op) -> None:
     """A `store`, or with `add` an atomic sum, that TMA makes from `buffer` while the threads go on."""
     tile.store.rule(op)
 
 
-@declare("scheduled", Effect.ORDERED)
-def store_wait(op: Op) -> None:
-    """Waits until every `async_store` has read its buffer, which must outlive them."""
-    require(op, not op.operands, "no operands")
+declare_statement("scheduled", "store_wait", "Waits until every `async_store` has read its buffer")
+# Ping-pong, by each warpgroup or only by `group`.
+declare_statement("scheduled", "take_turn", "Waits until the warpgroup before has passed the turn", group=int | None)
+declare_statement("scheduled", "pass_turn", "Lets the next warpgroup start its MMAs", group=int | None)

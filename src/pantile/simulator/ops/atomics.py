@@ -2,41 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from pantile.ir.core import Op
-from pantile.ir.ops.tile import SCOPES
-from pantile.simulator.arrays import Array, rounds
+from pantile.ir.ops.indexing import rounds
+from pantile.ir.ops.tile import SCOPES, UPDATES
+from pantile.simulator.arrays import Array
 from pantile.simulator.clocks import join
 from pantile.simulator.ops.memory import Active, locate, named_tensor
 from pantile.simulator.ops.table import Action, means
 from pantile.simulator.state import Run, Strand
 
-_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
-    "add": np.add,
-    "max": np.maximum,
-    "min": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "exchange": lambda old, new: new,
-}
-
 
 def _apply(run: Run, active: Active, memory: Array, places: Array, order: Array, operands: tuple[Array, ...]) -> Array:
     """Makes the updates one after another in `order`, and gives the old values."""
     dtype, kind = operands[0].dtype, active.op.attrs["kind"]
-    data, *expected = (active.data(value, dtype.itemsize) for value in operands)
-    olds = np.empty_like(data)
+    data = [active.data(value, dtype.itemsize) for value in operands]
+    olds = np.empty_like(data[0])
     for positions in rounds(places[order]):
         rows = order[positions]
         old = olds[rows] = memory[places[rows]]
-        if kind == "compare_exchange":
-            new = np.where(old == expected[0][rows], data[rows], old)
-        else:
-            new = _COMBINE[kind](old.view(dtype), data[rows].view(dtype)).view(old.dtype)
+        new = UPDATES[kind](old.view(dtype), *(each[rows].view(dtype) for each in data)).view(old.dtype)
         memory[places[rows]] = new
         run.world.changes += new.tobytes() != old.tobytes()
     return olds

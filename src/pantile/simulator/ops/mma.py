@@ -10,7 +10,8 @@ import numpy as np
 
 from pantile.ir.core import Op
 from pantile.ir.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int8, int32, uint8, uint64
-from pantile.simulator.arrays import Array, packed, rounds, spread, swizzled
+from pantile.ir.ops.indexing import rounds
+from pantile.simulator.arrays import Array, packed, spread, swizzled
 from pantile.simulator.errors import SimulationError
 from pantile.simulator.ops import waves
 from pantile.simulator.ops.table import WHOLE_WARPGROUP, WHOLE_WARPS, Stages, agreed, full_warps, means
