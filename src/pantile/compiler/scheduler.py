@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from pantile.ir.core import Op
-from pantile.ir.dtypes import float32
 from pantile.ir.errors import CompileError
+from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import Program, Stride
 from pantile.ir.rewrite import slice_for
 from pantile.ir.schedule import Schedule
@@ -39,7 +39,7 @@ def complete(schedule: Schedule | None, trace: Trace, sizes: Mapping[str, int], 
         program = program if program.level == "thread" else trace(schedule.tile)
 
     dots, gemm = _dots(program), _is_gemm(program)
-    matrix = any(_uses_mma(op) for op in dots)
+    matrix = not all(map(is_exact, dots))
     loader = matrix and target.has_tma if schedule.loader is None else schedule.loader
     return replace(
         schedule,
@@ -88,15 +88,11 @@ def _dots(program: Program) -> list[Op]:
     return [op for op in program.body.walk() if op.name == "dot"]
 
 
-def _uses_mma(dot: Op) -> bool:
-    return dot.operands[0].dtype is not float32 or dot.attrs.get("precision") == "tf32"
-
-
 def _warps(program: Program, target: Target) -> int:
     dots = _dots(program)
     if dots:
         largest = max(op.result.type.count for op in dots)
-        return 8 if largest >= 128 * 128 or (largest >= 64 * 64 and not _uses_mma(dots[0])) else 4
+        return 8 if largest >= 128 * 128 or (largest >= 64 * 64 and is_exact(dots[0])) else 4
     threads = 1 << max(math.ceil(_largest(program) / _PER_THREAD) - 1, 0).bit_length()
     return min(max(threads, 128), 1024) // target.warp_size
 
@@ -165,7 +161,7 @@ def _gemm_tiles(
 ) -> dict[str, int]:
     """The largest that fit in registers and shared memory, and give most multiprocessors some work."""
     dot = _dots(trace(schedule.tile))[0]
-    matrix = _uses_mma(dot)
+    matrix = not is_exact(dot)
     depth = 128 // dot.operands[0].dtype.bytes if matrix else 16
     room = (_ACCUMULATORS if matrix else 32) * target.warp_size * (schedule.warps or 8)
     outer = [name for name in names if name not in stepped]

@@ -55,11 +55,8 @@ class Layout:
         merged: list[list[Factor]] = [[] for _ in kept]
         for axis, out in zip(kept, merged, strict=True):
             for factor in axis:
-                if (
-                    out
-                    and out[-1].over_threads == factor.over_threads
-                    and out[-1].size * out[-1].stride == factor.stride
-                ):
+                alike = out and out[-1].over_threads == factor.over_threads
+                if alike and out[-1].size * out[-1].stride == factor.stride:
                     out[-1] = replace(out[-1], size=out[-1].size * factor.size)
                 else:
                     out.append(factor)

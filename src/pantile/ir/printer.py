@@ -37,10 +37,8 @@ class Printer:
         head += [f"  scalar {name}: {dtype}" for name, dtype in program.scalars.items()]
         head.append("  dims " + ", ".join(dim + f" % {n}" * (n > 1) for dim, n in program.dims.items()))
         for axis in program.grid:
-            extra = f" + {axis.extra}" * (axis.extra is not None) + f" in clusters of {axis.cluster}" * (
-                axis.cluster > 1
-            )
-            head.append(f"  grid {axis.dim} by {axis.tile}{extra}")
+            extra, clusters = f" + {axis.extra}" * (axis.extra is not None), f" in clusters of {axis.cluster}"
+            head.append(f"  grid {axis.dim} by {axis.tile}{extra}{clusters * (axis.cluster > 1)}")
         head += [f"  threads {program.threads}"] * (program.threads is not None)
         head += [f"  {self.data(program.launch)}"] * (program.launch is not None)
         return "\n".join([*head, *(f"  {line}" for line in self.declarations()), "", *self.lines, ""])
@@ -76,7 +74,7 @@ class Printer:
                 notes.append(f"{bounds}{f' by {facts.divisor}' * (facts.divisor > 1)}".strip() or "any")
             else:
                 notes.append("any")
-        parts = [", ".join(notes)] * (set(notes) > {"any"} or bool(notes and "any" not in notes))
+        parts = [", ".join(notes)] * any(note != "any" for note in notes)
         parts += [str(op.location)] if self.locations and op is not None and op.location else []
         return "  # " + "; ".join(parts) if parts else ""
 
@@ -101,9 +99,8 @@ class Printer:
         if isinstance(item, Mapping):
             return ", ".join(f"{key}={self.data(value)}" for key, value in sorted(item.items()))
         if dataclasses.is_dataclass(item) and not callable(item):
-            return (
-                f"{type(item).__name__}({self.data({f.name: getattr(item, f.name) for f in dataclasses.fields(item)})})"
-            )
+            fields = {f.name: getattr(item, f.name) for f in dataclasses.fields(item)}
+            return f"{type(item).__name__}({self.data(fields)})"
         return getattr(item, "__qualname__", type(item).__name__) if callable(item) else repr(item)
 
     def arguments(self, op: Op) -> str:

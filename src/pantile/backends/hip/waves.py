@@ -17,7 +17,10 @@ _IDS = {
     "warp_id": ("warp", f"__builtin_amdgcn_readfirstlane({_THREAD} / {{lanes}})"),
     "block_id": ("block", "__builtin_amdgcn_workgroup_id_x()"),
     "block_count": ("blocks", "__builtin_amdgcn_grid_size_x() / {threads}"),
+    "clock": ("now", "__builtin_amdgcn_{clock} * {tick}"),
+    "cycles": ("cycles", "(u32)__builtin_amdgcn_{cycles}"),
 }
+_MESSAGES = "s_sendmsg_rtnl(0x83)", "s_sendmsg_rtn(0x83)"
 _SCOPES = {"block": "workgroup", "device": "agent", "system": ""}
 
 
@@ -42,22 +45,11 @@ def library(target: Target) -> dict[str, str]:
 
 
 def _id(e: Emitter, op: Op) -> Terms:
-    hint, text = _IDS[op.name]
-    text = text.format(lanes=e.target.warp_size, threads=e.launch.threads)
-    return e.define(op.result.name or hint, "int", lambda: text)
-
-
-def _clock(e: Emitter, op: Op) -> Terms:
-    """RDNA reads the real-time counter with a message."""
-    read = "s_memrealtime()" if e.target.warp_size == 64 else "s_sendmsg_rtnl(0x83)"
-    text = f"__builtin_amdgcn_{read} * {e.target.tick_nanoseconds}"
-    return e.define(op.result.name or "now", ctype(op.result.dtype), lambda: text)
-
-
-def _cycles(e: Emitter, op: Op) -> Terms:
-    """RDNA 3's own cycle counter has 20 bits, so RDNA counts real time."""
-    read = "s_memtime()" if e.target.warp_size == 64 else "s_sendmsg_rtn(0x83)"
-    return e.define("cycles", "u32", lambda: f"(u32)__builtin_amdgcn_{read}")
+    """RDNA reads the real-time counter with a message, and counts that for cycles: RDNA 3's own has 20 bits."""
+    (hint, text), lanes, tick = _IDS[op.name], e.target.warp_size, e.target.tick_nanoseconds
+    clock, cycles = ("s_memrealtime()", "s_memtime()") if lanes == 64 else _MESSAGES
+    text = text.format(lanes=lanes, threads=e.launch.threads, clock=clock, cycles=cycles, tick=tick)
+    return e.define(op.result.name or hint, ctype(op.result.dtype), lambda: text)
 
 
 def _shared_address(e: Emitter, op: Op) -> Terms:
@@ -135,8 +127,6 @@ HANDLERS: dict[str, Handler] = {
     "barrier": _barrier,
     "warp_barrier": _barrier,
     "fence": lambda e, op: e.line(f'__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "{_SCOPES[op.attrs["scope"]]}");'),
-    "clock": _clock,
-    "cycles": _cycles,
     "assembly": lambda e, op: vendors.assembly(e, op, lambda kind, text, mode: f'"{mode}v"({text})'),
     "mma": _mma,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import dropwhile
+from itertools import accumulate, dropwhile
 
 import numpy as np
 
@@ -50,6 +50,11 @@ def contiguous_axis(op: Op, tensor: TensorParam) -> int | None:
     axes = [index.axis for index, stride in spans if (index.kind, index.step, stride) == ("span", 1, Stride.UNIT)]
     shape = op.attrs["ring"].tile.shape if op.name == "async_copy" else accessed(op).shape
     return max(axes, key=shape.__getitem__, default=None)
+
+
+def gathers_along(op: Op, axis: int) -> bool:
+    indices = zip(op.attrs["index"], op.operands, strict=False)
+    return any(index.kind == "gather" and x.shape and x.shape[axis] > 1 for index, x in indices)
 
 
 def is_aligned(tensor: TensorParam) -> bool:
@@ -104,6 +109,13 @@ def registers_within(whole: Layout, part: Layout, start: Sequence[int], count: i
 def along(rank: int, axis: int, distance: int) -> tuple[int, ...]:
     """A position that is 0 on every other axis."""
     return tuple(distance * (each == axis) for each in range(rank))
+
+
+def starts(op: Op) -> list[tuple[int, ...]]:
+    """Where each operand of a concatenation begins."""
+    axis = op.attrs.get("axis", 0)
+    ends = accumulate((x.shape[axis] for x in op.operands[:-1]), initial=0)
+    return [along(len(op.result.shape), axis, end) for end in ends]
 
 
 def split_threads(factors: Sequence[Factor], at: int) -> list[Factor]:

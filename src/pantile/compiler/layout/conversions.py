@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from itertools import accumulate
 
 from pantile.compiler.analysis.views import rematerialisable
-from pantile.compiler.layout import swizzles
+from pantile.compiler.layout import blocked, swizzles
 from pantile.compiler.layout.blocked import along, free_conversion, registers_within, scan_exchanges, split_threads
 from pantile.compiler.options import Options
 from pantile.ir.core import Block, Op, Value
@@ -136,8 +135,7 @@ class Converter:
         """The layouts in which each thread holds its own part of a concatenation, if there are such."""
         layout, axis = op.result.type.layout, op.attrs["axis"]
         parts = [layout.resize(axis, x.shape[axis]) for x in op.operands]
-        starts = (along(len(layout.axes), axis, end) for end in accumulate(x.shape[axis] for x in op.operands))
-        places = zip(parts, [along(len(layout.axes), axis, 0), *starts])
+        places = zip(parts, blocked.starts(op), strict=True)
         fits = all(part and registers_within(layout, part, start, self.threads) for part, start in places)
         return parts if fits else [None] * len(parts)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pantile.compiler.layout.blocked import contiguous_axis, is_aligned
+from pantile.compiler.layout.blocked import contiguous_axis, gathers_along, is_aligned
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.shared import runs
 from pantile.compiler.lower.threads import Threads, vector
@@ -117,7 +117,7 @@ class Access:
         """The most elements that one access can move, and the condition under which none straddles an edge."""
         b, tensor = self.b, self.b.program.tensors[self.op.attrs["tensor"]]
         axis = contiguous_axis(self.op, tensor)
-        if axis is None or not is_aligned(tensor) or self._gathers_along(axis):
+        if axis is None or not is_aligned(tensor) or gathers_along(self.op, axis):
             return 1, b.constant(True)
         width = math.gcd(self.layout.run(axis), ALIGNMENT // tensor.dtype.bytes)
         dim = tensor.strides.index(Stride.UNIT)
@@ -129,12 +129,6 @@ class Access:
     def widest(self, move: Callable[[int], list[Value]]) -> list[Value]:
         width, whole = self.width()
         return self.b.branch(whole, lambda: move(width), lambda: move(1))
-
-    def _gathers_along(self, axis: int) -> bool:
-        gathers = (
-            v for entry, v in zip(self.op.attrs["index"], self.op.operands, strict=False) if entry.kind == "gather"
-        )
-        return any(value.shape and value.shape[axis] > 1 for value in gathers)
 
     def place(
         self, width: int, allowed: Value | None = None, order: list[int] | None = None
@@ -158,8 +152,6 @@ class Access:
                 tests += [b.apply("ge", position, 0), b.apply("lt", position, b.cast(b.size(tensor.dims[dim]), int64))]
             if tensor.strides[dim] is not Stride.ZERO:
                 unit = tensor.strides[dim] is Stride.UNIT
-                stride = (
-                    b.constant(1, int64) if unit else b.value("stride", (), Type(int64), tensor=tensor.name, axis=dim)
-                )
+                stride = 1 if unit else b.value("stride", (), Type(int64), tensor=tensor.name, axis=dim)
                 base, offsets = b.add(base, b.mul(start, stride)), b.add(offsets, b.mul(steps, stride))
         return order, [base, b.splat(offsets, len(heads)), b.all(*tests)]

@@ -123,9 +123,8 @@ def _by_matrices(b: Threads, home: Home, layout: Layout, offsets: Positions) -> 
     """An 8x8 matrix gives lane l the 4 bytes numbered l % 4 of row l // 4, or the transpose of that."""
     inner, outer, word = home.tile.inner, 1 - home.tile.inner, 4 // home.tile.dtype.bytes
     for transposed, paired, single in ((False, inner, outer), (True, outer, inner)):
-        fits = _starts_with(layout.axes[paired], word, threads(4, 1)) and _starts_with(
-            layout.axes[single], 1, threads(8, 4)
-        )
+        rows_fit = _starts_with(layout.axes[single], 1, threads(8, 4))
+        fits = rows_fit and _starts_with(layout.axes[paired], word, threads(4, 1))
         if fits and word and (word == 2 or not transposed):
             break
     else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from pantile.compiler.layout.blocked import split_threads
 from pantile.ir import integers
@@ -33,17 +32,12 @@ def barrier_ops(role: Role, location: Location | None) -> list[Op]:
     return [number, Op("barrier", [number.result], {"whole_role": True, "threads": role.threads}, location=location)]
 
 
-@dataclass
 class Threads(Builder):
     """`regions` has the block of each role that holds tiles, and `maps` the launch's tensor maps."""
 
-    program: Program
-    target: Target
-    regions: dict[Role, Block] = field(default_factory=dict)
-    maps: list[TensorMap] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        super().__init__(self.program)
+    def __init__(self, program: Program, target: Target) -> None:
+        super().__init__(program)
+        self.target, self.regions, self.maps = target, dict[Role, Block](), list[TensorMap]()
 
     def enter(self, role: Role) -> None:
         """Starts a role's code, in which threads and warps are numbered from its first."""

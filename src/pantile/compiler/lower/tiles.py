@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-
 import numpy as np
 
-from pantile.compiler.layout.blocked import along, free_conversion, registers_within
+from pantile.compiler.layout.blocked import along, free_conversion, registers_within, starts
 from pantile.compiler.lower import shared
 from pantile.compiler.lower.memory import live_elements, lowered_extents
 from pantile.compiler.lower.scope import Scope, rule
@@ -57,16 +55,9 @@ def _slice(s: Scope, op: Op, x: Value) -> Value:
     return s.b.take([x], registers_within(op.operands[0].type.layout, op.result.type.layout, start, s.b.count) or ())
 
 
-def _starts(op: Op) -> list[tuple[int, ...]]:
-    """Where each operand of a concatenation begins."""
-    axis = op.attrs.get("axis", 0)
-    ends = accumulate((x.shape[axis] for x in op.operands[:-1]), initial=0)
-    return [along(len(op.result.shape), axis, end) for end in ends]
-
-
 @rule("concatenate")
 def _concatenate(s: Scope, op: Op, *parts: Value) -> Value:
-    places = zip(op.operands, _starts(op), strict=True)
+    places = zip(op.operands, starts(op), strict=True)
     picks = [registers_within(op.result.type.layout, x.type.layout, start, s.b.count) or () for x, start in places]
     return s.b.take(parts, np.argsort(np.concatenate(picks)).tolist())
 
@@ -97,7 +88,7 @@ def _convert_layout(s: Scope, op: Op, x: Value) -> Value:
 def _write_shared(s: Scope, op: Op, *parts: Value) -> Value:
     assert op.result.type.storage is not None
     home = shared.at_start(s.b, op.result.type.storage)
-    for x, data, start in zip(op.operands, parts, _starts(op), strict=True):
+    for x, data, start in zip(op.operands, parts, starts(op), strict=True):
         shared.write(s.b, home, data, x.type.layout, start)
     return home.address
 

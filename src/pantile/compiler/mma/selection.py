@@ -9,11 +9,12 @@ from pantile.compiler.mma import fragments
 from pantile.compiler.options import Options
 from pantile.ir import limits
 from pantile.ir.core import Block, Op, Value
-from pantile.ir.dtypes import DType, float32
+from pantile.ir.dtypes import DType
 from pantile.ir.errors import CompileError
 from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.ops import OPS
+from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import Program
 from pantile.ir.rewrite import users
 from pantile.ir.scheduled import Mma
@@ -36,11 +37,6 @@ def select_instructions(program: Program, options: Options) -> bool:
     _check_unrolling(dots)
     program.level = "planned"
     return bool(dots)
-
-
-def is_exact(dot: Op) -> bool:
-    """Whether it must keep all of float32, which no matrix instruction does."""
-    return dot.operands[0].dtype is float32 and dot.attrs.get("precision", "exact") == "exact"
 
 
 def choose(dtypes: tuple[DType, DType], shape: tuple[int, ...], options: Options, by_rows: bool = False) -> Mma | None:

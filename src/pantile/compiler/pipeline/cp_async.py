@@ -11,7 +11,7 @@ import math
 from dataclasses import replace
 
 from pantile.compiler.analysis.dependence import Dependence
-from pantile.compiler.layout.blocked import coalesced, contiguous_axis, is_aligned
+from pantile.compiler.layout.blocked import coalesced, contiguous_axis, gathers_along, is_aligned
 from pantile.compiler.mma.operands import granule, operand_uses
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
@@ -37,12 +37,10 @@ def choose_cp_async_rings(program: Program, options: Options) -> bool:
         repeated.update(Block(ops=slice_for(loop.body, [value for op in loads for value in op.operands])).walk())
         for op in loads:
             tensor = program.tensors[op.attrs["tensor"]]
-            inner, layout = (
-                contiguous_axis(op, tensor),
-                coalesced(op, tensor, options.threads, options.target.warp_size),
-            )
+            inner = contiguous_axis(op, tensor)
             if inner is None or not is_aligned(tensor) or op in repeated:
                 continue
+            layout = coalesced(op, tensor, options.threads, options.target.warp_size)
             width = math.gcd(layout.run(inner), max(copy.sizes) // tensor.dtype.bytes, _edges(op, program, inner))
             if width * tensor.dtype.bytes in copy.sizes:
                 widest = granule(operand_uses(op.result, used), inner)
@@ -55,7 +53,7 @@ def choose_cp_async_rings(program: Program, options: Options) -> bool:
 def _edges(op: Op, program: Program, inner: int) -> int:
     """A number that divides every place along a row where what the load reads can begin or end."""
     tensor, index = program.tensors[op.attrs["tensor"]], op.attrs["index"]
-    if any(e.kind == "gather" and x.shape and x.shape[inner] > 1 for e, x in zip(index, op.operands, strict=False)):
+    if gathers_along(op, inner):
         return 1
     dim, cut = tensor.strides.index(Stride.UNIT), extents(op)
     edges = [integers.facts(value).divisor for value in (op.operands[dim], *([cut[inner]] if inner in cut else []))]

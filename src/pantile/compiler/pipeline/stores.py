@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pantile.compiler import allocation
 from pantile.compiler.layout.blocked import contiguous_axis, split_threads
@@ -17,7 +17,7 @@ from pantile.compiler.pipeline.roles import consumer
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op
 from pantile.ir.dtypes import bfloat16, float16, float32
-from pantile.ir.layout import Factor, Layout
+from pantile.ir.layout import Layout
 from pantile.ir.program import Buffer, Program
 from pantile.ir.rewrite import users
 from pantile.ir.scheduled import WARPGROUP, Staging
@@ -25,15 +25,6 @@ from pantile.ir.shared_tile import SharedTile
 from pantile.targets import Target
 
 _ALIGN = 1024
-
-
-@dataclass
-class _Part:
-    """One warpgroup's part of a tile. `groups` are the axes along which warpgroups lie."""
-
-    layout: Layout
-    groups: tuple[tuple[int, Factor], ...]
-    tile: SharedTile
 
 
 def stage_stores(program: Program, options: Options) -> bool:
@@ -45,13 +36,7 @@ def stage_stores(program: Program, options: Options) -> bool:
     share = min(room, max((part.tile.bytes for part in parts.values()), default=0))
     buffer, staged = Buffer("staging", _rounded(share) * groups, _ALIGN, elastic=True), False
     for op, part in parts.items():
-        if found := _pieces(part, share):
-            piece, slots = found
-            tile = replace(part.tile, shape=piece.shape)
-            assert target.tma is not None
-            boxes = tma.boxes(op, program, tile, target.tma)
-            assert boxes is not None
-            staging = Staging(part.layout, part.groups, piece, tile, slots, boxes)
+        if staging := _in_pieces(op, program, part, share, target):
             access = {name: op.attrs[name] for name in ("tensor", "index", "cut")}
             op.attrs = {**access, "staging": staging, "buffer": buffer, "add": op.name == "atomic"}
             op.name, op.results, staged = "async_store", [], True
@@ -70,7 +55,7 @@ def _rounded(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
 
 
-def candidates(program: Program, target: Target) -> dict[Op, _Part]:
+def candidates(program: Program, target: Target) -> dict[Op, Staging]:
     """The writes that TMA may make. It does not order them, so a tensor must be written once, or only added to."""
     if not any(op.name == "async_dot" for op in program.body.walk()):
         return {}
@@ -84,7 +69,7 @@ def candidates(program: Program, target: Target) -> dict[Op, _Part]:
             return bool(op.attrs.get("add"))
         return op.result.dtype in (float32, float16, bfloat16) and not used[op.result] and op.attrs["scope"] != "system"
 
-    found: dict[Op, _Part] = {}
+    found: dict[Op, Staging] = {}
     for (first, in_loop), *rest in accesses.values():
         ops = [first, *(op for op, _ in rest)]
         if (first.name in ("store", "async_store") and not in_loop and not rest) or all(map(only_adds, ops)):
@@ -92,7 +77,8 @@ def candidates(program: Program, target: Target) -> dict[Op, _Part]:
     return found
 
 
-def _part(op: Op, program: Program, target: Target) -> _Part | None:
+def _part(op: Op, program: Program, target: Target) -> Staging | None:
+    """The staging in which each warpgroup's part leaves at once."""
     value = accessed(op)
     inner = contiguous_axis(op, program.tensors[op.attrs["tensor"]])
     if inner is None or min(value.shape[inner], value.type.count // value.shape[inner]) < 8:
@@ -108,17 +94,19 @@ def _part(op: Op, program: Program, target: Target) -> _Part | None:
     if any(factor.size * factor.stride > WARPGROUP for _, _, factor in layout.digits(over_threads=True)):
         return None
     tile = SharedTile.swizzled(value.dtype, layout.shape, inner)
-    return _Part(layout, groups, tile) if tile.swizzle and tma.boxes(op, program, tile, target.tma) else None
+    boxes = tma.boxes(op, program, tile, target.tma) if tile.swizzle else None
+    return Staging(layout, groups, layout, tile, 1, boxes) if boxes else None
 
 
-def _pieces(part: _Part, share: int) -> tuple[Layout, int] | None:
-    """The layout of what a warpgroup stages at once, and how many such pieces `share` bytes hold."""
-    tile = part.tile
-    if tile.bytes <= share:
-        return part.layout, 1
+def _in_pieces(op: Op, program: Program, whole: Staging, share: int, target: Target) -> Staging | None:
+    """A staging of which each warpgroup's slots fit in `share` bytes."""
+    if (tile := whole.tile).bytes <= share:
+        return whole
     for slots in (2, 1):
         for panels in range(share // slots // tile.panel_bytes, 0, -1):
-            piece = part.layout.resize(tile.inner, panels * tile.panel)
+            piece = whole.part.resize(tile.inner, panels * tile.panel)
             if piece is not None and tile.columns // tile.panel % panels == 0:
-                return piece, slots
+                smaller = replace(tile, shape=piece.shape)
+                boxes = target.tma and tma.boxes(op, program, smaller, target.tma)
+                return replace(whole, piece=piece, tile=smaller, slots=slots, boxes=boxes) if boxes else None
     return None

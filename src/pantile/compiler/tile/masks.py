@@ -11,10 +11,9 @@ import math
 from pantile.compiler.analysis.views import merges_rows
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.errors import Location
 from pantile.ir.ops.tile import identity
 from pantile.ir.program import Program
-from pantile.ir.rewrite import blocks, substitute
+from pantile.ir.rewrite import Rewriter, blocks, substitute
 
 Cuts = frozenset[tuple[int, Value]]
 _KEEP_ZERO = ("cast", "bitcast", "neg", "abs", "broadcast", "add", "sub", "mul", "minimum", "maximum")
@@ -32,7 +31,7 @@ def accessed(op: Op) -> Value:
 
 
 def insert_masks(program: Program, _: object = None) -> bool:
-    masker = _Masker()
+    masker = _Masker(Rewriter(program))
     masker.block(program.body)
     substitute(program.body, masker.same)
     for block in blocks(program.body):
@@ -59,30 +58,30 @@ def _attach(op: Op, cuts: Cuts) -> None:
 
 
 class _Masker:
-    def __init__(self) -> None:
+    def __init__(self, b: Rewriter) -> None:
+        self.b = b
         self.zero: dict[Value, Cuts] = {}  # past each of these extents, the value is zero
         self.signed: set[Value] = set()  # whose zeros there may be -0.0, which serves a sum but not a `pad`
         self.same: dict[Value, Value] = {}
         self.masked: dict[Value, Value] = {}  # used from then on, so that both need not stay in registers
-        self.out: list[Op] = []
 
     def block(self, block: Block) -> None:
-        outer = self.out, self.masked
-        self.out, self.masked = [], dict(self.masked)
-        for op in block.ops:
-            if op.name != "pad":
-                op.operands = [self.masked.get(value, value) for value in op.operands]
-            for inner in op.blocks:
-                self.block(inner)
-            self.op(op)
-        block.ops = self.out
-        self.out, self.masked = outer
+        outer, self.masked = self.masked, dict(self.masked)
+        with self.b.rewriting(block) as ops:
+            for op in ops:
+                if op.name != "pad":
+                    op.operands = [self.masked.get(value, value) for value in op.operands]
+                for inner in op.blocks:
+                    self.block(inner)
+                self.b.location = op.location
+                self.op(op)
+        self.masked = outer
 
     def op(self, op: Op) -> None:
         if op.name == "pad":
             x, other = op.operands
             known = frozenset() if x in self.signed else self.zero.get(x, frozenset())
-            self.alias(op.result, self.mask(x, other, _cuts(x) - _cuts(op.result), known, op.location))
+            self.alias(op.result, self.mask(x, other, _cuts(x) - _cuts(op.result), known))
             return
         if op.name == "broadcast" and op.operands[0].shape == op.result.shape:
             self.alias(op.result, op.operands[0])
@@ -91,15 +90,15 @@ class _Masker:
             _attach(op, _cuts(op.result if op.results else accessed(op)))
         elif op.name in ("reduce", "scan"):
             (x,) = op.operands
-            op.operands[0] = self.fill(x, identity(op.attrs["kind"], x.dtype), _cuts(x, op.attrs["axis"]), op)
+            op.operands[0] = self.fill(x, identity(op.attrs["kind"], x.dtype), _cuts(x, op.attrs["axis"]))
             if x.op is None or x.op.name != "broadcast":
                 self.masked[x] = op.operands[0]
         elif op.name == "dot":
             a, b = op.operands[:2]
             for _, extent in sorted(_cuts(a, 1) | _cuts(b, 0), key=lambda cut: cut[0]):
                 for side in (0, 1):
-                    op.operands[side] = self.fill(op.operands[side], 0, frozenset({(1 - side, extent)}), op)
-        self.out.append(op)
+                    op.operands[side] = self.fill(op.operands[side], 0, frozenset({(1 - side, extent)}))
+        self.b.keep(op)
         if len(op.results) == 1:
             self.zero[op.result] = self.zeros_of(op)
             negates = op.name == "neg" or (op.name == "mul" and any(map(_is_negative, op.operands)))
@@ -132,23 +131,18 @@ class _Masker:
             return known[0].intersection(*known)
         return frozenset()
 
-    def fill(self, x: Value, number: float, cuts: Cuts, user: Op) -> Value:
-        constant = Op("constant", [], {"value": float(number) if x.dtype.is_float else number}, location=user.location)
-        constant.results = [Value(Type(x.dtype), constant)]
-        self.out.append(constant)
-        return self.mask(x, constant.result, cuts, self.zero.get(x, frozenset()), user.location)
+    def fill(self, x: Value, number: float, cuts: Cuts) -> Value:
+        return self.mask(x, self.b.constant(number, x.dtype), cuts, self.zero.get(x, frozenset()))
 
-    def mask(self, x: Value, other: Value, cuts: Cuts, zeros: Cuts, location: Location | None) -> Value:
+    def mask(self, x: Value, other: Value, cuts: Cuts, zeros: Cuts) -> Value:
         """x with `other` past the cuts. Past `zeros`, what x holds will do for 0."""
         source = other.op.operands[0] if other.op is not None and other.op.name == "broadcast" else other
         is_zero = source.constant == 0 and not _is_negative(source)
         known = zeros if is_zero else frozenset()
         if not cuts - known:
             return x
-        op = Op("mask", [x, other], {}, location=location)
+        op = self.b.define("mask", [x, other], Value(x.type, name=x.name))
         _attach(op, cuts - known)
-        op.results = [Value(x.type, op, name=x.name)]
-        self.out.append(op)
         self.zero[op.result] = known | cuts if is_zero else frozenset()
         self.signed.update(op.results if known and x in self.signed else ())
         return op.result

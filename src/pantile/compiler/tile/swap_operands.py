@@ -13,13 +13,14 @@ from collections.abc import Collection, Sequence
 
 from pantile.compiler.analysis.views import only_renames, untransposed
 from pantile.compiler.layout.blocked import contiguous_axis
-from pantile.compiler.mma.selection import choose, is_exact
+from pantile.compiler.mma.selection import choose
 from pantile.compiler.options import Options
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.flow import closure, passed_on
 from pantile.ir.ops import OPS
+from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import Program
 from pantile.ir.rewrite import insert_at_definitions, users
 from pantile.targets import Target

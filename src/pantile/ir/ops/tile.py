@@ -291,6 +291,11 @@ def dot(op: Op) -> None:
     require(op, all(c.dtype is op.result.dtype and c.shape == op.result.shape for c in acc), "a matching accumulator")
 
 
+def is_exact(op: Op) -> bool:
+    """Whether a dot must keep all of float32, which no matrix instruction does."""
+    return op.operands[0].dtype is float32 and op.attrs.get("precision") != "tf32"
+
+
 @dot.meaning
 def _dot(op: Op, shape: Shape, a: Array, b: Array, *acc: Array) -> Any:
     inner = min(a.shape[1], b.shape[0])
