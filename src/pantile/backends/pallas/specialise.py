@@ -25,13 +25,13 @@ def specialise(traced: Program, sizes: Mapping[str, int]) -> Program:
     b, counts = Rewriter(program), [axis.count(sizes) for axis in program.grid]
 
     def run(number: Value) -> None:
-        number.name = "program"
+        number.name, b.location = "program", None
         rounds = (b.apply("floordiv", number, max(math.prod(counts[i + 1 :]), 1)) for i in range(len(counts)))
         position = [b.apply("mod", each, max(count, 1)) for each, count in zip(rounds, counts, strict=True)]
         _fold(b, body, position, sizes)
         b.keep(*body.ops)
+        b.location = None  # the grid's loop belongs to no line
 
-    b.location = None
     b.loop(b.constant(math.prod(counts)), (), run, dim="grid")
     remove_dead(program.body)
     return program
@@ -51,6 +51,7 @@ def _fold(b: Rewriter, body: Block, position: Sequence[Value], sizes: Mapping[st
             same[op.result] = b.constant(sizes[op.attrs["dim"]], op.result.dtype)
         elif op.name == "program_index":
             same[op.result] = b.cast(position[op.attrs["axis"]], op.result.dtype)
+            same[op.result].name = same[op.result].name or op.result.name
         elif op.name == "mask" and not op.attrs["cut"]:
             same[op.result] = op.operands[0]
         elif OPS[op.name].elementwise and (equal := _settle(b, op)) and equal.type == op.result.type:
