@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import pantile as pt
 from pantile.distributed import kernels, protocol
@@ -21,17 +21,11 @@ def algorithm(kind: str, size: int, ranks: int) -> str:
     return "two-shot" if large and kind.startswith("all_reduce") else "one-shot"
 
 
-class Traffic(NamedTuple):
-    algorithm: str
-    bytes_read: int
-    round_trips: int
-
-
-def traffic(size: int, ranks: int) -> Traffic:
+def traffic(size: int, ranks: int) -> dict[str, Any]:
     """What an `all_reduce` of `size` bytes makes a rank read from its peers, and how often it waits for them."""
     if algorithm("all_reduce", size, ranks) == "one-shot":
-        return Traffic("one-shot", (ranks - 1) * size, 2)
-    return Traffic("two-shot", 2 * (ranks - 1) * size // ranks, 3)
+        return {"algorithm": "one-shot", "bytes_read": (ranks - 1) * size, "round_trips": 2}
+    return {"algorithm": "two-shot", "bytes_read": 2 * (ranks - 1) * size // ranks, "round_trips": 3}
 
 
 def staged(kind: str, count: int, ranks: int) -> int:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from pantile import ops
 from pantile.nn.linear import Linear
-from pantile.ops._layers import attention_sizes
+from pantile.ops._layers import attend, attention_sizes
 
 Rotary = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
@@ -63,22 +62,7 @@ class Attention(torch.nn.Module):
             rotary: Takes q and k, as `[..., heads, head_dim]`, and returns them with positions applied.
             options: For `ops.attention`, such as `mask` or `score_mod`. They override the module's own.
         """
-        if options.get("return_lse"):
-            raise ValueError("Attention: return_lse is an option of ops.attention only")
-        context = x if context is None else context
-        q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
-        k = self.k_proj(context).unflatten(-1, (-1, self.head_dim))
-        v = self.v_proj(context).unflatten(-1, (-1, self.head_dim))
-        if q.shape[-2] * self.kv_heads != k.shape[-2] * self.heads:  # under tensor parallelism a rank has only some
-            raise ValueError(
-                f"Attention: q_proj and k_proj must give equal shares of their {self.heads} and {self.kv_heads} heads, "
-                f"got {q.shape[-2]} and {k.shape[-2]}"
-            )
-        if rotary is not None:
-            q, k = rotary(q, k)
-        own = {"causal": self.causal, "window": self.window, "softcap": self.softcap, "scale": self.scale}
-        own["dropout_p"] = self.dropout if self.training else 0.0
-        return self.o_proj(ops.attention(q, k, v, **{**own, **options}).flatten(-2))
+        return attend(self, x, context, rotary, {"dropout_p": self.dropout if self.training else 0.0, **options})
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, kv_heads={self.kv_heads}, head_dim={self.head_dim}, causal={self.causal}"

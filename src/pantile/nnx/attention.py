@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pantile import ops
 from pantile.nnx.projection import Projection
-from pantile.ops._layers import attention_sizes
+from pantile.ops._layers import attend, attention_sizes
 
 Rotary = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
@@ -39,7 +38,8 @@ class Attention(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         kv_heads, head_dim = attention_sizes(dim, heads, kv_heads, head_dim, dropout)
-        self.head_dim, self.dropout, self.deterministic = head_dim, dropout, False
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.dropout, self.deterministic = dropout, False
         self.causal, self.window, self.softcap, self.scale = causal, window, softcap, scale
         self.q_proj = Projection(dim, heads * head_dim, param_dtype, rngs, bias)
         self.k_proj = Projection(dim, kv_heads * head_dim, param_dtype, rngs, bias)
@@ -51,17 +51,6 @@ class Attention(nnx.Module):
         self, x: jax.Array, context: jax.Array | None = None, *, rotary: Rotary | None = None, **options: Any
     ) -> Any:
         """Gives an array like x. `options` are for `ops.attention`, and override the layer's own."""
-        if options.get("return_lse"):
-            raise ValueError("Attention: return_lse is an option of ops.attention only")
-        context = x if context is None else context
-        q, k, v = (
-            y.reshape(*y.shape[:-1], y.shape[-1] // self.head_dim, self.head_dim)
-            for y in (self.q_proj(x), self.k_proj(context), self.v_proj(context))
-        )
-        if rotary is not None:
-            q, k = rotary(q, k)
-        own: dict[str, Any] = {name: getattr(self, name) for name in ("causal", "window", "softcap", "scale")}
         if self.rngs is not None and not self.deterministic:
-            own.update(dropout_p=self.dropout, seed=self.rngs())
-        y = ops.attention(q, k, v, **{**own, **options})
-        return self.o_proj(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
+            options = {"dropout_p": self.dropout, "seed": self.rngs(), **options}
+        return attend(self, x, context, rotary, options)

@@ -1,4 +1,4 @@
-"""What the layers of every framework share: the checks of their sizes, and the maths of gated linear attention."""
+"""What the layers of every framework share: the checks of their sizes, and their maths."""
 
 from __future__ import annotations
 
@@ -32,6 +32,25 @@ def attention_sizes(
     if not 0 <= dropout <= 1:
         raise ValueError(f"Attention: dropout must be from 0 to 1, got {dropout}")
     return kv_heads, head_dim
+
+
+def attend(layer: Any, x: Any, context: Any, rotary: Any, options: dict[str, Any]) -> Any:
+    """The call of either framework's `Attention`. `options` override the layer's own."""
+    if options.get("return_lse"):
+        raise ValueError("Attention: return_lse is an option of ops.attention only")
+    context, size = x if context is None else context, layer.head_dim
+    projected = layer.q_proj(x), layer.k_proj(context), layer.v_proj(context)
+    q, k, v = (each.reshape(*each.shape[:-1], each.shape[-1] // size, size) for each in projected)
+    if q.shape[-2] * layer.kv_heads != k.shape[-2] * layer.heads:  # under tensor parallelism a rank has only some
+        raise ValueError(
+            f"Attention: q_proj and k_proj must give equal shares of their {layer.heads} and {layer.kv_heads} heads, "
+            f"got {q.shape[-2]} and {k.shape[-2]}"
+        )
+    if rotary is not None:
+        q, k = rotary(q, k)
+    own = {"causal": layer.causal, "window": layer.window, "softcap": layer.softcap, "scale": layer.scale}
+    y = ops.attention(q, k, v, **{**own, **options})
+    return layer.o_proj(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
 
 
 def linear_attention_sizes(

@@ -6,6 +6,8 @@ Importing this module, or a `cases.py`, imports no framework.
 from __future__ import annotations
 
 import importlib
+import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from pantile.ir.dtypes import DType, bfloat16, int32
+from pantile.ops._formulas import torch
 
 Function = Callable[..., Any]
 
@@ -47,13 +50,18 @@ def listed(values: Any, dtype: DType = int32) -> Input:
     return Input(np.shape(values), dtype, edit=edit)
 
 
-def filled(shape: tuple[int, ...], value: float, dtype: DType | None = None) -> Input:
-    """An input with one value everywhere."""
+def cycle(*values: float) -> Callable[[Any], None]:
+    """An edit that fills the rows with each of these values in turn."""
 
     def edit(x: Any) -> None:
-        x[...] = value
+        for number, value in enumerate(values):
+            x[number :: len(values)] = value
 
-    return Input(shape, dtype, edit=edit)
+    return edit
+
+
+def filled(shape: tuple[int, ...], value: float, dtype: DType | None = None) -> Input:
+    return Input(shape, dtype, edit=cycle(value))
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,13 @@ class Case:
     fused: tuple[str, ...] = ()
     gradients: bool = True
 
+    @staticmethod
+    def of(name: str, inputs: Mapping[str, Input], label: str | None = None, **arguments: Any) -> Case:
+        """`dtype`, `quick` and `gradients` are the case's. Others are `given`, and by default make the label."""
+        own = {key: arguments.pop(key) for key in ("dtype", "quick", "gradients") if key in arguments}
+        case, label = Case(name, inputs, **own), ", ".join(arguments) if label is None else label
+        return case.variant(label, **arguments) if label else case.given(**arguments)
+
     @property
     def specs(self) -> dict[str, Input]:
         return {name: spec if isinstance(spec, Input) else Input(spec) for name, spec in self.inputs.items()}
@@ -87,6 +102,18 @@ class Case:
 
     def variant(self, label: str, **arguments: Any) -> Case:
         return replace(self.given(**arguments), name=f"{self.name}, {label}")
+
+    def refused(self, argument: str, name: str, **arguments: Any) -> Refusal:
+        return Refusal(argument, replace(self.given(**arguments), name=name))
+
+    def refusals(self, **bad: Any) -> list[Refusal]:
+        """This good case with each of these arguments in turn."""
+        return [self.refused(name, f"a bad {name}", **{name: x}) for name, x in bad.items()]
+
+    def timed(self, flops: int, moved: int, backward: bool = False, **rest: Any) -> Benchmark:
+        """For a job that takes so many FLOPs and bytes for each element of its first input."""
+        count = math.prod(next(iter(self.specs.values())).shape)
+        return Benchmark(self, flops * count, moved * count, backward, **rest)
 
 
 @dataclass(frozen=True)
@@ -123,11 +150,6 @@ class Refusal:
     case: Case
 
 
-def bad_arguments(case: Case, **bad: Any) -> list[Refusal]:
-    """A good case with each of these arguments in turn."""
-    return [Refusal(name, replace(case.given(**{name: x}), name=f"a bad {name}")) for name, x in bad.items()]
-
-
 @dataclass(frozen=True)
 class Worked:
     """A call whose outputs were worked out by hand: each has one value everywhere. Its gradients are 0."""
@@ -145,11 +167,11 @@ class Entry:
         reference: The formula in NumPy, computed in the dtype of its inputs.
         baseline: The formula in plain PyTorch. In float64 it also gives the true gradients.
         shaped: Makes a case with so many rows and columns, from which the harness derives its faults.
-        tile: A number of rows and of columns next to which the operator's tiles end.
         cases: Small enough for the simulator.
         large_cases: Run as well on a GPU, to reach every schedule.
         peers: For each baseline to time, a function that imports and returns it, or raises ImportError. Each
             is built afresh for each benchmark.
+        tile: A number of rows and of columns next to which the operator's tiles end.
         program_per_row: Whether each row is a program or more, so that only a GPU runs 65,539 of them in good time.
         decode: For outputs that stand for others, as quantised values and their scales do. It maps the outputs by
             name and the options to what the accuracy rule compares, by name.
@@ -164,19 +186,19 @@ class Entry:
         narrow: The inputs of ids that cannot be int64.
         unordered: The results whose last bits may change from one call to the next.
         ranged: The input that is scaled up and down to try the numeric range. By default the first.
+        name: By default the operator's own.
     """
 
-    name: str
     function: Function
     reference: Function
     baseline: Function
     shaped: Callable[[int, int], Case]
-    tile: tuple[int, int]
     cases: Sequence[Case]
     large_cases: Sequence[Case] = ()
     refusals: Sequence[Refusal] = ()
     benchmarks: Sequence[Benchmark] = ()
     peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
+    tile: tuple[int, int] = (4, 256)
     program_per_row: bool = False
     decode: Function = lambda outputs, options: outputs
     peer_inputs: Function = lambda tensors, options: tensors
@@ -190,6 +212,10 @@ class Entry:
     narrow: tuple[str, ...] = ()
     unordered: tuple[str, ...] = ()
     ranged: str | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.name or inspect.unwrap(self.function).__name__)
 
 
 def constant(x: Any) -> Any:
@@ -212,12 +238,21 @@ def torch_peers(baseline: Function) -> dict[str, Callable[[], Function]]:
     """The baseline run eagerly, and compiled for the shapes at hand."""
 
     def compiled() -> Function:
-        torch = importlib.import_module("torch")
         torch.compiler.reset()  # or the limit on recompiling one function would send later shapes to eager mode
         function: Function = torch.compile(baseline, fullgraph=True, dynamic=False)
         return function
 
     return {"PyTorch": lambda: baseline, "torch.compile": compiled}
+
+
+def liger(function: str, arguments: Function) -> Callable[[], Function]:
+    """Liger's autograd function, as "module:Class". `arguments` maps the operator's arguments to its own."""
+
+    def build() -> Function:
+        apply = pkgutil.resolve_name(f"liger_kernel.ops.{function}").apply
+        return lambda *tensors, **options: apply(*arguments(*tensors, **options))
+
+    return build
 
 
 @cache

@@ -65,6 +65,12 @@ def with_aligned_rows(x: Array, dtype: pt.DType | None = None) -> Array:
     return x if usable and dtype in (None, x.dtype) else host.copy(x, dtype=dtype)
 
 
+def with_padded_rows(x: Array) -> Array:
+    """x, or a `padded` copy of it if its last axis cannot be read in whole vectors."""
+    regular = has_aligned_rows(x[..., 0, None] if x.shape[-1] == 1 else x)  # a lone column's stride does not count
+    return x if regular or host.target() is None else host.copy(x, padded(x.shape, x.dtype))
+
+
 def fits_whole(x: Array, limit: int) -> bool:
     return x.shape[-1] * (ABREAST if by_columns(x.strides) else 1) <= limit
 
@@ -99,12 +105,12 @@ def is_small(call: pt.Call) -> bool:
     return row_count(call) * call.sizes["n"] <= 8192 * call.target.multiprocessors
 
 
-def whole_rows(call: pt.Call, tensor: str, per_thread: int) -> pt.Schedule:
-    """Programs that each hold whole rows, with about `per_thread` elements to a thread."""
+def whole_rows(call: pt.Call, tensor: str = "x", per_thread: int = 32, if_small: int = 8) -> pt.Schedule:
+    """Programs that each hold whole rows, with about `per_thread` elements to a thread, or in a small call fewer."""
     if _tpu.is_tpu(call.target):
         return _tpu.rows(call, whole=True)
     n, lanes = max(call.sizes["n"], 1), call.target.warp_size
-    width = power_of_two(n)
+    width, per_thread = power_of_two(n), if_small if is_small(call) else per_thread
     rows = ABREAST if by_columns(call.strides[tensor]) else 1
     warps = min(max(rows * width // (lanes * per_thread), 4), 16)
     rows = max(rows, warps * lanes * per_thread // width)
@@ -112,7 +118,7 @@ def whole_rows(call: pt.Call, tensor: str, per_thread: int) -> pt.Schedule:
     return pt.Schedule(tile={"m": rows, "n": min(width, cdiv(n, sweep) * sweep)}, warps=warps, stages=1)
 
 
-def stepped_rows(call: pt.Call, tensor: str, per_thread: int, warps: int = 16) -> pt.Schedule:
+def stepped_rows(call: pt.Call, tensor: str = "x", per_thread: int = 16, warps: int = 16) -> pt.Schedule:
     """Programs that go along their rows a tile at a time."""
     if _tpu.is_tpu(call.target):
         return _tpu.rows(call, whole=False)

@@ -64,9 +64,7 @@ def _check_varlen(given: Tensors) -> None:
     if varlen:
         _checks.shaped("attention", given.cu_seqlens_q.shape, "cu_seqlens_q", cu_seqlens_k=given.cu_seqlens_k)
     layout = "[T, H, D] with cu_seqlens_q" if varlen else "[B, S, H, D] without cu_seqlens_q"
-    for name, x in zip("qkv", given, strict=False):
-        if x.ndim != 4 - varlen:
-            raise ValueError(f"attention: {name} must be {layout}, got {list(x.shape)}")
+    _checks.rank("attention", layout, q=given.q, k=given.k, v=given.v)
     if varlen and given.mask is not None:
         raise ValueError("attention: mask cannot be used with cu_seqlens_q; use mask_mod or score_mod")
 

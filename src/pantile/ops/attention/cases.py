@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,6 +13,7 @@ from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked
 from pantile.ops.attention import attention, formulas, merge_attention, peers
 from pantile.ops.attention.formulas import portable
 
+Pair = int | tuple[int, int]
 _LOWEST_BFLOAT16 = -(2 - 2.0**-7) * 2.0**127
 _WINDOW = 1024
 _DOCUMENTS = (700, 2300, 2600, 4096, 5900, 6100)  # where each after the first starts
@@ -38,24 +38,13 @@ _PREFIX = portable(lambda xp: lambda b, h, i, j: (j < 20) | ((j <= i) & (i - j <
 _PADDED = portable(lambda xp: lambda score, b, h, i, j: xp.where((j <= i) & (j >= 4), score, -3e38))
 
 
-def _case(
-    batch: int,
-    lengths: int | tuple[int, int],
-    heads: int | tuple[int, int],
-    sizes: int | tuple[int, int],
-    label: str = "",
-    *,
-    dtype: pt.DType = pt.bfloat16,
-    quick: bool = False,
-    **arguments: Any,
-) -> Case:
-    """A pair is for q and k, or for D and Dv. Arguments are tensors if they are Inputs."""
+def _case(batch: int, lengths: Pair, heads: Pair, sizes: Pair, label: str | None = None, **arguments: Any) -> Case:
+    """A pair is for q and k, or for D and Dv."""
     pairs = [each if isinstance(each, tuple) else (each, each) for each in (lengths, heads, sizes)]
     (m, n), (h, g), (d, e) = pairs
     inputs = {"q": Input((batch, m, h, d)), "k": Input((batch, n, g, d)), "v": Input((batch, n, g, e))}
-    words = [" x ".join([str(batch), *(str(a) if a == b else f"{a}/{b}" for a, b in pairs)])]
-    words += [label] if label else [name for name in arguments if name not in "qkv"]
-    return Case(", ".join(words), inputs, {}, dtype, quick, gradients=dtype.bytes > 1).given(**arguments)
+    name = " x ".join([str(batch), *(str(a) if a == b else f"{a}/{b}" for a, b in pairs)])
+    return Case.of(name, inputs, label, **arguments)
 
 
 def _starts(lengths: Sequence[int], dtype: pt.DType = pt.int32) -> Input:
@@ -111,7 +100,7 @@ def _slopes(*shape: int) -> Input:
 def _fp8(batch: int, length: int, heads: tuple[int, int], size: int, **rest: Any) -> Case:
     shapes = {"q_scale": (batch, heads[0]), "k_scale": (heads[1],), "v_scale": ()}
     scales: dict[str, Any] = {name: Input(shape, pt.float32, mean=0.8, scale=0.1) for name, shape in shapes.items()}
-    return _case(batch, length, heads, size, "scales", dtype=pt.float8_e4m3fn, **scales, **rest)
+    return _case(batch, length, heads, size, "scales", dtype=pt.float8_e4m3fn, gradients=False, **scales, **rest)
 
 
 _SINKS = Input((2,), pt.float32, mean=2)
@@ -188,10 +177,7 @@ _LARGE = [
 ]
 
 
-def _refusal(argument: str, name: str, **arguments: Any) -> Refusal:
-    return Refusal(argument, replace(_case(2, 4, (4, 2), 16, **arguments), name=name))
-
-
+_refusal = _case(2, 4, (4, 2), 16).refused
 _REFUSALS = [
     _refusal("k", "another head size", k=Input((2, 4, 2, 8))),
     _refusal("k", "another batch size", k=Input((1, 4, 2, 16))),
@@ -276,7 +262,6 @@ _MERGED = 4 * 4096 * 32 * 128
 
 ENTRIES = [
     Entry(
-        "attention",
         attention,
         formulas.reference,
         formulas.baseline,
@@ -294,7 +279,6 @@ ENTRIES = [
         unordered=("gradient of q",),
     ),
     Entry(
-        "merge_attention",
         merge_attention,
         formulas.merge_reference,
         formulas.merge_baseline,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
+from pantile.ops._formulas import torch
 
 Maker = Callable[[Any], Callable[..., Any]]
 
@@ -101,8 +101,7 @@ def _softmax(s: Any) -> tuple[Any, Any]:
 
 def _attend(q: Any, k: Any, v: Any, b: Any, h: Any, options: dict[str, Any], count: int, heads: int) -> tuple[Any, Any]:
     """Takes `[B, H, S, D]` tensors that hold sequences b of `count` and heads h of `heads`."""
-    torch, get = importlib.import_module("torch"), options.get
-    m, n = q.shape[-2], k.shape[-2]
+    get, m, n = options.get, q.shape[-2], k.shape[-2]
     b, h = b[:, None, None, None], h[:, None, None]
     i, j = torch.arange(m, device=q.device)[:, None], torch.arange(n, device=q.device)[None, :]
     s = q @ k.mT * (q.shape[-1] ** -0.5 if get("scale") is None else get("scale"))
@@ -131,7 +130,6 @@ def _attend(q: Any, k: Any, v: Any, b: Any, h: Any, options: dict[str, Any], cou
 
 
 def baseline(q: Any, k: Any, v: Any, **options: Any) -> Any:
-    import torch
     from torch.utils.checkpoint import checkpoint
 
     starts = options.get("cu_seqlens_q"), options.get("cu_seqlens_k")
@@ -162,8 +160,6 @@ def baseline(q: Any, k: Any, v: Any, **options: Any) -> Any:
 
 
 def _dequantised(x: Any, scale: Any) -> Any:
-    import torch
-
     dtype = torch.bfloat16 if x.element_size() == 1 else x.dtype
     if scale is None:
         return x.to(dtype)
@@ -181,8 +177,6 @@ def merge_reference(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> Any:
 
 
 def merge_baseline(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> Any:
-    import torch
-
     shares, lse = _softmax(torch.stack([lse_a, lse_b], -1))
     shares = shares.transpose(-2, -3).to(out_a.dtype)
     a, b = (out.masked_fill(own.mT[..., None] == -math.inf, 0) for out, own in ((out_a, lse_a), (out_b, lse_b)))

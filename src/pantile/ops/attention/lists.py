@@ -41,13 +41,13 @@ def classify_tiles(
 
 
 CLASSIFY = [
-    pt.kernel(f"{b} h m n, b+1?, b+1?, {b} h m n? -> {b} h r c", schedule=schedules.classify)(classify_tiles)
+    pt.kernel(f"{b} h m n, b+1?, b+1?, {b} h m n? -> {b} h r c", schedule=schedules.CLASSIFY)(classify_tiles)
     for b in ("b", "")
 ]
 """For a batch, and for varlen sequences."""
 
 
-@pt.kernel("r c -> r c+4", schedule=schedules.compact)
+@pt.kernel("r c -> r c+4", schedule=schedules.COMPACT)
 def list_tiles(kinds: pt.Tensor, tiles: pt.Tensor) -> None:
     r = pt.index("r")
     count: Any = 0

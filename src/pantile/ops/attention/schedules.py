@@ -19,6 +19,9 @@ Candidates = Callable[[pt.Call], Iterator[pt.Schedule]]
 
 TPU_TILE = 256
 """Queries, and keys."""
+CLASSIFY = pt.Schedule(tile={"c": 4}, warps=8, stages=1)
+COMPACT = pt.Schedule(tile={"c": 128}, warps=1, stages=1)
+SUMS = pt.Schedule(tile={"m": 1024}, warps=4, stages=1)
 
 _SMALL_TILES = {  # the positions that a program owns, and those that it takes in a step
     "forward": ((128, 64), (128, 32), (64, 64), (64, 32), (64, 16), (32, 16), (16, 16), (8, 8)),
@@ -205,15 +208,3 @@ def prepare(call: pt.Call) -> pt.Schedule:
     heights = (64, 32) if call.target.has_async_mma or e > 64 else (32,)  # ptxas would spill, to fit more blocks
     tiled = (pt.Schedule(tile={"m": m, "e": e}, warps=4, stages=1, loader=False, persistent=False) for m in heights)
     return _fitting.first_fitting(call, tiled, blocks=2 if e > 128 else 1)
-
-
-def classify(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"c": 4}, warps=8, stages=1)
-
-
-def compact(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"c": 128}, warps=1, stages=1)
-
-
-def sums(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"m": 1024}, warps=4, stages=1)

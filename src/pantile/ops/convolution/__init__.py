@@ -46,8 +46,7 @@ def _shapes(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, *, chann
     _check_options(**options)
     if x.ndim not in (3, 4):
         raise ValueError(f"conv2d: x must have shape [N, C, H, W] or [C, H, W], got {list(x.shape)}")
-    if weight.ndim != 4:
-        raise ValueError(f"conv2d: weight must have shape [O, C / groups, R, S], got {list(weight.shape)}")
+    _checks.rank("conv2d", "[O, C / groups, R, S]", weight=weight)
     given, taps = ([each.shape[i] for i in _TO_FIRST] if channels_last else list(each.shape) for each in (x, weight))
     (*batch, channels, height, width), outputs, groups = given, taps[0], options["groups"]
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal
+from pantile.ops._formulas import torch
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input
 from pantile.ops.convolution import conv2d, is_channels_last
 
 LAST = (0, 2, 3, 1)
@@ -38,8 +39,6 @@ def conv2d_reference(
 
 def conv2d_baseline(x: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
     """Channels first: PyTorch keeps the first algorithm that it picks for a layout, and the peer must search."""
-    import torch
-
     functional = torch.nn.functional
     if not weight.numel():  # PyTorch needs channels, so it gets one more of each
         wider = functional.pad(x, (0, 0, 0, 0, 0, 1)), functional.pad(weight, (0, 0, 0, 0, 0, 1, 0, 1))
@@ -49,8 +48,6 @@ def conv2d_baseline(x: Any, weight: Any, bias: Any = None, **options: Any) -> An
 
 
 def _cudnn() -> Function:
-    import torch
-
     torch.backends.cudnn.benchmark = True
     return lambda x, weight, bias=None, **options: torch.nn.functional.conv2d(x, weight, bias, **options)
 
@@ -91,15 +88,9 @@ _DENSE = [
     _case((64, 512, 28, 28), 128, 1),
 ]
 _THIN = [_case((64, 3, 224, 224), 64, 7, stride=2, padding=3), _case((64, 192, 28, 28), 192, 3, padding=1, groups=192)]
-
-
-def _refused(argument: str, name: str, x: tuple[int, ...] = (1, 4, 5, 5), **options: Any) -> Refusal:
-    inputs = {"x": x, "weight": options.pop("weight", (6, 4, 3, 3))}
-    return Refusal(argument, Case(name, inputs | ({"bias": options.pop("bias")} if "bias" in options else {}), options))
-
+_refused = Case("good", {"x": (1, 4, 5, 5), "weight": (6, 4, 3, 3)}).refused
 
 _CONV2D = Entry(
-    "conv2d",
     conv2d,
     conv2d_reference,
     conv2d_baseline,
@@ -133,7 +124,7 @@ _CONV2D = Entry(
         _refused("weight", "channels that differ", weight=(6, 3, 3, 3)),
         _refused("weight", "no taps", weight=(6, 4, 0, 3)),
         _refused("weight", "taps that reach past the image", dilation=3),
-        _refused("bias", "a misshapen bias", bias=(4,)),
+        _refused("bias", "a misshapen bias", bias=Input((4,))),
         _refused("groups", "groups that do not divide", weight=(6, 1, 3, 3), groups=4),
         _refused("groups", "no groups", groups=0),
         _refused("stride", "a stride of 0", stride=0),

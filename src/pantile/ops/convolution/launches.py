@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pantile as pt
-from pantile.ops._rows import cdiv, has_aligned_rows, padded
+from pantile.ops._rows import cdiv, padded, with_padded_rows
 from pantile.ops.convolution import kernels, schedules
 from pantile.ops.reductions import sum_into
 from pantile.runtime import host
@@ -44,12 +44,6 @@ def _strides(axes: Axes) -> tuple[int, int]:
     return axes[0].stride, axes[1].stride
 
 
-def _packed(x: Array) -> Array:
-    """x, or a copy of it if its last axis cannot be read in whole vectors."""
-    regular = has_aligned_rows(x[..., 0, None] if x.shape[-1] == 1 else x)  # a lone channel's stride does not count
-    return x if regular or host.target() is None else host.copy(x, padded(x.shape, x.dtype))
-
-
 def _is_depthwise(weight: Array, groups: int) -> bool:
     return groups > 1 and weight.shape[-1] == 1
 
@@ -65,7 +59,7 @@ def _split(x: Array, axis: int, groups: int, depthwise: bool) -> Array:
 
 def _filters(weight: Array, groups: int) -> Any:
     if not _is_depthwise(weight, groups):
-        return _packed(_split(weight, 0, groups, False))
+        return with_padded_rows(_split(weight, 0, groups, False))
     weight = _split(weight, 0, groups, True)
     return kernels.collect(weight, out=padded(weight.shape, weight.dtype))
 
@@ -118,7 +112,7 @@ def forward(x: Array, weight: Array, bias: Array | None, y: Array, axes: Axes, g
         weight = _folded(weight, axes[1]._replace(start=0), 1, weight.shape[2])
         axes = axes[0], POINTWISE
     depthwise = _is_depthwise(weight, groups)
-    x, weight = _packed(_split(x, -1, groups, depthwise)), _filters(weight, groups)
+    x, weight = with_padded_rows(_split(x, -1, groups, depthwise)), _filters(weight, groups)
     _apply(x, weight, bias and _split(bias, 0, groups, depthwise), _split(y, -1, groups, depthwise), axes, depthwise)
 
 
@@ -139,7 +133,7 @@ def _phases(axis: Axis, size: int, taps: int) -> list[tuple[slice, slice, Axis] 
 
 def gradient_view(dy: Array, weight: Array, groups: int) -> Array:
     """The output's gradient, as the two functions below take it."""
-    return _packed(_split(dy, -1, groups, _is_depthwise(weight, groups)))
+    return with_padded_rows(_split(dy, -1, groups, _is_depthwise(weight, groups)))
 
 
 def input_gradient(dy: Array, weight: Array, shape: Sequence[int], axes: Axes, groups: int) -> Array:
@@ -172,7 +166,7 @@ def weight_gradient(x: Array, dy: Array, weight: Array, axes: Axes, groups: int)
         x = _folded(x, axes[1], dy.shape[2], width)
         wide = _correlate(x, dy, (outputs, height, 1, x.shape[3]), (axes[0], POINTWISE), 1, False)
         return wide.reshape(outputs, height, width, -1)[..., :inputs]
-    return _correlate(_packed(_split(x, -1, groups, depthwise)), dy, weight.shape, axes, groups, depthwise)
+    return _correlate(with_padded_rows(_split(x, -1, groups, depthwise)), dy, weight.shape, axes, groups, depthwise)
 
 
 def _correlate(x: Array, dy: Array, shape: Sequence[int], axes: Axes, groups: int, depthwise: bool) -> Array:

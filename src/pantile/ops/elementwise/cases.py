@@ -2,68 +2,32 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, torch_peers
+from pantile.ops._formulas import activate
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, liger, torch_peers
 from pantile.ops.elementwise import add, gelu_mul, silu_mul
 from pantile.ops.quantization import cases as quantization
-
-
-def activate(x: Any, name: str) -> Any:
-    """The named activation, in NumPy."""
-    if name == "gelu":
-        return 0.5 * x * (1 + np.vectorize(math.erf, otypes=[x.dtype])(x * math.sqrt(0.5)))
-    if name == "gelu_tanh":
-        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    if name in ("silu", "sigmoid"):
-        return (x if name == "silu" else 1) / (1 + np.exp(-x))
-    return np.maximum(x, 0) if name == "relu" else np.tanh(x)
 
 
 def plus(a: Any, b: Any) -> Any:
     return a + b
 
 
-def silu_reference(gate: Any, up: Any) -> Any:
+def silu_formula(gate: Any, up: Any) -> Any:
     return activate(gate, "silu") * up
 
 
-def gelu_reference(gate: Any, up: Any, approximate: str = "none") -> Any:
+def gelu_formula(gate: Any, up: Any, approximate: str = "none") -> Any:
     return activate(gate, "gelu" if approximate == "none" else "gelu_tanh") * up
 
 
-def silu_baseline(gate: Any, up: Any) -> Any:
-    import torch
-
-    return torch.nn.functional.silu(gate) * up
-
-
-def gelu_baseline(gate: Any, up: Any, approximate: str = "none") -> Any:
-    import torch
-
-    return torch.nn.functional.gelu(gate, approximate=approximate) * up
-
-
-def liger_silu() -> Function:
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
-
-    return lambda gate, up: LigerSiLUMulFunction.apply(gate, up)
-
-
-def liger_gelu() -> Function:
-    from liger_kernel.ops.geglu import LigerGELUMulFunction
-
-    def call(gate: Any, up: Any, approximate: str = "none") -> Any:
-        if approximate != "tanh":
-            raise NotImplementedError("Liger has only the tanh form")
-        return LigerGELUMulFunction.apply(gate, up)
-
-    return call
+def _tanh_form(gate: Any, up: Any, approximate: str = "none") -> tuple[Any, Any]:
+    if approximate != "tanh":
+        raise NotImplementedError("Liger has only the tanh form")
+    return gate, up
 
 
 def _pair(names: str, *shape: int, label: str = "", **rest: Any) -> Case:
@@ -71,24 +35,18 @@ def _pair(names: str, *shape: int, label: str = "", **rest: Any) -> Case:
 
 
 def _timed(case: Case, tensors: int, backward_tensors: int, quick: bool = False) -> list[Benchmark]:
-    count = math.prod(next(iter(case.specs.values())).shape)
-    size = count * case.dtype.bytes
-    return [
-        Benchmark(case, count, tensors * size, quick=quick),
-        Benchmark(case, 3 * count, (tensors + backward_tensors) * size, backward=True),
-    ]
+    forward, both = tensors * case.dtype.bytes, (tensors + backward_tensors) * case.dtype.bytes
+    return [case.timed(1, forward, quick=quick), case.timed(3, both, backward=True)]
 
 
 _added, _gated = partial(_pair, "a b"), partial(_pair, "gate up")
 _halves = partial(_gated, label=", halves", fused=("gate", "up"))
 
 _ADD = Entry(
-    "add",
     add,
     plus,
     plus,
     shaped=_added,
-    tile=(4, 256),
     cases=[
         _added(5000, dtype=pt.float32, quick=True),
         Case("broadcast both ways", {"a": (3, 1, 40), "b": (5, 1)}, dtype=pt.float16, quick=True),
@@ -117,14 +75,12 @@ _GATED_REFUSALS = [
 ]
 _TANH: dict[str, Any] = {"label": ", tanh", "options": {"approximate": "tanh"}}
 
-_SILU_BASELINE = quantization.then_quantized(silu_baseline, quantization.baseline)
+_SILU_BASELINE = quantization.then_quantized(silu_formula, quantization.baseline)
 _SILU_MUL = Entry(
-    "silu_mul",
     silu_mul,
-    quantization.then_quantized(silu_reference, quantization.reference),
+    quantization.then_quantized(silu_formula, quantization.reference),
     _SILU_BASELINE,
     shaped=_gated,
-    tile=(4, 256),
     cases=[*_GATED_CASES, *quantization.fused_cases(partial(_gated, fused=("gate", "up")))],
     large_cases=[*_GATED_LARGE, *quantization.large_fused_cases(_gated)],
     refusals=[*_GATED_REFUSALS, *quantization.fused_refusals(_gated(2, 8))],
@@ -134,17 +90,15 @@ _SILU_MUL = Entry(
         _timed(_gated(16, 14336), 3, 5)[0],
         *quantization.fused_benchmarks(_gated(8192, 14336), 5),
     ],
-    peers={**torch_peers(_SILU_BASELINE), "Liger": liger_silu},
+    peers={**torch_peers(_SILU_BASELINE), "Liger": liger("swiglu:LigerSiLUMulFunction", lambda gate, up: (gate, up))},
     decode=quantization.decode,
 )
 
 _GELU_MUL = Entry(
-    "gelu_mul",
     gelu_mul,
-    gelu_reference,
-    gelu_baseline,
+    gelu_formula,
+    gelu_formula,
     shaped=_gated,
-    tile=(4, 256),
     cases=[
         *_GATED_CASES,
         _gated(7, 300, **_TANH, quick=True),
@@ -157,7 +111,7 @@ _GELU_MUL = Entry(
         Refusal("approximate", _gated(2, 8, label=", unknown form", options={"approximate": "x"})),
     ],
     benchmarks=[*_timed(_gated(8192, 14336), 3, 5, quick=True), *_timed(_gated(8192, 14336, **_TANH), 3, 5)],
-    peers={**torch_peers(gelu_baseline), "Liger": liger_gelu},
+    peers={**torch_peers(gelu_formula), "Liger": liger("geglu:LigerGELUMulFunction", _tanh_form)},
 )
 
 ENTRIES = [_ADD, _SILU_MUL, _GELU_MUL]

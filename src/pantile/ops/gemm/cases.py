@@ -8,8 +8,8 @@ import numpy as np
 
 import pantile as pt
 from pantile.ops._activations import NAMED
+from pantile.ops._formulas import activate, torch
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal
-from pantile.ops.elementwise.cases import activate
 from pantile.ops.gemm import linear, matmul
 
 
@@ -18,13 +18,10 @@ def matmul_reference(a: Any, b: Any, out_dtype: pt.DType | None = None) -> Any:
 
 
 def linear_reference(x: Any, weight: Any, bias: Any = None, activation: str | None = None) -> Any:
-    y = x @ weight.T + (0 if bias is None else bias)
-    return y if activation is None else activate(y, activation)
+    return activate(x @ weight.T + (0 if bias is None else bias), activation)
 
 
 def matmul_baseline(a: Any, b: Any, out_dtype: pt.DType | None = None) -> Any:
-    import torch
-
     if a.dtype == torch.int8:
         return (a.double() @ b.double()).int()
     if out_dtype is not None and a.dtype != torch.float64:
@@ -33,17 +30,10 @@ def matmul_baseline(a: Any, b: Any, out_dtype: pt.DType | None = None) -> Any:
 
 
 def linear_baseline(x: Any, weight: Any, bias: Any = None, activation: str | None = None) -> Any:
-    import torch
-
-    y = torch.nn.functional.linear(x, weight, bias)
-    if activation == "gelu_tanh":
-        return torch.nn.functional.gelu(y, approximate="tanh")
-    return y if activation is None else getattr(torch.nn.functional, activation)(y)
+    return activate(torch.nn.functional.linear(x, weight, bias), activation)
 
 
 def _int_mm(a: Any, b: Any) -> Any:
-    import torch
-
     return torch._int_mm(a, b)
 
 
@@ -72,7 +62,6 @@ def _timed(case: Case, backward: bool = False, quick: bool = False) -> Benchmark
 
 
 _MATMUL = Entry(
-    "matmul",
     matmul,
     matmul_reference,
     matmul_baseline,
@@ -124,7 +113,6 @@ _LARGE = [*_SQUARE, (8192, 28672, 4096), (8192, 4096, 14336), (4000, 5000, 3000)
 _SMALL = [(512, 6144, 4096), (128, 6144, 4096), (16, 6144, 4096), (16, 4096, 14336), (1, 28672, 4096)]
 
 _LINEAR = Entry(
-    "linear",
     linear,
     linear_reference,
     linear_baseline,

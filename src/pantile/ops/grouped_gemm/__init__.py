@@ -16,8 +16,7 @@ def _shapes(a: TensorSpec, b: TensorSpec, offsets: TensorSpec) -> Any:
     _checks.floating("grouped_matmul", a=a)
     _checks.same_dtype("grouped_matmul", a=a, b=b)
     _checks.indices("grouped_matmul", offsets=offsets)
-    if a.ndim != 2:
-        raise ValueError(f"grouped_matmul: a must have shape [M, K], got {list(a.shape)}")
+    _checks.rank("grouped_matmul", "[M, K]", a=a)
     if b.ndim != 3 or b.shape[1] != a.shape[1]:
         shapes = _checks.describe(a=a, b=b)
         raise ValueError(f"grouped_matmul: b must have shape [E, {a.shape[1]}, N] to match a ({shapes})")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
+from pantile.ops._formulas import torch
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, listed
 from pantile.ops.grouped_gemm import grouped_matmul
 
@@ -25,16 +26,12 @@ def reference(a: Any, b: Any, offsets: Any) -> Any:
 
 
 def baseline(a: Any, b: Any, offsets: Any) -> Any:
-    import torch
-
     parts = [a[rows] @ matrix for matrix, rows in zip(b, _groups(offsets), strict=True)]
     return torch.cat([*parts, a.new_zeros(len(a) - sum(map(len, parts)), b.shape[2])])
 
 
-def _pytorch() -> Any:
-    import torch
-
-    return lambda a, b, offsets: torch._grouped_mm(a, b, offsets)
+def _pytorch(a: Any, b: Any, offsets: Any) -> Any:
+    return torch._grouped_mm(a, b, offsets)
 
 
 def _case(name: str, ends: Sequence[int], m: int, n: int, k: int, transposed: bool = False, **rest: Any) -> Case:
@@ -63,7 +60,6 @@ _OFFSETS = listed([1, 2])
 
 ENTRIES = [
     Entry(
-        "grouped_matmul",
         grouped_matmul,
         reference,
         baseline,
@@ -91,6 +87,6 @@ ENTRIES = [
             _timed(_uneven(64, 32768, 1536, 2048, transposed=True)),
             _timed(_uneven(64, 32768, 1536, 2048), backward=True),
         ],
-        peers={"PyTorch": _pytorch},
+        peers={"PyTorch": lambda: _pytorch},
     )
 ]

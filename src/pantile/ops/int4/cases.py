@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, constant
-from pantile.ops.gemm.cases import linear_baseline
+from pantile.ops._formulas import cast_like, library_of
+from pantile.ops._registry import Benchmark, Case, Entry, Input, constant
+from pantile.ops.gemm.cases import linear_baseline, linear_reference
 from pantile.ops.int4 import Int4Weight, codes, int4_linear
 
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -23,36 +24,26 @@ def _from_parts(
 _from_parts.__wrapped__ = int4_linear  # type: ignore[attr-defined]
 
 
-def _matrix(weight: Any, scales: Any, zeros: Any, column: Any, table: Any, group: int | None) -> Any:
-    """The weights in their stored order, in the dtype of `table`, for NumPy and PyTorch alike."""
+def _dequantized(x: Any, weight: Any, scales: Any, zeros: Any, k: int, group: int | None) -> Any:
+    """The weights in their stored order, in the dtype of x."""
+    xp = library_of(x)
+    table = xp.asarray(_E2M1, dtype=xp.promote_types(x.dtype, xp.float32), device=x.device)
+    column = xp.arange(k, dtype=xp.int32, device=x.device)
     found = weight[:, column // 32 * 4 + column % 8 // 2] >> (column % 2 * 16 + column % 32 // 8 * 4) & 15
     own = column // group if group else column * 0
     if "uint8" in str(scales.dtype):
-        return table[found] * table[4] ** (scales[own].T + table[0] - 127)
-    return (found - (8 if zeros is None else zeros[own].T) + table[0]) * scales[own].T
+        w = table[found] * table[4] ** (scales[own].T + table[0] - 127)
+    else:
+        w = (found - (8 if zeros is None else zeros[own].T) + table[0]) * cast_like(scales[own].T, table)
+    return cast_like(w, x) if xp is np else w.to(x.dtype).contiguous()
 
 
-def reference(
+def formula(
     x: Any, weight: Any, scales: Any, zeros: Any = None, order: Any = None, bias: Any = None, *, k: int, group: Any
 ) -> Any:
-    w = _matrix(weight, scales, zeros, np.arange(k), np.array(_E2M1), group).astype(x.dtype)
-    return (x if order is None else x[..., order]) @ w.T + (0 if bias is None else bias)
-
-
-def _dequantized(x: Any, weight: Any, scales: Any, zeros: Any, k: int, group: int | None) -> Any:
-    import torch
-
-    wide = torch.promote_types(x.dtype, torch.float32)
-    table, column = torch.tensor(_E2M1, dtype=wide, device=x.device), torch.arange(k, device=x.device).int()
-    scales = scales.to(wide) if scales.is_floating_point() else scales
-    return _matrix(weight, scales, zeros, column, table, group).to(x.dtype).contiguous()
-
-
-def baseline(
-    x: Any, weight: Any, scales: Any, zeros: Any = None, order: Any = None, bias: Any = None, *, k: int, group: Any
-) -> Any:
-    w = _dequantized(x, weight, scales.detach(), zeros, k, group)
-    return linear_baseline(x if order is None else x[..., order], w, bias)
+    w = _dequantized(x, weight, constant(scales), zeros, k, group)
+    linear = linear_reference if isinstance(x, np.ndarray) else linear_baseline
+    return linear(x if order is None else x[..., order], w, bias)
 
 
 def _dense_inputs(tensors: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -102,19 +93,14 @@ def _timed(case: Case, quick: bool = False) -> Benchmark:
     return Benchmark(case, 2 * m * n * k, moved + m * n * case.dtype.bytes, False, group, bound, quick)
 
 
-def _altered(name: str, **inputs: Input) -> Case:
-    case = _case(2, 16, 64, 32, "bias")
-    return Case(name, {**case.inputs, **inputs}, case.options, gradients=False)
-
-
+_refused = _case(2, 16, 64, 32, "bias").refused
 _LARGE = [(28672, 4096), (8192, 28672), (28672, 8192), (14336, 4096)]
 
 ENTRIES = [
     Entry(
-        "int4_linear",
         _from_parts,
-        reference,
-        baseline,
+        formula,
+        formula,
         shaped=lambda rows, columns: _case(rows, columns, columns, 32, "bias"),
         tile=(16, 64),
         cases=[
@@ -139,9 +125,9 @@ ENTRIES = [
             _case(20, 1000, 4096, dtype=pt.float32),
         ],
         refusals=[
-            Refusal("x", _altered("inner sizes that differ", x=Input((2, 32)))),
-            Refusal("bias", _altered("a misshapen bias", bias=Input((8,)))),
-            Refusal("scales", _altered("too few scales", scales=Input((1, 16)))),
+            _refused("x", "inner sizes that differ", x=Input((2, 32))),
+            _refused("bias", "a misshapen bias", bias=Input((8,))),
+            _refused("scales", "too few scales", scales=Input((1, 16))),
         ],
         benchmarks=[
             *(_timed(_case(m, n, k), quick=(m, n, k) == (16, 28672, 8192)) for n, k in _LARGE for m in (1, 16)),

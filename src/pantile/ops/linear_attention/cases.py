@@ -12,7 +12,17 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, bad_arguments, listed, without_none
+from pantile.ops._registry import (
+    Benchmark,
+    Case,
+    Entry,
+    Function,
+    Input,
+    Refusal,
+    cycle,
+    listed,
+    without_none,
+)
 from pantile.ops.linear_attention import formulas, gated_delta_rule, gla, peers, simple_gla
 
 BF16, F16, F32 = pt.bfloat16, pt.float16, pt.float32
@@ -36,13 +46,6 @@ def _decay(strength: float, resets: bool = False) -> Edit:
         if resets:
             x[drawn < -2] = -math.inf
             x[drawn > 1] = 0
-
-    return edit
-
-
-def _constant(value: float) -> Edit:
-    def edit(x: Any) -> None:
-        x[...] = value
 
     return edit
 
@@ -77,9 +80,9 @@ _GATES = {
     "slow decay": _decay(1 / 16),  # a state still matters several chunks later
     "fast decay": _decay(1),
     "steep decay": _decay(30),  # the exponential of a chunk's sum, negated, overflows
-    "faint decay": _constant(-0.001),
-    "no decay": _constant(0),
-    "total decay": _constant(-math.inf),
+    "faint decay": cycle(-0.001),
+    "no decay": cycle(0),
+    "total decay": cycle(-math.inf),
     "resets": _decay(1 / 16, resets=True),
 }
 _KEYS = {"unit": _unit, "correlated": _correlated, "repeated": _repeated, "equal": _single_key}
@@ -98,13 +101,11 @@ def _case(
     index: pt.DType = pt.int32,
     initial: bool = False,
     final: bool = False,
-    dtype: pt.DType = BF16,
-    quick: bool = False,
     **arguments: Any,
 ) -> Case:
     """`tokens` is a batch and a length, or a list of varlen lengths, with `padding` tokens before and after them.
 
-    `gate_axes` is the rank of `g`. Further arguments are tensors if they are Inputs.
+    `gate_axes` is the rank of `g`.
     """
     if isinstance(tokens, list):
         count, rows, name = len(tokens), (1, sum(tokens) + sum(padding)), f"{len(tokens)} packed in {sum(tokens)}"
@@ -126,9 +127,8 @@ def _case(
         any(padding) and "padded",
         initial and "initial state",
         final and "final state",
-        *arguments,
     ]
-    return Case(", ".join(word for word in words if word), inputs, {}, dtype, quick).given(**arguments, **last)
+    return Case.of(", ".join(word for word in words if word), inputs, **arguments).given(**last)
 
 
 _gla, _simple = partial(_case, 4), partial(_case, 3)
@@ -142,7 +142,7 @@ def _delta(
     q, k, v, g, *_ = case.specs.values()
     if not arguments.get("l2norm") or keys != "unit":
         q, k = replace(q, edit=_unit), replace(k, edit=_KEYS[keys])
-    beta = Input(g.shape, beta_dtype, mean=0 if keys == "unit" else 5, edit=_constant(rate) if rate else _sigmoid)
+    beta = Input(g.shape, beta_dtype, mean=0 if keys == "unit" else 5, edit=cycle(rate) if rate else _sigmoid)
     inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     inputs |= {name: x for name, x in case.specs.items() if name not in inputs}
     name = case.name + ("" if keys == "unit" else f", {keys} keys") + (f", beta {rate}" if rate else "")
@@ -191,11 +191,11 @@ def _refusals(make: Callable[..., Case], **own: Input) -> list[Refusal]:
     case = make((2, 20), 2, (32, 32), initial=True)
     gates, state = (2, 19, *case.specs["g"].shape[2:]), Input((3, 2, 32, 32), F32)
     return [
-        *bad_arguments(case, q=(2, 20, 64), k=(2, 20, 2, 64), v=(2, 20, 3, 32), g=gates, initial_state=state, **own),
-        *bad_arguments(make([8, 12]), cu_seqlens=listed([0, 8, 20], F32)),
-        Refusal("cu_seqlens", replace(case.given(cu_seqlens=listed([0, 8, 20])), name="a varlen batch")),
-        Refusal("q", replace(make((1, 20), 2, (12, 32)), name="keys of size 12")),
-        Refusal("v", replace(make((1, 20), 2, (32, 264)), name="values of size 264")),
+        *case.refusals(q=(2, 20, 64), k=(2, 20, 2, 64), v=(2, 20, 3, 32), g=gates, initial_state=state, **own),
+        *make([8, 12]).refusals(cu_seqlens=listed([0, 8, 20], F32)),
+        case.refused("cu_seqlens", "a varlen batch", cu_seqlens=listed([0, 8, 20])),
+        make((1, 20), 2, (12, 32)).refused("q", "keys of size 12"),
+        make((1, 20), 2, (32, 264)).refused("v", "values of size 264"),
     ]
 
 
@@ -238,7 +238,7 @@ def _entry(
         return make((rows, columns), heads, sizes, **_STATES, **normalised)
 
     cases = [*_small(make), *small], [*_large(make), *large]
-    entry = Entry(name, without_none(function), formula, formula, shaped, (2, 64), *cases, rounds=True, **rest)
+    entry = Entry(without_none(function), formula, formula, shaped, *cases, tile=(2, 64), rounds=True, **rest)
     return replace(entry, benchmarks=_benchmarks(make, delta), peers=peers.BASELINES[name], program_per_row=True)
 
 
@@ -262,7 +262,7 @@ ENTRIES = [
         ],
         refusals=[
             *_refusals(_simple, g_gamma=Input((2,), F32)),
-            Refusal("g_gamma", replace(_simple((1, 20), gates=None, g_gamma=_GAMMA), name="too many decays")),
+            _simple((1, 20), gates=None, g_gamma=_GAMMA).refused("g_gamma", "too many decays"),
         ],
     ),
     _entry(

@@ -15,6 +15,8 @@ STEPPED_CHUNK = 8
 """Tokens between the states that are saved when all are taken one at a time."""
 
 INTERPRETED_SIDE = 128
+CUT = pt.Schedule(tile={"s": 128}, warps=2, stages=1)
+UNUSED = pt.Schedule(tile={"t": 256, "n": 512}, warps=4, stages=1)
 
 _LEAST_SEGMENT, _MOST_SEGMENTS = 16, 16  # the first counts chunks
 
@@ -137,17 +139,9 @@ def recur_back(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": power_of_two(call.sizes["k"])}, warps=256 // call.target.warp_size, stages=1)
 
 
-def cut(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"s": 128}, warps=2, stages=1)
-
-
 def chain(call: pt.Call) -> pt.Schedule:
     keys = head_tile(call.sizes["k"])
     return pt.Schedule(tile={"k": keys}, warps=256 // call.target.warp_size, stages=1, persistent=False)
-
-
-def unused(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"t": 256, "n": 512}, warps=4, stages=1)
 
 
 def heads(call: pt.Call) -> pt.Schedule:

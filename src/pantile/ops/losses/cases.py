@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
+from pantile.ops._formulas import torch
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, torch_peers
 from pantile.ops.losses import cross_entropy, linear_cross_entropy, peers
 
@@ -36,8 +37,6 @@ def linear_reference(x: Any, weight: Any, target: Any, **options: Any) -> Any:
 
 
 def baseline(logits: Any, target: Any, reduction: str = "mean", softcap: float | None = None, **options: Any) -> Any:
-    import torch
-
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
@@ -50,7 +49,6 @@ def baseline(logits: Any, target: Any, reduction: str = "mean", softcap: float |
 
 def linear_baseline(x: Any, weight: Any, target: Any, reduction: str = "mean", **options: Any) -> Any:
     """In float64 the largest cases' logits would not fit, so there they are made a chunk at a time."""
-    import torch
     from torch.utils.checkpoint import checkpoint
 
     def losses(x: Any, target: Any) -> Any:
@@ -121,16 +119,15 @@ def _refusals(hidden: int | None) -> list[Refusal]:
     options = {"reduction": "average", "label_smoothing": 1.5, "softcap": 0.0, "ignore_index": 2**63}
     tensors = {"target": Input((3,), pt.int64), **({} if hidden is None else {"weight": Input((8, hidden + 1))})}
     return [
-        *(Refusal(key, Case(f"{key} {value}", good.inputs, {key: value})) for key, value in options.items()),
-        *(Refusal(key, Case(f"a misshapen {key}", {**good.inputs, key: x})) for key, x in tensors.items()),
-        Refusal("target", Case("probabilities as the target", {**good.inputs, "target": (4,)})),
+        *(good.refused(key, f"{key} {value}", **{key: value}) for key, value in options.items()),
+        *(good.refused(key, f"a misshapen {key}", **{key: x}) for key, x in tensors.items()),
+        good.refused("target", "probabilities as the target", target=(4,)),
     ]
 
 
 def _timed(rows: int, classes: int, backward: bool = True, quick: bool = False) -> Benchmark:
-    count = rows * classes
-    case = _case(rows, classes, ignored=0)
-    return Benchmark(case, (9 if backward else 4) * count, (6 if backward else 2) * count, backward, quick=quick)
+    flops, moved = (9, 6) if backward else (4, 2)
+    return _case(rows, classes, ignored=0).timed(flops, moved, backward, quick=quick)
 
 
 def _linear_timed(rows: int, hidden: int, classes: int, backward: bool = True, quick: bool = False) -> Benchmark:
@@ -142,12 +139,10 @@ def _linear_timed(rows: int, hidden: int, classes: int, backward: bool = True, q
 
 ENTRIES = [
     Entry(
-        "cross_entropy",
         cross_entropy,
         reference,
         baseline,
         shaped=partial(_case, reduction="none"),
-        tile=(4, 256),
         cases=[
             _case(7, 5000, quick=True),
             _case(2, 5, 2100, label_smoothing=0.1, softcap=3.0, reduction="none", quick=True),
@@ -175,7 +170,6 @@ ENTRIES = [
         nothing=[Worked(_case(6, 40, label=", ignored -inf", logits=filled((6, 40), -math.inf), ignored=1), (0.0,))],
     ),
     Entry(
-        "linear_cross_entropy",
         linear_cross_entropy,
         linear_reference,
         linear_baseline,

@@ -13,10 +13,11 @@ from pantile.ops.grouped_gemm.tiles import Groups
 from pantile.ops.moe import arguments, biases, kernels, schedules, sorting
 from pantile.ops.moe.gates import Gate
 from pantile.ops.quantization import quantized, quantized_specs
+from pantile.ops.scaled_gemm.schedules import BLOCK
 from pantile.runtime import host
 from pantile.runtime.host import Array, Specs, TensorSpec
 
-_ROW_BLOCKS = (1, arguments.BLOCK)
+_ROW_BLOCKS = (1, BLOCK)
 
 
 class _Order(Groups):

@@ -7,10 +7,8 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks
+from pantile.ops.scaled_gemm.schedules import BLOCK
 from pantile.runtime.host import Array, TensorSpec
-
-BLOCK = 128
-"""The side of the blocks that share a scale."""
 
 
 def _is_fp8(dtype: pt.DType) -> bool:

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._formulas import cast_like, library_of
+from pantile.ops._formulas import activate, cast_like, library_of, torch
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed
 from pantile.ops._rows import cdiv
-from pantile.ops.elementwise.cases import activate
 from pantile.ops.moe import moe, peers
-from pantile.ops.moe.arguments import BLOCK
+from pantile.ops.scaled_gemm.schedules import BLOCK
 
 QWEN, MIXTRAL = (2048, 768, 128, 8), (4096, 14336, 8, 2)
 """H, I, experts and choices of Qwen3-30B-A3B and of Mixtral 8x7B."""
@@ -51,12 +50,12 @@ def _gemms(name: str, w: Any, like: Any, operand: Function, options: dict[str, A
     return [partial(gemm, expert, matrix) for expert, matrix in enumerate(matrices)]
 
 
-def _gated(x: Any, function: Any, interleaved: bool = False, limit: float | None = None, alpha: float = 1.702) -> Any:
+def _gated(x: Any, name: str, interleaved: bool = False, limit: float | None = None, alpha: float = 1.702) -> Any:
     inner = x.shape[-1] // 2
     gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :inner], x[..., inner:])
     if limit is None:
-        return function(gate) * up
-    return function(alpha * gate.clip(None, limit)) / alpha * (up.clip(-limit, limit) + 1)
+        return activate(gate, name) * up
+    return activate(alpha * gate.clip(None, limit), name) / alpha * (up.clip(-limit, limit) + 1)
 
 
 def reference(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, activation: str = "silu", **options: Any) -> Any:
@@ -66,14 +65,12 @@ def reference(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, activation: str 
     y = np.zeros_like(rows)
     for expert, (first, second) in enumerate(zip(*layers, strict=True)):
         token, choice = np.nonzero(ids == expert)
-        hidden = _gated(first(rows[token]), lambda gate: activate(gate, activation), **options)
+        hidden = _gated(first(rows[token]), activation, **options)
         np.add.at(y, token, second(hidden) * weights[token, choice, None])
     return y.reshape(x.shape)
 
 
 def baseline(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, activation: str = "silu", **options: Any) -> Any:
-    import torch
-
     def operand(x: Any) -> Any:
         return _rounded(x.float(), lambda run: run.to(w1.dtype).float()).to(x.dtype)
 
@@ -82,7 +79,7 @@ def baseline(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, activation: str =
     y = torch.zeros_like(rows)
     for expert, (first, second) in enumerate(zip(*layers, strict=True)):
         token, choice = torch.where(ids == expert)
-        hidden = _gated(first(rows[token]).to(x.dtype), getattr(torch.nn.functional, activation), **options)
+        hidden = _gated(first(rows[token]).to(x.dtype), activation, **options)
         y.index_add_(0, token, (second(hidden) * weights[token, choice, None]).to(y.dtype))
     return y.view(x.shape)
 
@@ -110,10 +107,6 @@ def _case(tokens: int, h: int, i: int, experts: int, choices: int, skew: float =
     return Case(name, inputs, **rest)
 
 
-def _with(case: Case, name: str, **inputs: Input | tuple[int, ...]) -> Case:
-    return replace(case, name=f"{case.name}, {name}", inputs={**case.inputs, **inputs})
-
-
 def _fp8(case: Case, first: str, second: str) -> Case:
     """Each layer has a scale for each "expert", "row" or "block"."""
     inputs = {}
@@ -122,14 +115,14 @@ def _fp8(case: Case, first: str, second: str) -> Case:
         scales = {"expert": (e,), "row": (e, n), "block": (e, cdiv(n, BLOCK), cdiv(k, BLOCK))}[kind]
         inputs[name] = Input(shape, pt.float8_e4m3fn)
         inputs[f"{name}_scale"] = Input(scales, pt.float32, mean=k**-0.5, scale=0.3 * k**-0.5)
-    return replace(_with(case, f"FP8 by {first} and {second}", **inputs), gradients=False)
+    return replace(case.variant(f"FP8 by {first} and {second}", **inputs), gradients=False)
 
 
 def _biased(case: Case, name: str, **options: Any) -> Case:
     """The weights are stored transposed, as gpt-oss's are."""
     weights = {name: replace(case.specs[name], order=(0, 2, 1)) for name in ("w1", "w2")}
     biases = {f"{name}_bias": Input(spec.shape[:2], scale=0.5) for name, spec in weights.items()}
-    return replace(_with(case, name, **weights, **biases), options=options)
+    return case.variant(name, **weights, **biases, **options)
 
 
 def _timed(tokens: int, h: int, i: int, experts: int, choices: int, backward: bool = False) -> Benchmark:
@@ -153,7 +146,6 @@ _SKIPPED = listed([[0, -1], [1, 1], [3, 1 << 32], [2, 0]], pt.int64)
 
 ENTRIES = [
     Entry(
-        "moe",
         moe,
         reference,
         baseline,
@@ -163,11 +155,11 @@ ENTRIES = [
             _case(9, 40, 24, 4, 2, quick=True),
             _case(1, 40, 24, 12, 9, gradients=False, quick=True),
             _case(200, 24, 16, 2, 2, dtype=pt.float16),
-            _with(_case(4, 18, 10, 3, 2, dtype=pt.float32, options={"activation": "gelu"}), "odd ids", ids=_SKIPPED),
+            _case(4, 18, 10, 3, 2, dtype=pt.float32, options={"activation": "gelu"}).variant("odd ids", ids=_SKIPPED),
             _fp8(_case(5, 144, 80, 3, 2), "block", "row"),
             _biased(_case(9, 40, 24, 4, 2, dtype=pt.float32), **_GPT_OSS),
-            _biased(_with(_case(4, 24, 16, 3, 2, quick=True), "odd ids", ids=_SKIPPED), "biases", interleaved=True),
-            _with(_case(1, 16, 8, 3, 2, gradients=False), "a second bias", w2_bias=Input((3, 16), pt.float32)),
+            _biased(_case(4, 24, 16, 3, 2, quick=True).variant("odd ids", ids=_SKIPPED), "biases", interleaved=True),
+            _case(1, 16, 8, 3, 2, gradients=False).variant("a second bias", w2_bias=Input((3, 16), pt.float32)),
             _fp8(_biased(_case(5, 144, 80, 3, 2), **_GPT_OSS), "row", "expert"),
         ],
         large_cases=[
@@ -182,14 +174,14 @@ ENTRIES = [
             _fp8(_case(40, 1024, 704, 16, 4), "row", "expert"),
         ],
         refusals=[
-            Refusal("w1", _with(_SMALL, "an odd number of rows", w1=(3, 15, 8))),
-            Refusal("w2", _with(_SMALL, "too few experts", w2=(2, 8, 8))),
-            Refusal("ids", _with(_SMALL, "too many tokens", ids=_SKIPPED)),
-            Refusal("weights", _with(_SMALL, "too few weights", weights=(2, 1))),
-            Refusal("w2_scale", _with(_SMALL, "a scale for 16-bit weights", w2_scale=(3,))),
-            Refusal("w1_scale", _with(_fp8(_SMALL, "row", "row"), "a misshapen scale", w1_scale=(3, 8))),
-            Refusal("w1_bias", _with(_SMALL, "a bias for the gate alone", w1_bias=(3, 8))),
-            Refusal("w2_bias", _with(_SMALL, "one bias for all", w2_bias=(8,))),
+            Refusal("w1", _SMALL.variant("an odd number of rows", w1=(3, 15, 8))),
+            Refusal("w2", _SMALL.variant("too few experts", w2=(2, 8, 8))),
+            Refusal("ids", _SMALL.variant("too many tokens", ids=_SKIPPED)),
+            Refusal("weights", _SMALL.variant("too few weights", weights=(2, 1))),
+            Refusal("w2_scale", _SMALL.variant("a scale for 16-bit weights", w2_scale=Input((3,)))),
+            Refusal("w1_scale", _fp8(_SMALL, "row", "row").variant("a misshapen scale", w1_scale=(3, 8))),
+            Refusal("w1_bias", _SMALL.variant("a bias for the gate alone", w1_bias=Input((3, 8)))),
+            Refusal("w2_bias", _SMALL.variant("one bias for all", w2_bias=Input((8,)))),
             Refusal("limit", _biased(_SMALL, "a limit of 0", limit=0.0)),
             Refusal("activation", _biased(_SMALL, "a limit on GELU", limit=7.0, activation="gelu")),
             Refusal("activation", replace(_SMALL, options={"activation": "swish"})),

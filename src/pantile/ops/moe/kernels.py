@@ -10,8 +10,8 @@ from pantile.ops.gemm.kernels import accumulate
 from pantile.ops.grouped_gemm.schedules import grouped_gemm
 from pantile.ops.grouped_gemm.tiles import take
 from pantile.ops.moe import schedules
-from pantile.ops.moe.arguments import BLOCK
 from pantile.ops.moe.gates import clamped
+from pantile.ops.scaled_gemm.schedules import BLOCK
 
 
 @pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=partial(grouped_gemm, matrices=2))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, torch_peers
+from pantile.ops._formulas import torch
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, liger, torch_peers
 from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
 from pantile.ops.quantization import cases as quantization
 
@@ -31,8 +31,6 @@ def layer_reference(x: Any, weight: Any = None, bias: Any = None, eps: float = 1
 
 
 def rms_baseline(x: Any, weight: Any = None, eps: float = 1e-6, weight_offset: float = 0.0) -> Any:
-    import torch
-
     if weight is not None and weight.dtype != x.dtype:
         return rms_baseline(x.to(weight.dtype), weight, eps, weight_offset).to(x.dtype)
     return torch.nn.functional.rms_norm(x, x.shape[-1:], weight + weight_offset if weight_offset else weight, eps)
@@ -44,30 +42,17 @@ def add_baseline(x: Any, residual: Any, weight: Any = None, eps: float = 1e-6) -
 
 
 def layer_baseline(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    import torch
-
     if weight is not None and weight.dtype != x.dtype:
         return layer_baseline(x.to(weight.dtype), weight, bias, eps).to(x.dtype)
     return torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
-def liger_rms() -> Function:
-    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
-
-    # Like the other baselines, it must leave the output's gradient as it is.
-    return lambda x, weight: LigerRMSNormFunction.apply(x, weight, 1e-6, 0.0, "llama", False)
-
-
-def liger_add() -> Function:
-    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
-
-    return lambda x, residual, weight: LigerFusedAddRMSNormFunction.apply(x, residual, weight, 1e-6)
-
-
-def liger_layer() -> Function:
-    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
-
-    return lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, 1e-5)
+# Like the other baselines, RMS norm must leave the output's gradient as it is.
+_LIGER_RMS = liger("rms_norm:LigerRMSNormFunction", lambda x, weight: (x, weight, 1e-6, 0.0, "llama", False))
+_LIGER_ADD = liger(
+    "fused_add_rms_norm:LigerFusedAddRMSNormFunction", lambda x, residual, weight: (x, residual, weight, 1e-6)
+)
+_LIGER_LAYER = liger("layer_norm:LigerLayerNormFunction", lambda x, weight, bias: (x, weight, bias, 1e-5))
 
 
 def _case(
@@ -113,9 +98,9 @@ def _benchmarks(names: str, tensors: int, backward_tensors: int, *shapes: tuple[
     """The first shape is the headline. The counts are of whole tensors that are read or written."""
 
     def timed(shape: tuple[int, int], backward: bool) -> Benchmark:
-        count, quick = math.prod(shape), shape == shapes[0] and (names == "x weight" or not backward)
-        moved = 2 * count * (tensors + backward * backward_tensors)
-        return Benchmark(_case(names, *shape), (12 if backward else 4) * count, moved, backward, quick=quick)
+        quick = shape == shapes[0] and (names == "x weight" or not backward)
+        moved = 2 * (tensors + backward * backward_tensors)
+        return _case(names, *shape).timed(12 if backward else 4, moved, backward, quick=quick)
 
     return [timed(shape, backward) for shape in shapes for backward in (False, True) if shape[0] > 16 or not backward]
 
@@ -124,8 +109,8 @@ def _refusals(names: str) -> list[Refusal]:
     good = _case(names, 2, 8)
     wrong = {"residual": (3, 8), "weight": (9,), "bias": (1, 8)}
     return [
-        *(Refusal(name, Case(f"a misshapen {name}", {**good.inputs, name: wrong[name]})) for name in names.split()[1:]),
-        Refusal("eps", Case("a negative eps", good.inputs, {"eps": -1.0})),
+        *(good.refused(name, f"a misshapen {name}", **{name: wrong[name]}) for name in names.split()[1:]),
+        good.refused("eps", "a negative eps", eps=-1.0),
     ]
 
 
@@ -139,25 +124,21 @@ def _offset(*shape: int) -> Case:
 
 ENTRIES = [
     Entry(
-        "rms_norm",
         rms_norm,
         rms_reference,
         rms_baseline,
         shaped=partial(_case, _RMS),
-        tile=(4, 256),
         cases=[*_cases(_RMS), _case(_RMS, 6, 256, label=", Gemma's form", options={"weight_offset": 1.0, "eps": 0.1})],
         large_cases=_large(_RMS),
         refusals=_refusals(_RMS),
         benchmarks=_benchmarks(_RMS, 2, 3, (16384, 4096), (16, 4096), (8192, 7168), (131072, 128)),
-        peers={**torch_peers(rms_baseline), "Liger": liger_rms},
+        peers={**torch_peers(rms_baseline), "Liger": _LIGER_RMS},
     ),
     Entry(
-        "add_rms_norm",
         add_rms_norm,
         quantization.then_quantized(add_reference, quantization.reference),
         _ADD_BASELINE,
         shaped=partial(_case, _ADD),
-        tile=(4, 256),
         cases=[*_cases(_ADD), *quantization.fused_cases(partial(_case, _ADD))],
         large_cases=[*_large(_ADD), *quantization.large_fused_cases(partial(_case, _ADD))],
         refusals=[*_refusals(_ADD), *quantization.fused_refusals(_case(_ADD, 2, 8))],
@@ -165,20 +146,18 @@ ENTRIES = [
             *_benchmarks(_ADD, 4, 4, (16384, 4096), (16, 4096)),
             *quantization.fused_benchmarks(_case(_ADD, 16384, 4096), 7),
         ],
-        peers={**torch_peers(_ADD_BASELINE), "Liger": liger_add},
+        peers={**torch_peers(_ADD_BASELINE), "Liger": _LIGER_ADD},
         decode=quantization.decode,
     ),
     Entry(
-        "layer_norm",
         layer_norm,
         layer_reference,
         layer_baseline,
         shaped=partial(_case, _LAYER),
-        tile=(4, 256),
         cases=[*_cases(_LAYER), _offset(40, 200)],
         large_cases=[*_large(_LAYER), _offset(64, 40000)],
         refusals=_refusals(_LAYER),
         benchmarks=_benchmarks(_LAYER, 2, 3, (16384, 4096), (65536, 768)),
-        peers={**torch_peers(layer_baseline), "Liger": liger_layer},
+        peers={**torch_peers(layer_baseline), "Liger": _LIGER_LAYER},
     ),
 ]

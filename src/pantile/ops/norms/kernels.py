@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pantile as pt
+from pantile.ops._rows import stepped_rows, whole_rows
 from pantile.ops.norms import schedules
 from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
 
@@ -47,7 +48,7 @@ def average(x: pt.Tile) -> pt.Tile:
     return pt.sum(x, 1, keepdims=True) * (1 / pt.size("n"))
 
 
-@pt.kernel("Inputs -> Outputs", schedule=schedules.whole)
+@pt.kernel("Inputs -> Outputs", schedule=whole_rows)
 def norm(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre: bool, offsets: bool) -> None:
     y, total, mean, rstd = outputs
     m, n = pt.tile("m"), pt.span("n")
@@ -68,7 +69,7 @@ def norm(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre:
         rstd[..., m] = scale[:, 0]
 
 
-@pt.kernel("Inputs -> ... m n, ... i j, ... m n", schedule=schedules.whole)
+@pt.kernel("Inputs -> ... m n, ... i j, ... m n", schedule=whole_rows)
 def norm_quantized(
     inputs: Inputs, q: pt.Tensor, scale: pt.Tensor, total: pt.Tensor, eps: float, *, block: Block
 ) -> None:
@@ -79,7 +80,7 @@ def norm_quantized(
     store_quantized(normed.astype(inputs.x.dtype), q, scale, m, n, block)
 
 
-@pt.kernel("Inputs -> Outputs", schedule=schedules.stepped)
+@pt.kernel("Inputs -> Outputs", schedule=stepped_rows)
 def norm_stepped(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre: bool, offsets: bool) -> None:
     y, total, mean, rstd = outputs
     m = pt.tile("m")

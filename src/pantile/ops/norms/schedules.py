@@ -4,35 +4,27 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pantile as pt
 from pantile.ops import _tpu
 from pantile.ops._fitting import most_stages
-from pantile.ops._rows import WHOLE, by_columns, cdiv, is_small, multiprocessors, power_of_two, stepped_rows, whole_rows
+from pantile.ops._rows import WHOLE, by_columns, cdiv, multiprocessors, power_of_two, stepped_rows, whole_rows
 
 LONGEST, LONGEST_BACKWARD = WHOLE // 2, WHOLE // 4
 """The longest rows that are held whole. An element takes two registers forward, and four backward."""
 
 _A_WARP_EACH = range(513, 769)  # rows that two warps would share badly
 
-
-def whole(call: pt.Call) -> pt.Schedule:
-    return whole_rows(call, "x", 8 if is_small(call) else 32)
-
-
-def stepped(call: pt.Call) -> pt.Schedule:
-    return stepped_rows(call, "x", 16)
-
-
-def projections(call: pt.Call) -> pt.Schedule:
-    return stepped_rows(call, "x", 16, warps=8)
+projections = partial(stepped_rows, warps=8)
 
 
 def backward(call: pt.Call) -> pt.Schedule:
     if "dx" not in call.dtypes or "slope" in call.dtypes:
         return projections(call)
     n, crosswise = call.sizes["n"], by_columns(call.strides["x"])
-    schedule = whole_rows(call, "x", 32 if n in _A_WARP_EACH and not crosswise else 16)
+    per_thread = 32 if n in _A_WARP_EACH and not crosswise else 16
+    schedule = whole_rows(call, "x", per_thread, if_small=per_thread)
     if "p" not in call.sizes or n <= 256 or crosswise or not call.target.has_cp_async:
         return schedule
     # The parameters' sums leave registers for few programs, so each must ask for its rows several steps ahead.

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Worked, bad_arguments, listed, torch_peers
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Worked, listed, torch_peers
 from pantile.ops._rows import cdiv
 from pantile.ops.paged_attention import formulas, mla_decode, paged_attention, peers, rope_and_cache, write_kv_cache
 
@@ -34,13 +34,6 @@ def _shuffled(shape: tuple[int, ...], step: int = 1, first: int = 0, dtype: pt.D
     return Input(shape, dtype, edit=edit)
 
 
-def _made(name: str, inputs: dict[str, Any], arguments: dict[str, Any]) -> Case:
-    """Arguments are tensors if they are Inputs."""
-    dtype, quick = arguments.pop("dtype", pt.bfloat16), arguments.pop("quick", False)
-    label = arguments.pop("label", ", ".join(arguments))
-    return Case(f"{name}, {label}" if label else name, inputs, {}, dtype, quick, gradients=False).given(**arguments)
-
-
 def _paged(
     lengths: Sequence[int],
     queries: int | Sequence[int] = 1,
@@ -62,7 +55,8 @@ def _paged(
     keys = f"{batch} x {'' if len(set(lengths)) == 1 else 'up to '}{longest}"
     asking = "" if queries == 1 else f", {queries if isinstance(queries, int) else 'mixed'} queries"
     shape = f"heads {heads[0]}/{heads[1]} x {sizes[0]}, page {page}"
-    return _made(f"{keys}{asking}, {shape}{f', {cached} cache' if cached else ''}", inputs, arguments)
+    name = f"{keys}{asking}, {shape}{f', {cached} cache' if cached else ''}"
+    return Case.of(name, inputs, gradients=False, **arguments)
 
 
 def _latent(lengths: Sequence[int], heads: int, page: int = 64, queries: int = 1, size: int = 576, **rest: Any) -> Case:
@@ -114,7 +108,8 @@ def _written(
     inputs = {"k": Input((tokens, heads, sizes[0])), "v": Input((tokens, heads, sizes[1]))}
     inputs |= {f"{name}_cache": Input((pages, page, *x.shape[1:]), cached) for name, x in inputs.items()}
     inputs["slots"] = _shuffled((tokens,), 2, -1)
-    return _made(f"{tokens} x {heads} x {sizes[0]}{f', {cached} cache' if cached else ''}", inputs, arguments)
+    name = f"{tokens} x {heads} x {sizes[0]}{f', {cached} cache' if cached else ''}"
+    return Case.of(name, inputs, gradients=False, **arguments)
 
 
 def _rotated(tokens: int, heads: tuple[int, int], size: int, pairs: int, norm: bool = True, **arguments: Any) -> Case:
@@ -140,12 +135,10 @@ _SLOTS: dict[str, Any] = {"label": "", "slots": _shuffled((8192,), 2, dtype=pt.i
 
 ENTRIES = [
     Entry(
-        "paged_attention",
         paged_attention,
         formulas.paged,
         formulas.paged,
         lambda rows, keys: _changing(_paged([keys] * rows, sizes=(32, 32), page=8, return_lse=True), keys),
-        (2, 128),
         [
             _paged([333, 5, 0, 64], heads=(8, 2), sizes=(128, 128), return_lse=True, quick=True),
             _paged(*_MIXED, heads=(4, 1), return_lse=True, quick=True),
@@ -166,8 +159,7 @@ ENTRIES = [
             _paged([3000, 900], [400, 1], (8, 4), (256, 256), cached=E4M3, softcap=30.0),
             _paged([4000, 77], 8, (16, 4), (128, 128), 3, dtype=F16),
         ],
-        bad_arguments(
-            _paged([20, 20]),
+        _paged([20, 20]).refusals(
             q=Input((2, 1, 3, 64)),
             k_cache=Input((4, 16, 2, 32)),
             v_cache=Input((4, 8, 2, 64)),
@@ -190,16 +182,15 @@ ENTRIES = [
             _alone([8192] * 2, 2048, "compute"),
         ],
         peers.DECODE,
+        tile=(2, 128),
         program_per_row=True,
         nothing=[Worked(_paged([20, 20], label="no keys", seq_lens=listed([0, 0]), return_lse=True), (0.0, -math.inf))],
     ),
     Entry(
-        "mla_decode",
         mla_decode,
         formulas.latent,
         formulas.latent,
         lambda rows, keys: _changing(_latent([keys] * rows, 4, 8, size=96, value_dim=64, return_lse=True), keys),
-        (2, 64),
         [
             _latent([150, 0, 17], 16, return_lse=True, quick=True),
             _latent([70], 128, scale=0.1, quick=True),
@@ -211,7 +202,7 @@ ENTRIES = [
             _latent([9000], 16, 16, 2),
             _latent([300, 200], 16, 1, dtype=F32),
         ],
-        bad_arguments(_latent([20], 4), cache=Input((1, 64, 512)), value_dim=100, q=Input((1, 4, 576))),
+        _latent([20], 4).refusals(cache=Input((1, 64, 512)), value_dim=100, q=Input((1, 4, 576))),
         [
             _latent_decoding([4096] * 64, 16),
             _latent_decoding([4096] * 64, 128, quick=True),
@@ -219,47 +210,46 @@ ENTRIES = [
             _latent_decoding(_uneven(32, 16384), 128),
         ],
         peers.LATENT,
+        tile=(2, 64),
         program_per_row=True,
         nothing=[Worked(_latent([20], 4, label="no keys", seq_lens=listed([0]), return_lse=True), (0.0, -math.inf))],
     ),
     Entry(
-        "write_kv_cache",
         write_kv_cache,
         formulas.write,
         formulas.write,
         lambda tokens, size: _written(tokens, 2, (size, size), 4),
-        (4, 64),
         [
             _written(21, 3, (128, 40), 5, quick=True),
             _written(9, cached=E4M3, k_scale=_SCALE, v_scale=replace(_SCALE, shape=(2,))),
             _written(5, 1, (512, 64), dtype=F32, label="padding", slots=listed([3, -1, -1, 0, 63], pt.int64)),
         ],
-        refusals=bad_arguments(
-            _written(5), v=Input((4, 2, 64)), v_cache=Input((4, 16, 2, 64), F16), slots=_below(4, 4), k_scale=_SCALE
+        refusals=_written(5).refusals(
+            v=Input((4, 2, 64)), v_cache=Input((4, 16, 2, 64), F16), slots=_below(4, 4), k_scale=_SCALE
         ),
         benchmarks=[Benchmark(_written(8192, 8, (128, 128), **_SLOTS), 0, _moved(8192, 16), group="caches")],
         peers=torch_peers(peers.scatter),
+        tile=(4, 64),
         program_per_row=True,
         writes=("k_cache", "v_cache"),
     ),
     Entry(
-        "rope_and_cache",
         _rope_and_caches,
         formulas.rope_write,
         formulas.rope_write,
         lambda tokens, size: _rotated(tokens, (4, 2), size, size // 2, page=4),
-        (4, 64),
         [
             _rotated(5, (8, 2), 128, 64, quick=True),
             _rotated(4, (7, 1), 80, 12, dtype=F16, weight_offset=1.0, eps=0.1),
             _rotated(4, (2, 2), 64, 16, False, interleaved=True, dtype=F32, quick=True),
             _rotated(6, (4, 2), 64, 32, cached=E4M3, k_scale=_SCALE, v_scale=_SCALE),
         ],
-        refusals=bad_arguments(
-            _rotated(5, (4, 2), 64, 32), q=Input((5, 3, 64)), sin=Input((50, 16)), k_weight=Input((32,)), eps=-1.0
+        refusals=_rotated(5, (4, 2), 64, 32).refusals(
+            q=Input((5, 3, 64)), sin=Input((50, 16)), k_weight=Input((32,)), eps=-1.0
         ),
         benchmarks=[Benchmark(_rotated(8192, (32, 8), 128, 64, **_SLOTS), 0, _moved(8192, 48), group="caches")],
         peers=torch_peers(peers.rope_scatter),
+        tile=(4, 64),
         program_per_row=True,
         writes=("k_cache", "v_cache"),
     ),

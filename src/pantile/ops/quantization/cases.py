@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
+from pantile.ops._formulas import torch
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, torch_peers
 from pantile.ops.quantization import quantize
 from pantile.ops.quantization.kernels import LARGEST, LEAST_SCALE, Block
@@ -53,8 +54,6 @@ def reference(x: Any, dtype: pt.DType, block: Block | None = None) -> Any:
 
 def baseline(x: Any, dtype: pt.DType, block: Block | None = None) -> Any:
     """For finite values."""
-    import torch
-
     top, exact = _LARGEST_BY_NAME[dtype.name], x.dtype == torch.float64
     x = x if exact else x.float()
     if block is None:
@@ -118,14 +117,12 @@ def large_fused_cases(shaped: Callable[..., Case]) -> list[Case]:
 def fused_refusals(good: Case) -> list[Refusal]:
     return [
         Refusal("quantize", _with(good, pt.float16, ROW)),
-        Refusal("quantize", replace(good, name="a block and no dtype", options={"block": ROW})),
+        good.refused("quantize", "a block and no dtype", block=ROW),
     ]
 
 
 def _timed(case: Case, element_bytes: int, quick: bool = False) -> Benchmark:
-    count = math.prod(next(iter(case.specs.values())).shape)
-    peers = ("PyTorch", "torch.compile")
-    return Benchmark(case, 2 * count, element_bytes * count, group="quantize", quick=quick, peers=peers)
+    return case.timed(2, element_bytes, group="quantize", quick=quick, peers=("PyTorch", "torch.compile"))
 
 
 def fused_benchmarks(case: Case, element_bytes: int) -> list[Benchmark]:
@@ -138,12 +135,10 @@ def _case(*shape: int, to: pt.DType = E4M3, block: Block | None = GROUP, x: Inpu
 
 ENTRIES = [
     Entry(
-        "quantize",
         quantize,
         reference,
         baseline,
         shaped=_case,
-        tile=(4, 256),
         cases=[
             _case(9, 576, block=ROW, quick=True),
             _case(130, 264, block=SQUARE, to=pt.int8, quick=True),

@@ -94,7 +94,7 @@ def find_peaks(x: pt.Tensor, peaks: pt.Tensor, *, block: Block) -> None:
     pt.atomic_max(peaks, (..., i, j), _peaks(_in_blocks(x[..., m, n], block)).reshape(i.size, j.size))
 
 
-@pt.kernel("... m n, ... i j -> ... m n, ... i j", schedule=schedules.second_pass)
+@pt.kernel("... m n, ... i j -> ... m n, ... i j", schedule=schedules.tiles)
 def quantize_by_peaks(x: pt.Tensor, peaks: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, block: Block) -> None:
     """It starts where `find_peaks` ended, which is still in L2."""
     m = pt.tile("m", multiple_of=max(block[0], 1), reverse=True)

@@ -6,10 +6,10 @@ import pantile as pt
 from pantile.ops._rows import by_columns, is_small, power_of_two, whole_rows
 
 
-def _tiles(call: pt.Call, tensor: str, warps: int, per_thread: int) -> pt.Schedule:
-    """Tiles of whole blocks, as long as they can be in the direction of memory."""
+def tiles(call: pt.Call, tensor: str = "x", warps: int = 4, per_thread: int = 32) -> pt.Schedule:
+    """Tiles of whole blocks, as long as they can be in the direction of memory. A small call's are smaller."""
     rows, columns = call.constants["block"]
-    lanes = call.target.warp_size
+    lanes, per_thread = call.target.warp_size, per_thread // 4 if is_small(call) else per_thread
     least = 32 if rows < 0 < columns else 64 if by_columns(call.strides[tensor]) else max(rows, 1)
     least = max(least, rows) if call.sizes["m"] > 1 or rows > 1 else 1
     count = max(warps * lanes * per_thread, least * columns)
@@ -18,15 +18,8 @@ def _tiles(call: pt.Call, tensor: str, warps: int, per_thread: int) -> pt.Schedu
 
 
 def one_pass(call: pt.Call, tensor: str = "x") -> pt.Schedule:
-    per_thread = 8 if is_small(call) else 32
-    if call.constants["block"][1] < 0:
-        return whole_rows(call, tensor, per_thread)
-    return _tiles(call, tensor, 4, per_thread)
+    return whole_rows(call, tensor) if call.constants["block"][1] < 0 else tiles(call, tensor)
 
 
 def peaks(call: pt.Call) -> pt.Schedule:
-    return _tiles(call, "x", 8, 16 if is_small(call) else 64)
-
-
-def second_pass(call: pt.Call) -> pt.Schedule:
-    return _tiles(call, "x", 4, 8 if is_small(call) else 32)
+    return tiles(call, warps=8, per_thread=64)

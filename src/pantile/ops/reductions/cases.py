@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 from typing import Any
 
 import pantile as pt
 from pantile.ops import reductions
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, torch_peers
+from pantile.ops._registry import Case, Entry, Input, Refusal, torch_peers
 
 
 def formula(x: Any, dim: int = -1) -> Any:
@@ -18,14 +18,9 @@ def _case(*shape: int, dim: int = -1, **rest: Any) -> Case:
     return Case(" x ".join(map(str, shape)) + (f", dim {dim}" if dim != -1 else ""), {"x": shape}, {"dim": dim}, **rest)
 
 
-def _timed(case: Case, backward: bool = False, quick: bool = False) -> Benchmark:
-    count = math.prod(case.specs["x"].shape)
-    return Benchmark(case, count, count * case.dtype.bytes, backward, quick=quick)
-
-
+_timed = partial(Case.timed, flops=1, moved=2)
 ENTRIES = [
     Entry(
-        "sum",
         reductions.sum,
         formula,
         formula,

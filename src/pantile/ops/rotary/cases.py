@@ -68,7 +68,6 @@ _SMALL = _case(2, 3, 2, 1, 8)
 
 ENTRIES = [
     Entry(
-        "rope",
         _with_constant_tables,
         formula,
         formula,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
+from pantile.ops._formulas import torch
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, torch_peers
 from pantile.ops.routing import route
 
@@ -28,8 +29,6 @@ def reference(logits: Any, k: int, bias: Any = None, renormalize: bool = True, *
 
 
 def baseline(logits: Any, k: int, bias: Any = None, renormalize: bool = True, **options: Any) -> Any:
-    import torch
-
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scores = logits.sigmoid() if options.get("scoring") == "sigmoid" else logits.softmax(-1)
     keys = logits if bias is None else scores + bias
@@ -62,7 +61,6 @@ def _timed(tokens: int, experts: int, k: int) -> Benchmark:
 
 ENTRIES = [
     Entry(
-        "route",
         route,
         reference,
         baseline,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
-from pantile.ops._formulas import library_of
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, torch_peers
+from pantile.ops._formulas import library_of, torch
+from pantile.ops._registry import Case, Entry, Input, Refusal, Worked, cycle, filled, torch_peers
 from pantile.ops.sampling import sample, top_k
 
 _VOCABULARY = 128256
@@ -49,8 +49,6 @@ def sample_baseline(logits: Any, **options: Any) -> Any:
 
 def _by_sorting(logits: Any, seed: Any, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Any:
     """As servers write it in PyTorch. It races exponential waits, since `multinomial` reads from the GPU."""
-    import torch
-
     if not temperature:
         return logits.argmax(-1)
     x, order = logits.float() / temperature, None
@@ -72,14 +70,6 @@ def _extremes(x: Any) -> None:
     x[4, 7], x[4, -1], x[5], x[5, ::3] = math.nan, math.nan, 0.0, -0.0
 
 
-def _cycle(*values: float) -> Callable[[Any], None]:
-    def edit(x: Any) -> None:
-        for number, value in enumerate(values):
-            x[number :: len(values)] = value
-
-    return edit
-
-
 def _name(shape: tuple[int, ...], edit: Any, options: dict[str, Any]) -> str:
     words = [" x ".join(map(str, shape)), *([edit.__name__.strip("_")] if edit else [])]
     words += [f"{name} by row" if isinstance(x, Input) else f"{name}={x}" for name, x in options.items()]
@@ -98,19 +88,15 @@ def _draw(*shape: int, edit: Any = None, dtype: pt.DType = pt.bfloat16, quick: b
 def _requests(rows: int) -> dict[str, Any]:
     """Options for each row, in cycles whose lengths have no common factor."""
     return {
-        "temperature": Input((rows,), pt.float32, edit=_cycle(1.0, 0.7, 0.0, 2.5, 1.3)),
-        "top_k": Input((rows,), pt.int32, edit=_cycle(0, 2, 40, -1, 3, 5000, 1)),
-        "top_p": Input((rows,), pt.float32, edit=_cycle(0.83, 1.0, 0.31)),
-        "min_p": Input((rows,), pt.float32, edit=_cycle(0.0, 0.07)),
+        "temperature": Input((rows,), pt.float32, edit=cycle(1.0, 0.7, 0.0, 2.5, 1.3)),
+        "top_k": Input((rows,), pt.int32, edit=cycle(0, 2, 40, -1, 3, 5000, 1)),
+        "top_p": Input((rows,), pt.float32, edit=cycle(0.83, 1.0, 0.31)),
+        "min_p": Input((rows,), pt.float32, edit=cycle(0.0, 0.07)),
         "seed": Input((rows,), pt.int64),
     }
 
 
-def _timed(case: Case) -> Benchmark:
-    count = math.prod(next(iter(case.specs.values())).shape)
-    return Benchmark(case, count, count * case.dtype.bytes, group="sampling")
-
-
+_timed = partial(Case.timed, flops=1, moved=2, group="sampling")
 _DECODING: list[dict[str, Any]] = [
     {"temperature": 0.0},
     {"temperature": 0.8},
@@ -121,7 +107,6 @@ _DECODING: list[dict[str, Any]] = [
 
 ENTRIES = [
     Entry(
-        "top_k",
         top_k,
         top_k_reference,
         top_k_baseline,
@@ -157,7 +142,6 @@ ENTRIES = [
         chooses=True,
     ),
     Entry(
-        "sample",
         sample,
         sample_reference,
         sample_baseline,

@@ -12,6 +12,7 @@ from pantile.ops._rows import cdiv, multiprocessors, power_of_two
 LONGEST = 1 << 24
 MOST_SPLITS = 64  # a radix select shares a row among programs, in splits of whole chunks
 CHUNK = 2048  # 16 times its counts must fit 16 bits
+SCATTER = pt.Schedule(tile={"k": 128}, warps=2, stages=1)
 
 _LEAST_WIDTH = 128
 _MOST_GROUPS = 2048  # one program holds a few numbers for each
@@ -57,7 +58,3 @@ def order(call: pt.Call) -> pt.Schedule:
     if call.sizes["k"] <= 64:
         return pt.Schedule(tile={"k": 16, "others": 64}, warps=1, stages=1)
     return pt.Schedule(tile={"k": 32, "others": 128}, warps=4, stages=1)
-
-
-def scatter(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"k": 128}, warps=2, stages=1)

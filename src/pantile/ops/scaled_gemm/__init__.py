@@ -6,7 +6,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import allocate, has_aligned_rows, padded
+from pantile.ops._rows import allocate, with_padded_rows
 from pantile.ops.gemm.kernels import split_k_reduce
 from pantile.ops.quantization.kernels import LARGEST
 from pantile.ops.reductions import sum_into
@@ -55,11 +55,6 @@ def _shapes(a: TensorSpec, b: TensorSpec, *rest: Any, out_dtype: pt.DType | None
     return [TensorSpec((a.shape[0], b.shape[1]), out_dtype or pt.bfloat16)], []
 
 
-def _along_k(x: Array) -> Array:
-    """x, or a copy of it in aligned rows. Matrix instructions cannot transpose bytes."""
-    return x if has_aligned_rows(x) or not host.target() else host.copy(x, padded(x.shape, x.dtype))
-
-
 def _scaling(a: Array, b: Array, *scales: Array) -> Scaling:
     counts = [(scale.shape[0], x.shape[0]) for scale, x in zip(scales, (a, b), strict=True)]
     shared = tuple(-1 if count == 1 else 1 if count == rows else BLOCK for count, rows in counts)
@@ -75,7 +70,8 @@ def _forward(
         return [c], []
     (m, k), n = a.shape, b.shape[1]
     a_scale, b_scale = (x.reshape(1, 1) if x.ndim < 2 else x for x in (a_scale, b_scale))
-    operands = kernels.Operands(_along_k(a), _along_k(b.mT), a_scale, b_scale.mT)
+    # Both lie along k, since matrix instructions cannot transpose bytes.
+    operands = kernels.Operands(with_padded_rows(a), with_padded_rows(b.mT), a_scale, b_scale.mT)
     scaling = _scaling(*operands)
     splits = schedules.k_splits(m, n, k, any(scaling.stepped))
     if splits == 1:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal
+from pantile.ops._formulas import torch
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal
 from pantile.ops._rows import cdiv
 from pantile.ops.quantization.cases import E4M3, spread
 from pantile.ops.scaled_gemm import scaled_matmul
@@ -27,7 +28,6 @@ def reference(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, out_
 
 def _on_fp8_units(a: Any, b: Any) -> Any:
     """The product of one block along k, by PyTorch's FP8 GEMM."""
-    import torch
 
     def padded(x: Any) -> Any:
         return torch.nn.functional.pad(x.float(), (0, -x.shape[1] % 16, 0, -x.shape[0] % 16)).to(x.dtype).contiguous()
@@ -38,8 +38,6 @@ def _on_fp8_units(a: Any, b: Any) -> Any:
 
 def baseline(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, out_dtype: pt.DType | None = None) -> Any:
     """FP8 tensor cores sum in fewer bits than float32, so where there are any, the plain result is made on them."""
-    import torch
-
     wide = torch.promote_types(a_scale.dtype, torch.float32)
     left, right = _each(a_scale.to(wide), a.shape).expand(a.shape), _each(b_scale.to(wide), b.shape).expand(b.shape)
     native = a.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(a.device) >= (8, 9)
@@ -53,18 +51,14 @@ def baseline(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, out_d
     return c if wide == torch.float64 else c.to(getattr(torch, (out_dtype or pt.bfloat16).name))
 
 
-def pytorch() -> Function:
+def _scaled_mm(a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
     """Without fast accumulation, which is less accurate. The benchmarks lay their scales out as it wants them."""
-    import torch
-
-    return lambda a, b, a_scale, b_scale: torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=torch.bfloat16)
+    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=torch.bfloat16)
 
 
-def integers() -> Function:
+def _int_mm(a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
     """The GEMM alone, which is less work."""
-    import torch
-
-    return lambda a, b, a_scale, b_scale: torch._int_mm(a, b)
+    return torch._int_mm(a, b)
 
 
 def _positive(x: Any) -> None:
@@ -102,15 +96,11 @@ def _timed(m: int, n: int, k: int, kind: str, dtype: pt.DType = E4M3, quick: boo
     return Benchmark(case, 2 * m * n * k, m * k + n * k + 2 * m * n, False, group, bound, quick, (peer,))
 
 
-def _refusal(argument: str, name: str, **inputs: Input) -> Refusal:
-    return Refusal(argument, Case(name, {**_case(4, 8, 256).inputs, **inputs}, dtype=E4M3))
-
-
+_refusal = Case("good", _case(4, 8, 256).inputs, dtype=E4M3).refused
 _LARGE = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 16384)]
 
 ENTRIES = [
     Entry(
-        "scaled_matmul",
         scaled_matmul,
         reference,
         baseline,
@@ -152,7 +142,7 @@ ENTRIES = [
             _timed(128, 6144, 4096, "tensor"),
             _timed(4096, 4096, 4096, "row", pt.int8),
         ],
-        peers={"torch._scaled_mm": pytorch, "torch._int_mm": integers},
+        peers={"torch._scaled_mm": lambda: _scaled_mm, "torch._int_mm": lambda: _int_mm},
         ranged="a_scale",
     )
 ]

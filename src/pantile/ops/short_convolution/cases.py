@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._formulas import cast_like, library_of
+from pantile.ops._formulas import activate, cast_like, library_of, torch
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed, torch_peers, without_none
-from pantile.ops.elementwise.cases import activate
 from pantile.ops.short_convolution import ACTIVATIONS, causal_conv1d
 
 
@@ -39,31 +38,25 @@ def reference(x: Any, weight: Any, bias: Any = None, activation: str | None = No
         inputs = np.concatenate([state.swapaxes(1, 2), x], 1)
         y = sum(inputs[:, tap + 1 : tap + 1 + x.shape[1]] * weight[:, tap] for tap in range(taps))
         y = y if bias is None else y + bias
-        return activate(y, ACTIVATIONS[activation]) if activation else y, inputs[:, -taps:].swapaxes(1, 2)
+        return activate(y, activation and ACTIVATIONS[activation]), inputs[:, -taps:].swapaxes(1, 2)
 
     return _by_sequence(dense, x, taps, **options)
 
 
 def baseline(x: Any, weight: Any, bias: Any = None, activation: str | None = None, **options: Any) -> Any:
-    import torch
-    import torch.nn.functional as F
-
-    channels, taps = weight.shape
+    (channels, taps), name = weight.shape, activation and ACTIVATIONS[activation]
     filters, shift = weight[:, None].to(x.dtype), None if bias is None else bias.to(x.dtype)
-
-    def finish(y: Any) -> Any:
-        if activation in ("gelu", "gelu_tanh"):
-            return F.gelu(y, approximate="none" if activation == "gelu" else "tanh").mT
-        return (getattr(F, ACTIVATIONS[activation])(y) if activation else y).mT
 
     def dense(x: Any, state: Any) -> tuple[Any, Any]:
         inputs = torch.cat([state, x.mT], 2)
         if not channels:  # which conv1d refuses
             return x + filters.sum() + state.sum() + (0 if shift is None else shift.sum()), state
-        return finish(F.conv1d(inputs, filters, shift, groups=channels)[..., 1:]), inputs[..., -taps:]
+        y = torch.nn.functional.conv1d(inputs, filters, shift, groups=channels)
+        return activate(y[..., 1:], name).mT, inputs[..., -taps:]
 
     if x.numel() and not ("initial_state" in options or "cu_seqlens" in options or options.get("output_final_state")):
-        return finish(F.conv1d(x.mT, filters, shift, padding=taps - 1, groups=channels)[..., : x.shape[1]])
+        y = torch.nn.functional.conv1d(x.mT, filters, shift, padding=taps - 1, groups=channels)
+        return activate(y[..., : x.shape[1]], name).mT
     return _by_sequence(dense, x, taps, **options)
 
 
@@ -100,7 +93,6 @@ _WIDE: dict[str, Any] = {"weight": Input((24, 4), pt.float32, scale=0.5), "bias"
 
 ENTRIES = [
     Entry(
-        "causal_conv1d",
         without_none(causal_conv1d),
         reference,
         baseline,

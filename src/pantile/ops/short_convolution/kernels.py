@@ -92,7 +92,7 @@ def _march(
     return held
 
 
-@pt.kernel("b t c, k, c?, n k?, n+1? -> b t c, n k?", schedule=schedules.forward)
+@pt.kernel("b t c, k, c?, n k?, n+1? -> b t c, n k?", schedule=schedules.marching)
 def causal_convolution(
     x: pt.Tensor,
     weight: pt.Tensor,

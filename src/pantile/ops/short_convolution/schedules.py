@@ -27,7 +27,7 @@ def tokens_ahead(shape: tuple[int, ...], taps: int, sequences: int) -> int:
     return 8 if taps <= 8 else 2
 
 
-def _marching(call: pt.Call, values: int) -> pt.Schedule:
+def marching(call: pt.Call, values: int = 32) -> pt.Schedule:
     """A thread has about so many `values` in its window, and at most 16 bytes of a token."""
     taps, lanes = call.constants["taps"], call.target.warp_size
     each = max(min(values // power_of_two(taps), 16 // call.dtypes["x"].bytes), 1)
@@ -37,12 +37,8 @@ def _marching(call: pt.Call, values: int) -> pt.Schedule:
     return pt.Schedule(tile={"c": lanes * each}, warps=1, stages=1)
 
 
-def forward(call: pt.Call) -> pt.Schedule:
-    return _marching(call, 32)
-
-
 def backward(call: pt.Call) -> pt.Schedule:
-    return _marching(call, 16)
+    return marching(call, 16)
 
 
 def gaps(call: pt.Call) -> pt.Schedule:

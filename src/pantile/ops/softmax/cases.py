@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, Worked, filled, torch_peers
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, liger, torch_peers
 from pantile.ops.softmax import softmax
 
 
@@ -29,12 +29,6 @@ def baseline(x: Any, dim: int = -1) -> Any:
     return x.masked_fill(nothing, 0).softmax(dim).masked_fill(nothing, 0)
 
 
-def liger() -> Function:
-    from liger_kernel.ops.softmax import LigerSoftmaxFunction
-
-    return lambda x, dim=-1: LigerSoftmaxFunction.apply(x)
-
-
 def _mask(x: Any) -> None:
     """Leaves only the top right corner, so that long rows start with whole steps of -inf."""
     rows, columns = x.shape
@@ -48,18 +42,16 @@ def _case(*shape: int, dim: int = -1, masked: bool = False, **rest: Any) -> Case
 
 
 def _timed(*shape: int, backward: bool = False, quick: bool = False) -> Benchmark:
-    count, (flops, moved) = math.prod(shape), (9, 10) if backward else (5, 4)
-    return Benchmark(_case(*shape), flops * count, moved * count, backward, quick=quick)
+    flops, moved = (9, 10) if backward else (5, 4)
+    return _case(*shape).timed(flops, moved, backward, quick=quick)
 
 
 ENTRIES = [
     Entry(
-        "softmax",
         softmax,
         reference,
         baseline,
         shaped=_case,
-        tile=(4, 256),
         cases=[
             _case(3, 1000, quick=True),
             _case(8, 8, masked=True, quick=True),
@@ -90,7 +82,7 @@ ENTRIES = [
             _timed(4096, 32000),
             _timed(16, 128256),
         ],
-        peers={**torch_peers(plain), "Liger": liger},
+        peers={**torch_peers(plain), "Liger": liger("softmax:LigerSoftmaxFunction", lambda x, dim=-1: (x,))},
         nothing=[Worked(Case(f"3 x {n}", {"x": filled((3, n), -math.inf)}), (0.0,)) for n in (8, 33000)],
     )
 ]

@@ -6,6 +6,7 @@ import math
 
 import pantile as pt
 from pantile.ops._online_softmax import OnlineSoftmax, inverse, weights
+from pantile.ops._rows import whole_rows
 from pantile.ops.softmax import schedules
 
 
@@ -24,7 +25,7 @@ def running_dot(y: pt.Tensor, dy: pt.Tensor, m: pt.Span, columns: pt.Span | str)
     return pt.sum(acc, 1, keepdims=True)
 
 
-@pt.kernel("... m n -> ... m n", schedule=schedules.whole)
+@pt.kernel("... m n -> ... m n", schedule=whole_rows)
 def softmax(x: pt.Tensor, y: pt.Tensor) -> None:
     m = pt.tile("m")
     row = x[..., m, :]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import pantile as pt
-from pantile.ops._rows import WHOLE, is_small, stepped_rows, whole_rows
+from pantile.ops._rows import WHOLE, stepped_rows, whole_rows
 
 LONGEST = WHOLE // 2
 """The longest rows that are held whole. Longer ones would leave a multiprocessor one program, and so nothing to load
@@ -12,27 +14,12 @@ while that computes."""
 LEAST_SPLIT = 4096
 MOST_SPLITS = 64
 
-
-def whole(call: pt.Call) -> pt.Schedule:
-    return whole_rows(call, "x", 8 if is_small(call) else 32)
-
-
-def whole_backward(call: pt.Call) -> pt.Schedule:
-    return whole_rows(call, "y", 8 if is_small(call) else 16)
+whole_backward = partial(whole_rows, tensor="y", per_thread=16)
+stepped_backward = partial(stepped_rows, tensor="y")
+split = partial(stepped_rows, warps=8)
+split_backward = partial(stepped_rows, tensor="y", warps=8)
 
 
 def stepped(call: pt.Call) -> pt.Schedule:
     """Programs are few enough that L2 keeps much of their rows for the second pass."""
     return stepped_rows(call, "x", 32, warps=8 if call.sizes["n"] * call.dtypes["x"].bytes <= 96 << 10 else 16)
-
-
-def stepped_backward(call: pt.Call) -> pt.Schedule:
-    return stepped_rows(call, "y", 16)
-
-
-def split(call: pt.Call) -> pt.Schedule:
-    return stepped_rows(call, "x", 16, warps=8)
-
-
-def split_backward(call: pt.Call) -> pt.Schedule:
-    return stepped_rows(call, "y", 16, warps=8)

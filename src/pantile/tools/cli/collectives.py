@@ -26,7 +26,7 @@ def _why_untimed(ranks: int) -> str | None:
 
 
 def _show_traffic(counts: list[int], reason: str, json: bool) -> None:
-    lines = [{"ranks": n, "bytes": size, **traffic(size, n)._asdict()} for n in counts for size in collectives.SIZES]
+    lines = [{"ranks": n, "bytes": size, **traffic(size, n)} for n in counts for size in collectives.SIZES]
     console(stderr=json).print(f"Nothing was timed, since {reason}. One call is one launch, and costs each rank:")
     if json:
         print_json({"machine": machine.describe(), "skipped": reason, "rows": [], "traffic": lines})
