@@ -30,7 +30,7 @@ def cast_like(x: Any, other: Any) -> Any:
 def activate(x: Any, name: str | None) -> Any:
     if name is None:
         return x
-    if not isinstance(x, (np.ndarray, np.generic)):
+    if hasattr(x, "detach"):
         functional = torch.nn.functional
         return functional.gelu(x, approximate="tanh") if name == "gelu_tanh" else getattr(functional, name)(x)
     if name == "gelu":
