@@ -35,14 +35,14 @@ tile.dot.attributes |= {"mma": Mma | None, "inner": range | None}
 tile.scan.attributes |= {"scratch": tuple | None}
 
 
-@declare("scheduled", Effect.NESTED, roles=tuple)
+@declare("scheduled", Effect.NESTED | Effect.ORDERED, roles=tuple)
 def roles(op: Op) -> None:
     """Runs its blocks side by side, each in the warps of one of `roles`."""
     ends = [0, *(role.first + role.threads for role in op.attrs["roles"])]
     require(op, [role.first for role in op.attrs["roles"]] == ends[:-1], "roles that follow each other from thread 0")
 
 
-@declare("scheduled", Effect.NESTED, persistent=bool, group=int, balance=str | None)
+@declare("scheduled", Effect.NESTED | Effect.ORDERED, persistent=bool, group=int, balance=str | None)
 def programs(op: Op) -> None:
     """Runs its block for each program of the grid that this block is given, in the order that `Schedule` describes."""
     require(op, not op.operands and not op.results, "no operands and no results")
