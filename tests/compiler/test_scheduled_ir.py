@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tests.compiler.kernels import HEADS, SQUARES, gemm, integers, named, specialised, two_dots
+from tests.compiler.kernels import HEADS, SQUARES, gemm, integers, named, spec, specialised, two_dots
 
 import pantile as pt
 from pantile import simulator
@@ -152,3 +152,14 @@ def test_a_schedule_that_does_not_fit_has_a_footprint_and_a_clear_error():
 def test_a_store_is_left_uncoalesced_where_the_scratch_would_not_fit():
     compiled = specialised(gemm, SQUARES, "sm_120", tile=TILE, warps=8, stages=2)
     assert not named(compiled.scheduled_program, "convert_layout") and compiled.footprint.blocks == 1
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+def test_a_kernel_that_writes_nothing_keeps_its_role(target):
+    @pt.kernel("m ->")
+    def idle(x):
+        pt.tile("m")
+
+    with pt.simulate(target):
+        idle(integers(300))
+    assert "consumer(threads 0.." in specialised(idle, [spec(300)], target).scheduled

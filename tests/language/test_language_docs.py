@@ -3,7 +3,8 @@ import runpy
 import typing
 from pathlib import Path
 
-from pantile import language, simulator
+import pantile as pt
+from pantile import simulator
 from pantile.language.reference import page
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -15,7 +16,9 @@ def test_the_reference_is_current():
 
 def test_the_reference_describes_every_function():
     text = page()
-    functions = [name for name in language.__all__ if callable(getattr(language, name)) and name.islower()]
+    functions = [name for name, x in vars(pt).items() if getattr(x, "__module__", "").startswith("pantile.language")]
+    functions = [name for name in functions if name.islower()]
+    assert len(functions) > 60
     assert [name for name in functions if f"`pt.{name}(" not in text] == []
     assert "|  |" not in text
 

@@ -74,7 +74,6 @@ def test_the_text_is_deterministic_and_complete():
         change(program := trace())
         texts.append(show(program))
     assert len(set(texts)) == len(texts)
-    assert "test_traced_ir.py:" in show(trace(), locations=True)
 
 
 def use_before_definition(program):

@@ -7,7 +7,7 @@ import pytest
 
 import pantile as pt
 from pantile import ops
-from pantile.simulator import machine
+from pantile.simulator.ops import table
 
 CHIPS = ("sm_90a", "sm_80", "gfx942")
 HALF = np.float16
@@ -31,7 +31,7 @@ def nan_rows(y):
 @contextlib.contextmanager
 def never_reported(monkeypatch):
     """What a GPU's call gives, before a later one raises."""
-    monkeypatch.setattr(machine, "_raise_failed", lambda world: None)
+    monkeypatch.setitem(table.MEANINGS, "check", lambda run, op: lambda strand, holds: None)
     with pt.simulate():
         yield
 

@@ -277,4 +277,4 @@ def test_importing_is_light():
     heavy = ["torch", "rich", "pantile.ops", "pantile.compiler", "pantile.backends.codegen", "pantile.simulator"]
     code = f"import sys, pantile; assert not set({heavy}) & set(sys.modules); pantile.ops.add, pantile.testing.check"
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert set(pt.language.__all__) <= set(pt.__all__)
+    assert {"dot", "thread", "kernel", "ops", "patch"} <= set(pt.__all__) and not {"ir", "language"} & set(pt.__all__)

@@ -45,7 +45,6 @@ class Device(ABC):
     architecture: str
     multiprocessors: int
     memory_bytes: int
-    cache_bytes: int  # of the last level
 
     @abstractmethod
     def own_target(self) -> Target | None:

@@ -15,14 +15,14 @@ from pantile.ir.ops.tile import Index
 from pantile.ir.program import Buffer, Program
 
 
-def show(program: Program, *, locations: bool = False, axis_names: bool = True) -> str:
-    """The program's text. A comment gives what is known of an integer, and with `locations` each op's line."""
-    return Printer(locations, axis_names).program(program)
+def show(program: Program, *, axis_names: bool = True) -> str:
+    """The program's text. A comment gives what is known of an integer."""
+    return Printer(axis_names).program(program)
 
 
 class Printer:
-    def __init__(self, locations: bool = False, axis_names: bool = True) -> None:
-        self.locations, self.axis_names = locations, axis_names
+    def __init__(self, axis_names: bool = True) -> None:
+        self.axis_names = axis_names
         self.lines: list[str] = []
         self.names: dict[Value, str] = {}
         self.buffers: dict[Buffer, str] = {}
@@ -65,7 +65,7 @@ class Printer:
     def definitions(self, values: Iterable[Value]) -> str:
         return ", ".join(f"{self.name(value)}: {self.type(value.type)}" for value in values)
 
-    def comment(self, values: Iterable[Value], op: Op | None = None) -> str:
+    def comment(self, values: Iterable[Value]) -> str:
         notes = []
         for value in values:
             facts = value.facts
@@ -74,9 +74,7 @@ class Printer:
                 notes.append(f"{bounds}{f' by {facts.divisor}' * (facts.divisor > 1)}".strip() or "any")
             else:
                 notes.append("any")
-        parts = [", ".join(notes)] * any(note != "any" for note in notes)
-        parts += [str(op.location)] if self.locations and op is not None and op.location else []
-        return "  # " + "; ".join(parts) if parts else ""
+        return "  # " + ", ".join(notes) if set(notes) - {"any"} else ""
 
     def data(self, item: Any) -> str:
         if isinstance(item, str | int | float | DType | None):
@@ -112,7 +110,7 @@ class Printer:
     def block(self, block: Block, indent: str) -> None:
         for op in block.ops:
             results = self.definitions(op.results) + " = " * bool(op.results)
-            self.lines.append(f"{indent}{results}{op.name}({self.arguments(op)}){self.comment(op.results, op)}")
+            self.lines.append(f"{indent}{results}{op.name}({self.arguments(op)}){self.comment(op.results)}")
             for inner in op.blocks:
                 self.lines.append(f"{indent}{self.label(op, inner)}:{self.comment(inner.params)}")
                 self.block(inner, indent + "  ")

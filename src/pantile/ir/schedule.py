@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
@@ -65,9 +65,9 @@ class Schedule:
 
     def _given(self) -> dict[str, Any]:
         """The fields that were set, as plain data."""
-        values = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
-        plain = {name: dict(value) if isinstance(value, Mapping) else value for name, value in values.items()}
-        return {name: value for name, value in plain.items() if value != {}}
+        values = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        values |= {"tile": dict(self.tile) or None, "cluster": dict(self.cluster) or None}
+        return {name: value for name, value in values.items() if value != getattr(Schedule, name, None)}
 
     def __repr__(self) -> str:
         return self._text
@@ -77,10 +77,10 @@ class Schedule:
         return f"Schedule({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schedule) and self._given() == other._given()
+        return isinstance(other, Schedule) and self._text == other._text
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash(self._text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Schedule, **self._given()), ()

@@ -96,10 +96,6 @@ def dot(a: Tile, b: Tile, acc: Operand | None = None, *, precision: str = "exact
     return tiles.dot(a, b, acc, precision)
 
 
-def _drop(tile: Tile, axes: Sequence[int], keepdims: bool) -> Tile:
-    return tile if keepdims else tiles.reshaped(tile, [x for i, x in enumerate(tile._axes) if i not in axes])
-
-
 def _reduce(kind: str, x: Operand, axis: Axes, keepdims: bool) -> Tile:
     tile = as_tile(x, promote([kind_of(x)]))
     given = range(tile.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
@@ -112,7 +108,7 @@ def _reduce(kind: str, x: Operand, axis: Axes, keepdims: bool) -> Tile:
         return tile
     for each in axes:
         tile = tiles.reduced(kind, tile, each)
-    return _drop(tile, axes, keepdims)
+    return tile if keepdims else tiles.reshaped(tile, [x for i, x in enumerate(tile._axes) if i not in axes])
 
 
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:

@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -41,11 +42,9 @@ _DEEPEST = 48  # calls within calls; each takes a dozen of Python's own frames
 
 def _instead(name: str) -> str:
     """What to write for a method of NumPy's or PyTorch's arrays."""
-    from pantile import language
-
     if name in ("to", "type", "float", "half", "bfloat16", "int", "long"):
         return "; `x.astype(dtype)` converts one"
-    return f"; write `pt.{name}(x, ...)`" if name in language.__all__ else ""
+    return f"; write `pt.{name}(x, ...)`" if name in sys.modules["pantile"].__all__ else ""
 
 
 def defined(value: Any) -> Any:

@@ -83,6 +83,7 @@ def batch_dim(position: int) -> str:
     return f"...{position}"
 
 
+@functools.lru_cache(maxsize=4096)
 def terms(dim: str) -> tuple[str, str | None, str | None]:
     """The left term, operator and right term of a dimension. The last two are None unless it is derived."""
     match = None if dim.isidentifier() else _SUM.fullmatch(dim) or _PRODUCT.fullmatch(dim)

@@ -17,34 +17,11 @@ from pantile.ir.dtypes import DType, float32, int32, int64
 from pantile.ir.ops.tile import SCOPES
 from pantile.ir.program import Buffer
 from pantile.language import accesses, tensors, tiles
-from pantile.language.accesses import Shared
+from pantile.language.accesses import Shared as Shared
 from pantile.language.context import current, error
 from pantile.language.tensors import Tensor
 from pantile.language.tiles import Operand, Tile, as_scalar, as_tile, static
 from pantile.targets.nvidia import MMA_SYNC_FP8
-
-__all__ = [
-    "Shared",
-    "assembly",
-    "barrier",
-    "barrier_arrive",
-    "clock",
-    "copy_async",
-    "copy_commit",
-    "copy_wait",
-    "fence",
-    "id",
-    "lane",
-    "load",
-    "load_matrix",
-    "mma",
-    "shared",
-    "shuffle",
-    "shuffle_xor",
-    "store",
-    "warp",
-    "warp_barrier",
-]
 
 _WARP = 32
 

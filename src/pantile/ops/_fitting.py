@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import pantile as pt
+from pantile.language.context import setting
 from pantile.ops import _tpu
 from pantile.runtime import host
 from pantile.runtime.recorder import Plan, recording
@@ -70,11 +71,8 @@ def first_fitting_launch(choices: Iterable[T], launch: Callable[[T], object], li
     key = id(target), *map(_kind, like)
     if (known := _rehearsed.get(key)) is None:
         for choice in choices:
-            token = recording.set(plan := Plan(target, choices={}))  # with `choices`, no tuned schedule is used
-            try:
+            with setting(recording, Plan(target, choices={})) as plan:  # with `choices`, no tuned schedule is used
                 launch(choice)
-            finally:
-                recording.reset(token)
             if blocks := _blocks(target, plan.steps[-1].kernel.footprint):
                 break
         known = remember(_rehearsed, key, (choice, blocks, target), LIMIT)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from pantile import language as pt
 from pantile.ir.dtypes import DType, float32, int32, int64
 from pantile.ir.errors import CompileError
+from pantile.language import grid, maths
 from pantile.language.functions import Function
 from pantile.language.gradients import FIXED_ONE, Learning, unit_of
 from pantile.runtime.array import Array, empty, zeros
@@ -28,9 +28,9 @@ def is_learning(function: object) -> bool:
 
 @kernel("n, n -> n")
 def from_fixed_point(sums: Any, peaks: Any, gradient: Any) -> None:
-    n = pt.tile("n")
+    n = grid.tile("n")
     unit = unit_of(peaks[n])
-    gradient[n] = pt.where(unit == math.inf, math.nan, sums[n].astype(float32) * (1 / FIXED_ONE) * unit)
+    gradient[n] = maths.where(unit == math.inf, math.nan, sums[n].astype(float32) * (1 / FIXED_ONE) * unit)
 
 
 def with_bound_gradients(

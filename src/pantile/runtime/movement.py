@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pantile import language as pt
 from pantile.ir.schedule import Schedule
+from pantile.language import arrays, grid
 from pantile.runtime.array import Array, collapse, empty
 from pantile.runtime.recorder import current, target
 from pantile.runtime.spec import Call
@@ -25,13 +25,13 @@ def _tiles(call: Call) -> Schedule:
 
 
 def copy_elements(source: Any, destination: Any) -> None:
-    m, n = pt.tile("m n")
+    m, n = grid.tile("m n")
     destination[..., m, n] = source[..., m, n]
 
 
 def zero_elements(destination: Any) -> None:
-    m, n = pt.tile("m n")
-    destination[..., m, n] = pt.zeros((m, n), destination.dtype)
+    m, n = grid.tile("m n")
+    destination[..., m, n] = arrays.zeros((m, n), destination.dtype)
 
 
 _COPY = Recordable(copy_elements, "... m n -> ... m n", _tiles, None)

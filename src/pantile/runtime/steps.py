@@ -107,10 +107,12 @@ class Recordable:
                 f"{self.name} is a thread-level kernel: call it on GPU tensors, or inside `with pt.simulate():`"
             )
 
-        @functools.cache
         def select(schedule: Schedule) -> tuple[Compiled, Callable[[], bool]]:
-            return self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
+            if schedule not in selected:
+                selected[schedule] = self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
+            return selected[schedule]
 
+        selected: dict[Schedule, tuple[Compiled, Callable[[], bool]]] = {}
         compiled, still_valid = select(self._choose(plan, arrays, binding.sizes, constants, lambda s: select(s)[0]))
         plan.depend_on(still_valid)
         # A trace may find more to write than the signature says: the gradients of a function's tensors.

@@ -66,7 +66,7 @@ def _any_layout(params: Mapping[str, TensorParam]) -> dict[str, TensorParam]:
 
 class _Trace:
     def __init__(self, traced: Traced, own: Mapping[str, int]) -> None:
-        self.traced, self.judge = traced, Judge(traced, own)
+        self.traced, self.judge, self.suspects = traced, Judge(traced, own), suspects(traced, own)
         self.compiled: dict[Hashable, Compiled] = {}
         self.completed: dict[Hashable, tuple[Schedule, Target]] = {}  # those that gave every tile
 
@@ -173,7 +173,7 @@ class Variants:
     ) -> Findings:
         """Which tiles change the result. It is found once for all schedules, targets and layouts."""
         traced = chosen.traced
-        if not (names := suspects(traced, self.fixed)):
+        if not (names := chosen.suspects):
             return Findings()
         params = _any_layout(traced.program.tensors)
         wholes = tuple((dim, whole_tile(sizes[dim], None)) for dim in traced.wholes)

@@ -272,7 +272,7 @@ def test_control_flow(trial):
     x, y, three = trial.given([1, 2, 3, 4], int32), trial.given([5, 6, 7, 8], int32), trial.given([3], int32)
     swapped = b.loop(three, [x, y], lambda i, p, q: [b.take([q], [1, 2, 3, 0]), p])
     trial.expect("carried values change at once", b.take(swapped, range(8)), [7, 8, 5, 6, 2, 3, 4, 1])
-    (rotated,) = b.loop(three, [x], lambda i, p: [b.take([p], [3, 0, 1, 2])], unroll=2)
+    (rotated,) = b.loop(three, [x], lambda i, p: [b.take([p], [3, 0, 1, 2])])
     trial.expect("a carried value made from itself", rotated, [2, 3, 4, 1])
     trial.expect("no steps", b.loop(b.apply("neg", three), [x], lambda i, p: [y])[0], [1, 2, 3, 4])
     trial.expect("else", b.branch(b.apply("lt", three, 0), lambda: [x], lambda: [y])[0], [5, 6, 7, 8])

@@ -107,7 +107,7 @@ def test_constants_and_structs_are_those_of_the_header():
 def test_detection(mock):
     first, second = device.devices()
     assert device.get(0) is first
-    assert (first.name, first.memory_bytes, first.cache_bytes) == ("Mock 0", 80 << 30, 50 << 20)
+    assert (first.name, first.memory_bytes) == ("Mock 0", 80 << 30)
     assert (first.target.name, first.target.multiprocessors) == ("sm_90a", 114)
     with pytest.raises(device.DeviceError, match=r"Mock 1 \(device 1\) is sm_61, but .* sm_90a"):
         _ = second.target

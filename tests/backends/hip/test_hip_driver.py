@@ -102,7 +102,7 @@ def test_constants_and_structs_are_those_of_the_header():
 def test_detection(mock):
     first, second = device.devices()[-2:]
     assert device.get(0, "hip") is first
-    assert (first.name, first.memory_bytes, first.cache_bytes) == ("Mock 0", 192 << 30, 4 << 20)
+    assert (first.name, first.memory_bytes) == ("Mock 0", 192 << 30)
     assert (first.target.name, first.target.multiprocessors) == ("gfx942", 228)
     with pytest.raises(device.DeviceError, match=r"Mock 1 \(device 1\) is gfx906, but .* gfx942"):
         _ = second.target

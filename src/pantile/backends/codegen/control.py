@@ -46,7 +46,7 @@ def _for(e: Emitter, op: Op) -> None:
     if count.dtype.is_narrow:
         raise e.error(f"a loop's count must have 32 or 64 bits, got {count.dtype}")
     e[body.params[0]] = [Term(index, kind, index)]
-    e.line(f"#pragma unroll {op.attrs.get('unroll') or 1}")
+    e.line("#pragma unroll 1")
     with e.scope(f"for ({kind} {index} = 0; {index} < {e.scalar(count)}; ++{index})"):
         e.assign(carried, e.block(body))
 

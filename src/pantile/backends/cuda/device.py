@@ -30,7 +30,6 @@ class CudaDevice(DriverDevice[cuda.Driver]):
         major = self._attribute(cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         self.architecture = f"sm_{major}{self._attribute(cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)}"
         self.multiprocessors = self._attribute(cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-        self.cache_bytes = self._attribute(cuda.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
 
     def _attribute(self, name: int) -> int:
         value = c_int()

@@ -29,7 +29,7 @@ class HipDevice(DriverDevice[hip.Driver]):
         driver.call("hipGetDevicePropertiesR0600", byref(facts), index)
         self.name, self.memory_bytes = facts.name.decode(), facts.totalGlobalMem
         self.architecture = facts.gcnArchName.decode().partition(":")[0]  # code is built for any setting that follows
-        self.multiprocessors, self.cache_bytes = facts.multiProcessorCount, facts.l2CacheSize
+        self.multiprocessors = facts.multiProcessorCount
 
     def own_target(self) -> Target | None:
         return (TARGETS | RELATIVES).get(self.architecture)

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pantile.compiler import allocation
 from pantile.compiler.lower import barriers, memory, mma, printing, reduce, rings, stores, tiles  # noqa: F401
 from pantile.compiler.lower.grid import Position, each_program
-from pantile.compiler.lower.scope import Scope, attributes, rule
+from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
@@ -128,14 +128,9 @@ def _constant(s: Scope, op: Op) -> Value:
     return s.b.constant(op.attrs["value"], op.result.dtype)
 
 
-@rule("size")
-def _size(s: Scope, op: Op) -> Value:
-    return s.b.size(op.attrs["dim"])
-
-
-@rule("argument")
-def _argument(s: Scope, op: Op) -> Value:
-    return s.b.value("argument", (), op.result.type, **op.attrs)
+@rule("size", "argument")
+def _parameter(s: Scope, op: Op) -> Value:
+    return s.b.value(op.name, (), op.result.type, **op.attrs)
 
 
 @rule("if")
@@ -145,7 +140,7 @@ def _if(s: Scope, op: Op, condition: Value) -> list[Value]:
 
 @rule("for")
 def _for(s: Scope, op: Op, count: Value, *initial: Value) -> list[Value]:
-    return s.b.loop(count, initial, lambda *params: s.block(op.blocks[0], *params), **attributes(op, "unroll"))
+    return s.b.loop(count, initial, lambda *params: s.block(op.blocks[0], *params))
 
 
 @rule("while")

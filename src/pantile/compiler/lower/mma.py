@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pantile.compiler.lower import rings, shared
-from pantile.compiler.lower.scope import Scope, attributes, rule
+from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.shared import Home
 from pantile.compiler.lower.threads import TURN_BARRIERS, Threads, vector
 from pantile.ir.core import Op, Type, Value
@@ -67,7 +67,8 @@ def _async_dot(s: Scope, op: Op, a: Value, _: Value, *acc: Value) -> Value:
 def _dot_wait(s: Scope, op: Op, *running: Value) -> list[Value]:
     if "pinned_by" in op.attrs:
         rings.pass_through(s.b, op.attrs["pinned_by"])
-    return s.b.op("wgmma_wait", running, [x.type for x in running], **attributes(op, "pending", "buffers")).results
+    types = [x.type for x in running]
+    return s.b.op("wgmma_wait", running, types, pending=op.attrs["pending"], buffers=op.attrs["buffers"]).results
 
 
 @rule("take_turn", "pass_turn")

@@ -28,11 +28,6 @@ def filled(region: Block) -> list[Ring]:
     return [ring for ring in rings if isinstance(ring.copy, Boxes)]
 
 
-def _boxes(ring: Ring) -> Boxes:
-    assert isinstance(ring.copy, Boxes)
-    return ring.copy
-
-
 def _readers(b: Threads, ring: Ring) -> int:
     """How many threads release a slot as one."""
     return b.target.warp_size if ring.read_by_threads else WARPGROUP
@@ -49,9 +44,10 @@ def _slot_address(b: Threads, ring: Ring, slot: Value) -> Value:
 
 
 def initialise(b: Threads, ring: Ring) -> None:
-    b.op("tma_prefetch", map=b.map_number(_boxes(ring).map))
+    assert isinstance(ring.copy, Boxes)
+    b.op("tma_prefetch", map=b.map_number(ring.copy.map))
     if not ring.lead:
-        arrivals = 1, ring.consumers // _readers(b, ring) * _boxes(ring).ranks
+        arrivals = 1, ring.consumers // _readers(b, ring) * ring.copy.ranks
         for slot, empty in itertools.product(range(ring.stages), (False, True)):
             b.op("mbarrier_init", [_mbarrier(b, ring, slot, empty)], count=arrivals[empty], buffer=ring.mbarriers)
         b.op("mbarrier_init", [_mbarrier(b, ring, ring.stages, True)], count=1, buffer=ring.mbarriers)

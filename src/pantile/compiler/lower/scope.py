@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from pantile.compiler.lower.grid import Position
 from pantile.compiler.lower.shared import Home
 from pantile.compiler.lower.threads import Threads
 from pantile.ir import integers
-from pantile.ir.core import Block, Op, Value
+from pantile.ir.core import Block, Value
 from pantile.ir.layout import Layout
 from pantile.ir.scheduled import Ring
 
@@ -78,7 +78,3 @@ class Scope:
             return self.b.take([data], own.registers_at(layout.offsets * (np.array(value.shape) > 1)) or ())
 
         return list(map(one, values))
-
-
-def attributes(op: Op, *names: str) -> dict[str, Any]:
-    return {name: op.attrs[name] for name in names if name in op.attrs}

@@ -59,12 +59,12 @@ def _check(op: Op, shape: tuple[int, ...], condition: Any, *got: Any) -> None:
         raise CheckError(op.attrs["message"] + shown, op.location)
 
 
-@declare("both", Effect.NESTED, dim=str | None, pipelined=bool | None, unroll=int | None, programs=bool | None)
+@declare("both", Effect.NESTED, dim=str | None, pipelined=bool | None, programs=bool | None)
 def for_(op: Op) -> None:
     """`for(count, *initial)`: runs its block with parameters `(i, *carried)` for i from 0 to count - 1.
 
     The block yields the next carried values, and the last are the results. A count below 1 runs nothing.
-    `pipelined` marks a loop whose loads may be made early. `unroll`, if present, is a factor.
+    `pipelined` marks a loop whose loads may be made early. `programs` marks one over the grid's programs.
     """
     count, *initial = op.operands
     (body,) = op.blocks

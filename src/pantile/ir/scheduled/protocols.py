@@ -26,7 +26,7 @@ def slot_of(value: Value) -> Value | None:
 def check(block: Block, require: Require, outer: Mapping[Value, str] | None = None) -> None:
     """A slot is "advanced", and then "acquired" by a producer, or "full" and at last "released" by its consumers."""
     state, own = dict(outer or {}), {op.results[0]: op for op in block.ops if op.name == "advance"}
-    running: list[Op] = []  # dots and loops, oldest first, whose MMAs may not have finished
+    running: list[Op] = []  # the dots that may not have finished, oldest first
     in_flight: set[Value] = set()
     has_turn = False
     for op in block.ops:

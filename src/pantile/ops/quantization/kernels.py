@@ -53,10 +53,6 @@ def _peaks(blocks: pt.Tile) -> pt.Tile:
     return ((pt.maximum(pt.max(keys, (1, 3), keepdims=True), _EXPONENT) - _EXPONENT) >> 1).bitcast(pt.float32)
 
 
-def _scales(peaks: pt.Tile, dtype: pt.DType) -> pt.Tile:
-    return pt.maximum(peaks / LARGEST[dtype], LEAST_SCALE)
-
-
 def _rounded(x: pt.Tile, dtype: pt.DType) -> pt.Tile:
     if dtype.is_float:
         return x.astype(dtype)
@@ -72,7 +68,7 @@ def store_quantized(
     The tile holds whole blocks, unless `peaks` gives their greatest finite magnitudes.
     """
     blocks = _in_blocks(x, block)
-    scales = _scales(_peaks(blocks) if peaks is None else peaks, q.dtype)
+    scales = pt.maximum((_peaks(blocks) if peaks is None else peaks) / LARGEST[q.dtype], LEAST_SCALE)
     q[..., m, n] = _rounded(blocks * (1 / scales), q.dtype).reshape(*x.shape)
     i, j = _places(m, n, block)
     first = [span.start == 0 for span, size in zip((m, n), block, strict=True) if size < 0 and peaks is not None]
