@@ -119,8 +119,8 @@ class Reads:
         return self.watch(value)
 
     def function(self, function: FunctionType) -> None:
-        """Records a function's code and defaults, which a reloader may replace in place."""
-        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+        """Records a function's code and defaults, which a reloader may replace in place. Pantile's own stay put."""
+        for name in () if is_pantiles(function) else ("__code__", "__defaults__", "__kwdefaults__"):
             if (value := getattr(function, name)) is not None:
                 self._tests.setdefault((id(function), name), (f"{{}}.{name} is {{}}", (function, self.watch(value))))
 

@@ -89,7 +89,8 @@ def test_a_kernel_that_opts_out_is_not_timed(clock, file):
 
 
 def test_a_faster_schedule_with_another_result_loses(clock, monkeypatch):
-    @pt.kernel("n -> n", schedule=by(32), candidates=[by(64), by(128)])
+    kernel = pt.kernel("n -> n", schedule=by(32), candidates=[by(64), by(128)])
+
     def centre(x: pt.Tensor, y: pt.Tensor) -> None:
         n = pt.tile("n")
         if pt.tile_size("n") == 32:
@@ -100,10 +101,10 @@ def test_a_faster_schedule_with_another_result_loses(clock, monkeypatch):
             y[n[:64]] = x[n[:64]]
 
     clock.cost = costs({64: 1, 128: 1})
-    (result,) = pt.tune(centre, X)
+    (result,) = pt.tune(kernel(centre), X)
     assert result.schedule == by(32) and all("fixes at 32" in result.rejected[by(size)] for size in (64, 128))
     monkeypatch.setattr("pantile.runtime.variants.suspects", lambda *_: frozenset())  # as if the compiler missed it
-    (result,) = pt.tune(centre, X)
+    (result,) = pt.tune(kernel(centre), X)
     assert (result.schedule, result.rejected) == (by(32), dict.fromkeys([by(64), by(128)], "gives another result"))
 
 
