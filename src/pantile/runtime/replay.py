@@ -51,7 +51,7 @@ def make(plan: Plan, place: Place) -> Replay:
         if device is not None:
             fixed |= checking.flag_of(device).parameters(step.kernel.program)
         launchers.append(function.prepare(step.tensors, step.sizes, fixed, late))
-    return _written_out(plan, place, launchers, functools.partial(_written_out, plan, place, launchers, None))
+    return _written_out(plan, place, launchers, functools.cache(lambda: _written_out(plan, place, launchers, None)))
 
 
 def _fill(memory: Memory, address: int) -> None:

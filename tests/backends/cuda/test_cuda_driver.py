@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import json
 import shutil
 import struct
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from tests.backends.recording import Recording
 
 from pantile.backends import device
 from pantile.backends.codegen.artifacts import Binary, MachineCode, Parameter, Resources, Source
@@ -48,21 +48,9 @@ def prepare(kernel, m=300):
     return device.get(0).load(kernel).prepare(tensors, {"m": m}, {"eps": 0.5, "flag": True}, ["seed", "ignored"])
 
 
-class Mock:
+class Mock(Recording):
     def __init__(self, path):
-        self.library = ctypes.CDLL(str(path))
-        self.set(failure=0, parameters=len(PARAMETERS), delay=0, blocks=2, devices=2, chip=61, maps=0)
-        self.library.mock_forget()
-
-    def set(self, **values):
-        for name, value in values.items():
-            ctypes.c_int.in_dll(self.library, f"mock_{name}").value = value
-
-    def calls(self):
-        """What has been asked since the last look."""
-        lines = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(self.library, "mock_log"))).splitlines()
-        self.library.mock_forget()
-        return [SimpleNamespace(**json.loads(line, strict=False)) for line in lines]
+        super().__init__(path, failure=0, parameters=len(PARAMETERS), delay=0, blocks=2, devices=2, chip=61, maps=0)
 
     def current(self):
         context = ctypes.c_void_p()

@@ -1,7 +1,6 @@
 """The HIP back end against a runtime that records its calls."""
 
 import ctypes
-import json
 import os
 import shutil
 import struct
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from tests.backends.recording import Recording
 
 from pantile.backends import device
 from pantile.backends.codegen.artifacts import Binary, MachineCode, Parameter, Resources, Source
@@ -45,25 +45,13 @@ def prepare(m=300, **launch):
     return device.get(0, "hip").load(entry).prepare(tensors, {"m": m}, {"eps": 0.5, "flag": True}, ["seed", "ignored"])
 
 
-class Mock:
+class Mock(Recording):
     def __init__(self, path):
-        self.library = ctypes.CDLL(str(path))
-        self.set(failure=0, parameters=len(PARAMETERS), blocks=2, devices=2)
+        super().__init__(path, failure=0, parameters=len(PARAMETERS), blocks=2, devices=2)
         self.set_chip("gfx906")
-        self.library.mock_forget()
 
     def set_chip(self, name):
         (ctypes.c_char * 32).in_dll(self.library, "mock_chip").value = name.encode()
-
-    def set(self, **values):
-        for name, value in values.items():
-            ctypes.c_int.in_dll(self.library, f"mock_{name}").value = value
-
-    def calls(self):
-        """What has been asked since the last look."""
-        lines = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(self.library, "mock_log"))).splitlines()
-        self.library.mock_forget()
-        return [SimpleNamespace(**json.loads(line, strict=False)) for line in lines]
 
     def current(self):
         index = ctypes.c_int()
