@@ -70,17 +70,18 @@ class Schedule:
         return {name: value for name, value in values.items() if value != getattr(Schedule, name, None)}
 
     def __repr__(self) -> str:
-        return self._text
-
-    @cached_property
-    def _text(self) -> str:
         return f"Schedule({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
 
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        values = (getattr(self, name) for name in self.__dataclass_fields__)
+        return tuple(tuple(value.items()) if type(value) is MappingProxyType else value for value in values)
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schedule) and self._text == other._text
+        return isinstance(other, Schedule) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return hash(self._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Schedule, **self._given()), ()

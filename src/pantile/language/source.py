@@ -7,7 +7,7 @@ import functools
 import linecache
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import CodeType, FunctionType
 
 from pantile.ir.errors import CompileError, Location
@@ -102,11 +102,11 @@ def _compiled(text: str) -> list[CodeType]:
 
 
 @functools.lru_cache(maxsize=8)
-def _parse(text: str) -> list[FunctionNode]:
+def _parse(text: str) -> ast.Module:
     try:
-        return [node for node in ast.walk(ast.parse(text)) if isinstance(node, FunctionNode)]
+        return ast.parse(text)
     except SyntaxError:
-        return []
+        return ast.parse("")
 
 
 def _definition(lines: Sequence[str], code: CodeType) -> FunctionNode | None:
@@ -115,14 +115,13 @@ def _definition(lines: Sequence[str], code: CodeType) -> FunctionNode | None:
     if first > len(lines):
         return None
     indent = len(lines[first - 1]) - len(lines[first - 1].lstrip())
-    last = max(first, *(end or 0 for _, end, _, _ in code.co_positions()))
+    last = max(first, *(line or 0 for _, _, line in code.co_lines()))
     while last < len(lines) and (not lines[last][: indent + 1].strip() or lines[last].lstrip().startswith("#")):
         last += 1
     before = "\n" * (first - 2) + "if 1:\n" if indent else "\n" * (first - 1)
     for text in (before + "".join(lines[first - 1 : last]), "".join(lines)):
-        for node in _parse(text):
-            named = isinstance(node, ast.FunctionDef) and node.name == code.co_name
-            if named and first in [each.lineno for each in (node, *getattr(node, "decorator_list", ()))]:
+        for node in (x for x in ast.walk(_parse(text)) if isinstance(x, ast.FunctionDef) and x.name == code.co_name):
+            if first in (node.lineno, *(each.lineno for each in node.decorator_list)):
                 return node
     return None
 
@@ -134,9 +133,8 @@ def _lambda(lines: Sequence[str], code: CodeType) -> FunctionNode | None:
         for line, end, column, end_column in code.co_positions()
         if line is not None and end is not None and (column or end_column)
     ]
-    found = [
-        node for node in _parse("".join(lines)) if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
-    ]
+    nodes = ast.walk(_parse("".join(lines)))
+    found = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
     if len(found) > 1 and not spans:
         return None
     for node in sorted(found, key=lambda each: -each.col_offset):
@@ -146,18 +144,20 @@ def _lambda(lines: Sequence[str], code: CodeType) -> FunctionNode | None:
     return None
 
 
-def _own_nodes(node: ast.AST, stop: tuple[type, ...]) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, stop):
-            yield from _own_nodes(child, stop)
+def _own_nodes(node: ast.AST, stop: tuple[type, ...]) -> list[ast.AST]:
+    found = []
+    for field in node._fields:  # `ast.iter_child_nodes` takes half as long again, and every first call pays it
+        for child in value if isinstance(value := getattr(node, field, None), list) else (value,):
+            if isinstance(child, ast.AST):
+                found += [child] if isinstance(child, stop) else [child, *_own_nodes(child, stop)]
+    return found
 
 
 @functools.cache
 def assigned(node: ast.AST) -> tuple[str, ...]:
     """The names that a function or a loop binds in its own scope, in order."""
     names, shared = [], set()
-    for each in _own_nodes(node, (ast.FunctionDef, ast.Lambda, ast.comprehension)):
+    for each in _own_nodes(node, (ast.FunctionDef, ast.Lambda, ast.comprehension, ast.Name, ast.Constant)):
         if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load):
             names.append(each.id)
         elif isinstance(each, ast.FunctionDef):

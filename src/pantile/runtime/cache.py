@@ -113,8 +113,7 @@ def footprint(program_text: str, schedule: Schedule, target: Target, measure: Ca
 
 def fetch(key: str, make: Callable[[], MachineCode]) -> MachineCode:
     """The stored entry, or else the one from `make`, which is then stored."""
-    code = load(key)
-    if code is None:
+    if (code := load(key)) is None:
         code = make()
         store(key, code)
     return code

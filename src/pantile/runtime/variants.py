@@ -157,7 +157,7 @@ class Variants:
         if target is None or simulation.active.get() is not None:  # a GPU's launch counts for itself
             count_programs(chosen.traced.program, sizes)
         fixed_sizes = sizes if backend.fixes_sizes else {}
-        variant = (repr(completed), id(target), *fixed_sizes.items())  # the entry keeps its target alive
+        variant = (completed, id(target), *fixed_sizes.items())  # the entry keeps its target alive
         if variant not in chosen.compiled:
             self._warn_of_strangers(schedule, chosen.traced, sizes)
             remember(chosen.compiled, variant, Compiled(chosen.traced.program, completed, target, fixed_sizes), LIMIT)

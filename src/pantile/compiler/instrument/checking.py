@@ -6,7 +6,7 @@ A thread whose condition is false stores the check's code, and goes on. A trap w
 from __future__ import annotations
 
 import zlib
-from functools import reduce
+from functools import lru_cache, reduce
 
 from pantile.ir.core import Op
 from pantile.ir.dtypes import int64, uint32
@@ -21,8 +21,9 @@ def _code(program: Program, op: Op) -> int:
     return zlib.crc32(ascii((program.name, op.attrs["message"])).encode()) or 1
 
 
+@lru_cache(maxsize=512)  # every new plan asks
 def reported(program: Program) -> dict[int, Op]:
-    """The checks that a chip makes, by their codes."""
+    """The checks that a chip makes of a finished program, by their codes."""
     checks = (op for op in program.body.walk() if op.name == "check" and not op.attrs["interpreter_only"])
     return {_code(program, op): op for op in checks}
 
@@ -41,7 +42,7 @@ def for_chips(traced: Program) -> Program:
 
 def through_memory(lowered: Program) -> Program:
     """The program with no `check`. It then takes `FLAG`, one word."""
-    if not reported(lowered):
+    if not any(op.name == "check" for op in lowered.body.walk()):
         return lowered
     b = Rewriter(with_vectors(lowered, {FLAG: (uint32, 1)}))
     for op in b.before_each(b.program.body, ["check"]):
