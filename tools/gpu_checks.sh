@@ -15,7 +15,6 @@ pytest() { "$PYTHON" -m pytest -q "$@"; }
 bench() { pantile bench "$@" -o "$folder/results.json" --resume --time-limit "$SECONDS_TO_BENCH"; }
 
 stage_verify() { pantile verify; }
-stage_tests() { pytest -n 8 -m "gpu and not slow" --deselect tests/ops/test_ops_verify.py --ignore tests/tutorial; }
 stage_fuzz() { "$PYTHON" -m pantile.testing.fuzzing --programs 500 --gpu; }
 stage_samples() { pytest -n 8 -m gpu tests/ops/test_opinfo.py; }
 stage_huge() { pytest -m gpu tests/ops/test_huge_tensors.py; }
@@ -23,6 +22,14 @@ stage_sanitize() { "$PYTHON" tools/sanitize.py; }
 stage_errors() { "$PYTHON" tools/measure_errors.py && cp docs/results.json "$folder/with-errors.json"; }
 stage_bench() { bench --speed --host --first-call; }
 stage_models() { bench --decoding --layers 8 && bench --training --jax; }
+
+stage_tests() {
+    local status=0 timed=(tests/testing/test_timing.py tests/tools/profile tests/tools/tune) # these need an idle card
+    pytest -n 8 -m "gpu and not slow" --deselect tests/ops/test_ops_verify.py --ignore tests/tutorial \
+        "${timed[@]/#/--ignore=}" || status=1
+    pytest -m "gpu and not slow" "${timed[@]}" || status=1
+    return $status
+}
 
 stage_lowerings() {
     local status=0
