@@ -159,8 +159,8 @@ def build(kernels: Iterable[Compiled]) -> None:
         kernel._entry = code = kernel._backend.compile(kernel)
         cache.store(key, code)
 
-    # Lowering is Python, and stays in this thread. The vendor's compiler releases the interpreter lock.
-    jobs = ((kernel, key, kernel.lowered_program) for kernel, key in missing)
+    # Lowering is Python, and stays in this thread. The vendor's compiler releases the GIL, so the longest goes first.
+    jobs = ((kernel, key, kernel.lowered_program) for kernel, key in sorted(missing, key=lambda job: -len(job[0].ir)))
     if len(missing) == 1:
         finish(*next(jobs))
     elif missing:
