@@ -1,12 +1,15 @@
 """Answers that are worked out by hand, since references fail too, and the operators on NumPy arrays."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from pantile import ops
+import pantile as pt
+from pantile import ops, targets
 from pantile.ops._registry import entries
+from pantile.runtime.inspection import observe
 from pantile.testing import accuracy, data
 
 
@@ -65,3 +68,19 @@ def test_an_error_says_what_was_expected_and_what_came():
         ops.softmax(np.zeros(3, np.int32))
     with pytest.raises(ValueError, match="rms_norm: x must have at least one dimension"):
         ops.rms_norm(np.zeros((), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((8, 3), "softmax_backward"), ((2, 17000), "softmax_backward_stepped"), ((1, 17000), "softmax_backward_partials")],
+)
+def test_a_weight_near_one_has_an_accurate_float32_gradient(shape, kernel):
+    """It is about 1e-5 of the incoming one, so an error of one ULP in `sum(y * dy)` would be 1% of it."""
+    torch = pytest.importorskip("torch")
+    x, dy = torch.randn(shape), torch.randn(shape) + 3
+    x[:, 1] = math.log(shape[1]) + 12
+    with pt.simulate(replace(targets.find("sm_90a"), multiprocessors=2)), observe() as launched:
+        (dx,) = torch.autograd.grad(ops.softmax(x.requires_grad_()), x, dy)
+    (exact,) = torch.autograd.grad(x.double().softmax(-1), x, dy.double())
+    assert kernel in [each.name for each in launched]
+    assert (dx - exact).abs().max() < 2e-5 * exact.abs().max()

@@ -52,6 +52,8 @@ UNRECORDED = {
     "mix_vector": "5 factors",
     "row_losses": "smoothed",
     "scalar_gradients": "ill",
+    "softmax_backward_from_parts": "light_dots light_sums",
+    "softmax_backward_parts": "light_dots light_sums",
     "sweep": "ill any_ill mix_rests",
     "sweep_back": "ill any_ill",
     "zero_unused": "operator",

@@ -52,9 +52,9 @@ def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[A
     elif (shape := _partials_shape(y))[-1] == 1:
         kernels.softmax_backward_stepped(y, dy, out=out)
     else:
-        dots = host.empty(shape, pt.float32)
-        kernels.softmax_backward_partials(y, dy, out=dots)
-        kernels.softmax_backward_from_partials(y, dy, dots, out=out)
+        sums = [host.empty(shape, pt.float32) if i == 0 or y.dtype is pt.float32 else None for i in range(3)]
+        kernels.softmax_backward_partials(y, dy, out=sums)
+        kernels.softmax_backward_from_partials(y, dy, *sums, out=out)
     return [dx]
 
 

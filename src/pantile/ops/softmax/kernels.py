@@ -9,6 +9,8 @@ from pantile.ops._online_softmax import OnlineSoftmax, inverse, weights
 from pantile.ops._rows import whole_rows
 from pantile.ops.softmax import schedules
 
+_HEAVY = 0.6  # at most one weight of a row is larger
+
 
 def running_statistics(x: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> OnlineSoftmax:
     """In one pass. Each element is a partial with one weight."""
@@ -18,11 +20,19 @@ def running_statistics(x: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> Onli
     return rows
 
 
-def running_dot(y: pt.Tensor, dy: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> pt.Tile:
-    acc = pt.zeros((m, pt.tile_size("n")), pt.float32)
+def running_sums(y: pt.Tensor, dy: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> list[pt.Tile]:
+    """Of `y * dy`. In float32, then also of `y * dy` and of `y` without a heavy weight."""
+    sums = (pt.zeros((m, pt.tile_size("n")), pt.float32),) * (3 if y.dtype is pt.float32 else 1)
     for n in pt.steps(columns):
-        acc += pt.load(y, (..., m, n), cache="keep") * pt.load(dy, (..., m, n), cache="keep")
-    return pt.sum(acc, 1, keepdims=True)
+        row, grad = pt.load(y, (..., m, n), cache="keep"), pt.load(dy, (..., m, n), cache="keep")
+        light = pt.where(row > _HEAVY, 0.0, row)
+        sums = tuple(acc + term for acc, term in zip(sums, (row * grad, light * grad, light)))
+    return [pt.sum(acc, 1, keepdims=True) for acc in sums]
+
+
+def gradient(row: pt.Tile, grad: pt.Tile, dot: pt.Tile, *light: pt.Tile) -> pt.Tile:
+    """At a heavy weight `grad - dot` cancels, and float32 would show it. There the other weights give it."""
+    return row * (pt.where(row > _HEAVY, grad * light[1] - light[0], grad - dot) if light else grad - dot)
 
 
 @pt.kernel("... m n -> ... m n", schedule=whole_rows)
@@ -64,26 +74,41 @@ def softmax_from_partials(x: pt.Tensor, row_maxes: pt.Tensor, row_sums: pt.Tenso
 def softmax_backward(y: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor) -> None:
     m = pt.tile("m")
     row, grad = y[..., m, :], dy[..., m, :]
-    dx[..., m, :] = row * (grad - pt.sum(row * grad, 1, keepdims=True))
+    grad = grad - pt.sum(row * grad, 1, keepdims=True)
+    if y.dtype is pt.float32:  # where one weight is near 1 that cancels, so what rounding left is taken off too
+        rest = pt.sum(row * grad, 1, keepdims=True)
+        grad = grad - pt.where(rest == rest, rest, 0.0)
+    dx[..., m, :] = row * grad
 
 
 @pt.kernel("... m n, ... m n -> ... m n", schedule=schedules.stepped_backward)
 def softmax_backward_stepped(y: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor) -> None:
     m = pt.tile("m")
-    dot = running_dot(y, dy, m, "n")
+    sums = running_sums(y, dy, m, "n")
     for n in pt.steps("n", reverse=True):
         row, grad = pt.load(y, (..., m, n), cache="once"), pt.load(dy, (..., m, n), cache="once")
-        pt.store(dx, (..., m, n), row * (grad - dot), cache="once")
+        pt.store(dx, (..., m, n), gradient(row, grad, *sums), cache="once")
 
 
-@pt.kernel("... m n, ... m n -> ... m p: float32", schedule=schedules.split_backward)
-def softmax_backward_partials(y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor) -> None:
+@pt.kernel("... m n, ... m n -> ... m p: float32, ... m p?, ... m p?", schedule=schedules.split_backward)
+def softmax_backward_partials(
+    y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, light_dots: pt.Tensor, light_sums: pt.Tensor
+) -> None:
     m = pt.tile("m")
     split, columns = pt.split("n", over="p")
-    dots[..., m, split] = running_dot(y, dy, m, columns)[:, 0]
+    for partials, total in zip((dots, light_dots, light_sums), running_sums(y, dy, m, columns)):
+        partials[..., m, split] = total[:, 0]
 
 
-@pt.kernel("... m n, ... m n, ... m p -> ... m n", schedule=schedules.split_backward)
-def softmax_backward_from_partials(y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, dx: pt.Tensor) -> None:
+@pt.kernel("... m n, ... m n, ... m p, ... m p?, ... m p? -> ... m n", schedule=schedules.split_backward)
+def softmax_backward_from_partials(
+    y: pt.Tensor,
+    dy: pt.Tensor,
+    dots: pt.Tensor,
+    light_dots: pt.Tensor | None,
+    light_sums: pt.Tensor | None,
+    dx: pt.Tensor,
+) -> None:
     m, n = pt.tile("m n")
-    dx[..., m, n] = y[..., m, n] * (dy[..., m, n] - pt.sum(dots[..., m, :], 1, keepdims=True))
+    row, grad, given = y[..., m, n], dy[..., m, n], [x for x in (dots, light_dots, light_sums) if x is not None]
+    dx[..., m, n] = gradient(row, grad, *[pt.sum(x[..., m, :], 1, keepdims=True) for x in given])
