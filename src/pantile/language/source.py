@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-import os
 import time
 from collections.abc import Sequence
 from types import CodeType, FunctionType
+from typing import Any
 
 from pantile.ir.errors import CompileError, Location
 from pantile.language.notebook import magic_cells
@@ -65,12 +65,9 @@ def tree(function: FunctionType) -> FunctionNode | None:
 
 
 def _edited(file: str) -> bool:
-    if linecache.cache.get(file, ())[1:2] == (None,):  # a notebook's cell, even if a debugger has saved it as a file
-        return False
-    try:
-        return os.stat(file).st_mtime > _STARTED - 1
-    except OSError:
-        return False
+    """As `remember` has just found it. A notebook's cell has no time, even if a debugger has saved it as a file."""
+    entry: Sequence[Any] = linecache.cache.get(file, ())
+    return any((modified or 0) > _STARTED - 1 for modified in entry[1:2])
 
 
 def _defines(lines: Sequence[str], code: CodeType) -> bool:

@@ -52,8 +52,8 @@ UNRECORDED = {
     "mix_vector": "5 factors",
     "row_losses": "smoothed",
     "scalar_gradients": "ill",
-    "softmax_backward_from_parts": "light_dots light_sums",
-    "softmax_backward_parts": "light_dots light_sums",
+    "softmax_backward_from_partials": "light_dots light_sums",
+    "softmax_backward_partials": "light_dots light_sums",
     "sweep": "ill any_ill mix_rests",
     "sweep_back": "ill any_ill",
     "zero_unused": "operator",
@@ -66,14 +66,15 @@ _FLAGS = {"offset": "offsets", "softcap": "capped", "smoothing": "smoothed"}  # 
 
 def migrate(entry: dict[str, Any]) -> dict[str, Any]:
     """A pattern stands for what the entry does not record. The traced program has changed, so it is not compared."""
-    family, name = entry["kernel"].split(".")[2], entry["kernel"].rpartition(".")[2]
+    family, old_name = entry["kernel"].split(".")[2], entry["kernel"].rpartition(".")[2]
+    name = KERNELS.get(old_name, old_name)
     renamed, unknown = TENSORS.get(family, {}), dict.fromkeys(UNRECORDED.get(name, "").split(), _ANYTHING)
     by_columns = any(not str(entry["tensors"].get(key, "unit]")).endswith("unit]") for key in ("c", "shares"))
     if family == "scaled" and by_columns:
         entry = {**entry, "retired": "scaled_matmul does not launch the transposed problem for few rows"}
     return {
         **entry,
-        "kernel": "pantile." + KERNELS.get(name, name),
+        "kernel": f"pantile.{name}",
         "sizes": entry["sizes"] | unknown,
         "tensors": {renamed.get(key, key): layout for key, layout in entry["tensors"].items()} | unknown,
         "constants": _constants(name, entry["constants"]) | unknown,

@@ -12,17 +12,7 @@ from typing import Any
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import (
-    Benchmark,
-    Case,
-    Entry,
-    Function,
-    Input,
-    Refusal,
-    cycle,
-    listed,
-    without_none,
-)
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, cycle, listed, without_none
 from pantile.ops.linear_attention import formulas, gated_delta_rule, gla, peers, simple_gla
 
 BF16, F16, F32 = pt.bfloat16, pt.float16, pt.float32

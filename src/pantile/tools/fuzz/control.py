@@ -10,16 +10,7 @@ from dataclasses import replace
 from pantile.ir.dtypes import bfloat16, float16, float32, int32, int64
 from pantile.tools.fuzz import arithmetic, dots, shaping, writes
 from pantile.tools.fuzz.draft import DTYPES, EXACT, Axis, Draft, Span, Value, Variable, joined, spelled
-from pantile.tools.fuzz.loads import (
-    derived_span,
-    load,
-    load_again,
-    operand,
-    scalar,
-    shape_text,
-    some_axes,
-    subject,
-)
+from pantile.tools.fuzz.loads import derived_span, load, load_again, operand, scalar, shape_text, some_axes, subject
 
 _MOST_TRIPS = 16
 _DEEPEST = 3

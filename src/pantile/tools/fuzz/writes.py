@@ -7,18 +7,7 @@ from dataclasses import replace
 
 from pantile.ir.dtypes import DType, bfloat16, float16, float32, int32, int64, uint32, uint64
 from pantile.tools.fuzz.cases import Tensor
-from pantile.tools.fuzz.draft import (
-    DTYPES,
-    EXACT,
-    Axis,
-    Draft,
-    Span,
-    Value,
-    after,
-    is_small,
-    joined,
-    largest_whole,
-)
+from pantile.tools.fuzz.draft import DTYPES, EXACT, Axis, Draft, Span, Value, after, is_small, joined, largest_whole
 from pantile.tools.fuzz.loads import Entry, gather, key, own_entry, subject, subscript, variant
 
 _INTEGERS = (int32, int32, uint32, int64, uint64)
