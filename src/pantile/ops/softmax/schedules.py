@@ -14,10 +14,15 @@ while that computes."""
 LEAST_SPLIT = 4096
 MOST_SPLITS = 64
 
+
+def stepped_backward(call: pt.Call, warps: int = 16) -> pt.Schedule:
+    """float32 takes half as many elements a step, since it keeps three sums of each."""
+    return stepped_rows(call, "y", 32 // call.dtypes["y"].bytes, warps)
+
+
 whole_backward = partial(whole_rows, tensor="y", per_thread=16)
-stepped_backward = partial(stepped_rows, tensor="y")
 split = partial(stepped_rows, warps=8)
-split_backward = partial(stepped_rows, tensor="y", warps=8)
+split_backward = partial(stepped_backward, warps=8)
 
 
 def stepped(call: pt.Call) -> pt.Schedule:
