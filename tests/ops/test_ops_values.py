@@ -84,3 +84,16 @@ def test_a_weight_near_one_has_an_accurate_float32_gradient(shape, kernel):
     (exact,) = torch.autograd.grad(x.double().softmax(-1), x, dy.double())
     assert kernel in [each.name for each in launched]
     assert (dx - exact).abs().max() < 2e-5 * exact.abs().max()
+
+
+@pytest.mark.parametrize("lead", [12, 20])
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_an_expert_far_ahead_has_an_accurate_gradient(lead, renormalize):
+    """With two experts the gradient is `(dy[0] - dy[1]) * p * (1 - p)`, and its negative."""
+    torch = pytest.importorskip("torch")
+    logits = torch.tensor([[float(lead), 0.0]], requires_grad=True)
+    with pt.simulate("sm_90a"):
+        weights, _ = ops.route(logits, 2, renormalize=renormalize)
+        (found,) = torch.autograd.grad(weights, logits, torch.tensor([[3.0, 1.0]]))
+    slope = 2 * math.exp(-lead) / (1 + math.exp(-lead)) ** 2
+    np.testing.assert_allclose(found, [[slope, -slope]], rtol=1e-5)

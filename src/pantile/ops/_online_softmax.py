@@ -125,6 +125,11 @@ def inverse(row_sum: pt.Tile, gain: Any = 1.0) -> pt.Tile:
     return pt.where(row_sum == 0, 0.0, gain / row_sum)
 
 
+def recentred(p: pt.Tile, grad: pt.Tile, axes: int | tuple[int, ...]) -> pt.Tile:
+    """For a `grad` less its mean under `p`. That cancels at a weight near 1, so what rounding left is taken off too."""
+    return grad - pt.where(pt.isnan(rest := pt.sum(p * grad, axes, keepdims=True)), 0.0, rest)
+
+
 def is_far(row_max: pt.Tile, unit: Any) -> pt.Tile:
     """Whether a row max is so far from 0 that it must be subtracted before it is scaled."""
     far: pt.Tile = pt.abs(row_max) > _NEAR / LOG2_E / unit

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import pantile as pt
+from pantile.ops._online_softmax import recentred
 from pantile.ops.routing import schedules
 
 _EXPERTS = (1, 2)
@@ -90,5 +91,5 @@ def choice_backward(
     scores = _weights(x, chosen if renormalize else None, sigmoid)
     if renormalize or not sigmoid:
         dscores -= pt.sum(scores * dscores, _EXPERTS, keepdims=True)
-    dx = scores * dscores * (pt.sigmoid(-x) if sigmoid else 1.0)
+    dx = scores * dscores * pt.sigmoid(-x) if sigmoid else scores * recentred(scores, dscores, _EXPERTS)
     dlogits[m, :, :] = pt.where(chosen, dx, 0.0) if renormalize or sigmoid else dx

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import pantile as pt
-from pantile.ops._online_softmax import OnlineSoftmax, inverse, weights
+from pantile.ops._online_softmax import OnlineSoftmax, inverse, recentred, weights
 from pantile.ops._rows import whole_rows
 from pantile.ops.softmax import schedules
 
@@ -75,10 +75,7 @@ def softmax_backward(y: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor) -> None:
     m = pt.tile("m")
     row, grad = y[..., m, :], dy[..., m, :]
     grad = grad - pt.sum(row * grad, 1, keepdims=True)
-    if y.dtype is pt.float32:  # where one weight is near 1 that cancels, so what rounding left is taken off too
-        rest = pt.sum(row * grad, 1, keepdims=True)
-        grad = grad - pt.where(rest == rest, rest, 0.0)
-    dx[..., m, :] = row * grad
+    dx[..., m, :] = row * (recentred(row, grad, 1) if y.dtype is pt.float32 else grad)
 
 
 @pt.kernel("... m n, ... m n -> ... m n", schedule=schedules.stepped_backward)
@@ -92,23 +89,18 @@ def softmax_backward_stepped(y: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor) -> None
 
 @pt.kernel("... m n, ... m n -> ... m p: float32, ... m p?, ... m p?", schedule=schedules.split_backward)
 def softmax_backward_partials(
-    y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, light_dots: pt.Tensor, light_sums: pt.Tensor
+    y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, light_dots: pt.Tensor, lights: pt.Tensor
 ) -> None:
     m = pt.tile("m")
     split, columns = pt.split("n", over="p")
-    for partials, total in zip((dots, light_dots, light_sums), running_sums(y, dy, m, columns)):
+    for partials, total in zip((dots, light_dots, lights), running_sums(y, dy, m, columns)):
         partials[..., m, split] = total[:, 0]
 
 
 @pt.kernel("... m n, ... m n, ... m p, ... m p?, ... m p? -> ... m n", schedule=schedules.split_backward)
 def softmax_backward_from_partials(
-    y: pt.Tensor,
-    dy: pt.Tensor,
-    dots: pt.Tensor,
-    light_dots: pt.Tensor | None,
-    light_sums: pt.Tensor | None,
-    dx: pt.Tensor,
+    y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, light_dots: pt.Tensor | None, lights: pt.Tensor | None, dx: pt.Tensor
 ) -> None:
     m, n = pt.tile("m n")
-    row, grad, given = y[..., m, n], dy[..., m, n], [x for x in (dots, light_dots, light_sums) if x is not None]
+    row, grad, given = y[..., m, n], dy[..., m, n], [x for x in (dots, light_dots, lights) if x is not None]
     dx[..., m, n] = gradient(row, grad, *[pt.sum(x[..., m, :], 1, keepdims=True) for x in given])
