@@ -8,6 +8,8 @@ from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
+_MAPPINGS = ("tile", "cluster", "split")
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Schedule:
@@ -30,6 +32,8 @@ class Schedule:
             runs its programs in pairs, one from each end.
         group: Programs are ordered in bands of this many along the last grid dimension but one, so that L2
             serves both operands of a GEMM. 1 is row order.
+        split: One dimension that `pt.steps` loops reduce over, and how many blocks share its steps, as in split-K.
+            Their partials are combined in a fixed order. 1 forbids splitting.
     """
 
     tile: Mapping[str, int] = field(default_factory=dict)
@@ -43,9 +47,10 @@ class Schedule:
     persistent: bool | None = None
     balance: str | None = None
     group: int | None = None
+    split: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in ("tile", "cluster"):
+        for name in _MAPPINGS:
             given = getattr(self, name)
             if not isinstance(given, Mapping):
                 raise TypeError(f"Schedule: {name} must map dimension names to sizes, got {given!r}")
@@ -62,11 +67,13 @@ class Schedule:
             raise TypeError(f"Schedule: balance must name a dimension, got {self.balance!r}")
         if len(self.cluster) > 1 or any(size not in (1, 2, 4, 8) for size in self.cluster.values()):
             raise ValueError(f"Schedule: cluster takes one dimension and 1, 2, 4 or 8, got {dict(self.cluster)}")
+        if len(self.split) > 1:
+            raise ValueError(f"Schedule: split takes one dimension, got {dict(self.split)}")
 
     def _given(self) -> dict[str, Any]:
         """The fields that were set, as plain data."""
         values = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        values |= {"tile": dict(self.tile) or None, "cluster": dict(self.cluster) or None}
+        values |= {name: dict(values[name]) or None for name in _MAPPINGS}
         return {name: value for name, value in values.items() if value != getattr(Schedule, name, None)}
 
     def __repr__(self) -> str:
