@@ -11,7 +11,7 @@ from pantile.compiler.lower import contraction, kernels, pairing
 from pantile.compiler.mma import hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
-from pantile.compiler.tile import masks, predication, swap_operands, widening
+from pantile.compiler.tile import atomics, masks, predication, swap_operands, widening
 from pantile.ir.program import Program
 from pantile.ir.rewrite import clone
 from pantile.ir.schedule import Schedule
@@ -28,6 +28,7 @@ PASSES: tuple[Pass, ...] = (
     overlap.overlap_dots,
     swap_operands.swap_operands,
     selection.select_instructions,
+    atomics.plan_atomics,
     rings.choose_tma_rings,
     cp_async.choose_cp_async_rings,
     prefetch.prefetch_to_registers,
@@ -42,6 +43,7 @@ PASSES: tuple[Pass, ...] = (
     waits.insert_mma_waits,
     ping_pong.insert_ping_pong,
     slices.slice_dots,
+    atomics.open_windows,
     coalescing.coalesce_accesses,
     stores.stage_stores,
     allocation.allocate_shared_memory,

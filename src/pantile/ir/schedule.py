@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
-_MAPPINGS = ("tile", "cluster", "split")
+_MAPPINGS = ("tile", "cluster", "split", "privatize")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -34,6 +34,8 @@ class Schedule:
             serves both operands of a GEMM. 1 is row order.
         split: One dimension that `pt.steps` loops reduce over, and how many blocks share its steps, as in split-K.
             Their partials are combined in a fixed order. 1 forbids splitting.
+        privatize: For a tensor that only atomics touch, how many elements a block has in shared memory to gather its
+            own there, and flush them once. A tensor with more is updated in global memory. It suits persistent blocks.
     """
 
     tile: Mapping[str, int] = field(default_factory=dict)
@@ -48,12 +50,14 @@ class Schedule:
     balance: str | None = None
     group: int | None = None
     split: Mapping[str, int] = field(default_factory=dict)
+    privatize: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in _MAPPINGS:
             given = getattr(self, name)
             if not isinstance(given, Mapping):
-                raise TypeError(f"Schedule: {name} must map dimension names to sizes, got {given!r}")
+                keys = "tensor" if name == "privatize" else "dimension"
+                raise TypeError(f"Schedule: {name} must map {keys} names to sizes, got {given!r}")
             for dim, size in given.items():
                 _check_count(f"{name}[{dim!r}]", size)
             object.__setattr__(self, name, MappingProxyType(dict(sorted(given.items()))))

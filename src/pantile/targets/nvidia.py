@@ -42,6 +42,7 @@ def _wgmma(warp: MatrixInstruction) -> AsyncMatrixInstruction:
 _WGMMA = tuple(map(_wgmma, MMA_SYNC_FP8))
 _CP_ASYNC = ThreadCopy("cp.async", (4, 8, 16))
 _TMA = BulkCopy("TMA", rank=5, side=256, step=8)
+_VECTOR_ADDS = ((float32, 4), (float16, 8), (bfloat16, 8))
 
 _AMPERE = Feature.LOAD_MATRIX | Feature.PAIRED_ARITHMETIC
 _LASTING = _AMPERE | Feature.STORE_MATRIX | Feature.PDL  # in every later chip
@@ -53,7 +54,8 @@ def _chip(name: str, shared: int, sms: int, features: Feature, flops: float, ban
     chip, mma = capability(name), MMA_SYNC_FP8 if capability(name) >= 89 else _MMA
     architecture = f"sm_{chip}" + "a" * (chip >= 90)
     target = Target(name, "cuda", architecture, 32, shared << 10, 65536, sms, features, mma, flops, bandwidth)
-    return replace(target, cp_async=_CP_ASYNC, tma=_TMA if chip >= 90 else None)
+    adds = _VECTOR_ADDS if chip >= 90 else ((float16, 2),)
+    return replace(target, cp_async=_CP_ASYNC, tma=_TMA if chip >= 90 else None, vector_adds=adds)
 
 
 def capability(name: str) -> int:

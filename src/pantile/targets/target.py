@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Flag, auto
 
+from pantile.ir.dtypes import DType
 from pantile.targets.banks import Banks
 from pantile.targets.instructions import AsyncMatrixInstruction, BulkCopy, MatrixInstruction, ThreadCopy
 
@@ -40,12 +41,16 @@ class Target:
     async_mma: tuple[AsyncMatrixInstruction, ...] = ()  # such as wgmma, and preferred to `mma`
     cp_async: ThreadCopy | None = None
     tma: BulkCopy | None = None
+    vector_adds: tuple[tuple[DType, int], ...] = ()  # the most neighbours that one atomic can add to, if several
 
     def __repr__(self) -> str:
         return self.name
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features
+
+    def atomic_add_width(self, dtype: DType) -> int:
+        return dict(self.vector_adds).get(dtype, 1)
 
     @property
     def instructions(self) -> list[str]:

@@ -61,6 +61,7 @@ class Dialect(NamedTuple):
         store: Names a helper `(address, registers...[, mask])`.
         atomic: Given a space and a dtype, names a helper `(address, value[, expected])` that returns the old value.
         map_type: Of a parameter that is a tensor map, if its handlers make any.
+        vector_add: Names a helper `(address, registers...[, mask])` that adds atomically, if a target has such.
     """
 
     preamble: str
@@ -71,6 +72,7 @@ class Dialect(NamedTuple):
     store: Callable[[Emitter, Access], str]
     atomic: Callable[[Emitter, Op, str, DType], str]
     map_type: str = ""
+    vector_add: Callable[[Emitter, Op, Access], str] | None = None
 
 
 class Emitter(Writer):

@@ -73,11 +73,19 @@ def _load(e: Emitter, op: Op) -> Terms:
     return from_words(e, terms, result) if result.dtype is bool_ else terms
 
 
+def _writer(e: Emitter, op: Op, access: Access) -> str:
+    if op.name != "atomic_global":
+        return e.dialect.store(e, access)
+    if e.dialect.vector_add is None:
+        raise e.error(f"{e.target} has no atomic on vectors")
+    return e.dialect.vector_add(e, op, access)
+
+
 def _store(e: Emitter, op: Op) -> None:
     at = places(e, op)
     (data,) = at.rest
     access = _access(op, data, at)
-    call = e.caller(e.dialect.store(e, access))
+    call = e.caller(_writer(e, op, access))
     terms = to_words(e, e[data], bool_) if data.dtype is bool_ else e[data]
     if access.size < 4:
         terms = _lowest(e, terms, access.size, len(at.offsets))
@@ -86,6 +94,9 @@ def _store(e: Emitter, op: Op) -> None:
 
 
 def _atomic(e: Emitter, op: Op) -> Terms | None:
+    if op.attrs["width"] > 1:
+        _store(e, op)
+        return None
     at = places(e, op)
     dtype, count = at.rest[0].dtype, len(at.offsets)
     kind, bitwise = op.attrs["kind"], op.attrs["kind"] in ("and", "or", "xor")

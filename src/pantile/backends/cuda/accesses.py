@@ -52,7 +52,20 @@ def load(e: Emitter, access: Access) -> str:
 
 def store(e: Emitter, access: Access) -> str:
     name, suffixes, data = _spell("store", access, 1)
-    text = f"st{suffixes} [%0], {data};"
+    return _write(e, access, name, f"st{suffixes} [%0], {data};")
+
+
+def vector_add(e: Emitter, op: Op, access: Access) -> str:
+    """`red` of 2 or 4 float32, or of 1, 2 or 4 pairs of 16-bit floats."""
+    dtype, scope, count = op.operands[3].dtype, op.attrs["scope"], access.registers
+    vector, data = (f".v{count}", numbered(1, count)) if count > 1 else ("", "%1")
+    suffixes = f"{vector}.f32" if dtype is float32 else f".noftz{vector}.{_HALVES[dtype]}x2"
+    name = f"reduce_add_{dtype}x{op.attrs['width']}_{scope}" + "_if" * access.masked
+    return _write(e, access, name, f"red.relaxed.{SCOPES[scope]}.global.add{suffixes} [%0], {data};")
+
+
+def _write(e: Emitter, access: Access, name: str, text: str) -> str:
+    """A helper for an instruction that takes an address and then the data."""
     parameters = [_address(access.space, "void*"), *(f"{access.ctype} x{at}" for at in range(access.registers))]
     if access.masked:
         text = f"{{.reg .pred p; setp.ne.b32 p, %{len(parameters)}, 0; @p {text}}}"

@@ -30,4 +30,4 @@ def emit(program: Program, target: Target) -> Source:
     native = capability(target.name) >= _FIRST_WITH_FLOAT8
     helpers = portable.LIBRARY | library.LIBRARY | (library.FLOAT8 if native else {})
     cuda = Dialect(_PREAMBLE, helpers, HANDLERS, _qualifiers, accesses.load, accesses.store, accesses.atomic, _MAP_TYPE)
-    return Emitter(program, target, cuda).source()
+    return Emitter(program, target, cuda._replace(vector_add=accesses.vector_add)).source()

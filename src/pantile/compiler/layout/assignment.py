@@ -70,7 +70,7 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
         if mma.a_whole and op.operands[0] not in free and not _is_loaded(op.operands[0], edges):
             anchor({op.operands[0]: mma.a_whole})
     memory = [op for op in program.body.walk() if op.name in ("load", "store", "atomic")]
-    for op in sorted(memory, key=lambda op: (-accessed(op).type.count, accessed(op).dtype.bytes)):
+    for op in sorted(memory, key=_priority):
         layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp)
         if op.name == "store" and accessed(op) in free:  # it can be made wherever its indices are
             layout = next((layouts[x] for x in op.operands if x in layouts and x.shape == layout.shape), layout)
@@ -87,6 +87,12 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
         for result, param, *_ in carried(loop):  # they are the same registers, though two anchors may have met here
             layouts.update({result: layouts[param]} if param.shape else {})
     return layouts
+
+
+def _priority(op: Op) -> tuple[int, int, int]:
+    """Of accesses of one size, a global atomic pays most for each sector it touches, and a privatized one least."""
+    rank = 1 if op.name != "atomic" else 2 if "window" in op.attrs else 0
+    return -accessed(op).type.count, rank, accessed(op).dtype.bytes
 
 
 def _is_loaded(value: Value, edges: Mapping[Value, list[tuple[Value, Rule]]]) -> bool:

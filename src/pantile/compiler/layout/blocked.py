@@ -65,8 +65,8 @@ def is_aligned(tensor: TensorParam) -> bool:
 def coalesced(op: Op, tensor: TensorParam, count: int, warp: int) -> Layout:
     """The layout in which a memory op moves the fewest sectors, in the widest accesses."""
     inner = contiguous_axis(op, tensor)
-    wide = inner is not None and is_aligned(tensor) and op.name != "atomic"
-    vector = ALIGNMENT // tensor.dtype.bytes if wide else 1
+    vector = op.attrs.get("vector", 1) if op.name == "atomic" else ALIGNMENT // tensor.dtype.bytes
+    vector = vector if inner is not None and is_aligned(tensor) else 1
     shape, axis = accessed(op).shape, -1 if inner is None else inner
     # Warps take different rows where there are enough, so that reducing a row needs no barrier.
     widest = count // math.gcd(math.prod(shape) // shape[axis], count // warp) if shape else 0

@@ -1,4 +1,4 @@
-"""Makes a load or a store in a coalesced layout, through shared memory, where its own would waste most of each sector.
+"""Makes an access in a coalesced layout, through shared memory, where its own would waste most of each sector.
 
 It is an optimisation, so a kernel that has no room for the scratch goes without.
 """
@@ -35,7 +35,7 @@ def coalesce_accesses(program: Program, options: Options) -> bool:
 def _wasteful(program: Program, options: Options) -> dict[Op, Layout]:
     """The accesses to change, each with its better layout. Those that TMA can make are left to it."""
     found, warp = {}, options.target.warp_size
-    for op in (op for op in program.body.walk() if op.name in ("load", "store")):
+    for op in (op for op in program.body.walk() if op.name in ("load", "store") or _is_global_sum(op)):
         tile, tensor = accessed(op), program.tensors[op.attrs["tensor"]]
         if tile.type.count >= 4 * options.threads and (axis := contiguous_axis(op, tensor)) is not None:
             better = coalesced(op, tensor, options.threads, warp)
@@ -46,6 +46,11 @@ def _wasteful(program: Program, options: Options) -> dict[Op, Layout]:
     return {op: layout for op, layout in found.items() if op not in staged}
 
 
+def _is_global_sum(op: Op) -> bool:
+    """Whether it is an atomic whose old values are unused, and which has no window."""
+    return "vector" in op.attrs and "window" not in op.attrs
+
+
 def _rewrite(converter: Converter, block: Block, better: dict[Op, Layout]) -> None:
     with converter.b.rewriting(block) as ops:
         for op in ops:
@@ -54,6 +59,8 @@ def _rewrite(converter: Converter, block: Block, better: dict[Op, Layout]) -> No
                 op.operands = [converter.get(x, layout.collapse(x.shape)) for x in op.operands]
             if layout and op.name == "load":
                 converter.convert(*converter.giving(op, layout))
+            elif layout and op.name == "atomic":
+                converter.giving(op, layout)
             else:
                 converter.b.keep(op)
             for inner in op.blocks:

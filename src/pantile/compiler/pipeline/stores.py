@@ -67,7 +67,8 @@ def candidates(program: Program, target: Target) -> dict[Op, Staging]:
     def only_adds(op: Op) -> bool:
         if op.name != "atomic" or (op.attrs["kind"], op.attrs["order"]) != ("add", "relaxed"):
             return bool(op.attrs.get("add"))
-        return op.result.dtype in (float32, float16, bfloat16) and not used[op.result] and op.attrs["scope"] != "system"
+        unobserved = not used[op.result] and op.attrs["scope"] != "system"
+        return op.result.dtype in (float32, float16, bfloat16) and unobserved and "window" not in op.attrs
 
     found: dict[Op, Staging] = {}
     for (first, in_loop), *rest in accesses.values():

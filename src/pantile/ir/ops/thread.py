@@ -116,10 +116,12 @@ def store_global(op: Op) -> None:
 
 @declare("thread", Effect.READ_GLOBAL | Effect.WRITE_GLOBAL, kind=str, order=str, scope=str, tensor=str, width=int)
 def atomic_global(op: Op) -> None:
-    """`atomic_global(base, offsets, mask, data[, expected])` with `kind`, `order`, `scope` and a `width` of 1.
+    """`atomic_global(base, offsets, mask, data[, expected])` with `kind`, `order` and `scope`.
 
     Gives the old values. Integers have 32 or 64 bits. float32 has add, max, min and both exchanges; 16-bit floats add.
+    With a `width` above 1 it adds floats, each atomically by itself, and gives nothing.
     """
+    require(op, op.attrs["width"] == 1 or (op.attrs["kind"] == "add" and not op.results), "a width of 1")
     _check_global(op, op.operands[3])
     require(op, op.attrs["kind"] in ATOMICS and op.attrs["order"] in ORDERS, "a known kind and order")
 
@@ -138,7 +140,7 @@ def store_shared(op: Op) -> None:
 
 @declare("thread", Effect.READ_SHARED | Effect.WRITE_SHARED, kind=str, buffer=Buffer, width=int)
 def atomic_shared(op: Op) -> None:
-    """`atomic_shared(addresses, mask, data[, expected])` with `kind` and a `width` of 1, relaxed, on 32 bits."""
+    """`atomic_shared(addresses, mask, data[, expected])` with `kind` and a `width` of 1, relaxed, on 32 or 64 bits."""
     _check_shared(op, op.operands[2])
 
 

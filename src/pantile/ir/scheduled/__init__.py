@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from pantile.ir.dtypes import DType
 from pantile.ir.layout import Factor, Layout
 from pantile.ir.program import Buffer, TensorMap
 from pantile.ir.shared_tile import SharedTile
@@ -100,6 +101,23 @@ class Ring:
     def mbarriers(self) -> Buffer:
         """Of a TMA ring: `full` for each slot, `empty` for each, and one at which nothing arrives."""
         return Buffer(f"{self.name}_barriers", 16 * self.stages + 8, 8)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Shared memory in which a block gathers its atomics of one `kind` on a tensor of up to `cells` elements.
+
+    Attributes:
+        dtype: Of a cell. 16-bit floats are summed in float32.
+        by_rows: Whether lanes update neighbouring elements, and not scattered ones.
+    """
+
+    tensor: str
+    kind: str
+    dtype: DType
+    cells: int
+    buffer: Buffer
+    by_rows: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pantile.ir.ops import tile
 from pantile.ir.ops.elementwise import broadcasts
 from pantile.ir.ops.registry import Effect, declare, declare_statement, require
 from pantile.ir.program import Buffer
-from pantile.ir.scheduled import Boxes, Mma, Ring, Staging, Storage
+from pantile.ir.scheduled import Boxes, Mma, Ring, Staging, Storage, Window
 
 
 def _is_tma(op: Op) -> bool:
@@ -31,6 +31,7 @@ def _slot_and_phase(op: Op) -> None:
 
 
 tile.load.attributes |= {"ring": Ring | None, "pieces": int | None}
+tile.atomic.attributes |= {"vector": int | None, "window": Window | None}
 tile.dot.attributes |= {"mma": Mma | None, "inner": range | None}
 tile.scan.attributes |= {"scratch": tuple | None}
 
@@ -159,6 +160,11 @@ def async_store(op: Op) -> None:
 
 
 declare_statement("scheduled", "store_wait", "Waits until every `async_store` has read its buffer")
+_WINDOW = {"window": Window, "buffer": Buffer}
+declare_statement("scheduled", "window_start", "Fills a window with its operation's identity", (0,), **_WINDOW)
+declare_statement(
+    "scheduled", "window_flush", "Applies a window to its tensor, with one atomic a cell", (0,), **_WINDOW
+)
 # Ping-pong, by each warpgroup or only by `group`.
 declare_statement("scheduled", "take_turn", "Waits until the warpgroup before has passed the turn", group=int | None)
 declare_statement("scheduled", "pass_turn", "Lets the next warpgroup start its MMAs", group=int | None)

@@ -8,7 +8,7 @@ from pantile.ir.core import Block, Op, Type
 from pantile.ir.layout import Layout
 from pantile.ir.printer import Printer
 from pantile.ir.program import Program
-from pantile.ir.scheduled import Boxes, Mma, Ring, Role, Staging, Storage
+from pantile.ir.scheduled import Boxes, Mma, Ring, Role, Staging, Storage, Window
 from pantile.ir.shared_tile import SharedTile
 
 
@@ -58,6 +58,8 @@ class _Printer(Printer):
             case Mma(async_instruction=wide, instruction=narrow, parts=(down, across)):
                 name = f"{wide.name}.m{wide.c.shape[0]}n{item.width}k{item.a.shape[1]}" if wide else "fma"
                 return f"{narrow.name if narrow else name} on {down} x {across}"
+            case Window(cells=cells, dtype=dtype):
+                return f"{cells} of {dtype}"
             case Staging():
                 return f"{item.slots} of {self.data(item.tile)}"
         return super().data(item)

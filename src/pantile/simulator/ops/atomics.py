@@ -9,6 +9,7 @@ from pantile.ir.ops.indexing import rounds
 from pantile.ir.ops.tile import SCOPES, UPDATES
 from pantile.simulator.arrays import Array
 from pantile.simulator.clocks import join
+from pantile.simulator.errors import SimulationError
 from pantile.simulator.ops.memory import Active, locate, named_tensor
 from pantile.simulator.ops.table import Action, means
 from pantile.simulator.state import Run, Strand
@@ -62,7 +63,11 @@ def _synchronise(run: Run, active: Active, addresses: Array, order: Array) -> No
 
 @means("atomic_global")
 def _atomic_global(run: Run, op: Op) -> Action:
-    tensor = named_tensor(run, op, op.operands[3].dtype.bytes)
+    """A vector is aligned as a whole, and each of its elements is updated atomically by itself."""
+    dtype, width = op.operands[3].dtype, op.attrs["width"]
+    tensor = named_tensor(run, op, dtype.bytes)
+    if width > run.target.atomic_add_width(dtype):
+        raise SimulationError("illegal", f"{run.target} has no atomic on {width} elements of {dtype}", op.location)
 
     def update(strand: Strand, base: Array, offsets: Array, mask: Array, *operands: Array) -> Array:
         if not (active := Active(op, strand, base + offsets, mask)):
@@ -70,8 +75,12 @@ def _atomic_global(run: Run, op: Op) -> Action:
         places, ranks = locate(tensor, active)
         tensor.check_writable(op)
         assert tensor.shadow is not None
+        tensor.shadow.update(active.access, tensor.cells(ranks, width), tensor.name)
+        if width > 1:
+            elements = (base + offsets).repeat(width, 1) + np.tile(np.arange(width), offsets.shape[1])
+            active = Active(op, strand, elements, mask.repeat(width, 1) if mask.shape[1] > 1 else mask)
+            places = (places[:, None] + np.arange(width)).reshape(-1)
         order = _shuffled(run, active)
-        tensor.shadow.update(active.access, tensor.cells(ranks, 1), tensor.name)
         _synchronise(run, active, tensor.low + places * tensor.itemsize, order)
         olds = _apply(run, active, tensor.runs(1), places, order, operands)
         return active.result(olds) if op.results else olds

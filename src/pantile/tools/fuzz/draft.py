@@ -140,6 +140,7 @@ class Draft:
         self.stepped: list[str] = []  # dimensions
         self.sizes: dict[str, int] = {}
         self.tiles: dict[str, int] = {}
+        self.windows: dict[str, int] = {}  # the schedule's `privatize`
         self.batch = 0  # dimensions
         self.owners: list[Span] = []  # the grid's axes; for a position, a span of size 0
         self.programs = 1

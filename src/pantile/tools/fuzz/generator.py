@@ -123,4 +123,5 @@ def _schedule(d: Draft, dims: list[str]) -> Schedule:
         persistent=d.pick(None, True, False),
         balance=d.pick(*dims) if dims and d.chance(0.25) else None,
         group=d.pick(None, 1, 2, 3),
+        privatize=d.windows,
     )

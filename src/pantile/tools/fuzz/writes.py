@@ -116,6 +116,8 @@ def atomic(d: Draft, x: Value | None = None) -> None:
     if kind == "compare_exchange" and dtype.is_float and not x.settled:
         kind = "exchange"
     tensor = _target(d, entries, dtype, 1, False, d.pick("output", "in place"))
+    if d.chance(0.4):
+        d.windows[tensor.name] = d.pick(1, 50, 1024, 3000)
     order = f', order="{d.pick("acquire", "release", "acq_rel")}"' * d.chance(0.1)
     scope = ', scope="system"' * d.chance(0.05)
     expected = "1, " * (kind == "compare_exchange")
