@@ -33,6 +33,7 @@ from pantile.language.arrays import arange as arange
 from pantile.language.arrays import argmax as argmax
 from pantile.language.arrays import argmin as argmin
 from pantile.language.arrays import concatenate as concatenate
+from pantile.language.arrays import cumprod as cumprod
 from pantile.language.arrays import cumsum as cumsum
 from pantile.language.arrays import dot as dot
 from pantile.language.arrays import full as full
@@ -43,9 +44,12 @@ from pantile.language.arrays import sum as sum
 from pantile.language.arrays import zeros as zeros
 from pantile.language.bundles import bundle as bundle
 from pantile.language.checking import check as check
+from pantile.language.combining import reduce as reduce
+from pantile.language.combining import scan as scan
 from pantile.language.derivatives import with_derivative as with_derivative
 from pantile.language.functions import Function as Function
 from pantile.language.functions import function as function
+from pantile.language.gathering import take_along_axis as take_along_axis
 from pantile.language.gradients import accumulate_gradients as accumulate_gradients
 from pantile.language.grid import index as index
 from pantile.language.grid import ragged as ragged
@@ -62,9 +66,11 @@ from pantile.language.maths import cos as cos
 from pantile.language.maths import erf as erf
 from pantile.language.maths import exp as exp
 from pantile.language.maths import exp2 as exp2
+from pantile.language.maths import expm1 as expm1
 from pantile.language.maths import floor as floor
 from pantile.language.maths import isnan as isnan
 from pantile.language.maths import log as log
+from pantile.language.maths import log1p as log1p
 from pantile.language.maths import log2 as log2
 from pantile.language.maths import maximum as maximum
 from pantile.language.maths import minimum as minimum
@@ -78,9 +84,14 @@ from pantile.language.maths import sin as sin
 from pantile.language.maths import sqrt as sqrt
 from pantile.language.maths import tanh as tanh
 from pantile.language.maths import where as where
+from pantile.language.ordering import argsort as argsort
+from pantile.language.ordering import histogram as histogram
+from pantile.language.ordering import sort as sort
 from pantile.language.printing import print as print
 from pantile.language.random import random_bits as random_bits
+from pantile.language.random import random_bits4 as random_bits4
 from pantile.language.random import uniform as uniform
+from pantile.language.random import uniform4 as uniform4
 from pantile.language.spans import Span as Span
 from pantile.language.spans import size as size
 from pantile.language.spans import span as span

@@ -140,7 +140,9 @@ def _ordinary(op: Op) -> _Step:
         if tensor is not None:
             arrays.insert(0, state.arguments.tensors[tensor])
         made = meaning(op, live_shape(values), *arrays)
-        if result is not None:
+        if isinstance(made, list):
+            values.update(zip(op.results, made, strict=True))
+        elif result is not None:
             values[result] = made.copy() if tensor in state.changing else made
 
     return step

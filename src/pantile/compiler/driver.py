@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 
 from pantile.compiler import allocation
 from pantile.compiler.instrument import checking
-from pantile.compiler.layout import assignment, coalescing, conversions
+from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.lower import contraction, kernels, pairing
 from pantile.compiler.mma import hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
-from pantile.compiler.tile import atomics, masks, predication, swap_operands, widening
+from pantile.compiler.tile import atomics, masks, predication, sorts, swap_operands, widening
 from pantile.ir.program import Program
 from pantile.ir.rewrite import clone
 from pantile.ir.schedule import Schedule
@@ -24,6 +24,7 @@ Pass = Callable[[Program, Options], bool]
 
 PASSES: tuple[Pass, ...] = (
     masks.insert_masks,
+    sorts.fit_sorts,
     widening.widen_operands,
     overlap.overlap_dots,
     swap_operands.swap_operands,
@@ -34,6 +35,7 @@ PASSES: tuple[Pass, ...] = (
     prefetch.prefetch_to_registers,
     assignment.assign_layouts,
     operands.place_operands,
+    along.plan_axis_ops,
     predication.predicate_neutral_operands,
     roles.create_roles,
     producer.specialise_warps,

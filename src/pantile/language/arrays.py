@@ -158,10 +158,19 @@ def argmin(x: Tile, axis: int = -1, keepdims: bool = False) -> Tile:
     return _first(tile == min(numbers, axis, True), axis, keepdims)
 
 
+def _running(what: str, kind: str, x: Tile, axis: int, reverse: bool) -> Tile:
+    tile_level(f"a running {what}")
+    tile = as_tile(x, promote([kind_of(x)]))
+    attrs = {"kind": kind, "axis": axis_of(tile, axis), "reverse": bool(static(reverse, "reverse"))}
+    current().note(origin_of(tile._axes[axis]), Blame.REDUCED, f"this running {what} restarts in each tile of {{}}")
+    return tiles.derived("scan", [tile], tile._axes, **attrs)
+
+
 def cumsum(x: Tile, axis: int = -1, *, reverse: bool = False) -> Tile:
     """The inclusive running sum along an axis, from its last live element if `reverse`."""
-    tile_level("cumsum")
-    tile = as_tile(x, promote([kind_of(x)]))
-    attrs = {"kind": "add", "axis": axis_of(tile, axis), "reverse": bool(static(reverse, "reverse"))}
-    current().note(origin_of(tile._axes[axis]), Blame.REDUCED, "this running sum restarts in each tile of {}")
-    return tiles.derived("scan", [tile], tile._axes, **attrs)
+    return _running("sum", "add", x, axis, reverse)
+
+
+def cumprod(x: Tile, axis: int = -1, *, reverse: bool = False) -> Tile:
+    """The inclusive running product, as for `cumsum`."""
+    return _running("product", "mul", x, axis, reverse)

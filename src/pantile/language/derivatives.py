@@ -23,6 +23,8 @@ _SLOPES: dict[str, Callable[[Tile, Tile], Operand]] = {
     "abs": lambda x, y: select(x > 0, 1.0, select(x < 0, -1.0, 0.0)),
     "exp": lambda x, y: y,
     "exp2": lambda x, y: y * _LN2,
+    "expm1": lambda x, y: maths.exp(x),
+    "log1p": lambda x, y: 1 / (1 + x),
     "log": lambda x, y: 1 / x,
     "log2": lambda x, y: 1 / (x * _LN2),
     "sqrt": lambda x, y: 0.5 / y,

@@ -26,6 +26,7 @@ def _unary(name: str, keeps_integers: bool = False) -> Callable[[Operand], Tile]
 
 
 exp, exp2, log, log2 = _unary("exp"), _unary("exp2"), _unary("log"), _unary("log2")
+expm1, log1p = _unary("expm1"), _unary("log1p")
 sqrt, rsqrt, reciprocal = _unary("sqrt"), _unary("rsqrt"), _unary("reciprocal")
 sin, cos, erf = _unary("sin"), _unary("cos"), _unary("erf")
 floor, ceil, round_even = _unary("floor", True), _unary("ceil", True), _unary("round_even", True)

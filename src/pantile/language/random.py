@@ -31,19 +31,33 @@ def _philox(counter: list[Tile], key: list[Tile]) -> list[Tile]:
     return counter
 
 
-def random_bits(seed: Tile | int, *coordinates: Span | Tile | int) -> Tile:
-    """32 random bits as uint32 for each element of the integer coordinates, which broadcast. It is Philox4x32-10."""
-    key, words = list(_words(seed)), [_words(coordinate) for coordinate in coordinates]
+def random_bits4(seed: Tile | int, *coordinates: Span | Tile | int) -> tuple[Tile, ...]:
+    """Four independent tiles of `random_bits` for the cost of one, of which that is the first."""
+    state, words = list(_words(seed)), [_words(coordinate) for coordinate in coordinates]
     zero = as_tile(0, uint32)
     for first in range(0, max(len(words), 1), 4):
-        group = words[first : first + 4]
+        key, group = state[:2], words[first : first + 4]
         for i, (_, high) in enumerate(group):
             if high._value.facts is None or high._value.facts.high:
                 key[i % 2] += high * _MULTIPLIERS[i // 2]
-        key = _philox([low for low, _ in group] + [zero] * (4 - len(group)), key)[:2]
-    return key[0]
+        state = _philox([low for low, _ in group] + [zero] * (4 - len(group)), key)
+    return tuple(state)
+
+
+def random_bits(seed: Tile | int, *coordinates: Span | Tile | int) -> Tile:
+    """32 random bits as uint32 for each element of the integer coordinates, which broadcast. It is Philox4x32-10."""
+    return random_bits4(seed, *coordinates)[0]
+
+
+def _unit_interval(bits: Tile) -> Tile:
+    return ((bits >> 9).astype(float32) + 0.5) * 2.0**-23
 
 
 def uniform(seed: Tile | int, *coordinates: Span | Tile | int) -> Tile:
     """Random float32 numbers strictly between 0 and 1, keyed as for `random_bits`."""
-    return ((random_bits(seed, *coordinates) >> 9).astype(float32) + 0.5) * 2.0**-23
+    return _unit_interval(random_bits(seed, *coordinates))
+
+
+def uniform4(seed: Tile | int, *coordinates: Span | Tile | int) -> tuple[Tile, ...]:
+    """Four independent tiles of `uniform` for the cost of one, of which that is the first."""
+    return tuple(map(_unit_interval, random_bits4(seed, *coordinates)))

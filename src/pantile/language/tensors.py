@@ -12,8 +12,8 @@ from pantile.ir.ops.tile import ORDERS, SCOPES, Index
 from pantile.ir.program import TensorParam
 from pantile.language import accesses, signature, tiles
 from pantile.language.accesses import Shared
-from pantile.language.context import current, error
-from pantile.language.origins import Blame, like, origin_of, plain
+from pantile.language.context import current, error, whole_tile
+from pantile.language.origins import Blame, like, named, origin_of, plain
 from pantile.language.spans import Span, span
 from pantile.language.tiles import Operand, Tile, as_index, as_tile
 
@@ -151,13 +151,40 @@ def _access(tensor: Tensor, index: Any) -> _Access:
     return access
 
 
+def _matched(access: _Access, tile: Tile) -> Tile:
+    """A slice may be as long as a whole dimension, and yet be held in a tile of another size. The larger is cut."""
+    context = current()
+    for i, entry in enumerate(access.index):
+        if entry.axis is None or (axis := entry.axis + tile.ndim - len(access.axes)) < 0:
+            continue
+        own, whole = tile._axes[axis], access.axes[entry.axis]
+        origin, dim = origin_of(whole), access.tensor._param.dims[i]
+        bucket = context.wholes.get(dim)
+        is_whole = origin.kind == "whole" if origin else bucket and bucket.tile == 1 == whole.size
+        if own == UNIT or own.size == whole.size or origin_of(own) or not is_whole:
+            continue
+        if own.extent is None and not (bucket and whole_tile(own.size, bucket.scheduled).tile == whole.size):
+            continue
+        given, length = (as_tile(x.size) if x.extent is None else Tile(x.extent) for x in (own, whole))
+        message = f"this writes to all of {dim} a tile that has another number of live elements along it"
+        context.builder.op("check", [(given == length)._value], message=message, interpreter_only=False)
+        if own.size > whole.size:
+            tile = tile._slice(axis, slice(whole.size))
+        else:
+            cut = tiles.make_axis(own.size, tiles.clamped(length, 0, own.size))
+            access.axes = (*access.axes[: entry.axis], named(cut, origin), *access.axes[entry.axis + 1 :])
+            access.index[i] = replace(entry, flush=False)
+    return tile
+
+
 def _fit(access: _Access, operands: list[Operand]) -> list[Value]:
     """Converts and broadcasts what is to be written. Only elements that are live in it and in the index are."""
     tensor, items, rank = access.tensor, [], len(access.axes)
     for operand in operands:
         tile = as_tile(operand, tensor.dtype)
+        tiles.check_names(access.axes, tile._axes)
+        tile = _matched(access, tile)
         own = tile._axes
-        tiles.check_names(access.axes, own)
         extra, own = own[: max(len(own) - rank, 0)], own[max(len(own) - rank, 0) :]
         pairs = zip(reversed(own), reversed(access.axes), strict=False)
         if any(axis != UNIT for axis in extra) or any(x != UNIT and x.size != y.size for x, y in pairs):

@@ -20,7 +20,7 @@ from pantile.language.promotion import Number, common, promote
 
 Operand: TypeAlias = "Tile | bool | int | float"
 
-_LONGEST_TAIL = 16  # each element takes a reduction
+_LONGEST_TAIL = 16  # each element takes a reduction; a longer one is gathered
 
 
 @dataclass(frozen=True)
@@ -180,12 +180,16 @@ class Tile:
         bounds = [each if each is None else static(each, "a tile's slice") for each in (key.start, key.stop, key.step)]
         if bounds != [None] * 3:
             current().note_slice(origin_of(axes[axis]), *bounds)
-        start, stop, step = slice(*bounds).indices(size)
-        if step != 1 or stop <= start:
-            flip = "; to flip one, load it by falling positions, such as x[pt.size(name) - 1 - span.index]" * (step < 0)
-            raise error(f"a tile's slice needs a step of 1 and at least one of the {size} elements{flip}")
         first, last = bounds[0] or 0, bounds[1] or 0
-        if extent is not None and first < 0:
+        from_end = extent is not None and first < 0
+        if bounds[2] not in (None, 1) or (from_end and (last > 0 or first < -_LONGEST_TAIL)):
+            from pantile.language.gathering import stepped  # which is built on tiles
+
+            return stepped(self, axis, slice(*bounds))
+        start, stop, _ = slice(*bounds).indices(size)
+        if stop <= start:
+            raise error(f"a tile's slice needs at least one of the {size} elements")
+        if from_end:
             return self._tail(axis, first, last)
         if stop - start == size:
             return self
@@ -198,11 +202,6 @@ class Tile:
         axes = list(self._axes)
         extent = axes[axis].extent
         assert extent is not None
-        if last > 0 or first < -_LONGEST_TAIL:
-            raise error(
-                f"axis {axis} may be partly live, so a slice from its end lies within its last {_LONGEST_TAIL} "
-                "elements, with no positive stop; slice the span before loading, or use .pad(0) first"
-            )
         if first == -1:
             return self._pick(axis, -1)
         start = binary("maximum", Tile(extent) + first, 0)
@@ -223,7 +222,7 @@ class Tile:
         context.note(origin, Blame.PICKED, "this index counts within one tile of {}")
         if isinstance(key, Tile):
             if key.ndim or not key.dtype.is_integer:
-                raise error(f"a tile takes integers and slices as indices, got {key!r}; only tensors can be gathered")
+                raise error(f"a tile takes integers and slices as indices, got {key!r}; see pt.take_along_axis")
             return self._at(axis, key)
         index = static(key, "a tile's index")
         if not -own.size <= index < own.size:

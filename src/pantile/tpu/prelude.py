@@ -151,6 +151,11 @@ def merge(window: Array, tile: Array, shifts: Values, extents: Values) -> Array:
     return cut(_rolled(grown, shifts, back=False), _wide(window), rows, columns).astype(window.dtype)
 
 
+def expm1(x: Array) -> Array:
+    """e^x - 1 as tanh(x / 2) (e^x + 1), which cancels nothing near 0."""
+    return jnp.tanh(x * 0.5) * (jnp.exp(x) + 1.0)
+
+
 def scan(combine: Callable[[Array, Array], Array], x: Array, axis: int, reverse: bool = False) -> Array:
     """An inclusive scan by shifts that double. Unlike a triangular matmul, it keeps a NaN from earlier elements."""
     size, positions = x.shape[axis], lax.broadcasted_iota(jnp.int32, x.shape, axis)

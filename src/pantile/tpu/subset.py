@@ -9,6 +9,15 @@ from pantile.ir.program import Program
 
 DTYPES = (dtypes.bfloat16, dtypes.float32, dtypes.int8, dtypes.int32, dtypes.uint32, dtypes.bool_)
 
+_MISSING = {
+    "atomic": "a TPU has no atomics: let one program own each element, and add in a loop",
+    "sort": "a TPU kernel cannot sort: for a few greatest elements, repeat pt.argmax",
+    "take_along_axis": "a TPU cannot gather within a tile, as take_along_axis and a slice with a step do",
+    "histogram": "a TPU kernel has no histogram: compare with pt.arange(bins), and sum",
+    "associative_scan": "a TPU kernel scans only with pt.cumsum and pt.cumprod",
+    "associative_reduce": "a TPU kernel reduces only by sums, maxima and minima",
+}
+
 
 class OutsideSubset(CompileError):
     """A kernel does something that has no lowering to a TPU."""
@@ -29,8 +38,8 @@ def check(program: Program) -> None:
 
 
 def _objection(op: Op) -> str | None:
-    if op.name == "atomic":
-        return "a TPU has no atomics: let one program own each element, and add in a loop"
+    if op.name in _MISSING:
+        return _MISSING[op.name]
     for value in (*op.operands, *op.results):
         if value.dtype is dtypes.float16:
             return "a TPU has no float16: use bfloat16 or float32"

@@ -32,6 +32,8 @@ _FLOAT_FUNCTIONS = {
     "round_even": "rintf",
     "fma": "fmaf",
     **{name: f"{name}f" for name in ("exp", "log", "log2", "sqrt", "pow", "tanh", "erf", "floor", "ceil")},
+    "log1p": "log1pf",
+    "expm1": "expm1f",
 }
 
 

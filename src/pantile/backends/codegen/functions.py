@@ -1,6 +1,6 @@
 """Functions of one float in plain C++, for a dialect whose compiler comes with no mathematical library.
 
-They need only `expf`, `fast_exp2` and rounding. The polynomials are least-squares fits on Chebyshev nodes.
+They need only `expf`, `logf`, `fast_exp2` and rounding. The polynomials are least-squares fits on Chebyshev nodes.
 """
 
 from __future__ import annotations
@@ -46,6 +46,16 @@ LIBRARY = {
   float q = 0.0144681223f + t * (-0.00287294085f + t * (0.000401984667f + t * -2.82561541e-05f));
   float large = 1 - fast_exp2(-2.66841674f + t * (-3.80722523f + t * (-1.21634829f + t * (-0.059952762f + t * q))));
   return with_sign(a < 1 ? small : large, x);
+}""",
+    # What rounding took from 1 + x is put back by the logarithm's slope there.
+    "own_log1p": """DEVICE float own_log1p(float x) {
+  float sum = 1 + x, lost = x - (sum - 1), plain = logf(sum);
+  return sum == 1 ? x : lost != 0 && x < 0x1p24f ? plain + lost * fast_reciprocal(sum) : plain;
+}""",
+    "own_expm1": """DEVICE float own_expm1(float x) {
+  float p = 1 / 720.f + x * (1 / 5040.f + x * (1 / 40320.f + x * (1 / 362880.f)));
+  float small = x * (1 + x * (0.5f + x * (1 / 6.f + x * (1 / 24.f + x * (1 / 120.f + x * p)))));
+  return fabsf(x) < 0.7f ? small : expf(x) - 1;
 }""",
     # The exponent multiplies the logarithm's error, so that is taken in double precision, from the series of atanh.
     "exact_log2": """DEVICE double exact_log2(float x) {

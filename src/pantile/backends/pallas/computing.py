@@ -15,6 +15,8 @@ from pantile.ir.dtypes import bool_, float32
 _VECTOR_ONLY = {
     **{name: f"jnp.{name}({{}})" for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh")},
     **{name: f"lax.{name}({{}})" for name in ("rsqrt", "erf", "floor", "ceil")},
+    "log1p": "jnp.log1p({})",
+    "expm1": "expm1({})",
     "fast_tanh": "jnp.tanh({})",
     "round_even": "jnp.round({})",
     "pow": "jnp.power({}, {})",
@@ -105,7 +107,8 @@ def _reduce(out: Writer, op: Op) -> str:
 
 def _scan(out: Writer, op: Op) -> str:
     reverse = ", reverse=True" * op.attrs["reverse"]
-    return f"scan(jnp.{op.attrs['kind']}, {out.typed(op.operands[0])}, {_axis(op)}{reverse})"
+    name = {"add": "add", "mul": "multiply"}[op.attrs["kind"]]
+    return f"scan(jnp.{name}, {out.typed(op.operands[0])}, {_axis(op)}{reverse})"
 
 
 def _dot(out: Writer, op: Op) -> str:

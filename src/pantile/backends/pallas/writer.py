@@ -19,8 +19,8 @@ from pantile.ir.dtypes import bool_, float32, int32
 from pantile.ir.names import Names
 
 HELPERS = (
-    *("Outbox", "branch", "check", "cut", "dot", "extract", "floor_divide", "floor_mod", "launch", "loop", "merge"),
-    *("mul_high", "now", "pad", "repeat", "scalar", "scan", "show", "to_integer", "turn", "unpad", "when"),
+    *("Outbox", "branch", "check", "cut", "dot", "expm1", "extract", "floor_divide", "floor_mod", "launch", "loop"),
+    *("merge", "mul_high", "now", "pad", "repeat", "scalar", "scan", "show", "to_integer", "turn", "unpad", "when"),
 )
 """What generated code may import from the prelude."""
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from pantile.ir.core import Value
 from pantile.ir.flow import Flow
+from pantile.ir.ops import along
 from pantile.ir.program import Program
+
+_COMPUTING = ("dot", "reduce", "scan", *along.NAMES)
 
 
 class Dependence:
@@ -18,7 +21,7 @@ class Dependence:
     def __init__(self, program: Program) -> None:
         self._flow, self._ops = Flow(program.body), list(program.body.walk())
         written = {name for name, tensor in program.tensors.items() if tensor.writable}
-        data = (op for op in self._ops if op.name in ("dot", "reduce", "scan") or op.attrs.get("tensor") in written)
+        data = (op for op in self._ops if op.name in _COMPUTING or op.attrs.get("tensor") in written)
         self.on_data = self._flow.after(data)
         tiles = (op for op in self._ops if not op.blocks and any(result.shape for result in op.results))
         self.on_tiles = self.on_data | self._flow.after(tiles)

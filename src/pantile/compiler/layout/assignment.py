@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from pantile.compiler.analysis.views import rematerialisable
+from pantile.compiler.layout.along import sorted_layout
 from pantile.compiler.layout.blocked import blocked, coalesced
 from pantile.compiler.options import Options
 from pantile.compiler.tile.masks import accessed
@@ -21,11 +22,13 @@ from pantile.ir.core import Op, Value
 from pantile.ir.errors import CompileError
 from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout
-from pantile.ir.ops import OPS
+from pantile.ir.ops import OPS, along
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, users
 
 Rule = Callable[[Layout], Layout | None]
+
+_IN_OWN_LAYOUT = ("reduce", *along.NAMES)  # ops that take even a rematerialisable operand as it lies
 
 
 def assign_layouts(program: Program, options: Options) -> bool:
@@ -35,7 +38,8 @@ def assign_layouts(program: Program, options: Options) -> bool:
             value.type = replace(value.type, layout=layout)
     for op in program.body.walk():
         for value in (*op.results, *op.operands):
-            if (value not in free or op.name in ("store", "reduce")) and value.type.layout.count > limits.ELEMENTS:
+            is_held = value not in free or op.name in ("store", *_IN_OWN_LAYOUT)
+            if is_held and value.type.layout.count > limits.ELEMENTS:
                 raise CompileError(
                     f"a {list(value.shape)} tile gives each thread {value.type.layout.count} elements, and the limit "
                     f"is {limits.ELEMENTS}: use smaller tiles or more warps, or step over the dimension",
@@ -48,7 +52,7 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
     edges: dict[Value, list[tuple[Value, Rule]]] = defaultdict(list)
     for op in program.body.walk():
         for source, target, rule in _edges(op):
-            passes_on = source not in free or op.name == "reduce"  # which asks for its operand's own layout
+            passes_on = source not in free or op.name in _IN_OWN_LAYOUT
             if source.shape and target.shape and passes_on and target not in free:
                 edges[source].append((target, rule))
     layouts: dict[Value, Layout] = {}
@@ -116,6 +120,17 @@ def _edges(op: Op) -> list[tuple[Value, Value, Rule]]:
     match op.name:
         case "reduce":
             return both(op.operands[0], op.result)[:1]
+        case "associative_reduce":
+            first, *others = along.members(op)
+            totals = [both(x, result)[0] for x in (first, *others) for result in op.results]
+            return [*totals, *(edge for x in others for edge in both(first, x))]
+        case "sort":
+            rule = partial(sorted_layout, axis=op.attrs["axis"], kept=op.results[0].shape[op.attrs["axis"]])
+            return [(op.operands[0], result, rule) for result in op.results]
+        case "take_along_axis":
+            return both(op.result, op.operands[1])
+        case "histogram":
+            return []
         case "dot":
             return [edge for acc in op.operands[2:] for edge in both(op.result, acc)]
         case "store":

@@ -129,14 +129,3 @@ def split_threads(factors: Sequence[Factor], at: int) -> list[Factor]:
                 continue
         result.append(factor)
     return result
-
-
-def scan_exchanges(layout: Layout, axis: int, warp: int) -> dict[Factor, tuple[Layout, Layout]]:
-    """For each factor of warps along a scan's axis: how threads publish their totals, and read those of the others."""
-    digits, held = split_threads([f for _, _, f in layout.digits(over_threads=True)], warp), registers(layout.count, 1)
-    found = {}
-    for factor in split_threads(layout.axes[axis], warp):
-        if factor.over_threads and factor.stride >= warp:
-            rest, gathered = [each for each in digits if each != factor], registers(factor.size, layout.count)
-            found[factor] = Layout.of(rest, [factor], [held]), Layout.of(rest, [gathered], [held])
-    return found

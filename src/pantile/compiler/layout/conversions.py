@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from pantile.compiler.analysis.views import rematerialisable
 from pantile.compiler.layout import blocked, swizzles
-from pantile.compiler.layout.blocked import along, free_conversion, registers_within, scan_exchanges, split_threads
+from pantile.compiler.layout.blocked import along, free_conversion, registers_within, split_threads
 from pantile.compiler.options import Options
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
@@ -163,11 +163,6 @@ class Converter:
         if natural != op.result.type.layout:
             self.convert(*self.giving(op, natural))
         return natural != op.result.type.layout
-
-    def _scan(self, op: Op, wanted: list[Layout | None]) -> bool:
-        pairs = scan_exchanges(op.result.type.layout, op.attrs["axis"], self.target.warp_size).values()
-        op.attrs["scratch"] = tuple(swizzles.exchange(op.result.dtype, *pair, self.target) for pair in pairs)
-        return False
 
     def _atomic(self, op: Op, wanted: list[Layout | None]) -> bool:
         """Only the first thread that holds an element makes the access, and tells the others what it found."""

@@ -7,7 +7,20 @@ from dataclasses import replace
 from itertools import takewhile
 
 from pantile.compiler import allocation
-from pantile.compiler.lower import atomics, barriers, memory, mma, printing, reduce, rings, stores, tiles  # noqa: F401
+from pantile.compiler.lower import (  # noqa: F401  # noqa: F401
+    atomics,
+    barriers,
+    gathers,
+    memory,
+    mma,
+    printing,
+    reduce,
+    rings,
+    scans,
+    sorts,
+    stores,
+    tiles,
+)
 from pantile.compiler.lower.grid import Position, each_program
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads

@@ -183,7 +183,7 @@ class _Pass:
         if op.blocks or op.name in ("store", "atomic", "write_shared"):
             return True
         is_tile_op = op.results and any(value.shape for value in (*op.operands, *op.results))
-        return bool(is_tile_op) and op.name not in ("dot", "convert_layout") and op.result not in self.free
+        return bool(is_tile_op) and op.name not in ("dot", "convert_layout") and op.results[0] not in self.free
 
     def needs_rest(self, op: Op) -> bool:
         """Whether dots must end before some control flow. They may run past a branch with rings that are its own."""

@@ -11,6 +11,7 @@ import math
 from pantile.compiler.analysis.views import merges_rows
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
+from pantile.ir.ops import along
 from pantile.ir.ops.tile import identity
 from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, blocks, substitute
@@ -93,6 +94,10 @@ class _Masker:
             op.operands[0] = self.fill(x, identity(op.attrs["kind"], x.dtype), _cuts(x, op.attrs["axis"]))
             if x.op is None or x.op.name != "broadcast":
                 self.masked[x] = op.operands[0]
+        elif op.name == "histogram":
+            op.operands[0] = self.fill(op.operands[0], -1, _cuts(op.operands[0]))
+        elif op.name in along.NAMES:  # they have no identity to fill with, and take the extent instead
+            _attach(op, _cuts(op.operands[0], op.attrs["axis"]))
         elif op.name == "dot":
             a, b = op.operands[:2]
             for _, extent in sorted(_cuts(a, 1) | _cuts(b, 0), key=lambda cut: cut[0]):

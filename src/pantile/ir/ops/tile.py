@@ -244,12 +244,12 @@ def reduce(op: Op) -> None:
 def identity(kind: str, dtype: DType) -> float:
     """The value that a reduction ignores."""
     low, high = (-np.inf, np.inf) if dtype.is_float else limits(dtype)
-    return {"add": 0, "maximum": low, "minimum": high}[kind]
+    return {"add": 0, "mul": 1, "maximum": low, "minimum": high}[kind]
 
 
 def _working_dtype(op: Op) -> Any:
-    """Floats are summed in float64, so that the meaning favours no order of summation."""
-    return np.float64 if op.result.dtype.is_float and op.attrs["kind"] == "add" else op.result.dtype.numpy
+    """Floats are summed and multiplied in float64, so that the meaning favours no order."""
+    return np.float64 if op.result.dtype.is_float and op.attrs["kind"] in ("add", "mul") else op.result.dtype.numpy
 
 
 @reduce.meaning
@@ -262,7 +262,7 @@ def _reduce(op: Op, shape: Shape, x: Array) -> Any:
 
 @declare("tile", Effect.NONE, kind=str, axis=int, reverse=bool)
 def scan(op: Op) -> None:
-    """The inclusive running `kind` (as for `reduce`) along `axis`, from the last live element if `reverse`."""
+    """The inclusive running `kind` ("add", "mul") along `axis`, from the last live element if `reverse`."""
     require(op, op.result.type == op.operands[0].type and not op.result.dtype.is_narrow, "a 32-bit or 64-bit operand")
 
 
@@ -270,7 +270,8 @@ def scan(op: Op) -> None:
 def _scan(op: Op, shape: Shape, x: Array) -> Any:
     axis = op.attrs["axis"]
     order = (slice(None),) * axis + (slice(None, None, -1 if op.attrs["reverse"] else 1),)
-    return getattr(np, op.attrs["kind"]).accumulate(x[order], axis, _working_dtype(op))[order].astype(x.dtype)
+    accumulate = np.cumprod if op.attrs["kind"] == "mul" else np.cumsum
+    return accumulate(x[order], axis, _working_dtype(op))[order].astype(x.dtype)
 
 
 @declare("tile", Effect.NONE, precision=str | None)

@@ -9,7 +9,7 @@ from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS
 from pantile.ir.scheduled import Vectors
 
-_BROADCASTING = ("broadcast", "mask", "predicated", "scan", "load", "atomic")
+_BROADCASTING = ("broadcast", "mask", "predicated", "scan", "associative_scan", "load", "atomic")
 
 
 def operand_layouts(op: Op) -> list[Layout | None]:
@@ -28,6 +28,10 @@ def operand_layouts(op: Op) -> list[Layout | None]:
             sliced = not is_view(b)
             left = None if is_view(a) or "inner" in op.attrs else mma.a if sliced else mma.a_whole
             wanted = [left, mma.b if sliced else None, mma.c]
+        case "take_along_axis":
+            wanted = [None, layout, None]
+        case "associative_reduce":
+            wanted = _broadcast(op, op.operands[0].type.layout)
         case "store" | "async_store":
             wanted = _broadcast(op, op.operands[len(op.attrs["index"])].type.layout)
         case "async_copy" if isinstance(copy := op.attrs["ring"].copy, Vectors):

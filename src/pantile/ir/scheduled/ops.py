@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from pantile.ir.core import Op, Type
 from pantile.ir.dtypes import int32
-from pantile.ir.ops import tile
+from pantile.ir.ops import along, tile
 from pantile.ir.ops.elementwise import broadcasts
 from pantile.ir.ops.registry import Effect, declare, declare_statement, require
 from pantile.ir.program import Buffer
@@ -34,6 +34,11 @@ tile.load.attributes |= {"ring": Ring | None, "pieces": int | None}
 tile.atomic.attributes |= {"vector": int | None, "window": Window | None}
 tile.dot.attributes |= {"mma": Mma | None, "inner": range | None}
 tile.scan.attributes |= {"scratch": tuple | None}
+along.associative_scan.attributes |= {"scratch": tuple | None}
+along.associative_reduce.attributes |= {"scratch": tuple | None}
+along.take_along_axis.attributes |= {"scratch": Storage | None}
+along.histogram.attributes |= {"scratch": Storage | None}
+along.sort.attributes |= {"indexed": bool | None, "buffer": Buffer | None}
 
 
 @declare("scheduled", Effect.NESTED | Effect.ORDERED, roles=tuple)

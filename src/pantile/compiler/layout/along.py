@@ -1,0 +1,170 @@
+"""The layouts in which sorts, scans, gathers and histograms work, and the shared memory that they go through."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from pantile.compiler.analysis.views import rematerialisable
+from pantile.compiler.layout import swizzles
+from pantile.compiler.layout.blocked import blocked, split_threads
+from pantile.compiler.options import Options
+from pantile.compiler.tile.sorts import power_of_two
+from pantile.ir.core import Op, Value
+from pantile.ir.dtypes import DType, int32, int64
+from pantile.ir.layout import Factor, Layout, registers, threads
+from pantile.ir.ops import along
+from pantile.ir.program import Buffer, Program
+from pantile.ir.rewrite import Rewriter, blocks, like
+from pantile.ir.shared_tile import SharedTile
+
+_SORT_BYTES = 32 * 1024  # what the warps of a sort exchange at once, if each thread still moves whole vectors
+_FEW_WARPS = 4  # whose totals each thread scans by itself; more are dealt out to lanes
+
+
+@dataclass(frozen=True)
+class Level:
+    """One digit of a scan's axis.
+
+    Attributes:
+        items: The layout of the totals over all lower digits.
+        gathered: That of the same, once the digit lies within each warp.
+        digit: Where it then lies.
+        warps: Where it lay before, if that was across warps.
+        totals: The layout of the totals over this digit too.
+    """
+
+    items: Layout
+    gathered: Layout
+    digit: Factor
+    warps: Factor | None
+    totals: Layout
+
+
+def levels(layout: Layout, axis: int, warp: int) -> list[Level]:
+    """The digits of an axis, least significant first."""
+    found, lanes = [], threads(1, 1)
+    while factors := split_threads(layout.axes[axis], warp):
+        (digit, *rest), warps = factors, None
+        if digit.over_threads and digit.stride >= warp:
+            dealt = digit.size > _FEW_WARPS and lanes.size % digit.size == 0
+            digit, warps = threads(digit.size, lanes.stride) if dealt else registers(digit.size, 0), digit
+        elif digit.over_threads:
+            lanes = digit
+        gathered = layout.with_axis(axis, [digit, *rest]) if warps else layout
+        found.append(Level(layout, gathered, digit, warps, layout.with_axis(axis, rest)))
+        layout = found[-1].totals
+    return found
+
+
+def splits_lanes_evenly(layout: Layout, axis: int, warp: int) -> bool:
+    """Whether each factor of threads along an axis is whole warps, or bits of the lane number."""
+    factors = [factor for factor in split_threads(layout.axes[axis], warp) if factor.over_threads]
+    return all(factor.stride % warp == 0 or warp % (factor.size * factor.stride) == 0 for factor in factors)
+
+
+def sorting_threads(layout: Layout, axis: int) -> Factor | None:
+    """The threads that share an axis, if a bitonic network can number them by bits."""
+    factor, *more = [each for each in layout.axes[axis] if each.over_threads] or [threads(1, 1)]
+    return None if more or factor.size.bit_count() > 1 or factor.stride.bit_count() > 1 else factor
+
+
+def sorted_layout(layout: Layout, axis: int, kept: int) -> Layout | None:
+    """Where a sort leaves its first `kept` elements: neighbours are in one thread, since it compares them most."""
+    if (factor := sorting_threads(layout, axis)) is None:
+        return None
+    held = layout.shape[axis] // factor.size
+    held = held if kept == layout.shape[axis] else min(power_of_two(held), kept)
+    return layout.with_axis(axis, [registers(held, 0), threads(kept // held, factor.stride)])
+
+
+def key_dtypes(op: Op) -> tuple[DType, ...]:
+    """The words of a sort's keys, most significant first. A narrow element has room for its position in one."""
+    x = op.operands[0]
+    if x.dtype.bits > 32:
+        return (int64, int32) if op.attrs["indexed"] else (int64,)
+    if x.dtype.bits <= 16 and x.shape[op.attrs["axis"]] <= 1 << 15:
+        return (int32,)
+    return (int64,) if op.attrs["indexed"] or x.dtype.bits <= 16 else (int32,)
+
+
+def plan_axis_ops(program: Program, options: Options) -> bool:
+    if not any(op.name in _PLANS for op in program.body.walk()):
+        return False
+    planner = _Planner(Rewriter(program), options, rematerialisable(program))
+    for block in list(blocks(program.body)):
+        with planner.b.rewriting(block) as ops:
+            for op in ops:
+                planner.b.location = op.location
+                _PLANS.get(op.name, _Planner.keep)(planner, op)
+    return True
+
+
+@dataclass
+class _Planner:
+    b: Rewriter
+    options: Options
+    free: Collection[Value]
+
+    def keep(self, op: Op) -> None:
+        self.b.keep(op)
+
+    def _between(self, op: Op, tiles: Sequence[Value], taken: Layout, given: Layout) -> None:
+        """Appends an op that takes its first operands, `tiles`, in one layout and gives its results in another."""
+        for i, x in enumerate(tiles):
+            if x.type.layout != taken:
+                op.operands[i] = self.b.define("convert_layout", [x], like(x, taken)).result
+        self.b.keep(op)
+        for i, result in enumerate(op.results):
+            if result.type.layout != given:
+                op.results[i] = like(result, given)
+                op.results[i].op = op
+                self.b.define("convert_layout", [op.results[i]], result)
+
+    def _plain(self, x: Value, axis: int) -> Layout:
+        """A blocked layout over a power of two of threads."""
+        count = 1 << self.options.threads.bit_length() - 1
+        return blocked(x.shape, count, self.options.target.warp_size, axis, vector=4)
+
+    def scan(self, op: Op) -> None:
+        axis, target = op.attrs["axis"], self.options.target
+        tiles = along.members(op) if "combine" in op.attrs else op.operands[:1]
+        reduces = op.name == "associative_reduce"
+        layout = (min(tiles, key=self.free.__contains__) if reduces else op.results[0]).type.layout
+        if not splits_lanes_evenly(layout, axis, target.warp_size):
+            layout = self._plain(tiles[0], axis)
+        exchanges = [(each.items, each.gathered) for each in levels(layout, axis, target.warp_size) if each.warps]
+        op.attrs["scratch"] = tuple(swizzles.exchange(x.dtype, *pair, target) for pair in exchanges for x in tiles)
+        self._between(op, tiles, layout, layout.with_axis(axis, []) if reduces else layout)
+
+    def sort(self, op: Op) -> None:
+        x, axis = op.operands[0], op.attrs["axis"]
+        layout, plain = x.type.layout, self._plain(x, axis)
+        if sorting_threads(layout, axis) is None or layout.count > 2 * plain.count:
+            layout = plain
+        factor, given = sorting_threads(layout, axis), sorted_layout(layout, axis, op.results[0].shape[axis])
+        assert factor and given
+        if factor.size > 1 and factor.size * factor.stride > self.options.target.warp_size:
+            key_bytes = layout.holders * sum(dtype.bytes for dtype in key_dtypes(op))
+            keys = min(given.count, max(_SORT_BYTES // key_bytes // 4 * 4, 4))
+            op.attrs["buffer"] = Buffer("sort", math.ceil(keys / 4) * 4 * key_bytes, lifetime="scratch")
+        self._between(op, [x], layout, given)
+
+    def take_along_axis(self, op: Op) -> None:
+        x = op.operands[0]
+        inner = swizzles.tile_for(x.dtype, x.shape, [x.type.layout], self.options.target).inner
+        op.attrs["scratch"] = swizzles.scratch("gathered", SharedTile.plain(x.dtype, x.shape, inner))
+        self.b.keep(op)
+
+    def histogram(self, op: Op) -> None:
+        op.attrs["scratch"] = swizzles.scratch("histogram", SharedTile.plain(int32, op.result.shape, 0))
+        self.b.keep(op)
+
+
+_PLANS: dict[str, Callable[[_Planner, Op], None]] = {
+    **dict.fromkeys(("scan", "associative_scan", "associative_reduce"), _Planner.scan),
+    "sort": _Planner.sort,
+    "take_along_axis": _Planner.take_along_axis,
+    "histogram": _Planner.histogram,
+}

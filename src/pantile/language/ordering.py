@@ -1,0 +1,53 @@
+"""Sorting and counting a tile's elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pantile.ir import integers
+from pantile.ir.core import Type, Value
+from pantile.ir.dtypes import bool_, int32
+from pantile.language import origins, tiles
+from pantile.language.context import current, error, tile_level
+from pantile.language.gathering import as_positions
+from pantile.language.origins import Blame, origin_of, plain
+from pantile.language.tiles import Tile, as_tile, axis_of, static
+
+
+def sort(x: Tile, axis: int = -1, *, descending: bool = False) -> Tile:
+    """The live elements along an axis in stable order. NaN is the greatest, and the two zeros are equal."""
+    return _sorted("sort", x, axis, descending)[0]
+
+
+def argsort(x: Tile, axis: int = -1, *, descending: bool = False) -> Tile:
+    """The position in the tile, as int32, of each element of `sort`. Asking for both sorts once."""
+    return _sorted("argsort", x, axis, descending)[1]
+
+
+def _sorted(what: str, x: Any, axis: int, descending: bool) -> list[Tile]:
+    tile_level(what)
+    context, tile = current(), as_tile(x)
+    axis, descending = axis_of(tile, axis), bool(static(descending, "descending"))
+    context.note(origin_of(tile._axes[axis]), Blame.REDUCED, "this sort sees one tile of {}")
+
+    def make() -> Value:
+        types = [Type(dtype, plain(tile._axes)) for dtype in (tile.dtype, int32)]
+        _, indices = context.builder.op("sort", [tile._value], types, axis=axis, descending=descending).results
+        return integers.assume(indices, 0, tile.shape[axis] - 1)
+
+    op = context.builder.once(("sort", tile._value, axis, descending), make).op
+    assert op is not None
+    return [Tile(result, axes=tile._axes) for result in op.results]
+
+
+def histogram(x: Tile, bins: int) -> Tile:
+    """How many of a tile's live integers equal each of 0 to `bins - 1`, as int32. Others are not counted."""
+    tile_level("histogram")
+    tile = as_tile(x)
+    if static(bins, "the number of bins") < 1:
+        raise error(f"histogram needs at least one bin, got {bins}")
+    tile = tile.astype(int32) if tile.dtype is bool_ else tile
+    values = as_positions(tile if tile.ndim else tile[None], int(bins), "what histogram counts")
+    for axis in values._axes:
+        current().note(origin_of(axis), Blame.REDUCED, "this histogram counts one tile of {}")
+    return tiles.derived("histogram", [values], [origins.sized(bins)])
