@@ -30,7 +30,7 @@ def test_first_kernel():
 def test_attention():
     built = run("attention.py")["built"]
     assert "wgmma" in built.source
-    assert (built.resources.spill_bytes, built.resources.notices, built.notes) == (0, (), [])
+    assert (built.resources.spill_bytes, built.resources.notices, built.slow_paths) == (0, (), [])
 
 
 def test_geglu(capsys):

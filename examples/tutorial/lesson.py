@@ -154,4 +154,4 @@ def describe(kernel):
         loads.add(f"{int(bits[1]) // 8 if bits else 4}-byte{' asynchronous' if copy else ''}")
     facts.append(f"{', '.join(sorted(loads))} loads")
     facts += sorted(set(re.findall(r"\b[HQ]G?MMA\.\w+", code)))
-    return "\n    ".join(["; ".join(facts), *used.notices, *kernel.notes])
+    return "\n    ".join(["; ".join(facts), *used.notices, *kernel.slow_paths])

@@ -5,7 +5,7 @@ import pytest
 from tests.compiler.kernels import named, spec, specialised
 
 import pantile as pt
-from pantile.compiler.tile import atomics
+from pantile.compiler.scheduler.windows import worthwhile_windows
 from pantile.targets import find
 
 
@@ -124,7 +124,7 @@ def test_windows_are_advised_for_many_updates_of_a_small_target(count, bins, pay
     specs = spec(count, dtype=pt.int32), spec(count, dtype=pt.int32), spec(bins, dtype=pt.int32)
     program = specialised(scatter, specs, constants={"kind": "add"}).program
     assert named(program, "atomic")
-    advice = atomics.worthwhile_windows(program, {"n": count, "bins": bins}, find("sm_90a"))
+    advice = worthwhile_windows(program, {"n": count, "bins": bins}, find("sm_90a"))
     assert (advice.get("table", 0) >= bins) == pays
 
 

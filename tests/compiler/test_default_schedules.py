@@ -63,7 +63,7 @@ def test_gemms_side_by_side_are_scheduled_as_one():
     tile = {"m": 128, "n": 128, "k": 64}
     wanted = pt.Schedule(tile=tile, warps=8, stages=4, loader=True, cluster={"m": 2}, persistent=True, group=8)
     assert built.schedule == wanted
-    assert (built.resources.spill_bytes, built.resources.notices, built.notes) == (0, (), [])
+    assert (built.resources.spill_bytes, built.resources.notices, built.slow_paths) == (0, (), [])
 
 
 def test_that_schedule_is_right_on_an_odd_number_of_rows_of_tiles():

@@ -60,7 +60,7 @@ def run(schedule, stride=1, target="sm_90a", x=None):
 )
 def test_a_box_is_copied_in_and_out_and_never_read_by_threads(schedule, stride):
     kernel = run(schedule, stride)
-    assert kernel.notes == []
+    assert kernel.slow_paths == []
     assert "tma_store" in kernel.lowered and "store_matrix" in kernel.lowered
     assert not any(word in kernel.lowered for word in ("load_shared", "load_matrix", "load_global", "store_global"))
 
@@ -76,7 +76,7 @@ def test_sides_that_no_layout_splits_into():
 
 
 def test_a_stride_that_tma_cannot_take():
-    assert "stride that TMA cannot take" in run(box(4, 4, 4, warps=4), 9).notes[0]
+    assert "stride that TMA cannot take" in run(box(4, 4, 4, warps=4), 9).slow_paths[0]
 
 
 def test_a_box_whose_rows_are_not_the_last_axis():
@@ -103,7 +103,7 @@ def test_merged_rows_as_the_inner_dimension(target):
     with pt.simulate(target), observe() as launches:
         total = over_positions.using(Schedule(tile={"b": 2, "c": 64, "o": 64}, warps=4, stages=2))(x, y)
     np.testing.assert_array_equal(total, np.einsum("bhwc,bhwo->co", x.astype(np.float32), y.astype(np.float32)))
-    assert launches[0].notes == []
+    assert launches[0].slow_paths == []
 
 
 @pt.kernel("m n -> i j")
@@ -136,7 +136,7 @@ def test_joined_loads_fill_one_slot(size):
     table = random.permutation(30)[:21].astype(np.int32)
     kernel = paged_dot.using(pt.Schedule(stages=2, warps=4))
     built = kernel.compile(pages, table, b, target="sm_90a")
-    assert not any("concatenation" in note or "pages" in note for note in built.notes)
+    assert not any("concatenation" in note or "pages" in note for note in built.slow_paths)
     assert built.lowered.count("mbarrier_expect") == 2  # one for the pages, and one for b
     with pt.simulate("sm_90a"):
         np.testing.assert_array_equal(kernel(pages, table, b), pages[table].reshape(-1, size) @ b)

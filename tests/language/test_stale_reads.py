@@ -408,7 +408,7 @@ def test_an_unchanged_program_is_not_compiled_again():
     with pt.simulate("sm_90a"), observe() as launched:
         assert [kernel(ONE), kernel(ONE)] == [2, 2]
     assert launched[0] is launched[1]
-    assert "time.time cannot be watched" in launched[0].notes[0]
+    assert "time.time cannot be watched" in launched[0].slow_paths[0]
 
 
 def test_compile_time_objects_that_change_or_only_seem_equal():

@@ -70,7 +70,7 @@ def test_benchmarked_schedules(entry, benchmark):
     for kernel in kernels:
         assert_lean(kernel)
         mma_sync = uses_mma_sync(kernel)
-        notes = [note for note in kernel.notes if kernel.name != "paged_attention" or not re.search(PER_ITEM, note)]
+        notes = [note for note in kernel.slow_paths if kernel.name != "paged_attention" or not re.search(PER_ITEM, note)]
         if kernel.name in CROSSINGS:
             halves = len(kernel.program.tensors.keys() & {"written_rests", "dv_rests"})  # one more is stored
             crossings = [note for note in notes if "changes layout" in note][: CROSSINGS[kernel.name] + halves]
@@ -113,7 +113,7 @@ def assert_fits(entry, benchmark, name, spills=()):
         assert kernel.resources.notices == (), kernel
         assert kernel.resources.shared_bytes <= target.shared_bytes, kernel
         if any(op.operands[0].dtype is not pt.float32 for op in dots_of(kernel)):
-            assert not any("no matrix instruction" in note for note in kernel.notes), kernel
+            assert not any("no matrix instruction" in note for note in kernel.slow_paths), kernel
             assert re.search(matrix_instruction(target, kernel), kernel.assembly), kernel
             assert re.search(wide, kernel.assembly), kernel
     assert_loads_widely(kernels, wide)

@@ -74,7 +74,7 @@ def test_cards_of_one_kind_share_their_code():
     smaller = dataclasses.replace(target, multiprocessors=114)
     assert cache.key("text", Schedule(), target) == cache.key("text", Schedule(), smaller)
     readers = [name for name in hashed("cuda", "hip") if ".multiprocessors" in (ROOT / name).read_text()]
-    assert readers == ["compiler/scheduler.py"]
+    assert readers and all(name.startswith("compiler/scheduler/") for name in readers)
 
 
 def hashed(*vendors):
@@ -233,7 +233,7 @@ def test_the_default_folder(monkeypatch, tmp_path):
 
 def test_notes_name_the_line_where_the_kernel_is_now(tmp_path):
     source = """import pantile as pt
-@pt.kernel("m n, n m -> m n")
+@pt.kernel("m n, n m -> m n", schedule=pt.Schedule(tile={"m": 64, "n": 64}))
 def crossed(a, b, c):
     m, n = pt.tile("m n")
     c[m, n] = a[m, n] + b[n, m].T
@@ -241,7 +241,7 @@ def crossed(a, b, c):
     spec = pt.TensorSpec((256, 256), pt.float16)
     for name, blank in (("first.py", 0), ("moved.py", 10)):
         (tmp_path / name).write_text("\n" * blank + source)
-        (note,) = runpy.run_path(str(tmp_path / name))["crossed"].compile(spec, spec, target="sm_90a").notes
+        (note,) = runpy.run_path(str(tmp_path / name))["crossed"].compile(spec, spec, target="sm_90a").slow_paths
         assert f"{name}:{5 + blank}:" in note
 
 

@@ -265,7 +265,7 @@ def test_compile_gives_every_form_and_a_disk_hit_does_not_lower(monkeypatch):
     assert built.resources.registers > 0 and built.resources.spill_bytes == 0
     monkeypatch.setattr(compiler, "lower", lambda *args: pytest.fail("lowered again"))
     again = fresh().compile(pt.TensorSpec((99, 64), torch.float16), target="sm_90a")
-    assert again is not built and (again.source, again.notes) == (built.source, built.notes)
+    assert again is not built and (again.source, again.slow_paths) == (built.source, built.slow_paths)
 
 
 def test_a_kernel_runs_between_compiled_graphs():

@@ -132,7 +132,7 @@ def test_the_last_step_is_built_like_the_librarys_kernel(name):
     )
     assert ours.schedule.tile.items() <= theirs.schedule.tile.items()
     assert vars(ours.schedule) | {"tile": None} == vars(theirs.schedule) | {"tile": None}
-    assert (ours.resources.spill_bytes, ours.resources.notices, ours.notes) == (0, (), [])
+    assert (ours.resources.spill_bytes, ours.resources.notices, ours.slow_paths) == (0, (), [])
     assert ours.resources.shared_bytes == theirs.resources.shared_bytes
     assert instructions(ours) == instructions(theirs) != {}
 

@@ -18,12 +18,12 @@ from pantile.targets import Target
 
 if TYPE_CHECKING:
     from pantile.backends.device import Device
+    from pantile.compiler.scheduler import Scheduler, Trace
     from pantile.language.definition import Traced
 
 Code = TypeVar("Code")
 Sizes = Mapping[str, int]
 Scalars = Mapping[str, float]
-Trace = Callable[[Mapping[str, int]], Program]  # gives the program with some tiles
 
 
 class Specialised(Protocol):
@@ -62,11 +62,11 @@ class Backend(ABC, Generic[Code]):
         """One size for all tiles, if that is all the scheduling it needs. `trace` traces with such a size."""
         return None
 
-    def complete(self, schedule: Schedule, trace: Trace, sizes: Sizes, target: Target) -> Schedule:
-        """Fills in what the schedule leaves out."""
-        from pantile.compiler.scheduler import complete
+    def scheduler(self, given: Schedule, trace: Trace, target: Target) -> Scheduler:
+        """What fills in all that a schedule leaves out."""
+        from pantile.compiler.scheduler import scheduler
 
-        return complete(schedule, trace, sizes, target)
+        return scheduler(given, trace, target)
 
     def schedule(self, kernel: Specialised) -> Program:
         """The kernel with all that its schedule decides made explicit."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 _MAPPINGS = ("tile", "cluster", "split", "privatize")
 
@@ -15,7 +15,9 @@ _MAPPINGS = ("tile", "cluster", "split", "privatize")
 class Schedule:
     """Choices that change a kernel's speed, and never its result beyond rounding.
 
-    What is left out is chosen by the compiler. What a target lacks (clusters, a producer warp) is ignored there.
+    What is left out is chosen by the compiler, but a schedule that names every tile, the warps and the stages gets no
+    overlap, ping-pong, cluster, balance, split or privatization that it does not ask for. What a target lacks
+    (clusters, a producer warp) is ignored there.
 
     Attributes:
         tile: Elements in a span of each named dimension. They need not be powers of two.
@@ -43,8 +45,8 @@ class Schedule:
     stages: int | None = None
     loader: bool | None = None
     lockstep: bool = False
-    overlap: bool = False
-    turns: bool = False
+    overlap: bool | None = None
+    turns: bool | None = None
     cluster: Mapping[str, int] = field(default_factory=dict)
     persistent: bool | None = None
     balance: str | None = None
@@ -96,6 +98,14 @@ class Schedule:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Schedule, **self._given()), ()
+
+
+class Chosen(NamedTuple):
+    """A scheduler's answer. `reasons` says what was chosen and why. `ranking` gives the best candidates."""
+
+    schedule: Schedule
+    reasons: Callable[[], list[str]] = list
+    ranking: Callable[[], list[Schedule]] = list
 
 
 def _check_count(name: str, value: object) -> None:

@@ -12,7 +12,7 @@ from pantile.backends.device import Device
 from pantile.backends.protocol import Backend, Function
 from pantile.ir.printer import show
 from pantile.ir.program import Program
-from pantile.ir.schedule import Schedule
+from pantile.ir.schedule import Chosen, Schedule
 from pantile.targets import Target
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Compiled:
         self._sizes: Mapping[str, int] = sizes or {}
         self._backend = backends.find(target)
         self._entry: MachineCode | None = None
+        self._chosen: Chosen | None = None
         self._alternatives: dict[Schedule, Footprint] = {}  # the same call's footprints under other schedules
         self._codes: dict[Backend[Any], Any] = {}
 
@@ -105,6 +106,16 @@ class Compiled:
 
     @property
     def notes(self) -> list[str]:
+        """The `reasons`, each after "schedule: ", and then the `slow_paths`."""
+        return [*(f"schedule: {reason}" for reason in self.reasons), *self.slow_paths]
+
+    @property
+    def reasons(self) -> list[str]:
+        """What the scheduler chose and why, for the latest call that was given this program."""
+        return self._chosen.reasons() if self._chosen else []
+
+    @property
+    def slow_paths(self) -> list[str]:
         """The slow paths that the compiler took, each with the line that caused it."""
         # A stored entry says whether there are any. Its lines may be those of the same kernel in another place.
         notes = self.lowered_program.notes if self._entry is None or self._entry.notes else []

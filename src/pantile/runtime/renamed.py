@@ -65,7 +65,10 @@ _FLAGS = {"offset": "offsets", "softcap": "capped", "smoothing": "smoothed"}  # 
 
 
 def migrate(entry: dict[str, Any]) -> dict[str, Any]:
-    """A pattern stands for what the entry does not record. The traced program has changed, so it is not compared."""
+    """A pattern stands for what the entry does not record.
+
+    The traced program and the kernel's own schedule have changed, so neither is compared.
+    """
     family, old_name = entry["kernel"].split(".")[2], entry["kernel"].rpartition(".")[2]
     name = KERNELS.get(old_name, old_name)
     renamed, unknown = TENSORS.get(family, {}), dict.fromkeys(UNRECORDED.get(name, "").split(), _ANYTHING)
@@ -78,6 +81,7 @@ def migrate(entry: dict[str, Any]) -> dict[str, Any]:
         "sizes": entry["sizes"] | unknown,
         "tensors": {renamed.get(key, key): layout for key, layout in entry["tensors"].items()} | unknown,
         "constants": _constants(name, entry["constants"]) | unknown,
+        "default": None,
         "program": None,
     }
 

@@ -217,7 +217,7 @@ class Choice:
 
     def judge(self, entry: Entry) -> Schedule | str:
         """The entry's schedule, or why it does not apply."""
-        if entry["default"] != self.default._given():
+        if entry["default"] is not None and _switched_on(entry["default"]) != _switched_on(self.default._given()):
             return "the kernel's own schedule for this call has changed"
         try:
             schedule = self.default if entry["schedule"] is None else Schedule(**entry["schedule"])
@@ -231,6 +231,11 @@ class Choice:
         except Exception as error:  # whatever this schedule makes the kernel or the compiler raise, the default may not
             return "its schedule does not compile: " + str(error).partition("\n")[0]
         return schedule
+
+
+def _switched_on(schedule: Mapping[str, Any]) -> dict[str, Any]:
+    """Entries need not record an `overlap` or `turns` that is off."""
+    return {name: value for name, value in schedule.items() if value or name not in ("overlap", "turns")}
 
 
 def _in_bucket(tuned: object, top: int) -> bool:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pantile import backends
 from pantile.backends import simulation
@@ -17,15 +17,19 @@ from pantile.ir.dtypes import DType, int32, int64
 from pantile.ir.errors import CompileError
 from pantile.ir.printer import show
 from pantile.ir.program import ALIGNMENT, NARROW_LIMIT, Stride, TensorParam
-from pantile.ir.schedule import Schedule
+from pantile.ir.schedule import Chosen, Schedule
 from pantile.language.binding import Binding
 from pantile.language.context import whole_tile
 from pantile.language.definition import Definition, Traced
+from pantile.language.purity import is_pantiles
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.invariance import Findings, Judge, suspects
 from pantile.runtime.tables import freeze, remember
 from pantile.targets import Target
+
+if TYPE_CHECKING:
+    from pantile.compiler.scheduler import Scheduler
 
 LIMIT = 512
 """Specialisations that one kernel keeps in memory."""
@@ -68,7 +72,24 @@ class _Trace:
     def __init__(self, traced: Traced, own: Mapping[str, int]) -> None:
         self.traced, self.judge, self.suspects = traced, Judge(traced, own), suspects(traced, own)
         self.compiled: dict[Hashable, Compiled] = {}
-        self.completed: dict[Hashable, tuple[Schedule, Target]] = {}  # those that gave every tile
+        self.schedulers: dict[Hashable, tuple[Scheduler, Target]] = {}  # an entry keeps its target alive
+
+
+class _Trials(NamedTuple):
+    """Compiles the scheduler's candidates. The one that it takes is then compiled already."""
+
+    variant: Callable[[Schedule], Compiled]
+    in_library: bool
+
+    def fits(self, schedule: Schedule) -> bool:
+        return self.variant(schedule).footprint.blocks > 0
+
+    def spills(self, schedule: Schedule, likely: bool) -> int:
+        """An operator's kernels compile side by side later, and simulated ones never, so they seldom do here."""
+        compiled = self.variant(schedule)
+        if not likely and (self.in_library or simulation.active.get() is not None):
+            return 0
+        return compiled.resources.spill_bytes if compiled._backend.can_compile(compiled._gpu) else 0
 
 
 class Variants:
@@ -126,20 +147,29 @@ class Variants:
             remember(self._traces, key, [*(each for each in known if each not in fitting), new], LIMIT)
             return new
 
-        def choose(tiles: Mapping[str, int]) -> tuple[_Trace, Schedule]:
+        fixed_sizes = sizes if backend.fixes_sizes else {}
+
+        def variant(completed: Schedule, traced: _Trace | None = None) -> Compiled:
+            traced = traced or trace(completed.tile)
+            key = (completed, id(target), *fixed_sizes.items())  # the entry keeps its target alive
+            if key not in traced.compiled:
+                remember(traced.compiled, key, Compiled(traced.traced.program, completed, target, fixed_sizes), LIMIT)
+            return traced.compiled[key]
+
+        def choose(tiles: Mapping[str, int]) -> tuple[_Trace, Chosen]:
             """With these tiles added to the schedule's."""
             given = replace(wanted, tile={**tiles, **wanted.tile}) if tiles else wanted
             default = backend.default_tile(lambda size: trace(given.tile, size).traced)
             first, key = trace(given.tile, default), (given, id(target))
             if default is not None:
-                return first, Schedule(tile=first.traced.tiles)
+                return first, Chosen(Schedule(tile=first.traced.tiles))
             assert target is not None
-            if known := first.completed.get(key):
-                return first, known[0]
-            completed = backend.complete(given, lambda tiles: trace(tiles).traced.program, sizes, target)
-            if completed.tile == given.tile:  # the sizes matter only where a tile is left to choose
-                remember(first.completed, key, (completed, target), LIMIT)
-            return trace(completed.tile), completed
+            if key not in first.schedulers:
+                self._warn_of_strangers(schedule, first.traced, sizes)
+                made = backend.scheduler(given, lambda tiles: trace(tiles).traced, target)
+                remember(first.schedulers, key, (made, target), LIMIT)
+            found = first.schedulers[key][0](sizes, _Trials(variant, is_pantiles(self.definition.function)))
+            return trace(found.schedule.tile), found
 
         try:
             chosen, completed = choose({})
@@ -156,12 +186,11 @@ class Variants:
         chosen.judge.check(findings, sizes)
         if target is None or simulation.active.get() is not None:  # a GPU's launch counts for itself
             count_programs(chosen.traced.program, sizes)
-        fixed_sizes = sizes if backend.fixes_sizes else {}
-        variant = (completed, id(target), *fixed_sizes.items())  # the entry keeps its target alive
-        if variant not in chosen.compiled:
+        if target is None and not chosen.compiled:
             self._warn_of_strangers(schedule, chosen.traced, sizes)
-            remember(chosen.compiled, variant, Compiled(chosen.traced.program, completed, target, fixed_sizes), LIMIT)
-        return chosen.compiled[variant], chosen.traced.still_valid
+        compiled = variant(completed.schedule, chosen)
+        compiled._chosen = completed
+        return compiled, chosen.traced.still_valid
 
     def _examine(
         self,

@@ -50,12 +50,12 @@ _DESKTOP = _LASTING | Feature.SETMAXNREG  # its clusters have no multicast
 _SERVER = _DESKTOP | Feature.CLUSTERS
 
 
-def _chip(name: str, shared: int, sms: int, features: Feature, flops: float, bandwidth: float) -> Target:
+def _chip(name: str, shared: int, l2: int, sms: int, features: Feature, flops: float, bandwidth: float) -> Target:
     chip, mma = capability(name), MMA_SYNC_FP8 if capability(name) >= 89 else _MMA
     architecture = f"sm_{chip}" + "a" * (chip >= 90)
     target = Target(name, "cuda", architecture, 32, shared << 10, 65536, sms, features, mma, flops, bandwidth)
     adds = _VECTOR_ADDS if chip >= 90 else ((float16, 2),)
-    return replace(target, cp_async=_CP_ASYNC, tma=_TMA if chip >= 90 else None, vector_adds=adds)
+    return replace(target, l2_bytes=l2 << 20, cp_async=_CP_ASYNC, tma=_TMA if chip >= 90 else None, vector_adds=adds)
 
 
 def capability(name: str) -> int:
@@ -65,13 +65,13 @@ def capability(name: str) -> int:
 
 # The figures are those of the A100, A10, L40S, H100, B200, B300 and RTX 5090.
 TARGETS = (
-    _chip("sm_80", 163, 108, _AMPERE, 312e12, 2.039e12),
-    _chip("sm_86", 99, 72, _AMPERE, 125e12, 0.6e12),
-    _chip("sm_89", 99, 142, _AMPERE, 362e12, 0.864e12),
-    replace(_chip("sm_90a", 227, 132, _SERVER, 989e12, 3.35e12), async_mma=_WGMMA),
-    _chip("sm_100", 227, 148, _SERVER, 2250e12, 8e12),
-    _chip("sm_103", 227, 148, _SERVER, 2250e12, 8e12),
-    _chip("sm_120", 99, 170, _DESKTOP, 209.5e12, 1.792e12),
+    _chip("sm_80", 163, 40, 108, _AMPERE, 312e12, 2.039e12),
+    _chip("sm_86", 99, 6, 72, _AMPERE, 125e12, 0.6e12),
+    _chip("sm_89", 99, 96, 142, _AMPERE, 362e12, 0.864e12),
+    replace(_chip("sm_90a", 227, 50, 132, _SERVER, 989e12, 3.35e12), async_mma=_WGMMA),
+    _chip("sm_100", 227, 126, 148, _SERVER, 2250e12, 8e12),
+    _chip("sm_103", 227, 126, 148, _SERVER, 2250e12, 8e12),
+    _chip("sm_120", 99, 96, 170, _DESKTOP, 209.5e12, 1.792e12),
 )
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from pantile.targets.target import Target
 
@@ -61,19 +64,42 @@ class Footprint:
     blocks: int
 
 
-def occupancy(target: Target, block_threads: int, thread_registers: int, shared_bytes: int) -> Occupancy:
-    warps, room, allowed = -(-block_threads // target.warp_size), target.shared_bytes, {}
+class Capacity(NamedTuple):
+    """Of a multiprocessor. Its methods take numbers, or arrays of them."""
+
+    target: Target
+    warps: int
+    block_slots: int | None
+    thread_registers: int
+    register_granule: int
+    shared_bytes: int
+    reserved_bytes: int = 0  # of each block's shared memory
+    shared_granule: int = 1
+
+    def allowed(self, block_threads: Any, thread_registers: Any, shared_bytes: Any) -> dict[str, Any]:
+        """The blocks that each resource would leave room for on its own."""
+        lanes, granule = self.target.warp_size, self.register_granule
+        warps = -(-block_threads // lanes)
+        allotted = np.maximum(-(-thread_registers // granule), 1) * granule * lanes
+        shared = -(-(shared_bytes + self.reserved_bytes) // self.shared_granule) * self.shared_granule
+        return {
+            **({"block slots": self.block_slots} if self.block_slots else {}),
+            "warp slots": self.warps // warps,
+            "registers": _QUARTERS * (self.target.registers // (_QUARTERS * allotted)) // warps,
+            **({"shared memory": self.shared_bytes // np.maximum(shared, 1)} if np.any(shared) else {}),
+        }
+
+
+def capacity(target: Target) -> Capacity:
     if target.dialect == "cuda":
-        granule, (most_warps, allowed["block slots"]) = 8, _NVIDIA[target.name]
-        room += _RESERVED_BYTES
-        shared_bytes = -(-(shared_bytes + _RESERVED_BYTES) // _SHARED_GRANULE) * _SHARED_GRANULE
-    elif target.warp_size == 64:
-        granule, most_warps = 8, 32
-    else:
-        granule, most_warps, room = target.registers // 8192, 64, 128 << 10  # 16, or 24 in the larger register file
-    allotted = max(-(-thread_registers // granule), 1) * granule * target.warp_size
-    allowed["warp slots"] = most_warps // warps
-    allowed["registers"] = _QUARTERS * (target.registers // (_QUARTERS * allotted)) // warps
-    if shared_bytes:
-        allowed["shared memory"] = room // shared_bytes
-    return Occupancy(allowed, warps, most_warps)
+        room = target.shared_bytes + _RESERVED_BYTES
+        return Capacity(target, *_NVIDIA[target.name], 255, 8, room, _RESERVED_BYTES, _SHARED_GRANULE)
+    if target.warp_size == 64:  # half of the 512 registers serve only matrix instructions and spills
+        return Capacity(target, 32, None, 256, 8, target.shared_bytes)
+    return Capacity(target, 64, None, 256, target.registers // 8192, 128 << 10)  # 16, or 24 in the larger file
+
+
+def occupancy(target: Target, block_threads: int, thread_registers: int, shared_bytes: int) -> Occupancy:
+    room = capacity(target)
+    allowed = {name: int(each) for name, each in room.allowed(block_threads, thread_registers, shared_bytes).items()}
+    return Occupancy(allowed, -(-block_threads // target.warp_size), room.warps)

@@ -38,6 +38,7 @@ class Target:
     peak_bandwidth: float
     banks: Banks = field(default_factory=Banks)
     tick_nanoseconds: int = 1  # of the real-time counter
+    l2_bytes: int = 40 << 20  # or of the last cache before memory
     async_mma: tuple[AsyncMatrixInstruction, ...] = ()  # such as wgmma, and preferred to `mma`
     cp_async: ThreadCopy | None = None
     tma: BulkCopy | None = None

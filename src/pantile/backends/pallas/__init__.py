@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from pantile.backends.device import Device
 from pantile.backends.pallas.emitter import Pallas, emit
 from pantile.backends.pallas.specialise import specialise
-from pantile.backends.protocol import Backend, CpuFunction, Function, Specialised, Trace
+from pantile.backends.protocol import Backend, CpuFunction, Function, Specialised
+from pantile.compiler.scheduler import Scheduler, Trace, open_tiles
 from pantile.ir.program import Program
-from pantile.ir.schedule import Schedule
+from pantile.ir.schedule import Chosen, Schedule
 from pantile.targets import Target
 from pantile.tpu import subset
 
@@ -20,14 +20,13 @@ _TILE = 128  # the side of a matrix unit, and the lanes of a vector
 class PallasBackend(Backend[Pallas]):
     fixes_sizes = True
 
-    def complete(self, schedule: Schedule, trace: Trace, sizes: Mapping[str, int], target: Target) -> Schedule:
-        """Fills in the tiles and the stages, which are all that a TPU takes from a schedule."""
-        program = trace(schedule.tile)
+    def scheduler(self, given: Schedule, trace: Trace, target: Target) -> Scheduler:
+        """The tiles and the stages are all that a TPU takes from a schedule."""
+        program = trace(given.tile).program
         subset.check_level(program)
-        names = [axis.dim for axis in program.grid if axis.tile > 1]
-        names += [op.attrs["dim"] for op in program.body.walk() if op.name == "for" and op.attrs.get("dim")]
-        tiles = {**dict.fromkeys(names, _TILE), **schedule.tile}
-        return replace(schedule, tile=tiles, stages=min(schedule.stages or 2, 2))
+        tiles = {**dict.fromkeys(open_tiles(program), _TILE), **given.tile}
+        chosen = Chosen(replace(given, tile=tiles, stages=min(given.stages or 2, 2)))
+        return lambda sizes, trials: chosen
 
     def schedule(self, kernel: Specialised) -> Program:
         """The tile program with its sizes fixed, its masks explicit and its grid as a loop."""

@@ -7,9 +7,7 @@ value: a small one has several copies in its window, and one that outgrows it is
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 
 from pantile.compiler.layout.blocked import contiguous_axis
@@ -24,10 +22,6 @@ from pantile.ir.scheduled import Window
 from pantile.targets import Target
 
 _COMMUTING = ("add", "max", "min", "and", "or", "xor")
-_FEWEST_UPDATES = 1 << 16  # in a launch, below which global atomics cost less than starting and flushing windows
-_UPDATES_PER_FLUSHED = 4  # that an element must get in each block
-_COPIES_CELLS = 8192  # the most that a window spends on copies of a small tensor
-_GRANULE = 1024  # of a window's cells, so that similar sizes share a compile
 
 
 def privatizable(program: Program) -> dict[str, list[Op]]:
@@ -48,31 +42,6 @@ def privatizable(program: Program) -> dict[str, list[Op]]:
     found = {name: ops for name, ops in accesses.items() if all(map(is_unobserved, ops))}
     kinds = {name: {op.attrs["kind"] for op in ops} for name, ops in found.items()}
     return {name: ops for name, ops in found.items() if len(kinds[name]) == 1 and kinds[name] <= {*_COMMUTING}}
-
-
-def worthwhile_windows(program: Program, sizes: Mapping[str, int], target: Target) -> dict[str, int]:
-    """A `Schedule.privatize` for a traced program, if its blocks are persistent. Empty where it would not pay."""
-    found, room = {}, target.shared_bytes * 7 // 8
-    candidates = privatizable(program)
-    around = dict(program.body.nested()) if candidates else {}
-
-    def size(dim: str) -> int:
-        return int(dim) if dim.isdigit() else sizes.get(dim, 1)
-
-    def updates(op: Op) -> int:
-        stepped = [outer.attrs["dim"] for outer in around[op] if outer.attrs.get("dim")]
-        steps = math.prod(-(-size(dim) // program.tiles.get(dim, 1)) for dim in stepped)
-        return op.result.type.count * steps * math.prod(-(-size(axis.dim) // axis.tile) for axis in program.grid)
-
-    for name, ops in candidates.items():
-        tensor = program.tensors[name]
-        count = math.prod(map(size, tensor.dims))
-        wanted = max(count, min(count * target.warp_size, _COPIES_CELLS), 1)
-        cells = -(-wanted // _GRANULE) * _GRANULE
-        least = max(_FEWEST_UPDATES, _UPDATES_PER_FLUSHED * count * target.multiprocessors)
-        if sum(map(updates, ops)) >= least and (needed := cells * _cell_dtype(tensor.dtype).bytes) <= room:
-            found[name], room = cells, room - needed
-    return found
 
 
 def plan_atomics(program: Program, options: Options) -> bool:
@@ -97,13 +66,13 @@ def plan_atomics(program: Program, options: Options) -> bool:
     return True
 
 
-def _cell_dtype(dtype: DType) -> DType:
+def cell_dtype(dtype: DType) -> DType:
     return float32 if dtype.is_narrow else dtype
 
 
 def _window(program: Program, name: str, atomics: list[Op], cells: int, target: Target) -> Window:
     tensor, warp = program.tensors[name], target.warp_size
-    dtype = _cell_dtype(tensor.dtype)
+    dtype = cell_dtype(tensor.dtype)
     buffer = Buffer(f"{name}_window", (-(-cells // warp) + 1) * warp * dtype.bytes)
     window = Window(name, atomics[0].attrs["kind"], dtype, cells, buffer)
     axes = {op: contiguous_axis(op, tensor) for op in atomics}

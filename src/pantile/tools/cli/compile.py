@@ -109,7 +109,7 @@ def _facts(kernel: Compiled) -> dict[str, Any]:
     if not kernel._backend.makes_machine_code:
         return {"name": kernel.name, "schedule": repr(kernel.schedule), "buffer_bytes": code_of(kernel).buffer_bytes}
     launch = {"name": kernel.name, "schedule": repr(kernel.schedule), "threads": machine_code(kernel).launch.threads}
-    return {**launch, **asdict(kernel.resources), "notes": kernel.notes}
+    return {**launch, **asdict(kernel.resources), "notes": kernel.slow_paths, "reasons": kernel.reasons}
 
 
 def _show_pallas(kernels: Sequence[Compiled], with_source: bool) -> None:
@@ -122,7 +122,7 @@ def _show_pallas(kernels: Sequence[Compiled], with_source: bool) -> None:
 
 
 def show_kernels(kernels: Sequence[Compiled]) -> None:
-    """A row for each compiled kernel, then the slow paths that it took."""
+    """A row for each compiled kernel, then the reasons for its schedule and the slow paths that it took."""
     out, rows = console(), table("kernel", ">threads", ">registers", ">shared", ">spills", "schedule")
     facts = [_facts(kernel) for kernel in kernels]
     for fact in facts:
@@ -130,5 +130,7 @@ def show_kernels(kernels: Sequence[Compiled]) -> None:
         rows.add_row(fact["name"], *numbers, fact["schedule"].removeprefix("Schedule(").removesuffix(")"))
     out.print(rows if facts else "This call launches no kernel.")
     for fact in facts:
+        for reason in fact["reasons"]:
+            out.print(f"{fact['name']}: {reason}")
         for note in (*fact["notes"], *fact["notices"]):
             out.print(f"{fact['name']}: {note}", style="yellow")

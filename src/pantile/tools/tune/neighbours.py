@@ -1,4 +1,4 @@
-"""Candidates for a kernel that lists none: schedules one or two changes away from a known one."""
+"""Candidates for a kernel that lists none: the cost model's best, and those a change or two from a known one."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ from pantile.targets import Feature
 
 _MOST_THREADS = 1024
 _MOST_STAGES = 8
+
+
+def first_round(default: Compiled, sizes: Mapping[str, int]) -> list[Schedule]:
+    """`default` has just been chosen for this call."""
+    return [*(default._chosen.ranking() if default._chosen else ()), *neighbours(default, sizes)]
 
 
 def neighbours(known: Compiled, sizes: Mapping[str, int]) -> Iterator[Schedule]:

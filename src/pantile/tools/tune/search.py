@@ -16,7 +16,7 @@ from pantile.runtime.inspection import forget_plans
 from pantile.runtime.tuned import Choice, TuningError
 from pantile.tools.tune import store
 from pantile.tools.tune.builders import Builders, summary
-from pantile.tools.tune.neighbours import neighbours
+from pantile.tools.tune.neighbours import first_round, neighbours
 from pantile.tools.tune.recording import Recorded, Site
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Candidates:
         self._sources: set[object] = set()
         listed = choice.candidates()
         self.is_open = listed is None
-        self.enter(neighbours(self.default.compiled, choice.call.sizes) if listed is None else listed)
+        self.enter(first_round(self.default.compiled, choice.call.sizes) if listed is None else listed)
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self.rejected)

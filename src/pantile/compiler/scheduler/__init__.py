@@ -1,0 +1,81 @@
+"""Chooses what a schedule leaves out.
+
+`work` reads the traced program once, `space` lists the candidates, `demand` gives what a block of each takes, `cost`
+how long each takes over a call, and `search` picks the first that the compiler confirms. A schedule that names every
+tile, the warps and the stages needs none of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
+
+from pantile.ir.ops.tile import is_exact
+from pantile.ir.program import Program
+from pantile.ir.rewrite import slice_for
+from pantile.ir.schedule import Chosen, Schedule
+from pantile.targets import Target
+
+if TYPE_CHECKING:
+    from pantile.language.definition import Traced
+
+Trace = Callable[[Mapping[str, int]], "Traced"]
+"""Gives the kernel's program for some tiles, and takes any that are missing to be small."""
+
+
+class Trials(Protocol):
+    """What the compiler finds of a candidate. Both raise `CompileError` if it refuses one."""
+
+    def fits(self, schedule: Schedule) -> bool:
+        """Whether the allocator finds room in shared memory."""
+
+    def spills(self, schedule: Schedule, likely: bool) -> int:
+        """The bytes that the vendor's compiler spills. Unless that is `likely`, it may be taken to be none."""
+
+
+Scheduler = Callable[[Mapping[str, int], Trials], Chosen]
+"""Takes a call's sizes. One serves all the calls that share a trace."""
+
+
+def scheduler(given: Schedule, trace: Trace, target: Target) -> Scheduler:
+    program = trace(given.tile).program
+    free = [name for name in open_tiles(program) if name not in given.tile]
+    if program.level == "tile" and (free or not given.warps or not given.stages):
+        from pantile.compiler.scheduler.search import Search
+
+        return Search(given, free, trace, target).choose
+    dots = [op for op in program.body.walk() if op.name == "dot"]
+    loader = not all(map(is_exact, dots)) and target.has_tma if given.loader is None else given.loader
+    completed = replace(
+        given,
+        tile={**dict.fromkeys(free, program.threads or 1), **given.tile},
+        warps=given.warps or 4,
+        stages=given.stages or 1,
+        loader=loader,
+        persistent=loader and is_gemm(program) if given.persistent is None else given.persistent,
+        group=given.group or (8 if is_gemm(program) else 1),
+    )
+    return lambda sizes, trials: Chosen(completed)
+
+
+def open_tiles(program: Program) -> list[str]:
+    """The entries of `Schedule.tile` that size the grid's tiles and the loops' steps."""
+    stepped = [op.attrs["dim"] for op in program.body.walk() if op.name == "for" and op.attrs.get("dim")]
+    return [name for name in dict.fromkeys([*(axis.dim for axis in program.grid), *stepped]) if name in program.tiles]
+
+
+def is_gemm(program: Program) -> bool:
+    """Whether it has one `dot`, or sums several side by side in one loop, none with another's result as a factor."""
+    dots = [op for op in program.body.walk() if op.name == "dot"]
+    places = [around for op, around in program.body.nested() if op.name == "dot"]
+    if len(places) < 2:
+        return bool(places)
+    if len(set(places)) > 1 or not places[0] or not places[0][-1].attrs.get("pipelined"):
+        return False
+    (body,) = places[0][-1].blocks
+    if not {op.result.shape for op in dots} <= {value.shape for value in body.params[1:]}:
+        return False
+    factors = slice_for(body, [value for op in body.ops if op.name == "dot" for value in op.operands[:2]])
+    used = {value for op in (*factors, *dots) for value in op.operands[: 2 if op.name == "dot" else None]}
+    return not any(op.name == "dot" for op in factors) and not used.intersection(body.params[1:])

@@ -1,0 +1,205 @@
+"""The cost model: how long each candidate takes over a call.
+
+A wave of blocks takes about as long as the slowest of the units that they share, and of the chain of waits and
+instructions that one of them goes through.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from pantile.compiler.scheduler.demand import Demand
+from pantile.compiler.scheduler.rates import CLOCK, RATES, blend
+from pantile.compiler.scheduler.sizes import Numbers, count
+from pantile.compiler.scheduler.trips import Trips, trips
+from pantile.compiler.scheduler.work import Region, Work
+from pantile.ir.core import Op
+from pantile.ir.program import Stride
+from pantile.ir.schedule import Schedule
+from pantile.targets import Feature
+
+
+class Split(NamedTuple):
+    """Each candidate's loops over `dim` shared among so many blocks, each of which makes `partials` bytes."""
+
+    dim: str | None = None
+    parts: Numbers = 1
+    partials: Numbers = 0
+    in_cluster: bool = False
+
+
+class Estimate(NamedTuple):
+    """For each candidate. `limits` has the microseconds that each resource would take on its own."""
+
+    microseconds: Numbers
+    limits: dict[str, Numbers]
+    blocks: Numbers
+    persistent: Numbers
+    paired: Numbers
+
+
+class Call:
+    """What a call's sizes make of a kernel's loops and tensors, whatever the schedule."""
+
+    def __init__(self, work: Work, sizes: Mapping[str, int]) -> None:
+        self.sizes, probe = sizes, work.probe
+        self.trips: dict[Op, Trips] = {}
+        for loop in (region.loops[-1] for region in work.regions if region.loops):
+            origin = work.origins[loop.operands[0]]
+            self.trips[loop] = trips(loop, origin.axes, len(origin.loads), probe, sizes)
+        self.uneven = any(each.uneven for each in self.trips.values())
+        self.slope = next((each.slope for each in self.trips.values() if each.slope is not None), None)
+        self.bytes = {
+            name: x.dtype.bytes * math.prod(sizes[d] for d, step in zip(x.dims, x.strides) if step is not Stride.ZERO)
+            for name, x in probe.tensors.items()
+        }
+
+
+def pairing_axis(work: Work) -> int | None:
+    """The grid axis along which two blocks of a GEMM can share the loads of its right operand."""
+    grid = work.probe.grid
+    tiled = len(grid) > 1 and all(axis.tile > 1 or axis.dim in work.free for axis in grid[-2:]) and not grid[-2].extra
+    shared = (x for region in work.regions if region.pipelined for x in region.accesses if x.staged and x.boxed)
+    is_gemm = not any(dot.chained for region in work.regions if region.loops for dot in region.dots)
+    return len(grid) - 2 if tiled and is_gemm and any(len(grid) - 2 not in x.origin.axes for x in shared) else None
+
+
+def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estimate:
+    work, target, tiles, sizes = demand.work, demand.target, demand.space.tiles, call.sizes
+    grid, chips = work.probe.grid, target.multiprocessors
+    sides = [tiles[axis.dim] if axis.dim in work.free else axis.tile for axis in grid]
+    counts = [
+        np.maximum(-(-sizes[x.dim] // side) + (sizes[x.extra] if x.extra else 0), 1) for x, side in zip(grid, sides)
+    ]
+    blocks = math.prod(counts, start=np.ones(len(demand.space))) * split.parts
+    resident = np.maximum(demand.resident, 1)
+
+    axis, paired = pairing_axis(work), np.zeros(len(demand.space), bool)
+    if given.cluster:
+        axis = next((i for i, each in enumerate(grid) if given.cluster.get(each.dim, 1) > 1), None)
+        paired = demand.loader & (axis is not None)
+    elif axis is not None and target.has(Feature.CLUSTERS) and not split.in_cluster:
+        in_waves = (sides[axis] >= 128) & ((counts[axis] % 2 == 0) | (counts[axis] > 16))
+        paired = demand.loader & np.where(blocks > chips, in_waves, (counts[axis] == 2) & (sides[axis] >= 64))
+    if split.in_cluster:  # a cluster's blocks lie in one group of multiprocessors, which leaves some over
+        chips = np.where(split.parts > 2, (chips - split.parts) // split.parts * split.parts, chips)
+    persistent = demand.loader & (blocks > chips * resident) & (not call.uneven and not split.in_cluster)
+    persistent = persistent if given.persistent is None else np.full(len(demand.space), given.persistent)
+
+    steps = {loop: _steps(loop, each, demand, call, sides, split) for loop, each in call.trips.items()}
+    runs = {region: math.prod((steps[loop] for loop in region.loops), start=1.0) for region in work.regions}
+    busy = dict.fromkeys(("tensor cores", "instruction issue", "special functions", "shared memory"), 0.0)
+    chain, ahead = 0.0, persistent & demand.loader
+    for region, step in demand.steps.items():
+        for name, cycles in zip(busy, (step.tensor, step.issue, step.special, step.shared), strict=True):
+            busy[name] = busy[name] + runs[region] * cycles
+        hidden = ahead & all(x.staged for x in region.accesses if x.kind == "load") & (not region.loops)
+        chain = chain + runs[region] * (step.chain + step.wait * np.where(hidden, 0.5, 1))
+        if region.loops:
+            chain = chain + step.fill * runs[region] / np.maximum(steps[region.loops[-1]], 1) * ~ahead
+        else:
+            chain = chain + demand.cramped * step.chain
+    chain = chain + RATES.start * (demand.loader & ~persistent)
+    busy["starting blocks"] = RATES.dispatch * ~persistent
+    busy["loads from L2"], memory, contended = _traffic(demand, call, runs, blocks, resident, (axis, paired), split)
+    if split.dim:
+        summing = split.partials * 2 / RATES.copy
+        chain = chain + summing + RATES.cluster_sum * split.in_cluster
+        busy["loads from L2"] = busy["loads from L2"] + summing
+
+    bandwidth = RATES.memory * target.peak_bandwidth / 1e6 / CLOCK
+    units = blend(RATES.units, *busy.values())
+    pairs = np.where(persistent & (call.slope is not None), 2, 1)  # balanced programs run two by two
+
+    def wave(running: Numbers) -> Numbers:
+        each = np.ceil(running / chips)
+        drawn = memory / blocks * np.maximum(running / bandwidth, each / RATES.draw)
+        return blend(RATES.waits, chain * (running > 0), blend(RATES.units, each * units, drawn)) * pairs
+
+    full, rest = np.divmod(np.ceil(blocks / pairs), chips * resident)
+    whole, last = wave(chips * resident), wave(rest)
+    # Blocks that start whenever there is room drift apart, and so fill the gaps of a last wave.
+    drift = np.where(persistent | (full == 0), 0.0, np.minimum(full / 16 + (resident > 1) / 4, 0.75))
+    cycles = full * whole + last * (1 - drift) + drift * whole * rest / (chips * resident)
+    if call.slope is not None or call.uneven:  # the longest program may start last
+        cycles = cycles + np.where(pairs > 1, 0.0, 0.5 * np.where(full > 0, whole, last))
+    flushed = sum(call.bytes.get(name, 0) for name in demand.private) / 32 * RATES.atomic  # in each block
+    cycles = cycles + flushed * resident + RATES.contention * chips * resident * bool(demand.private)
+    cycles = np.maximum(cycles, contended) + RATES.launch + RATES.start * ahead
+    if split.dim and not split.in_cluster:
+        cycles = cycles + RATES.second_launch + 2 * blocks * split.partials / bandwidth
+
+    load, waves = np.ceil(blocks / chips), full + (rest > 0)
+    limits = {name: each * load / CLOCK for name, each in busy.items()}
+    limits |= {
+        "memory": memory / bandwidth / CLOCK,
+        "latency": waves * chain * pairs / CLOCK,
+        "atomics": contended / CLOCK,
+    }
+    return Estimate(cycles / CLOCK, limits, blocks, persistent, paired)
+
+
+def _steps(loop: Op, found: Trips, demand: Demand, call: Call, sides: list[Numbers], split: Split) -> Numbers:
+    probe, name = demand.work.probe, loop.attrs.get("dim")
+    if name is None:
+        return found.mean
+    length, slanted = found.mean * probe.tiles[name], found.slope is not None
+    for axis in demand.work.origins[loop.operands[0]].axes:  # a window, or a diagonal, is as much longer as the tile
+        length = length + (sides[axis] - probe.grid[axis].tile) * (0.5 if slanted else 1) * (not found.uneven)
+    length = np.clip(length, 1, max(call.sizes.get(name, 1 << 60), 1))
+    steps = length / demand.space.tiles[name] / (split.parts if name == split.dim else 1)
+    return np.maximum(steps + 0.25, 1) if slanted else np.ceil(steps)
+
+
+def _traffic(
+    demand: Demand,
+    call: Call,
+    runs: Mapping[Region, Numbers],
+    blocks: Numbers,
+    resident: Numbers,
+    multicast: tuple[int | None, Numbers],
+    split: Split,
+) -> tuple[Numbers, Numbers, Numbers]:
+    """A block's cycles of copying, the call's bytes to and from memory, and its cycles of atomics on one address."""
+    work, tiles, target = demand.work, demand.space.tiles, demand.target
+    inside = {name: _inside(call.sizes[name], tiles[name]) for name in tiles if name in call.sizes}
+    copies = contended = 0.0
+    passes: dict[tuple[str, bool], dict[tuple[Op, ...], tuple[Numbers, Numbers]]] = {}
+    accesses = ((region, access) for region in work.regions for access in region.accesses)
+    for (region, access), cycles in zip(accesses, demand.moved, strict=True):
+        live = math.prod((inside.get(name, 1) for size in access.shape for name in size.tiles), start=1.0)
+        padded = live + (1 - live) * np.where(
+            demand.loader & access.boxed & (access.kind == "load"), RATES.overhang, 0.3
+        )
+        shared = multicast[1] & (access.staged and multicast[0] not in access.origin.axes)
+        copies = copies + runs[region] * cycles * padded / (1 + shared)
+        asked = runs[region] * count(access.shape, tiles) * access.bytes * live
+        waste = 1 + RATES.page / np.maximum(demand.run_bytes(access), 8) * (2 if access.kind != "load" else 1)
+        found = passes.setdefault((access.tensor, access.kind == "load"), {})
+        before = found.get(region.loops[:1], (0.0, 1.0))
+        found[region.loops[:1]] = before[0] + asked, np.maximum(before[1], waste)
+        if access.kind == "atomic" and not access.gathered and access.tensor not in demand.private:
+            rivals = asked * blocks / max(call.bytes[access.tensor], 1)
+            contended = np.maximum(contended, RATES.contention * rivals)
+    again = sum(max(each.values(), key=_first)[0] for each in passes.values() if len(each) > 1)
+    missed = np.clip(
+        again * np.minimum(blocks, resident * target.multiprocessors) / target.l2_bytes / RATES.reuse - 1, 0, 1
+    )
+    memory = 0.0
+    for (tensor, _), each in passes.items():
+        for number, (asked, waste) in enumerate(each.values()):
+            memory = memory + np.minimum(asked * blocks, call.bytes[tensor]) * waste * (missed if number else 1)
+    return copies, memory, contended
+
+
+def _first(entry: tuple[Numbers, Numbers]) -> float:
+    return float(np.mean(entry[0]))
+
+
+def _inside(size: int, tile: Numbers) -> Numbers:
+    """The share of its tiles that a dimension fills."""
+    return max(size, 1) / (-(-max(size, 1) // tile) * tile)

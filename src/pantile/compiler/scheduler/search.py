@@ -1,0 +1,139 @@
+"""Ranks the candidates by the cost model, and takes the first that the compiler confirms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pantile.compiler.scheduler import Trace, Trials
+from pantile.compiler.scheduler.cost import Call, Estimate, Split, estimate
+from pantile.compiler.scheduler.demand import Demand
+from pantile.compiler.scheduler.reasons import explain
+from pantile.compiler.scheduler.sizes import Numbers
+from pantile.compiler.scheduler.space import LARGEST, candidates, largest
+from pantile.compiler.scheduler.splits import Splitter
+from pantile.compiler.scheduler.switches import may_overlap, schedule_of
+from pantile.compiler.scheduler.windows import worthwhile_windows
+from pantile.compiler.scheduler.work import Work
+from pantile.ir.errors import CompileError
+from pantile.ir.schedule import Chosen, Schedule
+from pantile.targets import Target
+
+_ATTEMPTS = 10
+_LIKELY = 0.85  # of a thread's registers, by the model: past this a spill is worth a compile to rule out
+_SHORTEST = 64  # no size shortens a tile below this, so that small calls share their compiles
+_RANKED = 24
+
+
+class Field(NamedTuple):
+    """All the candidates under one way of splitting."""
+
+    split: Split
+    estimate: Estimate
+
+
+class Search:
+    def __init__(self, given: Schedule, free: Sequence[str], trace: Trace, target: Target) -> None:
+        probe = trace(given.tile)
+        self.given, self.target, self._grains = given, target, probe.tiling.multiples
+        self.work = Work(probe.program, free, lambda tiles: trace({**given.tile, **tiles}).program)
+        self._dims = {name: probe.tiling.dims.get(name, set()) for name in free}
+        self._splitter = Splitter(self.work, given, target)
+        self._demands: dict[object, Demand] = {}
+
+    @cached_property
+    def _may_overlap(self) -> bool:
+        return self.target.has_async_mma and may_overlap(self.work)
+
+    def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
+        given, demand, call, fields = self._rank(sizes)
+        scores, passed = _scores(demand, fields), list[tuple[Schedule, str]]()
+        pressure, size = demand.spills, np.broadcast_to(largest(self.work, demand.space.tiles), len(demand.space))
+
+        def best() -> tuple[Field, int, Schedule]:
+            row, index = divmod(int(np.argmin(scores)), len(demand.space))
+            return fields[row], index, schedule_of(given, demand, call, *fields[row], index)
+
+        fallback, least = best(), None
+        for attempt in range(_ATTEMPTS):
+            _, index, schedule = found = best()
+            try:
+                if not trials.fits(schedule):
+                    why, worse = "does not fit in shared memory", demand.shared_bytes >= demand.shared_bytes[index]
+                elif spilled := trials.spills(schedule, pressure[index] > _LIKELY):
+                    why, worse = f"spills {spilled} bytes", pressure >= 0.95 * pressure[index]
+                    if least is None or spilled < least:
+                        fallback, least = found, spilled
+                else:
+                    fallback = found
+                    break
+            except CompileError as error:  # it may take only some tiles, such as small ones or powers of two
+                why = f"is refused: {error.message}"
+                same = np.all([each == each[index] for each in demand.space.tiles.values()], axis=0)
+                worse = same | (size >= size[index] / (1 + attempt // 3) if attempt else False)
+            passed.append((schedule, why))
+            if np.isinf(scores := np.where(worse, np.inf, scores)).all():
+                break
+        field, index, schedule = fallback
+        passed = [each for each in passed if each[0] != schedule]
+        reasons = partial(explain, given, schedule, demand, *field, index, len(fields), passed)
+        return Chosen(schedule, reasons, lambda: [*self._ranking(sizes)])
+
+    def _rank(self, sizes: Mapping[str, int]) -> tuple[Schedule, Demand, Call, list[Field]]:
+        given, work = self.given, self.work
+        if not given.privatize and given.persistent is not False and any(x.kind == "atomic" for x in work.accesses):
+            windows = worthwhile_windows(work.probe, sizes, self.target)
+            given = replace(given, privatize=windows, persistent=True) if windows else given
+        longest = {
+            name: max((sizes.get(dim, LARGEST) for dim in dims), default=LARGEST) for name, dims in self._dims.items()
+        }
+        reach = {
+            name: min(max(1 << max(size - 1, 0).bit_length(), _SHORTEST), LARGEST) for name, size in longest.items()
+        }
+        if (demand := self._demands.get(key := (given, *reach.values()))) is None:
+            space = candidates(work, given, reach, self._grains, self.target)
+            demand = Demand(work, space, given, self._may_overlap, self.target)
+            if 0 < len(kept := _contenders(demand)) < len(space):
+                demand = Demand(work, space[kept], given, self._may_overlap, self.target)
+            self._demands[key] = demand
+        call = Call(work, sizes)
+        whole = Field(Split(), estimate(demand, call, given, Split()))
+        splits = self._splitter.worth_trying(demand, call, whole.estimate)
+        fields = [Field(split, estimate(demand, call, given, split)) for split in splits]
+        return given, demand, call, fields if fields and given.split else [whole, *fields]
+
+    def _ranking(self, sizes: Mapping[str, int]) -> Iterator[Schedule]:
+        """The best of each tiling, and each with its best other split."""
+        given, demand, call, fields = self._rank(sizes)
+        seen: set[object] = set()
+        for place in np.argsort(_scores(demand, fields), axis=None, kind="stable"):
+            row, index = divmod(int(place), len(demand.space))
+            split = fields[row].split
+            key = (*(each[index] for each in demand.space.tiles.values()), split.dim, split.in_cluster)
+            if key not in seen:
+                seen.add(key)
+                yield schedule_of(given, demand, call, *fields[row], index)
+            if len(seen) == _RANKED:
+                return
+
+
+def _contenders(demand: Demand) -> Numbers:
+    """The candidates that fit. Of those with dots, only the quickest for each tiling and number of resident blocks."""
+    (kept,) = np.nonzero((demand.resident > 0) & (demand.spills <= 1))
+    if not demand.work.dots:
+        return kept
+    steps = [(16 if region.loops else 1 + demand.cramped, step) for region, step in demand.steps.items()]
+    length = sum(times * (step.chain + step.wait + step.tensor + step.issue) for times, step in steps) * demand.habit
+    kept = kept[np.argsort(length[kept], kind="stable")]
+    keys = np.array([each[kept] for each in (*demand.space.tiles.values(), np.minimum(demand.resident, 4))])
+    return np.sort(kept[np.unique(keys, axis=1, return_index=True)[1]]) if len(kept) else kept
+
+
+def _scores(demand: Demand, fields: Sequence[Field]) -> Numbers:
+    """Where no candidate should fit, the one that comes nearest is the best."""
+    excess = np.maximum(demand.spills, np.maximum(demand.shared_bytes / demand.target.shared_bytes, 1)) ** 8
+    return np.array([field.estimate.microseconds * demand.habit * excess for field in fields])

@@ -1,0 +1,149 @@
+"""How each candidate would spread a kernel's tiles over its threads, and which MMA each dot would get.
+
+It foretells, for all candidates at once, what `assign_layouts`, `swap_operands` and `select_instructions` do for one.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pantile.compiler.scheduler.rates import CLOCK, RATES
+from pantile.compiler.scheduler.sizes import Numbers, Shape, Size, count, squeezed
+from pantile.compiler.scheduler.space import Space
+from pantile.compiler.scheduler.work import Access, Dot, Region, Work
+from pantile.targets import Target
+
+
+class Product(NamedTuple):
+    """One dot of one block.
+
+    Attributes:
+        tensor: Cycles of the tensor cores.
+        instructions: Of a thread.
+        shared: Bytes of operands that are read from shared memory.
+        registers: Of a thread, for fragments of operands.
+        asynchronous, on_tensor_cores: Which kind of instruction it gets.
+        across: The warps, or warpgroups, that share a row of the result.
+    """
+
+    tensor: Numbers
+    instructions: Numbers
+    shared: Numbers
+    registers: Numbers
+    asynchronous: Numbers
+    on_tensor_cores: Numbers
+    across: Numbers
+    swapped: Numbers
+
+
+class Spread:
+    """`along` has the threads along each axis of the tile that anchors the others, and `lanes` those of one warp."""
+
+    def __init__(self, work: Work, space: Space, target: Target) -> None:
+        self.space, self.target, self.threads = space, target, space.warps * target.warp_size
+        self.along: dict[Size, Numbers] = {}
+        self.lanes: dict[Size, Numbers] = {}
+        self.vector: Numbers = 16
+        self._elements: dict[Shape, Numbers] = {}
+        self.products = {dot: self._product(dot, region) for region in work.regions for dot in region.dots}
+        for dot, product in self.products.items():
+            for axis, lanes, warps in ((dot.m, 8, space.warps // product.across), (dot.n, 4, product.across)):
+                self.lanes.setdefault(axis, lanes)
+                self.along.setdefault(axis, lanes * np.maximum(warps, 1))
+        tiles = dict.fromkeys(space.tiles, 64)
+        spans = [access for access in work.accesses if access.shape]
+        self._anchor = (
+            max(spans, key=lambda x: (count(x.shape, tiles), x.vector), default=None) if not work.dots else None
+        )
+        if self._anchor:
+            self._block(self._anchor)
+
+    def size(self, size: Size) -> Numbers:
+        return np.maximum(np.broadcast_to(size.at(self.space.tiles), len(self.space)), 1).astype(np.int64)
+
+    def elements(self, shape: Shape) -> Numbers:
+        """Of a tile, in one thread."""
+        if shape not in self._elements:
+            found = np.ceil(count(shape, self.space.tiles) / self.threads)
+            if all(size in self.along for size in shape) and (self._anchor or len(shape) == 1):
+                each = np.prod([np.ceil(self.size(size) / self.along[size]) for size in shape], axis=0)
+                found = np.maximum(found, each)
+            self._elements[shape] = found
+        return self._elements[shape]
+
+    def _block(self, anchor: Access) -> None:
+        inner = anchor.run or anchor.shape[-1]
+        others = [*anchor.shape]
+        others.remove(inner)
+        rows = np.maximum(count(tuple(others), self.space.tiles), 1).astype(np.int64)
+        widest, vector, most = self.threads // np.gcd(rows, self.space.warps), anchor.vector, np.zeros(len(self.space))
+        while vector:
+            run, used = np.gcd(vector, self.size(inner)), 1
+            along, lanes = {}, {}
+            for size in (inner, *reversed(others)):
+                length = np.gcd(self.size(size) // run, widest) if not along else self.size(size)
+                across = np.gcd(length, self.threads // used)
+                along[size], lanes[size] = across, np.clip(self.target.warp_size // used, 1, across)
+                used = used * across
+            better, most = used > most, np.maximum(used, most)
+            self.vector = np.where(better, run, self.vector)
+            self.along = {size: np.where(better, each, self.along.get(size, 1)) for size, each in along.items()}
+            self.lanes = {size: np.where(better, each, self.lanes.get(size, 1)) for size, each in lanes.items()}
+            vector //= 2
+
+    def _product(self, dot: Dot, region: Region) -> Product:
+        target, warps, (m, n, k) = self.target, self.space.warps, map(self.size, (dot.m, dot.n, dot.k))
+        native = next((each for each in target.mma if each.dtypes == dot.dtypes), None)
+        size = dot.dtypes[0].bytes if native or dot.exact else 2  # the others are widened
+        instruction = native or target.mma[0]
+        peak = target.peak_flops / 2e6 / CLOCK / target.multiprocessors * 2 / size
+        in_rows = any(x.chained for x in region.dots) or any(
+            x.shape == squeezed((dot.m, dot.n)) for x in region.exchanges
+        )
+        may_swap = not in_rows and dot.computed != (True, False)
+
+        # On FMAs.
+        each = m * n / self.threads
+        loads = 2 * np.sqrt(each) * k
+        found = Product(0.0, np.ceil(each) * k + loads / 4, loads * self.threads, 24 + each / 4, False, False, 1, False)
+        if dot.exact:
+            return found
+
+        def fits(rows: Numbers, columns: Numbers) -> Numbers:
+            return (rows % instruction.shape[0] == 0) & (columns % instruction.shape[1] == 0)
+
+        swapped = may_swap & ~fits(m, n)
+        rows, columns = np.where(swapped, n, m), np.where(swapped, m, n)
+        tall, wide = np.maximum(rows // instruction.shape[0], 1), np.maximum(columns // instruction.shape[1], 1)
+        square = 2 ** np.round(np.log2(np.maximum(warps * rows / columns, 1)) / 2).astype(np.int64)
+        down = np.gcd(tall, warps if in_rows else np.gcd(warps, square))
+        across = np.gcd(wide, warps // down)
+        down = np.gcd(tall, warps // across)
+        fragments = (rows / down * (not dot.computed[0]) + columns / across) * size  # bytes of a warp, for each k
+        work = m * n * k * np.maximum(warps, 4) / (down * across)
+        rate = RATES.warp_mma if target.has_async_mma else RATES.async_mma
+        issued = tall / down * wide / across * k / instruction.shape[2] + fragments * k / 512
+        registers = np.minimum(2 * instruction.shape[2], k) * fragments / 4 / target.warp_size
+        warp = Product(work / peak / rate, issued, fragments * k * warps, registers, False, True, across, swapped)
+        found = _select(fits(rows, columns) & (k % instruction.shape[2] == 0), warp, found)
+
+        for group in target.async_mma[:1]:
+            groups, height = warps * target.warp_size // group.threads, group.c.shape[0]
+            whole = (self.threads % group.threads == 0) & (k * size % 32 == 0)
+            for swapped in (True, False) if may_swap else (False,):
+                (rows, columns), computed = ((n, m), dot.computed[1]) if swapped else ((m, n), dot.computed[0])
+                across = np.maximum(groups // np.gcd(np.maximum(rows // height, 1), np.maximum(groups, 1)), 1)
+                read = rows / height * (columns + (not computed) * height * across) * k * size
+                issued = rows / height * across / np.maximum(groups, 1) * k * size / 32 * 2
+                made = Product(m * n * k / peak / RATES.async_mma, issued, read, 0, True, True, across, swapped)
+                usable = whole & (rows % height == 0) & (columns % (group.widths[0] * across) == 0)
+                if not swapped and dot.computed == (False, True):  # computed weights are better on the left
+                    usable = usable & ~(found.asynchronous & (m <= n))
+                found = _select(usable, made, found)
+        return found
+
+
+def _select(condition: Numbers, first: Product, second: Product) -> Product:
+    return Product(*(np.where(condition, a, b) for a, b in zip(first, second, strict=True)))

@@ -1,0 +1,57 @@
+"""Makes a `Schedule` of a candidate, with the fields that follow from it by rule."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pantile.compiler.scheduler.cost import Call, Estimate, Split, pairing_axis
+from pantile.compiler.scheduler.demand import Demand
+from pantile.compiler.scheduler.work import Work
+from pantile.ir import limits
+from pantile.ir.schedule import Schedule
+
+_BAND = 8  # rows of a GEMM's tiles
+
+
+def may_overlap(work: Work) -> bool:
+    """Whether a loop ends with a dot that only accumulates, and that needs the result of an earlier one."""
+    loops = [region.dots for region in work.regions if region.pipelined and len(region.dots) > 1]
+    return any(dots[-1].chained and not dots[-1].used for dots in loops)
+
+
+def schedule_of(given: Schedule, demand: Demand, call: Call, split: Split, found: Estimate, index: int) -> Schedule:
+    work, space, grid = demand.work, demand.space, demand.work.probe.grid
+    tile = {**{name: int(space.tiles[name][index]) for name in work.free}, **given.tile}
+    persistent, axis = bool(found.persistent[index]), pairing_axis(work)
+    parts = int(np.broadcast_to(split.parts, len(space))[index])
+    cluster = {grid[axis].dim: 2} if axis is not None and found.paired[index] else {}
+    if split.dim and parts > 1 and not split.in_cluster and parts <= 8:
+        cluster = cluster or {split.dim: 1}
+    return replace(
+        given,
+        tile=tile,
+        warps=int(space.warps[index]),
+        stages=int(space.stages[index]),
+        loader=bool(demand.loader[index]) if given.loader is None else given.loader,
+        overlap=bool(demand.overlap[index]) or None if given.overlap is None else given.overlap,
+        turns=bool(demand.turns[index]) or None if given.turns is None else given.turns,
+        cluster=given.cluster or cluster,
+        persistent=persistent,
+        balance=given.balance or (grid[call.slope].dim if persistent and call.slope is not None else None),
+        group=given.group or _group(demand, call),
+        split=given.split or ({split.dim: parts} if split.dim and parts > 1 else {}),
+    )
+
+
+def _group(demand: Demand, call: Call) -> int:
+    """Bands let L2 serve both operands of a GEMM. Scattered sums go down the columns, so that L2 holds their target."""
+    work, last = demand.work, len(demand.work.probe.grid) - 1
+    for access in work.accesses:
+        scatters = access.kind == "atomic" and access.gathered and access.tensor not in demand.private
+        in_columns = last > 0 and access.run is not None and access.run.tiles == (work.probe.grid[last].dim,)
+        if scatters and in_columns and call.bytes[access.tensor] > demand.target.l2_bytes / 3:
+            return limits.GROUP
+    loads = [x.origin.axes & {last - 1, last} for x in work.accesses if x.kind == "load" and len(x.shape) > 1]
+    return _BAND if {last - 1} in loads and {last} in loads else 1
