@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from manual import accuracy, chart, reference, speed, stages
+from manual import accuracy, chart, kernels, reference, speed, stages
 from manual.families import FAMILIES, summarise
 from manual.results import FILE, Results
 
@@ -42,7 +42,7 @@ def outdated(root: Path, results: Results) -> dict[Path, str]:
     """The right text of each file that lacks it. Raises ValueError if the pages or the results are not whole."""
     if results.errors is None:
         raise ValueError(f'{FILE} has no "errors": run tools/measure_errors.py, or take them back from git')
-    blocks, used = _blocks(results), Counter()
+    blocks, used = _blocks(results) | {"kernels": kernels.figures(root)}, Counter()
     texts = {
         path: _filled(path, path.read_text("utf-8"), blocks, used)
         for path in (root / "README.md", *sorted(root.glob("docs/*.md")))

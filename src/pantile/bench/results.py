@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -39,6 +40,8 @@ class Row:
         audits: For each graph that was audited and not refused: "passed", or why the audit did not finish.
         refused: The times of the implementations that the audit refused. They count for nothing.
         sitting: 0 if the run that began the file measured it, 1 for the first of `Report.resumed`, and so on.
+        schedule: For `--kernels`, the one that was timed.
+        tuned_seconds: For `--kernels --tune`, the time with the tuner's best, which is `tuned_schedule`.
     """
 
     operator: str
@@ -55,6 +58,9 @@ class Row:
     audits: dict[str, str] = field(default_factory=dict)
     refused: dict[str, float] = field(default_factory=dict)
     sitting: int = 0
+    schedule: str | None = None
+    tuned_seconds: float | None = None
+    tuned_schedule: str | None = None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -72,6 +78,11 @@ class Row:
     def ratio(self) -> float | None:
         """The fastest peer's time over ours: above 1, Pantile is faster."""
         return min(self.peers.values()) / self.seconds if self.seconds and self.peers else None
+
+    @property
+    def of_tuned(self) -> float | None:
+        """The speed of the default schedule, as a share of that of the tuner's best."""
+        return self.tuned_seconds / self.seconds if self.seconds and self.tuned_seconds else None
 
     @property
     def rate(self) -> float | None:
@@ -186,10 +197,10 @@ class Report:
         errors = [row.error for row in self.rows if not row.skipped] + [step.error for step in self.training]
         return bool(self.problems or self.roofs.problems) or any(errors)
 
-    def means(self) -> dict[str, Mean]:
+    def means(self, of: Callable[[Row], float | None] = lambda row: row.ratio) -> dict[str, Mean]:
         means = {}
         for group in dict.fromkeys(row.group for row in self.rows):
-            ratios = [row.ratio for row in self.rows if row.group == group]
+            ratios = [of(row) for row in self.rows if row.group == group]
             if known := [ratio for ratio in ratios if ratio]:
                 means[group] = Mean(statistics.geometric_mean(known), min(known), len(known), len(ratios) - len(known))
         return means

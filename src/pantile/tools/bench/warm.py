@@ -75,6 +75,10 @@ def warm(
         awaited[choice] -= 1
         if not awaited[choice]:
             yield choice, faults[choice]
-    # The workers tuned their kernels on a GPU that they shared. Tuning again on a quiet one is only fair to the peer.
+    forget_autotuning(cache)
+
+
+def forget_autotuning(cache: Path) -> None:
+    """Workers tune their kernels on a GPU that they share. Tuning again on a quiet one is only fair to the peer."""
     for verdict in (*cache.rglob("*.best_config"), *cache.rglob("*.autotune.json")):
         verdict.unlink()

@@ -32,6 +32,8 @@ from pantile.tools.cli.common import (
 from pantile.tools.pool import cores
 
 if TYPE_CHECKING:
+    from pantile.tools.bench.kernels.case import Case
+    from pantile.tools.bench.kernels.run import KernelRun
     from pantile.tools.bench.run import Run
     from pantile.tools.bench.selection import Choice
 
@@ -56,6 +58,10 @@ def bench(
     training: Annotated[bool, typer.Option("--training", help="Time a training step at Llama-3-8B's sizes.")] = False,
     decoding: Annotated[bool, typer.Option("--decoding", help="Time that model's decoding and first token.")] = False,
     jax: Annotated[bool, typer.Option("--jax", help="Time large operators inside jax.jit, beside PyTorch.")] = False,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Time plain kernels with no schedule. Arguments name some, or groups.")
+    ] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="Compare those kernels with the tuner's best too.")] = False,
     layers: Annotated[int, typer.Option(help="The layers of that model.")] = 4,
     tokens: Annotated[int, typer.Option(help="The tokens of that step.")] = 4096,
     contender: Annotated[
@@ -87,7 +93,10 @@ def bench(
         raise CommandError("--noise needs --compare", 2)
     if resume and not output:
         raise CommandError("--resume needs --output, which names the file to go on from", 2)
-    chosen = case, peer, quick, host, first_call, training, decoding, jax, contender, list_cases, resume, time_limit
+    if tune and not kernels:
+        raise CommandError("--tune needs --kernels. `pantile tune` tunes operators", 2)
+    parts_asked = case, quick, host, first_call, training, decoding, jax, contender
+    chosen = *parts_asked, peer, kernels, list_cases, resume, time_limit
     old = _read(compare) if compare else None
     if load:
         if operators or output or any(chosen) or speed is not None or not audit:
@@ -99,8 +108,11 @@ def bench(
         if operators != ["all_reduce"] or any(chosen) or compare or not audit:
             raise CommandError("all_reduce is timed alone, and takes only --output, --force and --json", 2)
         raise typer.Exit(bench_all_reduce(output, force, json))
+    if kernels and (any(parts_asked) or speed is not None):
+        raise CommandError("--kernels are timed alone: choose among them by name or group, as in --kernels flash", 2)
     with user_input():
-        choices = select(list(dict.fromkeys(operators or ())), case or (), peer or (), quick=quick)
+        plain, plain_peers = _select_kernels(operators or [], peer) if kernels else ([], None)
+        choices = [] if kernels else select(list(dict.fromkeys(operators or ())), case or (), peer or (), quick=quick)
         if speed is None:
             speed = not jax and (bool(operators or case or quick) or not (training or decoding))
         if not (speed or host or first_call or training or decoding or jax):
@@ -109,7 +121,11 @@ def bench(
         if contender and not training:
             raise ValueError("--contender needs --training")
     if list_cases:
-        _list(choices if speed or not jax else in_jax, json)
+        listed = [
+            (c.operator, c.benchmark.name, c.benchmark.group, c.peers)
+            for c in (choices if speed or not jax else in_jax)
+        ]
+        _list(listed + [(*each.key, each.group, each.against) for each in plain], json)
         return
     earlier = _read(output, resuming=True) if resume and output and output.exists() else None
     if reason := machine.why_no_gpu() or (machine.why_no_jax_gpu() if jax else None):
@@ -121,6 +137,7 @@ def bench(
         return
     from pantile.bench.training import CONTENDERS, Training
     from pantile.tools.bench.decoding import Decoding
+    from pantile.tools.bench.kernels.run import KernelRun
     from pantile.tools.bench.run import Run
 
     with user_input():
@@ -130,7 +147,11 @@ def bench(
     first_calls = _typical(choices) if first_call else []
     workers = min(jobs or cores(), len(choices))
     parts: dict[str, Any] = {"training": setting, "decoding": serving, "jax": in_jax}
-    run = Run(choices if speed else [], host, first_calls, workers, audited=audit, deadline=deadline, **parts)
+    run: Run | KernelRun
+    if kernels:
+        run = KernelRun(plain, plain_peers, tune, jobs or cores(), audit, deadline)
+    else:
+        run = Run(choices if speed else [], host, first_calls, workers, audited=audit, deadline=deadline, **parts)
     if earlier:
         run = run if force else run.after(earlier)
         _reopen(earlier, machine.describe(), str(output), bool(run.names))
@@ -138,6 +159,17 @@ def bench(
     regressed = _present(report, old, str(compare), noise, json, stored=False)
     late = not set(report.pending).isdisjoint(run.names)
     raise typer.Exit(1 if report.failed else _REGRESSED if regressed else _OUT_OF_TIME if late else 0)
+
+
+def _select_kernels(names: list[str], peers: list[str] | None) -> tuple[list[Case], list[str] | None]:
+    from pantile.tools.bench.kernels import cases
+
+    chosen = cases(*names)
+    known = [*dict.fromkeys(peer for case in chosen for peer in case.against), "none"]
+    for peer in peers or ():
+        if peer.lower() not in known:
+            raise ValueError(f"--peer must be one of {', '.join(known)}, got {peer!r}")
+    return chosen, [peer.lower() for peer in peers] if peers else None
 
 
 def _read(path: Path, resuming: bool = False) -> Report:
@@ -179,9 +211,10 @@ def _still_known(old: Report) -> set[tuple[str, str]]:
     """The old rows that some run could measure today."""
     from pantile.tools.bench import in_jax
     from pantile.tools.bench.decoding import WAYS
+    from pantile.tools.bench.kernels import cases
     from pantile.tools.bench.selection import select
 
-    known = {choice.key for choice in select()}
+    known = {choice.key for choice in select()} | {case.key for case in cases()}
     return {
         row.key
         for row in old.rows
@@ -197,8 +230,7 @@ def _typical(choices: list[Choice]) -> list[Choice]:
     ]
 
 
-def _list(choices: list[Choice], json: bool) -> None:
-    cases = [(c.operator, c.benchmark.name, c.benchmark.group, c.peers) for c in choices]
+def _list(cases: list[tuple[str, str, str, tuple[str, ...]]], json: bool) -> None:
     if json:
         print_json({"cases": [dict(zip(("operator", "case", "group", "peers"), each, strict=True)) for each in cases]})
         return
@@ -206,9 +238,10 @@ def _list(choices: list[Choice], json: bool) -> None:
     console().print(table("operator", "case", "group", "peers", rows=rows))
 
 
-def measure(run: Run, output: Path | None = None, earlier: Report | None = None) -> Report:
+def measure(run: Run | KernelRun, output: Path | None = None, earlier: Report | None = None) -> Report:
     """Carries out a run behind a progress bar. A log has no bar, so it gets a line for each case instead."""
     from pantile.testing import timing
+    from pantile.tools.bench.kernels.run import KernelRun
 
     report = earlier or Report(machine.describe())
     logged = {row.key: row for row in report.rows}
@@ -220,11 +253,13 @@ def measure(run: Run, output: Path | None = None, earlier: Report | None = None)
             if logged.get(row.key) is not row:
                 logged[row.key] = row
                 outcome = row.error or " ".join(map(str, cells(row, report.roofs)))
+                outcome += f", {row.of_tuned:.2f} of tuned" if row.of_tuned else ""
                 bar.console.print(f"{row.operator} {row.case}: {outcome}", soft_wrap=True)
 
     with progress() as bar:
         task = bar.add_task("compiling" if run.jobs > 1 else "starting", total=run.count)
-        for done, step in enumerate(run.steps(report, timing.CudaClock())):
+        steps = run.steps(report) if isinstance(run, KernelRun) else run.steps(report, timing.CudaClock())
+        for done, step in enumerate(steps):
             bar.update(task, completed=done, description=step)
             catch_up()
         catch_up()

@@ -48,6 +48,7 @@ def show_report(report: Report) -> None:
     for group, mean in report.means().items():
         line = f"{group}: geometric mean {mean.geometric:.3f}, lowest {mean.lowest:.3f}, over {mean.cases} cases"
         out.print(line + (f" ({mean.missing} more have no ratio)" if mean.missing else ""), style="bold")
+    _show_tuned(report)
     if host := report.host_time:
         times = f"{host.seconds * 1e6:.1f} µs, against {host.pytorch_seconds * 1e6:.1f} µs for F.rms_norm"
         out.print(f"Host time of a warm rms_norm: {times} ({host.seconds / host.pytorch_seconds:.2f} times)")
@@ -60,6 +61,20 @@ def show_report(report: Report) -> None:
     for setting in dict.fromkeys(step.key[1:] for step in report.training):
         _show_training([step for step in report.training if step.key[1:] == setting])
     _show_problems(report)
+
+
+def _show_tuned(report: Report) -> None:
+    out, rows = console(), table("kernel", ">default, µs", ">tuned, µs", ">default of tuned", "tuned schedule")
+    for row in report.rows:
+        if row.seconds and row.tuned_seconds:
+            times = (f"{seconds * 1e6:.1f}" for seconds in (row.seconds, row.tuned_seconds))
+            schedule = "the default" if row.tuned_schedule in (None, row.schedule) else row.tuned_schedule
+            rows.add_row(row.operator, *times, f"{row.of_tuned:.2f}", schedule)
+    if rows.row_count:
+        out.print(rows)
+    for group, mean in report.means(lambda row: row.of_tuned).items():
+        line = f"{group}, default of tuned: geometric mean {mean.geometric:.3f}, lowest {mean.lowest:.3f}"
+        out.print(f"{line}, over {mean.cases} cases", style="bold")
 
 
 def _cost_cells(cost: Cost | None, stock: Cost | None) -> list[str]:

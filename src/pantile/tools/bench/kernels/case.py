@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pantile as pt
+from pantile.bench.results import OURS, Row
 from pantile.tools.bench.kernels.inputs import Input
 
 if TYPE_CHECKING:
@@ -50,12 +51,21 @@ class Case:
     others: Mapping[str, Callable[..., Function]] = field(default_factory=dict)
     reference: Function | None = None
     ties: float = 0.0
-    count: Callable[..., float] | None = None
-    traffic: Callable[..., float] | None = None
+    count: Callable[..., int] | None = None
+    traffic: Callable[..., int] | None = None
 
     @property
     def backward(self) -> bool:
         return self.group == "backward"
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """That of its row."""
+        return self.name, f"{'x'.join(map(str, self.full))} {self.specs()[0].dtype}"
+
+    def row(self) -> Row:
+        """With no times yet."""
+        return Row(*self.key, self.group, "compute" if self.count else "memory", self.flops(), self.bytes())
 
     def specs(self, tiny: bool = False) -> list[pt.TensorSpec]:
         return [each.spec for each in self.draw(*self.tiny if tiny else self.full)]
@@ -73,9 +83,15 @@ class Case:
             return self.forward(function, *tensors)
         import torch
 
+        return torch.autograd.grad(*self.differentiable(function, *tensors), tensors[-1])
+
+    def differentiable(self, function: Function, *tensors: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The result of a forward pass that autograd records, and its inputs."""
+        import torch
+
         leaves = [x.detach().requires_grad_() for x in tensors[:-1]]
         with torch.enable_grad():
-            return torch.autograd.grad(self.forward(function, *leaves, tensors[-1]), leaves, tensors[-1])
+            return self.forward(function, *leaves, tensors[-1]), leaves
 
     def compile(self, target: str | None = None, kernel: pt.Kernel | None = None) -> Compiled:
         """The kernel, or one that stands in for it, at full size. It needs no GPU."""
@@ -83,9 +99,11 @@ class Case:
         return compiled
 
     def implementation(self, peer: str, tensors: Sequence[Tensor]) -> Function:
-        """A peer, as a function of the kernel's arguments."""
+        """A peer or the kernel itself, as a function of the kernel's arguments."""
         import torch
 
+        if peer == OURS:
+            return self.kernel
         if peer in self.others:
             return self.others[peer](*tensors)
         return torch.compile(self.formula, dynamic=False) if peer == "compile" else self.formula
@@ -107,17 +125,17 @@ class Case:
         outputs = [] if returned is None else [*returned] if isinstance(returned, tuple) else [returned]
         return outputs + [x for x, operand in zip(tensors, self.kernel._definition.inputs) if operand.written]
 
-    def flops(self) -> float:
+    def flops(self) -> int:
         return self.count(*self.full) if self.count else 0
 
-    def bytes(self) -> float:
+    def bytes(self) -> int:
         if self.traffic:
             return self.traffic(*self.full)
         definition, specs = self.kernel._definition, self.specs()
         given = dict.fromkeys(operand.name for operand in definition.operands)
         given |= {operand.name: spec for operand, spec in zip(definition.inputs, specs)}
         tensors = definition.bind(given, self.constants).specs.values()
-        return sum(math.prod(shape) * dtype.bits // 8 for shape, dtype in tensors)
+        return sum(math.prod(shape) * dtype.bytes for shape, dtype in tensors)
 
 
 class Group(list[Case]):
