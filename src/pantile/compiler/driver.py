@@ -8,10 +8,10 @@ from pantile.compiler import allocation
 from pantile.compiler.instrument import checking
 from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.lower import contraction, kernels, pairing
-from pantile.compiler.mma import hoisting, operands, selection, slices, waits
+from pantile.compiler.mma import batched, hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
-from pantile.compiler.tile import atomics, masks, predication, sorts, swap_operands, widening
+from pantile.compiler.tile import atomics, batches, masks, predication, sorts, swap_operands, widening
 from pantile.ir.program import Program
 from pantile.ir.rewrite import clone
 from pantile.ir.schedule import Schedule
@@ -25,16 +25,19 @@ Pass = Callable[[Program, Options], bool]
 PASSES: tuple[Pass, ...] = (
     masks.insert_masks,
     sorts.fit_sorts,
+    batches.flatten_batches,
     widening.widen_operands,
     overlap.overlap_dots,
     swap_operands.swap_operands,
     selection.select_instructions,
+    batched.select_batched_instructions,
     atomics.plan_atomics,
     rings.choose_tma_rings,
     cp_async.choose_cp_async_rings,
     prefetch.prefetch_to_registers,
     assignment.assign_layouts,
     operands.place_operands,
+    batched.place_batched_operands,
     along.plan_axis_ops,
     predication.predicate_neutral_operands,
     roles.create_roles,

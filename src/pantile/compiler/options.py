@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pantile.ir import limits
 from pantile.ir.errors import CompileError
+from pantile.ir.ops.tile import DOTS
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
@@ -53,7 +54,7 @@ class Options:
                 raise refuse(f"{name}={count} is more than the limit of {most}")
         room = max(target.shared_bytes, 4 * target.registers)
         for op in program.body.walk():
-            for value in op.operands[:2] if op.name == "dot" else ():
+            for value in op.operands[:2] if op.name in DOTS else ():
                 if (size := value.type.count * value.dtype.bytes) > room:
                     raise CompileError(
                         f"a {list(value.shape)} operand takes {size} bytes, and {target} has {target.shared_bytes} of "

@@ -91,6 +91,7 @@ def concatenate(parts: Sequence[Operand], axis: int = 0) -> Tile:
 def dot(a: Tile, b: Tile, acc: Operand | None = None, *, precision: str = "exact") -> Tile:
     """`a @ b + acc` for two matrices of one dtype, summed in float32 or int32 over the inner elements live in both.
 
+    Axes before the last two are a batch, and broadcast as in NumPy's `matmul`.
     `precision="tf32"` lets float32 operands be rounded to 11 bits, for the tensor cores.
     """
     return tiles.dot(a, b, acc, precision)

@@ -150,12 +150,12 @@ def clash(left: Sequence[Axis], right: Sequence[Axis]) -> str | None:
 
 def inner_clash(a: Sequence[Axis], b: Sequence[Axis]) -> str | None:
     """The same for the two operands of a `dot`."""
-    if not differ(a[1], b[0]):
+    if not differ(a[-1], b[-2]):
         return None
-    flips = {(1, 1): "the second operand", (0, 0): "the first operand", (0, 1): "both operands"}
+    flips = {(-1, -1): "the second operand", (-2, -2): "the first operand", (-2, -1): "both operands"}
     flip = next((text for (i, j), text in flips.items() if _dim(a[i]) == _dim(b[j]) is not None), None)
-    fix = f"transpose {flip} with .T" if flip else _ALIKE
-    return f"an axis of {_dim(a[1])} meets one of {_dim(b[0])} in the dot of {spelled(a)} and {spelled(b)}; {fix}"
+    fix = f"transpose {flip} with {'.T' if len(a) == len(b) == 2 else '.mT'}" if flip else _ALIKE
+    return f"an axis of {_dim(a[-1])} meets one of {_dim(b[-2])} in the dot of {spelled(a)} and {spelled(b)}; {fix}"
 
 
 def _dim(axis: Axis) -> str | None:

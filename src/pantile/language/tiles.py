@@ -83,6 +83,11 @@ class Tile:
         """The tile with its axes reversed."""
         return self.transpose(*reversed(range(self.ndim)))
 
+    @property
+    def mT(self) -> Tile:
+        """The tile with its last two axes swapped, which transposes each matrix of a batch."""
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
     def transpose(self, *order: int) -> Tile:
         """The tile whose axis i is this one's axis `order[i]`."""
         order = tuple(axis_of(self, axis) for axis in _spread(order) or reversed(range(self.ndim)))
@@ -569,14 +574,25 @@ def power(base: Any, exponent: Any) -> Tile:
     return half * half * factor if count % 2 else half * half
 
 
+def _batch_axes(a: Tile, b: Tile) -> tuple[Axis, ...]:
+    """What the axes before two tiles' last two broadcast to."""
+    rank = max(a.ndim, b.ndim)
+    groups = [(UNIT,) * (rank - x.ndim) + x._axes[:-2] for x in (a, b)]
+    check_names(*groups)
+    if any(UNIT not in (x, y) and x.size != y.size for x, y in zip(*groups, strict=True)):
+        raise error(f"dot needs leading axes that broadcast, got {list(a.shape)} and {list(b.shape)}")
+    return meet(*groups)
+
+
 def dot(left: Any, right: Any, acc: Any, precision: str) -> Tile:
     tile_level("dot")
     a, b = as_tile(left), as_tile(right)
     if precision not in ("exact", "tf32"):
         raise error(f'precision must be "exact" or "tf32", got {precision!r}')
-    problem = origins.inner_clash(a._axes, b._axes) if a.ndim == b.ndim == 2 else None
-    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
-        needs = "matching inner sizes" if a.ndim == b.ndim == 2 else "two matrices"
+    are_matrices, rank = min(a.ndim, b.ndim) >= 2, max(a.ndim, b.ndim)
+    problem = origins.inner_clash(a._axes, b._axes) if are_matrices else None
+    if not are_matrices or a.shape[-1] != b.shape[-2]:
+        needs = "matching inner sizes" if are_matrices else "two matrices"
         raise error(f"dot needs {needs}, got {list(a.shape)} and {list(b.shape)}" + f": {problem}" * bool(problem))
     if problem:
         raise error(problem)
@@ -585,19 +601,20 @@ def dot(left: Any, right: Any, acc: Any, precision: str) -> Tile:
     dtype = float32 if a.dtype.is_float else int32
     if not a.dtype.is_float and (a.dtype is bool_ or promote([a.dtype]) is not int32):
         raise error(f"dot sums integers in int32, so it cannot take {a.dtype}")
-    axes: tuple[Axis, ...] = (a._axes[0], b._axes[1])
-    operands = [a._value, b._value]
-    for inner in (a._axes[1], b._axes[0]):
+    axes = (*_batch_axes(a, b), a._axes[-2], b._axes[-1])
+    operands = [with_rank(a, rank)._value, with_rank(b, rank)._value]
+    for inner in (a._axes[-1], b._axes[-2]):
         current().note(origin_of(inner), Blame.REDUCED, "this dot sums over one tile of {}")
     if acc is not None:
         if promote([kind_of(acc), dtype]) is not dtype:
             raise error(f"dot of {a.dtype} needs an accumulator of {dtype}, got {acc!r}")
         total = as_tile(acc, dtype)
         check_names(total._axes, axes)
-        own = with_rank(total, 2)._axes if total.ndim <= 2 else None
+        own = with_rank(total, rank)._axes if total.ndim <= rank else None
         if own is None or any(x != UNIT and x.size != y.size for x, y in zip(own, axes, strict=False)):
             raise error(f"dot gives {[axis.size for axis in axes]}, but its accumulator is {list(total.shape)}")
         axes = meet(axes, own)
-        operands.append((total if total.shape == (a.shape[0], b.shape[1]) else spread(total, axes))._value)
+        operands.append((total if total.shape == tuple(x.size for x in axes) else spread(total, axes))._value)
     precision = precision if a.dtype is float32 else "exact"
-    return Tile(current().builder.value("dot", operands, Type(dtype, plain(axes)), precision=precision), axes=axes)
+    name = "dot" if rank == 2 else "batched_dot"
+    return Tile(current().builder.value(name, operands, Type(dtype, plain(axes)), precision=precision), axes=axes)

@@ -7,7 +7,7 @@ from pantile.ir.flow import Flow
 from pantile.ir.ops import along
 from pantile.ir.program import Program
 
-_COMPUTING = ("dot", "reduce", "scan", *along.NAMES)
+_COMPUTING = ("dot", "batched_dot", "reduce", "scan", *along.NAMES)
 
 
 class Dependence:

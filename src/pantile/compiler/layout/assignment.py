@@ -23,6 +23,7 @@ from pantile.ir.errors import CompileError
 from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS, along
+from pantile.ir.ops.tile import DOTS
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, users
 
@@ -68,7 +69,7 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
                     layouts[target] = layout
                     pending.append(target)
 
-    dots = {op: op.attrs["mma"] for op in program.body.walk() if op.name == "dot"}
+    dots = {op: op.attrs["mma"] for op in program.body.walk() if op.name in DOTS}
     anchor({op.result: mma.c for op, mma in dots.items()})
     for op, mma in dots.items():
         if mma.a_whole and op.operands[0] not in free and not _is_loaded(op.operands[0], edges):
@@ -131,7 +132,7 @@ def _edges(op: Op) -> list[tuple[Value, Value, Rule]]:
             return both(op.result, op.operands[1])
         case "histogram":
             return []
-        case "dot":
+        case "dot" | "batched_dot":
             return [edge for acc in op.operands[2:] for edge in both(op.result, acc)]
         case "store":
             return [edge for value in op.operands for edge in both(accessed(op), value)[:1]]

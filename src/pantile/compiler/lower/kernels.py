@@ -10,6 +10,7 @@ from pantile.compiler import allocation
 from pantile.compiler.lower import (  # noqa: F401  # noqa: F401
     atomics,
     barriers,
+    batched,
     gathers,
     memory,
     mma,

@@ -85,10 +85,15 @@ def _ping_pong(s: Scope, op: Op) -> None:
 def _dot(s: Scope, op: Op, *operands: Value) -> Value:
     """One slice of k from fragments in registers, or with no instruction all of it from shared memory."""
     b, mma = s.b, op.attrs["mma"]
-    if not (instruction := mma.instruction):
-        total = _by_fmas(b, op, mma, *map(s.home, op.operands[:2]))
-        return b.add(operands[2], total) if operands[2:] else total
-    *factors, acc = operands
+    if mma.instruction:
+        return by_instruction(b, mma, *operands)
+    return b.add(*operands[2:], by_fmas(b, op, mma, *map(s.home, op.operands[:2])))
+
+
+def by_instruction(b: Threads, mma: Mma, *operands: Value) -> Value:
+    """Adds the product of two fragments to an accumulator."""
+    (*factors, acc), instruction = operands, mma.instruction
+    assert instruction is not None and mma.b is not None
     a, b_, c = instruction.a.count, instruction.b.count, instruction.c.count
     deep = mma.a.shape[1] // instruction.shape[2]  # instructions along k that one read serves
     tall, wide = mma.a.count // a // deep, mma.b.count // b_ // deep
@@ -100,7 +105,7 @@ def _dot(s: Scope, op: Op, *operands: Value) -> Value:
     return b.value("mma", [*factors, acc], acc.type, instruction=instruction.name, steps=steps)
 
 
-def _by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home) -> Value:
+def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home) -> Value:
     """Sums this dot by itself, before any accumulator, which keeps rounding errors from growing with a long loop."""
     assert mma.b is not None
     dtype, depth = op.result.dtype, mma.a.shape[1]
@@ -111,7 +116,7 @@ def _by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home) -> Value:
     def line(data: Value, layout: Layout, *coordinates: ArrayLike) -> Value:
         return b.take([data], layout.registers_at(np.stack(np.broadcast_arrays(*coordinates), 1)) or ())
 
-    for start in range(0, right.tile.shape[0], depth):
+    for start in range(0, op.operands[0].shape[-1], depth):
         first = b.cast(shared.read(b, left, mma.a, (0, start)), dtype)
         second = b.cast(shared.read(b, right, mma.b, (start, 0)), dtype)
         for inner in range(depth):

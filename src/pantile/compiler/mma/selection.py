@@ -20,6 +20,8 @@ from pantile.ir.rewrite import users
 from pantile.ir.scheduled import Mma
 from pantile.targets import Feature, Target
 
+NO_INSTRUCTION = "no matrix instruction fits this dot's shape and dtype"
+
 _SPILLING = 128  # sums in a thread; a dot on FMAs holds them twice
 
 
@@ -30,20 +32,26 @@ def select_instructions(program: Program, options: Options) -> bool:
         (a, b), exact = op.operands[:2], is_exact(op)
         mma = None if exact else choose((a.dtype, b.dtype), (*op.result.shape, a.shape[1]), options, op in by_rows)
         if mma is None and not exact:
-            program.notes.append(("no matrix instruction fits this dot's shape and dtype", op.location))
-        op.attrs["mma"] = mma or _scalar(op, warps, target)
+            program.notes.append((NO_INSTRUCTION, op.location))
+        op.attrs["mma"] = mma or by_fmas(op, warps, target)
         if mma and mma.instruction and not target.has(Feature.LOAD_MATRIX):
             op.attrs["mma"] = fragments.widen(program, op, dots, target.warp_size)
-    _check_unrolling(dots)
+    check_unrolling(dots)
     program.level = "planned"
     return bool(dots)
 
 
 def choose(dtypes: tuple[DType, DType], shape: tuple[int, ...], options: Options, by_rows: bool = False) -> Mma | None:
     """The best matrix instruction that fits these dtypes and this m, n and k."""
-    (m, n, k), warps, target = shape, options.warps, options.target
-    if asynchronous := _asynchronous(dtypes, shape, options.threads, target):
-        return asynchronous
+    asynchronous = _asynchronous(dtypes, shape, options.threads, options.target)
+    return asynchronous or by_warps(dtypes, shape, options.warps, options.target, by_rows)
+
+
+def by_warps(
+    dtypes: tuple[DType, DType], shape: tuple[int, ...], warps: int, target: Target, by_rows: bool = False
+) -> Mma | None:
+    """The same among the warp-wide instructions."""
+    m, n, k = shape
     for instruction in target.mma:
         im, in_, ik = instruction.shape
         if instruction.dtypes == dtypes and not (m % im or n % in_ or k % ik):
@@ -55,12 +63,12 @@ def choose(dtypes: tuple[DType, DType], shape: tuple[int, ...], options: Options
     return fragments.spread(instruction, shape, parts, target.warp_size)
 
 
-def _check_unrolling(dots: list[Op]) -> None:
+def check_unrolling(dots: list[Op]) -> None:
     """Dots on FMAs whose sums overflow the registers count together: each slows ptxas down on the others."""
     spilling = 0
     for op in dots:
         if not (mma := op.attrs["mma"]).instruction and not mma.async_instruction:
-            own = mma.c.count * op.operands[0].shape[1]
+            own = mma.c.count * op.operands[0].shape[-1]
             spilling += own * (mma.c.count >= _SPILLING)
             if (work := max(own, spilling)) > limits.MULTIPLY_ADDS:
                 raise CompileError(
@@ -95,10 +103,10 @@ def _asynchronous(dtypes: tuple[DType, DType], shape: tuple[int, ...], count: in
     return Mma(result, left(1), None, left(deep), async_instruction=instruction, parts=(down, across), width=width)
 
 
-def _scalar(op: Op, warps: int, target: Target) -> Mma:
+def by_fmas(op: Op, warps: int, target: Target) -> Mma:
     c = blocked(op.result.shape, warps * target.warp_size, target.warp_size, vector=4, widest=16)
-    inner = [registers(math.gcd(op.operands[0].shape[1], 4), 0)]
-    return Mma(c, Layout.of(c.axes[0], inner), Layout.of(inner, c.axes[1]), None)
+    inner = [registers(math.gcd(op.operands[0].shape[-1], 4), 0)]
+    return Mma(c, Layout.of(c.axes[-2], inner), Layout.of(inner, c.axes[-1]), None)
 
 
 def _wants_whole_rows(body: Block, dots: list[Op]) -> set[Op]:

@@ -19,6 +19,7 @@ from pantile.compiler.pipeline import tma
 from pantile.ir.core import Block, Op
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.flow import controls
+from pantile.ir.ops.tile import DOTS
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, users
 from pantile.ir.scheduled import Ring
@@ -34,7 +35,7 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
         return False
     dependence, used, around_of = Dependence(program), users(program.body), dict(program.body.nested())
     order = {op: position for position, op in enumerate(around_of)}
-    has_dots = any(op.name == "dot" for op in order)
+    has_dots = any(op.name in DOTS for op in order)
     cluster_axis, cluster = _cluster(program, options)
     differing = dependence.on_grid_axis(cluster_axis)  # between the blocks of a cluster
     held_until: dict[Ring, int] = {}

@@ -12,7 +12,7 @@ from pantile.compiler.analysis.views import merges_rows
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.ops import along
-from pantile.ir.ops.tile import identity
+from pantile.ir.ops.tile import DOTS, identity
 from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, blocks, substitute
 
@@ -98,11 +98,11 @@ class _Masker:
             op.operands[0] = self.fill(op.operands[0], -1, _cuts(op.operands[0]))
         elif op.name in along.NAMES:  # they have no identity to fill with, and take the extent instead
             _attach(op, _cuts(op.operands[0], op.attrs["axis"]))
-        elif op.name == "dot":
-            a, b = op.operands[:2]
-            for _, extent in sorted(_cuts(a, 1) | _cuts(b, 0), key=lambda cut: cut[0]):
+        elif op.name in DOTS:
+            (a, b), last = op.operands[:2], len(op.result.shape) - 1
+            for _, extent in sorted(_cuts(a, last) | _cuts(b, last - 1), key=lambda cut: cut[0]):
                 for side in (0, 1):
-                    op.operands[side] = self.fill(op.operands[side], 0, frozenset({(1 - side, extent)}))
+                    op.operands[side] = self.fill(op.operands[side], 0, frozenset({(last - side, extent)}))
         self.b.keep(op)
         if len(op.results) == 1:
             self.zero[op.result] = self.zeros_of(op)

@@ -10,6 +10,7 @@ from pantile.compiler.options import Options
 from pantile.ir.core import Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import bfloat16
+from pantile.ir.ops.tile import DOTS
 from pantile.ir.program import Program
 from pantile.ir.rewrite import insert_at_definitions
 from pantile.targets import Target
@@ -19,7 +20,7 @@ def _is_needed(dot: Op, target: Target) -> bool:
     a, b = dot.operands[:2]
     if not (a.dtype.is_float and a.dtype.bytes == 1):
         return False
-    return not any(each.dtypes == (a.dtype, b.dtype) and a.shape[1] % each.shape[2] == 0 for each in target.mma)
+    return not any(each.dtypes == (a.dtype, b.dtype) and a.shape[-1] % each.shape[2] == 0 for each in target.mma)
 
 
 def widen_operands(program: Program, options: Options) -> bool:
@@ -36,7 +37,7 @@ def widen_operands(program: Program, options: Options) -> bool:
         return made[x].result
 
     for op in program.body.walk():
-        if op.name == "dot" and _is_needed(op, options.target):
+        if op.name in DOTS and _is_needed(op, options.target):
             op.operands[:2] = [widened(x, op) for x in op.operands[:2]]
     if made:
         insert_at_definitions(program.body, {x: [op] for x, op in made.items()})

@@ -282,12 +282,17 @@ def dot(op: Op) -> None:
     rounded to 11 bits. Once scheduled it has an `mma`, and may cover only the `inner` part of k. A left operand in
     registers is then that part alone.
     """
-    a, b, *acc = op.operands
+    a, b = op.operands[:2]
     require(op, len(a.shape) == len(b.shape) == 2, "two matrices")
     depth = len(op.attrs["inner"]) if "inner" in op.attrs and not a.type.storage else b.shape[0]
     require(op, a.shape[1] == depth, "matching inner sizes")
-    require(op, a.dtype is b.dtype or (a.dtype.is_float and a.dtype.bytes == b.dtype.bytes == 1), "one dtype")
     require(op, op.result.shape == (a.shape[0], b.shape[1]), "another result shape")
+    _check_dot_dtypes(op)
+
+
+def _check_dot_dtypes(op: Op) -> None:
+    a, b, *acc = op.operands
+    require(op, a.dtype is b.dtype or (a.dtype.is_float and a.dtype.bytes == b.dtype.bytes == 1), "one dtype")
     require(op, op.result.dtype is (float32 if a.dtype.is_float else int32), "a float32 or int32 result")
     require(op, all(c.dtype is op.result.dtype and c.shape == op.result.shape for c in acc), "a matching accumulator")
 
@@ -297,10 +302,24 @@ def is_exact(op: Op) -> bool:
     return op.operands[0].dtype is float32 and op.attrs.get("precision") != "tf32"
 
 
+@declare("tile", Effect.NONE, precision=str | None)
+def batched_dot(op: Op) -> None:
+    """A `dot` of the last two axes, at each position of the others, along which a and b broadcast."""
+    (a, b), (*batch, m, n) = op.operands[:2], op.result.shape
+    require(op, batch and a.shape[-2:] + b.shape[-2:] == (m, b.shape[-2], a.shape[-1], n), "matching matrices")
+    sizes = zip(a.shape[:-2], b.shape[:-2], batch, strict=True)
+    require(op, all({left, right} <= {1, size} for left, right, size in sizes), "leading axes that broadcast")
+    _check_dot_dtypes(op)
+
+
+DOTS = ("dot", "batched_dot")
+
+
 @dot.meaning
+@batched_dot.meaning
 def _dot(op: Op, shape: Shape, a: Array, b: Array, *acc: Array) -> Any:
-    inner = min(a.shape[1], b.shape[0])
-    a, b = a[: shape[0], :inner], b[:inner, : shape[1]]
+    inner, (*batch, m, n) = min(a.shape[-1], b.shape[-2]), shape
+    a, b = a[tuple(map(slice, (*batch, m, inner)))], b[tuple(map(slice, (*batch, inner, n)))]
     if op.result.dtype.is_float:
         # Rounded once from float64, so that the result does not depend on the order that this BLAS adds in.
         total = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32)

@@ -28,6 +28,8 @@ def operand_layouts(op: Op) -> list[Layout | None]:
             sliced = not is_view(b)
             left = None if is_view(a) or "inner" in op.attrs else mma.a if sliced else mma.a_whole
             wanted = [left, mma.b if sliced else None, mma.c]
+        case "batched_dot":
+            wanted = [None, None, op.attrs["mma"].c]
         case "take_along_axis":
             wanted = [None, layout, None]
         case "associative_reduce":

@@ -33,6 +33,7 @@ def _slot_and_phase(op: Op) -> None:
 tile.load.attributes |= {"ring": Ring | None, "pieces": int | None}
 tile.atomic.attributes |= {"vector": int | None, "window": Window | None}
 tile.dot.attributes |= {"mma": Mma | None, "inner": range | None}
+tile.batched_dot.attributes |= {"mma": Mma | None}
 tile.scan.attributes |= {"scratch": tuple | None}
 along.associative_scan.attributes |= {"scratch": tuple | None}
 along.associative_reduce.attributes |= {"scratch": tuple | None}

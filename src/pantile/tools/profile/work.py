@@ -58,7 +58,7 @@ def _is_arithmetic(op: Op) -> bool:
 
 
 def _is_work(op: Op) -> bool:
-    return op.name in ("dot", "mma", *_ACCESSES) or _is_arithmetic(op)
+    return op.name in ("dot", "batched_dot", "mma", *_ACCESSES) or _is_arithmetic(op)
 
 
 class _Walk:
@@ -152,9 +152,9 @@ class _Walk:
         def add(kind: str, name: str, amount: Any) -> None:
             self.totals[kind, name] += int((times * amount).sum())
 
-        if op.name == "dot":
+        if op.name in ("dot", "batched_dot"):
             a, b = op.operands[:2]
-            inner = np.minimum(self._live(op, a.type.axes[1]), self._live(op, b.type.axes[0]))
+            inner = np.minimum(self._live(op, a.type.axes[-1]), self._live(op, b.type.axes[-2]))
             add("mma", a.dtype.name, 2 * inner * self._live(op, *op.result.type.axes))
         elif op.name == "mma":
             flops = 2 * math.prod(_INSTRUCTIONS[op.attrs["instruction"]].shape) * len(op.attrs["steps"])

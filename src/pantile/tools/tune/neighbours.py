@@ -24,7 +24,7 @@ def neighbours(known: Compiled, sizes: Mapping[str, int]) -> Iterator[Schedule]:
     if program.level == "thread":
         return
     operations = list(program.body.walk())
-    multiplies = any(op.name == "dot" for op in operations)
+    multiplies = any(op.name in ("dot", "batched_dot") for op in operations)
     loops = [op.attrs["dim"] for op in operations if op.name == "for" and op.attrs.get("dim")]
     grid = [axis.dim for axis in program.grid if axis.dim in schedule.tile]
     warps, stages = schedule.warps or 4, schedule.stages or 1
