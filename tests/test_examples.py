@@ -33,6 +33,11 @@ def test_attention():
     assert (built.resources.spill_bytes, built.resources.notices, built.slow_paths) == (0, (), [])
 
 
+def test_adamw(capsys):
+    runpy.run_path(str(ROOT / "examples" / "adamw.py"))["check"]("cpu")
+    assert "agree" in capsys.readouterr().out
+
+
 def test_geglu(capsys):
     names = runpy.run_path(str(ROOT / "examples" / "geglu.py"))
     names["on_cpu"]()

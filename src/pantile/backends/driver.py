@@ -15,10 +15,10 @@ from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pantile.backends.codegen.artifacts import MachineCode
+from pantile.backends.codegen.artifacts import MachineCode, Table
 from pantile.backends.device import Device, DeviceError, count_programs
-from pantile.backends.parameters import Parameters
-from pantile.backends.protocol import Function, Launcher, Scalars, Sizes, Tensors
+from pantile.backends.parameters import Parameters, members_of
+from pantile.backends.protocol import Function, Launcher, Member, Scalars, Sizes, Tensors
 
 _DETECTING = threading.Lock()
 
@@ -155,6 +155,7 @@ class DriverFunction(Function):
 
     def __init__(self, device: DriverDevice[Any], code: MachineCode) -> None:
         self.device, self.code, self.handle = device, code, c_void_p()
+        self.capacity = code.source.table.capacity if code.source.table else 1
         api, module = device.driver.api, c_void_p()
         self._call(api.load_module, byref(module), code.binary.image)
         self._call(api.find_function, byref(self.handle), module, code.source.entry.encode())
@@ -180,8 +181,32 @@ class DriverFunction(Function):
         programs = count_programs(self.code, sizes)
         if programs == 0:
             return lambda stream, *values: None
+        if (table := self.code.source.table) is not None:
+            return self._in_table_order(table, (tensors, sizes, scalars), varying)
         laid = Parameters(self.code.source.parameters, tensors, sizes, scalars, varying)
         return self._launcher(min(programs, self.resident or programs), laid, tensors)
+
+    def prepare_members(self, members: Sequence[Member], varying: Sequence[str] = ()) -> Launcher:
+        table = self.code.source.table
+        if table is None or len(members) == 1:
+            return super().prepare_members(members, varying)
+        return self._table_launcher(table, members, varying)
+
+    def _table_launcher(self, table: Table, members: Sequence[Member], varying: Sequence[str]) -> Launcher:
+        """Each program has a block of its own, even under a persistent schedule."""
+        blocks = [count_programs(self.code, sizes) for _, sizes, _ in members]
+        shared, sizes, scalars = members[0]
+        tensors = {f"{name}[{at}]": own[name] for at, (own, _, _) in enumerate(members) for name in table.tensors}
+        tensors |= {name: tensor for name, tensor in shared.items() if name not in table.tensors}
+        fixed = members_of(table, members, blocks)
+        laid = Parameters(self.code.source.parameters, tensors, sizes, scalars, varying, fixed)
+        return self._launcher(sum(blocks), laid, tensors)
+
+    def _in_table_order(self, table: Table, member: Member, varying: Sequence[str]) -> Launcher:
+        """For a lone member, whose launcher takes its tensors in their own order."""
+        launch, names = self._table_launcher(table, [member], varying), list(member[0])
+        order = [names.index(name) for name in dict.fromkeys([*table.tensors, *names])]
+        return lambda stream, *values: launch(stream, *[values[at] for at in order], *values[len(order) :])
 
     @abstractmethod
     def _launcher(self, blocks: int, laid: Parameters, tensors: Tensors) -> Launcher:

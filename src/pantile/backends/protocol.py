@@ -108,6 +108,7 @@ class Strided(Protocol):
 
 
 Tensors = Mapping[str, Strided]
+Member = tuple[Tensors, Sizes, Scalars]
 
 
 class Launcher(Protocol):
@@ -120,7 +121,14 @@ class Launcher(Protocol):
 
 
 class Function(ABC):
-    """A kernel that is loaded on one GPU, or on the CPU."""
+    """A kernel that is loaded on one GPU, or on the CPU. One launch serves up to `capacity` members of its lists."""
+
+    capacity = 1
+
+    def prepare_members(self, members: Sequence[Member], varying: Sequence[str] = ()) -> Launcher:
+        """As `prepare`. The launcher of several takes each one's listed tensors in turn, and then the others."""
+        (only,) = members
+        return self.prepare(*only, varying)
 
     @abstractmethod
     def prepare(self, tensors: Tensors, sizes: Sizes, scalars: Scalars, varying: Sequence[str] = ()) -> Launcher:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pantile.ir.core import Op
 from pantile.ir.flow import Flow, controls, extents
-from pantile.ir.program import Program
+from pantile.ir.program import MEMBER, Program
 
 
 def contested(program: Program) -> list[tuple[Op, int]]:
@@ -25,4 +25,28 @@ def contested(program: Program) -> list[tuple[Op, int]]:
         *indices, value = op.operands
         rest = {*indices, *controls(*places[op]), *extents(value)}
         found += [(op, axis) for axis, values in enumerate(varying) if value in values and not rest & values]
+    return found
+
+
+def contested_by_members(program: Program) -> list[Op]:
+    """Likewise, each store to a tensor that all members of the lists share, whose value alone depends on the member."""
+    places = dict(program.body.nested())
+    stores = [op for op in places if op.name == "store" and not program.tensors[op.attrs["tensor"]].listed]
+    if not stores:
+        return []
+    shared = {dim for tensor in program.tensors.values() if not tensor.listed for dim in tensor.dims}
+
+    def varies(op: Op) -> bool:
+        if op.name == "load":
+            return program.tensors[op.attrs["tensor"]].listed
+        if op.name == "size":
+            return op.attrs["dim"] not in shared
+        return op.name == "atomic" or (op.name, op.attrs) == ("argument", {"name": MEMBER})
+
+    varying = Flow(program.body).after(filter(varies, places))
+    found = []
+    for op in stores:
+        *indices, value = op.operands
+        if value in varying and not {*indices, *controls(*places[op])} & varying:
+            found.append(op)
     return found

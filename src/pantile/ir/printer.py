@@ -32,7 +32,7 @@ class Printer:
         head = [f"kernel {program.name} ({program.level} level, {program.index_dtype} indices)"]
         for tensor in program.tensors.values():
             axes = ", ".join(f"{dim}: {stride.value}" for dim, stride in zip(tensor.dims, tensor.strides, strict=True))
-            flags = " aligned" * tensor.aligned + " written" * tensor.writable
+            flags = " aligned" * tensor.aligned + " written" * tensor.writable + " listed" * tensor.listed
             head.append(f"  tensor {tensor.name}: {tensor.dtype}[{axes}]{flags}")
         head += [f"  scalar {name}: {dtype}" for name, dtype in program.scalars.items()]
         head.append("  dims " + ", ".join(dim + f" % {n}" * (n > 1) for dim, n in program.dims.items()))

@@ -20,6 +20,9 @@ ALIGNMENT = 16
 NARROW_LIMIT = 1 << 30
 """A program with int32 indices is only given sizes up to this, so that sums of indices cannot wrap."""
 
+MEMBER = "$member"
+"""The scalar that holds a member's position in its lists."""
+
 
 class Stride(Enum):
     """What the compiler knows of a stride."""
@@ -32,7 +35,10 @@ class Stride(Enum):
 
 @dataclass(frozen=True)
 class TensorParam:
-    """A tensor argument. `aligned` says that it is not empty and starts on a multiple of ALIGNMENT."""
+    """A tensor argument. `aligned` says that it is not empty and starts on a multiple of ALIGNMENT.
+
+    One that is `listed` is a member of a list, and differs among the programs of a launch.
+    """
 
     name: str
     dtype: DType
@@ -40,6 +46,7 @@ class TensorParam:
     strides: tuple[Stride, ...]
     aligned: bool
     writable: bool
+    listed: bool = False
 
 
 @dataclass(frozen=True)
@@ -149,6 +156,10 @@ class Program:
     location: Location | None = None
     notes: list[tuple[str, Location | None]] = field(default_factory=list)  # slow paths that lowering took
     tiles: dict[str, int] = field(default_factory=dict)  # each entry of `Schedule.tile` that the trace asked for
+
+    @property
+    def has_lists(self) -> bool:
+        return MEMBER in self.scalars
 
     def blocks(self, sizes: Mapping[str, int]) -> int:
         """How many programs the grid has."""

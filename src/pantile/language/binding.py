@@ -53,13 +53,15 @@ class Binder:
         operands: Sequence[Operand],
         tensors: Mapping[str, Shaped | None],
         constants: Mapping[str, Any],
+        known: Mapping[str, int],
     ) -> None:
+        """`known` has the dimensions that count the members of lists."""
         self.kernel = kernel
         self.operands = operands
         self.tensors = tensors
         self.constants = constants
         self.given = {name: Spec(tuple(x.shape), x.dtype) for name, x in tensors.items() if x is not None}
-        self.sizes: dict[str, int] = {}
+        self.sizes = dict(known)
         self.source: dict[str, str] = {}  # the tensor that each size was read from
 
     def bind(self, infer: Callable[[], list[Any]] | None) -> Binding:
@@ -123,6 +125,8 @@ class Binder:
             others = [self.source[term] for term in (dim, *signature.terms(dim)) if term in self.source]
             if dim.isdigit():
                 raise self._error(f"{name} has size {size} where the signature has {dim}", name)
+            if dim.isidentifier() and not others:
+                raise self._error(f"{name} has {dim} = {size} but the lists have {expected} members", name)
             if dim.isidentifier():
                 raise self._error(f"{name} has {dim} = {size} but {others[0]} has {expected}", *others, name)
             reason = f"which does not fit {dim}" if set(others) == {name} else f"but {dim} is {expected}"

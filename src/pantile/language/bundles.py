@@ -27,6 +27,8 @@ def bundle(signature: str) -> Callable[[T], T]:
     """
     if not isinstance(signature, str) or "->" in signature or ";" in signature:
         raise TypeError(f'a bundle needs its entries, as in @pt.bundle("p s d, p s d"), got {signature!r}')
+    if "[" in signature:
+        raise TypeError(f"a bundle holds single tensors, so make each list a parameter of its own, got {signature!r}")
     entries = grammar.split(signature)[0]
 
     def declare(kind: Any) -> Any:

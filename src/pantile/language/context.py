@@ -75,6 +75,7 @@ class Context:
         self.tiling, self.splits = Tiling(), splits
         self.spans: list[Origin] = []  # the free tiles of this program, and of the steps around the present line
         self.unnamed: set[str] = set()  # dimensions that no input of the signature has
+        self.counters: frozenset[str] = frozenset()  # dimensions that count the members of lists
         self.builder = Builder(program)
         self.reads = Reads()
         self.tiles = program.tiles

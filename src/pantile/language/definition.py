@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pantile.ir.dtypes import BY_NAME, DType, bool_, float32, int32, int64, limits
-from pantile.ir.program import Program, TensorParam
+from pantile.ir.program import MEMBER, Program, TensorParam
 from pantile.language import signature as grammar
 from pantile.language import source
 from pantile.language.binding import Binder, Binding, Shaped, Spec
@@ -69,6 +69,8 @@ class Definition:
         constants: The names of the compile-time values.
         defaults: The default of each scalar and compile-time value that has one.
         bundles: Present if it takes any. All the rest of this class, `signature` too, has them flattened.
+        lists: The names of the operands that are lists. All the rest of this class is about one member of each.
+        counters: The dimensions that count those members. `known` has their sizes, once there is a call.
     """
 
     def __init__(
@@ -114,7 +116,10 @@ class Definition:
         given = {dim for operand in self.inputs for dim in operand.dims}
         given |= {name for dim in given for name in grammar.names(dim)}
         derived = (dim for x in self.outputs for dim in x.dims if given.issuperset(grammar.names(dim)))
-        self._named = {*given, *derived, *self._derived}
+        self.lists = frozenset(operand.name for operand in self.operands if operand.listed)
+        self.counters = frozenset(operand.counter for operand in self.operands if operand.counter)
+        self.known: dict[str, int] = {}
+        self._named = {*given, *derived, *self._derived, *self.counters}
         self.scalars = tuple(self._scalar(p) for p in positional[len(entries) :])
         self.constants = tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
         self.defaults = {p.name: p.default for p in parameters[len(entries) :] if p.default is not p.empty}
@@ -221,7 +226,9 @@ class Definition:
             return [result] if single else list(result)
 
         labelled = {self.label(name): tensor for name, tensor in tensors.items()}
-        binding = Binder(self.name, self._labelled, labelled, constants).bind(infer if self._infer else None)
+        binding = Binder(self.name, self._labelled, labelled, constants, self.known).bind(
+            infer if self._infer else None
+        )
         if self.bundles:
             names = {self.label(x.name): x.name for x in self.operands if self.label(x.name) in binding.specs}
             dims = {name: binding.dims[label] for label, name in names.items()}
@@ -266,12 +273,15 @@ class Definition:
             splits: As for `Context`.
         """
         present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        if self.lists:
+            present = {name: replace(tensor, listed=name in self.lists) for name, tensor in present.items()}
+            scalars = {**scalars, MEMBER: int32}
         divisors = {dim: max(int(dim), 1) if dim.isdigit() else dims.get(dim, 1) for dim in sizes}
         level = "tile" if self.threads is None else "thread"
         program = Program(self.name, level, present, dict(scalars), divisors, index_dtype=index_dtype)  # type: ignore[arg-type]
         program.threads, program.location = self.threads, source.locate(self.function)
         context = Context(program, sizes, tiles, default_tile or _DEFAULT_TILE, splits)
-        context.unnamed = set(sizes) - self._named
+        context.unnamed, context.counters = set(sizes) - self._named, self.counters
         batched = {operand.name for operand in self.operands if operand.batched}
         handles = {name: Tensor(tensor, self.label(name), name in batched) for name, tensor in present.items()}
         options = {**{name: self.defaults[name] for name in self.constants if name in self.defaults}, **constants}

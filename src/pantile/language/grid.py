@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pantile.ir import integers, limits
 from pantile.ir.core import Block, Value
 from pantile.ir.dtypes import int32, uint32, uint64
-from pantile.ir.program import GridAxis
+from pantile.ir.program import MEMBER, GridAxis
 from pantile.language import signature
 from pantile.language.context import current, error
 from pantile.language.maths import cdiv, maximum, minimum
@@ -103,8 +103,15 @@ def tile(
 
 
 def index(names: str) -> Any:
-    """This program's position in each named dimension, which becomes an axis of the grid with one program each."""
-    points = [Tile(current().grid_axis(GridAxis(dim, 1)), dim) for dim in _names(names)]
+    """This program's position in each named dimension, which becomes an axis of the grid with one program each.
+
+    For the `l` of lists that are written `l[...]`, it is the position of this program's member.
+    """
+    context = current()
+    points = [
+        Tile(context.argument(MEMBER)) if dim in context.counters else Tile(context.grid_axis(GridAxis(dim, 1)), dim)
+        for dim in _names(names)
+    ]
     return points[0] if len(points) == 1 else tuple(points)
 
 

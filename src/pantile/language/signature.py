@@ -10,6 +10,7 @@ from typing import NamedTuple
 _NAME = r"[A-Za-z_]\w*"
 _DIM = re.compile(rf"({_NAME}|\d+)([-+*/]({_NAME}|\d+))*")
 _SUM, _PRODUCT = re.compile(r"(.+)([-+])(.+)"), re.compile(r"(.+)([*/])(.+)")
+_LIST = re.compile(rf"(?P<counter>{_NAME})?\s*\[(?P<dims>.*)\]")
 _ENTRY = re.compile(rf"(?P<dims>[^:=]*?)\s*(?::\s*(?P<dtype>{_NAME}))?\s*(?P<zeroed>=\s*0)?")
 
 
@@ -24,6 +25,8 @@ class Operand(NamedTuple):
     written: bool  # an output, or an input marked `!`
     zeroed: bool
     dtype: str | None  # the name of a dtype, of another tensor or of a compile-time value
+    listed: bool = False  # a list of such tensors
+    counter: str | None = None  # the dimension that counts the list's members
 
     @property
     def pattern(self) -> str:
@@ -57,10 +60,11 @@ def _tight(text: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def parse(entry: str, name: str, *, output: bool) -> Operand:
-    """Reads one entry, such as `... m n: float32 = 0`."""
+    """Reads one entry, such as `... m n: float32 = 0` or `l[n]!`."""
     plain = _tight(entry.replace("?", " ").replace("!", " "))
     match = _ENTRY.fullmatch(plain)
-    words = match["dims"].split() if match else []
+    listed = _LIST.fullmatch(match["dims"]) if match else None
+    words = (listed or match)["dims"].split() if match else []  # type: ignore[index]
     if match is None or not words:
         raise ValueError(f"cannot read {entry.strip()!r} as the dimensions of {name}; write () for none")
     batched = words[0] == "..."
@@ -73,9 +77,9 @@ def parse(entry: str, name: str, *, output: bool) -> Operand:
             )
     if match["zeroed"] and not output:
         raise ValueError(f"{name} is an input, so it cannot be zeroed with = 0")
-    return Operand(
-        name, dims, batched, output, "?" in entry, output or "!" in entry, bool(match["zeroed"]), match["dtype"]
-    )
+    written, zeroed = output or "!" in entry, bool(match["zeroed"])
+    operand = Operand(name, dims, batched, output, "?" in entry, written, zeroed, match["dtype"])
+    return operand._replace(listed=True, counter=listed["counter"]) if listed else operand
 
 
 def batch_dim(position: int) -> str:

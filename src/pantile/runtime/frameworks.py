@@ -102,8 +102,8 @@ class Place(ABC):
     def view(self, tensor: Any, array: Array) -> Any:
         """The framework's view of `tensor`, which is the whole of the array's memory."""
 
-    def wrote(self, tensor: Any) -> None:  # noqa: B027
-        """Tells the framework that one of the caller's tensors has changed, if it keeps a record of that."""
+    def wrote(self, *tensors: Any) -> None:  # noqa: B027
+        """Tells the framework that these tensors of the caller's have changed, if it keeps a record of that."""
 
 
 class Framework(ABC):

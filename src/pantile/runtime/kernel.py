@@ -12,9 +12,10 @@ from typing import Any
 from pantile import targets
 from pantile.backends import device
 from pantile.ir.dtypes import DType, bool_
+from pantile.language import lists
 from pantile.language.bundles import has_bundles
 from pantile.language.context import setting
-from pantile.runtime import frameworks
+from pantile.runtime import frameworks, members
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.frameworks import Deferred, Entry, Form, Underivable
@@ -23,11 +24,12 @@ from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Late, Plan, current, recording
 from pantile.runtime.spec import TensorSpec, as_dtype, is_dtype, row_major
 from pantile.runtime.steps import Candidates, Recordable, Scheduler
-from pantile.runtime.tables import freeze, rebind
+from pantile.runtime.tables import freeze, rebind, remember
 from pantile.targets import Target
 
 _UNBOUND = TensorSpec((), bool_)  # holds the place of a function's tensor
 _SIMPLE = frozenset({type(None), bool, int, str, DType})
+_MOST_COUNTS = 256  # lengths of its lists for which a kernel keeps plans
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
 _NO_GRADIENT = "it is a kernel. Give it one with pantile.host.Operator, or detach its inputs"
 
@@ -60,7 +62,7 @@ def kernel(
         raise TypeError(f'a kernel needs a signature, as in @pt.kernel("m k, k n -> m n"), got {signature!r}')
 
     def define(function: Callable[..., Any]) -> Kernel:
-        kind = _BundledKernel if has_bundles(function) else Kernel
+        kind = _KINDS[has_bundles(function), "[" in signature]
         made = kind(function, signature, schedule, candidates, outputs=outputs, threads=threads)
         functools.update_wrapper(made, function, updated=())
         return made
@@ -223,6 +225,51 @@ class _BundledKernel(Kernel):
         assert self._definition.bundles is not None
         flat, rest = self._definition.bundles.flatten(args, kwargs)
         return super().compile(*flat, target=target, **rest)
+
+
+class _ListKernel(Kernel):
+    """Hands each call to an ordinary kernel, which has an operand for each member of the lists."""
+
+    def _forget(self) -> None:
+        self._flats: dict[int, Kernel] = {}
+
+    def _flat(self, count: int) -> Kernel:
+        return self._flats.get(count) or remember(self._flats, count, _FlatKernel(self, count), _MOST_COUNTS)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        count, flat, rest = lists.flatten(self._definition, args, kwargs)
+        return lists.regroup(self._definition, count, self._flat(count)(*flat, **rest))
+
+    def compile(self, /, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Compiled:
+        count, flat, rest = lists.flatten(self._definition, args, kwargs)
+        if not count:
+            raise ValueError(f"{self.name}: its lists need a member to be compiled for")
+        return self._flat(count).compile(*flat, target=target, **rest)
+
+
+class _FlatKernel(Kernel):
+    _definition: lists.Flattened
+
+    def __init__(self, kernel: Kernel, count: int) -> None:
+        self.__dict__.update(vars(kernel))
+        self._definition = lists.Flattened(kernel._definition, count)
+        self._forget()
+
+    def _record(self, plan: Plan, *call: Any) -> tuple[Any, list[Array | None]]:
+        return members.record(self, self._definition, plan, *call)
+
+
+class _BundledListKernel(_BundledKernel, _ListKernel):
+    pass
+
+
+_KINDS: dict[tuple[bool, bool], type[Kernel]] = {
+    (False, False): Kernel,
+    (True, False): _BundledKernel,
+    (False, True): _ListKernel,
+    (True, True): _BundledListKernel,
+}
+"""By whether a kernel has bundles, and whether it has lists."""
 
 
 def _is_simple(constants: Mapping[str, Any]) -> bool:

@@ -2,11 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from pantile.runtime.array import Array, window
 
 _MOST_WORK = 1 << 22
+_MOST_PAIRS = 256  # that are tested one by one
+
+Reaches = Mapping[int, tuple[int, int]]
+"""The `reach` of each argument that is not empty, by its position."""
+
+
+class Hazard(NamedTuple):
+    """Two arguments' ranges of bytes meet when `low < address of written - address of other < high`."""
+
+    written: int
+    other: int
+    low: int
+    high: int
+
+
+def _hazard(reaches: Reaches, written: int, other: int) -> Hazard:
+    return Hazard(written, other, reaches[other][0] - reaches[written][1], reaches[other][1] - reaches[written][0])
+
+
+class Sweep:
+    """The hazards among so many arguments that it is quicker to sort them by address."""
+
+    def __init__(self, reaches: Reaches, written: Sequence[int]) -> None:
+        self._reaches, self._written = reaches, set(written)
+        self._positions, self._ranges = np.array([*reaches]), np.array([*reaches.values()])
+        self._apart: Sequence[int] = ()  # the last addresses at which none met
+
+    def meeting(self, addresses: Sequence[int]) -> list[Hazard]:
+        if addresses == self._apart:
+            return []
+        ranges = np.array(addresses, np.int64)[self._positions, None] + self._ranges
+        order = ranges[:, 0].argsort()
+        starts, ends = ranges[order].T
+        positions, found = self._positions[order], []
+        for first in np.flatnonzero(starts[1:] < ends[:-1]):
+            one = int(positions[first])
+            for other in positions[first + 1 : starts.searchsorted(ends[first])].tolist():
+                pairs = ((one, other), (other, one))
+                found += [_hazard(self._reaches, *pair) for pair in pairs if pair[0] in self._written]
+        if not found:
+            self._apart = addresses
+        return sorted(found)
+
+
+def hazards(reaches: Reaches, written: Sequence[int]) -> tuple[Hazard, ...] | Sweep:
+    """Each way in which a written argument could share memory with another."""
+    if len(reaches) * len(written) > _MOST_PAIRS:
+        return Sweep(reaches, written)
+    return tuple(_hazard(reaches, i, j) for i in written for j in reaches if i in reaches and i != j)
 
 
 def reach(array: Array) -> tuple[int, int]:

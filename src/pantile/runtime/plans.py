@@ -11,6 +11,7 @@ from pantile.runtime import frameworks, overlap, replay
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.frameworks import Description, Place
 from pantile.runtime.movement import copy
+from pantile.runtime.overlap import Hazard, Sweep
 from pantile.runtime.recorder import HostCode, Plan, Result, record
 from pantile.runtime.spec import as_dtype
 from pantile.runtime.tables import remember
@@ -22,16 +23,9 @@ interceptor: Callable[[Plan, Place], replay.Replay] | None = None
 """If set, makes the replay of each plan that any thread records. Plans from before are not affected."""
 
 
-class Hazard(NamedTuple):
-    """Two arguments' ranges of bytes meet when `low < address of written - address of other < high`."""
-
-    written: int
-    other: int
-    low: int
-    high: int
-
-
-def meeting(hazards: Sequence[Hazard], addresses: Sequence[int]) -> list[Hazard]:
+def meeting(hazards: tuple[Hazard, ...] | Sweep, addresses: Sequence[int]) -> list[Hazard]:
+    if isinstance(hazards, Sweep):
+        return hazards.meeting(addresses)
     return [each for each in hazards if each.low < addresses[each.written] - addresses[each.other] < each.high]
 
 
@@ -40,7 +34,7 @@ class Ready(NamedTuple):
 
     valid: Callable[[], bool]
     replay: replay.Replay
-    hazards: tuple[Hazard, ...]
+    hazards: tuple[Hazard, ...] | Sweep
     on_gpu: bool
 
 
@@ -121,14 +115,8 @@ class Plans:
             if description is not None and description.flaw:
                 raise ValueError(f"{self.owner}: {names[position]} is written, but it {description.flaw}")
         reaches = {i: overlap.reach(x) for i, x in enumerate(arrays) if written and x is not None and x.size}
-        hazards = tuple(
-            Hazard(i, j, reaches[j][0] - reaches[i][1], reaches[j][1] - reaches[i][0])
-            for i in written
-            for j in reaches
-            if i in reaches and i != j
-        )
         run = (interceptor or replay.make)(plan, place)
-        return Ready(plan.validity(), run, hazards, place.device is not None)
+        return Ready(plan.validity(), run, overlap.hazards(reaches, written), place.device is not None)
 
     def _separate(self, code: HostCode, hazards: Sequence[Hazard], addresses: Sequence[int]) -> HostCode:
         """The same code, reading a copy of each input that shares memory with something it writes."""

@@ -27,12 +27,13 @@ class Late(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One launch."""
+    """One launch. One that `continues` is a further member of the same lists as the last, so they may be merged."""
 
     kernel: Compiled
     tensors: dict[str, Array]
     sizes: dict[str, int]
     scalars: dict[str, Any]
+    continues: bool = False
 
 
 @dataclass(eq=False, repr=False)

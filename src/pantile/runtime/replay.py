@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pantile.backends import checking
-from pantile.backends.protocol import Launcher
+from pantile.backends.protocol import Function, Launcher
+from pantile.runtime import merging
 from pantile.runtime.array import Array, Memory, window
 from pantile.runtime.compiled import load
 from pantile.runtime.frameworks import Place
@@ -44,14 +46,30 @@ _JUNK = 0xA5A5A5A5A5A5A5A5
 
 def make(plan: Plan, place: Place) -> Replay:
     """Writes the plan out as straight-line Python, since a loop over its steps would cost as much as the launches."""
-    launchers, device = [], place.device
-    for step, function in zip(plan.steps, load([x.kernel for x in plan.steps], plan.target, device), strict=True):
-        late = [name for name, value in step.scalars.items() if isinstance(value, Late)]
-        fixed = {name: value for name, value in step.scalars.items() if name not in late}
-        if device is not None:
-            fixed |= checking.flag_of(device).parameters(step.kernel.program)
-        launchers.append(function.prepare(step.tensors, step.sizes, fixed, late))
-    return _written_out(plan, place, launchers, functools.cache(lambda: _written_out(plan, place, launchers, None)))
+    functions = load([step.kernel for step in plan.steps], plan.target, place.device)
+    batches = merging.batches(plan.steps, functions)
+    launchers = [_prepare(steps, function, place) for steps, function in batches]
+
+    @functools.cache
+    def observed() -> Replay:
+        """Observers are handed the members of a list one by one."""
+        if len(batches) == len(plan.steps):
+            return _written_out(plan, place, launchers, None)
+        apart = [_prepare([step], function, place) for step, function in zip(plan.steps, functions, strict=True)]
+        return _written_out(plan, place, apart, None)
+
+    merged = replace(plan, steps=[merging.merged(steps) for steps, _ in batches])
+    return _written_out(merged, place, launchers, observed)
+
+
+def _prepare(steps: Sequence[Step], function: Function, place: Place) -> Launcher:
+    late = [name for name, value in steps[0].scalars.items() if isinstance(value, Late)]
+    flag = {} if place.device is None else checking.flag_of(place.device).parameters(steps[0].kernel.program)
+    members = [
+        (step.tensors, step.sizes, {name: value for name, value in step.scalars.items() if name not in late} | flag)
+        for step in steps
+    ]
+    return function.prepare_members(members, late)
 
 
 def _fill(memory: Memory, address: int) -> None:
@@ -97,8 +115,8 @@ def _written_out(
         for memory in dict.fromkeys(array.memory for array in step.tensors.values()):
             if last_use[memory] is step and memory.position is None and memory not in returned:
                 script.lines.append(f"del {script.tensor(memory)}")
-    for position in sorted(memory.position for memory in plan.written if memory.position is not None):
-        script.lines.append(f"{script.constant(place.wrote)}(tensors[{position}])")
+    if written := sorted(memory.position for memory in plan.written if memory.position is not None):
+        script.lines.append(f"{script.constant(place.wrote)}({', '.join(f'tensors[{at}]' for at in written)})")
     script.lines.append(f"return {script.result(plan.results)}")
     return script.finish()
 

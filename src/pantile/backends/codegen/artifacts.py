@@ -26,12 +26,31 @@ class Parameter(NamedTuple):
         name: The tensor, dimension or scalar that it belongs to.
         dtype: Of the value, or for a pointer or a map of the tensor's elements.
         number: The axis of a stride, or the position of a map in `Launch.tensor_maps`.
+
+    "addresses" and "members" are the two parts of a `Table`.
     """
 
-    kind: Literal["map", "pointer", "stride", "size", "scalar"]
+    kind: Literal["map", "pointer", "stride", "size", "scalar", "addresses", "members"]
     name: str
     dtype: DType
     number: int = 0
+
+
+class Table(NamedTuple):
+    """What differs among the members of a kernel's lists, for up to `capacity` of them.
+
+    One parameter has each member's address of each of `tensors`. Another has an array for each of `columns`, and then
+    `bounds` of int32: where each member's blocks start, and from there on the number of blocks.
+    """
+
+    capacity: int
+    tensors: tuple[str, ...]
+    columns: tuple[Parameter, ...]
+
+    @property
+    def bounds(self) -> int:
+        """A power of two, for a binary search."""
+        return 1 << self.capacity.bit_length()
 
 
 class Outline(NamedTuple):
@@ -52,6 +71,7 @@ class Source(NamedTuple):
     shared_bytes: int = 0  # that the launch must provide
     line_info: bool = False  # whether the machine code is to name the Python lines that it came from
     outline: Outline | None = None  # only as it leaves the emitter
+    table: Table | None = None
 
 
 @dataclass(frozen=True)
@@ -110,7 +130,8 @@ class MachineCode(NamedTuple):
             "name": self.name,
             "target": self.target,
             "source": {name: getattr(source, name) for name in ("text", "entry", "shared_bytes", "line_info")},
-            "parameters": [[each.kind, each.name, each.dtype.name, each.number] for each in source.parameters],
+            "parameters": _rows(source.parameters),
+            "table": source.table and [source.table.capacity, source.table.tensors, _rows(source.table.columns)],
             "resources": asdict(self.binary.resources),
             "log": self.binary.log,
             "launch": asdict(self.launch),
@@ -121,18 +142,26 @@ class MachineCode(NamedTuple):
 
     @staticmethod
     def from_data(data: dict[str, Any], image: bytes) -> MachineCode:
-        parameters = (Parameter(kind, name, BY_NAME[dtype], number) for kind, name, dtype, number in data["parameters"])
+        table = data["table"] and Table(data["table"][0], tuple(data["table"][1]), _parameters(data["table"][2]))
         maps = tuple(TensorMap(**_frozen(each)) for each in data["launch"]["tensor_maps"])
         return MachineCode(
             data["name"],
             data["target"],
-            Source(parameters=tuple(parameters), **data["source"]),
+            Source(parameters=_parameters(data["parameters"]), table=table, **data["source"]),
             Binary(image, Resources(**_frozen(data["resources"])), data["log"]),
             Launch(**_frozen({**data["launch"], "tensor_maps": maps})),
             tuple(GridAxis(**axis) for axis in data["grid"]),
             tuple((text, _location(place)) for text, place in data["notes"]),
             tuple(data["messages"]),
         )
+
+
+def _rows(parameters: Sequence[Parameter]) -> list[list[Any]]:
+    return [[each.kind, each.name, each.dtype.name, each.number] for each in parameters]
+
+
+def _parameters(rows: Sequence[Sequence[Any]]) -> tuple[Parameter, ...]:
+    return tuple(Parameter(kind, name, BY_NAME[dtype], number) for kind, name, dtype, number in rows)
 
 
 def _frozen(fields: dict[str, Any]) -> dict[str, Any]:

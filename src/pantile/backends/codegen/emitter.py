@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from pantile.backends.codegen import members
 from pantile.backends.codegen.artifacts import Outline, Parameter, Source
 from pantile.backends.codegen.writer import Term, Terms, Writer, identifier
 from pantile.ir.core import Block, Op, Value
@@ -60,7 +61,9 @@ class Dialect(NamedTuple):
         load: Names a helper `(registers*, address[, mask])`. An address is a pointer, or an `int` in shared memory.
         store: Names a helper `(address, registers...[, mask])`.
         atomic: Given a space and a dtype, names a helper `(address, value[, expected])` that returns the old value.
+        block_id: The block's index in its launch.
         map_type: Of a parameter that is a tensor map, if its handlers make any.
+        table_qualifier: Of a parameter that is indexed at run time.
         vector_add: Names a helper `(address, registers...[, mask])` that adds atomically, if a target has such.
     """
 
@@ -71,7 +74,9 @@ class Dialect(NamedTuple):
     load: Callable[[Emitter, Access], str]
     store: Callable[[Emitter, Access], str]
     atomic: Callable[[Emitter, Op, str, DType], str]
+    block_id: str
     map_type: str = ""
+    table_qualifier: str = "const"
     vector_add: Callable[[Emitter, Op, Access], str] | None = None
 
 
@@ -138,6 +143,9 @@ class Emitter(Writer):
             self.location = op.location or self.location
             if op.name not in self.dialect.handlers:
                 raise self.error(f"{op.name} cannot be emitted for {self.target}")
+            if self.program.has_lists and op.name in members.IDS:
+                self[op.result] = [Term(members.IDS[op.name], "int")]
+                continue
             terms = self.dialect.handlers[op.name](self, op)
             if terms is not None:
                 self[op.result] = terms
@@ -146,14 +154,19 @@ class Emitter(Writer):
     def source(self) -> Source:
         self.block(self.program.body)
         entry = f"{identifier(self.program.name)}_kernel"
-        parameters = sorted(self._parameters, key=lambda each: _PARAMETER_ORDER.index(each.kind))
-        declarations = ",".join(f"\n    {self._declaration(parameter)}" for parameter in parameters)
-        heading = f"{self.dialect.qualifiers(self)} {entry}({declarations}) {{"
+        ordered = sorted(self._parameters, key=lambda each: _PARAMETER_ORDER.index(each.kind))
+        parameters, prologue, table = {each: self._declaration(each) for each in ordered}, "", None
+        if self.program.has_lists:
+            table = members.table(self.program, ordered)
+            self.helper("Members", members.types(table, ctype))
+            prologue, parameters = members.entry(table, parameters, self.dialect.block_id, self.dialect.table_qualifier)
+        declarations = ",".join(f"\n    {declaration}" for declaration in parameters.values())
+        heading = f"{self.dialect.qualifiers(self)} {entry}({declarations}) {{{prologue}"
         preamble = f"{_TYPEDEFS}\n{self.dialect.preamble}"
         parts = [preamble, "", *self._helpers.values(), "", heading, *self.lines, "}", ""]
         body = [(text, self.places[number]) for number, text in enumerate(self.lines) if number in self.places]
         outline = Outline(preamble, self._helpers, heading, body)
-        return Source("\n".join(parts), entry, tuple(parameters), self.launch.shared_bytes, outline=outline)
+        return Source("\n".join(parts), entry, tuple(parameters), self.launch.shared_bytes, False, outline, table)
 
     def _declaration(self, parameter: Parameter) -> str:
         name = self._parameters[parameter]

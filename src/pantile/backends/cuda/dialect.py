@@ -12,7 +12,7 @@ from pantile.targets.nvidia import capability
 
 _FIRST_WITH_FLOAT8 = 89
 _PREAMBLE = "#define DEVICE static __device__ __forceinline__"
-_MAP_TYPE = "const __grid_constant__ TensorMap"
+_IN_PLACE = "const __grid_constant__"  # a parameter that is never copied to local memory
 
 HANDLERS = portable.HANDLERS | threads.HANDLERS | copies.HANDLERS | matrices.HANDLERS | pairs.HANDLERS
 
@@ -29,5 +29,8 @@ def _qualifiers(e: Emitter) -> str:
 def emit(program: Program, target: Target) -> Source:
     native = capability(target.name) >= _FIRST_WITH_FLOAT8
     helpers = portable.LIBRARY | library.LIBRARY | (library.FLOAT8 if native else {})
-    cuda = Dialect(_PREAMBLE, helpers, HANDLERS, _qualifiers, accesses.load, accesses.store, accesses.atomic, _MAP_TYPE)
+    memory = accesses.load, accesses.store, accesses.atomic
+    cuda = Dialect(
+        _PREAMBLE, helpers, HANDLERS, _qualifiers, *memory, "blockIdx.x", f"{_IN_PLACE} TensorMap", _IN_PLACE
+    )
     return Emitter(program, target, cuda._replace(vector_add=accesses.vector_add)).source()

@@ -22,5 +22,6 @@ def _qualifiers(e: Emitter) -> str:
 
 def emit(program: Program, target: Target) -> Source:
     helpers = portable.LIBRARY | library.library(target) | waves.library(target)
-    hip = Dialect(library.PREAMBLE, helpers, HANDLERS, _qualifiers, accesses.load, accesses.store, accesses.atomic)
+    memory = accesses.load, accesses.store, accesses.atomic
+    hip = Dialect(library.PREAMBLE, helpers, HANDLERS, _qualifiers, *memory, "__builtin_amdgcn_workgroup_id_x()")
     return Emitter(program, target, hip).source()._replace(shared_bytes=0)

@@ -23,6 +23,8 @@ def obstacle(op: Op, program: Program, tma: BulkCopy) -> str | None:
     inner = contiguous_axis(op, tensor)
     if any(entry.kind == "gather" for entry in index):
         return "it is a gather"
+    if tensor.listed:
+        return "it is a member of a list"
     if inner is None or not is_aligned(tensor) or tensor.dtype is bool_:
         return "its rows are not contiguous and 16-byte aligned"
     if program.index_dtype is not int32:

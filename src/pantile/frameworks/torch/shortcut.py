@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from pantile.frameworks.torch.many import Recogniser
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime.frameworks import Entry, Form
 from pantile.runtime.plans import Ready, meeting
@@ -22,6 +23,7 @@ PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 """Tensor types that intercept nothing."""
 
 _LIMIT = 2048
+_MOST_UNROLLED = 32  # tensors
 
 _SOURCE = """
 def enter(arguments):
@@ -47,7 +49,11 @@ def enter(arguments):
 def make_shortcut(form: Form) -> Entry:
     """An entry point with a table of its own."""
     usual, gradients, addresses, key = [], [], [], []
-    for i, optional in enumerate(form.optional):
+    count, is_many = len(form.optional), len(form.optional) > _MOST_UNROLLED
+    if is_many:
+        usual, gradients = [f"(seen := recognise(arguments[:{count}]))"], ["True"]
+        addresses, key = ["kind, pointers = seen"], ["kind"]
+    for i, optional in enumerate(() if is_many else form.optional):
         present = f"t{i} is not None and " if optional else ""
         usual.append(f"(t{i} is None or type(t{i}) in plain)" if optional else f"type(t{i}) in plain")
         gradients.append(f"{present}t{i}.requires_grad")
@@ -72,17 +78,18 @@ def make_shortcut(form: Form) -> Entry:
         return "".join(f"{letter}{i}, " for i in range(count))
 
     source = _SOURCE.format(
-        names=listed("t", len(form.optional)) + listed("s", form.scalars) + listed("o", len(form.options)),
+        names=("*_, " if is_many else listed("t", count)) + listed("s", form.scalars) + listed("o", len(form.options)),
         usual=" and ".join(usual),
         addresses="; ".join(addresses),
         key=", ".join(key),
-        pointers=listed("a", len(form.optional)),
+        pointers="pointers" if is_many else listed("a", count),
         scalars=listed("s", form.scalars),
     )
     table: dict[Hashable, Ready] = {}
     native: Any = torch._C
     scope: dict[str, Any] = {
         "plain": PLAIN,
+        "recognise": Recogniser(PLAIN),
         "numbers": frozenset({bool, int, float}),
         "modes": native._len_torch_dispatch_stack,
         "tracing": native._is_tracing,

@@ -46,8 +46,8 @@ class TorchPlace(Place):
     def view(self, tensor: Any, array: Array) -> Any:
         return tensor.as_strided(array.shape, array.strides, tensor.storage_offset() + array.offset)
 
-    def wrote(self, tensor: Any) -> None:
-        torch.autograd.graph.increment_version(tensor)
+    def wrote(self, *tensors: Any) -> None:
+        torch.autograd.graph.increment_version(tensors)
 
 
 def gpu_at(where: torch.device) -> devices.Device | None:

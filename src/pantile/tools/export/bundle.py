@@ -75,6 +75,8 @@ class Bundle:
         self.entries: list[MachineCode] = [machine_code(step.kernel) for step in self.steps]
         for entry in (entry for entry in self.entries if entry.messages):
             raise ValueError(f"{entry.name} calls pt.print, which needs Python, so it cannot be exported")
+        for entry in (entry for entry in self.entries if entry.source.table):
+            raise ValueError(f"{entry.name} takes lists of tensors, which an export cannot pass")
         self.images = [f"{name}_{number}_{ascii_name(entry.name)}.cubin" for number, entry in enumerate(self.entries)]
 
     def manifest(self) -> dict[str, Any]:

@@ -44,6 +44,14 @@ def compiler() -> str:
     return found
 
 
+def for_host(source: Source) -> str:
+    """The C++ without what only clang takes."""
+    text = source.text
+    for pattern, replacement in _CLANG_ONLY.items():
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
 def run(case: Case, program: Program, source: Source, placed: Mapping[str, Placed]) -> None:
     """Launches a program that was lowered for TARGET on these tensors."""
     assert program.launch is not None
@@ -64,9 +72,7 @@ def run(case: Case, program: Program, source: Source, placed: Mapping[str, Place
             return str(placed[name].strides[parameter.number])
         return str(int((case.sizes if parameter.kind == "size" else case.scalars)[name]))
 
-    text, blocks = source.text, program.blocks(case.sizes)
-    for pattern, replacement in _CLANG_ONLY.items():
-        text = re.sub(pattern, replacement, text)
+    text, blocks = for_host(source), program.blocks(case.sizes)
     call = f"{source.entry}({', '.join(map(argument, source.parameters))})"
     grid = f"{min(blocks, _RESIDENT) if program.launch.persistent else blocks}, {program.launch.threads}"
     text += f"int main(int, char** paths) {{ host::map(paths[1]); host::launch([] {{ {call}; }}, {grid}); }}\n"
