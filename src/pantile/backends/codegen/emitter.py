@@ -61,7 +61,7 @@ class Dialect(NamedTuple):
         load: Names a helper `(registers*, address[, mask])`. An address is a pointer, or an `int` in shared memory.
         store: Names a helper `(address, registers...[, mask])`.
         atomic: Given a space and a dtype, names a helper `(address, value[, expected])` that returns the old value.
-        block_id: The block's index in its launch.
+        block_id: The block's index in its launch, for a kernel with lists.
         map_type: Of a parameter that is a tensor map, if its handlers make any.
         table_qualifier: Of a parameter that is indexed at run time.
         vector_add: Names a helper `(address, registers...[, mask])` that adds atomically, if a target has such.
@@ -74,7 +74,7 @@ class Dialect(NamedTuple):
     load: Callable[[Emitter, Access], str]
     store: Callable[[Emitter, Access], str]
     atomic: Callable[[Emitter, Op, str, DType], str]
-    block_id: str
+    block_id: str = ""
     map_type: str = ""
     table_qualifier: str = "const"
     vector_add: Callable[[Emitter, Op, Access], str] | None = None
