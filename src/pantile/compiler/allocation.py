@@ -82,7 +82,7 @@ def _live_ranges(body: Block) -> Ranges:
             else:
                 first, last = live.get(buffer, (position, position))
                 loops = [end[outer] for outer in around if outer.name != "if" and start[outer] > first]
-                live[buffer] = (first, max(last, position, *loops))
+                live[buffer] = (first, len(places) if buffer.lifetime == "rest" else max(last, position, *loops))
     return live
 
 
@@ -99,6 +99,7 @@ def _first_fit(buffers: Iterable[Buffer], live: Ranges) -> dict[Buffer, int]:
         offset = 0
         for other, at in sorted(offsets.items(), key=lambda item: item[1]):
             together = live[other][0] <= live[buffer][1] and live[buffer][0] <= live[other][1]
+            together &= other not in buffer.reuses and buffer not in other.reuses
             if together and offset < at + other.size and at < offset + buffer.size:
                 offset = -(-(at + other.size) // buffer.align) * buffer.align
         offsets[buffer] = offset

@@ -11,6 +11,7 @@ from pantile.compiler.lower import contraction, kernels, pairing
 from pantile.compiler.mma import batched, hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
+from pantile.compiler.split import cluster
 from pantile.compiler.tile import atomics, batches, masks, predication, sorts, swap_operands, widening
 from pantile.ir.program import Program
 from pantile.ir.rewrite import clone
@@ -49,6 +50,7 @@ PASSES: tuple[Pass, ...] = (
     ping_pong.insert_ping_pong,
     slices.slice_dots,
     atomics.open_windows,
+    cluster.exchange_partials,
     coalescing.coalesce_accesses,
     stores.stage_stores,
     allocation.allocate_shared_memory,
@@ -57,6 +59,10 @@ PASSES: tuple[Pass, ...] = (
 
 def stages(traced: Program, schedule: Schedule, target: Target) -> Iterator[tuple[Pass, Program]]:
     """Runs the passes on a copy of a tile program. Each that changes it is verified, and given with that copy."""
+    if schedule.split:  # it comes first, and may make several programs. These are the passes of the main one.
+        from pantile.compiler.split.launches import launches
+
+        traced, schedule = next(launches(traced, schedule, target))
     options, program = Options(schedule, target), clone(checking.for_chips(traced))
     options.check(program)
     for each in PASSES:

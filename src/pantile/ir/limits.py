@@ -25,6 +25,9 @@ MULTIPLY_ADDS = 16_384
 ELEMENTS = 512
 """Of one tile in one thread: twice what its registers hold."""
 
+PARTS = 65_536
+"""Of a split."""
+
 THREADS = 1024
 """In a block."""
 

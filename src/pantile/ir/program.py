@@ -51,7 +51,10 @@ class TensorParam:
 
 @dataclass(frozen=True)
 class GridAxis:
-    """One axis of the grid: `ceil(size of dim / tile)` programs, plus the size of `extra` if there is one."""
+    """One axis of the grid: `ceil(size of dim / tile)` programs, plus the size of `extra` if there is one.
+
+    A `dim` that is a number has that size.
+    """
 
     dim: str
     tile: int
@@ -59,7 +62,8 @@ class GridAxis:
     cluster: int = 1  # set with the rings: the count is rounded up to a multiple of this
 
     def count(self, sizes: Mapping[str, int]) -> int:
-        count = -(-sizes[self.dim] // self.tile) + (sizes[self.extra] if self.extra else 0)
+        size = int(self.dim) if self.dim.isdigit() else sizes[self.dim]
+        count = -(-size // self.tile) + (sizes[self.extra] if self.extra else 0)
         return -(-count // self.cluster) * self.cluster
 
 
@@ -70,18 +74,24 @@ class Buffer:
     Attributes:
         offset: From a 1024-aligned base. The allocator sets it.
         lifetime: The whole "kernel", or else from its first use to its last, so that others may overlap it. Barriers
-            are added between the accesses to "scratch". A "loop" orders its own.
-        space: "cluster" if the block's peers write it too.
+            are added between the accesses to "scratch". A "loop" orders its own. The "rest" is scratch that lasts to the
+            kernel's end.
+        space: "cluster" if the block's peers write or read it too.
         elastic: Whether it was sized to the room that the others left.
+        reuses: Buffers that it may overlap whatever their lifetimes, since they are finished with before its first use.
     """
 
     name: str
     size: int
     align: int = 16
     offset: int = -1
-    lifetime: Literal["kernel", "scratch", "loop"] = "kernel"
+    lifetime: Literal["kernel", "scratch", "loop", "rest"] = "kernel"
     space: Literal["shared", "cluster"] = "shared"
     elastic: bool = False
+    reuses: frozenset[Buffer] = frozenset()
+
+    def overlaps(self, other: Buffer) -> bool:
+        return self.offset < other.offset + other.size and other.offset < self.offset + self.size
 
 
 RAGGED = 1 << 30

@@ -52,10 +52,26 @@ class Compiled:
         """The traced program, as text."""
         return show(self.program)
 
+    @property
+    def launches(self) -> tuple[Compiled, ...]:
+        """The kernels that a call launches: this one, unless it is split without a cluster.
+
+        The first is then the one whose code and resources this one shows.
+        """
+        return self._derived or (self,)
+
+    @cached_property
+    def _derived(self) -> tuple[Compiled, ...]:
+        if max(self.schedule.split.values(), default=1) == 1 or not self._backend.makes_machine_code:
+            return ()
+        from pantile.compiler.split.launches import separate_launches
+
+        return tuple(Compiled(*each, self.target) for each in separate_launches(self.program, self.schedule, self._gpu))
+
     @cached_property
     def scheduled_program(self) -> Program:
         """The program with its layouts, shared memory, warp roles and pipelines."""
-        return self._backend.schedule(self)
+        return self._derived[0].scheduled_program if self._derived else self._backend.schedule(self)
 
     @property
     def scheduled(self) -> str:
@@ -67,7 +83,7 @@ class Compiled:
     @cached_property
     def lowered_program(self) -> Program:
         """The thread-level program that the emitter and the simulator take."""
-        return self._backend.lower(self)
+        return self._derived[0].lowered_program if self._derived else self._backend.lower(self)
 
     @property
     def lowered(self) -> str:
@@ -140,6 +156,7 @@ def code_of(kernel: Compiled, backend: Backend[Any] | None = None) -> Any:
 
 def machine_code(kernel: Compiled) -> MachineCode:
     build([kernel])
+    kernel = kernel.launches[0]
     if kernel._entry is None:
         raise ValueError(f"{kernel.name} has no machine code for {kernel._gpu} until XLA compiles its source")
     return kernel._entry
@@ -158,7 +175,7 @@ def build(kernels: Iterable[Compiled]) -> None:
     from pantile.runtime import cache
 
     missing = []
-    for kernel in dict.fromkeys(kernels):
+    for kernel in dict.fromkeys(launch for kernel in kernels for launch in kernel.launches):
         if not kernel._backend.makes_machine_code:
             code_of(kernel)
         elif kernel._entry is None:

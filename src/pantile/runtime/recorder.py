@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from pantile.language.context import setting
-from pantile.runtime.array import Array, Memory
+from pantile.runtime.array import Array, Memory, empty
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.spec import row_major
 from pantile.targets import Target
@@ -54,6 +54,27 @@ class Plan:
     incoming: list[Array] = field(default_factory=list)
     gradients: list[Array | None] = field(default_factory=list)
     choices: dict[int, Choice] | None = None
+
+    def add(self, call: Step) -> None:
+        """A kernel that is split without a cluster has launches of its own, and a workspace that the plan allocates.
+
+        The tuner swaps a call's kernel, so in the plan that it records each call stays one step.
+        """
+        kernel, arrays = call.kernel, dict(call.tensors)
+        if self.choices is not None or kernel.launches == (kernel,):
+            self.steps.append(call)
+            return
+        from pantile.compiler.split import PARTS, PROGRAMS
+
+        (parts,) = kernel.schedule.split.values()
+        known = {**call.sizes, PARTS: parts, PROGRAMS: kernel.program.blocks(call.sizes)}
+        for launch in kernel.launches:
+            tensors = launch.program.tensors
+            sizes = {dim: known[dim] if dim in known else int(dim) for dim in launch.program.dims}
+            for name in (name for name in tensors if name not in arrays):
+                arrays[name] = empty([sizes[dim] for dim in tensors[name].dims], tensors[name].dtype)
+                self.written.add(arrays[name].memory)
+            self.steps.append(Step(launch, {name: arrays[name] for name in tensors}, sizes, call.scalars))
 
     def depend_on(self, check: Callable[[], bool]) -> None:
         if check not in self.checks:

@@ -118,7 +118,7 @@ class Recordable:
         # A trace may find more to write than the signature says: the gradients of a function's tensors.
         plan.written.update(arrays[name].memory for name, x in compiled.program.tensors.items() if x.writable)
         if compiled.program.blocks(binding.sizes):
-            plan.steps.append(Step(compiled, arrays, binding.sizes, scalars))
+            plan.add(Step(compiled, arrays, binding.sizes, scalars))
         return compiled, [arrays.get(operand.name) for operand in definition.outputs]
 
     def _choose(

@@ -251,10 +251,11 @@ def _agree(tuned: Mapping[str, object], given: Mapping[str, str]) -> bool:
 def _prove(compiled: Compiled) -> None:
     """Takes the kernel as far as the call will, so the work is not done twice."""
     backend = backends.find(compiled.target, on_cpu=simulation.active.get() is not None)
-    if backend.can_compile(compiled._gpu):
-        code_of(compiled, backend)
-    else:
-        _ = compiled.lowered_program
+    for launch in compiled.launches:
+        if backend.can_compile(compiled._gpu):
+            code_of(launch, backend)
+        else:
+            _ = launch.lowered_program
 
 
 def _layout(array: Array) -> str:

@@ -30,6 +30,7 @@ _NEEDS = {
     "store_matrix": Feature.STORE_MATRIX,
     "setmaxnreg": Feature.SETMAXNREG,
     "cluster_barrier": Feature.CLUSTERS,
+    "load_cluster": Feature.CLUSTERS,
     "pdl_wait": Feature.PDL,
 }
 _INSTRUCTIONS = {"copy_async": "cp.async", "tma_load": "TMA", "tma_store": "TMA", "wgmma": "wgmma"}
@@ -289,6 +290,8 @@ class _Machine:
                 why = "nothing has waited for it"
                 if op.name == "mbarrier_arrive" or op.attrs.get("multicast"):
                     why = "a block must outlive what its cluster sends it"
+                elif op.name == "load_cluster":
+                    why = "a block must outlive its cluster's reads of its shared memory"
                 raise SimulationError("exit", f"the block can exit before this {op.name} is done: {why}", op.location)
         if not any(peer.running for peer in block.cluster.blocks):
             if self.run.device is not None:

@@ -29,7 +29,7 @@ class Places:
 
 
 def places(e: Emitter, op: Op) -> Places:
-    if op.name.endswith("_shared"):
+    if op.name.endswith(("_shared", "_cluster")):
         return Places(str, e[op.operands[0]], e[op.operands[1]], op.operands[2:])
     (base, offsets, mask, *rest), name = op.operands, op.attrs["tensor"]
     pointer = e.parameter(Parameter("pointer", name, e.program.tensors[name].dtype))
@@ -120,4 +120,4 @@ HANDLERS: dict[str, Handler] = {
     f"{kind}_{space}": handler
     for kind, handler in (("load", _load), ("store", _store), ("atomic", _atomic))
     for space in ("global", "shared")
-}
+} | {"load_cluster": _load}

@@ -15,6 +15,7 @@ from pantile.targets.nvidia import capability
 _FIRST_WITH_BFLOAT16_ADD = 90
 SCOPES = {"block": "cta", "device": "gpu", "system": "sys"}
 _HINTS = {None: "", "once": ".L1::evict_first", "keep": ".L1::evict_last"}
+_SPACES = {"cluster": "shared::cluster"}
 _KINDS = {"exchange": "exch", "compare_exchange": "cas"}
 _HALVES = {float16: "f16", bfloat16: "bf16"}
 
@@ -25,13 +26,13 @@ def _spell(verb: str, access: Access, first: int) -> tuple[str, str, str]:
     cache = access.cache if access.space == "global" else None
     kind = access.ctype if bits >= 32 else f"u{bits}"
     name = f"{verb}_{access.space}_{kind}" + (f"x{count}" if count > 1 else "") + (f"_{cache}" if cache else "")
-    suffixes = f".{access.space}{_HINTS[cache]}" + (f".v{count}" if count > 1 else "")
+    suffixes = f".{_SPACES.get(access.space, access.space)}{_HINTS[cache]}" + (f".v{count}" if count > 1 else "")
     suffixes += ".f32" if kind == "float" else f".u{bits}"
     return name + "_if" * access.masked, suffixes, numbered(first, count) if count > 1 else f"%{first}"
 
 
 def _address(space: str, pointer: str) -> str:
-    return "int address" if space == "shared" else f"{pointer} address"
+    return f"{pointer} address" if space == "global" else "int address"
 
 
 def load(e: Emitter, access: Access) -> str:

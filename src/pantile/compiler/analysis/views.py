@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.ops import OPS
@@ -26,6 +27,12 @@ def only_renames(op: Op | Block) -> bool:
     if isinstance(op, Op) and op.name == "reshape" and op.result.shape:
         return [n for n in op.operands[0].shape if n > 1] == [n for n in op.result.shape if n > 1]
     return isinstance(op, Op) and op.name in ("transpose", "matrix_view")
+
+
+def axis_after_reshape(before: Sequence[int], after: Sequence[int], axis: int) -> int | None:
+    """Where an axis longer than 1 goes, unless it is split or merged."""
+    place = before[axis], math.prod(before[:axis])
+    return next((i for i, size in enumerate(after) if (size, math.prod(after[:i])) == place), None)
 
 
 def untransposed(value: Value) -> tuple[Value, bool]:

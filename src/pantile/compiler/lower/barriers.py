@@ -33,8 +33,7 @@ def _conflict(old: Access, new: Access) -> bool:
     (a, first), (b, second) = old, new
     if isinstance(a, Buffer) and isinstance(b, Buffer):
         # Writes to one buffer with no read between them are parts of one tile.
-        overlap = a.offset < b.offset + b.size and b.offset < a.offset + a.size
-        return overlap and (first, second) != ("read", "read") and not (a is b and first == second)
+        return a.overlaps(b) and (first, second) != ("read", "read") and not (a is b and first == second)
     return a == b and (first != second or first in ("write", "exchange", "compare_exchange"))
 
 

@@ -21,7 +21,8 @@ class Position:
 
 
 def _tiles(b: Threads, axis: GridAxis) -> Value:
-    count = b.div(b.add(b.size(axis.dim), axis.tile - 1), axis.tile)
+    size = b.constant(int(axis.dim), b.program.index_dtype) if axis.dim.isdigit() else b.size(axis.dim)
+    count = b.div(b.add(size, axis.tile - 1), axis.tile)
     count = b.add(count, b.size(axis.extra)) if axis.extra else count
     return integers.assume(b.cast(count, int32), 1)  # an empty grid is never launched
 

@@ -14,6 +14,7 @@ from pantile.compiler.lower import (  # noqa: F401  # noqa: F401
     gathers,
     memory,
     mma,
+    partials,
     printing,
     reduce,
     rings,
@@ -93,7 +94,8 @@ def _finish(b: Threads) -> Program:
 def _roles(s: Scope, op: Op) -> None:
     b, roles = s.b, op.attrs["roles"]
     used = dict.fromkeys(ring for block in op.blocks for ring in rings.filled(block))
-    clustered = any(ring.storage.buffer.space == "cluster" for ring in used)
+    syncs = [each for each in op.blocks[0].walk() if each.name == "cluster_sync"]
+    clustered = bool(syncs) or any(ring.storage.buffer.space == "cluster" for ring in used)
 
     def run(first: int) -> None:
         if first + 1 == len(roles):
@@ -106,12 +108,14 @@ def _roles(s: Scope, op: Op) -> None:
         with b.when(b.apply("eq", b.special("thread_id"), roles[-1].first)):
             for ring in used:
                 rings.initialise(b, ring)
+            for sync in syncs:
+                partials.initialise(b, sync)
             b.op("mbarrier_init_fence")
         b.op("cluster_barrier" if clustered else "barrier")
     _follow_previous(b)
     run(0)
     if clustered:
-        b.op("cluster_barrier")  # a block must outlive the arrivals that its peers send it
+        b.op("cluster_barrier")  # a block must outlive its peers' arrivals and reads
 
 
 def _role(s: Scope, role: Role, region: Block, roles: Sequence[Role]) -> None:

@@ -9,7 +9,8 @@ from functools import partial
 
 from pantile.ir.core import Op
 from pantile.ir.dtypes import uint64
-from pantile.ir.ops.registry import Effect, declare, declare_statement, require, require_scalars
+from pantile.ir.ops.registry import OPS, Effect, declare, declare_statement, require, require_scalars
+from pantile.ir.ops.thread import check_access
 from pantile.ir.program import Buffer
 
 _statement = partial(declare_statement, "thread")
@@ -25,9 +26,24 @@ _statement("mbarrier_arrive", "`(address[, rank])`: each thread arrives, here or
 _statement("mbarrier_expect", "`mbarrier.arrive.expect_tx` at the address, for `bytes`", [1], buffer=Buffer, bytes=int)
 _statement("mbarrier_wait", "`(address, parity)`: spins on `mbarrier.try_wait.parity`", [2], buffer=Buffer)
 _statement("cluster_barrier", "`barrier.cluster.arrive` and `.wait`, not `.aligned`, by every thread of the cluster")
+OPS["cluster_barrier"].attributes["whole_role"] = bool | None
+# With the scope "cluster", these also order the accesses that blocks make to each other's memory.
+OPS["mbarrier_arrive"].attributes["scope"] = OPS["mbarrier_wait"].attributes["scope"] = str | None
 # Earlier work on the stream is then complete and visible.
 _statement("pdl_wait", "`griddepcontrol.wait`. If `pinned`, ptxas leaves earlier arithmetic first", pinned=bool | None)
 _statement("pdl_launch_dependents", "`griddepcontrol.launch_dependents`")
+
+
+@declare("thread", Effect.NONE)
+def cluster_address(op: Op) -> None:
+    """`cluster_address(address, rank)`: `mapa`, the same place in the shared memory of that block of the cluster."""
+    require_scalars(op, [2])
+
+
+@declare("thread", Effect.READ_SHARED, buffer=Buffer, width=int)
+def load_cluster(op: Op) -> None:
+    """`load_cluster(addresses, mask)`: `ld.shared::cluster`, at offsets from a `cluster_address`."""
+    check_access(op, op.operands[0], op.operands[1], op.result)
 
 
 def _check_matrices(op: Op, elements: int, itemsize: int) -> None:

@@ -165,6 +165,20 @@ def async_store(op: Op) -> None:
     tile.store.rule(op)
 
 
+@declare("scheduled", Effect.WRITE_SHARED, buffer=Buffer, strides=tuple)
+def write_partial(op: Op) -> None:
+    """Leaves a tile in this block's `buffer`, with these element `strides`, for its cluster to read."""
+    require(op, len(op.operands[0].shape) == len(op.attrs["strides"]), "a stride for each axis")
+
+
+@declare("scheduled", Effect.READ_SHARED, buffer=Buffer, strides=tuple)
+def read_partial(op: Op) -> None:
+    """`read_partial(rank, *starts)`: part of the tile that that block of the cluster wrote before a `cluster_sync`."""
+    require(op, len(op.operands) - 1 == len(op.result.shape) == len(op.attrs["strides"]), "a start for each axis")
+
+
+_SYNC = "The cluster's consumers meet: where there are other roles, once only, at the mbarriers in `buffer`"
+declare_statement("scheduled", "cluster_sync", _SYNC, buffer=Buffer | None)
 declare_statement("scheduled", "store_wait", "Waits until every `async_store` has read its buffer")
 _WINDOW = {"window": Window, "buffer": Buffer}
 declare_statement("scheduled", "window_start", "Fills a window with its operation's identity", (0,), **_WINDOW)

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from pantile.backends import codegen
 from pantile.backends.codegen import interrupts
 from pantile.backends.codegen.artifacts import MachineCode
+from pantile.ir.errors import CompileError
 from pantile.runtime import cache
 from pantile.runtime.compiled import Compiled, cache_key, machine_code
 from pantile.tools import pool
@@ -69,6 +70,13 @@ class Builders:
         self._threads.shutdown()
 
     def _build(self, compiled: Compiled) -> str | None:
+        try:
+            launches = compiled.launches
+        except CompileError as error:
+            return summary(error)
+        return next(filter(None, map(self._build_launch, launches)), None)
+
+    def _build_launch(self, compiled: Compiled) -> str | None:
         stored = compiled._entry or cache.load(cache_key(compiled))
         outcome = stored or (self._in_process(compiled) if self._jobs > 1 else None) or self._in_thread(compiled)
         if isinstance(outcome, str):

@@ -40,9 +40,11 @@ class Recorded:
     sites: list[Site]
 
     def using(self, kernels: Mapping[int, Compiled]) -> Plan:
-        """The plan with other kernels at these positions."""
-        steps = [step._replace(kernel=kernels.get(i, step.kernel)) for i, step in enumerate(self.plan.steps)]
-        return replace(self.plan, steps=steps)
+        """The plan to run, with other kernels at these positions."""
+        plan = replace(self.plan, steps=[], written=set(self.plan.written), choices=None)
+        for position, step in enumerate(self.plan.steps):
+            plan.add(step._replace(kernel=kernels.get(position, step.kernel)))
+        return plan
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -112,7 +112,7 @@ class Candidates:
 
 def _code(compiled: Compiled) -> object:
     entry = machine_code(compiled)
-    return entry.source.text, entry.launch, entry.grid
+    return entry.source.text, entry.launch, entry.grid, max(compiled.schedule.split.values(), default=1)
 
 
 def entry_for(choice: Choice) -> tuned.Entry | None:

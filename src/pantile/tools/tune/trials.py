@@ -62,7 +62,7 @@ class Trials:
         used = {array.dtype for step in recorded.plan.steps for array in step.tensors.values()}
         halves = [torch.finfo(getattr(torch, each.name)).eps for each in used if each.is_float and each.bytes == 2]
         self._rounding = max([_REORDERED_SUMS, *halves])
-        self._expected = [result.clone() for result in self._run(self.variant(recorded.plan))]
+        self._expected = [result.clone() for result in self._run(self.variant(recorded.using({})))]
 
     def variant(self, plan: Plan) -> Variant:
         return Variant(plan, self._place)

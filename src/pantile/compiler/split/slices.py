@@ -1,0 +1,187 @@
+"""Shares out what follows the last split loop, so that each of several blocks combines and finishes one slice.
+
+A write is cut into windows, and all that it is computed from is made again for one window, back to the partials.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pantile.compiler.analysis.splitting import Split, commute
+from pantile.compiler.analysis.views import axis_after_reshape
+from pantile.compiler.layout.blocked import contiguous_axis
+from pantile.compiler.split.windows import Cut, Window, Windows, whole
+from pantile.ir.core import Block, Op, Type, Value
+from pantile.ir.dead_code import lasts
+from pantile.ir.dtypes import int32
+from pantile.ir.flow import Flow
+from pantile.ir.ops import OPS
+from pantile.ir.rewrite import Rewriter, users
+
+Piece = tuple[Value, Window]
+
+_SHORTEST_ROW = 32  # elements, where a write is cut along its tensor's rows
+_DOT_SIDE = 16
+_ALONG_ONE_AXIS = ("reduce", "scan", "slice", "concatenate")
+
+
+class Group(NamedTuple):
+    """Writes that the blocks numbered below `count` make, each in its window, and the partials that those need."""
+
+    count: int
+    writes: dict[Op, Window]
+    partials: list[Piece]
+
+
+class _Unsliceable(Exception):
+    pass
+
+
+class Tail:
+    """The ops that follow the last loop."""
+
+    def __init__(self, split: Split) -> None:
+        self.split, last = split, len(split.reductions)
+        self.partials = {value for nest in split.reductions for value in nest.partials}
+        self.writes: dict[str, list[Op]] = defaultdict(list)
+        for op, stage in split.stages.items():
+            if stage == last and lasts(op.name) and "tensor" in op.attrs:
+                self.writes[op.attrs["tensor"]].append(op)
+        self.order = {op: position for position, op in enumerate(split.stages)}
+        loads = [op for op in split.stages if op.name == "load" and op.attrs["tensor"] in self.writes]
+        # No block may use what others are writing, so what is computed from that is never taken as it stands.
+        self.local = Flow(split.program.body).after(loads) | {x for op in split.tail for x in op.results}
+
+    def groups(self, blocks: Callable[[int], int]) -> list[Group]:
+        """Empty if one block must do it all. `blocks` says how many may share so many elements."""
+        effects, used = [op for op in self.split.tail if lasts(op.name)], users(self.split.program.body)
+        if any(op.blocks for op in self.split.tail) or any(used[x] for op in effects for x in op.results):
+            return []
+        if not all(len(ops) == 1 or commute(ops, used) for ops in self.writes.values()):
+            return []
+        found: dict[int, dict[Op, Window]] = defaultdict(dict)
+        try:
+            for op in effects:
+                window = self._window(op, blocks)
+                found[math.prod(cut.count for cut in window if cut)][op] = window
+            groups = [Group(count, writes, self._needs(writes)) for count, writes in found.items()]
+        except _Unsliceable:
+            return []
+        return groups if max(found, default=1) > 1 else []
+
+    def finish(self, group: Group, b: Rewriter, windows: Windows, combined: Mapping[Piece, Value]) -> None:
+        _Slicer(self, b, windows, dict(combined)).write(group.writes)
+
+    def _window(self, op: Op, blocks: Callable[[int], int]) -> Window:
+        """The tensor's rows are cut last, and only if its other axes give too few pieces."""
+        tile = _written(op)
+        window, stride = list(whole(tile)), 1
+        if "index" not in op.attrs:
+            return tuple(window)
+        elements = max([tile.type.count, *(x.type.count for x, _ in self._needs({op: whole(tile)}, checked=False))])
+        wanted, inner = blocks(elements), contiguous_axis(op, self.split.program.tensors[op.attrs["tensor"]])
+        for axis in sorted(range(len(window)), key=lambda axis: axis == inner):
+            size, shortest = tile.shape[axis], _SHORTEST_ROW if axis == inner and elements == tile.type.count else 1
+            counts = [count for count in range(min(wanted // stride, size // shortest), 1, -1) if size % count == 0]
+            for count in counts:
+                window[axis] = Cut(size // count, stride, count)
+                try:
+                    self._needs({op: tuple(window)}, checked=False)
+                except _Unsliceable:
+                    window[axis] = None
+                else:
+                    stride *= count
+                    break
+        return tuple(window)
+
+    def _needs(self, writes: Mapping[Op, Window], checked: bool = True) -> list[Piece]:
+        """Found by a trial. A block may read a tensor that is written only where it alone then writes it."""
+        b = Rewriter(replace(self.split.program, body=Block()))
+        slicer = _Slicer(self, b, Windows(b, Value(Type(int32))), {})
+        slicer.write(writes)
+        for value, window in slicer.made if checked else ():
+            if (load := value.op) is not None and load.name == "load" and load.attrs["tensor"] in self.writes:
+                write, *others = self.writes[load.attrs["tensor"]]
+                if others or write not in writes or self.order[write] < self.order[load]:
+                    raise _Unsliceable
+                if (any(window) or any(writes[write])) and (window != writes[write] or _place(load) != _place(write)):
+                    raise _Unsliceable
+        return [piece for piece in slicer.made if piece[0] in self.partials]
+
+
+def _written(op: Op) -> Value:
+    return op.results[0] if op.results else op.operands[len(op.attrs.get("index", ()))]
+
+
+def _place(op: Op) -> list[object]:
+    return [(entry.kind, entry.axis, entry.step, start) for entry, start in zip(op.attrs["index"], op.operands)]
+
+
+class _Slicer:
+    """`made` starts with the partials' pieces. In a trial it gains a stand-in for each that is missing."""
+
+    def __init__(self, tail: Tail, b: Rewriter, windows: Windows, made: dict[Piece, Value]) -> None:
+        self.tail, self.b, self.windows, self.made = tail, b, windows, made
+
+    def write(self, writes: Mapping[Op, Window]) -> None:
+        """Every load comes before any of the writes."""
+        ready = [(op, self.operands(op, window), self.types(op.results, window)) for op, window in writes.items()]
+        for op, operands, types in ready:
+            self.b.location = op.location
+            self.b.op(op.name, operands, types, **op.attrs)
+
+    def piece(self, value: Value, window: Window) -> Value:
+        """An axis that broadcasts is not cut."""
+        window = tuple(cut if size > 1 else None for size, cut in zip(value.shape, window))
+        if (value, window) in self.made:
+            return self.made[value, window]
+        if value in self.tail.partials:
+            made = Value(Type(value.dtype, self.windows.axes(value, window)))
+        elif not any(window) and value not in self.tail.local:
+            return value
+        elif (op := value.op) is None or op.blocks or len(op.results) > 1:
+            raise _Unsliceable
+        else:
+            operands, (type_,) = self.operands(op, window), self.types([value], window)
+            self.b.location = op.location
+            made = self.b.op(op.name, operands, [type_], **op.attrs).result
+            made.facts, made.name = value.facts, value.name
+            made = self.b.apply("add", made, self.windows.offset(window[0])) if op.name == "iota" else made
+        self.made[value, window] = made
+        return made
+
+    def types(self, values: Collection[Value], window: Window) -> list[Type]:
+        def cut(value: Value) -> Type:
+            axes = (replace(x, extent=self.piece(x.extent, ())) if x.extent else x for x in value.type.axes)
+            return Type(value.dtype, tuple(map(self.windows.axis, axes, window)))
+
+        return [*map(cut, values)]
+
+    def operands(self, op: Op, window: Window) -> list[Value]:
+        windows = _operand_windows(op, window) if any(window) else map(whole, op.operands)
+        operands = [*map(self.piece, op.operands, windows)]
+        for i, entry in enumerate(op.attrs.get("index", ())):
+            if entry.kind == "span" and window[entry.axis]:
+                offset = self.b.cast(self.windows.offset(window[entry.axis]), operands[i].dtype)
+                operands[i] = self.b.apply("add", operands[i], self.b.apply("mul", offset, entry.step))
+        return operands
+
+
+def _operand_windows(op: Op, window: Window) -> Sequence[Window]:
+    alike = OPS[op.name].elementwise or op.name in ("broadcast", "pad", "iota", "load", "store", "atomic")
+    if alike or (op.name in _ALONG_ONE_AXIS and not window[op.attrs["axis"]]):
+        return [window] * len(op.operands)
+    if op.name == "transpose":
+        return [tuple(window[op.attrs["order"].index(axis)] for axis in range(len(window)))]
+    if op.name == "dot" and all(cut.size % _DOT_SIDE == 0 for cut in window if cut):
+        return [(window[0], None), (None, window[1]), window]
+    if op.name == "reshape":
+        (x,) = op.operands
+        cuts = {axis_after_reshape(op.result.shape, x.shape, axis): cut for axis, cut in enumerate(window) if cut}
+        if None not in cuts:
+            return [tuple(map(cuts.get, range(len(x.shape))))]
+    raise _Unsliceable
