@@ -74,8 +74,8 @@ class Buffer:
     Attributes:
         offset: From a 1024-aligned base. The allocator sets it.
         lifetime: The whole "kernel", or else from its first use to its last, so that others may overlap it. Barriers
-            are added between the accesses to "scratch". A "loop" orders its own. The "rest" is scratch that lasts to the
-            kernel's end.
+            are added between the accesses to "scratch". A "loop" orders its own. The "rest" is scratch that lasts to
+            the kernel's end.
         space: "cluster" if the block's peers write or read it too.
         elastic: Whether it was sized to the room that the others left.
         reuses: Buffers that it may overlap whatever their lifetimes, since they are finished with before its first use.

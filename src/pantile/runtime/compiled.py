@@ -175,7 +175,7 @@ def build(kernels: Iterable[Compiled]) -> None:
     from pantile.runtime import cache
 
     missing = []
-    for kernel in dict.fromkeys(launch for kernel in kernels for launch in kernel.launches):
+    for kernel in dict.fromkeys(launch for each in kernels for launch in each.launches):
         if not kernel._backend.makes_machine_code:
             code_of(kernel)
         elif kernel._entry is None:

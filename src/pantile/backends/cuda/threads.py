@@ -47,7 +47,8 @@ _HELPERS = {
     ),
     "mbarrier_arrive_at_cluster": (
         "address rank",
-        "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [a];}",
+        "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; "
+        "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [a];}",
     ),
     "mbarrier_wait_cluster": (
         "address parity",

@@ -226,7 +226,9 @@ class _Algebra:
         def choices(value: Value) -> Sequence[Value]:
             if (op := value.op) is not None and op.blocks:
                 return carried(op)[op.results.index(value)][1:]
-            return op.operands[op.name == "where" :] if op and op.name in ("where", "pad", "broadcast", "reshape") else ()
+            return (
+                op.operands[op.name == "where" :] if op and op.name in ("where", "pad", "broadcast", "reshape") else ()
+            )
 
         ends = closure([self.body.yields[place]], lambda value: choices(value) if value in self.inside else ())
         terms = [value for value in ends if value.op is not None and value.op.name in ("add", "sub", "dot")]
@@ -284,8 +286,14 @@ class _Algebra:
                     return Rule("add", scale.place, scale.axes, scale.rate.times(Rate(scale.old)))
             case _Pick(better=better) if form.place == place and better.strict:
                 leader, at = path[better.extreme.place], better.extreme.place
-                aligned = params[at].type.axes == params[place].type.axes and better.extreme.axes == _long_axes(params[at])
-                if aligned and isinstance(leader, _Extreme) and (leader.source, self.kinds.get(at)) == (better.source, better.kind):
+                aligned = params[at].type.axes == params[place].type.axes and better.extreme.axes == _long_axes(
+                    params[at]
+                )
+                if (
+                    aligned
+                    and isinstance(leader, _Extreme)
+                    and (leader.source, self.kinds.get(at)) == (better.source, better.kind)
+                ):
                     return Rule("pick", at)
         raise self.doubt(place)
 
@@ -486,14 +494,14 @@ class _Algebra:
         return None
 
     def update(self, form: _Form, kind: str, result: Value, source: Value | None) -> _Form:
-        first, *rest = leaves = [*_leaves(form)]
+        leaves = [*_leaves(form)]
         extremes = [each for each in leaves if isinstance(each, _Extreme)]
         if len(extremes) < len(leaves) or len({(each.place, each.axes) for each in extremes}) > 1:
             return None
         extreme = extremes[0]
         if self.kinds.setdefault(extreme.place, kind) != kind:
             return None
-        is_direct = source is not None and not rest and extreme.update is None
+        is_direct = source is not None and len(leaves) == 1 and extreme.update is None
         return _Extreme(extreme.place, extreme.axes, result, _source(source) if source and is_direct else None)
 
     def compare(self, name: str, left: Value, right: Value) -> _Form:
@@ -502,7 +510,11 @@ class _Algebra:
         if not isinstance(extreme, _Extreme):
             return None
         if number is not None and math.isinf(number):
-            truths = {"eq": True, "ne": False, **({"lt": False, "ge": True} if number < 0 else {"gt": False, "le": True})}
+            truths = {
+                "eq": True,
+                "ne": False,
+                **({"lt": False, "ge": True} if number < 0 else {"gt": False, "le": True}),
+            }
             return _Infinite(extreme, truths[name]) if name in truths else None
         if name not in _COMPARED or extreme.update is not None:
             return None
@@ -522,7 +534,9 @@ class _Algebra:
             case _Better(extreme, kind, _, source) if isinstance(otherwise, _Extreme) and otherwise.update is None:
                 if otherwise != extreme:
                     return _Pick(otherwise.place, test) if then is None else None
-                if _source(a) is source or (isinstance(then, _Extreme) and (then.place, then.source) == (extreme.place, source)):
+                if _source(a) is source or (
+                    isinstance(then, _Extreme) and (then.place, then.source) == (extreme.place, source)
+                ):
                     return self.update(extreme, kind, result, source)
             case _Infinite(extreme, truth):
                 # A guard against inf - inf. What a part has summed until its extreme is finite gets no weight.

@@ -127,7 +127,9 @@ def analyse(traced: Program, dim: str) -> Split:
     remove_dead(program.body)
     loops: dict[Op, list[Op]] = defaultdict(list)
     for op, around in program.body.nested():
-        if _dimension(program, op) == dim and not any(outer in loops.get(top, ()) for outer in around for top in around):
+        if _dimension(program, op) == dim and not any(
+            outer in loops.get(top, ()) for outer in around for top in around
+        ):
             loops[next(outer for outer in (*around, op) if outer.name != "if")].append(op)
     if not loops:
         raise Doubtful("nothing that the kernel writes depends on its loop", traced.location)
@@ -217,7 +219,9 @@ def _check_memory(split: Split, used: Users) -> None:
             continue
         if nest is None or others or nest.loops != [nest.op] or not _are_disjoint(nest.op, ops):
             write = next(op for op in ops if op.name in _WRITES)
-            raise Doubtful(f"an element of {tensor} that one part writes here may be touched by another", write.location)
+            raise Doubtful(
+                f"an element of {tensor} that one part writes here may be touched by another", write.location
+            )
 
 
 def _are_disjoint(loop: Op, accesses: Sequence[Op]) -> bool:

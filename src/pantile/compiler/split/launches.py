@@ -62,12 +62,16 @@ def launches(traced: Program, schedule: Schedule, target: Target) -> Iterator[La
 def separate_launches(traced: Program, schedule: Schedule, target: Target) -> list[Launch]:
     """None for a cluster, which is launched with the kernel's own tensors and sizes."""
     ((dim, count),) = schedule.split.items()
-    return [] if _is_clustered(_analysed(traced, dim, count), schedule, target) else [*launches(traced, schedule, target)]
+    return (
+        [] if _is_clustered(_analysed(traced, dim, count), schedule, target) else [*launches(traced, schedule, target)]
+    )
 
 
 def _analysed(traced: Program, dim: str, count: int) -> Split:
     if count > limits.PARTS:
-        raise CompileError(f"Schedule: {count} parts of {dim!r} are more than the limit of {limits.PARTS}", traced.location)
+        raise CompileError(
+            f"Schedule: {count} parts of {dim!r} are more than the limit of {limits.PARTS}", traced.location
+        )
     try:
         return analyse(traced, dim)
     except Doubtful as doubt:

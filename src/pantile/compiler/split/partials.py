@@ -74,7 +74,7 @@ class Partials:
         return [integers.assume(number, 0)]
 
     def _leader(self, item: Item) -> Item:
-        (place, window), rule = item, self.nest.rules[item[0]]
+        window, rule = item[1], self.nest.rules[item[0]]
         assert rule.leader is not None
         if rule.kind == "pick":
             return rule.leader, window

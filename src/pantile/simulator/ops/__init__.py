@@ -2,4 +2,4 @@
 
 from pantile.simulator.ops import atomics, cluster, copies, instruments, memory, mma, registers, synchronisation
 
-__all__ = ["atomics", "copies", "instruments", "memory", "mma", "registers", "synchronisation"]
+__all__ = ["atomics", "cluster", "copies", "instruments", "memory", "mma", "registers", "synchronisation"]
