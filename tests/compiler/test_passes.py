@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from tests.compiler import test_loop_reductions as reductions
+from tests.compiler import test_textbook_attention as textbook
 from tests.compiler.kernels import (
     HEADS,
     SQUARES,
@@ -24,7 +26,18 @@ from pantile.compiler import allocation, driver
 from pantile.compiler.layout import assignment, coalescing, conversions
 from pantile.compiler.mma import hoisting, operands, selection, slices, waits
 from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
-from pantile.compiler.tile import masks, predication, swap_operands, widening
+from pantile.compiler.tile import (
+    accumulation,
+    approximation,
+    deferral,
+    exponents,
+    masks,
+    predication,
+    skipping,
+    swap_operands,
+    thread_softmax,
+    widening,
+)
 from pantile.ir.scheduled import Boxes, Vectors
 
 TILE = {"m": 64, "n": 64, "k": 64}
@@ -43,6 +56,11 @@ def test_every_pass_has_a_test_here_and_a_line_in_the_manual():
     page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     assert [each.__name__ for each in driver.PASSES if f"`{each.__name__}`" not in page] == []
     assert [each.__name__ for each in driver.PASSES if f"test_{each.__name__}" not in vars(sys.modules[__name__])] == []
+
+
+def test_accumulate_in_dots():
+    before, after = around(accumulation.accumulate_in_dots, textbook.compiled("plain"))
+    assert [[len(op.operands) for op in named(program, "dot")] for program in (before, after)] == [[2, 2], [2, 3]]
 
 
 def test_insert_masks():
@@ -78,6 +96,36 @@ def test_select_instructions(target, name):
     mma = named(around(selection.select_instructions, small_gemm(target))[1], "dot")[0].attrs["mma"]
     assert (mma.async_instruction or mma.instruction).name.startswith(name)
     assert mma.c.shape == (64, 64) and mma.c.holders == 4 * (64 if target == "gfx942" else 32)
+
+
+def test_fold_exponents():
+    _, after = around(exponents.fold_exponents, textbook.compiled("causal"))
+    assert order(consumer_loop(after), "if", "mask", "exponent", "exp2") == ["if", "exponent", "exp2"]
+
+
+def test_skip_masks():
+    _, after = around(skipping.skip_masks, textbook.compiled("capped"))
+    (branch,) = (op for op in consumer_loop(after).ops if op.name == "if")
+    assert [[op.name for op in block.ops] for block in branch.blocks] == [[], ["where", "mask"]]
+
+
+def row_statistics():
+    return specialised(reductions.statistics, [spec(8, 1000)], constants={"guard": False}, tile={"m": 2, "n": 256})
+
+
+def test_approximate_functions():
+    _, after = around(approximation.approximate_functions, row_statistics())
+    assert {op.attrs["flush"] for op in named(after, "exp")} == {True}
+
+
+def test_keep_softmax_in_threads():
+    _, after = around(thread_softmax.keep_softmax_in_threads, row_statistics())
+    assert order(consumer_loop(after), "reduce", "thread_reduce") == ["thread_reduce"] * 3
+
+
+def test_defer_reductions():
+    _, after = around(deferral.defer_reductions, textbook.compiled("plain"))
+    assert order(consumer_loop(after), "reduce", "thread_reduce") == ["reduce", "thread_reduce"]
 
 
 def test_choose_tma_rings():

@@ -12,7 +12,21 @@ from pantile.compiler.mma import batched, hoisting, operands, selection, slices,
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
 from pantile.compiler.split import cluster
-from pantile.compiler.tile import atomics, batches, masks, predication, sorts, swap_operands, widening
+from pantile.compiler.tile import (
+    accumulation,
+    approximation,
+    atomics,
+    batches,
+    deferral,
+    exponents,
+    masks,
+    predication,
+    skipping,
+    sorts,
+    swap_operands,
+    thread_softmax,
+    widening,
+)
 from pantile.ir.program import Program
 from pantile.ir.rewrite import clone
 from pantile.ir.schedule import Schedule
@@ -24,6 +38,7 @@ Pass = Callable[[Program, Options], bool]
 
 
 PASSES: tuple[Pass, ...] = (
+    accumulation.accumulate_in_dots,
     masks.insert_masks,
     sorts.fit_sorts,
     batches.flatten_batches,
@@ -32,11 +47,16 @@ PASSES: tuple[Pass, ...] = (
     swap_operands.swap_operands,
     selection.select_instructions,
     batched.select_batched_instructions,
+    exponents.fold_exponents,
+    skipping.skip_masks,
+    approximation.approximate_functions,
     atomics.plan_atomics,
     rings.choose_tma_rings,
     cp_async.choose_cp_async_rings,
     prefetch.prefetch_to_registers,
     assignment.assign_layouts,
+    thread_softmax.keep_softmax_in_threads,
+    deferral.defer_reductions,
     operands.place_operands,
     batched.place_batched_operands,
     along.plan_axis_ops,

@@ -122,6 +122,11 @@ class Layout:
         """The layout of a tile of `shape` that broadcasts onto this one."""
         return Layout.of(*(axis if size > 1 else () for axis, size in zip(self.axes, shape, strict=False)))
 
+    def partials(self, axes: Sequence[int]) -> Layout:
+        """The layout when each thread has reduced its own elements along `axes`. A new last axis has those threads."""
+        crossed = sorted((f for axis in axes for f in self.axes[axis] if f.over_threads), key=lambda f: f.stride)
+        return Layout.of(*(() if axis in axes else factors for axis, factors in enumerate(self.axes)), crossed)
+
     def transpose(self, order: Sequence[int]) -> Layout:
         return Layout(tuple(self.axes[axis] for axis in order))
 

@@ -41,7 +41,10 @@ def _unsigned(dtype: DType) -> str:
     return f"u{dtype.bits}"
 
 
-def _float_expression(e: Emitter, name: str) -> Expression:
+def _float_expression(e: Emitter, op: Op) -> Expression:
+    name = op.name
+    if op.attrs.get("approximate") and f"approximate_{name}" in e.dialect.library:
+        return e.caller(f"approximate_{name}")
     if name in _FLOAT_HELPERS:
         return e.caller(_FLOAT_HELPERS[name])
     if f"own_{name}" in e.dialect.library:
@@ -106,7 +109,7 @@ def _integer_expression(e: Emitter, op: Op, dtype: DType) -> Expression:
 
 def _elementwise(e: Emitter, op: Op) -> Terms:
     dtype, result = op.operands[0].dtype, op.result
-    expression = _float_expression(e, op.name) if dtype.is_float else _integer_expression(e, op, dtype)
+    expression = _float_expression(e, op) if dtype.is_float else _integer_expression(e, op, dtype)
     return e.define(
         result.name, ctype(result.dtype), expression, *(spread(e, x, result.type.count) for x in op.operands)
     )

@@ -19,7 +19,7 @@ from pantile.ir.rewrite import Rewriter, users
 def apply(program: Program) -> None:
     """The program is lowered."""
     used, around, b = users(program.body), dict(program.body.nested()), Rewriter(program)
-    multiplications = (op for op in around if op.name == "mul" and op.result.dtype is float32)
+    multiplications = (op for op in around if op.name == "mul" and op.result.dtype is float32 and not op.attrs)
     products = {op for op in multiplications if _is_only_added(op, used, around)}
     for op in b.before_each(program.body, ["add", "sub"]):
         _fuse(b, op, products)

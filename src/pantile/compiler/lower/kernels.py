@@ -7,10 +7,11 @@ from dataclasses import replace
 from itertools import takewhile
 
 from pantile.compiler import allocation
-from pantile.compiler.lower import (  # noqa: F401  # noqa: F401
+from pantile.compiler.lower import (  # noqa: F401
     atomics,
     barriers,
     batched,
+    functions,
     gathers,
     memory,
     mma,

@@ -31,6 +31,21 @@ def _in_thread(b: Threads, kind: str, data: Value, layout: Layout, axis: int) ->
     return b.take([data], table.ravel().tolist())
 
 
+@rule("thread_reduce")
+def _thread_reduce(s: Scope, op: Op, data: Value) -> Value:
+    layout = op.operands[0].type.layout
+    for axis in op.attrs["axes"]:
+        data, layout = _in_thread(s.b, op.attrs["kind"], data, layout, axis), layout.with_axis(axis, [])
+    return data
+
+
+@rule("thread_broadcast")
+def _thread_broadcast(s: Scope, op: Op, data: Value) -> Value:
+    offsets = np.pad(op.result.type.layout.offsets, ((0, 0), (0, 1)))
+    offsets[:, op.attrs["axes"]] = 0
+    return s.b.take([data], op.operands[0].type.layout.registers_at(offsets) or ())
+
+
 @rule("reduce", "partial_reduce")
 def _reduce(s: Scope, op: Op, data: Value) -> Value:
     b, kind, axis, layout = s.b, op.attrs["kind"], op.attrs["axis"], op.operands[0].type.layout

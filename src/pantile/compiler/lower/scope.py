@@ -70,11 +70,11 @@ class Scope:
 
     def onto(self, values: Sequence[Value], layout: Layout) -> list[Value]:
         """Operands that broadcast: each a scalar, or a register for each of the layout's."""
+        return [self.spread(self.values[value], value, layout) for value in values]
 
-        def one(value: Value) -> Value:
-            own, data = value.type.layout, self.values[value]
-            if own.count == 1 or own == layout:
-                return data
-            return self.b.take([data], own.registers_at(layout.offsets * (np.array(value.shape) > 1)) or ())
-
-        return list(map(one, values))
+    def spread(self, data: Value, value: Value, layout: Layout) -> Value:
+        """The same, for registers that lie as those of a value do."""
+        own = value.type.layout
+        if not data.shape or own == layout:
+            return data
+        return self.b.take([data], own.registers_at(layout.offsets * (np.array(value.shape) > 1)) or ())

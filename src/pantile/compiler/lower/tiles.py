@@ -16,7 +16,7 @@ _BRANCH_FROM = 16  # elements in a thread above which a mask is skipped by a bra
 
 
 @rule(*(name for name, declaration in OPS.items() if declaration.elementwise))
-def _elementwise(s: Scope, op: Op, *_: Value) -> Value:
+def elementwise(s: Scope, op: Op, *_: Value) -> Value:
     layout = op.result.type.layout
     return s.b.splat(s.b.apply(op.name, *s.onto(op.operands, layout), dtype=op.result.dtype), layout.count)
 

@@ -23,6 +23,8 @@ from pantile.ir.rewrite import Rewriter, inputs, like, users
 from pantile.ir.scheduled import Ring
 from pantile.ir.scheduled.protocols import slot_of
 
+_LONG = ("reduce", "thread_reduce", "store")
+
 
 @dataclass
 class _Running:
@@ -131,7 +133,7 @@ class _Pass:
                 for value in before.get(op, ()):
                     queue.need(value)
                 self.op(op, queue)
-                was_long = op.name in ("reduce", "store") or (op.name == "dot" and op.attrs["mma"].instruction)
+                was_long = op.name in _LONG or (op.name == "dot" and op.attrs["mma"].instruction)
             if was_long:
                 queue.flush()
             if block in self.lagging:

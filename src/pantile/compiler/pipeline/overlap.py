@@ -7,18 +7,38 @@ step before, and does its other work while that runs. The statements and their o
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.ir.core import Op, Value
+from pantile.compiler.tile.accumulation import accumulate_in_dots
+from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
+from pantile.ir.ops import OPS
 from pantile.ir.program import Program
-from pantile.ir.rewrite import clone_ops, inputs, slice_for, substitute, users
+from pantile.ir.rewrite import clone, clone_ops, inputs, slice_for, substitute, users
+
+
+def can_overlap(traced: Program) -> bool:
+    """Whether `Schedule(overlap=True)` changes a loop of a traced program, with no loaded tile to carry."""
+    if sum(op.name == "dot" and bool(around) for op, around in traced.body.nested()) < 2:
+        return False
+    accumulate_in_dots(program := clone(traced))
+    return any(_is_remade(last.operands[1], loop.body, loads) for loop, _, last, loads in _candidates(program))
 
 
 def overlap_dots(program: Program, options: Options) -> bool:
     if not (options.schedule.overlap and options.may_have_producer and options.target.has_async_mma):
         return False
+    for candidate in _candidates(program):
+        _rotate(*candidate)
+    remove_dead(program.body)
+    return True
+
+
+def _candidates(program: Program) -> Iterator[tuple[Loop, int, Op, set[Value]]]:
+    """Each loop with the position of its first dot, its last dot, and the loads that the first does not need."""
     dependence, used = Dependence(program), users(program.body)
     for loop in loops(program):
         body, loads = loop.body, loop.early_loads(dependence)
@@ -27,20 +47,33 @@ def overlap_dots(program: Program, options: Options) -> bool:
             continue
         place, first = body.yields.index(dots[-1].result), body.ops.index(dots[0])
         if not any(body.params[1 + place] in inputs(op) for op in body.ops[: first + 1]):
-            _rotate(loop, first, dots[-1], {op.result for op in loads if op not in slice_for(body, dots[0].results)})
-    remove_dead(program.body)
-    return True
+            yield loop, first, dots[-1], {op.result for op in loads if op not in slice_for(body, dots[0].results)}
+
+
+def _is_remade(x: Value, body: Block, loads: set[Value]) -> bool:
+    """An operand that is only a load is made again a step later. One that is computed is carried there."""
+    ops = slice_for(body, [x])
+    return bool(x.op) and all(_is_load(op, loads) and inputs(op).isdisjoint(body.params[1:]) for op in ops)
+
+
+def _postponed(ops: list[Op], acc: Value) -> list[Op]:
+    """The ops, with those that only scale the accumulator last: the first of them waits for the dot."""
+    late, values = [], {acc}
+    for op in ops:
+        if not values.isdisjoint(inputs(op)):
+            late.append(op)
+            values.update(op.results)
+    is_pure = not any(OPS[op.name].effects for op in late)
+    return sorted(ops, key=lambda op: is_pure and op in late)
 
 
 def _rotate(loop: Loop, first: int, last: Op, loads: set[Value]) -> None:
     body, initial = loop.body, loop.op.operands[1:]
     place = body.yields.index(last.result)
-    # An operand that is only a load is made again a step later. One that is computed is carried there.
-    remade = [x for x in last.operands[:2] if all(_is_load(op, loads) for op in slice_for(body, [x])) and x.op]
-    remade = [x for x in remade if not any(p in inputs(op) for op in slice_for(body, [x]) for p in body.params[1:])]
+    remade = [x for x in last.operands[:2] if _is_remade(x, body, loads)]
     kept = [x for x in last.operands[:2] if x not in remade]
     yields = [*(last.operands[2] if value is last.result else value for value in body.yields), *kept]
-    rest = [op for op in body.ops[first + 1 :] if op is not last]
+    rest = _postponed([op for op in body.ops[first + 1 :] if op is not last], body.params[1 + place])
     # The dot reads its operands' registers until it is waited for, so their next values are made last.
     needed = {value for op in rest for value in inputs(op)}
     rest.sort(key=lambda op: any(value in kept and value not in needed for value in op.results))

@@ -1,13 +1,15 @@
 """Turns the extents in types into explicit masks.
 
 Afterwards every tile is full size, and its padding may hold anything. Padding is replaced only where it could reach
-a live element (`dot`, `reduce`, `scan`, `pad`), and not when it is known to be zero already, as a load's is.
+a live element (`dot`, `reduce`, `scan`, `pad`), and not when it is known to be zero already, as a load's is, or that of
+`exp(x - max(x))`.
 """
 
 from __future__ import annotations
 
 import math
 
+from pantile.compiler.analysis.softmax import exponential, is_row_max, made_by
 from pantile.compiler.analysis.views import merges_rows
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
@@ -43,6 +45,15 @@ def insert_masks(program: Program, _: object = None) -> bool:
     return True
 
 
+def unless_empty(row: Value, x: Value) -> Value | None:
+    """The row max of x that this is, if it was replaced only where x has no live element."""
+    choice, mask = made_by(row, "where"), made_by(x, "mask")
+    test = choice and made_by(choice.operands[0], "gt")
+    if choice and mask and test and test.operands[0] in mask.operands[2:] and test.operands[1].constant == 0:
+        return choice.operands[1] if choice.operands[2].constant == 0 else None
+    return None
+
+
 def _cuts(value: Value, only: int | None = None) -> Cuts:
     axes = enumerate(value.type.axes)
     return frozenset((i, axis.extent) for i, axis in axes if axis.extent is not None and only in (None, i))
@@ -62,9 +73,12 @@ class _Masker:
     def __init__(self, b: Rewriter) -> None:
         self.b = b
         self.zero: dict[Value, Cuts] = {}  # past each of these extents, the value is zero
-        self.signed: set[Value] = set()  # whose zeros there may be -0.0, which serves a sum but not a `pad`
+        self.signed: set[Value] = set()  # whose zeros may be -0.0 or a weight's NaN, fit for a sum but not a `pad`
         self.same: dict[Value, Value] = {}
         self.masked: dict[Value, Value] = {}  # used from then on, so that both need not stay in registers
+        powers = (op for op in b.program.body.walk() if op.name in ("exp", "exp2"))
+        self.powers = {found.ops[0]: op for op in powers if (found := exponential(op.result))}
+        self.weights: dict[Op, Cuts] = {}
 
     def block(self, block: Block) -> None:
         outer, self.masked = self.masked, dict(self.masked)
@@ -94,6 +108,8 @@ class _Masker:
             op.operands[0] = self.fill(x, identity(op.attrs["kind"], x.dtype), _cuts(x, op.attrs["axis"]))
             if x.op is None or x.op.name != "broadcast":
                 self.masked[x] = op.operands[0]
+        elif op in self.powers:
+            self.weigh(op)
         elif op.name == "histogram":
             op.operands[0] = self.fill(op.operands[0], -1, _cuts(op.operands[0]))
         elif op.name in along.NAMES:  # they have no identity to fill with, and take the extent instead
@@ -107,8 +123,19 @@ class _Masker:
         if len(op.results) == 1:
             self.zero[op.result] = self.zeros_of(op)
             negates = op.name == "neg" or (op.name == "mul" and any(map(_is_negative, op.operands)))
-            if op.result.dtype.is_float and (negates or self.signed.intersection(op.operands)):
+            if op.result.dtype.is_float and (negates or op in self.weights or self.signed.intersection(op.operands)):
                 self.signed.add(op.result)
+
+    def weigh(self, difference: Op) -> None:
+        """Padding that was set to -inf for a max has the weight 0, or NaN if every live weight of its row is NaN."""
+        (x, row), b = difference.operands, self.b
+        mask = made_by(x, "mask")
+        if not mask or mask.operands[1].constant != -math.inf or len(cuts := extents(mask)) > 1:
+            return
+        ((axis, extent),) = cuts.items()
+        if difference.result.type == x.type and is_row_max(row, x, axis):
+            difference.operands[1] = b.apply("where", b.apply("gt", extent, 0), row, 0.0)
+            self.weights[self.powers[difference]] = frozenset(cuts.items())
 
     def alias(self, value: Value, equal: Value) -> None:
         self.same[value] = self.same.get(equal, equal)
@@ -118,8 +145,10 @@ class _Masker:
     def zeros_of(self, op: Op) -> Cuts:
         if op.name == "load":
             return _cuts(op.result)
+        if op in self.weights:
+            return self.weights[op]
         known = [self.zero.get(value, frozenset()) for value in op.operands]
-        if op.name == "bitcast" and op.operands[0] in self.signed:
+        if op.operands and op.operands[0] in self.signed and (op.name == "bitcast" or op.result.dtype.kind == "bool"):
             return frozenset()
         if op.name == "transpose":
             return frozenset((op.attrs["order"].index(axis), extent) for axis, extent in known[0])

@@ -112,6 +112,12 @@ _arithmetic("floor", 1, FLOAT, np.floor, "Rounds down")
 _arithmetic("ceil", 1, FLOAT, np.ceil, "Rounds up")
 _arithmetic("round_even", 1, FLOAT, np.rint, "Rounds to the nearest integer, and halves to even")
 
+# Marks that only the compiler sets. A `rounded` product is not fused. What is `approximate` may be a few ulp off, and
+# with `flush` it may be 0 in place of a subnormal.
+OPS["mul"].attributes["rounded"] = OPS["exp"].attributes["flush"] = bool | None
+for _name in ("exp", "log", "log2", "tanh", "sqrt", "div"):
+    OPS[_name].attributes["approximate"] = bool | None
+
 
 def _where(op: Op) -> None:
     condition, a, b = op.operands

@@ -9,7 +9,7 @@ from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS
 from pantile.ir.scheduled import Vectors
 
-_BROADCASTING = ("broadcast", "mask", "predicated", "scan", "associative_scan", "load", "atomic")
+_BROADCASTING = ("broadcast", "mask", "predicated", "exponent", "scan", "associative_scan", "load", "atomic")
 
 
 def operand_layouts(op: Op) -> list[Layout | None]:
@@ -23,6 +23,8 @@ def operand_layouts(op: Op) -> list[Layout | None]:
             wanted = [layout.transpose(np.argsort(op.attrs["order"]).tolist())]
         case "reshape" if layout:
             wanted = [layout.reshape(op.operands[0].shape)]
+        case "thread_broadcast" if layout:
+            wanted = [layout.partials(op.attrs["axes"])]
         case "dot" | "async_dot":
             mma, (a, b) = op.attrs["mma"], op.operands[:2]
             sliced = not is_view(b)

@@ -89,6 +89,28 @@ def partial_reduce(op: Op) -> None:
     require(op, op.operands[0].shape[op.attrs["axis"]] % op.result.shape[op.attrs["axis"]] == 0, "equal parts")
 
 
+@declare("scheduled", Effect.NONE, kind=str, axes=tuple)
+def thread_reduce(op: Op) -> None:
+    """As `reduce` along `axes`, within each thread. One more axis, the last, is of the threads that lie along them."""
+    kept = [1 if axis in op.attrs["axes"] else size for axis, size in enumerate(op.operands[0].shape)]
+    require(op, list(op.result.shape[:-1]) == kept, "the operand's other axes, and one of threads")
+
+
+@declare("scheduled", Effect.NONE, axes=tuple)
+def thread_broadcast(op: Op) -> None:
+    """The reverse of `thread_reduce`: each thread repeats its own elements along `axes`."""
+    require(op, len(op.operands[0].shape) == len(op.result.shape) + 1, "the result's axes, and one of threads")
+
+
+@declare("scheduled", Effect.NONE, factor=float, rounded=bool)
+def exponent(op: Op) -> None:
+    """`exponent(x, unit, row)`: `(x * unit - row) * factor` to within 2^-16, or if `row` is large as it is written.
+
+    With `rounded`, the first product is then not fused.
+    """
+    require(op, all(broadcasts(x, op.result) for x in op.operands), "shapes that broadcast")
+
+
 @declare("scheduled", Effect.NONE, kind=str)
 def predicated(op: Op) -> None:
     """`predicated(x, y, c)`: the elementwise `kind` of x and y, or just x in a thread where all of c is false."""

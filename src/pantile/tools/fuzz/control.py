@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pantile.ir.dtypes import bfloat16, float16, float32, int32, int64
-from pantile.tools.fuzz import arithmetic, dots, shaping, writes
+from pantile.tools.fuzz import arithmetic, dots, shaping, textbook, writes
 from pantile.tools.fuzz.draft import DTYPES, EXACT, Axis, Draft, Span, Value, Variable, joined, spelled
 from pantile.tools.fuzz.loads import derived_span, load, load_again, operand, scalar, shape_text, some_axes, subject
 
@@ -31,6 +31,10 @@ def statements(d: Draft, count: int, last: Callable[[], None] | None = None, fir
             weights[branch] = 3 * knots
         if d.depth < _DEEPEST and 3 * d.trips <= _MOST_TRIPS:
             weights |= {steps: 6 * knots, counted: 1.5 * knots, while_: knots}
+        if d.depth:
+            weights[textbook.mask] = 5
+        if d.depth < 2 and 4 * d.trips <= _MOST_TRIPS:
+            weights[textbook.online_softmax] = 3
         if d.variables:
             weights[_update_any] = 3 * knots
         d.weighted(weights)(d)
@@ -93,6 +97,8 @@ def _update(d: Draft, variable: Variable) -> None:
             if made[1].fits(x.axes):
                 d.line(f"{x} = {made[0].format(f', {x}')}" if d.chance(0.9) else f"{x} = {x} + {made[0].format('')}")
             return
+    if x.dtype in (float32, int32) and d.chance(0.4) and textbook.reduce_into(d, x, limit):
+        return
     y = operand(d, x.axes) if x.axes or d.chance(0.3) else Value(f"({d.integer(0, 5)})", int64, (), 5)
     y = d.exactly(y, x.dtype, limit) if x.dtype.is_float or math.isfinite(x.bound) else d.cast(y, x.dtype)
     forms = [f"{x} + {y}", f"{x} + {y}", f"{y} - {x}", f"pt.maximum({x}, {y})", f"pt.where({x} > {y}, {y}, {x})"]

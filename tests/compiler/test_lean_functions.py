@@ -1,0 +1,74 @@
+"""Divisions by a row, and the functions that take fewer instructions where the result could not tell."""
+
+import itertools
+
+import numpy as np
+import pytest
+from tests.compiler.kernels import named, spec, specialised
+
+import pantile as pt
+
+
+@pt.kernel("m n, m -> m n")
+def divide(x, by, y):
+    m, n = pt.tile("m n")
+    y[m, n] = x[m, n] / by[m][:, None]
+
+
+def quotient_cases():
+    random = np.random.default_rng(0)
+    special = [0.0, np.inf, np.nan, 1e-45, 1e-39, 1e-30, 3.0, 6.0, 1 - 2.0**-24, 2e38, 3.4e38]
+    by = np.float32([*special, *np.negative(special), *random.standard_normal(10)])
+    x = (random.standard_normal((len(by), 512)) * 10.0 ** random.integers(-20, 36, (len(by), 512))).astype(np.float32)
+    x[:, :8] = 0.0, -0.0, np.inf, -np.inf, np.nan, 771.0, 3e38, 1.5
+    return x, by
+
+
+@pytest.mark.parametrize("columns", [128, 512])
+def test_a_quotient_by_a_row_is_correctly_rounded(columns):
+    schedule, (x, by) = pt.Schedule(tile={"m": 1, "n": columns}, warps=1), quotient_cases()
+    lowered = divide.using(schedule).compile(x, by, target="sm_90a").lowered_program
+    assert [op.result.type.count for op in named(lowered, "div")] == [1]
+    with np.errstate(all="ignore"), pt.simulate("sm_90a"):
+        found, expected = divide.using(schedule)(x, by), x / by[:, None]
+    normal = ~(np.abs(expected) < 2.0**-126) | (x == 0)
+    np.testing.assert_array_equal(found[normal], expected[normal])
+    np.testing.assert_array_equal(np.signbit(found[expected == 0]), np.signbit(expected[expected == 0]))
+    np.testing.assert_allclose(found[~normal], expected[~normal], rtol=0, atol=2.0**-149)
+
+
+FUNCTIONS = {
+    "exp": pt.exp,
+    "log": pt.log,
+    "tanh": pt.tanh,
+    "silu": lambda x: x / (1 + pt.exp(-x)),
+    "root": lambda x: pt.sqrt(pt.exp2(x)),
+    "log of exp": lambda x: pt.log(pt.exp(x)),
+}
+
+
+@pt.kernel("n -> n: dtype", schedule=pt.Schedule(tile={"n": 512}, warps=1))
+def apply(x, y, *, name, dtype):
+    n = pt.tile("n")
+    y[n] = FUNCTIONS[name](x[n])
+
+
+def marked(name, dtype):
+    constants = {"name": name, "dtype": dtype}
+    kernel = specialised(apply, [spec(512, dtype=pt.float32)], constants=constants, tile={"n": 512}, warps=1)
+    return [op.name for op in kernel.scheduled_program.body.walk() if op.attrs.get("approximate")]
+
+
+def arguments():
+    edges = [0.0, np.inf, np.nan, 1e-40, 1e-6, 0.0059, 0.0061, 1.0, 87.0, 88.7, 91.0, 3e38]
+    return np.float32([*(sign * x for sign, x in itertools.product((1, -1), edges)), *np.linspace(-12, 12, 400)])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_only_results_in_16_bits_are_approximated(name):
+    assert marked(name, pt.bfloat16) and not marked(name, pt.float32)
+    with np.errstate(all="ignore"):
+        expected = apply(arguments(), name=name, dtype=pt.float32)
+        with pt.simulate("sm_90a"):
+            found = apply(arguments(), name=name, dtype=pt.bfloat16).astype(np.float32)
+    np.testing.assert_allclose(found, expected, rtol=2.0**-8 * 1.01, atol=2.0**-133 if "log" not in name else 1e-6)
