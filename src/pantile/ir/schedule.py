@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -104,7 +104,7 @@ class Chosen(NamedTuple):
     """A scheduler's answer. `reasons` says what was chosen and why. `ranking` gives the best candidates."""
 
     schedule: Schedule
-    reasons: Callable[[], list[str]] = list
+    reasons: Sequence[str] = ()
     ranking: Callable[[], list[Schedule]] = list
 
 

@@ -128,7 +128,7 @@ class Compiled:
     @property
     def reasons(self) -> list[str]:
         """What the scheduler chose and why, for the latest call that was given this program."""
-        return self._chosen.reasons() if self._chosen else []
+        return [*self._chosen.reasons] if self._chosen else []
 
     @property
     def slow_paths(self) -> list[str]:

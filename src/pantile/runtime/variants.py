@@ -23,7 +23,7 @@ from pantile.language.context import whole_tile
 from pantile.language.definition import Definition, Traced
 from pantile.language.purity import is_pantiles
 from pantile.runtime.array import Array
-from pantile.runtime.compiled import Compiled
+from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.invariance import Findings, Judge, suspects
 from pantile.runtime.tables import freeze, remember
 from pantile.targets import Target
@@ -79,17 +79,17 @@ class _Trials(NamedTuple):
     """Compiles the scheduler's candidates. The one that it takes is then compiled already."""
 
     variant: Callable[[Schedule], Compiled]
-    in_library: bool
+    thorough: bool
 
     def fits(self, schedule: Schedule) -> bool:
         return self.variant(schedule).footprint.blocks > 0
 
-    def spills(self, schedule: Schedule, likely: bool) -> int:
-        """An operator's kernels compile side by side later, and simulated ones never, so they seldom do here."""
+    def spills(self, schedule: Schedule) -> int:
         compiled = self.variant(schedule)
-        if not likely and (self.in_library or simulation.active.get() is not None):
+        if not compiled._backend.can_compile(compiled._gpu):
             return 0
-        return compiled.resources.spill_bytes if compiled._backend.can_compile(compiled._gpu) else 0
+        build([compiled])
+        return max(launch.resources.spill_bytes for launch in compiled.launches)
 
 
 class Variants:
@@ -168,7 +168,9 @@ class Variants:
                 self._warn_of_strangers(schedule, first.traced, sizes)
                 made = backend.scheduler(given, lambda tiles: trace(tiles).traced, target)
                 remember(first.schedulers, key, (made, target), LIMIT)
-            found = first.schedulers[key][0](sizes, _Trials(variant, is_pantiles(self.definition.function)))
+            # An operator's kernels are compiled side by side later, and simulated ones never.
+            thorough = not is_pantiles(self.definition.function) and simulation.active.get() is None
+            found = first.schedulers[key][0](sizes, _Trials(variant, thorough))
             return trace(found.schedule.tile), found
 
         try:

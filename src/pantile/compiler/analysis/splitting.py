@@ -100,11 +100,11 @@ def splittable(program: Program, target: Target) -> dict[str, Splittable]:
 
 def stepped(program: Program) -> list[str]:
     """The dimensions that `pt.steps` loops walk."""
-    names = (_dimension(program, op) for op in program.body.walk()) if program.level == "tile" else ()
+    names = (dimension_of(program, op) for op in program.body.walk()) if program.level == "tile" else ()
     return [*dict.fromkeys(filter(None, names))]
 
 
-def _dimension(program: Program, loop: Op) -> str | None:
+def dimension_of(program: Program, loop: Op) -> str | None:
     """A loop with a tile of a fixed size has no name of its own, so it takes that of the first dimension it indexes."""
     if loop.name != "for" or not loop.attrs.get("pipelined"):
         return None
@@ -127,7 +127,7 @@ def analyse(traced: Program, dim: str) -> Split:
     remove_dead(program.body)
     loops: dict[Op, list[Op]] = defaultdict(list)
     for op, around in program.body.nested():
-        if _dimension(program, op) == dim and not any(
+        if dimension_of(program, op) == dim and not any(
             outer in loops.get(top, ()) for outer in around for top in around
         ):
             loops[next(outer for outer in (*around, op) if outer.name != "if")].append(op)

@@ -25,13 +25,17 @@ Trace = Callable[[Mapping[str, int]], "Traced"]
 
 
 class Trials(Protocol):
-    """What the compiler finds of a candidate. Both raise `CompileError` if it refuses one."""
+    """What the compiler finds of a candidate. It raises `CompileError` if it refuses one."""
+
+    @property
+    def thorough(self) -> bool:
+        """Whether to look for spills in every choice, and not only where the model finds one likely."""
 
     def fits(self, schedule: Schedule) -> bool:
         """Whether the allocator finds room in shared memory."""
 
-    def spills(self, schedule: Schedule, likely: bool) -> int:
-        """The bytes that the vendor's compiler spills. Unless that is `likely`, it may be taken to be none."""
+    def spills(self, schedule: Schedule) -> int:
+        """The bytes that the vendor's compiler spills, or 0 if there is no such compiler."""
 
 
 Scheduler = Callable[[Mapping[str, int], Trials], Chosen]

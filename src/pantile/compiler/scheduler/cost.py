@@ -24,12 +24,14 @@ from pantile.targets import Feature
 
 
 class Split(NamedTuple):
-    """Each candidate's loops over `dim` shared among so many blocks, each of which makes `partials` bytes."""
+    """The `loops` over `dim` shared among `parts` blocks, which meet so many times to combine `partials` bytes each."""
 
     dim: str | None = None
+    loops: tuple[Op, ...] = ()
     parts: Numbers = 1
     partials: Numbers = 0
     in_cluster: bool = False
+    meetings: int = 0
 
 
 class Estimate(NamedTuple):
@@ -62,16 +64,16 @@ class Call:
 def pairing_axis(work: Work) -> int | None:
     """The grid axis along which two blocks of a GEMM can share the loads of its right operand."""
     grid = work.probe.grid
-    tiled = len(grid) > 1 and all(axis.tile > 1 or axis.dim in work.free for axis in grid[-2:]) and not grid[-2].extra
+    tiled = len(grid) > 1 and all(axis.tile > 1 for axis in grid[-2:]) and not grid[-2].extra
     shared = (x for region in work.regions if region.pipelined for x in region.accesses if x.staged and x.boxed)
     is_gemm = not any(dot.chained for region in work.regions if region.loops for dot in region.dots)
     return len(grid) - 2 if tiled and is_gemm and any(len(grid) - 2 not in x.origin.axes for x in shared) else None
 
 
 def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estimate:
-    work, target, tiles, sizes = demand.work, demand.target, demand.space.tiles, call.sizes
+    work, target, sizes = demand.work, demand.target, call.sizes
     grid, chips = work.probe.grid, target.multiprocessors
-    sides = [tiles[axis.dim] if axis.dim in work.free else axis.tile for axis in grid]
+    sides = demand.sides
     counts = [
         np.maximum(-(-sizes[x.dim] // side) + (sizes[x.extra] if x.extra else 0), 1) for x, side in zip(grid, sides)
     ]
@@ -90,7 +92,7 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
     persistent = demand.loader & (blocks > chips * resident) & (not call.uneven and not split.in_cluster)
     persistent = persistent if given.persistent is None else np.full(len(demand.space), given.persistent)
 
-    steps = {loop: _steps(loop, each, demand, call, sides, split) for loop, each in call.trips.items()}
+    steps = {loop: steps_of(loop, demand, call, split) for loop in call.trips}
     runs = {region: math.prod((steps[loop] for loop in region.loops), start=1.0) for region in work.regions}
     busy = dict.fromkeys(("tensor cores", "instruction issue", "special functions", "shared memory"), 0.0)
     chain, ahead = 0.0, persistent & demand.loader
@@ -108,7 +110,7 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
     busy["loads from L2"], memory, contended = _traffic(demand, call, runs, blocks, resident, (axis, paired), split)
     if split.dim:
         summing = split.partials * 2 / RATES.copy
-        chain = chain + summing + RATES.cluster_sum * split.in_cluster
+        chain = chain + summing + RATES.cluster_sum * split.in_cluster * split.meetings
         busy["loads from L2"] = busy["loads from L2"] + summing
 
     bandwidth = RATES.memory * target.peak_bandwidth / 1e6 / CLOCK
@@ -131,7 +133,7 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
     cycles = cycles + flushed * resident + RATES.contention * chips * resident * bool(demand.private)
     cycles = np.maximum(cycles, contended) + RATES.launch + RATES.start * ahead
     if split.dim and not split.in_cluster:
-        cycles = cycles + RATES.second_launch + 2 * blocks * split.partials / bandwidth
+        cycles = cycles + RATES.second_launch * split.meetings + 2 * blocks * split.partials / bandwidth
 
     load, waves = np.ceil(blocks / chips), full + (rest > 0)
     limits = {name: each * load / CLOCK for name, each in busy.items()}
@@ -143,15 +145,17 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
     return Estimate(cycles / CLOCK, limits, blocks, persistent, paired)
 
 
-def _steps(loop: Op, found: Trips, demand: Demand, call: Call, sides: list[Numbers], split: Split) -> Numbers:
-    probe, name = demand.work.probe, loop.attrs.get("dim")
+def steps_of(loop: Op, demand: Demand, call: Call, split: Split) -> Numbers:
+    """In one block."""
+    probe, name, found, sides = demand.work.probe, loop.attrs.get("dim"), call.trips[loop], demand.sides
+    parts = split.parts if loop in split.loops else 1
     if name is None:
-        return found.mean
+        return np.ceil(found.mean / parts)
     length, slanted = found.mean * probe.tiles[name], found.slope is not None
     for axis in demand.work.origins[loop.operands[0]].axes:  # a window, or a diagonal, is as much longer as the tile
         length = length + (sides[axis] - probe.grid[axis].tile) * (0.5 if slanted else 1) * (not found.uneven)
     length = np.clip(length, 1, max(call.sizes.get(name, 1 << 60), 1))
-    steps = length / demand.space.tiles[name] / (split.parts if name == split.dim else 1)
+    steps = length / demand.space.tiles[name] / parts
     return np.maximum(steps + 0.25, 1) if slanted else np.ceil(steps)
 
 
@@ -186,9 +190,8 @@ def _traffic(
             rivals = asked * blocks / max(call.bytes[access.tensor], 1)
             contended = np.maximum(contended, RATES.contention * rivals)
     again = sum(max(each.values(), key=_first)[0] for each in passes.values() if len(each) > 1)
-    missed = np.clip(
-        again * np.minimum(blocks, resident * target.multiprocessors) / target.l2_bytes / RATES.reuse - 1, 0, 1
-    )
+    together = blocks if split.dim and not split.in_cluster else np.minimum(blocks, resident * target.multiprocessors)
+    missed = np.clip(again * together / target.l2_bytes / RATES.reuse - 1, 0, 1)
     memory = 0.0
     for (tensor, _), each in passes.items():
         for number, (asked, waste) in enumerate(each.values()):

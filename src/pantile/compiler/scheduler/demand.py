@@ -46,6 +46,7 @@ class Demand:
 
     def __init__(self, work: Work, space: Space, given: Schedule, may_overlap: bool, target: Target) -> None:
         self.work, self.space, self.target, self.private = work, space, target, given.privatize
+        self.sides = [space.tiles[name] if name else axis.tile for name, axis in zip(work.grid_tiles, work.probe.grid)]
         self.spread = spread = Spread(work, space, target)
         products = spread.products.values()
         self.asynchronous = reduce(np.logical_or, (each.asynchronous for each in products), np.zeros(len(space), bool))

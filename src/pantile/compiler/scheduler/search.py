@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from pantile.compiler.pipeline.overlap import can_overlap
 from pantile.compiler.scheduler import Trace, Trials
 from pantile.compiler.scheduler.cost import Call, Estimate, Split, estimate
 from pantile.compiler.scheduler.demand import Demand
@@ -16,7 +17,7 @@ from pantile.compiler.scheduler.reasons import explain
 from pantile.compiler.scheduler.sizes import Numbers
 from pantile.compiler.scheduler.space import LARGEST, candidates, largest
 from pantile.compiler.scheduler.splits import Splitter
-from pantile.compiler.scheduler.switches import may_overlap, schedule_of
+from pantile.compiler.scheduler.switches import schedule_of
 from pantile.compiler.scheduler.windows import worthwhile_windows
 from pantile.compiler.scheduler.work import Work
 from pantile.ir.errors import CompileError
@@ -27,6 +28,7 @@ _ATTEMPTS = 10
 _LIKELY = 0.85  # of a thread's registers, by the model: past this a spill is worth a compile to rule out
 _SHORTEST = 64  # no size shortens a tile below this, so that small calls share their compiles
 _RANKED = 24
+_REMEMBERED = 2048
 
 
 class Field(NamedTuple):
@@ -40,16 +42,26 @@ class Search:
     def __init__(self, given: Schedule, free: Sequence[str], trace: Trace, target: Target) -> None:
         probe = trace(given.tile)
         self.given, self.target, self._grains = given, target, probe.tiling.multiples
-        self.work = Work(probe.program, free, lambda tiles: trace({**given.tile, **tiles}).program)
+        self.work = Work(probe, free, lambda tiles: trace({**given.tile, **tiles}).program)
         self._dims = {name: probe.tiling.dims.get(name, set()) for name in free}
         self._splitter = Splitter(self.work, given, target)
         self._demands: dict[object, Demand] = {}
+        self._chosen: dict[object, Chosen] = {}
 
     @cached_property
     def _may_overlap(self) -> bool:
-        return self.target.has_async_mma and may_overlap(self.work)
+        return self.target.has_async_mma and can_overlap(self.work.probe)
 
     def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
+        """Sizes are rounded up by at most a sixteenth, so that most new ones have been met before."""
+        rounded = {dim: _rounded(size) for dim, size in sizes.items()}
+        if (found := self._chosen.get(key := (trials.thorough, *rounded.values()))) is None:
+            if len(self._chosen) >= _REMEMBERED:
+                self._chosen.clear()
+            found = self._chosen[key] = self._choose(rounded, trials)
+        return found
+
+    def _choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         given, demand, call, fields = self._rank(sizes)
         scores, passed = _scores(demand, fields), list[tuple[Schedule, str]]()
         pressure, size = demand.spills, np.broadcast_to(largest(self.work, demand.space.tiles), len(demand.space))
@@ -64,7 +76,7 @@ class Search:
             try:
                 if not trials.fits(schedule):
                     why, worse = "does not fit in shared memory", demand.shared_bytes >= demand.shared_bytes[index]
-                elif spilled := trials.spills(schedule, pressure[index] > _LIKELY):
+                elif (trials.thorough or pressure[index] > _LIKELY) and (spilled := trials.spills(schedule)):
                     why, worse = f"spills {spilled} bytes", pressure >= 0.95 * pressure[index]
                     if least is None or spilled < least:
                         fallback, least = found, spilled
@@ -80,7 +92,7 @@ class Search:
                 break
         field, index, schedule = fallback
         passed = [each for each in passed if each[0] != schedule]
-        reasons = partial(explain, given, schedule, demand, *field, index, len(fields), passed)
+        reasons = explain(given, schedule, demand, *field, index, len(fields), passed)
         return Chosen(schedule, reasons, lambda: [*self._ranking(sizes)])
 
     def _rank(self, sizes: Mapping[str, int]) -> tuple[Schedule, Demand, Call, list[Field]]:
@@ -119,6 +131,11 @@ class Search:
                 yield schedule_of(given, demand, call, *fields[row], index)
             if len(seen) == _RANKED:
                 return
+
+
+def _rounded(size: int) -> int:
+    step = max((1 << max(size - 1, 0).bit_length()) >> 5, 1)
+    return -(-size // step) * step
 
 
 def _contenders(demand: Demand) -> Numbers:

@@ -2,16 +2,56 @@
 
 from __future__ import annotations
 
-from pantile.compiler.scheduler.cost import Call, Estimate, Split
+from functools import cached_property, reduce
+
+import numpy as np
+
+from pantile.compiler.analysis.splitting import MOST_IN_CLUSTER, Splittable, dimension_of, splittable
+from pantile.compiler.scheduler.cost import Call, Estimate, Split, steps_of
 from pantile.compiler.scheduler.demand import Demand
+from pantile.compiler.scheduler.sizes import Numbers, count
 from pantile.compiler.scheduler.work import Work
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
 
+_IN_CLUSTER = (2, 3, 4, 6, 8)
+_FULL = 4  # waves, past which a split gains nothing but room in L2
+
 
 class Splitter:
     def __init__(self, work: Work, given: Schedule, target: Target) -> None:
-        self._given = given
+        self._work, self._given, self._target = work, given, target
+
+    @cached_property
+    def _possible(self) -> dict[str, Splittable]:
+        return splittable(self._work.probe, self._target)
 
     def worth_trying(self, demand: Demand, call: Call, whole: Estimate) -> list[Split]:
-        return [Split(dim, parts) for dim, parts in self._given.split.items()]
+        """`whole` is the estimate with no split. A split that the schedule gives is the only one."""
+        for dim, parts in self._given.split.items():
+            if parts == 1 or dim not in self._possible:
+                return []
+            return [self._split(demand, dim, parts, parts <= MOST_IN_CLUSTER and not self._given.cluster)]
+        best, chips = np.argmin(whole.microseconds), self._target.multiprocessors
+        is_full = whole.blocks[best] > _FULL * chips * demand.resident[best] or demand.private
+        if not any(loop.attrs.get("pipelined") for loop in call.trips) or (is_full and not self._work.rereads):
+            return []
+        found = []
+        for dim, how in self._possible.items():
+            if how.in_cluster and not self._given.cluster:
+                found += [self._split(demand, dim, parts, in_cluster=True) for parts in _IN_CLUSTER]
+            loops = self._split(demand, dim, 1, in_cluster=False).loops
+            steps = reduce(np.maximum, (steps_of(loop, demand, call, Split()) for loop in loops))
+            for blocks in () if is_full else (chips, chips * np.maximum(demand.resident, 1)):
+                parts = np.clip(blocks // whole.blocks, 2, np.maximum(steps // 1, 2))
+                found.append(self._split(demand, dim, parts, in_cluster=False))
+        return found
+
+    def _split(self, demand: Demand, dim: str, parts: Numbers, in_cluster: bool) -> Split:
+        work, how = self._work, self._possible[dim]
+        ends = (region.loops[-1] for region in work.regions if region.loops)
+        loops = tuple(loop for loop in ends if dimension_of(work.probe, loop) == dim)
+        carried = (work.shape(value) for loop in loops for value in loop.results)
+        kept = (tuple(size for size in shape if dim not in size.tiles) for shape in carried)
+        partials = 4 * sum(count(shape, demand.space.tiles) for shape in kept)
+        return Split(dim, loops, parts, partials, in_cluster and how.in_cluster, how.launches - 1)

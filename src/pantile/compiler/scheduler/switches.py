@@ -6,19 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from pantile.compiler.analysis.splitting import MOST_IN_CLUSTER
 from pantile.compiler.scheduler.cost import Call, Estimate, Split, pairing_axis
 from pantile.compiler.scheduler.demand import Demand
-from pantile.compiler.scheduler.work import Work
 from pantile.ir import limits
 from pantile.ir.schedule import Schedule
+from pantile.targets import Feature
 
 _BAND = 8  # rows of a GEMM's tiles
-
-
-def may_overlap(work: Work) -> bool:
-    """Whether a loop ends with a dot that only accumulates, and that needs the result of an earlier one."""
-    loops = [region.dots for region in work.regions if region.pipelined and len(region.dots) > 1]
-    return any(dots[-1].chained and not dots[-1].used for dots in loops)
 
 
 def schedule_of(given: Schedule, demand: Demand, call: Call, split: Split, found: Estimate, index: int) -> Schedule:
@@ -27,8 +22,8 @@ def schedule_of(given: Schedule, demand: Demand, call: Call, split: Split, found
     persistent, axis = bool(found.persistent[index]), pairing_axis(work)
     parts = int(np.broadcast_to(split.parts, len(space))[index])
     cluster = {grid[axis].dim: 2} if axis is not None and found.paired[index] else {}
-    if split.dim and parts > 1 and not split.in_cluster and parts <= 8:
-        cluster = cluster or {split.dim: 1}
+    if split.meetings and not split.in_cluster and 1 < parts <= MOST_IN_CLUSTER and demand.target.has(Feature.CLUSTERS):
+        cluster = cluster or {str(split.dim): 1}
     return replace(
         given,
         tile=tile,

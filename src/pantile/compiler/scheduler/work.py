@@ -10,12 +10,14 @@ from typing import NamedTuple
 from pantile.compiler.analysis.views import only_renames, rematerialisable
 from pantile.compiler.layout.blocked import is_aligned
 from pantile.compiler.scheduler.sizes import Shape, Size, axes_of, squeezed
+from pantile.compiler.tile.accumulation import accumulate_in_dots
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import DType
 from pantile.ir.ops import OPS
 from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import ALIGNMENT, Program, Stride
-from pantile.ir.rewrite import inputs, users
+from pantile.ir.rewrite import clone, inputs, users
+from pantile.language.definition import Traced
 
 # For one element: instructions, and how many of them go to the special function units.
 _COSTS = {
@@ -26,11 +28,11 @@ _COSTS = {
     **dict.fromkeys(("floordiv", "mod"), (6, 0)),
     **dict.fromkeys(("add", "sub", "mul"), (0.7, 0)),  # some become FMAs
     "exp": (3, 1),
-    "log": (12, 1),
-    "log2": (12, 1),
-    "div": (6, 1),
+    "log": (6, 1),
+    "log2": (6, 1),
+    "div": (4, 0.5),
     "sqrt": (6, 1),
-    "tanh": (12, 2),
+    "tanh": (8, 2),
     "log1p": (20, 1),
     "expm1": (16, 1),
     "pow": (60, 3),
@@ -122,9 +124,11 @@ Held = tuple[tuple[Shape, float], ...]
 class Work:
     """Read from one trace, the `probe`, and good for any size of the tiles that are `free`."""
 
-    def __init__(self, probe: Program, free: Sequence[str], retrace: Callable[[Mapping[str, int]], Program]) -> None:
-        self.probe, self.free = probe, tuple(free)
-        self._axes, self._users = defaultdict(tuple, axes_of(probe, free, retrace)), users(probe.body)
+    def __init__(self, traced: Traced, free: Sequence[str], retrace: Callable[[Mapping[str, int]], Program]) -> None:
+        self.probe, self.free = (probe := _simplified(traced.program)), tuple(free)
+        self.grid_tiles = [traced.tiling.axes.get(axis) for axis in range(len(probe.grid))]
+        axes = axes_of(probe, free, lambda tiles: _simplified(retrace(tiles)))
+        self._axes, self._users = defaultdict(tuple, axes), users(probe.body)
         self.origins: dict[Value, Origin] = defaultdict(Origin)
         self._regions: dict[tuple[Op, ...], Region] = {}
         self._cheap, self._staged = rematerialisable(probe), set[Value]()
@@ -134,10 +138,12 @@ class Work:
         self.dots = [dot for region in self.regions for dot in region.dots]
         self.shapes = {squeezed(axes) for value, axes in self._axes.items() if value not in self._cheap}
         self.shapes |= {(), *(access.shape for access in self.accesses)}
+        passes = {(x.tensor, region.loops[:1]) for region in self.regions for x in region.accesses if x.kind == "load"}
+        self.rereads = len(passes) > len({tensor for tensor, _ in passes})
         self.held: set[Held] = set()
         self._find_held(probe.body, set())
 
-    def _shape(self, value: Value) -> Shape:
+    def shape(self, value: Value) -> Shape:
         return squeezed(self._axes[value])
 
     def _read(self, block: Block, loops: tuple[Op, ...], share: float) -> None:
@@ -169,14 +175,12 @@ class Work:
         vector, special = _COSTS.get(op.name, (1, 0))
         if not OPS[op.name].elementwise and "axis" in op.attrs:
             value = op.operands[0]
-            deferred = op.name == "reduce" and bool(region.loops) and self._is_only_carried(op.results[0], block)
-            region.exchanges.append(
-                Exchange(self._shape(value), self._axes[value][op.attrs["axis"]], op.name, deferred)
-            )
+            deferred = op.name == "reduce" and bool(region.loops) and self._is_deferred(op, block)
+            region.exchanges.append(Exchange(self.shape(value), self._axes[value][op.attrs["axis"]], op.name, deferred))
         elif region.loops and value.shape and value in self._cheap:  # masks are skipped, and the rest is hoisted
             vector *= 0.25
-        region.vector[self._shape(value)] += share * vector * (2 if value.dtype.bytes == 8 else 1)  # type: ignore[assignment]
-        region.special[self._shape(value)] += share * special  # type: ignore[assignment]
+        region.vector[self.shape(value)] += share * vector * (2 if value.dtype.bytes == 8 else 1)  # type: ignore[assignment]
+        region.special[self.shape(value)] += share * special  # type: ignore[assignment]
 
     def _readers(self, value: Value) -> list[tuple[Op | Block, Value]]:
         """Its users, seen through transposes and the like, each with the name under which it reads the value."""
@@ -185,6 +189,12 @@ class Work:
             renames = isinstance(user, Op) and (only_renames(user) or user.name in ("pad", "concatenate"))
             found += self._readers(user.results[0]) if isinstance(user, Op) and renames else [(user, value)]
         return found
+
+    def _is_deferred(self, reduction: Op, block: Block) -> bool:
+        """Each thread keeps its own part of a sum that is only carried, and of an online softmax that feeds no dot."""
+        names = {op.name for op in block.ops}
+        is_softmax = reduction.attrs["kind"] == "maximum" and bool(names & {"exp", "exp2"}) and "dot" not in names
+        return (is_softmax and "store" not in names) or self._is_only_carried(reduction.result, block)
 
     def _is_only_carried(self, value: Value, block: Block, depth: int = 3) -> bool:
         """Whether it only goes, by additions and the like, into the next step."""
@@ -212,7 +222,7 @@ class Work:
                 is_wide = entry.step == 1 and is_aligned(tensor)
                 vector = ALIGNMENT // tensor.dtype.bytes if is_wide else 1
             elif stride is Stride.UNIT and entry.kind == "gather" and position in self._cheap:  # made from indices
-                run = next(reversed(self._shape(position)), None)
+                run = next(reversed(self.shape(position)), None)
         readers = self._readers(tile) if op.name == "load" else []
         staged = bool(readers) and all(_is_factor(user, name) for user, name in readers)
         if staged:
@@ -271,8 +281,15 @@ class Work:
             while value.op is not None and only_renames(value.op):
                 value = value.op.operands[0]
             if value.shape and value not in self._cheap and value not in self._staged:
-                words[self._shape(value)] += max(value.dtype.bytes, 1) / 4  # type: ignore[assignment]
+                words[self.shape(value)] += max(value.dtype.bytes, 1) / 4  # type: ignore[assignment]
         self.held.add(tuple(sorted(words.items(), key=repr)))
+
+
+def _simplified(program: Program) -> Program:
+    """`acc += a @ b` holds no second accumulator."""
+    if any(op.name == "dot" and len(op.operands) == 2 for op in program.body.walk()):
+        accumulate_in_dots(program := clone(program))
+    return program
 
 
 def _joined(origins: list[Origin]) -> Origin:
