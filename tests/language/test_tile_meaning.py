@@ -28,6 +28,7 @@ def whole(function, x, like):
     [
         *[(getattr(pt, name), getattr(np, name)) for name in ("exp", "exp2", "sin", "cos", "tanh", "abs", "floor")],
         (pt.ceil, np.ceil),
+        (lambda x: (pt.expm1(x * 1e-9) + pt.log1p(x * 1e-9)) * 1e9, lambda x: 2 * x),
         (lambda x: pt.log(x * x) + pt.log2(x * x), lambda x: np.log(x * x) + np.log2(x * x)),
         (lambda x: pt.sqrt(x * x) + pt.rsqrt(x * x) * pt.reciprocal(x), lambda x: abs(x) + 1 / abs(x) / x),
         (lambda x: x**3 + 2**x + pt.pow(abs(x), 0.3) + x**0, lambda x: x**3 + 2**x + abs(x) ** 0.3 + 1),
@@ -195,6 +196,14 @@ def test_random_bits_are_philox():
     assert whole(lambda x: pt.random_bits(-1, x, x, x, x), ~zeros, word) == 0x408F276D
 
 
+def test_four_random_words_are_one_evaluation():
+    zeros = np.zeros(1, np.uint32)
+    words = whole(lambda x: pt.concatenate(pt.random_bits4(0, x)), zeros, np.zeros(4, np.uint32))
+    assert words.tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    draws = whole(lambda x: pt.concatenate(pt.uniform4(0, x)), zeros, np.zeros(4, np.float32))
+    assert_allclose(draws, words / 2**32, atol=2**-23)
+
+
 def test_uniform_depends_only_on_seed_and_coordinates():
     @pt.kernel("-> m n")
     def draw(y, seed: int, *, dtype=pt.int32, shift=0):
@@ -222,6 +231,7 @@ def test_uniform_depends_only_on_seed_and_coordinates():
         lambda x: pt.exp(-x) / (2 + pt.sin(x)) + pt.exp2(pt.cos(x)),
         lambda x: pt.log(1 + x * x) + pt.log2(2 + abs(x)) + pt.sqrt(3 + x * x) + pt.rsqrt(4 + x) + pt.reciprocal(5 - x),
         lambda x: pt.pow(4 + x, 0.3 * x),
+        lambda x: pt.log1p(x * x) * pt.expm1(x),
         lambda x: pt.where(x > 0, x, 0.1 * x) + pt.clamp(x, -1, 1) + pt.floor(x),
         lambda x: pt.full_like(x, 3),
     ],

@@ -70,7 +70,9 @@ def test_benchmarked_schedules(entry, benchmark):
     for kernel in kernels:
         assert_lean(kernel)
         mma_sync = uses_mma_sync(kernel)
-        notes = [note for note in kernel.slow_paths if kernel.name != "paged_attention" or not re.search(PER_ITEM, note)]
+        notes = [
+            note for note in kernel.slow_paths if kernel.name != "paged_attention" or not re.search(PER_ITEM, note)
+        ]
         if kernel.name in CROSSINGS:
             halves = len(kernel.program.tensors.keys() & {"written_rests", "dv_rests"})  # one more is stored
             crossings = [note for note in notes if "changes layout" in note][: CROSSINGS[kernel.name] + halves]

@@ -175,6 +175,7 @@ def accepted(name, dtype, sketch):
 
 ARITHMETIC = [name for name, op in OPS.items() if op.elementwise and name not in ("where", "cast", "bitcast")]
 INEXACT = ("exp", "exp2", "log", "log2", "rsqrt", "reciprocal", "pow", "sin", "cos", "tanh", "erf")
+INEXACT += ("log1p", "expm1")
 ULPS = {"fast_tanh": 2**13, **dict.fromkeys(INEXACT, 4)}
 
 
@@ -209,6 +210,16 @@ def test_sine_and_cosine_of_any_size(trial):
     for name in ("sin", "cos"):
         expected = getattr(np, name)(x.astype(np.float64)).astype(np.float32)
         trial.sweep(name, lambda value, name=name: trial.b.apply(name, value), [x], [float32], expected, ulps=2)
+    trial.check()
+
+
+def test_log1p_and_expm1_near_zero_and_far_from_it(trial):
+    sizes = 2.0 ** np.random.default_rng(0).uniform(-40, 6, 4000)
+    x = np.concatenate([sizes, -sizes, sizes - 1]).astype(np.float32)
+    for name in ("log1p", "expm1"):
+        with np.errstate(all="ignore"):
+            expected = getattr(np, name)(x.astype(np.float64)).astype(np.float32)
+        trial.sweep(name, lambda value, name=name: trial.b.apply(name, value), [x], [float32], expected, ulps=3)
     trial.check()
 
 

@@ -12,6 +12,8 @@ from pantile.tools.fuzz.loads import load, operand, subject
 APPROXIMATE = {
     "pt.exp": 4,
     "pt.exp2": 4,
+    "pt.expm1": 4,
+    "pt.log1p": 16,
     "pt.log": 16,
     "pt.log2": 16,
     "pt.rsqrt": 16,
@@ -154,7 +156,7 @@ def random_bits(d: Draft) -> None:
     if d.chance(0.5):
         d.let(f"pt.mul_high({x}.astype(pt.uint32), {d.pick(3, 0x9E3779B9)})", uint32, x.axes, math.inf)
     elif math.prod(x.shape) <= 256:
-        d.let(f"pt.random_bits(shift, {x})", uint32, x.axes, math.inf)
+        d.let(f"pt.random_bits4(shift, {x})[{d.between(0, 3)}]", uint32, x.axes, math.inf)
 
 
 def cast(d: Draft) -> None:

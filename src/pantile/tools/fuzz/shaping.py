@@ -15,7 +15,8 @@ def _moved(d: Draft, text: str, x: Value, axes: Axes) -> Value:
     return d.let(text, x.dtype, axes, x.bound, x.settled)
 
 
-def _but(axes: Axes, axis: int, *others: Axis) -> Axes:
+def but(axes: Axes, axis: int, *others: Axis) -> Axes:
+    """The axes, with `others` in the place of one."""
     return (*axes[:axis], *others, *axes[axis + 1 :])
 
 
@@ -61,14 +62,14 @@ def slice_(d: Draft) -> None:
     if d.chance(0.25):
         index = d.between(-min(size, 3), size - 1)
         x = padded(d, x, axis) if index not in (0, -1) and x.axes[axis].partial else x
-        d.let(f"{x}[{key}{index}]", x.dtype, _but(x.axes, axis), x.bound, x.settled and index >= 0)
+        d.let(f"{x}[{key}{index}]", x.dtype, but(x.axes, axis), x.bound, x.settled and index >= 0)
     elif d.chance(0.15):
         text = f"{x}[{key}{d.integer(-1, size)}]"
-        d.let(text, x.dtype, _but(x.axes, axis), x.bound, False)
+        d.let(text, x.dtype, but(x.axes, axis), x.bound, False)
     else:
         count = size // parts if size % parts == 0 and d.chance(0.7) else d.between(1, size)
         start = count * d.between(0, size // count - 1) if d.chance(0.7) else d.between(0, size - count)
-        axes = _but(x.axes, axis, Axis(count, x.axes[axis].partial))
+        axes = but(x.axes, axis, Axis(count, x.axes[axis].partial))
         if is_small(axes):
             _moved(d, f"{x}[{key}{start}:{start + count}]", x, axes)
 
@@ -76,18 +77,18 @@ def slice_(d: Draft) -> None:
 def concatenate(d: Draft) -> None:
     x = subject(d, 1)
     axis = d.between(0, len(x.axes) - 1)
-    shapes = [d.pick(x.axes, x.axes, _but(x.axes, axis, Axis(d.side()))) for _ in range(d.pick(1, 1, 2))]
+    shapes = [d.pick(x.axes, x.axes, but(x.axes, axis, Axis(d.side()))) for _ in range(d.pick(1, 1, 2))]
     total = x.shape[axis] + sum(axes[axis].size for axes in shapes)
-    if not all(map(is_small, [*shapes, _but(x.axes, axis, Axis(total))])):
+    if not all(map(is_small, [*shapes, but(x.axes, axis, Axis(total))])):
         return
     parts = [x, *(d.cast(operand(d, axes, whole=True), x.dtype) for axes in shapes)]
     d.random.shuffle(parts)
     parts = [*(padded(d, part, axis) for part in parts[:-1]), parts[-1]]
-    axes = joined(*(replace(part, axes=_but(part.axes, axis, Axis(1))) for part in parts))
+    axes = joined(*(replace(part, axes=but(part.axes, axis, Axis(1))) for part in parts))
     d.let(
         f"pt.concatenate([{', '.join(map(str, parts))}], {axis})",
         x.dtype,
-        _but(axes, axis, Axis(total, parts[-1].axes[axis].partial)),
+        but(axes, axis, Axis(total, parts[-1].axes[axis].partial)),
         max(part.bound for part in parts),
         all(part.settled for part in parts),
     )
