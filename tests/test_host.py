@@ -49,7 +49,7 @@ def test_host_code_runs_once_for_a_kind_of_call(capsys):
         (("my_backward", "x", {}, shapes, forward), "does not end in _backward"),
         (("mine", ["x"], {}, shapes, forward), "tensors must be a string"),
         (("mine", "x, y", {}, shapes, forward), "got 'x,'"),
-        (("mine", "x!", {}, shapes, forward), "got 'x!'"),
+        (("mine", "!x", {}, shapes, forward), "got '!x'"),
         (("mine", "x", {"x": int}, shapes, forward), "distinct"),
         (("mine", "x", {"save": bool}, shapes, forward), "got 'save'"),
         (("mine", "x", ["eps"], shapes, forward), "options must map"),

@@ -15,10 +15,11 @@ from pantile.language.reach import watch_call
 from pantile.runtime import operator
 from pantile.runtime.array import Array, empty, zeros
 from pantile.runtime.inspection import compile_call
+from pantile.runtime.movement import copy
 from pantile.runtime.recorder import recording, target
 from pantile.runtime.spec import TensorSpec
 
-__all__ = ["Array", "Operator", "compile_call", "empty", "target", "zeros"]
+__all__ = ["Array", "Operator", "compile_call", "copy", "empty", "target", "zeros"]
 
 _OWN_ARGUMENTS = ("save", "grads", "residuals")
 
@@ -27,19 +28,25 @@ class Operator(operator.Operator):
     """An operator. Call it with its tensors and then its options, all by position.
 
     It takes PyTorch tensors, JAX arrays or NumPy arrays, and returns one output alone or several in a tuple. It works
-    under autograd, `torch.compile` and JAX's transforms.
+    under autograd, `torch.compile`, `torch.func` and JAX's transforms. JAX arrays never change, so there the new values
+    of the tensors that it writes follow the outputs.
 
     Args:
         name: Its name in messages and in `torch.ops.pantile`.
-        tensors: The names of its tensors, such as "x weight bias?". Those with `?` may be None.
+        tensors: The names of its tensors, such as "x weight bias?". Those with `?` may be None, and those with `!` are
+            written in place.
         options: Each option's type: bool, int, float, str, tuple (of integers), `pt.DType` or `pt.Function`, with
             `| None` if it may be None. The three functions get the options by keyword.
         shapes: `shapes(*specs) -> (outputs, residuals)`, two lists of `pt.TensorSpec`. Residuals are what `backward`
             needs: list an input's or output's own spec to keep that tensor. Sizes may be symbolic, so never call `int`.
         forward: `forward(*arrays, save) -> (outputs, residuals)`, as `shapes` said. Residuals only count if `save`.
         backward: `backward(grads, residuals, wanted) -> gradients`, one for each tensor. `grads` has None for an output
-            that was not used, and `wanted` has None for a tensor that needs no gradient, and else its spec.
+            that was not used, and `wanted` has None for a tensor that needs no gradient, and else its spec. After the
+            outputs' gradients come those of the new values of the written tensors that are not `constant`.
         autocast: Whether its inputs follow `torch.autocast`, as a GEMM's do.
+        constant: The names of tensors that have no gradient, such as running statistics. Writing one is not
+            differentiated.
+        key: Its name in `torch.ops.pantile`, and so in saved programs, if another operator has the same `name`.
     """
 
     def __init__(
@@ -52,14 +59,20 @@ class Operator(operator.Operator):
         backward: Callable[..., Any] | None = None,
         *,
         autocast: bool = False,
+        constant: str = "",
+        key: str = "",
     ) -> None:
         if not _is_name(name) or name.endswith("_backward"):
             raise ValueError(f"Operator: name must be an identifier that does not end in _backward, got {name!r}")
+        if key and (not _is_name(key) or key.endswith("_backward")):
+            raise ValueError(f"{name}: key must be an identifier that does not end in _backward, got {key!r}")
         if not isinstance(tensors, str):
             raise TypeError(f'{name}: tensors must be a string such as "x weight", got {tensors!r}')
         if not isinstance(options, Mapping):
             raise TypeError(f"{name}: options must map names to types, got {options!r}")
-        names = [*(word.removesuffix("?") for word in tensors.split()), *options]
+        names = [*(word.rstrip("?!") for word in tensors.split()), *options]
+        if not isinstance(constant, str) or not set(constant.split()) <= set(names) - set(options):
+            raise ValueError(f"{name}: constant must be a string of some of its tensors' names, got {constant!r}")
         for each in names:
             if not _is_name(each) or each in _OWN_ARGUMENTS or names.count(each) > 1:
                 raise ValueError(
@@ -74,7 +87,10 @@ class Operator(operator.Operator):
             _guarded(name, "forward", forward, Array),
             None if backward is None else _guarded(name, "backward", backward, Array),
             autocast=autocast,
+            constant=constant,
+            key=key or "",
         )
+        self.has_ops = not self.written  # an op that writes needs its number of outputs, which only a call tells
 
 
 def _is_name(name: object) -> bool:

@@ -142,7 +142,6 @@ def frozen():
         (lambda: affine([[1.0]]), TypeError, "x must be a PyTorch tensor, a JAX array or a NumPy array, got list"),
         (lambda: affine(grid(), torch.ones(6)), TypeError, "bias is a PyTorch tensor but x is a NumPy array"),
         (lambda: affine(torch.ones(2, 2), torch.ones(2, device="meta")), ValueError, "bias is on meta but x is on cpu"),
-        (lambda: affine(torch.ones(2, 2, device="meta")), ValueError, "x must be on the CPU or a CUDA device"),
         (lambda: affine(torch.eye(2).to_sparse()), TypeError, "x must be a dense tensor"),
         (lambda: affine(np.ma.masked_array(grid())), TypeError, "x is a masked array"),
         (lambda: affine(grid(), out=frozen()), ValueError, "y is written, but it is read-only"),

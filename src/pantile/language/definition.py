@@ -219,10 +219,10 @@ class Definition:
             options = {name: value for name, value in constants.items() if everything or name in wanted}
             if self.bundles:
                 result = self._infer(*self.bundles.arguments(tensors, inputs_only=True), **options)
-                shape = type(result) in (tuple, list) and all(isinstance(size, int) for size in result)
+                shape = type(result) in (tuple, list) and all(map(_is_size, result))
                 return self.bundles.flatten_outputs([result] if shape else result, "what outputs= gives")
             result = self._infer(*(tensors.get(operand.name) for operand in self.inputs), **options)
-            single = hasattr(result, "shape") or all(isinstance(size, int) for size in result)
+            single = hasattr(result, "shape") or all(map(_is_size, result))
             return [result] if single else list(result)
 
         labelled = {self.label(name): tensor for name, tensor in tensors.items()}
@@ -296,6 +296,11 @@ class Definition:
             Tracer(context).run(self.function, arguments, options)
         outputs = {operand.name: operand.zeroed for operand in self.outputs}
         return Traced(context.finish(), program.tiles, context.wholes, outputs, context.tiling, context.reads.checker())
+
+
+def _is_size(value: Any) -> bool:
+    """Whether it is an integer, which may be symbolic."""
+    return hasattr(type(value), "__index__")
 
 
 def _bound_name(constant: str, key: str) -> str:

@@ -14,9 +14,9 @@ import numpy as np
 if TYPE_CHECKING:
     from pantile.backends.device import Device
     from pantile.runtime.array import Array, Memory
+    from pantile.runtime.kernel import KernelCall
     from pantile.runtime.operator import Operator
     from pantile.runtime.plans import Keep
-    from pantile.runtime.spec import TensorSpec
 
 _PACKAGE = "pantile.frameworks"
 
@@ -58,7 +58,6 @@ class Form(NamedTuple):
     optional: tuple[bool, ...]  # whether each tensor may be None
     scalars: int
     options: tuple[bool, ...]  # whether each one's type counts as well as its value
-    traced: bool = False  # whether the framework's tracers must see the call
     autocast: bool = False
 
 
@@ -69,16 +68,6 @@ class Underivable(NamedTuple):
     advice: str  # what to do about it, for the error
     names: Sequence[str]
     written: Sequence[int]
-
-
-class Deferred(NamedTuple):
-    """A kernel's call, for a framework that runs it later. It holds no tensor."""
-
-    owner: str
-    names: Sequence[str]
-    key: Hashable  # all that it depends on beside its tensors
-    results: Callable[[Sequence[TensorSpec | None]], dict[str, TensorSpec | None]]  # by name; it makes every check
-    code: Callable[[list[Array | None]], Sequence[Array | None]]
 
 
 class Place(ABC):
@@ -127,19 +116,17 @@ class Framework(ABC):
         """An operator's outputs, with whatever the framework needs to differentiate or trace the call."""
         return operator.run_forward(tensors, options, save=False)[0]
 
-    def without_derivative(
-        self, call: Underivable, tensors: Sequence[Any], run: Callable[[Keep], Sequence[Any]], keep: Keep
-    ) -> Sequence[Any]:
-        """What `run` gives, with whatever makes the framework raise if it is differentiated."""
-        return run(keep)
+    def follows(self, tensors: Sequence[Any]) -> bool:
+        """Whether it differentiates or traces a kernel's call on these tensors, which then goes to `apply_kernel`."""
+        return False
+
+    def apply_kernel(self, call: KernelCall, keep: Keep) -> Sequence[Any]:
+        """A kernel's results, from a call of it as an operator."""
+        raise TypeError(f"{call.kernel.name}: a call on {self.kind} is made at once")
 
     def shortcut(self, form: Form) -> Entry | None:
         """A faster way in for warm calls on a GPU."""
         return None
-
-    def defer(self, call: Deferred, tensors: Sequence[Any]) -> Sequence[Any]:
-        """A kernel's results, if the framework is functional."""
-        raise TypeError(f"{call.owner}: a call on {self.kind} is made at once")
 
     def register_container(self, kind: type, tensors: tuple[str, ...], others: tuple[str, ...]) -> None:  # noqa: B027
         """Lets the framework's transforms see into a dataclass with these fields, if they need telling."""
@@ -178,11 +165,11 @@ def common(owner: str, names: Sequence[str], tensors: Sequence[Any]) -> Framewor
     return chosen or importlib.import_module(f"{_PACKAGE}.numpy").FRAMEWORK
 
 
-def is_compiling(value: object) -> bool:
-    """Whether `torch.compile` is tracing the caller, and `value` is one of its tensors."""
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller."""
     # Every warm call pays for this, and an import statement would cost as much again.
     torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling() and hasattr(value, "is_cuda")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -194,29 +181,18 @@ def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     return disabled
 
 
-def between_graphs(call: Callable[..., Any], *arguments: Any) -> Any:
-    """Makes a kernel's call outside the graph that `torch.compile` is tracing, or says why if it must be whole."""
-    import torch
-
-    torch._dynamo.graph_break(
-        msg="a bare Pantile kernel cannot be part of a graph: wrap it in a pantile.host.Operator, or drop fullgraph"
-    )
-    return outside_compiler(call)(*arguments)
+def while_compiling() -> Any:
+    """The module that puts calls in the graph which `torch.compile` is tracing."""
+    _import_compiling()
+    return _compiling
 
 
-def apply_while_compiling(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) -> Sequence[Any]:
-    """Puts the operator in the graph that `torch.compile` is tracing."""
-    _import_torch_library()
-    outputs: Sequence[Any] = _torch_library.call(operator, tensors, options)
-    return outputs
-
-
-def _import_torch_library() -> bool:
+def _import_compiling() -> bool:
     """Dynamo cannot trace `importlib`, but it runs a function that is marked as a constant."""
-    global _torch_library
-    _torch_library = importlib.import_module(f"{_PACKAGE}.torch.library")
+    global _compiling
+    _compiling = importlib.import_module(f"{_PACKAGE}.torch.compiling")
     return True
 
 
-_torch_library: Any = None
-_import_torch_library._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_compiling: Any = None
+_import_compiling._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pantile import targets
 from pantile.backends import device
@@ -15,23 +15,23 @@ from pantile.ir.dtypes import DType, bool_
 from pantile.language import lists
 from pantile.language.bundles import has_bundles
 from pantile.language.context import setting
+from pantile.language.definition import Definition
 from pantile.runtime import frameworks, members
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled, build
-from pantile.runtime.frameworks import Deferred, Entry, Form, Underivable
+from pantile.runtime.frameworks import Entry, Form, is_compiling
 from pantile.runtime.movement import clear
 from pantile.runtime.plans import Keep, Plans
 from pantile.runtime.recorder import Late, Plan, current, recording
 from pantile.runtime.spec import TensorSpec, as_dtype, is_dtype, row_major
 from pantile.runtime.steps import Candidates, Recordable, Scheduler
-from pantile.runtime.tables import freeze, rebind, remember
+from pantile.runtime.tables import freeze, remember
 from pantile.targets import Target
 
-_UNBOUND = TensorSpec((), bool_)  # holds the place of a function's tensor
 _SIMPLE = frozenset({type(None), bool, int, str, DType})
 _MOST_COUNTS = 256  # lengths of its lists for which a kernel keeps plans
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
-_NO_GRADIENT = "it is a kernel. Give it one with pantile.host.Operator, or detach its inputs"
+_SERIALS = itertools.count()
 
 
 def kernel(
@@ -70,23 +70,35 @@ def kernel(
     return define
 
 
+class KernelCall(NamedTuple):
+    """A call's arguments, as `Definition.arrange` sorts them. While a graph is traced, numbers may be symbolic."""
+
+    kernel: Kernel
+    tensors: dict[str, Any]
+    scalars: dict[str, Any]
+    constants: dict[str, Any]
+
+
 class Kernel(Recordable):
     """What `pt.kernel` makes. Call it as `kernel(*inputs, *scalars, out=None, **constants)`.
 
     It takes PyTorch tensors, JAX arrays or NumPy arrays, runs where they live, and returns its outputs as the same
     kind: one alone, or several in a tuple. An input that shares memory with an output is read as it was before the
     call. JAX arrays never change, so there the new values of the inputs marked `!` follow the outputs.
+
+    It works under `torch.compile`, `torch.export`, `torch.func` and JAX's transforms, and its gradient is derived.
     """
 
-    @functools.cached_property
-    def _underivable(self) -> Underivable:
-        operands = self._definition.operands
-        written = [position for position, operand in enumerate(operands) if operand.written]
-        return Underivable(self.name, _NO_GRADIENT, [operand.name for operand in operands], written)
+    _listed: tuple[Kernel, int] | None = None  # the kernel on lists that it stands for, and their length
 
     def _forget(self) -> None:
         self._plans = Plans(self.name, may_write=True)
+        self._operators: dict[Any, Any] = {}  # itself as an operator, for each kind of call
         self._enter: Entry | None = None
+
+    def _adopt(self, schedule: Scheduler | None, candidates: Candidates | None) -> None:
+        self._serial = next(_SERIALS)
+        super()._adopt(schedule, candidates)
 
     @property
     def signature(self) -> str:
@@ -101,17 +113,21 @@ class Kernel(Recordable):
 
     def using(self, schedule: Scheduler | None) -> Kernel:
         """The same kernel with another schedule, which tuning never replaces."""
+        if is_compiling():
+            made: Kernel = frameworks.while_compiling().using(self, schedule)
+            return made
         other = copy.copy(self)
         other._adopt(schedule, ())
         return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if frameworks.is_compiling(args[0] if args else None):
-            return frameworks.between_graphs(self._call, args, kwargs)
-        definition, out = self._definition, kwargs.get("out")
-        inputs, outputs = len(definition.inputs), len(definition.outputs)
-        outs = (None,) * outputs if out is None else out if isinstance(out, (tuple, list)) else (out,)
-        if self._enter is None or len(args) != inputs + len(definition.scalars) or len(outs) != outputs:
+        if is_compiling():
+            return frameworks.while_compiling().call_kernel(self, args, kwargs)
+        if (enter := self._enter) is None:
+            return self._call(args, kwargs)
+        (inputs, positional, absent), out = self._counts, kwargs.get("out")
+        outs = absent if out is None else out if isinstance(out, (tuple, list)) else (out,)
+        if len(args) != positional or len(outs) != len(absent):
             return self._call(args, kwargs)
         constants: tuple[Any, ...] = ()
         for name in kwargs:
@@ -120,7 +136,9 @@ class Kernel(Recordable):
                 if kind not in _SIMPLE and not (kind is float and value):  # a key cannot tell the two zeros apart
                     return self._call(args, kwargs)
                 constants += ((name, kind, value),)
-        return self._enter((*args[:inputs], *outs, *args[inputs:], constants))
+        return enter((*args[:inputs], *outs, *args[inputs:], constants))
+
+    _unbundled = __call__  # takes a call whose bundles have been flattened
 
     def _missed(self, arguments: tuple[Any, ...], keep: Keep) -> Any:
         """A call for which the shortcut had no plan."""
@@ -129,54 +147,41 @@ class Kernel(Recordable):
         return self._call((*arguments[:inputs], *arguments[operands:-1]), kwargs, keep)
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], keep: Keep = None) -> Any:
-        name = self._definition.name
-        tensors, scalars, dtypes, constants = self._arrange(args, kwargs)
-        plan, labels = recording.get(), [*map(self._definition.label, tensors)]
+        call, name = self._arrange(args, kwargs), self.name
+        plan, labels, tensors = recording.get(), [*map(self._definition.label, call.tensors)], [*call.tensors.values()]
         results: Sequence[Any]
         if plan is not None:
-            for key, tensor in zip(labels, tensors.values(), strict=True):
+            for key, tensor in zip(labels, tensors, strict=True):
                 if tensor is not None and not isinstance(tensor, Array):
                     raise TypeError(f"{name}: in host code {key} must be an Array, got {type(tensor).__name__}")
-            results = self._record(plan, tensors, scalars, dtypes, constants)[1]
-        elif (framework := frameworks.common(name, labels, [*tensors.values()])).functional:
-            results = framework.defer(self._deferred([*tensors], scalars, dtypes, constants), [*tensors.values()])
+            results = self._record(plan, call.tensors, *plain_scalars(self._definition, call.scalars), call.constants)[
+                1
+            ]
         else:
-
-            def code(arrays: list[Array | None]) -> list[Array | None]:
-                late = {key: Late(position) for position, key in enumerate(scalars)}
-                return self._record(current(), dict(zip(tensors, arrays, strict=True)), late, dtypes, constants)[1]
-
-            options = (*dtypes.values(), *[freeze(value, name, key) for key, value in constants.items()])
-            keep = keep if _is_simple(constants) else None
-            run = functools.partial(
-                self._plans.run, [*tensors], [*tensors.values()], options, code, [*scalars.values()]
-            )
-            results = framework.without_derivative(self._underivable, [*tensors.values()], run, keep)
+            framework, keep = frameworks.common(name, labels, tensors), keep if _is_simple(call.constants) else None
+            results = framework.apply_kernel(call, keep) if framework.follows(tensors) else self._run(call, keep)
             if self._enter is None:
-                form = Form(name, self._missed, (True,) * len(self._definition.operands), len(scalars), (False,))
-                self._enter = framework.shortcut(form)
+                self._make_shortcut(framework)
         return results[0] if len(results) == 1 else tuple(results) or None
 
-    def _deferred(
-        self, names: list[str], scalars: dict[str, Any], dtypes: dict[str, DType], constants: dict[str, Any]
-    ) -> Deferred:
-        """The call with its scalars fixed. Its results are the outputs, and then the inputs that it writes."""
-        definition = self._definition
-        written = [operand.name for operand in definition.inputs if operand.written]
-        constants = rebind(constants, itertools.repeat(_UNBOUND))
-
-        def results(specs: Sequence[TensorSpec | None]) -> dict[str, TensorSpec | None]:
-            given = {name: x and stand_in(self.name, name, x) for name, x in zip(names, specs, strict=True)}
-            bound = rebind(constants, iter([*given.values()][len(definition.operands) :]))
-            found = {name: TensorSpec(*spec) for name, spec in definition.bind(given, bound).specs.items()}
-            return {name: found.get(name) for name in (*(operand.name for operand in definition.outputs), *written)}
+    def _run(self, call: KernelCall, keep: Keep) -> Sequence[Any]:
+        """The outputs of a call that no framework follows."""
+        _, tensors, given, constants = call
+        scalars, dtypes = plain_scalars(self._definition, given)
 
         def code(arrays: list[Array | None]) -> list[Array | None]:
-            given = dict(zip(names, arrays, strict=True))
-            return [*self._record(current(), given, scalars, dtypes, constants)[1], *map(given.get, written)]
+            late = {key: Late(position) for position, key in enumerate(scalars)}
+            return self._record(current(), dict(zip(tensors, arrays, strict=True)), late, dtypes, constants)[1]
 
-        values = [freeze(value, self.name, key) for key, value in (*scalars.items(), *constants.items())]
-        return Deferred(self.name, names, (self._plans, *dtypes.values(), *values), results, code)
+        options = (*dtypes.values(), *[freeze(value, self.name, key) for key, value in constants.items()])
+        return self._plans.run([*tensors], [*tensors.values()], options, code, [*scalars.values()], keep)
+
+    def _make_shortcut(self, framework: frameworks.Framework) -> None:
+        definition = self._definition
+        inputs, scalars = len(definition.inputs), len(definition.scalars)
+        self._counts = inputs, inputs + scalars, (None,) * len(definition.outputs)
+        form = Form(self.name, self._missed, (True,) * len(definition.operands), scalars, (False,))
+        self._enter = framework.shortcut(form)
 
     def compile(self, /, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Compiled:
         """Compiles the kernel as for a call with these arguments, in which `TensorSpec`s may stand for tensors.
@@ -184,10 +189,10 @@ class Kernel(Recordable):
         It needs no GPU. The target is by default that of this machine's first GPU, or else sm_90a.
         """
         chosen = default_target() if target is None else targets.find(target)
-        tensors, scalars, dtypes, constants = self._arrange(args, kwargs)
+        _, tensors, scalars, constants = self._arrange(args, kwargs)
         arrays = {name: None if x is None else stand_in(self.name, name, x) for name, x in tensors.items()}
         with setting(recording, Plan(chosen)) as plan:
-            compiled = self._record(plan, arrays, scalars, dtypes, constants)[0]
+            compiled = self._record(plan, arrays, *plain_scalars(self._definition, scalars), constants)[0]
         if compiled._backend.can_compile(chosen):
             build([compiled])
         else:
@@ -201,15 +206,12 @@ class Kernel(Recordable):
         elif memory in plan.written or not memory.zeroed:
             clear(array)
 
-    def _arrange(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], dict[str, Any], dict[str, DType], dict[str, Any]]:
+    def _arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> KernelCall:
         tensors, scalars, constants = self._definition.arrange(args, kwargs)
-        dtypes = self._definition.scalar_dtypes(scalars)
         for name, value in constants.items():
             if is_dtype(value):
                 constants[name] = as_dtype(value, f"{self.name}: {name}")
-        return tensors, {name: _number(value, dtypes[name]) for name, value in scalars.items()}, dtypes, constants
+        return KernelCall(self, tensors, scalars, constants)
 
 
 class _BundledKernel(Kernel):
@@ -237,8 +239,12 @@ class _ListKernel(Kernel):
         return self._flats.get(count) or remember(self._flats, count, _FlatKernel(self, count), _MOST_COUNTS)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return frameworks.while_compiling().call_kernel(self, args, kwargs)
         count, flat, rest = lists.flatten(self._definition, args, kwargs)
         return lists.regroup(self._definition, count, self._flat(count)(*flat, **rest))
+
+    _unbundled = __call__
 
     def compile(self, /, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Compiled:
         count, flat, rest = lists.flatten(self._definition, args, kwargs)
@@ -253,9 +259,12 @@ class _FlatKernel(Kernel):
     def __init__(self, kernel: Kernel, count: int) -> None:
         self.__dict__.update(vars(kernel))
         self._definition = lists.Flattened(kernel._definition, count)
+        self._listed = kernel, count
         self._forget()
 
     def _record(self, plan: Plan, *call: Any) -> tuple[Any, list[Array | None]]:
+        if plan.batch is not None:
+            return plan.batch.record(self, *call)
         return members.record(self, self._definition, plan, *call)
 
 
@@ -275,6 +284,12 @@ _KINDS: dict[tuple[bool, bool], type[Kernel]] = {
 def _is_simple(constants: Mapping[str, Any]) -> bool:
     """Whether none can change in place or bring tensors. Defaults are not in the shortcut's key, so they must not."""
     return all(type(value) in _SIMPLE or type(value) is float for value in constants.values())
+
+
+def plain_scalars(definition: Definition, scalars: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, DType]]:
+    """A call's run-time scalars as Python numbers, and the dtypes in which they are passed."""
+    dtypes = definition.scalar_dtypes(scalars)
+    return {name: _number(value, dtypes[name]) for name, value in scalars.items()}, dtypes
 
 
 def _number(value: Any, dtype: DType) -> float:

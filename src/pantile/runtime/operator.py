@@ -29,7 +29,9 @@ Arrays = Sequence[Array | None]
 REGISTRY: dict[str, Operator] = {}
 """Every operator, by `key`."""
 
-SCHEMA_WORDS = frozenset({*keyword.kwlist, "Ellipsis", "NoneType", "name", "_dir"})
+_LAUNCHING = ("launch_kernels", "launch_kernels_")  # the ops that serve bare kernels
+
+SCHEMA_WORDS = frozenset({*keyword.kwlist, "Ellipsis", "NoneType", "name", "_dir", *_LAUNCHING})
 """Names that a `torch.library` schema or namespace cannot have."""
 
 _NAMING = threading.Lock()
@@ -62,20 +64,22 @@ class Operator:
     Args:
         name: Its name in messages, and in a framework's own registry.
         tensors: The names of its tensors, with `?` after those that may be None. The first may not. Only those
-            with `!` are written. An operator that has such a tensor has one output, which may be None, and no gradient.
+            with `!` are written. A residual that is such a tensor has its new values.
         options: Each option's type: bool, int, float, str, tuple (of integers), DType or Function, and `| None` if it
             may be None. The three functions get them by keyword. A Function's tensors arrive as Arrays. In
             `backward`, an option named `deterministic` is also True if the framework asks for determinism.
         shapes: `shapes(*specs) -> (outputs, residuals)`, two lists of `TensorSpec` or None. It makes every check. A
             residual that is one of the input or output specs, the very object, saves that tensor.
         forward: `forward(*arrays, save) -> (outputs, residuals)`, as `shapes` said. Residuals only count if `save`.
-        backward: `backward(grads, residuals, wanted) -> gradients`. `grads` has an entry for each output: None if it
-            was not used, else an Array of any strides. `wanted` has the spec of each input whose gradient is needed,
-            else None. A gradient may be a view of one of `grads`, and None stands for zeros.
+        backward: `backward(grads, residuals, wanted) -> gradients`. `grads` has an entry for each output, and then
+            for each written tensor that is not `constant`: None if it was not used, else an Array of any strides.
+            `wanted` has the spec of each input whose gradient is needed, else None. A gradient may be a view of one of
+            `grads`, and None stands for zeros.
         autocast: Whether its inputs follow `torch.autocast`, as a GEMM's do, or the names of those that do.
         last_backward: Stands in for `backward` when the framework says that no other pass will need the residuals. It
             may write those that are neither inputs nor outputs, and give them as gradients.
-        constant: The names of floating tensors that have no gradient. Asking for one raises.
+        constant: The names of floating tensors that have no gradient. Asking for one raises. Writing one is not
+            differentiated.
         learns: The names of the Function options whose tensors get their gradients from `backward`, through
             `pt.accumulate_gradients`, or have the gradient zero if it calls no such kernel. For others that raises.
         varying: The names of the float and tuple options that kernels take at run time, and that may therefore stay
@@ -85,7 +89,14 @@ class Operator:
             do not depend on each other or on their place. It may be a function of what `shapes` takes. `jax.vmap`
             then makes one call where it would loop. It only applies if they have two axes or more.
         key: Its name in a framework's registry, and so in saved programs, if another operator has the same `name`.
+            With None it is in no registry.
+
+    Attributes:
+        written, changing: The positions of the tensors that it writes, and of those of them that have gradients.
+        has_ops: Whether it has ops of its own in PyTorch. If it writes, it must then have one output and no backward.
     """
+
+    obstacle = ""  # why it has no backward pass, to precede what a framework's user can do
 
     def __init__(
         self,
@@ -102,36 +113,38 @@ class Operator:
         learns: str = "",
         varying: str = "",
         batched: str | Callable[..., str] = "",
-        key: str = "",
+        key: str | None = "",
     ) -> None:
         self.name, self.shapes, self.forward, self.backward = name, shapes, forward, backward
         words = tensors.split()
         self.tensors = tuple(word.rstrip("?!") for word in words)
         self.written = tuple(position for position, word in enumerate(words) if "!" in word)
         following = autocast.split() if isinstance(autocast, str) else self.tensors if autocast else ()
-        self.autocast = tuple(self.tensors.index(each) for each in following)
+        self.autocast = tuple(i for i in map(self.tensors.index, following) if i not in self.written)
         self.constant = tuple(self.tensors.index(each) for each in constant.split())
+        self.changing = tuple(position for position in self.written if position not in self.constant)
+        self.has_ops = key is not None
         self.learns, self.varying = frozenset(learns.split()), tuple(varying.split())
         self.optional = frozenset(word.rstrip("?!") for word in words if "?" in word)
         self.options = {key: typing.get_args(kind) or (kind,) for key, kind in options.items()}
-        if not self.tensors or self.tensors[0] in self.optional:
+        if key is not None and (not self.tensors or self.tensors[0] in self.optional):
             raise ValueError(f"{name}: an operator's first tensor must not be optional, got {tensors!r}")
-        if self.written and backward is not None:
-            raise ValueError(f"{name}: an operator that writes its tensors cannot have a backward, got {tensors!r}")
         for option, kinds in self.options.items():
             if kinds[0] not in _WORDS or kinds[1:] not in ((), (type(None),)):
                 raise TypeError(f"{name}: the option {option} cannot have the type {options[option]}")
         self.last_backward = last_backward
-        self.underivable = Underivable(
-            name, "detach its inputs, or call it under torch.no_grad()", self.tensors, self.written
-        )
+        advice = f"{self.obstacle}detach its inputs, or call it under torch.no_grad()"
+        self.underivable = Underivable(name, advice, self.tensors, self.written)
         self.batched: Callable[..., str] = batched if callable(batched) else lambda *specs, **options: batched
-        with _NAMING:  # a framework's registry keeps a name for ever, and a notebook may define it again
-            self.key = key or name
-            while self.key in REGISTRY or self.key in SCHEMA_WORDS or self.key.endswith("__"):
-                self.key += f"_{len(REGISTRY)}"
-            REGISTRY[self.key] = self
+        self.key = "" if key is None else self._register(key or name)
         self.forget()
+
+    def _register(self, key: str) -> str:
+        with _NAMING:  # a framework's registry keeps a name for ever, and a notebook may define it again
+            while key in REGISTRY or key in SCHEMA_WORDS or key.endswith("__"):
+                key += f"_{len(REGISTRY)}"
+            REGISTRY[key] = self
+        return key
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
@@ -141,12 +154,13 @@ class Operator:
         self._forwards = Plans(self.name, may_write=self.written)
         self._backwards = Plans(f"{self.name} backward", may_write=False)
         self._last_backwards = Plans(f"{self.name} backward", may_write=True)
+        self._passes: dict[tuple[int, ...], Plans] = {}  # by what they write
         self._enter: Entry = self.dispatch
 
     def __call__(self, /, *arguments: Any) -> Any:
-        if arguments and is_compiling(arguments[0]):
+        if is_compiling() and arguments and hasattr(arguments[0], "is_cuda"):
             count = len(self.tensors)
-            return _returned(frameworks.apply_while_compiling(self, arguments[:count], arguments[count:]))
+            return frameworks.while_compiling().call_operator(self, arguments[:count], arguments[count:])
         return self._enter(arguments)
 
     def dispatch(self, arguments: tuple[Any, ...], keep: Keep = None) -> Any:
@@ -171,7 +185,7 @@ class Operator:
     def _form(self) -> Form:
         optional = tuple(name in self.optional for name in self.tensors)
         typed = tuple(float not in kinds for kinds in self.options.values())
-        return Form(self.name, self.dispatch, optional, 0, typed, True, bool(self.autocast))
+        return Form(self.name, self.dispatch, optional, 0, typed, bool(self.autocast))
 
     def read_options(self, values: Sequence[Any]) -> dict[str, Any]:
         """The options by name, each checked and in its one form."""
@@ -198,18 +212,35 @@ class Operator:
         got = type(value).__name__ if frameworks.owning(value) else repr(value)
         raise TypeError(f"{self.name}: {name} must be {' or '.join(_WORDS[each] for each in kinds)}, got {got}")
 
+    def late_options(self, options: dict[str, Any]) -> tuple[dict[str, Any], Sequence[Any]]:
+        """The options that a plan is recorded with, and the values of the `Late` scalars among them."""
+        return options, ()
+
+    def saving_options(self, options: dict[str, Any], specs: Specs | None, learning: Sequence[bool]) -> dict[str, Any]:
+        """The options for a call in which these tensors need gradients. `specs` is None if the sizes are unknown."""
+        return options
+
+    def stacked(self, specs: Specs, options: dict[str, Any], count: int) -> Specs | None:
+        """The specs of one call that does `count` such calls, if there is one. Only the `batched` are new."""
+        names = self.batched(*specs[: len(self.tensors)], **options).split()
+        rows = {i: spec for i, spec in enumerate(specs[: len(self.tensors)]) if self.tensors[i] in names and spec}
+        if not rows or any(x.ndim < 2 or x.shape[0] != rows[min(rows)].shape[0] for x in rows.values()):
+            return None
+        return tuple(stack(rows[i], count) if i in rows else spec for i, spec in enumerate(specs))
+
     def run_forward(
         self, tensors: Sequence[Any], options: dict[str, Any], *, save: bool, keep: Keep = None
     ) -> tuple[Sequence[Any], Sequence[Any]]:
         """The outputs of a call on real tensors, and its residuals if `save`."""
         bound, count = bound_tensors(options.items()), len(tensors)
+        options, scalars = self.late_options(options)
 
         def code(arrays: list[Array | None]) -> Sequence[Result]:
             outputs, residuals = self._record_forward(arrays[:count], rebind(options, iter(arrays[count:])), save)
             return [outputs, residuals] if save else outputs
 
         key = (save, *self._key(options))
-        results = self._forwards.run([*self.tensors, *bound], [*tensors, *bound.values()], key, code, keep=keep)
+        results = self._forwards.run([*self.tensors, *bound], [*tensors, *bound.values()], key, code, scalars, keep)
         return (results[0], results[1]) if save else (results, ())
 
     def run_backward(
@@ -218,6 +249,7 @@ class Operator:
         """The wanted gradients, on real tensors. `wanted` covers the operator's tensors, and then its functions'."""
         bound = bound_tensors(options.items())
         first, second = len(grads), len(grads) + len(residuals)
+        options, scalars = self.late_options(options)
 
         def code(arrays: list[Array | None]) -> Arrays:
             given = rebind(options, iter(arrays[second:]))
@@ -227,7 +259,7 @@ class Operator:
         specs = tuple(spec and (spec.shape, spec.dtype) for spec in wanted)
         key = (manner, first, specs, *self._key(options))
         plans = self._last_backwards if manner.last else self._backwards
-        return plans.run(names, [*grads, *residuals, *bound.values()], key, code)
+        return plans.run(names, [*grads, *residuals, *bound.values()], key, code, scalars)
 
     def _key(self, options: dict[str, Any]) -> list[Hashable]:
         return [freeze(value, self.name, name) for name, value in options.items()]
@@ -243,7 +275,8 @@ class Operator:
         wanted = [TensorSpec(x.shape, x.dtype) if x is not None and x.dtype.is_float else None for x in arrays]
         wanted = [None if position in self.constant else spec for position, spec in enumerate(wanted)]
         if save and any(wanted):
-            grads = [empty(y.shape, y.dtype) if y is not None and y.dtype.is_float else None for y in outputs]
+            results = [*outputs, *(arrays[position] for position in self.changing)]
+            grads = [empty(y.shape, y.dtype) if y is not None and y.dtype.is_float else None for y in results]
             plan.incoming += [grad for grad in grads if grad is not None]
             plan.gradients += self._record_backward(grads, residuals, wanted, options)
         plan.backward = asked
@@ -255,7 +288,7 @@ class Operator:
         outputs, residuals = self.forward(*arrays, save=save, **options)
         taken = {array.memory for array in arrays if array is not None}
         self._compare("outputs", outputs, output_specs)
-        if self.written and len(outputs) != 1:
+        if self.written and self.has_ops and len(outputs) != 1:
             raise RuntimeError(f"{self.name}: an operator that writes its tensors has one output, got {len(outputs)}")
         outputs = [None if array is None else _own(array, taken) for array in outputs]
         if not save:
@@ -311,6 +344,11 @@ class Operator:
             raise RuntimeError(f"{self.name}: forward gave the {what} {got}, but shapes said {promised}")
 
 
+def stack(spec: TensorSpec, count: int) -> TensorSpec:
+    """So many such tensors, joined along their first axis."""
+    return TensorSpec((count * spec.shape[0], *spec.shape[1:]), spec.dtype)
+
+
 def origins(residuals: Specs, known: Specs) -> list[int | None]:
     """For each residual, the position in `known` of the very same spec, if it is there."""
     return [next((i for i, each in enumerate(known) if each is spec and spec is not None), None) for spec in residuals]
@@ -325,4 +363,4 @@ def _own(array: Array, taken: set[Memory]) -> Array:
 
 
 def _returned(outputs: Sequence[Any]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

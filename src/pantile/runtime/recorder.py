@@ -14,6 +14,7 @@ from pantile.runtime.spec import row_major
 from pantile.targets import Target
 
 if TYPE_CHECKING:
+    from pantile.runtime.batching import Batch
     from pantile.runtime.tuned import Choice
 
 Result: TypeAlias = "Array | Sequence[Result] | None"
@@ -43,6 +44,7 @@ class Plan:
     Attributes:
         incoming, gradients: What those kernels take as the gradients of outputs, and what they give.
         choices: Set by the tuner. Every kernel then takes its own schedule, and is listed by its step's position.
+        batch: Set under `vmap`. The plan is that of one example, and its launches go to the batch.
     """
 
     target: Target | None
@@ -54,6 +56,7 @@ class Plan:
     incoming: list[Array] = field(default_factory=list)
     gradients: list[Array | None] = field(default_factory=list)
     choices: dict[int, Choice] | None = None
+    batch: Batch | None = None
 
     def add(self, call: Step) -> None:
         """A kernel that is split without a cluster has launches of its own, and a workspace that the plan allocates.

@@ -64,6 +64,7 @@ class Recordable:
             )
         self._candidates = candidates
         self._schedule = _DEFAULT_SCHEDULE if schedule is None else schedule
+        self._batched: dict[frozenset[str], Any] = {}  # its forms under `vmap`
         self._forget()
         KERNELS.add(self)
 
@@ -83,6 +84,8 @@ class Recordable:
         constants: dict[str, Any],
     ) -> tuple[Compiled, list[Array | None]]:
         """Adds a launch to the plan, and gives its program and its outputs."""
+        if plan.batch is not None:
+            return plan.batch.record(self, given, scalars, dtypes, constants)
         definition = self._definition
         constants = rebind(constants, iter([*given.values()][len(definition.operands) :]))
         binding = definition.bind(given, constants)

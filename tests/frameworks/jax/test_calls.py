@@ -78,21 +78,22 @@ def test_transforms(name, devices):
 
 
 @pytest.mark.parametrize(
-    ("function", "calls"),
+    ("function", "stacked"),
     [
-        (ops.softmax, 1),
-        (partial(ops.softmax, dim=0), 3),
-        (lambda x: ops.attention(x, x, x, causal=True), 1),
-        (lambda x: ops.attention(x, x, x, dropout_p=0.5, seed=1), 3),
+        (ops.softmax, True),
+        (partial(ops.softmax, dim=0), False),
+        (lambda x: ops.attention(x, x, x, causal=True), True),
+        (lambda x: ops.attention(x, x, x, dropout_p=0.5, seed=1), False),
     ],
 )
-def test_vmap_makes_one_call_where_problems_are_independent(function, calls, devices):
+def test_vmap_stacks_independent_problems_and_adds_a_grid_axis_for_others(function, stacked, devices):
     x = normal(3, 2, 5, 1, 16)
     with observe() as single:
         expected = np.stack([function(each) for each in x])
     with observe() as launches:
         assert_same(jax.vmap(function)(x), expected)
-    assert len(launches) == calls * len(single) // 3
+    assert len(launches) == len(single) // 3
+    assert all(("...v1" in each.program.dims) != stacked for each in launches)
 
 
 @pt.kernel("n, n! -> n")
@@ -232,7 +233,7 @@ def learnt_table(x):
         (lambda x: widened(x[0]), TypeError, "y is int64, which JAX has only with jax_enable_x64"),
         (lambda x: ops.softmax(explicitly_sharded(x)), ValueError, "x is sharded .* jax.shard_map"),
         (learnt_table, ValueError, "rope: cos has no gradient"),
-        (lambda x: jax.jvp(scaled, (x[0],), (x[0],)), NotImplementedError, "scaled is a kernel, and has no gradient"),
+        (lambda x: jax.jvp(scaled, (x[0],), (x[0],)), TypeError, "forward-mode"),
         (lambda x: jax.hessian(lambda y: ops.softmax(y)[0])(x[0]), NotImplementedError, "no second derivative"),
     ],
 )

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from pantile.backends import simulation
 from pantile.frameworks.jax import operators, values
-from pantile.frameworks.jax.primitive import Job, find_job
-from pantile.runtime.array import Array
-from pantile.runtime.frameworks import Deferred, Described, Description, Framework, Place
+from pantile.runtime.frameworks import Described, Description, Framework, Place
+from pantile.runtime.kernel import KernelCall, plain_scalars
+from pantile.runtime.kernel_operator import operator_for
 from pantile.runtime.operator import Operator
 from pantile.runtime.plans import Keep
-from pantile.runtime.spec import TensorSpec, row_major
-
-_JOBS: dict[Hashable, Job] = {}
-_NO_GRADIENT = "is a kernel, and has no gradient: give it one with jax.custom_vjp, or use jax.lax.stop_gradient"
+from pantile.runtime.spec import row_major
 
 
 class _Jax(Framework):
@@ -36,22 +32,22 @@ class _Jax(Framework):
     def apply(self, operator: Operator, tensors: Sequence[Any], options: dict[str, Any], keep: Keep) -> Sequence[Any]:
         return operators.apply(operator, tensors, options)
 
-    def defer(self, call: Deferred, tensors: Sequence[Any]) -> Sequence[Any]:
-        operands, specs = values.read(call.owner, call.names, tensors)
-        simulated, results = simulation.active.get(), call.results(specs)
-        for name, spec in results.items():
+    def follows(self, tensors: Sequence[Any]) -> bool:
+        return True
+
+    def apply_kernel(self, call: KernelCall, keep: Keep) -> Sequence[Any]:
+        """The outputs, and then the new values of the inputs marked `!`."""
+        kernel, tensors, scalars, constants = call
+        definition, operator = kernel._definition, operator_for(kernel, tensors, constants)
+        options = {"scalars": tuple(plain_scalars(definition, scalars)[0].values())}
+        specs = values.read(kernel.name, operator.tensors, [*tensors.values()])[1]
+        made = dict(zip((x.name for x in definition.outputs), operator.shapes(*specs)[0], strict=True))
+        written = {operator.names[position]: specs[position] for position in operator.written}
+        for name, spec in (made | written).items():
             if spec and values.held_as(spec.dtype) is not spec.dtype:
-                raise TypeError(f"{call.owner}: {name} is {spec.dtype}, which JAX has only with jax_enable_x64")
-
-        def code(arrays: list[Array | None]) -> list[Array]:
-            return [array for array in call.code(arrays) if array is not None]
-
-        def make() -> Job:
-            present: list[TensorSpec] = [spec for spec in results.values() if spec]
-            return Job(call.owner, call.names, specs, present, code, simulated, _NO_GRADIENT, range(len(specs)))
-
-        found = iter(find_job(_JOBS, (call.key, specs, values.setting(simulated)), make)(*operands))
-        return [spec and next(found) for spec in results.values()]
+                raise TypeError(f"{kernel.name}: {name} is {spec.dtype}, which JAX has only with jax_enable_x64")
+        found = dict(zip([*made, *written], operators.apply(operator, [*tensors.values()], options), strict=True))
+        return [found.get(x.name) for x in (*definition.outputs, *definition.inputs) if x.written]
 
     def register_container(self, kind: type, tensors: tuple[str, ...], others: tuple[str, ...]) -> None:
         _register_dataclass(kind, tensors, others)

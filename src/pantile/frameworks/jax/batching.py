@@ -1,4 +1,4 @@
-"""What `jax.vmap` does to a call: one larger call where the operator allows it, and otherwise a loop."""
+"""What `jax.vmap` does to a call: one larger call where the operator allows it, and otherwise one more grid axis."""
 
 from __future__ import annotations
 
@@ -8,21 +8,17 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from pantile.runtime.spec import TensorSpec
+from pantile.runtime.operator import stack
+from pantile.targets import Feature
 
 if TYPE_CHECKING:
     from pantile.frameworks.jax.primitive import Job
 
 
-def stack(spec: TensorSpec, count: int) -> TensorSpec:
-    """So many such tensors, joined along their first axis."""
-    return TensorSpec((count * spec.shape[0], *spec.shape[1:]), spec.dtype)
-
-
 def rule(operands: Sequence[Any], axes: Sequence[int | None], *, job: Job) -> tuple[list[Any], list[int]]:
     operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     mapped = [axis is not None for axis in axes]
-    results = _at_once(job, operands, mapped) or _in_turn(job, operands, mapped)
+    results = _at_once(job, operands, mapped) or (_in_turn if _is_for_tpu(job) else _on_the_grid)(job, operands, mapped)
     return results, [0] * len(results)
 
 
@@ -44,6 +40,24 @@ def _at_once(job: Job, operands: Sequence[Any], mapped: Sequence[bool]) -> list[
         else:
             return None
     return [y.reshape(count, *shape) for y, (shape, _) in zip(larger(*given), job.carriers, strict=True)]
+
+
+def _is_for_tpu(job: Job) -> bool:
+    """A TPU runs its grid as a loop anyway, and has little room for the scalars of many examples."""
+    if job.simulated is not None:
+        return job.simulated.target.has(Feature.VECTOR_CORE)
+    return jax.default_backend() == "tpu"
+
+
+def _on_the_grid(job: Job, operands: Sequence[Any], mapped: Sequence[bool]) -> list[Any]:
+    count, given = operands[mapped.index(True)].shape[0], job.spread(operands)
+    own = tuple(
+        bool(x) and (flag or i in job.written) for i, (x, flag) in enumerate(zip(job.specs, job.spread(mapped)))
+    )
+    for position, flag in enumerate(job.spread(mapped)):
+        if own[position] and not flag:
+            given[position] = jnp.broadcast_to(given[position], (count, *given[position].shape))
+    return job.batched(count, own)(*(x for x in given if x is not None))
 
 
 def _in_turn(job: Job, operands: Sequence[Any], mapped: Sequence[bool]) -> list[Any]:

@@ -14,7 +14,6 @@ from jax.custom_derivatives import SymbolicZero
 from pantile.backends import simulation
 from pantile.backends.simulation import Simulation
 from pantile.frameworks.jax import values
-from pantile.frameworks.jax.batching import stack
 from pantile.frameworks.jax.primitive import Job, find_job
 from pantile.language.functions import Function, key_of
 from pantile.language.reach import watch_call
@@ -27,7 +26,7 @@ from pantile.runtime.tables import bound_tensors, rebind, remember
 
 _LIMIT = 2048
 _SITES: dict[Hashable, _Site] = {}
-_NO_GRADIENT = "has no gradient: pass its inputs through jax.lax.stop_gradient"
+_STOP = "pass its inputs through jax.lax.stop_gradient"
 _NO_SECOND = "has no second derivative"
 _DETERMINISM = re.compile(r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)\b=?(\w*)")
 
@@ -65,6 +64,7 @@ class _Site:
         outputs, self.residuals = operator.shapes(*specs[:count], **self.options)
         self.origins = origins(self.residuals, [*specs[:count], *outputs])
         self.outputs = [x and TensorSpec(x.shape, values.held_as(x.dtype)) for x in outputs]
+        self.changed = [specs[position] for position in operator.changing]
         self._jobs: dict[Hashable, Job] = {}
         self._functions = [(each, key_of(each)) for each in self.options.values() if isinstance(each, Function)]
         self._unchanged = watch_call(getattr(operator.shapes, "__wrapped__", operator.shapes))
@@ -74,12 +74,13 @@ class _Site:
         return all(key_of(each) == key for each, key in self._functions) and (not self._unchanged or self._unchanged())
 
     def _stacked(self, count: int) -> _Site | None:
-        names = self.operator.batched(*self.specs[: self.count], **self.options).split()
-        rows = {name: spec for name, spec in zip(self.names, self.specs, strict=True) if name in names and spec}
-        if any(spec.ndim < 2 for spec in rows.values()) or len({spec.shape[0] for spec in rows.values()}) != 1:
-            return None
-        specs = tuple(stack(rows[name], count) if name in rows else x for name, x in zip(self.names, self.specs))
-        return _find_site(self.operator, specs, self.options, self.simulated)
+        specs = self.operator.stacked(self.specs, self.options, count)
+        return (specs and _find_site(self.operator, specs, self.options, self.simulated)) or None
+
+    def _saving(self, learning: Sequence[bool]) -> _Site:
+        """The site whose forward pass saves what the gradients of these tensors need."""
+        options = self.operator.saving_options(self.options, self.specs, learning)
+        return self if options is self.options else _find_site(self.operator, self.specs, options, self.simulated)
 
     def forward(self, save: bool) -> Job:
         """Its results are the outputs, the written tensors, and with `save` the residuals that are neither."""
@@ -98,7 +99,7 @@ class _Site:
             specs = [*self.outputs, *(self.specs[i] for i in operator.written), *own(self.residuals)]
             return Job(
                 *(operator.name, self.names, self.specs, [spec for spec in specs if spec], code, self.simulated),
-                underivable=_NO_SECOND if save else _NO_GRADIENT,
+                underivable=_NO_SECOND if save else f"has no gradient: {operator.obstacle}{_STOP}",
                 written=operator.written,
                 stacked=lambda times: site.forward(save) if (site := self._stacked(times)) else None,
             )
@@ -119,7 +120,9 @@ class _Site:
 
         def make() -> Job:
             known = [*self.specs[: self.count], *self.outputs]
-            grads = [spec if is_used else None for spec, is_used in zip(self.outputs, used, strict=True)]
+            grads = [
+                spec if is_used else None for spec, is_used in zip([*self.outputs, *self.changed], used, strict=True)
+            ]
             saved = [x if at is None else known[at] for x, at in zip(self.residuals, self.origins, strict=True)]
             names = ["an output's gradient"] * first + ["a saved tensor"] * len(saved) + [*self.names[self.count :]]
             specs, results = [*grads, *saved, *self.specs[self.count :]], [spec for spec in wanted if spec]
@@ -131,28 +134,37 @@ class _Site:
         return find_job(self._jobs, (used, learning, manner), make)
 
     def differentiable(self) -> Any:
-        """A function from the operands to the outputs that are present."""
+        """A function from the operands to the outputs and the written tensors that are present."""
         operator, count = self.operator, self.count
 
         def forward(*primals: Any) -> tuple[list[Any], Any]:
-            job, operands = self.forward(True), [primal.value for primal in primals]
-            found, given = iter(job(*operands)), job.spread(operands)
-            outputs = [spec and next(found) for spec in self.outputs]
-            known = [*given[:count], *outputs]
-            saved = [x and (next(found) if at is None else known[at]) for x, at in zip(self.residuals, self.origins)]
             # Which inputs learn is static, so it goes in the tree's structure.
-            learning = [() if x and x.perturbed else None for x in job.spread(primals)]
-            return [y for y in outputs if y is not None], ([*saved, *given[count:]], learning)
+            marks = [() if x and x.perturbed else None for x in self.forward(False).spread(primals)]
+            site, operands = self._saving([mark is not None for mark in marks]), [primal.value for primal in primals]
+            found, given = iter(site.forward(True)(*operands)), site.forward(True).spread(operands)
+            outputs = [spec and next(found) for spec in self.outputs]
+            for position in operator.written:
+                given[position] = self.specs[position] and next(found)
+            known = [*given[:count], *outputs]
+            saved = [x and (next(found) if at is None else known[at]) for x, at in zip(site.residuals, site.origins)]
+            results = [*outputs, *(given[position] for position in operator.written)]
+            return [y for y in results if y is not None], ([*saved, *given[count:]], marks)
 
         def backward(kept: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
             (saved, marks), incoming = kept, iter(cotangents)
-            grads = [spec and next(incoming) for spec in self.outputs]
-            used = tuple(_is_float(x) and not isinstance(g, SymbolicZero) for x, g in zip(self.outputs, grads))
+            site, grads = (
+                self._saving([mark is not None for mark in marks]),
+                [x and next(incoming) for x in self.outputs],
+            )
+            written = {position: self.specs[position] and next(incoming) for position in operator.written}
+            grads += [written[position] for position in operator.changing]
+            specs = [*self.outputs, *self.changed]
+            used = tuple(_is_float(x) and not isinstance(g, SymbolicZero) for x, g in zip(specs, grads, strict=True))
             learning = tuple(any(used) and _is_float(x) and mark is not None for x, mark in zip(self.specs, marks))
             for name in (operator.tensors[position] for position in operator.constant if learning[position]):
                 raise ValueError(f"{operator.name}: {name} has no gradient, so pass it through jax.lax.stop_gradient")
             given = [*itertools.compress(grads, used), *(x for x in saved if x is not None)]
-            found = iter(self.backward(used, learning)(*given))
+            found = iter(site.backward(used, learning)(*given))
             return tuple(next(found) if learns else None for x, learns in zip(self.specs, learning, strict=True) if x)
 
         def call(*operands: Any) -> list[Any]:

@@ -17,6 +17,7 @@ from pantile.backends.simulation import Simulation
 from pantile.frameworks.jax import batching, checkpoint, lowering, tpu
 from pantile.frameworks.jax.values import carrier, varying_together
 from pantile.runtime.array import Array, Memory
+from pantile.runtime.batching import record_batched
 from pantile.runtime.recorder import HostCode, Plan, record
 from pantile.runtime.spec import TensorSpec, row_major
 from pantile.runtime.tables import remember
@@ -46,6 +47,7 @@ class Job:
     written: Sequence[int] = ()
     stacked: Callable[[int], Job | None] = lambda count: None
     _checks: list[Callable[[], bool]] = field(default_factory=list)
+    _batches: dict[Hashable, Job] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.carriers = [carrier(spec) for spec in self.results]
@@ -64,6 +66,23 @@ class Job:
 
         call.__name__ = self.owner.replace(" ", "_")
         return jax.jit(call)
+
+    def batched(self, count: int, mapped: tuple[bool, ...]) -> Job:
+        """The job for `count` examples, which lie along a new first axis of its results and the `mapped` arguments."""
+
+        def larger(spec: TensorSpec) -> TensorSpec:
+            return TensorSpec((count, *spec.shape), spec.dtype)
+
+        def code(arrays: list[Array | None]) -> Sequence[Array | None]:
+            wholes = [x.expand(count, *x.shape) if x and not own else x for x, own in zip(arrays, mapped, strict=True)]
+            return record_batched(self.code, wholes)
+
+        def make() -> Job:
+            specs = [larger(spec) if spec and own else spec for spec, own in zip(self.specs, mapped, strict=True)]
+            results = [*map(larger, self.results)]
+            return Job(self.owner, self.names, specs, results, code, self.simulated, self.underivable, self.written)
+
+        return find_job(self._batches, (count, mapped), make)
 
     def arguments(self) -> list[Array | None]:
         """XLA's buffers are dense, row-major and aligned."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from pantile.backends import simulation
-from pantile.frameworks.torch.modes import is_deterministic, is_watched
-from pantile.frameworks.torch.refusal import first_order
+from pantile.frameworks.torch.modes import is_deterministic, is_transformed, is_watched
+from pantile.frameworks.torch.refusal import check_writes, first_order
 from pantile.frameworks.torch.shortcut import PLAIN
 from pantile.runtime.operator import Manner, Operator
 from pantile.runtime.plans import Keep, wrapping
@@ -20,54 +20,81 @@ from pantile.runtime.tables import bound_tensors, rebind
 
 _spec = functools.lru_cache(maxsize=1024)(TensorSpec)
 _manner = functools.cache(Manner)
+_C: Any = torch._C
 _is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any], keep: Keep) -> Sequence[Any]:
     """The outputs, joined to the graph. `keep` is offered a plan whose replay does the same."""
-    join, count = _function(operator).apply, len(operator.tensors)
+    join, count = _function(operator.name).apply, len(operator.tensors)
+    given = [*tensors, *bound_tensors(options.items()).values()]
+    if operator.written and not _can_write_in_place(operator, given):
+        from pantile.frameworks.torch import transforms
+
+        return transforms.apply(operator, tensors, options)
+    specs = [None if x is None else _spec(x.shape, x.dtype) for x in given]
+    options = operator.saving_options(options, specs, [x is not None and x.requires_grad for x in given])
+    call = operator, options
 
     def joined(replay: Replay, arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
-        return join(lambda tensors: replay(tensors, addresses, scalars), options, *arguments[:count])
+        own = (operator, {**options, "scalars": scalars}) if scalars else call
+        return join(lambda tensors: replay(tensors, addresses, scalars), own, *arguments[:count])
 
-    run = functools.partial(operator.run_forward, options=options, save=True, keep=wrapping(keep, joined))
-    outputs: Sequence[Any] = join(run, options, *tensors, *bound_tensors(options.items()).values())
-    return outputs
+    keep = None if operator.written else wrapping(keep, joined)
+    results: Sequence[Any] = join(
+        functools.partial(operator.run_forward, options=options, save=True, keep=keep), call, *given
+    )
+    return results[: len(results) - len(operator.changing)]
+
+
+def _can_write_in_place(operator: Operator, tensors: Sequence[Any]) -> bool:
+    """A function that changes a view may return nothing else, and a saved tensor must not change with its alias."""
+    check_writes(operator, tensors)
+    present = [(position, x) for position, x in enumerate(tensors) if x is not None]
+    written = [(position, x) for position, x in present if position in operator.written]
+    if any(x._base is not None for position, x in written if position in operator.changing):
+        return False
+    return not any(_C._is_alias_of(x, y) for position, x in written for other, y in present if other != position)
+
+
+def _forward(ctx: Any, run: Callable[[Sequence[Any]], Any], call: Any, *tensors: Any) -> tuple[Any, ...]:
+    operator = call[0]
+    count = len(operator.tensors)
+    outputs, residuals = run(tensors[:count])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*residuals, *tensors[count:])
+    needs = ctx.needs_input_grad[2:]
+    ctx.wanted = [_spec(x.shape, x.dtype) if need else None for x, need in zip(tensors, needs, strict=True)]
+    ctx.call, ctx.residuals, ctx.simulation = call, len(residuals), simulation.active.get()
+    if not operator.changing:
+        return tuple(outputs)
+    changed = [tensors[position] for position in operator.changing]
+    ctx.mark_dirty(*[x for x in changed if x is not None])
+    return *outputs, *changed
+
+
+def _backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    if all(grad is None for grad in grads):
+        return (None,) * (2 + len(ctx.wanted))
+    (operator, options), saved = ctx.call, ctx.saved_tensors
+    residuals, bound = saved[: ctx.residuals], saved[ctx.residuals :]
+    options = rebind(options, iter(bound)) if bound else options
+    last = operator.last_backward is not None and not (_is_retained() or torch.is_grad_enabled())
+
+    def run() -> Sequence[Any]:
+        if all(x is None or type(x) in PLAIN for x in (*grads, *saved)) and not is_watched():
+            manner = _manner(last=last, deterministic=is_deterministic())
+            return operator.run_backward(grads, residuals, ctx.wanted, options, manner)
+        from pantile.frameworks.torch import library, transforms
+
+        differentiate = library.call_backward if operator.has_ops and not is_transformed() else transforms.differentiate
+        return differentiate(operator, grads, residuals, ctx.wanted, options)
+
+    return None, None, *first_order(operator.name, run, [*grads, *saved], ctx.simulation)
 
 
 @functools.cache
-def _function(operator: Operator) -> Any:
-    """A class for each operator, whose name autograd shows in `grad_fn` and in its errors."""
-    count = len(operator.tensors)
-
-    def forward(
-        ctx: Any, run: Callable[[Sequence[Any]], Any], options: dict[str, Any], *tensors: Any
-    ) -> tuple[Any, ...]:
-        outputs, residuals = run(tensors[:count])
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*residuals, *tensors[count:])
-        needs = ctx.needs_input_grad[2:]
-        ctx.wanted = [_spec(x.shape, x.dtype) if need else None for x, need in zip(tensors, needs, strict=True)]
-        ctx.options, ctx.residuals, ctx.simulation = options, len(residuals), simulation.active.get()
-        return tuple(outputs)
-
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        if all(grad is None for grad in grads):
-            return (None,) * (2 + len(ctx.wanted))
-        saved = ctx.saved_tensors
-        residuals, bound = saved[: ctx.residuals], saved[ctx.residuals :]
-        options = rebind(ctx.options, iter(bound)) if bound else ctx.options
-        last = operator.last_backward is not None and not (_is_retained() or torch.is_grad_enabled())
-
-        def run() -> Sequence[Any]:
-            if not all(x is None or type(x) in PLAIN for x in (*grads, *saved)) or is_watched():
-                from pantile.frameworks.torch import library
-
-                return library.call_backward(operator, grads, residuals, ctx.wanted, options)
-            manner = _manner(last=last, deterministic=is_deterministic())
-            return operator.run_backward(grads, residuals, ctx.wanted, options, manner)
-
-        return None, None, *first_order(operator.name, run, [*grads, *saved], ctx.simulation)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(f"Pantile{operator.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+def _function(name: str) -> Any:
+    """A class for each name, which autograd shows in `grad_fn` and in its errors."""
+    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
+    return type(f"Pantile{name.title().replace('_', '')}", (torch.autograd.Function,), methods)

@@ -130,7 +130,7 @@ class _Ops:
             return self._below_autograd(keys, arguments)
         if torch._C._are_functorch_transforms_active():
             raise RuntimeError(
-                f"pantile's {operator.name} cannot be differentiated under torch.func: use torch.autograd"
+                f"pantile's {operator.name} is in a graph that torch.func cannot differentiate: use torch.autograd"
             )
         if operator.backward is not None:
             return self.differentiable(keys, *arguments)

@@ -17,6 +17,15 @@ def is_watched() -> bool:
     return bool(_C._len_torch_dispatch_stack() or _C._is_tracing() or _C._are_functorch_transforms_active())
 
 
+def is_transformed() -> bool:
+    """Whether the call is inside one of `torch.func`'s transforms that an `autograd.Function` can have a rule for."""
+    if not _C._are_functorch_transforms_active():
+        return False
+    return all(
+        each.key() != _C._functorch.TransformType.Functionalize for each in _C._functorch.get_interpreter_stack()
+    )
+
+
 def autocast(tensors: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:
     """The operands of a GEMM, as `torch.autocast` would hand them to PyTorch's own."""
     kind = tensors[0].device.type

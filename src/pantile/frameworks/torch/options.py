@@ -56,7 +56,7 @@ def encode(operator: Operator, options: Sequence[Any]) -> list[Any]:
     for kinds, value in zip(operator.options.values(), options, strict=True):
         if isinstance(value, Function):
             token, tensors = token_of(value)
-            _pin(token)
+            pin(token)
             encoded += [_FUNCTION + " ".join([token, *tensors]), list(tensors.values())]
         elif kinds[0] is Function:
             encoded += [value, []]
@@ -74,15 +74,20 @@ def decode(operator: Operator, encoded: Sequence[Any]) -> dict[str, Any]:
         tensors = next(values) if kinds[0] is Function else None
         if tensors is not None and value is not None and value.startswith(_FUNCTION):
             token, *names = value.removeprefix(_FUNCTION).split()
-            _pin(token)
-            value = _FUNCTIONS[token].bind(**dict(zip(names, tensors, strict=True)))
+            value = pinned(token).bind(**dict(zip(names, tensors, strict=True)))
         elif kinds[0] is tuple and value is not None and torch.SymInt in map(type, value):
             symbolic[name], value = tuple(value), ()
         options.append(value)
     return operator.read_options(options) | symbolic
 
 
-def _pin(token: str) -> bool:
+def pinned(token: str) -> Function:
+    """The function that a graph names, without tensors."""
+    pin(token)
+    return _FUNCTIONS[token]
+
+
+def pin(token: str) -> bool:
     """Keeps a function for good, as a graph that names it may run after the caller has dropped it."""
     if token not in _FUNCTIONS:
         _FUNCTIONS[token] = from_token(token)
@@ -90,4 +95,4 @@ def _pin(token: str) -> bool:
 
 
 # This is `torch.compiler.assume_constant_result`, which would import Dynamo.
-_pin._dynamo_marked_constant = True  # type: ignore[attr-defined]
+pin._dynamo_marked_constant = True  # type: ignore[attr-defined]

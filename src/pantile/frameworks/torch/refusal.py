@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from pantile.backends import simulation
 from pantile.runtime.frameworks import Underivable
+from pantile.runtime.operator import Operator
 
 _C: Any = torch._C
 _LIBRARY = torch.library.Library("pantile_autograd", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -34,17 +35,9 @@ def is_followed(tensors: Sequence[Any]) -> bool:
 
 def refusing(call: Underivable, tensors: Sequence[Any], run: Callable[[], Sequence[Any]]) -> Sequence[Any]:
     """The results of `run`, which makes the call on tensors that autograd follows."""
-    owner, advice, names, written = call
+    owner, advice, _, written = call
     changed = [tensors[at] for at in written if tensors[at] is not None]
-    for at in written:
-        if tensors[at] is not None and (_is_learned(tensors[at]) or _is_learned(tensors[at]._base)):
-            raise RuntimeError(
-                f"{owner}: {names[at]} is written in place, but it is a leaf tensor that requires grad, or a view of "
-                "one: call it under torch.no_grad()"
-            )
-    for x in changed:
-        if x._base is not None:  # PyTorch would not let the history of a view from `unbind` or `no_grad` be rewritten
-            _C._autograd._set_creation_meta(x, _C._autograd.CreationMeta.DEFAULT)
+    _prepare_writes(call, tensors)
     sources = [x for x in tensors if isinstance(x, torch.Tensor) and x.requires_grad]
     results = run()
     made = [y for y in results if y is not None and not any(y is x or y._base is x for x in changed)]
@@ -53,6 +46,30 @@ def refusing(call: Underivable, tensors: Sequence[Any], run: Callable[[], Sequen
         if y.is_floating_point():
             _NoGradient.apply(y, f"pantile's {owner} has no gradient: {advice}", *(x for x in sources if x is not y))  # type: ignore[no-untyped-call]
     return results
+
+
+def check_writes(operator: Operator, tensors: Sequence[Any]) -> None:
+    """Raises if autograd could not follow what a call is about to write."""
+    if torch.is_grad_enabled():
+        _prepare_writes(operator.underivable, tensors)
+        for at in operator.written:
+            if at in operator.constant and tensors[at] is not None and tensors[at].requires_grad:
+                raise ValueError(
+                    f"{operator.name}: {operator.tensors[at]} requires a gradient, and has none: detach it"
+                )
+
+
+def _prepare_writes(call: Underivable, tensors: Sequence[Any]) -> None:
+    owner, _, names, written = call
+    for at in written:
+        if tensors[at] is not None and (_is_learned(tensors[at]) or _is_learned(tensors[at]._base)):
+            raise RuntimeError(
+                f"{owner}: {names[at]} is written in place, but it is a leaf tensor that requires grad, or a view of "
+                "one: call it under torch.no_grad()"
+            )
+    for x in (tensors[at] for at in written if tensors[at] is not None):
+        if x._base is not None:  # PyTorch would not let the history of a view from `unbind` or `no_grad` be rewritten
+            _C._autograd._set_creation_meta(x, _C._autograd.CreationMeta.DEFAULT)
 
 
 def _is_learned(x: torch.Tensor | None) -> bool:
@@ -87,7 +104,7 @@ def first_order(
     if simulated is not None and simulation.active.get() is None:
         with simulation.entered(simulated):
             return first_order(name, run, used, None)
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or _C._are_functorch_transforms_active():  # where `run` sees to that
         return run()
     # The leaf keeps the gradients in the graph even if nothing that was saved is in it.
     leaf = torch.empty(0, requires_grad=True)

@@ -67,12 +67,11 @@ def make_shortcut(form: Form) -> Entry:
         key += [f"type(s{i})", f"s{i} < 0"]
     for i, typed in enumerate(form.options):
         key += [f"o{i}", f"type(o{i})"] if typed else [f"o{i}"]
-    if form.traced:
-        usual.append("not (modes() or tracing() or transforms())")
+    usual.append("not (modes() or tracing() or transforms())")
     usual.append("forward_ad._current_level < 0")
     if form.autocast:
         usual.append("not autocast()")
-    key.append(f"differentiating() and ({' or '.join(gradients) or False})")
+    key.append(f"differentiating() and ({' or '.join(gradients) or False}) and ({', '.join(gradients)})")
 
     def listed(letter: str, count: int) -> str:
         return "".join(f"{letter}{i}, " for i in range(count))

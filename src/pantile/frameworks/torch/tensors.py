@@ -7,19 +7,21 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd import forward_ad
 
 from pantile.backends import device as devices
-from pantile.frameworks.torch.modes import autocast, is_watched
+from pantile.frameworks.torch.modes import autocast, is_transformed, is_watched
 from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
 from pantile.frameworks.torch.shortcut import PLAIN, make_shortcut
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime.array import Array, Memory
-from pantile.runtime.frameworks import Described, Description, Entry, Form, Framework, Place, Underivable
+from pantile.runtime.frameworks import WRAPPERS, Described, Description, Entry, Form, Framework, Place
 from pantile.runtime.plans import Keep, wrapping
 from pantile.runtime.replay import Replay
 from pantile.runtime.tables import bound_tensors
 
 if TYPE_CHECKING:
+    from pantile.runtime.kernel import KernelCall
     from pantile.runtime.operator import Operator
 
 _C: Any = torch._C
@@ -73,6 +75,27 @@ def _address(owner: str, name: str, tensor: torch.Tensor) -> int:
     return address
 
 
+def _is_traced(tensors: Sequence[Any]) -> bool:
+    """Whether something must see a call on these tensors whole."""
+    return is_watched() or any(type(tensor) not in PLAIN or tensor.is_meta for tensor in tensors)
+
+
+def _apply_traced(
+    operator: Operator, tensors: Sequence[Any], options: dict[str, Any], present: Sequence[Any]
+) -> Sequence[Any]:
+    for kind in (type(tensor).__name__ for tensor in present):
+        if kind in WRAPPERS:
+            return WRAPPERS[kind](operator, tensors, [*options.values()])
+    if operator.has_ops and not is_transformed():
+        from pantile.frameworks.torch import library
+
+        return library.call(operator, tensors, [*options.values()])
+    from pantile.frameworks.torch import transforms
+
+    tensors = autocast(tensors, operator.autocast) if operator.autocast else tensors
+    return (transforms.apply if is_transformed() else transforms.call)(operator, tensors, options)
+
+
 class _Torch(Framework):
     kind = "a PyTorch tensor"
 
@@ -100,10 +123,8 @@ class _Torch(Framework):
         bound = bound_tensors(options.items())
         present = [tensor for tensor in (*tensors, *bound.values()) if isinstance(tensor, torch.Tensor)]
         refuse_tangents(operator.name, present)
-        if is_watched() or any(type(tensor) not in PLAIN or tensor.is_meta for tensor in present):
-            from pantile.frameworks.torch import library
-
-            return library.call(operator, tensors, [*options.values()])
+        if _is_traced(present):
+            return _apply_traced(operator, tensors, options, present)
         keep = None if bound else keep
         if operator.autocast and _C._is_any_autocast_enabled():
             tensors, keep = autocast(tensors, operator.autocast), None
@@ -115,19 +136,35 @@ class _Torch(Framework):
         def run(keep: Keep) -> Sequence[Any]:
             return operator.run_forward(tensors, options, save=False, keep=keep)[0]
 
-        return self.without_derivative(operator.underivable, [*tensors, *bound.values()], run, keep)
-
-    def without_derivative(
-        self, call: Underivable, tensors: Sequence[Any], run: Callable[[Keep], Sequence[Any]], keep: Keep
-    ) -> Sequence[Any]:
-        refuse_tangents(call.owner, tensors)
-        if not is_followed(tensors):
-            return run(keep)
-
         def refused(replay: Replay, arguments: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
-            return refusing(call, arguments[: len(call.names)], lambda: replay(arguments, addresses, scalars))
+            own = arguments[: len(operator.tensors)]
+            return refusing(operator.underivable, own, lambda: replay(arguments, addresses, scalars))
 
-        return refusing(call, tensors, lambda: run(wrapping(keep, refused)))
+        if not is_followed(present):
+            return run(keep)
+        return refusing(operator.underivable, [*tensors, *bound.values()], lambda: run(wrapping(keep, refused)))
+
+    def follows(self, tensors: Sequence[Any]) -> bool:
+        present = [tensor for tensor in tensors if tensor is not None]
+        return is_followed(present) or _is_traced(present) or forward_ad._current_level >= 0
+
+    def apply_kernel(self, call: KernelCall, keep: Keep) -> Sequence[Any]:
+        from pantile.runtime.kernel_operator import operator_for
+
+        kernel, tensors, scalars, constants = call
+        options = {"scalars": tuple(scalars.values())}
+        if _is_traced([tensor for tensor in tensors.values() if tensor is not None]):
+            from pantile.frameworks.torch.launches import example_scalars
+            from pantile.frameworks.torch.values import specialised
+
+            for name, tensor in tensors.items():
+                if type(tensor).__name__ in WRAPPERS:
+                    _address(kernel.name, name, tensor)
+            kernel._definition.scalar_dtypes(dict(zip(scalars, example_scalars(options["scalars"]), strict=True)))
+            constants = specialised(constants)
+        operator = operator_for(kernel, tensors, constants)
+        outputs = self.apply(operator, [*tensors.values()], options, None if operator.passed else keep)
+        return operator.returned(outputs, tensors)
 
     def shortcut(self, form: Form) -> Entry:
         return make_shortcut(form)

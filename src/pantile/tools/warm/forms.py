@@ -17,6 +17,7 @@ from pantile.ir.program import ALIGNMENT
 from pantile.language.context import setting
 from pantile.runtime.array import Memory
 from pantile.runtime.compiled import Compiled
+from pantile.runtime.operator import REGISTRY
 from pantile.runtime.recorder import Plan, recording
 from pantile.runtime.spec import as_dtype
 from pantile.targets import Target
@@ -89,7 +90,7 @@ class _Recorder(TorchDispatchMode):
             return torch.tensor(args[0] is self.true, dtype=args[0].dtype, device="cpu").item()
         if func is torch.ops.aten._grouped_mm.default:  # of experts that are left: on meta it takes only bfloat16
             return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).to(args[0].dtype)
-        if func.namespace == "pantile" and not _hidden.get():
+        if func.namespace == "pantile" and func._opname.removesuffix("_backward") in REGISTRY and not _hidden.get():
             before = len(self.integers)
             self.forms.append(Form(func._opname, _hollow(args, self.integers), len(self.integers) - before))
         result = func(*args, **(kwargs or {}))
