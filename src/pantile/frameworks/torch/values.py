@@ -30,7 +30,7 @@ from pantile.runtime.steps import KERNELS
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset, "size": torch.Size}
 _OBJECTS: dict[str, Any] = {}  # for good, as a graph that names one may run after the caller has dropped it
 _NAMES: dict[int, tuple[str, Callable[[], bool]]] = {}
 _NAMING = threading.RLock()
@@ -49,8 +49,9 @@ def encode(value: Any, name: Callable[[Any], str]) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, float, str) or isinstance(value, (torch.Tensor, *SYMBOLIC)):
         return value
-    if kind in (tuple, list, set, frozenset, torch.Size):
-        return ("tuple" if kind is torch.Size else kind.__name__, *[encode(item, name) for item in value])
+    for word, collection in _COLLECTIONS.items():
+        if kind is collection:
+            return (word, *[encode(item, name) for item in value])
     if kind is dict:
         return ("dict", *[(encode(key, name), encode(item, name)) for key, item in value.items()])
     if kind is DType:
