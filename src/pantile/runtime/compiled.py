@@ -66,7 +66,10 @@ class Compiled:
             return ()
         from pantile.compiler.split.launches import separate_launches
 
-        return tuple(Compiled(*each, self.target) for each in separate_launches(self.program, self.schedule, self._gpu))
+        parts = [Compiled(*each, self.target) for each in separate_launches(self.program, self.schedule, self._gpu)]
+        for main in parts[:1]:
+            main._chosen = Chosen(main.schedule, lambda: self.reasons)
+        return tuple(parts)
 
     @cached_property
     def scheduled_program(self) -> Program:

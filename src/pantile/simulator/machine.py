@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -80,13 +81,13 @@ def sample(
     target: Target,
     arguments: Arguments,
     costs: defaultdict[Location | None, Costs],
-    patience: int,
+    patience: float,
     clusters: Sequence[int] = (),
 ) -> tuple[int, bool]:
     """Runs some clusters of a launch of any size, by default the first and the middle one, and counts their `costs`.
 
     A persistent block runs its loop once, nothing is printed, and races in global memory are not looked for.
-    It gives how many blocks ran, and whether they finished within `patience` turns.
+    It gives how many blocks ran, and whether they finished within `patience` seconds of CPU time.
     """
     run = Run(program, target, arguments, World(0))
     run.costs, run.blocks = costs, program.blocks(arguments.sizes)
@@ -95,8 +96,8 @@ def sample(
     chosen = clusters or sorted({0, run.blocks // run.launch.cluster // 2})
     with np.errstate(all="ignore"), redirect_stdout(io.StringIO()):
         machine = _Machine(run, {}, chosen)
-        while patience and not machine.is_done:
-            patience -= 1
+        deadline = time.thread_time() + patience
+        while not machine.is_done and time.thread_time() < deadline:
             if not (machine.advance() or machine.insist()):
                 raise machine.deadlock()
     return len(chosen) * run.launch.cluster, machine.is_done

@@ -24,6 +24,7 @@ ROTATION_BYTES = 200 << 20
 ROUNDS = 7
 REST = 0.005  # seconds between replays: without it, one implementation's heat slows the next
 REPLAY_SECONDS = 0.002  # long enough to hide the few microseconds that a graph takes to start
+BRIEF_SECONDS = 0.05  # of a replay that must not take long. It is far above REPLAY_SECONDS, so it has one lap
 MOST_CALLS = 256  # in one graph, which bounds the host time of capturing it
 
 Job = Callable[[], object]
@@ -183,10 +184,18 @@ class Recording:
         return _copies(*self.given)
 
 
-def record(clock: Clock, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
-    """Captures calls on rotating copies of the tensors. The result replays them, and gives seconds a call."""
+def record(
+    clock: Clock, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, brief: bool = False
+) -> Recording:
+    """Captures calls on rotating copies of the tensors. The result replays them, and gives seconds a call.
+
+    With `brief`, a slow function gets fewer copies. It reads each once a replay, and replays start cold.
+    """
     sets = rotation(args, kwargs)
     jobs: list[Job] = [partial(function, *values, **named) for values, named in sets]
+    if brief and len(jobs) > 1:
+        kept = math.ceil(BRIEF_SECONDS / max(clock.capture(jobs[:1])(), 1e-6))
+        sets, jobs = sets[:kept], jobs[:kept]
     returned: list[torch.Tensor] = []
 
     def last() -> object:

@@ -343,3 +343,10 @@ def test_every_operator_and_its_formula_pass_at_a_small_size(tape_clock, operato
 def test_the_library_and_its_first_peers_pass(choice):
     row = time_case(choice.entry, choice.benchmark, choice.peers[:1], timing.CudaClock(), "cuda")
     assert (row.error, row.refused, set(row.audits.values())) == (None, {}, {"passed"})
+
+
+@pytest.mark.parametrize(("cost", "copies"), [(1e-5, 2), (1.0, 1)])
+def test_a_brief_recording_of_a_slow_function_has_fewer_copies(tape_clock, cost, copies):
+    tape_clock.cost, seen = cost, set()
+    recording = timing.record(tape_clock, lambda x: seen.add(x.data_ptr()) or x + 1, [torch.ones(4)], {}, brief=True)
+    assert len(seen) == copies and recording() == pytest.approx(cost, rel=1e-3)

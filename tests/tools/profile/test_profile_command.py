@@ -64,6 +64,7 @@ def test_without_a_gpu_no_time_is_claimed(profile):
     shown = profile("kernels.py:double", "4096x4096", "--peer", "formula")
     page = Page("double-profile.html")
     for text in (shown, page.text):
+        text = re.sub(r"cost model, at about \S+ µs", "", text)  # an estimate, which says that it is one
         assert "not measured here" in text and "Nothing was timed" in text
         assert not re.search("µs|Ratio|of the ceiling", text)
     assert "return x + x" in page.text and ("class", "point") not in page.attributes
@@ -138,7 +139,7 @@ def test_names_paths_and_source_stay_text(profile):
 def test_a_simulation_that_fails_or_is_cut_short_says_so(profile, monkeypatch):
     Path("broken.py").write_text(Path("kernels.py").read_text().replace("pt.thread.barrier()", "pass"))
     assert "The simulator stopped at broken.py" in profile("broken.py:flip", *FLIP[1:])
-    monkeypatch.setattr(by_line, "PATIENCE", 1)
+    monkeypatch.setattr(by_line, "PATIENCE", 0)
     assert "too long to simulate" in profile(*FLIP, "--force")
 
 
@@ -281,3 +282,10 @@ def test_operators_are_timed_on_a_gpu(tmp_path, capsys, words):
     alone = [job["count"] * job["seconds"] for kernel in result["kernels"] for job in kernel["launches"]]
     assert 0.5 < sum(alone) / result["call"]["seconds"] < 2
     assert result["timeline"]["shares"]
+
+
+def test_the_schedulers_reasons_are_shown_apart_from_the_slow_paths(profile, tmp_path):
+    (kernel,) = profile("kernels.py:double", "4096x4096", "--json")["kernels"]
+    assert kernel["reasons"] and not any(line["notes"] for line in kernel["lines"])
+    assert kernel["reasons"][0] in profile("kernels.py:double", "4096x4096", "--force")
+    assert "cost model" in (tmp_path / "double-profile.html").read_text()

@@ -1,5 +1,7 @@
 """FLOPs and bytes, against what can be counted on paper."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,8 @@ from pantile import targets
 from pantile.runtime import host
 from pantile.runtime.inspection import record_call
 from pantile.tools.cli.profiled import CommandLine
-from pantile.tools.profile import launches, running, steering, work
+from pantile.tools.profile import launches, running, steering, study, work
+from pantile.tools.profile.findings import Ceilings, Profile
 
 HOPPER = targets.find("sm_90a")
 
@@ -120,3 +123,46 @@ def test_mma_flops_agree_with_the_benchmarks(operator, most):
     subject = CommandLine(operator, [], None, False, [], None, [], []).subject
     flops = sum(launch.count * work.count(launch).product_flops for launch in running.recorded(subject, HOPPER))
     assert 1 <= flops / subject.benchmark.flops <= most
+
+
+@pt.kernel("m n -> n: float32", schedule=pt.Schedule(tile={"m": 4, "n": 1024}, warps=4, stages=1))
+def column_sum(x, y):
+    n = pt.tile("n")
+    total = pt.zeros((n,), pt.float32)
+    for m in pt.steps("m"):
+        total += pt.sum(x[m, n], 0)
+    y[n] = total
+
+
+@pt.kernel("m -> m")
+def growing(x, y, steps: int):
+    m, length, total = pt.index("m"), 0, 0.0
+    for _ in range(steps):
+        length = min(length + 1, 3)
+        for _ in range(length):
+            total += x[m]
+    y[m] = total
+
+
+@pytest.mark.parametrize(("rows", "exact"), [(65_537, True), (2**31 - 7, False)])
+def test_a_long_loop_is_counted_without_taking_each_step(rows, exact):
+    found = counted(column_sum, spec(rows, 1024))
+    assert (found.requested_bytes, not found.doubts) == (2 * rows * 1024 + 4 * 1024, exact)
+
+
+def test_a_long_loop_that_carries_its_bounds_is_scaled_from_its_first_steps(monkeypatch):
+    monkeypatch.setattr(work, "_EFFORT", 100_000)
+    found = counted(growing, spec(1, dtype=pt.float32), 10**9)
+    assert found.other_flops == 3 * 10**9 - 3 and "some steps" in found.doubts[0]
+
+
+@pytest.mark.parametrize("parts", [1, 4, 32])
+def test_the_sectors_of_a_long_loop_are_those_of_all_its_steps(parts):
+    rows = 1 << 20
+    kernel = column_sum.using(dataclasses.replace(column_sum.schedule, split={"m": parts}))
+    profile = Profile("", HOPPER.name, 132, Ceilings(1, 1, False), "", {})
+    list(study.study(profile, recorded(kernel, spec(rows, 1024)), HOPPER, None))
+    main = profile.kernels[0]
+    (line,) = [line for line in main.lines if "x[m, n]" in line.text]
+    assert not main.gaps and main.launches[0].programs == parts
+    assert line.costs.sectors == pytest.approx(main.simulated_blocks * rows // parts * 1024 * 2 // 32, rel=1e-3)

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 DEVICE = "cuda"
 _MOST_ROWS = 12  # of each kind in the terminal; the report has all
+_MOST_SCHEDULES = 3
 
 
 class Tool(StrEnum):
@@ -188,6 +189,8 @@ def _show(found: Profile, report: Path, timeline: dict[str, Any] | None) -> None
         rows.add_row(*cells[: len(rows.columns)])
     console().print(rows)
     kernels = sorted(found.kernels, key=lambda each: -each.weight(found.ceilings))
+    for kernel in [kernel for kernel in kernels if kernel.reasons][:_MOST_SCHEDULES]:
+        _say(f"{kernel.name}'s schedule: {kernel.schedule}", *(f"  {reason}" for reason in kernel.reasons))
     source = [line for kernel in kernels for line in kernel.lines]
     notes = [f"{wording.place(line)}: {remark}" for line in source for remark in wording.remarks(line)]
     notes += [

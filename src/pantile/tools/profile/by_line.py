@@ -10,14 +10,16 @@ from collections.abc import Iterable
 from pantile import simulator
 from pantile.backends import codegen, gpu
 from pantile.ir.errors import Location
+from pantile.ir.program import Program
 from pantile.ir.rewrite import clone
 from pantile.runtime import cache
 from pantile.simulator.costs import Costs
 from pantile.targets import Target
 from pantile.tools.profile.findings import Kernel, Line
 from pantile.tools.profile.launches import Launch
+from pantile.tools.profile.shortening import shortened
 
-PATIENCE = 20_000  # turns of the simulator, after which a launch's blocks are left unfinished
+PATIENCE = 3.0  # CPU seconds of the simulator, after which a launch's blocks are left unfinished
 _CONVERSION = "through shared memory"
 _LISTING = "/listing.py"
 
@@ -39,10 +41,11 @@ def fill(kernel: Kernel, launch: Launch, target: Target) -> None:
             notes.append(text)
     for op in ops:
         line(op.location).copy_engine |= op.name in ("tma_load", "tma_store")
-    for place, costs in _simulate(kernel, launch, target).items():
+    program, scales = shortened(launch)
+    for place, costs in _simulate(kernel, launch, program, target).items():
         total = line(place).costs
         for name, count in vars(costs).items():
-            setattr(total, name, getattr(total, name) + count)
+            setattr(total, name, getattr(total, name) + round(count * scales.get(place, 1)))
     _place_instructions(kernel, launch, target, lines)
     kernel.lines = list(lines.values())
 
@@ -71,12 +74,10 @@ def _functions(text: list[str]) -> list[range]:
     return [range(start, (node.end_lineno or start) + 1) for start, node in zip(starts, nodes, strict=True)]
 
 
-def _simulate(kernel: Kernel, launch: Launch, target: Target) -> dict[Location | None, Costs]:
+def _simulate(kernel: Kernel, launch: Launch, program: Program, target: Target) -> dict[Location | None, Costs]:
     costs: defaultdict[Location | None, Costs] = defaultdict(Costs)
     try:
-        kernel.simulated_blocks, finished = simulator.sample(
-            launch.kernel.lowered_program, target, launch.arguments(), costs, PATIENCE
-        )
+        kernel.simulated_blocks, finished = simulator.sample(program, target, launch.arguments(), costs, PATIENCE)
     except (simulator.SimulationError, MemoryError, OSError) as error:
         place = getattr(error, "location", None)
         where = f" at {place}" if place else ""

@@ -135,6 +135,7 @@ class Kernel:
         unplaced: Machine instructions that belong to no line.
         simulated_blocks: How many the costs of the lines are summed over.
         gaps: What could not be found out, and why.
+        reasons: What the scheduler chose, and why.
     """
 
     name: str
@@ -149,6 +150,7 @@ class Kernel:
     simulated_blocks: int = 0
     gaps: list[str] = field(default_factory=list)
     verdict: str = ""
+    reasons: list[str] = field(default_factory=list)
 
     def weight(self, ceilings: Ceilings) -> float:
         return sum(job.weight(ceilings) for job in self.launches)

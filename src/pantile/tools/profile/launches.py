@@ -26,6 +26,7 @@ from pantile.testing.data import is_torch, to_numpy
 from pantile.tools.profile import steering
 
 _INTERPRETED_ELEMENTS = 1 << 25  # in the largest step that is run only for the indices that it makes
+_MADE_ELEMENTS = 1 << 26  # in the largest tensor whose values are made up
 
 
 @dataclass
@@ -169,7 +170,7 @@ def of_plan(plan: Plan, given: Callable[[str], NDArray[Any] | None]) -> list[Lau
             to_run.append(id(launch))
             wanted |= {array.memory for array in arrays.values()}
         wanted |= {arrays[name].memory for name in launch.steering}
-    rooms = {memory: _zeros(memory) for memory in wanted}
+    rooms = {memory: _zeros(memory) for memory in wanted if memory.whole().size <= _MADE_ELEMENTS}
     for memory, room in rooms.items():
         if (values := given(memory.name)) is not None:
             _view(room, memory.whole())[...] = values

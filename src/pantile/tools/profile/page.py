@@ -195,6 +195,7 @@ def _kernel(n: int, kernel: Kernel, profile: Profile) -> Markup:
         "section",
         tag("h2", tag("span.key", str(n)), tag("span.name", kernel.name)),
         tag("div.soft.name", kernel.schedule),
+        tag("ul.soft", [tag("li", reason) for reason in kernel.reasons]) if kernel.reasons else None,
         tag("p.verdict", kernel.verdict) if len(profile.kernels) > 1 else None,
         _facts(_kernel_facts(kernel, profile), ["Spills"] * bool(kernel.resources.spill_bytes)),
         None if shown else [_peers(job), _troubles(job)],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -85,7 +86,8 @@ def _measure_ceilings(profile: Profile, stopwatch: Stopwatch) -> None:
 def _job(launch: Launch) -> Job:
     sizes = launch.step.sizes
     label = ", ".join(f"{dim}={size}" for dim, size in sizes.items() if dim.isidentifier() or dim.startswith("..."))
-    return Job(label.replace("...", "batch"), work.count(launch), launch.kernel.program.blocks(sizes), launch.count)
+    programs = launch.kernel.program.blocks(sizes) * math.prod(launch.kernel.schedule.split.values())
+    return Job(label.replace("...", "batch"), work.count(launch), programs, launch.count)
 
 
 def _kernel(compiled: Compiled, jobs: list[Job], target: Target) -> Kernel:
@@ -93,7 +95,9 @@ def _kernel(compiled: Compiled, jobs: list[Job], target: Target) -> Kernel:
     held = occupancy(target, launch.threads, used.registers, used.shared_bytes)
     schedule = repr(compiled.schedule).removeprefix("Schedule(").removesuffix(")")
     schedule = schedule if compiled.program.threads is None else "thread level"
-    return Kernel(compiled.name, schedule, launch.threads, launch.persistent, used, held, jobs)
+    return Kernel(
+        compiled.name, schedule, launch.threads, launch.persistent, used, held, jobs, reasons=compiled.reasons
+    )
 
 
 def _whole(subject: Call, jobs: Sequence[Job]) -> Work:

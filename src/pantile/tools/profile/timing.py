@@ -47,7 +47,7 @@ class Stopwatch:
             name: lambda make=make: as_job(_by_position(make(), benchmark.case.options), plain)
             for name, make in _baselines(subject.peers, job).items()
         }
-        self._compare(job, lambda: timing.record(self.clock, ours, gradients, tensors), ours, peers, gradients, tensors)
+        self._compare(job, lambda: self._record(ours, gradients, tensors), ours, peers, gradients, tensors)
 
     def launch(self, launch: Launch, job: Job, formulas: Mapping[str, Callable[..., Any]]) -> None:
         if reason := why_not_alone(launch):
@@ -63,8 +63,11 @@ class Stopwatch:
             name: lambda make=make: _by_position(make(), launch.scalars)
             for name, make in _baselines(formulas, job).items()
         }
-        record = partial(timing.record, self.clock, alone.variant, alone.rooms, {})
+        record = partial(self._record, alone.variant, alone.rooms, {})
         self._compare(job, record, lambda **_: alone.outputs(), peers, (), alone.inputs)
+
+    def _record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> timing.Replay:
+        return timing.record(self.clock, function, args, kwargs, brief=True)
 
     def _compare(
         self,
@@ -86,7 +89,7 @@ class Stopwatch:
                     if problem := _difference(expected, result(peer := make())):
                         job.problems[name] = f"computes something else ({problem})"
                     else:
-                        replays[name] = timing.record(self.clock, peer, args, tensors)
+                        replays[name] = self._record(peer, args, tensors)
                 except Exception as error:
                     job.problems[name] = f"failed ({describe(error)})"
             timings = timing.interleave(self.clock.rest, replays)

@@ -1,6 +1,7 @@
 """The FLOPs and bytes of a launch, from its traced program and its sizes.
 
-Only the scalars that decide the amount of work are computed, for many programs of the grid at once.
+Only the scalars that decide the amount of work are computed, for many programs of the grid and many steps of a loop
+at once. What would take too long is scaled from a sample.
 """
 
 from __future__ import annotations
@@ -21,26 +22,26 @@ from pantile.tools.profile.findings import Work
 from pantile.tools.profile.launches import Launch
 
 _LANES = 1 << 15  # programs, or at the thread level threads, that are followed at once
-_EFFORT, _STEP = 1 << 29, 2000  # lanes times ops after which the rest is scaled from a sample; what an op costs alone
+_EFFORT, _STEP = 1 << 28, 2000  # lanes times ops after which the rest is scaled from a sample; what an op costs alone
 _SCATTER = 2**31 - 1  # a prime, whose multiples take the programs in an order that favours no part of the grid
-_MOST_TURNS = 1 << 16
+_MOST_LANES = 1 << 22  # times the steps of loops that are followed at once
+_FEWEST_STEPS = 2  # of a loop, that are followed however many lanes there are
+_SAMPLE = 64  # programs whose loops stand for those of all
 _FREE = {"cast", "bitcast", "where", *COMPARISONS}
 _ACCESSES = ("load", "store", "atomic", *steering.THREAD_ACCESSES)
 _INSTRUCTIONS = {each.name: each for each in MMA_SYNC_FP8}
 
 
 def count(launch: Launch) -> Work:
-    program, sizes = launch.kernel.program, launch.step.sizes
-    grid, threads = [axis.count(sizes) for axis in program.grid], program.threads or 1
-    walk, programs, done = _Walk(launch), math.prod(grid), 0
+    walk, done = _Walk(launch), 0
+    programs = math.prod(walk.grid)
     while done < programs and walk.effort < _EFFORT:
-        numbers = np.arange(done, min(done + max(_LANES // threads, 1), programs)) * _SCATTER % programs
-        walk.run(np.unravel_index(numbers.repeat(threads), grid or [1]), np.tile(np.arange(threads), len(numbers)))
-        done += len(numbers)
+        done += walk.run(done, max(_LANES // (launch.kernel.program.threads or 1), 1))
     totals = {key: round(total * programs / done) for key, total in walk.totals.items()}
     moved = {(name, kind): total for (kind, name), total in totals.items() if kind in ("read", "written")}
     mma = {name: total for (kind, name), total in totals.items() if kind == "mma"}
     doubts = [f"scaled from {done:,} of {programs:,} programs"] * (done < programs)
+    doubts += [f"scaled from some steps of the loop at {place}" for place in walk.sampled]
     doubts += [f"the data decides how much {place} does, and it counts once" for place in walk.guessed]
     return Work(
         product_flops=sum(mma.values()),
@@ -50,6 +51,13 @@ def count(launch: Launch) -> Work:
         product_dtype=max(mma, key=mma.__getitem__, default=None),
         doubts=doubts,
     )
+
+
+def cuts(launch: Launch, most: int) -> dict[Op, float]:
+    """For each loop that is known to take over `most` steps, by what factor cutting it there would shorten it."""
+    walk = _Walk(launch, most)
+    walk.run(0, _SAMPLE)
+    return {loop: steps / walk.kept_steps[loop] for loop, steps in walk.steps.items() if steps > walk.kept_steps[loop]}
 
 
 def _is_arithmetic(op: Op) -> bool:
@@ -62,10 +70,17 @@ def _is_work(op: Op) -> bool:
 
 
 class _Walk:
-    """A value is an array over the lanes, one number for all, or None where it cannot be known."""
+    """A value is an array over the lanes, one number for all, or None where it cannot be known.
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch, self.program = launch, launch.kernel.program
+    Inside a loop whose steps are followed at once, it may have one more leading axis for those.
+    """
+
+    def __init__(self, launch: Launch, cut: int = 0) -> None:
+        self.launch, self.program, self._cut = launch, launch.kernel.program, cut
+        self.grid = [axis.count(launch.step.sizes) for axis in self.program.grid]
+        self.steps: Counter[Op] = Counter()
+        self.kept_steps: Counter[Op] = Counter()  # of those, the ones among a loop's first `cut`
+        self.sampled: dict[str, None] = {}
         self.totals: Counter[tuple[str, str]] = Counter()
         self.guessed: dict[str, None] = {}
         self.effort = 0
@@ -73,10 +88,16 @@ class _Walk:
         self._values: dict[Value, Any] = {}
         self._ops: dict[Block, list[Op]] = {}
 
-    def run(self, position: Sequence[Any], thread: Any) -> None:
-        self._position, self._thread = position, thread
-        with np.errstate(all="ignore"):
-            self._block(self.program.body, np.ones(len(thread), np.int64))
+    def run(self, first: int, most: int) -> int:
+        """Follows some programs, and says how many there were."""
+        programs, threads = math.prod(self.grid), self.program.threads or 1
+        numbers = np.arange(first, min(first + most, programs)) * _SCATTER % max(programs, 1)
+        if len(numbers):
+            self._position = np.unravel_index(numbers.repeat(threads), self.grid or [1])
+            self._thread = np.tile(np.arange(threads), len(numbers))
+            with np.errstate(all="ignore"):
+                self._block(self.program.body, np.ones(len(self._thread), np.int64))
+        return len(numbers)
 
     def _matters(self, op: Op) -> bool:
         inside = any(_is_work(each) for block in op.blocks for each in block.walk())
@@ -86,7 +107,7 @@ class _Walk:
         """`times` says how often each lane runs it."""
         if block not in self._ops:
             self._ops[block] = [op for op in block.ops if self._matters(op)]
-        self.effort += len(self._ops[block]) * (len(times) + _STEP)
+        self.effort += len(self._ops[block]) * (times.size + _STEP)
         for op in self._ops[block]:
             if op.blocks:
                 self._values.update(zip(op.results, getattr(self, f"_{op.name}")(op, times), strict=True))
@@ -136,8 +157,11 @@ class _Walk:
             inside = inside & (index >= 0) & (index < size)
         return np.where(inside, tensor[tuple(np.where(inside, index, 0) for index in indices)], tensor.dtype.type(0))
 
+    def _place(self, op: Op) -> str:
+        return str(op.location or self.program.name)
+
     def _guess(self, op: Op) -> None:
-        self.guessed[str(op.location or self.program.name)] = None
+        self.guessed[self._place(op)] = None
 
     def _live(self, op: Op, *axes: Axis) -> Any:
         elements: Any = 1
@@ -192,15 +216,47 @@ class _Walk:
 
     def _for(self, op: Op, times: Any) -> list[Any]:
         (count, *carried), (body,) = self._get(op.operands), op.blocks
-        kind = body.params[0].dtype.numpy
         if count is None:
-            self._values[body.params[0]] = np.array(0, kind)
+            self._values[body.params[0]] = np.array(0, body.params[0].dtype.numpy)
             return self._unknown_loop(op, times)
-        if self._wanted.isdisjoint((*body.params, *op.results)):  # every step does the same work
-            self._block(body, times * np.maximum(count, 0))
-            return [None] * len(op.results)
-        for step in range(int(np.max(np.where(times, count, 0)))):
-            self._values.update(zip(body.params, [np.array(step, kind), *carried], strict=True))
+        count = np.where(times, np.maximum(count, 0), 0).astype(np.int64)
+        self.steps[op] += int((times * count).sum())
+        self.kept_steps[op] += int((times * np.minimum(count, self._cut)).sum())
+        if not self._wanted.isdisjoint((*body.params[1:], *op.results)):
+            return self._step_by_step(op, times, count, carried)
+        if body.params[0] in self._wanted:
+            self._steps_at_once(op, times, count)
+        else:  # every step does the same work
+            self._block(body, times * count)
+        return [None] * len(op.results)
+
+    def _steps_at_once(self, op: Op, times: Any, count: Any) -> None:
+        """If there are too many, one step stands for several, and the last, which may be short, for itself."""
+        (body,), longest = op.blocks, int(count.max())
+        index, room = body.params[0], max(_MOST_LANES // times.size, _FEWEST_STEPS)
+        stride = max(-(-longest // room), 1)
+        steps = np.arange(0, longest, stride).reshape(-1, *[1] * times.ndim)
+        if stride == 1:
+            shares = steps < count
+        else:
+            self.sampled[self._place(op)] = None
+            self._values[index] = (count - 1).astype(index.dtype.numpy)
+            self._block(body, times * (count > 0))
+            shares = np.clip(count - 1 - steps, 0, stride)
+            steps = steps + shares // 2
+        if longest:
+            self._values[index] = steps.astype(index.dtype.numpy)
+            self._block(body, times * shares)
+
+    def _step_by_step(self, op: Op, times: Any, count: Any, carried: list[Any]) -> list[Any]:
+        """If that takes too long, one step stands for the rest."""
+        (body,) = op.blocks
+        for step in range(int(count.max())):
+            self._values.update(zip(body.params, [np.array(step, body.params[0].dtype.numpy), *carried], strict=True))
+            if self.effort >= 2 * _EFFORT:
+                self.sampled[self._place(op)] = None
+                self._block(body, times * np.maximum(count - step, 0))
+                return [None] * len(op.results)
             carried = _choose(step < count, self._block(body, times * (step < count)), carried)
         return carried
 
@@ -208,16 +264,14 @@ class _Walk:
         (going, *carried), (body,) = self._get(op.operands), op.blocks
         if going is None:
             return self._unknown_loop(op, times)
-        for _ in range(_MOST_TURNS):
-            if not (times * going).any():
-                return carried
+        while (times * going).any():
             self._values.update(zip(body.params, carried, strict=True))
             again, *new = self._block(body, times * going)
-            if again is None:
-                break
+            if again is None or self.effort >= 2 * _EFFORT:
+                self._guess(op)
+                return [None] * len(op.results)
             carried, going = _choose(going, new, carried), going & again
-        self._guess(op)
-        return [None] * len(op.results)
+        return carried
 
 
 def _choose(condition: Any, these: Sequence[Any], those: Sequence[Any]) -> list[Any]:
