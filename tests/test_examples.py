@@ -38,6 +38,12 @@ def test_adamw(capsys):
     assert "agree" in capsys.readouterr().out
 
 
+def test_plain_kernels(capsys):
+    run("plain_kernels.py")
+    printed = capsys.readouterr().out
+    assert "agree" in printed and printed.count("by the cost model") == 4
+
+
 def test_geglu(capsys):
     names = runpy.run_path(str(ROOT / "examples" / "geglu.py"))
     names["on_cpu"]()
