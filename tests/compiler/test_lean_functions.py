@@ -41,6 +41,8 @@ FUNCTIONS = {
     "exp": pt.exp,
     "log": pt.log,
     "tanh": pt.tanh,
+    "erf": pt.erf,
+    "gelu": lambda x: x * (1 + pt.erf(x / 2**0.5)),
     "silu": lambda x: x / (1 + pt.exp(-x)),
     "root": lambda x: pt.sqrt(pt.exp2(x)),
     "log of exp": lambda x: pt.log(pt.exp(x)),
@@ -71,4 +73,44 @@ def test_only_results_in_16_bits_are_approximated(name):
         expected = apply(arguments(), name=name, dtype=pt.float32)
         with pt.simulate("sm_90a"):
             found = apply(arguments(), name=name, dtype=pt.bfloat16).astype(np.float32)
-    np.testing.assert_allclose(found, expected, rtol=2.0**-8 * 1.01, atol=2.0**-133 if "log" not in name else 1e-6)
+    np.testing.assert_allclose(
+        found, expected, rtol=2.0**-8 * 1.01, atol=2.0**-133 if name not in ("log", "log of exp", "gelu") else 1e-6
+    )
+
+
+@pt.kernel("m n -> m n, m: float32?")
+def tempered(x, y, peaks, scale: float, *, divide):
+    m = pt.index("m")
+    top, total = -np.inf, 0.0
+    for n in pt.steps("n"):
+        z = x[m, n] / scale if divide else x[m, n] * (1 / scale)
+        new = pt.maximum(top, pt.max(z))
+        top, total = new, total * pt.exp(top - new) + pt.sum(pt.exp(z - new))
+    for n in pt.steps("n"):
+        z = x[m, n] / scale if divide else x[m, n] * (1 / scale)
+        y[m, n] = pt.exp(z - top) / total
+    if peaks is not None:
+        peaks[m] = top
+
+
+@pytest.mark.parametrize(("divide", "with_peaks"), [*itertools.product((False, True), repeat=2)])
+def test_huge_scores_that_two_loops_make_have_the_same_bits(divide, with_peaks):
+    x = np.random.default_rng(0).standard_normal((8, 300)).astype(np.float16)
+    out = np.zeros_like(x), np.zeros(8, np.float32) if with_peaks else None
+    with pt.simulate("sm_90a"):
+        tempered.using(pt.Schedule(tile={"n": 256}, warps=1, stages=1))(x, 3e-9, divide=divide, out=out)
+    np.testing.assert_array_equal(out[0], x == x.max(1, keepdims=True))
+
+
+@pt.kernel("m n -> m n, m: float32")
+def mark_peaks(x, y, peaks):
+    m = pt.index("m")
+    peaks[m] = top = pt.max(pt.tanh(x[m, :]))
+    y[m, :] = pt.where(pt.tanh(x[m, :]) == top, 1.0, 0.0)
+
+
+def test_what_is_compared_is_not_approximated():
+    x = np.random.default_rng(0).standard_normal((8, 256)).astype(np.float16) / 4
+    with pt.simulate("sm_90a"):
+        marks, _ = mark_peaks.using(pt.Schedule(warps=1, stages=1))(x)
+    np.testing.assert_array_equal(marks, x == x.max(1, keepdims=True))

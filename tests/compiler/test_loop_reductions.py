@@ -9,12 +9,12 @@ from tests.compiler.kernels import named, spec, specialised
 import pantile as pt
 
 TARGETS = ["sm_90a", "gfx942"]
-ROWS = pt.Schedule(tile={"m": 2, "n": 256}, warps=4)
+ROWS = pt.Schedule(tile={"m": 2, "n": 256}, warps=4, stages=1)
 
 
 def crossings(kernel, *specs, **constants):
     """The shuffles and barriers in the loops of a lowered kernel."""
-    lowered = specialised(kernel, specs, constants=constants, tile=ROWS.tile, warps=4).lowered_program
+    lowered = specialised(kernel, specs, constants=constants, tile=ROWS.tile, warps=4, stages=1).lowered_program
     return [op for loop in named(lowered, "for", "while") for op in named(loop.blocks[0], "shuffle", "barrier")]
 
 
@@ -137,6 +137,8 @@ def decode(q, k, v, y):
 @pytest.mark.parametrize("target", TARGETS)
 def test_attention_without_a_dot(target):
     specs = [spec(300, 16, dtype=pt.float32)] * 3
-    assert named(specialised(decode, specs, target, tile={"n": 128}, warps=4).scheduled_program, "thread_broadcast")
+    assert named(
+        specialised(decode, specs, target, tile={"n": 128}, warps=4, stages=1).scheduled_program, "thread_broadcast"
+    )
     x = normal(300, 16)
-    agree(decode, target, x[:2], x, x[::-1].copy(), schedule=pt.Schedule(tile={"n": 128}, warps=4))
+    agree(decode, target, x[:2], x, x[::-1].copy(), schedule=pt.Schedule(tile={"n": 128}, warps=4, stages=1))

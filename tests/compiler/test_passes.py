@@ -31,8 +31,10 @@ from pantile.compiler.tile import (
     approximation,
     deferral,
     exponents,
+    load_order,
     masks,
     predication,
+    redundancy,
     skipping,
     swap_operands,
     thread_softmax,
@@ -56,6 +58,44 @@ def test_every_pass_has_a_test_here_and_a_line_in_the_manual():
     page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     assert [each.__name__ for each in driver.PASSES if f"`{each.__name__}`" not in page] == []
     assert [each.__name__ for each in driver.PASSES if f"test_{each.__name__}" not in vars(sys.modules[__name__])] == []
+
+
+@pt.kernel("m d, n d, m n! -> m n")
+def repeats_loads(q, k, seen, y):
+    m = pt.tile("m")
+    for n in pt.steps("n"):
+        y[m, n] = q[m, :] @ k[n, :].T + pt.sum(k[n, :], 1) + seen[m, n]
+        seen[m, n] = 0
+        y[m, n] += seen[m, n]
+
+
+def repeated():
+    return specialised(repeats_loads, [spec(64, 64), spec(256, 64), spec(64, 256)], tile={"m": 64, "n": 64})
+
+
+def loaded(block):
+    return [op.attrs["tensor"] for op in block.ops if op.name == "load"]
+
+
+def test_merge_loads():
+    before, after = around(redundancy.merge_loads, repeated())
+    assert [loaded(consumer_loop(program)).count("k") for program in (before, after)] == [2, 1]
+    assert loaded(consumer_loop(after)).count("seen") == 2  # there is a write between them
+
+
+def test_hoist_invariants():
+    _, after = around(redundancy.hoist_invariants, repeated())
+    assert loaded(after.body) == ["q"] and "q" not in loaded(consumer_loop(after))
+
+
+def test_group_loads():
+    @pt.kernel("n, n -> n")
+    def root_plus(x, y, z):
+        n = pt.tile("n")
+        z[n] = pt.sqrt(x[n]) + y[n]
+
+    programs = around(load_order.group_loads, specialised(root_plus, [spec(4096)] * 2, tile={"n": 1024}, warps=4))
+    assert [order(program.body, "load", "sqrt").index("sqrt") for program in programs] == [1, 2]
 
 
 def test_accumulate_in_dots():
@@ -110,7 +150,9 @@ def test_skip_masks():
 
 
 def row_statistics():
-    return specialised(reductions.statistics, [spec(8, 1000)], constants={"guard": False}, tile={"m": 2, "n": 256})
+    return specialised(
+        reductions.statistics, [spec(8, 1000)], constants={"guard": False}, tile=reductions.ROWS.tile, warps=4, stages=1
+    )
 
 
 def test_approximate_functions():

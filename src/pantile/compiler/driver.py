@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pantile.compiler import allocation
 from pantile.compiler.instrument import checking
 from pantile.compiler.layout import along, assignment, coalescing, conversions
-from pantile.compiler.lower import contraction, kernels, pairing
+from pantile.compiler.lower import contraction, kernels, pairing, products
 from pantile.compiler.mma import batched, hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
@@ -19,8 +19,10 @@ from pantile.compiler.tile import (
     batches,
     deferral,
     exponents,
+    load_order,
     masks,
     predication,
+    redundancy,
     skipping,
     sorts,
     swap_operands,
@@ -38,8 +40,10 @@ Pass = Callable[[Program, Options], bool]
 
 
 PASSES: tuple[Pass, ...] = (
+    redundancy.merge_loads,
     accumulation.accumulate_in_dots,
     masks.insert_masks,
+    redundancy.hoist_invariants,
     sorts.fit_sorts,
     batches.flatten_batches,
     widening.widen_operands,
@@ -54,6 +58,7 @@ PASSES: tuple[Pass, ...] = (
     rings.choose_tma_rings,
     cp_async.choose_cp_async_rings,
     prefetch.prefetch_to_registers,
+    load_order.group_loads,
     assignment.assign_layouts,
     thread_softmax.keep_softmax_in_threads,
     deferral.defer_reductions,
@@ -105,5 +110,6 @@ def lower(scheduled: Program, target: Target) -> Program:
     lowered = clone(scheduled) if scheduled.level == "thread" else kernels.lower_kernel(scheduled, target)
     if target.has(Feature.PAIRED_ARITHMETIC):
         pairing.apply(lowered)
+    products.apply(lowered)
     contraction.apply(lowered)
     return lowered

@@ -8,8 +8,8 @@ from pantile.backends.codegen.emitter import Emitter, Handler, ctype
 from pantile.backends.codegen.packing import spread
 from pantile.backends.codegen.writer import Terms
 from pantile.ir import integers
-from pantile.ir.core import Op
-from pantile.ir.dtypes import DType, bool_, float32
+from pantile.ir.core import Op, Value
+from pantile.ir.dtypes import DType, bool_, float32, int32, uint64
 
 Expression = Callable[..., str]
 
@@ -86,8 +86,14 @@ def _shift(op: Op, dtype: DType) -> Expression:
     ).format
 
 
+def _fits_a_word(x: Value) -> bool:
+    return integers.facts(x).high < 1 << 32
+
+
 def _integer_expression(e: Emitter, op: Op, dtype: DType) -> Expression:
     match op.name:
+        case "mul" if "wide_product" in e.dialect.library and dtype is uint64 and all(map(_fits_a_word, op.operands)):
+            return e.caller("wide_product")("(u32){}", "(u32){}").format
         case "add" | "sub" | "mul" | "neg":
             return _wrapping(op, dtype)
         case "floordiv" | "mod":
@@ -107,8 +113,17 @@ def _integer_expression(e: Emitter, op: Op, dtype: DType) -> Expression:
     return f"{{}} {OPERATORS[op.name]} {{}}".format
 
 
+def _counted(x: Value) -> Value | None:
+    """The tile of conditions that is converted to make x."""
+    source = x.op.operands[0] if x.op is not None and x.op.name == "cast" else None
+    return source if source is not None and source.dtype is bool_ and source.shape else None
+
+
 def _elementwise(e: Emitter, op: Op) -> Terms:
     dtype, result = op.operands[0].dtype, op.result
+    if op.name == "add" and dtype is int32 and "count_if" in e.dialect.library and (flag := _counted(op.operands[1])):
+        terms = (spread(e, x, result.type.count) for x in (op.operands[0], flag))
+        return e.define(result.name, ctype(dtype), e.caller("count_if"), *terms)
     expression = _float_expression(e, op) if dtype.is_float else _integer_expression(e, op, dtype)
     return e.define(
         result.name, ctype(result.dtype), expression, *(spread(e, x, result.type.count) for x in op.operands)

@@ -16,6 +16,7 @@ _INSTRUCTIONS = [
     ("approximate_log2", "float", _ONE, "lg2.approx.f32 %0, %1;"),
     ("approximate_sqrt", "float", _ONE, "sqrt.approx.f32 %0, %1;"),
     ("approximate_div", "float", _TWO, "div.full.f32 %0, %1, %2;"),
+    ("wide_product", "u64", ["u32 a", "u32 b"], "mul.wide.u32 %0, %1, %2;"),  # NVRTC would make the low half again
     ("truncate_to_int32", "int", _ONE, "cvt.rzi.s32.f32 %0, %1;"),
     ("truncate_to_uint32", "u32", _ONE, "cvt.rzi.u32.f32 %0, %1;"),
     ("saturate_to_int64", "i64", _ONE, "cvt.rzi.s64.f32 %0, %1;"),
@@ -30,6 +31,11 @@ _INSTRUCTIONS = [
 
 LIBRARY = {
     **{row[0]: pure(*row) for row in _INSTRUCTIONS},
+    "count_if": """// NVRTC makes three instructions of `count + condition`, where the test and this are two.
+DEVICE int count_if(int count, bool condition) {
+  asm("{.reg .pred p; setp.ne.s32 p, %1, 0; @p add.s32 %0, %0, 1;}" : "+r"(count) : "r"((int)condition));
+  return count;
+}""",
     "as_float": "DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }",
     "as_bits": "DEVICE u32 as_bits(float x) { return __float_as_uint(x); }",
     "permute": "DEVICE u32 permute(u32 a, u32 b, int selector) { return __byte_perm(a, b, selector); }",

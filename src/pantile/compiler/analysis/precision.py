@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
+from pantile.compiler.analysis.softmax import number
 from pantile.ir.core import Op, Value
 from pantile.ir.dead_code import lasts
 from pantile.ir.flow import Flow, closure, controls
@@ -60,26 +62,47 @@ class Precision:
             rounds = op.name == "cast" and op.result.dtype.is_float and op.result.dtype.is_narrow
             return rounds or (is_narrow and _is_sum(op))
 
+        return self._before(self._written, stops)
+
+    @cached_property
+    def exposed(self) -> set[Value]:
+        """What is written without first going through an inexact function."""
+        return self._before(self._written, lambda op: op.name in _FUNCTIONS)
+
+    @cached_property
+    def _written(self) -> list[Value]:
         written = [x for op in self._ops if lasts(op.name) for x in op.operands]
-        return self._before([*written, *controls(*(op for op in self._ops if op.blocks))], stops)
+        return [*written, *controls(*(op for op in self._ops if op.blocks))]
+
+    @cached_property
+    def _tested(self) -> list[Value]:
+        """What is rounded to a whole number or compared, other than with an infinity or with itself."""
+        tests = [op for op in self._ops if op.name in _STEPS and len(set(op.operands)) == len(op.operands)]
+        return [x for op in tests if not any(math.isinf(number(x) or 0) for x in op.operands) for x in op.operands]
+
+    @cached_property
+    def compared(self) -> set[Value]:
+        """What reaches a comparison without being summed. Two copies of it must then have the same bits."""
+        return self._before(self._tested, self._sums)
 
     @cached_property
     def near_poles(self) -> set[Value]:
         """What reaches a logarithm, a root, a divisor or a comparison without being summed: a tiny number is not 0."""
         poles = [op.operands[_POLES[op.name]] for op in self._ops if op.name in _POLES]
-        compared = [x for op in self._ops if op.name in _STEPS for x in op.operands]
-        # A sum is taken to have a term that is not tiny, and what rescales it is then harmless too.
-        return self._before([*poles, *compared], lambda op: _is_sum(op) or self._adds_a_sum(op))
+        return self._before(poles, self._sums) | self.compared
 
     @cached_property
     def near_steps(self) -> set[Value]:
-        """What is compared, or rounded to a whole number or to 8 bits, where an exact tie is not rare."""
+        """What is compared, or converted to an integer or to 8 bits, where an exact tie is not rare."""
         casts = (op for op in self._ops if op.name == "cast")
-        coarse = [op for op in casts if not op.result.dtype.is_float or op.result.dtype.bytes == 1]
-        return self._before((x for op in self._ops if op.name in _STEPS or op in coarse for x in op.operands), _is_sum)
+        coarse = [op.operands[0] for op in casts if not op.result.dtype.is_float or op.result.dtype.bytes == 1]
+        return self._before(coarse, self._sums) | self.compared
 
     @staticmethod
-    def _adds_a_sum(op: Op) -> bool:
+    def _sums(op: Op) -> bool:
+        """A sum is taken to have a term that is not tiny, so what rescales a running one does not count either."""
+        if _is_sum(op):
+            return True
         for term in op.operands if op.name == "add" else ():
             while term.op is not None and term.op.name == "reshape":
                 term = term.op.operands[0]

@@ -9,12 +9,19 @@ from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads, vector
 from pantile.compiler.lower.tiles import elementwise
 from pantile.ir.core import Op, Value
-from pantile.ir.dtypes import float32
+from pantile.ir.dtypes import float32, uint32
 
 _NEAR = 256.0  # in powers of two: the rounding of such an exponent changes a weight by at most 2^-17
 _SHARED = 4  # elements of a thread for each of its rows, from which it pays to prepare a row
 _BRANCH_FROM = 16  # elements in a thread
-_LINEAR = 0.006  # below which tanh(x) is x, to 2^-16
+_LINEAR = 0.006  # below which tanh and erf are straight lines, to 2^-16
+_LOG_ERFC = (
+    -0.00258207973,
+    0.0282543861,
+    -0.147290129,
+    -0.918878169,
+    -1.62788602,
+)  # a minimax fit of log2(erfc(x)) / x
 
 
 def _fma(b: Threads, *operands: Value) -> Value:
@@ -45,8 +52,7 @@ def _exponent(s: Scope, op: Op, x: Value, unit: Value, row: Value) -> Value:
         return s.spread(rows, op.operands[2], layout)
 
     def difference(scale: Value, rows: Value) -> Value:
-        is_rounded = op.attrs["rounded"] and scale.constant != 1
-        return b.sub(_marked(b, "mul", x, scale, rounded=True) if is_rounded else b.mul(x, scale), spread(rows))
+        return b.sub(x if scale.constant == 1 else _marked(b, "mul", x, scale, rounded=True), spread(rows))
 
     if row.type.count * _SHARED > layout.count:
         return b.mul(difference(unit, row), factor)
@@ -68,7 +74,7 @@ def _exp(s: Scope, op: Op, x: Value) -> Value:
     b = s.b
     if not op.attrs.get("approximate"):
         return elementwise(s, op)
-    if op.attrs["flush"]:
+    if op.attrs.get("flush"):
         return b.apply("exp2", b.mul(x, LOG2_E))
     root = b.apply("exp2", b.mul(x, LOG2_E / 2))
     return b.mul(root, root)
@@ -90,6 +96,20 @@ def _tanh(s: Scope, op: Op, x: Value) -> Value:
     share = b.apply("reciprocal", b.add(b.apply("exp2", b.mul(x, 2 * LOG2_E)), 1.0))
     large = _fma(b, share, b.constant(-2.0), b.constant(1.0))
     return b.apply("where", b.apply("lt", b.apply("abs", x), _LINEAR), x, large)
+
+
+@rule("erf")
+def _erf(s: Scope, op: Op, x: Value) -> Value:
+    b = s.b
+    if not op.attrs.get("approximate"):
+        return elementwise(s, op)
+    size, slope = b.apply("abs", x), b.constant(_LOG_ERFC[0])
+    for coefficient in _LOG_ERFC[1:]:
+        slope = _fma(b, slope, size, b.constant(coefficient))
+    large = b.apply("bitcast", b.sub(1.0, b.apply("exp2", b.mul(slope, size))), dtype=uint32)
+    sign = b.apply("and", b.apply("bitcast", x, dtype=uint32), 1 << 31)
+    signed = b.apply("bitcast", b.apply("or", large, sign), dtype=float32)
+    return b.apply("where", b.apply("lt", size, _LINEAR), b.mul(x, 2 / math.sqrt(math.pi)), signed)
 
 
 @rule("div")
@@ -117,7 +137,7 @@ def _div(s: Scope, op: Op, _: Value, divisor: Value) -> Value:
         (x,) = b.branch(_each(b, b.apply("eq", scale, 1.0)), lambda: [given], lambda: [b.mul(given, spread(scale))])
     divisor = b.mul(divisor, scale)
     inverse = spread(b.apply("div", 1.0, divisor))
-    quotient = b.mul(x, inverse)
+    quotient = _marked(b, "mul", x, inverse, rounded=True)
     if op.attrs.get("approximate"):
         return quotient
     refined = _fma(b, _fma(b, spread(b.apply("neg", divisor)), quotient, x), inverse, quotient)

@@ -41,7 +41,11 @@ def lowered_extents(s: Scope, op: Op) -> dict[int, Value]:
 def live_elements(b: Threads, layout: Layout, extents: Mapping[int, Value], registers: Sequence[int]) -> Value:
     """Whether each of these registers lies within the extents."""
     origin, offsets = b.origin(layout), layout.offsets[list(registers)]
-    tests = [b.apply("lt", _constants(b, offsets[:, a].tolist()), b.sub(e, origin[a])) for a, e in extents.items()]
+    tests = []
+    for axis, extent in extents.items():
+        run = math.gcd(layout.run(axis), integers.facts(extent).divisor)  # so many neighbours share one test
+        heads = offsets[:, axis] // run * run
+        tests.append(b.apply("lt", _constants(b, heads.tolist()), b.sub(extent, origin[axis])))
     return b.all(*tests)
 
 

@@ -66,9 +66,7 @@ def _fold(program: Program, block: Block, found: Exponential, options: Options) 
                 b.define("mul", [raw, unit], op.result, rounded=True)
             elif op is power:
                 operands = [found.x, unit or b.constant(1.0), difference.operands[1]]
-                exponent = b.define(
-                    "exponent", operands, Value(op.result.type), factor=found.factor, rounded=bool(maxes)
-                )
+                exponent = b.define("exponent", operands, Value(op.result.type), factor=found.factor)
                 b.define("exp2", exponent.results, op.result)
             else:
                 b.keep(op)

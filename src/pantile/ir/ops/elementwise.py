@@ -115,7 +115,7 @@ _arithmetic("round_even", 1, FLOAT, np.rint, "Rounds to the nearest integer, and
 # Marks that only the compiler sets. A `rounded` product is not fused. What is `approximate` may be a few ulp off, and
 # with `flush` it may be 0 in place of a subnormal.
 OPS["mul"].attributes["rounded"] = OPS["exp"].attributes["flush"] = bool | None
-for _name in ("exp", "log", "log2", "tanh", "sqrt", "div"):
+for _name in ("exp", "log", "log2", "tanh", "erf", "sqrt", "div"):
     OPS[_name].attributes["approximate"] = bool | None
 
 

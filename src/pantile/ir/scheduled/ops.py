@@ -102,12 +102,9 @@ def thread_broadcast(op: Op) -> None:
     require(op, len(op.operands[0].shape) == len(op.result.shape) + 1, "the result's axes, and one of threads")
 
 
-@declare("scheduled", Effect.NONE, factor=float, rounded=bool)
+@declare("scheduled", Effect.NONE, factor=float)
 def exponent(op: Op) -> None:
-    """`exponent(x, unit, row)`: `(x * unit - row) * factor` to within 2^-16, or if `row` is large as it is written.
-
-    With `rounded`, the first product is then not fused.
-    """
+    """`exponent(x, unit, row)`: `(x * unit - row) * factor` to within 2^-16, and with no fusing if `row` is large."""
     require(op, all(broadcasts(x, op.result) for x in op.operands), "shapes that broadcast")
 
 
