@@ -73,6 +73,23 @@ def test_the_order_of_blocks_changes_no_bit():
         assert len(sums) == 1
 
 
+@pt.kernel("l[k] -> l")
+def sums_of_members(x, sums):
+    acc = 0.0
+    for k in pt.steps("k", size=8):
+        acc += pt.sum(x[k])
+    sums[pt.index("l")] = acc
+
+
+@pytest.mark.parametrize("parts", [2, 9])
+def test_each_launch_serves_all_members_of_a_list(parts):
+    members = [np.ones(length, np.float32) for length in (100, 8, 52)]
+    with pt.simulate("sm_90a"), observe() as launches:
+        assert sums_of_members.using(pt.Schedule(split={"k": parts}))(members).tolist() == [100, 8, 52]
+    assert launches == [each for each in dict.fromkeys(launches) for _ in members]
+    assert len(launches) == (3 if parts == 2 else 6)
+
+
 def test_which_mechanism():
     (one,) = compiled("linear", 4)
     assert one.lowered_program.launch.cluster == 4

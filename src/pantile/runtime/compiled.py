@@ -41,6 +41,7 @@ class Compiled:
         self._backend = backends.find(target)
         self._entry: MachineCode | None = None
         self._chosen: Chosen | None = None
+        self._whole: Compiled | None = None  # the split kernel of which this is one launch
         self._alternatives: dict[Schedule, Footprint] = {}  # the same call's footprints under other schedules
         self._codes: dict[Backend[Any], Any] = {}
 
@@ -66,10 +67,10 @@ class Compiled:
             return ()
         from pantile.compiler.split.launches import separate_launches
 
-        parts = [Compiled(*each, self.target) for each in separate_launches(self.program, self.schedule, self._gpu)]
-        for main in parts[:1]:
-            main._chosen = Chosen(main.schedule, lambda: self.reasons)
-        return tuple(parts)
+        found = [Compiled(*each, self.target) for each in separate_launches(self.program, self.schedule, self._gpu)]
+        for each in found:
+            each._whole = self
+        return tuple(found)
 
     @cached_property
     def scheduled_program(self) -> Program:
@@ -131,6 +132,11 @@ class Compiled:
     @property
     def reasons(self) -> list[str]:
         """What the scheduler chose and why, for the latest call that was given this program."""
+        if self._whole is not None:
+            launches = self._whole.launches
+            ((dim, parts),) = self._whole.schedule.split.items()
+            own = f"launch {launches.index(self) + 1} of {len(launches)}, with {dim} split in {parts}"
+            return [*(self._whole.reasons if self is launches[0] else ()), own]
         return [*self._chosen.reasons] if self._chosen else []
 
     @property

@@ -75,18 +75,19 @@ def record(
     groups: dict[Compiled, list[Step]] = {}
     for position in sorted(range(flat.count), key=lambda position: -_elements(members[position])):
         compiled, _ = recorder._record(plan, members[position], {**scalars, MEMBER: position}, dtypes, constants)
-        groups.setdefault(compiled, []).extend(plan.steps[first:])
+        for launch in compiled.launches if plan.choices is None else [compiled]:
+            groups.setdefault(launch, []).extend(step for step in plan.steps[first:] if step.kernel is launch)
         del plan.steps[first:]
     for compiled, steps in groups.items():
         if flat.count > 1:
-            _check_stores(compiled)
+            _check_stores(compiled._whole or compiled)
         for number, step in enumerate(steps):
             if plan.choices is not None and (choice := recorder.leaders.get(step.kernel)):
                 plan.choices[len(plan.steps)] = choice
             plan.steps.append(step._replace(continues=number > 0))
     for dense, array in copied:
         copy(dense, array)
-    return next(iter(groups), None), [arrays[operand.name] for operand in flat.outputs]
+    return next((each._whole or each for each in groups), None), [arrays[operand.name] for operand in flat.outputs]
 
 
 def _elements(member: Mapping[str, Array | None]) -> int:

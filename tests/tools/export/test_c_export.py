@@ -34,6 +34,13 @@ def σ(α, β, alpha, output, __linux_, workspace, workspace_, y):
     n = pt.tile("n")
     y[n] = α[n] + 2 * β[n] + 3 * alpha[n] + 4 * output[n] + 5 * __linux_[n] + 6 * workspace[n] + 7 * workspace_[n]
 
+@pt.kernel("m n -> n", schedule=pt.Schedule(split={"m": 20}))
+def columns(x, y):
+    n, acc = pt.tile("n"), 0.0
+    for m in pt.steps("m"):
+        acc += pt.sum(x[m, n], 0)
+    y[n] = acc
+
 def both(x, weight):
     y = pt.ops.rms_norm(x, weight)
     return y, pt.ops.sum(y)[::2]
@@ -71,6 +78,7 @@ def mock_path(tmp_path_factory):
         ("linear", "4096x1024 3072x1024", ""),
         ("linear", "16x8192 256x8192", ""),
         ("own.py:total", "50x64:float32 50:int64", "factor=-0.5 twice=True"),
+        ("own.py:columns", "5000x64", ""),
         ("own.py:\u03c3", "8 8 8 8 8 8 8", ""),
     ],
 )

@@ -56,6 +56,27 @@ def test_later_calls_use_the_winner_though_they_were_warm(clock):
     assert tile_used(double.using(by(32)), X) == 32
 
 
+def test_a_winner_may_take_more_launches_than_the_default(clock, file):
+    def parts(count, warps):
+        return pt.Schedule(tile={"n": 8}, warps=warps, stages=1, split={"n": count})
+
+    @pt.kernel("n -> ()", schedule=parts(9, 1), candidates=[parts(1, 1), parts(2, 1), parts(10, 1), parts(11, 2)])
+    def total(x: pt.Tensor, y: pt.Tensor) -> None:
+        acc = 0.0
+        for n in pt.steps("n"):
+            acc += pt.sum(x[n])
+        y[()] = acc
+
+    clock.cost = lambda schedule: 1 if schedule.warps > 1 else 10
+    (result,) = pt.tune(total, X)
+    assert (result.schedule, result.timed, result.rejected) == (parts(11, 2), 4, {})
+    assert file.entries[0]["schedule"]["split"] == {"n": 11}
+    file.forget()
+    with observe() as launches:
+        assert total(X) == X.sum()
+    assert [each.reasons[-1] for each in launches] == [f"launch {i} of 2, with n split in 11" for i in (1, 2)]
+
+
 def test_tuning_again_replaces_the_entry(clock, file):
     double = doubling()
     for best in (64, 128, 32):

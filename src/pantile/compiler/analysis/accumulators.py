@@ -9,10 +9,30 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from pantile.compiler.analysis.forms import (
+    Axes,
+    Better,
+    Either,
+    Exponent,
+    Extreme,
+    Form,
+    Infinite,
+    Pick,
+    Rate,
+    Shift,
+    Sum,
+    Weight,
+    add,
+    alternatives,
+    choice_keys,
+    on_path,
+    plus,
+    scaled,
+)
 from pantile.compiler.analysis.views import axis_after_reshape
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import lasts
@@ -21,9 +41,6 @@ from pantile.ir.flow import Flow, carried, closure, extents
 from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, inputs
-
-Axes = tuple[int, ...]
-"""For each axis of an extreme that is longer than 1, the axis of some value along which it runs."""
 
 _MOST_CHOICES = 6
 _COMPARED = {"gt": "maximum", "ge": "maximum", "lt": "minimum", "le": "minimum"}
@@ -36,23 +53,6 @@ class Doubtful(Exception):
     def __init__(self, reason: str, location: Location | None) -> None:
         super().__init__(reason)
         self.reason, self.location = reason, location
-
-
-@dataclass(frozen=True, eq=False)
-class Rate:
-    """`number` times some scalars that no step changes, each to the power 1 or -1."""
-
-    number: float = 1.0
-    factors: tuple[tuple[Value, int], ...] = ()
-
-    def __eq__(self, other: object) -> bool:
-        close = isinstance(other, Rate) and math.isclose(self.number, other.number, rel_tol=1e-6)
-        return close and isinstance(other, Rate) and self.factors == other.factors
-
-    def times(self, other: Rate, power: int = 1) -> Rate:
-        factors = [*self.factors, *((value, own * power) for value, own in other.factors)]
-        ordered = sorted(factors, key=lambda factor: (id(factor[0]), factor[1]))
-        return Rate(self.number * other.number**power, tuple(ordered))
 
 
 class Rule(NamedTuple):
@@ -78,89 +78,6 @@ class Use(NamedTuple):
     place: int
 
 
-@dataclass(frozen=True)
-class _Shift:
-    """`rate * (old * the extreme before the step + new * its update)`, with a rate whose number is positive."""
-
-    place: int
-    axes: Axes
-    rate: Rate = field(default_factory=Rate)
-    old: int = 0
-    new: int = 0
-    update: Value | None = None
-
-
-@dataclass(frozen=True)
-class _Extreme:
-    """A carried value that is not a sum: as the step got it, or its `update`, perhaps by comparison with `source`."""
-
-    place: int
-    axes: Axes
-    update: Value | None = None
-    source: Value | None = None
-
-
-@dataclass(frozen=True)
-class _Exponent:
-    """A shift, plus something that depends on no carried value unless it is `pure`."""
-
-    shift: _Shift
-    pure: bool
-
-
-@dataclass(frozen=True)
-class _Weight:
-    """`exp(shift)`, times something that depends on no carried value unless it is `pure`."""
-
-    shift: _Shift
-    pure: bool
-
-
-@dataclass(frozen=True)
-class _Sum:
-    """The sum at `place` times `exp(scale)`. If it `adds`, also terms with the factor `exp(shift)`."""
-
-    place: int
-    scale: _Shift | None = None
-    adds: bool = False
-    shift: _Shift | None = None
-
-
-@dataclass(frozen=True)
-class _Better:
-    """Whether `source` beats the extreme as the step got it."""
-
-    extreme: _Extreme
-    kind: str
-    strict: bool
-    source: Value
-
-
-@dataclass(frozen=True)
-class _Infinite:
-    """`truth` where the extreme is infinite, as it is until it has met a number."""
-
-    extreme: _Extreme
-    truth: bool
-
-
-@dataclass(frozen=True)
-class _Pick:
-    place: int
-    better: _Better
-
-
-@dataclass(frozen=True)
-class _Either:
-    key: Hashable
-    then: _Form
-    otherwise: _Form
-
-
-_Form = _Extreme | _Exponent | _Weight | _Sum | _Better | _Infinite | _Pick | _Either | None
-"""None depends on no carried value."""
-
-
 def recognise(program: Program, loop: Op) -> tuple[list[Rule], list[Use]]:
     """A rule for each value that a `for` carries. Raises Doubtful if one has none."""
     algebra = _Algebra(program, loop, range(len(loop.results)))
@@ -183,29 +100,6 @@ def _long_axes(value: Value) -> Axes:
     return tuple(axis for axis, size in enumerate(value.shape) if size > 1)
 
 
-def _leaves(form: _Form) -> Iterator[_Form]:
-    if isinstance(form, _Either):
-        yield from (*_leaves(form.then), *_leaves(form.otherwise))
-    else:
-        yield form
-
-
-def _keys(form: _Form) -> set[Hashable]:
-    return {form.key} | _keys(form.then) | _keys(form.otherwise) if isinstance(form, _Either) else set()
-
-
-def _on_path(form: _Form, taken: Mapping[Hashable, bool]) -> _Form:
-    while isinstance(form, _Either):
-        form = form.then if taken[form.key] else form.otherwise
-    return form
-
-
-def _scaled(shift: _Shift, rate: Rate, power: int = 1) -> _Shift:
-    product = shift.rate.times(rate, power)
-    sign = -1 if product.number < 0 else 1
-    return replace(shift, rate=replace(product, number=abs(product.number)), old=sign * shift.old, new=sign * shift.new)
-
-
 class _Algebra:
     """Follows the carried values at `places` through one step. Any others count as depending on none of them."""
 
@@ -216,11 +110,11 @@ class _Algebra:
         self.kinds: dict[int, str] = {}
         self.uses: list[Use] = []
         self.op = loop
-        self.forms: dict[Value, _Form] = {}
+        self.forms: dict[Value, Form] = {}
         flow = Flow(Block(ops=[loop]))
         for place in places:
             param = self.body.params[1 + place]
-            self.forms[param] = _Sum(place) if self.is_sum(place, flow) else _Extreme(place, _long_axes(param))
+            self.forms[param] = Sum(place) if self.is_sum(place, flow) else Extreme(place, _long_axes(param))
 
     def is_sum(self, place: int, flow: Flow) -> bool:
         def choices(value: Value) -> Sequence[Value]:
@@ -252,14 +146,14 @@ class _Algebra:
             if (form is None) == (place in self.places):
                 raise self.doubt(place)
         ends = {place: ends[place] for place in self.places}
-        keys = [*set().union(*map(_keys, ends.values()))]
+        keys = [*set().union(*map(choice_keys, ends.values()))]
         if len(keys) > _MOST_CHOICES:
-            raise self.doubt(next(place for place, form in ends.items() if isinstance(form, _Either)))
+            raise self.doubt(next(place for place, form in ends.items() if isinstance(form, Either)))
         choices = (dict(zip(keys, each, strict=True)) for each in itertools.product((True, False), repeat=len(keys)))
-        paths = [{place: _on_path(form, taken) for place, form in ends.items()} for taken in choices]
+        paths = [{place: on_path(form, taken) for place, form in ends.items()} for taken in choices]
         return {place: self.rule(place, paths) for place in self.places}
 
-    def rule(self, place: int, paths: Sequence[Mapping[int, _Form]]) -> Rule:
+    def rule(self, place: int, paths: Sequence[Mapping[int, Form]]) -> Rule:
         """The one that holds on every path. Where a value stays as it is, so must its leader."""
         found = [self.rule_on(place, path) for path in paths]
         rule = next(filter(None, found), None)
@@ -270,28 +164,28 @@ class _Algebra:
                 raise self.doubt(place)
         return rule
 
-    def rule_on(self, place: int, path: Mapping[int, _Form]) -> Rule | None:
+    def rule_on(self, place: int, path: Mapping[int, Form]) -> Rule | None:
         """None if the value stays as it is."""
         params = self.body.params[1:]
         match form := path[place]:
-            case _Extreme() if (form.place, form.axes) == (place, _long_axes(params[place])):
+            case Extreme() if (form.place, form.axes) == (place, _long_axes(params[place])):
                 return form.update and Rule(self.kinds[place])
-            case _Sum(scale=None, shift=None) if form.place == place:
+            case Sum(scale=None, shift=None) if form.place == place:
                 return Rule("add") if form.adds else None
-            case _Sum(scale=_Shift() as scale) if form.place == place and scale.old == -scale.new != 0:
+            case Sum(scale=Shift() as scale) if form.place == place and scale.old == -scale.new != 0:
                 leader = path[scale.place]
                 rescaled = not form.adds or form.shift == replace(scale, old=0)
                 ordered = list(scale.axes) == sorted(scale.axes)
-                if rescaled and ordered and isinstance(leader, _Extreme) and leader.update is scale.update:
+                if rescaled and ordered and isinstance(leader, Extreme) and leader.update is scale.update:
                     return Rule("add", scale.place, scale.axes, scale.rate.times(Rate(scale.old)))
-            case _Pick(better=better) if form.place == place and better.strict:
+            case Pick(better=better) if form.place == place and better.strict:
                 leader, at = path[better.extreme.place], better.extreme.place
                 aligned = params[at].type.axes == params[place].type.axes and better.extreme.axes == _long_axes(
                     params[at]
                 )
                 if (
                     aligned
-                    and isinstance(leader, _Extreme)
+                    and isinstance(leader, Extreme)
                     and (leader.source, self.kinds.get(at)) == (better.source, better.kind)
                 ):
                     return Rule("pick", at)
@@ -335,23 +229,23 @@ class _Algebra:
         inner = _Algebra(self.program, op, given)
         rules = inner.rules()
         for place, rule in rules.items():
-            form: _Form = None
+            form: Form = None
             if rule.kind == "add" and rule.leader is None:
-                form = self.add(given[place], None)
+                form = add(given[place], None)
             elif rule.leader is None:
                 form = self.update(given[place], rule.kind, op.results[place], None)
-            elif isinstance(leader := given[rule.leader], _Extreme) and isinstance(own := given[place], _Sum):
-                untouched = own == _Sum(own.place) and leader.update is None
+            elif isinstance(leader := given[rule.leader], Extreme) and isinstance(own := given[place], Sum):
+                untouched = own == Sum(own.place) and leader.update is None
                 if untouched and rule.rate and all(self.is_invariant(x) for x, _ in rule.rate.factors):
-                    scale = _scaled(_Shift(leader.place, rule.axes, Rate(), 1, -1, op.results[rule.leader]), rule.rate)
-                    form = _Sum(own.place, scale, True, replace(scale, old=0))
+                    scale = scaled(Shift(leader.place, rule.axes, Rate(), 1, -1, op.results[rule.leader]), rule.rate)
+                    form = Sum(own.place, scale, True, replace(scale, old=0))
             if form is None:
                 raise self.doubt()
             self.forms[op.results[place]] = form
-        outer = {place: form.place for place, form in given.items() if isinstance(form, _Extreme)}
+        outer = {place: form.place for place, form in given.items() if isinstance(form, Extreme)}
         self.uses += [use._replace(place=outer[use.place]) for use in inner.uses]
 
-    def form(self, op: Op, forms: list[_Form]) -> _Form:
+    def form(self, op: Op, forms: list[Form]) -> Form:
         """Of an op's result, or None if it has no known one."""
         first, operands = forms[0], op.operands
         match op.name:
@@ -369,74 +263,57 @@ class _Algebra:
                 return self.update(forms[1 - other], op.name, op.result, operands[other])
             case name if name in _MIRRORED:
                 return self.compare(name, *operands) or self.compare(_MIRRORED[name], *operands[::-1])
-            case "reduce" if isinstance(first, _Weight) and op.attrs["kind"] == "add":
-                return _Weight(first.shift, False) if op.attrs["axis"] not in first.shift.axes else None
-            case "cast" if isinstance(first, _Weight) and op.result.dtype.is_float:
-                return _Weight(first.shift, False)
+            case "reduce" if isinstance(first, Weight) and op.attrs["kind"] == "add":
+                return Weight(first.shift, False) if op.attrs["axis"] not in first.shift.axes else None
+            case "cast" if isinstance(first, Weight) and op.result.dtype.is_float:
+                return Weight(first.shift, False)
             case "dot":
                 return self.dot(*forms)
         return self.arithmetic(op, [self.exponent(form, Use(op, i, 0)) for i, form in enumerate(forms)])
 
-    def arithmetic(self, op: Op, forms: list[_Form]) -> _Form:
+    def arithmetic(self, op: Op, forms: list[Form]) -> Form:
         first, last, minus = forms[0], forms[-1], Rate(-1.0)
         match op.name:
             case "add":
-                return self.add(first, last) or self.add(last, first)
-            case "sub" if not isinstance(last, _Sum):
-                last = replace(last, shift=_scaled(last.shift, minus)) if isinstance(last, _Exponent) else last
-                return self.add(first, last) or self.add(last, first)
+                return add(first, last) or add(last, first)
+            case "sub" if not isinstance(last, Sum):
+                last = replace(last, shift=scaled(last.shift, minus)) if isinstance(last, Exponent) else last
+                return add(first, last) or add(last, first)
             case "mul":
                 return self.multiply(first, last, op.operands[1], 1) or self.multiply(last, first, op.operands[0], 1)
             case "div":
-                last = replace(last, shift=_scaled(last.shift, minus)) if isinstance(last, _Weight) else last
-                inverse = _Weight(last.shift, False) if first is None and isinstance(last, _Weight) else None
+                last = replace(last, shift=scaled(last.shift, minus)) if isinstance(last, Weight) else last
+                inverse = Weight(last.shift, False) if first is None and isinstance(last, Weight) else None
                 return inverse or self.multiply(first, last, op.operands[1], -1)
-            case "neg" if isinstance(first, _Exponent):
-                return replace(first, shift=_scaled(first.shift, minus))
-            case "neg" | "abs" if isinstance(first, _Weight):
-                return _Weight(first.shift, False)
-            case "exp" | "exp2" if isinstance(first, _Exponent):
-                return _Weight(_scaled(first.shift, Rate(math.log(2) if op.name == "exp2" else 1.0)), first.pure)
+            case "neg" if isinstance(first, Exponent):
+                return replace(first, shift=scaled(first.shift, minus))
+            case "neg" | "abs" if isinstance(first, Weight):
+                return Weight(first.shift, False)
+            case "exp" | "exp2" if isinstance(first, Exponent):
+                return Weight(scaled(first.shift, Rate(math.log(2) if op.name == "exp2" else 1.0)), first.pure)
         return None
 
-    def exponent(self, form: _Form, use: Use | None) -> _Form:
+    def exponent(self, form: Form, use: Use | None) -> Form:
         """An extreme as a term of an exponent."""
-        if not isinstance(form, _Extreme) or not self.body.params[1 + form.place].dtype.is_float:
+        if not isinstance(form, Extreme) or not self.body.params[1 + form.place].dtype.is_float:
             return form
         if form.update is None:
-            return _Exponent(_Shift(form.place, form.axes, old=1), True)
+            return Exponent(Shift(form.place, form.axes, old=1), True)
         self.uses += [use._replace(place=form.place)] if use else []
-        return _Exponent(_Shift(form.place, form.axes, new=1, update=form.update), True)
+        return Exponent(Shift(form.place, form.axes, new=1, update=form.update), True)
 
-    def plus(self, a: _Shift, b: _Shift) -> _Shift | None:
-        alike = (a.place, a.axes, a.rate) == (b.place, b.axes, b.rate) and len({a.update, b.update} - {None}) < 2
-        return replace(a, old=a.old + b.old, new=a.new + b.new, update=a.update or b.update) if alike else None
-
-    def add(self, a: _Form, b: _Form) -> _Form:
-        match a, b:
-            case _Sum() as total, None | _Weight():
-                shift = b.shift if isinstance(b, _Weight) else None
-                return replace(total, adds=True, shift=shift) if not total.adds or total.shift == shift else None
-            case _Exponent(shift), None:
-                return _Exponent(shift, False)
-            case _Exponent(own, pure), _Exponent(other, other_pure):
-                return (both := self.plus(own, other)) and _Exponent(both, pure and other_pure)
-            case _Weight(own), _Weight(other) if own == other:
-                return _Weight(own, False)
-        return None
-
-    def multiply(self, a: _Form, b: _Form, factor: Value, power: int) -> _Form:
+    def multiply(self, a: Form, b: Form, factor: Value, power: int) -> Form:
         """`b` is the form of `factor ** power`."""
         match a, b:
-            case _Sum(place, None, False), _Weight(shift, True):
-                return _Sum(place, shift)
-            case _Weight(shift), None:
-                return _Weight(shift, False)
-            case _Weight(own, pure), _Weight(other, other_pure):
-                return (both := self.plus(own, other)) and _Weight(both, pure and other_pure)
-            case _Exponent(shift, pure), None if not factor.shape and self.is_invariant(factor):
+            case Sum(place, None, False), Weight(shift, True):
+                return Sum(place, shift)
+            case Weight(shift), None:
+                return Weight(shift, False)
+            case Weight(own, pure), Weight(other, other_pure):
+                return (both := plus(own, other)) and Weight(both, pure and other_pure)
+            case Exponent(shift, pure), None if not factor.shape and self.is_invariant(factor):
                 rate = self.rate(factor)
-                return _Exponent(_scaled(shift, rate, power), pure) if 0 < abs(rate.number) < math.inf else None
+                return Exponent(scaled(shift, rate, power), pure) if 0 < abs(rate.number) < math.inf else None
         return None
 
     def rate(self, value: Value) -> Rate:
@@ -459,18 +336,18 @@ class _Algebra:
         reads = op.name == "load" and not self.program.tensors[op.attrs["tensor"]].writable
         return (reads or OPS[op.name].effects == Effect.NONE) and all(map(self.is_invariant, op.operands))
 
-    def dot(self, a: _Form, b: _Form, acc: _Form = None) -> _Form:
+    def dot(self, a: Form, b: Form, acc: Form = None) -> Form:
         """A factor of the left operand's rows, or of the right one's columns, is a factor of the result's."""
         weighted = [(side, form) for side, form in enumerate((a, b)) if form]
         if not weighted:
-            return self.add(acc, None)
+            return add(acc, None)
         (side, form), *others = weighted
-        if others or not isinstance(form, _Weight) or 1 - side in form.shift.axes:
+        if others or not isinstance(form, Weight) or 1 - side in form.shift.axes:
             return None
-        product = _Weight(form.shift, False)
-        return self.add(acc, product) if len(self.op.operands) > 2 else product
+        product = Weight(form.shift, False)
+        return add(acc, product) if len(self.op.operands) > 2 else product
 
-    def moved(self, op: Op, form: _Form) -> _Form:
+    def moved(self, op: Op, form: Form) -> Form:
         def move(axes: Axes) -> Axes:
             if op.name == "transpose":
                 return tuple(op.attrs["order"].index(axis) for axis in axes)
@@ -479,35 +356,35 @@ class _Algebra:
                 raise self.doubt()
             return tuple(axis for axis in found if axis is not None)
 
-        def shifted(shift: _Shift | None) -> _Shift | None:
+        def shifted(shift: Shift | None) -> Shift | None:
             return shift and replace(shift, axes=move(shift.axes))
 
         match form:
-            case _Extreme():
+            case Extreme():
                 return replace(form, axes=move(form.axes))
-            case _Exponent(shift) | _Weight(shift):
+            case Exponent(shift) | Weight(shift):
                 return replace(form, shift=replace(shift, axes=move(shift.axes)))
-            case _Sum() if op.name == "reshape":
+            case Sum() if op.name == "reshape":
                 return replace(form, scale=shifted(form.scale), shift=shifted(form.shift))
-            case _Infinite(extreme):
+            case Infinite(extreme):
                 return replace(form, extreme=replace(extreme, axes=move(extreme.axes)))
         return None
 
-    def update(self, form: _Form, kind: str, result: Value, source: Value | None) -> _Form:
-        leaves = [*_leaves(form)]
-        extremes = [each for each in leaves if isinstance(each, _Extreme)]
+    def update(self, form: Form, kind: str, result: Value, source: Value | None) -> Form:
+        leaves = [*alternatives(form)]
+        extremes = [each for each in leaves if isinstance(each, Extreme)]
         if len(extremes) < len(leaves) or len({(each.place, each.axes) for each in extremes}) > 1:
             return None
         extreme = extremes[0]
         if self.kinds.setdefault(extreme.place, kind) != kind:
             return None
         is_direct = source is not None and len(leaves) == 1 and extreme.update is None
-        return _Extreme(extreme.place, extreme.axes, result, _source(source) if source and is_direct else None)
+        return Extreme(extreme.place, extreme.axes, result, _source(source) if source and is_direct else None)
 
-    def compare(self, name: str, left: Value, right: Value) -> _Form:
+    def compare(self, name: str, left: Value, right: Value) -> Form:
         """With an extreme on the right."""
         other, extreme, number = self.forms.get(left), self.forms.get(right), number_of(left)
-        if not isinstance(extreme, _Extreme):
+        if not isinstance(extreme, Extreme):
             return None
         if number is not None and math.isinf(number):
             truths = {
@@ -515,52 +392,52 @@ class _Algebra:
                 "ne": False,
                 **({"lt": False, "ge": True} if number < 0 else {"gt": False, "le": True}),
             }
-            return _Infinite(extreme, truths[name]) if name in truths else None
+            return Infinite(extreme, truths[name]) if name in truths else None
         if name not in _COMPARED or extreme.update is not None:
             return None
         kind, strict = _COMPARED[name], name in ("gt", "lt")
         if other is None:
-            return _Better(extreme, kind, strict, _source(left))
-        if isinstance(other, _Extreme) and (other.place, other.axes) == (extreme.place, extreme.axes):
+            return Better(extreme, kind, strict, _source(left))
+        if isinstance(other, Extreme) and (other.place, other.axes) == (extreme.place, extreme.axes):
             is_better = strict and self.kinds.get(other.place) == kind
-            return _Better(extreme, kind, strict, other.source) if is_better and other.source else None
+            return Better(extreme, kind, strict, other.source) if is_better and other.source else None
         return None
 
-    def choose(self, condition: Value, a: Value, b: Value, result: Value) -> _Form:
+    def choose(self, condition: Value, a: Value, b: Value, result: Value) -> Form:
         test, then, otherwise = map(self.forms.get, (condition, a, b))
         match test:
             case None:
                 return self.join(condition, a, b)
-            case _Better(extreme, kind, _, source) if isinstance(otherwise, _Extreme) and otherwise.update is None:
+            case Better(extreme, kind, _, source) if isinstance(otherwise, Extreme) and otherwise.update is None:
                 if otherwise != extreme:
-                    return _Pick(otherwise.place, test) if then is None else None
+                    return Pick(otherwise.place, test) if then is None else None
                 if _source(a) is source or (
-                    isinstance(then, _Extreme) and (then.place, then.source) == (extreme.place, source)
+                    isinstance(then, Extreme) and (then.place, then.source) == (extreme.place, source)
                 ):
                     return self.update(extreme, kind, result, source)
-            case _Infinite(extreme, truth):
+            case Infinite(extreme, truth):
                 # A guard against inf - inf. What a part has summed until its extreme is finite gets no weight.
                 guard, usual = (a, otherwise) if truth else (b, then)
                 usual = self.exponent(usual, None)
-                if number_of(guard) is not None and isinstance(usual, _Exponent | _Weight):
-                    rescales = isinstance(usual, _Weight) and usual.pure and usual.shift.old
+                if number_of(guard) is not None and isinstance(usual, Exponent | Weight):
+                    rescales = isinstance(usual, Weight) and usual.pure and usual.shift.old
                     aligned = (usual.shift.place, usual.shift.axes) == (extreme.place, extreme.axes)
                     return usual if aligned and (rescales or extreme.update is usual.shift.update is not None) else None
         return None
 
-    def join(self, key: Hashable, a: Value, b: Value) -> _Form:
+    def join(self, key: Hashable, a: Value, b: Value) -> Form:
         """Of a choice between two values that depends on no carried one."""
         then, otherwise = self.forms.get(a), self.forms.get(b)
         if then is None or otherwise is None:
             form, number = then or otherwise, number_of(b if otherwise is None else a)
-            if isinstance(form, _Weight) and number == 0:
-                return _Weight(form.shift, False)
+            if isinstance(form, Weight) and number == 0:
+                return Weight(form.shift, False)
             infinite = number is not None and math.isinf(number)
-            return _Exponent(form.shift, False) if isinstance(form, _Exponent) and infinite else None
+            return Exponent(form.shift, False) if isinstance(form, Exponent) and infinite else None
         match then, otherwise:
-            case _Sum(place, scale, adds, shift), _Sum() as other if (place, scale) == (other.place, other.scale):
+            case Sum(place, scale, adds, shift), Sum() as other if (place, scale) == (other.place, other.scale):
                 if not (adds and other.adds) or shift == other.shift:
                     return then if adds else other
-            case (_Weight(shift, pure), _Weight() as other) | (_Exponent(shift, pure), _Exponent() as other):
+            case (Weight(shift, pure), Weight() as other) | (Exponent(shift, pure), Exponent() as other):
                 return replace(other, pure=pure and other.pure) if shift == other.shift else None
-        return _Either(key, then, otherwise)
+        return Either(key, then, otherwise)

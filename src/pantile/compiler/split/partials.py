@@ -10,7 +10,8 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial, reduce
 
-from pantile.compiler.analysis.accumulators import Rate, Rule
+from pantile.compiler.analysis.accumulators import Rule
+from pantile.compiler.analysis.forms import Rate
 from pantile.compiler.analysis.splitting import Nest
 from pantile.compiler.split import IN_CLUSTER, IN_WORKSPACE, PARTS, PROGRAMS
 from pantile.compiler.split.windows import Window, Windows
@@ -41,7 +42,8 @@ class Partials:
         self.names = [f"{IN_CLUSTER if parts else IN_WORKSPACE}{stage}_{place}" for place in range(len(nest.rules))]
         for name, value in zip(self.names, nest.partials, strict=True):
             dims = (*([str(parts)] if parts else [PROGRAMS, PARTS]), *map(str, value.shape))
-            b.program.tensors[name] = TensorParam(name, value.dtype, dims, _strides(value)[-len(dims) :], True, True)
+            strides, listed = _strides(value)[-len(dims) :], b.program.has_lists
+            b.program.tensors[name] = TensorParam(name, value.dtype, dims, strides, True, True, listed)
             b.program.dims.update({dim: int(dim) if dim.isdigit() else 1 for dim in dims})
 
     def store(self, values: Sequence[Value], part: Value) -> None:

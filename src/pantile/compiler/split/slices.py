@@ -53,6 +53,7 @@ class Tail:
                 self.writes[op.attrs["tensor"]].append(op)
         self.order = {op: position for position, op in enumerate(split.stages)}
         loads = [op for op in split.stages if op.name == "load" and op.attrs["tensor"] in self.writes]
+        self.is_read_outside = split.home is not split.program.body and not {*split.tail}.issuperset(loads)
         # No block may use what others are writing, so what is computed from that is never taken as it stands.
         self.local = Flow(split.program.body).after(loads) | {x for op in split.tail for x in op.results}
 
@@ -61,7 +62,7 @@ class Tail:
         effects, used = [op for op in self.split.tail if lasts(op.name)], users(self.split.program.body)
         if any(op.blocks for op in self.split.tail) or any(used[x] for op in effects for x in op.results):
             return []
-        if not all(len(ops) == 1 or commute(ops, used) for ops in self.writes.values()):
+        if self.is_read_outside or not all(len(ops) == 1 or commute(ops, used) for ops in self.writes.values()):
             return []
         found: dict[int, dict[Op, Window]] = defaultdict(dict)
         try:

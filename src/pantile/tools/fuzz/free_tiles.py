@@ -17,7 +17,7 @@ from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Schedule
 from pantile.targets import TARGETS
 from pantile.tools.fuzz.cases import INDENT, Case, Placed, Tensor
-from pantile.tools.fuzz.running import Outcome, Trial, classified
+from pantile.tools.fuzz.running import UNSPLIT, Outcome, Trial, classified
 
 MISTAKE = "  # mistake"
 
@@ -141,18 +141,21 @@ def generate(seed: int) -> Case:
 
 
 class Retrial(Trial):
-    """Runs a case in the interpreter, and on a target under the compiler's own schedule and two random ones."""
+    """Runs a case in the interpreter, and on a target under the compiler's own schedule and three random ones."""
 
     def run(self, target: str, *, build: bool = False) -> Outcome:
         draw, mistaken = random.Random(self.case.seed), any(MISTAKE in line for line in self.case.body)
         tiles = [{dim: draw.choice([1, 2, 3, 8, 12, 16, 32]) for dim in "mnk"} for _ in range(2)]
         schedules = [None, Schedule(), *(Schedule(tile=each, warps=draw.choice([1, 2, 4])) for each in tiles)]
+        schedules.append(Schedule(tile=tiles[0], warps=2, split={"k": draw.choice([2, 3, 9])}))
         results: dict[Schedule | None, Placed] = {}
         refusals: list[Outcome] = []
         for schedule in schedules:
             try:
                 results[schedule] = self._result(schedule, target)
             except Exception as error:
+                if isinstance(error, CompileError) and UNSPLIT in error.message:
+                    continue
                 refusals.append(classified(target, error))
                 if isinstance(error, CompileError) and error.location is not None and mistaken:
                     reason = next((text for words, text in _REFUSALS.items() if words in error.message), None)

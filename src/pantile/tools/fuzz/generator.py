@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from pantile.ir.dtypes import int32, int64
 from pantile.ir.program import NARROW_LIMIT
@@ -13,6 +14,7 @@ from pantile.tools.fuzz.cases import Case
 from pantile.tools.fuzz.draft import Axis, Draft, Span, is_small
 
 _MOST_PROGRAMS = 6
+_PARTS = (2, 2, 2, 3, 4, 5, 9, 17)
 
 
 def generate(seed: int) -> Case:
@@ -111,7 +113,7 @@ def _schedule(d: Draft, dims: list[str]) -> Schedule:
     )
     if d.regular and d.matrices:
         warps = {4: 1, 8: 1}
-    return Schedule(
+    schedule = Schedule(
         tile=d.tiles,
         warps=d.weighted(warps),
         stages=d.pick(None, 1, 2, 2, 3, 4),
@@ -125,3 +127,5 @@ def _schedule(d: Draft, dims: list[str]) -> Schedule:
         group=d.pick(None, 1, 2, 3),
         privatize=d.windows,
     )
+    stepped = d.stepped or ["k"] * ("k" in d.tiles)
+    return replace(schedule, split={d.pick(*stepped): d.pick(*_PARTS)}) if stepped and d.chance(0.6) else schedule

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +30,9 @@ GPU = "gpu"
 
 EMITTED = "c++"
 """Stands likewise for the emitted C++, run on the CPU."""
+
+UNSPLIT = "cannot be split"
+"""Most random loops do more than accumulate. After an error with these words, the program runs without its split."""
 
 _LIMITS = {
     "bytes of shared memory": "shared memory",
@@ -84,16 +87,22 @@ class Trial:
             return Outcome(target, "empty")
         return Outcome(target, "agreed", compiled=build or target in (GPU, EMITTED))
 
-    def _call(self, arrays: Mapping[str, Any]) -> None:
+    def _call(self, arrays: Mapping[str, Any], *, splits: bool = True) -> None:
         inputs = [arrays.get(x.name) for x in self.case.tensors if x.role != "output"]
         outputs = [arrays[x.name] for x in self.case.tensors if x.role == "output"]
-        self._kernel(*inputs, *self.case.scalars.values(), out=tuple(outputs))
+        kernel = self._kernel if splits else self._kernel.using(replace(self.case.schedule, split={}))
+        try:
+            kernel(*inputs, *self.case.scalars.values(), out=tuple(outputs))
+        except CompileError as error:
+            if not splits or UNSPLIT not in error.message:
+                raise
+            self._call(arrays, splits=False)
 
     def _simulate(self, placed: Mapping[str, Placed], target: str) -> None:
-        """For EMITTED the launch is only queued."""
+        """For EMITTED the launch is only queued, and there can be only one."""
         queue: list[Any] | None = [] if target == EMITTED else None
         with entered(Simulation(TARGETS[emitted.TARGET if target == EMITTED else target], self.case.seed, queue=queue)):
-            self._call({name: each.view() for name, each in placed.items()})
+            self._call({name: each.view() for name, each in placed.items()}, splits=target != EMITTED)
 
     def _call_on_device(self, placed: Mapping[str, Placed]) -> None:
         """Whole buffers travel as bytes, so that strides, alignment and what lies between elements are the same."""
@@ -115,7 +124,7 @@ class Trial:
                 if x.name in arrays and not x.is_written:
                     batch = [case.sizes[batch_dim(position)] for position in range(len(x.batch))]
                     arrays[x.name] = np.broadcast_to(arrays[x.name], (*batch, *case.shape(x)[len(batch) :]))
-            for compiled in launches:
+            for compiled in dict.fromkeys(each._whole or each for each in launches):
                 verify(compiled.program)
                 interpreter.run(compiled.program, Arguments(arrays, dict(case.sizes), dict(case.scalars)))
             self._expected = placed
