@@ -41,7 +41,7 @@ def statements(d: Draft, count: int, last: Callable[[], None] | None = None, fir
     if last:
         last()
     while unused := [x for x in d.values[first:] if not _is_read(d, x)]:
-        (writes.atomic if d.chance(0.12) else writes.store)(d, unused[0])
+        (writes.atomic if d.chance(0.9 if d.accumulates and d.trips > 1 else 0.12) else writes.store)(d, unused[0])
 
 
 def _is_read(d: Draft, x: Value) -> bool:
@@ -74,12 +74,15 @@ def _variable(d: Draft, *, accumulator: bool) -> Variable:
         dtype, axes, text, bound = int32, (), f"({d.integer(0, 5)}).astype(pt.int32)", math.inf
     else:
         x = subject(d) if d.chance(0.7) else operand(d, some_axes(d) if d.chance(0.7) else (), whole=True)
-        dtype = d.pick(float32, int32, d.pick(*DTYPES))
+        dtype = d.pick(float32, int32, float32 if d.accumulates else d.pick(*DTYPES))
         x = d.exactly(x, dtype, 16)
         text, axes, bound = x.text, x.axes, EXACT if dtype is float32 else math.inf
     axes = tuple(axis if axis.is_unit else replace(axis, partial=True) for axis in axes)  # as a branch may leave it
     value = d.let(text, dtype, axes, bound, False)
-    d.variables.append(Variable(value, min(bound, EXACT) - 16))
+    form = d.pick(0, 0, 3, 4) if d.accumulates else None
+    d.variables.append(Variable(value, min(bound, EXACT) - 16, form and form * (not accumulator)))
+    if d.accumulates:
+        d.values.remove(value)  # so that only its updates read it
     return d.variables[-1]
 
 
@@ -91,7 +94,7 @@ def _update(d: Draft, variable: Variable) -> None:
     multiplies = len(x.axes) == 2 and x.dtype in (float32, int32) and d.chance(0.9 if d.matrices else 0.1)
     for _ in range(3 * multiplies):
         if made := dots.dot_call(d, x.axes, x.dtype, limit, x.bound):
-            if d.chance(0.15):
+            if d.chance(0.15) and not d.accumulates:
                 rows = operand(d, (x.axes[0], Axis(1)))
                 d.line(f"{x} = {x} * pt.where({rows} > 0, -1, 1).astype({spelled(x.dtype)})")
             if made[1].fits(x.axes):
@@ -102,7 +105,7 @@ def _update(d: Draft, variable: Variable) -> None:
     y = operand(d, x.axes) if x.axes or d.chance(0.3) else Value(f"({d.integer(0, 5)})", int64, (), 5)
     y = d.exactly(y, x.dtype, limit) if x.dtype.is_float or math.isfinite(x.bound) else d.cast(y, x.dtype)
     forms = [f"{x} + {y}", f"{x} + {y}", f"{y} - {x}", f"pt.maximum({x}, {y})", f"pt.where({x} > {y}, {y}, {x})"]
-    text = d.pick(*forms, *[y.text] * (y.shape == x.shape))
+    text = d.pick(*forms, *[y.text] * (y.shape == x.shape)) if variable.form is None else forms[variable.form]
     d.line(f"{x} = ({text}).astype({spelled(x.dtype)})")
 
 
@@ -113,7 +116,7 @@ def _update_any(d: Draft) -> None:
 def _body(d: Draft, variables: list[Variable], *, loop: bool) -> None:
     def last() -> None:
         for variable in variables:
-            if loop and d.odd(0.1):
+            if loop and d.odd(0.1) and not d.accumulates:
                 with d.block(f"if {d.condition()}:"):
                     d.line(d.pick("break", "continue"))
             if d.odd(0.1) and d.depth < _DEEPEST:
@@ -194,7 +197,7 @@ def steps(d: Draft, over: Span | None = None) -> None:
     elif d.chance(0.08):
         options.append(f"only=({d.integer(0, most)}, lambda i: (i * 2 + shift) % {most + 2} - 1)")
     options += ["reverse=True"] * d.chance(0.2)
-    name, hand_on = d.name("k"), _delayed(d) if d.chance(0.12) else None
+    name, hand_on = d.name("k"), _delayed(d) if d.chance(0.12) and not d.accumulates else None
     delayed = d.values[-2:] if hand_on else []
     with d.block(f"for {name} in pt.steps({', '.join([text, *options])}):", most):
         d.line(f"{name} = {name}[:{size}]")

@@ -92,6 +92,7 @@ class Variable:
 
     value: Value
     room: float
+    form: int | None = None  # which of the ways to accumulate it keeps to
 
 
 def spelled(dtype: DType) -> str:
@@ -125,6 +126,7 @@ class Draft:
 
     A `regular` program also has few of the oddities that keep a loop from TMA and wgmma.
     A `knotted` one is mostly loads, in loops and branches within each other.
+    One that `accumulates` mostly has loops that can be split.
     """
 
     def __init__(self, seed: int) -> None:
@@ -132,6 +134,7 @@ class Draft:
         self.matrices = self.chance(0.55)
         self.regular = self.chance(0.65 if self.matrices else 0.35)
         self.knotted = self.chance(0.4 if self.matrices or not self.regular else 0.9)
+        self.accumulates = seed % 7 == 6
         self.wide = self.chance(0.04)  # whether a dimension is so long that positions are int64
         self.usual = self.pick(float16, bfloat16)  # a dtype that recurs, so that tensors can
         self.lines: list[str] = []

@@ -27,7 +27,7 @@ def generate(seed: int) -> Case:
     if d.matrices and d.chance(0.15):
         control.statements(d, 1)
     first = len(d.values)
-    if part or d.chance(0.9 if d.regular else 0.7 if d.matrices or d.knotted else 0.2):
+    if part or d.accumulates or d.chance(0.9 if d.regular else 0.7 if d.matrices or d.knotted else 0.2):
         control.steps(d, part)
     control.statements(
         d, d.between(0, 2 if d.matrices else 4) if len(d.lines) > fixed else d.between(2, 9), first=first
@@ -128,4 +128,4 @@ def _schedule(d: Draft, dims: list[str]) -> Schedule:
         privatize=d.windows,
     )
     stepped = d.stepped or ["k"] * ("k" in d.tiles)
-    return replace(schedule, split={d.pick(*stepped): d.pick(*_PARTS)}) if stepped and d.chance(0.6) else schedule
+    return replace(schedule, split={d.pick(*stepped): d.pick(*_PARTS)}) if stepped and (d.accumulates or d.chance(0.4)) else schedule
