@@ -128,4 +128,6 @@ def _schedule(d: Draft, dims: list[str]) -> Schedule:
         privatize=d.windows,
     )
     stepped = d.stepped or ["k"] * ("k" in d.tiles)
-    return replace(schedule, split={d.pick(*stepped): d.pick(*_PARTS)}) if stepped and (d.accumulates or d.chance(0.4)) else schedule
+    if stepped and (d.accumulates or d.chance(0.4)):
+        return replace(schedule, split={d.pick(*stepped): d.pick(*_PARTS)})
+    return schedule
