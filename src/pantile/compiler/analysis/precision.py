@@ -10,16 +10,17 @@ from pantile.compiler.analysis.softmax import number
 from pantile.ir.core import Op, Value
 from pantile.ir.dead_code import lasts
 from pantile.ir.flow import Flow, closure, controls
+from pantile.ir.ops.tile import DOTS
 from pantile.ir.program import Program
 
 _FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "rsqrt", "reciprocal", "tanh", "fast_tanh", "erf")
 _ROUNDINGS = ("floor", "ceil", "round_even")
-_STEPS = ("eq", "ne", "lt", "le", "gt", "ge", *_ROUNDINGS)
+_STEPS = ("eq", "ne", "lt", "le", "gt", "ge", *_ROUNDINGS, "sort", "associative_scan", "associative_reduce")
 _POLES = {"log": 0, "log2": 0, "sqrt": 0, "rsqrt": 0, "reciprocal": 0, "pow": 0, "div": 1}  # and which operand
 
 
 def _is_sum(op: Op) -> bool:
-    return op.name == "dot" or (op.name == "reduce" and op.attrs["kind"] == "add")
+    return op.name in DOTS or (op.name == "reduce" and op.attrs["kind"] == "add")
 
 
 class Precision:

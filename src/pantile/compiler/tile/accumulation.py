@@ -9,12 +9,13 @@ from __future__ import annotations
 from pantile.compiler.analysis.views import Users
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
+from pantile.ir.ops.tile import DOTS
 from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, users
 
 
 def accumulate_in_dots(program: Program, _: object = None) -> bool:
-    if not any(op.name == "dot" and len(op.operands) == 2 and around for op, around in program.body.nested()):
+    if not any(op.name in DOTS and len(op.operands) == 2 and around for op, around in program.body.nested()):
         return False
     used, changed = users(program.body), False
     for loop in [op for op in program.body.walk() if op.name in ("for", "while")]:
@@ -29,7 +30,7 @@ def _in_block(b: Rewriter, block: Block, sums: set[Value], used: Users) -> bool:
     changed = False
     with b.rewriting(block) as ops:
         for op in ops:
-            if op.name in ("add", "mul", "dot") and sums.intersection(op.operands[2 * (op.name == "dot") :]):
+            if op.name in ("add", "mul", *DOTS) and sums.intersection(op.operands[2 * (op.name in DOTS) :]):
                 sums.add(op.result)
             for inner in op.blocks if op.name == "if" else ():
                 changed |= _in_block(b, inner, sums, used)
@@ -37,7 +38,7 @@ def _in_block(b: Rewriter, block: Block, sums: set[Value], used: Users) -> bool:
                 if acc in sums and acc.type == op.result.type and (dots := _dots(term, op, ops, used)):
                     for dot in dots:
                         b.location, result = dot.location, op.result if dot is dots[-1] else Value(acc.type)
-                        acc = b.define("dot", [*dot.operands, acc], result, **dot.attrs).result
+                        acc = b.define(dot.name, [*dot.operands, acc], result, **dot.attrs).result
                     changed = True
                     break
             else:
@@ -48,7 +49,7 @@ def _in_block(b: Rewriter, block: Block, sums: set[Value], used: Users) -> bool:
 def _dots(term: Value, total: Op, ops: list[Op], used: Users) -> list[Op]:
     """The dots among `ops` that a term is the sum of, if nothing else reads them."""
     op = term.op
-    if op is None or op.name not in ("add", "dot") or op not in ops:
+    if op is None or op.name not in ("add", *DOTS) or op not in ops:
         return []
     if len(used[term]) != 1 or term.type != total.result.type:
         return []
