@@ -126,3 +126,17 @@ def test_pipelines_without_dots(rows, columns, loader):
 def test_a_tile_too_large_for_registers_is_refused():
     with pytest.raises(pt.CompileError, match="gives each thread"):
         simulated(transposed, 1024, 1024, 1, integers(4, 4))
+
+
+@pt.kernel("96 -> 32, 3, 32 3", schedule=Schedule(warps=3))
+def in_threes(x, by_rows, by_columns, running):
+    tile = x[:].reshape(32, 3)
+    by_rows[:], by_columns[:], running[:, :] = pt.sum(tile, 1), pt.sum(tile, 0), pt.cumsum(tile, 0)
+
+
+def test_a_reshape_does_not_split_lanes_by_an_odd_number():
+    rows = integers(32, 3)
+    with pt.simulate("sm_90a"):
+        found = in_threes(rows.ravel())
+    for actual, expected in zip(found, (rows.sum(1), rows.sum(0), rows.cumsum(0)), strict=True):
+        np.testing.assert_array_equal(actual, expected)

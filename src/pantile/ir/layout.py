@@ -16,6 +16,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+_WIDEST_WARP = 64
+
 
 @dataclass(frozen=True)
 class Factor:
@@ -141,6 +143,9 @@ class Layout:
                 if size % factor.size and factor.size % size:
                     return None
                 if factor.size > size:
+                    boundary = factor.stride * size
+                    if factor.over_threads and boundary.bit_count() > 1 and boundary % _WIDEST_WARP:
+                        return None  # shuffles need lanes that are split in powers of two
                     pending.append(replace(factor, size=factor.size // size, stride=factor.stride * size))
                     factor = replace(factor, size=size)
                 axis.append(factor)

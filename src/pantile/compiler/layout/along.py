@@ -58,12 +58,6 @@ def levels(layout: Layout, axis: int, warp: int) -> list[Level]:
     return found
 
 
-def splits_lanes_evenly(layout: Layout, axis: int, warp: int) -> bool:
-    """Whether each factor of threads along an axis is whole warps, or bits of the lane number."""
-    factors = [factor for factor in split_threads(layout.axes[axis], warp) if factor.over_threads]
-    return all(factor.stride % warp == 0 or warp % (factor.size * factor.stride) == 0 for factor in factors)
-
-
 def sorting_threads(layout: Layout, axis: int) -> Factor | None:
     """The threads that share an axis, if a bitonic network can number them by bits."""
     factor, *more = [each for each in layout.axes[axis] if each.over_threads] or [threads(1, 1)]
@@ -122,25 +116,19 @@ class _Planner:
                 op.results[i].op = op
                 self.b.define("convert_layout", [op.results[i]], result)
 
-    def _plain(self, x: Value, axis: int) -> Layout:
-        """A blocked layout over a power of two of threads."""
-        count = 1 << self.options.threads.bit_length() - 1
-        return blocked(x.shape, count, self.options.target.warp_size, axis, vector=4)
-
     def scan(self, op: Op) -> None:
         axis, target = op.attrs["axis"], self.options.target
         tiles = along.members(op) if "combine" in op.attrs else op.operands[:1]
         reduces = op.name == "associative_reduce"
         layout = (min(tiles, key=self.free.__contains__) if reduces else op.results[0]).type.layout
-        if not splits_lanes_evenly(layout, axis, target.warp_size):
-            layout = self._plain(tiles[0], axis)
         exchanges = [(each.items, each.gathered) for each in levels(layout, axis, target.warp_size) if each.warps]
         op.attrs["scratch"] = tuple(swizzles.exchange(x.dtype, *pair, target) for pair in exchanges for x in tiles)
         self._between(op, tiles, layout, layout.with_axis(axis, []) if reduces else layout)
 
     def sort(self, op: Op) -> None:
         x, axis = op.operands[0], op.attrs["axis"]
-        layout, plain = x.type.layout, self._plain(x, axis)
+        count = 1 << self.options.threads.bit_length() - 1  # the most threads that are a power of two
+        layout, plain = x.type.layout, blocked(x.shape, count, self.options.target.warp_size, axis, vector=4)
         if sorting_threads(layout, axis) is None or layout.count > 2 * plain.count:
             layout = plain
         factor, given = sorting_threads(layout, axis), sorted_layout(layout, axis, op.results[0].shape[axis])

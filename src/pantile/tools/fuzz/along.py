@@ -66,7 +66,8 @@ def combine(d: Draft) -> None:
     x, axis = _subject(d)
     other = d.cast(operand(d, x.axes), int32)
     if d.chance(0.5):
-        x, function, first = d.cast(x, d.pick(int32, int64)), _AFFINE, f"{other} | 1"
+        dtype = d.pick(int32, int64)  # both must wrap alike, or it would not be associative
+        x, function, first = d.cast(x, dtype), _AFFINE, f"{d.cast(other, dtype)} | 1"
     else:
         function, first = _LATEST, f"{other} % 3 == 0"
     axes, bound = joined(x, other), math.inf if function == _AFFINE else x.bound
