@@ -49,6 +49,7 @@ from pantile.language.combining import scan as scan
 from pantile.language.derivatives import with_derivative as with_derivative
 from pantile.language.functions import Function as Function
 from pantile.language.functions import function as function
+from pantile.language.gathering import histogram as histogram
 from pantile.language.gathering import take_along_axis as take_along_axis
 from pantile.language.gradients import accumulate_gradients as accumulate_gradients
 from pantile.language.grid import index as index
@@ -85,7 +86,6 @@ from pantile.language.maths import sqrt as sqrt
 from pantile.language.maths import tanh as tanh
 from pantile.language.maths import where as where
 from pantile.language.ordering import argsort as argsort
-from pantile.language.ordering import histogram as histogram
 from pantile.language.ordering import sort as sort
 from pantile.language.printing import print as print
 from pantile.language.random import random_bits as random_bits

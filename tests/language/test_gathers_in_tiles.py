@@ -77,6 +77,18 @@ def test_histogram(place, dtype, bins, tile):
     np.testing.assert_array_equal(found, (x.reshape(-1, 1) == np.arange(bins)).sum(0))
 
 
+@pt.kernel("m n -> m 6: int32")
+def count_rows(x, counts):
+    m = pt.tile("m")
+    counts[m, :] = pt.histogram(x[m, :], 6, axis=1)
+
+
+@pytest.mark.parametrize("place", EVERYWHERE)
+def test_a_histogram_of_each_row(place):
+    x = RNG.integers(-1, 8, (3, 70), np.int32)
+    np.testing.assert_array_equal(run(place, count_rows.using(ROWS), x), (x[..., None] == np.arange(6)).sum(1))
+
+
 REFUSED = []
 refused = cases(REFUSED)
 

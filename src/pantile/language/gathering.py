@@ -1,22 +1,22 @@
-"""Gathers within a tile: by a tile of indices, or by a slice with a step."""
+"""Gathers within a tile, by a tile of indices or by a slice with a step, and the histogram that scatters."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from pantile.ir.core import UNIT, Axis
-from pantile.ir.dtypes import int32
-from pantile.language import tiles
+from pantile.ir.dtypes import bool_, int32
+from pantile.language import origins, tiles
 from pantile.language.context import current, error, tile_level
 from pantile.language.origins import Blame, origin_of
-from pantile.language.tiles import Tile, as_tile, axis_of, clamped, derived, reshaped
+from pantile.language.tiles import Tile, as_tile, axis_of, clamped, derived, reshaped, static
 
 
 def _but(axes: Sequence[Axis], axis: int, *others: Axis) -> tuple[Axis, ...]:
     return (*axes[:axis], *others, *axes[axis + 1 :])
 
 
-def as_positions(index: Tile, size: int, what: str) -> Tile:
+def _as_positions(index: Tile, size: int, what: str) -> Tile:
     """Integers as int32. One that is outside `0..size - 1` stays outside."""
     if not index.dtype.is_integer:
         raise error(f"{what} must be integers, got {index!r}")
@@ -38,12 +38,36 @@ def take_along_axis(x: Tile, index: Tile, axis: int) -> Tile:
     if any(UNIT not in (a, b) and a.size != b.size for a, b in zip(*others, strict=True)):
         raise error(f"{list(source.shape)} and the index's {list(places.shape)} do not broadcast off axis {axis}")
     current().note(origin_of(source._axes[axis]), Blame.PICKED, "these indices count within one tile of {}")
-    places = as_positions(places, source.shape[axis], "the index of take_along_axis")
+    places = _as_positions(places, source.shape[axis], "the index of take_along_axis")
     return _taken(source, places, _but(tiles.meet(*others), axis, places._axes[axis]), axis)
 
 
 def _taken(x: Tile, index: Tile, axes: Sequence[Axis], axis: int) -> Tile:
     return derived("take_along_axis", [x, tiles.spread(index, axes)], axes, axis=axis)
+
+
+def histogram(x: Tile, bins: int, axis: int | None = None) -> Tile:
+    """How many of the live integers equal each of 0 to `bins - 1`, as int32. Others are not counted.
+
+    It counts the whole tile, or each line along `axis`, whose place the bins then take.
+    """
+    tile_level("histogram")
+    tile = as_tile(x)
+    if static(bins, "the number of bins") < 1:
+        raise error(f"histogram needs at least one bin, got {bins}")
+    for each in tile._axes if axis is None else [tile._axes[axis_of(tile, axis)]]:
+        current().note(origin_of(each), Blame.REDUCED, "this histogram counts one tile of {}")
+    index = _as_positions(tile.astype(int32) if tile.dtype is bool_ else tile, int(bins), "what histogram counts")
+    if axis is None:
+        index, axis = index.pad(-1).reshape(-1), 0
+    return scattered(as_tile(1), index, axis_of(index, axis), origins.sized(bins))
+
+
+def scattered(values: Tile, index: Tile, axis: int, onto: Axis) -> Tile:
+    """The transpose of `take_along_axis`: sums the values that have each index, along a new axis `onto`."""
+    axes = tiles.meet(index._axes, values._axes)
+    operands = [tiles.spread(each, axes) for each in (values, index)]
+    return derived("scatter_add", operands, _but(axes, axis, onto), axis=axis)
 
 
 def stepped(x: Tile, axis: int, key: slice) -> Tile:

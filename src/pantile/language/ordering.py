@@ -1,4 +1,4 @@
-"""Sorting and counting a tile's elements."""
+"""Sorting a tile's elements."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ from typing import Any
 
 from pantile.ir import integers
 from pantile.ir.core import Type, Value
-from pantile.ir.dtypes import bool_, int32
-from pantile.language import origins, tiles
-from pantile.language.context import current, error, tile_level
-from pantile.language.gathering import as_positions
+from pantile.ir.dtypes import int32
+from pantile.language.context import current, tile_level
 from pantile.language.origins import Blame, origin_of, plain
 from pantile.language.tiles import Tile, as_tile, axis_of, static
 
@@ -38,16 +36,3 @@ def _sorted(what: str, x: Any, axis: int, descending: bool) -> list[Tile]:
     op = context.builder.once(("sort", tile._value, axis, descending), make).op
     assert op is not None
     return [Tile(result, axes=tile._axes) for result in op.results]
-
-
-def histogram(x: Tile, bins: int) -> Tile:
-    """How many of a tile's live integers equal each of 0 to `bins - 1`, as int32. Others are not counted."""
-    tile_level("histogram")
-    tile = as_tile(x)
-    if static(bins, "the number of bins") < 1:
-        raise error(f"histogram needs at least one bin, got {bins}")
-    tile = tile.astype(int32) if tile.dtype is bool_ else tile
-    values = as_positions(tile if tile.ndim else tile[None], int(bins), "what histogram counts")
-    for axis in values._axes:
-        current().note(origin_of(axis), Blame.REDUCED, "this histogram counts one tile of {}")
-    return tiles.derived("histogram", [values], [origins.sized(bins)])

@@ -13,7 +13,7 @@ _MISSING = {
     "atomic": "a TPU has no atomics: let one program own each element, and add in a loop",
     "sort": "a TPU kernel cannot sort: for a few greatest elements, repeat pt.argmax",
     "take_along_axis": "a TPU cannot gather within a tile, as take_along_axis and a slice with a step do",
-    "histogram": "a TPU kernel has no histogram: compare with pt.arange(bins), and sum",
+    "scatter_add": "a TPU cannot scatter within a tile, as histogram does: compare with pt.arange(bins), and sum",
     "associative_scan": "a TPU kernel scans only with pt.cumsum and pt.cumprod",
     "associative_reduce": "a TPU kernel reduces only by sums, maxima and minima",
 }

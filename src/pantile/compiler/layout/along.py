@@ -1,4 +1,4 @@
-"""The layouts in which sorts, scans, gathers and histograms work, and the shared memory that they go through."""
+"""The layouts in which sorts, scans, gathers and scatters work, and the shared memory that they go through."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from pantile.ir.layout import Factor, Layout, registers, threads
 from pantile.ir.ops import along
 from pantile.ir.program import Buffer, Program
 from pantile.ir.rewrite import Rewriter, blocks, like
+from pantile.ir.scheduled import Storage
 from pantile.ir.shared_tile import SharedTile
 
 _SORT_BYTES = 32 * 1024  # what the warps of a sort exchange at once, if each thread still moves whole vectors
@@ -140,19 +141,23 @@ class _Planner:
         self._between(op, [x], layout, given)
 
     def take_along_axis(self, op: Op) -> None:
-        x = op.operands[0]
-        inner = swizzles.tile_for(x.dtype, x.shape, [x.type.layout], self.options.target).inner
-        op.attrs["scratch"] = swizzles.scratch("gathered", SharedTile.plain(x.dtype, x.shape, inner))
+        op.attrs["scratch"] = self._indexable("gathered", op.operands[0])
         self.b.keep(op)
 
-    def histogram(self, op: Op) -> None:
-        op.attrs["scratch"] = swizzles.scratch("histogram", SharedTile.plain(int32, op.result.shape, 0))
-        self.b.keep(op)
+    def scatter_add(self, op: Op) -> None:
+        op.attrs["scratch"] = self._indexable("scattered", op.result)
+        layout = min(op.operands[::-1], key=self.free.__contains__).type.layout
+        self._between(op, op.operands, layout, op.result.type.layout)
+
+    def _indexable(self, name: str, x: Value) -> Storage:
+        """With no swizzle, so that an address is linear in the position."""
+        inner = swizzles.tile_for(x.dtype, x.shape, [x.type.layout], self.options.target).inner
+        return swizzles.scratch(name, SharedTile.plain(x.dtype, x.shape, inner))
 
 
 _PLANS: dict[str, Callable[[_Planner, Op], None]] = {
     **dict.fromkeys(("scan", "associative_scan", "associative_reduce"), _Planner.scan),
     "sort": _Planner.sort,
     "take_along_axis": _Planner.take_along_axis,
-    "histogram": _Planner.histogram,
+    "scatter_add": _Planner.scatter_add,
 }

@@ -130,8 +130,8 @@ def _edges(op: Op) -> list[tuple[Value, Value, Rule]]:
             return [(op.operands[0], result, rule) for result in op.results]
         case "take_along_axis":
             return both(op.result, op.operands[1])
-        case "histogram":
-            return []
+        case "scatter_add":
+            return both(*op.operands)
         case "dot" | "batched_dot":
             return [edge for acc in op.operands[2:] for edge in both(op.result, acc)]
         case "store":

@@ -110,8 +110,8 @@ class _Masker:
                 self.masked[x] = op.operands[0]
         elif op in self.powers:
             self.weigh(op)
-        elif op.name == "histogram":
-            op.operands[0] = self.fill(op.operands[0], -1, _cuts(op.operands[0]))
+        elif op.name == "scatter_add":
+            op.operands[1] = self.fill(op.operands[1], -1, _cuts(op.operands[1], op.attrs["axis"]))
         elif op.name in along.NAMES:  # they have no identity to fill with, and take the extent instead
             _attach(op, _cuts(op.operands[0], op.attrs["axis"]))
         elif op.name in DOTS:

@@ -1,4 +1,4 @@
-"""Tile ops that sort, gather, count or combine the live elements along an axis. `tile` states the conventions.
+"""Tile ops that sort, gather, scatter or combine the live elements along an axis. `tile` states the conventions.
 
 An op with several results has a meaning that gives a list.
 """
@@ -12,11 +12,11 @@ import numpy as np
 
 from pantile.ir.combiner import Combiner, Step
 from pantile.ir.core import UNIT, Op, Type, Value
-from pantile.ir.dtypes import int32
+from pantile.ir.dtypes import float32, int32
 from pantile.ir.ops.indexing import Array, Shape
 from pantile.ir.ops.registry import OPS, Effect, declare, require
 
-NAMES = ("sort", "take_along_axis", "histogram", "associative_scan", "associative_reduce")
+NAMES = ("sort", "take_along_axis", "scatter_add", "associative_scan", "associative_reduce")
 
 
 def _others(x: Value, axis: int) -> tuple[int, ...]:
@@ -65,15 +65,25 @@ def _take_along_axis(op: Op, shape: Shape, x: Array, index: Array) -> Array:
     return np.take_along_axis(np.concatenate([x, nothing], axis), places, axis)
 
 
-@declare("tile", Effect.NONE)
-def histogram(op: Op) -> None:
-    """For each position of the result's one axis, how many live elements equal it."""
-    require(op, op.operands[0].dtype is op.result.dtype is int32 and len(op.result.shape) == 1, "int32 and one axis")
+@declare("tile", Effect.NONE, axis=int)
+def scatter_add(op: Op) -> None:
+    """`scatter_add(values, index)`: at each position along `axis`, the sum of the live values that have it as index.
+
+    Floats are added in no fixed order.
+    """
+    (values, index), axis = op.operands, op.attrs["axis"]
+    require(op, values.dtype is op.result.dtype in (int32, float32) and index.dtype is int32, "32-bit operands")
+    require(op, values.shape == index.shape and _others(index, axis) == _others(op.result, axis), "matching shapes")
 
 
-@histogram.meaning
-def _histogram(op: Op, shape: Shape, x: Array) -> Array:
-    return np.bincount(x[(x >= 0) & (x < shape[0])], minlength=shape[0]).astype(np.int32)
+@scatter_add.meaning
+def _scatter_add(op: Op, shape: Shape, values: Array, index: Array) -> Array:
+    axis, sums = op.attrs["axis"], np.zeros(shape, np.float64 if op.result.dtype.is_float else np.int32)
+    inside = (index >= 0) & (index < shape[axis])
+    places = list(np.nonzero(inside))
+    places[axis] = index[inside]
+    np.add.at(sums, tuple(places), values[inside])
+    return sums.astype(values.dtype)
 
 
 def members(op: Op) -> list[Value]:

@@ -34,7 +34,7 @@ def operand_layouts(op: Op) -> list[Layout | None]:
             wanted = [None, None, op.attrs["mma"].c]
         case "take_along_axis":
             wanted = [None, layout, None]
-        case "associative_reduce":
+        case "associative_reduce" | "scatter_add":
             wanted = _broadcast(op, op.operands[0].type.layout)
         case "store" | "async_store":
             wanted = _broadcast(op, op.operands[len(op.attrs["index"])].type.layout)

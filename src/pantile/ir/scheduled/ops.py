@@ -38,7 +38,7 @@ tile.scan.attributes |= {"scratch": tuple | None}
 along.associative_scan.attributes |= {"scratch": tuple | None}
 along.associative_reduce.attributes |= {"scratch": tuple | None}
 along.take_along_axis.attributes |= {"scratch": Storage | None}
-along.histogram.attributes |= {"scratch": Storage | None}
+along.scatter_add.attributes |= {"scratch": Storage | None}
 along.sort.attributes |= {"indexed": bool | None, "buffer": Buffer | None}
 
 

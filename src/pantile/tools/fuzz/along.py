@@ -57,8 +57,10 @@ def stepped(d: Draft) -> None:
 
 
 def histogram(d: Draft) -> None:
-    x, bins = d.cast(subject(d, 1), int32), d.side()
-    d.let(f"pt.histogram({x} % {bins + 2} - 1, {bins})", int32, [Axis(bins)], math.prod(x.shape))
+    (x, axis), bins = _subject(d), d.side()
+    axes, along = (but(x.axes, axis, Axis(bins)), f", {axis}") if d.chance(0.5) else ((Axis(bins),), "")
+    if is_small(axes):
+        d.let(f"pt.histogram({d.cast(x, int32)} % {bins + 2} - 1, {bins}{along})", int32, axes, math.prod(x.shape))
 
 
 def combine(d: Draft) -> None:
