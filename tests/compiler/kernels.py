@@ -81,3 +81,11 @@ def consumer_loop(program):
 def integers(*shape, seed=0):
     """Sums of these are exact."""
     return np.random.default_rng(seed).integers(-2, 3, shape).astype(pt.bfloat16.numpy)
+
+
+def on_gpu(array):
+    import torch
+
+    if array.dtype == pt.bfloat16.numpy:
+        return torch.tensor(array.astype(np.float32), device="cuda").bfloat16()
+    return torch.tensor(array, device="cuda")

@@ -37,6 +37,7 @@ _HELPERS = {
     "mbarrier_init": ("address count", "mbarrier.init.shared::cta.b64 [%0], %1;"),
     "mbarrier_expect": ("address bytes", "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"),
     "mbarrier_arrive": ("address", "mbarrier.arrive.shared::cta.b64 _, [%0];"),
+    "copy_arrive": ("address", "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"),
     "mbarrier_arrive_at": (
         "address rank",
         "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}",

@@ -9,7 +9,6 @@ from pantile.compiler.pipeline import stores
 from pantile.ir.core import Block, Value
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, inputs
-from pantile.ir.scheduled import Boxes
 from pantile.targets import Target
 from pantile.targets.occupancy import Footprint, occupancy
 
@@ -19,7 +18,7 @@ def footprint(scheduled: Program, target: Target) -> Footprint:
     assert launch is not None
     least = allocation.needed(scheduled.body)
     rings = {op.attrs["ring"] for op in ops if op.name == "async_copy" and op.attrs["ring"].pipelined}
-    stage = sum(ring.tile.slot_bytes + 16 * (isinstance(ring.copy, Boxes) and not ring.lead) for ring in rings)
+    stage = sum(ring.tile.slot_bytes + 16 * (ring.has_producer and not ring.lead) for ring in rings)
     registers = peak_registers(scheduled.body)
     roles = [role for op in ops for role in op.attrs.get("roles", ())]
     taken = sum(role.threads * (role.registers or min(registers, 255)) for role in roles) // launch.threads

@@ -129,7 +129,9 @@ def _role(s: Scope, role: Role, region: Block, roles: Sequence[Role]) -> None:
             b.enter(role)
         advanced = dict.fromkeys(op.attrs["ring"] for op in region.walk() if op.name == "advance")
         cursors = {ring: (b.variable(0, ring.stages - 1), b.variable(0, 1)) for ring in advanced}
-        replace(s, cursors=cursors).block(region)
+        leader = b.constant(True) if role.elected else b.apply("eq", b.thread, 0)
+        replace(s, cursors=cursors, leader=leader).block(region)
+        rings.drain(b, region)
 
 
 @rule("programs")

@@ -1,7 +1,7 @@
 """The protocols of rings.
 
-Each slot of a TMA ring has two mbarriers. `full` completes when the slot's bytes have landed, and `empty` when every
-reader, in every block that receives the copy, has released it. A ring with a lead goes by the lead's.
+Each slot of a producer's ring has two mbarriers. `full` completes when the slot's bytes have landed, and `empty` when
+every reader, in every block that receives the copy, has released it. A ring with a lead goes by the lead's.
 """
 
 from __future__ import annotations
@@ -23,9 +23,16 @@ from pantile.ir.scheduled import WARPGROUP, Boxes, Ring, Vectors
 
 
 def filled(region: Block) -> list[Ring]:
-    """The TMA rings that a role fills."""
+    """The rings that a role fills for another."""
     rings = (op.attrs["ring"] for op in region.walk() if op.name == "async_copy")
-    return [ring for ring in rings if isinstance(ring.copy, Boxes)]
+    return [ring for ring in rings if ring.has_producer]
+
+
+def drain(b: Threads, region: Block) -> None:
+    """A producer's threads outlive their cp.async copies."""
+    if any(isinstance(ring.copy, Vectors) for ring in filled(region)):
+        b.op("copy_commit")
+        b.op("copy_wait", pending=0)
 
 
 def _readers(b: Threads, ring: Ring) -> int:
@@ -38,16 +45,17 @@ def _mbarrier(b: Threads, ring: Ring, slot: Value | int, empty: bool) -> Value:
 
 
 def _slot_address(b: Threads, ring: Ring, slot: Value) -> Value:
-    if isinstance(ring.copy, Vectors):
+    if not ring.has_producer:
         slot = b.cast(b.mod(slot, ring.stages), int32)
     return b.add(b.address(ring.storage.buffer), b.mul(slot, ring.tile.slot_bytes))
 
 
 def initialise(b: Threads, ring: Ring) -> None:
-    assert isinstance(ring.copy, Boxes)
-    b.op("tma_prefetch", map=b.map_number(ring.copy.map))
+    if isinstance(ring.copy, Boxes):
+        b.op("tma_prefetch", map=b.map_number(ring.copy.map))
     if not ring.lead:
-        arrivals = 1, ring.consumers // _readers(b, ring) * ring.copy.ranks
+        fillers = ring.copy.producers if isinstance(ring.copy, Vectors) else 1
+        arrivals = fillers, ring.consumers // _readers(b, ring) * ring.copy.ranks
         for slot, empty in itertools.product(range(ring.stages), (False, True)):
             b.op("mbarrier_init", [_mbarrier(b, ring, slot, empty)], count=arrivals[empty], buffer=ring.mbarriers)
         b.op("mbarrier_init", [_mbarrier(b, ring, ring.stages, True)], count=1, buffer=ring.mbarriers)
@@ -71,10 +79,12 @@ def _advance(s: Scope, op: Op) -> list[Value]:
 @rule("acquire")
 def _acquire(s: Scope, op: Op, slot: Value | None = None, phase: Value | None = None) -> None:
     b, ring = s.b, op.attrs["ring"]
-    if slot and phase:
-        full = _mbarrier(b, ring, slot, False)
-        b.op("mbarrier_wait", [_mbarrier(b, ring, slot, True), b.apply("xor", phase, 1)], buffer=ring.mbarriers)
-        b.op("mbarrier_expect", [full], bytes=ring.tile.bytes + ring.followed_bytes, buffer=ring.mbarriers)
+    if slot and phase and s.leader:
+        by_tma, full = isinstance(ring.copy, Boxes), _mbarrier(b, ring, slot, False)
+        with b.when(s.leader if by_tma else b.constant(True)):
+            b.op("mbarrier_wait", [_mbarrier(b, ring, slot, True), b.apply("xor", phase, 1)], buffer=ring.mbarriers)
+            if by_tma:
+                b.op("mbarrier_expect", [full], bytes=ring.tile.bytes + ring.followed_bytes, buffer=ring.mbarriers)
         return
     if op.attrs.get("fence"):
         b.op("proxy_fence")
@@ -88,15 +98,19 @@ def _async_copy(s: Scope, op: Op, *operands: Value) -> None:
     pieces = [operands[i * each : (i + 1) * each] for i in range(op.attrs.get("pieces", 1))]
     extents = [dict(zip(cut, piece[each - len(cut) :], strict=True)) for piece in pieces]
     if isinstance(ring.copy, Boxes):
-        _tma_load(b, op, operands[-1], list(zip(pieces, extents, strict=True)))
+        with b.when(s.leader or b.constant(True)):
+            _tma_load(b, op, operands[-1], list(zip(pieces, extents, strict=True)))
         return
-    (step, wanted), layout, width = operands[-2:], ring.copy.layout, ring.copy.width
+    slot, wanted = (operands[-1], None) if ring.has_producer else operands[-2:]
+    layout, width = ring.copy.layout, ring.copy.width
     access = Access(b, op, layout, s.onto(op.operands[: each - len(cut)], layout), extents[0])
     order, place = access.place(width, wanted)
-    home = Home(ring.tile, ring.storage.buffer, _slot_address(b, ring, step))
+    home = Home(ring.tile, ring.storage.buffer, _slot_address(b, ring, slot))
     targets = shared.addresses(b, home, layout, order[::width])
     with b.when(b.owns(layout)):
         b.op("copy_async", [*place, targets], tensor=op.attrs["tensor"], buffer=home.buffer, width=width)
+    if ring.has_producer:
+        b.op("copy_arrive", [_mbarrier(b, ring, slot, False)], buffer=ring.mbarriers)
 
 
 def _tma_load(b: Threads, op: Op, slot: Value, pieces: Sequence[tuple[Sequence[Value], dict[int, Value]]]) -> None:
@@ -148,6 +162,8 @@ def _wait(s: Scope, op: Op, slot: Value | None = None, phase: Value | None = Non
     ring = op.attrs["ring"]
     if slot and phase:
         s.b.op("mbarrier_wait", [_mbarrier(s.b, ring, slot, False), phase], buffer=ring.mbarriers)
+        if op.attrs.get("fence"):
+            s.b.op("proxy_fence")
     else:
         s.b.op("copy_wait", pending=op.attrs["pending"])
 

@@ -36,12 +36,16 @@ def rule(*names: str) -> Callable[[_Rule], _Rule]:
 
 @dataclass(frozen=True)
 class Scope:
-    """`cursors` are the present role's variables for each TMA ring, and `position` is the present program's."""
+    """`cursors` are the present role's variables for each producer's ring, and `position` is the present program's.
+
+    In a producer role, `leader` holds for the one thread that issues TMA copies.
+    """
 
     b: Threads
     values: dict[Value, Value] = field(default_factory=dict)
     cursors: Mapping[Ring, tuple[Value, Value]] = field(default_factory=dict)
     position: Position = field(default_factory=Position)
+    leader: Value | None = None
 
     @property
     def live(self) -> Value:

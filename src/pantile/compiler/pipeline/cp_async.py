@@ -1,8 +1,8 @@
 """The cp.async pipeline: the consumers themselves copy each step's tiles to shared memory, some steps ahead.
 
-It serves targets without TMA, and gathers, which TMA cannot make. Step i waits for its own copies and meets the other
-threads at one barrier. Past it the slots of step i - 1 are free, and the copies of step i + stages - 1 go there. So it
-suits only loads that are not conditional.
+It serves kernels without a producer warp. Step i waits for its own copies and meets the other threads at one barrier.
+Past it the slots of step i - 1 are free, and the copies of step i + stages - 1 go there. So it suits only loads that
+are not conditional.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ import math
 from dataclasses import replace
 
 from pantile.compiler.analysis.dependence import Dependence
-from pantile.compiler.layout.blocked import coalesced, contiguous_axis, gathers_along, is_aligned
+from pantile.compiler.layout.blocked import coalesced, contiguous_axis, is_aligned
 from pantile.compiler.mma.operands import granule, operand_uses
 from pantile.compiler.options import Options
+from pantile.compiler.pipeline import gathers
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.compiler.tile.masks import extents
 from pantile.ir import integers
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.program import Program, Stride
+from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, like, slice_for, users
 from pantile.ir.scheduled import Ring, Vectors
 from pantile.ir.shared_tile import SharedTile
@@ -41,7 +41,7 @@ def choose_cp_async_rings(program: Program, options: Options) -> bool:
             if inner is None or not is_aligned(tensor) or op in repeated:
                 continue
             layout = coalesced(op, tensor, options.threads, options.target.warp_size)
-            width = math.gcd(layout.run(inner), max(copy.sizes) // tensor.dtype.bytes, _edges(op, program, inner))
+            width = math.gcd(layout.run(inner), gathers.copy_width(op, program, inner, copy))
             if width * tensor.dtype.bytes in copy.sizes:
                 widest = granule(operand_uses(op.result, used), inner)
                 tile = SharedTile.swizzled(tensor.dtype, op.result.shape, inner, widest)
@@ -50,24 +50,16 @@ def choose_cp_async_rings(program: Program, options: Options) -> bool:
     return any(loop.has_rings() for loop in plain)
 
 
-def _edges(op: Op, program: Program, inner: int) -> int:
-    """A number that divides every place along a row where what the load reads can begin or end."""
-    tensor, index = program.tensors[op.attrs["tensor"]], op.attrs["index"]
-    if gathers_along(op, inner):
-        return 1
-    dim, cut = tensor.strides.index(Stride.UNIT), extents(op)
-    edges = [integers.facts(value).divisor for value in (op.operands[dim], *([cut[inner]] if inner in cut else []))]
-    return math.gcd(*edges, 0 if index[dim].inside else program.dims[tensor.dims[dim]])
-
-
 def pipeline_cp_async(program: Program, options: Options) -> bool:
     fence = any(op.name == "dot" and op.attrs["mma"].async_instruction for op in program.body.walk())
     found = {loop: [op for op in loop.body.ops if op.name == "load" and "ring" in op.attrs] for loop in loops(program)}
     if not any(found.values()):
         return False
+    gathers.give_own_indices(program, [op for loads in found.values() for op in loads])
     for loop, loads in found.items():
         if loads:
             _pipeline(loop, loads, fence)
+            gathers.prefetch_indices(loop)
     remove_dead(program.body)
     return True
 

@@ -19,13 +19,16 @@ def prefetch_to_registers(program: Program, options: Options) -> bool:
     changed = False
     for loop in plain:
         if loads := loop.early_loads(dependence):
-            _prefetch(loop, [op.result for op in loads])
+            prefetch(loop, [op.result for op in loads])
             changed = True
     remove_dead(program.body)
     return changed
 
 
-def _prefetch(loop: Loop, tiles: list[Value]) -> None:
+def prefetch(loop: Loop, tiles: list[Value]) -> None:
+    """Has each step make these tiles for the next."""
+    if not tiles:
+        return
     with loop.before() as b:
         first = b.branch(
             loop.has_steps(b),

@@ -1,7 +1,7 @@
-"""The TMA pipeline: a producer role fills the rings, and the consumers wait for each slot and release it.
+"""The producer's pipeline: a producer role fills the rings, and the consumers wait for each slot and release it.
 
 The producer is the kernel with all but its scalar code and its ring loads left out, so both roles meet the same loads
-in the same order.
+in the same order. It is one thread, unless it copies gathered rows: it is then a warpgroup, and keeps their indices.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from dataclasses import replace
 from pantile.compiler.analysis.dependence import Dependence
 from pantile.compiler.analysis.views import Users, views
 from pantile.compiler.options import Options
+from pantile.compiler.pipeline import gathers
+from pantile.compiler.pipeline.loops import loops
 from pantile.compiler.pipeline.roles import add_role, consumer
 from pantile.ir import limits
 from pantile.ir.core import Block, Facts, Op, Type, Value
@@ -19,33 +21,43 @@ from pantile.ir.dtypes import int32
 from pantile.ir.flow import controls
 from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, clone_block, inputs, like, users
-from pantile.ir.scheduled import WARPGROUP, Boxes, Ring, Role
+from pantile.ir.scheduled import WARPGROUP, Ring, Role, Vectors
 from pantile.targets import Feature
 
 _MOST_REGISTERS = 240  # that setmaxnreg gives a consumer
+_GATHERING_REGISTERS = 56  # of a producer that holds indices and the addresses of their rows
 
 
 def specialise_warps(program: Program, options: Options) -> bool:
     role, region = consumer(program)
     (body,) = region.ops[0].blocks
-    if not any(map(_is_tma_load, body.walk())):
+    if not any(map(_is_produced, body.walk())):
         return False
     fewer, more = _register_split(program, options)
     b, own = Rewriter(program), replace(program, body=clone_block(body, {}))
-    _produce(b, own.body, Dependence(own).on_tiles)
+    unknown, rows = Dependence(own).on_tiles, list(filter(_is_gather, own.body.walk()))
+    gathers.give_own_indices(own, rows)
+    _produce(b, own.body, unknown)
     used = users(body)
     for owner in [op for op in region.walk() if op.blocks]:
         for block in owner.blocks:
             _consume(b, block, owner, used)
     program.body.ops[0].attrs["roles"] = (replace(role, registers=more, barrier=1),)
-    threads = WARPGROUP if fewer else options.target.warp_size
-    add_role(program, Role("producer", role.threads, threads, fewer, elected=True), own.body)
+    threads = WARPGROUP if fewer or rows else options.target.warp_size
+    add_role(program, Role("producer", role.threads, threads, fewer, elected=not rows), own.body)
     remove_dead(program.body)
+    for loop in loops(own) if rows else ():
+        gathers.prefetch_indices(loop)
+        remove_dead(program.body)
     return True
 
 
-def _is_tma_load(op: Op) -> bool:
-    return op.name == "load" and "ring" in op.attrs and isinstance(op.attrs["ring"].copy, Boxes)
+def _is_produced(op: Op) -> bool:
+    return op.name == "load" and "ring" in op.attrs and op.attrs["ring"].has_producer
+
+
+def _is_gather(op: Op) -> bool:
+    return _is_produced(op) and isinstance(op.attrs["ring"].copy, Vectors)
 
 
 def _register_split(program: Program, options: Options) -> tuple[int | None, int | None]:
@@ -59,6 +71,7 @@ def _register_split(program: Program, options: Options) -> tuple[int | None, int
     # One dot leaves registers to spare, and a producer in a cluster or with pieces to place needs them.
     simple = all(axis.cluster == 1 for axis in program.grid) and not any("pieces" in op.attrs for op in ops)
     least = 24 if dots > 1 and simple else 40
+    least = _GATHERING_REGISTERS if any(map(_is_gather, ops)) else least
     more = min((total - least * WARPGROUP) // consumers // 8 * 8, _MOST_REGISTERS)
     return min((total - more * consumers) // WARPGROUP // 8 * 8, 56), more
 
@@ -74,7 +87,7 @@ def _produce(b: Rewriter, block: Block, unknown: set[Value]) -> None:
     with b.rewriting(block) as ops:
         for op in ops:
             b.location = op.location
-            if _is_tma_load(op):
+            if _is_produced(op):
                 if not (ring := op.attrs["ring"]).lead:
                     slots[ring] = _advance(b, ring)
                     b.define("acquire", slots[ring], ring=ring)
@@ -89,7 +102,7 @@ def _produce(b: Rewriter, block: Block, unknown: set[Value]) -> None:
 
 def _consume(b: Rewriter, block: Block, owner: Op, used: Users) -> None:
     """A slot is held from the first read of its tile, or of one that goes with it, to the last."""
-    if not (loads := [op for op in block.ops if _is_tma_load(op)]):
+    if not (loads := [op for op in block.ops if _is_produced(op)]):
         return
     names = {op: {view for view, _ in views(op.result, used)} for op in loads}
     yielded = set().union(*names.values()).intersection(block.yields)
@@ -106,7 +119,8 @@ def _consume(b: Rewriter, block: Block, owner: Op, used: Users) -> None:
         for position, op in enumerate([*ops, None]):
             for load in waits.get(position, ()):
                 b.location = load.location
-                b.define("wait", slots[load], ring=load.attrs["ring"])
+                fence = {"fence": True} if _is_gather(load) and _feeds_async_dot(names[load], used) else {}
+                b.define("wait", slots[load], ring=load.attrs["ring"], **fence)
             if op in names:
                 b.location, ring = op.location, op.attrs["ring"]
                 if not ring.lead:
@@ -120,6 +134,11 @@ def _consume(b: Rewriter, block: Block, owner: Op, used: Users) -> None:
                         block.yields[i] = b.define("convert_layout", [x], like(x, place.type.layout)).result
             for load in releases.get(position, ()):
                 b.define("release", slots[load][:1], rings=(load.attrs["ring"],))
+
+
+def _feeds_async_dot(names: set[Value], used: Users) -> bool:
+    readers = (user for name in names for user in used[name] if isinstance(user, Op))
+    return any(user.name == "dot" and user.attrs["mma"].async_instruction for user in readers)
 
 
 def _span(block: Block, load: Op, names: set[Value], reads: list[set[Value]]) -> tuple[int, int]:

@@ -1,8 +1,10 @@
-"""Chooses the loads that a producer warp makes ahead of time with TMA, and gives each a ring.
+"""Chooses the loads that a producer warp makes ahead of time, and gives each a ring.
 
 The producer runs the kernel's scalar code and control flow, and nothing else. So a load qualifies when its tensor is
 only read, and neither its address nor whether it happens depends on a tile. Like loads that are only joined, one below
 the other, are pieces of one load: they fill one slot, as the pages of a cache do.
+
+TMA copies boxes. Gathered rows are copied by cp.async, if their indices are only loaded or computed from positions.
 """
 
 from __future__ import annotations
@@ -15,14 +17,14 @@ from pantile.compiler.analysis.views import Users, only_renames, views
 from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.mma.operands import as_operand, granule, operand_uses
 from pantile.compiler.options import Options
-from pantile.compiler.pipeline import tma
+from pantile.compiler.pipeline import gathers, tma
 from pantile.ir.core import Block, Op
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.flow import controls
+from pantile.ir.flow import closure, controls
 from pantile.ir.ops.tile import DOTS
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, users
-from pantile.ir.scheduled import Ring
+from pantile.ir.scheduled import Ring, Vectors
 from pantile.ir.shared_tile import SharedTile
 from pantile.targets import Feature
 from pantile.targets.instructions import BulkCopy
@@ -41,34 +43,44 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
     held_until: dict[Ring, int] = {}
     stacks = {op: pieces for op in order if (pieces := _pieces(op, used, around_of, program, copy))}
     stacked = {piece for pieces in stacks.values() for piece in pieces}
+
+    def is_pipelined(op: Op) -> bool:
+        in_steps = any(outer.attrs.get("pipelined") for outer in around_of[op])
+        return in_steps or bool(schedule.persistent and not has_dots)
+
+    gathered = _gathers([op for op in order if op.name == "load" and is_pipelined(op)], program, options, dependence)
+    gathered = {op: rows for op, rows in gathered.items() if dependence.on_tiles.isdisjoint(controls(*around_of[op]))}
+    addressing = gathers.only_addresses(gathered, used)
     for op, around in around_of.items():
         load, *more = pieces = stacks.get(op, [op])
-        if load.name != "load" or op in stacked or not op.result.shape:
+        if load.name != "load" or op in stacked or op in addressing or not op.result.shape:
             continue
         tensor, operands = program.tensors[load.attrs["tensor"]], operand_uses(op.result, used)
-        pipelined = any(outer.attrs.get("pipelined") for outer in around) or bool(schedule.persistent and not has_dots)
+        pipelined = is_pipelined(op)
         if tensor.writable or not (operands or pipelined):
             continue
         addresses = [value for piece in pieces for value in piece.operands]
         sources = {*addresses, *controls(*around)}
         why = "it depends on a computed tile" if sources & dependence.on_tiles else tma.obstacle(load, program, copy)
         inner = contiguous_axis(load, tensor)
-        if why or inner is None:
+        if (why and op not in gathered) or inner is None:
             if operands:
                 program.notes.append((f"{tensor.name} is loaded through registers: {why}", op.location))
             continue
         tile = SharedTile.swizzled(op.result.dtype, op.result.shape, inner, granule(operands, inner))
-        if not (has_dots and tile.swizzle):
+        if not (has_dots and tile.swizzle) and op not in gathered:
             tile = replace(tma.unswizzled(load, inner, copy), shape=op.result.shape)
         ranks = 1 if more or sources & differing else cluster
-        if not (boxes := tma.boxes(load, program, replace(tile, shape=load.result.shape), copy, ranks)):
+        boxes = gathered.get(op) or tma.boxes(load, program, replace(tile, shape=load.result.shape), copy, ranks)
+        if not boxes:
             continue
         if more:
             op.name, op.operands, op.attrs = "load", addresses, {**load.attrs, "pieces": len(pieces)}
         if boxes.ranks > 1:
             program.grid[cluster_axis] = replace(program.grid[cluster_axis], cluster=cluster)
 
-        free = (r for r, end in held_until.items() if (r.tile, r.copy) == (tile, boxes) and end < order[op])
+        alike = (r for r in held_until if (r.name, r.tile, r.copy) == (tensor.name, tile, boxes))
+        free = (r for r in alike if held_until[r] < order[op])
         ring = (None if schedule.lockstep else next(free, None)) or Ring(tensor.name, tile, boxes, options.threads)
         readers = [user for view, _ in views(op.result, used) for user in used[view]]
         op.attrs["ring"], held_until[ring] = ring, max(_end(user, len(around), order, around_of) for user in readers)
@@ -82,6 +94,14 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
         _join(program)
     remove_dead(program.body)
     return bool(held_until)
+
+
+def _gathers(loads: list[Op], program: Program, options: Options, dependence: Dependence) -> dict[Op, Vectors]:
+    """The loads of gathered rows that a producer can copy. It holds in registers any that give another's indices."""
+    readable = [op for op in loads if not program.tensors[op.attrs["tensor"]].writable]
+    found = {op: rows for op in readable if (rows := gathers.by_producer(op, program, options, dependence))}
+    indices = closure((x for op in found for x in op.operands), lambda x: x.op.operands if x.op and x.shape else ())
+    return {op: rows for op, rows in found.items() if op.result not in indices}
 
 
 def _cluster(program: Program, options: Options) -> tuple[int, int]:
@@ -120,7 +140,7 @@ def _join(program: Program) -> None:
         for op in block.ops:
             if any("ring" in inner.attrs for each in op.blocks for inner in each.walk()):
                 leads = {}
-            if (ring := op.attrs.get("ring")) is None:
+            if (ring := op.attrs.get("ring")) is None or isinstance(ring.copy, Vectors):
                 continue
             lead = leads.setdefault(ring.copy.ranks, ring)
             if lead is not ring and lead.stages == ring.stages:

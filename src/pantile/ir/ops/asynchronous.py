@@ -16,6 +16,7 @@ from pantile.ir.program import Buffer
 _statement = partial(declare_statement, "thread")
 _statement("copy_commit", "`cp.async.commit_group`")
 _statement("copy_wait", "`cp.async.wait_group`: all but the last `pending` of this thread's groups end", pending=int)
+_statement("copy_arrive", "`cp.async.mbarrier.arrive.noinc`: arrives once its copies have landed", [1], buffer=Buffer)
 _statement("tma_commit", "`cp.async.bulk.commit_group`")
 _statement("tma_wait", "`cp.async.bulk.wait_group.read`: likewise, they have read their shared memory", pending=int)
 _statement("tma_prefetch", "`prefetch.tensormap` of `map`", map=int)

@@ -60,10 +60,15 @@ class Boxes:
 
 @dataclass(frozen=True)
 class Vectors:
-    """A cp.async copy: each thread moves its part of the tile, as `layout` gives it, `width` elements at a time."""
+    """A cp.async copy: each thread moves its part of the tile, as `layout` gives it, `width` elements at a time.
+
+    The threads are the consumers, unless there are so many `producers`.
+    """
 
     layout: Layout
     width: int
+    producers: int = 0
+    ranks: int = 1
 
 
 @dataclass(eq=False)
@@ -88,10 +93,15 @@ class Ring:
     lead: Ring | None = None
     followed_bytes: int = 0
 
+    @property
+    def has_producer(self) -> bool:
+        """Whether it is a queue between two roles, with mbarriers."""
+        return isinstance(self.copy, Boxes) or self.copy.producers > 0
+
     @cached_property
     def storage(self) -> Storage:
         slots = Buffer(f"{self.name}_ring", self.stages * self.tile.slot_bytes, self.tile.align)
-        if isinstance(self.copy, Vectors):
+        if not self.has_producer:
             slots.lifetime = "loop"
         elif self.copy.ranks > 1:
             slots.space = "cluster"
@@ -99,7 +109,7 @@ class Ring:
 
     @cached_property
     def mbarriers(self) -> Buffer:
-        """Of a TMA ring: `full` for each slot, `empty` for each, and one at which nothing arrives."""
+        """Of a producer's ring: `full` for each slot, `empty` for each, and one at which nothing arrives."""
         return Buffer(f"{self.name}_barriers", 16 * self.stages + 8, 8)
 
 

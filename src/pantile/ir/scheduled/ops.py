@@ -4,10 +4,11 @@ The scheduled IR keeps the tile ops, and says where each tile lies: `Type.layout
 shared memory. Its types hold no extents. A memory op or a `mask` lists in `cut` the axes that have one, and takes those
 extents as its last operands.
 
-A TMA ring is a queue between two roles. For each load, both `advance` to its next slot. The producer then runs
-`acquire` and `async_copy`, and TMA itself commits the slot. The consumers `wait`, read its `slot_tile`, and `release`.
+A producer's ring is a queue between two roles. For each load, both `advance` to its next slot. The producer then runs
+`acquire` and `async_copy`, by TMA or by cp.async, and the copy itself commits the slot. The consumers `wait`, read its
+`slot_tile`, and `release`.
 
-A cp.async ring is filled by its consumers, and its slots go by the loop's step. They run `async_copy` and `commit`
+Any other ring is filled by its consumers, and its slots go by the loop's step. They run `async_copy` and `commit`
 some steps ahead. `wait` and then `acquire`, a barrier, publish this step's slot and free the one before.
 """
 
@@ -19,15 +20,15 @@ from pantile.ir.ops import along, tile
 from pantile.ir.ops.elementwise import broadcasts
 from pantile.ir.ops.registry import Effect, declare, declare_statement, require
 from pantile.ir.program import Buffer
-from pantile.ir.scheduled import Boxes, Mma, Ring, Staging, Storage, Window
+from pantile.ir.scheduled import Mma, Ring, Staging, Storage, Window
 
 
-def _is_tma(op: Op) -> bool:
-    return isinstance(op.attrs["ring"].copy, Boxes)
+def _is_queue(op: Op) -> bool:
+    return bool(op.attrs["ring"].has_producer)
 
 
 def _slot_and_phase(op: Op) -> None:
-    require(op, [x.type for x in op.operands] == [Type(int32)] * 2 * _is_tma(op), "a TMA ring's slot and phase")
+    require(op, [x.type for x in op.operands] == [Type(int32)] * 2 * _is_queue(op), "a queue's slot and phase")
 
 
 tile.load.attributes |= {"ring": Ring | None, "pieces": int | None}
@@ -116,8 +117,8 @@ def predicated(op: Op) -> None:
 
 @declare("scheduled", Effect.ORDERED, ring=Ring)
 def advance(op: Op) -> None:
-    """The number and the phase of this role's next slot in a TMA ring. It counts on from one program to the next."""
-    require(op, _is_tma(op) and not op.attrs["ring"].lead and len(op.results) == 2, "a TMA ring with no lead")
+    """The number and the phase of this role's next slot in a producer's ring. It counts on across programs."""
+    require(op, _is_queue(op) and not op.attrs["ring"].lead and len(op.results) == 2, "a producer's ring with no lead")
 
 
 @declare("scheduled", Effect.ORDERED, ring=Ring, fence=bool | None)
@@ -130,23 +131,26 @@ def acquire(op: Op) -> None:
 def async_copy(op: Op) -> None:
     """`async_copy(*operands of a load, slot[, wanted])`: starts that load, or `pieces` of them, into a slot.
 
-    cp.async takes the step for the slot, and writes zeros unless the copy is `wanted`.
+    The consumers' own cp.async takes the step for the slot, and writes zeros unless the copy is `wanted`.
     """
     each = len(op.attrs["index"]) + len(op.attrs["cut"])
-    require(op, len(op.operands) == each * op.attrs.get("pieces", 1) + 2 - _is_tma(op), "a load's operands and a slot")
+    require(op, len(op.operands) == each * op.attrs.get("pieces", 1) + 2 - _is_queue(op), "a load's operands, a slot")
 
 
 @declare("scheduled", Effect.ORDERED, ring=Ring)
 def commit(op: Op) -> None:
     """Ends one step's group of cp.async copies."""
-    require(op, not _is_tma(op), "a cp.async ring")
+    require(op, not _is_queue(op), "a cp.async ring")
 
 
-@declare("scheduled", Effect.ORDERED, ring=Ring, pending=int | None)
+@declare("scheduled", Effect.ORDERED, ring=Ring, pending=int | None, fence=bool | None)
 def wait(op: Op) -> None:
-    """`wait([slot, phase])`: until a TMA slot is full, or all but `pending` groups of cp.async have landed."""
+    """`wait([slot, phase])`: until a producer's slot is full, or all but `pending` groups of cp.async land.
+
+    With `fence`, wgmma sees what a producer's cp.async has written.
+    """
     _slot_and_phase(op)
-    require(op, _is_tma(op) != ("pending" in op.attrs), "`pending` for a cp.async ring, and only for one")
+    require(op, _is_queue(op) != ("pending" in op.attrs), "`pending` for a cp.async ring, and only for one")
 
 
 @declare("scheduled", Effect.NONE, ring=Ring)

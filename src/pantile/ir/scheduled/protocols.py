@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from pantile.ir.core import Block, Op, Value
-from pantile.ir.scheduled import Boxes
 
 Require = Callable[[Op, object, str], None]
 
@@ -16,11 +15,11 @@ _BLOCKING = ("dot_wait", "convert_layout", "write_shared", "store", "async_store
 
 
 def slot_of(value: Value) -> Value | None:
-    """The slot of a TMA ring that a tile lies in."""
+    """The slot of a producer's ring that a tile lies in."""
     op = value.op
     if op is not None and op.name == "matrix_view":
         return slot_of(op.operands[0])
-    return op.operands[0] if op and op.name == "slot_tile" and isinstance(op.attrs["ring"].copy, Boxes) else None
+    return op.operands[0] if op and op.name == "slot_tile" and op.attrs["ring"].has_producer else None
 
 
 def check(block: Block, require: Require, outer: Mapping[Value, str] | None = None) -> None:
@@ -42,7 +41,7 @@ def check(block: Block, require: Require, outer: Mapping[Value, str] | None = No
             case "acquire" | "wait" if op.operands:
                 require(op, state.get(op.operands[0]) == "advanced", "meets a slot for the second time")
                 state[op.operands[0]] = "acquired" if op.name == "acquire" else "full"
-            case "async_copy" if isinstance(op.attrs["ring"].copy, Boxes):
+            case "async_copy" if op.attrs["ring"].has_producer:
                 require(op, state.get(op.operands[-1]) == "acquired", "fills a slot that it has not acquired")
             case "release":
                 read = {slot_of(x) for dot in running for x in dot.operands}

@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 
 from pantile.ir.core import Op
-from pantile.simulator.arrays import Array
+from pantile.simulator.arrays import Array, distinct
 from pantile.simulator.boxes import EncodedMap
-from pantile.simulator.clocks import Role
+from pantile.simulator.clocks import Clock, Role, join
 from pantile.simulator.errors import SimulationError
 from pantile.simulator.ops.memory import Active, check_dependency, read_global
 from pantile.simulator.ops.synchronisation import mbarrier, peer
@@ -39,6 +39,20 @@ def _copy_async(run: Run, op: Op) -> Action:
         target.count_conflicts(size)
 
     return copy
+
+
+@means("copy_arrive")
+def _copy_arrive(run: Run, op: Op) -> Action:
+    """Whoever waits for the mbarrier sees the copies. The thread that made them has not waited, and does not."""
+
+    def arrive(strand: Strand, addresses: Array) -> None:
+        def release(ids: Array) -> Clock:
+            return join(strand.clocks.release(ids), strand.clocks.only(run.agents.of(Role.COPY, ids), run.agents.now))
+
+        for address, rows in distinct(addresses):
+            mbarrier(op, strand.block, address, strand.ids[rows]).arrive(op, strand.ids[rows], release)
+
+    return arrive
 
 
 @means("copy_commit", "tma_commit")

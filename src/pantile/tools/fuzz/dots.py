@@ -7,7 +7,7 @@ import math
 from pantile.ir import dtypes
 from pantile.ir.dtypes import DType, bfloat16, float16, float32, int8, int32
 from pantile.tools.fuzz.draft import EXACT, Axes, Axis, Draft, Span, Value, is_small, joined, largest_whole
-from pantile.tools.fuzz.loads import load, operand, some_axes
+from pantile.tools.fuzz.loads import gather, load, operand, some_axes
 
 FLOAT8_EXACT = 2**12
 """Sums of 8-bit floats up to this are exact on Hopper's tensor cores, which keep 14 bits of them."""
@@ -41,6 +41,17 @@ def _windows(d: Draft, axes: Axes, dtype: DType, bound: int) -> Value:
     return d.let(text, dtype, (Axis(rows.size), Axis.of(span) if span else Axis(columns.size)), bound)
 
 
+def _gathered(d: Draft, axes: Axes, dtype: DType, bound: int) -> Value:
+    """Rows of a table, picked by a tile of integers."""
+    (rows, columns), (ids, dim) = axes, gather(d, axes[:1])
+    if ids.shape != (rows.size,):
+        return load(d, axes, dtype, bound)
+    span = columns.span if columns.span in d.spans else None
+    name = d.tensor("x", (dim, span.dim if span else d.dim(columns.size, fixed=True)), dtype, bound).name
+    made = ids.axes[0], Axis.of(span) if span else Axis(columns.size)
+    return d.let(f"{name}[{ids}, {span.text if span else ':'}]", dtype, made, bound)
+
+
 def _factor(d: Draft, axes: Axes, dtype: DType, limit: float, known: Value | None) -> Value:
     bound = int(min(limit, largest_whole(dtype), 9))
     if known is not None:
@@ -55,6 +66,11 @@ def _factor(d: Draft, axes: Axes, dtype: DType, limit: float, known: Value | Non
             return _pages(d, axes, dtype, bound)
         case 8 if axes[0].size % 4 == 0:
             return _windows(d, axes, dtype, bound)
+        case 9 | 10:
+            return _gathered(d, axes, dtype, bound)
+        case 11:
+            x = _gathered(d, axes[::-1], dtype, bound)
+            return d.let(f"{x}.T", dtype, x.axes[::-1], x.bound)
     return load(d, axes, dtype, bound)
 
 
