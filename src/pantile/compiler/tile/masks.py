@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from pantile.compiler.analysis.softmax import exponential, is_row_max, made_by
-from pantile.compiler.analysis.views import merges_rows
+from pantile.compiler.analysis.views import merges_rows, only_renames
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.ops import along
@@ -156,13 +156,17 @@ class _Masker:
             return frozenset(cut for cut in known[0].intersection(*known) if cut[0] != op.attrs["axis"])
         if merges_rows(op):
             return frozenset((1, extent) for axis, extent in known[0] if axis == len(op.operands[0].shape) - 1)
+        if op.name == "reshape" and only_renames(op):
+            before, after = ([i for i, size in enumerate(x.shape) if size > 1] for x in (op.operands[0], op.result))
+            return frozenset((after[before.index(axis)], extent) for axis, extent in known[0] if axis in before)
         if op.name == "mul":
             for side in (0, 1):
                 scale = op.operands[1 - side].constant
                 if scale is not None and math.isfinite(scale):
                     return known[side]
-        if op.name in _KEEP_ZERO and all(value.shape == op.result.shape for value in op.operands):
-            return known[0].intersection(*known)
+        if op.name in _KEEP_ZERO:
+            shapes = [value.shape for value in (op.result, *op.operands)]
+            return frozenset(cut for cut in known[0].intersection(*known) if len({x[cut[0]] for x in shapes}) == 1)
         return frozenset()
 
     def fill(self, x: Value, number: float, cuts: Cuts) -> Value:
