@@ -54,6 +54,7 @@ PASSES: tuple[Pass, ...] = (
     exponents.fold_exponents,
     skipping.skip_masks,
     approximation.approximate_functions,
+    overlap.overlap_operands,
     atomics.plan_atomics,
     rings.choose_tma_rings,
     cp_async.choose_cp_async_rings,

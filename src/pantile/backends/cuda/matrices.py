@@ -88,14 +88,17 @@ def _pinned(e: Emitter, hint: str | None, terms: Terms) -> Terms:
     return held
 
 
-def _left_words(e: Emitter, a: Value) -> Terms:
+def _left_words(e: Emitter, a: Value, copied: bool) -> Terms:
     """Where two wgmmas share registers that hold a constant, such as part of a triangular mask, the ptxas of
     CUDA 13.0 may set it only after the first has read it. `blockIdx.z` is a zero that it cannot see through.
+    `gridDim.z` is such a one, and is quicker to read.
     """
     words = to_words(e, e[a], a.dtype)
     readers = [op for op in e.program.body.walk() if op.name == "wgmma" and op.operands[0] is a]
     fragments_read = [i for op in readers for _, i, _ in op.attrs["steps"]]
-    if len(set(fragments_read)) < len(fragments_read):
+    if copied:
+        words = e.define(None, "u32", "{} * gridDim.z".format, words)
+    elif len(set(fragments_read)) < len(fragments_read):
         words = e.define(None, "u32", "{} ^ blockIdx.z".format, words)
     return _pinned(e, a.name, words)
 
@@ -105,7 +108,7 @@ def _wgmma(e: Emitter, op: Op) -> Terms:
     a, b, *acc = op.operands
     hint = op.result.name or "acc"
     result = _pinned(e, hint, e[acc[0]]) if acc else e.declare(hint, ctype(op.result.dtype), op.result.type.count)
-    words = None if a.dtype is uint64 else _left_words(e, a)
+    words = None if a.dtype is uint64 else _left_words(e, a, bool(op.attrs.get("copy_left")))
     e.line('asm volatile("wgmma.fence.sync.aligned;" : : : "memory");')
     started: set[int] = set()
     for c, i, j in op.attrs["steps"]:

@@ -60,6 +60,7 @@ def _async_dot(s: Scope, op: Op, a: Value, _: Value, *acc: Value) -> Value:
         transposed=(left is not None and left.tile.inner == 0, right.tile.inner == 1),
         steps=steps,
         buffers=tuple(dict.fromkeys(home.buffer for home in (left, right) if home)),
+        **{"copy_left": True} if op.attrs.get("copy_left") and not left else {},
     ).result
 
 

@@ -138,6 +138,8 @@ class _Pass:
                 queue.flush()
             if block in self.lagging:
                 self.wait_a_step_later(self.lagging[block], queue)
+                if queue.running and all(each.dot.operands[0] in block.params for each in queue.running):
+                    queue.flush()  # the step has made the next one's operands, and is only waiting
             for value in block.yields:
                 queue.need(value)
             queue.finish()

@@ -104,6 +104,7 @@ def tma_store(op: Op) -> None:
     transposed=tuple,
     steps=tuple,
     buffers=tuple,
+    copy_left=bool | None,
 )
 def wgmma(op: Op) -> None:
     """`wgmma(a, b[, acc])`: `wgmma.fence`, one `wgmma.mma_async` for each of `steps`, and `wgmma.commit_group`.
@@ -112,6 +113,7 @@ def wgmma(op: Op) -> None:
     descriptor; a is one too, or a vector of register fragments. `transposed` says for each whether it is MN-major.
     A step `(c, i, j)` accumulates into the n/2 elements from c, adds j to b, and adds i to a or takes a's fragment
     from element i. With no acc, the first step at each c overwrites. `buffers` are those that it reads.
+    With `copy_left`, a's registers are copied first, in a way that ptxas cannot undo.
 
     The result is in flight: until `wgmma_wait` has returned it, it may only be carried by a loop or be the
     accumulator of another `wgmma`.

@@ -33,8 +33,8 @@ def _slot_and_phase(op: Op) -> None:
 
 tile.load.attributes |= {"ring": Ring | None, "pieces": int | None}
 tile.atomic.attributes |= {"vector": int | None, "window": Window | None}
-tile.dot.attributes |= {"mma": Mma | None, "inner": range | None}
 tile.batched_dot.attributes |= {"mma": Mma | None}
+tile.dot.attributes |= {"mma": Mma | None, "inner": range | None, "copy_left": bool | None}
 tile.scan.attributes |= {"scratch": tuple | None}
 along.associative_scan.attributes |= {"scratch": tuple | None}
 along.associative_reduce.attributes |= {"scratch": tuple | None}
@@ -165,9 +165,12 @@ def release(op: Op) -> None:
     require(op, len(op.operands) == len(op.attrs["rings"]) > 0, "a slot for each ring")
 
 
-@declare("scheduled", Effect.ORDERED, mma=Mma, inner=range | None, precision=str | None)
+@declare("scheduled", Effect.ORDERED, mma=Mma, inner=range | None, precision=str | None, copy_left=bool | None)
 def async_dot(op: Op) -> None:
-    """Starts a `dot`. Until `dot_wait` has returned its result, that may only be yielded or accumulated into."""
+    """Starts a `dot`. Until `dot_wait` has returned its result, that may only be yielded or accumulated into.
+
+    With `copy_left` it reads a copy of its left operand's registers, so that their next values can be made meanwhile.
+    """
     tile.dot.rule(op)
     require(op, op.attrs["mma"].async_instruction, "an asynchronous instruction")
 
