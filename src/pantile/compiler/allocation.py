@@ -11,6 +11,7 @@ from pantile.ir.program import Buffer, Launch, Program
 from pantile.targets import Feature, Target
 
 _SMALL = 2048  # below this, the barriers that reuse needs cost more than the bytes
+_ALIGN = 1024  # the most that any buffer asks for
 
 Ranges = Mapping[Buffer, tuple[int, int]]
 
@@ -41,6 +42,14 @@ def allocate(body: Block) -> int:
 def needed(body: Block) -> int:
     """The bytes that a program cannot do without."""
     return _end(_place({buffer: span for buffer, span in _live_ranges(body).items() if not buffer.elastic}))
+
+
+def taken(body: Block) -> int:
+    """Those, and what the elastic buffers that it has so far take after them, however they come to be aligned."""
+    elastic = [buffer for buffer in _live_ranges(body) if buffer.elastic]
+    if not elastic:
+        return needed(body)
+    return -(-needed(body) // _ALIGN) * _ALIGN + sum(-(-buffer.size // _ALIGN) * _ALIGN for buffer in elastic)
 
 
 def check_fit(program: Program, target: Target) -> None:

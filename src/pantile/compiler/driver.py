@@ -10,7 +10,7 @@ from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.lower import contraction, kernels, pairing, products
 from pantile.compiler.mma import batched, hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
-from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
+from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
 from pantile.compiler.split import cluster
 from pantile.compiler.tile import (
     accumulation,
@@ -78,6 +78,7 @@ PASSES: tuple[Pass, ...] = (
     atomics.open_windows,
     cluster.exchange_partials,
     coalescing.coalesce_accesses,
+    epilogue.prefetch_epilogues,
     stores.stage_stores,
     allocation.allocate_shared_memory,
 )

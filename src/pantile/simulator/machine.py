@@ -33,6 +33,7 @@ _NEEDS = {
     "cluster_barrier": Feature.CLUSTERS,
     "load_cluster": Feature.CLUSTERS,
     "pdl_wait": Feature.PDL,
+    "prefetch_global": Feature.L2_PREFETCH,
 }
 _INSTRUCTIONS = {"copy_async": "cp.async", "tma_load": "TMA", "tma_store": "TMA", "wgmma": "wgmma"}
 _MOST_THREADS = 1024

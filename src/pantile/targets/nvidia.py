@@ -44,7 +44,7 @@ _CP_ASYNC = ThreadCopy("cp.async", (4, 8, 16))
 _TMA = BulkCopy("TMA", rank=5, side=256, step=8)
 _VECTOR_ADDS = ((float32, 4), (float16, 8), (bfloat16, 8))
 
-_AMPERE = Feature.LOAD_MATRIX | Feature.PAIRED_ARITHMETIC
+_AMPERE = Feature.L2_PREFETCH | Feature.LOAD_MATRIX | Feature.PAIRED_ARITHMETIC
 _LASTING = _AMPERE | Feature.STORE_MATRIX | Feature.PDL  # in every later chip
 _DESKTOP = _LASTING | Feature.SETMAXNREG  # its clusters have no multicast
 _SERVER = _DESKTOP | Feature.CLUSTERS

@@ -17,6 +17,7 @@ class Feature(Flag):
     SETMAXNREG = auto()  # warpgroups can give each other registers
     CLUSTERS = auto()
     PDL = auto()  # programmatic dependent launch
+    L2_PREFETCH = auto()
     PAIRED_ARITHMETIC = auto()  # on the two 16-bit floats of a register
     VECTOR_CORE = auto()  # no threads or atomics: one core works on whole tiles, and runs the programs in order
 

@@ -27,6 +27,12 @@ def _copy_async(e: Emitter, op: Op) -> None:
     e.each(lambda to, offset, *mask: call(to, at.address(offset), *mask), e[at.rest[0]], at.offsets, *at.masks)
 
 
+def _prefetch(e: Emitter, op: Op) -> None:
+    at, text = places(e, op), "{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0];}"
+    call = e.caller(ordered(e, "prefetch_to_l2_if", ["const void* address", "bool mask"], text))
+    e.each(lambda offset, mask: call(at.address(offset), mask), at.offsets, at.mask)
+
+
 def _map(e: Emitter, op: Op) -> str:
     position = int(op.attrs["map"])
     tensor = e.program.tensors[e.launch.tensor_maps[position].tensor]
@@ -71,6 +77,7 @@ def _tma_prefetch(e: Emitter, op: Op) -> None:
 
 HANDLERS: dict[str, Handler] = {
     "copy_async": _copy_async,
+    "prefetch_global": _prefetch,
     "tma_load": _tma,
     "tma_store": _tma,
     "tma_prefetch": _tma_prefetch,

@@ -28,8 +28,8 @@ def footprint(scheduled: Program, target: Target) -> Footprint:
 
 def peak_registers(block: Block, live: Set[Value] = frozenset()) -> int:
     """The most registers that a thread's tiles take between two ops, with those that are `live` after the block."""
-    live = {x for x in (*live, *block.yields) if _words(x)}
-    peak = sum(map(_words, live))
+    live = {x for x in (*live, *block.yields) if words(x)}
+    peak = sum(map(words, live))
     for op in reversed(block.ops):
         live -= {*op.results}
         needed = inputs(op)
@@ -37,10 +37,10 @@ def peak_registers(block: Block, live: Set[Value] = frozenset()) -> int:
             needed -= {x for each in inner.walk() for x in each.results} | {x for b in blocks(inner) for x in b.params}
             repeats = op.name in ("for", "while")
             peak = max(peak, peak_registers(inner, live | (needed - {*op.operands} if repeats else set())))
-        live |= {x for x in needed if _words(x)}
-        peak = max(peak, sum(map(_words, live)))
+        live |= {x for x in needed if words(x)}
+        peak = max(peak, sum(map(words, live)))
     return peak
 
 
-def _words(x: Value) -> int:
+def words(x: Value) -> int:
     return 0 if x.type.storage or not x.shape else -(-x.type.layout.count * x.dtype.bytes // 4)

@@ -29,6 +29,15 @@ def _store(s: Scope, op: Op, *operands: Value) -> None:
     access_of(s, op).store(operands[len(op.attrs["index"])], s.live)
 
 
+@rule("prefetch")
+def _prefetch(s: Scope, op: Op, *operands: Value) -> None:
+    b, layout, tensor = s.b, op.attrs["layout"], s.b.program.tensors[op.attrs["tensor"]]
+    load = Op("load", op.operands, op.attrs, [Value(Type.of(tensor.dtype, *layout.shape))])
+    access = Access(b, load, layout, [*operands[: len(op.attrs["index"])]], lowered_extents(s, op))
+    _, place = access.place(layout.run(contiguous_axis(load, tensor)), b.all(s.live, b.owns(layout)))
+    b.op("prefetch_global", place, tensor=tensor.name)
+
+
 def access_of(s: Scope, op: Op) -> Access:
     layout = (op.result if op.results else accessed(op)).type.layout
     return Access(s.b, op, layout, s.onto(op.operands[: len(op.attrs["index"])], layout), lowered_extents(s, op))

@@ -76,7 +76,7 @@ def _register_split(program: Program, options: Options) -> tuple[int | None, int
     return min((total - more * consumers) // WARPGROUP // 8 * 8, 56), more
 
 
-def _advance(b: Rewriter, ring: Ring) -> list[Value]:
+def advance(b: Rewriter, ring: Ring) -> list[Value]:
     slot, phase = Value(Type(int32), None, Facts(0, ring.stages - 1), "slot"), Value(Type(int32), name="phase")
     return b.define("advance", [], slot, phase, ring=ring).results
 
@@ -89,7 +89,7 @@ def _produce(b: Rewriter, block: Block, unknown: set[Value]) -> None:
             b.location = op.location
             if _is_produced(op):
                 if not (ring := op.attrs["ring"]).lead:
-                    slots[ring] = _advance(b, ring)
+                    slots[ring] = advance(b, ring)
                     b.define("acquire", slots[ring], ring=ring)
                 b.define("async_copy", [*op.operands, slots[ring.lead or ring][0]], **op.attrs)
             elif op.blocks and unknown.isdisjoint(controls(op)):
@@ -124,7 +124,7 @@ def _consume(b: Rewriter, block: Block, owner: Op, used: Users) -> None:
             if op in names:
                 b.location, ring = op.location, op.attrs["ring"]
                 if not ring.lead:
-                    slots[op] = slots[ring] = _advance(b, ring)
+                    slots[op] = slots[ring] = advance(b, ring)
                 b.define("slot_tile", slots[ring.lead or ring][:1], op.result, ring=ring)
             elif op:
                 b.keep(op)

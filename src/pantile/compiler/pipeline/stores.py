@@ -31,7 +31,7 @@ def stage_stores(program: Program, options: Options) -> bool:
     target, groups = options.target, options.threads // WARPGROUP
     if not (parts := candidates(program, target)):
         return False
-    room = (target.shared_bytes - allocation.needed(program.body)) // groups // _ALIGN * _ALIGN
+    room = (target.shared_bytes - allocation.taken(program.body)) // groups // _ALIGN * _ALIGN
     parts = {op: part for op, part in parts.items() if part.tile.panel_bytes <= room}
     share = min(room, max((part.tile.bytes for part in parts.values()), default=0))
     buffer, staged = Buffer("staging", _rounded(share) * groups, _ALIGN, elastic=True), False

@@ -64,6 +64,12 @@ def store_matrix(op: Op) -> None:
     _check_matrices(op, op.operands[1].type.count, op.operands[1].dtype.bytes)
 
 
+@declare("thread", Effect.ORDERED, tensor=str)
+def prefetch_global(op: Op) -> None:
+    """`prefetch_global(base, offsets, mask)`: `prefetch.global.L2` of these elements of `tensor`."""
+    require(op, op.operands[2].type.count in (1, op.operands[1].type.count), "a mask for each access, or one for all")
+
+
 @declare("thread", Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC, tensor=str, buffer=Buffer, width=int)
 def copy_async(op: Op) -> None:
     """`copy_async(base, offsets, mask, addresses)`: `cp.async` of `width` elements (4, 8 or 16 bytes) an access.

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from pantile.ir.core import Op, Type
 from pantile.ir.dtypes import int32
+from pantile.ir.layout import Layout
 from pantile.ir.ops import along, tile
 from pantile.ir.ops.elementwise import broadcasts
 from pantile.ir.ops.registry import Effect, declare, declare_statement, require
@@ -135,6 +136,12 @@ def async_copy(op: Op) -> None:
     """
     each = len(op.attrs["index"]) + len(op.attrs["cut"])
     require(op, len(op.operands) == each * op.attrs.get("pieces", 1) + 2 - _is_queue(op), "a load's operands, a slot")
+
+
+@declare("scheduled", Effect.ORDERED, layout=Layout, **tile.ACCESS)
+def prefetch(op: Op) -> None:
+    """`prefetch(*operands of a load)`: asks L2 for the start of each run that `layout` gives a thread."""
+    require(op, len(op.operands) == len(op.attrs["index"]) + len(op.attrs["cut"]), "a load's operands")
 
 
 @declare("scheduled", Effect.ORDERED, ring=Ring)

@@ -127,6 +127,18 @@ def _load_global(run: Run, op: Op) -> Action:
     return load
 
 
+@means("prefetch_global")
+def _prefetch_global(run: Run, op: Op) -> Action:
+    """It moves no data that a thread can see, so only its addresses are checked."""
+    tensor = run.tensors[op.attrs["tensor"]]
+
+    def prefetch(strand: Strand, base: Array, offsets: Array, mask: Array) -> None:
+        if active := Active(op, strand, base + offsets, mask):
+            tensor.locate(op, active.addresses, 1, active.threads)
+
+    return prefetch
+
+
 @means("store_global")
 def _store_global(run: Run, op: Op) -> Action:
     tensor, width = named_tensor(run, op, op.operands[3].dtype.bytes), op.attrs["width"]
