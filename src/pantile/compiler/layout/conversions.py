@@ -37,6 +37,7 @@ class Converter:
         self.b, self.free, self.sunk = Rewriter(program), free, sunk
         self.threads, self.target = options.threads, options.target
         self.same: dict[Value, Value] = {}
+        self.has_fragments = any("mma" in op.attrs for op in program.body.walk())
 
     def block(self, block: Block, places: Collection[Value]) -> None:
         """What the block yields last goes to `places`."""
@@ -79,7 +80,8 @@ class Converter:
             self.exchange(value, result)
 
     def exchange(self, value: Value, result: Value) -> Value:
-        scratch = swizzles.exchange(value.dtype, value.type.layout, result.type.layout, self.target)
+        plain = not self.has_fragments and value.type.count >= 4 * self.threads
+        scratch = swizzles.exchange(value.dtype, value.type.layout, result.type.layout, self.target, plain)
         return self.b.define("convert_layout", [value], result, scratch=scratch).result
 
     def note(self, text: str) -> None:

@@ -44,10 +44,13 @@ def conflicts(tile: SharedTile, uses: Sequence[Use], target: Target) -> int:
     return total
 
 
-def improve(tile: SharedTile, uses: Sequence[Use], target: Target) -> SharedTile:
-    """The tile with fewer conflicts, if changing what one address bit flips at a time leads to that."""
-    span = BANK_BYTES * target.banks.count
-    if target.has(Feature.LOAD_MATRIX) or tile.bytes % span or not (least := conflicts(tile, uses, target)):
+def improve(tile: SharedTile, uses: Sequence[Use], target: Target, plain: bool = False) -> SharedTile:
+    """The tile with fewer conflicts, if changing what one address bit flips at a time leads to that.
+
+    Matrix loads need the usual swizzle. `plain` says that they have no part in these uses.
+    """
+    span, by_matrices = BANK_BYTES * target.banks.count, target.has(Feature.LOAD_MATRIX) and not plain
+    if by_matrices or tile.bytes % span or not (least := conflicts(tile, uses, target)):
         return tile
     widest = max(BANK_BYTES, *(_width(tile, use.layout) * tile.dtype.bytes for use in uses))
     bits = range(_FIRST_BIT, (tile.bytes - 1).bit_length())
@@ -77,12 +80,18 @@ def tile_for(dtype: DType, shape: Sequence[int], layouts: Sequence[Layout], targ
     return SharedTile.swizzled(dtype, shape, max(reversed(range(len(shape))), key=merit))
 
 
-def exchange(dtype: DType, source: Layout, result: Layout, target: Target) -> Storage:
+def exchange(dtype: DType, source: Layout, result: Layout, target: Target, plain: bool = False) -> Storage:
     """The scratch through which a tile changes layout. A scalar goes as one element."""
     if not source.axes:
         source = result = Layout(((),))
     tile = tile_for(dtype, source.shape, (source, result), target)
-    return scratch("exchange", improve(tile, (Use(source, reading=False), Use(result, reading=True)), target))
+    uses = Use(source, reading=False), Use(result, reading=True)
+    best = improve(tile, uses, target, plain)
+    for axis in range(len(tile.shape)) if plain else ():  # the other layout's rows may leave fewer conflicts
+        if axis != tile.inner and max(source.run(axis), result.run(axis)) > 1 and conflicts(best, uses, target):
+            other = improve(SharedTile.swizzled(dtype, tile.shape, axis), uses, target, plain)
+            best = min(best, other, key=lambda each: conflicts(each, uses, target))
+    return scratch("exchange", best)
 
 
 def _width(tile: SharedTile, layout: Layout) -> int:
