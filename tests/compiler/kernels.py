@@ -40,6 +40,29 @@ def add_transposed(x, y, z):
     z[m, n] = x[m, n] + y[n, m].T
 
 
+@pt.kernel("m k, n k -> m n: float32")
+def shifted_gemm(x, w, y):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.float32)
+    for k in pt.steps("k"):
+        acc += (x[m, k] + 1).astype(x.dtype) @ w[n, k].T
+    y[m, n] = acc
+
+
+@pt.kernel("m k, n k, m: float32, m n, m n!: float32 -> ")
+def finished_gemm(x, w, scales, residual, y):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.float32)
+    for k in pt.steps("k"):
+        acc = pt.dot(x[m, k], w[n, k].T, acc)
+    y[m, n] += acc * scales[m][:, None] + residual[m, n]
+
+
+@pt.kernel("n: int32 -> 16: int32 = 0")
+def count(x, counts):
+    pt.atomic_add(counts, x[pt.tile("n")], 1)
+
+
 def spec(*shape, dtype=pt.bfloat16):
     return pt.TensorSpec(shape, dtype)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from tests.compiler.kernels import around, gemm, integers, named, on_gpu, order, spec, specialised
+from tests.compiler.kernels import finished_gemm, gemm, integers, named, on_gpu, order, shifted_gemm, spec, specialised
 
 import pantile as pt
-from pantile.compiler.pipeline import epilogue, overlap
+from pantile.compiler.pipeline import overlap
 
 TILE = {"m": 128, "n": 32, "k": 32}
 
@@ -22,29 +22,11 @@ def scaled_twice(x, gain, first, second, y):
     y[m, n] = a - 3 * b + squares[:, None]
 
 
-@pt.kernel("m k, n k -> m n: float32")
-def shifted(x, w, y):
-    m, n = pt.tile("m n")
-    acc = pt.zeros((m, n), pt.float32)
-    for k in pt.steps("k"):
-        acc += (x[m, k] + 1).astype(x.dtype) @ w[n, k].T
-    y[m, n] = acc
-
-
-@pt.kernel("m k, n k, m: float32, m n, m n!: float32 -> ")
-def finished(x, w, scales, residual, y):
-    m, n = pt.tile("m n")
-    acc = pt.zeros((m, n), pt.float32)
-    for k in pt.steps("k"):
-        acc = pt.dot(x[m, k], w[n, k].T, acc)
-    y[m, n] += acc * scales[m][:, None] + residual[m, n]
-
-
 def operands(kernel, m, n, k):
     x, w = integers(m, k), integers(n, k, seed=1)
-    if kernel is finished:
+    if kernel is finished_gemm:
         return x, w, integers(m, seed=2).astype(np.float32), integers(m, n, seed=3), np.ones((m, n), np.float32)
-    return (x, w) if kernel is shifted else (x, integers(k, seed=2), w, integers(n, k, seed=3))
+    return (x, w) if kernel is shifted_gemm else (x, integers(k, seed=2), w, integers(n, k, seed=3))
 
 
 def overlapped(kernel, **fields):
@@ -52,7 +34,7 @@ def overlapped(kernel, **fields):
 
 
 @pytest.mark.parametrize("k", [0, 24, 104])
-@pytest.mark.parametrize("kernel", [scaled_twice, shifted])
+@pytest.mark.parametrize("kernel", [scaled_twice, shifted_gemm])
 def test_operands_made_a_step_early_give_the_same_sums(kernel, k):
     arguments = operands(kernel, 140, 40, k)
     expected = kernel(*arguments)
@@ -60,7 +42,7 @@ def test_operands_made_a_step_early_give_the_same_sums(kernel, k):
         np.testing.assert_array_equal(overlapped(kernel, persistent=True)(*arguments), expected)
 
 
-@pytest.mark.parametrize("kernel", [scaled_twice, shifted])
+@pytest.mark.parametrize("kernel", [scaled_twice, shifted_gemm])
 def test_the_next_operand_is_read_between_the_dots_and_their_wait(kernel):
     arguments = operands(kernel, 256, 64, 256)
     compiled = overlapped(kernel).compile(*arguments, target="sm_90a")
@@ -75,32 +57,21 @@ def test_a_plain_gemm_has_no_operand_to_overlap():
     assert not overlap.can_overlap_operands(specialised(gemm, [spec(256, 256)] * 2).program)
 
 
-def test_each_operand_of_an_epilogue_finds_its_own_way():
-    tile = {**TILE, "n": 256}
-    compiled = specialised(finished, operands(finished, 256, 256, 64), tile=tile, warps=8, stages=2, loader=True)
-    _, after = around(epilogue.prefetch_epilogues, compiled)
-    ops = named(after, "programs")[0].blocks[0].ops
-    before_loop = ops[: next(i for i, op in enumerate(ops) if op.blocks)]
-    early = {op.attrs["tensor"]: op.name for op in before_loop if "tensor" in op.attrs}
-    assert early == {"scales": "load", "y": "prefetch"}
-    assert [op.attrs["tensor"] for op in named(after, "async_copy")] == ["x", "w", "residual"]
-
-
 @pytest.mark.parametrize(("target", "k"), [("sm_90a", 0), ("sm_90a", 72), ("sm_80", 72), ("gfx942", 72)])
 def test_epilogues_match_the_interpreter(target, k):
-    expected, found = operands(finished, 130, 264, k), operands(finished, 130, 264, k)
-    finished(*expected)
+    expected, found = operands(finished_gemm, 130, 264, k), operands(finished_gemm, 130, 264, k)
+    finished_gemm(*expected)
     with pt.simulate(target):
-        overlapped(finished, tile={**TILE, "n": 256}, persistent=True)(*found)
+        overlapped(finished_gemm, tile={**TILE, "n": 256}, persistent=True)(*found)
     np.testing.assert_array_equal(found[-1], expected[-1])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", [scaled_twice, shifted, finished])
+@pytest.mark.parametrize("kernel", [scaled_twice, shifted_gemm, finished_gemm])
 def test_on_a_gpu(kernel):
     arguments = operands(kernel, 2200, 2056, 520)
     on_device = [on_gpu(x) for x in arguments]
-    found = overlapped(kernel, tile={**TILE, "n": 256 if kernel is finished else 128}, persistent=True)(*on_device)
+    found = overlapped(kernel, tile={**TILE, "n": 256 if kernel is finished_gemm else 128}, persistent=True)(*on_device)
     expected = kernel(*arguments)
-    found, expected = (on_device[-1], arguments[-1]) if kernel is finished else (found, expected)
+    found, expected = (on_device[-1], arguments[-1]) if kernel is finished_gemm else (found, expected)
     np.testing.assert_array_equal(found.cpu().numpy(), expected)

@@ -12,10 +12,13 @@ from tests.compiler.kernels import (
     add_transposed,
     around,
     consumer_loop,
+    count,
+    finished_gemm,
     gemm,
     named,
     order,
     row_max,
+    shifted_gemm,
     spec,
     specialised,
     two_dots,
@@ -25,10 +28,11 @@ import pantile as pt
 from pantile.compiler import allocation, driver
 from pantile.compiler.layout import assignment, coalescing, conversions
 from pantile.compiler.mma import hoisting, operands, selection, slices, waits
-from pantile.compiler.pipeline import cp_async, overlap, ping_pong, prefetch, producer, rings, roles, stores
+from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
 from pantile.compiler.tile import (
     accumulation,
     approximation,
+    atomics,
     deferral,
     exponents,
     load_order,
@@ -331,3 +335,37 @@ def test_allocate_shared_memory():
     assert (after.launch.threads, after.launch.shared_bytes) == (128, 2 * 3 * 64 * 64 * 2)
     assert {buffers["a_ring"].offset, buffers["b_ring"].offset} == {0, 3 * 64 * 64 * 2}
     assert buffers["exchange"].offset == 0  # the rings are dead by then
+
+
+def test_overlap_operands():
+    fields = {"tile": {"m": 128, "n": 32, "k": 32}, "warps": 8, "stages": 2, "loader": True, "overlap": True}
+    before, after = around(overlap.overlap_operands, specialised(shifted_gemm, SQUARES, **fields))
+    assert order(consumer_loop(before), "add", "dot")[-2:] == ["add", "dot"]
+    (dot,) = named(consumer_loop(after), "dot")
+    assert dot.operands[0] in consumer_loop(after).params
+
+
+def privatized_counts():
+    return specialised(count, [spec(4096, dtype=pt.int32)], tile={"n": 256}, privatize={"counts": 64}, persistent=True)
+
+
+def test_plan_atomics():
+    _, after = around(atomics.plan_atomics, privatized_counts())
+    (atomic,) = named(after, "atomic")
+    assert atomic.attrs["window"].cells == 64
+
+
+def test_open_windows():
+    _, after = around(atomics.open_windows, privatized_counts())
+    assert [op.name for op in after.body.ops[0].blocks[0].ops] == ["window_start", "programs", "window_flush"]
+
+
+def test_prefetch_epilogues():
+    specs = spec(256, 64), spec(256, 64), spec(256, dtype=pt.float32), spec(256, 256), spec(256, 256, dtype=pt.float32)
+    compiled = specialised(finished_gemm, specs, tile={"m": 128, "n": 256, "k": 32}, warps=8, stages=2, loader=True)
+    _, after = around(epilogue.prefetch_epilogues, compiled)
+    ops = named(after, "programs")[0].blocks[0].ops
+    before_loop = ops[: next(i for i, op in enumerate(ops) if op.blocks)]
+    early = {op.attrs["tensor"]: op.name for op in before_loop if "tensor" in op.attrs}
+    assert early == {"scales": "load", "y": "prefetch"}
+    assert [op.attrs["tensor"] for op in named(after, "async_copy")] == ["x", "w", "residual"]
