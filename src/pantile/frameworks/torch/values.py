@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -173,7 +174,7 @@ def name_of(value: Any) -> str:
             stem = f"kernel {value.name} {digest} {_schedule_of(value)}"
         else:
             owner = value if hasattr(value, "__qualname__") else type(value)
-            title = str(value) if isinstance(value, torch.dtype) else f"{owner.__module__}.{owner.__qualname__}"
+            title = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else owner.__qualname__
             stem = f"object {title} {digest} -"
         number = 0
         while _OBJECTS.setdefault(f"{stem} {number}", value) is not value:
@@ -195,20 +196,21 @@ def named(name: str) -> Any:
 def _find_kernel(title: str, digest: str, schedule: str) -> Kernel:
     if twins := _twins(title, digest):
         return next((each for each in twins if _schedule_of(each) == schedule), twins[0])
-    has_namesake = any(each.name == title for each in list(KERNELS))
-    problem = "this process's has other code, signature or globals" if has_namesake else "this process has not defined"
+    problem = "which this process has not defined"
+    if any(each.name == title for each in list(KERNELS)):
+        problem = "but this process's has other code, signature or globals"
     raise RuntimeError(
-        f"the program calls the Pantile kernel {title} (content hash {digest}), {'but' if has_namesake else 'which'} "
-        f"{problem}: define or import the kernel that it was exported with"
+        f"the program calls the Pantile kernel {title} (content hash {digest}), {problem}: "
+        "define or import the kernel that it was exported with"
     )
 
 
 def _find_object(title: str, digest: str) -> Any:
-    """Looks in the modules that have been imported, and imports none."""
-    words = title.split(".")
-    for cut in range(len(words) - 1, 0, -1):
-        module = sys.modules.get(".".join(words[:cut]))
-        found = functools.reduce(lambda owner, word: getattr(owner, word, None), words[cut:], module)
+    """Looks in every module that has been imported, since one process's `__main__` has another name in the next."""
+    first, *rest = title.split(".")
+    for module in list(sys.modules.values()):
+        found = vars(module).get(first) if type(module) is ModuleType else None
+        found = functools.reduce(lambda owner, word: getattr(owner, word, None), rest, found)
         if found is not None and _digest(found)[0] == digest:
             return found
     raise RuntimeError(
