@@ -82,7 +82,6 @@ class Context:
         self.wholes: dict[str, Whole] = {}
         self.depth = 0  # run-time loops and branches around the present line
         self.call: Callable[..., Any] = lambda function, *args, **kwargs: function(*args, **kwargs)
-        self.sigmoids: dict[Value, Value] = {}  # result -> operand; the chain rule would give inf * 0 for them
         self.aliases: dict[Value, Value] = {}  # copies that `with_derivative` made to tell a variable apart
         self.buffers = 0
         self._actual, self._schedule, self._default = sizes, schedule, default

@@ -1,4 +1,4 @@
-"""Forward-mode derivatives of functions that work element by element."""
+"""The slopes of arithmetic ops, and forward-mode derivatives of functions that work element by element."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import float32
@@ -16,6 +18,7 @@ from pantile.language.context import current
 from pantile.language.tiles import Operand, Tile, as_tile, select
 
 _LN2 = math.log(2)
+_SIGMOID_SCALE = float(np.float32(-math.log2(math.e)))
 
 # The slope of y = op(x), as a function of x and y.
 _SLOPES: dict[str, Callable[[Tile, Tile], Operand]] = {
@@ -42,7 +45,7 @@ _PARTIALS: dict[str, tuple[Callable[[Tile, Tile, Tile], Operand], ...]] = {
     "add": (lambda a, b, y: 1.0, lambda a, b, y: 1.0),
     "sub": (lambda a, b, y: 1.0, lambda a, b, y: -1.0),
     "mul": (lambda a, b, y: b, lambda a, b, y: a),
-    "div": (lambda a, b, y: 1 / b, lambda a, b, y: -y / b),
+    "div": (lambda a, b, y: 1 / b, lambda a, b, y: y * -(1 / b)),
     "pow": (
         lambda a, b, y: select(b == 0, 0.0, b * maths.pow(a, b - 1)),
         lambda a, b, y: select(a == 0, 0.0, y * maths.log(a)),
@@ -72,14 +75,15 @@ def reads_of(op: Op) -> list[Value]:
     return [value for value in dict.fromkeys(used) if value not in defined]
 
 
-def repeat(block: Block) -> tuple[list[Op], list[Value]]:
-    """Appends a copy of one side of a branch, whose values cannot be seen from outside. Gives its ops and yields."""
-    context, copies = current(), dict[Value, Value]()
-    copy = clone_block(block, copies)
-    for value in copies.keys() & context.sigmoids.keys():
-        context.sigmoids[copies[value]] = copies.get(context.sigmoids[value], context.sigmoids[value])
-    context.builder.block.ops += copy.ops
-    return copy.ops, copy.yields
+def sigmoid_slope(op: Op) -> tuple[Value, Tile] | None:
+    """For an op that ends a sigmoid, the sigmoid's operand and its slope. The chain rule would give inf * 0."""
+    total = op.operands[0].op if op.name == "reciprocal" else None
+    power = total.operands[1].op if total and total.name == "add" and total.operands[0].constant == 1 else None
+    product = power.operands[0].op if power and power.name == "exp2" else None
+    if product is None or product.name != "mul" or product.operands[1].constant != _SIGMOID_SCALE:
+        return None
+    y = Tile(op.result)
+    return product.operands[0], y * (1 - y)
 
 
 def with_derivative(function: Callable[..., Any], x: Operand, *rest: Any) -> tuple[Tile, Tile]:
@@ -114,7 +118,9 @@ class _Tangents:
         return self.known[value]
 
     def _side(self, block: Block, position: int) -> list[Value]:
-        result = repeat(block)[1][position]
+        copy = clone_block(block, {})  # the side's own values cannot be seen from outside
+        current().builder.block.ops += copy.ops
+        result = copy.yields[position]
         slope = self.of(result)
         return [tiles.spread(as_tile(0.0 if slope is None else slope, float32), result.type.axes)._value]
 
@@ -127,10 +133,10 @@ class _Tangents:
                 raise CompileError("with_derivative cannot follow a run-time loop; use pt.unroll", op.location)
             sides = (functools.partial(self._side, block, op.results.index(value)) for block in op.blocks)
             return Tile(current().builder.branch(op.operands[0], *sides)[0])
-        y, operand = Tile(value), current().sigmoids.get(value)
-        if operand is not None:
-            inner = self.of(operand)
-            return None if inner is None else _times(inner, y * (1 - y))
+        y = Tile(value)
+        if (sigmoid := sigmoid_slope(op)) is not None:
+            inner = self.of(sigmoid[0])
+            return None if inner is None else _times(inner, sigmoid[1])
         operands, slopes = [Tile(each) for each in op.operands], [self.of(each) for each in op.operands]
         if op.name in FLAT or all(slope is None for slope in slopes):
             return None

@@ -10,7 +10,7 @@ from typing import Any, overload
 from pantile.ir import integers
 from pantile.ir.dtypes import float32, uint32
 from pantile.ir.ops import OPS
-from pantile.language.context import current, error
+from pantile.language.context import error
 from pantile.language.promotion import promote
 from pantile.language.tiles import Operand, Tile, apply, as_tile, binary, clamped, kind_of, power, select
 
@@ -39,10 +39,7 @@ def tanh(x: Operand, *, fast: bool = False) -> Tile:
 
 def sigmoid(x: Operand) -> Tile:
     """1 / (1 + e^-x)."""
-    operand = as_tile(x, float32)
-    result = reciprocal(1 + exp2(operand * -math.log2(math.e)))
-    current().sigmoids[result._value] = operand._value
-    return result
+    return reciprocal(1 + exp2(as_tile(x, float32) * -math.log2(math.e)))  # as `derivatives.sigmoid_slope` knows it
 
 
 def abs(x: Operand) -> Tile:
