@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pantile.ir import integers
 from pantile.ir.builder import Builder
-from pantile.ir.core import Type, Value
+from pantile.ir.core import Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.dtypes import int32
 from pantile.ir.errors import CompileError
@@ -48,6 +48,15 @@ def whole_tile(size: int, scheduled: int | None) -> Whole:
     return Whole(tile, tile == size, scheduled)
 
 
+class Sweep(NamedTuple):
+    """A loop over the tiles of a dimension: all, or a run of them if it is `partial`. It `falls` from the last."""
+
+    dim: str
+    width: int
+    partial: bool
+    falls: bool = False
+
+
 @dataclass
 class Tiling:
     """How a kernel uses the tile sizes that it leaves to the schedule, each by its name in `Schedule.tile`."""
@@ -58,6 +67,7 @@ class Tiling:
     bounds: set[int] = field(default_factory=set)  # the constant ends of slices of them
     uses: list[Use] = field(default_factory=list)
     picks: list[Pick] = field(default_factory=list)
+    sweeps: dict[Op, Sweep] = field(default_factory=dict)
 
 
 class Context:

@@ -289,6 +289,8 @@ def for_loop(frame: Frame, names: Sequence[str], loop: Loop[Any], body: Callable
         tracer.finish("while", [(loop.count > 0)._value, as_tile(0, count.dtype)._value], [count.type], block)
     else:
         tracer.finish("for", [count], [], block, **loop.attrs)
+        if loop.sweep is not None:
+            current().tiling.sweeps[tracer.builder.block.ops[-1]] = loop.sweep
 
 
 def while_loop(frame: Frame, names: Sequence[str], first: Tile | bool, body: Callable[[], Tile | bool]) -> None:

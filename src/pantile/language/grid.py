@@ -12,7 +12,7 @@ from pantile.ir.core import Block, Value
 from pantile.ir.dtypes import int32, uint32, uint64
 from pantile.ir.program import MEMBER, GridAxis
 from pantile.language import signature
-from pantile.language.context import current, error
+from pantile.language.context import Sweep, current, error
 from pantile.language.maths import cdiv, maximum, minimum
 from pantile.language.origins import Blame, Origin, TileSize
 from pantile.language.promotion import promote
@@ -30,6 +30,7 @@ class Loop(Generic[_Item]):
     count: Tile
     item: Callable[[Tile], _Item]
     attrs: dict[str, Any] = field(default_factory=lambda: {"pipelined": False})
+    sweep: Sweep | None = None
 
     def __iter__(self) -> Iterator[_Item]:
         raise error("a run-time loop has to stand directly in a for statement")
@@ -40,7 +41,7 @@ class Loop(Generic[_Item]):
         def item(i: Tile) -> _Item:
             return self.item(assumed(self.count - 1 - i, 0, high) if high else i)
 
-        return Loop(self.count, item, self.attrs)
+        return Loop(self.count, item, self.attrs, self.sweep and self.sweep._replace(falls=not self.sweep.falls))
 
 
 def _names(names: Any) -> list[str]:
@@ -170,6 +171,9 @@ def steps(
         blame = Blame.ARRANGED if only is None else Blame.PICKED
         current().note(Origin(whole._dim, "step", free), blame, "this loop visits only some whole tiles of {}")
     loop = Loop(count, item, {"pipelined": True, "dim": free})
+    is_dimension = whole._start._value.constant == 0 and whole._length._value is current().size(whole._dim)
+    if is_dimension and only is None:
+        loop.sweep = Sweep(whole._dim, width, within is not None)
     return loop.__reversed__() if reverse else loop
 
 

@@ -46,6 +46,8 @@ class KernelOperator(Operator):
     `learning` and what the forward pass `saves` for them.
     """
 
+    is_told_determinism = True
+
     def __init__(
         self, kernel: Kernel, names: Sequence[str], written: Sequence[str], constants: Mapping[str, Any]
     ) -> None:
@@ -149,6 +151,7 @@ class KernelOperator(Operator):
         dtypes: Sequence[DType] = (),
         learning: Sequence[str] = (),
         saves: Saves = (),
+        deterministic: bool = False,
     ) -> Arrays:
         from pantile.runtime.backward import record_backward
 
@@ -168,7 +171,9 @@ class KernelOperator(Operator):
         saved = [*rest] if names == [*learning] and self._fits(saves, given, types, learning) else []
         gradients = dict(zip([*self._outputs, *self.passed], grads, strict=True))
         try:
-            found = record_backward(self.kernel, given, gradients, values, types, dict(self.constants), names, saved)
+            found = record_backward(
+                self.kernel, given, gradients, values, types, dict(self.constants), names, saved, deterministic
+            )
         except CompileError as problem:
             raise NoGradient(problem.message, problem.location) from None
         return [found.get(name) if name in names else None for name in self.names]

@@ -98,6 +98,8 @@ class Operator:
 
     obstacle = ""  # why it has no backward pass, to precede what a framework's user can do
 
+    is_told_determinism = False  # whether `backward` takes `deterministic`, though that is no option
+
     def __init__(
         self,
         name: str,
@@ -310,6 +312,7 @@ class Operator:
         backward = self.last_backward if last and not any(bound) else self.backward  # it may have to run twice
         if self.options.get("deterministic") == (bool,):
             deterministic = deterministic or options["deterministic"]
+        if self.options.get("deterministic") == (bool,) or self.is_told_determinism:
             options = {**options, "deterministic": deterministic}
 
         def run(specs: Specs, options: dict[str, Any]) -> Arrays:

@@ -100,6 +100,7 @@ class Variants:
         self.fixed: Mapping[str, int] = own.tile if isinstance(own, Schedule) else {}
         self._traces: dict[Hashable, list[_Trace]] = {}
         self._findings: dict[Hashable, tuple[Traced, Findings]] = {}
+        self.derived: dict[Hashable, Any] = {}  # the kernels of its backward pass, and the traces that decided on them
 
     @cached_property
     def definition(self) -> Definition:

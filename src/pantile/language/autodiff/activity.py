@@ -86,6 +86,7 @@ class RunningSum:
     Attributes:
         values: Those that are the carried value plus something that does not change with it.
         terms: The values that are added, and the dots that add their products.
+        is_read: Whether the step also looks at it, as by a comparison.
         fault: The first op that does anything else with it, or None for a sum.
     """
 
@@ -94,6 +95,7 @@ class RunningSum:
         self._active = active
         self.values = {body.params[position + 1]}
         self.terms: list[Value] = []
+        self.is_read = False
         self.fault = self._follow(body)
         if self.fault is None and [i for i, x in enumerate(body.yields) if x in self.values] != [position]:
             self.fault = body.yields[position].op or loop
@@ -109,6 +111,8 @@ class RunningSum:
                 self.values.add(op.result)
             elif op.name in WRITES or any(result in self._active for result in op.results):
                 return op
+            else:
+                self.is_read = True
         return None
 
     def _adds(self, op: Op) -> bool:

@@ -109,7 +109,9 @@ class Reverse:
         if known is not None and known.tile._axes == product._axes == value.type.axes:
             self._gradients[value] = Gradient(tiles.dot(a, b, known.tile, precision), known.masked or gradient.masked)
         else:
-            self.add(value, Gradient(tiles.spread(product, tiles.meet(product._axes, value.type.axes)), gradient.masked))
+            self.add(
+                value, Gradient(tiles.spread(product, tiles.meet(product._axes, value.type.axes)), gradient.masked)
+            )
 
     def _again(self, block: Block) -> Block:
         """A copy of a block, whose values cannot be seen from outside."""

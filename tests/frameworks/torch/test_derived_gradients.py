@@ -1,0 +1,325 @@
+"""The derived gradients of bare kernels, against PyTorch's autograd."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import pantile as pt
+from pantile import testing
+
+CASES = {}
+
+
+def case(reference, *shapes, scalars=(), **constants):
+    """Lists a kernel with its formula. A shape is that of a random input, or a function that makes one."""
+
+    def add(kernel):
+        CASES[kernel.name] = kernel, reference, shapes, scalars, constants
+        return kernel
+
+    return add
+
+
+def integers(high, *shape, low=0):
+    return lambda: torch.randint(low, high, shape)
+
+
+@case(lambda x, w, b: F.layer_norm(x, w.shape, w, b, 1e-5), (37, 72), (72,), (72,))
+@pt.kernel("m n, n, n? -> m n")
+def layer_norm(x, w, b, y):
+    m = pt.tile("m")
+    row = x[m, :] - pt.sum(x[m, :], 1, keepdims=True) / pt.size("n")
+    scaled = row * pt.rsqrt(pt.sum(row * row, 1, keepdims=True) / pt.size("n") + 1e-5) * w[:]
+    y[m, :] = scaled if b is None else scaled + b[:]
+
+
+@case(lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), (2, 3, 5, 40), (40,))
+@pt.kernel("... m n, n -> ... m n")
+def stepped_norm(x, w, y):
+    m = pt.index("m")
+    squares = 0.0
+    for n in pt.steps("n"):
+        squares += pt.sum(x[..., m, n] * x[..., m, n])
+    scale = pt.rsqrt(squares / pt.size("n") + 1e-5)
+    for n in pt.steps("n", reverse=True):
+        y[..., m, n] = x[..., m, n] * scale * w[n]
+
+
+@case(lambda x, w: (x - x.mean(0)) * torch.rsqrt(x.var(0, correction=0) + 1e-5) * w, (45, 24), (24,))
+@pt.kernel("m n, n -> m n")
+def column_norm(x, w, y):
+    n = pt.tile("n")
+    mean = spread = pt.zeros((n,), pt.float32)
+    for m in pt.steps("m"):
+        mean += pt.sum(x[m, n], 0) / pt.size("m")
+    for m in pt.steps("m"):
+        spread += pt.sum((x[m, n] - mean) ** 2, 0)
+    for m in pt.steps("m"):
+        y[m, n] = (x[m, n] - mean) * pt.rsqrt(spread / pt.size("m") + 1e-5) * w[n]
+
+
+@case(lambda x: F.silu(x[:, :24]) * x[:, 24:], (19, 48))
+@pt.kernel("m 2*i -> m i")
+def swiglu(x, y):
+    m, i = pt.tile("m i")
+    y[m, i] = x[m, i] * pt.sigmoid(x[m, i]) * x[m, i + pt.size("i")]
+
+
+@case(lambda x: F.gelu(x[:, ::2]) * x[:, 1::2], (19, 46))
+@pt.kernel("m 2*i -> m i")
+def interleaved_geglu(x, y):
+    m, i = pt.tile("m i", reverse=True)
+    gate = x[m, 2 * i]
+    y[m, i] = 0.5 * gate * (1 + pt.erf(gate * math.sqrt(0.5))) * x[m, 2 * i + 1]
+
+
+@case(lambda x, a, w, r: torch.tanh(a * x) * w * r[:, None], (41, 40), (1,), (40,), (41,))
+@pt.kernel("m n, 1, n, m -> m n")
+def three_scales(x, a, w, r, y):
+    m, n = pt.tile("m n")
+    y[m, n] = pt.tanh(a[0] * x[m, n]) * w[n] * r[m][:, None]
+
+
+@case(lambda x, w, b: F.silu(x @ w.T + b), (40, 24), (48, 24), (48,))
+@pt.kernel("m k, n k, n -> m n")
+def linear_silu(x, w, b, y):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.float32)
+    for k in pt.steps("k"):
+        acc = pt.dot(x[m, k], w[n, k].T, acc)
+    acc += b[n]
+    y[m, n] = acc * pt.sigmoid(acc)
+
+
+@case(lambda x, w, b, r: x @ w + b + r, (3, 21, 24), (24, 16), (16,), (3, 21, 16))
+@pt.kernel("... m k, ... k n, n, ... m n -> ... m n")
+def linear_residual(x, w, b, r, y):
+    m, n = pt.tile("m n")
+    acc = pt.full((m, n), b[n], pt.float32)
+    for k in pt.steps("k", size=16):
+        acc += x[..., m, k] @ w[..., k, n]
+    y[..., m, n] = acc + r[..., m, n]
+
+
+@case(lambda x, w, a, b, s: x @ w.T + (x @ a.T * s) @ b.T, (33, 40), (24, 40), (8, 40), (24, 8), scalars=[0.5])
+@pt.kernel("m k, n k, r k, n r -> m n")
+def lora(x, w, a, b, y, scale):
+    m, n = pt.tile("m n")
+    acc, low = pt.zeros((m, n), pt.float32), pt.zeros((m, "r"), pt.float32)
+    for k in pt.steps("k"):
+        acc = pt.dot(x[m, k], w[n, k].T, acc)
+        low = pt.dot(x[m, k], a[:, k].T, low)
+    y[m, n] = pt.dot((low * scale).astype(x.dtype), b[n, :].T, acc)
+
+
+@case(lambda x, g, w: torch.tanh(F.rms_norm(x, g.shape, g, 1e-5) @ w.T * 0.2), (20, 40), (40,), (24, 40))
+@pt.kernel("m k, k, n k -> m n")
+def norm_linear(x, g, w, y):
+    m, n = pt.tile("m n")
+    acc, squares = pt.zeros((m, n), pt.float32), pt.zeros((m,), pt.float32)
+    for k in pt.steps("k"):
+        squares += pt.sum(x[m, k] * x[m, k], 1)
+        acc = pt.dot((x[m, k] * g[k]).astype(x.dtype), w[n, k].T, acc)
+    y[m, n] = pt.tanh(acc * pt.rsqrt(squares / pt.size("k") + 1e-5)[:, None] * 0.2)
+
+
+def attention(q, k, v, scale, causal):
+    scores = q @ k.mT * scale
+    keep = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(0 if causal else k.shape[-2])
+    return scores.masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+
+@case(attention, (2, 40, 16), (2, 70, 16), (2, 70, 16), scalars=[0.25], causal=True)
+@pt.kernel("h m d, h n d, h n d -> h m d")
+def flash(q, k, v, o, scale, *, causal):
+    h, m = pt.index("h"), pt.tile("m")
+    top, total = pt.full((m,), -math.inf, pt.float32), pt.zeros((m,), pt.float32)
+    acc = pt.zeros((m, "d"), pt.float32)
+    for n in pt.steps("n", within=(0, m.stop) if causal else None):
+        s = (q[h, m, :] @ k[h, n, :].T) * scale
+        if causal:
+            s = pt.where(m.index[:, None] >= n.index[None, :], s, -math.inf)
+        new = pt.maximum(top, pt.max(s, 1))
+        p, alpha = pt.exp(s - new[:, None]), pt.exp(top - new)
+        total = total * alpha + pt.sum(p, 1)
+        acc = pt.dot(p.astype(v.dtype), v[h, n, :], acc * alpha[:, None])
+        top = new
+    o[h, m, :] = acc / total[:, None]
+
+
+@case(lambda x, sink: (torch.cat([x, sink[None]]).logsumexp(0), torch.cat([x, sink[None]]).amax(0)), (50, 9), (9,))
+@pt.kernel("n m, m -> m, m")
+def online_with_sink(x, sink, lse, peak):
+    m = pt.tile("m")
+    top, total = sink[m].astype(pt.float32), pt.full((m,), 1.0)
+    for n in pt.steps("n", size=16):
+        new = pt.maximum(top, pt.max(x[n, m], 0))
+        total = total * pt.exp(top - new) + pt.sum(pt.exp(x[n, m] - new), 0)
+        top = new
+    lse[m], peak[m] = top + pt.log(total), top
+
+
+@case(lambda x, label: F.cross_entropy(x, label, reduction="none"), (13, 50), integers(50, 13))
+@pt.kernel("m v, m: int64 -> m")
+def cross_entropy(x, label, loss):
+    m = pt.tile("m")
+    top = pt.max(x[m, :], 1)
+    loss[m] = top + pt.log(pt.sum(pt.exp(x[m, :] - top[:, None]), 1)) - x[m.index, label[m]]
+
+
+@case(lambda x: x.amin(0), lambda: torch.randn(70, 9).round())
+@pt.kernel("n m -> m")
+def tied_minimum(x, y):
+    m = pt.tile("m")
+    low = pt.full((m,), math.inf)
+    for n in pt.steps("n", size=16, reverse=True):
+        low = pt.minimum(low, pt.min(x[n, m], 0))
+    y[m] = low
+
+
+@case(lambda q, d: (q @ d.T).amax(1), (9, 16), (50, 16))
+@pt.kernel("m d, n d -> m")
+def max_similarity(q, docs, y):
+    m = pt.tile("m")
+    best = pt.full((m,), -math.inf)
+    for n in pt.steps("n"):
+        best = pt.maximum(best, pt.max(q[m, :] @ docs[n, :].T, 1))
+    y[m] = best
+
+
+@case(lambda t, i, s: F.pad(t, (0, 0, 1, 0))[i + 1] * s, (7, 24), integers(7, 50, low=-1), (24,))
+@pt.kernel("v d, t: int64, d -> t d")
+def embed(table, ids, scale, y):
+    t, d = pt.tile("t d")
+    y[t, d] = table[ids[t], d] * scale[d]
+
+
+@case(lambda x, i: torch.zeros_like(x).index_add(0, i, x * x), (20, 9), integers(20, 20))
+@pt.kernel("t d, t: int64 -> t d = 0")
+def scatter_add(x, ids, y):
+    t, d = pt.tile("t d")
+    pt.atomic_add(y, (ids[t], d), x[t, d] * x[t, d])
+
+
+def convolution(x, w):
+    return F.conv1d(F.pad(x.T[None], (len(w) - 1, 0)), w.flip(0).T[:, None], groups=x.shape[1])[0].T
+
+
+@case(convolution, (37, 9), (3, 9))
+@pt.kernel("t d, 3 d -> t d")
+def unrolled_taps(x, w, y):
+    t, d = pt.tile("t d")
+    y[t, d] = x[t, d] * w[0, d] + x[t - 1, d] * w[1, d] + x[t - 2, d] * w[2, d]
+
+
+@case(convolution, (37, 9), (4, 9))
+@pt.kernel("t d, j d -> t d")
+def looped_taps(x, w, y):
+    t, d = pt.tile("t d")
+    acc = pt.zeros((t, d))
+    for j in range(pt.size("j")):
+        acc += x[t - j, d] * w[j, d]
+    y[t, d] = acc
+
+
+@case(lambda x, w, side: torch.where(side[:, None] > 0, x.abs().sqrt() * w, x * 2), (9, 20), (20,), integers(2, 9))
+@pt.kernel("m n, n, m: int64 -> m n")
+def branches(x, w, side, y):
+    m, n = pt.index("m"), pt.tile("n")
+    if side[m] > 0:
+        y[m, n] = pt.sqrt(pt.abs(x[m, n])) * w[n]
+    else:
+        y[m, n] = x[m, n] * 2
+
+
+@case(lambda x, r: torch.cat([r[:, None].sin(), x[:, 1:].exp()], 1), (9, 20), (9,))
+@pt.kernel("m n, m -> m n")
+def overwritten(x, r, y):
+    m = pt.tile("m")
+    y[m, :] = pt.exp(x[m, :])
+    y[m, 0] = pt.sin(r[m])
+
+
+@case(lambda x: x[-1] * x[-1], (3, 20))
+@pt.kernel("j n -> n")
+def last_word(x, y):
+    n = pt.tile("n")
+    for j in range(pt.size("j")):
+        y[n] = x[j, n] * x[j, n]
+
+
+@case(lambda x: torch.cat([-x[:, 8:], x[:, :8]], 1).reshape(-1, 4, 4).mT.flatten(1).cumsum(1) * x.flip(1), (11, 16))
+@pt.kernel("m 16 -> m 16")
+def rearranged(x, y):
+    m = pt.tile("m")
+    row = x[m, :]
+    turned = pt.concatenate([-row[:, 8:], row[:, :8]], 1).reshape(m, 4, 4).transpose(0, 2, 1).reshape(m, 16)
+    y[m, :] = pt.cumsum(turned, 1) * x[m, 15 - pt.arange(16)]
+
+
+@case(lambda x, i: x.sort(1)[0].expm1() + x.gather(1, i).abs().log1p() * x.flip(1), (5, 11), integers(11, 5, 11))
+@pt.kernel("m n, m n: int64 -> m n")
+def reordered(x, ids, y):
+    m = pt.tile("m")
+    taken = pt.take_along_axis(x[m, :], ids[m, :], 1)
+    y[m, :] = pt.expm1(pt.sort(x[m, :], 1)) + pt.log1p(pt.abs(taken)) * x[m, :][:, ::-1]
+
+
+@case(lambda a, b: (a @ b).sin(), (5, 16, 16), (16, 16))
+@pt.kernel("g m k, k n -> g m n")
+def batched(a, b, c):
+    g = pt.tile("g")
+    c[g, :, :] = pt.sin(pt.dot(a[g, :, :], b[:, :]))
+
+
+def grouped(x, w, ends):
+    bounds = [0, *ends.tolist()]
+    return torch.cat([x[first:last] @ each for first, last, each in zip(bounds, bounds[1:], w, strict=False)])
+
+
+@case(grouped, (50, 16), (3, 16, 24), lambda: torch.tensor([7, 7, 50]))
+@pt.kernel("m k, g k n, g: int64 -> m n")
+def ragged(x, w, ends, y):
+    (group, m), n = pt.ragged(ends, "m"), pt.tile("n")
+    acc = pt.zeros((m, n), pt.float32)
+    for k in pt.steps("k"):
+        acc = pt.dot(x[m, k], w[group, k, n], acc)
+    y[m, n] = acc
+
+
+@case(lambda x: x - torch.cat([each.amax(1, True).expand_as(each) for each in x.split(8, 1)], 1), (5, 20))
+@pt.kernel("m n -> m n", schedule=pt.Schedule(tile={"m": 4, "n": 8}))
+def blockwise(x, y):
+    m, n = pt.tile("m n")
+    y[m, n] = x[m, n] - pt.max(x[m, n], 1, keepdims=True)
+
+
+def inputs_of(shapes, dtype, device="cpu"):
+    made = [each() if callable(each) else torch.randn(each) for each in shapes]
+    return [x.to(device, dtype).requires_grad_() if x.is_floating_point() else x.to(device) for x in made]
+
+
+def check(name, dtype, device="cpu"):
+    kernel, reference, shapes, scalars, constants = CASES[name]
+    found = testing.check(kernel, reference, *inputs_of(shapes, dtype, device), *scalars, **constants)
+    assert any(each.name.startswith("gradient") for each in found)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_the_interpreter(name):
+    check(name, torch.float32)
+
+
+@pytest.mark.parametrize("name", [x if x == "swiglu" else pytest.param(x, marks=pytest.mark.slow) for x in CASES])
+def test_in_the_simulator(name):
+    with pt.simulate("sm_90a"):
+        check(name, torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name, dtype):
+    check(name, dtype, "cuda")
