@@ -21,6 +21,7 @@ from pantile.ir.scheduled import Storage
 from pantile.ir.shared_tile import SharedTile
 
 _SORT_BYTES = 32 * 1024  # what the warps of a sort exchange at once, if each thread still moves whole vectors
+_NARROWEST_WARP = 32
 _FEW_WARPS = 4  # whose totals each thread scans by itself; more are dealt out to lanes
 
 
@@ -59,19 +60,44 @@ def levels(layout: Layout, axis: int, warp: int) -> list[Level]:
     return found
 
 
-def sorting_threads(layout: Layout, axis: int) -> Factor | None:
-    """The threads that share an axis, if a bitonic network can number them by bits."""
-    factor, *more = [each for each in layout.axes[axis] if each.over_threads] or [threads(1, 1)]
-    return None if more or factor.size.bit_count() > 1 or factor.stride.bit_count() > 1 else factor
+@dataclass(frozen=True)
+class Runs:
+    """How a sort deals out a sorted run. Neighbours are in one thread, since it compares them most.
+
+    Attributes:
+        threads: Those that share the axis. The network takes their number bit by bit.
+        held: Keys of a run in each thread.
+        bits: How many of the low bits number a run's threads.
+        splits: For top-k, how many of the next bits each halve `held`, as the lanes of two runs share out one.
+    """
+
+    threads: Factor
+    held: int
+    bits: int
+    splits: int
+
+    @staticmethod
+    def of(layout: Layout, axis: int, kept: int) -> Runs | None:
+        """For the first `kept` elements. None unless the threads along the axis are neighbouring bits."""
+        factor, *more = [each for each in layout.axes[axis] if each.over_threads] or [threads(1, 1)]
+        if more or factor.size.bit_count() > 1 or factor.stride.bit_count() > 1:
+            return None
+        held = layout.shape[axis] // factor.size
+        held = held if kept == layout.shape[axis] else min(power_of_two(held), kept)
+        spare_lanes = min(_NARROWEST_WARP // factor.stride, factor.size) // (kept // held)
+        return Runs(factor, held, (kept // held).bit_length() - 1, max(min(spare_lanes, held), 1).bit_length() - 1)
+
+    @property
+    def factors(self) -> list[Factor]:
+        """Of the result's axis."""
+        stride = self.threads.stride
+        split = [threads(2, stride << self.bits + each) for each in reversed(range(self.splits))]
+        return [registers(self.held >> self.splits, 0), *split, threads(1 << self.bits, stride)]
 
 
 def sorted_layout(layout: Layout, axis: int, kept: int) -> Layout | None:
-    """Where a sort leaves its first `kept` elements: neighbours are in one thread, since it compares them most."""
-    if (factor := sorting_threads(layout, axis)) is None:
-        return None
-    held = layout.shape[axis] // factor.size
-    held = held if kept == layout.shape[axis] else min(power_of_two(held), kept)
-    return layout.with_axis(axis, [registers(held, 0), threads(kept // held, factor.stride)])
+    runs = Runs.of(layout, axis, kept)
+    return runs and layout.with_axis(axis, runs.factors)
 
 
 def key_dtypes(op: Op) -> tuple[DType, ...]:
@@ -130,10 +156,12 @@ class _Planner:
         x, axis = op.operands[0], op.attrs["axis"]
         count = 1 << self.options.threads.bit_length() - 1  # the most threads that are a power of two
         layout, plain = x.type.layout, blocked(x.shape, count, self.options.target.warp_size, axis, vector=4)
-        if sorting_threads(layout, axis) is None or layout.count > 2 * plain.count:
+        kept = op.results[0].shape[axis]
+        if Runs.of(layout, axis, kept) is None or layout.count > 2 * plain.count:
             layout = plain
-        factor, given = sorting_threads(layout, axis), sorted_layout(layout, axis, op.results[0].shape[axis])
-        assert factor and given
+        runs = Runs.of(layout, axis, kept)
+        assert runs is not None
+        factor, given = runs.threads, layout.with_axis(axis, runs.factors)
         if factor.size > 1 and factor.size * factor.stride > self.options.target.warp_size:
             key_bytes = layout.holders * sum(dtype.bytes for dtype in key_dtypes(op))
             keys = min(given.count, max(_SORT_BYTES // key_bytes // 4 * 4, 4))

@@ -5,7 +5,8 @@ lowest digit, which is compared most often. Half-cleaners need only an even leng
 Threads whose run must fall hold their keys complemented, and so all run the same code. The merges across threads are
 run-time loops, which keeps the code as short for thousands of elements as for a hundred.
 
-For top-k, runs stop growing at k: each further merge keeps only the lesser half of two runs.
+For top-k, runs stop growing at k: each further merge keeps only the lesser half of two runs. Within a warp the
+lanes of both share that half out, so that the work halves each time.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.compiler.layout.along import sorting_threads
+from pantile.compiler.layout.along import Runs
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.sort_keys import KeyFormat, Keys
 from pantile.compiler.lower.threads import Threads, vector
@@ -66,26 +67,27 @@ class _Network:
     """A thread's keys lie row by row, where a row is its part of one line along the axis."""
 
     def __init__(self, b: Threads, op: Op) -> None:
-        axis, self.layout, given = op.attrs["axis"], op.operands[0].type.layout, op.results[0].type.layout
-        threads = sorting_threads(self.layout, axis)
-        assert threads is not None
-        self.b, self.threads, self.digit, self.buffer = b, threads, b.digit(threads), op.attrs.get("buffer")
+        axis, self.layout = op.attrs["axis"], op.operands[0].type.layout
+        runs = Runs.of(self.layout, axis, op.results[0].shape[axis])
+        assert runs is not None
+        self.b, self.runs, self.digit, self.buffer = b, runs, b.digit(runs.threads), op.attrs.get("buffer")
         self.rows = self.layout.with_axis(axis, []).count
-        self.held = given.count // self.rows  # of each row, once it is sorted
-        self.bits = threads.size.bit_length() - 1
-        self.lane_bits = min(max(b.target.warp_size // threads.stride, 1).bit_length() - 1, self.bits)
-        self.run_bits = (given.shape[axis] // self.held).bit_length() - 1  # of the threads that share the result
+        self.bits = runs.threads.size.bit_length() - 1
+        self.lane_bits = min(max(b.target.warp_size // runs.threads.stride, 1).bit_length() - 1, self.bits)
+        self.split_bits: list[int] = []  # so far. They count below the run's own bits, the earliest highest
 
     def sort(self, keys: Keys) -> Keys:
-        b = self.b
+        b, runs = self.b, self.runs
         keys = self._cut(self._in_registers(keys, _sorting_layers))
         if self.bits:
             backwards = self._table(keys)[:, ::-1]
             falls = b.apply("ne", self._bit(0), 0)
             keys = [b.apply("where", falls, b.apply("not", self._pick([x], backwards)), x) for x in keys]
-        keys = self._repeat(b.constant(self.run_bits), keys, self._double)
+        keys = self._repeat(b.constant(runs.bits), keys, self._double)
+        for bit in range(runs.bits, runs.bits + runs.splits):
+            keys = self._split(bit, keys)
         for across_warps, end in ((False, self.lane_bits), (True, self.bits)):
-            start = max(self.run_bits, self.lane_bits * across_warps)
+            start = max(runs.bits + runs.splits, self.lane_bits * across_warps)
             keys = self._repeat(b.constant(end - start), keys, functools.partial(self._halve, start, across_warps))
         return keys
 
@@ -109,12 +111,22 @@ class _Network:
         b, bits = self.b, self.b.add(bit, 1)
         return self._merge(self._complement(keys, b.apply("xor", self._bit(bit), self._bit(bits))), bits)
 
+    def _split(self, bit: int, keys: Keys) -> Keys:
+        """Shares out the lesser half of two runs' keys among the lanes of both."""
+        b, is_upper = self.b, self.b.apply("ne", self._bit(bit), 0)
+        keys = self._complement(keys, self._bit(bit))
+        low, high = ([self._pick([x], half) for x in keys] for half in np.hsplit(self._table(keys), 2))
+        other = self._shuffled(self._choose(is_upper, low, high), b.constant(1 << bit))
+        keys = self._kept(self._choose(is_upper, high, low), other, b.constant(False))
+        self.split_bits.append(bit)
+        return self._merge(self._complement(keys, self._bit(bit + 1)), b.constant(self.runs.bits))
+
     def _halve(self, first: int, across_warps: bool, step: Value, keys: Keys) -> Keys:
         """Leaves both of two runs with the lesser half of their keys."""
         b, bit = self.b, self.b.add(step, first)
         keys = self._complement(keys, self._bit(bit))
         keys = self._exchange(keys, bit, across_warps, b.constant(False))
-        return self._merge(self._complement(keys, self._bit(b.add(bit, 1))), b.constant(self.run_bits))
+        return self._merge(self._complement(keys, self._bit(b.add(bit, 1))), b.constant(self.runs.bits))
 
     def _merge(self, keys: Keys, bits: Value) -> Keys:
         """Sorts the bitonic sequence that each `2 ** bits` threads hold."""
@@ -124,10 +136,12 @@ class _Network:
             bit = b.sub(b.sub(top, 1), step)
             return self._exchange(keys, bit, across_warps, b.apply("ne", self._bit(bit), 0))
 
-        if self.run_bits > self.lane_bits:
+        if self.runs.bits > self.lane_bits:
             keys = self._repeat(b.sub(bits, self.lane_bits), keys, functools.partial(clean, bits, True))
         lanes = b.apply("minimum", bits, self.lane_bits)
         keys = self._repeat(lanes, keys, functools.partial(clean, lanes, False))
+        for bit in self.split_bits:
+            keys = self._exchange(keys, b.constant(bit), False, b.apply("ne", self._bit(bit), 0))
         return self._in_registers(keys, _merging_layers)
 
     def _table(self, keys: Keys) -> NDArray[np.int64]:
@@ -139,8 +153,8 @@ class _Network:
     def _cut(self, keys: Keys) -> Keys:
         """Shortens sorted rows to what a thread keeps, or fills them up with the greatest key."""
         table = self._table(keys)
-        missing = max(self.held - table.shape[1], 0)
-        table = np.pad(table, ((0, 0), (0, missing)), constant_values=table.size)[:, : self.held]
+        missing = max(self.runs.held - table.shape[1], 0)
+        table = np.pad(table, ((0, 0), (0, missing)), constant_values=table.size)[:, : self.runs.held]
         return [self._pick([x, self.b.constant(limits(x.dtype)[1], x.dtype)][: 1 + bool(missing)], table) for x in keys]
 
     def _precedes(self, first: Keys, second: Keys) -> Value:
@@ -171,20 +185,25 @@ class _Network:
     def _exchange(self, keys: Keys, bit: Value, across_warps: bool, keeps_greater: Value) -> Keys:
         """Compares each key with that of the thread whose number differs in `bit`, and keeps one."""
         b, distance = self.b, self.b.apply("shl", 1, bit)
-
-        def kept(own: Keys, other: Keys) -> Keys:
-            return self._choose(b.apply("ne", self._precedes(other, own), keeps_greater), other, own)
-
         if not across_warps:
-            lanes = b.mul(distance, self.threads.stride)
-            return kept(keys, [b.value("shuffle", [x, lanes], x.type, mode="xor") for x in keys])
+            return self._kept(keys, self._shuffled(keys, distance), keeps_greater)
         assert self.buffer is not None
         count, room = keys[0].type.count, self.buffer.size // (self.layout.holders * sum(x.dtype.bytes for x in keys))
         parts = []
         for start in range(0, count, room):
             own = [b.take([x], range(start, min(start + room, count))) for x in keys]
-            parts.append(kept(own, self._through_shared(own, distance, room)))
+            parts.append(self._kept(own, self._through_shared(own, distance, room), keeps_greater))
         return [b.take(words, range(count)) for words in zip(*parts, strict=True)]
+
+    def _kept(self, own: Keys, other: Keys, keeps_greater: Value) -> Keys:
+        b = self.b
+        if [x.dtype for x in own] == [int32]:
+            return self._choose(keeps_greater, [b.apply("maximum", *own, *other)], [b.apply("minimum", *own, *other)])
+        return self._choose(b.apply("ne", self._precedes(other, own), keeps_greater), other, own)
+
+    def _shuffled(self, keys: Keys, distance: Value) -> Keys:
+        lanes = self.b.mul(distance, self.runs.threads.stride)
+        return [self.b.value("shuffle", [x, lanes], x.type, mode="xor") for x in keys]
 
     def _through_shared(self, keys: Keys, distance: Value, room: int) -> Keys:
         """Each word has room for so many keys of each thread. Neighbouring threads' vectors are neighbours in it."""
@@ -192,7 +211,9 @@ class _Network:
         for factor in sorted((f for _, _, f in self.layout.digits(over_threads=True)), key=lambda f: f.stride):
             digit = b.digit(factor)
             own = b.add(own, b.mul(digit, slots))
-            partner = b.add(partner, b.mul(b.apply("xor", digit, distance) if factor == self.threads else digit, slots))
+            partner = b.add(
+                partner, b.mul(b.apply("xor", digit, distance) if factor == self.runs.threads else digit, slots)
+            )
             slots *= factor.size
         start, reads = b.address(self.buffer), []
         for x in keys:
