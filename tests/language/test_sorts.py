@@ -114,7 +114,7 @@ def test_down_columns(place):
 
 
 @pytest.mark.parametrize("place", EVERYWHERE)
-@pytest.mark.parametrize(("length", "k"), [(600, 1), (600, 5), (600, 50), (512, 200)])
+@pytest.mark.parametrize(("length", "k"), [(600, 1), (600, 5), (600, 50), (512, 200), (100, 8)])
 def test_top_k(place, length, k):
     x = awkward(pt.float32, 1, length)
     values, indices = run(place, top_k.using(pt.Schedule(tile={"m": 1}, warps=2)), x, k=k)
@@ -136,3 +136,18 @@ def test_a_long_sort_is_short_code_that_meets_in_shared_memory_only_across_warps
 
     assert "store_shared" not in lowered(128, 4)
     assert lowered(4096, 1).count("shuffle(") == 1
+
+
+def test_a_row_that_is_loaded_twice_is_sorted_once():
+    @pt.kernel("m n -> m n, m n: int32")
+    def twice(x, values, indices):
+        m = pt.index("m")
+        values[m, :], indices[m, :] = pt.sort(x[m, :]), pt.argsort(x[m, :])
+
+    assert twice.compile(pt.TensorSpec((4, 32), pt.float32), target="sm_90a").scheduled.count("= sort(") == 1
+
+
+def test_a_tpu_refuses_at_the_line():
+    with pytest.raises(pt.CompileError, match="TPU kernel cannot sort") as caught:
+        sort_values.compile(pt.TensorSpec((8, 100), pt.float32), target="tpu_v5e").source  # noqa: B018
+    assert "pt.sort" in caught.value.location.show()

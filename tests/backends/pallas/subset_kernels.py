@@ -39,6 +39,7 @@ def functions(x, y):
     v = x[m, n]
     size = pt.abs(v) + 0.5
     smooth = pt.sin(v) + pt.cos(v) + pt.erf(v) + pt.tanh(v) + pt.log(size) + pt.log2(size) + pt.sqrt(size) + size**v
+    smooth += pt.log1p(size) + pt.expm1(v)
     y[m, n] = smooth + pt.floor(v) + pt.ceil(v) + pt.round_even(v) + pt.exp(x[0, 0])
 
 

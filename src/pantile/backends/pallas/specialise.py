@@ -41,7 +41,7 @@ def _fold(b: Rewriter, body: Block, position: Sequence[Value], sizes: Mapping[st
     same: dict[Value, Value] = {}
     for op in b.before_each(body, OPS):
         op.operands = [same.get(value, value) for value in op.operands]
-        if "cut" in op.attrs:
+        if op.name == "mask" or "index" in op.attrs:
             _drop_whole_extents(op)
         if op.name == "for":
             op.blocks[0].params[0].facts = Facts(0, max(integers.facts(op.operands[0]).high - 1, 0))

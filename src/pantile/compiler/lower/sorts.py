@@ -196,10 +196,7 @@ class _Network:
         return [b.take(words, range(count)) for words in zip(*parts, strict=True)]
 
     def _kept(self, own: Keys, other: Keys, keeps_greater: Value) -> Keys:
-        b = self.b
-        if [x.dtype for x in own] == [int32]:
-            return self._choose(keeps_greater, [b.apply("maximum", *own, *other)], [b.apply("minimum", *own, *other)])
-        return self._choose(b.apply("ne", self._precedes(other, own), keeps_greater), other, own)
+        return self._choose(self.b.apply("ne", self._precedes(other, own), keeps_greater), other, own)
 
     def _shuffled(self, keys: Keys, distance: Value) -> Keys:
         lanes = self.b.mul(distance, self.runs.threads.stride)

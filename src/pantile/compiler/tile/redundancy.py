@@ -24,16 +24,16 @@ def merge_loads(program: Program, _: object = None) -> bool:
     """Within a block, as long as nothing is written. Tiles that then have equal operands are merged too."""
     same: dict[Value, Value] = {}
     for block in list(blocks(program.body)):
-        known: dict[object, Value] = {}
+        known: dict[object, Op] = {}
         kept = []
         for op in block.ops:
             op.operands = [same.get(x, x) for x in op.operands]
             if op.blocks or lasts(op.name):
                 known.clear()
-            elif len(op.results) == 1 and op.result.shape and (op.name == "load" or not OPS[op.name].effects):
-                first = known.setdefault((op.name, *op.operands, op.result.type, *op.attrs.items()), op.result)
-                if first is not op.result:
-                    same[op.result] = first
+            elif op.results and op.results[0].shape and (op.name == "load" or not OPS[op.name].effects):
+                first = known.setdefault((op.name, *op.operands, op.results[0].type, *op.attrs.items()), op)
+                if first is not op:
+                    same.update(zip(op.results, first.results, strict=True))
                     continue
             kept.append(op)
         block.ops = kept
