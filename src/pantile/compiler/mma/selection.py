@@ -23,6 +23,7 @@ from pantile.targets import Feature, Target
 NO_INSTRUCTION = "no matrix instruction fits this dot's shape and dtype"
 
 _SPILLING = 128  # sums in a thread; a dot on FMAs holds them twice
+_BESIDE_A_RESULT = 26  # ptxas refuses a wgmma unless the launch has these registers too, whatever setmaxnreg adds
 
 
 def select_instructions(program: Program, options: Options) -> bool:
@@ -43,7 +44,7 @@ def select_instructions(program: Program, options: Options) -> bool:
 
 def choose(dtypes: tuple[DType, DType], shape: tuple[int, ...], options: Options, by_rows: bool = False) -> Mma | None:
     """The best matrix instruction that fits these dtypes and this m, n and k."""
-    asynchronous = _asynchronous(dtypes, shape, options.threads, options.target)
+    asynchronous = _asynchronous(dtypes, shape, options)
     return asynchronous or by_warps(dtypes, shape, options.warps, options.target, by_rows)
 
 
@@ -78,15 +79,17 @@ def check_unrolling(dots: list[Op]) -> None:
                 )
 
 
-def _asynchronous(dtypes: tuple[DType, DType], shape: tuple[int, ...], count: int, target: Target) -> Mma | None:
-    m, n, k = shape
+def _asynchronous(dtypes: tuple[DType, DType], shape: tuple[int, ...], options: Options) -> Mma | None:
+    (m, n, k), count, target = shape, options.threads, options.target
     for instruction in target.async_mma:
         a, c, group = instruction.a, instruction.c, instruction.threads
         if instruction.dtypes != dtypes or count % group or m % c.shape[0] or k % a.shape[1]:
             continue
         down = math.gcd(m // c.shape[0], count // group)
         tall, across, deep = m // c.shape[0] // down, count // group // down, k // a.shape[1]
-        if width := max((size for size in instruction.widths if n % (size * across) == 0), default=0):
+        at_launch = target.registers // (count + group * options.may_have_producer) // 8 * 8
+        widest = (at_launch - _BESIDE_A_RESULT) * c.shape[1] // c.count
+        if width := max((size for size in instruction.widths if size <= widest and not n % (size * across)), default=0):
             break
     else:
         return None

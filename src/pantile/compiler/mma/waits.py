@@ -10,6 +10,7 @@ of the step before instead of its own. The tensor cores then always have work qu
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pantile.compiler.analysis.views import rematerialisable
@@ -58,6 +59,20 @@ def _ring(slot: Value) -> Ring:
 
 def _buffers(running: list[_Running]) -> tuple[Buffer, ...]:
     return tuple(dict.fromkeys(x.type.storage.buffer for each in running for x in each.dot.operands if x.type.storage))
+
+
+def _replaced_operands(body: Block, ops: list[Op]) -> Iterator[tuple[Op, Op]]:
+    """Each op that makes the next value of a carried left operand, with the dot that reads this one from registers.
+
+    The two share those registers, so the dot must end first, or ptxas serialises every dot of the kernel.
+    """
+    following = dict(zip(reversed(body.params), reversed(body.yields), strict=False))
+    for dot in filter(_is_async, ops):
+        if value := following.get(dot.operands[0]):
+            while value.op and value.op.name in ("convert_layout", "mask"):  # these may leave it where it is
+                value = value.op.operands[0]
+            if value.op:
+                yield value.op, dot
 
 
 class _Queue:
@@ -123,6 +138,8 @@ class _Pass:
         b, queue, was_long = self.b, _Queue(self.b), False
         with b.rewriting(block) as ops:
             before = self.earlier_operands(ops)
+            for maker, dot in _replaced_operands(block, ops):
+                before[maker] = [*before.get(maker, ()), dot.result]
             for op in ops:
                 if op.name == "release":
                     queue.defer(*op.operands)
