@@ -55,7 +55,7 @@ def _exponent(s: Scope, op: Op, x: Value, unit: Value, row: Value) -> Value:
         return b.sub(x if scale.constant == 1 else _marked(b, "mul", x, scale, rounded=True), spread(rows))
 
     if row.type.count * _SHARED > layout.count:
-        return b.mul(difference(unit, row), factor)
+        return b.mul(difference(unit, row) if op.attrs["rounded"] else b.sub(b.mul(x, unit), spread(row)), factor)
     offset = b.mul(row, -op.attrs["factor"])
     near = b.apply("le", b.apply("abs", offset), _NEAR)
 

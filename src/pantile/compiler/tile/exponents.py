@@ -36,7 +36,7 @@ def fold_exponents(program: Program, options: Options) -> bool:
         for found in [each for op in block.ops if op in powers and (each := exponential(op.result))]:
             precision = precision or Precision(program)
             if _suits(found, block, used, precision):
-                changed |= _fold(program, block, found, options)
+                changed |= _fold(program, block, found, found.row in precision.from_reductions, options)
                 used = users(program.body)
     remove_dead(program.body)
     return changed
@@ -49,7 +49,7 @@ def _suits(found: Exponential, block: Block, used: Users, precision: Precision) 
     return alone and broadcasts and found.x in precision.from_dots and result not in precision.near_poles
 
 
-def _fold(program: Program, block: Block, found: Exponential, options: Options) -> bool:
+def _fold(program: Program, block: Block, found: Exponential, is_max: bool, options: Options) -> bool:
     used, (difference, *_), power = users(program.body), found.ops, found.ops[-1]
     maxes = [op for op in used[found.x] if isinstance(op, Op) and op.name == "reduce" and op.attrs["kind"] == "maximum"]
     is_private = len(used[found.x]) == 1 + len(maxes) and all(op in block.ops for op in maxes)
@@ -66,7 +66,7 @@ def _fold(program: Program, block: Block, found: Exponential, options: Options) 
                 b.define("mul", [raw, unit], op.result, rounded=True)
             elif op is power:
                 operands = [found.x, unit or b.constant(1.0), difference.operands[1]]
-                exponent = b.define("exponent", operands, Value(op.result.type), factor=found.factor)
+                exponent = b.define("exponent", operands, Value(op.result.type), factor=found.factor, rounded=is_max)
                 b.define("exp2", exponent.results, op.result)
             else:
                 b.keep(op)

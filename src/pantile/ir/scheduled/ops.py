@@ -104,9 +104,12 @@ def thread_broadcast(op: Op) -> None:
     require(op, len(op.operands[0].shape) == len(op.result.shape) + 1, "the result's axes, and one of threads")
 
 
-@declare("scheduled", Effect.NONE, factor=float)
+@declare("scheduled", Effect.NONE, factor=float, rounded=bool)
 def exponent(op: Op) -> None:
-    """`exponent(x, unit, row)`: `(x * unit - row) * factor` to within 2^-16, and with no fusing if `row` is large."""
+    """`exponent(x, unit, row)`: `(x * unit - row) * factor`, to within 2^-16 or as it is written.
+
+    With `rounded`, it is 0 wherever a large row equals the rounded product.
+    """
     require(op, all(broadcasts(x, op.result) for x in op.operands), "shapes that broadcast")
 
 

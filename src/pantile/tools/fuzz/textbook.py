@@ -54,7 +54,8 @@ def _position_test(d: Draft, axes: Axes) -> str:
 
 
 def mask(d: Draft) -> None:
-    x = d.exactly(subject(d, 2), float32, 2**11)
+    x = subject(d, 2) if d.chance(0.4) else load(d, (Axis(64), Axis(d.pick(32, 64))), d.usual, 9)
+    x = d.exactly(x, float32, 2**11)
     if len(x.axes) == 2 and min(x.shape) > 1:
         test = _position_test(d, x.axes)
         forms = f"pt.where({test}, {x}, 3.0)", f"pt.where({test}, 0.0, {x})", f"{x} * {test}"
