@@ -42,8 +42,8 @@ def take_along_axis(x: Tile, index: Tile, axis: int) -> Tile:
     return _taken(source, places, _but(tiles.meet(*others), axis, places._axes[axis]), axis)
 
 
-def _taken(x: Tile, index: Tile, axes: Sequence[Axis], axis: int) -> Tile:
-    return derived("take_along_axis", [x, tiles.spread(index, axes)], axes, axis=axis)
+def _taken(x: Tile, index: Tile, axes: Sequence[Axis], axis: int, *, distinct: bool = False) -> Tile:
+    return derived("take_along_axis", [x, tiles.spread(index, axes)], axes, axis=axis, distinct=distinct)
 
 
 def histogram(x: Tile, bins: int, axis: int | None = None) -> Tile:
@@ -96,7 +96,7 @@ def stepped(x: Tile, axis: int, key: slice) -> Tile:
     if step > 1 and own.size % step == 0 and (own.extent is None or (start or 0) >= 0):
         return tiles.spread(_column(x, axis, key.indices(own.size)[0], step, size), axes)
     index = reshaped(tiles.iota(kept), _but([UNIT] * x.ndim, axis, kept))
-    return _taken(x, first + index * step, axes, axis)
+    return _taken(x, first + index * step, axes, axis, distinct=True)
 
 
 def _column(x: Tile, axis: int, first: int, step: int, size: int) -> Tile:

@@ -267,6 +267,26 @@ def reordered(x, ids, y):
     y[m, :] = pt.expm1(pt.sort(x[m, :], 1)) + pt.log1p(pt.abs(taken)) * x[m, :][:, ::-1]
 
 
+def products(x):
+    return x.relu().cumprod(1) + x.flip(1).cumprod(1).flip(1)
+
+
+@case(products, (9, 7))
+@pt.kernel("m n -> m n")
+def running_products(x, y):
+    m = pt.tile("m")
+    y[m, :] = pt.cumprod(pt.maximum(x[m, :], 0)) + pt.cumprod(x[m, :], reverse=True)
+
+
+@case(lambda x: x.topk(3)[0] * x.exp().gather(1, x.topk(3)[1]) + x[:, 1::4][:, :3] * x[:, ::5], (5, 14))
+@pt.kernel("m n -> m 3")
+def greatest(x, y):
+    m = pt.tile("m")
+    row = x[m, :]
+    chosen = pt.take_along_axis(pt.exp(row), pt.argsort(row, descending=True)[:, :3], 1)
+    y[m, :] = pt.sort(row, descending=True)[:, :3] * chosen + row[:, 1::4][:, :3] * row[:, ::5][:, :3]
+
+
 @case(lambda a, b: (a @ b).sin(), (5, 16, 16), (16, 16))
 @pt.kernel("g m k, k n -> g m n")
 def batched(a, b, c):

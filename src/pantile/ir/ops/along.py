@@ -44,11 +44,11 @@ def _sort(op: Op, shape: Shape, x: Array) -> list[Array]:
     return [np.take_along_axis(x, order, axis), order.astype(np.int32)]
 
 
-@declare("tile", Effect.NONE, axis=int, cut=tuple | None)
+@declare("tile", Effect.NONE, axis=int, distinct=bool | None, cut=tuple | None)
 def take_along_axis(op: Op) -> None:
     """`take_along_axis(x, index)`: x's element at each index along `axis`, or 0 if no live element is there.
 
-    The index has the result's axes, and x's other axes broadcast to them.
+    The index has the result's axes, and x's other axes broadcast to them. `distinct` promises that none repeats.
     """
     (x, index), axis = op.operands[:2], op.attrs["axis"]
     require(op, index.dtype is int32 and index.shape == op.result.shape, "an int32 index of the result's shape")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pantile.ir.core import UNIT, Axis, Op, Value
 from pantile.ir.dtypes import DType, bfloat16, float32
-from pantile.language import arrays, combining, derivatives, gathering, ordering, tiles
+from pantile.language import arrays, derivatives, tiles
+from pantile.language.autodiff import along
 from pantile.language.autodiff.activity import NotDerivable
 from pantile.language.tiles import Operand, Tile, as_tile, select
 
-_SCANS = {"mul": "cumprod", "maximum": "a running maximum", "minimum": "a running minimum"}
 _NAMES = {
     "associative_scan": "pt.scan",
     "associative_reduce": "pt.reduce",
@@ -150,41 +150,10 @@ def _reduce(op: Op, position: int, gradient: Gradient) -> Gradient:
 
 
 def _scan(op: Op, position: int, gradient: Gradient) -> Gradient:
-    if op.attrs["kind"] != "add":
-        raise _no_rule(op, _SCANS[op.attrs["kind"]])
+    if op.attrs["kind"] == "mul":
+        return Gradient(along.of_cumprod(op, gradient.tile), gradient.masked)
     tile = arrays.cumsum(gradient.tile, op.attrs["axis"], reverse=not op.attrs["reverse"])
     return Gradient(tile, gradient.masked)
-
-
-def _sort(op: Op, position: int, gradient: Gradient) -> Gradient:
-    axis, (tile, masked) = op.attrs["axis"], filled(gradient, op.results[0].type.axes)
-    ranks = ordering.argsort(Tile(op.results[1]), axis)
-    return Gradient(gathering.take_along_axis(tile, ranks, axis), masked)
-
-
-def _take_along_axis(op: Op, position: int, gradient: Gradient) -> Gradient:
-    """The gradients are sorted by their indices and summed in runs. Each element then searches for its run's end."""
-    axis, index = op.attrs["axis"], Tile(op.operands[1])
-    tile = filled(gradient, op.result.type.axes).tile.astype(float32)
-    axes = _along(tile._axes, axis, op.operands[0].type.axes[axis])
-    places, count = tiles.positions(zeros(axes), axis), tile.shape[axis]
-    if tile._axes[axis] == UNIT:
-        return Gradient(select(places == index, tile, 0.0), True)
-    keys, order = ordering.sort(index, axis), ordering.argsort(index, axis)
-    _, sums = combining.scan(_add_in_runs, (keys, gathering.take_along_axis(tile, order, axis)), axis)
-    live, last = tile._axes[axis].extent, tiles.spread(as_tile(-1), axes)
-    for power in reversed(range(count.bit_length())):
-        later = last + (1 << power)
-        fits = (later < (count if live is None else Tile(live))) & (
-            gathering.take_along_axis(keys, later, axis) <= places
-        )
-        last = select(fits, later, last)
-    found = gathering.take_along_axis(keys, last, axis) == places
-    return Gradient(select(found, gathering.take_along_axis(sums, last, axis), 0.0), True)
-
-
-def _add_in_runs(earlier: Any, later: Any) -> tuple[Tile, Tile]:
-    return later[0], select(earlier[0] == later[0], earlier[1] + later[1], later[1])
 
 
 _RULES: dict[str, Callable[[Op, int, Gradient], Gradient]] = {
@@ -201,8 +170,8 @@ _RULES: dict[str, Callable[[Op, int, Gradient], Gradient]] = {
     "concatenate": _concatenate,
     "reduce": _reduce,
     "scan": _scan,
-    "sort": _sort,
-    "take_along_axis": _take_along_axis,
+    "sort": lambda op, position, gradient: Gradient(along.of_sort(op, gradient.tile), True),
+    "take_along_axis": lambda op, position, gradient: Gradient(along.of_take(op, gradient.tile), True),
 }
 
 
