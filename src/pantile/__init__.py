@@ -9,10 +9,12 @@ from pantile.backends.simulation import simulate as simulate
 from pantile.ir.dtypes import DType as DType
 from pantile.ir.dtypes import bfloat16 as bfloat16
 from pantile.ir.dtypes import bool_ as bool_
+from pantile.ir.dtypes import float4_e2m1fn as float4_e2m1fn
 from pantile.ir.dtypes import float8_e4m3fn as float8_e4m3fn
 from pantile.ir.dtypes import float8_e4m3fnuz as float8_e4m3fnuz
 from pantile.ir.dtypes import float8_e5m2 as float8_e5m2
 from pantile.ir.dtypes import float8_e5m2fnuz as float8_e5m2fnuz
+from pantile.ir.dtypes import float8_e8m0fnu as float8_e8m0fnu
 from pantile.ir.dtypes import float16 as float16
 from pantile.ir.dtypes import float32 as float32
 from pantile.ir.dtypes import int8 as int8
@@ -42,6 +44,7 @@ from pantile.language.arrays import max as max
 from pantile.language.arrays import min as min
 from pantile.language.arrays import sum as sum
 from pantile.language.arrays import zeros as zeros
+from pantile.language.assembly import asm as asm
 from pantile.language.bundles import bundle as bundle
 from pantile.language.checking import check as check
 from pantile.language.combining import reduce as reduce

@@ -17,6 +17,7 @@ from pantile.compiler.tile import (
     approximation,
     atomics,
     batches,
+    block_scales,
     deferral,
     exponents,
     load_order,
@@ -41,6 +42,7 @@ Pass = Callable[[Program, Options], bool]
 
 PASSES: tuple[Pass, ...] = (
     redundancy.merge_loads,
+    block_scales.apply_block_scales,
     accumulation.accumulate_in_dots,
     masks.insert_masks,
     redundancy.hoist_invariants,

@@ -29,6 +29,7 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 class _Host(Place):
     address = staticmethod(_address)
+    packs_float4 = False
 
     def allocator(self, memory: Memory) -> Callable[[], Any]:
         return functools.partial(_allocate, memory.shape, memory.dtype.numpy)

@@ -61,15 +61,23 @@ float8_e5m2 = DType("float8_e5m2", "float", np.dtype(ml_dtypes.float8_e5m2))
 # The 8-bit floats of gfx942: a bias greater by one, no infinity, and one NaN in the place of negative zero.
 float8_e4m3fnuz = DType("float8_e4m3fnuz", "float", np.dtype(ml_dtypes.float8_e4m3fnuz))
 float8_e5m2fnuz = DType("float8_e5m2fnuz", "float", np.dtype(ml_dtypes.float8_e5m2fnuz))
+# The block formats: FP4 has no infinity or NaN, and takes a byte in a tile. E8M0 has only powers of two, and NaN.
+float4_e2m1fn = DType("float4_e2m1fn", "float", np.dtype(ml_dtypes.float4_e2m1fn))
+float8_e8m0fnu = DType("float8_e8m0fnu", "float", np.dtype(ml_dtypes.float8_e8m0fnu))
 float16 = DType("float16", "float", np.dtype(np.float16))
 bfloat16 = DType("bfloat16", "float", np.dtype(ml_dtypes.bfloat16))
 float32 = DType("float32", "float", np.dtype(np.float32))
 
 BY_NAME: dict[str, DType] = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
 
+float4_e2m1fn_x2 = DType("float4_e2m1fn_x2", "uint", np.dtype(np.uint8))
+"""Two FP4 in a byte. Only a tensor has it: a kernel sees `float4_e2m1fn`, and its program `uint8`."""
+
+STORED = {**BY_NAME, float4_e2m1fn_x2.name: float4_e2m1fn_x2}
+
 
 def _named(name: str) -> DType:
-    return BY_NAME[name]
+    return STORED[name]
 
 
 @functools.cache
@@ -85,7 +93,8 @@ def limits(dtype: DType) -> tuple[int, int]:
 def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Casts as every target does.
 
-    Floats round to nearest even, and narrow ones pass through float32. FP8 saturates, infinities included.
+    Floats round to nearest even, and narrow ones pass through float32. FP8 and FP4 saturate, infinities included.
+    NaN becomes 0 in FP4. In E8M0 a zero becomes the least power of two, a tie goes up, and a negative number is NaN.
     A float becomes an integer by truncation, saturating, with NaN giving 0. Integers wrap. Nonzero is true.
     """
     values = np.asarray(values)
@@ -98,6 +107,10 @@ def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
         if dtype.is_float and dtype.bytes == 1:
             top = np.float32(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call, unused-ignore]
             values = np.asarray(np.clip(values, -top, top))
+            if dtype is float4_e2m1fn:
+                values = np.where(np.isnan(values), np.float32(0), values)
+            elif dtype is float8_e8m0fnu:
+                values = np.where(values == 0, np.float32(2.0**-127), values)
         elif from_float and dtype.is_integer:
             low, high = limits(dtype)
             wide = np.nan_to_num(values.astype(np.float64), nan=0.0)

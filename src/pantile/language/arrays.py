@@ -14,6 +14,7 @@ from pantile.language import origins, tiles
 from pantile.language.context import current, error, tile_level
 from pantile.language.origins import Blame, origin_of
 from pantile.language.promotion import common, promote
+from pantile.language.scaling import scaled
 from pantile.language.spans import Span, span
 from pantile.language.tiles import Operand, Tile, as_tile, axis_of, kind_of, static
 
@@ -88,12 +89,28 @@ def concatenate(parts: Sequence[Operand], axis: int = 0) -> Tile:
     return tiles.derived("concatenate", items, axes, axis=axis) if leading else items[0]
 
 
-def dot(a: Tile, b: Tile, acc: Operand | None = None, *, precision: str = "exact") -> Tile:
+def dot(
+    a: Tile,
+    b: Tile,
+    acc: Operand | None = None,
+    *,
+    precision: str = "exact",
+    a_scale: Tile | None = None,
+    b_scale: Tile | None = None,
+    block: int | None = None,
+) -> Tile:
     """`a @ b + acc` for two matrices of one dtype, summed in float32 or int32 over the inner elements live in both.
 
     Axes before the last two are a batch, and broadcast as in NumPy's `matmul`.
     `precision="tf32"` lets float32 operands be rounded to 11 bits, for the tensor cores.
+
+    `a_scale` and `b_scale` are shaped like their operands, with one scale for each `block` inner elements: by default
+    32 for `float8_e8m0fnu` (MX) and 16 for `float8_e4m3fn` (NVFP4). Each operand is then FP4, FP8 or bfloat16.
     """
+    if a_scale is not None or b_scale is not None:
+        a, b = scaled(a, a_scale, -1, block, "a"), scaled(b, b_scale, -2, block, "b")
+    elif block is not None:
+        raise error("block is for a dot with a_scale or b_scale")
     return tiles.dot(a, b, acc, precision)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from pantile.ir.dtypes import BY_NAME, DType, float32
+from pantile.ir.dtypes import BY_NAME, DType, float4_e2m1fn, float4_e2m1fn_x2, float32
 from pantile.language import signature
 from pantile.language.signature import Operand
 
@@ -176,4 +176,4 @@ class Binder:
         value = self.constants.get(name, BY_NAME.get(name))
         if value is not None and not isinstance(value, DType):
             raise TypeError(f"{self.kernel}: {name} must be a pantile dtype such as pt.float32, got {value!r}")
-        return value
+        return float4_e2m1fn if value is float4_e2m1fn_x2 else value

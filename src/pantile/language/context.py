@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -86,6 +86,7 @@ class Context:
         self.spans: list[Origin] = []  # the free tiles of this program, and of the steps around the present line
         self.unnamed: set[str] = set()  # dimensions that no input of the signature has
         self.counters: frozenset[str] = frozenset()  # dimensions that count the members of lists
+        self.paired: Collection[str] = ()  # dimensions along which a tensor has two elements in each byte
         self.builder = Builder(program)
         self.reads = Reads()
         self.tiles = program.tiles
@@ -137,6 +138,7 @@ class Context:
 
     def tile(self, name: str, multiple_of: int) -> int:
         """The schedule's tile size under `name`, rounded up to what the kernel needs."""
+        multiple_of = math.lcm(multiple_of, 2) if name in self.paired else multiple_of
         if name not in self.tiles:
             given = self._schedule.get(name) or self._default
             self.tiles[name] = -(-given // multiple_of) * multiple_of

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +13,8 @@ import numpy as np
 
 from pantile.ir.dtypes import BY_NAME, DType, bool_, float32, int32, int64, limits
 from pantile.ir.program import MEMBER, Program, TensorParam
+from pantile.language import packing, source
 from pantile.language import signature as grammar
-from pantile.language import source
 from pantile.language.binding import Binder, Binding, Shaped, Spec
 from pantile.language.bundles import Bundles, has_bundles
 from pantile.language.context import Context, Tiling, Whole, setting, tracing, whole_tile
@@ -212,6 +213,13 @@ class Definition:
     def bind(self, tensors: Mapping[str, Shaped | None], constants: Mapping[str, Any]) -> Binding:
         """Checks the shapes and dtypes of a call's tensors, named as by `arrange`, and describes its outputs."""
 
+        own = {operand.name for operand in self.operands}
+        packed = {name: axis for name, axis in packing.packed_axes(tensors).items() if name in own}
+        if packed:
+            tensors = {
+                key: packing.as_elements(x, packed[key]) if x and key in packed else x for key, x in tensors.items()
+            }
+
         def infer() -> list[Any]:
             assert self._infer is not None
             wanted = inspect.signature(self._infer).parameters
@@ -237,7 +245,7 @@ class Definition:
             if (size := grammar.evaluate(dim, binding.sizes)) is None or size < 0:
                 raise ValueError(f"{self.name}: the sizes of this call do not give {dim} a size ({binding.sizes})")
             binding.sizes[dim] = size
-        own = {operand.name for operand in self.operands}
+        packing.as_bytes(self.name, binding, self.operands, packed | packing.outputs_to_pack(binding, tensors))
         for name, tensor in tensors.items():
             if name not in own and tensor is not None:
                 binding.specs[name] = Spec(tuple(tensor.shape), tensor.dtype)
@@ -277,6 +285,10 @@ class Definition:
             present = {name: replace(tensor, listed=name in self.lists) for name, tensor in present.items()}
             scalars = {**scalars, MEMBER: int32}
         divisors = {dim: max(int(dim), 1) if dim.isdigit() else dims.get(dim, 1) for dim in sizes}
+        present = {name: packing.of_bytes(tensor) for name, tensor in present.items()}
+        paired = packing.paired_dims(self.operands, present) if self.threads is None else {}
+        for name, (axis, dim) in paired.items():
+            divisors[dim] = math.lcm(divisors[dim], 2 * divisors[present[name].dims[axis]])
         level = "tile" if self.threads is None else "thread"
         program = Program(self.name, level, present, dict(scalars), divisors, index_dtype=index_dtype)  # type: ignore[arg-type]
         program.threads, program.location = self.threads, source.locate(self.function)
@@ -284,6 +296,9 @@ class Definition:
         context.unnamed, context.counters = set(sizes) - self._named, self.counters
         batched = {operand.name for operand in self.operands if operand.batched}
         handles = {name: Tensor(tensor, self.label(name), name in batched) for name, tensor in present.items()}
+        context.paired = {dim for _, dim in paired.values()}
+        for name, (axis, dim) in paired.items():
+            handles[name]._param, handles[name]._paired = packing.of_elements(present[name], axis, dim), axis
         options = {**{name: self.defaults[name] for name in self.constants if name in self.defaults}, **constants}
         for name, value in options.items():
             if isinstance(value, Function) and value.tensors:

@@ -140,7 +140,7 @@ class _Tangents:
         operands, slopes = [Tile(each) for each in op.operands], [self.of(each) for each in op.operands]
         if op.name in FLAT or all(slope is None for slope in slopes):
             return None
-        if op.name in ("cast", "broadcast"):
+        if op.name in ("cast", "broadcast", "asm"):
             return slopes[0]
         if op.name in CHOICES:
             return select(takes_first(op), *(0.0 if slope is None else slope for slope in slopes[-2:]))

@@ -6,7 +6,7 @@ from typing import Any
 
 from pantile.ir import integers
 from pantile.ir.core import Type, Value
-from pantile.ir.dtypes import int32
+from pantile.ir.dtypes import bfloat16, float4_e2m1fn, float8_e8m0fnu, int32
 from pantile.language.context import current, tile_level
 from pantile.language.origins import Blame, origin_of, plain
 from pantile.language.tiles import Tile, as_tile, axis_of, static
@@ -25,6 +25,9 @@ def argsort(x: Tile, axis: int = -1, *, descending: bool = False) -> Tile:
 def _sorted(what: str, x: Any, axis: int, descending: bool) -> list[Tile]:
     tile_level(what)
     context, tile = current(), as_tile(x)
+    if tile.dtype in (float4_e2m1fn, float8_e8m0fnu):  # neither has its sign where a sort's keys expect it
+        values, indices = _sorted(what, tile.astype(bfloat16), axis, descending)
+        return [values.astype(tile.dtype), indices]
     axis, descending = axis_of(tile, axis), bool(static(descending, "descending"))
     context.note(origin_of(tile._axes[axis]), Blame.REDUCED, "this sort sees one tile of {}")
 

@@ -18,7 +18,8 @@ def holds(dtype: DType, number: Number) -> bool:
         return isinstance(number, bool)
     if dtype.is_integer:
         return isinstance(number, int) and limits(dtype)[0] <= number <= limits(dtype)[1]
-    return number != number or float(convert(np.array(float(number)), dtype)) == number
+    kept = float(convert(np.array(float(number)), dtype))
+    return kept == number or (kept != kept and number != number)
 
 
 def promote(kinds: Sequence[DType | Number]) -> DType:

@@ -28,7 +28,7 @@ class Span:
     """A range of positions along a dimension: `size` of them, of which the first `extent` are live.
 
     `span + n` shifts it and `span * n` spreads it out; what then falls outside a tensor reads as 0 and is not
-    written. `span[a:b]` is a part of it, counted from its start.
+    written. `span[a:b]` is a part of it, counted from its start. `span // n` has a position for each block of n.
     """
 
     __slots__ = ("_dim", "_grain", "_inside", "_length", "_origin", "_size", "_skipped", "_start", "_step")
@@ -194,6 +194,30 @@ class Span:
             return self
         step = factor if self._step is None else self._step * factor
         return self._but(start=self._start * factor, step=step, inside=False, grain=None)
+
+    def __floordiv__(self, divisor: Any) -> Span:
+        self._contiguous("divided")
+        context, block, size = current(), static(divisor, "a span's divisor"), self.size
+        if block < 1:
+            raise error(f"a span's divisor must be positive, got {block}")
+        if (self._size is not None and size % block) or not integers.is_multiple(self._start._value, block):
+            raise error(
+                f"// {block} needs a span whose start and size are multiples of {block}; "
+                f"give multiple_of={block} where it is made. For its positions, write span.index // {block}"
+            )
+        context.note(self._origin, Blame.ARRANGED, "this counts the blocks in one tile of {}")
+        dim = f"{self._dim}/{block}"
+        exists = dim in context.program.dims and not set(self._dim) & set("+-")
+        whole_blocks = exists and self._grain is not None and self._grain % block == 0
+        return self._but(
+            dim=dim if exists else self._dim,
+            start=self._start // block,
+            length=cdiv(self._length, block),
+            size=cdiv(size, block),
+            inside=self._inside and exists,
+            grain=(self._grain or 0) // block if whole_blocks else None,
+            origin=self._irregular(dim=dim, tile=None, loose=True),
+        )
 
     __radd__ = __add__
     __rmul__ = __mul__

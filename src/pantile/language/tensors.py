@@ -10,7 +10,7 @@ from pantile.ir.core import UNIT, Axis, Type, Value
 from pantile.ir.dtypes import DType, float32
 from pantile.ir.ops.tile import ORDERS, SCOPES, Index
 from pantile.ir.program import TensorParam
-from pantile.language import accesses, signature, tiles
+from pantile.language import accesses, float4, signature, tiles
 from pantile.language.accesses import Shared
 from pantile.language.context import current, error, whole_tile
 from pantile.language.origins import Blame, like, named, origin_of, plain
@@ -26,11 +26,12 @@ class Tensor:
     store does nothing; a negative index never wraps.
     """
 
-    __slots__ = ("_batched", "_bound_to", "_name", "_param")
+    __slots__ = ("_batched", "_bound_to", "_name", "_paired", "_param")
 
     def __init__(self, param: TensorParam, name: str, batched: bool = False, bound_to: str = "") -> None:
         """`name` is for messages. `bound_to` is the compile-time value that brought the tensor, if one did."""
         self._param, self._name, self._batched, self._bound_to = param, name, batched, bound_to
+        self._paired: int | None = None  # the dimension along which two FP4 elements share a byte
 
     @property
     def dtype(self) -> DType:
@@ -224,6 +225,8 @@ def load(tensor: Tensor, index: Any, *, cache: str | None = None) -> Tile:
     access = _access(tensor, index)
     for origin in context.spans if tensor._param.writable else ():
         context.note(origin, Blame.ARRANGED, "this reads what other tiles of {} may write")
+    if tensor._paired is not None:
+        return float4.load(tensor._paired, access.operands, access.axes, access.attrs(cache))
     type_ = Type(tensor.dtype, plain(access.axes))
     return Tile(context.builder.value("load", access.operands, type_, **access.attrs(cache)), axes=access.axes)
 
@@ -237,7 +240,10 @@ def store(tensor: Tensor, index: Any, value: Operand, *, cache: str | None = Non
         return
     access = _access(tensor, index)
     data = _fit(access, [value])
-    context.builder.op("store", access.operands + data, **access.attrs(cache))
+    if tensor._paired is not None:
+        float4.store(tensor._paired, access.operands, data[0], access.attrs(cache))
+    else:
+        context.builder.op("store", access.operands + data, **access.attrs(cache))
 
 
 def _atomic(kind: str, tensor: Any, index: Any, operands: list[Operand], order: str, scope: str) -> Tile:

@@ -12,7 +12,7 @@ import numpy as np
 
 from pantile.ir import integers
 from pantile.ir.core import UNIT, Axis, Type, Value
-from pantile.ir.dtypes import DType, bool_, float32, int32
+from pantile.ir.dtypes import DType, bool_, float4_e2m1fn, float4_e2m1fn_x2, float8_e8m0fnu, float32, int32
 from pantile.language import origins
 from pantile.language.context import current, error, tile_level
 from pantile.language.origins import PADDING, Blame, Pick, TileSize, named, origin_of, plain
@@ -98,14 +98,21 @@ class Tile:
         return derived("transpose", [self], [self._axes[axis] for axis in order], order=order)
 
     def astype(self, dtype: DType) -> Tile:
-        """Converts. Floats round to nearest even, FP8 saturates, and a float becomes an integer by truncation."""
+        """Converts. Floats round to nearest even, FP8 and FP4 saturate, and a float truncates to an integer."""
         if dtype is self.dtype:
             return self
         return Tile(current().builder.cast(self._value, check_dtype(dtype)), axes=self._axes)
 
     def bitcast(self, dtype: DType) -> Tile:
-        """The same bits as another dtype. With another width the last axis grows or shrinks, as in NumPy's `view`."""
+        """The same bits as another dtype. With another width the last axis grows or shrinks, as in NumPy's `view`.
+
+        FP4 has four bits, and the first of a byte's two is its low half.
+        """
         context, type_ = current(), self._value.type
+        if (check_dtype(dtype) is float4_e2m1fn) != (self.dtype is float4_e2m1fn) and bool_ not in (dtype, self.dtype):
+            from pantile.language import float4  # which is built on tiles
+
+            return float4.bitcast(self, dtype)
         if check_dtype(dtype).bits == self.dtype.bits or bool_ in (dtype, self.dtype):
             if dtype is self.dtype:
                 return self
@@ -343,6 +350,8 @@ def _spread(arguments: Sequence[Any]) -> Sequence[Any]:
 def check_dtype(dtype: Any) -> DType:
     if not isinstance(dtype, DType):
         raise error(f"expected a pantile dtype such as pt.float32, got {dtype!r}")
+    if dtype is float4_e2m1fn_x2:
+        raise error(f"only a tensor can be {dtype}; its tiles are pt.float4_e2m1fn")
     return dtype
 
 
@@ -598,6 +607,8 @@ def dot(left: Any, right: Any, acc: Any, precision: str) -> Tile:
         raise error(problem)
     if a.dtype is not b.dtype and not all(x.dtype.is_float and x.dtype.bytes == 1 for x in (a, b)):
         raise error(f"dot needs operands of one dtype, got {a.dtype} and {b.dtype}; convert one with astype")
+    if float8_e8m0fnu in (a.dtype, b.dtype):
+        raise error(f"dot takes {float8_e8m0fnu} only as a_scale or b_scale; convert an operand with astype")
     dtype = float32 if a.dtype.is_float else int32
     if not a.dtype.is_float and (a.dtype is bool_ or promote([a.dtype]) is not int32):
         raise error(f"dot sums integers in int32, so it cannot take {a.dtype}")

@@ -75,11 +75,13 @@ class Place(ABC):
 
     Attributes:
         device: The GPU, or None for the CPU.
+        packs_float4: Whether its FP4 tensors have two elements in each byte.
         address: Gives a tensor's address.
         stream: Gives the stream on which this thread now queues work for the GPU.
     """
 
     device: Device | None = None
+    packs_float4 = True
     address: Callable[[Any], int]
     stream: Callable[[], int]
 

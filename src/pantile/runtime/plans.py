@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from pantile.backends import simulation
+from pantile.language.context import setting
+from pantile.language.packing import packs
 from pantile.runtime import frameworks, overlap, replay
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.frameworks import Description, Place
@@ -106,7 +108,8 @@ class Plans:
                 arrays[position] = Memory(dtype, tuple(each.shape), each.strides, position, name, each.phase).whole()
         simulated = simulation.active.get()
         target = place.device.target if place.device else simulated.target if simulated else None
-        plan = record(code, list(arrays), target)
+        with setting(packs, place.packs_float4):
+            plan = record(code, list(arrays), target)
         written = sorted(memory.position for memory in plan.written if memory.position is not None)
         for position in written:
             description = descriptions[position]

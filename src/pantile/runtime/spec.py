@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pantile.ir.dtypes import BY_NAME, DType
+from pantile.ir.dtypes import BY_NAME, STORED, DType
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
 
@@ -24,13 +24,13 @@ def as_dtype(dtype: object, what: str = "dtype") -> DType:
         return dtype
     found = None
     if isinstance(dtype, str):
-        found = BY_NAME.get(dtype)
+        found = STORED.get(dtype)
     elif isinstance(dtype, np.dtype):
         found = _KNOWN.get(dtype)
     elif isinstance(dtype, type) and is_dtype(dtype):
         found = _KNOWN.get(np.dtype(dtype))
     elif is_dtype(dtype):
-        found = BY_NAME.get(str(dtype).removeprefix("torch."))
+        found = STORED.get(str(dtype).removeprefix("torch."))
     if found is None:
         shown = dtype.__name__ if isinstance(dtype, type) else dtype
         raise TypeError(f"{what} must be one of {', '.join(BY_NAME)}, got {shown}")

@@ -11,6 +11,7 @@ DTYPES = (dtypes.bfloat16, dtypes.float32, dtypes.int8, dtypes.int32, dtypes.uin
 
 _MISSING = {
     "atomic": "a TPU has no atomics: let one program own each element, and add in a loop",
+    "block_scale": "a TPU kernel has no block-scaled dot: multiply the operands by their scales",
     "sort": "a TPU kernel cannot sort: for a few greatest elements, repeat pt.argmax",
     "take_along_axis": "a TPU cannot gather within a tile, as take_along_axis and a slice with a step do",
     "scatter_add": "a TPU cannot scatter within a tile, as histogram does: compare with pt.arange(bins), and sum",

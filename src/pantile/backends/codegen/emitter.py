@@ -185,5 +185,5 @@ def _used_values(body: Block) -> set[Value]:
     used.update(value for op in ops for block in op.blocks for value in block.yields)
     for op in reversed(ops):
         if _is_needed(op, used):
-            used.update(op.operands)
+            used.update(op.operands[1:] if op.name == "asm" else op.operands)  # its text replaces the portable value
     return used

@@ -10,7 +10,7 @@ import numpy as np
 from pantile.backends.codegen.emitter import Emitter, Handler, ctype
 from pantile.backends.codegen.writer import Term, Terms, integer
 from pantile.ir.core import Op, Value
-from pantile.ir.dtypes import DType, bool_, float32, int32, limits, uint8
+from pantile.ir.dtypes import DType, bfloat16, bool_, float4_e2m1fn, float32, int32, limits, uint8
 
 Byte = tuple[Term, int]
 """A word, and a position in it."""
@@ -94,6 +94,10 @@ def convert(e: Emitter, hint: str | None, terms: Terms, count: int, source: DTyp
     """`dtypes.convert` of `count` elements. Narrow types pass through float32 or int32."""
     if source is target:
         return terms
+    if source is float4_e2m1fn and target is bfloat16:
+        pairs = range(-(-count // 2))
+        columns = [terms[at // 2] for at in pairs], [integer(at % 2) for at in pairs]
+        return e.define(hint, "u32", e.caller("widen_float4"), *columns)
     if source.is_narrow:
         wide, lanes = (float32 if source.is_float else int32), 4 // source.bytes
         columns = [terms[at // lanes] for at in range(count)], [integer(at % lanes) for at in range(count)]

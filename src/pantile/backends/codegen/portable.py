@@ -7,7 +7,7 @@ or its `own_*` ones. `functions` has many of these in plain C++.
 
 from __future__ import annotations
 
-from pantile.backends.codegen import arithmetic, control, float8, memory, packing
+from pantile.backends.codegen import arithmetic, block_formats, control, float8, memory, packing
 
 HANDLERS = {**control.HANDLERS, **packing.HANDLERS, **arithmetic.HANDLERS, **memory.HANDLERS}
 
@@ -15,6 +15,7 @@ _GENERIC = "template <class T> DEVICE T"
 
 LIBRARY = {
     **float8.LIBRARY,
+    **block_formats.LIBRARY,
     # Arguments are passed by value: `?:` on two array elements would choose between their addresses.
     "select": f"{_GENERIC} select(bool condition, T a, T b) {{ return condition ? a : b; }}",
     "least": f"{_GENERIC} least(T a, T b) {{ return a < b ? a : b; }}",

@@ -28,6 +28,21 @@ def assembly(e: Emitter, op: Op, operand: Callable[[str, str, str], str]) -> Non
     e.line(f'asm volatile({json.dumps(op.attrs["text"])} : {outputs} : {inputs} : "memory");')
 
 
+def elementwise_assembly(e: Emitter, op: Op, operand: Callable[[str, str, str], str]) -> Terms:
+    """It is not volatile, so the vendor's compiler merges the copies that are made for several results."""
+    ((_, text),), inputs = op.attrs["texts"], op.operands[1:]
+    results = [e.declare(op.result.name, ctype(dtype), op.result.type.count) for dtype in op.attrs["dtypes"]]
+    kinds = [ctype(dtype) for dtype in (*op.attrs["dtypes"], *(value.dtype for value in inputs))]
+
+    def statement(*terms: str) -> str:
+        outputs = ", ".join(operand(kind, term, "=&") for kind, term in zip(kinds, terms[: len(results)]))
+        given = ", ".join(operand(*pair, "") for pair in zip(kinds[len(results) :], terms[len(results) :]))
+        return f"asm({json.dumps(text)} : {outputs} : {given})"
+
+    e.each(statement, *results, *(e[value] for value in inputs))
+    return results[int(op.attrs["position"])]
+
+
 def mma_instruction(e: Emitter, op: Op) -> MatrixInstruction:
     for instruction in e.target.mma:
         if instruction.name == op.attrs["instruction"]:

@@ -139,4 +139,5 @@ HANDLERS: dict[str, Handler] = {
     "pdl_wait": _pdl_wait,
     "setmaxnreg": _setmaxnreg,
     "assembly": lambda e, op: vendors.assembly(e, op, operand),
+    "asm": lambda e, op: vendors.elementwise_assembly(e, op, operand),
 }

@@ -120,6 +120,10 @@ def _mma(e: Emitter, op: Op) -> Terms:
     return vendors.mma_steps(e, op, e.helper(name, definition), words, words)
 
 
+def _operand(ctype: str, text: str, mode: str) -> str:
+    return f'"{mode}v"({text})'
+
+
 HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(_IDS, _id),
     "shared_address": _shared_address,
@@ -127,6 +131,7 @@ HANDLERS: dict[str, Handler] = {
     "barrier": _barrier,
     "warp_barrier": _barrier,
     "fence": lambda e, op: e.line(f'__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "{_SCOPES[op.attrs["scope"]]}");'),
-    "assembly": lambda e, op: vendors.assembly(e, op, lambda kind, text, mode: f'"{mode}v"({text})'),
+    "assembly": lambda e, op: vendors.assembly(e, op, _operand),
+    "asm": lambda e, op: vendors.elementwise_assembly(e, op, _operand),
     "mma": _mma,
 }

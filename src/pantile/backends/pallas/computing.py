@@ -120,6 +120,7 @@ def _dot(out: Writer, op: Op) -> str:
 _SHAPING: dict[str, Callable[[Writer, Op], str]] = {
     "iota": lambda out, op: f"lax.broadcasted_iota(jnp.int32, {matrix(op.result)}, 1)",
     "concatenate": lambda out, op: f"jnp.concatenate([{', '.join(map(out.typed, op.operands))}], {_axis(op)})",
+    "asm": lambda out, op: out.typed(op.operands[0]),
     "broadcast": _broadcast,
     "reshape": _reshape,
     "transpose": _transpose,

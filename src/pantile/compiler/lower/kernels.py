@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from pantile.compiler import allocation
 from pantile.compiler.lower import (  # noqa: F401
+    assembly,
     atomics,
     barriers,
     batched,

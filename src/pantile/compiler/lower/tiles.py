@@ -15,7 +15,7 @@ from pantile.ir.ops import OPS
 _BRANCH_FROM = 16  # elements in a thread above which a mask is skipped by a branch when the tile is whole
 
 
-@rule(*(name for name, declaration in OPS.items() if declaration.elementwise))
+@rule(*(name for name, declaration in OPS.items() if declaration.elementwise and name != "asm"))
 def elementwise(s: Scope, op: Op, *_: Value) -> Value:
     layout = op.result.type.layout
     return s.b.splat(s.b.apply(op.name, *s.onto(op.operands, layout), dtype=op.result.dtype), layout.count)

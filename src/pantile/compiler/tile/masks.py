@@ -14,6 +14,7 @@ from pantile.compiler.analysis.views import merges_rows, only_renames
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.ops import along
+from pantile.ir.dtypes import float8_e8m0fnu
 from pantile.ir.ops.tile import DOTS, identity
 from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, blocks, substitute
@@ -148,6 +149,8 @@ class _Masker:
         if op in self.weights:
             return self.weights[op]
         known = [self.zero.get(value, frozenset()) for value in op.operands]
+        if op.name == "cast" and op.operands[0].dtype is float8_e8m0fnu:  # its zero bits are not zero
+            return frozenset()
         if op.operands and op.operands[0] in self.signed and (op.name == "bitcast" or op.result.dtype.kind == "bool"):
             return frozenset()
         if op.name == "transpose":

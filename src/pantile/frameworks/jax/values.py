@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pantile.backends.simulation import Simulation
-from pantile.ir.dtypes import DType, int64
+from pantile.ir.dtypes import DType, float4_e2m1fn, float4_e2m1fn_x2, int64
 from pantile.runtime.spec import TensorSpec, as_dtype
 
 
@@ -42,6 +42,8 @@ def _read(owner: str, name: str, x: Any) -> tuple[Any, TensorSpec]:
     if not isinstance(x.dtype, np.dtype) and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):
         return jax.random.key_data(x)[..., :-3:-1], TensorSpec(x.shape, int64)  # `key(n)` is then the seed n
     spec = TensorSpec(x.shape, as_dtype(x.dtype, f"{owner}: the dtype of {name}"))
+    if spec.dtype is float4_e2m1fn:
+        return _packed(owner, name, x)
     if isinstance(x, np.ndarray):
         if hasattr(x, "mask"):
             raise TypeError(f"{owner}: {name} is a masked array, whose mask a kernel would ignore")
@@ -50,6 +52,21 @@ def _read(owner: str, name: str, x: Any) -> tuple[Any, TensorSpec]:
     if any(axis is not None for axis in jax.typeof(x).sharding.spec):
         raise ValueError(f"{owner}: {name} is sharded over an explicit mesh axis, so call it inside jax.shard_map")
     return x, spec
+
+
+def _packed(owner: str, name: str, x: Any) -> tuple[Any, TensorSpec]:
+    """FP4 travels as bytes, two in each, since how XLA lays it out depends on the platform."""
+    if not x.ndim or x.shape[-1] % 2:
+        raise ValueError(f"{owner}: {name} is {x.dtype}, so its last dimension must be even, got {list(x.shape)}")
+    shape = (*x.shape[:-1], x.shape[-1] // 2)
+    return jax.lax.bitcast_convert_type(x.reshape(*shape, 2), np.uint8), TensorSpec(shape, float4_e2m1fn_x2)
+
+
+def unpacked(x: Any, spec: TensorSpec) -> Any:
+    """A result as its caller wants it."""
+    if spec.dtype is not float4_e2m1fn_x2:
+        return x
+    return jax.lax.bitcast_convert_type(x, float4_e2m1fn.numpy).reshape(*spec.shape[:-1], 2 * spec.shape[-1])
 
 
 def is_traced(operands: Sequence[Any]) -> bool:
