@@ -286,7 +286,7 @@ def test_on_a_gpu(capsys):
     a, b = small_integers(260)
     for _, schedule in PIPELINES.values():
         assert on_gpu(gemm.using(schedule), a, b) == "".join(expected_gemm(a, b))
-    for dtype in BY_NAME.values():
+    for dtype in (each for each in BY_NAME.values() if hasattr(torch, each.name)):
         elements(x := extremes(dtype))
         expected = capsys.readouterr().out
         elements(torch.from_numpy(x.view(np.uint8)).cuda().view(getattr(torch, dtype.name)))

@@ -21,6 +21,7 @@ _SECTIONS = {
     "ordering": "Sorting",
     "gathering": "Gathering and counting within a tile",
     "maths": "Element by element",
+    "assembly": "Inline assembly",
     "random": "Random numbers",
     "functions": "Functions as values",
     "derivatives": "Derivatives",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pantile.ir.dtypes import DType
@@ -49,7 +50,8 @@ class _Member(Recordable):
         for leader in self.leaders:
             if select(leader.schedule) is leader:
                 return leader.schedule
-        schedule = select(super()._choose(plan, arrays, sizes, constants, select)).schedule
+        own = super()._choose(plan, arrays, sizes, constants, select)
+        schedule = select(replace(own, split={})).schedule  # the launches of a split could not be merged
         self.leaders[select(schedule)] = plan.choices.pop(len(plan.steps)) if plan.choices else None
         return schedule
 

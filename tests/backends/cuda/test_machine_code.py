@@ -48,7 +48,7 @@ def test_every_elementwise_op_and_cast(sketch):
         results.append(b.apply("where", b.load("truth", bool_, 3), x, y))
         results.append(b.value("shuffle", [x, b.id("thread_id")], x.type, mode="xor"))
         for name, operands in itertools.product(OPS, ([x], [x, y])):
-            if OPS[name].elementwise and name not in ("where", "cast") and (name, dtype) != ("mul_high", uint64):
+            if OPS[name].elementwise and name not in ("where", "cast", "asm") and (name, dtype) != ("mul_high", uint64):
                 try:
                     results.append(b.apply(name, *operands[: 1 if name == "bitcast" else 2]))
                 except CompileError:

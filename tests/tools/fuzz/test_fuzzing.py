@@ -162,6 +162,7 @@ def test_programs_use_every_op_of_the_tile_level(monkeypatch):
     used = set()
     for case in map(generate, range(2000)):
         specs = {x.name: None if x.role == "absent" else pt.TensorSpec(case.shape(x), x.dtype) for x in case.tensors}
+        specs = {name: [spec] if spec and case.listed else spec for name, spec in specs.items()}
         inputs, outputs = ([specs[x.name] for x in case.tensors if (x.role == "output") == side] for side in (0, 1))
         compiled = case.kernel().compile(*inputs, *case.scalars.values(), out=tuple(outputs), target="sm_90a")
         used |= {op.name for op in compiled.program.body.walk()}

@@ -26,7 +26,7 @@ LIBRARY = {
 }""",
     "narrow_float8_e8m0fnu": """DEVICE u32 narrow_float8_e8m0fnu(float x) {
   u32 bits = as_bits(x) & 0x7fffffffu;
-  return !(x >= 0) ? 0xff : bits <= 0x400000u ? 0 : least((bits + 0x400000u) >> 23, 0xfeu);
+  return !(x >= 0) ? 0xff : bits < 0x600000u ? 0 : least((bits + 0x400000u) >> 23, 0xfeu);
 }""",
     "pack_float8_e8m0fnu": _pack("float8_e8m0fnu"),
     "unpack_float8_e8m0fnu": """DEVICE float unpack_float8_e8m0fnu(u32 word, int at) {

@@ -22,6 +22,9 @@ from pantile.ir.program import Stride
 from pantile.ir.schedule import Schedule
 from pantile.targets import Feature
 
+_MEMBERS = 64
+"""Lists are taken to have so many like their largest. Their real length must not change what is compiled."""
+
 
 class Split(NamedTuple):
     """The `loops` over `dim` shared among `parts` blocks, which meet so many times to combine `partials` bytes each."""
@@ -55,8 +58,11 @@ class Call:
             self.trips[loop] = trips(loop, origin.axes, len(origin.loads), probe, sizes)
         self.uneven = any(each.uneven for each in self.trips.values())
         self.slope = next((each.slope for each in self.trips.values() if each.slope is not None), None)
+        self.members = _MEMBERS if probe.has_lists else 1
         self.bytes = {
-            name: x.dtype.bytes * math.prod(sizes[d] for d, step in zip(x.dims, x.strides) if step is not Stride.ZERO)
+            name: self.members**x.listed
+            * x.dtype.bytes
+            * math.prod(sizes[d] for d, step in zip(x.dims, x.strides) if step is not Stride.ZERO)
             for name, x in probe.tensors.items()
         }
 
@@ -77,7 +83,7 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
     counts = [
         np.maximum(-(-sizes[x.dim] // side) + (sizes[x.extra] if x.extra else 0), 1) for x, side in zip(grid, sides)
     ]
-    blocks = math.prod(counts, start=np.ones(len(demand.space))) * split.parts
+    blocks = math.prod(counts, start=np.ones(len(demand.space))) * split.parts * call.members
     resident = np.maximum(demand.resident, 1)
 
     axis, paired = pairing_axis(work), np.zeros(len(demand.space), bool)
@@ -90,6 +96,7 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
     if split.in_cluster:  # a cluster's blocks lie in one group of multiprocessors, which leaves some over
         chips = np.where(split.parts > 2, (chips - split.parts) // split.parts * split.parts, chips)
     persistent = demand.loader & (blocks > chips * resident) & (not call.uneven and not split.in_cluster)
+    persistent &= call.members == 1
     persistent = persistent if given.persistent is None else np.full(len(demand.space), given.persistent)
 
     steps = {loop: steps_of(loop, demand, call, split) for loop in call.trips}

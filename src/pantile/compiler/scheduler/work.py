@@ -27,6 +27,7 @@ _COSTS = {
     **dict.fromkeys(("sin", "cos", "erf"), (24, 1)),
     **dict.fromkeys(("floordiv", "mod"), (6, 0)),
     **dict.fromkeys(("add", "sub", "mul"), (0.7, 0)),  # some become FMAs
+    "block_scale": (5, 0),
     "exp": (3, 1),
     "log": (6, 1),
     "log2": (6, 1),
@@ -173,7 +174,7 @@ class Work:
     def _compute(self, op: Op, region: Region, block: Block, share: float) -> None:
         value = op.results[0]
         vector, special = _COSTS.get(op.name, (1, 0))
-        if not OPS[op.name].elementwise and "axis" in op.attrs:
+        if not OPS[op.name].elementwise and "axis" in op.attrs and op.name != "block_scale":
             value = op.operands[0]
             deferred = op.name == "reduce" and bool(region.loops) and self._is_deferred(op, block)
             region.exchanges.append(Exchange(self.shape(value), self._axes[value][op.attrs["axis"]], op.name, deferred))

@@ -13,8 +13,8 @@ from pantile.compiler.analysis.softmax import exponential, is_row_max, made_by
 from pantile.compiler.analysis.views import merges_rows, only_renames
 from pantile.ir.core import Axis, Block, Op, Type, Value
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.ops import along
 from pantile.ir.dtypes import float8_e8m0fnu
+from pantile.ir.ops import along
 from pantile.ir.ops.tile import DOTS, identity
 from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, blocks, substitute

@@ -42,7 +42,9 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -
         found = iter(site.differentiable()(*values.varying_together(operands)))
     else:
         found = iter(site.forward(False)(*operands))
-    return [spec and next(found) for spec in (*site.outputs, *(specs[i] for i in operator.written))]
+    return [
+        spec and values.unpacked(next(found), spec) for spec in (*site.outputs, *(specs[i] for i in operator.written))
+    ]
 
 
 def _find_site(operator: Operator, specs: Specs, options: dict[str, Any], simulated: Simulation | None) -> _Site:

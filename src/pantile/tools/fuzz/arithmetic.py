@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from pantile.ir.dtypes import BY_NAME, DType, bfloat16, bool_, float16, float32, int32, int64, uint32, uint64
+from pantile.ir.dtypes import DType, bfloat16, bool_, float16, float32, int32, int64, uint32, uint64
 from pantile.language.promotion import common, promote
-from pantile.tools.fuzz.draft import DTYPES, EXACT, Axis, Draft, Value, after, is_small, joined, spelled
+from pantile.tools.fuzz.draft import DTYPES, EXACT, GENERAL, Axis, Draft, Value, after, is_small, joined, spelled
 from pantile.tools.fuzz.loads import load, operand, subject
 
 APPROXIMATE = {
@@ -169,7 +169,7 @@ def bitcast(d: Draft) -> None:
         x = d.let(d.pick(f"-{x}", f"{x} * -1.0"), float32, x.axes, x.bound)
     if x.dtype is bool_ or not x.settled:
         x = d.cast(x, d.pick(*(dtype for dtype in DTYPES if dtype.is_integer)))
-    others = [dtype for dtype in BY_NAME.values() if dtype is not bool_]
+    others = [dtype for dtype in GENERAL if dtype is not bool_]
     dtype, axes, text = d.pick(*others), x.axes, x.text
     row = x.shape[-1] * x.dtype.bytes if axes else 0
     if row and not row % dtype.bytes and dtype.bytes != x.dtype.bytes:

@@ -53,10 +53,10 @@ class Tensor:
     def is_written(self) -> bool:
         return self.role in ("in place", "output")
 
-    @property
-    def entry(self) -> str:
+    def entry(self, listed: bool) -> str:
         """Its part of the signature."""
         dims = " ".join(("...",) * bool(self.batch) + self.dims) or "()"
+        dims = f"[{dims}]" if listed else dims
         return dims + {"optional": "?", "absent": "?", "in place": "!", "output": f": {self.dtype}"}.get(self.role, "")
 
 
@@ -76,7 +76,10 @@ class Placed:
 
 @dataclass(frozen=True)
 class Case:
-    """`body` has the kernel's lines, of which the first `fixed` declare its grid."""
+    """`body` has the kernel's lines, of which the first `fixed` declare its grid.
+
+    If it is `listed`, each tensor is the second member of a list.
+    """
 
     seed: int
     tensors: tuple[Tensor, ...]
@@ -85,6 +88,7 @@ class Case:
     schedule: Schedule
     sizes: Mapping[str, int]
     scalars: Mapping[str, Any] = field(default_factory=dict)
+    listed: bool = False
 
     def mentions(self, name: str) -> bool:
         return any(re.search(rf"\b{name}\b", line) for line in self.body)
@@ -92,7 +96,7 @@ class Case:
     @property
     def source(self) -> str:
         inputs, outputs = ([x for x in self.tensors if (x.role == "output") == side] for side in (False, True))
-        signature = " -> ".join(", ".join(x.entry for x in side) for side in (inputs, outputs))
+        signature = " -> ".join(", ".join(x.entry(self.listed) for x in side) for side in (inputs, outputs))
         parameters = ", ".join([*(x.name for x in (*inputs, *outputs)), *self.scalars])
         heading = f'import pantile as pt\n\n\n@pt.kernel("{signature.strip()}", schedule=SCHEDULE)\n'
         heading += f"def fuzzed({parameters}):\n"

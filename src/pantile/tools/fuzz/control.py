@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pantile.ir.dtypes import bfloat16, float16, float32, int32, int64
-from pantile.tools.fuzz import along, arithmetic, dots, shaping, textbook, writes
+from pantile.tools.fuzz import along, arithmetic, dots, formats, shaping, textbook, writes
 from pantile.tools.fuzz.draft import DTYPES, EXACT, Axis, Draft, Span, Value, Variable, joined, spelled
 from pantile.tools.fuzz.loads import derived_span, load, load_again, operand, scalar, shape_text, some_axes, subject
 
@@ -25,8 +25,8 @@ def statements(d: Draft, count: int, last: Callable[[], None] | None = None, fir
         weights[dots.dot] = 1.5 if not d.matrices else 80 if d.regular else 25
         knots = 6 if d.knotted and len(d.lines) < _MOST_LINES else 1
         weights |= {_load: 4 * knots, load_again: 2 * knots}
-        for group in (arithmetic.STATEMENTS, shaping.STATEMENTS, along.STATEMENTS, writes.STATEMENTS):
-            weights.update(group)
+        for module in (arithmetic, shaping, along, formats, writes):
+            weights.update(module.STATEMENTS)
         if d.depth < _DEEPEST:
             weights[branch] = 3 * knots
         if d.depth < _DEEPEST and 3 * d.trips <= _MOST_TRIPS:

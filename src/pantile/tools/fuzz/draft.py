@@ -18,7 +18,19 @@ from typing import Any, TypeVar
 
 import ml_dtypes
 
-from pantile.ir.dtypes import BY_NAME, DType, bfloat16, bool_, float16, float32, int32, limits, uint64
+from pantile.ir.dtypes import (
+    BY_NAME,
+    DType,
+    bfloat16,
+    bool_,
+    float4_e2m1fn,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    int32,
+    limits,
+    uint64,
+)
 from pantile.tools.fuzz.cases import INDENT, Layout, Tensor
 
 T = TypeVar("T")
@@ -26,7 +38,10 @@ T = TypeVar("T")
 EXACT = 2**22
 """Whole numbers up to this add without rounding in float32, even on tensor cores."""
 
-DTYPES = (*BY_NAME.values(), *[float32, int32] * 4, *[float16, bfloat16] * 2)
+GENERAL = tuple(dtype for dtype in BY_NAME.values() if dtype not in (float4_e2m1fn, float8_e8m0fnu))
+"""The dtypes that any value may have. `formats` has statements for the others."""
+
+DTYPES = (*GENERAL, *[float32, int32] * 4, *[float16, bfloat16] * 2)
 _LAYOUTS: dict[Layout, float] = {"dense": 5, "padded": 8, "transposed": 3, "misaligned": 1, "spaced": 0.5}
 _ALIGNED: dict[Layout, float] = {"padded": 5, "transposed": 1}
 _MOST_ELEMENTS = 8192

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from pantile.backends.codegen import ToolchainError
-from pantile.backends.codegen.artifacts import Parameter, Source
+from pantile.backends.codegen.artifacts import Parameter, Source, Table
 from pantile.compiler.instrument import checking
 from pantile.ir.program import ALIGNMENT, Program
 from pantile.tools.fuzz.cases import Case, Placed
@@ -64,6 +64,8 @@ def run(case: Case, program: Program, source: Source, placed: Mapping[str, Place
 
     def argument(parameter: Parameter) -> str:
         name = parameter.name
+        if source.table is not None and parameter.kind in ("addresses", "members"):
+            return table(source.table, parameter.kind)
         if name == checking.FLAG:
             return f"host::At{{{flag}}}"
         if parameter.kind == "pointer":
@@ -72,9 +74,18 @@ def run(case: Case, program: Program, source: Source, placed: Mapping[str, Place
             return str(placed[name].strides[parameter.number])
         return str(int((case.sizes if parameter.kind == "size" else case.scalars)[name]))
 
+    def table(table: Table, part: str) -> str:
+        """Of one member."""
+        if part == "addresses":
+            pointers = (argument(Parameter("pointer", name, program.tensors[name].dtype)) for name in table.tensors)
+            return f"Addresses{{{', '.join(f'(u64)(char*){pointer}' for pointer in pointers)}}}"
+        starts = ", ".join(map(str, [0, *[blocks] * (table.bounds - 1)]))
+        return f"Members{{{''.join(f'{{{argument(column)}}}, ' for column in table.columns)}{{{starts}}}}}"
+
     text, blocks = for_host(source), program.blocks(case.sizes)
     call = f"{source.entry}({', '.join(map(argument, source.parameters))})"
-    grid = f"{min(blocks, _RESIDENT) if program.launch.persistent else blocks}, {program.launch.threads}"
+    launched = min(blocks, _RESIDENT) if program.launch.persistent and not case.listed else blocks
+    grid = f"{launched}, {program.launch.threads}"
     text += f"int main(int, char** paths) {{ host::map(paths[1]); host::launch([] {{ {call}; }}, {grid}); }}\n"
     with tempfile.TemporaryDirectory() as folder:
         code, binary, memory = (Path(folder, name) for name in ("kernel.cc", "kernel", "memory"))

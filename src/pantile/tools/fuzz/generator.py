@@ -15,6 +15,7 @@ from pantile.tools.fuzz.draft import Axis, Draft, Span, is_small
 
 _MOST_PROGRAMS = 6
 _PARTS = (2, 2, 2, 3, 4, 5, 9, 17)
+_LISTED_EVERY = 16
 
 
 def generate(seed: int) -> Case:
@@ -40,7 +41,8 @@ def generate(seed: int) -> Case:
         d.tensor("x", [dim], int32, 0)  # only to give the dimension its size
     if not any(x.role != "output" and x.batch == (True,) * d.batch for x in d.tensors if x.role != "absent"):
         d.tensor("x", [], int32, 0, batch=(True,) * d.batch)
-    return Case(seed, tuple(d.tensors), tuple(d.lines), fixed, _schedule(d, dims), d.sizes, scalars)
+    listed = seed % _LISTED_EVERY == _LISTED_EVERY - 1
+    return Case(seed, tuple(d.tensors), tuple(d.lines), fixed, _schedule(d, dims), d.sizes, scalars, listed)
 
 
 def _grid(d: Draft) -> tuple[list[str], Span | None]:

@@ -69,6 +69,7 @@ class Trial:
                     self._call_on_device(placed)
                 else:
                     self._simulate(placed, target)
+            launches = launches[len(launches) // 2 :] if self.case.listed else launches
             for compiled in launches if target != GPU else ():
                 assert compiled.target is not None
                 verify(compiled.lowered_program)
@@ -87,7 +88,12 @@ class Trial:
             return Outcome(target, "empty")
         return Outcome(target, "agreed", compiled=build or target in (GPU, EMITTED))
 
-    def _call(self, arrays: Mapping[str, Any], *, splits: bool = True) -> None:
+    def _call(self, placed: Mapping[str, Placed], buffers: Mapping[str, Any], *, splits: bool = True) -> None:
+        """The first members of lists have copies of the buffers."""
+        arrays = {name: each.view(buffers[name]) for name, each in placed.items()}
+        if self.case.listed:
+            copies = {name: x.copy() if isinstance(x, np.ndarray) else x.clone() for name, x in buffers.items()}
+            arrays = {name: [each.view(copies[name]), arrays[name]] for name, each in placed.items()}
         inputs = [arrays.get(x.name) for x in self.case.tensors if x.role != "output"]
         outputs = [arrays[x.name] for x in self.case.tensors if x.role == "output"]
         kernel = self._kernel if splits else self._kernel.using(replace(self.case.schedule, split={}))
@@ -96,13 +102,13 @@ class Trial:
         except CompileError as error:
             if not splits or UNSPLIT not in error.message:
                 raise
-            self._call(arrays, splits=False)
+            self._call(placed, buffers, splits=False)
 
     def _simulate(self, placed: Mapping[str, Placed], target: str) -> None:
         """For EMITTED the launch is only queued, and there can be only one."""
         queue: list[Any] | None = [] if target == EMITTED else None
         with entered(Simulation(TARGETS[emitted.TARGET if target == EMITTED else target], self.case.seed, queue=queue)):
-            self._call({name: each.view() for name, each in placed.items()}, splits=target != EMITTED)
+            self._call(placed, {name: each.buffer for name, each in placed.items()}, splits=target != EMITTED)
 
     def _call_on_device(self, placed: Mapping[str, Placed]) -> None:
         """Whole buffers travel as bytes, so that strides, alignment and what lies between elements are the same."""
@@ -110,7 +116,7 @@ class Trial:
         host = {name: torch.from_numpy(each.buffer.view(np.uint8)) for name, each in placed.items()}
         copies = {name: buffer.to(self.device, copy=True) for name, buffer in host.items()}
         typed = {name: copies[name].view(getattr(torch, each.buffer.dtype.name)) for name, each in placed.items()}
-        self._call({name: each.view(typed[name]) for name, each in placed.items()})
+        self._call(placed, typed)
         for name, buffer in host.items():
             buffer.copy_(copies[name])
         raise_failed_checks()
