@@ -167,27 +167,27 @@ def halves(*shapes):
     return [small_integers(*shape, dtype=np.float16) for shape in shapes]
 
 
-MMA = {"warps": 4, "stages": 2}
+MMA, ROWS = {"warps": 4, "stages": 2}, {"warps": 2, "stages": 1}
 CASES = {
     "linear": (linear, {"m": 64, "n": 64, "k": 32}, MMA, halves((70, 200), (40, 200), (40,))),
     "few rows": (linear, {"m": 8, "n": 64, "k": 64}, MMA, halves((3, 328), (64, 328), (64,))),
     "in place": (subtract_product, {"m": 64, "n": 32, "k": 32}, MMA, halves((50, 104), (104, 32), (50, 32))),
     "lora": (lora, {"m": 64, "n": 32, "k": 32}, MMA, halves((40, 96), (32, 96), (16, 96), (32, 16))),
-    "columns": (columns, {"n": 256, "k": 2}, {}, [small_integers(37, 300)]),
-    "everything": (everything, {"k": 32}, {}, [small_integers(1001)]),
-    "nested": (nested, {"n": 32}, {}, [small_integers(2, 43, 20)]),
-    "argmax": (argmax, {"k": 4}, {}, [small_integers(2, 90)]),
-    "argmin": (argmin, {"m": 4, "k": 4}, {}, [small_integers(3, 90)]),
-    "softmax": (softmax_in_place, {"k": 16}, {}, [masked(2, 301), 0.7]),
-    "layer norm": (layer_norm, {"m": 2, "k": 16}, {}, [normal(1, 150)]),
-    "double": (double, {"k": 16}, {}, [normal(150)]),
+    "columns": (columns, {"n": 256, "k": 2}, ROWS, [small_integers(37, 300)]),
+    "everything": (everything, {"k": 32}, ROWS, [small_integers(1001)]),
+    "nested": (nested, {"n": 32}, ROWS, [small_integers(2, 43, 20)]),
+    "argmax": (argmax, {"k": 4}, ROWS, [small_integers(2, 90)]),
+    "argmin": (argmin, {"m": 4, "k": 4}, ROWS, [small_integers(3, 90)]),
+    "softmax": (softmax_in_place, {"k": 16}, ROWS, [masked(2, 301), 0.7]),
+    "layer norm": (layer_norm, {"m": 2, "k": 16}, ROWS, [normal(1, 150)]),
+    "double": (double, {"k": 16}, ROWS, [normal(150)]),
     "attention": (
         attention,
         {"m": 64, "k": 32},
         MMA,
         [*(normal(2, n, 32, dtype=np.float16) for n in (30, 170, 170)), np.int32([170, 100])],
     ),
-    "lanes": (logsumexp_by_lanes, {"k": 32}, {}, [masked(2, 301)]),
+    "lanes": (logsumexp_by_lanes, {"k": 32}, ROWS, [masked(2, 301)]),
 }
 """Each has a kernel, its tiles, the rest of its schedule, and its arguments. All step over k."""
 

@@ -29,6 +29,7 @@ from pantile.compiler import allocation, driver
 from pantile.compiler.layout import assignment, coalescing, conversions
 from pantile.compiler.mma import hoisting, operands, selection, slices, waits
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
+from pantile.compiler.split import cluster
 from pantile.compiler.tile import (
     accumulation,
     approximation,
@@ -311,6 +312,19 @@ def test_slice_dots():
     assert order(body, "dot", "commit") == ["dot", "commit", "dot", "dot", "dot"]
     assert named(body, "dot")[0].operands[:2] == body.params[2:]  # the fragments that the step before read
     assert len(named(after, "dot")) == 5
+
+
+def test_exchange_partials():
+    before, after = around(cluster.exchange_partials, small_gemm(split={"k": 4}))
+    assert [len(named(before, name)) for name in ("store", "load")] == [2, 4]
+    assert [len(named(after, name)) for name in ("write_partial", "cluster_sync", "read_partial", "load")] == [
+        1,
+        1,
+        4,
+        0,
+    ]
+    assert {op.result.shape for op in named(after, "read_partial")} == {(16, 64)}
+    assert len(named(after, "write_partial")[0].attrs["buffer"].reuses) == 2
 
 
 def test_coalesce_accesses():

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 from tests.backends.cuda.test_cuda_driver import library, mock  # noqa: F401
 from tests.backends.cuda.test_small_tensor_maps import small_maps
+from tests.compiler.split_kernels import everything
 
 import pantile as pt
 from pantile.frameworks.jax import buffers, ffi, lowering
@@ -103,6 +104,15 @@ def test_a_plan_runs_on_xlas_stream_device_and_buffers(gpus, xla):
         assert {(call.stream, call.device) for call in calls} == {(STREAM, device)}
         assert [(call.address, call.count) for call in calls[::2]] == [(at, 4096) for at in places[1:]]
         assert [{*call.parameters} for call in calls[1::2]] == [{*places[i : i + 2]} for i in range(4)]
+
+
+def test_xla_owns_the_workspace_of_a_split(gpus, xla):
+    split = everything.using(pt.Schedule(tile={"k": 128}, warps=4, stages=1, split={"k": 64}))
+    key, line = lowered(split, jnp.ones(1 << 16))
+    assert line.endswith("-> (tensor<f32>, tensor<256xui8>)")
+    gpus.calls()
+    assert xla(key, [X], [Y, SCRATCH]) is None
+    assert [call.call for call in gpus.calls()] == ["launch"] * 2
 
 
 def test_tensor_maps_follow_the_buffers(gpus, xla):
