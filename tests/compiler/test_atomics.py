@@ -43,7 +43,7 @@ def rows_case(dtype, groups, width, tokens=37):
 
 
 @pytest.mark.parametrize("width", [64, 40, 37])
-@pytest.mark.parametrize(("target", "dtype"), [("sm_90a", pt.float32), ("sm_90a", pt.bfloat16), ("sm_80", pt.float16)])
+@pytest.mark.parametrize(("target", "dtype"), [("sm_90a", pt.float32), ("sm_90a", pt.bfloat16), ("gfx942", pt.float16)])
 def test_gathered_rows_are_added_by_vectors(target, dtype, width):
     rows, ids, table, expected = rows_case(dtype, 5, width)
     with pt.simulate(target):

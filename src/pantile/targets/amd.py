@@ -71,13 +71,14 @@ _WIDE = Banks(64, (0, 1, 1, 0, 1, 0, 0, 1))
 # The figures are those of one die of the MI250X, and of the MI300X, MI355X, RX 7900 XTX and RX 9070 XT. On RDNA a
 # multiprocessor is a pair of compute units, as HIP counts them.
 _NONE = Feature.NONE
-TARGETS = (
+_CHIPS = (
     Target("gfx90a", "hip", "gfx90a", 64, 64 << 10, 131072, 110, _NONE, _CDNA2, 191.5e12, 1.638e12, _CROSSED, 40),
     Target("gfx942", "hip", "gfx942", 64, 64 << 10, 131072, 304, _NONE, _CDNA3, 1307e12, 5.3e12, _CROSSED, 10),
     Target("gfx950", "hip", "gfx950", 64, 160 << 10, 131072, 256, _NONE, _CDNA4, 2517e12, 8e12, _WIDE, 10),
     Target("gfx1100", "hip", "gfx1100", 32, 64 << 10, 196608, 48, _NONE, _RDNA3, 123e12, 0.96e12, _CROSSED, 10),
     Target("gfx1201", "hip", "gfx1201", 32, 64 << 10, 196608, 32, _NONE, _RDNA4, 195e12, 0.64e12, Banks(), 10),
 )
+TARGETS = tuple(replace(chip, vector_adds=((float16, 2), (bfloat16, 2))) for chip in _CHIPS)
 
 
 def _relatives(name: str, **registers: int) -> dict[str, Target]:

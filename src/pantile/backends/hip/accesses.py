@@ -62,6 +62,25 @@ def store(e: Emitter, access: Access) -> str:
     )
 
 
+def vector_add(e: Emitter, op: Op, access: Access) -> str:
+    """Two 16-bit floats in one exchange. Lanes that took one each would keep undoing their neighbours' attempts."""
+    dtype, scope = op.operands[3].dtype, op.attrs["scope"]
+    name = f"reduce_add_{dtype}x2_{scope}" + "_if" * access.masked
+    sums = ", ".join(f"unpack_{dtype}(old, {half}) + unpack_{dtype}(pair, {half})" for half in (0, 1))
+    manner = f"__ATOMIC_RELAXED, {_SCOPES[scope]}"
+    return e.helper(
+        name,
+        f"""DEVICE void {name}(void* address, u32 pair{", bool mask" * access.masked}) {{
+  {"if (!mask) return;" * access.masked}
+  u32* at = (u32*)address;
+  u32 old = __hip_atomic_load(at, {manner});
+  while (!__hip_atomic_compare_exchange_strong(at, &old,
+      pack_{dtype}({sums}),
+      __ATOMIC_RELAXED, {manner})) {{}}
+}}""",
+    )
+
+
 def atomic(e: Emitter, op: Op, space: str, dtype: DType) -> str:
     kind, order, scope = op.attrs["kind"], op.attrs.get("order", "relaxed"), op.attrs.get("scope", "block")
     name, held = f"atomic_{kind}_{dtype}_{space}_{order}_{scope}", ctype(dtype)

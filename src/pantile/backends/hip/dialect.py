@@ -24,4 +24,4 @@ def emit(program: Program, target: Target) -> Source:
     helpers = portable.LIBRARY | library.library(target) | waves.library(target)
     memory = accesses.load, accesses.store, accesses.atomic
     hip = Dialect(library.PREAMBLE, helpers, HANDLERS, _qualifiers, *memory, "__builtin_amdgcn_workgroup_id_x()")
-    return Emitter(program, target, hip).source()._replace(shared_bytes=0)
+    return Emitter(program, target, hip._replace(vector_add=accesses.vector_add)).source()._replace(shared_bytes=0)
