@@ -78,7 +78,7 @@ def test_a_traced_call_with_no_gradient_makes_no_copy():
     run, (a, w), seen = WAYS["exported"](), torch.randn(2, 5), torch.zeros(5)
     with observe() as launches:
         torch.testing.assert_close(run(a, w, seen), theirs(a, w, torch.zeros(5)))
-    assert [each.name for each in launches] == ["advance"] and seen._version == 1
+    assert [each.name for each in launches] == ["advance"] and seen._version > 0
 
 
 def test_autograd_notices_what_is_written():

@@ -93,11 +93,14 @@ class Kernel(Recordable):
 
     def _forget(self) -> None:
         self._plans = Plans(self.name, may_write=True)
-        self._operators: dict[Any, Any] = {}  # itself as an operator, for each kind of call
         self._enter: Entry | None = None
+        for operator in list(self._operators.values()):
+            operator.forget()
 
     def _adopt(self, schedule: Scheduler | None, candidates: Candidates | None) -> None:
         self._serial = next(_SERIALS)
+        self._operators: dict[Any, Any] = {}  # itself as an operator, for each kind of call
+        self._flats: dict[int, Kernel] = {}  # if it takes lists, what stands for it at each length
         super()._adopt(schedule, candidates)
 
     @property
@@ -233,7 +236,8 @@ class _ListKernel(Kernel):
     """Hands each call to an ordinary kernel, which has an operand for each member of the lists."""
 
     def _forget(self) -> None:
-        self._flats: dict[int, Kernel] = {}
+        for flat in list(self._flats.values()):
+            flat._forget()
 
     def _flat(self, count: int) -> Kernel:
         return self._flats.get(count) or remember(self._flats, count, _FlatKernel(self, count), _MOST_COUNTS)
@@ -259,7 +263,7 @@ class _FlatKernel(Kernel):
     def __init__(self, kernel: Kernel, count: int) -> None:
         self.__dict__.update(vars(kernel))
         self._definition = lists.Flattened(kernel._definition, count)
-        self._listed = kernel, count
+        self._listed, self._operators = (kernel, count), {}
         self._forget()
 
     def _record(self, plan: Plan, *call: Any) -> tuple[Any, list[Array | None]]:

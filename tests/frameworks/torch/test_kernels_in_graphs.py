@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pantile as pt
-from pantile.runtime.inspection import observe
+from pantile.runtime.inspection import forget_plans, observe
 
 COLUMNS = 2
 
@@ -217,6 +217,17 @@ def test_a_graph_refuses_outputs_that_have_changed_since_it_was_traced(monkeypat
     monkeypatch.setitem(globals(), "COLUMNS", 3)
     with pytest.raises(RuntimeError, match=r"spread gives .* when it was traced"):
         run(torch.ones(3))
+
+
+def test_a_graph_records_its_plans_again_once_they_are_forgotten(capsys):
+    kernel = adding(1).using(lambda call: print("chosen") or pt.Schedule())
+    run = make_fx(lambda x: kernel(x))(torch.ones(3))
+    for _ in range(2):
+        forget_plans()
+        with pt.simulate("sm_90a"):
+            run(torch.ones(3))
+            run(torch.ones(3))
+    assert capsys.readouterr().out == "chosen\n" * 2
 
 
 def test_wrong_arguments_are_named_while_tracing():

@@ -232,6 +232,26 @@ def test_a_write_to_a_saved_tensor_is_noticed():
         y.sum().backward()
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        triple,
+        lambda t: ops.write_kv_cache(
+            *torch.zeros(2, 1, 1, 16), t.view(1, 1, 1, 16), t.new_ones(1, 1, 1, 16), _ints(t, 0)
+        ),
+    ],
+)
+def test_a_write_to_a_saved_tensor_is_noticed_under_torch_compile(write):
+    def function(x):
+        factor = torch.ones(16)
+        y = x * factor
+        write(factor)
+        return y
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.compile(function, fullgraph=True, backend="aot_eager")(leaf()).sum().backward()
+
+
 def test_a_kernel_serves_inside_a_users_function():
     class Double(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: double(x))
