@@ -120,7 +120,7 @@ def leaf(device="cpu"):
 def check(call, name, x, expected):
     y = call(x)
     assert torch.equal(y, expected)
-    with pytest.raises((RuntimeError, TypeError), match=rf"{name.split()[0]}.* no gradient"):
+    with pytest.raises((RuntimeError, TypeError), match=rf"{name.split()[0]}.* no (derived )?gradient"):
         torch.autograd.grad((x.sum() + y).sum(), x)
 
 
@@ -192,7 +192,7 @@ def test_tangents_are_never_dropped(name):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_backward_pass_raises_under_torch_func(name):
-    with pytest.raises((RuntimeError, TypeError), match=rf"{name.split()[0]}.* no gradient"):
+    with pytest.raises((RuntimeError, TypeError), match=rf"{name.split()[0]}.* no (derived )?gradient"):
         torch.func.grad(lambda x: CALLS[name](x).sum())(leaf().detach())
 
 
@@ -303,7 +303,7 @@ def test_under_jax():
     jax = pytest.importorskip("jax")
     x = jax.numpy.ones(16)
     for name, call in (("double", double), ("mapped", lambda t: mapped(x, f=times.bind(t=t))), ("doubled", DOUBLED)):
-        with pytest.raises(NotImplementedError, match=rf"{name} .*no gradient"):
+        with pytest.raises(NotImplementedError, match=rf"{name} .*no (derived )?gradient"):
             jax.grad(lambda x, call=call: (x + call(x)).sum())(x)
     total = jax.grad(lambda x: ops.add_rms_norm(x[None], x[None], quantize=pt.int8)[2].sum())(x)
     assert (total == 2).all()
