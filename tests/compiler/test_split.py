@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from tests.compiler import split_kernels
+from tests.compiler.kernels import named
 from tests.compiler.split_kernels import CASES, assert_agree, results, schedule
 
 import pantile as pt
@@ -124,15 +125,13 @@ def test_what_the_scheduler_is_told():
     assert told("layer norm") == {"k": Splittable(in_cluster=True, launches=3, partials=4, loops=3)}
 
 
-@pytest.mark.parametrize(
-    ("removed", "kind"), [("mbarrier_wait", "race|unwritten|written"), ("cluster_barrier", "exit")]
-)
+@pytest.mark.parametrize(("removed", "kind"), [("cluster_wait", "race|unwritten|written"), ("cluster_barrier", "exit")])
 def test_the_simulator_misses_a_clusters_synchronisation(removed, kind):
     kernel, _, _, arguments = CASES["few rows"]
     (launch,) = compiled("few rows", 2, stages=3 + len(removed) % 2)
     program = launch.lowered_program
     blocks = [program.body, *(block for op in program.body.walk() for block in op.blocks)]
-    op, block = [(op, block) for block in blocks for op in block.ops if op.name == removed and is_exchange(op)][-1]
+    op, block = [(op, block) for block in blocks for op in block.ops if op.name == removed][-1]
     position = block.ops.index(op)
     del block.ops[position]
     try:
@@ -142,8 +141,11 @@ def test_the_simulator_misses_a_clusters_synchronisation(removed, kind):
         block.ops.insert(position, op)
 
 
-def is_exchange(op):
-    return op.name == "cluster_barrier" or op.attrs.get("scope") == "cluster"
+def test_a_cluster_orders_global_memory_only_where_that_counts():
+    for name, orders in (("linear", "shared"), ("in place", "all"), ("softmax", "all")):
+        (launch,) = compiled(name, 2)
+        assert [op.attrs["orders"] for op in named(launch.scheduled_program, "cluster_sync")] == [orders]
+        assert launch.resources.registers
 
 
 def scaled_sum(top, total, x):

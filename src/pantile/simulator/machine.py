@@ -290,7 +290,7 @@ class _Machine:
             if (late := block.owed > seen).any():
                 op = self.run.agents.history[block.owed[late].min()]
                 why = "nothing has waited for it"
-                if op.name == "mbarrier_arrive" or op.attrs.get("multicast"):
+                if op.name in ("mbarrier_arrive", "cluster_arrive") or op.attrs.get("multicast"):
                     why = "a block must outlive what its cluster sends it"
                 elif op.name == "load_cluster":
                     why = "a block must outlive its cluster's reads of its shared memory"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pantile.backends.codegen import portable
 from pantile.backends.codegen.artifacts import Source
 from pantile.backends.codegen.emitter import Dialect, Emitter
-from pantile.backends.cuda import accesses, copies, library, matrices, pairs, threads
+from pantile.backends.cuda import accesses, clusters, copies, library, matrices, pairs, threads
 from pantile.ir.program import Program
 from pantile.targets import Target
 from pantile.targets.nvidia import capability
@@ -15,6 +15,7 @@ _PREAMBLE = "#define DEVICE static __device__ __forceinline__"
 _IN_PLACE = "const __grid_constant__"  # a parameter that is never copied to local memory
 
 HANDLERS = portable.HANDLERS | threads.HANDLERS | copies.HANDLERS | matrices.HANDLERS | pairs.HANDLERS
+HANDLERS |= clusters.HANDLERS
 
 
 def _qualifiers(e: Emitter) -> str:

@@ -9,7 +9,6 @@ from pantile.backends.codegen.writer import Terms
 from pantile.backends.cuda.accesses import SCOPES
 from pantile.backends.cuda.ptx import operand, ordered
 from pantile.ir.core import Op
-from pantile.ir.ops import OPS
 
 _IDS = {
     "thread_id": ("thread", "threadIdx.x"),
@@ -26,7 +25,6 @@ _STATEMENTS = {
     "tma_wait": "cp.async.bulk.wait_group.read {pending};",
     "mbarrier_init_fence": "fence.mbarrier_init.release.cluster;",
     "proxy_fence": "fence.proxy.async.shared::cta;",
-    "cluster_barrier": "barrier.cluster.arrive; barrier.cluster.wait;",
     "pdl_launch_dependents": "griddepcontrol.launch_dependents;",
 }
 
@@ -46,15 +44,6 @@ _HELPERS = {
         "address parity",
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}",
     ),
-    "mbarrier_arrive_at_cluster": (
-        "address rank",
-        "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; "
-        "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [a];}",
-    ),
-    "mbarrier_wait_cluster": (
-        "address parity",
-        "{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}",
-    ),
 }
 
 
@@ -66,12 +55,6 @@ def _id(e: Emitter, op: Op) -> Terms:
 def _shared_address(e: Emitter, op: Op) -> Terms:
     offset = vendors.shared_offset(e, op)
     return e.define(op.attrs["buffer"].name, "int", lambda: f"{e.caller('shared_start')()} + {offset}")
-
-
-def _cluster_address(e: Emitter, op: Op) -> Terms:
-    mapped, (address, rank) = e.declare("peer", "int", 1), map(e.scalar, op.operands)
-    e.line(f'asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"({mapped[0].text}) : "r"({address}), "r"({rank}));')
-    return mapped
 
 
 def _shuffle(e: Emitter, op: Op) -> Terms:
@@ -93,7 +76,6 @@ def _call(e: Emitter, op: Op) -> None:
         e.line("__syncthreads();")
         return
     name = "mbarrier_arrive_at" if op.name == "mbarrier_arrive" and len(op.operands) > 1 else op.name
-    name += "_cluster" * (op.attrs.get("scope") == "cluster")
     names, text = _HELPERS[name]
     ordered(e, name, [f"int {each}" for each in names.split()], text)
     attributes = (str(op.attrs[each]) for each in names.split()[len(op.operands) :])
@@ -128,8 +110,7 @@ def _setmaxnreg(e: Emitter, op: Op) -> None:
 HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(_IDS, _id),
     **dict.fromkeys(_STATEMENTS, lambda e, op: _instruction(e, _STATEMENTS[op.name].format(**op.attrs))),
-    **dict.fromkeys(_HELPERS.keys() & OPS.keys(), _call),
-    "cluster_address": _cluster_address,
+    **dict.fromkeys(_HELPERS.keys() - {"mbarrier_arrive_at"}, _call),
     "shared_address": _shared_address,
     "shuffle": _shuffle,
     "warp_barrier": lambda e, op: e.line("__syncwarp();"),

@@ -39,6 +39,7 @@ _MMAS = ("mma", "outer_add", "wgmma")
 _WAITS = {
     "barrier": "a barrier",
     "cluster_barrier": "the cluster",
+    "cluster_wait": "the cluster",
     "copy_wait": "copies",
     "tma_wait": "stores",
     "fence": "a fence",

@@ -106,18 +106,21 @@ def _roles(s: Scope, op: Op) -> None:
         mine = b.apply("lt", b.special("warp_id"), roles[first + 1].first // b.target.warp_size)
         b.branch(mine, lambda: _role(s, roles[first], op.blocks[first], roles), lambda: run(first + 1))
 
-    if used:
+    if used or (syncs and len(roles) > 1):
         with b.when(b.apply("eq", b.special("thread_id"), roles[-1].first)):
             for ring in used:
                 rings.initialise(b, ring)
             for sync in syncs:
                 partials.initialise(b, sync)
             b.op("mbarrier_init_fence")
-        b.op("cluster_barrier" if clustered else "barrier")
+        if clustered:
+            b.op("cluster_barrier", orders="nothing")
+        else:
+            b.op("barrier")
     _follow_previous(b)
     run(0)
-    if clustered:
-        b.op("cluster_barrier")  # a block must outlive its peers' arrivals and reads
+    if clustered:  # a block must outlive its peers' arrivals and reads
+        b.op("cluster_barrier", orders="reads" if syncs else "all")
 
 
 def _role(s: Scope, role: Role, region: Block, roles: Sequence[Role]) -> None:

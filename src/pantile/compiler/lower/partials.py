@@ -58,12 +58,12 @@ def _cluster_sync(s: Scope, op: Op) -> None:
     """A cluster's barrier counts every thread, so a block with a producer sends one arrival to each peer's mbarrier."""
     b, buffer = s.b, op.attrs.get("buffer")
     if buffer is None:
-        b.op("cluster_barrier", whole_role=True)
+        b.op("cluster_barrier", orders=op.attrs["orders"], whole_role=True)
         return
     b.barrier()
     with b.when(b.apply("lt", b.thread, _ranks(b))):
-        b.op("mbarrier_arrive", [b.address(buffer), b.thread], buffer=buffer, scope="cluster")
-    b.op("mbarrier_wait", [b.address(buffer), b.constant(0)], buffer=buffer, scope="cluster")
+        b.op("cluster_arrive", [b.address(buffer), b.thread], buffer=buffer, orders=op.attrs["orders"])
+    b.op("cluster_wait", [b.address(buffer), b.constant(0)], buffer=buffer)
 
 
 @rule("read_partial")

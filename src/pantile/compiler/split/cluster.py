@@ -36,10 +36,18 @@ def exchange_partials(program: Program, options: Options) -> bool:
         op.attrs = dict(places[name])
     for block in blocks(region):
         for op in [op for op in block.ops if op in stores.values()]:
-            attrs: Mapping[str, Buffer] = {"buffer": Buffer("partials_barrier", 8, 8)} if role.barrier else {}
-            block.ops.insert(block.ops.index(op) + 1, Op("cluster_sync", [], dict(attrs), location=op.location))
+            sync = Op("cluster_sync", [], {"orders": _orders(program, order, op)}, location=op.location)
+            sync.attrs |= {"buffer": Buffer("partials_barrier", 8, 8)} if role.barrier else {}
+            block.ops.insert(block.ops.index(op) + 1, sync)
     program.tensors = {name: x for name, x in program.tensors.items() if not name.startswith(IN_CLUSTER)}
     return True
+
+
+def _orders(program: Program, order: Mapping[Op, int], meeting: Op) -> str:
+    """Global memory counts only if a tensor that the kernel writes is touched on both sides of the meeting."""
+    written = [op for op in order if "tensor" in op.attrs and program.tensors[op.attrs["tensor"]].writable]
+    before, after = ({op.attrs["tensor"] for op in written if (order[op] < order[meeting]) == side} for side in (1, 0))
+    return "all" if before & after else "shared"
 
 
 def _place(store: Op, free: frozenset[Buffer]) -> dict[str, object]:

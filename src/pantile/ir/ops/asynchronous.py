@@ -9,7 +9,7 @@ from functools import partial
 
 from pantile.ir.core import Op
 from pantile.ir.dtypes import uint64
-from pantile.ir.ops.registry import OPS, Effect, declare, declare_statement, require, require_scalars
+from pantile.ir.ops.registry import Effect, declare, declare_statement, require, require_scalars
 from pantile.ir.ops.thread import check_access
 from pantile.ir.program import Buffer
 
@@ -26,10 +26,12 @@ _statement("mbarrier_init_fence", "`fence.mbarrier_init.release.cluster`")
 _statement("mbarrier_arrive", "`(address[, rank])`: each thread arrives, here or in that block", [1, 2], buffer=Buffer)
 _statement("mbarrier_expect", "`mbarrier.arrive.expect_tx` at the address, for `bytes`", [1], buffer=Buffer, bytes=int)
 _statement("mbarrier_wait", "`(address, parity)`: spins on `mbarrier.try_wait.parity`", [2], buffer=Buffer)
-_statement("cluster_barrier", "`barrier.cluster.arrive` and `.wait`, not `.aligned`, by every thread of the cluster")
-OPS["cluster_barrier"].attributes["whole_role"] = bool | None
-# With the scope "cluster", these also order the accesses that blocks make to each other's memory.
-OPS["mbarrier_arrive"].attributes["scope"] = OPS["mbarrier_wait"].attributes["scope"] = str | None
+# A cluster's barrier or arrival releases what `orders` says: by default "all" of a thread's accesses; those to its
+# block's "shared" memory; its "reads", which lets a peer exit; or "nothing" but what `mbarrier_init_fence` covers.
+_BARRIER = "`barrier.cluster.arrive` and `.wait`, not `.aligned`, by every thread of the cluster"
+_statement("cluster_barrier", _BARRIER, orders=str | None, whole_role=bool | None)
+_statement("cluster_arrive", "`mbarrier_arrive` in a peer, at cluster scope", [2], buffer=Buffer, orders=str)
+_statement("cluster_wait", "`mbarrier_wait` that acquires at cluster scope", [2], buffer=Buffer)
 # Earlier work on the stream is then complete and visible.
 _statement("pdl_wait", "`griddepcontrol.wait`. If `pinned`, ptxas leaves earlier arithmetic first", pinned=bool | None)
 _statement("pdl_launch_dependents", "`griddepcontrol.launch_dependents`")

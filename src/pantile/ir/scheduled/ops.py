@@ -214,7 +214,7 @@ def read_partial(op: Op) -> None:
 
 
 _SYNC = "The cluster's consumers meet: where there are other roles, once only, at the mbarriers in `buffer`"
-declare_statement("scheduled", "cluster_sync", _SYNC, buffer=Buffer | None)
+declare_statement("scheduled", "cluster_sync", _SYNC, buffer=Buffer | None, orders=str)
 declare_statement("scheduled", "store_wait", "Waits until every `async_store` has read its buffer")
 _WINDOW = {"window": Window, "buffer": Buffer}
 declare_statement("scheduled", "window_start", "Fills a window with its operation's identity", (0,), **_WINDOW)

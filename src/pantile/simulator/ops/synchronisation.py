@@ -140,7 +140,7 @@ def _mbarrier_init(run: Run, op: Op) -> Action:
     return initialise
 
 
-@means("mbarrier_arrive", "mbarrier_expect")
+@means("mbarrier_arrive", "cluster_arrive", "mbarrier_expect")
 def _mbarrier_arrive(run: Run, op: Op) -> Action:
     expect = op.attrs["bytes"] if op.name == "mbarrier_expect" else 0
 
@@ -156,7 +156,7 @@ def _mbarrier_arrive(run: Run, op: Op) -> Action:
     return arrive
 
 
-@means("mbarrier_wait", waits=True)
+@means("mbarrier_wait", "cluster_wait", waits=True)
 def _mbarrier_wait(run: Run, op: Op) -> Stages:
     def ready(strand: Strand, addresses: Array, parity: Array) -> bool | Array:
         if np.count_nonzero(parity >> 1):
