@@ -10,13 +10,15 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 
+BACKENDS = {"cudnn": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION"}
+
 
 def with_backend(formula: Function, backend: str) -> Function:
-    """The formula, with its `scaled_dot_product_attention` held to one `SDPBackend`."""
+    """The formula, with its `scaled_dot_product_attention` held to one of the `BACKENDS`."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with sdpa_kernel(getattr(SDPBackend, backend)):
+        with sdpa_kernel(getattr(SDPBackend, BACKENDS[backend])):
             return formula(*args, **kwargs)
 
     return run

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pantile as pt
 from pantile.bench.results import OURS, Row
+from pantile.tools.bench.kernels.attention_peers import BACKENDS, with_backend
 from pantile.tools.bench.kernels.inputs import Input
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Case:
         full: The sizes that are timed, which `draw`, `count` and `traffic` take.
         tiny: Sizes for a CPU.
         draw: The kernel's tensors. In the group "backward", its result's gradient follows them.
-        against: The peers: "eager" and "compile" run the formula, and others are in `others`.
+        against: The peers: "eager", "compile", "cudnn" and "flash" run the formula, and the rest are in `others`.
         others: For each further peer, what makes it from the inputs.
         reference: What to check against on widened inputs, if not the formula.
         ties: The share of integer results and FP8 codes that may round the other way.
@@ -104,6 +105,8 @@ class Case:
 
         if peer == OURS:
             return self.kernel
+        if peer in BACKENDS:
+            return with_backend(self.formula, peer)
         if peer in self.others:
             return self.others[peer](*tensors)
         return torch.compile(self.formula, dynamic=False) if peer == "compile" else self.formula

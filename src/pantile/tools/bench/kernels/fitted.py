@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import pantile as pt
 from pantile.tools.bench.kernels import fitted_kernels as kernels
-from pantile.tools.bench.kernels.attention_peers import with_backend
 from pantile.tools.bench.kernels.case import Group
 from pantile.tools.bench.kernels.inputs import integers, normal
 
@@ -172,10 +171,6 @@ def nearest_centroid(x: Tensor, centroids: Tensor) -> Tensor:
     draw=lambda b, h, g, n, d: [normal(b, h, g, d), normal(b, h, n, d), normal(b, h, n, d)],
     scalars=(128**-0.5,),
     against=("eager", "cudnn", "flash"),
-    others={
-        "cudnn": lambda *_: with_backend(decode_attention, "CUDNN_ATTENTION"),
-        "flash": lambda *_: with_backend(decode_attention, "FLASH_ATTENTION"),
-    },
 )
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     import torch

@@ -196,7 +196,7 @@ def window_alibi(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, scale: float, 
     draw=lambda b, h, t, d, e: [normal(b, h, t, d), normal(b, h, t, d), normal(b, h, t, e)],
 )
 def linear_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    queries, keys, values = (x.unflatten(2, (-1, 64)) for x in (q, k, v))
+    queries, keys, values = (x.view(*x.shape[:2], -1, 64, x.shape[3]) for x in (q, k, v))
     updates = (keys.mT @ values).float()
     states = (updates.cumsum(2) - updates).to(q.dtype)
     return ((queries @ keys.mT).tril() @ values + queries @ states).flatten(2, 3)

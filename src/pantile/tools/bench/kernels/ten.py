@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pantile as pt
 from pantile.tools.bench.kernels import ten_kernels as kernels
-from pantile.tools.bench.kernels.attention_peers import flex, with_backend
+from pantile.tools.bench.kernels.attention_peers import flex
 from pantile.tools.bench.kernels.case import Function, Group
 from pantile.tools.bench.kernels.inputs import Input, integers, normal
 
@@ -39,7 +39,6 @@ def lora(x: Tensor, w: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     scalars=(128**-0.5,),
     constants={"causal": True},
     against=("eager", "cudnn"),
-    others={"cudnn": lambda *_: with_backend(flash, "CUDNN_ATTENTION")},
     count=lambda b, h, n: 2 * b * h * n * n * 128,
 )
 def flash(q: Tensor, k: Tensor, v: Tensor, scale: float, *, causal: bool) -> Tensor:
