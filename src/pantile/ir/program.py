@@ -177,8 +177,9 @@ class Program:
 
     def tensor_of(self, op: Op) -> str:
         """The tensor that an access to global memory names, itself or through its tensor map."""
-        maps = self.launch.tensor_maps if self.launch else ()
-        return str(maps[op.attrs["map"]].tensor if "map" in op.attrs else op.attrs["tensor"])
+        if "map" not in op.attrs:
+            return str(op.attrs["tensor"])
+        return str((self.launch.tensor_maps[op.attrs["map"]] if self.launch else op.attrs["map"]).tensor)
 
 
 @dataclass

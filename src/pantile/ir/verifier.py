@@ -124,7 +124,7 @@ class Verifier:
         elif op.name == "stride":
             tensor = program.tensors.get(attrs["tensor"])
             self.require(op, tensor and 0 <= attrs["axis"] < len(tensor.dims), "names no axis of a tensor")
-        if "map" in attrs:
+        if "map" in attrs and (launch or isinstance(attrs["map"], int)):
             self.require(op, launch and 0 <= attrs["map"] < len(launch.tensor_maps), "names no tensor map")
         buffer = attrs.get("buffer")
         if buffer is not None and launch is not None:

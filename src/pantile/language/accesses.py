@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from pantile.ir import integers
+from pantile.ir.builder import Builder
 from pantile.ir.core import Axis, Type, Value
 from pantile.ir.dtypes import DType, int32, int64
-from pantile.ir.program import Buffer, Stride
+from pantile.ir.program import Stride
 from pantile.language import tiles
 from pantile.language.context import current, error
+from pantile.language.shared_arrays import SharedView
 from pantile.language.tiles import Operand, Tile, as_index, as_tile
 
 if TYPE_CHECKING:
     from pantile.language.tensors import Tensor
 
 
-class Shared:
-    """A row-major array in a block's shared memory, which is indexed like a tensor. It starts undefined."""
+def thread_builder() -> Builder:
+    context = current()
+    if not context.threaded:
+        raise error("pt.thread is for kernels that are declared with threads=")
+    return context.builder
 
-    __slots__ = ("_buffer", "dtype", "shape")
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: DType) -> None:
-        self._buffer, self.shape, self.dtype = buffer, shape, dtype
+def thread_id() -> Tile:
+    builder = thread_builder()
+    return Tile(integers.assume(builder.value("thread_id", (), Type(int32)), 0, (builder.program.threads or 1) - 1))
+
+
+class Shared(SharedView):
+    """An array in a block's shared memory, or a part of one, which is indexed like a tensor. It starts undefined."""
+
+    __slots__ = ()
 
     def __getitem__(self, index: Any) -> Tile:
         return load(self, index, 1, True, None)
@@ -35,8 +45,11 @@ class Shared:
     def __iter__(self) -> Any:
         raise error(f"cannot iterate over {self!r}")
 
-    def __repr__(self) -> str:
-        return f"a shared array {self.dtype}{list(self.shape)}"
+
+def shared_array(array: Any) -> Shared:
+    if not isinstance(array, Shared):
+        raise error(f"expected a shared array, got {array!r}")
+    return array
 
 
 def _indices(entries: Sequence[Any]) -> list[Tile]:
@@ -49,11 +62,7 @@ def addresses(array: Shared, index: Any) -> Value:
     entries = _indices(index if isinstance(index, tuple) else [index])
     if len(entries) != len(array.shape):
         raise error(f"{array!r} needs {len(array.shape)} indices, got {len(entries)}")
-    base = current().builder.value("shared_address", (), Type(int32), buffer=array._buffer)
-    total = Tile(integers.assume(base, divisor=array._buffer.align))
-    for axis, entry in enumerate(entries):
-        total += entry.astype(int32) * (math.prod(array.shape[axis + 1 :]) * array.dtype.bytes)
-    return total._value
+    return array._address(entries)._value
 
 
 def offsets(tensor: Tensor, index: Any) -> list[Value]:

@@ -126,6 +126,10 @@ class Context:
             raise error(f"{dim!r} is not a dimension of this call, which has {known}")
         return self._sizes[dim]
 
+    def is_empty(self, dim: str) -> bool:
+        """In the call that is being traced. The program must not depend on it."""
+        return not self._actual[dim]
+
     def whole(self, dim: str) -> tuple[int, Value]:
         """The tile that holds all of `dim`, and its extent. From here on the program is specific to that bucket."""
         size = self.size(dim)

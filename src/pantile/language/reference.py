@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pantile.ir.ops import OPS
-from pantile.language import thread
+from pantile.language import asynchronous, thread
 
 _SECTIONS = {
     "grid": "The grid and loops",
@@ -46,7 +46,8 @@ def _rows(prefix: str, name: str, item: Any) -> Iterator[str]:
         yield _row(_call(prefix + name, item), item.__doc__)
         return
     yield _row(prefix + name, item.__doc__)
-    for key, member in vars(item).items():
+    bases = [base for base in item.__mro__ if base.__module__.startswith("pantile.")]
+    for key, member in (pair for base in bases for pair in vars(base).items()):
         if not key.startswith("_") and (isinstance(member, property) or inspect.isfunction(member)):
             label = f"{name.lower()}.{key}"
             yield _row(label if isinstance(member, property) else _call(label, member), member.__doc__)
@@ -63,7 +64,8 @@ def page() -> str:
     for module, title in _SECTIONS.items():
         own = {name: x for name, x in public.items() if getattr(x, "__module__", "") == f"pantile.language.{module}"}
         lines += _table(title, [row for name, item in own.items() for row in _rows("pt.", name, item)])
-    own = {name: x for name, x in sorted(vars(thread).items()) if x is thread.Shared or inspect.getmodule(x) is thread}
+    homes = (thread, asynchronous)
+    own = {name: x for name, x in sorted(vars(thread).items()) if x is thread.Shared or inspect.getmodule(x) in homes}
     lines += _table("Thread level", [row for x in own if x[0] != "_" for row in _rows("pt.thread.", x, own[x])])
     traced = [each for each in OPS.values() if each.numpy is not None or each.level == "both"]
     lines += _table("Ops of the tile IR", [_row(each.name, each.doc) for each in sorted(traced, key=lambda x: x.name)])

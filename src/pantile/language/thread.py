@@ -6,18 +6,24 @@ There are no implicit bounds checks or barriers.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pantile.ir import integers
-from pantile.ir.builder import Builder
 from pantile.ir.core import Type
 from pantile.ir.dtypes import DType, float32, int32, int64
 from pantile.ir.ops.tile import SCOPES
-from pantile.ir.program import Buffer
 from pantile.language import accesses, tensors, tiles
 from pantile.language.accesses import Shared as Shared
+from pantile.language.accesses import shared_array, thread_builder
+from pantile.language.asynchronous import Mbarrier as Mbarrier
+from pantile.language.asynchronous import mbarriers as mbarriers
+from pantile.language.asynchronous import proxy_fence as proxy_fence
+from pantile.language.asynchronous import tma_commit as tma_commit
+from pantile.language.asynchronous import tma_load as tma_load
+from pantile.language.asynchronous import tma_store as tma_store
+from pantile.language.asynchronous import tma_wait as tma_wait
+from pantile.language.asynchronous import wgmma as wgmma
+from pantile.language.asynchronous import wgmma_wait as wgmma_wait
 from pantile.language.context import current, error
 from pantile.language.tensors import Tensor
 from pantile.language.tiles import Operand, Tile, as_scalar, as_tile, static
@@ -26,17 +32,9 @@ from pantile.targets.nvidia import MMA_SYNC_FP8
 _WARP = 32
 
 
-def _builder() -> Builder:
-    context = current()
-    if not context.threaded:
-        raise error("pt.thread is for kernels that are declared with threads=")
-    return context.builder
-
-
 def id() -> Tile:
     """This thread's index in its block."""
-    builder = _builder()
-    return Tile(integers.assume(builder.value("thread_id", (), Type(int32)), 0, (builder.program.threads or 1) - 1))
+    return accesses.thread_id()
 
 
 def lane() -> Tile:
@@ -49,15 +47,19 @@ def warp() -> Tile:
     return id() // _WARP
 
 
-def shared(shape: int | Sequence[int], dtype: DType) -> Shared:
-    """A new array in shared memory, aligned to 16 bytes."""
-    _builder()
+def shared(shape: int | Sequence[int], dtype: DType, *, swizzle: int = 0) -> Shared:
+    """A new array in shared memory, aligned to 16 bytes. It is row-major, unless it has a `swizzle`.
+
+    One of 32, 64 or 128 bytes lays out the last two axes as TMA writes them and wgmma reads them, with no bank
+    conflicts down a column. Indexing applies it.
+    """
+    thread_builder()
     sizes = tuple(static(size, "a size") for size in (shape if isinstance(shape, tuple | list) else [shape]))
     if min(sizes, default=0) < 1:
         raise error(f"a shared array needs positive sizes, got {list(sizes)}")
     context = current()
     context.buffers += 1
-    return Shared(Buffer(f"shared{context.buffers}", math.prod(sizes) * tiles.check_dtype(dtype).bytes), sizes, dtype)
+    return Shared(f"shared{context.buffers}", sizes, tiles.check_dtype(dtype), static(swizzle, "swizzle"))
 
 
 def load(array: Tensor | Shared, index: Any, *, width: int = 1, mask: Operand = True, cache: str | None = None) -> Tile:
@@ -65,7 +67,7 @@ def load(array: Tensor | Shared, index: Any, *, width: int = 1, mask: Operand = 
 
     A vector in the index makes one access for each of its elements.
     """
-    _builder()
+    thread_builder()
     tensors.check(array, cache=cache)
     return accesses.load(array, index, width, mask, cache)
 
@@ -74,13 +76,13 @@ def store(
     array: Tensor | Shared, index: Any, value: Operand, *, mask: Operand = True, cache: str | None = None
 ) -> None:
     """Writes a scalar or a vector at `index` where `mask` holds, in one access as for `load`."""
-    _builder()
+    thread_builder()
     tensors.check(array, write=True, cache=cache)
     accesses.store(array, index, value, mask, cache)
 
 
 def _shuffle(x: Operand, other: Operand, mode: str) -> Tile:
-    builder, value = _builder(), as_tile(x)._value
+    builder, value = thread_builder(), as_tile(x)._value
     return Tile(
         builder.value("shuffle", [value, as_scalar(other, "a lane").astype(int32)._value], value.type, mode=mode)
     )
@@ -97,7 +99,7 @@ def shuffle_xor(x: Operand, mask: Operand) -> Tile:
 
 
 def _numbered(name: str, number: Operand, threads: int | None) -> None:
-    builder = _builder()
+    builder = thread_builder()
     count = static(threads, "threads")
     if count < 1 or count % _WARP or count > (builder.program.threads or 0):
         raise error(f"a numbered barrier is for whole warps of the block, got {count} threads")
@@ -113,7 +115,7 @@ def barrier(number: Operand | None = None, *, threads: int | None = None) -> Non
     elif threads is not None:
         raise error("a barrier for some of the threads needs a number from 1 to 15")
     else:
-        _builder().op("barrier")
+        thread_builder().op("barrier")
 
 
 def barrier_arrive(number: Operand, *, threads: int) -> None:
@@ -123,19 +125,19 @@ def barrier_arrive(number: Operand, *, threads: int) -> None:
 
 def warp_barrier() -> None:
     """Waits for the whole warp and orders its memory accesses."""
-    _builder().op("warp_barrier")
+    thread_builder().op("warp_barrier")
 
 
 def fence(scope: str = "device") -> None:
     """An acquire and release fence for the "block", the "device" or the "system"."""
     if scope not in SCOPES:
         raise error(f"scope must be one of {SCOPES}, got {scope!r}")
-    _builder().op("fence", scope=scope)
+    thread_builder().op("fence", scope=scope)
 
 
 def clock() -> Tile:
     """Nanoseconds from some fixed moment, as int64, to bound a wait. In the simulator they pass only when all wait."""
-    return Tile(_builder().value("clock", (), Type(int64)))
+    return Tile(thread_builder().value("clock", (), Type(int64)))
 
 
 def mma(a: Tile, b: Tile, acc: Tile) -> Tile:
@@ -143,7 +145,7 @@ def mma(a: Tile, b: Tile, acc: Tile) -> Tile:
 
     a has 16 bytes, b has 8, and acc has four elements. float32 operands mean TF32.
     """
-    builder, (a, b, acc) = _builder(), (as_tile(each) for each in (a, b, acc))
+    builder, (a, b, acc) = thread_builder(), (as_tile(each) for each in (a, b, acc))
     found = next((each for each in MMA_SYNC_FP8 if each.dtypes == (a.dtype, b.dtype)), None)
     if found is None:
         raise error(f"there is no matrix instruction for {a.dtype} and {b.dtype}")
@@ -155,15 +157,9 @@ def mma(a: Tile, b: Tile, acc: Tile) -> Tile:
     return Tile(builder.value("mma", values, acc._value.type, instruction=found.name, steps=((0, 0, 0),)))
 
 
-def _shared_array(array: Any) -> Shared:
-    if not isinstance(array, Shared):
-        raise error(f"expected a shared array, got {array!r}")
-    return array
-
-
 def load_matrix(array: Shared, index: Any, *, matrices: int = 4, transposed: bool = False) -> Tile:
     """`ldmatrix`: lane `8 * i + r` names row r of matrix i, and each lane gets 4 bytes of 1, 2 or 4 matrices."""
-    builder, addresses = _builder(), accesses.addresses(_shared_array(array), index)
+    builder, addresses = thread_builder(), accesses.addresses(shared_array(array), index)
     count = addresses.type.count * static(matrices, "matrices") * 4 // array.dtype.bytes
     attrs = {"buffer": array._buffer, "matrices": matrices, "transposed": bool(transposed)}
     return Tile(builder.value("load_matrix", [addresses], tiles.vector_type(array.dtype, count), **attrs))
@@ -171,8 +167,8 @@ def load_matrix(array: Shared, index: Any, *, matrices: int = 4, transposed: boo
 
 def copy_async(array: Shared, to: Any, tensor: Tensor, index: Any, *, width: int, mask: Operand = True) -> None:
     """Starts copying `width` elements (4, 8 or 16 bytes) from `tensor[index]` to `array[to]`; zeros unless `mask`."""
-    builder = _builder()
-    if not isinstance(tensor, Tensor) or tensor.dtype is not _shared_array(array).dtype:
+    builder = thread_builder()
+    if not isinstance(tensor, Tensor) or tensor.dtype is not shared_array(array).dtype:
         raise error(f"copy_async needs a tensor with the dtype of {array!r}, got {tensor!r}")
     if accesses.check_width(tensor, width) * tensor.dtype.bytes < 4:
         raise error(f"copy_async moves 4, 8 or 16 bytes, got {width} elements of {tensor.dtype}")
@@ -182,14 +178,14 @@ def copy_async(array: Shared, to: Any, tensor: Tensor, index: Any, *, width: int
 
 def copy_commit() -> None:
     """Makes a group of the copies that this thread has started since the last one."""
-    _builder().op("copy_commit")
+    thread_builder().op("copy_commit")
 
 
 def copy_wait(pending: int = 0) -> None:
     """Waits for all but this thread's last `pending` groups of copies. Other threads need a barrier to see them."""
     if static(pending, "pending") < 0:
         raise error(f"pending cannot be negative, got {pending}")
-    _builder().op("copy_wait", pending=pending)
+    thread_builder().op("copy_wait", pending=pending)
 
 
 def assembly(
@@ -202,5 +198,5 @@ def assembly(
     if not isinstance(text, str):
         raise error(f"assembly needs its text as a string, got {text!r}")
     types = [Type(tiles.check_dtype(each)) for each in (results if isinstance(results, tuple | list) else [results])]
-    op = _builder().op("assembly", [as_tile(each)._value for each in operands], types, text=text, meaning=meaning)
+    op = thread_builder().op("assembly", [as_tile(each)._value for each in operands], types, text=text, meaning=meaning)
     return Tile(op.result) if isinstance(results, DType) else tuple(Tile(result) for result in op.results)

@@ -39,9 +39,10 @@ def _wgmma(warp: MatrixInstruction) -> AsyncMatrixInstruction:
     return AsyncMatrixInstruction("wgmma", warp.dtypes, 128, a, c, range(step, 257, step), mn_major)
 
 
-_WGMMA = tuple(map(_wgmma, MMA_SYNC_FP8))
+WGMMA = tuple(map(_wgmma, MMA_SYNC_FP8))
+SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}  # in a wgmma's descriptors
 _CP_ASYNC = ThreadCopy("cp.async", (4, 8, 16))
-_TMA = BulkCopy("TMA", rank=5, side=256, step=8)
+TMA = BulkCopy("TMA", rank=5, side=256, step=8)
 _VECTOR_ADDS = ((float32, 4), (float16, 8), (bfloat16, 8))
 
 _AMPERE = Feature.L2_PREFETCH | Feature.LOAD_MATRIX | Feature.PAIRED_ARITHMETIC
@@ -55,7 +56,7 @@ def _chip(name: str, shared: int, l2: int, sms: int, features: Feature, flops: f
     architecture = f"sm_{chip}" + "a" * (chip >= 90)
     target = Target(name, "cuda", architecture, 32, shared << 10, 65536, sms, features, mma, flops, bandwidth)
     adds = _VECTOR_ADDS if chip >= 90 else ((float16, 2),)
-    return replace(target, l2_bytes=l2 << 20, cp_async=_CP_ASYNC, tma=_TMA if chip >= 90 else None, vector_adds=adds)
+    return replace(target, l2_bytes=l2 << 20, cp_async=_CP_ASYNC, tma=TMA if chip >= 90 else None, vector_adds=adds)
 
 
 def capability(name: str) -> int:
@@ -68,7 +69,7 @@ TARGETS = (
     _chip("sm_80", 163, 40, 108, _AMPERE, 312e12, 2.039e12),
     _chip("sm_86", 99, 6, 72, _AMPERE, 125e12, 0.6e12),
     _chip("sm_89", 99, 96, 142, _AMPERE, 362e12, 0.864e12),
-    replace(_chip("sm_90a", 227, 50, 132, _SERVER, 989e12, 3.35e12), async_mma=_WGMMA),
+    replace(_chip("sm_90a", 227, 50, 132, _SERVER, 989e12, 3.35e12), async_mma=WGMMA),
     _chip("sm_100", 227, 126, 148, _SERVER, 2250e12, 8e12),
     _chip("sm_103", 227, 126, 148, _SERVER, 2250e12, 8e12),
     _chip("sm_120", 99, 96, 170, _DESKTOP, 209.5e12, 1.792e12),

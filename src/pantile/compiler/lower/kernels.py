@@ -30,12 +30,13 @@ from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
+from pantile.ir.errors import CompileError
 from pantile.ir.ops import OPS
 from pantile.ir.program import Launch, Program
 from pantile.ir.rewrite import clone_block, substitute
 from pantile.ir.schedule import Schedule
 from pantile.ir.scheduled import Role
-from pantile.targets import Feature, Target
+from pantile.targets import TARGETS, Feature, Target
 
 
 def lower_kernel(scheduled: Program, target: Target) -> Program:
@@ -52,6 +53,7 @@ def lower_kernel(scheduled: Program, target: Target) -> Program:
 def launch_thread_kernel(traced: Program, schedule: Schedule, target: Target) -> Program:
     """A kernel written at the thread level needs only its place in the grid, and its shared memory laid out."""
     assert traced.threads is not None
+    _check_instructions(traced, target)
     b = _builder(traced, target)
 
     def run(position: Position) -> None:
@@ -61,13 +63,27 @@ def launch_thread_kernel(traced: Program, schedule: Schedule, target: Target) ->
         for op in (op for op in body.walk() if op.name == "print"):
             op.operands[:0] = [*position.indices, b.special("thread_id")]
             op.attrs["message"] = op.attrs["message"].headed(traced)
+        for op in (op for op in body.walk() if "map" in op.attrs):
+            op.attrs["map"] = b.map_number(op.attrs["map"])
         b.block.ops += body.ops
 
     _follow_previous(b)
     each_program(b, run, group=schedule.group or 1)
     program = _finish(b)
-    program.launch = Launch(traced.threads, allocation.allocate(program.body), dependent=target.has(Feature.PDL))
+    shared_bytes, dependent = allocation.allocate(program.body), target.has(Feature.PDL)
+    program.launch = Launch(traced.threads, shared_bytes, tensor_maps=tuple(b.maps), dependent=dependent)
     return program
+
+
+def _check_instructions(traced: Program, target: Target) -> None:
+    """Chips have mbarriers that count bytes, and the proxy fence, where they have TMA."""
+    for op in traced.body.walk():
+        family = op.name.partition("_")[0]
+        needed = "wgmma" if family == "wgmma" else "TMA" if family in ("tma", "mbarrier", "proxy") else None
+        if needed and needed not in target.instructions:
+            having = ", ".join(name for name, each in TARGETS.items() if needed in each.instructions)
+            what = {"mbarrier": "mbarriers of this kind", "proxy": "proxy fence"}.get(family, needed)
+            raise CompileError(f"{target} has no {what}: that needs {having}", op.location)
 
 
 def _builder(program: Program, target: Target) -> Threads:

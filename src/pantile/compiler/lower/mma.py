@@ -13,8 +13,7 @@ from pantile.ir.core import Op, Type, Value
 from pantile.ir.dtypes import float32, uint32, uint64
 from pantile.ir.layout import Layout, threads
 from pantile.ir.scheduled import WARPGROUP, Mma
-
-_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+from pantile.targets.nvidia import SWIZZLE_CODES
 
 
 def _descriptor(b: Threads, home: Home, side: int, offset: Value) -> Value:
@@ -22,7 +21,7 @@ def _descriptor(b: Threads, home: Home, side: int, offset: Value) -> Value:
     tile = home.tile
     start = b.apply("shr", b.apply("and", b.add(home.address, offset), 0x3FFFF), 4)
     low = b.cast(b.add(start, (tile.panel_bytes if tile.inner == side else 16) << 12), uint32)
-    high = b.constant(8 * tile.swizzle >> 4 | _SWIZZLE_CODES[tile.swizzle] << 30, uint32)
+    high = b.constant(8 * tile.swizzle >> 4 | SWIZZLE_CODES[tile.swizzle] << 30, uint32)
     return b.value("repack", [b.take([low, high], (0, 1))], Type(uint64))
 
 

@@ -11,7 +11,7 @@ from pantile.ir.core import Op
 from pantile.ir.dtypes import uint64
 from pantile.ir.ops.registry import Effect, declare, declare_statement, require, require_scalars
 from pantile.ir.ops.thread import check_access
-from pantile.ir.program import Buffer
+from pantile.ir.program import Buffer, TensorMap
 
 _statement = partial(declare_statement, "thread")
 _statement("copy_commit", "`cp.async.commit_group`")
@@ -85,20 +85,22 @@ def copy_async(op: Op) -> None:
     "thread",
     Effect.READ_GLOBAL | Effect.WRITE_SHARED | Effect.ASYNC,
     buffer=Buffer,
-    map=int,
+    map=int | TensorMap,
     multicast=int,
     cache=str | None,
 )
 def tma_load(op: Op) -> None:
     """`tma_load(address, mbarrier, *coordinates)`: `cp.async.bulk.tensor` of one box into `buffer`.
 
-    `map` is a position in the launch's tensor maps, and coordinates run innermost first. `multicast` is a mask of
-    ranks, or 0. `cache` is as for `load`.
+    `map` is a position in the launch's tensor maps, or the map itself until there is a launch. Coordinates run
+    innermost first. `multicast` is a mask of ranks, or 0. `cache` is as for `load`.
     """
     require_scalars(op, range(3, 8))
 
 
-@declare("thread", Effect.READ_SHARED | Effect.WRITE_GLOBAL | Effect.ASYNC, buffer=Buffer, map=int, add=bool)
+@declare(
+    "thread", Effect.READ_SHARED | Effect.WRITE_GLOBAL | Effect.ASYNC, buffer=Buffer, map=int | TensorMap, add=bool
+)
 def tma_store(op: Op) -> None:
     """`tma_store(address, *coordinates)`: one box from `buffer` through `map`. With `add`, `cp.reduce.async`."""
     require_scalars(op, range(2, 7))
