@@ -142,3 +142,20 @@ def test_attention_without_a_dot(target):
     )
     x = normal(300, 16)
     agree(decode, target, x[:2], x, x[::-1].copy(), schedule=pt.Schedule(tile={"n": 128}, warps=4, stages=1))
+
+
+@pt.kernel("m n -> m")
+def weighed_by_a_row(x, y, *, by):
+    m = pt.index("m")
+    top, total = -math.inf, 0.5
+    for n in pt.steps("n", size=256):
+        peak = pt.max(x[m, n])
+        new = pt.maximum(top, peak)
+        weight = {"peak": peak, "top": pt.tanh(top), "total": total}[by]
+        top, total = new, total * pt.exp(top - new) + pt.sum(pt.exp(x[m, n] - new) * weight)
+    y[m] = total
+
+
+@pytest.mark.parametrize("by", ["peak", "top", "total"])
+def test_weights_that_read_the_whole_row_keep_its_max(by):
+    agree(weighed_by_a_row, "sm_90a", normal(2, 700), schedule=pt.Schedule(warps=4, stages=1), by=by)

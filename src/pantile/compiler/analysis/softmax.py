@@ -83,5 +83,6 @@ def exponential(value: Value) -> Exponential | None:
         if scale.constant is None or not 2.0**-20 < scale.constant < 2.0**20:
             return None
         ops, factor = [product, power], factor * scale.constant
-    difference = made_by(argument, "sub")
-    return difference and Exponential(difference.operands[0], difference.operands[1], factor, (difference, *ops))
+    if not (difference := made_by(argument, "sub")):
+        return None
+    return Exponential(difference.operands[0], difference.operands[1], factor, (difference, *ops))

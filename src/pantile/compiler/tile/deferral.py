@@ -112,7 +112,7 @@ def _paths(x: Value, kind: str, total: Value, inside: set[Op], used: Users) -> l
     if op.name == "reduce" and op.attrs["kind"] == kind:
         reduction = Reduction.ending_in(op)
         return [(reduction, [x])] if reduction.layout.shape[-1] > 1 else []
-    found = []
+    found: list[tuple[Reduction, list[Value]]] = []
     for operand in op.operands if op.name in _LINEAR[kind] else ():
         if _is_linear(op, kind, {operand}) and not (found and op.name == "mul"):
             found += [(reduction, [*values, x]) for reduction, values in _paths(operand, kind, total, inside, used)]

@@ -19,25 +19,25 @@ from pantile.ir.rewrite import Rewriter, like
 
 @dataclass(frozen=True)
 class Reduction:
-    """`op` ends reductions of x along `axes`, one after the other. `masks` hide the padding of later axes."""
+    """`op` ends reductions of x along `axes`, one after the other. `steps` are those, and the masks between them."""
 
     op: Op
     x: Value
     axes: tuple[int, ...]
-    masks: tuple[Op, ...]
     steps: tuple[Op, ...]
 
     @staticmethod
     def ending_in(op: Op) -> Reduction:
-        kind, (x,), axes, masks, steps = op.attrs["kind"], op.operands, [op.attrs["axis"]], [], [op]
+        kind, (x,), axes, steps = op.attrs["kind"], op.operands, [op.attrs["axis"]], [op]
         while True:
             mask = made_by(x, "mask")
             mask = mask if mask and number(mask.operands[1]) == identity(kind, x.dtype) else None
             inner = made_by(mask.operands[0] if mask else x, "reduce")
             if inner is None or inner.attrs["kind"] != kind:
-                return Reduction(op, x, tuple(sorted(axes)), tuple(masks), tuple(steps))
-            (x,), axes = inner.operands, [*axes, inner.attrs["axis"]]
-            masks, steps = [*masks, *filter(None, [mask])], [*steps, *filter(None, [mask]), inner]
+                return Reduction(op, x, tuple(sorted(axes)), tuple(steps))
+            (x,) = inner.operands
+            axes.append(inner.attrs["axis"])
+            steps += [mask, inner] if mask else [inner]
 
     @property
     def layout(self) -> Layout:
@@ -93,7 +93,7 @@ class Partials:
     def reduce_in_threads(self, reduction: Reduction) -> None:
         """Defines the result of a reduction, which has been widened."""
         b, x = self.b, reduction.x
-        for mask in reduction.masks:
+        for mask in (op for op in reduction.steps if op.name == "mask"):
             cut = extents(mask)
             x = b.define("mask", [x, mask.operands[1], *cut.values()], like(x), cut=tuple(cut)).result
         b.define("thread_reduce", [x], reduction.op.result, kind=reduction.op.attrs["kind"], axes=reduction.axes)

@@ -8,6 +8,7 @@ greatest of their maxes, and added.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from pantile.ir.rewrite import Rewriter, inputs, like, substitute
 
 _LOWEST = float(np.finfo(np.float32).min)  # stands for the max of a thread that has met only -inf
 
+T = TypeVar("T")
 Labels = tuple[int | None, ...]
 """For each axis of a value, the axis of the scores that it runs along."""
 
@@ -46,9 +48,10 @@ def keep_softmax_in_threads(program: Program, _: object = None) -> bool:
     return changed
 
 
-def _need(condition: object) -> None:
-    if not condition:
+def _need(found: T | None) -> T:
+    if not found:
         raise _Mismatch
+    return found
 
 
 class _Softmax:
@@ -67,9 +70,8 @@ class _Softmax:
         self.rows: set[Value] = {self.top}
         self.weights: set[Value] = set()
         self.drops: set[Op] = set()
-        update = made_by(self.new, "maximum")
-        _need(update and self.top in update.operands and self.top.dtype.is_float and self.result in loop.results)
-        assert update is not None
+        self.update = update = _need(made_by(self.new, "maximum"))
+        _need(self.top in update.operands and self.top.dtype.is_float and self.result in loop.results)
         peak = update.operands[update.operands[0] is self.top]
         self.peak = self._reduction(peak, "maximum", self.rows)
         self.x = self.peak.x
@@ -87,7 +89,8 @@ class _Softmax:
         _need(self.sums and self.x not in reached)
         _need(all(op in known for op in self.body.ops if inputs(op) & reached))
         _need(sum(x in reached for x in self.body.yields) == 1 + len(self.sums))
-        _need(all(x not in reached or x in held | self.weights | steps for op in known if op for x in op.operands))
+        weighing = {x.op for x in self.weights} - self.drops
+        _need(all(held.isdisjoint(op.operands) for op in weighing if op))
 
     def _reached(self, roots: list[Value]) -> set[Value]:
         found = set(roots)
@@ -103,9 +106,8 @@ class _Softmax:
         return value
 
     def _reduction(self, value: Value, kind: str, held: set[Value]) -> Reduction:
-        op = made_by(self._stripped(value, held), "reduce")
-        _need(op and op.attrs["kind"] == kind and op in self.body.ops)
-        assert op is not None
+        op = _need(made_by(self._stripped(value, held), "reduce"))
+        _need(op.attrs["kind"] == kind and op in self.body.ops)
         held.add(op.result)
         return Reduction.ending_in(op)
 
@@ -116,10 +118,8 @@ class _Softmax:
         """Checks that a value is the new max, or stands in for it where that is -inf."""
         value, is_guarded = row, False
         while (value := self._stripped(value, self.rows)) is not self.new:
-            inner = guarded(value) or unless_empty(value, self.x)
-            _need(inner)
-            assert value.op is not None and inner is not None
-            test = value.op.operands[0]
+            inner = _need(guarded(value) or unless_empty(value, self.x))
+            test = _need(value.op).operands[0]
             is_guarded |= guarded(value) is not None
             self.rows.update([value, test] if guarded(value) else [value])
             value = inner
@@ -127,9 +127,8 @@ class _Softmax:
         return _relabelled(self.own, self.top, row)
 
     def _power(self, value: Value) -> tuple[Value, Value, tuple[Op, ...]]:
-        found = exponential(value)
-        _need(found and self.factor in (0.0, found.factor))
-        assert found is not None
+        found = _need(exponential(value))
+        _need(self.factor in (0.0, found.factor))
         self.factor = found.factor
         return found.x, found.row, found.ops
 
@@ -142,9 +141,8 @@ class _Softmax:
 
     def _weight(self, value: Value, reached: set[Value]) -> Labels:
         """Checks that a value is `exp(x - new)` times something that does not depend on the max."""
-        op = value.op
-        _need(op is not None and op in self.body.ops)
-        assert op is not None
+        op = _need(value.op)
+        _need(op in self.body.ops)
         self.weights.add(value)
         if op.name in ("exp", "exp2"):
             x, row, ops = self._power(value)
@@ -164,13 +162,10 @@ class _Softmax:
     def _sum(self, place: list[Value]) -> tuple[list[Value], Reduction, set[Value]]:
         _, param, _, total = place
         reached, held = self._reached([self.top]), {param, total}
-        addition = made_by(total, "add")
-        _need(addition)
-        assert addition is not None
+        addition = _need(made_by(total, "add"))
         kept, term = sorted(addition.operands, key=lambda x: made_by(x, "mul") is None)
-        product = made_by(kept, "mul")
-        _need(product and param in product.operands and kept.shape == term.shape == param.shape)
-        assert product is not None
+        product = _need(made_by(kept, "mul"))
+        _need(param in product.operands and kept.shape == term.shape == param.shape)
         held.add(kept)
         rescale = self._rescale(product.operands[product.operands[0] is param])
         reduction = self._reduction(term, "add", held)
@@ -216,7 +211,7 @@ def _rewrite(program: Program, outer: Block, softmax: _Softmax) -> None:
     maxes.rewrite(outer, held, kinds, ends)
 
     with b.rewriting(softmax.body) as ops:
-        position = ops.index(softmax.new.op) + 1  # type: ignore[arg-type]
+        position = ops.index(softmax.update) + 1
         b.keep(*ops[:position])
         base = b.define("maximum", [softmax.new, b.constant(_LOWEST)], like(softmax.new)).result
         substitute(Block(ops=ops[position:]), {softmax.new: base})
