@@ -57,7 +57,7 @@ def _exponent(s: Scope, op: Op, x: Value, unit: Value, row: Value) -> Value:
     if row.type.count * _SHARED > layout.count:
         return b.mul(difference(unit, row) if op.attrs["rounded"] else b.sub(b.mul(x, unit), spread(row)), factor)
     offset = b.mul(row, -op.attrs["factor"])
-    near = b.apply("le", b.apply("abs", offset), _NEAR)
+    near = b.apply("le", b.apply("abs", row), _NEAR / op.attrs["factor"])
 
     def far() -> list[Value]:
         scale = unit if unit.constant == 1 else spread(b.apply("where", near, 1.0, unit))

@@ -1,8 +1,8 @@
 """Makes `exp(s * scale - row)` one FMA and one `exp2` for each element, where s comes from a tensor-core dot.
 
 Such an s is already rounded as much as the FMA's operands are. The scale is folded through a max and through masks:
-a step whose masks are all true, and whose scale is positive and ordinary, goes on with s as it is and with
-`unit = scale`. Any other step runs the kernel's own lines in a branch, and has `unit = 1`. Either way the max of the
+a step whose scale is positive and ordinary, and whose masks are all true or give -inf, goes on with s unscaled and
+with `unit = scale`. Any other step runs the kernel's own lines in a branch, and has `unit = 1`. Either way the max of the
 scaled scores is exactly `max(s) * unit`, so what the loop carries does not change.
 """
 
@@ -91,8 +91,13 @@ def _postpone_scale(program: Program, block: Block, scores: Value, options: Opti
             b.keep(*ops[ops.index(op) :])
         if is_ordinary.constant is False:
             return None
-        branch = (chain[-1].op if chain else op).result
-        test = skipping.skip(program, block, [Link(op, x, is_ordinary), *chain])
+        scaling, branch = Link(op, x, is_ordinary), (chain[-1].op if chain else op).result
+        if chain and _only_hidden(product := op.result, scores, used):  # then a step with a mask need not scale either
+            test = skipping.skip(program, block, [scaling])
+            assert product.op is not None
+            skipping.skip(program, block, [Link(product.op, x, test), *chain])
+        else:
+            test = skipping.skip(program, block, [scaling, *chain])
         with b.rewriting(block) as ops:
             assert branch.op is not None
             after = ops.index(branch.op) + 1
