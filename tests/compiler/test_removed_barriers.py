@@ -55,3 +55,18 @@ def test_every_barrier_and_wait_is_missed(name):
     assert unnoticed == []
     assert caught >= expected
     simulator.run(program, target, arguments)
+
+
+@pt.kernel("n! -> ")
+def double_in_place(x, *, shift):
+    for n in pt.steps("n", size=512):
+        x[n + shift] = x[n] * 2
+
+
+@pytest.mark.parametrize(("shift", "has_barriers"), [(0, False), (512, False), (8, True)])
+def test_a_thread_that_alone_updates_its_elements_needs_no_barrier(shift, has_barriers):
+    x, expected = values(1500), values(1500)
+    double_in_place(expected, shift=shift)
+    program, *_ = only_launch(lambda: double_in_place.using(pt.Schedule(warps=2, stages=1))(x, shift=shift))
+    assert any(op.name == "barrier" for op in program.body.walk()) == has_barriers
+    np.testing.assert_array_equal(x, expected)

@@ -24,9 +24,12 @@ Pending = frozenset[Access]
 _ASYNC_READS = {name for name, declaration in OPS.items() if Effect.ASYNC | Effect.READ_SHARED in declaration.effects}
 
 
-def insert(program: Program, region: Block, role: Role) -> None:
-    """Accesses to a cp.async ring conflict only with those to other buffers that overlap it."""
-    _Inserter(program, region, role).block(region, frozenset())
+def insert(program: Program, region: Block, role: Role, owned: set[str]) -> None:
+    """Accesses to a cp.async ring conflict only with those to other buffers that overlap it.
+
+    Those to the tensors that are `owned` by threads conflict with none.
+    """
+    _Inserter(program, region, role, owned).block(region, frozenset())
 
 
 def _conflict(old: Access, new: Access) -> bool:
@@ -38,8 +41,8 @@ def _conflict(old: Access, new: Access) -> bool:
 
 
 class _Inserter:
-    def __init__(self, program: Program, region: Block, role: Role) -> None:
-        self.program, self.role = program, role
+    def __init__(self, program: Program, region: Block, role: Role, owned: set[str]) -> None:
+        self.program, self.role, self.owned = program, role, owned
         self.accesses = functools.cache(self._accesses)
         readers = [op for op in region.walk() if op.name in _ASYNC_READS]
         self.read_async = {buffer for op in readers for buffer in buffers_of(op) if buffer.lifetime == "scratch"}
@@ -50,7 +53,7 @@ class _Inserter:
         if op.name != "shared_address":
             kind = "write" if Effect.WRITE_SHARED in effects else "read"
             found = {(b, "own" if b.lifetime == "loop" else kind) for b in buffers_of(op) if b.lifetime != "kernel"}
-        if "tensor" in op.attrs and effects:
+        if "tensor" in op.attrs and effects and op.attrs["tensor"] not in self.owned:
             kind = op.attrs.get("kind", "write" if Effect.WRITE_GLOBAL in effects else "read")
             if self.program.tensors[op.attrs["tensor"]].writable:
                 found.add((op.attrs["tensor"], kind))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from pantile.compiler import allocation
+from pantile.compiler.analysis.ownership import owned_by_threads
 from pantile.compiler.lower import (  # noqa: F401
     assembly,
     atomics,
@@ -45,7 +46,7 @@ def lower_kernel(scheduled: Program, target: Target) -> Program:
     Scope(b).block(scheduled.body)
     program = _finish(b)
     for role, block in b.regions.items():
-        barriers.insert(program, block, role)
+        barriers.insert(program, block, role, owned_by_threads(scheduled, role.threads))
     program.launch = replace(scheduled.launch, tensor_maps=tuple(b.maps))
     return program
 

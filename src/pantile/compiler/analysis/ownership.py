@@ -1,0 +1,33 @@
+"""Tensors of which each element is only ever accessed by one thread of a block, so that no barrier need order them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from pantile.compiler.tile.masks import accessed
+from pantile.ir import integers
+from pantile.ir.core import Op
+from pantile.ir.program import Program
+
+
+def owned_by_threads(scheduled: Program, threads: int) -> set[str]:
+    """Those that are only loaded and stored, in tiles of one grid and one layout, as by an update in place."""
+    grids: dict[str, set[object]] = defaultdict(set)
+    for op in scheduled.body.walk():
+        if "tensor" in op.attrs:
+            grids[op.attrs["tensor"]].add(_grid(op, threads))
+    return {name for name, found in grids.items() if len(found) == 1 and None not in found}
+
+
+def _grid(op: Op, threads: int) -> object:
+    """What says which thread takes an element, whichever tile it is in. None if that varies, or if several do."""
+    if op.name not in ("load", "store") or "ring" in op.attrs:
+        return None
+    tile, index = accessed(op), op.attrs["index"]
+    spans = {entry.axis: start for entry, start in zip(index, op.operands, strict=False) if entry.kind == "span"}
+    if tile.type.layout.holders != threads or any(entry.kind == "gather" or entry.step != 1 for entry in index):
+        return None
+    for axis, size in enumerate(tile.shape):
+        if size > 1 and not (axis in spans and integers.is_multiple(spans[axis], size)):
+            return None
+    return tile.type.layout, tuple(entry.axis for entry in index)
