@@ -3,26 +3,43 @@
 from __future__ import annotations
 
 from pantile.compiler.analysis.dependence import Dependence
+from pantile.compiler.analysis.views import untransposed
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
-from pantile.ir.core import Value
+from pantile.ir.core import Op, Value
 from pantile.ir.dead_code import remove_dead
+from pantile.ir.dtypes import float8_e4m3fn, float8_e8m0fnu
 from pantile.ir.program import Program
 from pantile.ir.rewrite import substitute
 
+_MOST_SCALES = 32  # of one load, for each thread
+
 
 def prefetch_to_registers(program: Program, options: Options) -> bool:
-    plain = [loop for loop in loops(program) if options.stages > 1 and not loop.has_rings()]
-    if not plain:
+    """Beside rings it takes only block scales, whose rows are too short for one, and which the MMA has to wait for."""
+    scales = _scales(program, options)
+    chosen = [loop for loop in loops(program) if not loop.has_rings() or scales.intersection(loop.body.ops)]
+    if options.stages == 1 or not chosen:
         return False
     dependence = Dependence(program)
     changed = False
-    for loop in plain:
-        if loads := loop.early_loads(dependence):
+    for loop in chosen:
+        if loads := [op for op in loop.early_loads(dependence) if op in scales or not loop.has_rings()]:
             prefetch(loop, [op.result for op in loads])
             changed = True
     remove_dead(program.body)
     return changed
+
+
+def _scales(program: Program, options: Options) -> set[Op]:
+    """The small loads of 8-bit floats, or of their bits, that no ring takes."""
+    found = set()
+    for op in program.body.walk():
+        if op.name in ("load", "bitcast") and op.result.dtype in (float8_e8m0fnu, float8_e4m3fn):
+            load = op if op.name == "load" else untransposed(op.operands[0])[0].op
+            if load and load.name == "load" and "ring" not in load.attrs:
+                found |= {load} if load.result.type.count <= _MOST_SCALES * options.threads else set()
+    return found
 
 
 def prefetch(loop: Loop, tiles: list[Value]) -> None:
