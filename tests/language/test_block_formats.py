@@ -210,6 +210,18 @@ def test_the_scales_stay_in_the_tile_ir_and_the_dot_runs_on_tensor_cores():
     assert "bf16_bf16" in compiled.source and "widen_float4" in compiled.source
 
 
+def test_a_gradient_reaches_the_activations_and_is_refused_through_pairs():
+    import torch
+
+    (a, b, _, scales), block, _ = gemm_case("weights", 3, 5, 70)
+    scales[0, -1] = 1
+    x, weights, seed = to_torch(a).requires_grad_(), [to_torch(b), None, to_torch(scales)], torch.eye(3, 5)
+    scaled_gemm(x, *weights, block=block).backward(seed)
+    np.testing.assert_array_equal(x.grad.float(), (b.astype(float) * scales.astype(float).repeat(32, 1)[:, :70])[:3])
+    with pytest.raises(pt.CompileError, match="b holds pairs of FP4"):
+        scaled_gemm(x, to_fp4(torch.ones(5, 70, requires_grad=True)), *weights[1:], block=block).backward(seed)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -12,8 +12,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pantile.ir.dtypes import DType, float32, int32, int64
+from pantile.ir.dtypes import DType, float4_e2m1fn_x2, float32, int32, int64
 from pantile.ir.errors import CompileError
+from pantile.language import source
 from pantile.language.autodiff import programs
 from pantile.language.autodiff.activity import NotDerivable
 from pantile.language.autodiff.derivation import Derivation
@@ -97,6 +98,9 @@ def record_backward(
     probes = Probes(kernel, given, scalars, dtypes, constants)
     seeds = {name: x for name, x in gradients.items() if x is not None and x.dtype.is_float}
     with _blaming(kernel):
+        for name in (*wanted, *(name for name, x in gradients.items() if x is not None)):
+            if probes.call.params[name].dtype is float4_e2m1fn_x2:
+                raise NotDerivable(f"{name} holds pairs of FP4", source.locate(kernel._definition.function))
         derivation = probes.derivation(wanted, seeds.keys())
         known = {each.saved: x for each, x in zip(probes.worth_saving(wanted), saved, strict=True)} if saved else {}
         found = _Backward(probes, derivation, seeds, known, deterministic).run()

@@ -13,6 +13,7 @@ from pantile.language.autodiff.replay import Forward
 from pantile.language.binding import Binding, Shaped, Spec
 from pantile.language.context import whole_tile
 from pantile.language.definition import Definition, Traced
+from pantile.language.packing import of_bytes
 from pantile.language.signature import Operand
 from pantile.runtime.array import Array
 from pantile.runtime.recorder import current
@@ -92,7 +93,7 @@ class _Definition:
 
     def trace(self, tensors: Mapping[str, TensorParam], *arguments: Any) -> Traced:
         forward = trace_for(self._base, self._recipe, self._params, *arguments[:7])
-        traced = self._build(forward, tensors)
+        traced = self._build(forward, {name: of_bytes(param) for name, param in tensors.items()})
         traced.program.name = self.name
         return traced
 
