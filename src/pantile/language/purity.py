@@ -64,8 +64,9 @@ def is_own(module: str | None) -> bool:
 
 
 def is_pantiles(value: Any) -> bool:
-    """Whether a function, a class or a module is part of this package."""
-    return module_of(value).partition(".")[0] == "pantile"
+    """Whether a function, a class or a module is part of this package. Its tools write kernels as users do."""
+    module = module_of(value)
+    return module.partition(".")[0] == "pantile" and not module.startswith("pantile.tools.")
 
 
 def is_library(value: Any) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pantile.ir.dtypes import DType, float4_e2m1fn_x2, float32, int32, int64
@@ -107,6 +107,30 @@ def record_backward(
     return {
         name: found[name].reshape(given[name].shape) if name in found else _zeros_like(given[name]) for name in wanted
     }
+
+
+def record_both_passes(
+    kernel: Recordable,
+    given: dict[str, Array | None],
+    scalars: dict[str, Any],
+    dtypes: dict[str, DType],
+    constants: dict[str, Any],
+) -> list[Array | None]:
+    """For a plan that is only looked at: the kernel, and every floating input's gradient if that can be derived."""
+    plan, definition = current(), kernel._definition
+    names = [operand.name for operand in definition.outputs]
+    wanted = [name for name, x in given.items() if name not in names and x is not None and x.dtype.is_float]
+    plan.backward = False  # the derived kernels have no backward pass of their own
+    outputs, saved = record_forward(kernel, given, scalars, dtypes, constants, wanted)
+    made = dict(zip(names, outputs, strict=True)) | {x.name: given[x.name] for x in definition.inputs if x.written}
+    gradients = {name: empty(y.shape, y.dtype) for name, y in made.items() if y is not None and y.dtype.is_float}
+    if wanted and gradients:
+        with suppress(CompileError):
+            found = record_backward(kernel, given, gradients, scalars, dtypes, constants, wanted, saved)
+            plan.incoming += gradients.values()
+            plan.gradients += found.values()
+    plan.backward = True
+    return outputs
 
 
 def _zeros_like(array: Array) -> Array | None:

@@ -16,6 +16,7 @@ from pantile.language import lists
 from pantile.language.bundles import has_bundles
 from pantile.language.context import setting
 from pantile.language.definition import Definition
+from pantile.language.purity import is_pantiles
 from pantile.runtime import frameworks, members
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.compiled import Compiled, build
@@ -157,15 +158,22 @@ class Kernel(Recordable):
             for key, tensor in zip(labels, tensors, strict=True):
                 if tensor is not None and not isinstance(tensor, Array):
                     raise TypeError(f"{name}: in host code {key} must be an Array, got {type(tensor).__name__}")
-            results = self._record(plan, call.tensors, *plain_scalars(self._definition, call.scalars), call.constants)[
-                1
-            ]
+            results = self._inline(plan, call)
         else:
             framework, keep = frameworks.common(name, labels, tensors), keep if _is_simple(call.constants) else None
             results = framework.apply_kernel(call, keep) if framework.follows(tensors) else self._run(call, keep)
             if self._enter is None:
                 self._make_shortcut(framework)
         return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _inline(self, plan: Plan, call: KernelCall) -> Sequence[Array | None]:
+        """The outputs of a call from host code."""
+        arguments = call.tensors, *plain_scalars(self._definition, call.scalars), call.constants
+        if plan.backward and plan.choices is None and not is_pantiles(self._definition.function):
+            from pantile.runtime.backward import record_both_passes
+
+            return record_both_passes(self, *arguments)
+        return self._record(plan, *arguments)[1]
 
     def _run(self, call: KernelCall, keep: Keep) -> Sequence[Any]:
         """The outputs of a call that no framework follows."""

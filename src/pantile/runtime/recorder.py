@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Plan:
-    """What host code did. With `backward`, each operator that it calls also records its gradient's kernels.
+    """What host code did. With `backward`, each operator and user's kernel also records its gradient's kernels.
 
     Attributes:
         incoming, gradients: What those kernels take as the gradients of outputs, and what they give.

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import pantile as pt
 from manual import kernels as manual
 from pantile.bench.results import OURS, PASSED, Report, Roofs
+from pantile.language.purity import is_pantiles
 from pantile.tools import pool
 from pantile.tools.bench.kernels import cases, run, tasks, timing
 from pantile.tools.cli import app
@@ -171,3 +172,7 @@ def test_the_command_on_a_gpu(tmp_path):
     assert CliRunner().invoke(app, words).exit_code == 0
     (row,) = Report.load(tmp_path / "kernels.json").rows
     assert row.peers.keys() == {"eager", "compile"} and 0 < row.of_tuned <= 1
+
+
+def test_the_kernels_are_treated_as_a_users_and_not_as_the_librarys():
+    assert not any(is_pantiles(case.kernel._definition.function) for case in cases())

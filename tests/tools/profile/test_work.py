@@ -166,3 +166,15 @@ def test_the_sectors_of_a_long_loop_are_those_of_all_its_steps(parts):
     (line,) = [line for line in main.lines if "x[m, n]" in line.text]
     assert not main.gaps and main.launches[0].programs == parts
     assert line.costs.sectors == pytest.approx(main.simulated_blocks * rows // parts * 1024 * 2 // 32, rel=1e-3)
+
+
+def test_a_bare_kernels_backward_pass_is_recorded_if_it_has_one():
+    plan = record_call(column_sum, [spec(256, 64)], {}, HOPPER, True)
+    assert len(plan.steps) == 2 and [x.shape for x in plan.gradients] == [(256, 64)]
+    plan = record_call(first_positive, [spec(4, 256)], {}, HOPPER, True)
+    assert len(plan.steps) == 1 and not plan.incoming
+
+
+def test_a_tensor_larger_than_the_machines_memory_can_be_simulated():
+    (launch,) = recorded(column_sum, spec(1 << 28, 1024))
+    assert not launch.arguments().tensors["x"][-1].any()

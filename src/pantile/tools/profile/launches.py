@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import mmap
+import tempfile
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -93,7 +94,13 @@ def _reach(array: Array) -> tuple[int, int]:
 def _zeros(memory: Memory) -> NDArray[Any]:
     """Pages that cost nothing until they are touched, from the memory's first element on."""
     below, above = _reach(memory.whole())
-    pages = mmap.mmap(-1, (below + above) * memory.dtype.bytes, access=mmap.ACCESS_COPY)
+    size = (below + above) * memory.dtype.bytes
+    try:
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError:  # the system will not promise so much memory, but a file may have holes
+        with tempfile.TemporaryFile() as file:
+            file.truncate(size)
+            pages = mmap.mmap(file.fileno(), size)
     return np.frombuffer(pages, np.uint8)[below * memory.dtype.bytes :]
 
 
