@@ -114,3 +114,19 @@ def test_what_is_compared_is_not_approximated():
     with pt.simulate("sm_90a"):
         marks, _ = mark_peaks.using(pt.Schedule(warps=1, stages=1))(x)
     np.testing.assert_array_equal(marks, x == x.max(1, keepdims=True))
+
+
+@pt.kernel("n -> n: uint32", schedule=pt.Schedule(tile={"n": 512}, warps=1, stages=1))
+def noise(x, y, seed: int):
+    n = pt.tile("n")
+    y[n] = pt.random_bits(seed, n.index) + (x[n] > 0) + (x[n] > 1)
+
+
+def test_philox_takes_wide_products_and_few_elements_at_a_time():
+    x = np.float32(np.arange(700) % 3)
+    with pt.simulate("sm_90a"):
+        found = noise(x, 5)
+    np.testing.assert_array_equal(found, noise(x, 5))
+    products = named(noise.compile(x, 5, target="sm_90a").lowered_program, "mul", "mul_high")
+    assert {op.result.type.count for op in products} == {1, 4}
+    assert sum(op.name == "mul_high" for op in products) < sum(op.result.dtype is pt.uint64 for op in products) / 4
