@@ -97,7 +97,7 @@ class Runs:
 
 def sorted_layout(layout: Layout, axis: int, kept: int) -> Layout | None:
     runs = Runs.of(layout, axis, kept)
-    return runs and layout.with_axis(axis, runs.factors)
+    return None if runs is None else layout.with_axis(axis, runs.factors)
 
 
 def key_dtypes(op: Op) -> tuple[DType, ...]:

@@ -45,7 +45,7 @@ class _Along:
         self.items, self.scalars = list(operands[:count]), operands[count:end]
         self.extent = operands[end] if operands[end:] else None
         self.levels = levels(self.layout, self.axis, b.target.warp_size)
-        self.scratch = iter(op.attrs["scratch"])
+        self.scratch = iter(op.attrs["scratch"])  # one for each member at each level across warps
 
     def combine(self, earlier: Items, later: Items) -> Items:
         def apply(step: Step, operands: list[Value]) -> Value:

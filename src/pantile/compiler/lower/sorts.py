@@ -212,6 +212,7 @@ class _Network:
                 partner, b.mul(b.apply("xor", digit, distance) if factor == self.runs.threads else digit, slots)
             )
             slots *= factor.size
+        assert self.buffer is not None
         start, reads = b.address(self.buffer), []
         for x in keys:
             width = math.gcd(x.type.count, ALIGNMENT // x.dtype.bytes)
