@@ -34,7 +34,9 @@ def check_bmm(place, dtype, tile):
 
 
 @pytest.mark.parametrize("place", [*EVERYWHERE, "sm_80", "gfx1100"])
-@pytest.mark.parametrize("tile", [(4, 16, 32, 32, 2), (2, 16, 32, 32, 4), (1, 64, 32, 32, 4)], ids=str)
+@pytest.mark.parametrize(
+    "tile", [(4, 16, 32, 32, 2), (2, 16, 32, 32, 4), (2, 8, 32, 32, 4), (1, 64, 32, 32, 4)], ids=str
+)
 def test_matrices_are_dealt_to_warps(place, tile):
     check_bmm(place, pt.bfloat16, tile)
 
@@ -45,9 +47,9 @@ def test_other_dtypes(place, dtype):
     check_bmm(place, dtype, (4, 16, 32, 32, 4))
 
 
-@pytest.mark.parametrize(("batch", "instruction"), [(1, "wgmma("), (4, " mma(")])
-def test_it_runs_on_tensor_cores_straight_from_the_rings(batch, instruction):
-    compiled = tiled(batch, 64, 64, 32).compile(*[pt.TensorSpec((64, 256, 256), pt.float16)] * 2, target="sm_90a")
+@pytest.mark.parametrize(("batch", "rows", "instruction"), [(1, 64, "wgmma("), (4, 64, " mma("), (4, 8, " mma(")])
+def test_it_runs_on_tensor_cores_straight_from_the_rings(batch, rows, instruction):
+    compiled = tiled(batch, rows, 64, 32).compile(*[pt.TensorSpec((64, 256, 256), pt.float16)] * 2, target="sm_90a")
     assert instruction in compiled.lowered and "write_shared" not in compiled.scheduled
     assert ("pending=1" in compiled.scheduled) == (batch == 1)
 

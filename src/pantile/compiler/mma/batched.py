@@ -13,12 +13,12 @@ from pantile.compiler.layout import swizzles
 from pantile.compiler.layout.blocked import warp_reach
 from pantile.compiler.mma import selection
 from pantile.compiler.options import Options
-from pantile.ir.core import Op, Value
+from pantile.ir.core import Op, Type, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.layout import Layout, registers, threads
 from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import Program
-from pantile.ir.rewrite import Rewriter, insert_at_definitions, like
+from pantile.ir.rewrite import Rewriter, blocks, insert_at_definitions, like
 from pantile.ir.scheduled import Mma, Storage
 from pantile.ir.shared_tile import SharedTile
 
@@ -27,6 +27,8 @@ _SWIZZLE_ROWS = 8  # after which every swizzle repeats
 
 def select_batched_instructions(program: Program, options: Options) -> bool:
     dots = [op for op in program.body.walk() if op.name == "batched_dot"]
+    if turned := [op for op in dots if _fits_only_swapped(op, options)]:
+        _swap_operands(program, turned)
     for op in dots:
         mma = None if is_exact(op) else _by_warps(op, options)
         if mma is None and not is_exact(op):
@@ -34,6 +36,44 @@ def select_batched_instructions(program: Program, options: Options) -> bool:
         op.attrs["mma"] = mma or selection.by_fmas(op, options.warps, options.target)
     selection.check_unrolling(dots)
     return bool(dots)
+
+
+def _fits_only_swapped(op: Op, options: Options) -> bool:
+    """An instruction takes fewer columns than rows."""
+    (a, b), (m, n) = op.operands[:2], op.result.shape[-2:]
+    forms = ((a.dtype, b.dtype), (m, n, a.shape[-1])), ((b.dtype, a.dtype), (n, m, a.shape[-1]))
+    fits, fits_swapped = (selection.by_warps(*form, 1, options.target) is not None for form in forms)
+    return fits_swapped and not fits and not is_exact(op)
+
+
+def _swap_operands(program: Program, dots: list[Op]) -> None:
+    """Computes `(b.mT @ a.mT).mT`."""
+    b = Rewriter(program)
+
+    def turned(x: Value) -> Value:
+        order = _last_two_swapped(x)
+        if x.op is not None and x.op.name == "transpose" and x.op.attrs["order"] == order:
+            return x.op.operands[0]
+        return b.value("transpose", [x], Type(x.dtype, tuple(x.type.axes[axis] for axis in order)), order=order)
+
+    for block in list(blocks(program.body)):
+        with b.rewriting(block) as ops:
+            for op in ops:
+                if op not in dots:
+                    b.keep(op)
+                    continue
+                b.location, (left, right, *acc), result = op.location, op.operands, op.result
+                order = _last_two_swapped(result)
+                op.operands = [*map(turned, (right, left, *acc))]
+                op.results = [Value(Type(result.dtype, tuple(result.type.axes[axis] for axis in order)), op)]
+                b.keep(op)
+                b.define("transpose", op.results, result, order=order)
+    remove_dead(program.body)
+
+
+def _last_two_swapped(x: Value) -> tuple[int, ...]:
+    *batch, rows, columns = range(len(x.shape))
+    return (*batch, columns, rows)
 
 
 def _by_warps(op: Op, options: Options) -> Mma | None:
