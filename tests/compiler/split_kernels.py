@@ -50,6 +50,20 @@ def columns(x, total, least, negative, calls):
     total[n], least[n], negative[n] = acc, low, seen
 
 
+@pt.kernel("k n, n -> n, n")
+def flagged(x, bias, y, squared, mode: int):
+    n, acc = pt.tile("n"), 0.0
+    for k in pt.steps("k"):
+        acc += pt.sum(x[k, n], 0)
+    if mode > 0:
+        acc = acc + bias[n]
+    y[n] = acc
+    if mode == 2:
+        pass
+    elif n.start >= 0:
+        squared[n] = acc * acc
+
+
 @pt.kernel("k -> ()")
 def everything(x, y):
     acc = pt.zeros((pt.tile_size("k"),), pt.float32)
@@ -72,8 +86,8 @@ def nested(x, y):
 def argmax(x, where, peak):
     row, best, at = pt.index("m"), -math.inf, -1
     for k in pt.steps("k"):
-        if (own := pt.max(x[row, k])) > best:
-            best, at = own, k.start + pt.argmax(x[row, k])
+        if pt.max(x[row, k]) > best:
+            best, at = pt.max(x[row, k]), k.start + pt.argmax(x[row, k])
     where[row], peak[row] = at, best
 
 
@@ -148,6 +162,43 @@ def logsumexp_by_lanes(x, y):
     y[row] = pt.max(top) + pt.log(pt.sum(total * pt.exp(top - pt.max(top))))
 
 
+@pt.kernel("m k, k, p: int32 -> m")
+def softmin_of_pages(x, values, pages, y):
+    m = pt.tile("m")
+    low, total, acc = pt.full((1, m), math.inf, pt.float32), pt.zeros((m,), pt.float32), pt.zeros((m,), pt.float32)
+    for k in pt.steps("k", size=8, only=(pt.size("p"), lambda i: pages[i])):
+        for half in range(2):
+            rows = pt.span("k", k.start + 4 * half, size=4)
+            if k.start != 16:
+                new = pt.minimum(low, pt.min(x[m, rows].T, 0, keepdims=True))
+                p, shrink = pt.exp(-(x[m, rows].T - new)), pt.exp(low - new)[0, :]
+                total, acc = total / shrink + pt.sum(p, 0), pt.sum(p * values[rows][:, None], 0) + acc / shrink
+                low = new
+    y[m] = acc / total
+
+
+@pt.kernel("... k n, g: int32 -> ... g n: int32, ... k n, ... g: int32 = 0")
+def segments(x, ends, bits, doubled, tickets):
+    g, n = pt.index("g"), pt.span("n")
+    union = pt.full((n,), 64, pt.int32)
+    for k in pt.steps(pt.span("k").narrow(ends[g - 1], ends[g]), size=2):
+        doubled[..., k, n] = 2 * x[..., k, n]
+        union |= 1 << pt.max(x[..., k, n] + 3, 0).astype(pt.int32)
+    bits[..., g, n] = union + pt.atomic_add(tickets, (..., g), 1)
+
+
+@pt.kernel("k -> k, (): int32")
+def stages_through_memory(x, y, where):
+    lanes = pt.tile_size("k")
+    best, at = pt.full((lanes,), -math.inf, pt.float32), pt.zeros((lanes,), pt.int32)
+    for k in pt.steps("k"):
+        better = x[k] > best
+        best, at, y[k] = pt.where(better, x[k], best), pt.where(better, k.index, at), x[k] + 1
+    where[()] = pt.min(pt.where(best == pt.max(best), at, 1 << 30))
+    for k in pt.steps("k", reverse=True):
+        y[k] -= pt.max(best)
+
+
 def normal(*shape, dtype=np.float32):
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
@@ -174,6 +225,7 @@ CASES = {
     "in place": (subtract_product, {"m": 64, "n": 32, "k": 32}, MMA, halves((50, 104), (104, 32), (50, 32))),
     "lora": (lora, {"m": 64, "n": 32, "k": 32}, MMA, halves((40, 96), (32, 96), (16, 96), (32, 16))),
     "columns": (columns, {"n": 256, "k": 2}, ROWS, [small_integers(37, 300)]),
+    "flagged": (flagged, {"n": 256, "k": 2}, ROWS, [small_integers(21, 300), small_integers(300), 1]),
     "everything": (everything, {"k": 32}, ROWS, [small_integers(1001)]),
     "nested": (nested, {"n": 32}, ROWS, [small_integers(2, 43, 20)]),
     "argmax": (argmax, {"k": 4}, ROWS, [small_integers(2, 90)]),
@@ -188,6 +240,9 @@ CASES = {
         [*(normal(2, n, 32, dtype=np.float16) for n in (30, 170, 170)), np.int32([170, 100])],
     ),
     "lanes": (logsumexp_by_lanes, {"k": 32}, ROWS, [masked(2, 301)]),
+    "pages": (softmin_of_pages, {"m": 4}, ROWS, [normal(3, 80), normal(80), np.int32([7, 2, 0, 5, 9, 3])]),
+    "segments": (segments, {}, ROWS, [small_integers(2, 25, 9), np.int32([0, 25])]),
+    "memory": (stages_through_memory, {"k": 8}, ROWS, [small_integers(203)]),
 }
 """Each has a kernel, its tiles, the rest of its schedule, and its arguments. All step over k."""
 

@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from pantile.compiler.analysis.forms import (
@@ -21,6 +22,7 @@ from pantile.compiler.analysis.forms import (
     Extreme,
     Form,
     Infinite,
+    Magnitude,
     Pick,
     Rate,
     Shift,
@@ -44,6 +46,8 @@ from pantile.ir.rewrite import blocks, inputs
 
 _MOST_CHOICES = 6
 _COMPARED = {"gt": "maximum", "ge": "maximum", "lt": "minimum", "le": "minimum"}
+_AT_INFINITY = {"eq": True, "le": True, "ne": False, "gt": False}  # `inf <name> x`, where x is inf too
+_HUGE = 1e20
 _MIRRORED = {"gt": "lt", "ge": "le", "lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}
 
 
@@ -86,11 +90,11 @@ def recognise(program: Program, loop: Op) -> tuple[list[Rule], list[Use]]:
 
 def number_of(value: Value) -> float | None:
     """The constant that fills a tile."""
-    constant: float | None = _source(value).constant
+    constant: float | None = _unbroadcast(value).constant
     return constant
 
 
-def _source(value: Value) -> Value:
+def _unbroadcast(value: Value) -> Value:
     while value.op is not None and value.op.name == "broadcast":
         value = value.op.operands[0]
     return value
@@ -115,6 +119,24 @@ class _Algebra:
         for place in places:
             param = self.body.params[1 + place]
             self.forms[param] = Sum(place) if self.is_sum(place, flow) else Extreme(place, _long_axes(param))
+
+    @cached_property
+    def firsts(self) -> dict[Value, Value]:
+        """For a value that the step computes more than once, as from two loads of one tile, the first like it."""
+        found: dict[Value, Value] = {}
+        known: dict[Hashable, Op] = {}
+        for op in filter(self.is_repeatable, self.body.walk()):
+            operands = (found.get(x, x) for x in op.operands)
+            first = known.setdefault((op.name, *operands, *(x.type for x in op.results), *op.attrs.items()), op)
+            found.update(zip(op.results, first.results, strict=True))
+        return found
+
+    def source(self, value: Value) -> Value:
+        return self.firsts.get(plain := _unbroadcast(value), plain)
+
+    def is_repeatable(self, op: Op) -> bool:
+        reads = op.name == "load" and not self.program.tensors[op.attrs["tensor"]].writable
+        return reads or OPS[op.name].effects == Effect.NONE
 
     def is_sum(self, place: int, flow: Flow) -> bool:
         def choices(value: Value) -> Sequence[Value]:
@@ -169,14 +191,14 @@ class _Algebra:
         params = self.body.params[1:]
         match form := path[place]:
             case Extreme() if (form.place, form.axes) == (place, _long_axes(params[place])):
-                return form.update and Rule(self.kinds[place])
+                return Rule(self.kinds[place]) if form.update else None
             case Sum(scale=None, shift=None) if form.place == place:
                 return Rule("add") if form.adds else None
             case Sum(scale=Shift() as scale) if form.place == place and scale.old == -scale.new != 0:
                 leader = path[scale.place]
                 rescaled = not form.adds or form.shift == replace(scale, old=0)
                 ordered = list(scale.axes) == sorted(scale.axes)
-                if rescaled and ordered and isinstance(leader, Extreme) and leader.update is scale.update:
+                if rescaled and ordered and isinstance(leader, Extreme) and self.stands_for(scale.update, leader):
                     return Rule("add", scale.place, scale.axes, scale.rate.times(Rate(scale.old)))
             case Pick(better=better) if form.place == place and better.strict:
                 leader, at = path[better.extreme.place], better.extreme.place
@@ -190,6 +212,15 @@ class _Algebra:
                 ):
                     return Rule("pick", at)
         raise self.doubt(place)
+
+    def stands_for(self, value: Value | None, leader: Extreme) -> bool:
+        """Whether it is the leader's update, or that held to a huge bound, past which every weight is 0."""
+        if value is None or value is leader.update or value.op is None:
+            return value is leader.update
+        side = 1 if self.kinds[leader.place] == "minimum" else -1
+        is_bound = any(side * (number_of(x) or 0) > _HUGE for x in value.op.operands)
+        updates = [form.update for form in map(self.forms.get, value.op.operands) if isinstance(form, Extreme)]
+        return value.op.name == self.kinds[leader.place] and is_bound and updates == [leader.update] != [None]
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -222,7 +253,7 @@ class _Algebra:
 
     def inner_loop(self, op: Op) -> None:
         """It accumulates into the same values, by rules of its own."""
-        given = {place: form for place, x in enumerate(op.operands[1:]) if (form := self.forms.get(x))}
+        given = {place: self.forms[x] for place, x in enumerate(op.operands[1:]) if x in self.forms}
         used = {*op.operands[:1], *op.blocks[0].yields}.union(*map(inputs, op.blocks[0].ops))
         if any(map(self.forms.get, used)):
             raise self.doubt()
@@ -254,7 +285,7 @@ class _Algebra:
             case "reshape" | "transpose":
                 return self.moved(op, first)
             case "where":
-                return self.choose(*operands, op.result)
+                return self.choose(operands[0], operands[1], operands[2], op.result)
             case "pad":
                 cut = frozenset(extents(operands[0])) - frozenset(extents(op.result))
                 return self.join(cut, operands[0], operands[1])
@@ -267,6 +298,8 @@ class _Algebra:
                 return Weight(first.shift, False) if op.attrs["axis"] not in first.shift.axes else None
             case "cast" if isinstance(first, Weight) and op.result.dtype.is_float:
                 return Weight(first.shift, False)
+            case "abs" if isinstance(first, Extreme):
+                return Magnitude(first)
             case "dot":
                 return self.dot(*forms)
         return self.arithmetic(op, [self.exponent(form, Use(op, i, 0)) for i, form in enumerate(forms)])
@@ -310,7 +343,7 @@ class _Algebra:
             case Weight(shift), None:
                 return Weight(shift, False)
             case Weight(own, pure), Weight(other, other_pure):
-                return (both := plus(own, other)) and Weight(both, pure and other_pure)
+                return Weight(both, pure and other_pure) if (both := plus(own, other)) else None
             case Exponent(shift, pure), None if not factor.shape and self.is_invariant(factor):
                 rate = self.rate(factor)
                 return Exponent(scaled(shift, rate, power), pure) if 0 < abs(rate.number) < math.inf else None
@@ -333,8 +366,7 @@ class _Algebra:
             return True
         if (op := value.op) is None or value.shape:
             return False
-        reads = op.name == "load" and not self.program.tensors[op.attrs["tensor"]].writable
-        return (reads or OPS[op.name].effects == Effect.NONE) and all(map(self.is_invariant, op.operands))
+        return self.is_repeatable(op) and all(map(self.is_invariant, op.operands))
 
     def dot(self, a: Form, b: Form, acc: Form = None) -> Form:
         """A factor of the left operand's rows, or of the right one's columns, is a factor of the result's."""
@@ -379,42 +411,47 @@ class _Algebra:
         if self.kinds.setdefault(extreme.place, kind) != kind:
             return None
         is_direct = source is not None and len(leaves) == 1 and extreme.update is None
-        return Extreme(extreme.place, extreme.axes, result, _source(source) if source and is_direct else None)
+        return Extreme(extreme.place, extreme.axes, result, self.source(source) if source and is_direct else None)
 
     def compare(self, name: str, left: Value, right: Value) -> Form:
         """With an extreme on the right."""
         other, extreme, number = self.forms.get(left), self.forms.get(right), number_of(left)
+        if isinstance(extreme, Magnitude):
+            extreme, number = (extreme.extreme, number) if number == math.inf else (None, None)
         if not isinstance(extreme, Extreme):
             return None
         if number is not None and math.isinf(number):
-            truths = {
-                "eq": True,
-                "ne": False,
-                **({"lt": False, "ge": True} if number < 0 else {"gt": False, "le": True}),
-            }
-            return Infinite(extreme, truths[name]) if name in truths else None
-        if name not in _COMPARED or extreme.update is not None:
+            truth = _AT_INFINITY.get(name if number > 0 else _MIRRORED[name])
+            return None if truth is None else Infinite(extreme, truth)
+        if extreme.update is not None:
             return None
-        kind, strict = _COMPARED[name], name in ("gt", "lt")
         if other is None:
-            return Better(extreme, kind, strict, _source(left))
-        if isinstance(other, Extreme) and (other.place, other.axes) == (extreme.place, extreme.axes):
-            is_better = strict and self.kinds.get(other.place) == kind
-            return Better(extreme, kind, strict, other.source) if is_better and other.source else None
-        return None
+            return (
+                Better(extreme, _COMPARED[name], name in ("gt", "lt"), self.source(left)) if name in _COMPARED else None
+            )
+        if (
+            not isinstance(other, Extreme)
+            or (other.place, other.axes) != (extreme.place, extreme.axes)
+            or not other.source
+        ):
+            return None
+        better = Better(extreme, self.kinds[other.place], True, other.source)  # whether the update changed it
+        if name == "ne" or (name, better.kind) in (("gt", "maximum"), ("lt", "minimum")):
+            return better
+        return better.negated() if name == "eq" else None
 
     def choose(self, condition: Value, a: Value, b: Value, result: Value) -> Form:
         test, then, otherwise = map(self.forms.get, (condition, a, b))
         match test:
             case None:
                 return self.join(condition, a, b)
-            case Better(extreme, kind, _, source) if isinstance(otherwise, Extreme) and otherwise.update is None:
-                if otherwise != extreme:
-                    return Pick(otherwise.place, test) if then is None else None
-                if _source(a) is source or (
-                    isinstance(then, Extreme) and (then.place, then.source) == (extreme.place, source)
-                ):
-                    return self.update(extreme, kind, result, source)
+            case Better(extreme, kind, _, source) if otherwise == extreme:
+                updated = isinstance(then, Extreme) and (then.place, then.source) == (extreme.place, source)
+                return self.update(extreme, kind, result, source) if updated or self.source(a) is source else None
+            case Better(extreme) if None in (then, otherwise):
+                kept = then or otherwise
+                if isinstance(kept, Extreme) and kept.update is None and kept.place != extreme.place:
+                    return Pick(kept.place, test.negated() if then else test)
             case Infinite(extreme, truth):
                 # A guard against inf - inf. What a part has summed until its extreme is finite gets no weight.
                 guard, usual = (a, otherwise) if truth else (b, then)

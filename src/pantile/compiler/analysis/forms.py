@@ -86,6 +86,14 @@ class Better:
     strict: bool
     source: Value
 
+    def negated(self) -> Better:
+        return replace(self, kind="minimum" if self.kind == "maximum" else "maximum", strict=not self.strict)
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    extreme: Extreme
+
 
 @dataclass(frozen=True)
 class Infinite:
@@ -108,7 +116,7 @@ class Either:
     otherwise: Form
 
 
-Form = Extreme | Exponent | Weight | Sum | Better | Infinite | Pick | Either | None
+Form = Extreme | Exponent | Weight | Sum | Better | Magnitude | Infinite | Pick | Either | None
 """None depends on no carried value."""
 
 
@@ -148,7 +156,7 @@ def add(a: Form, b: Form) -> Form:
         case Exponent(shift), None:
             return Exponent(shift, False)
         case Exponent(own, pure), Exponent(other, other_pure):
-            return (both := plus(own, other)) and Exponent(both, pure and other_pure)
+            return Exponent(both, pure and other_pure) if (both := plus(own, other)) else None
         case Weight(own), Weight(other) if own == other:
             return Weight(own, False)
     return None

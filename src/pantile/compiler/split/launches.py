@@ -127,7 +127,7 @@ class _Rewrite:
         self.tail = Tail(split)
         sliced = self.finishes and (self.stage is None or not self.nests)
         groups = self.tail.groups(self.blocks_for) if sliced else []
-        slices = max((group.count for group in groups), default=1)
+        slices = max((group.blocks for group in groups), default=1)
         axis = self.grid_axis(slices)
         with b.rewriting(program.body) as ops:
             self.number = b.constant(0)
@@ -213,7 +213,7 @@ class _Rewrite:
     def finish(self, groups: list[Group]) -> None:
         b = self.b
         for group in groups:
-            with b.when(b.apply("lt", self.number, group.count)):
+            with b.when(b.apply("lt", self.number, group.blocks)):
                 combined = {}
                 for nest, partials in self.partials.items():
                     items = [(nest.partials.index(x), window) for x, window in group.partials if x in nest.partials]

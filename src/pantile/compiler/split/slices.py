@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from pantile.compiler.analysis.splitting import Split, commute
@@ -20,7 +21,7 @@ from pantile.ir.dead_code import lasts
 from pantile.ir.dtypes import int32
 from pantile.ir.flow import Flow
 from pantile.ir.ops import OPS
-from pantile.ir.rewrite import Rewriter, users
+from pantile.ir.rewrite import Rewriter, blocks, users
 
 Piece = tuple[Value, Window]
 
@@ -30,9 +31,9 @@ _ALONG_ONE_AXIS = ("reduce", "scan", "slice", "concatenate")
 
 
 class Group(NamedTuple):
-    """Writes that the blocks numbered below `count` make, each in its window, and the partials that those need."""
+    """Writes that the blocks numbered below `blocks` make, each in its window, and the partials that those need."""
 
-    count: int
+    blocks: int
     writes: dict[Op, Window]
     partials: list[Piece]
 
@@ -53,22 +54,27 @@ class Tail:
                 self.writes[op.attrs["tensor"]].append(op)
         self.order = {op: position for position, op in enumerate(split.stages)}
         loads = [op for op in split.stages if op.name == "load" and op.attrs["tensor"] in self.writes]
-        self.is_read_outside = split.home is not split.program.body and not {*split.tail}.issuperset(loads)
+        self.effects = {op: around for op, around in Block(ops=split.tail).nested() if lasts(op.name)}
+        is_read_outside = split.home is not split.program.body and not {*split.tail}.issuperset(loads)
+        self.has_hazard = is_read_outside or bool(loads and any(self.effects.values()))
         # No block may use what others are writing, so what is computed from that is never taken as it stands.
-        self.local = Flow(split.program.body).after(loads) | {x for op in split.tail for x in op.results}
+        outer = [block for block in blocks(split.program.body) if split.home in blocks(block)]
+        earlier = {op for block in outer for op in block.ops} - {*split.tail}
+        self.usable = {x for op in earlier for x in op.results} - Flow(split.program.body).after(loads)
 
-    def groups(self, blocks: Callable[[int], int]) -> list[Group]:
-        """Empty if one block must do it all. `blocks` says how many may share so many elements."""
-        effects, used = [op for op in self.split.tail if lasts(op.name)], users(self.split.program.body)
-        if any(op.blocks for op in self.split.tail) or any(used[x] for op in effects for x in op.results):
-            return []
-        if self.is_read_outside or not all(len(ops) == 1 or commute(ops, used) for ops in self.writes.values()):
+    def groups(self, sharers: Callable[[int], int]) -> list[Group]:
+        """Empty if one block must do it all. `sharers` says how many may share so many elements."""
+        used = users(self.split.program.body)
+        for op, around in self.effects.items():
+            if any(outer.name != "if" for outer in around) or any(used[x] for x in op.results):
+                return []
+        if self.has_hazard or not all(len(ops) == 1 or commute(ops, used) for ops in self.writes.values()):
             return []
         found: dict[int, dict[Op, Window]] = defaultdict(dict)
         try:
-            for op in effects:
-                window = self._window(op, blocks)
-                found[math.prod(cut.count for cut in window if cut)][op] = window
+            for op in self.effects:
+                window = self._window(op, sharers)
+                found[math.prod(cut.pieces for cut in window if cut)][op] = window
             groups = [Group(count, writes, self._needs(writes)) for count, writes in found.items()]
         except _Unsliceable:
             return []
@@ -77,14 +83,14 @@ class Tail:
     def finish(self, group: Group, b: Rewriter, windows: Windows, combined: Mapping[Piece, Value]) -> None:
         _Slicer(self, b, windows, dict(combined)).write(group.writes)
 
-    def _window(self, op: Op, blocks: Callable[[int], int]) -> Window:
+    def _window(self, op: Op, sharers: Callable[[int], int]) -> Window:
         """The tensor's rows are cut last, and only if its other axes give too few pieces."""
         tile = _written(op)
         window, stride = list(whole(tile)), 1
         if "index" not in op.attrs:
             return tuple(window)
         elements = max([tile.type.count, *(x.type.count for x, _ in self._needs({op: whole(tile)}, checked=False))])
-        wanted, inner = blocks(elements), contiguous_axis(op, self.split.program.tensors[op.attrs["tensor"]])
+        wanted, inner = sharers(elements), contiguous_axis(op, self.split.program.tensors[op.attrs["tensor"]])
         for axis in sorted(range(len(window)), key=lambda axis: axis == inner):
             size, shortest = tile.shape[axis], _SHORTEST_ROW if axis == inner and elements == tile.type.count else 1
             counts = [count for count in range(min(wanted // stride, size // shortest), 1, -1) if size % count == 0]
@@ -104,14 +110,14 @@ class Tail:
         b = Rewriter(replace(self.split.program, body=Block()))
         slicer = _Slicer(self, b, Windows(b, Value(Type(int32))), {})
         slicer.write(writes)
-        for value, window in slicer.made if checked else ():
+        for value, window in slicer.asked if checked else ():
             if (load := value.op) is not None and load.name == "load" and load.attrs["tensor"] in self.writes:
                 write, *others = self.writes[load.attrs["tensor"]]
                 if others or write not in writes or self.order[write] < self.order[load]:
                     raise _Unsliceable
                 if (any(window) or any(writes[write])) and (window != writes[write] or _place(load) != _place(write)):
                     raise _Unsliceable
-        return [piece for piece in slicer.made if piece[0] in self.partials]
+        return [piece for piece in slicer.asked if piece[0] in self.partials]
 
 
 def _written(op: Op) -> Value:
@@ -127,24 +133,56 @@ class _Slicer:
 
     def __init__(self, tail: Tail, b: Rewriter, windows: Windows, made: dict[Piece, Value]) -> None:
         self.tail, self.b, self.windows, self.made = tail, b, windows, made
+        self.asked: dict[Piece, None] = {}
 
     def write(self, writes: Mapping[Op, Window]) -> None:
-        """Every load comes before any of the writes."""
-        ready = [(op, self.operands(op, window), self.types(op.results, window)) for op, window in writes.items()]
-        for op, operands, types in ready:
+        """Outside branches, every load comes before any of the writes."""
+        for op, window in writes.items():
+            if not self.tail.effects[op]:
+                self.operands(op, window)
+        for op, window in writes.items():
+            self.write_inside(op, window, self.tail.effects[op])
+
+    def write_inside(self, op: Op, window: Window, branches: Sequence[Op]) -> None:
+        if not branches:
+            operands, types = self.operands(op, window), self.types(op.results, window)
             self.b.location = op.location
             self.b.op(op.name, operands, types, **op.attrs)
+            return
+
+        def side(block: Block) -> list[Value]:
+            if op in block.walk():
+                self.write_inside(op, window, branches[1:])
+            return []
+
+        self.branch(branches[0], side)
+
+    def branch(self, op: Op, side: Callable[[Block], list[Value]]) -> list[Value]:
+        """An `if` again. What is made on one side is forgotten after it."""
+
+        def build(block: Block) -> list[Value]:
+            outer, self.made = self.made, dict(self.made)
+            results, self.made = side(block), outer
+            return results
+
+        return self.b.branch(self.piece(op.operands[0], ()), *(partial(build, block) for block in op.blocks))
 
     def piece(self, value: Value, window: Window) -> Value:
         """An axis that broadcasts is not cut."""
         window = tuple(cut if size > 1 else None for size, cut in zip(value.shape, window))
+        self.asked[value, window] = None
         if (value, window) in self.made:
             return self.made[value, window]
         if value in self.tail.partials:
             made = Value(Type(value.dtype, self.windows.axes(value, window)))
-        elif not any(window) and value not in self.tail.local:
+        elif not any(window) and value in self.tail.usable:
             return value
-        elif (op := value.op) is None or op.blocks or len(op.results) > 1:
+        elif (op := value.op) is not None and op.name == "if":
+            self.types([value], window)  # so that both sides have the same extents
+            place = op.results.index(value)
+            (made,) = self.branch(op, lambda block: [self.piece(block.yields[place], window)])
+            made.facts = made.facts or value.facts
+        elif op is None or op.blocks or len(op.results) > 1 or lasts(op.name):
             raise _Unsliceable
         else:
             operands, (type_,) = self.operands(op, window), self.types([value], window)

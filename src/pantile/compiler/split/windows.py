@@ -10,11 +10,11 @@ from pantile.ir.core import Axis, Value
 
 
 class Cut(NamedTuple):
-    """An axis in `count` pieces of `size`. The block numbered i takes piece `i // stride % count`."""
+    """An axis in `pieces` of `size`. The block numbered i takes piece `i // stride % pieces`."""
 
     size: int
     stride: int
-    count: int
+    pieces: int
 
 
 Window = tuple[Cut | None, ...]
@@ -35,7 +35,7 @@ class Windows:
         b = self.b
         if cut is None:
             return b.constant(0)
-        return b.apply("mul", b.apply("mod", b.apply("floordiv", self.number, cut.stride), cut.count), cut.size)
+        return b.apply("mul", b.apply("mod", b.apply("floordiv", self.number, cut.stride), cut.pieces), cut.size)
 
     def axis(self, axis: Axis, cut: Cut | None) -> Axis:
         if cut is None:
