@@ -98,6 +98,10 @@ def record_call(
     """The plan of a call, made with no data. The memory of each tensor is named after its parameter."""
     stand = partial(stand_in, getattr(function, "__name__", "call"))
     with setting(recording, Plan(target, backward)) as plan:
+        if backward:
+            from pantile.runtime.backward import record_both_passes
+
+            plan.derive = record_both_passes
         positional, named = map_tensors(function, args, kwargs, stand)
         function(*positional, **named)
     return plan

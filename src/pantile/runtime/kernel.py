@@ -169,10 +169,8 @@ class Kernel(Recordable):
     def _inline(self, plan: Plan, call: KernelCall) -> Sequence[Array | None]:
         """The outputs of a call from host code."""
         arguments = call.tensors, *plain_scalars(self._definition, call.scalars), call.constants
-        if plan.backward and plan.choices is None and not is_pantiles(self._definition.function):
-            from pantile.runtime.backward import record_both_passes
-
-            return record_both_passes(self, *arguments)
+        if plan.backward and plan.derive and not is_pantiles(self._definition.function):
+            return plan.derive(self, *arguments)
         return self._record(plan, *arguments)[1]
 
     def _run(self, call: KernelCall, keep: Keep) -> Sequence[Any]:

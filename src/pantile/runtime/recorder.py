@@ -39,10 +39,11 @@ class Step(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Plan:
-    """What host code did. With `backward`, each operator and user's kernel also records its gradient's kernels.
+    """What host code did. With `backward`, each operator that it calls also records its gradient's kernels.
 
     Attributes:
         incoming, gradients: What those kernels take as the gradients of outputs, and what they give.
+        derive: With `backward`, what records a user's kernel together with its derived gradient.
         choices: Set by the tuner. Every kernel then takes its own schedule, and is listed by its step's position.
         batch: Set under `vmap`. The plan is that of one example, and its launches go to the batch.
     """
@@ -55,6 +56,7 @@ class Plan:
     checks: list[Callable[[], bool]] = field(default_factory=list)
     incoming: list[Array] = field(default_factory=list)
     gradients: list[Array | None] = field(default_factory=list)
+    derive: Callable[..., Sequence[Array | None]] | None = None
     choices: dict[int, Choice] | None = None
     batch: Batch | None = None
 
