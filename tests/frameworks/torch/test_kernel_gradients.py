@@ -148,6 +148,15 @@ def test_an_unused_output_needs_no_derivative_and_bound_tensors_have_one(way):
     assert isinstance(raised.value, RuntimeError)
 
 
+@pytest.mark.slow
+def test_compiled_autograd_runs_an_eager_calls_backward_pass():
+    given = inputs()
+    loss = ours(*given).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    torch.testing.assert_close([x.grad for x in given], [*torch.autograd.grad(theirs(*given).sum(), given)])
+
+
 def test_a_second_derivative_raises():
     x, w, bias = inputs()
     (dx,) = torch.autograd.grad(ours(x, w, bias).sum(), x, create_graph=True)

@@ -12,6 +12,7 @@ from pantile.backends import simulation
 from pantile.frameworks.torch.modes import is_deterministic, is_transformed, is_watched
 from pantile.frameworks.torch.refusal import check_writes, first_order
 from pantile.frameworks.torch.shortcut import PLAIN
+from pantile.runtime.frameworks import outside_compiler
 from pantile.runtime.operator import Manner, Operator
 from pantile.runtime.plans import Keep, wrapping
 from pantile.runtime.replay import Replay
@@ -74,6 +75,9 @@ def _forward(ctx: Any, run: Callable[[Sequence[Any]], Any], call: Any, *tensors:
 
 
 def _backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    if torch.compiler.is_dynamo_compiling():  # as under compiled autograd
+        found: tuple[Any, ...] = outside_compiler(_backward)(ctx, *grads)
+        return found
     if all(grad is None for grad in grads):
         return (None,) * (2 + len(ctx.wanted))
     (operator, options), saved = ctx.call, ctx.saved_tensors
