@@ -30,7 +30,7 @@ def add_batch(program: Program, dim: str, tensors: Mapping[str, TensorParam]) ->
     position = builder.value("program_index", (), Type(program.index_dtype), axis=0)
     integers.assume(position, 0, NARROW_LIMIT if program.index_dtype is int32 else None)
     for op in ops:
-        name = op.attrs.get("tensor")
+        name = op.attrs.get("tensor", "")
         if op.name == "program_index" or (op.name == "stride" and name in tensors):
             op.attrs["axis"] += 1
         elif name not in tensors:

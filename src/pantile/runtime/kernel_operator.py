@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from pantile.ir.dtypes import DType, bool_
+from pantile.ir.dtypes import DType, bool_, float32
 from pantile.ir.errors import CompileError, Location
 from pantile.language import signature
 from pantile.runtime.array import Array, Memory, empty
@@ -21,6 +21,7 @@ UNBOUND = TensorSpec((), bool_)
 """Holds the place of a function's tensor."""
 
 _LIMIT = 512
+_LARGE = 2.0**127  # a smaller float is passed as it is
 
 Saves = tuple[tuple[tuple[str, ...], DType], ...]
 
@@ -35,7 +36,7 @@ def operator_for(kernel: Kernel, tensors: Mapping[str, Any], constants: Mapping[
     written = tuple(x.name for x in operands if x.written and tensors[x.name] is not None)
     constants = rebind(constants, itertools.repeat(UNBOUND))
     key = (tuple(tensors), written, *[freeze(value, kernel.name, name) for name, value in constants.items()])
-    found = kernel._operators.get(key)
+    found: KernelOperator | None = kernel._operators.get(key)
     return found or remember(kernel._operators, key, KernelOperator(kernel, [*tensors], written, constants), _LIMIT)
 
 
@@ -56,6 +57,9 @@ class KernelOperator(Operator):
         self._outputs = [operand.name for operand in definition.outputs]
         self._read = [name for name in names if name not in self._outputs]
         self.passed = [name for name in written if name in self._outputs]
+        self._late = tuple(map(Late, range(len(definition.scalars))))
+        takes_floats = all(scalar.dtype in (None, float32) for scalar in definition.scalars)
+        self._float_dtypes = (float32,) * len(definition.scalars) if takes_floats else None
         self._saves: dict[Any, Saves] = {}
         words = " ".join(f"{definition.label(name)}?{'!' * (name in written)}" for name in names)
         changed = [definition.label(name) for name in written if name not in self._outputs]
@@ -77,9 +81,17 @@ class KernelOperator(Operator):
         return [tensors[name] if y is None else y for name, y in zip(self._outputs, outputs, strict=True)]
 
     def late_options(self, options: dict[str, Any]) -> tuple[dict[str, Any], Sequence[Any]]:
-        values, dtypes = self._scalars(options["scalars"])
-        late = tuple(map(Late, range(len(values))))
-        return {**options, "scalars": late, "dtypes": tuple(dtypes.values())}, [*values.values()]
+        scalars = options["scalars"]
+        if all(type(x) is float and abs(x) < _LARGE for x in scalars) and self._float_dtypes is not None:
+            dtypes = self._float_dtypes
+        else:
+            values, types = self._scalars(scalars)
+            scalars, dtypes = [*values.values()], tuple(types.values())
+        return {**options, "scalars": self._late, "dtypes": dtypes}, scalars
+
+    def _key(self, options: dict[str, Any]) -> list[Hashable]:
+        """Late options are hashable as they are, and every backward pass makes this key."""
+        return [*options.items()] if "dtypes" in options else super()._key(options)
 
     def saving_options(self, options: dict[str, Any], specs: Specs | None, learning: Sequence[bool]) -> dict[str, Any]:
         names = tuple(name for name in itertools.compress(self.names, learning) if name in self._read)
@@ -109,7 +121,7 @@ class KernelOperator(Operator):
         made = [None if given[name] else binding.specs.get(name) for name in self._outputs]
         outputs = [spec and TensorSpec(*spec) for spec in made]
         # A passed output is not saved, but its spec must be, and a tensor with no elements holds one.
-        passed = [TensorSpec((*given[name].shape, 0), given[name].dtype) for name in self._outputs if given[name]]
+        passed = [TensorSpec((*x.shape, 0), x.dtype) for x in map(given.get, self._outputs) if x]
         saved = [TensorSpec([_size(dim, binding.sizes) for dim in dims], dtype) for dims, dtype in saves]
         return outputs, [*(given[name] for name in self._read), *passed, *saved]
 
@@ -124,9 +136,10 @@ class KernelOperator(Operator):
     ) -> tuple[Arrays, Arrays]:
         given = dict(zip(self.names, arrays, strict=True))
         values, types = self._scalars(scalars, dtypes)
-        specs = self._shapes(*[x and TensorSpec(x.shape, x.dtype) for x in arrays], saves=saves)[1] if save else []
+        inputs = [TensorSpec(x.shape, x.dtype) if x else None for x in arrays]
+        specs = self._shapes(*inputs, saves=saves)[1] if save else []
         residuals = [given[name] for name in self._read]
-        residuals += [spec and empty(spec.shape, spec.dtype) for spec in specs[len(residuals) :]]
+        residuals += [empty(spec.shape, spec.dtype) for spec in specs[len(residuals) :] if spec]
         if save and self._fits(saves, given, types, learning):
             from pantile.runtime.backward import record_forward
 
@@ -168,7 +181,7 @@ class KernelOperator(Operator):
                 )
         names = [name for name in names if name in self._read]
         values, types = self._scalars(scalars, dtypes)
-        saved = [*rest] if names == [*learning] and self._fits(saves, given, types, learning) else []
+        saved = [x for x in rest if x] if names == [*learning] and self._fits(saves, given, types, learning) else []
         gradients = dict(zip([*self._outputs, *self.passed], grads, strict=True))
         try:
             found = record_backward(

@@ -80,7 +80,7 @@ class Pass:
         """The results, on real tensors."""
         options, scalars = self.operator.late_options(self.options)
         manner = Manner(fresh=True, deterministic=deterministic and self.wanted is not None)
-        wanted = self.wanted and tuple(spec and (spec.shape, spec.dtype) for spec in self.wanted)
+        wanted = self.wanted and tuple(self.wanted)
         key = (self.depth, self.save, wanted, self.grads, manner, *self.operator._key(options))
         code = functools.partial(self._record, options, manner)
         return self._plans(()).run(self._names(len(tensors)), tensors, key, code, scalars)
@@ -97,7 +97,7 @@ class Pass:
         def code(arrays: list[Array | None]) -> Arrays:
             found = operator._record_forward(arrays[:count], rebind(options, iter(arrays[count:total])), False)[0]
             made, promised = ([y for y in each if y is not None] for each in (found, arrays[total:]))
-            check_results(operator.name, made, promised)
+            check_results(operator.name, *([(y.shape, y.dtype) for y in each] for each in (made, promised)))
             for y, buffer in zip(made, promised, strict=True):
                 _deliver(y, buffer)
             return []
@@ -134,9 +134,8 @@ class Pass:
         return record_batched(forward if self.wanted is None else backward, arrays, self.depth)
 
 
-def check_results(owner: str, results: Sequence[Any], promised: Sequence[Any]) -> None:
-    """A graph is built on the shapes and dtypes that a call had when it was traced."""
-    got, traced = ([(tuple(y.shape), y.dtype) for y in each] for each in (results, promised))
+def check_results(owner: str, got: list[Any], traced: list[Any]) -> None:
+    """A graph is built on the shapes and dtypes that a call's results had when it was traced."""
     if got != traced:
         raise RuntimeError(f"{owner} gives {got}, but gave {traced} when it was traced: compile or export it again")
 

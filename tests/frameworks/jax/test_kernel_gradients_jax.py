@@ -49,7 +49,7 @@ def example():
     return [jnp.asarray(random.standard_normal(shape, np.float32)) for shape in ((3, 5, 7), (7, 9), (9,))]
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", [x if "sample" in x else pytest.param(x, marks=pytest.mark.slow) for x in TRANSFORMS])
 def test_gradients(name):
     found, expected = (jax.tree.leaves(TRANSFORMS[name](f)(*example())) for f in (ours, theirs))
     for got, wanted in zip(found, expected, strict=True):

@@ -145,6 +145,7 @@ def test_autograd_outside_and_inside_vmap(kind):
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOSSES)
 def test_per_sample_gradients_compile(kind):
     torch.compiler.reset()

@@ -93,7 +93,7 @@ def test_only_the_wanted_gradients_are_computed():
     assert counts[1] < counts[0] and w.grad is None
 
 
-@pytest.mark.parametrize("way", [lambda f: f, compiled])
+@pytest.mark.parametrize("way", [lambda f: f, pytest.param(compiled, marks=pytest.mark.slow)])
 def test_outputs_that_are_passed(way):
     def passing(x, w, bias):
         before, y = torch.empty(5, 9), torch.zeros(2, 5, 9)
@@ -122,6 +122,7 @@ def test_activation_checkpointing(reentrant):
     torch.testing.assert_close([x.grad for x in given], [*expected], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_all_sizes_and_scalars():
     run = compiled(
         lambda x, w, bias, gain: checkpoint(torch.sin, ours(x, w, bias, gain), use_reentrant=False), dynamic=True

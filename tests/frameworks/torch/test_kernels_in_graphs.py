@@ -139,7 +139,7 @@ def test_a_numpy_scalar_is_a_run_time_scalar():
     assert (compiled(lambda x: affine(x, None, 1 / np.sqrt(x.shape[1]))[0])(x) == 0.5).all()
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("backend", [pytest.param("eager", marks=pytest.mark.slow), "aot_eager"])
 def test_writes(backend):
     def function(p, g, steps, y, rate):
         old = step(p[1], g, steps, rate, 2)
@@ -155,13 +155,15 @@ def test_writes(backend):
     assert (steps == 6).all()
 
 
+@pytest.mark.slow
 def test_a_compile_time_value_that_changes_is_specialised():
-    run = compiled(lambda x, repeats, by: mapped(spread(x, repeats=repeats).sum(1), f=Rule(Mode.ADD, (by, 1))))
+    run = compiled(lambda x, repeats, by: mapped(spread(x, repeats=repeats).sum(1), f=Rule(Mode.ADD, (by, repeats))))
     for size, repeats, by in [(3, 1, 0.5), (4, 2, 1.5), (5, 3, 2.5), (5, 3, 3.5)]:
         x = torch.randn(size)
-        torch.testing.assert_close(run(x, repeats, by), (x[:, None] + torch.arange(2 * repeats)).sum(1) + by + 1)
+        torch.testing.assert_close(run(x, repeats, by), (x[:, None] + torch.arange(2 * repeats)).sum(1) + by + repeats)
 
 
+@pytest.mark.slow
 def test_a_graph_follows_its_kernel_and_its_objects():
     x = torch.ones(3)
     run = compiled(lambda kernel, f: mapped(kernel(x), f=f, dtype=torch.float16))
@@ -204,6 +206,7 @@ def test_lists_of_tensors():
     assert (old == 0.25).all() and (ps[0] == 0).all()
 
 
+@pytest.mark.slow
 def test_what_cannot_be_in_a_graph_runs_between_graphs():
     def function(x):
         return adding(1)(x) + mapped(x, f=Shift(2)) + torch.from_numpy(adding(3)(np.ones(3, np.float32)))
@@ -260,7 +263,7 @@ def test_opcheck():
         torch.library.opcheck(node.target, torch.fx.map_arg(node.args, example))
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_export(strict, tmp_path):
     sizes = ({0: torch.export.Dim("n", min=2)},)
     program = torch.export.export(Module(everything), (torch.randn(5),), dynamic_shapes=sizes, strict=strict)

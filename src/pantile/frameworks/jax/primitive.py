@@ -18,7 +18,7 @@ from pantile.frameworks.jax import batching, checkpoint, lowering, tpu
 from pantile.frameworks.jax.values import carrier, varying_together
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.batching import record_batched
-from pantile.runtime.recorder import HostCode, Plan, record
+from pantile.runtime.recorder import Plan, record
 from pantile.runtime.spec import TensorSpec, row_major
 from pantile.runtime.tables import remember
 from pantile.targets import Target
@@ -41,7 +41,7 @@ class Job:
     names: Sequence[str]
     specs: Sequence[TensorSpec | None]
     results: Sequence[TensorSpec]
-    code: HostCode
+    code: Callable[[list[Array | None]], Sequence[Array | None]]
     simulated: Simulation | None
     underivable: str
     written: Sequence[int] = ()

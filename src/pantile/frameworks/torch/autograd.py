@@ -91,6 +91,7 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             return operator.run_backward(grads, residuals, ctx.wanted, options, manner)
         from pantile.frameworks.torch import library, transforms
 
+        differentiate: Callable[..., Sequence[Any]]
         differentiate = library.call_backward if operator.has_ops and not is_transformed() else transforms.differentiate
         return differentiate(operator, grads, residuals, ctx.wanted, options)
 

@@ -7,8 +7,8 @@ look into that, and whatever runs or traces its graph makes the call as it would
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,11 +17,16 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import UserDefinedObjectVariable
 
 from pantile.frameworks.torch import library
-from pantile.frameworks.torch.values import decode, encode, name_of, named, specialised
+from pantile.frameworks.torch.names import name_of, named
+from pantile.frameworks.torch.values import decode, encode, specialised
 from pantile.language.functions import Function
 from pantile.runtime.frameworks import outside_compiler
 from pantile.runtime.kernel import Kernel
 from pantile.runtime.operator import REGISTRY, Operator
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_in_graph: Callable[[_F], _F] = torch.compiler.allow_in_graph
+_constant: Callable[[_F], _F] = torch.compiler.assume_constant_result
 
 _noted = threading.local()
 _SCHEDULED: dict[str, Kernel] = {}
@@ -62,18 +67,18 @@ def _has_array(value: Any) -> bool:
     return isinstance(value, (np.ndarray, np.generic))
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _call_kernel(name: str, arguments: Any) -> Any:
     args, kwargs = decode(arguments)
     return named(name)._unbundled(*args, **kwargs)
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _call_operator(key: str, arguments: Any) -> Any:
     return REGISTRY[key](*specialised(decode(arguments)))
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _schedule(name: str, schedule: Any) -> str:
     key = f"{name} {schedule}"
     if key not in _SCHEDULED:
@@ -100,7 +105,7 @@ def _note(context: Any) -> None:
     _noted.name = name_of(variable.value if is_object else variable.as_python_constant())
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _noted_name() -> str:
     name: str = _noted.name
     return name

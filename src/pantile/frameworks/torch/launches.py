@@ -19,14 +19,15 @@ from typing import Any, NamedTuple
 import torch
 
 from pantile.frameworks.torch.modes import is_deterministic, is_watched
+from pantile.frameworks.torch.names import name_of, named
 from pantile.frameworks.torch.shortcut import PLAIN
-from pantile.frameworks.torch.values import HostNumber, decode, encode, name_of, named
+from pantile.frameworks.torch.values import HostNumber, decode, encode
 from pantile.runtime.frameworks import outside_compiler
 from pantile.runtime.kernel import stand_in
 from pantile.runtime.kernel_operator import KernelOperator, operator_for
 from pantile.runtime.operator import REGISTRY, Operator
 from pantile.runtime.passes import Pass, check_results
-from pantile.runtime.spec import TensorSpec, as_dtype
+from pantile.runtime.spec import TensorSpec
 
 LIBRARY = torch.library.Library("pantile", "FRAGMENT")  # type: ignore[no-untyped-call]
 _NUMBERS = "SymInt[] integers, Tensor[] numbers"
@@ -42,6 +43,7 @@ class Launch(NamedTuple):
     call: Pass
     present: Sequence[bool]
     results: Sequence[TensorSpec | None]
+    promised: list[Any]  # the shape and PyTorch's dtype of each result that is not None
 
     def tensors(self, read: Sequence[Any], written: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
         """The pass's tensors, and the outputs that follow them in `written`."""
@@ -118,7 +120,7 @@ def _may_refuse(call: Pass, tensors: Sequence[Any]) -> bool:
         return True
     example = replace(call, options=example_options(call), depth=0, wanted=wanted)
     try:
-        example.rehearse([spec and stand_in(call.operator.name, "a tensor", spec) for spec in specs])
+        example.rehearse([stand_in(call.operator.name, "a tensor", spec) if spec else None for spec in specs])
     except RuntimeError:
         return True
     return False
@@ -167,7 +169,8 @@ def read(text: str, integers: Sequence[Any], numbers: Sequence[Any]) -> Launch:
 
 def _read(text: str, integers: Sequence[Any], numbers: Sequence[Any]) -> Launch:
     results, who, present, *rest = map(decode, _parse(text, integers, numbers))
-    return Launch(Pass(_find_operator(who), *rest), present, results)
+    promised = [(spec.shape, getattr(torch, spec.dtype.name)) for spec in results if spec]
+    return Launch(Pass(_find_operator(who), *rest), present, results, promised)
 
 
 _read_once = functools.lru_cache(maxsize=4096)(_read)
@@ -186,8 +189,7 @@ def _find_operator(who: Sequence[Any]) -> Operator:
 def _launch(text: str, tensors: list[Any], integers: list[int], numbers: list[Any]) -> list[Any]:
     launch = read(text, integers, numbers)
     found = [y for y in _run_or_excuse(launch, launch.tensors(tensors)[0]) if y is not None]
-    got = [TensorSpec(y.shape, as_dtype(y.dtype)) for y in found]
-    check_results(launch.call.operator.name, got, [spec for spec in launch.results if spec])
+    check_results(launch.call.operator.name, [(y.shape, y.dtype) for y in found], launch.promised)
     return found
 
 

@@ -139,8 +139,9 @@ class _Ops:
         return refusing(operator.underivable, tensors, lambda: self._below_autograd(keys, arguments)[0]), []
 
     def _below_autograd(self, keys: Any, arguments: Sequence[Any]) -> Any:
-        written = [arguments[position] for position in self.operator.written if arguments[position] is not None]
-        torch.autograd.graph.increment_version(written)  # or a traced backward pass would read the new values
+        if self.operator.written:  # or a traced backward pass would read the new values of a tensor that it saved
+            written = [arguments[position] for position in self.operator.written]
+            torch.autograd.graph.increment_version([x for x in written if x is not None])
         with torch._C._AutoDispatchBelowAutograd():
             return self.op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 

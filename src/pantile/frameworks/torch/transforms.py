@@ -178,7 +178,8 @@ def _autograd(op: Any, keys: Any, text: str, *arguments: Any) -> Any:
     present = [x for each in lists for x in each]
 
     def below() -> Any:
-        torch.autograd.graph.increment_version(lists[1] if len(lists) > 1 else [])  # for tensors that are traced
+        if len(lists) > 1:  # or a traced backward pass would read the new values of a tensor that it saved
+            torch.autograd.graph.increment_version(lists[1])
         with _C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & _C._after_autograd_keyset, text, *arguments)
 

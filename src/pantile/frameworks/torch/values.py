@@ -1,40 +1,30 @@
 """Python values as nested tuples of plain data, which a graph can hold. Dynamo traces `encode`.
 
-Tensors and numbers, symbolic ones too, stay as they are. An object that is more than data goes by a name, which has a
-hash of its content, so that another process finds the same object or says that it has none.
+Tensors and numbers, symbolic ones too, stay as they are. An object that is more than data goes by its name.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import functools
-import hashlib
-import sys
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from enum import Enum
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from pantile.frameworks.torch.modes import is_watched
+from pantile.frameworks.torch.names import named
 from pantile.frameworks.torch.options import pin, pinned
 from pantile.ir.dtypes import BY_NAME, DType
 from pantile.ir.schedule import Schedule
-from pantile.language.content import Description
 from pantile.language.functions import Function, token_of
-from pantile.runtime.kernel import Kernel
 from pantile.runtime.spec import TensorSpec
-from pantile.runtime.steps import KERNELS
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset, "size": torch.Size}
-_OBJECTS: dict[str, Any] = {}  # for good, as a graph that names one may run after the caller has dropped it
-_NAMES: dict[int, tuple[str, Callable[[], bool]]] = {}
-_NAMING = threading.RLock()
 
 
 class HostNumber:
@@ -64,8 +54,8 @@ def encode(value: Any, name: Callable[[Any], str]) -> Any:
     if kind is TensorSpec:
         return ("spec", encode(value.shape, name), value.dtype.name)
     if kind is Schedule:
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return ("schedule", encode({key: {**x} if isinstance(x, Mapping) else x for key, x in fields.items()}, name))
+        fields = {key: {**x} if isinstance(x, Mapping) else x for key, x in _fields(value).items()}
+        return ("schedule", encode(fields, name))
     if kind is HostNumber:
         return ("number", value.tensor)
     if isinstance(value, (np.ndarray, np.generic)):
@@ -74,11 +64,10 @@ def encode(value: Any, name: Callable[[Any], str]) -> Any:
         return ("numpy", value.dtype.name, value.item())
     if isinstance(value, Enum):
         return ("member", name(kind), value.name)
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+    if _is_named_tuple(value):
         return ("named tuple", name(kind), *[encode(item, name) for item in value])
-    if hasattr(kind, "__dataclass_fields__") and not hasattr(kind, "__post_init__"):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return ("dataclass", name(kind), encode(fields, name))
+    if _is_record(value):
+        return ("dataclass", name(kind), encode(_fields(value), name))
     return ("object", name(value))
 
 
@@ -109,10 +98,7 @@ def decode(data: Any) -> Any:
         case "named tuple":
             return named(first)._make(map(decode, rest))
         case "dataclass":
-            made = object.__new__(named(first))
-            for field, item in decode(rest[0]).items():
-                object.__setattr__(made, field, item)
-            return made
+            return _with_fields(object.__new__(named(first)), decode(rest[0]))
     return named(first)
 
 
@@ -122,98 +108,37 @@ def specialised(value: Any) -> Any:
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         return guard_scalar(value)
-    if isinstance(value, tuple | list | set | frozenset) and (type(value).__module__ in ("builtins", "torch")):
-        return type(value)(map(specialised, value))
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map(specialised, value))
-    return {key: specialised(item) for key, item in value.items()} if type(value) is dict else value
+    if type(value) is dict:
+        return {key: specialised(item) for key, item in value.items()}
+    if type(value) in _COLLECTIONS.values() or _is_named_tuple(value):
+        return getattr(value, "_make", type(value))(map(specialised, value))
+    if _is_record(value):
+        fields = _fields(value)
+        if _is_symbolic(fields):
+            return _with_fields(copy.copy(value), specialised(fields))
+    return value
 
 
-class _Content(Description):
-    """A kernel may read NumPy arrays, which a `pt.function` may not."""
-
-    def _refuse_tensor(self, function: Any, value: Any) -> None:
-        return
-
-    def _opaque(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            self.reads.array(value)
-            return value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
-        return super()._opaque(value)
+def _is_symbolic(value: Any) -> bool:
+    if _is_record(value) or type(value) is dict:
+        value = [*(value if type(value) is dict else _fields(value)).values()]
+    return any(map(_is_symbolic, value)) if isinstance(value, tuple | list) else isinstance(value, SYMBOLIC)
 
 
-def _digest(value: Any) -> tuple[str, Callable[[], bool]]:
-    """A hash that is the same in every process, and a check that it still holds. A kernel's leaves out its schedule."""
-    if isinstance(value, Kernel):
-        definition = value._definition
-        facts = definition.signature, repr(definition.scalars), definition.threads
-        value = definition.function, definition._infer, facts, dict(value._variants.fixed)
-    content = _Content(value, "a compile-time value")
-    return hashlib.sha256(repr(content.data).encode()).hexdigest()[:16], content.reads.checker()
+def _is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(type(value), "_fields")
 
 
-def _twins(title: str, digest: str) -> Sequence[Kernel]:
-    """The kernels with this name and content, in the order in which they were made."""
-    found = [each for each in list(KERNELS) if isinstance(each, Kernel) and each.name == title]
-    return sorted((each for each in found if _digest(each)[0] == digest), key=lambda each: each._serial)
+def _is_record(value: Any) -> bool:
+    """Whether it is a dataclass that is no more than its fields."""
+    return hasattr(type(value), "__dataclass_fields__") and not hasattr(type(value), "__post_init__")
 
 
-def _schedule_of(kernel: Kernel) -> str:
-    schedule = kernel.schedule
-    return _digest(repr(schedule) if isinstance(schedule, Schedule) else schedule)[0][:8]
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def name_of(value: Any) -> str:
-    """What it is, a title, its content's hash, and a number that tells it from others that are equal for the moment."""
-    with _NAMING:
-        known = _NAMES.get(id(value))
-        if known is not None and known[1]():
-            return known[0]
-        digest, holds = _digest(value)
-        if isinstance(value, Kernel):
-            stem = f"kernel {value.name} {digest} {_schedule_of(value)}"
-        else:
-            owner = value if hasattr(value, "__qualname__") else type(value)
-            title = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else owner.__qualname__
-            stem = f"object {title} {digest} -"
-        number = 0
-        while _OBJECTS.setdefault(f"{stem} {number}", value) is not value:
-            number += 1
-        _NAMES[id(value)] = f"{stem} {number}", holds
-        return f"{stem} {number}"
-
-
-def named(name: str) -> Any:
-    """The object that has this name, or its like if the name comes from another process."""
-    if name not in _OBJECTS:
-        kind, title, digest, schedule, _ = name.rsplit(" ", 4)
-        found = _find_kernel(title, digest, schedule) if kind == "kernel" else _find_object(title, digest)
-        with _NAMING:
-            _OBJECTS.setdefault(name, found)
-    return _OBJECTS[name]
-
-
-def _find_kernel(title: str, digest: str, schedule: str) -> Kernel:
-    if twins := _twins(title, digest):
-        return next((each for each in twins if _schedule_of(each) == schedule), twins[0])
-    problem = "which this process has not defined"
-    if any(each.name == title for each in list(KERNELS)):
-        problem = "but this process's has other code, signature or globals"
-    raise RuntimeError(
-        f"the program calls the Pantile kernel {title} (content hash {digest}), {problem}: "
-        "define or import the kernel that it was exported with"
-    )
-
-
-def _find_object(title: str, digest: str) -> Any:
-    """Looks in every module that has been imported, since one process's `__main__` has another name in the next."""
-    first, *rest = title.split(".")
-    for module in list(sys.modules.values()):
-        found = vars(module).get(first) if type(module) is ModuleType else None
-        found = functools.reduce(lambda owner, word: getattr(owner, word, None), rest, found)
-        if found is not None and _digest(found)[0] == digest:
-            return found
-    raise RuntimeError(
-        f"the program gives a Pantile kernel the compile-time value {title} (content hash {digest}), which this "
-        "process does not have: import it, or export the program with plain data or a pt.function in its place"
-    )
+def _with_fields(record: Any, fields: Mapping[str, Any]) -> Any:
+    for field, item in fields.items():
+        object.__setattr__(record, field, item)
+    return record
