@@ -359,8 +359,9 @@ def test_a_warm_kernel_never_detaches(gpu, monkeypatch):
         kernel(given, None, 2.0)
     monkeypatch.setattr(kernel, "_call", lambda *arguments: pytest.fail("took the general path"))
     assert not kernel(x.detach(), None, 2.0)[0].requires_grad
-    with pytest.raises(RuntimeError, match="scale has no gradient"):
-        kernel(x, None, 2.0)[0].sum().backward()
+    results = {factor: kernel(x, None, factor)[0] for factor in (2.0, 3.0)}
+    for factor, y in results.items():
+        assert (torch.autograd.grad(y.sum(), x)[0] == factor).all()
 
 
 def test_a_warm_kernel_takes_new_scalars_and_notices_shared_memory(gpu, monkeypatch):

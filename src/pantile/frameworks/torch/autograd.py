@@ -91,9 +91,9 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             return operator.run_backward(grads, residuals, ctx.wanted, options, manner)
         from pantile.frameworks.torch import library, transforms
 
-        differentiate: Callable[..., Sequence[Any]]
-        differentiate = library.call_backward if operator.has_ops and not is_transformed() else transforms.differentiate
-        return differentiate(operator, grads, residuals, ctx.wanted, options)
+        if operator.has_ops and not is_transformed():
+            return library.call_backward(operator, grads, residuals, ctx.wanted, options)
+        return transforms.differentiate(operator, grads, residuals, ctx.wanted, options)
 
     return None, None, *first_order(operator.name, run, [*grads, *saved], ctx.simulation)
 
