@@ -46,4 +46,6 @@ def _scales(block: Block, cuts: Mapping[Op, float], scale: float) -> Scales:
     for op in block.ops:
         for inner in op.blocks:
             scales |= _scales(inner, cuts, scale * cuts.get(op, 1))
+        if op in cuts:  # its own line has only what is done around it, such as storing a split's partials
+            scales[op.location] = scale
     return scales
