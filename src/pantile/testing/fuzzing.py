@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import os
 import tempfile
@@ -32,6 +33,8 @@ def _targets(text: str | None) -> list[str]:
 
 
 def _check_tools(campaign: Campaign, programs: int) -> None:
+    if campaign.gradients and importlib.util.find_spec("torch") is None:
+        raise typer.BadParameter("it needs PyTorch", param_hint="--gradients")
     if campaign.gpu:
         try:
             found = data.import_torch().cuda.is_available()
@@ -72,15 +75,20 @@ def fuzz(
     free: Annotated[
         bool, typer.Option("--free-tiles", help="Check instead that no schedule changes an accepted kernel's result.")
     ] = False,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Check instead derived gradients, against PyTorch in float64.")
+    ] = False,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. One a core by default.")] = None,
     patience: Annotated[float, typer.Option(min=1, help="Seconds after which a program counts as hung.")] = 60,
     show: Annotated[bool, typer.Option("--show", help="Print the programs instead of running them.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Holds the simulator and a GPU to the interpreter, on random kernels, schedules and shapes."""
-    campaign, tally = Campaign(seed, _targets(targets), gpu, build, free), Tally()
+    campaign, tally = Campaign(seed, _targets(targets), gpu, build, free, gradients), Tally()
     if free and (gpu or build or EMITTED in campaign.targets):
         raise typer.BadParameter("it runs in the simulator only", param_hint="--free-tiles")
+    if gradients and (free or EMITTED in campaign.targets):
+        raise typer.BadParameter(f"it cannot go with --free-tiles or {EMITTED}", param_hint="--gradients")
     if show:
         cases = {str(each): str(campaign.case(each)) for each in range(seed, seed + programs)}
         text = "\n\n".join(f"# seed {each}\n{case}" for each, case in cases.items())

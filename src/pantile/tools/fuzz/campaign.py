@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from pantile.targets import TARGETS
 from pantile.tools import pool
-from pantile.tools.fuzz import free_tiles
+from pantile.tools.fuzz import formulas, free_tiles
 from pantile.tools.fuzz.cases import Case
 from pantile.tools.fuzz.generator import generate
+from pantile.tools.fuzz.gradients import GradientTrial
 from pantile.tools.fuzz.running import GPU, Outcome, Trial
 from pantile.tools.fuzz.shrinking import shrink
 
@@ -36,6 +37,7 @@ class Campaign:
     Attributes:
         build: Whether what is simulated also goes through the vendor's compiler.
         free: Whether the programs are those of `free_tiles`, each run under several schedules.
+        gradients: Whether they are those of `formulas`, whose derived gradients are held to the accuracy rule.
         attempts: How many smaller programs are tried for a failure in the simulator.
     """
 
@@ -44,10 +46,11 @@ class Campaign:
     gpu: bool = False
     build: bool = False
     free: bool = False
+    gradients: bool = False
     attempts: int = 100
 
     def case(self, seed: int) -> Case:
-        return free_tiles.generate(seed) if self.free else generate(seed)
+        return (formulas.generate if self.gradients else free_tiles.generate if self.free else generate)(seed)
 
     def targets_of(self, seed: int) -> list[str]:
         own = _OTHERS[seed // 2 % len(_OTHERS)] if seed % 2 else _HOPPER
@@ -57,7 +60,7 @@ class Campaign:
         """Runs one program, and says whether the process is fit for another: a fault on a GPU spoils its context."""
         seed = self.seed + number
         case = self.case(seed)
-        trial = free_tiles.Retrial(case) if self.free else Trial(case)
+        trial = (GradientTrial if self.gradients else free_tiles.Retrial if self.free else Trial)(case)
         outcomes = [trial.run(target, build=self.build) for target in self.targets_of(seed)]
         failed = {each.reason: each for each in reversed(outcomes) if each.status == "failed"}
         failures = [self._describe(*self._shrunk(case, each)) for each in failed.values()]
@@ -72,14 +75,15 @@ class Campaign:
             outcome = found if same else outcome
             return same
 
-        small = case if outcome.target == GPU or self.free else shrink(case, still_fails, self.attempts)
+        whole = outcome.target == GPU or self.free or self.gradients
+        small = case if whole else shrink(case, still_fails, self.attempts)
         return small, outcome
 
     def _describe(self, case: Case, outcome: Outcome) -> str:
         simulated = [name for name in self.targets_of(case.seed) if name != GPU]
         where = f"--targets {outcome.target if outcome.target in simulated else ','.join(simulated)}"
         flags = " --gpu" * (self.gpu and outcome.target not in simulated) + " --compile" * self.build
-        flags += " --free-tiles" * self.free
+        flags += " --free-tiles" * self.free + " --gradients" * self.gradients
         command = f"{COMMAND} --programs 1 --seed {case.seed} {where}{flags}"
         heading = f"seed {case.seed} failed on {outcome.target}: {outcome.reason}"
         return "\n\n".join([heading, outcome.detail.rstrip(), str(case), command])
