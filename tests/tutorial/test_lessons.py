@@ -224,7 +224,7 @@ def test_times_go_from_a_run_to_a_file_to_the_page(fake_gpu, capsys, monkeypatch
     for _ in range(2):
         main("10_operator", monkeypatch, "--json", file)
     assert [[x.shape for x in gradients] for gradients in fake_gpu] == [[(37, 264), (264,)]] * 8
-    assert re.search(r"One kernel for both +4.0 µs +167772 GB/s +0.25 x", capsys.readouterr().out)
+    assert re.search(r"A faster tanh +4.0 µs +167772 GB/s +0.25 x", capsys.readouterr().out)
     recorded = json.loads(file.read_text())
     assert (recorded["format"], [run["card"] for run in recorded["runs"]]) == (1, ["imaginary card"] * 2)
 
@@ -234,7 +234,7 @@ def test_times_go_from_a_run_to_a_file_to_the_page(fake_gpu, capsys, monkeypatch
     before, after = page.read_text(encoding="utf-8").split("<!-- times: operator -->")
     assert PAGE.startswith(before)
     assert "imaginary card" in after and "not been timed" not in after
-    assert "| One kernel for both | 8.0 | 83886 | 0.62 |" in after
+    assert "| A faster tanh | 8.0 | 83886 | 0.62 |" in after
     assert FIGURES["rewrite"](page.read_text(encoding="utf-8"), recorded) == page.read_text(encoding="utf-8")
 
 
@@ -246,7 +246,7 @@ def test_a_step_that_does_not_fit_the_chip_is_left_out(fake_gpu, capsys, monkeyp
     main("10_operator", monkeypatch)
     printed = capsys.readouterr().out
     assert re.search(r"Clusters is left out: matmul needs \d+ bytes of shared memory", printed)
-    assert re.findall(r"^  (\w.*?) +([\d.]+) µs", printed, re.MULTILINE) == [("One kernel for both", "2.0")]
+    assert re.findall(r"^  (\w.*?) +([\d.]+) µs", printed, re.MULTILINE) == [("A faster tanh", "2.0")]
 
 
 @pytest.mark.parametrize("cards", [1, 4])

@@ -14,12 +14,13 @@ from typing import Any
 
 from pantile.ir.dtypes import DType, float4_e2m1fn_x2, float32, int32, int64
 from pantile.ir.errors import CompileError
+from pantile.ir.schedule import Schedule
 from pantile.language import source
 from pantile.language.autodiff import programs
 from pantile.language.autodiff.activity import NotDerivable
 from pantile.language.autodiff.derivation import Derivation
 from pantile.language.autodiff.passes import Launch, Passes, Sum
-from pantile.language.autodiff.recipe import PARTS, Flattened, Recipe, Target, incoming, peaks_of, tags_of
+from pantile.language.autodiff.recipe import PARTS, Flattened, Recipe, Site, Target, incoming, peaks_of, tags_of
 from pantile.language.context import setting
 from pantile.runtime import derived, partials
 from pantile.runtime.array import Array, empty, zeros
@@ -103,6 +104,7 @@ def record_backward(
                 raise NotDerivable(f"{name} holds pairs of FP4", source.locate(kernel._definition.function))
         derivation = probes.derivation(wanted, seeds.keys())
         known = {each.saved: x for each, x in zip(probes.worth_saving(wanted), saved, strict=True)} if saved else {}
+        known = known if derivation.recipe.pinned == probes.pinned else {}
         found = _Backward(probes, derivation, seeds, known, deterministic).run()
     return {
         name: found[name].reshape(given[name].shape) if name in found else _zeros_like(given[name]) for name in wanted
@@ -177,6 +179,9 @@ class _Backward:
         self._buffers: dict[str, Array] = {}
         self._peaks: dict[str, Array] = {}
         self._finished: dict[str, Array] = {}
+        self._tilings: dict[
+            tuple[Site, ...], Schedule
+        ] = {}  # a sum in fixed point has the terms whose peaks were found
 
     def run(self) -> dict[str, Array]:
         launches = self._passes.launches
@@ -193,8 +198,10 @@ class _Backward:
                     self._finish(name)
         return self._finished
 
-    def _derive(self, role: str, key: Any, build: Any, arguments: Mapping[str, Argument]) -> None:
-        derived.launch(self._call, role, key, self._recipe, build, arguments)
+    def _derive(
+        self, role: str, key: Any, build: Any, arguments: Mapping[str, Argument], schedule: Schedule | None = None
+    ) -> Schedule:
+        return derived.launch(self._call, role, key, self._recipe, build, arguments, schedule)
 
     def _tag(self) -> None:
         recipe, params = self._recipe, self._call.params
@@ -252,7 +259,11 @@ class _Backward:
         for target in plan.targets:
             arguments |= self._target(target, launch.parts)
         build = functools.partial(programs.gradient_pass, recipe=recipe, plan=plan)
-        self._derive("backward", plan, lambda forward, tensors: build(forward, tensors=tensors), arguments)
+        sites = tuple(target.site for target in plan.targets)
+        schedule = self._derive(
+            "backward", plan, lambda forward, x: build(forward, tensors=x), arguments, self._tilings.get(sites)
+        )
+        self._tilings[sites] = Schedule(tile=schedule.tile)
 
     def _finish(self, name: str) -> None:
         total, dtype = self._passes.sums[name], self._dtype(name)

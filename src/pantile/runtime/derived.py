@@ -112,8 +112,11 @@ def launch(
     build: Build,
     arguments: Mapping[str, Argument],
     schedule: Schedule | None = None,
-) -> None:
-    """Records a kernel that takes these tensors beside those that the call reads. `key` stands for `build`."""
+) -> Schedule:
+    """Records a kernel that takes these tensors beside those that the call reads, and gives its schedule.
+
+    `key` stands for `build`.
+    """
     own = {name: Argument(array, call.params[name].dims) for name, array in call.arrays.items()}
     operands = {operand.name for operand in call.kernel._definition.operands}
     given = {name: each for name, each in own.items() if name in operands} | dict(arguments)
@@ -130,7 +133,7 @@ def launch(
     if schedule is not None:
         kernel = _scheduled(table, key, schedule)
     arrays: dict[str, Array | None] = {name: each.array for name, each in given.items()}
-    kernel._record(current(), arrays, call.scalars, call.dtypes, call.constants)
+    return kernel._record(current(), arrays, call.scalars, call.dtypes, call.constants)[0].schedule
 
 
 def _scheduled(table: dict[Hashable, Any], key: Hashable, schedule: Schedule) -> _Derived:

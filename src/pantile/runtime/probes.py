@@ -79,7 +79,7 @@ class Probes:
         return self._entry(recipe, tile)[0]
 
     @cached_property
-    def _pinned(self) -> tuple[tuple[str, int], ...]:
+    def pinned(self) -> tuple[tuple[str, int], ...]:
         """The tiles of the kernel's own schedule that its result depends on, which the interpreter takes too."""
         call, variants = self.call, self.call.kernel._variants
         if not variants.fixed:
@@ -93,14 +93,14 @@ class Probes:
     def _first(self) -> tuple[Forward, dict[Hashable, Any]]:
         if self._definition.threads is not None:
             raise NotDerivable("it is written at the thread level", source.locate(self._definition.function))
-        recipe = Recipe(frozenset(), frozenset(), pinned=self._pinned)
+        recipe = Recipe(frozenset(), frozenset(), pinned=self.pinned)
         return self._entry(recipe, probe(self._trace, recipe)[0])
 
     def derivation(self, wanted: Collection[str], seeded: Collection[str], may_unstep: bool = True) -> Derivation:
         call, memo = self.call, self._first[1]
         floats = frozenset(name for name in wanted if name in call.arrays and call.params[name].dtype.is_float)
         broadcast = frozenset((name, axis) for name in call.arrays for axis in self._repeated(name))
-        recipe = Recipe(floats, frozenset(seeded), broadcast, self._pinned)
+        recipe = Recipe(floats, frozenset(seeded), broadcast, self.pinned)
         return Derivation(self._trace, recipe, call.sizes, memo, may_unstep)
 
     def _repeated(self, name: str) -> list[int]:
@@ -134,5 +134,7 @@ class Probes:
             derivation = self.derivation(wanted, seeded, may_unstep=False)
             reads = frozenset().union(*(self.reads(derivation, each.plan) for each in derivation.passes(1).launches))
         except CompileError:
+            return []
+        if derivation.recipe.pinned != self.pinned:  # the kernel's own launch may have other tiles
             return []
         return [each for each in derivation.recipe.flattened if each.name in reads and not each.saved.label.role]

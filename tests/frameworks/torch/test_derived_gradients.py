@@ -1,13 +1,19 @@
 """The derived gradients of bare kernels, against PyTorch's autograd."""
 
 import math
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import pantile as pt
-from pantile import testing
+from pantile import host, testing
+from pantile.language.context import setting
+from pantile.runtime import backward
+from pantile.runtime.inspection import observe
+from pantile.runtime.recorder import Plan, recording
+from pantile.targets import TARGETS
 
 CASES = {}
 
@@ -267,13 +273,13 @@ def reordered(x, ids, y):
     y[m, :] = pt.expm1(pt.sort(x[m, :], 1)) + pt.log1p(pt.abs(taken)) * x[m, :][:, ::-1]
 
 
-def products(x):
+def scanned(x):
     return x.relu().cumprod(1) + x.flip(1).cumprod(1).flip(1)
 
 
-@case(products, (9, 7))
+@case(scanned, (9, 7))
 @pt.kernel("m n -> m n")
-def running_products(x, y):
+def running_scanned(x, y):
     m = pt.tile("m")
     y[m, :] = pt.cumprod(pt.maximum(x[m, :], 0)) + pt.cumprod(x[m, :], reverse=True)
 
@@ -316,6 +322,22 @@ def blockwise(x, y):
     y[m, n] = x[m, n] - pt.max(x[m, n], 1, keepdims=True)
 
 
+@case(
+    lambda x, stop: (x.square() * (torch.arange(len(x), device=x.device) <= stop)[:, None]).sum(0),
+    (6, 9),
+    integers(5, 1),
+)
+@pt.kernel("t d, 1: int64 -> d")
+def stopped_early(x, stop, y):
+    d = pt.tile("d")
+    acc = pt.zeros((d,))
+    for t in range(pt.size("t")):
+        acc += x[t, d] * x[t, d]
+        if t == stop[0]:
+            break
+    y[d] = acc
+
+
 def inputs_of(shapes, dtype, device="cpu"):
     made = [each() if callable(each) else torch.randn(each) for each in shapes]
     return [x.to(device, dtype).requires_grad_() if x.is_floating_point() else x.to(device) for x in made]
@@ -343,3 +365,168 @@ def test_in_the_simulator(name):
 @pytest.mark.parametrize("name", CASES)
 def test_on_a_gpu(name, dtype):
     check(name, dtype, "cuda")
+
+
+def launches_of(kernel, *shapes, dtype=pt.bfloat16):
+    """The programs of both passes for Hopper, with no machine code."""
+    plan = Plan(TARGETS["sm_90a"])
+    with setting(recording, plan):
+        names = [operand.name for operand in kernel._definition.inputs]
+        given = {name: host.empty(shape, dtype) for name, shape in zip(names, shapes, strict=True)} | {"y": None}
+        with pt.simulate("sm_90a"):
+            (y,), saved = backward.record_forward(kernel, given, {}, {}, {}, names)
+            backward.record_backward(kernel, given, {"y": host.empty(y.shape, dtype)}, {}, {}, {}, names, saved)
+    return [step.kernel.program for step in plan.steps], saved
+
+
+def count(program, name):
+    return sum(op.name == name for op in program.body.walk())
+
+
+@pytest.mark.parametrize("kernel", [layer_norm, stepped_norm])
+def test_a_norm_reads_its_rows_once_and_leaves_partials(kernel):
+    shapes = [(16384, 4096), (4096,), (4096,)][: len(kernel._definition.inputs)]
+    (_, main, *sums), _ = launches_of(kernel, *shapes)
+    loads = [op.attrs["tensor"] for op in main.body.walk() if op.name == "load"]
+    assert sorted(loads) == ["grad__y", "w", "x"] and not count(main, "atomic")
+    assert [each.name for each in sums] == ["sum_partials"] * (len(shapes) - 1)
+
+
+def test_a_gemm_saves_only_what_its_epilogue_needs_and_computes_nothing_twice():
+    programs, saved = launches_of(linear_silu, (512, 256), (384, 256), (384,))
+    assert [x.shape for x in saved] == [(512, 384)] and sum(count(each, "dot") for each in programs) == 3
+    assert not any(count(each, "atomic") for each in programs)
+    programs, saved = launches_of(linear_residual, (512, 256), (256, 384), (384,), (512, 384))
+    assert not saved and sorted(count(each, "dot") for each in programs) == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["column_norm", "unrolled_taps", "looped_taps", "overwritten", "max_similarity"])
+def test_no_float_atomics_without_a_gather(name):
+    with observe() as launches:
+        check(name, torch.float32)
+    atomics = [op for each in launches for op in each.program.body.walk() if op.name == "atomic"]
+    assert launches and not any(op.result.dtype.is_float for op in atomics)
+
+
+def test_a_gather_is_summed_in_fixed_point_when_pytorch_asks_for_determinism():
+    torch.use_deterministic_algorithms(True)
+    try:
+        with observe() as launches:
+            check("embed", torch.float32)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "from_fixed_point" in [each.name for each in launches]
+
+
+@pytest.mark.parametrize("shapes", [[(0, 8), (5, 8), (5,)], [(4, 0), (5, 0), (5,)], [(4, 8), (0, 8), (0,)]])
+def test_empty_sizes(shapes):
+    testing.check(linear_silu, CASES["linear_silu"][1], *inputs_of(shapes, torch.float32))
+
+
+def test_elements_that_are_masked_or_padded_make_no_nan():
+    @pt.kernel("m n, n -> m n")
+    def masked(x, w, y):
+        m, n = pt.tile("m n")
+        y[m, n] = pt.where(x[m, n] > 0, pt.log(x[m, n] * w[n]), 0) + w[n] / x[m, n].pad(0) * 0.5
+
+    x, w = torch.tensor([[2.0, -1.0, 4.0]], requires_grad=True), torch.tensor([1.0, 0.0, 1.0], requires_grad=True)
+    masked(x, w).sum().backward()
+    assert x.grad.tolist() == [[0.375, 0, 0.21875]] and w.grad.tolist() == [1.25, -0.5, 1.125]
+
+
+def test_a_sigmoid_far_from_zero_and_a_nan_that_is_the_users():
+    x = torch.tensor([[-200.0, 200.0, math.nan, 1.0, 1.0, 1.0]], requires_grad=True)
+    swiglu(x).sum().backward()
+    assert x.grad[0, [0, 1, 3, 4]].tolist() == [0, 1, 0, 200] and x.grad[0, [2, 5]].isnan().all()
+
+
+def test_parts_that_depend_on_a_tile_are_computed_with_one_tiling():
+    @pt.kernel("t d, t d -> t d")
+    def causal(q, v, y):
+        t = pt.tile("t")
+        acc = pt.zeros((t, "d"))
+        for s in pt.steps("t"):
+            acc = pt.dot(pt.where(s.index < t.start, q[t, :] @ v[s, :].T, 0), v[s, :], acc)
+        y[t, :] = pt.tanh(0.01 * pt.dot(pt.where(t.index <= t.index[:, None], q[t, :] @ v[t, :].T, 0), v[t, :], acc))
+
+    with observe() as launches:
+        testing.check(
+            causal, lambda q, v: ((q @ v.T).tril() @ v * 0.01).tanh(), *inputs_of([(150, 8)] * 2, torch.float32)
+        )
+    assert {axis.tile for each in launches[1:] for axis in each.program.grid if axis.dim == "t"} == {64}
+
+
+@pt.bundle("n, n?")
+class Affine(NamedTuple):
+    weight: pt.Tensor
+    bias: pt.Tensor | None = None
+
+
+@pt.kernel("m n, Affine -> m n, m?")
+def mapped(x, layer: Affine, y, sums, *, f):
+    m = pt.tile("m")
+    row = f(x[m, :] * layer.weight[:])
+    y[m, :] = row if layer.bias is None else row + layer.bias[:]
+    if sums is not None:
+        sums[m] = pt.sum(row, 1)
+
+
+def test_bundles_optional_operands_and_bound_tensors():
+    scaled = pt.function(lambda x, *, gain: x * gain[1])
+
+    def kernel(x, w, gain):
+        return mapped(x, Affine(w), f=scaled.bind(gain=gain), out=(None, x.new_empty(len(x))))
+
+    def formula(x, w, gain):
+        return x * w * gain[1], (x * w * gain[1]).sum(1)
+
+    testing.check(kernel, formula, *inputs_of([(30, 12), (12,), (2,)], torch.float32))
+
+
+@pt.kernel("t d -> d")
+def recurrence(x, y):
+    d = pt.tile("d")
+    state = pt.zeros((d,))
+    for t in range(pt.size("t")):
+        state = pt.tanh(state) + x[t, d]  # at fault
+    y[d] = state
+
+
+@pt.kernel("m n -> m n")
+def running_sum(x, y):
+    m, carry = pt.index("m"), 0.0
+    for n in pt.steps("n"):
+        y[m, n] = pt.cumsum(x[m, n]) + carry  # at fault
+        carry += pt.sum(x[m, n])
+
+
+@pt.kernel("m n -> m n")
+def reads_its_output(x, y):
+    m = pt.index("m")
+    y[m, :] = x[m, :]
+    y[m, :] = y[m, :] * 2  # at fault
+
+
+@pt.kernel("m n -> m n")
+def by_bits(x, y):
+    m, n = pt.tile("m n")
+    y[m, n] = (x[m, n].bitcast(pt.int32) & 0x7FFFFFFF).bitcast(pt.float32)  # at fault
+
+
+@pt.kernel("m n -> m n")
+def scanned(x, y):
+    m = pt.tile("m")
+    y[m, :] = pt.scan(lambda a, b: a * b + a + b, x[m, :], 1)  # at fault
+
+
+@pt.kernel("m n -> n = 0")
+def atomic_peak(x, y):
+    m, n = pt.index("m"), pt.tile("n")
+    pt.atomic_max(y, n, x[m, n])  # at fault
+
+
+@pytest.mark.parametrize("kernel", [recurrence, running_sum, reads_its_output, by_bits, scanned, atomic_peak])
+def test_any_other_kernel_runs_and_its_backward_pass_names_the_line(kernel):
+    y = kernel(torch.rand(3, 5, requires_grad=True))
+    with pytest.raises(pt.CompileError, match=rf"(?s){kernel.name} has no derived .*host\.Operator.*# at fault"):
+        y.sum().backward()

@@ -17,11 +17,12 @@ from pantile.compiler.lower import barriers
 from pantile.compiler.tile import masks
 from pantile.ir import limits
 from pantile.ir.ops import OPS
+from pantile.language import derivatives
 from pantile.runtime import variants
 from pantile.targets import TARGETS
 from pantile.testing import fuzzing
 from pantile.tools import pool
-from pantile.tools.fuzz import arithmetic, shrinking
+from pantile.tools.fuzz import arithmetic, formulas, gradients, shrinking
 from pantile.tools.fuzz.campaign import Campaign
 from pantile.tools.fuzz.generator import generate
 from pantile.tools.fuzz.running import EMITTED, GPU, Trial
@@ -64,6 +65,18 @@ def test_a_dependence_that_is_let_through_is_found(monkeypatch):
     failures = (text for number in range(40) for text in Campaign(0, ["sm_80"], free=True)(number)[0].failures)
     text = next(text for text in failures if "depends on the schedule" in text)
     assert "# mistake" in text and text.endswith("--free-tiles")
+
+
+def test_derived_gradients_meet_the_accuracy_rule():
+    results = [Campaign(1, [gradients.INTERPRETER], gradients=True)(number)[0] for number in range(3)]
+    assert [outcome.status for result in results for outcome in result.outcomes] == ["agreed"] * 3
+
+
+def test_a_wrong_slope_is_found(monkeypatch):
+    monkeypatch.setitem(derivatives._PARTIALS, "add", (lambda a, b, y: 1.001, lambda a, b, y: 1.0))
+    seed = next(seed for seed in range(99) if formulas.generate(seed).tensors[0].dtype is pt.float32)
+    outcome = gradients.GradientTrial(formulas.generate(seed)).run(gradients.INTERPRETER)
+    assert (outcome.status, outcome.reason) == ("failed", "outside the accuracy rule")
 
 
 def test_a_seed_gives_the_same_program_in_any_process():
@@ -184,6 +197,12 @@ def test_many_programs_agree(arguments):
     report = fuzz(*arguments)
     agreed = sum(counts.get("agreed", 0) for counts in report["runs"].values())
     assert not report["failures"] and agreed >= 0.9 * arguments[1]
+
+
+@pytest.mark.slow
+def test_many_derived_gradients():
+    report = fuzz("--programs", 100, "--gradients")
+    assert not report["failures"] and sum(counts.get("agreed", 0) for counts in report["runs"].values()) >= 95
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ class Paths:
 
 
 class RunningSum:
-    """Follows one carried value of a `for` loop through a step, to see whether the step only adds to it.
+    """Follows one carried value of a loop through a step, to see whether the step only adds to it.
 
     Attributes:
         values: Those that are the carried value plus something that does not change with it.
@@ -91,14 +91,14 @@ class RunningSum:
     """
 
     def __init__(self, loop: Op, position: int, active: Container[Value]) -> None:
-        (body,) = loop.blocks
+        (body,), places = loop.blocks, carried(loop)
         self._active = active
-        self.values = {body.params[position + 1]}
+        self.values = {places[position][1]}
         self.terms: list[Value] = []
         self.is_read = False
         self.fault = self._follow(body)
-        if self.fault is None and [i for i, x in enumerate(body.yields) if x in self.values] != [position]:
-            self.fault = body.yields[position].op or loop
+        if self.fault is None and [i for i, place in enumerate(places) if place[-1] in self.values] != [position]:
+            self.fault = places[position][-1].op or loop
 
     def _follow(self, block: Block) -> Op | None:
         for op in block.ops:
@@ -130,10 +130,8 @@ class RunningSum:
         return (op.name, places) in (("pad", [0, 1]), ("where", [1, 2]))
 
     def _nested(self, op: Op) -> Op | None:
-        if op.name == "while":
-            return op
         places = carried(op)
-        if op.name == "for":
+        if op.name != "if":
             self.values.update(param for _, param, initial, _ in places if initial in self.values)
         if fault := next(filter(None, map(self._follow, op.blocks)), None):
             return fault
@@ -148,9 +146,6 @@ class RunningSum:
 
 def require_sums(loop: Op, active: Container[Value]) -> None:
     """Raises unless every carried value that a gradient passes through is a sum."""
-    if loop.name != "for":
-        reason = "a gradient cannot be followed through a run-time loop with `while` or `break`"
-        raise NotDerivable(reason, loop.location)
     for position, (result, param, *_) in enumerate(carried(loop)):
         if (result in active or param in active) and (fault := RunningSum(loop, position, active).fault):
             raise NotDerivable(

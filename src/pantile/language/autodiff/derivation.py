@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Hashable, Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from pantile.ir.core import Value
 from pantile.ir.errors import CompileError
 from pantile.ir.program import Program
-from pantile.language.autodiff import writes
+from pantile.language.autodiff import pinning, writes
 from pantile.language.autodiff.activity import DOTS, require_sums
 from pantile.language.autodiff.flattening import Flat, flatten, flattenable
 from pantile.language.autodiff.passes import Passes
-from pantile.language.autodiff.preparing import Prepared, active_values, prepare
+from pantile.language.autodiff.preparing import Prepared, active_values, prepare, seeded_part
 from pantile.language.autodiff.recipe import Recipe
+from pantile.language.autodiff.regions import Regions
 from pantile.language.autodiff.replay import Forward
 
 T = TypeVar("T")
@@ -42,13 +43,41 @@ class Derivation:
         memo: dict[Hashable, Any],
         may_unstep: bool = True,
     ) -> None:
-        self._trace, self._sizes, self._memo = trace, sizes, memo
-        self._tile, self.forward = probe(trace, recipe)
+        self._trace, self._sizes, self._memo, self._may_unstep = trace, sizes, memo, may_unstep
+        while names := self._attempt(recipe):
+            pinned = pinning.pinned_sizes(self.forward.traced.program, names, dict(recipe.pinned))
+            recipe = replace(recipe, pinned=tuple(sorted(pinned.items())))
+
+    def _attempt(self, recipe: Recipe) -> set[str]:
+        """Completes the recipe, or gives the tiles that must be pinned first."""
+        self._tile, self.forward = probe(self._trace, recipe)
         prepared = self._once("prepared", recipe, lambda: self._checked(recipe))
-        recipe = writes.Overwrites(prepared, recipe, sizes).recipe
-        if may_unstep and (names := self._short_rows(prepared.program, recipe)):
+        overwrites = writes.Overwrites(prepared, recipe, self._sizes)
+        if overwrites.tiles:
+            return overwrites.tiles
+        recipe = replace(recipe, tagged=tuple(overwrites.tagged.items()))
+        if self._may_unstep and (names := self._short_rows(prepared.program, recipe)):
             recipe = self._unstepped(recipe, names)
         self.recipe, self.flat = self._once("flat", recipe, lambda: self._flattened(recipe))
+        shown, grid = self._once("shown", recipe, lambda: self._shown(recipe)), self.forward.traced.tiling.axes
+        if shown and self._has_overlaps():
+            return shown
+        return shown.intersection(grid.values()) if self.recipe.flattened else set()
+
+    def _shown(self, recipe: Recipe) -> set[str]:
+        """The free tiles whose boundaries the kernel can see."""
+        program, grid = seeded_part(self.forward, recipe.seeded).program, self.forward.traced.tiling.axes
+        free = program.tiles.keys() - {*dict(recipe.pinned), *recipe.unstepped}
+        return {name for name in free if pinning.shows_boundaries(program, name, grid)}
+
+    def _has_overlaps(self) -> bool:
+        """Whether some element gets its gradient from two loads."""
+        program = self.flat.program
+        regions, found = Regions(program, self._sizes, self.flat.free), defaultdict(list)
+        for op in (op for op in regions.around if op.name == "load" and op.attrs["tensor"] in self.recipe.wanted):
+            shape = [self._sizes[dim] for dim in program.tensors[op.attrs["tensor"]].dims]
+            found[op.attrs["tensor"]].append(regions.of(op, shape))
+        return any(a.meets(b) for own in found.values() for a, b in itertools.combinations(own, 2))
 
     def _once(self, what: str, recipe: Recipe, make: Callable[[], T]) -> T:
         key = (what, recipe, self.forward.traced.program)
@@ -74,19 +103,10 @@ class Derivation:
             sweeps = all((sweep := op.attrs.get("sweep")) and sweep.dim == name and not sweep.partial for op in own)
             dots = any(inner.name in DOTS for op in own for inner in op.blocks[0].walk())
             rows = all(name not in tensor.dims[:-1] for tensor in program.tensors.values())
-            if sweeps and rows and not dots and 0 < self._largest(program, {*names, name}) <= _LONGEST_ROW:
-                names.add(name)
+            if sweeps and rows and not dots and self._sizes[name]:
+                tiles = dict(recipe.pinned) | {each: self._sizes[each] for each in (*names, name)}
+                names.update([name] if pinning.largest(program, tiles) <= _LONGEST_ROW else [])
         return frozenset(names)
-
-    def _largest(self, program: Program, whole: Collection[str]) -> int:
-        """The elements of the largest tile, if the other free tiles were of 1."""
-
-        def elements(value: Value) -> int:
-            named = ((axis.name or "", axis.size) for axis in value.type.axes)
-            return math.prod(self._sizes[x] if x in whole else 1 if x in program.tiles else size for x, size in named)
-
-        sizes = [elements(value) for op in program.body.walk() for value in op.results]
-        return max(sizes, default=1) if all(self._sizes[name] for name in whole) else 0
 
     def _unstepped(self, recipe: Recipe, names: frozenset[str]) -> Recipe:
         try:

@@ -249,7 +249,8 @@ class Passes:
             programs = max(programs, width * 2 // _RESIDENT_SUMS)
         resident = min(max(_RESIDENT_SUMS * programs // width, 1), _MOST_RESIDENT)
         most = self._length(split) // (_LEAST_COLUMNS if contiguous and rider.owners else _LEAST_ROWS)
-        return max(min(self._multiprocessors * resident // programs, most), 1)
+        parts = max(min(self._multiprocessors * resident // programs, most), 1)
+        return parts - parts % max(1 << parts.bit_length() >> 5, 1)  # the scheduler rounds a size up to five bits
 
     def _elements(self, sources: Iterable[_Source]) -> int:
         return sum(math.prod(map(len, source.region.ranges)) for source in sources)

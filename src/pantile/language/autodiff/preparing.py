@@ -53,7 +53,7 @@ def active_values(body: Block, tensors: frozenset[str]) -> set[Value]:
     return Paths(body.ops).active(loads, [written(op) for op in body.walk() if op.name in WRITES])
 
 
-def _seeded_part(forward: Forward, seeded: frozenset[str]) -> Prepared:
+def seeded_part(forward: Forward, seeded: frozenset[str]) -> Prepared:
     """The trace without the writes that have no gradient, and all that only they need."""
     source = labelled(forward)
     body = source.program.body
@@ -71,7 +71,7 @@ def _seeded_part(forward: Forward, seeded: frozenset[str]) -> Prepared:
 
 
 def prepare(forward: Forward, recipe: Recipe) -> Prepared:
-    source = _seeded_part(forward, recipe.seeded)
+    source = seeded_part(forward, recipe.seeded)
     with forward.building(source.program.tensors, source.program.grid) as context:
         rewriter = _Preparer(source, recipe)
         rewriter.run(source.program.body.ops)

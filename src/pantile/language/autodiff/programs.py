@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -89,6 +90,7 @@ class _Nest(_Regridded):
         self.part = None if plan.split is None else Tile(current().grid_axis(GridAxis(PARTS, 1)))
         super().__init__(flat.program.grid, plan.grid)
         self._flat, self._plan = flat, plan
+        self.exists = tiles.as_tile(True)  # whether this program is no repeat of the last
         for number in (number for number in plan.grid if number >= flat.stepped):
             self._keep_inside(number)
 
@@ -98,6 +100,7 @@ class _Nest(_Regridded):
         size = integers.facts(context.size(axis.dim))
         if size.high < context.limit or size.divisor % axis.tile == 0:
             last = maths.maximum(_programs_along(axis) - 1, 0)
+            self.exists &= Tile(self.positions[number]) <= last
             self.positions[number] = maths.minimum(Tile(self.positions[number]), last)._value
 
     def build(self, ops: Sequence[Op], writers: Sequence[Op], bound: frozenset[int]) -> None:
@@ -207,8 +210,12 @@ class _PassEnds:
         return Gradient(gradient, name in self._partly_used or not all(entry.inside for entry in index))
 
     def deposit(self, load: Op, gradient: Tile) -> None:
-        builder, target = current().builder, self._targets[load.attrs["site"]]
-        operands, index = load.operands, load.attrs["index"]
+        target = self._targets[load.attrs["site"]]
+        with contextlib.nullcontext() if target.method == "store" else current().builder.when(self._nest.exists._value):
+            self._write(load, gradient, target)
+
+    def _write(self, load: Op, gradient: Tile, target: Target) -> None:
+        builder, operands, index = current().builder, load.operands, load.attrs["index"]
         if target.method == "update":
             type_ = replace(load.result.type, dtype=builder.program.tensors[target.tensor].dtype)
             gradient += Tile(builder.value("load", operands, type_, tensor=target.tensor, index=index, cache=None))

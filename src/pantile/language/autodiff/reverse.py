@@ -123,7 +123,7 @@ class Reverse:
     def _walk(self, walk: Reverse, op: Op, copy: Block) -> None:
         """Walks back through a copy of one of the op's blocks, and appends to it."""
         ops = list(copy.ops)
-        for value, result in zip(copy.yields, op.results, strict=True):
+        for value, result in zip(copy.yields[op.name == "while" :], op.results, strict=True):
             if result in self._gradients:
                 walk.add(value, self._gradients[result])
         walk.run(ops)
@@ -158,7 +158,7 @@ class Reverse:
         copy.params += step.carried.values()
         copy.yields += [update.tile._value for update in updates]
         operands = [*op.operands, *(each.tile._value for each in initial)]
-        results = builder.op("for", operands, [param.type for param in copy.params[1:]], [copy], **op.attrs).results
+        results = builder.op(op.name, operands, [value.type for value in operands[1:]], [copy], **op.attrs).results
         for value, result, *both in zip(step.carried, results[len(op.results) :], initial, updates, strict=True):
             self._gradients[value] = Gradient(Tile(result), any(each.masked for each in both))
         for value, result in zip(op.operands[1:], op.results, strict=True):

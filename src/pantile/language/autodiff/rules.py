@@ -152,8 +152,8 @@ def _reduce(op: Op, position: int, gradient: Gradient) -> Gradient:
 def _scan(op: Op, position: int, gradient: Gradient) -> Gradient:
     if op.attrs["kind"] == "mul":
         return Gradient(along.of_cumprod(op, gradient.tile), gradient.masked)
-    tile = arrays.cumsum(gradient.tile, op.attrs["axis"], reverse=not op.attrs["reverse"])
-    return Gradient(tile, gradient.masked)
+    tile, masked = filled(gradient, op.result.type.axes)
+    return Gradient(arrays.cumsum(tile, op.attrs["axis"], reverse=not op.attrs["reverse"]), masked)
 
 
 _RULES: dict[str, Callable[[Op, int, Gradient], Gradient]] = {
@@ -215,7 +215,8 @@ def _narrowed(tile: Tile, dtype: DType) -> Tile:
 
 def _is_loaded(value: Value) -> bool:
     op = value.op
-    if op is not None and op.name in ("transpose", "cast", "reshape", "pad"):
+    is_scaled = op is not None and op.name == "mul" and not op.operands[1].shape
+    if op is not None and (is_scaled or op.name in ("transpose", "cast", "reshape", "pad")):
         return _is_loaded(op.operands[0])
     return op is not None and op.name == "load"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from pantile.ir.core import Op
 from pantile.language.autodiff.activity import WRITES, NotDerivable
@@ -36,20 +35,19 @@ class Overwrites:
     """Finds the stores whose elements another may overwrite. Those are run again with tags, to see which was last.
 
     Attributes:
-        recipe: With those stores, and with the tiles pinned that their tags depend on.
+        tagged: As in `Recipe`.
+        tiles: The free tiles that their tags depend on.
     """
 
     def __init__(self, prepared: Prepared, recipe: Recipe, sizes: Sizes) -> None:
         self._prepared, self._sizes, self._free = prepared, sizes, free_axes(prepared, recipe)
         self._regions, dependence = Regions(prepared.program, sizes, self._free), Dependence()
         self._axes = {op: dependence.visit(op) for op in prepared.program.body.ops}
-        self._tagged: dict[Site, tuple[int, ...]] = {}
-        self._pinned = dict(recipe.pinned)
+        self.tagged: dict[Site, tuple[int, ...]] = {}
+        self.tiles: set[str] = set()
         writes = [op for op in self._regions.around if op.name in WRITES]
         for name in sorted(recipe.seeded):
             self._tensor(name, [op for op in writes if op.attrs["tensor"] == name])
-        pinned = tuple(sorted(self._pinned.items()))
-        self.recipe = replace(recipe, tagged=tuple(self._tagged.items()), pinned=pinned)
 
     def _tensor(self, name: str, writes: Sequence[Op]) -> None:
         for op in writes:
@@ -69,7 +67,7 @@ class Overwrites:
     def _repeats(self, store: Op, region: Region) -> list[int]:
         """The variables along which it may write an element again. As in PyTorch, a scatter is taken not to."""
         if any(outer.name == "while" for outer in self._regions.around[store]):
-            raise NotDerivable("a gradient cannot be followed into a loop with `while` or `break`", store.location)
+            raise NotDerivable("the steps of a loop with `while` or `break` may overwrite each other", store.location)
         outermost, indices = (*self._regions.around[store], store)[0], self._regions.indices(store)
         untold = self._regions.untold(store, region, self._axes[outermost])
         return [x if isinstance(x, int) else -1 - indices.index(x) for x in untold if x not in region.scattered]
@@ -80,7 +78,7 @@ class Overwrites:
         return stores[first].meets(stores[second]) and not chosen
 
     def _tag(self, store: Op, variables: list[int]) -> None:
-        self._tagged[store.attrs["site"]] = tuple(variables)
+        self.tagged[store.attrs["site"]] = tuple(variables)
         loops = [op for op in self._regions.around[store] if op.name == "for"]
         names = (self._free.get(x) if x >= 0 else loops[-1 - x].attrs.get("dim") for x in variables)
-        self._pinned.update((name, self._prepared.program.tiles[name]) for name in names if name)
+        self.tiles.update(filter(None, names))

@@ -91,7 +91,7 @@ class _Writer:
         self.form = draw.choice(["tiled", "tiled", "whole", "stepped"])
         self.lines = [f'm = pt.tile("m", reverse={draw.random() < 0.2})']
         self.lines += {"tiled": ['n = pt.tile("n")'], "whole": ['n = pt.span("n")'], "stepped": []}[self.form]
-        self.count, self.rounded, self.row = 0, False, ""
+        self.count, self.rounded, self.needs_rows = 0, False, False
         self._define(["return x[m, n] + pt.zeros((m, n))"], "x + ZEROS")
 
     def _steps(self, dim: str) -> str:
@@ -110,8 +110,10 @@ class _Writer:
         self.count += 1
 
     def elementwise(self) -> None:
-        choices = _SMOOTH + _KINKED * (not self.rounded) + _ALONG_ROWS * (self.form == "whole" and not self.row)
-        kernel, formula = self._fill(self.draw.choice(choices))
+        choices = _SMOOTH + _KINKED * (not self.rounded) + _ALONG_ROWS * (self.form == "whole")
+        choice = self.draw.choice(choices)
+        self.needs_rows |= choice in _ALONG_ROWS
+        kernel, formula = self._fill(choice)
         self._define([f"return {kernel}"], formula)
 
     def product(self) -> None:
@@ -131,6 +133,9 @@ class _Writer:
 
     def statistic(self) -> None:
         """A value for each row, from a loop along it."""
+        if self.needs_rows:
+            self.elementwise()
+            return
         last, name, loop = f"v{self.count - 1}", f"u{self.count}", f"for j in {self._steps('n')}:"
         kind = self.draw.choice(["mean", "lanes", "online", *["extremum"] * (not self.rounded)])
         tile, start, after = f"{last}(j)", "pt.zeros((m,))", []
@@ -150,7 +155,6 @@ class _Writer:
             after, formula = [f"{name} = top + pt.log({name})"], f"{last}.logsumexp(-1)"
         self.lines += [f"{name} = {start}{MARK}{name} = {formula}", loop, *(INDENT + x for x in steps), *after]
         use = self.draw.choice(["{v} - {u}", "{v} / (1 + {u} ** 2)"])
-        self.row = name
         self._define(["return " + use.format(v="v", u=f"{name}[:, None]")], use.format(v=last, u=f"{name}[..., None]"))
 
     def write(self) -> None:
