@@ -159,3 +159,16 @@ def weighed_by_a_row(x, y, *, by):
 @pytest.mark.parametrize("by", ["peak", "top", "total"])
 def test_weights_that_read_the_whole_row_keep_its_max(by):
     agree(weighed_by_a_row, "sm_90a", normal(2, 700), schedule=pt.Schedule(warps=4, stages=1), by=by)
+
+
+@pt.kernel("m n -> m")
+def peaks(x, y, length: int):
+    m = pt.tile("m")
+    y[m] = pt.max(pt.abs(x[m, pt.span("n").narrow(stop=length)]), 1)
+
+
+@pytest.mark.parametrize("length", [0, 1, 90])
+def test_a_max_of_magnitudes_needs_no_mask(length):
+    x = normal(3, 100)
+    assert not named(specialised(peaks, [x, length], tile={"m": 2}).scheduled_program, "mask")
+    agree(peaks, "sm_90a", x, length, schedule=pt.Schedule(tile={"m": 2}))

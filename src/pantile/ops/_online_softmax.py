@@ -45,19 +45,18 @@ class OnlineSoftmax(NamedTuple):
 
     @staticmethod
     def start(rows: pt.Span | int, width: int, sums: int = 1) -> OnlineSoftmax:
-        """With no scores yet, for values of `width` columns. `sums` partial sums put off the reduction along a row."""
+        """With no scores yet, for values of `width` columns. `sums` is 1, or the scores of a row in one step."""
         row_max = pt.full((rows, 1), _LOWEST, pt.float32)
         return OnlineSoftmax(row_max, pt.zeros((rows, sums), pt.float32), pt.zeros((rows, width), pt.float32))
 
     def update(
-        self, s: pt.Tile, unit: Any, dtype: pt.DType, *, headroom: float | None = None, by_halves: bool = False
+        self, s: pt.Tile, unit: Any, dtype: pt.DType, *, headroom: float | None = None
     ) -> tuple[OnlineSoftmax, pt.Tile]:
         """Takes in a tile of scores, and gives their weights, which `accumulate` must get next.
 
         Args:
             dtype: That of the values.
             headroom: Leaves a row max as it is until a weight would pass `2 ** headroom`, so most steps rescale by 1.
-            by_halves: Adds the two halves of the weights before their partial sums.
         """
         peak = pt.max(s, 1, keepdims=True)
         if headroom is None:
@@ -69,7 +68,8 @@ class OnlineSoftmax(NamedTuple):
             row_max, rescale = pt.where(rises, peak, self.row_max), pt.where(rises, pt.exp2(fall), 1.0)
         row_sum = self.row_sum * rescale
         p = _weights(s, row_max, unit, dtype)
-        return OnlineSoftmax(row_max, row_sum + _partial_sums(p, row_sum.shape[1], by_halves), self.acc, rescale), p
+        row_sum += p if row_sum.shape == p.shape else pt.sum(p, 1, keepdims=True)
+        return OnlineSoftmax(row_max, row_sum, self.acc, rescale), p
 
     def accumulate(self, p: pt.Tile, values: pt.Tile) -> OnlineSoftmax:
         return OnlineSoftmax(self.row_max, self.row_sum, pt.dot(p, values, self.acc * self.gain))
@@ -146,13 +146,3 @@ def _weights(s: pt.Tile, row_max: pt.Tile, unit: Any, dtype: pt.DType) -> pt.Til
         return power(s - row_max, unit)
     far, factor = is_far(row_max, unit), unit * LOG2_E
     return pt.exp2((s - pt.where(far, row_max, 0.0)) * factor - pt.where(far, 0.0, row_max * factor))
-
-
-def _partial_sums(p: pt.Tile, sums: int, by_halves: bool) -> pt.Tile:
-    """Of every `sums`th column."""
-    rows, columns = p.shape
-    if sums in (1, columns):
-        return p if sums == columns else pt.sum(p, 1, keepdims=True)
-    if by_halves:
-        p = pt.sum(p.reshape(rows, 2, -1), 1)
-    return pt.sum(p.reshape(rows, -1, sums), 1)

@@ -101,7 +101,7 @@ def _constants(kernel: str, old: dict[str, Any]) -> dict[str, Any]:
         options = [*layout[5:7], *options[2:]]
     if options[1:]:
         left, right, *rest = options
-        tail = [*map(_is_set, rest[:3]), ..., *rest[3:]] if rest else [...]
+        tail = [*map(_is_set, rest[:3]), *rest[3:]] if rest else [...]
         new["options"] = _tuple(left != "None", right != "None", right == "0", *tail)
     return new
 

@@ -80,6 +80,7 @@ class _Masker:
         powers = (op for op in b.program.body.walk() if op.name in ("exp", "exp2"))
         self.powers = {found.ops[0]: op for op in powers if (found := exponential(op.result))}
         self.weights: dict[Op, Cuts] = {}
+        self.outermost = set(b.program.body.ops)
 
     def block(self, block: Block) -> None:
         outer, self.masked = self.masked, dict(self.masked)
@@ -104,6 +105,8 @@ class _Masker:
             return
         if op.name in ("load", "store", "atomic"):
             _attach(op, _cuts(op.result if op.results else accessed(op)))
+        elif op.name == "reduce" and self.peak_of_magnitudes(op):
+            return
         elif op.name in ("reduce", "scan"):
             (x,) = op.operands
             op.operands[0] = self.fill(x, identity(op.attrs["kind"], x.dtype), _cuts(x, op.attrs["axis"]))
@@ -126,6 +129,19 @@ class _Masker:
             negates = op.name == "neg" or (op.name == "mul" and any(map(_is_negative, op.operands)))
             if op.result.dtype.is_float and (negates or op in self.weights or self.signed.intersection(op.operands)):
                 self.signed.add(op.result)
+
+    def peak_of_magnitudes(self, op: Op) -> bool:
+        """Makes `max(abs(x))` with no mask, if x is padded with zeros. A masked copy would double x's registers.
+
+        In a loop the mask stays, since the reduction may yet be taken out of it.
+        """
+        (x,), b, cuts = op.operands, self.b, _cuts(op.operands[0], op.attrs["axis"])
+        is_peak = op.attrs["kind"] == "maximum" and x.dtype.is_float and made_by(x, "abs")
+        if not (is_peak and cuts and cuts <= self.zero.get(x, frozenset()) and op in self.outermost):
+            return False
+        ((_, extent),), peak = cuts, b.define("reduce", [x], Value(op.result.type), **op.attrs).result
+        b.define("where", [b.apply("gt", extent, 0), peak, b.constant(-math.inf)], op.result)
+        return True
 
     def weigh(self, difference: Op) -> None:
         """Padding that was set to -inf for a max has the weight 0, or NaN if every live weight of its row is NaN."""

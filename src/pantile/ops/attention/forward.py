@@ -56,18 +56,17 @@ def attention(
     unit, rows = scores.unit(), (*batch, h, m)
 
     queries = x.q[*rows, :]
-    softmax = OnlineSoftmax.start(m, pt.span("e").size, options.sums)
+    softmax = OnlineSoftmax.start(m, pt.span("e").size)
     for n in walk.steps(x.tiles, h):
         cut = walk.is_cut(n, x.kinds, h)
         s, _ = scores.adjust(pt.dot(queries, x.k[*batch, g, n, :].pad(0).T), n)
         if cut:
             s = pt.where(scores.allowed(n), s, -math.inf)
-        softmax, p = softmax.update(s, unit, x.v.dtype, by_halves=options.causal)  # which suits ptxas, by 1% on Hopper
+        softmax, p = softmax.update(s, unit, x.v.dtype)
         if options.dropout:
             p = pt.where(scores.kept(n), p, 0.0)
         softmax = softmax.accumulate(p.astype(x.v.dtype), x.v[*batch, g, n, :].pad(0))
 
-    softmax = softmax.summed()
     if scales.v_scale is not None:
         softmax = softmax._replace(gain=scales.v_scale[b, g])
     if sinks is not None:

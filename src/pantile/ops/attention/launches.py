@@ -147,7 +147,6 @@ def forward(*arrays: Array | None, save: bool, return_lse: bool, **options: Any)
     if not problem.is_empty:
         scales = problem.per_head(given.q_scale, q), *(problem.per_head(x, k) for x in (given.k_scale, given.v_scale))
         out = outputs[0], lse, Saved(row_max, row_sum, outputs[1])
-        problem.options = problem.options._replace(sums=schedules.partial_sums(y.dtype, host.target()))
         problem.launch(attention, given.sinks, Scales(*scales), out=out)
     if problem.is_empty and given.sinks is not None:  # each row has its sink alone
         for level in filter(None, (lse, row_max)):

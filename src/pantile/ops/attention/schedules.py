@@ -151,11 +151,6 @@ def forward(call: pt.Call) -> Iterator[pt.Schedule]:
             )
 
 
-def partial_sums(dtype: pt.DType, target: Target | None) -> int:
-    """The four threads of a wgmma's row hold every group of 8 columns, so 8 sums need no shuffle until the end."""
-    return 8 if target is not None and target.has_async_mma and dtype is not pt.float32 else 1
-
-
 def _padding(size: int, tile: int) -> float:
     return cdiv(size, tile) * tile / max(size, 1)
 

@@ -25,7 +25,6 @@ class Options(NamedTuple):
         left, right: Whether the window has a bound on that side.
         causal: Whether the right bound is 0.
         natural: Whether scores are scaled as soon as they are made. Otherwise the scale is folded into the exponent.
-        sums: How many partial sums of a row's weights the forward pass keeps.
         rows, columns: The tile's size, where the schedule is not free to choose it.
     """
 
@@ -35,7 +34,6 @@ class Options(NamedTuple):
     softcap: bool = False
     dropout: bool = False
     natural: bool = False
-    sums: int = 1
     rows: int | None = None
     columns: int | None = None
 
