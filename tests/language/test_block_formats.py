@@ -63,6 +63,10 @@ def test_casts_round_as_ml_dtypes_does_and_saturate(dtype):
     x, limits = edges(dtype), ml_dtypes.finfo(dtype.numpy)
     found = cast(x, to=dtype)
     inside = (x >= float(limits.min)) & (x <= float(limits.max))
+    if dtype is E8M0:  # older releases of ml_dtypes round these up
+        nearly_least = (x > 2.0**-127) & (x < 1.5 * 2.0**-127)
+        assert found[nearly_least].view(np.uint8).tolist() == [0, 0]
+        inside &= ~nearly_least
     np.testing.assert_array_equal(found[inside].view(np.uint8), x[inside].astype(dtype.numpy).view(np.uint8))
     least, most, nan = 2.0**-127, 2.0**127, np.nan
     beyond = [0, 0, 0, -1, 6, -6, 6, 6, -6, 0] if dtype is FP4 else [*[least] * 3, nan, 8, nan, most, most, nan, nan]

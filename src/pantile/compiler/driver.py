@@ -20,6 +20,7 @@ from pantile.compiler.tile import (
     block_scales,
     deferral,
     exponents,
+    float4,
     load_order,
     masks,
     predication,
@@ -43,6 +44,7 @@ Pass = Callable[[Program, Options], bool]
 PASSES: tuple[Pass, ...] = (
     redundancy.merge_loads,
     block_scales.apply_block_scales,
+    float4.widen_float4,
     accumulation.accumulate_in_dots,
     masks.insert_masks,
     redundancy.hoist_invariants,

@@ -110,7 +110,8 @@ def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
             if dtype is float4_e2m1fn:
                 values = np.where(np.isnan(values), np.float32(0), values)
             elif dtype is float8_e8m0fnu:
-                values = np.where(values == 0, np.float32(2.0**-127), values)
+                least = np.float32(2.0**-127)  # releases of ml_dtypes differ in how they round just above it
+                values = np.where((values >= 0) & (values < 1.5 * least), least, values)
         elif from_float and dtype.is_integer:
             low, high = limits(dtype)
             wide = np.nan_to_num(values.astype(np.float64), nan=0.0)

@@ -77,7 +77,7 @@ def mbarriers(count: int = 1, *, arrivals: int = 1) -> Mbarrier:
     builder, context = thread_builder(), current()
     context.buffers += 1
     made = Mbarrier(Buffer(f"mbarriers{context.buffers}", _counted(count, "count") * _MBARRIER_BYTES, _MBARRIER_BYTES))
-    attrs = {"buffer": made._buffer, "count": _counted(arrivals, "arrivals")}
+    attrs: dict[str, Any] = {"buffer": made._buffer, "count": _counted(arrivals, "arrivals")}
     with builder.when((thread_id() == 0)._value):
         for position in range(count):
             builder.op("mbarrier_init", [made[position]._address()], **attrs)
@@ -224,8 +224,9 @@ def wgmma(a: Shared | Tile, b: Shared, acc: Tile | None = None) -> Tile:
         raise error(f"wgmma needs an accumulator of {n // 2} {type_.dtype} in each thread, got {acc!r}")
     steps = tuple((0, i, j) for i, j in zip(lefts, _advances(b, inners, transposed[1]), strict=True))
     buffers = tuple(dict.fromkeys(x._buffer for x in (a, b) if isinstance(x, Shared)))
-    attrs = {"n": n, "dtypes": instruction.dtypes, "transposed": transposed, "steps": steps, "buffers": buffers}
-    return Tile(builder.op("wgmma", [left, _descriptor(b, transposed[1]), *total], [type_], **attrs).result)
+    operands, dtypes = [left, _descriptor(b, transposed[1]), *total], instruction.dtypes
+    op = builder.op("wgmma", operands, [type_], n=n, dtypes=dtypes, transposed=transposed, steps=steps, buffers=buffers)
+    return Tile(op.result)
 
 
 def wgmma_wait(*results: Tile, pending: int = 0) -> Any:

@@ -64,7 +64,7 @@ def parse(entry: str, name: str, *, output: bool) -> Operand:
     plain = _tight(entry.replace("?", " ").replace("!", " "))
     match = _ENTRY.fullmatch(plain)
     listed = _LIST.fullmatch(match["dims"]) if match else None
-    words = (listed or match)["dims"].split() if match else []  # type: ignore[index]
+    words = (listed or match)["dims"].split() if match else []
     if match is None or not words:
         raise ValueError(f"cannot read {entry.strip()!r} as the dimensions of {name}; write () for none")
     batched = words[0] == "..."
