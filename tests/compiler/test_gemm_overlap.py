@@ -53,6 +53,16 @@ def test_the_next_operand_is_read_between_the_dots_and_their_wait(kernel):
     assert list(dict.fromkeys(steps)) == ["wgmma", "load_matrix", "wgmma_wait"]
 
 
+def test_a_slot_whose_reads_a_dot_has_taken_is_released_without_a_fence():
+    arguments = operands(scaled_twice, 140, 40, 104)
+    kernel = overlapped(scaled_twice, overlap=False, persistent=False)
+    steps = named(kernel.compile(*arguments, target="sm_90a").lowered_program, "for")[0].blocks[0]
+    assert named(steps, "wgmma") and not named(steps, "proxy_fence")
+    expected = scaled_twice(*arguments)
+    with pt.simulate("sm_90a"):
+        np.testing.assert_array_equal(kernel(*arguments), expected)
+
+
 def test_a_plain_gemm_has_no_operand_to_overlap():
     assert not overlap.can_overlap_operands(specialised(gemm, [spec(256, 256)] * 2).program)
 
@@ -67,11 +77,13 @@ def test_epilogues_match_the_interpreter(target, k):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("kernel", [scaled_twice, shifted_gemm, finished_gemm])
-def test_on_a_gpu(kernel):
+def test_on_a_gpu(kernel, overlaps):
     arguments = operands(kernel, 2200, 2056, 520)
     on_device = [on_gpu(x) for x in arguments]
-    found = overlapped(kernel, tile={**TILE, "n": 256 if kernel is finished_gemm else 128}, persistent=True)(*on_device)
+    tile = {**TILE, "n": 256 if kernel is finished_gemm else 128}
+    found = overlapped(kernel, tile=tile, overlap=overlaps, persistent=True)(*on_device)
     expected = kernel(*arguments)
     found, expected = (on_device[-1], arguments[-1]) if kernel is finished_gemm else (found, expected)
     np.testing.assert_array_equal(found.cpu().numpy(), expected)

@@ -88,6 +88,15 @@ def _pinned(e: Emitter, hint: str | None, terms: Terms) -> Terms:
     return held
 
 
+def _is_data(x: Value) -> bool:
+    """Whether every element is float arithmetic on something loaded, and so is no constant to ptxas."""
+    if x.op is None or not x.dtype.is_float:
+        return False
+    if x.op.name == "take":
+        return all(map(_is_data, x.op.operands))
+    return x.op.name == "load_matrix" or (x.op.name in ("paired", "cast", "mul") and any(map(_is_data, x.op.operands)))
+
+
 def _left_words(e: Emitter, a: Value, copied: bool) -> Terms:
     """Where two wgmmas share registers that hold a constant, such as part of a triangular mask, the ptxas of
     CUDA 13.0 may set it only after the first has read it. `blockIdx.z` is a zero that it cannot see through.
@@ -98,7 +107,7 @@ def _left_words(e: Emitter, a: Value, copied: bool) -> Terms:
     fragments_read = [i for op in readers for _, i, _ in op.attrs["steps"]]
     if copied:
         words = e.define(None, "u32", "{} * gridDim.z".format, words)
-    elif len(set(fragments_read)) < len(fragments_read):
+    elif len(set(fragments_read)) < len(fragments_read) and not _is_data(a):
         words = e.define(None, "u32", "{} ^ blockIdx.z".format, words)
     return _pinned(e, a.name, words)
 

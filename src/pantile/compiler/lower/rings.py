@@ -177,7 +177,8 @@ def _slot_tile(s: Scope, op: Op, slot: Value) -> Value:
 def _release(s: Scope, op: Op, *slots: Value) -> None:
     b = s.b
     if any(ring.read_by_threads for ring in op.attrs["rings"]):
-        b.op("proxy_fence")  # or TMA can overwrite a slot while this thread's reads are still queued
+        if not op.attrs.get("arrived"):
+            b.op("proxy_fence")  # or TMA can overwrite a slot while this thread's reads are still queued
         b.op("warp_barrier")
     for ring, slot in zip(op.attrs["rings"], slots, strict=True):
         member, empty, ranks = b.mod(b.thread, _readers(b, ring)), _mbarrier(b, ring, slot, True), ring.copy.ranks

@@ -1,7 +1,8 @@
 """Makes dots asynchronous where their instruction is, and waits for each at the first use of its result.
 
 Dots finish in order. Feeding a result to the next dot's accumulator is no use of it. The release of a ring slot sinks
-below the wait for the last dot that reads it. Other releases need a fence, so they are gathered until a long op.
+below the wait for the last dot that reads it. Other releases need a fence, so they are gathered until a long op. The
+fence waits for the dots that are running. It is not needed once a dot has taken what was read, which has then arrived.
 
 Where a loop's dots only feed accumulators, and read nothing that the next step overwrites, a step waits for the dots
 of the step before instead of its own. The tensor cores then always have work queued.
@@ -9,7 +10,7 @@ of the step before instead of its own. The tensor cores then always have work qu
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -19,11 +20,13 @@ from pantile.compiler.pipeline.loops import Loop, loops
 from pantile.compiler.pipeline.roles import consumer
 from pantile.ir.core import Block, Facts, Op, Value
 from pantile.ir.flow import closure
+from pantile.ir.ops import OPS
 from pantile.ir.program import Buffer, Program
 from pantile.ir.rewrite import Rewriter, inputs, like, users
 from pantile.ir.scheduled import Ring
 from pantile.ir.scheduled.protocols import slot_of
 
+_KEEPING = ("broadcast", "mask", "reshape", "transpose", "reinterpret")
 _LONG = ("reduce", "thread_reduce", "store")
 
 
@@ -57,6 +60,12 @@ def _ring(slot: Value) -> Ring:
     return ring
 
 
+def _elementwise_sources(x: Value) -> list[Value]:
+    """The tiles of which every element goes into this one."""
+    passes_all = x.op and x.op.name != "where" and (OPS[x.op.name].elementwise or x.op.name in _KEEPING)
+    return [each for each in x.op.operands if each.shape] if x.op and passes_all else []
+
+
 def _buffers(running: list[_Running]) -> tuple[Buffer, ...]:
     return tuple(dict.fromkeys(x.type.storage.buffer for each in running for x in each.dot.operands if x.type.storage))
 
@@ -68,7 +77,7 @@ def _replaced_operands(body: Block, ops: list[Op]) -> Iterator[tuple[Op, Op]]:
     """
     following = dict(zip(reversed(body.params), reversed(body.yields), strict=False))
     for dot in filter(_is_async, ops):
-        if value := following.get(dot.operands[0]):
+        if not dot.attrs.get("copy_left") and (value := following.get(dot.operands[0])):
             while value.op and value.op.name in ("convert_layout", "mask"):  # these may leave it where it is
                 value = value.op.operands[0]
             if value.op:
@@ -82,6 +91,7 @@ class _Queue:
         self.b = b
         self.running: list[_Running] = []
         self.unread: list[Value] = []
+        self.reads: dict[Value, set[Op]] = defaultdict(set)  # of each slot, by threads, that may still be queued
         self.busy = False  # whether other work has come since the last dot or wait
 
     def finish(self, count: int | None = None) -> None:
@@ -109,7 +119,19 @@ class _Queue:
 
     def flush(self) -> None:
         slots, self.unread = self.unread, []
-        self.release(slots)
+        if slots and all(slot in self.reads and not self.reads[slot] for slot in slots):
+            self.b.define("release", slots, rings=tuple(map(_ring, slots)), arrived=True)
+        else:
+            self.release(slots)
+
+    def note_reads(self, op: Op) -> None:
+        """An asynchronous dot cannot start before every element of its left operand's sources is in registers."""
+        for slot in filter(None, map(slot_of, inputs(op))):
+            self.reads[slot].update([op] if op.name != "matrix_view" else ())
+        if _is_async(op):
+            sources = closure([op.operands[0]], _elementwise_sources)
+            for reads in self.reads.values():
+                reads -= {x.op for x in sources if x.op and x.op.name == "read_shared"}
 
     def held(self, ring: Ring) -> int:
         return sum(_ring(slot) is ring for each in self.running for slot in each.releases)
@@ -138,6 +160,8 @@ class _Pass:
         b, queue, was_long = self.b, _Queue(self.b), False
         with b.rewriting(block) as ops:
             before = self.earlier_operands(ops)
+            lefts = [op.operands[0] for op in ops if _is_async(op)]
+            feeds_from_registers = block in self.lagging and any(not x.type.storage for x in lefts)
             for maker, dot in _replaced_operands(block, ops):
                 before[maker] = [*before.get(maker, ()), dot.result]
             for op in ops:
@@ -150,13 +174,15 @@ class _Pass:
                 for value in before.get(op, ()):
                     queue.need(value)
                 self.op(op, queue)
+                queue.note_reads(op)
                 was_long = op.name in _LONG or (op.name == "dot" and op.attrs["mma"].instruction)
+                was_long = was_long and not feeds_from_registers
             if was_long:
                 queue.flush()
             if block in self.lagging:
                 self.wait_a_step_later(self.lagging[block], queue)
-                if queue.running and all(each.dot.operands[0] in block.params for each in queue.running):
-                    queue.flush()  # the step has made the next one's operands, and is only waiting
+                if feeds_from_registers:
+                    queue.flush()  # the step is only waiting
             for value in block.yields:
                 queue.need(value)
             queue.finish()

@@ -55,11 +55,14 @@ def pipeline_cp_async(program: Program, options: Options) -> bool:
     found = {loop: [op for op in loop.body.ops if op.name == "load" and "ring" in op.attrs] for loop in loops(program)}
     if not any(found.values()):
         return False
-    gathers.give_own_indices(program, [op for loads in found.values() for op in loads])
+    # Without a dot, a multiprocessor has enough warps to cover the wait for a gather's indices.
+    with_dots = [loop for loop in found if any(op.name == "dot" for op in loop.body.walk())]
+    gathers.give_own_indices(program, [op for loop in with_dots for op in found[loop]])
     for loop, loads in found.items():
         if loads:
             _pipeline(loop, loads, fence)
-            gathers.prefetch_indices(loop)
+    for loop in with_dots:
+        gathers.prefetch_indices(loop)
     remove_dead(program.body)
     return True
 

@@ -5,7 +5,7 @@ takes the first of these for which there is room:
 
 - It is made before the loop, into spare registers.
 - The producer copies it with TMA into spare shared memory, once it has issued the loop's copies.
-- Its lines are prefetched into L2 before the loop.
+- A matrix is prefetched into L2 before the loop. A vector is there already, since other programs read it.
 """
 
 from __future__ import annotations
@@ -168,7 +168,7 @@ class _Epilogue:
     def to_cache(self, load: Op, address: list[Op]) -> bool:
         target, tile = self.options.target, load.result
         inner = contiguous_axis(load, self.program.tensors[load.attrs["tensor"]])
-        if not target.has(Feature.L2_PREFETCH) or inner is None:
+        if not target.has(Feature.L2_PREFETCH) or inner is None or tile.type.count == tile.shape[inner]:
             return False
         layout = blocked(tile.shape, self.options.threads, target.warp_size, inner, _PREFETCHED // tile.dtype.bytes)
         request = replace(load, name="prefetch", attrs={**load.attrs, "layout": layout}, results=[], blocks=[])

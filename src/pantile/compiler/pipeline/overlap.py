@@ -175,4 +175,6 @@ def _rotate(loop: Loop, leading: int, deferred: list[Op], loads: set[Value]) -> 
 
 
 def _is_load(op: Op, loads: set[Value]) -> bool:
-    return op.name in ("transpose", "concatenate") or all(value in loads or not value.shape for value in op.results)
+    return op.name in ("transpose", "reshape", "concatenate") or all(
+        value in loads or not value.shape for value in op.results
+    )

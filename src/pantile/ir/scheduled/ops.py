@@ -169,9 +169,9 @@ def slot_tile(op: Op) -> None:
     require(op, op.result.type.storage == op.attrs["ring"].storage, "a result in the ring's storage")
 
 
-@declare("scheduled", Effect.ORDERED, rings=tuple)
+@declare("scheduled", Effect.ORDERED, rings=tuple, arrived=bool | None)
 def release(op: Op) -> None:
-    """Gives back to the producer one slot of each of `rings`."""
+    """Gives back to the producer one slot of each of `rings`. With `arrived`, no read of them is still queued."""
     require(op, len(op.operands) == len(op.attrs["rings"]) > 0, "a slot for each ring")
 
 
