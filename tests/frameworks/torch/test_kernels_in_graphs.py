@@ -13,6 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pantile as pt
+from pantile.frameworks.torch.names import name_of
 from pantile.runtime.inspection import forget_plans, observe
 
 COLUMNS = 2
@@ -271,6 +272,15 @@ def test_export(strict, tmp_path):
     x = torch.randn(9)
     for each in (torch.export.load(tmp_path / "program.pt2"), *[program.run_decompositions({})] * strict):
         assert torch.equal(each.module()(x), everything(x))
+
+
+def test_a_name_tells_apart_the_arrays_that_kernels_read():
+    def reading(table):
+        return pt.kernel("n -> n")(lambda x, y: pt.store(y, 0, x[0] + table.shape[0]))
+
+    tables = np.zeros(2), np.ones(2), torch.ones(2), torch.ones(3), np.zeros(2)
+    stems = [name_of(reading(table)).rpartition(" ")[0] for table in tables]
+    assert len(set(stems)) == 4 and stems[0] == stems[-1]
 
 
 LOADER = """

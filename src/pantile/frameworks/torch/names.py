@@ -36,6 +36,8 @@ class _Content(Description):
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self.reads.array(value)
             return value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
+        if isinstance(value, torch.Tensor):  # a kernel may read its shape
+            return tuple(value.shape), str(value.dtype)
         return super()._opaque(value)
 
 
