@@ -29,8 +29,14 @@ def test_a_quotient_by_a_row_is_correctly_rounded(columns):
     schedule, (x, by) = pt.Schedule(tile={"m": 1, "n": columns}, warps=1), quotient_cases()
     lowered = divide.using(schedule).compile(x, by, target="sm_90a").lowered_program
     assert [op.result.type.count for op in named(lowered, "div")] == [1]
-    with np.errstate(all="ignore"), pt.simulate("sm_90a"):
-        found, expected = divide.using(schedule)(x, by), x / by[:, None]
+    with pt.simulate("sm_90a"):
+        assert_quotients(divide.using(schedule)(x, by))
+
+
+def assert_quotients(found):
+    x, by = quotient_cases()
+    with np.errstate(all="ignore"):
+        expected = x / by[:, None]
     normal = ~(np.abs(expected) < 2.0**-126) | (x == 0)
     np.testing.assert_array_equal(found[normal], expected[normal])
     np.testing.assert_array_equal(np.signbit(found[expected == 0]), np.signbit(expected[expected == 0]))
@@ -69,10 +75,13 @@ def arguments():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_only_results_in_16_bits_are_approximated(name):
     assert marked(name, pt.bfloat16) and not marked(name, pt.float32)
+    with pt.simulate("sm_90a"):
+        assert_rounded(apply(arguments(), name=name, dtype=pt.bfloat16).astype(np.float32), name)
+
+
+def assert_rounded(found, name):
     with np.errstate(all="ignore"):
         expected = apply(arguments(), name=name, dtype=pt.float32)
-        with pt.simulate("sm_90a"):
-            found = apply(arguments(), name=name, dtype=pt.bfloat16).astype(np.float32)
     np.testing.assert_allclose(
         found, expected, rtol=2.0**-8 * 1.01, atol=2.0**-133 if name not in ("log", "log of exp", "gelu") else 1e-6
     )
@@ -130,3 +139,17 @@ def test_philox_takes_wide_products_and_few_elements_at_a_time():
     products = named(noise.compile(x, 5, target="sm_90a").lowered_program, "mul", "mul_high")
     assert {op.result.type.count for op in products} == {1, 4}
     assert sum(op.name == "mul_high" for op in products) < sum(op.result.dtype is pt.uint64 for op in products) / 4
+
+
+@pytest.mark.gpu
+def test_on_a_gpu():
+    torch = pytest.importorskip("torch")
+
+    def there(x):
+        return torch.from_numpy(x).cuda()
+
+    for name in FUNCTIONS:
+        assert_rounded(apply(there(arguments()), name=name, dtype=pt.bfloat16).float().cpu().numpy(), name)
+    x, by = quotient_cases()
+    assert_quotients(divide.using(pt.Schedule(tile={"m": 1, "n": 512}, warps=1))(there(x), there(by)).cpu().numpy())
+    np.testing.assert_array_equal(noise(there(x[-1]), 5).cpu().numpy(), noise(x[-1], 5))

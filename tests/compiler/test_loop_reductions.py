@@ -172,3 +172,21 @@ def test_a_max_of_magnitudes_needs_no_mask(length):
     x = normal(3, 100)
     assert not named(specialised(peaks, [x, length], tile={"m": 2}).scheduled_program, "mask")
     agree(peaks, "sm_90a", x, length, schedule=pt.Schedule(tile={"m": 2}))
+
+
+@pt.kernel("m n -> m")
+def merged_log_sum_exp(x, y):
+    m = pt.tile("m")
+    top, total = pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m, 1), pt.float32)
+    for n in pt.steps("n"):
+        peak = pt.max(x[m, n], 1, keepdims=True)
+        own = pt.sum(pt.exp(x[m, n] - peak), 1, keepdims=True)
+        new = pt.maximum(peak, top)
+        top, total = new, own * pt.exp(peak - new) + pt.exp(top - new) * total
+    y[m] = (top + pt.log(total))[:, 0]
+
+
+def test_a_step_may_start_from_its_own_max():
+    assert not crossings(merged_log_sum_exp, spec(8, 1000, dtype=pt.float32))
+    for length in (700, 3, 0):
+        agree(merged_log_sum_exp, "sm_90a", hostile_rows()[[0, 2, 3, 4, 5, 6], :length])

@@ -1,8 +1,8 @@
 """Gives each thread its own running max in an online softmax, where the loop reads the max only to rescale sums.
 
-Such a loop has `new = maximum(top, max(x))`, and for each sum `z = z * exp(top - new) + sum(exp(x - new) * w)`. A
-thread runs it on its own elements, with no shuffle or barrier. After the loop the threads' sums are rescaled to the
-greatest of their maxes, and added.
+Such a loop has `new = maximum(top, max(x))`, and for each sum `z = z * exp(top - new) + sum(exp(x - new) * w)`, or
+else a term `sum(exp(x - peak) * w) * exp(peak - new)` with the step's own max. A thread runs it on its own elements,
+with no shuffle or barrier. After the loop the threads' sums are rescaled to the greatest of their maxes, and added.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from pantile.compiler.analysis.softmax import exponential, guarded, keeps_order, made_by, number
+from pantile.compiler.analysis.softmax import exponential, guarded, keeps_order, made_by, number, without_unit_axes
 from pantile.compiler.tile.deferral import reducing_loops, take_result
 from pantile.compiler.tile.masks import unless_empty
 from pantile.compiler.tile.partials import Partials, Reduction
@@ -21,7 +21,7 @@ from pantile.ir.dead_code import remove_dead
 from pantile.ir.flow import carried
 from pantile.ir.layout import Layout
 from pantile.ir.program import Program
-from pantile.ir.rewrite import Rewriter, inputs, like, substitute
+from pantile.ir.rewrite import Rewriter, inputs, like
 
 _LOWEST = float(np.finfo(np.float32).min)  # stands for the max of a thread that has met only -inf
 
@@ -60,7 +60,7 @@ class _Softmax:
     Attributes:
         rows: The values that become one for each thread, but for the sums'.
         sums: Each carried sum's place, its reduction, and the values on the way from one to the other.
-        drops: The subtractions of the max from the scores.
+        differences: The subtractions of a max. `drops` are those from the scores.
         is_guarded: Whether every subtraction replaces a max of -inf, so that a row of -inf gives no NaN.
     """
 
@@ -70,7 +70,8 @@ class _Softmax:
         self.rows: set[Value] = {self.top}
         self.weights: set[Value] = set()
         self.drops: set[Op] = set()
-        self.update = update = _need(made_by(self.new, "maximum"))
+        self.differences: set[Op] = set()
+        update = _need(made_by(self.new, "maximum"))
         _need(self.top in update.operands and self.top.dtype.is_float and self.result in loop.results)
         peak = update.operands[update.operands[0] is self.top]
         self.peak = self._reduction(peak, "maximum", self.rows)
@@ -80,8 +81,9 @@ class _Softmax:
         self.scores: Labels = tuple(axis if size > 1 else None for axis, size in enumerate(self.x.shape))
         self.own = _relabelled(self._reduced(self.scores), self.peak.op.result, self.top)
 
-        reached = self._reached([self.top])
-        self.sums = [self._sum(each) for each in carried(loop) if each[3] in reached and each[1] is not self.top]
+        self.dependent = self._reached([self.top, self.peak.op.result])
+        rescaled = self._reached([self.top])
+        self.sums = [self._sum(each) for each in carried(loop) if each[3] in rescaled and each[1] is not self.top]
         held = self.rows.union(*(values for *_, values in self.sums))
         reached = self._reached([self.top, *(each[1] for each, *_ in self.sums)]) | held
         steps = {op.result for _, reduction, _ in self.sums for op in reduction.steps}
@@ -114,10 +116,10 @@ class _Softmax:
     def _reduced(self, labels: Labels) -> Labels:
         return tuple(None if label in self.peak.axes else label for label in labels)
 
-    def _base(self, row: Value) -> Labels:
-        """Checks that a value is the new max, or stands in for it where that is -inf."""
+    def _base(self, row: Value, greatest: Value) -> Labels:
+        """Checks that a value is that max, or stands in for it where that is -inf."""
         value, is_guarded = row, False
-        while (value := self._stripped(value, self.rows)) is not self.new:
+        while (value := self._stripped(value, self.rows)) is not greatest:
             inner = _need(guarded(value) or unless_empty(value, self.x))
             test = _need(value.op).operands[0]
             is_guarded |= guarded(value) is not None
@@ -130,29 +132,31 @@ class _Softmax:
         found = _need(exponential(value))
         _need(self.factor in (0.0, found.factor))
         self.factor = found.factor
+        self.differences.add(found.ops[0])
         return found.x, found.row, found.ops
 
-    def _rescale(self, value: Value) -> Labels:
+    def _rescale(self, value: Value, before: Value) -> Labels:
+        """Checks that a value is `exp(before - new)`."""
         old, row, ops = self._power(self._stripped(value, self.rows))
-        _need(self._stripped(old, self.rows) is self.top and old.shape == row.shape)
-        self._base(row)
+        _need(self._stripped(old, self.rows) is before and old.shape == row.shape)
+        self._base(row, self.new)
         self.rows.update(op.result for op in ops)
         return _relabelled(self.own, self.top, value)
 
-    def _weight(self, value: Value, reached: set[Value]) -> Labels:
-        """Checks that a value is `exp(x - new)` times something that does not depend on the max."""
+    def _weight(self, value: Value, greatest: Value) -> Labels:
+        """Checks that a value is `exp(x - greatest)` times something that does not depend on the max."""
         op = _need(value.op)
         _need(op in self.body.ops)
         self.weights.add(value)
         if op.name in ("exp", "exp2"):
             x, row, ops = self._power(value)
-            _need(x is self.x and self._base(row) in ((), self._reduced(self.scores)))
+            _need(x is self.x and self._base(row, greatest) in ((), self._reduced(self.scores)))
             self.weights.update(each.result for each in ops)
             self.drops.add(ops[0])
             return self.scores
-        ours = [x for x in op.operands if x in reached]
+        ours = [x for x in op.operands if x in self.dependent]
         _need(len(ours) == 1)
-        labels = self._weight(ours[0], reached)
+        labels = self._weight(ours[0], greatest)
         if keeps_order(op):
             return _relabelled(labels, ours[0], value)
         choices = {"where": op.operands[1:], "mask": op.operands[:2], "mul": ours}.get(op.name, [])
@@ -161,15 +165,20 @@ class _Softmax:
 
     def _sum(self, place: list[Value]) -> tuple[list[Value], Reduction, set[Value]]:
         _, param, _, total = place
-        reached, held = self._reached([self.top]), {param, total}
-        addition = _need(made_by(total, "add"))
-        kept, term = sorted(addition.operands, key=lambda x: made_by(x, "mul") is None)
+        held, greatest = {param, total}, self.new
+        terms = _need(made_by(total, "add")).operands
+        kept, term = sorted(terms, key=lambda x: x.op is None or param not in x.op.operands)
         product = _need(made_by(kept, "mul"))
         _need(param in product.operands and kept.shape == term.shape == param.shape)
         held.add(kept)
-        rescale = self._rescale(product.operands[product.operands[0] is param])
+        rescale = self._rescale(product.operands[product.operands[0] is param], self.top)
+        if scaling := made_by(term, "mul"):
+            greatest = self.peak.op.result
+            held.add(term)
+            share, term = sorted(scaling.operands, key=lambda x: not made_by(without_unit_axes(x), "exp", "exp2"))
+            _need(self._rescale(share, greatest) == rescale and term.shape == param.shape)
         reduction = self._reduction(term, "add", held)
-        labels = self._weight(reduction.x, reached)
+        labels = self._weight(reduction.x, greatest)
         summed = [axis for axis in reduction.axes if reduction.x.shape[axis] > 1]
         _need([labels[axis] for axis in summed] == [axis for axis in self.peak.axes if self.x.shape[axis] > 1])
         for axis in summed:
@@ -202,7 +211,7 @@ def _rewrite(program: Program, outer: Block, softmax: _Softmax) -> None:
         total, parts = take_result(loop, result)
         for value in (*values, parts):
             Partials(b, reduction.layout).widen(value)
-        (product,) = (x.op for x in values if x.op and x.op.name == "mul")
+        (product,) = (x.op for x in values if x.op and param in x.op.operands)
         rescale = product.operands[product.operands[0] is param]
         totals.append((total, parts, initial, rescale))
         kinds |= dict.fromkeys((*values, parts), "add")
@@ -211,14 +220,13 @@ def _rewrite(program: Program, outer: Block, softmax: _Softmax) -> None:
     maxes.rewrite(outer, held, kinds, ends)
 
     with b.rewriting(softmax.body) as ops:
-        position = ops.index(softmax.update) + 1
-        b.keep(*ops[:position])
-        base = b.define("maximum", [softmax.new, b.constant(_LOWEST)], like(softmax.new)).result
-        substitute(Block(ops=ops[position:]), {softmax.new: base})
-        for op in ops[position:]:
+        for op in ops:
             b.location = op.location
+            if op in softmax.differences:
+                row = op.operands[1]
+                op.operands[1] = b.define("maximum", [row, b.constant(_LOWEST)], like(row)).result
             if op in softmax.drops:
-                row = b.define("reshape", op.operands[1:], maxes.new(base.dtype, maxes.layout)).result
+                row = b.define("reshape", op.operands[1:], maxes.new(row.dtype, maxes.layout)).result
                 op.operands[1] = b.define("thread_broadcast", [row], like(softmax.x), axes=softmax.peak.axes).result
             b.keep(op)
 
