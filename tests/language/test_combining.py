@@ -12,7 +12,7 @@ import pantile as pt
 RNG = np.random.default_rng(0)
 
 # Rows, columns and warps: all in registers, across lanes, across a few warps, across many, and in threes.
-SHAPES = [(32, 5, 1), (8, 48, 4), (1, 1024, 4), (1, 2048, 8), (3, 96, 3)]
+SHAPES = [(32, 5, 1), (8, 48, 4), (1, 1024, 4), (1, 4096, 8), (3, 96, 3)]
 
 
 def affine(earlier, later):

@@ -79,7 +79,7 @@ def check_rows(place, x, descending, **schedule):
 
 
 @pytest.mark.parametrize("place", ["cpu", "sm_90a"])
-@pytest.mark.parametrize("dtype", [each for each in BY_NAME.values() if "e8m0" not in each.name], ids=str)
+@pytest.mark.parametrize("dtype", BY_NAME.values(), ids=str)
 def test_every_dtype(place, dtype):
     check_rows(place, awkward(dtype, 2, 29), descending=len(dtype.name) % 2 == 0, tile={"m": 2}, warps=1)
 

@@ -13,7 +13,10 @@ from pantile.language.tiles import Tile, as_tile, axis_of, static
 
 
 def sort(x: Tile, axis: int = -1, *, descending: bool = False) -> Tile:
-    """The live elements along an axis in stable order. NaN is the greatest, and the two zeros are equal."""
+    """The live elements along an axis in stable order. NaN is the greatest, and the two zeros are equal.
+
+    So NaNs come last, or first if `descending`, as in PyTorch. They lose their sign and payload.
+    """
     return _sorted("sort", x, axis, descending)[0]
 
 

@@ -22,7 +22,7 @@ from pantile.ir.shared_tile import SharedTile
 
 _SORT_BYTES = 32 * 1024  # what the warps of a sort exchange at once, if each thread still moves whole vectors
 _NARROWEST_WARP = 32
-_FEW_WARPS = 4  # whose totals each thread scans by itself; more are dealt out to lanes
+_FEW_WARPS, _FEW_TOTALS = 4, 16  # each thread scans the warps' totals by itself, unless both are passed
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ def levels(layout: Layout, axis: int, warp: int) -> list[Level]:
     while factors := split_threads(layout.axes[axis], warp):
         (digit, *rest), warps = factors, None
         if digit.over_threads and digit.stride >= warp:
-            dealt = digit.size > _FEW_WARPS and lanes.size % digit.size == 0
+            are_many = digit.size > _FEW_WARPS and digit.size * layout.count > _FEW_TOTALS
+            dealt = are_many and lanes.size % digit.size == 0  # out to lanes
             digit, warps = threads(digit.size, lanes.stride) if dealt else registers(digit.size, 0), digit
         elif digit.over_threads:
             lanes = digit
