@@ -140,10 +140,7 @@ def evaluate(
         outputs = _named(function(**{**tensors, **leaves}, **options))
         given = [(y, g) for g, y in zip(gradients(outputs), outputs.values(), strict=True) if data.is_float(y)]
         if given and not any(y.requires_grad for y, _ in given):
-            raise TypeError(
-                f"{', '.join(leaves)} must not require a gradient, since the function gives none. "
-                "A bare kernel has one only inside a pantile.host.Operator"
-            )
+            raise TypeError(f"{', '.join(leaves)} must not require a gradient, since the function gives none")
         incoming = [g.to(y.dtype) for y, g in given]
         found = torch.autograd.grad([y for y, _ in given], list(leaves.values()), incoming, allow_unused=True)
     # A gradient may be missing only if the reference lacks it too, since their names are compared.
