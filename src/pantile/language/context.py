@@ -49,12 +49,13 @@ def whole_tile(size: int, scheduled: int | None) -> Whole:
 
 
 class Sweep(NamedTuple):
-    """A loop over the tiles of a dimension: all, or a run of them if it is `partial`. It `falls` from the last."""
+    """A loop over the tiles of a dimension. A `partial` one visits a run of them, which may start `late`."""
 
     dim: str
     width: int
-    partial: bool
-    falls: bool = False
+    partial: bool = False
+    late: bool = False
+    falls: bool = False  # it starts with the last
 
 
 @dataclass

@@ -173,7 +173,7 @@ def steps(
     loop = Loop(count, item, {"pipelined": True, "dim": free})
     is_dimension = whole._start._value.constant == 0 and whole._length._value is current().size(whole._dim)
     if is_dimension and only is None:
-        loop.sweep = Sweep(whole._dim, width, within is not None)
+        loop.sweep = Sweep(whole._dim, width, within is not None, first._value.constant != 0)
     return loop.__reversed__() if reverse else loop
 
 
@@ -263,7 +263,10 @@ def counted(*bounds: Any) -> Loop[Tile]:
     dtype = promote([start.dtype, stop.dtype, step.dtype])
     context, rises = current(), known(start).low >= 0 and known(step).low >= 0
     inside = next((dim for dim in context.program.dims if rises and context.size(dim) is stop._value), None)
-    return Loop(_length(start, stop, step), lambda i: Tile((start + i.astype(dtype) * step)._value, inside))
+    loop = Loop(_length(start, stop, step), lambda i: Tile((start + i.astype(dtype) * step)._value, inside))
+    if inside is not None and loop.count._value is stop._value and start._value.constant == 0:
+        loop.sweep = Sweep(inside, 1)
+    return loop
 
 
 def _length(start: Tile, stop: Tile, step: Tile) -> Tile:

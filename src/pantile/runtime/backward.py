@@ -144,9 +144,7 @@ def _blaming(kernel: Recordable) -> Iterator[None]:
     try:
         yield
     except CompileError as problem:
-        what = (
-            "has no derived gradient" if isinstance(problem, NotDerivable) else "has a gradient that does not compile"
-        )
+        what = "has no derived gradient" if isinstance(problem, NotDerivable) else "has a gradient that cannot compile"
         way_out = "Write its backward pass with pantile.host.Operator, or detach its inputs"
         raise CompileError(f"{kernel.name} {what}: {problem.message}. {way_out}", problem.location) from None
 
@@ -179,9 +177,7 @@ class _Backward:
         self._buffers: dict[str, Array] = {}
         self._peaks: dict[str, Array] = {}
         self._finished: dict[str, Array] = {}
-        self._tilings: dict[
-            tuple[Site, ...], Schedule
-        ] = {}  # a sum in fixed point has the terms whose peaks were found
+        self._tilings: dict[tuple[Site, ...], Schedule] = {}  # both passes of a fixed-point sum need one
 
     def run(self) -> dict[str, Array]:
         launches = self._passes.launches
@@ -233,9 +229,8 @@ class _Backward:
             total = self._passes.sums[name]
             shape = _shape(total.dims, self._call.sizes)
             dtype = int64 if total.fixed else float32 if total.wide or total.rows else self._dtype(name)
-            self._buffers[name] = (zeros if total.zeroed else empty)(
-                [total.rows, *shape] if total.rows else shape, dtype
-            )
+            allocate = zeros if total.zeroed else empty
+            self._buffers[name] = allocate([total.rows, *shape] if total.rows else shape, dtype)
             if total.fixed:
                 self._peaks[name] = zeros(shape, int32)
         return self._buffers[name]

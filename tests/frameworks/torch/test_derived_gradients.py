@@ -66,7 +66,7 @@ def column_norm(x, w, y):
         y[m, n] = (x[m, n] - mean) * pt.rsqrt(spread / pt.size("m") + 1e-5) * w[n]
 
 
-@case(lambda x: F.silu(x[:, :24]) * x[:, 24:], (19, 48))
+@case(lambda x: F.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1], (19, 48))
 @pt.kernel("m 2*i -> m i")
 def swiglu(x, y):
     m, i = pt.tile("m i")
@@ -338,6 +338,42 @@ def stopped_early(x, stop, y):
     y[d] = acc
 
 
+@case(lambda x, w: torch.einsum("mhk,hkn->mn", x, w).relu(), (20, 3, 24), (3, 24, 16))
+@pt.kernel("m h k, h k n -> m n")
+def nested_products(x, w, y):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n))
+    for h in range(pt.size("h")):
+        for k in pt.steps("k"):
+            acc = pt.dot(x[m, h, k], w[h, k, n], acc)
+    y[m, n] = pt.maximum(acc, 0)
+
+
+@case(lambda x, w: x * torch.rsqrt(x.square().mean((0, 1)) + 1e-5) * w, (3, 21, 10), (10,))
+@pt.kernel("b s c, c -> b s c")
+def nested_statistics(x, w, y):
+    c = pt.tile("c")
+    squares = pt.zeros((c,))
+    for b in range(pt.size("b")):
+        for s in pt.steps("s"):
+            squares += pt.sum(x[b, s, c] ** 2, 0)
+    for b in range(pt.size("b")):
+        for s in pt.steps("s"):
+            y[b, s, c] = x[b, s, c] * pt.rsqrt(squares / (pt.size("b") * pt.size("s")) + 1e-5) * w[c]
+
+
+@case(lambda q, k: (q @ k.T).tril().triu(-19) @ k, (90, 8), (90, 8))
+@pt.kernel("m d, n d -> m d")
+def window(q, k, y):
+    m = pt.tile("m")
+    acc = pt.zeros((m, "d"))
+    for n in pt.steps("n", within=(m.start - 19, m.stop), reverse=True):
+        distance = m.index[:, None] - n.index
+        scores = pt.where((distance >= 0) & (distance < 20), q[m, :] @ k[n, :].T, 0)
+        acc = pt.dot(scores.astype(k.dtype), k[n, :], acc)
+    y[m, :] = acc
+
+
 def inputs_of(shapes, dtype, device="cpu"):
     made = [each() if callable(each) else torch.randn(each) for each in shapes]
     return [x.to(device, dtype).requires_grad_() if x.is_floating_point() else x.to(device) for x in made]
@@ -400,7 +436,7 @@ def test_a_gemm_saves_only_what_its_epilogue_needs_and_computes_nothing_twice():
     assert not saved and sorted(count(each, "dot") for each in programs) == [0, 1, 1, 1]
 
 
-@pytest.mark.parametrize("name", ["column_norm", "unrolled_taps", "looped_taps", "overwritten", "max_similarity"])
+@pytest.mark.parametrize("name", ["nested_statistics", "unrolled_taps", "looped_taps", "overwritten", "max_similarity"])
 def test_no_float_atomics_without_a_gather(name):
     with observe() as launches:
         check(name, torch.float32)

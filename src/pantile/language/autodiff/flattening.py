@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from pantile.ir.core import UNIT, Axis, Block, Op, Type, Value
-from pantile.ir.dtypes import DType
+from pantile.ir.dtypes import DType, bfloat16
 from pantile.ir.errors import CompileError
-from pantile.ir.flow import closure, extents
+from pantile.ir.flow import Flow, closure, extents
+from pantile.ir.ops.elementwise import COMPARISONS
 from pantile.ir.ops.tile import Index
 from pantile.ir.program import GridAxis, Program
 from pantile.ir.rewrite import users
@@ -25,9 +27,12 @@ from pantile.language.autodiff.recipe import Flattened, Label, Place, Recipe, Sa
 from pantile.language.autodiff.regions import tile_start
 from pantile.language.autodiff.replay import Replay, position, prune, through
 from pantile.language.context import current
+from pantile.language.derivatives import CHOICES, FLAT
 from pantile.language.tiles import Tile, as_tile
 
 Axes = frozenset[int]
+
+_KINKS = (*COMPARISONS, *CHOICES, *FLAT, "abs", "sort")
 
 
 @dataclass
@@ -88,23 +93,42 @@ def flattenable(prepared: Prepared, active: Container[Value], other: Callable[[]
     dependence, found = Dependence(), list[Flattened]()
     for op in prepared.program.body.ops:
         dependence.visit(op)
-        if "sweep" not in op.attrs or not _has_independent_steps(op, active):
+        if not _is_sweep(op) or not _has_independent_steps(op, active):
             continue
         axes = dependence.apart(op)
         saved = [_as_tensor(prepared, result, own, other) for result, own in zip(op.results, axes, strict=True)]
         if None not in saved and not (op.attrs["sweep"].partial and len(set(axes)) > 1):
             dependence.values.update(zip(op.results, axes, strict=True))
             for place, each in enumerate(filter(None, saved)):
-                is_active = op.results[place] in active
-                found.append(Flattened(f"saved__{len(found)}", each, is_active, _factors(op, place, active)))
+                result, factors = op.results[place], _factors(op, place, active)
+                if factors is bfloat16 and _is_used_smoothly(prepared.program.body, result):
+                    each = each._replace(dtype=factors)
+                found.append(Flattened(f"saved__{len(found)}", each, result in active, factors))
     return found
+
+
+def _is_sweep(op: Op) -> bool:
+    """Whether it is a loop over a dimension by that dimension's own tile, as an axis of the grid is."""
+    sweep = op.attrs.get("sweep")
+    if sweep is None or op.attrs.get("dim") not in (None, sweep.dim):
+        return False
+    return not sweep.late or _skipping(op) is not None
+
+
+def _skipping(loop: Op) -> Op | None:
+    """The op that adds the number of a sweep's first tile to its step, and is all that uses the step."""
+    step, used = loop.blocks[0].params[0], users(loop.blocks[0])
+    for name in ("sub", "add") if loop.attrs["sweep"].falls else ("add",):
+        op = used[step][0] if len(used[step]) == 1 else None
+        if not isinstance(op, Op) or op.name != name or op.operands[1] is not step:
+            return None
+        step = op.result
+    return step.op
 
 
 def _has_independent_steps(loop: Op, active: Container[Value]) -> bool:
     """Whether what a step adds and writes can be computed without the steps before it."""
     (body,) = loop.blocks
-    if loop.attrs.get("dim") not in (None, loop.attrs["sweep"].dim):
-        return False  # an axis of the grid has its dimension's tile
 
     def carried_before(values: Iterable[Value]) -> set[Value]:
         return closure(values, lambda value: needs(value.op) if value.op else ()).intersection(body.params[1:])
@@ -123,6 +147,12 @@ def _factors(loop: Op, place: int, active: Container[Value]) -> DType | None:
     terms = [term.op for term in RunningSum(loop, place, active).terms]
     dtypes = {rules.factor_dtype(op) if op is not None and op.name in DOTS else None for op in terms}
     return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _is_used_smoothly(body: Block, result: Value) -> bool:
+    """Whether rounding it moves the gradient only a little, as it would not at the kink of a ReLU."""
+    later = (value.op for value in Flow(body).after([result.op] if result.op else []) if value.op is not None)
+    return not any(op.name in _KINKS or op.attrs.get("kind", "add") != "add" for op in later)
 
 
 def _as_tensor(prepared: Prepared, result: Value, axes: Axes, other: Callable[[], Prepared | None]) -> Saved | None:
@@ -212,6 +242,14 @@ def flatten(prepared: Prepared, recipe: Recipe) -> Flat:
     return Flat(program, flattener.free, len(source.grid), axes, flattener.merged)
 
 
+class _Total(NamedTuple):
+    """A saved tensor, as this program reaches it."""
+
+    result: Flattened
+    operands: list[Value]
+    attrs: dict[str, Any]
+
+
 class _Flattener(Replay):
     """An atomic's `axes` are those that it is executed for, whether or not it varies along them."""
 
@@ -220,7 +258,9 @@ class _Flattener(Replay):
         self._prepared, self._outermost = prepared, set(prepared.program.body.ops)
         self._flattened = {each.saved.label: each for each in recipe.flattened}
         self._firsts = None if recipe.merged is None else dict(recipe.merged)
-        self._running = frozenset(range(len(prepared.program.grid)))
+        self._grid = frozenset(range(len(prepared.program.grid)))
+        self._running: Axes = frozenset()  # the loops around the present op
+        self._inner: dict[Op, list[_Total]] = {}  # loops that go on with the sums of the loop around them
         self._steps: dict[tuple[GridAxis, str | None], int] = {}
         self.free = free_axes(prepared, recipe)
         self.merged: dict[Site, Site] = {}
@@ -229,15 +269,18 @@ class _Flattener(Replay):
         if op.name == "load":
             return [self._load(op)]
         if op.name == "atomic":
-            return self.copy(op, self.mapped(op.operands), **op.attrs, axes=self._running)
-        if op in self._outermost and "sweep" in op.attrs and op.attrs.get("dim") in (None, op.attrs["sweep"].dim):
+            return self.copy(op, self.mapped(op.operands), **op.attrs, axes=self._grid | self._running)
+        if op in self._inner and self._axis_of(op) not in self._running:
+            self._step(op, self._inner[op])
+            return self.mapped(op.operands[1:])
+        if op in self._outermost and _is_sweep(op):
             results = [self._flattened.get(self._prepared.labels[result]) for result in op.results]
             if None not in results and (results or not op.attrs["sweep"].partial):
                 return self._loop(op, list(filter(None, results)))
         return super().op(op)
 
     def _load(self, op: Op) -> Value:
-        """Nothing that the program loads is written first, so equal loads are one."""
+        """Nothing that the program loads is written, so equal loads are one."""
         operands, site = self.mapped(op.operands), op.attrs["site"]
         first = None if self._firsts is None else self._firsts.get(site, site)
         index = tuple((each.kind, each.axis, each.step) for each in op.attrs["index"])
@@ -258,34 +301,42 @@ class _Flattener(Replay):
         return self._steps[key]
 
     def _loop(self, loop: Op, results: Sequence[Flattened]) -> list[Value]:
+        initial, totals, values = self.mapped(loop.operands[1:]), [], []
+        for each, first in zip(results, initial, strict=True):
+            operands, index = access(each.saved, first.type, {axis: position(axis) for axis in each.saved.axes})
+            attrs = {"tensor": each.name, "index": index, "cache": None, "site": Site("load", each.name, None, 0)}
+            totals.append(_Total(each, operands, attrs))
+        self._step(loop, totals)
+        for (each, operands, attrs), first in zip(totals, initial, strict=True):
+            loaded = self.builder.value("load", operands, Type(each.saved.dtype, first.type.axes), **attrs)
+            total = self.builder.cast(loaded, first.dtype)
+            values.append(through(total, total, first))
+        return values
+
+    def _step(self, loop: Op, totals: Sequence[_Total]) -> None:
+        """One step, from zeros, which adds what it yields to the totals."""
         builder, axis, sweep = self.builder, self._axis_of(loop), loop.attrs["sweep"]
         count, *initial = self.mapped(loop.operands)
-        step = Tile(position(axis)) - (self._first_tile(loop) if sweep.partial else 0)
+        skipping = _skipping(loop) if sweep.late else None
+        step = Tile(position(axis)) - (Tile(self.values[skipping.operands[0]]) if skipping else 0)
         index = (Tile(count) - 1 - step if sweep.falls else step)._value
         nothing = [tiles.spread(as_tile(False, value.dtype), value.type.axes)._value for value in initial]
-        accesses = []
-        for (name, saved, *_), value in zip(results, initial, strict=True):
-            operands, entries = access(saved, value.type, {each: position(each) for each in saved.axes})
-            accesses.append(
-                (operands, {"tensor": name, "index": entries, "cache": None, "site": Site("load", name, None, 0)})
-            )
+        self._inner.update({} if sweep.partial else _inner_sweeps(loop.blocks[0], totals))
         outer, self._running = self._running, self._running | {axis}
         with builder.when(((step >= 0) & (step < Tile(count)) if sweep.partial else as_tile(True))._value):
             terms = self.inline(loop.blocks[0], [index, *nothing])
-            for each, term, (operands, attrs) in zip(results, terms, accesses, strict=True):
-                order = {"kind": "add", "order": "relaxed", "scope": "device", "axes": each.saved.axes | {axis}}
+            for (each, operands, attrs), term in zip(totals, terms, strict=True):
+                order = {"kind": "add", "order": "relaxed", "scope": "device", "axes": each.saved.axes | self._running}
                 if each.is_active:
                     builder.op("atomic", [*operands, term], [term.type], **attrs, **order)
         self._running, builder.location = outer, loop.location
-        totals = [builder.value("load", operands, x.type, **attrs) for x, (operands, attrs) in zip(initial, accesses)]
-        return [through(total, total, first) for total, first in zip(totals, initial, strict=True)]
 
-    def _first_tile(self, loop: Op) -> Tile | int:
-        """The number of the first tile that a partial sweep visits, which is all that its step is added to."""
-        step, used = loop.blocks[0].params[0], users(loop.blocks[0])
-        for name in ("sub", "add")[not loop.attrs["sweep"].falls :]:
-            found = [op for op in used[step] if isinstance(op, Op) and op.name == name and op.operands[1] is step]
-            if len(found) != 1 or found[0].operands[0] not in self.values:
-                return 0
-            step = found[0].result
-        return Tile(self.values[found[0].operands[0]])
+
+def _inner_sweeps(body: Block, totals: Sequence[_Total]) -> dict[Op, list[_Total]]:
+    """The loops in a step that only write, or whose results are sums that the step yields as they are."""
+    used, found = users(body), {}
+    for op in (op for op in body.ops if _is_sweep(op) and not op.attrs["sweep"].partial):
+        if all(used[result] == [body] for result in op.results):
+            own = [totals[body.yields.index(result)] for result in op.results]
+            found.update({op: own} if all(total.result.is_active for total in own) else {})
+    return found

@@ -245,7 +245,8 @@ class _Saving(_Regridded):
         for result, value in zip(op.results, values, strict=True):
             if (found := self._results.get(self._labels.get(result))) is not None:  # type: ignore[arg-type]
                 operands, index = access(found.saved, value.type, self.positions)
-                self.builder.op("store", [*operands, value], tensor=found.name, index=index, cache=None)
+                kept = self.builder.cast(value, found.saved.dtype)
+                self.builder.op("store", [*operands, kept], tensor=found.name, index=index, cache=None)
         return values
 
 

@@ -124,7 +124,10 @@ class _Writer:
         start, total = self.draw.choice([("v", "u * 0.25"), ("pt.zeros((m, n))", "pt.tanh(u * 0.25) * v")])
         product = f"{formula} @ {other}"
         self.rounded |= self.dtype is not float32
-        body = [f"u = {start}", f"for k in {self._steps('k')}:", INDENT + update, f"return {total}"]
+        loop = [f"for k in {self._steps('k')}:", INDENT + update]
+        if self.draw.random() < 0.2:
+            loop, product = ["for _ in range(3):", *(INDENT + line for line in loop)], f"3 * ({product})"
+        body = [f"u = {start}", *loop, f"return {total}"]
         self._define(body, f"({last} + {product}) * 0.25" if start == "v" else f"({product} * 0.25).tanh() * {last}")
 
     def taps(self) -> None:
