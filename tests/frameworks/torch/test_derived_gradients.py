@@ -374,6 +374,18 @@ def window(q, k, y):
     y[m, :] = acc
 
 
+@case(lambda x: (x - x.mean(0)) / x.amax(0), lambda: torch.randn(70, 9).round())
+@pt.kernel("m n -> m n")
+def partials_in_lanes(x, y):
+    n = pt.tile("n")
+    sums, tops = pt.zeros((pt.tile_size("m"), n)), pt.full((pt.tile_size("m"), n), -math.inf)
+    for m in pt.steps("m"):
+        sums, tops = sums + x[m, n], pt.maximum(tops, x[m, n])
+    mean, top = pt.sum(sums, 0) / pt.size("m"), pt.max(tops, 0)
+    for m in pt.steps("m"):
+        y[m, n] = (x[m, n] - mean) / top
+
+
 def inputs_of(shapes, dtype, device="cpu"):
     made = [each() if callable(each) else torch.randn(each) for each in shapes]
     return [x.to(device, dtype).requires_grad_() if x.is_floating_point() else x.to(device) for x in made]

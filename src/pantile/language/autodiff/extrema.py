@@ -17,7 +17,7 @@ from pantile.ir.flow import closure
 from pantile.ir.rewrite import blocks, users
 from pantile.language import maths, tiles
 from pantile.language.autodiff import shifts
-from pantile.language.autodiff.activity import WRITES, NotDerivable, needs
+from pantile.language.autodiff.activity import WRITES, NotDerivable, defined_in, needs
 from pantile.language.autodiff.replay import Replay, through
 from pantile.language.tiles import Tile, as_tile, select
 
@@ -70,6 +70,12 @@ def _is_private(loop: Op, extremum: _Extremum, active: Container[Value]) -> bool
         isinstance(user, Op) and user.name not in WRITES and all(x in own or x not in active for x in user.results)
         for user in others
     )
+
+
+def is_plain_extremum(loop: Op, position: int, kind: str) -> bool:
+    """Whether a carried value is a running extremum of this kind that nothing else in a step reads."""
+    found = _extremum(loop, position)
+    return found is not None and found.update.name == kind and _is_private(loop, found, defined_in(loop.blocks[0]))
 
 
 def _rescalings(loop: Op, extremum: _Extremum, others: Container[int]) -> dict[int, Op] | None:

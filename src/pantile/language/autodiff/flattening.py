@@ -261,6 +261,7 @@ class _Flattener(Replay):
         self._grid = frozenset(range(len(prepared.program.grid)))
         self._running: Axes = frozenset()  # the loops around the present op
         self._inner: dict[Op, list[_Total]] = {}  # loops that go on with the sums of the loop around them
+        self._looped: set[str] = set()  # a program for each tile of these would run a whole loop over them again
         self._steps: dict[tuple[GridAxis, str | None], int] = {}
         self.free = free_axes(prepared, recipe)
         self.merged: dict[Site, Site] = {}
@@ -275,8 +276,10 @@ class _Flattener(Replay):
             return self.mapped(op.operands[1:])
         if op in self._outermost and _is_sweep(op):
             results = [self._flattened.get(self._prepared.labels[result]) for result in op.results]
-            if None not in results and (results or not op.attrs["sweep"].partial):
+            sweep = op.attrs["sweep"]
+            if None not in results and (results or not (sweep.partial or sweep.dim in self._looped)):
                 return self._loop(op, list(filter(None, results)))
+            self._looped.add(sweep.dim)
         return super().op(op)
 
     def _load(self, op: Op) -> Value:

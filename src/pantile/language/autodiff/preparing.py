@@ -11,7 +11,7 @@ from pantile.ir.ops import OPS, Effect
 from pantile.ir.ops.tile import Index
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, clone_block, substitute, users
-from pantile.language.autodiff import extrema
+from pantile.language.autodiff import extrema, folding
 from pantile.language.autodiff.activity import THROUGH, WRITES, NotDerivable, Paths, defined_in, needs, written
 from pantile.language.autodiff.recipe import Label, Recipe, sites
 from pantile.language.autodiff.replay import Forward, Replay, position, prune
@@ -70,8 +70,17 @@ def seeded_part(forward: Forward, seeded: frozenset[str]) -> Prepared:
     return source
 
 
+def _folded(source: Prepared) -> Prepared:
+    if not (reductions := folding.foldable(source.program.body)):
+        return source
+    with source.forward.building(source.program.tensors, source.program.grid) as context:
+        folder = folding.Folder(reductions, source.labels)
+        folder.run(source.program.body.ops)
+    return Prepared(source.forward, replace(context.program, tiles=source.program.tiles), folder.labels)
+
+
 def prepare(forward: Forward, recipe: Recipe) -> Prepared:
-    source = seeded_part(forward, recipe.seeded)
+    source = _folded(seeded_part(forward, recipe.seeded))
     with forward.building(source.program.tensors, source.program.grid) as context:
         rewriter = _Preparer(source, recipe)
         rewriter.run(source.program.body.ops)
@@ -110,7 +119,9 @@ class _Preparer(Replay):
         attrs = {**op.attrs, "dim": None} if op.attrs.get("dim") in dict(self._recipe.pinned) else op.attrs
         labels = [self._source.labels[result] for result in op.results]
         if (rewritten := extrema.rewrite(self, op, attrs, self._active)) is not None:
-            self.labels.update((value, labels[i]._replace(role=role)) for value, (i, role) in rewritten.roles.items())
+            self.labels.update(
+                (value, labels[i]._replace(role=labels[i].role + role)) for value, (i, role) in rewritten.roles.items()
+            )
             return rewritten.results
         results = self.copy(op, [count, *initial], **attrs)
         self.labels.update(zip(results, labels, strict=True))
