@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tests.compiler.test_gathered_rows import gathered_gemm
 from tests.ops.test_ops_machine_code import build, main_benchmark
 
 import pantile as pt
@@ -92,6 +93,14 @@ def test_each_role_has_its_spans_and_lines(tmp_path):
     assert [sum(each.values()) for each in shares.values()] == pytest.approx([1, 1, 1])
     assert shares["loading warp"]["product"] == 0 < shares[roles[0]]["product"]
     assert re.search(r"matmul +loading warp +\d+% +\d+% +0% +\d+%\nSimulated", recorded.summary())
+
+
+def test_a_producer_that_gathers_rows_has_its_spans():
+    schedule = pt.Schedule(tile={"m": 64, "n": 32, "k": 32}, warps=4, stages=2, loader=True, persistent=False)
+    rows, weights = np.ones((9, 64), np.float16), np.ones((32, 64), np.float16)
+    recorded = simulated(gathered_gemm.using(schedule), arguments=[rows, np.arange(64, dtype=np.int32) % 9, weights])
+    _, loading = recorded.launches[0].tracks
+    assert [span.activity.name for span in loading.spans].count("load x") == 2
 
 
 def test_a_product_starts_after_its_tiles_were_asked_for():

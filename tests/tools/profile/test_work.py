@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from tests.compiler.kernels import count
 
 import pantile as pt
 from pantile import targets
@@ -104,6 +105,12 @@ def test_a_loop_that_data_ends_is_said_to_be_inexact():
     (launch,) = recorded(first_positive, spec(4, 256))
     assert steering.tensors(launch.kernel.program) == {"x"}
     assert "test_work.py:" in work.count(launch).doubts[0]
+
+
+def test_a_privatized_histogram_is_steered_by_its_values():
+    schedule = pt.Schedule(tile={"n": 256}, warps=2, stages=1, persistent=True, privatize={"counts": 64})
+    launch = recorded(count.using(schedule), spec(999, dtype=pt.int32))[-1]
+    assert "x" in steering.tensors(launch.kernel.lowered_program)
 
 
 def test_threads_count_only_where_they_are_active():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def _whole_or_masked(access: Access, update: Callable[[Access], list[Value] | No
     return b.branch(whole, lambda: update(replace(access, extents={})), lambda: update(access))
 
 
-def _manner(op: Op) -> dict[str, str]:
+def _manner(op: Op) -> dict[str, Any]:
     return {name: op.attrs[name] for name in ("tensor", "kind", "order", "scope")}
 
 
@@ -151,8 +152,8 @@ class _Cells:
     def update(self, access: Access, data: Value, allowed: Value) -> None:
         b, window, layout = self.b, self.window, access.layout
         pitches = [b.constant(1, int64)] * len(self.sizes)
-        for axis in reversed(range(1, len(pitches))):
-            pitches[axis - 1] = b.mul(pitches[axis], self.sizes[axis])
+        for dim in reversed(range(1, len(pitches))):
+            pitches[dim - 1] = b.mul(pitches[dim], self.sizes[dim])
         axis = contiguous_axis(access.op, b.program.tensors[window.tensor])
         along_row = 1 if axis is None else layout.collapse([2 * (i == axis) for i in range(len(layout.axes))]).holders
         copy = b.div(b.thread, along_row) if window.by_rows else b.lane
@@ -184,7 +185,7 @@ class _Cells:
                 position, rest = (b.mod(rest, size), b.div(rest, size)) if axis else (rest, rest)
                 offset = b.add(offset, b.mul(b.cast(position, int64), stride_of(b, tensor, axis)))
             operands = [b.constant(0, int64), offset, b.constant(True), b.cast(total, tensor.dtype)]
-            manner = {"kind": window.kind, "order": "relaxed", "scope": "device"}
+            manner: dict[str, Any] = {"kind": window.kind, "order": "relaxed", "scope": "device"}
             b.op("atomic_global", operands, [Type(tensor.dtype)], tensor=tensor.name, width=1, **manner)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -50,6 +52,7 @@ def _async_dot(s: Scope, op: Op, a: Value, _: Value, *acc: Value) -> Value:
         for row in range(0, rows, tall)
         for column in range(0, columns, mma.width)
     )
+    copied: dict[str, Any] = {"copy_left": True} if op.attrs.get("copy_left") and not left else {}
     return b.op(
         instruction.name,
         operands,
@@ -59,7 +62,7 @@ def _async_dot(s: Scope, op: Op, a: Value, _: Value, *acc: Value) -> Value:
         transposed=(left is not None and left.tile.inner == 0, right.tile.inner == 1),
         steps=steps,
         buffers=tuple(dict.fromkeys(home.buffer for home in (left, right) if home)),
-        **{"copy_left": True} if op.attrs.get("copy_left") and not left else {},
+        **copied,
     ).result
 
 

@@ -118,7 +118,7 @@ def _has_tile(op: Op) -> bool:
 
 
 def _is_asked(options: Options) -> bool:
-    return options.schedule.overlap and options.may_have_producer and options.target.has_async_mma
+    return bool(options.schedule.overlap) and options.may_have_producer and options.target.has_async_mma
 
 
 def _accumulating(loop: Loop, used: Users) -> list[Op]:
@@ -175,6 +175,5 @@ def _rotate(loop: Loop, leading: int, deferred: list[Op], loads: set[Value]) -> 
 
 
 def _is_load(op: Op, loads: set[Value]) -> bool:
-    return op.name in ("transpose", "reshape", "concatenate") or all(
-        value in loads or not value.shape for value in op.results
-    )
+    only_moves = op.name in ("transpose", "reshape", "concatenate")
+    return only_moves or all(value in loads or not value.shape for value in op.results)

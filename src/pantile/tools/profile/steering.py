@@ -34,7 +34,7 @@ def tensors(program: Program) -> set[str]:
             roots += op.operands[: len(op.attrs["index"])]
         elif "width" in op.attrs:
             roots += op.operands[:2]
-        if op.name in ("load_shared", "load_matrix", "atomic_shared"):
+        if op.name in ("load_shared", "load_matrix", "atomic_shared") and op.results:
             writes = [x for x in ops if x.name in ("store_shared", "atomic_shared")]
             flow.sources[op.result] += [x.operands[2] for x in writes if x.attrs["buffer"] is op.attrs["buffer"]]
     reads = [value.op for value in flow.before(roots) if value.op is not None]
