@@ -199,6 +199,46 @@ def stages_through_memory(x, y, where):
         y[k] -= pt.max(best)
 
 
+@pt.kernel("m k -> m k, m k, m, m: int32")
+def running(x, sums, peaks, total, below):
+    m = pt.tile("m")
+    carry, peak, count = pt.full((m,), 2.0, pt.float32), pt.full((m, 1), -9.0, pt.float32), pt.zeros((m,), pt.int32)
+    for k in pt.steps("k"):
+        sums[m, k] = own = pt.cumsum(x[m, k], 1) + carry[:, None]
+        peaks[m, k] = pt.maximum(pt.scan(pt.maximum, x[m, k], 1), peak)
+        carry, peak = own[:, -1], pt.maximum(peak, pt.max(x[m, k], 1, keepdims=True))
+        count += pt.sum(own < 0, 1)
+    total[m], below[m] = carry, count
+
+
+@pt.kernel("k n! -> ")
+def suffix_sums(x):
+    n = pt.tile("n")
+    carry = pt.zeros((n,), pt.float32)
+    for k in pt.steps("k", reverse=True):
+        x[k, n] = own = pt.cumsum(x[k, n], 0, reverse=True) + carry
+        carry = own[0]
+
+
+@pt.kernel("k m n -> m 3 n")
+def powers(x, y):
+    m, n = pt.tile("m n")
+    sums = [pt.zeros((m, n), pt.float32) for _ in pt.unroll(range(3))]
+    for k in range(pt.size("k")):
+        sums = [acc + x[k, m, n] ** (i + 1) for i, acc in enumerate(sums)]
+    for i, acc in enumerate(sums):
+        y[m, i, n] = acc
+    y[m, 0, n] = sums[0] - sums[1]
+
+
+@pt.kernel("k n -> n")
+def normalised_columns(x, y):
+    acc = pt.zeros(("n",), pt.float32)
+    for k in pt.steps("k"):
+        acc += pt.sum(x[k, :], 0)
+    y[:] = acc / pt.max(acc)
+
+
 def normal(*shape, dtype=np.float32):
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
@@ -243,6 +283,10 @@ CASES = {
     "pages": (softmin_of_pages, {"m": 4}, ROWS, [normal(3, 80), normal(80), np.int32([7, 2, 0, 5, 9, 3])]),
     "segments": (segments, {}, ROWS, [small_integers(2, 25, 9), np.int32([0, 25])]),
     "memory": (stages_through_memory, {"k": 8}, ROWS, [small_integers(203)]),
+    "running": (running, {"m": 2, "k": 8}, ROWS, [small_integers(3, 150)]),
+    "suffixes": (suffix_sums, {"n": 16, "k": 4}, ROWS, [small_integers(45, 20)]),
+    "powers": (powers, {"m": 8, "n": 32}, ROWS, [small_integers(21, 7, 30)]),
+    "normalised": (normalised_columns, {"k": 2}, ROWS, [small_integers(41, 600)]),
 }
 """Each has a kernel, its tiles, the rest of its schedule, and its arguments. All step over k."""
 

@@ -97,12 +97,15 @@ def test_which_mechanism():
     assert len(compiled("linear", 4, cluster={"k": 1})) == len(compiled("linear", 4, cluster={"m": 2})) == 2
     assert len(compiled("layer norm", 9)) == 3
     assert len(compiled("double", 9)) == 1
+    assert [len(compiled("normalised", parts)) for parts in (9, 17)] == [2, 3]
 
 
-@pytest.mark.parametrize(("name", "slices"), [("linear", 64), ("lora", 4), ("flagged", 4), ("attention", 32)])
+@pytest.mark.parametrize(
+    ("name", "slices"), [("linear", 64), ("lora", 4), ("flagged", 4), ("powers", 4), ("attention", 32)]
+)
 def test_many_blocks_share_the_last_launch(name, slices):
     kernel, _, _, arguments = CASES[name]
-    first, last = kernel.using(schedule(name, 100)).compile(*arguments, target="sm_80").launches
+    first, *_, last = kernel.using(schedule(name, 100)).compile(*arguments, target="sm_80").launches
     assert [axis.dim for axis in last.program.grid] == [*(axis.dim for axis in first.program.grid[1:]), str(slices)]
 
 
@@ -195,7 +198,7 @@ def rounded_sum(top, total, x):
 
 
 def sum_of_sums(top, total, x):
-    return top + total, total + pt.sum(x)
+    return pt.maximum(top, total), total + pt.maximum(pt.sum(x), -9)
 
 
 def alternating(top, total, x):
@@ -251,7 +254,9 @@ def low_floor(top, total, x):
     return guarded_by_a_floor(top, total, x, -1.0)
 
 
-@pytest.mark.parametrize("step", [kept_unless_beaten, kept_while_equal, guarded_by_magnitude, guarded_by_a_floor])
+@pytest.mark.parametrize(
+    "step", [sum_of_sums, kept_unless_beaten, kept_while_equal, guarded_by_magnitude, guarded_by_a_floor]
+)
 def test_other_spellings(step):
     x = split_kernels.small_integers(150)
     x[:30] = x[70:120] = -np.inf
@@ -268,7 +273,7 @@ def test_other_spellings(step):
     "step",
     [
         *(scaled_sum, stale_weights, other_base, never_rescaled, unweighted_term, rescaled_sometimes, clamped_sum),
-        *(rounded_sum, sum_of_sums, alternating, max_then_min, last_of_ties, another_test, last_value, low_floor),
+        *(rounded_sum, alternating, max_then_min, last_of_ties, another_test, last_value, low_floor),
     ],
 )
 def test_a_loop_that_does_more_than_accumulate_is_refused(step):
@@ -282,8 +287,11 @@ def hazards(x, y, z, *, case):
     total = 0.0
     for k in pt.steps("k", size=8):
         total += pt.sum(x[k])
-        if case == "running":
-            y[k] = total
+        if case == "decaying":
+            y[k] = total = total / 2
+        elif case == "read back":
+            y[k] = x[k] + total
+            total += pt.sum(y[k])
         elif case == "shifted":
             y[k] = y[k - 1]
         elif case == "overlapping":
@@ -300,7 +308,8 @@ def hazards(x, y, z, *, case):
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("running", "each step needs total"),
+        ("decaying", "each step needs total"),
+        ("read back", "each step needs total"),
         ("shifted", "an element of y"),
         ("overlapping", "an element of y"),
         ("one place", "an element of y"),

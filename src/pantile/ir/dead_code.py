@@ -23,7 +23,8 @@ def remove_dead(body: Block, keeps: Callable[[str], bool] = lasts) -> None:
 
     def needs(item: Op | Value) -> tuple[Op | Value, ...]:
         if isinstance(item, Op):
-            return *around[item][-1:], *(controls(item) if item.blocks else (*item.operands, *item.results))
+            own = controls(item) if item.blocks else (*item.operands, *item.results)
+            return (*around[item][-1:], *own) if item in around else ()
         return *([item.op] if item.op else ()), *feeds.get(item, ()), *extents(item)
 
     live: set[Op | Value] = closure((op for op in around if keeps(op.name)), needs)

@@ -22,6 +22,7 @@ from pantile.compiler.analysis.forms import (
     Extreme,
     Form,
     Infinite,
+    Last,
     Magnitude,
     Pick,
     Rate,
@@ -35,6 +36,7 @@ from pantile.compiler.analysis.forms import (
     plus,
     scaled,
 )
+from pantile.compiler.analysis.steps import is_positive, last_along
 from pantile.compiler.analysis.views import axis_after_reshape
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import lasts
@@ -48,6 +50,7 @@ _MOST_CHOICES = 6
 _COMPARED = {"gt": "maximum", "ge": "maximum", "lt": "minimum", "le": "minimum"}
 _AT_INFINITY = {"eq": True, "le": True, "ne": False, "gt": False}  # `inf <name> x`, where x is inf too
 _HUGE = 1e20
+_PASS_ON = ("where", "pad", "broadcast", "reshape", "slice", "reduce")
 _MIRRORED = {"gt": "lt", "ge": "le", "lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}
 
 
@@ -82,9 +85,9 @@ class Use(NamedTuple):
     place: int
 
 
-def recognise(program: Program, loop: Op) -> tuple[list[Rule], list[Use]]:
-    """A rule for each value that a `for` carries. Raises Doubtful if one has none."""
-    algebra = _Algebra(program, loop, range(len(loop.results)))
+def recognise(program: Program, loop: Op, known: int = 0) -> tuple[list[Rule], list[Use]]:
+    """A rule for each value that a `for` carries but the last `known`. Raises Doubtful if one has none."""
+    algebra = _Algebra(program, loop, range(len(loop.results) - known))
     return [*algebra.rules().values()], algebra.uses
 
 
@@ -104,6 +107,11 @@ def _long_axes(value: Value) -> Axes:
     return tuple(axis for axis, size in enumerate(value.shape) if size > 1)
 
 
+def _is_repeated(total: Sum, axis: int) -> bool:
+    """Whether a plain sum is the same all along an axis, but for what has been added to it."""
+    return total.scale is None and total.axes is not None and axis not in total.axes
+
+
 class _Algebra:
     """Follows the carried values at `places` through one step. Any others count as depending on none of them."""
 
@@ -118,7 +126,8 @@ class _Algebra:
         flow = Flow(Block(ops=[loop]))
         for place in places:
             param = self.body.params[1 + place]
-            self.forms[param] = Sum(place) if self.is_sum(place, flow) else Extreme(place, _long_axes(param))
+            axes = _long_axes(param)
+            self.forms[param] = Sum(place, axes=axes) if self.is_sum(place, flow) else Extreme(place, axes)
 
     @cached_property
     def firsts(self) -> dict[Value, Value]:
@@ -142,9 +151,7 @@ class _Algebra:
         def choices(value: Value) -> Sequence[Value]:
             if (op := value.op) is not None and op.blocks:
                 return carried(op)[op.results.index(value)][1:]
-            return (
-                op.operands[op.name == "where" :] if op and op.name in ("where", "pad", "broadcast", "reshape") else ()
-            )
+            return op.operands[op.name == "where" :] if op and op.name in _PASS_ON else ()
 
         ends = closure([self.body.yields[place]], lambda value: choices(value) if value in self.inside else ())
         terms = [value for value in ends if value.op is not None and value.op.name in ("add", "sub", "dot")]
@@ -266,10 +273,10 @@ class _Algebra:
             elif rule.leader is None:
                 form = self.update(given[place], rule.kind, op.results[place], None)
             elif isinstance(leader := given[rule.leader], Extreme) and isinstance(own := given[place], Sum):
-                untouched = own == Sum(own.place) and leader.update is None
+                untouched = not (own.scale or own.adds) and leader.update is None
                 if untouched and rule.rate and all(self.is_invariant(x) for x, _ in rule.rate.factors):
                     scale = scaled(Shift(leader.place, rule.axes, Rate(), 1, -1, op.results[rule.leader]), rule.rate)
-                    form = Sum(own.place, scale, True, replace(scale, old=0))
+                    form = replace(own, scale=scale, adds=True, shift=replace(scale, old=0))
             if form is None:
                 raise self.doubt()
             self.forms[op.results[place]] = form
@@ -286,8 +293,15 @@ class _Algebra:
                 return self.moved(op, first)
             case "where":
                 return self.choose(operands[0], operands[1], operands[2], op.result)
+            case "slice" if isinstance(first, Sum) and _is_repeated(first, op.attrs["axis"]):
+                return first
+            case "reduce" if isinstance(first, Last):
+                return first.total if (op.attrs["kind"], op.attrs["axis"]) == ("add", first.axis) else None
             case "pad":
                 cut = frozenset(extents(operands[0])) - frozenset(extents(op.result))
+                padded = [own for own, new in zip(operands[0].type.axes, op.result.type.axes) if own != new]
+                if all(axis.size == 1 and axis.extent and is_positive(self.loop, axis.extent) for axis in padded):
+                    return first
                 return self.join(cut, operands[0], operands[1])
             case "maximum" | "minimum" | "and" | "or" if None in forms:
                 other = forms.index(None)
@@ -338,8 +352,8 @@ class _Algebra:
     def multiply(self, a: Form, b: Form, factor: Value, power: int) -> Form:
         """`b` is the form of `factor ** power`."""
         match a, b:
-            case Sum(place, None, False), Weight(shift, True):
-                return Sum(place, shift)
+            case Sum(scale=None, adds=False) as total, Weight(shift, True):
+                return replace(total, scale=shift)
             case Weight(shift), None:
                 return Weight(shift, False)
             case Weight(own, pure), Weight(other, other_pure):
@@ -397,7 +411,9 @@ class _Algebra:
             case Exponent(shift) | Weight(shift):
                 return replace(form, shift=replace(shift, axes=move(shift.axes)))
             case Sum() if op.name == "reshape":
-                return replace(form, scale=shifted(form.scale), shift=shifted(form.shift))
+                found = [axis_after_reshape(op.operands[0].shape, op.result.shape, axis) for axis in form.axes or ()]
+                own = None if form.axes is None or None in found else move(form.axes)
+                return replace(form, scale=shifted(form.scale), shift=shifted(form.shift), axes=own)
             case Infinite(extreme):
                 return replace(form, extreme=replace(extreme, axes=move(extreme.axes)))
         return None
@@ -444,6 +460,12 @@ class _Algebra:
         test, then, otherwise = map(self.forms.get, (condition, a, b))
         match test:
             case None:
+                if (
+                    isinstance(then, Sum)
+                    and number_of(b) == 0
+                    and (axis := last_along(self.loop, condition)) is not None
+                ):
+                    return Last(then, axis) if _is_repeated(then, axis) else None
                 return self.join(condition, a, b)
             case Better(extreme, kind, _, source) if otherwise == extreme:
                 updated = isinstance(then, Extreme) and (then.place, then.source) == (extreme.place, source)
@@ -473,7 +495,7 @@ class _Algebra:
             return Exponent(form.shift, False) if isinstance(form, Exponent) and infinite else None
         match then, otherwise:
             case Sum(place, scale, adds, shift), Sum() as other if (place, scale) == (other.place, other.scale):
-                if not (adds and other.adds) or shift == other.shift:
+                if then.axes == other.axes and (not (adds and other.adds) or shift == other.shift):
                     return then if adds else other
             case (Weight(shift, pure), Weight() as other) | (Exponent(shift, pure), Exponent() as other):
                 return replace(other, pure=pure and other.pure) if shift == other.shift else None

@@ -69,12 +69,24 @@ class Weight:
 
 @dataclass(frozen=True)
 class Sum:
-    """The sum at `place` times `exp(scale)`. If it `adds`, also terms with the factor `exp(shift)`."""
+    """The sum at `place` times `exp(scale)`. If it `adds`, also terms with the factor `exp(shift)`.
+
+    `axes` are those along which the sum itself runs, unless a reshape has split or merged them.
+    """
 
     place: int
     scale: Shift | None = None
     adds: bool = False
     shift: Shift | None = None
+    axes: Axes | None = None
+
+
+@dataclass(frozen=True)
+class Last:
+    """A sum at the last live position along `axis`, and 0 at the others."""
+
+    total: Sum
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -116,7 +128,7 @@ class Either:
     otherwise: Form
 
 
-Form = Extreme | Exponent | Weight | Sum | Better | Magnitude | Infinite | Pick | Either | None
+Form = Extreme | Exponent | Weight | Sum | Last | Better | Magnitude | Infinite | Pick | Either | None
 """None depends on no carried value."""
 
 

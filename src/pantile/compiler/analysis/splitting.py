@@ -1,4 +1,4 @@
-"""Finds the dimensions whose `pt.steps` loops several blocks can share, as in split-K.
+"""Finds the dimensions whose loops several blocks can share, as in split-K.
 
 Each loop that carries values ends a stage of the kernel: its parts meet there to combine their partials. Within a
 stage nothing orders the parts, so no element may be written by one and touched by another.
@@ -7,16 +7,19 @@ stage nothing orders the parts, so no element may be written by one and touched 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pantile.compiler.analysis.accumulators import Doubtful, Rule, Use, recognise
+from pantile.compiler.analysis.running import separate_totals
+from pantile.compiler.analysis.steps import are_disjoint
 from pantile.compiler.analysis.views import Users
 from pantile.compiler.instrument import checking
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import lasts, remove_dead
-from pantile.ir.flow import Flow, controls
+from pantile.ir.flow import Flow, closure, controls
+from pantile.ir.ops import OPS
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, clone, users
 from pantile.targets import Feature, Target
@@ -32,15 +35,18 @@ class Splittable(NamedTuple):
 
     Attributes:
         in_cluster: Whether up to MOST_IN_CLUSTER parts can be one cluster, in one launch.
-        launches: For any other number of parts: one more than there are loops that carry values.
+        launches: For any other number of parts: one more than there are loops that carry values. Large partials that
+            one block needs whole take another.
         partials: The elements that each part of a program leaves to be combined.
         loops: How many loops are split.
+        scans: Whether one of them reads its running totals, and so runs twice: first only to make those.
     """
 
     in_cluster: bool
     launches: int
     partials: int
     loops: int
+    scans: bool = False
 
 
 @dataclass(eq=False)
@@ -50,6 +56,7 @@ class Nest:
     Attributes:
         partials: Its results, each after any reduction of its own kind that is its only use.
         last: The op after which all of those exist.
+        totals: The nest that makes the last values that this one carries, for which it has no rules of its own.
     """
 
     op: Op
@@ -58,6 +65,7 @@ class Nest:
     uses: list[Use]
     partials: list[Value]
     last: Op
+    totals: Nest | None = None
 
 
 @dataclass(eq=False)
@@ -84,7 +92,8 @@ class Split:
         partials = [value for nest in self.nests for value in nest.partials]
         fits = sum(x.type.count * x.dtype.bytes for x in partials) <= target.shared_bytes * 3 // 4
         in_cluster = bool(partials) and fits and target.has(Feature.CLUSTERS)
-        return Splittable(in_cluster, len(self.reductions) + 1, sum(x.type.count for x in partials), len(self.nests))
+        elements, scans = sum(x.type.count for x in partials), any(nest.totals for nest in self.nests)
+        return Splittable(in_cluster, len(self.reductions) + 1, elements, len(self.nests), scans)
 
 
 def splittable(program: Program, target: Target) -> dict[str, Splittable]:
@@ -99,15 +108,23 @@ def splittable(program: Program, target: Target) -> dict[str, Splittable]:
 
 
 def stepped(program: Program) -> list[str]:
-    """The dimensions that `pt.steps` loops walk."""
+    """The dimensions that loops walk."""
     names = (dimension_of(program, op) for op in program.body.walk()) if program.level == "tile" else ()
     return [*dict.fromkeys(filter(None, names))]
 
 
 def dimension_of(program: Program, loop: Op) -> str | None:
-    """A loop with a tile of a fixed size has no name of its own, so it takes that of the first dimension it indexes."""
-    if loop.name != "for" or not loop.attrs.get("pipelined"):
+    """A loop with a tile of a fixed size has no name of its own, so it takes that of the first dimension it indexes.
+
+    A `range` is named for the first dimension whose size it counts by, unless `pt.steps` walks that too.
+    """
+    if loop.name != "for":
         return None
+    if not loop.attrs.get("pipelined"):
+        sources = closure(loop.operands[:1], lambda x: x.op.operands if x.op and OPS[x.op.name].elementwise else ())
+        sizes = {x.op.attrs["dim"] for x in sources if x.op and x.op.name == "size"}
+        sizes -= {dimension_of(program, op) for op in program.body.walk() if sizes and op.attrs.get("pipelined")}
+        return next((dim for dim in program.dims if dim in sizes), None)
     if name := loop.attrs.get("dim"):
         return str(name)
     flow, index = Flow(loop.blocks[0]), loop.blocks[0].params[0]
@@ -122,7 +139,7 @@ def analyse(traced: Program, dim: str) -> Split:
     """Raises Doubtful if the dimension cannot be split."""
     if dim not in (names := stepped(traced)):
         others = f", only over {', '.join(names)}" if names else ""
-        raise Doubtful(f"no `pt.steps` loop without a `break` runs over it{others}", traced.location)
+        raise Doubtful(f"no loop without a `break` runs over it{others}", traced.location)
     program = clone(checking.for_chips(traced))
     remove_dead(program.body)
     loops: dict[Op, list[Op]] = defaultdict(list)
@@ -137,23 +154,32 @@ def analyse(traced: Program, dim: str) -> Split:
     for op in loops:
         if op not in home.ops:
             raise Doubtful("its loops stand in different branches", op.location)
-    used = users(program.body)
-    nests = [_nest(program, home, op, inner, used) for op, inner in loops.items()]
+    nests = [nest for op, inner in loops.items() for nest in _nests(program, home, op, inner)]
     ends = {[*Block(ops=[nest.last]).walk()][-1] for nest in nests if nest.rules}
     stages, stage = {}, 0
     for op in program.body.walk():
         stages[op] = stage
         stage += op in ends
     split = Split(program, home, nests, [] if home.yields else home.ops[home.ops.index(nests[-1].last) + 1 :], stages)
-    _check_memory(split, used)
+    _check_memory(split, users(program.body))
     return split
 
 
-def _nest(program: Program, home: Block, op: Op, loops: list[Op], used: Users) -> Nest:
+def _nests(program: Program, home: Block, op: Op, loops: list[Op]) -> list[Nest]:
     if op not in loops:
         _check_outer(op, loops)
-    rules, uses = recognise(program, op)
-    partials, moved = list(op.results), []
+    try:
+        return [_nest(program, home, op, loops, None)]
+    except Doubtful:
+        if op not in loops or (first := separate_totals(program, home, op)) is None:
+            raise
+    totals = Nest(first, [first], *recognise(program, first), list(first.results), first)
+    return [totals, _nest(program, home, op, loops, totals)]
+
+
+def _nest(program: Program, home: Block, op: Op, loops: list[Op], totals: Nest | None) -> Nest:
+    rules, uses = recognise(program, op, len(totals.rules) if totals else 0)
+    partials, moved, used = op.results[: len(rules)], [], users(program.body)
     for place, rule in enumerate(rules):
         if rule.leader is None and all(other.leader != place for other in rules):
             moved += (chain := _reductions_after(partials[place], rule.kind, home, used))
@@ -161,7 +187,7 @@ def _nest(program: Program, home: Block, op: Op, loops: list[Op], used: Users) -
     home.ops = [each for each in home.ops if each not in moved]
     position = home.ops.index(op) + 1
     home.ops[position:position] = moved
-    return Nest(op, loops, rules, uses, partials, [op, *moved][-1])
+    return Nest(op, loops, rules, uses, partials, [op, *moved][-1], totals)
 
 
 def _reductions_after(value: Value, kind: str, home: Block, used: Users) -> list[Op]:
@@ -217,57 +243,8 @@ def _check_memory(split: Split, used: Users) -> None:
         nest, *others = {nest_of.get(op) for op in ops}
         if not any(op.name in _WRITES for op in ops) or commute(ops, used) or (nest is None and not others):
             continue
-        if nest is None or others or nest.loops != [nest.op] or not _are_disjoint(nest.op, ops):
+        if nest is None or others or nest.loops != [nest.op] or not are_disjoint(nest.op, ops):
             write = next(op for op in ops if op.name in _WRITES)
             raise Doubtful(
                 f"an element of {tensor} that one part writes here may be touched by another", write.location
             )
-
-
-def _are_disjoint(loop: Op, accesses: Sequence[Op]) -> bool:
-    """Whether along some dimension each step has a range of its own, which all these accesses keep to."""
-    slopes = _slopes(loop)
-
-    def ranges(op: Op) -> set[tuple[int, Value, int]]:
-        index, found = op.attrs["index"], set()
-        shape = (op.results[0] if op.results else op.operands[len(index)]).shape
-        for position, (entry, start) in enumerate(zip(index, op.operands)):
-            length = (shape[entry.axis] - 1) * entry.step + 1 if entry.kind == "span" else 1
-            if entry.kind != "gather" and abs(slopes.get(start) or 0) >= length:
-                found.add((position, start, entry.step))
-        return found
-
-    return bool(set.intersection(*map(ranges, accesses)))
-
-
-def _slopes(loop: Op) -> Mapping[Value, int | None]:
-    """How much each value of a loop grows in a step, or None if that is not a constant. It lacks those from outside."""
-    (body,) = loop.blocks
-    slopes: dict[Value, int | None] = dict.fromkeys(x for block in blocks(body) for x in block.params)
-    slopes[body.params[0]] = 1
-    for op in body.walk():
-        own = [slopes.get(x, 0) for x in op.operands]
-        known = [slope for slope in own if slope is not None]
-        slope = None
-        if len(known) == len(own) and not op.blocks and op.name not in _WRITES:
-            slope = _slope(op, known) if any(known) else 0
-        slopes.update(dict.fromkeys(op.results, slope))
-    return slopes
-
-
-def _slope(op: Op, slopes: Sequence[int]) -> int | None:
-    if len(op.results) != 1 or op.result.shape or not op.result.dtype.is_integer or op.result.dtype.is_narrow:
-        return None
-    left, right = op.operands[0].constant, op.operands[-1].constant
-    match op.name:
-        case "cast":
-            return slopes[0]
-        case "add":
-            return slopes[0] + slopes[1]
-        case "sub":
-            return slopes[0] - slopes[1]
-        case "mul" if left or right:
-            return int(slopes[0] * right if right else slopes[1] * left)
-        case "floordiv" if right and slopes[0] % right == 0:
-            return int(slopes[0] // right)
-    return None

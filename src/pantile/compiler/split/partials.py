@@ -34,33 +34,47 @@ _MOST_UNROLLED, _LEAST_STACKED, _MOST_STACKED = 8, 16, 1024
 class Partials:
     """Those of the nest that ends `stage`. `parts` is None unless they are a cluster.
 
-    With `many`, the threads of a block share out the parts as well as the elements.
+    With `many`, the threads of a block share out the parts as well as the elements. If they are `folded`, a launch of
+    its own has combined them into a single part, which has tensors of its own.
     """
 
-    def __init__(self, b: Rewriter, nest: Nest, stage: int, parts: int | None, many: bool) -> None:
-        self.b, self.nest, self.parts, self.many = b, nest, parts, many
-        self.names = [f"{IN_CLUSTER if parts else IN_WORKSPACE}{stage}_{place}" for place in range(len(nest.rules))]
+    def __init__(
+        self, b: Rewriter, nest: Nest, stage: int, parts: int | None, many: bool, folded: bool = False
+    ) -> None:
+        self.b, self.nest, self.parts, self.many, self.folded = b, nest, parts, many, folded
+        prefix = IN_CLUSTER if parts else IN_WORKSPACE + "Folded" * folded
+        self.names = [f"{prefix}{stage}_{place}" for place in range(len(nest.rules))]
         for name, value in zip(self.names, nest.partials, strict=True):
-            dims = (*([str(parts)] if parts else [PROGRAMS, PARTS]), *map(str, value.shape))
+            dims = (*([str(parts)] if parts else [PROGRAMS, "1" if folded else PARTS]), *map(str, value.shape))
             strides, listed = _strides(value)[-len(dims) :], b.program.has_lists
             b.program.tensors[name] = TensorParam(name, value.dtype, dims, strides, True, True, listed)
             b.program.dims.update({dim: int(dim) if dim.isdigit() else 1 for dim in dims})
 
-    def store(self, values: Sequence[Value], part: Value) -> None:
+    def store(self, values: Mapping[Item, Value], part: Value, windows: Windows) -> None:
         b = self.b
         b.location = self.nest.op.location
-        for name, value in zip(self.names, values, strict=True):
-            starts = [*self._program(), part, *[b.constant(0)] * len(value.shape)]
+        for (place, window), value in values.items():
+            name, starts = self.names[place], [*self._program(), part, *map(windows.offset, window)]
             index = (*[Index("point", inside=True)] * (len(starts) - len(value.shape)), *_spans(0, len(value.shape)))
             b.op("store", [*starts, value], tensor=name, index=index)
 
-    def combine(self, wanted: Collection[Item], windows: Windows) -> dict[Item, Value]:
-        self.b.location = self.nest.op.location
+    def combine(self, wanted: Collection[Item], windows: Windows, count: Value | None = None) -> dict[Item, Value]:
+        """Of all the parts, or of the first `count`, which is at least 1."""
+        b = self.b
+        b.location = self.nest.op.location
         leaders = [self._leader(item) for item in wanted if self.nest.rules[item[0]].leader is not None]
         items = [*dict.fromkeys([*leaders, *wanted])]
-        if self.parts:
-            return self._merge(items, [partial(self._load, windows, self.b.constant(i)) for i in range(self.parts)])
-        return self._merge_all(items, windows)
+        if self.folded:
+            return {item: self._load(windows, b.constant(0), item) for item in wanted}
+        if not self.parts:
+            return self._merge_all(items, windows, count or self._count())
+        ranks = [b.constant(rank) for rank in range(self.parts - (count is not None))]
+        if count is not None:
+            return self._merge(items, [partial(self._load_if, windows, rank, count) for rank in ranks])
+        if all(any(window) and self.nest.rules[place].kind != "pick" for place, window in wanted):
+            # Each block has a slice to itself, and starts at another peer, so that they do not all read one at once.
+            ranks = [b.apply("mod", b.apply("add", windows.number, rank), self.parts) for rank in ranks]
+        return self._merge(items, [partial(self._load, windows, rank) for rank in ranks])
 
     def _program(self) -> list[Value]:
         """This program's number in the kernel's own grid, whose axes come before any that a split adds."""
@@ -83,15 +97,12 @@ class Partials:
         cuts = (window[axis] for axis in rule.axes)
         return rule.leader, tuple(next(cuts) if size > 1 else None for size in self.nest.partials[rule.leader].shape)
 
-    def _load(self, windows: Windows, part: Value, item: Item, stack: Axis | None = None) -> Value:
-        """One part's, or a `stack` of those from that part on. Past the last part, it changes nothing that it joins."""
+    def _load(self, windows: Windows, part: Value, item: Item, stack: Axis | None = None, inside: bool = True) -> Value:
+        """One part's, or a `stack` of those from that part on."""
         (place, window), b = item, self.b
         value = self.nest.partials[place]
-        axes, inside = windows.axes(value, window), True
-        if not (self.parts or stack or part.constant == 0):
-            inside = self.nest.rules[place].kind != "add"
-            part = b.apply("minimum", part, b.apply("sub", self._count(), 1)) if inside else part
-        own = Index("span", 0, inside=True, flush=True) if stack else Index("point", inside=inside)
+        axes = windows.axes(value, window)
+        own = Index("span", 0, inside=True) if stack else Index("point", inside=inside)
         index = (*[Index("point", inside=True)] * (not self.parts), own, *_spans(bool(stack), len(axes)))
         starts = [*self._program(), part, *map(windows.offset, window)]
         if self.parts:  # shared memory holds the padding too, so it is read without masks
@@ -99,6 +110,14 @@ class Partials:
             return self._cut(b.value("load", starts, type_, tensor=self.names[place], index=index), axes)
         type_ = Type(value.dtype, (stack, *axes) if stack else axes)
         return b.value("load", starts, type_, tensor=self.names[place], index=index)
+
+    def _load_if(self, windows: Windows, part: Value, count: Value, item: Item) -> Value:
+        """From `count` on, it changes nothing that it joins: it is 0 for a sum, and otherwise the last part again."""
+        b, is_sum = self.b, self.nest.rules[item[0]].kind == "add"
+        if is_sum and not self.parts:
+            return self._load(windows, b.apply("where", b.apply("lt", part, count), part, -1), item, inside=False)
+        loaded = self._load(windows, b.apply("minimum", part, b.apply("sub", count, 1)), item)
+        return b.apply("where", b.apply("lt", part, count), loaded, 0) if is_sum else loaded
 
     def _count(self) -> Value:
         return integers.assume(self.b.cast(self.b.size(PARTS), int32), 1)
@@ -132,9 +151,9 @@ class Partials:
                 found[item] = reduce(partial(b.apply, rule.kind), terms(item, rule))
         return found
 
-    def _merge_all(self, items: Sequence[Item], windows: Windows) -> dict[Item, Value]:
+    def _merge_all(self, items: Sequence[Item], windows: Windows, count: Value) -> dict[Item, Value]:
         """A loop over the workspace that takes several parts in a step, since the time goes on latency."""
-        b, count = self.b, self._count()
+        b = self.b
         first = [self._load(windows, b.constant(0), item) for item in items]
         elements = sum(value.type.count for value in first)
         depth = min(1 << max((_MANY // elements).bit_length() - 1, 0), _MOST_STACKED)
@@ -149,7 +168,7 @@ class Partials:
                 stacks = {item: self._load(windows, start, item, Axis(depth, live)) for item in items}
                 parts.append(self._reduce(stacks).__getitem__)
             else:
-                parts += [partial(self._load, windows, b.apply("add", start, j)) for j in range(depth)]
+                parts += [partial(self._load_if, windows, b.apply("add", start, j), count) for j in range(depth)]
             merged = self._merge(items, parts)
             return [merged[item] for item in items]
 

@@ -5,7 +5,6 @@ A write is cut into windows, and all that it is computed from is made again for 
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ from typing import NamedTuple
 from pantile.compiler.analysis.splitting import Split, commute
 from pantile.compiler.analysis.views import axis_after_reshape
 from pantile.compiler.layout.blocked import contiguous_axis
-from pantile.compiler.split.windows import Cut, Window, Windows, whole
+from pantile.compiler.split.windows import Cut, Window, Windows, counts, pieces, whole
 from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dead_code import lasts
 from pantile.ir.dtypes import int32
@@ -54,9 +53,16 @@ class Tail:
                 self.writes[op.attrs["tensor"]].append(op)
         self.order = {op: position for position, op in enumerate(split.stages)}
         loads = [op for op in split.stages if op.name == "load" and op.attrs["tensor"] in self.writes]
+        self.used = users(split.program.body)
+        self.rivals: dict[Op, list[Op]] = {}  # for a write, the other accesses that it must keep its order with
+        for tensor, writes in self.writes.items():
+            accesses = [*writes, *(op for op in loads if op.attrs["tensor"] == tensor)]
+            if len(accesses) > 1 and not commute(accesses, self.used):
+                self.rivals |= {op: [other for other in accesses if other is not op] for op in writes}
         self.effects = {op: around for op, around in Block(ops=split.tail).nested() if lasts(op.name)}
         is_read_outside = split.home is not split.program.body and not {*split.tail}.issuperset(loads)
-        self.has_hazard = is_read_outside or bool(loads and any(self.effects.values()))
+        is_written_outside = any(op not in self.effects for op in self.rivals)
+        self.has_hazard = is_read_outside or is_written_outside or bool(loads and any(self.effects.values()))
         # No block may use what others are writing, so what is computed from that is never taken as it stands.
         outer = [block for block in blocks(split.program.body) if split.home in blocks(block)]
         earlier = {op for block in outer for op in block.ops} - {*split.tail}
@@ -64,17 +70,16 @@ class Tail:
 
     def groups(self, sharers: Callable[[int], int]) -> list[Group]:
         """Empty if one block must do it all. `sharers` says how many may share so many elements."""
-        used = users(self.split.program.body)
         for op, around in self.effects.items():
-            if any(outer.name != "if" for outer in around) or any(used[x] for x in op.results):
+            if any(outer.name != "if" for outer in around) or any(self.used[x] for x in op.results):
                 return []
-        if self.has_hazard or not all(len(ops) == 1 or commute(ops, used) for ops in self.writes.values()):
+        if self.has_hazard:
             return []
         found: dict[int, dict[Op, Window]] = defaultdict(dict)
         try:
             for op in self.effects:
                 window = self._window(op, sharers)
-                found[math.prod(cut.pieces for cut in window if cut)][op] = window
+                found[pieces(window)][op] = window
             groups = [Group(count, writes, self._needs(writes)) for count, writes in found.items()]
         except _Unsliceable:
             return []
@@ -93,8 +98,7 @@ class Tail:
         wanted, inner = sharers(elements), contiguous_axis(op, self.split.program.tensors[op.attrs["tensor"]])
         for axis in sorted(range(len(window)), key=lambda axis: axis == inner):
             size, shortest = tile.shape[axis], _SHORTEST_ROW if axis == inner and elements == tile.type.count else 1
-            counts = [count for count in range(min(wanted // stride, size // shortest), 1, -1) if size % count == 0]
-            for count in counts:
+            for count in counts(size, min(wanted // stride, size // shortest)) if self._may_cut(op, axis) else ():
                 window[axis] = Cut(size // count, stride, count)
                 try:
                     self._needs({op: tuple(window)}, checked=False)
@@ -105,17 +109,22 @@ class Tail:
                     break
         return tuple(window)
 
+    def _may_cut(self, write: Op, axis: int) -> bool:
+        """Whether the tensor's other accesses cover the same range there, so that they can be cut alike."""
+        own = _ranges(write).get(axis)
+        return all(own in _ranges(other).values() for other in self.rivals.get(write, ()))
+
     def _needs(self, writes: Mapping[Op, Window], checked: bool = True) -> list[Piece]:
-        """Found by a trial. A block may read a tensor that is written only where it alone then writes it."""
+        """Found by a trial. All accesses to an element that is written must be one block's, with the loads first."""
         b = Rewriter(replace(self.split.program, body=Block()))
         slicer = _Slicer(self, b, Windows(b, Value(Type(int32))), {})
         slicer.write(writes)
-        for value, window in slicer.asked if checked else ():
-            if (load := value.op) is not None and load.name == "load" and load.attrs["tensor"] in self.writes:
-                write, *others = self.writes[load.attrs["tensor"]]
-                if others or write not in writes or self.order[write] < self.order[load]:
+        loads = [(x.op, window) for x, window in slicer.asked if x.op is not None and x.op.name == "load"]
+        for op, window in (*loads, *writes.items()) if checked else ():
+            for write in (write for write, rivals in self.rivals.items() if op in rivals):
+                if write not in writes or _share(write, writes[write]) != _share(op, window):
                     raise _Unsliceable
-                if (any(window) or any(writes[write])) and (window != writes[write] or _place(load) != _place(write)):
+                if op.name == "load" and self.order[write] < self.order[op]:
                     raise _Unsliceable
         return [piece for piece in slicer.asked if piece[0] in self.partials]
 
@@ -124,8 +133,16 @@ def _written(op: Op) -> Value:
     return op.results[0] if op.results else op.operands[len(op.attrs.get("index", ()))]
 
 
-def _place(op: Op) -> list[object]:
-    return [(entry.kind, entry.axis, entry.step, start) for entry, start in zip(op.attrs["index"], op.operands)]
+def _ranges(op: Op) -> dict[int, object]:
+    """For each axis of an access that is a span: its dimension in the tensor, and the positions that it has there."""
+    entries = enumerate(zip(op.attrs["index"], op.operands))
+    shape = _written(op).shape
+    return {x.axis: (dim, start, x.step, shape[x.axis]) for dim, (x, start) in entries if x.kind == "span"}
+
+
+def _share(op: Op, window: Window) -> set[object]:
+    """Equal for two accesses only if each element that they have in common falls to the same block."""
+    return {(_ranges(op).get(axis, op), cut) for axis, cut in enumerate(window) if cut}
 
 
 class _Slicer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from pantile.ir import integers
@@ -23,6 +24,19 @@ Window = tuple[Cut | None, ...]
 
 def whole(value: Value) -> Window:
     return (None,) * len(value.shape)
+
+
+def counts(size: int, most: int) -> list[int]:
+    """The numbers of equal pieces that an axis can be cut into, from `most` down to 2."""
+    return [count for count in range(min(most, size), 1, -1) if size % count == 0]
+
+
+def pieces(window: Window) -> int:
+    return math.prod(cut.pieces for cut in window if cut)
+
+
+def elements(value: Value, window: Window) -> int:
+    return value.type.count // pieces(window)
 
 
 class Windows:
