@@ -132,6 +132,7 @@ def test_what_the_scheduler_is_told():
 
     assert told("linear") == {"k": Splittable(in_cluster=True, launches=2, partials=64 * 64, loops=1)}
     assert told("everything", "sm_80") == {"k": Splittable(in_cluster=False, launches=2, partials=1, loops=1)}
+    assert told("suffixes") == {"k": Splittable(in_cluster=True, launches=2, partials=16, loops=2, scans=True)}
     assert told("layer norm") == {"k": Splittable(in_cluster=True, launches=3, partials=4, loops=3)}
 
 
@@ -173,7 +174,7 @@ def other_base(top, total, x):
 
 
 def never_rescaled(top, total, x):
-    new = pt.maximum(top, pt.max(x))
+    new = pt.maximum(pt.maximum(top, pt.max(x)), -9)
     return new, total + pt.sum(pt.exp(x - new))
 
 
@@ -255,7 +256,8 @@ def low_floor(top, total, x):
 
 
 @pytest.mark.parametrize(
-    "step", [sum_of_sums, kept_unless_beaten, kept_while_equal, guarded_by_magnitude, guarded_by_a_floor]
+    "step",
+    [never_rescaled, sum_of_sums, kept_unless_beaten, kept_while_equal, guarded_by_magnitude, guarded_by_a_floor],
 )
 def test_other_spellings(step):
     x = split_kernels.small_integers(150)
@@ -272,7 +274,7 @@ def test_other_spellings(step):
 @pytest.mark.parametrize(
     "step",
     [
-        *(scaled_sum, stale_weights, other_base, never_rescaled, unweighted_term, rescaled_sometimes, clamped_sum),
+        *(scaled_sum, stale_weights, other_base, unweighted_term, rescaled_sometimes, clamped_sum),
         *(rounded_sum, alternating, max_then_min, last_of_ties, another_test, last_value, low_floor),
     ],
 )

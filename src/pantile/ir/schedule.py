@@ -34,7 +34,7 @@ class Schedule:
             runs its programs in pairs, one from each end.
         group: Programs are ordered in bands of this many along the last grid dimension but one, so that L2
             serves both operands of a GEMM. 1 is row order.
-        split: One dimension that `pt.steps` loops reduce over, and how many blocks share its steps, as in split-K.
+        split: One dimension that loops reduce over, and how many blocks share its steps, as in split-K.
             Their partials are combined in a fixed order. 1 forbids splitting.
         privatize: For a tensor that only atomics touch, how many elements a block has in shared memory to gather its
             own there, and flush them once. A tensor with more is updated in global memory. It suits persistent blocks.

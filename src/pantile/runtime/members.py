@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pantile.ir.dtypes import DType
@@ -50,8 +49,7 @@ class _Member(Recordable):
         for leader in self.leaders:
             if select(leader.schedule) is leader:
                 return leader.schedule
-        own = super()._choose(plan, arrays, sizes, constants, select)
-        schedule = select(replace(own, split={})).schedule  # the launches of a split could not be merged
+        schedule = select(super()._choose(plan, arrays, sizes, constants, select)).schedule
         self.leaders[select(schedule)] = plan.choices.pop(len(plan.steps)) if plan.choices else None
         return schedule
 

@@ -99,7 +99,7 @@ class Split:
 def splittable(program: Program, target: Target) -> dict[str, Splittable]:
     """The dimensions of a traced program that can be split."""
     found = {}
-    for dim in stepped(program) if target.dialect != "pallas" and not program.has_lists else ():
+    for dim in stepped(program) if target.dialect != "pallas" else ():
         try:
             found[dim] = analyse(program, dim).summary(target)
         except Doubtful:
