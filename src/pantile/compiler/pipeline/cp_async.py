@@ -24,6 +24,8 @@ from pantile.ir.rewrite import Rewriter, like, slice_for, users
 from pantile.ir.scheduled import Ring, Vectors
 from pantile.ir.shared_tile import SharedTile
 
+_MOST_INDICES = 12  # that a consumer thread holds a step early
+
 
 def choose_cp_async_rings(program: Program, options: Options) -> bool:
     copy = options.target.cp_async
@@ -55,16 +57,22 @@ def pipeline_cp_async(program: Program, options: Options) -> bool:
     found = {loop: [op for op in loop.body.ops if op.name == "load" and "ring" in op.attrs] for loop in loops(program)}
     if not any(found.values()):
         return False
-    # Without a dot, a multiprocessor has enough warps to cover the wait for a gather's indices.
-    with_dots = [loop for loop in found if any(op.name == "dot" for op in loop.body.walk())]
-    gathers.give_own_indices(program, [op for loop in with_dots for op in found[loop]])
+    early = [loop for loop, loads in found.items() if _takes_indices_early(loop, loads)]
+    gathers.give_own_indices(program, [op for loop in early for op in found[loop]])
     for loop, loads in found.items():
         if loads:
             _pipeline(loop, loads, fence)
-    for loop in with_dots:
+    for loop in early:
         gathers.prefetch_indices(loop)
     remove_dead(program.body)
     return True
+
+
+def _takes_indices_early(loop: Loop, loads: list[Op]) -> bool:
+    """Without a dot, a multiprocessor has enough warps to cover the wait for them. With one, registers are scarce."""
+    indices = {(x, op.attrs["ring"].copy.layout.collapse(x.shape)) for op in loads for x in op.operands if x.shape}
+    few = sum(layout.count for _, layout in indices) <= _MOST_INDICES
+    return few and any(op.name == "dot" for op in loop.body.walk())
 
 
 def _pipeline(loop: Loop, loads: list[Op], fence: bool) -> None:
