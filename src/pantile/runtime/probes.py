@@ -67,8 +67,9 @@ class Probes:
             others = [each for each in table.get(key, ()) if not each[0].traced.fits(call.sizes)]
             found = next((x for x in table.get(key, ()) if x not in others and x[0].traced.still_valid()), None)
             if found is None:
-                arguments = (call.params, {}, call.sizes, call.dtypes, call.constants, {}, self._index_dtype, tile)
-                found = trace_for(self._definition, recipe, *arguments), {}
+                arguments = (call.sizes, call.dtypes, call.constants)
+                forward = trace_for(self._definition, recipe, call.params, {}, *arguments, {}, self._index_dtype, tile)
+                found = forward, {}
                 remember(table, key, [*others, found], LIMIT)
             if (plan := recording.get()) is not None:
                 plan.depend_on(found[0].traced.still_valid)

@@ -205,7 +205,7 @@ def _whole_dimension(prepared: Prepared, axis: Axis) -> str | None:
 
 def _is_fixed(result: Value, label: Label, other: Prepared | None) -> bool:
     """Whether its axes that are no tile of the grid's have the same sizes under other tiles."""
-    twin = other and next((value for value, own in other.labels.items() if own == label), None)
+    twin = next((value for value, own in other.labels.items() if own == label), None) if other else None
     if twin is None or len(twin.shape) != len(result.shape):
         return False
     pairs = zip(result.type.axes, twin.type.axes, strict=True)
@@ -331,7 +331,7 @@ class _Flattener(Replay):
             for (each, operands, attrs), term in zip(totals, terms, strict=True):
                 order = {"kind": "add", "order": "relaxed", "scope": "device", "axes": each.saved.axes | self._running}
                 if each.is_active:
-                    builder.op("atomic", [*operands, term], [term.type], **attrs, **order)
+                    builder.op("atomic", [*operands, term], [term.type], (), **attrs, **order)
         self._running, builder.location = outer, loop.location
 
 

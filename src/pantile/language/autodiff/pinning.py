@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from typing import TypeGuard
 
 from pantile.ir.core import Op, Value
 from pantile.ir.flow import closure
@@ -49,13 +50,13 @@ def shows_boundaries(program: Program, name: str, grid: Mapping[int, str]) -> bo
     return not all(hides(op, value) for value in scalars | ramps for op in used[value])
 
 
-def _is_integer_scalar(op: object) -> bool:
+def _is_integer_scalar(op: object) -> TypeGuard[Op]:
     if not isinstance(op, Op) or op.blocks or op.name in ("load", *WRITES) or len(op.results) != 1:
         return False
     return not op.result.shape and not op.result.dtype.is_float and not any(x.shape for x in op.operands)
 
 
-def _is_scaling(op: object, scalars: Collection[Value]) -> bool:
+def _is_scaling(op: object, scalars: Collection[Value]) -> TypeGuard[Op]:
     return isinstance(op, Op) and op.name in ("mul", "cast") and not any(x in scalars for x in op.operands)
 
 

@@ -44,10 +44,10 @@ class _Affine(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """`count` positions `step` apart, which tell `variables` apart. If it is not `exact`, some may be left out."""
+    """`length` positions `step` apart, which tell `variables` apart. If it is not `exact`, some may be left out."""
 
     step: int
-    count: int
+    length: int
     exact: bool
     variables: tuple[Variable, ...] = ()
 
@@ -177,7 +177,7 @@ class Regions:
         if first is None:
             region.ranges.append(range(size))
         else:
-            stop = min(first + hull.step * hull.count, size)
+            stop = min(first + hull.step * hull.length, size)
             region.ranges.append(range(first if first >= 0 else first % hull.step, stop, hull.step))
 
     def _span(self, start: _Affine, axis: Axis, step: int, size: int) -> tuple[_Run, Variable | None]:
@@ -309,10 +309,10 @@ def _combined(runs: Sequence[_Run]) -> tuple[_Run, bool]:
     """One run that holds every sum of a position from each, and whether those sums all differ."""
     variables = tuple(variable for run in runs for variable in run.variables)
     exact, apart = all(run.exact for run in runs), True
-    if any(run.count == 0 for run in runs):
+    if any(run.length == 0 for run in runs):
         return _Run(1, 0, exact, variables), True
     step, count = 1, 1
-    for run in sorted(run[:2] for run in runs if run.count > 1):
+    for run in sorted(run[:2] for run in runs if run.length > 1):
         if count == 1 or run[0] == step * count:
             step, count = (run[0] if count == 1 else step), count * run[1]
             continue

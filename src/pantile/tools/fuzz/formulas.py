@@ -79,9 +79,8 @@ _ALONG_ROWS = (
 
 @dataclass(frozen=True)
 class _Zeroed(Tensor):
-    @property
-    def entry(self) -> str:
-        return f"{super().entry} = 0"
+    def entry(self, listed: bool) -> str:
+        return f"{super().entry(listed)} = 0"
 
 
 class _Writer:
