@@ -9,7 +9,7 @@ from pantile.ir.errors import CompileError
 from pantile.ir.ops.tile import DOTS
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
-from pantile.targets import Target
+from pantile.targets import Feature, Target
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Options:
     @property
     def may_have_producer(self) -> bool:
         return bool(self.schedule.loader) and self.target.has_tma
+
+    @property
+    def emulates(self) -> bool:
+        return bool(self.schedule.emulate) and self.target.has(Feature.FLOAT32_EMULATION)
 
     def check(self, program: Program) -> None:
         """Refuses, before any work is done, a schedule or a dot operand that could never fit."""

@@ -38,6 +38,7 @@ class Schedule:
             Their partials are combined in a fixed order. 1 forbids splitting.
         privatize: For a tensor that only atomics touch, how many elements a block has in shared memory to gather its
             own there, and flush them once. A tensor with more is updated in global memory. It suits persistent blocks.
+        emulate: Whether float32 dots run on the tensor cores, at float32's accuracy, as six products of bfloat16 pieces.
     """
 
     tile: Mapping[str, int] = field(default_factory=dict)
@@ -53,6 +54,7 @@ class Schedule:
     group: int | None = None
     split: Mapping[str, int] = field(default_factory=dict)
     privatize: Mapping[str, int] = field(default_factory=dict)
+    emulate: bool | None = None
 
     def __post_init__(self) -> None:
         for name in _MAPPINGS:
@@ -66,7 +68,7 @@ class Schedule:
         for name in ("warps", "stages", "group"):
             if getattr(self, name) is not None:
                 _check_count(name, getattr(self, name))
-        for name in ("loader", "lockstep", "overlap", "turns", "persistent"):
+        for name in ("loader", "lockstep", "overlap", "turns", "persistent", "emulate"):
             if not isinstance(getattr(self, name), bool | None):
                 raise TypeError(f"Schedule: {name} must be True or False, got {getattr(self, name)!r}")
         if not isinstance(self.balance, str | None):

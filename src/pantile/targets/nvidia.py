@@ -49,6 +49,7 @@ _AMPERE = Feature.L2_PREFETCH | Feature.LOAD_MATRIX | Feature.PAIRED_ARITHMETIC
 _LASTING = _AMPERE | Feature.STORE_MATRIX | Feature.PDL  # in every later chip
 _DESKTOP = _LASTING | Feature.SETMAXNREG  # its clusters have no multicast
 _SERVER = _DESKTOP | Feature.CLUSTERS
+_EMULATION = Feature.FLOAT32_EMULATION
 
 
 def _chip(name: str, shared: int, l2: int, sms: int, features: Feature, flops: float, bandwidth: float) -> Target:
@@ -66,10 +67,10 @@ def capability(name: str) -> int:
 
 # The figures are those of the A100, A10, L40S, H100, B200, B300 and RTX 5090.
 TARGETS = (
-    _chip("sm_80", 163, 40, 108, _AMPERE, 312e12, 2.039e12),
+    _chip("sm_80", 163, 40, 108, _AMPERE | _EMULATION, 312e12, 2.039e12),
     _chip("sm_86", 99, 6, 72, _AMPERE, 125e12, 0.6e12),
     _chip("sm_89", 99, 96, 142, _AMPERE, 362e12, 0.864e12),
-    replace(_chip("sm_90a", 227, 50, 132, _SERVER, 989e12, 3.35e12), async_mma=WGMMA),
+    replace(_chip("sm_90a", 227, 50, 132, _SERVER | _EMULATION, 989e12, 3.35e12), async_mma=WGMMA),
     _chip("sm_100", 227, 126, 148, _SERVER, 2250e12, 8e12),
     _chip("sm_103", 227, 126, 148, _SERVER, 2250e12, 8e12),
     _chip("sm_120", 99, 96, 170, _DESKTOP, 209.5e12, 1.792e12),

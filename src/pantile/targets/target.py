@@ -19,6 +19,7 @@ class Feature(Flag):
     PDL = auto()  # programmatic dependent launch
     L2_PREFETCH = auto()
     PAIRED_ARITHMETIC = auto()  # on the two 16-bit floats of a register
+    FLOAT32_EMULATION = auto()  # six bfloat16 MMAs take less time than the FMAs of a float32 one
     VECTOR_CORE = auto()  # no threads or atomics: one core works on whole tiles, and runs the programs in order
 
 

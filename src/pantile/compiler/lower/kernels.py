@@ -16,6 +16,7 @@ from pantile.compiler.lower import (  # noqa: F401
     functions,
     gathers,
     memory,
+    mending,
     mma,
     partials,
     printing,

@@ -14,7 +14,7 @@ def _shuffle(b: Threads, data: Value, distance: int) -> Value:
     return b.value("shuffle", [data, b.constant(distance)], data.type, mode="xor")
 
 
-def _in_thread(b: Threads, kind: str, data: Value, layout: Layout, axis: int) -> Value:
+def in_thread(b: Threads, kind: str, data: Value, layout: Layout, axis: int) -> Value:
     """Combines the registers that differ only along `axis`, as a tree."""
     offsets = layout.offsets.copy()
     offsets[:, axis] = 0
@@ -35,7 +35,7 @@ def _in_thread(b: Threads, kind: str, data: Value, layout: Layout, axis: int) ->
 def _thread_reduce(s: Scope, op: Op, data: Value) -> Value:
     layout = op.operands[0].type.layout
     for axis in op.attrs["axes"]:
-        data, layout = _in_thread(s.b, op.attrs["kind"], data, layout, axis), layout.with_axis(axis, [])
+        data, layout = in_thread(s.b, op.attrs["kind"], data, layout, axis), layout.with_axis(axis, [])
     return data
 
 
@@ -49,7 +49,7 @@ def _thread_broadcast(s: Scope, op: Op, data: Value) -> Value:
 @rule("reduce", "partial_reduce")
 def _reduce(s: Scope, op: Op, data: Value) -> Value:
     b, kind, axis, layout = s.b, op.attrs["kind"], op.attrs["axis"], op.operands[0].type.layout
-    data = _in_thread(b, kind, data, layout, axis)
+    data = in_thread(b, kind, data, layout, axis)
     for factor in b.by_warp(layout.axes[axis]):
         if factor.over_threads and factor.stride < b.target.warp_size:
             for bit in range(factor.size.bit_length() - 1):

@@ -109,7 +109,7 @@ def addresses(
 ) -> Value:
     """Where the elements in these registers lie."""
     offsets = layout.offsets[registers] + np.array(start or [0] * len(layout.axes))
-    return _addresses(b, home, b.origin(layout), layout.origins(b.count), offsets)
+    return addresses_at(b, home, b.origin(layout), layout.origins(b.count), offsets)
 
 
 def _starts_with(factors: Sequence[Factor], run: int, lanes: Factor) -> bool:
@@ -148,11 +148,11 @@ def _by_matrices(b: Threads, home: Home, layout: Layout, offsets: Positions) -> 
             weight *= factor.size
     origin = [b.add(0, *(b.mul(b.digit(factor), int(move[axis])) for factor, move in moves)) for axis in (0, 1)]
     numbers = sum(np.outer(np.arange(b.count) // factor.stride % factor.size, move) for factor, move in moves)
-    rows = _addresses(b, home, origin, np.asarray(numbers), groups[:, 0])
+    rows = addresses_at(b, home, origin, np.asarray(numbers), groups[:, 0])
     return _Accesses(rows, order, {"matrices": count, "transposed": transposed})
 
 
-def _addresses(b: Threads, home: Home, origin: list[Value], origins: Positions, offsets: Positions) -> Value:
+def addresses_at(b: Threads, home: Home, origin: list[Value], origins: Positions, offsets: Positions) -> Value:
     """The address of `origin + offset` for each offset. `origins` holds what `origin` is in each thread.
 
     Addresses that differ by a constant in every thread share a register. Under a swizzle there are a few such

@@ -73,7 +73,7 @@ def place_operands(program: Program, options: Options) -> bool:
             continue
         copy = next((each.result for each in copies[root] if serves(each.result, mma, side, transposed)), None)
         if copy is None:
-            tile = _form(value, root.type.layout.transpose(order), mma, side, target.warp_size).transpose(order)
+            tile = form(value, root.type.layout.transpose(order), mma, side, target.warp_size).transpose(order)
             copy = like(root, storage=swizzles.scratch(root.name or "operand", tile))
             copy.op = Op("write_shared", [root], {}, [copy], location=op.location)
             copies[root].append(copy.op)
@@ -101,7 +101,7 @@ def _view(b: Rewriter, dot: Op, side: int, source: Value, transposed: bool) -> V
     return b.define("matrix_view", [source], like(dot.operands[side], storage=Storage(matrix, storage.buffer))).result
 
 
-def _form(value: Value, layout: Layout, mma: Mma, side: int, warp: int) -> SharedTile:
+def form(value: Value, layout: Layout, mma: Mma, side: int, warp: int) -> SharedTile:
     """Rows run the way that the threads hold neighbours, if the instruction allows; else along k."""
     inner = max((1 - side, side), key=lambda axis: (layout.run(axis), warp_reach(layout, axis, warp)))
     if mma.unswizzled[side] and inner == side:

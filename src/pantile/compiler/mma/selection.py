@@ -9,7 +9,7 @@ from pantile.compiler.mma import fragments
 from pantile.compiler.options import Options
 from pantile.ir import limits
 from pantile.ir.core import Block, Op, Value
-from pantile.ir.dtypes import DType
+from pantile.ir.dtypes import DType, bfloat16
 from pantile.ir.errors import CompileError
 from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout, registers, threads
@@ -35,6 +35,8 @@ def select_instructions(program: Program, options: Options) -> bool:
         if mma is None and not exact:
             program.notes.append((NO_INSTRUCTION, op.location))
         op.attrs["mma"] = mma or by_fmas(op, warps, target)
+        if exact and (pieces := for_pieces((*op.result.shape, a.shape[1]), options, op in by_rows)):
+            op.attrs |= {"mma": _on_fmas(op, pieces.c), "emulated": pieces}
         if mma and mma.instruction and not target.has(Feature.LOAD_MATRIX):
             op.attrs["mma"] = fragments.widen(program, op, dots, target.warp_size)
     check_unrolling(dots)
@@ -46,6 +48,11 @@ def choose(dtypes: tuple[DType, DType], shape: tuple[int, ...], options: Options
     """The best matrix instruction that fits these dtypes and this m, n and k."""
     asynchronous = _asynchronous(dtypes, shape, options)
     return asynchronous or by_warps(dtypes, shape, options.warps, options.target, by_rows)
+
+
+def for_pieces(shape: tuple[int, ...], options: Options, by_rows: bool = False) -> Mma | None:
+    """The same for the pieces of a float32 dot, if it is to be emulated."""
+    return choose((bfloat16, bfloat16), shape, options, by_rows) if options.emulates else None
 
 
 def by_warps(
@@ -68,7 +75,7 @@ def check_unrolling(dots: list[Op]) -> None:
     """Dots on FMAs whose sums overflow the registers count together: each slows ptxas down on the others."""
     spilling = 0
     for op in dots:
-        if not (mma := op.attrs["mma"]).instruction and not mma.async_instruction:
+        if not (mma := op.attrs["mma"]).instruction and not mma.async_instruction and "emulated" not in op.attrs:
             own = mma.c.count * op.operands[0].shape[-1]
             spilling += own * (mma.c.count >= _SPILLING)
             if (work := max(own, spilling)) > limits.MULTIPLY_ADDS:
@@ -107,7 +114,10 @@ def _asynchronous(dtypes: tuple[DType, DType], shape: tuple[int, ...], options: 
 
 
 def by_fmas(op: Op, warps: int, target: Target) -> Mma:
-    c = blocked(op.result.shape, warps * target.warp_size, target.warp_size, vector=4, widest=16)
+    return _on_fmas(op, blocked(op.result.shape, warps * target.warp_size, target.warp_size, vector=4, widest=16))
+
+
+def _on_fmas(op: Op, c: Layout) -> Mma:
     inner = [registers(math.gcd(op.operands[0].shape[-1], 4), 0)]
     return Mma(c, Layout.of(c.axes[-2], inner), Layout.of(inner, c.axes[-1]), None)
 

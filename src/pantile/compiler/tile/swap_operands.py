@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 
 from pantile.compiler.analysis.views import only_renames, untransposed
 from pantile.compiler.layout.blocked import contiguous_axis
-from pantile.compiler.mma.selection import choose
+from pantile.compiler.mma.selection import choose, for_pieces
 from pantile.compiler.options import Options
 from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Type, Value
@@ -51,9 +51,11 @@ def _regions(program: Program) -> list[set[Op]]:
 
 def _gain(dot: Op, region: Collection[Op], program: Program, options: Options) -> int:
     """1 if a dot is better swapped, -1 if it is worse, and otherwise 0."""
-    if is_exact(dot):
-        return 0
     (a, b), (m, n) = dot.operands[:2], dot.result.shape
+    if is_exact(dot):  # both operands of an emulated one are computed, so only the kind of instruction matters
+        ways = (for_pieces((*shape, a.shape[1]), options) for shape in ((m, n), (n, m)))
+        before, after = (1 + bool(mma.async_instruction) if mma else 0 for mma in ways)
+        return (after > before) - (after < before)
     before, after = _fill(a, b, (m, n, a.shape[1]), options), _fill(b, a, (n, m, a.shape[1]), options)
     if not before or not after:
         return bool(after) - bool(before)

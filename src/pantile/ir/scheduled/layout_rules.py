@@ -32,6 +32,8 @@ def operand_layouts(op: Op) -> list[Layout | None]:
             wanted = [left, mma.b if sliced else None, mma.c]
         case "batched_dot":
             wanted = [None, None, op.attrs["mma"].c]
+        case "mend_dot":
+            wanted = [None, None, layout, layout]
         case "take_along_axis":
             wanted = [None, layout, None]
         case "associative_reduce" | "scatter_add":

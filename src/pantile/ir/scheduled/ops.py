@@ -35,7 +35,7 @@ def _slot_and_phase(op: Op) -> None:
 tile.load.attributes |= {"ring": Ring | None, "pieces": int | None}
 tile.atomic.attributes |= {"vector": int | None, "window": Window | None}
 tile.batched_dot.attributes |= {"mma": Mma | None}
-tile.dot.attributes |= {"mma": Mma | None, "inner": range | None, "copy_left": bool | None}
+tile.dot.attributes |= {"mma": Mma | None, "emulated": Mma | None, "inner": range | None, "copy_left": bool | None}
 tile.scan.attributes |= {"scratch": tuple | None}
 along.associative_scan.attributes |= {"scratch": tuple | None}
 along.associative_reduce.attributes |= {"scratch": tuple | None}
@@ -117,6 +117,17 @@ def exponent(op: Op) -> None:
 def predicated(op: Op) -> None:
     """`predicated(x, y, c)`: the elementwise `kind` of x and y, or just x in a thread where all of c is false."""
     require(op, all(broadcasts(x, op.result) for x in op.operands), "shapes that broadcast")
+
+
+@declare("scheduled", Effect.NONE, inner=range, scale=float)
+def mend_dot(op: Op) -> None:
+    """`mend_dot(a, b, estimate[, acc])`: the `inner` part of a float32 `dot` of two tiles in shared memory.
+
+    It is `estimate * scale`, and only where the estimate is huge or NaN is it computed, by FMAs.
+    """
+    a, b, *sums = op.operands
+    require(op, a.type.storage and b.type.storage and a.shape[1] == b.shape[0], "two matrices in shared memory")
+    require(op, sums and all(x.shape == (a.shape[0], b.shape[1]) for x in (*sums, op.result)), "matching sums")
 
 
 @declare("scheduled", Effect.ORDERED, ring=Ring)

@@ -8,7 +8,7 @@ from pantile.ir.scheduled import ops, protocols  # noqa: F401  # importing `ops`
 from pantile.ir.scheduled.layout_rules import operand_layouts
 from pantile.ir.verifier import Verifier
 
-_READ_SHARED = ("read_shared", "matrix_view", "dot", "batched_dot", "async_dot")
+_READ_SHARED = ("read_shared", "matrix_view", "dot", "batched_dot", "async_dot", "mend_dot")
 
 
 def verify(program: Program) -> None:
