@@ -31,7 +31,8 @@ def compiled(name, parts, target="sm_90a", **changes):
 
 @pytest.mark.parametrize("name", CASES)
 def test_parts_give_the_whole_loops_result(name):
-    expected = simulated(name, "sm_90a", 1)
+    kernel, _, _, arguments = CASES[name]
+    expected = results(kernel, arguments)
     for target, parts in (("sm_90a", 4), ("sm_80", 3 if [*CASES].index(name) % 2 else 18)):
         assert_agree(simulated(name, target, parts), expected)
 
@@ -323,6 +324,12 @@ def test_steps_that_meet_in_memory_are_refused(case, reason):
     x = np.ones(40, np.float32)
     with pytest.raises(pt.CompileError, match=reason), pt.simulate("sm_90a"):
         hazards.using(pt.Schedule(split={"k": 2}))(x, x.copy(), case=case)
+
+
+def test_a_tpu_ignores_a_split():
+    kernel, x = split_kernels.double, pt.TensorSpec((4096,), pt.float32)
+    split, whole = (kernel.using(pt.Schedule(split={"k": parts})).compile(x, target="tpu_v5e") for parts in (9, 1))
+    assert split.launches == (split,) and split.source.splitlines()[1:] == whole.source.splitlines()[1:]
 
 
 def test_bad_splits():

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from pantile.compiler.analysis.accumulators import Doubtful, recognise
+from pantile.compiler.analysis.accumulators import recognise
+from pantile.compiler.analysis.algebra import Doubtful
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import lasts, remove_dead
 from pantile.ir.flow import Flow, controls

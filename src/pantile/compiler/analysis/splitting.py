@@ -11,7 +11,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pantile.compiler.analysis.accumulators import Doubtful, Rule, Use, recognise
+from pantile.compiler.analysis.accumulators import Rule, recognise
+from pantile.compiler.analysis.algebra import Doubtful, Use
 from pantile.compiler.analysis.running import separate_totals
 from pantile.compiler.analysis.steps import are_disjoint
 from pantile.compiler.analysis.views import Users

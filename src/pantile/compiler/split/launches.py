@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from pantile.compiler.analysis.accumulators import Doubtful
+from pantile.compiler.analysis.algebra import Doubtful
 from pantile.compiler.analysis.splitting import MOST_IN_CLUSTER, Split, analyse
 from pantile.compiler.split.slices import Tail
 from pantile.compiler.split.stages import MANY, Fold, Rewrite, sharers
@@ -81,7 +81,8 @@ def _to_fold(split: Split, count: int) -> set[int]:
         needs = [[(x, whole(x)) for x in nest.partials if tail.used[x]]]
         needs = [group.partials for group in groups] if groups and nest is split.nests[-1] else needs
         most = max(sum(elements(x, window) for x, window in each if x in nest.partials) for each in needs)
-        found |= {stage} if most > _MOST_IN_ONE_BLOCK[count > MANY] else set()
+        if most > _MOST_IN_ONE_BLOCK[count > MANY]:
+            found.add(stage)
     return found
 
 

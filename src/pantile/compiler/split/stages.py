@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from pantile.compiler.analysis.accumulators import number_of
+from pantile.compiler.analysis.algebra import number_of
 from pantile.compiler.analysis.splitting import Nest, Split
 from pantile.compiler.split import IN_WORKSPACE, PARTS
 from pantile.compiler.split.partials import Partials
