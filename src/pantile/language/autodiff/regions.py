@@ -16,6 +16,7 @@ import numpy as np
 from pantile.ir.core import UNIT, Axis, Block, Op, Value
 from pantile.ir.flow import closure
 from pantile.ir.ops import OPS
+from pantile.ir.ops.tile import Index
 from pantile.ir.program import Program
 from pantile.language.autodiff.activity import needs, written
 
@@ -113,30 +114,32 @@ class Regions:
         tile = op.result if op.name == "load" else written(op)
         counts = [self._count(outer.blocks[0].params[0]) if outer.name == "for" else 0 for outer in self.around[op]]
         region = Region([], all(counts), set(), set(), False)
-        repeated = {place for place, axis in enumerate(tile.type.axes) if axis.size > 1}
+        places = []
         for index, operand, size in zip(op.attrs["index"], op.operands, shape, strict=False):
-            start, place, step = (
-                self._ramp(operand) if index.kind == "gather" else (self._form(operand), index.axis, index.step)
-            )
-            repeated.discard(place)
+            start, place, step = self._positions(index, operand)
+            places += [] if place is None else [place]
             if start is None:
-                origins = self._origins(operand)
-                if any(isinstance(each, Value) and each not in self._loops for each in origins):
-                    region.scattered.update(x for x in origins if isinstance(x, int) or x in self._loops)
-                region.ranges.append(range(size))
-                region.exact = False
+                self._add_unknown(region, operand, size)
             else:
                 start = start if step > 0 else start.times(-1)._replace(offset=None)  # a mirror image is as far apart
                 self._add_dimension(region, start, Axis(1) if place is None else tile.type.axes[place], abs(step), size)
-        places = [
-            self._ramp(x)[1] if each.kind == "gather" else each.axis for each, x in zip(op.attrs["index"], op.operands)
-        ]
-        region.exact &= len(set(places) - {None}) == len(places) - places.count(None)
-        region.gathers = bool(repeated)
+        region.exact &= len(set(places)) == len(places)  # a diagonal is not the product of its ranges
+        region.gathers = any(axis.size > 1 and place not in places for place, axis in enumerate(tile.type.axes))
         return region
 
+    def _positions(self, index: Index, operand: Value) -> tuple[_Affine | None, int | None, int]:
+        """Where an index starts, the axis of the tile that it runs along, and its step."""
+        return self._ramp(operand) if index.kind == "gather" else (self._form(operand), index.axis, index.step)
+
+    def _add_unknown(self, region: Region, operand: Value, size: int) -> None:
+        origins = self._origins(operand)
+        variables = {each for each in origins if isinstance(each, int) or each in self._loops}
+        region.scattered.update(variables if variables != origins else ())
+        region.ranges.append(range(size))
+        region.exact = False
+
     def _ramp(self, value: Value) -> tuple[_Affine | None, int | None, int]:
-        """A tile of integers that rises or falls evenly along one axis, as its start, that axis and its step."""
+        """The same for a tile of integers, if it rises or falls evenly along one axis."""
         op = value.op
         if op is not None and op.name == "iota":
             return _Affine({}, 0), 0, 1
@@ -164,7 +167,7 @@ class Regions:
             count = self._count(variable)
             if factor < 0:
                 first = None if first is None or count is None else first + factor * max(count - 1, 0)
-            if variable is tiled or variable == tiled:
+            if variable == tiled:
                 continue
             if self.is_free(variable):  # its tiles overlap at some size
                 region.ranges.append(range(size))
