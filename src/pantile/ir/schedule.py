@@ -16,8 +16,8 @@ class Schedule:
     """Choices that change a kernel's speed, and never its result beyond rounding.
 
     What is left out is chosen by the compiler, but a schedule that names every tile, the warps and the stages gets no
-    overlap, ping-pong, cluster, balance, split or privatization that it does not ask for. What a target lacks
-    (clusters, a producer warp) is ignored there.
+    overlap, ping-pong, cluster, balance, split, privatization or emulation that it does not ask for. What a target
+    lacks (clusters, a producer warp) is ignored there.
 
     Attributes:
         tile: Elements in a span of each named dimension. They need not be powers of two.
@@ -38,7 +38,7 @@ class Schedule:
             Their partials are combined in a fixed order. 1 forbids splitting.
         privatize: For a tensor that only atomics touch, how many elements a block has in shared memory to gather its
             own there, and flush them once. A tensor with more is updated in global memory. It suits persistent blocks.
-        emulate: Whether float32 dots run on the tensor cores, at float32's accuracy, as six products of bfloat16 pieces.
+        emulate: Whether float32 dots run on tensor cores, at float32's accuracy, as six products of bfloat16 pieces.
     """
 
     tile: Mapping[str, int] = field(default_factory=dict)

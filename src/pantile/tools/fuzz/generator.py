@@ -128,6 +128,7 @@ def _schedule(d: Draft, dims: list[str]) -> Schedule:
         balance=d.pick(*dims) if dims and d.chance(0.25) else None,
         group=d.pick(None, 1, 2, 3),
         privatize=d.windows,
+        emulate=sum(d.sizes.values()) % 3 > 0,
     )
     stepped = d.stepped or ["k"] * ("k" in d.tiles)
     if stepped and (d.accumulates or d.chance(0.4)):

@@ -1,0 +1,120 @@
+"""float32 dots on the tensor cores keep float32's accuracy, range, infinities and NaN."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import pantile as pt
+from pantile.testing import assert_close
+
+LARGEST = np.finfo(np.float32).max
+
+
+@pt.kernel("m k, n k -> m n")
+def gemm(a, b, c):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.float32)
+    for k in pt.steps("k"):
+        acc = pt.dot(a[m, k], b[n, k].T, acc)
+    c[m, n] = acc
+
+
+@pt.kernel("m d, n d, n e -> m e")
+def chained(q, keys, values, out):
+    m = pt.tile("m")
+    acc, rows = pt.zeros((m, "e"), pt.float32), q[m, :] * 0.5
+    for n in pt.steps("n"):
+        acc += pt.dot(pt.maximum(pt.dot(rows, keys[n, :].T), 0.0), values[n, :])
+    out[m, :] = acc
+
+
+def emulated(m, n, k, warps, **more):
+    return pt.Schedule(tile={"m": m, "n": n, "k": k}, warps=warps, stages=2, emulate=True, **more)
+
+
+SCHEDULES = {
+    "wgmma": emulated(64, 32, 64, 4, loader=True),
+    "swapped": emulated(8, 64, 16, 4, loader=False),
+    "mma.sync": emulated(32, 32, 32, 2),
+}
+
+
+def uniform(random, *shape, scale=1.0):
+    return (random.random(shape) * scale).astype(np.float32)
+
+
+def operands(k):
+    random, (m, n) = np.random.default_rng(k), (20, 28)
+    yield random.standard_normal((m, k), np.float32), random.standard_normal((n, k), np.float32)
+    for left, right in ((1, 1), (1e12, 1e12), (1e17, 1e17), (1e-20, 1e-20), (1e-36, 1), (1e-40, 1e30), (1e30, 5e-45)):
+        yield uniform(random, m, k, scale=left), uniform(random, n, k, scale=right)
+    yield LARGEST - uniform(random, m, k, scale=LARGEST / 1000), uniform(random, n, k, scale=1 / k)
+    a, b = uniform(random, m, k), uniform(random, n, k) - 0.5
+    a[1, 0], a[2, 3], a[3], b[4:7, 0], b[9, -1], b[11, 2] = np.inf, -np.inf, 0, (0, 1, 1e-44), np.nan, np.inf
+    yield a, b
+
+
+def check_gemm(multiply, k):
+    for a, b in operands(k):
+        with np.errstate(all="ignore"):
+            assert_close(multiply(a, b), a.astype(np.float64) @ b.T.astype(np.float64), baseline=a @ b.T)
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-most, most, (20, k)).astype(np.float32) for most in (300, 5))
+    np.testing.assert_array_equal(multiply(a, b), a @ b.T)
+    a = random.standard_normal((20, k), np.float32)
+    np.testing.assert_array_equal(multiply(a, np.eye(12, k, dtype=np.float32)), a[:, :12])
+
+
+@pytest.mark.parametrize(("target", "name"), [("sm_90a", "wgmma"), ("sm_90a", "swapped"), ("sm_80", "mma.sync")])
+def test_the_whole_range_of_float32_meets_the_accuracy_rule(target, name):
+    kernel, spec = gemm.using(SCHEDULES[name]), pt.TensorSpec((20, 72), pt.float32)
+    assert ("mma.sync" if target == "sm_80" else "wgmma") in kernel.compile(spec, spec, target=target).source
+    with pt.simulate(target):
+        check_gemm(kernel, 72)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [16, 72, 8192])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_truncating_tensor_cores_meet_it_too(name, k):
+    torch, kernel = pytest.importorskip("torch"), gemm.using(SCHEDULES[name])
+    check_gemm(lambda *arrays: kernel(*(torch.tensor(x, device="cuda") for x in arrays)).cpu().numpy(), k)
+
+
+def test_a_row_that_is_mended_leaves_the_bits_of_the_others():
+    (a, b), kernel = next(operands(72)), gemm.using(SCHEDULES["wgmma"])
+    with pt.simulate("sm_90a"):
+        before = kernel(a, b)
+        a[0], b[1] = np.nan, 1e35
+        np.testing.assert_array_equal(kernel(a, b)[1:, 2:], before[1:, 2:])
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [emulated(64, 32, 32, 8, loader=True, turns=True, overlap=True), emulated(128, 16, 32, 4, split={"k": 2})],
+)
+def test_operands_may_lie_either_way(schedule):
+    a, b = (np.asfortranarray(x) for x in list(operands(72))[-1])
+    with pt.simulate("sm_90a"), np.errstate(all="ignore"):
+        assert_close(gemm.using(schedule)(a, b), a.astype(np.float64) @ b.T.astype(np.float64), baseline=a @ b.T)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_operands_may_be_computed(target):
+    random = np.random.default_rng(0)
+    inputs = [random.standard_normal(shape, np.float32) for shape in ((70, 24), (75, 24), (75, 16))]
+    inputs[2][40, 3] = 1e33
+    schedule = pt.Schedule(tile={"m": 64, "n": 32}, warps=4, stages=2, loader=True, overlap=True, emulate=True)
+    assert "mend_dot" in str(chained.using(schedule).compile(*inputs, target=target).scheduled)
+    with pt.simulate(target):
+        out = chained.using(schedule)(*inputs)
+    plain, exact = (np.maximum(q / 2 @ k.T, 0) @ v for q, k, v in (inputs, [x.astype(np.float64) for x in inputs]))
+    for columns in (slice(3, 4), slice(4, None)):
+        assert_close(out[:, columns], exact[:, columns], baseline=plain[:, columns])
+
+
+@pytest.mark.parametrize(("target", "emulate"), [("sm_90a", None), ("sm_120", True), ("gfx942", True)])
+def test_fmas_stay_unless_it_is_asked_for_and_pays(target, emulate):
+    spec, schedule = pt.TensorSpec((64, 64), pt.float32), replace(SCHEDULES["mma.sync"], emulate=emulate)
+    assert "bfloat16" not in str(gemm.using(schedule).compile(spec, spec, target=target).scheduled)
