@@ -206,7 +206,7 @@ class Demand:
         latency = RATES.shuffle * rounds + RATES.barrier * (warps > 1) * (1 + np.log2(warps) / 2)
         scratch = count(exchange.shape, self.space.tiles) * 4 * (warps / length * (warps > 1))
         if exchange.kind == "sort":
-            passes = np.log2(length) ** 2 / 2
+            passes = (np.log2(length) ** 2 + np.log2(along) ** 2) / 2  # one across threads costs twice as much
             instructions, latency = 2 * elements * passes, latency * (1 + rounds)
         elif exchange.kind.endswith("scan"):  # each vector of a thread is scanned across the others
             instructions = instructions * np.maximum(length / along / spread.vector, 1) + elements
