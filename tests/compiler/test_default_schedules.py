@@ -1,15 +1,38 @@
-"""What a kernel gets when it brings no schedule."""
+"""What the scheduler gives a kernel that brings no schedule."""
 
+import math
+import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import pantile as pt
+from pantile.compiler.scheduler import search
+from pantile.runtime import variants
+from pantile.runtime.inspection import observe
 from pantile.targets import TARGETS
 
-X = pt.TensorSpec((4096, 4096), pt.bfloat16)
-BYTES = pt.TensorSpec((4096, 4096), pt.float8_e4m3fn)
+
+def spec(*shape, dtype=pt.bfloat16):
+    return pt.TensorSpec(shape, dtype)
+
+
+X = spec(4096, 4096)
+BYTES = spec(4096, 4096, dtype=pt.float8_e4m3fn)
+
+
+def fresh(kernel):
+    return pt.kernel(kernel.signature)(kernel.__wrapped__)
+
+
+@pt.kernel("m k, n k -> m n")
+def gemm(a, b, c):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.float32)
+    for k in pt.steps("k"):
+        acc += a[m, k] @ b[n, k].T
+    c[m, n] = acc
 
 
 @pt.kernel("m k, n k, n k -> m n")
@@ -34,13 +57,20 @@ def added_apart(a, b, c, *, strips):
         c[m, part] = acc
 
 
-@pt.kernel("m 64, k 64, k 64 -> m 64")
-def chained(q, keys, values, y):
-    m = pt.tile("m")
-    acc = pt.zeros((m, 64), pt.float32)
-    for k in pt.steps("k"):
-        acc = pt.dot(pt.dot(q[m, :], keys[k, :].T).astype(q.dtype), values[k, :], acc)
-    y[m, :] = acc
+@pt.kernel("h m d, h n d, h n d -> h m d")
+def attend(q, keys, values, y, *, causal=False, whole=False):
+    h = pt.index("h")
+    m = pt.span("m") if whole else pt.tile("m")
+    rows, top, total, acc = q[h, m, :], pt.full((m,), -math.inf), pt.zeros((m,)), pt.zeros((m, "d"))
+    for n in pt.steps("n", within=(0, m.stop) if causal else None):
+        scores = rows @ keys[h, n, :].T
+        if causal:
+            scores = pt.where(m.index[:, None] >= n.index[None, :], scores, -math.inf)
+        new = pt.maximum(top, pt.max(scores, 1))
+        p, rescale, top = pt.exp(scores - new[:, None]), pt.exp(top - new), new
+        total = total * rescale + pt.sum(p, 1)
+        acc = pt.dot(p.astype(values.dtype), values[h, n, :], acc * rescale[:, None])
+    y[h, m, :] = acc / total[:, None]
 
 
 @pt.kernel("m n -> m")
@@ -58,11 +88,24 @@ def transpose(x, y):
     y[n, m] = x[m, n].T
 
 
-def test_gemms_side_by_side_are_scheduled_as_one():
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """For tests of the choice alone, which need no machine code."""
+    monkeypatch.setattr(variants._Trials, "flaw", lambda self, schedule: None)
+    monkeypatch.setattr("pantile.runtime.kernel.build", lambda kernels: None)
+
+
+def test_a_large_gemm_gets_the_whole_of_hopper():
+    built = gemm.compile(X, X, target="sm_90a")
+    schedule = built.schedule
+    assert (schedule.tile["m"], schedule.tile["n"], schedule.warps, schedule.split) == (128, 256, 8, {})
+    assert (schedule.loader, schedule.persistent, schedule.cluster, schedule.group) == (True, True, {"m": 2}, 8)
+    assert (built.resources.spill_bytes, built.resources.notices, built.slow_paths) == (0, (), [])
+
+
+def test_gemms_side_by_side_share_the_registers():
     built = gated.compile(X, X, X, target="sm_90a")
-    tile = {"m": 128, "n": 128, "k": 64}
-    wanted = pt.Schedule(tile=tile, warps=8, stages=4, loader=True, cluster={"m": 2}, persistent=True, group=8)
-    assert built.schedule == wanted
+    assert 128 * 128 <= built.schedule.tile["m"] * built.schedule.tile["n"] < 128 * 256
     assert (built.resources.spill_bytes, built.resources.notices, built.slow_paths) == (0, (), [])
 
 
@@ -75,43 +118,126 @@ def test_that_schedule_is_right_on_an_odd_number_of_rows_of_tiles():
     np.testing.assert_array_equal(y, np.maximum(x @ gate.T, 0) * (x @ up.T))
 
 
-def test_a_cluster_is_added_only_where_a_tile_was_left_open_and_there_are_waves():
-    for tile, cluster in (({"k": 64}, {"m": 2}), ({"m": 128, "n": 128, "k": 64}, {})):
+def test_a_cluster_is_added_only_where_a_tile_was_left_open_and_there_are_waves(uncompiled):
+    for tile, cluster in (({"m": 128, "n": 128}, {"m": 2}), ({"m": 128, "n": 128, "k": 64}, {})):
         assert gated.using(pt.Schedule(tile=tile)).compile(X, X, X, target="sm_90a").schedule.cluster == cluster
-    wide = replace(TARGETS["sm_90a"], multiprocessors=1024)
-    assert not gated.compile(X, X, X, target=wide).schedule.cluster
+    wide = replace(TARGETS["sm_90a"], multiprocessors=8192)
+    assert 2 not in gated.compile(X, X, X, target=wide).schedule.cluster.values()
 
 
-def test_a_gemm_of_a_gemm_is_not_persistent():
-    head = pt.TensorSpec((4096, 64), pt.bfloat16)
-    schedule = chained.compile(head, head, head, target="sm_90a").schedule
-    assert (schedule.persistent, schedule.group, dict(schedule.cluster)) == (False, 1, {})
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_overlaps_its_softmax_and_balances_a_triangle(uncompiled, causal):
+    heads = [spec(64, 4096, 128)] * 3
+    schedule = attend.compile(*heads, causal=causal, target="sm_90a").schedule
+    assert (schedule.overlap, schedule.turns, schedule.persistent) == (True, True, True)
+    assert schedule.balance == ("m" if causal else None)
 
 
-def test_nor_are_gemms_that_each_step_reduces():
-    @pt.kernel("h m 64, h k 64, h k 64 -> h m")
-    def scores(q, keys, values, y):
-        h, m = pt.index("h"), pt.tile("m")
-        total = pt.zeros((m,), pt.float32)
-        for k in pt.steps("k"):
-            total += pt.sum(pt.dot(q[h, m, :], keys[h, k, :].T) * pt.dot(q[h, m, :], values[h, k, :].T), 1)
-        y[h, m] = total
+def test_what_a_schedule_says_stands(uncompiled):
+    heads, tile = [spec(64, 4096, 128)] * 3, {"m": 128, "n": 128}
+    refused = attend.using(pt.Schedule(tile=tile, overlap=False, persistent=False)).compile(*heads, target="sm_90a")
+    assert (refused.schedule.overlap, refused.schedule.persistent, refused.schedule.warps) == (False, False, 8)
+    whole = attend.using(pt.Schedule(tile=tile, warps=8, stages=2)).compile(*heads, causal=True, target="sm_90a")
+    assert not (whole.schedule.overlap or whole.schedule.turns or whole.schedule.balance or whole.reasons)
 
-    head = pt.TensorSpec((8, 4096, 64), pt.bfloat16)
-    schedule = scores.compile(head, head, head, target="sm_90a").schedule
-    assert (schedule.persistent, schedule.group) == (False, 1)
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80", "gfx942"])
+@pytest.mark.parametrize(
+    ("kernel", "specs"),
+    [
+        (row_sums, [spec(4, 1 << 24)]),
+        (row_sums, [pt.TensorSpec((1024, 65536), pt.bfloat16, (1, 1024))]),
+        (gemm, [spec(64, 1 << 18)] * 2),
+    ],
+)
+def test_a_small_grid_is_split_until_it_fills_the_chip(uncompiled, kernel, specs, target):
+    built = kernel.compile(*specs, target=target)
+    (parts,) = built.schedule.split.values()
+    sizes = dict(zip("mnk", (*specs[0].shape, 0))) if kernel is row_sums else {"m": 64, "n": 64}
+    assert built.program.blocks(sizes) * parts > 0.8 * TARGETS[target].multiprocessors
+    assert any("is split" in reason for reason in built.reasons)
+
+
+def test_a_split_can_be_forbidden(uncompiled):
+    built = row_sums.using(pt.Schedule(split={"n": 1})).compile(spec(4, 1 << 24), target="sm_90a")
+    assert built.launches == (built,) and built.schedule.split == {"n": 1}
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+def test_a_few_whole_rows_are_padded_for_the_tensor_cores(target):
+    random = np.random.default_rng(0)
+    q, k, v = (random.normal(size=(1, rows, 32)).astype(np.float16) for rows in (3, 70, 70))
+    with pt.simulate(target), observe() as launched:
+        y = attend(q, k, v, whole=True)
+    assert launched[0].schedule.tile["m"] == 16
+    assert not any("no matrix instruction" in note for note in launched[0].slow_paths)
+    np.testing.assert_allclose(y, attend(q, k, v, whole=True), atol=4e-3)
+
+
+def test_a_whole_dimension_whose_size_is_read_is_not_padded():
+    @pt.kernel("m k, k n -> m n")
+    def mean(a, b, c):
+        rows = a[:, :]
+        c[:, :] = rows @ b[:, :] / rows.shape[0]
+
+    with pt.simulate("sm_90a"):
+        assert (mean(np.ones((4, 16), np.float16), np.ones((16, 8), np.float16)) == 4).all()
 
 
 @pytest.mark.parametrize("strips", [1, 2])
 def test_a_sum_that_is_kept_beside_the_accumulator_has_room(strips):
     built = added_apart.compile(BYTES, BYTES, strips=strips, target="sm_90a")
-    assert built.schedule.tile == {"m": 128, "n": 128, "k": 128}
+    assert built.schedule.tile["m"] * built.schedule.tile["n"] >= 128 * 128
     assert built.resources.spill_bytes == 0
 
 
-def test_tiles_lie_along_the_memory_of_the_largest_tensors():
-    assert row_sums.compile(X, target="sm_90a").schedule.tile == {"m": 1, "n": 4096}
-    assert transpose.compile(X, target="sm_90a").schedule.tile == {"m": 64, "n": 64}
+def test_a_candidate_that_spills_is_passed_over(monkeypatch):
+    """The model is made to think that registers cost nothing, so only ptxas can stop it."""
+    monkeypatch.setattr(search.RATES, "held", 0.3)
+    built = fresh(gated).compile(X, X, X, target="sm_90a")
+    assert built.resources.spill_bytes == 0
+    assert any(" spills " in reason for reason in built.reasons)
+
+
+def test_a_tile_that_the_kernel_refuses_is_passed_over(uncompiled):
+    @pt.kernel("n -> n")
+    def modest(x, y):
+        n = pt.tile("n")
+        assert n.size <= 64
+        y[n] = x[n]
+
+    built = modest.compile(spec(1 << 24), target="sm_90a")
+    assert built.schedule.tile["n"] <= 64 and any("is refused" in reason for reason in built.reasons)
+
+
+def test_tiles_lie_along_memory(uncompiled):
+    assert row_sums.compile(X, target="sm_90a").schedule.tile["n"] >= 256
+    assert min(transpose.compile(X, target="sm_90a").schedule.tile.values()) >= 32
+
+
+def test_the_notes_say_what_was_chosen_and_why(uncompiled):
+    notes = transpose.compile(X, target="sm_90a").notes
+    assert notes[0].startswith("schedule: tile m=") and "bound by memory" in notes[0]
+
+
+def test_the_choice_does_not_depend_on_earlier_calls(uncompiled):
+    used = fresh(gemm)
+    for rows in (8, 4096, 301):
+        used.compile(spec(rows, 4096), X, target="sm_90a")
+    first, second = (each.compile(spec(300, 4096), X, target="sm_90a").schedule for each in (used, fresh(gemm)))
+    assert first == second
+
+
+def test_choosing_takes_no_longer_for_a_huge_call(uncompiled):
+    start = time.process_time()
+    fresh(attend).compile(*[spec(1024, 1 << 20, 128)] * 3, causal=True, target="sm_90a")
+    assert time.process_time() - start < 2
+
+
+def test_a_schedule_function_can_ask_for_the_models_times(uncompiled):
+    choices = [pt.Schedule(tile={"m": side, "n": side}) for side in (32, 128, 64)]
+    chosen = gemm.using(lambda call: min(choices, key=call.microseconds)).compile(X, X, target="sm_90a")
+    assert chosen.schedule.tile["m"] == 128
 
 
 def test_a_tile_for_no_dimension_gets_a_warning():
@@ -131,10 +257,11 @@ def pieces(x, y, *, how):
         y[m, n] = pt.concatenate([x[m, n].pad(0, 1), x[m, n]], 1)[:, n.size :]
 
 
-@pytest.mark.parametrize(("how", "rows"), [("gathered", 4), ("halved", 8), ("doubled", 2)])
-def test_axes_that_are_computed_from_a_tile_count_at_their_real_size(how, rows):
-    x = pt.TensorSpec((4096, 1024), pt.bfloat16)
-    assert pieces.compile(x, how=how, target="sm_80").schedule.tile == {"m": rows, "n": 1024}
+@pytest.mark.parametrize("how", ["gathered", "halved", "doubled"])
+def test_axes_that_are_computed_from_a_tile_count_at_their_real_size(uncompiled, how):
+    built = pieces.compile(spec(4096, 1024), how=how, target="sm_80")
+    largest = max(value.type.count for op in built.program.body.walk() for value in op.results)
+    assert 4 <= largest / (32 * built.schedule.warps) <= 64
 
 
 def test_axes_have_the_names_of_their_tiles():

@@ -9,7 +9,6 @@ import torch
 
 import pantile as pt
 from pantile import ops
-from pantile.ops.gemm import schedules
 from pantile.ops.gemm.kernels import product
 from pantile.runtime.inspection import observe
 from pantile.testing import check, data
@@ -135,13 +134,16 @@ def test_batch_invariance_on_a_gpu(n, k, dtype):
     assert rows_that_change(invariant, x, (1, 2, 16, 17, 33, 64, 100, 128, 257, 512, 1024, 3000)) == []
 
 
-@pytest.mark.parametrize("shape", schedules.WGMMA, ids=lambda shape: f"{shape.m}x{shape.n}")
+TILES = [(128, 256, 8), (128, 224, 8), (192, 96, 12), (160, 128, 8), (128, 48, 8), (64, 96, 4), (64, 64, 8)]
+TILES += [(48, 64, 4), (32, 48, 2), (16, 64, 4), (16, 32, 2), (8, 64, 4)]
+
+
+@pytest.mark.parametrize(("m", "n", "warps"), TILES)
 @pytest.mark.parametrize(("dtype", "order"), [(BF16, "C"), (BF16, "F"), (np.int8, "F")])
-def test_every_tile_of_the_cost_model_is_exact(monkeypatch, shape, dtype, order):
-    monkeypatch.setattr(schedules, "tile_shapes", lambda *_: [shape])
-    a, b = small_integers(shape.m - 3, 304, dtype=dtype), small_integers(304, shape.n + 16, dtype=dtype)
+def test_each_kind_of_tile_is_exact(m, n, warps, dtype, order):
+    a, b = small_integers(m - 3, 304, dtype=dtype), small_integers(304, n + 16, dtype=dtype)
     result = np.empty((len(a), b.shape[1]), np.int32 if dtype is np.int8 else np.float32)
-    with pt.simulate("sm_90a"), observe() as launched:
-        product.using(schedules.gemm)(a, np.asarray(b, order=order), None, out=(result, None))
-    assert launched[0].schedule.tile["n"] == shape.n
+    with pt.simulate("sm_90a"):
+        kernel = product.using(pt.Schedule(tile={"m": m, "n": n}, warps=warps))
+        kernel(a, np.asarray(b, order=order), None, out=(result, None))
     np.testing.assert_array_equal(result, a.astype(np.float32) @ b.astype(np.float32))

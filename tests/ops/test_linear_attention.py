@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid, normalize
 import pantile as pt
 from pantile import ops
 from pantile.ops._registry import entries
-from pantile.ops.linear_attention import cases, formulas, schedules
+from pantile.ops.linear_attention import cases, formulas, sizes
 from pantile.runtime.inspection import observe, record_call
 from pantile.runtime.operator import REGISTRY
 from pantile.targets import TARGETS
@@ -315,7 +315,7 @@ def test_errors_are_at_most_half_as_large_again_as_those_of_fla(name, decay):
 )
 def test_sequences_cut_into_segments(name, case, monkeypatch):
     """Only long sequences on a large GPU are cut, so the count is forced."""
-    monkeypatch.setattr(schedules, "segments", lambda *_: 3)
+    monkeypatch.setattr(sizes, "segments", lambda *_: 3)
     REGISTRY[name].forget()
     with observe() as launches:
         comparisons = measure(*entries([name]), make_inputs(case, "cpu"), case.options, backward=True)

@@ -12,7 +12,7 @@ import pantile as pt
 from pantile import ops, targets
 from pantile.ops import losses
 from pantile.ops._registry import entries
-from pantile.ops.losses import cases, schedules
+from pantile.ops.losses import cases, sizes
 from pantile.runtime.inspection import observe
 from pantile.runtime.kernel import stand_in
 from pantile.runtime.recorder import record
@@ -121,7 +121,7 @@ def test_only_the_gemms_that_are_needed_are_made(reduction, again):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Of 16 rows, for up to 512 classes of 16 bits."""
-    monkeypatch.setattr(schedules, "SCRATCH", 16 * 512 * 2)
+    monkeypatch.setattr(sizes, "SCRATCH", 16 * 512 * 2)
     losses._LINEAR_CROSS_ENTROPY.forget()
     yield
     losses._LINEAR_CROSS_ENTROPY.forget()
@@ -131,12 +131,12 @@ def small_chunks(monkeypatch):
 @pytest.mark.parametrize(
     ("machine", "rows", "dtype", "reduction"),
     [
-        (None, 16 * schedules.MOST_ROUNDINGS, pt.bfloat16, "mean"),
+        (None, 16 * sizes.MOST_ROUNDINGS, pt.bfloat16, "mean"),
         (None, 1600, pt.bfloat16, "sum"),
         (None, 40, pt.float32, "mean"),
         ("sm_90a", 40, pt.bfloat16, "mean"),
         ("sm_90a", 33, pt.float16, "none"),
-        ("sm_90a", 16 * schedules.MOST_ROUNDINGS + 1, pt.bfloat16, "mean"),
+        ("sm_90a", 16 * sizes.MOST_ROUNDINGS + 1, pt.bfloat16, "mean"),
         ("sm_80", 20, pt.bfloat16, "sum"),
     ],
 )

@@ -9,7 +9,7 @@ import torch
 from pantile import ops
 from pantile.integrations import varlen
 from pantile.integrations.replacements import Replacement, fit, is_watched
-from pantile.ops.short_convolution.schedules import MOST_TAPS
+from pantile.ops.short_convolution import MOST_TAPS
 
 _ACTIVATIONS = ("silu", "swish", "relu", "gelu")  # which mean the same to transformers and to `causal_conv1d`
 

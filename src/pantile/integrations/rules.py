@@ -12,7 +12,7 @@ import torch
 
 from pantile.integrations import body, delta_net, experts, huggingface, layers, loss, replacements
 from pantile.integrations.replacements import activation, is_plain, is_watched, stock_class, stock_name, unwrapped
-from pantile.ops.routing.schedules import MOST_EXPERTS
+from pantile.ops.routing import MOST_EXPERTS
 
 # Families go by their folders in transformers.
 _GEMMAS = "gemma2 gemma3"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -106,6 +107,7 @@ class Chosen(NamedTuple):
     """A scheduler's answer. `reasons` says what was chosen and why. `ranking` gives the best candidates."""
 
     schedule: Schedule
+    microseconds: float = math.inf
     reasons: Sequence[str] = ()
     ranking: Callable[[], list[Schedule]] = list
 

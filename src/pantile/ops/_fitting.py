@@ -41,6 +41,11 @@ def first_fitting(call: pt.Call, candidates: Iterable[pt.Schedule], *, blocks: i
     return schedule
 
 
+def fastest(call: pt.Call, choices: Iterable[pt.Schedule]) -> pt.Schedule:
+    """Of schedules that leave something to the scheduler, the one of which it expects most."""
+    return min(choices, key=call.microseconds)
+
+
 def most_stages(
     call: pt.Call, schedule: pt.Schedule, *, least: int = 1, blocks: int = 1, staging: bool = False
 ) -> pt.Schedule:

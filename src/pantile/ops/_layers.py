@@ -7,7 +7,7 @@ from typing import Any
 
 import pantile as pt
 from pantile import ops
-from pantile.ops.short_convolution.schedules import MOST_TAPS
+from pantile.ops.short_convolution import MOST_TAPS
 
 _HEAD_SIZES = range(8, 257, 8)
 

@@ -1,4 +1,4 @@
-"""What operators over rows share: viewing tensors as `... m n`, and fitting rows to a program."""
+"""What operators over rows share: viewing tensors as `... m n`, and what a program can hold of them."""
 
 from __future__ import annotations
 
@@ -96,45 +96,9 @@ def as_rows(*arrays: Array | None) -> list[Any]:
     return [None if array is None else next(views) for array in arrays]
 
 
-def row_count(call: pt.Call) -> int:
-    return math.prod(size for dim, size in call.sizes.items() if dim == "m" or dim.startswith("..."))
-
-
-def is_small(call: pt.Call) -> bool:
-    """Whether the time goes on latency, so that work is better spread thinly over many threads."""
-    return row_count(call) * call.sizes["n"] <= 8192 * call.target.multiprocessors
-
-
-def whole_rows(call: pt.Call, tensor: str = "x", per_thread: int = 32, if_small: int = 8) -> pt.Schedule:
-    """Programs that each hold whole rows, with about `per_thread` elements to a thread, or in a small call fewer."""
-    if _tpu.is_tpu(call.target):
+def whole_rows(call: pt.Call) -> pt.Schedule:
+    """For programs that hold whole rows. One that nearly fills a power of two is spread best as that."""
+    n = call.sizes["n"]
+    if _tpu.is_tpu(call.target) or 8 * n <= 6 * power_of_two(n):
         return _tpu.rows(call, whole=True)
-    n, lanes = max(call.sizes["n"], 1), call.target.warp_size
-    width, per_thread = power_of_two(n), if_small if is_small(call) else per_thread
-    rows = ABREAST if by_columns(call.strides[tensor]) else 1
-    warps = min(max(rows * width // (lanes * per_thread), 4), 16)
-    rows = max(rows, warps * lanes * per_thread // width)
-    sweep = cdiv(warps, rows) * lanes * 16 // call.dtypes[tensor].bytes  # what one instruction loads of a row
-    return pt.Schedule(tile={"m": rows, "n": min(width, cdiv(n, sweep) * sweep)}, warps=warps, stages=1)
-
-
-def stepped_rows(call: pt.Call, tensor: str = "x", per_thread: int = 16, warps: int = 16) -> pt.Schedule:
-    """Programs that go along their rows a tile at a time."""
-    if _tpu.is_tpu(call.target):
-        return _tpu.rows(call, whole=False)
-    count = warps * call.target.warp_size * per_thread
-    rows = 4 * ABREAST if by_columns(call.strides[tensor]) else 1
-    return pt.Schedule(tile={"m": rows, "n": count // rows}, warps=warps, stages=1)
-
-
-def row_parts(x: Array, least: int, resident: int = 4, abreast: int = 4 * ABREAST) -> int:
-    """Among how many programs to split each row, giving each `least` elements or more, when rows are too few.
-
-    A multiprocessor holds `resident` programs, and each takes `abreast` rows where those are what is contiguous.
-    """
-    *batch, m, n = x.shape
-    abreast = abreast if by_columns(x.strides) else 1
-    programs = math.prod(batch) * cdiv(m, abreast)
-    if not 0 < programs < multiprocessors():
-        return 1
-    return max(min(resident * multiprocessors() // programs, n * abreast // least), 1)
+    return pt.Schedule(tile={"n": power_of_two(n)})

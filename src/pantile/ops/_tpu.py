@@ -29,8 +29,10 @@ def side(size: int, most: int, step: int = LANES) -> int:
     return -(-size // (count * step)) * step
 
 
-def rows(call: pt.Call, *, whole: bool, m: str = "m") -> pt.Schedule:
-    """A tile of `... m n` tensors, with `whole` rows or else a step along them."""
+def rows(call: pt.Call, *, whole: bool = False, m: str = "m") -> pt.Schedule:
+    """A tile of `... m n` tensors, with `whole` rows or else a step along them. On a GPU the scheduler chooses."""
+    if not is_tpu(call.target):
+        return pt.Schedule()
     width = side(call.sizes["n"], call.sizes["n"] + LANES if whole else _WIDEST_STEP)
     height = 1 if call.sizes[m] == 1 else side(call.sizes[m], _ELEMENTS // width, ROWS)
     return pt.Schedule(tile={m: height, "n": width})

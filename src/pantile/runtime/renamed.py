@@ -12,30 +12,32 @@ KERNELS = {
     "int4_product": "int4_gemm",
     "join_parts": "combine_partials",
     "product_finish": "split_k_reduce",
-    "product_shares": "gemm_split_k",
     "product_statistics": "gemm_statistics",
     "scaled_product": "scaled_gemm",
     "scaled_shares": "scaled_gemm_split_k",
     "sequence_totals": "sequence_sums",
     "share_keys": "plan_splits",
-    "softmax_backward_from_parts": "softmax_backward_from_partials",
-    "softmax_backward_parts": "softmax_backward_partials",
-    "softmax_from_parts": "softmax_from_partials",
-    "softmax_parts": "softmax_partials",
-    "sum_parts": "partial_sums",
 }
 
-_SOFTMAX = {"tops": "row_maxes", "totals": "row_sums"}
+SPLIT = {
+    "norm_backward": ("norm_backward", "m", "dweight dbias"),
+    "product_shares": ("product", "k", "shares bias c unactivated activation placed"),
+    "softmax_backward_parts": ("softmax_backward_stepped", "n", "dots dx"),
+    "softmax_parts": ("softmax_stepped", "n", "tops totals y"),
+    "sum_parts": ("sum_rows", "n", "parts total"),
+}
+"""Kernels that the host split in p parts: what the compiler splits, along what, and the parameters that differ."""
+
+DERIVED = ("norm_parameters", "softmax_backward_from_parts", "softmax_from_parts")
+
 TENSORS = {
     "attention": {"totals": "sums"},
     "experts": {"shares": "bias_terms", "weighted": "hidden"},
     "losses": {"tops": "maxima", "totals": "sums", "row_tops": "row_maxima"},
-    "paged": {**_SOFTMAX, "parts": "accs"},
+    "paged": {"tops": "row_maxes", "totals": "row_sums", "parts": "accs"},
     "products": {"shares": "partials"},
     "scaled": {"shares": "partials", "column_bias": "bias"},
     "short_convolution": {"shares": "partials"},
-    "softmaxes": _SOFTMAX,
-    "sums": {"parts": "partials"},
 }
 """By the family that an entry names."""
 
@@ -52,8 +54,6 @@ UNRECORDED = {
     "mix_vector": "5 factors",
     "row_losses": "smoothed",
     "scalar_gradients": "ill",
-    "softmax_backward_from_partials": "light_dots lights",
-    "softmax_backward_partials": "light_dots lights",
     "sweep": "ill any_ill mix_rests",
     "sweep_back": "ill any_ill",
     "zero_unused": "operator",
@@ -72,6 +72,12 @@ def migrate(entry: dict[str, Any]) -> dict[str, Any]:
     family, old_name = entry["kernel"].split(".")[2], entry["kernel"].rpartition(".")[2]
     name = KERNELS.get(old_name, old_name)
     renamed, unknown = TENSORS.get(family, {}), dict.fromkeys(UNRECORDED.get(name, "").split(), _ANYTHING)
+    if old_name in SPLIT and type(parts := entry["sizes"].get("p")) is int:
+        name, dim, differing = SPLIT[old_name]
+        renamed, unknown = {}, dict.fromkeys(["p", *differing.split()], _ANYTHING)
+        entry = {**entry, "schedule": entry["schedule"] and {**entry["schedule"], "split": {dim: parts}}}
+    elif old_name in DERIVED:
+        entry = {**entry, "retired": "the compiler derives this launch from the one before it"}
     by_columns = any(not str(entry["tensors"].get(key, "unit]")).endswith("unit]") for key in ("c", "shares"))
     if family == "scaled" and by_columns:
         entry = {**entry, "retired": "scaled_matmul does not launch the transposed problem for few rows"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -89,8 +89,8 @@ class TensorSpec:
         return len(self.shape)
 
 
-def _unmeasured(_: Schedule) -> Footprint:
-    raise TypeError("Call: this call belongs to no kernel, so it has no footprint")
+def _unmeasured(_: Schedule) -> NoReturn:
+    raise TypeError("Call: this call belongs to no kernel, so it has no footprint or time")
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ class Call:
         constants: The compile-time values.
         target: The kind of GPU.
         footprint: Gives the shared memory, registers and occupancy that a schedule would have in this call.
+        microseconds: Gives the time that the scheduler expects, once it has chosen what a schedule leaves out. That
+            is infinite if it leaves out no tile, nor the warps or the stages.
     """
 
     sizes: Mapping[str, int]
@@ -114,3 +116,4 @@ class Call:
     constants: Mapping[str, Any]
     target: Target
     footprint: Callable[[Schedule], Footprint] = field(default=_unmeasured, compare=False, repr=False)
+    microseconds: Callable[[Schedule], float] = field(default=_unmeasured, compare=False, repr=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -137,7 +138,11 @@ class Recordable:
         dtypes = {name: array.dtype for name, array in arrays.items()}
         strides = {name: array.strides for name, array in arrays.items()}
         aligned = {name: array.aligned for name, array in arrays.items()}
-        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target, _measurer(select))
+
+        def expected(schedule: Schedule) -> float:
+            return chosen.microseconds if (chosen := select(schedule)._chosen) else math.inf
+
+        call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target, _measurer(select), expected)
         choice = Choice(self, call, arrays, self._own_schedule(plan, call), select)
         if plan.choices is None:
             return choice.schedule()

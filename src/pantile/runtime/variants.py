@@ -84,12 +84,20 @@ class _Trials(NamedTuple):
     def fits(self, schedule: Schedule) -> bool:
         return self.variant(schedule).footprint.blocks > 0
 
-    def spills(self, schedule: Schedule) -> int:
+    def flaw(self, schedule: Schedule) -> tuple[float, str] | None:
+        from pantile.backends.codegen import ToolchainError
+
         compiled = self.variant(schedule)
         if not compiled._backend.can_compile(compiled._gpu):
-            return 0
-        build([compiled])
-        return max(launch.resources.spill_bytes for launch in compiled.launches)
+            return None
+        try:
+            build([compiled])
+        except ToolchainError:
+            return math.inf, "is refused by the vendor's compiler"
+        found = [launch.resources for launch in compiled.launches]
+        if spilled := max(each.spill_bytes for each in found):
+            return spilled, f"spills {spilled} bytes"
+        return next(((0, f"loses an optimisation: {notice}") for each in found for notice in each.notices), None)
 
 
 class Variants:

@@ -29,13 +29,13 @@ class Trials(Protocol):
 
     @property
     def thorough(self) -> bool:
-        """Whether to look for spills in every choice, and not only where the model finds one likely."""
+        """Whether to look for a flaw in every choice, and not only where the model finds one likely."""
 
     def fits(self, schedule: Schedule) -> bool:
         """Whether the allocator finds room in shared memory."""
 
-    def spills(self, schedule: Schedule) -> int:
-        """The bytes that the vendor's compiler spills, or 0 if there is no such compiler."""
+    def flaw(self, schedule: Schedule) -> tuple[float, str] | None:
+        """How bad and what it is, if the vendor's compiler spills, or gives up an optimisation or the whole kernel."""
 
 
 Scheduler = Callable[[Mapping[str, int], Trials], Chosen]

@@ -18,33 +18,44 @@ from pantile.compiler.scheduler.sizes import Numbers, count
 from pantile.compiler.scheduler.trips import Trips, trips
 from pantile.compiler.scheduler.work import Region, Work
 from pantile.ir.core import Op
-from pantile.ir.program import Stride
+from pantile.ir.program import GridAxis, Stride
 from pantile.ir.schedule import Schedule
 from pantile.targets import Feature
 
+_CLUSTERED = 0.91  # of the multiprocessors: a cluster lies in one group of them, which leaves some over
 _MEMBERS = 64
 """Lists are taken to have so many like their largest. Their real length must not change what is compiled."""
 
 
 class Split(NamedTuple):
-    """The `loops` over `dim` shared among `parts` blocks, which meet so many times to combine `partials` bytes each."""
+    """The `loops` over `dim` shared among `parts` blocks, which meet so many times to combine `partials` bytes each.
+
+    `parts` and `in_cluster` may have a row for each of several ways.
+    """
 
     dim: str | None = None
     loops: tuple[Op, ...] = ()
     parts: Numbers = 1
     partials: Numbers = 0
-    in_cluster: bool = False
+    in_cluster: Numbers = False
     meetings: int = 0
 
 
-class Estimate(NamedTuple):
-    """For each candidate. `limits` has the microseconds that each resource would take on its own."""
+class Setting(NamedTuple):
+    """`paired` blocks are neighbours along the grid's `axis`, and share their common loads."""
 
-    microseconds: Numbers
-    limits: dict[str, Numbers]
+    counts: list[Numbers]
     blocks: Numbers
     persistent: Numbers
     paired: Numbers
+    axis: int | None
+
+
+class Estimate(NamedTuple):
+    """`limits` has the microseconds that each resource would take on its own."""
+
+    microseconds: Numbers
+    limits: dict[str, Numbers]
 
 
 class Call:
@@ -66,39 +77,56 @@ class Call:
             for name, x in probe.tensors.items()
         }
 
+    def count(self, axis: GridAxis, tile: Numbers) -> Numbers:
+        return np.maximum(-(-self.sizes[axis.dim] // tile) + (self.sizes[axis.extra] if axis.extra else 0), 1)
+
 
 def pairing_axis(work: Work) -> int | None:
     """The grid axis along which two blocks of a GEMM can share the loads of its right operand."""
     grid = work.probe.grid
     tiled = len(grid) > 1 and all(axis.tile > 1 for axis in grid[-2:]) and not grid[-2].extra
-    shared = (x for region in work.regions if region.pipelined for x in region.accesses if x.staged and x.boxed)
+    shared = (
+        x
+        for region in work.regions
+        if region.pipelined
+        for x in region.accesses
+        if x.staged and x.boxed and not x.gathered
+    )
     is_gemm = not any(dot.chained for region in work.regions if region.loops for dot in region.dots)
     return len(grid) - 2 if tiled and is_gemm and any(len(grid) - 2 not in x.origin.axes for x in shared) else None
 
 
-def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estimate:
-    work, target, sizes = demand.work, demand.target, call.sizes
-    grid, chips = work.probe.grid, target.multiprocessors
-    sides = demand.sides
-    counts = [
-        np.maximum(-(-sizes[x.dim] // side) + (sizes[x.extra] if x.extra else 0), 1) for x, side in zip(grid, sides)
-    ]
+def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Setting:
+    """Clusters and persistence follow from the size of the grid."""
+    work, chips, sides = demand.work, demand.target.multiprocessors, demand.sides
+    counts = [call.count(axis, side) for axis, side in zip(work.probe.grid, sides, strict=True)]
     blocks = math.prod(counts, start=np.ones(len(demand.space))) * split.parts * call.members
-    resident = np.maximum(demand.resident, 1)
-
-    axis, paired = pairing_axis(work), np.zeros(len(demand.space), bool)
+    axis, paired = pairing_axis(work), False
     if given.cluster:
-        axis = next((i for i, each in enumerate(grid) if given.cluster.get(each.dim, 1) > 1), None)
+        axis = next((i for i, each in enumerate(work.probe.grid) if given.cluster.get(each.dim, 1) > 1), None)
         paired = demand.loader & (axis is not None)
-    elif axis is not None and target.has(Feature.CLUSTERS) and not split.in_cluster:
+    elif axis is not None and work.free and demand.target.has(Feature.CLUSTERS):
         in_waves = (sides[axis] >= 128) & ((counts[axis] % 2 == 0) | (counts[axis] > 16))
-        paired = demand.loader & np.where(blocks > chips, in_waves, (counts[axis] == 2) & (sides[axis] >= 64))
-    if split.in_cluster:  # a cluster's blocks lie in one group of multiprocessors, which leaves some over
-        chips = np.where(split.parts > 2, (chips - split.parts) // split.parts * split.parts, chips)
-    persistent = demand.loader & (blocks > chips * resident) & (not call.uneven and not split.in_cluster)
-    persistent &= call.members == 1
-    persistent = persistent if given.persistent is None else np.full(len(demand.space), given.persistent)
+        worthwhile = np.where(blocks > chips, in_waves, (counts[axis] == 2) & (sides[axis] >= 64))
+        paired = demand.loader & worthwhile & np.logical_not(split.in_cluster)
+    persistent = given.persistent
+    if persistent is None:
+        # A program that cannot be made longer may take less than starting a block does.
+        is_fixed = not call.trips and not set(work.grid_tiles) & set(work.free)
+        is_brief = is_fixed & (sum(demand.moved) < RATES.brief)
+        several = blocks > chips * demand.resident * np.where(demand.loader, 1, 4)
+        persistent = (
+            (demand.loader | is_brief) & several & np.logical_not(split.in_cluster | call.uneven | (call.members > 1))
+        )
+    return Setting(
+        counts, blocks, np.broadcast_to(persistent, blocks.shape), np.broadcast_to(paired, blocks.shape), axis
+    )
 
+
+def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate:
+    work, target, resident = demand.work, demand.target, np.maximum(demand.resident, 1)
+    blocks, persistent, chips = how.blocks, how.persistent, target.multiprocessors
+    chips = np.where(split.in_cluster & (split.parts > 2), chips * _CLUSTERED // split.parts * split.parts, chips)
     steps = {loop: steps_of(loop, demand, call, split) for loop in call.trips}
     runs = {region: math.prod((steps[loop] for loop in region.loops), start=1.0) for region in work.regions}
     busy = dict.fromkeys(("tensor cores", "instruction issue", "special functions", "shared memory"), 0.0)
@@ -109,16 +137,17 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
         hidden = ahead & all(x.staged for x in region.accesses if x.kind == "load") & (not region.loops)
         chain = chain + runs[region] * (step.chain + step.wait * np.where(hidden, 0.5, 1))
         if region.loops:
-            chain = chain + step.fill * runs[region] / np.maximum(steps[region.loops[-1]], 1) * ~ahead
+            entry = step.fill * ~ahead + RATES.ends * step.chain * any(dot.used for dot in region.dots)
+            chain = chain + entry * runs[region] / np.maximum(steps[region.loops[-1]], 1)
         else:
-            chain = chain + demand.cramped * step.chain
+            chain = chain + RATES.cramped * demand.cramped
     chain = chain + RATES.start * (demand.loader & ~persistent)
     busy["starting blocks"] = RATES.dispatch * ~persistent
-    busy["loads from L2"], memory, contended = _traffic(demand, call, runs, blocks, resident, (axis, paired), split)
-    if split.dim:
-        summing = split.partials * 2 / RATES.copy
-        chain = chain + summing + RATES.cluster_sum * split.in_cluster * split.meetings
-        busy["loads from L2"] = busy["loads from L2"] + summing
+    busy["loads from L2"], served, memory, contended = _traffic(demand, call, runs, how, split)
+    meetings = split.meetings * (split.parts > 1)
+    summing = (meetings > 0) * split.partials * np.where(split.in_cluster, RATES.exchanged, 2 / RATES.copy)
+    chain = chain + summing + RATES.cluster_sum * split.in_cluster * meetings
+    busy["loads from L2"] = busy["loads from L2"] + summing
 
     bandwidth = RATES.memory * target.peak_bandwidth / 1e6 / CLOCK
     units = blend(RATES.units, *busy.values())
@@ -127,6 +156,7 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
     def wave(running: Numbers) -> Numbers:
         each = np.ceil(running / chips)
         drawn = memory / blocks * np.maximum(running / bandwidth, each / RATES.draw)
+        drawn = blend(8, drawn, served * running / chips / RATES.l2)
         return blend(RATES.waits, chain * (running > 0), blend(RATES.units, each * units, drawn)) * pairs
 
     full, rest = np.divmod(np.ceil(blocks / pairs), chips * resident)
@@ -134,22 +164,25 @@ def estimate(demand: Demand, call: Call, given: Schedule, split: Split) -> Estim
     # Blocks that start whenever there is room drift apart, and so fill the gaps of a last wave.
     drift = np.where(persistent | (full == 0), 0.0, np.minimum(full / 16 + (resident > 1) / 4, 0.75))
     cycles = full * whole + last * (1 - drift) + drift * whole * rest / (chips * resident)
+    cycles = cycles + RATES.tail * wave(1) * (full > 0)  # the last blocks finish alone
     if call.slope is not None or call.uneven:  # the longest program may start last
         cycles = cycles + np.where(pairs > 1, 0.0, 0.5 * np.where(full > 0, whole, last))
     flushed = sum(call.bytes.get(name, 0) for name in demand.private) / 32 * RATES.atomic  # in each block
     cycles = cycles + flushed * resident + RATES.contention * chips * resident * bool(demand.private)
-    cycles = np.maximum(cycles, contended) + RATES.launch + RATES.start * ahead
-    if split.dim and not split.in_cluster:
-        cycles = cycles + RATES.second_launch * split.meetings + 2 * blocks * split.partials / bandwidth
+    cycles = cycles + RATES.early * (2 * np.ceil(blocks / chips) > resident)
+    cycles = np.maximum(cycles, contended) + RATES.launch + RATES.start * ahead + RATES.cold * demand.code
+    combining = RATES.second_launch + RATES.combined * blocks * split.partials / bandwidth + RATES.part * split.parts
+    cycles = cycles + combining * meetings * np.logical_not(split.in_cluster)
 
     load, waves = np.ceil(blocks / chips), full + (rest > 0)
     limits = {name: each * load / CLOCK for name, each in busy.items()}
     limits |= {
         "memory": memory / bandwidth / CLOCK,
+        "L2's bandwidth": served * blocks / chips / RATES.l2 / CLOCK,
         "latency": waves * chain * pairs / CLOCK,
         "atomics": contended / CLOCK,
     }
-    return Estimate(cycles / CLOCK, limits, blocks, persistent, paired)
+    return Estimate(cycles / CLOCK, limits)
 
 
 def steps_of(loop: Op, demand: Demand, call: Call, split: Split) -> Numbers:
@@ -163,22 +196,17 @@ def steps_of(loop: Op, demand: Demand, call: Call, split: Split) -> Numbers:
         length = length + (sides[axis] - probe.grid[axis].tile) * (0.5 if slanted else 1) * (not found.uneven)
     length = np.clip(length, 1, max(call.sizes.get(name, 1 << 60), 1))
     steps = length / demand.space.tiles[name] / parts
-    return np.maximum(steps + 0.25, 1) if slanted else np.ceil(steps)
+    return np.maximum(steps + 0.5, 1) if slanted else np.ceil(steps)
 
 
 def _traffic(
-    demand: Demand,
-    call: Call,
-    runs: Mapping[Region, Numbers],
-    blocks: Numbers,
-    resident: Numbers,
-    multicast: tuple[int | None, Numbers],
-    split: Split,
-) -> tuple[Numbers, Numbers, Numbers]:
-    """A block's cycles of copying, the call's bytes to and from memory, and its cycles of atomics on one address."""
+    demand: Demand, call: Call, runs: Mapping[Region, Numbers], how: Setting, split: Split
+) -> tuple[Numbers, ...]:
+    """A block's cycles of copying and bytes from L2; the call's bytes of memory, and its cycles of rival atomics."""
     work, tiles, target = demand.work, demand.space.tiles, demand.target
     inside = {name: _inside(call.sizes[name], tiles[name]) for name in tiles if name in call.sizes}
-    copies = contended = 0.0
+    blocks, room = how.blocks, target.l2_bytes * RATES.reuse
+    copies = served = contended = memory = 0.0
     passes: dict[tuple[str, bool], dict[tuple[Op, ...], tuple[Numbers, Numbers]]] = {}
     accesses = ((region, access) for region in work.regions for access in region.accesses)
     for (region, access), cycles in zip(accesses, demand.moved, strict=True):
@@ -186,9 +214,11 @@ def _traffic(
         padded = live + (1 - live) * np.where(
             demand.loader & access.boxed & (access.kind == "load"), RATES.overhang, 0.3
         )
-        shared = multicast[1] & (access.staged and multicast[0] not in access.origin.axes)
+        shared = how.paired & (access.staged and how.axis not in access.origin.axes)
         copies = copies + runs[region] * cycles * padded / (1 + shared)
         asked = runs[region] * count(access.shape, tiles) * access.bytes * live
+        sharers = math.prod((each for axis, each in enumerate(how.counts) if axis not in access.origin.axes), start=1.0)
+        served = served + asked / (1 + shared) * (RATES.merged + (1 - RATES.merged) / sharers)
         waste = 1 + RATES.page / np.maximum(demand.run_bytes(access), 8) * (2 if access.kind != "load" else 1)
         found = passes.setdefault((access.tensor, access.kind == "load"), {})
         before = found.get(region.loops[:1], (0.0, 1.0))
@@ -196,14 +226,20 @@ def _traffic(
         if access.kind == "atomic" and not access.gathered and access.tensor not in demand.private:
             rivals = asked * blocks / max(call.bytes[access.tensor], 1)
             contended = np.maximum(contended, RATES.contention * rivals)
+        elif access.kind == "atomic" and access.tensor not in demand.private:  # L2 holds the columns that are in use
+            name = access.run.tiles[-1] if access.run and access.run.tiles else ""
+            share = np.minimum(tiles[name] / max(call.sizes[name], 1), 1) if name in inside else 1
+            memory = (
+                memory + asked * blocks * np.clip(call.bytes[access.tensor] * share / room - 0.25, 0, 1) * RATES.evicted
+            )
     again = sum(max(each.values(), key=_first)[0] for each in passes.values() if len(each) > 1)
-    together = blocks if split.dim and not split.in_cluster else np.minimum(blocks, resident * target.multiprocessors)
-    missed = np.clip(again * together / target.l2_bytes / RATES.reuse - 1, 0, 1)
-    memory = 0.0
+    in_launches = (split.parts > 1) & np.logical_not(split.in_cluster)
+    together = np.where(in_launches, blocks, np.minimum(blocks, demand.resident * target.multiprocessors))
+    missed = np.clip((again * together / room - 1) * RATES.thrash, 0, 1)
     for (tensor, _), each in passes.items():
         for number, (asked, waste) in enumerate(each.values()):
             memory = memory + np.minimum(asked * blocks, call.bytes[tensor]) * waste * (missed if number else 1)
-    return copies, memory, contended
+    return copies, served, memory, contended
 
 
 def _first(entry: tuple[Numbers, Numbers]) -> float:

@@ -51,17 +51,22 @@ class Demand:
         products = spread.products.values()
         self.asynchronous = reduce(np.logical_or, (each.asynchronous for each in products), np.zeros(len(space), bool))
         on_tensor_cores = reduce(np.logical_or, (each.on_tensor_cores for each in products), self.asynchronous)
-        in_loops = [x for region in work.regions if region.pipelined for x in region.accesses if x.kind == "load"]
-        wanted = on_tensor_cores & any(x.boxed and x.shape for x in in_loops) if given.loader is None else given.loader
+        loads = [x for x in work.accesses if x.kind == "load" and len(x.shape) > 1]
+        looped = [x for x in loads if x.origin.loops]
+        suits = any(x.boxed for x in looped) if looped else any(x.boxed and x.staged for x in loads)
+        wanted = on_tensor_cores & (suits and all(x.boxed for x in looped if x.gathered))
+        wanted = wanted if given.loader is None else given.loader
         self.loader = np.broadcast_to(wanted & target.has_tma, len(space))
         self.groups = np.where(self.asynchronous, spread.threads // WARPGROUP, 1)
         self.overlap = self.asynchronous & self.loader & (may_overlap if given.overlap is None else given.overlap)
-        alternates = any(dot.used and dot.chained is False for x in work.regions if x.loops for dot in x.dots)
-        self.turns = (self.groups > 1) & self.loader & (alternates if given.turns is None else given.turns)
         self.moved = [self._moved(access) for access in work.accesses]
         self._scratch: Numbers = 0
         self._unrolled: Numbers = 0
+        self.code: Numbers = 0  # instructions
         self._fit()
+        alternates = any(dot.chained for region in work.regions if region.loops for dot in region.dots)
+        helps = alternates & (self.overlap | (self.groups == 2))  # more warpgroups fill each other's gaps unaided
+        self.turns = (self.groups > 1) & self.loader & (helps if given.turns is None else given.turns)
         self.steps = {region: Step() for region in work.regions}
         for region in work.regions:
             self._add_step(region)
@@ -114,32 +119,43 @@ class Demand:
             )
             ahead = np.maximum(ahead, words * (self.space.stages > 1))
             for shape, cost in region.vector.items():
-                temporaries = np.maximum(temporaries, np.minimum(spread.elements(shape), 32) * min(cost, 16) ** 0.5)
-        self.registers = RATES.base + RATES.held * (held + ahead) + fragments + RATES.temporaries * temporaries
+                temporaries = np.maximum(temporaries, np.minimum(spread.elements(shape), 64) * min(cost, 49) ** 0.5)
+        temporaries = np.where(self.asynchronous, 0.1, 1) * temporaries  # ptxas is sparing where it has to be
+        self.registers = (
+            RATES.base
+            + 6 * self.asynchronous
+            + RATES.held * (held + ahead)
+            + fragments
+            + RATES.temporaries * temporaries
+        )
         splits = self.loader & (spread.threads % WARPGROUP == 0) & (spread.threads > WARPGROUP) & bool(work.dots)
         self.splits = splits & target.has(Feature.SETMAXNREG)  # the producer gives its registers to the consumers
         self.threads = spread.threads + np.where(self.splits, WARPGROUP, self.loader * target.warp_size)
         total = target.registers // self.threads // 8 * 8 * self.threads
         quarters = target.registers // (-(-self.threads // (4 * target.warp_size)) * 4 * target.warp_size) // 8 * 8
-        given = np.minimum((total - 24 * WARPGROUP) // spread.threads // 8 * 8, 240)
+        given = np.minimum((total - (24 if len(work.dots) > 1 else 40) * WARPGROUP) // spread.threads // 8 * 8, 240)
         self.most_registers = np.where(self.splits, given, np.minimum(quarters, capacity(target).thread_registers))
-        last = [x.dots[-1] for x in work.regions if x.loops and x.dots and x.dots[-1].chained]
-        kept = sum(spread.elements((dot.m, dot.k)) * dot.dtypes[0].bytes / 4 for dot in last[:1])
+        last = [x.dots[-1] for x in work.regions if x.loops and x.dots and any(x.dots[-1].computed)]
+        operands = [((dot.m if dot.computed[0] else dot.n, dot.k), dot.dtypes[0].bytes) for dot in last[:1]]
+        kept = sum(spread.elements(shape) * size / 4 for shape, size in operands)
         self.overlap = self.overlap & (self.registers + kept <= self.most_registers)
         self.registers = self.registers + kept * self.overlap
 
     def _add_step(self, region: Region) -> None:
         spread, space, step = self.spread, self.space, self.steps[region]
-        vector = 6.0 if region.loops else 20.0
+        vector = RATES.turn if region.loops else RATES.program
         vector += sum(cost * spread.elements(shape) for shape, cost in region.vector.items())
         special = sum(cost * spread.elements(shape) for shape, cost in region.special.items())
         waits, shared, ringed, exposed, depth = 0.0, 0.0, 0.0, 0.0, 0
         for access in region.accesses:
             in_ring, size = self._in_ring(access, region), self._bytes(access)
-            instructions = spread.elements(access.shape) / self._vector(access) * (5 if access.gathered else 2.5)
+            instructions = spread.elements(access.shape) / self._vector(access) * RATES.access * (1 + access.gathered)
             by_tma = self._by_tma(access) & (access.staged or access.kind != "load" or region.pipelined)
             vector = vector + 3 + instructions * np.where(by_tma, 0 if access.staged else 1, 1 + in_ring)
             shared = shared + size * np.where(access.staged, 1, 2 * (in_ring | by_tma))
+            if spread.is_crosswise(access):
+                vector, waits = vector + RATES.converted * spread.elements(access.shape), waits + 2 * RATES.barrier
+                shared, self._scratch = shared + 2 * size, np.maximum(self._scratch, size)
             if access.kind == "load":
                 ahead = region.pipelined & (space.stages > 1)
                 ringed, exposed = ringed + size * ahead, exposed + size * np.logical_not(ahead)
@@ -172,12 +188,16 @@ class Demand:
                 shared, waits = shared + size, waits + 2 * RATES.barrier * through
                 vector = vector + size / spread.threads / 4
             waits = waits + RATES.mma * (dot.used or any(dot.computed))
-        self._unrolled = np.maximum(self._unrolled, vector)
-        step.issue = step.issue + vector * space.warps / RATES.issue
+        self._unrolled, self.code = np.maximum(self._unrolled, vector), self.code + vector
+        vector = vector * (1 + np.clip(vector / RATES.cached - 1, 0, 1.5))
+        step.issue = step.issue + vector * space.warps / np.where(self.asynchronous, RATES.beside_mma, RATES.issue)
         step.special = special * spread.threads / RATES.special
         step.shared = shared / RATES.shared
         # Warps that meet at barriers are in one phase together. Warpgroups that ping-pong are in different ones.
         apart = np.where(self.turns | (not any(dot.used for dot in region.dots)), 1.0, RATES.unordered)
+        for dot in (dot for dot in region.dots if dot.chained):  # those that share rows exchange them
+            apart = np.where(spread.products[dot].across > 1, 0, apart)
+        apart = np.where(self.groups > 2, np.maximum(apart, RATES.three * (apart > 0)), apart)
         share = apart / self.groups + 1 - apart if region.loops else 1.0
         arithmetic = blend(RATES.units, vector * RATES.instruction, step.issue * share, step.special * share)
         matrix = blend(RATES.units, step.tensor, step.shared) * share
@@ -202,7 +222,7 @@ class Demand:
         lanes = np.minimum(spread.lanes.get(exchange.axis, self.target.warp_size), along)
         warps, rounds = along / lanes, np.log2(lanes)
         rows = np.maximum(elements * along / length, 1)
-        instructions = rows * (2 * rounds + (warps > 1) * (3 + 1.3 * warps))
+        instructions = rows * (2 * rounds + (warps > 1) * (3 + RATES.across * warps))
         latency = RATES.shuffle * rounds + RATES.barrier * (warps > 1) * (1 + np.log2(warps) / 2)
         scratch = count(exchange.shape, self.space.tiles) * 4 * (warps / length * (warps > 1))
         if exchange.kind == "sort":
@@ -231,7 +251,7 @@ class Demand:
             rings = np.maximum(rings, own)
         self.shared_bytes = rings + kept + self._scratch + 4 * sum(self.private.values()) + 256 * self.loader
         room = target.shared_bytes - self.shared_bytes
-        self.cramped = np.clip(1 - room / np.maximum(np.minimum(staging, 16384 * self.groups), 1), 0, 1) * (staging > 0)
+        self.cramped = np.clip(1 - room / np.maximum(np.minimum(staging, 16384 * self.groups), 1), 0, 1) * staging
         registers = np.where(
             self.splits, target.registers // self.threads, np.minimum(self.registers, self.most_registers)
         )
@@ -242,7 +262,11 @@ class Demand:
         self.spills = np.maximum(
             self.registers / np.maximum(self.most_registers, 1), self._unrolled / _MOST_UNROLLED / 4
         )
-        usual = np.maximum(self.spread.elements(max(work.shapes, key=len)), 1) / (64 if work.dots else 16)
-        warps = space.warps * target.warp_size / (256 if work.dots else 128)
-        habit = np.abs(np.log2(usual)) + np.abs(np.log2(warps)) + np.log2(space.stages) * (not work.dots)
-        self.habit = 1 + RATES.habit * habit + 0.05 * np.maximum(self._unrolled / _MOST_UNROLLED - 1, 0)
+        each = self.spread.elements(max(work.shapes, key=lambda shape: np.mean(count(shape, space.tiles))))
+        elements = np.log2(np.maximum(each, 1) / (96 if work.dots else 16))
+        warps = np.log2(space.warps * target.warp_size / (256 if work.dots else 128))
+        habit = np.abs(elements) + np.abs(warps) + np.abs(np.log2(space.stages) - 1) * (not work.dots)
+        self.habit = 1 + RATES.habit * habit + RATES.bulk * np.maximum(elements, 0) ** 2 * (not work.dots)
+        odd = sum(space.tiles[name] & (space.tiles[name] - 1) > 0 for name in work.free)
+        crowded = sum(each.asynchronous & (each.across > 1) for each in self.spread.products.values())
+        self.habit = self.habit + RATES.odd * odd + RATES.crowded * (crowded > 0)

@@ -16,47 +16,75 @@ CLOCK = 1750.0
 @dataclass
 class Rates:
     # What a multiprocessor gets through.
-    async_mma: float = 0.84  # of the data sheet's peak
-    warp_mma: float = 0.6
-    issue: float = 3.2  # instructions of a warp, a cycle
-    special: float = 16.0  # elements, a cycle
-    shared: float = 150.0  # bytes, a cycle
-    copy: float = 54.0  # bytes from L2, a cycle
-    draw: float = 38.0  # bytes from memory, a cycle, when others are idle
+    async_mma: float = 1.3  # of the data sheet's peak
+    warp_mma: float = 0.8
+    issue: float = 3.8  # instructions of a warp, a cycle
+    beside_mma: float = 2.4  # the same, in a kernel with asynchronous MMAs
+    special: float = 22.0  # elements, a cycle
+    shared: float = 190.0  # bytes, a cycle
+    copy: float = 70.0  # bytes from L2, a cycle
+    draw: float = 50.0  # bytes from memory, a cycle, when others are idle
     segment: float = 1.3  # for each piece of a line that an instruction touches
     atomic: float = 3.0  # for each sector
-    dispatch: float = 130.0  # to start a block
+    conflicts: float = 16.0  # bytes' worth of shared memory for each operand of a dot on FMAs
+    dispatch: float = 216.0  # to start a block
+    brief: float = 90.0  # a program that copies for less is better run by a persistent block
     overhang: float = 4.0  # how much longer TMA takes over a row outside its tensor
 
     # What the chip does.
-    memory: float = 1.2  # of the data sheet's peak
-    page: float = 12.0  # bytes' worth of time that each contiguous run costs
-    contention: float = 5.0  # between two atomics on one address
-    reuse: float = 0.45  # of L2, which holds rows for a second pass
-    launch: float = 1800.0
-    second_launch: float = 3000.0
-    cluster_sum: float = 1800.0
+    memory: float = 1.21  # of the data sheet's peak
+    l2: float = 40.0  # bytes, a cycle, for each multiprocessor
+    merged: float = 0.55  # what is left of that traffic when many blocks ask for a line at once
+    page: float = 8.0  # bytes' worth of time that each contiguous run costs
+    contention: float = 15.0  # between two atomics on one address
+    reuse: float = 0.484  # of L2, which holds rows for a second pass
+    thrash: float = 0.6  # how quickly they are lost past that
+    evicted: float = 0.9  # traffic of an atomic that misses L2, in its own bytes
+    launch: float = 1980.0
+    second_launch: float = 2650.0
+    cluster_sum: float = 3200.0
+    exchanged: float = 0.0845  # for each byte of partials in a cluster
+    combined: float = 2.0  # traffic of partials in a workspace, in their own bytes
+    part: float = 7.43  # for each of them, in the launch that combines them
 
     # How long one warp waits.
-    latency: float = 1100.0  # of a load
-    instruction: float = 2.2
+    latency: float = 800.0  # of a load
+    instruction: float = 1.75
+    cold: float = 2.0  # more, the first time that it is run
+    cramped: float = 0.1  # for each byte of a result that has no room to leave by TMA
     shuffle: float = 25.0
-    barrier: float = 80.0
-    mma: float = 70.0
-    step: float = 40.0  # of a ring
-    start: float = 900.0  # of a producer
+    barrier: float = 49.4
+    mma: float = 64.4
+    step: float = 38.7  # of a ring
+    start: float = 1460.0  # of a producer
+
+    # Instructions of a thread.
+    program: float = 11.5
+    turn: float = 21.9  # of a loop
+    access: float = 2.55
+    across: float = 0.769  # for each warp in a reduction
+    converted: float = 3.12  # for each element that changes layout
+    cached: float = 1570.0  # a longer step misses the instruction cache
 
     # How far things overlap: the exponents of norms, and fractions of a step.
-    units: float = 4.0
-    waits: float = 3.0
-    unordered: float = 0.5
-    overlap: float = 0.85
+    units: float = 2.81
+    waits: float = 2.69
+    unordered: float = 0.697
+    three: float = 0.982
+    early: float = 905.0  # what the next launch gains when there is room for it to start before this one ends
+    ends: float = 0.7  # the first and last steps of a loop with arithmetic between its dots overlap nothing
+    tail: float = 0.137
+    overlap: float = 0.806
 
     # Registers.
-    base: float = 22.0
+    base: float = 20.0
     held: float = 1.0
-    temporaries: float = 0.25
+    temporaries: float = 0.196
 
+    bulk: float = 0.0129
+    """What the square of each doubling past 16 elements in a thread is charged, since ptxas makes worse code of it."""
+    odd: float = 0.0222  # for a tile that is no power of two
+    crowded: float = 0.0202  # for warpgroups that share rows
     habit: float = 0.006
     """What each doubling away from the usual warps and vectors is charged, so that like calls share a compile."""
 

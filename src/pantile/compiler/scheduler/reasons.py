@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pantile.compiler.scheduler.cost import Estimate, Split
 from pantile.compiler.scheduler.demand import Demand
 from pantile.compiler.scheduler.sizes import Numbers
+from pantile.compiler.scheduler.switches import Field
 from pantile.ir import limits
 from pantile.ir.schedule import Schedule
 
@@ -17,8 +17,7 @@ def explain(
     given: Schedule,
     schedule: Schedule,
     demand: Demand,
-    split: Split,
-    found: Estimate,
+    field: Field,
     index: int,
     ways: int,
     passed: Sequence[tuple[Schedule, str]],
@@ -28,12 +27,13 @@ def explain(
     def own(values: Numbers) -> float:
         return float(np.broadcast_to(values, len(demand.space))[index])
 
+    split, setting, found = field
     bound = max(found.limits, key=lambda name: own(found.limits[name]))
     crowding = min(demand.allowed, key=lambda name: own(demand.allowed[name]))
     reasons = [
         f"{_outline(schedule)}: the fastest of {len(demand.space) * ways:,} candidates by the cost model, at about "
         f"{own(found.microseconds):,.0f} µs, bound by {bound}",
-        f"{own(found.blocks):,.0f} programs on {demand.target.multiprocessors} multiprocessors, each of which holds "
+        f"{own(setting.blocks):,.0f} programs on {demand.target.multiprocessors} multiprocessors, each of which holds "
         f"about {own(demand.resident):.0f} at once, for its {crowding}",
     ]
     ahead = f"{schedule.stages} stages hide the latency of the loop's loads"

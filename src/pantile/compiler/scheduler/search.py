@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from pantile.compiler.pipeline.overlap import can_overlap
+from pantile.compiler.pipeline.overlap import can_overlap, can_overlap_operands
 from pantile.compiler.scheduler import Trace, Trials
-from pantile.compiler.scheduler.cost import Call, Estimate, Split, estimate
+from pantile.compiler.scheduler.cost import Call, Estimate, Setting, Split, estimate, setting
 from pantile.compiler.scheduler.demand import Demand
+from pantile.compiler.scheduler.padding import padded_wholes
+from pantile.compiler.scheduler.rates import RATES
 from pantile.compiler.scheduler.reasons import explain
 from pantile.compiler.scheduler.sizes import Numbers
 from pantile.compiler.scheduler.space import LARGEST, candidates, largest
 from pantile.compiler.scheduler.splits import Splitter
-from pantile.compiler.scheduler.switches import schedule_of
+from pantile.compiler.scheduler.switches import Field, schedule_of
 from pantile.compiler.scheduler.windows import worthwhile_windows
 from pantile.compiler.scheduler.work import Work
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Chosen, Schedule
+from pantile.language.definition import Traced
+from pantile.language.origins import Blame
 from pantile.targets import Target
 
 _ATTEMPTS = 10
@@ -31,18 +36,13 @@ _RANKED = 24
 _REMEMBERED = 2048
 
 
-class Field(NamedTuple):
-    """All the candidates under one way of splitting."""
-
-    split: Split
-    estimate: Estimate
-
-
 class Search:
     def __init__(self, given: Schedule, free: Sequence[str], trace: Trace, target: Target) -> None:
-        probe = trace(given.tile)
+        given = replace(given, tile={**padded_wholes(trace, given.tile, target), **given.tile})
+        probe = _probe(trace, given.tile, free)
         self.given, self.target, self._grains = given, target, probe.tiling.multiples
-        self.work = Work(probe, free, lambda tiles: trace({**given.tile, **tiles}).program)
+        sides = {name: probe.tiles[name] for name in free}
+        self.work = Work(probe, free, lambda tiles: trace({**given.tile, **sides, **tiles}).program)
         self._dims = {name: probe.tiling.dims.get(name, set()) for name in free}
         self._splitter = Splitter(self.work, given, target)
         self._demands: dict[object, Demand] = {}
@@ -50,7 +50,10 @@ class Search:
 
     @cached_property
     def _may_overlap(self) -> bool:
-        return self.target.has_async_mma and can_overlap(self.work.probe)
+        computed = any(any(dot.computed) for dot in self.work.dots) and self.target.has_async_mma
+        return computed and (
+            can_overlap(self.work.probe) or (len(self.work.dots) == 1 and can_overlap_operands(self.work.probe))
+        )
 
     def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         """Sizes are rounded up by at most a sixteenth, so that most new ones have been met before."""
@@ -68,18 +71,18 @@ class Search:
 
         def best() -> tuple[Field, int, Schedule]:
             row, index = divmod(int(np.argmin(scores)), len(demand.space))
-            return fields[row], index, schedule_of(given, demand, call, *fields[row], index)
+            return fields[row], index, schedule_of(given, demand, call, fields[row], index)
 
-        fallback, least = best(), None
+        fallback, least = best(), math.inf
         for attempt in range(_ATTEMPTS):
             _, index, schedule = found = best()
             try:
                 if not trials.fits(schedule):
                     why, worse = "does not fit in shared memory", demand.shared_bytes >= demand.shared_bytes[index]
-                elif (trials.thorough or pressure[index] > _LIKELY) and (spilled := trials.spills(schedule)):
-                    why, worse = f"spills {spilled} bytes", pressure >= 0.95 * pressure[index]
-                    if least is None or spilled < least:
-                        fallback, least = found, spilled
+                elif (trials.thorough or pressure[index] > _LIKELY) and (flaw := trials.flaw(schedule)):
+                    why, worse = flaw[1], pressure >= (0.95 if attempt else 0.999) * pressure[index]
+                    if flaw[0] < least:
+                        fallback, least = found, flaw[0]
                 else:
                     fallback = found
                     break
@@ -92,8 +95,8 @@ class Search:
                 break
         field, index, schedule = fallback
         passed = [each for each in passed if each[0] != schedule]
-        reasons = explain(given, schedule, demand, *field, index, len(fields), passed)
-        return Chosen(schedule, reasons, lambda: [*self._ranking(sizes)])
+        reasons = explain(given, schedule, demand, field, index, len(fields), passed)
+        return Chosen(schedule, float(field.estimate.microseconds[index]), reasons, lambda: [*self._ranking(sizes)])
 
     def _rank(self, sizes: Mapping[str, int]) -> tuple[Schedule, Demand, Call, list[Field]]:
         given, work = self.given, self.work
@@ -113,10 +116,11 @@ class Search:
                 demand = Demand(work, space[kept], given, self._may_overlap, self.target)
             self._demands[key] = demand
         call = Call(work, sizes)
-        whole = Field(Split(), estimate(demand, call, given, Split()))
-        splits = self._splitter.worth_trying(demand, call, whole.estimate)
-        fields = [Field(split, estimate(demand, call, given, split)) for split in splits]
-        return given, demand, call, fields if fields and given.split else [whole, *fields]
+        whole = _fields(demand, call, given, Split())
+        best = int(np.argmin(_scores(demand, whole)))
+        splits = self._splitter.worth_trying(demand, call, whole[0].setting.blocks, best)
+        fields = [field for split in splits for field in _fields(demand, call, given, split)]
+        return given, demand, call, fields if fields and given.split else [*whole, *fields]
 
     def _ranking(self, sizes: Mapping[str, int]) -> Iterator[Schedule]:
         """The best of each tiling, and each with its best other split."""
@@ -128,9 +132,37 @@ class Search:
             key = (*(each[index] for each in demand.space.tiles.values()), split.dim, split.in_cluster)
             if key not in seen:
                 seen.add(key)
-                yield schedule_of(given, demand, call, *fields[row], index)
+                yield schedule_of(given, demand, call, fields[row], index)
             if len(seen) == _RANKED:
                 return
+
+
+def _probe(trace: Trace, given: Mapping[str, int], free: Sequence[str]) -> Traced:
+    """A kernel that reshapes its tiles is traced with odd ones, so that no reshape happens to do nothing."""
+    first = trace(given)
+    if any(use.tile in free and use.blame is Blame.ARRANGED for use in first.tiling.uses):
+        with contextlib.suppress(CompileError):
+            return trace({**given, **{name: 3 * first.tiles[name] for name in free}})
+    return first
+
+
+def _fields(demand: Demand, call: Call, given: Schedule, split: Split) -> list[Field]:
+    """One for each of the split's ways, all priced at once."""
+    how = setting(demand, call, given, split)
+    found = estimate(demand, call, split, how)
+    shape = np.atleast_2d(how.blocks).shape
+
+    def row(values: Numbers, number: int) -> Numbers:
+        return np.broadcast_to(values, shape)[number]
+
+    return [
+        Field(
+            split._replace(parts=row(split.parts, i), in_cluster=bool(row(split.in_cluster, i)[0])),
+            Setting(how.counts, row(how.blocks, i), row(how.persistent, i), row(how.paired, i), how.axis),
+            Estimate(row(found.microseconds, i), {name: row(each, i) for name, each in found.limits.items()}),
+        )
+        for i in range(shape[0])
+    ]
 
 
 def _rounded(size: int) -> int:
@@ -143,8 +175,9 @@ def _contenders(demand: Demand) -> Numbers:
     (kept,) = np.nonzero((demand.resident > 0) & (demand.spills <= 1))
     if not demand.work.dots:
         return kept
-    steps = [(16 if region.loops else 1 + demand.cramped, step) for region, step in demand.steps.items()]
-    length = sum(times * (step.chain + step.wait + step.tensor + step.issue) for times, step in steps) * demand.habit
+    steps = ((16 if region.loops else 1, step) for region, step in demand.steps.items())
+    length = sum(times * (step.chain + step.wait + step.tensor + step.issue) for times, step in steps)
+    length = (length + RATES.cramped * demand.cramped) * demand.habit
     kept = kept[np.argsort(length[kept], kind="stable")]
     keys = np.array([each[kept] for each in (*demand.space.tiles.values(), np.minimum(demand.resident, 4))])
     return np.sort(kept[np.unique(keys, axis=1, return_index=True)[1]]) if len(kept) else kept

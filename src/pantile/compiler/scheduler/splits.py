@@ -7,10 +7,11 @@ from functools import cached_property, reduce
 import numpy as np
 
 from pantile.compiler.analysis.splitting import MOST_IN_CLUSTER, Splittable, dimension_of, splittable
-from pantile.compiler.scheduler.cost import Call, Estimate, Split, steps_of
+from pantile.compiler.scheduler.cost import Call, Split, steps_of
 from pantile.compiler.scheduler.demand import Demand
 from pantile.compiler.scheduler.sizes import Numbers, count
 from pantile.compiler.scheduler.work import Work
+from pantile.ir.core import Op
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
 
@@ -26,32 +27,34 @@ class Splitter:
     def _possible(self) -> dict[str, Splittable]:
         return splittable(self._work.probe, self._target)
 
-    def worth_trying(self, demand: Demand, call: Call, whole: Estimate) -> list[Split]:
-        """`whole` is the estimate with no split. A split that the schedule gives is the only one."""
+    def worth_trying(self, demand: Demand, call: Call, blocks: Numbers, best: int) -> list[Split]:
+        """`blocks` and `best` are those with no split. A split that the schedule gives is the only one."""
         for dim, parts in self._given.split.items():
             if parts == 1 or dim not in self._possible:
                 return []
-            return [self._split(demand, dim, parts, parts <= MOST_IN_CLUSTER and not self._given.cluster)]
-        best, chips = np.argmin(whole.microseconds), self._target.multiprocessors
-        is_full = whole.blocks[best] > _FULL * chips * demand.resident[best] or demand.private
+            return [self._split(demand, dim, [parts], [parts <= MOST_IN_CLUSTER and not self._given.cluster])]
+        chips = self._target.multiprocessors
+        is_full = blocks[best] > _FULL * chips * demand.resident[best] or demand.private
         if not any(loop.attrs.get("pipelined") for loop in call.trips) or (is_full and not self._work.rereads):
             return []
         found = []
         for dim, how in self._possible.items():
-            if how.in_cluster and not self._given.cluster:
-                found += [self._split(demand, dim, parts, in_cluster=True) for parts in _IN_CLUSTER]
-            loops = self._split(demand, dim, 1, in_cluster=False).loops
-            steps = reduce(np.maximum, (steps_of(loop, demand, call, Split()) for loop in loops))
-            for blocks in () if is_full else (chips, chips * np.maximum(demand.resident, 1)):
-                parts = np.clip(blocks // whole.blocks, 2, np.maximum(steps // 1, 2))
-                found.append(self._split(demand, dim, parts, in_cluster=False))
+            clustered = _IN_CLUSTER if how.in_cluster and not self._given.cluster else ()
+            steps = reduce(np.maximum, (steps_of(loop, demand, call, Split()) for loop in self._loops(dim)))
+            filled = () if is_full else (chips, chips * np.maximum(demand.resident, 1))
+            launched = [np.clip(each // blocks, 2, np.maximum(steps // 1, 2)) for each in filled]
+            if counts := [*clustered, *launched]:
+                found.append(self._split(demand, dim, counts, [True] * len(clustered) + [False] * len(launched)))
         return found
 
-    def _split(self, demand: Demand, dim: str, parts: Numbers, in_cluster: bool) -> Split:
-        work, how = self._work, self._possible[dim]
-        ends = (region.loops[-1] for region in work.regions if region.loops)
-        loops = tuple(loop for loop in ends if dimension_of(work.probe, loop) == dim)
+    def _loops(self, dim: str) -> tuple[Op, ...]:
+        ends = (region.loops[-1] for region in self._work.regions if region.loops)
+        return tuple(loop for loop in ends if dimension_of(self._work.probe, loop) == dim)
+
+    def _split(self, demand: Demand, dim: str, counts: list[Numbers], in_cluster: list[bool]) -> Split:
+        work, how, loops = self._work, self._possible[dim], self._loops(dim)
+        parts = np.array([np.broadcast_to(each, len(demand.space)) for each in counts], float)
         carried = (work.shape(value) for loop in loops for value in loop.results)
         kept = (tuple(size for size in shape if dim not in size.tiles) for shape in carried)
         partials = 4 * sum(count(shape, demand.space.tiles) for shape in kept)
-        return Split(dim, loops, parts, partials, in_cluster and how.in_cluster, how.launches - 1)
+        return Split(dim, loops, parts, partials, np.array(in_cluster)[:, None] & how.in_cluster, how.launches - 1)

@@ -48,7 +48,11 @@ class Spread:
         self.vector: Numbers = 16
         self._elements: dict[Shape, Numbers] = {}
         self.products = {dot: self._product(dot, region) for region in work.regions for dot in region.dots}
+        self._copies: dict[frozenset[Size], Numbers] = {}  # of a left operand, which each warp across computes anew
         for dot, product in self.products.items():
+            for side, axis in enumerate((dot.m, dot.n)):
+                if dot.computed[side] and not dot.chained:
+                    self._copies[frozenset((axis, dot.k))] = np.where(product.swapped == side, product.across, 1)
             for axis, lanes, warps in ((dot.m, 8, space.warps // product.across), (dot.n, 4, product.across)):
                 self.lanes.setdefault(axis, lanes)
                 self.along.setdefault(axis, lanes * np.maximum(warps, 1))
@@ -70,8 +74,15 @@ class Spread:
             if all(size in self.along for size in shape) and (self._anchor or len(shape) == 1):
                 each = np.prod([np.ceil(self.size(size) / self.along[size]) for size in shape], axis=0)
                 found = np.maximum(found, each)
-            self._elements[shape] = found
+            self._elements[shape] = found * self._copies.get(frozenset(shape), 1)
         return self._elements[shape]
+
+    def is_crosswise(self, access: Access) -> bool:
+        """Whether a tile is contiguous along another axis than the anchor, so that it changes layout."""
+        anchor = self._anchor
+        if not anchor or not anchor.run or not access.run:
+            return False
+        return access.run != anchor.run and {anchor.run, access.run} <= {*access.shape} & {*anchor.shape}
 
     def _block(self, anchor: Access) -> None:
         inner = anchor.run or anchor.shape[-1]
@@ -107,7 +118,16 @@ class Spread:
         # On FMAs.
         each = m * n / self.threads
         loads = 2 * np.sqrt(each) * k
-        found = Product(0.0, np.ceil(each) * k + loads / 4, loads * self.threads, 24 + each / 4, False, False, 1, False)
+        found = Product(
+            0.0,
+            np.ceil(each) * k + loads / 4,
+            RATES.conflicts * loads * self.threads,
+            40 + each / 4 + k / 2,
+            False,
+            False,
+            1,
+            False,
+        )
         if dot.exact:
             return found
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-
-import numpy as np
+from typing import NamedTuple
 
 from pantile.compiler.analysis.splitting import MOST_IN_CLUSTER
-from pantile.compiler.scheduler.cost import Call, Estimate, Split, pairing_axis
+from pantile.compiler.scheduler.cost import Call, Estimate, Setting, Split
 from pantile.compiler.scheduler.demand import Demand
 from pantile.ir import limits
 from pantile.ir.schedule import Schedule
@@ -16,11 +15,20 @@ from pantile.targets import Feature
 _BAND = 8  # rows of a GEMM's tiles
 
 
-def schedule_of(given: Schedule, demand: Demand, call: Call, split: Split, found: Estimate, index: int) -> Schedule:
+class Field(NamedTuple):
+    """All the candidates under one way of splitting."""
+
+    split: Split
+    setting: Setting
+    estimate: Estimate
+
+
+def schedule_of(given: Schedule, demand: Demand, call: Call, field: Field, index: int) -> Schedule:
+    split, found, _ = field
     work, space, grid = demand.work, demand.space, demand.work.probe.grid
     tile = {**{name: int(space.tiles[name][index]) for name in work.free}, **given.tile}
-    persistent, axis = bool(found.persistent[index]), pairing_axis(work)
-    parts = int(np.broadcast_to(split.parts, len(space))[index])
+    persistent, axis = bool(found.persistent[index]), found.axis
+    parts = int(split.parts[index])
     cluster = {grid[axis].dim: 2} if axis is not None and found.paired[index] else {}
     if split.meetings and not split.in_cluster and 1 < parts <= MOST_IN_CLUSTER and demand.target.has(Feature.CLUSTERS):
         cluster = cluster or {str(split.dim): 1}
@@ -49,4 +57,5 @@ def _group(demand: Demand, call: Call) -> int:
         if scatters and in_columns and call.bytes[access.tensor] > demand.target.l2_bytes / 3:
             return limits.GROUP
     loads = [x.origin.axes & {last - 1, last} for x in work.accesses if x.kind == "load" and len(x.shape) > 1]
-    return _BAND if {last - 1} in loads and {last} in loads else 1
+    is_gemm = bool(work.dots) and not any(dot.chained for region in work.regions if region.loops for dot in region.dots)
+    return _BAND if {last - 1} in loads and ({last} in loads or is_gemm) else 1

@@ -64,7 +64,7 @@ class Access(NamedTuple):
         whole_rows: Whether that axis is all of its dimension.
         vector: The most elements that one instruction of a thread moves.
         staged: Whether only dots read it, so that it stays in shared memory.
-        boxed: Whether TMA could move it.
+        boxed: Whether a producer could move it.
     """
 
     kind: str
@@ -174,6 +174,8 @@ class Work:
     def _compute(self, op: Op, region: Region, block: Block, share: float) -> None:
         value = op.results[0]
         vector, special = _COSTS.get(op.name, (1, 0))
+        if op.name == "cast" and op.operands[0].dtype.is_float != value.dtype.is_float:
+            vector, special = 1.5, 1
         if not OPS[op.name].elementwise and "axis" in op.attrs and op.name != "block_scale":
             value = op.operands[0]
             deferred = op.name == "reduce" and bool(region.loops) and self._is_deferred(op, block)
@@ -229,7 +231,12 @@ class Work:
         if staged:
             self._staged |= {tile, *(name for _, name in readers)}
         origin = _joined([self.origins[value] for value in op.operands[: len(index)]])
-        boxed = vector > 1 and not gathered and not origin.dots and not (op.name == "load" and tensor.writable)
+        boxed = (
+            vector > 1
+            and (not gathered or (staged and bool(loops)))
+            and not origin.dots
+            and not (op.name == "load" and tensor.writable)
+        )
         shape = squeezed(axes)
         return Access(
             op.name, tensor.name, shape, tensor.dtype.bytes, run, whole_rows, vector, origin, gathered, staged, boxed
@@ -271,7 +278,8 @@ class Work:
                 self._hold({*live, *op.operands[:2], op.result})
             elif op.results and "axis" in op.attrs and op.name not in (*_FREE, *_ALSO_FREE):
                 self._hold(live | {*op.results})
-            elif op.results and loads and op.results[0] is loads[0]:  # it starts them all before it waits for any
+            elif op.results and loads and op.results[0] is loads[0] and not any(self.origins[x].dots for x in live):
+                # It starts them all before it waits for any, but an epilogue's are fetched to shared memory.
                 self._hold({*live, *(each for each in loads if not self.origins[each].dots)})
             live |= {*op.operands}
         self._hold(live)

@@ -266,7 +266,7 @@ def attention_backward_queries(
     dq[*batch, h, m, :] = acc * numbers.scale
 
 
-@pt.kernel("b+1, h m -> b h: float32", schedule=schedules.SUMS)
+@pt.kernel("b+1, h m -> b h: float32")
 def sequence_sums(starts: pt.Tensor, x: pt.Tensor, sums: pt.Tensor) -> None:
     b, h = pt.index("b h")
     acc = pt.zeros((pt.tile_size("m"),), pt.float32)

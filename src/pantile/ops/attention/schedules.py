@@ -12,7 +12,7 @@ from typing import Literal
 
 import pantile as pt
 from pantile.ops import _fitting, _tpu
-from pantile.ops._rows import cdiv, power_of_two
+from pantile.ops._rows import cdiv
 from pantile.targets import Target
 
 Candidates = Callable[[pt.Call], Iterator[pt.Schedule]]
@@ -21,7 +21,6 @@ TPU_TILE = 256
 """Queries, and keys."""
 CLASSIFY = pt.Schedule(tile={"c": 4}, warps=8, stages=1)
 COMPACT = pt.Schedule(tile={"c": 128}, warps=1, stages=1)
-SUMS = pt.Schedule(tile={"m": 1024}, warps=4, stages=1)
 
 _SMALL_TILES = {  # the positions that a program owns, and those that it takes in a step
     "forward": ((128, 64), (128, 32), (64, 64), (64, 32), (64, 16), (32, 16), (16, 16), (8, 8)),
@@ -189,10 +188,7 @@ def backward_queries(call: pt.Call) -> Iterator[pt.Schedule]:
 
 def rows(call: pt.Call) -> pt.Schedule:
     """For kernels that go over the rows of a head once."""
-    if _tpu.is_tpu(call.target):
-        return pt.Schedule(tile={"m": _tpu.side(call.sizes["m"], 512)})
-    width = power_of_two(max(call.sizes.get("d", 1), call.sizes.get("e", 1), 32))
-    return pt.Schedule(tile={"m": max(4096 // width, 1)}, warps=4, stages=1)
+    return pt.Schedule(tile={"m": _tpu.side(call.sizes["m"], 512)} if _tpu.is_tpu(call.target) else {})
 
 
 def prepare(call: pt.Call) -> pt.Schedule:

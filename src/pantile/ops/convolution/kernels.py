@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.convolution import schedules
-from pantile.ops.convolution.schedules import Box, Pair
+from pantile.ops.convolution.boxes import Box, Pair
+from pantile.ops.convolution.patches import Patch
 from pantile.ops.gemm.kernels import accumulate
 
 Spans = tuple[pt.Span, pt.Span, pt.Span]
@@ -44,10 +45,9 @@ def _counts(box: Box) -> tuple[pt.Tile, ...]:
     return tuple(pt.cdiv(pt.size(dim), side) for dim, side in zip("bpq", box, strict=True))
 
 
-def _split_boxes(box: Box) -> tuple[pt.Tile, pt.Span]:
-    """This program's number, and the numbers of its boxes."""
+def _box_numbers(box: Box) -> pt.Span:
     images, rows, columns = _counts(box)
-    return pt.split(pt.span("b*p*q").narrow(stop=images * rows * columns), over="n", size=1)
+    return pt.span("b*p*q").narrow(stop=images * rows * columns)
 
 
 def _numbered(box: Box, number: Any) -> Spans:
@@ -88,26 +88,25 @@ def convolve(
     y[..., b, p, q, o] = acc.reshape(b.size, p.size, q.size, o)
 
 
-@pt.kernel("... b h w c, ... b p q o -> ... n o t c; b*p*q")
+@pt.kernel("... b h w c, ... b p q o -> ... o t c; b*p*q")
 def correlate(
-    x: pt.Tensor, dy: pt.Tensor, partials: pt.Tensor, offsets: Offsets, width: int, *, stride: Pair, box: Box, taps: int
+    x: pt.Tensor, dy: pt.Tensor, dweight: pt.Tensor, offsets: Offsets, width: int, *, stride: Pair, box: Box, taps: int
 ) -> None:
-    """The weight's gradient in n partials. Tap t is `r * width + s`, and a program keeps `taps` of them."""
-    split, boxes = _split_boxes(box)
+    """The weight's gradient. Tap t is `r * width + s`, and a program keeps `taps` of them."""
     first = pt.tile("t", size=taps).start
     o, c = pt.tile("o c")
     places = [divmod(first + i, width) for i in range(taps)]
     sums = [pt.zeros((o, c), pt.float32) for _ in places]
-    for number in pt.steps(boxes, size=1):
+    for number in pt.steps(_box_numbers(box), size=1):
         spans = _numbered(box, number.start)
         grad = _as_rows(dy[..., *spans, o]).T
         windows = [x[..., *_shifted(spans, stride, *offsets.corner(r, s)), c] for r, s in places]
         sums = [accumulate(grad, _as_rows(window), acc) for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):
-        partials[..., split, o, first + i, c] = acc
+        dweight[..., o, first + i, c] = acc
 
 
-@pt.kernel("... b h w c, ... b p q o, ... o t c!", schedule=schedules.correlate_nans)
+@pt.kernel("... b h w c, ... b p q o, ... o t c!", schedule=pt.Schedule(loader=False, stages=1))
 def correlate_nans(
     x: pt.Tensor, dy: pt.Tensor, dweight: pt.Tensor, offsets: Offsets, width: int, *, stride: Pair
 ) -> None:
@@ -132,7 +131,7 @@ def convolve_depthwise(
     top: int,
     left: int,
     *,
-    patch: schedules.Patch,
+    patch: Patch,
     box: Box | None = None,
 ) -> None:
     """For groups too narrow for an MMA. A thread has a patch of outputs, which share the inputs it loads."""
@@ -165,23 +164,22 @@ def convolve_depthwise(
         y[b, rows + i, columns + j, o, g] = acc if bias is None else acc + bias[o, g]
 
 
-@pt.kernel("b h w c g, b p q o g -> n o t c g; b*p*q")
+@pt.kernel("b h w c g, b p q o g -> o t c g; b*p*q")
 def correlate_depthwise(
-    x: pt.Tensor, dy: pt.Tensor, partials: pt.Tensor, offsets: Offsets, width: int, *, stride: Pair, box: Box, taps: int
+    x: pt.Tensor, dy: pt.Tensor, dweight: pt.Tensor, offsets: Offsets, width: int, *, stride: Pair, box: Box, taps: int
 ) -> None:
-    split, boxes = _split_boxes(box)
     first = pt.tile("t", size=taps).start
     (o, c), g = pt.index("o c"), pt.tile("g")
     places = [divmod(first + i, width) for i in range(taps)]
     sums = [pt.zeros((*box, g), pt.float32) for _ in places]  # threads meet once, after the loop
-    for number in pt.steps(boxes, size=1):
+    for number in pt.steps(_box_numbers(box), size=1):
         spans = _numbered(box, number.start)
         grad = dy[*spans, o, g]
         boxes_of_x = [_within_output(spans, stride, *offsets.corner(r, s)) for r, s in places]
         windows = [x[*each, c, g].pad(0, 1).pad(0, 2) for each in boxes_of_x]
         sums = [acc + grad * window for window, acc in zip(windows, sums, strict=True)]
     for i, acc in enumerate(sums):
-        partials[split, o, first + i, c, g] = pt.sum(_as_rows(acc), 0)
+        dweight[o, first + i, c, g] = pt.sum(_as_rows(acc), 0)
 
 
 @pt.kernel("... g -> ... g", schedule=pt.Schedule(tile={"g": 256}))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops._rows import cdiv, padded, with_padded_rows
-from pantile.ops.convolution import kernels, schedules
+from pantile.ops.convolution import boxes, kernels, patches, schedules
 from pantile.ops.reductions import sum_into
 from pantile.runtime import host
 from pantile.runtime.host import Array
@@ -76,13 +76,13 @@ def _merge_positions(x: Array, y: Array, taps: int, axes: Axes) -> tuple[Array, 
 def _apply(x: Array, weight: Array, bias: Array | None, y: Array, axes: Axes, depthwise: bool) -> None:
     """One launch, on views that `_split` made."""
     if depthwise:
-        box = None if host.target() else schedules.interpreted_box(y.shape[:3])
+        box = None if host.target() else boxes.interpreted_box(y.shape[:3])
         top, left, down, across = _offsets(axes)
-        patch = schedules.patch(host.target(), y.shape[1:3], weight.shape[1:4], _strides(axes), (down, across))
+        patch = patches.patch(host.target(), y.shape[1:3], weight.shape[1:4], _strides(axes), (down, across))
         kernels.convolve_depthwise(x, weight, bias, top, left, out=y, patch=patch, box=box)
     else:
         x, y = _merge_positions(x, y, math.prod(weight.shape[-3:-1]), axes)
-        fixed = {} if host.target() else {"box": schedules.interpreted_box(y.shape[-4:-1]), "depth": x.shape[-1]}
+        fixed = {} if host.target() else {"box": boxes.interpreted_box(y.shape[-4:-1]), "depth": x.shape[-1]}
         kernels.convolve(x, weight, bias, _offsets(axes), out=y, stride=_strides(axes), **fixed)
 
 
@@ -170,25 +170,19 @@ def weight_gradient(x: Array, dy: Array, weight: Array, axes: Axes, groups: int)
 
 
 def _correlate(x: Array, dy: Array, shape: Sequence[int], axes: Axes, groups: int, depthwise: bool) -> Array:
-    """Programs sum runs of the positions in float32, and their partials are then added in a fixed order."""
     outputs, height, width, inputs = shape
     dweight, counts = host.empty(shape, x.dtype), (groups, outputs // groups, height * width, inputs)
-    total = _split(dweight.flatten(1, 2), 0, groups, depthwise)
+    total, stride = _split(dweight.flatten(1, 2), 0, groups, depthwise), _strides(axes)
     if depthwise:
-        kernel, axis = kernels.correlate_depthwise, 0
-        plan = schedules.correlate_depthwise(host.target(), x.dtype, dy.shape[:3], counts)
+        kernel, walk = kernels.correlate_depthwise, schedules.correlate_depthwise
     else:
-        kernel, axis = kernels.correlate, total.ndim - 3
+        kernel, walk = kernels.correlate, schedules.correlate
         x, dy = _merge_positions(x, dy, height * width, axes)
-        plan = schedules.correlate(host.target(), x.dtype, dy.shape[-4:-1], _strides(axes), counts)
-    partials = total[None] if plan.splits == 1 else host.empty((plan.splits, *total.shape), pt.float32)
-    options = {"stride": _strides(axes), "box": plan.box, "taps": plan.taps}
-    kernel.using(plan.schedule)(x, dy, _offsets(axes), width, out=partials.movedim(0, axis), **options)
-    if plan.splits > 1:
-        sum_into(partials, 0, total)
+    plan = walk(host.target(), x.dtype, dy.shape[:3] if depthwise else dy.shape[-4:-1], stride, counts)
+    kernel.using(plan.schedule)(x, dy, _offsets(axes), width, out=total, stride=stride, box=plan.box, taps=plan.taps)
     sides = zip((height, width), dy.shape[-3:-1], plan.box[1:], strict=True)
     if not depthwise and any(taps > 1 and size % side for taps, size, side in sides):
-        kernels.correlate_nans(x, dy, total, _offsets(axes), width, stride=_strides(axes))
+        kernels.correlate_nans(x, dy, total, _offsets(axes), width, stride=stride)
     return dweight
 
 

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import pantile as pt
-from pantile.ops.elementwise.schedules import elements
-from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
-from pantile.ops.quantization.schedules import one_pass
+from pantile.ops import _tpu
+from pantile.ops.quantization.kernels import Block, one_pass, store_quantized, tile_of_blocks
 
 
-@pt.kernel("... m n, ... m n -> ... m n", schedule=elements)
+@pt.kernel("... m n, ... m n -> ... m n", schedule=_tpu.rows)
 def add(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor) -> None:
     m, n = pt.tile("m n")
     c[..., m, n] = a[..., m, n] + b[..., m, n]
 
 
-@pt.kernel("... m n, ... m n -> ... m n", schedule=elements)
+@pt.kernel("... m n, ... m n -> ... m n", schedule=_tpu.rows)
 def gated(gate: pt.Tensor, up: pt.Tensor, y: pt.Tensor, *, activation: pt.Function) -> None:
     m, n = pt.tile("m n")
     y[..., m, n] = activation(gate[..., m, n].astype(pt.float32)) * up[..., m, n]
 
 
-@pt.kernel("... m n, ... m n -> ... m n, ... i j", schedule=partial(one_pass, tensor="gate"))
+@pt.kernel("... m n, ... m n -> ... m n, ... i j", schedule=one_pass)
 def gated_quantized(
     gate: pt.Tensor, up: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, activation: pt.Function, block: Block
 ) -> None:
@@ -31,7 +28,7 @@ def gated_quantized(
     store_quantized(y.astype(gate.dtype), q, scale, m, n, block)
 
 
-@pt.kernel("... m n, ... m n?, ... m n -> ... m n?, ... m n?", schedule=elements)
+@pt.kernel("... m n, ... m n?, ... m n -> ... m n?, ... m n?", schedule=_tpu.rows)
 def gated_backward(
     gate: pt.Tensor,
     up: pt.Tensor | None,

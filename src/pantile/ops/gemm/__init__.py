@@ -10,7 +10,7 @@ import pantile as pt
 from pantile.ops import _activations, _checks, _tpu
 from pantile.ops._rows import allocate, allocate_outputs, by_columns, merge_leading, padded
 from pantile.ops.elementwise import gated_gradients
-from pantile.ops.gemm import kernels, schedules
+from pantile.ops.gemm import kernels
 from pantile.ops.reductions import sum_into, sum_to
 from pantile.runtime import host
 from pantile.runtime.host import Array, Specs, TensorSpec
@@ -21,7 +21,8 @@ Activation = str | pt.Function | None
 def packed(x: Array, reuse: int, inner: int = -1) -> Array:
     """x, or a copy of it in aligned rows if tensor cores would otherwise wait for it.
 
-    `inner` is the axis that the GEMM sums over. Tensor cores take bytes only in rows that run along it.
+    Each element is used `reuse` times. `inner` is the axis that the GEMM sums over.
+    Tensor cores take bytes only in rows that run along it.
     """
     if _tpu.on_tpu():
         return x
@@ -29,7 +30,7 @@ def packed(x: Array, reuse: int, inner: int = -1) -> Array:
     source = x.mT if transposed else x
     *outer, step = source.strides
     regular = x.aligned and step == 1 and outer[-1] > 0 and all(stride % vector == 0 for stride in outer)
-    if regular or x.dtype.bytes > 2 or not (host.target() and schedules.repays_packing(x.size, reuse)):
+    if regular or x.dtype.bytes > 2 or not (host.target() and reuse >= 128 and x.size * reuse >= 1 << 24):
         return x
     copy = host.copy(source, padded(source.shape, x.dtype))
     return copy.mT if transposed else copy
@@ -71,15 +72,10 @@ def multiply(
         a, b, *outputs = merge_leading([a, b, *outputs], 2)
     *batch, m, n = outputs[0].shape
     epilogue = {"out": (*outputs, None)[:2], "activation": activation, "placed": _is_placed(activation)}
-    once, work = schedules.reads_once(m), schedules.Work(math.prod(batch), m, n, k * a.dtype.bytes)
     if invariant:  # the interpreter's BLAS orders a sum by the number of rows, so it gets one at a time
         kernels.invariant_gemm(a, b, bias, **epilogue, rows=None if host.target() else 1)
-    elif (splits := schedules.k_splits(work, a.dtype)) > 1:
-        partials = host.empty((*batch, splits, m, n), pt.float32 if a.dtype.is_float else pt.int32)
-        kernels.gemm_split_k(a, b, out=partials, once=once)
-        kernels.split_k_reduce(partials, bias, **epilogue)
-    else:
-        kernels.product(a, b, bias, **epilogue, once=once)
+    else:  # with so few rows one program alone reads each tile of b, which then need not stay in L2
+        kernels.product(a, b, bias, **epilogue, once=m <= 128)
     return c
 
 

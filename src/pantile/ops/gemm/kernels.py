@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops.elementwise.schedules import elements
+from pantile.ops import _tpu
 from pantile.ops.gemm import schedules
+
+_PARTIALS_AT_ONCE = 4
 
 
 def accumulate(a: pt.Tile, b: pt.Tile, acc: pt.Tile) -> pt.Tile:
@@ -12,9 +14,9 @@ def accumulate(a: pt.Tile, b: pt.Tile, acc: pt.Tile) -> pt.Tile:
     return acc + pt.dot(a, b) if a.dtype is pt.float32 else pt.dot(a, b, acc)
 
 
-def multiply(a: pt.Tensor, b: pt.Tensor, m: pt.Span, n: pt.Span, inner: pt.Span | str, once: bool) -> pt.Tile:
+def multiply(a: pt.Tensor, b: pt.Tensor, m: pt.Span, n: pt.Span, once: bool) -> pt.Tile:
     acc = pt.zeros((m, n), pt.float32 if a.dtype.is_float else pt.int32)
-    for k in pt.steps(inner):
+    for k in pt.steps("k"):
         acc = accumulate(a[..., m, k], pt.load(b, (..., k, n), cache="once" if once else None), acc)
     return acc
 
@@ -54,21 +56,14 @@ def product(
     With `placed`, the activation also gets the spans of its rows and columns. `rows` fixes a tile's height.
     """
     m, n = pt.tile("m n", size=(rows, None))
-    _epilogue(multiply(a, b, m, n, "k", once), m, n, bias, c, unactivated, activation, placed)
+    _epilogue(multiply(a, b, m, n, once), m, n, bias, c, unactivated, activation, placed)
 
 
 invariant_gemm = product.using(schedules.invariant)
 """Never tuned. Each of its schedules adds along k in the same order."""
 
 
-@pt.kernel("... m k, ... k n -> ... p m n", schedule=schedules.gemm)
-def gemm_split_k(a: pt.Tensor, b: pt.Tensor, partials: pt.Tensor, *, once: bool = False) -> None:
-    split, inner = pt.split("k", over="p")
-    m, n = pt.tile("m n")
-    partials[..., split, m, n] = multiply(a, b, m, n, inner, once)
-
-
-@pt.kernel("... p m n, n? -> ... m n, ... m n?", schedule=schedules.split_k_reduce)
+@pt.kernel("... p m n, n? -> ... m n, ... m n?")
 def split_k_reduce(
     partials: pt.Tensor,
     bias: pt.Tensor | None,
@@ -81,13 +76,13 @@ def split_k_reduce(
     """Adds the partials in order. Several are loaded at once, since the time goes on latency."""
     m, n = pt.tile("m n")
     acc = pt.zeros((m, n), partials.dtype)
-    for first in range(0, pt.size("p"), schedules.PARTIALS_AT_ONCE):
-        for partial in [partials[..., first + i, m, n] for i in range(schedules.PARTIALS_AT_ONCE)]:
+    for first in range(0, pt.size("p"), _PARTIALS_AT_ONCE):
+        for partial in [partials[..., first + i, m, n] for i in range(_PARTIALS_AT_ONCE)]:
             acc += partial
     _epilogue(acc, m, n, bias, c, unactivated, activation, placed)
 
 
-@pt.kernel("m n, m n -> m n", schedule=elements)
+@pt.kernel("m n, m n -> m n", schedule=_tpu.rows)
 def placed_gradient(
     unactivated: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor, *, activation: pt.Function, placed: bool = True
 ) -> None:

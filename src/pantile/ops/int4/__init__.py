@@ -36,7 +36,7 @@ def _forward(x: Array, bias: Array | None, *weight: Any, save: bool, columns: in
     columns = parts.stored_columns(columns, order)
     if order is not None:
         tokens = kernels.int4_reorder(tokens, order)
-    if schedules.repays_unpacking(m):
+    if m > 768:  # so many rows repay unpacking the weight
         y = linear(tokens, UNPACK(*packed, None, columns, group, x.dtype), bias)
     else:
         y, splits = host.empty((m, n), x.dtype), schedules.k_splits(m, n, columns)

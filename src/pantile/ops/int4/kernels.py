@@ -35,7 +35,7 @@ def int4_unpack(weight: codes.Packed, order: pt.Tensor | None, matrix: pt.Tensor
     matrix[n, k if order is None else order[k]] = weights.reshape(values.shape)
 
 
-@pt.kernel("m c, k -> m k", schedule=schedules.reorder)
+@pt.kernel("m c, k -> m k")
 def int4_reorder(x: pt.Tensor, order: pt.Tensor, y: pt.Tensor) -> None:
     """Padding in `order` lies outside x, and so gives 0."""
     m, k = pt.tile("m k")

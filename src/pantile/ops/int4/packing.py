@@ -7,12 +7,12 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate_outputs
-from pantile.ops.int4 import codes, schedules
+from pantile.ops.int4 import codes
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
 
-@pt.kernel("n k -> g n, g n?: uint8", schedule=schedules.ranges)
+@pt.kernel("n k -> g n, g n?: uint8")
 def int4_ranges(matrix: pt.Tensor, scales: pt.Tensor, zeros: pt.Tensor | None, *, group: int | None) -> None:
     """Each group's range holds 0, and its scale is above 0."""
     n, g = pt.tile("n"), pt.index("g")
@@ -27,7 +27,7 @@ def int4_ranges(matrix: pt.Tensor, scales: pt.Tensor, zeros: pt.Tensor | None, *
         zeros[g, n] = pt.clamp(pt.round_even(-low / scale), 0, 15)
 
 
-@pt.kernel("n k, g n, g n? -> n w: int32", schedule=schedules.PACK)
+@pt.kernel("n k, g n, g n? -> n w: int32")
 def int4_encode(
     matrix: pt.Tensor, scales: pt.Tensor, zeros: pt.Tensor | None, words: pt.Tensor, *, group: int | None
 ) -> None:
@@ -49,14 +49,14 @@ def _code(source: pt.Tensor, n: pt.Tile, k: pt.Tile, packing: str) -> pt.Tile:
     return source[n // 8, k] + (0x11111111 if packing == "gptq1" else 0) >> place * 4 & 15
 
 
-@pt.kernel("a b, k? -> n w: int32", schedule=schedules.PACK)
+@pt.kernel("a b, k? -> n w: int32")
 def int4_repack(source: pt.Tensor, order: pt.Tensor | None, words: pt.Tensor, *, packing: str) -> None:
     n, w = pt.tile("n w")
     rows = n.index[:, None]
     words[n, w] = codes.pack(lambda k: _code(source, rows, (k if order is None else order[k])[None, :], packing), w)
 
 
-@pt.kernel("a w -> w n: uint8", schedule=schedules.PACK)
+@pt.kernel("a w -> w n: uint8")
 def int4_zeros(source: pt.Tensor, zeros: pt.Tensor, *, packing: str) -> None:
     """An int8 source is not packed, and counts from -8."""
     n, g = pt.tile("n w")

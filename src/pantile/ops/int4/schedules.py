@@ -24,7 +24,6 @@ class Shape(NamedTuple):
     resident: range = range(1, 2)
 
 
-PACK = pt.Schedule(tile={"n": 16, "w": 16}, warps=4, stages=1)
 UNPACK = pt.Schedule(tile={"n": 32, "k": 256}, warps=4, stages=1)
 
 _REDUCTION = 130_000  # what adding up partials costs, in weights that a multiprocessor gets through meanwhile
@@ -79,15 +78,3 @@ def k_splits(m: int, n: int, k: int) -> int:
         return 1
     choices = range(1, max(k // _LEAST_SPLIT, 1) + 1)
     return min((_cost(target, m, n, k, shape, splits), splits) for splits in choices for shape in _shapes(target, m))[1]
-
-
-def repays_unpacking(m: int) -> bool:
-    return m > 768
-
-
-def reorder(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"m": 1 if call.sizes["m"] <= 64 else 8, "k": 512}, warps=4, stages=1)
-
-
-def ranges(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"n": 32, "k": min(call.constants["group"] or 128, 128)}, warps=4, stages=1)

@@ -8,7 +8,7 @@ from typing import Any
 import pantile as pt
 from pantile.ops import reductions
 from pantile.ops._rows import cdiv, with_aligned_rows
-from pantile.ops.linear_attention import scalar_gates, schedules, stepping, vector_gates
+from pantile.ops.linear_attention import scalar_gates, sizes, stepping, vector_gates
 from pantile.ops.linear_attention.arguments import Tensors
 from pantile.ops.linear_attention.chunks import States
 from pantile.ops.linear_attention.launches import Problem, by_tokens
@@ -39,7 +39,7 @@ def _scalar_gradients(
 def _stepped_gradients(problem: Problem, wanted: Tensors, do: Array, dfinal: Any, *out: Any) -> dict[str, Any]:
     """`out` has the gradients of v and of the initial state."""
     keys, values = problem.given.state_shape[2:]
-    states, width = problem.for_chunks(keys, values), schedules.stepped_width(host.target(), keys)
+    states, width = problem.for_chunks(keys, values), sizes.stepped_width(host.target(), keys)
     problem.recur(None, None, states)
     inputs = problem.sequences, problem.q, problem.k, problem.v, problem.g, problem.beta, do, states, dfinal
     splits = cdiv(values, width)
@@ -67,7 +67,7 @@ def _chunked_gradients(problem: Problem, wanted: Tensors, do: Array, dfinal: Any
         inputs = problem.sequences, problem.q, problem.k, problem.g, prepared.vectors, problem.v, do
         vector_gates.vector_gradients(*inputs, *last, out=tuple(found.values()), **problem.tiles)
         return found
-    width = schedules.gradient_width(host.target(), given.q.dtype, given.q.shape[-1])
+    width = sizes.gradient_width(host.target(), given.q.dtype, given.q.shape[-1])
 
     def launch(*out: Any) -> None:
         first = *problem.scalar_inputs(), prepared.factors if problem.l2norm else None, prepared.ill

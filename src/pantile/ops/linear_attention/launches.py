@@ -8,7 +8,7 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _fitting
 from pantile.ops._rows import cdiv, with_aligned_rows
-from pantile.ops.linear_attention import scalar_gates, schedules, segments, stepping, sweeps, vector_gates
+from pantile.ops.linear_attention import scalar_gates, segments, sizes, stepping, sweeps, vector_gates
 from pantile.ops.linear_attention.arguments import Tensors
 from pantile.ops.linear_attention.chunks import Sequences
 from pantile.ops.linear_attention.sweeps import Prepared
@@ -30,12 +30,12 @@ class Problem:
         self.g = self.g or (given.g_gamma and given.g_gamma.expand(batch * length, self.heads))
         self.by_columns = self.g is not None and self.g.ndim == 3
         self.is_stepped = self.beta is not None and given.q.dtype is pt.float32
-        chunk = schedules.chunk_size(host.target(), self.q.dtype, keys)
-        self.size = schedules.STEPPED_CHUNK if self.is_stepped else chunk
+        chunk = sizes.chunk_size(host.target(), self.q.dtype, keys)
+        self.size = sizes.STEPPED_CHUNK if self.is_stepped else chunk
         self.segments = 1
         self.transitions: Array | None = None
         # The kernels pad their tiles, so the interpreter's must not dwarf the tensors.
-        self.tiles = {"size": self.size, "side": None if host.target() else schedules.INTERPRETED_SIDE}
+        self.tiles = {"size": self.size, "side": None if host.target() else sizes.INTERPRETED_SIDE}
         if given.cu_seqlens is None:
             self.sequences = Sequences(None, host.empty((), pt.int32).expand(batch, length))
             self.slots = batch * cdiv(length, self.size)
@@ -45,7 +45,7 @@ class Problem:
 
     @property
     def is_short(self) -> bool:
-        return self.q.shape[0] <= schedules.RECURRENT * self.given.state_shape[0] or 0 in self.given.state_shape
+        return self.q.shape[0] <= sizes.RECURRENT * self.given.state_shape[0] or 0 in self.given.state_shape
 
     def for_tokens(self, like: Array, heads: int | None = None, operator: str | None = None) -> Array:
         """A result like a `[B * T, H, D]` input. Tokens that no sequence has get 0.
@@ -66,7 +66,7 @@ class Problem:
             self.q, self.k, self.l2norm = scalar_gates.normalised(self.q), scalar_gates.normalised(self.k), False
         self.q, self.k, self.v = map(with_aligned_rows, (self.q, self.k, self.v))
         tokens, count = self.q.shape[0], self.given.state_shape[0]
-        wanted = schedules.segments(host.target(), self.given.state_shape, tokens // self.size)
+        wanted = sizes.segments(host.target(), self.given.state_shape, tokens // self.size)
         if wanted > 1 and self._can_chain():
             self.segments = wanted
             cuts = host.empty((count * self.segments + 1,), pt.int32)
@@ -91,7 +91,7 @@ class Problem:
             return Prepared(self.q, self.k, mixes, factors=factors, scalars=throughs)
         made = mixes, solves, matrices(), matrices()
         any_ill = host.empty((count * self.segments, self.heads), pt.int32)
-        splits = host.empty((), pt.int32).expand(schedules.splits(host.target(), any_ill.size))
+        splits = host.empty((), pt.int32).expand(sizes.splits(host.target(), any_ill.size))
         scalar_gates.mix_precisely(*inputs, ill, splits, self.scale, out=(*made, any_ill), **how)
         return Prepared(self.q, self.k, *made, ill, factors, throughs, None, any_ill)
 

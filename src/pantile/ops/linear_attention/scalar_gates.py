@@ -237,13 +237,13 @@ def scalar_gradients(
             dg[split, tokens, h] = later + (pt.cumsum(outgoing) - outgoing) + decays.through * kept
 
 
-@pt.kernel("t g k -> t g k", schedule=schedules.heads)
+@pt.kernel("t g k -> t g k")
 def normalised(x: pt.Tensor, y: pt.Tensor) -> None:
     t, g = pt.tile("t"), pt.index("g")
     y[t, g, :] = x[t, g, :] * chunks.inverse_norm(x[t, g, :])[:, None]
 
 
-@pt.kernel("t g k, t g j k -> t g k", schedule=schedules.heads)
+@pt.kernel("t g k, t g j k -> t g k")
 def key_head_gradient(x: pt.Tensor, grads: pt.Tensor, dx: pt.Tensor, *, l2norm: bool) -> None:
     """Sums over the value heads that read a head of q or k, and goes back through its norm."""
     t, g = pt.tile("t"), pt.index("g")

@@ -1,4 +1,4 @@
-"""Schedules of linear attention, and the length of its chunks."""
+"""Schedules of linear attention."""
 
 from __future__ import annotations
 
@@ -6,47 +6,7 @@ import pantile as pt
 from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.ops.attention.schedules import head_tile
-from pantile.targets import Target
-
-RECURRENT = 4
-"""The most tokens, on average, of sequences that are taken a token at a time."""
-
-STEPPED_CHUNK = 8
-"""Tokens between the states that are saved when all are taken one at a time."""
-
-INTERPRETED_SIDE = 128
-CUT = pt.Schedule(tile={"s": 128}, warps=2, stages=1)
-UNUSED = pt.Schedule(tile={"t": 256, "n": 512}, warps=4, stages=1)
-
-_LEAST_SEGMENT, _MOST_SEGMENTS = 16, 16  # the first counts chunks
-
-
-def _has_wgmma(target: Target, dtype: pt.DType) -> bool:
-    return target.has_async_mma and dtype is not pt.float32
-
-
-def chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
-    if target is None or _tpu.is_tpu(target) or _has_wgmma(target, dtype):
-        return 64
-    return 16 if dtype is pt.float32 and keys > 64 else 32
-
-
-def segments(target: Target | None, shape: tuple[int, ...], chunks: int) -> int:
-    """Into how many to cut each sequence, given the states' shape and the chunks of all sequences."""
-    sequences, heads, keys, values = shape
-    if target is None or keys > 128:  # `chain` holds a transition
-        return 1
-    count = min(target.multiprocessors // (sequences * heads * cdiv(values, 64)), chunks // sequences // _LEAST_SEGMENT)
-    return min(count, _MOST_SEGMENTS) if count > 2 else 1  # each is swept twice
-
-
-def gradient_width(target: Target | None, dtype: pt.DType, keys: int) -> int:
-    """Columns of k in a program of `scalar_gradients`."""
-    if _tpu.is_tpu(target):
-        return _tpu.LANES
-    if target is None or _has_wgmma(target, dtype):
-        return 64 if keys <= 64 else 128
-    return 32 if dtype is pt.float32 else 64
+from pantile.ops.linear_attention.sizes import has_wgmma
 
 
 def _for_tpu(call: pt.Call, whole: str = "", tiled: str = "") -> pt.Schedule:
@@ -58,13 +18,8 @@ def mix_scalar(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k")
     # A producer warp's registers would cost the inverse a third program.
-    loader = _has_wgmma(call.target, call.dtypes["q"]) and "solves" not in call.dtypes
+    loader = has_wgmma(call.target, call.dtypes["q"]) and "solves" not in call.dtypes
     return pt.Schedule(tile={"k": head_tile(call.sizes["k"])}, warps=4, stages=1, loader=loader, persistent=False)
-
-
-def splits(target: Target | None, heads: int) -> int:
-    """Programs of `mix_precisely` for each of so many heads of sequences: a few waves in all."""
-    return 1 if target is None else cdiv(6 * target.multiprocessors, heads)
 
 
 def mix_precisely(call: pt.Call) -> pt.Schedule:
@@ -77,7 +32,7 @@ def mix_precisely(call: pt.Call) -> pt.Schedule:
 def mix_vector(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="k")
-    keys, stages = (64, 2) if _has_wgmma(call.target, call.dtypes["q"]) else (32, 1)
+    keys, stages = (64, 2) if has_wgmma(call.target, call.dtypes["q"]) else (32, 1)
     warps = 128 // call.target.warp_size  # more threads would each load less than 16 bytes
     return pt.Schedule(tile={"k": keys}, warps=warps, stages=stages, loader=False, persistent=False)
 
@@ -85,7 +40,7 @@ def mix_vector(call: pt.Call) -> pt.Schedule:
 def scalar_gradients(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="v")
-    if _has_wgmma(call.target, call.dtypes["q"]):
+    if has_wgmma(call.target, call.dtypes["q"]):
         values = 32 if call.dtypes.keys() & {"state_rests", "dstate_rests"} else 64
         loader = "dr" not in call.dtypes  # the delta rule needs every register
         return pt.Schedule(tile={"v": values}, warps=8, stages=2, loader=loader, persistent=loader)
@@ -95,7 +50,7 @@ def scalar_gradients(call: pt.Call) -> pt.Schedule:
 def vector_gradients(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="kv")
-    if _has_wgmma(call.target, call.dtypes["q"]):
+    if has_wgmma(call.target, call.dtypes["q"]):
         return pt.Schedule(tile={"k": 64, "v": 64}, warps=8, stages=2, loader=True, persistent=False)
     return pt.Schedule(tile={"k": 32, "v": 32}, warps=4, stages=1, loader=False, persistent=False)
 
@@ -128,11 +83,6 @@ def recur(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": keys, "v": values}, warps=256 // call.target.warp_size if keys > 128 else 4, stages=1)
 
 
-def stepped_width(target: Target | None, keys: int) -> int:
-    """Columns of v in a program of `recur_back`, whose threads each hold 8 elements of every state of a chunk."""
-    return INTERPRETED_SIDE if target is None or _tpu.is_tpu(target) else 2048 // max(power_of_two(keys), 64)
-
-
 def recur_back(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k")
@@ -142,7 +92,3 @@ def recur_back(call: pt.Call) -> pt.Schedule:
 def chain(call: pt.Call) -> pt.Schedule:
     keys = head_tile(call.sizes["k"])
     return pt.Schedule(tile={"k": keys}, warps=256 // call.target.warp_size, stages=1, persistent=False)
-
-
-def heads(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={"t": 4096 // power_of_two(call.sizes["k"])}, warps=4, stages=1)

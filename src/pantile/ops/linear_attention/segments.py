@@ -12,7 +12,7 @@ from pantile.ops.linear_attention import schedules
 from pantile.ops.linear_attention.chunks import Sequences
 
 
-@pt.kernel("Sequences -> s: int32", schedule=schedules.CUT)
+@pt.kernel("Sequences -> s: int32")
 def cut(sequences: Sequences, cuts: pt.Tensor, tokens: int, count: int, size: int) -> None:
     """Where each segment starts, and the last ends. All but a sequence's last are whole chunks."""
     s, starts = pt.tile("s"), sequences.starts
@@ -41,7 +41,7 @@ def chain(
         last[b, h, :, v] = state
 
 
-@pt.kernel("b+1, t n!", schedule=schedules.UNUSED)
+@pt.kernel("b+1, t n!")
 def zero_unused(starts: pt.Tensor, x: pt.Tensor, *, operator: str | None) -> None:
     """Clears the tokens that belong to no sequence. Most programs find none. For an `operator`, it checks `starts`."""
     tokens, n = pt.tile("t n")

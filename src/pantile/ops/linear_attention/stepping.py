@@ -9,7 +9,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops.attention.walk import key_head
-from pantile.ops.linear_attention import chunks, schedules
+from pantile.ops.linear_attention import chunks, schedules, sizes
 from pantile.ops.linear_attention.chunks import PARTIALS, Sequences
 
 _SLOW_DECAY = 0.25
@@ -48,7 +48,7 @@ def recur(
     l2norm: bool,
 ) -> None:
     """For the backward pass it writes each chunk's first state, in place of the output."""
-    (b, h), v, size = pt.index("b h"), pt.tile("v"), schedules.STEPPED_CHUNK
+    (b, h), v, size = pt.index("b h"), pt.tile("v"), sizes.STEPPED_CHUNK
     (whole, first), g = sequences.whole(b, size), key_head(h)
     state = pt.zeros((pt.span("k"), v), pt.float32) if initial is None else initial[b, h, :, v].astype(pt.float32)
     for t in range(whole.start, whole.stop):
@@ -98,7 +98,7 @@ def recur_back(
 
     It makes a chunk's states again from the first, keeps them in registers, and goes back through them.
     """
-    (b, h), v, size = pt.index("b h"), pt.tile("v", size=width), schedules.STEPPED_CHUNK
+    (b, h), v, size = pt.index("b h"), pt.tile("v", size=width), sizes.STEPPED_CHUNK
     (whole, first), g, split = sequences.whole(b, size), key_head(h), v.start // width
     grad = pt.zeros((pt.span("k"), v), pt.float32) if dfinal is None else dfinal[b, h, :, v].astype(pt.float32)
     for chunk in reversed(range(pt.cdiv(whole.extent, size))):

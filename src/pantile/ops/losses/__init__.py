@@ -9,7 +9,7 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate, as_rows
-from pantile.ops.losses import chunks, kernels, rows, schedules
+from pantile.ops.losses import chunks, kernels, rows, sizes
 from pantile.ops.losses.rows import Options
 from pantile.runtime import host
 from pantile.runtime.host import Array, Specs, TensorSpec
@@ -55,7 +55,7 @@ def _shapes(logits: TensorSpec, target: TensorSpec, **given: Any) -> Any:
 def _forward(logits: Array, target: Array, *, save: bool, **given: Any) -> Any:
     options, classes = Options(**given), logits.shape[-1]
     labels, count = kernels.label_targets(target.flatten(), options.ignore_index, classes, operator="cross_entropy")
-    width = schedules.logit_width(as_rows(logits)[0])
+    width = sizes.logit_width(as_rows(logits)[0])
     found, losses = rows.statistics(target.size, classes, width, options), host.empty(labels.shape, pt.float32)
     matrix, row_labels, *out = _beside(logits, labels, *found)
     kernels.logit_statistics(matrix, row_labels, out=kernels.Statistics(*out), width=width, **options.of_cap)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pantile as pt
 from pantile.ops._rows import cdiv
 from pantile.ops.gemm import multiply, packed
-from pantile.ops.losses import kernels, schedules
+from pantile.ops.losses import kernels, sizes
 from pantile.ops.losses.rows import Options, statistics
 from pantile.runtime import host
 from pantile.runtime.host import Array
@@ -24,12 +24,12 @@ def run(
     x, weight, labels, count = inputs
     rows, classes = labels.size, weight.shape[0]
     x, weight = packed(x.flatten(0, -2), classes), packed(weight, rows)
-    width = schedules.gemm_width(x.dtype)
+    width = sizes.gemm_width(x.dtype)
     parts = cdiv(classes, width)
-    step = schedules.chunk_rows(parts * width * x.dtype.bytes)
+    step = sizes.chunk_rows(parts * width * x.dtype.bytes)
     losses = host.empty((rows,), pt.float32)
     scratch = host.empty((min(step, rows), parts, width), x.dtype) if dx or dweight else None
-    wide = dweight is not None and dweight.dtype is not pt.float32 and cdiv(rows, step) > schedules.MOST_ROUNDINGS
+    wide = dweight is not None and dweight.dtype is not pt.float32 and cdiv(rows, step) > sizes.MOST_ROUNDINGS
     sums = host.empty(weight.shape, pt.float32) if wide else dweight
     for start in range(0, max(rows, 1), step):
         chunk, size = slice(start, start + step), min(step, rows - start)
@@ -48,7 +48,7 @@ def run(
         if sums is not None and start == 0:
             multiply(logits.mT, x[chunk], sums)
         elif sums is not None:
-            kernels.gemm_add(logits.mT, x[chunk], sums, atomic=schedules.adds_with_tma(x.dtype))
+            kernels.gemm_add(logits.mT, x[chunk], sums, atomic=sizes.adds_with_tma(x.dtype))
     if sums is not None and wide:
         host.copy(sums, dweight)
     return losses

@@ -101,7 +101,7 @@ def label_targets(
     count[()] = pt.maximum(pt.sum(kept), 1)
 
 
-@pt.kernel("... m n, ... m -> Statistics(z=...)", schedule=schedules.statistics)
+@pt.kernel("... m n, ... m -> Statistics(z=...)")
 def logit_statistics(
     logits: pt.Tensor, labels: pt.Tensor, found: Statistics, softcap: float, *, width: int, capped: bool
 ) -> None:
@@ -113,7 +113,7 @@ def logit_statistics(
         found.picks[..., m] = _capped(logits[..., m.index, labels[..., m]], cap)
 
 
-@pt.kernel("m k, k n, m -> Statistics(z= p=part), m n?", schedule=schedules.gemm_statistics)
+@pt.kernel("m k, k n, m -> Statistics(z= p=part), m n?")
 def gemm_statistics(
     a: pt.Tensor,
     b: pt.Tensor,
@@ -129,14 +129,14 @@ def gemm_statistics(
     m, n = pt.tile("m n", size=(None, width))
     cap = softcap if capped else None
     column = labels[m] - n.start
-    x = _capped(multiply(a, b, m, n.pad(), "k", False), cap)
+    x = _capped(multiply(a, b, m, n.pad(), False), cap)
     found.picks[pt.where((column >= 0) & (column < width), m.index, -1)] = _pick(x, column[:, None])
     below = _summarise(x, m, n, found)
     if shifted is not None:
         shifted[m, n] = below
 
 
-@pt.kernel("m, Statistics(z=) -> m, m?, m?", schedule=schedules.losses)
+@pt.kernel("m, Statistics(z=) -> m, m?, m?")
 def row_losses(
     labels: pt.Tensor,
     found: Statistics,
@@ -182,7 +182,7 @@ def total_loss(losses: pt.Tensor, count: pt.Tensor | None, loss: pt.Tensor) -> N
     loss[()] = total if count is None else total / count[()]
 
 
-@pt.kernel("... m n, Rows(z=...) -> ... m n", schedule=schedules.gradient)
+@pt.kernel("... m n, Rows(z=...) -> ... m n")
 def logit_gradient(
     logits: pt.Tensor, rows: Rows, dlogits: pt.Tensor, smoothing: float, softcap: float, *, smoothed: bool, capped: bool
 ) -> None:
@@ -193,7 +193,7 @@ def logit_gradient(
     dlogits[..., m, n] = _gradient(x, n.index, row, rows.count, pt.size("n"), smoothing if smoothed else None, cap)
 
 
-@pt.kernel("m p w!, m p, Rows(z=) ->", schedule=schedules.shifted_gradient)
+@pt.kernel("m p w!, m p, Rows(z=) ->")
 def shifted_gradient(
     shifted: pt.Tensor,
     maxima: pt.Tensor,
@@ -215,11 +215,11 @@ def shifted_gradient(
     shifted[m, p, w] = _gradient(x, columns, row, count, classes, *options)
 
 
-@pt.kernel("m k, k n, m n! ->", schedule=schedules.gemm_add)
+@pt.kernel("m k, k n, m n! ->")
 def gemm_add(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor, *, atomic: bool) -> None:
     """`c += a @ b`. Each element is added to once, so an atomic changes only who waits for memory."""
     m, n = pt.tile("m n")
-    acc = multiply(a, b, m, n, "k", False)
+    acc = multiply(a, b, m, n, False)
     if atomic:
         pt.atomic_add(c, (m, n), acc)
     else:

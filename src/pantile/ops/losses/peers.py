@@ -7,7 +7,7 @@ from typing import Any
 
 from pantile.ops._peers import capturable
 from pantile.ops._registry import Function
-from pantile.ops.losses import schedules
+from pantile.ops.losses import sizes
 
 
 def plain(logits: Any, target: Any) -> Any:
@@ -58,7 +58,7 @@ def compiled_chunks() -> Function:
     scaled = torch.compile(lambda gradient, dloss: gradient * dloss, fullgraph=True, dynamic=False)
 
     def forward(ctx: Any, x: Any, weight: Any, target: Any) -> Any:
-        count, step = (target != -100).sum(), schedules.chunk_rows(len(weight) * x.element_size())
+        count, step = (target != -100).sum(), sizes.chunk_rows(len(weight) * x.element_size())
         x, weight = x.detach(), weight.detach()
         chunks = zip(x.split(step), target.split(step), strict=True)
         if not any(ctx.needs_input_grad):

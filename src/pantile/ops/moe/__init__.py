@@ -10,21 +10,26 @@ from pantile.ops._rows import allocate, by_columns
 from pantile.ops.elementwise.kernels import gated_quantized
 from pantile.ops.grouped_gemm.kernels import grouped_gemm, grouped_outer
 from pantile.ops.grouped_gemm.tiles import Groups
-from pantile.ops.moe import arguments, biases, kernels, schedules, sorting
+from pantile.ops.moe import arguments, biases, kernels, sorting
 from pantile.ops.moe.gates import Gate
 from pantile.ops.quantization import quantized, quantized_specs
-from pantile.ops.scaled_gemm.schedules import BLOCK
+from pantile.ops.scaled_gemm.scaling import BLOCK
 from pantile.runtime import host
 from pantile.runtime.host import Array, Specs, TensorSpec
 
 _ROW_BLOCKS = (1, BLOCK)
 
 
+def _needs_no_sort(tokens: int, choices: int, experts: int) -> bool:
+    """Whether so few choices share an expert that reading its weights for each of them costs less than a sort."""
+    return tokens == 1 or 4 * tokens * choices <= experts
+
+
 class _Order(Groups):
     """The pairs of `[tokens, choices]` ids in order of expert, and the work on rows that are in that order."""
 
     def __init__(self, ids: Array, experts: int, dtype: pt.DType) -> None:
-        self.ids, self.pairs, self.at_once = ids, ids.size, schedules.at_once(ids.shape[1])
+        self.ids, self.pairs, self.at_once = ids, ids.size, min(max(ids.shape[1], 1), 8)
         self.places, ends = host.empty(ids.shape, pt.int32), host.empty((experts,), pt.int32)
         sorting.place_pairs(ids.reshape(-1), out=(self.places.reshape(-1), ends))
         super().__init__(ends, self.pairs, dtype, rest=False)
@@ -101,7 +106,7 @@ def _forward(x: Array, w1: Array, w2: Array, *rest: Any, save: bool, **options: 
     if w1_scale is not None:
         order = _Order(ids, experts, w1.dtype)
         order.combine(_scaled_rows(order, x, (w1, w1_scale), (w2, w2_scale), gate), weights, out, w2_bias)
-    elif save or w2_bias or not gate.is_plain or not schedules.needs_no_sort(ids.shape[0], ids.shape[1], experts):
+    elif save or w2_bias or not gate.is_plain or not _needs_no_sort(ids.shape[0], ids.shape[1], experts):
         order = _Order(ids, experts, x.dtype)
         order.combine(_plain_rows(order, x, w1, w2, gate, unactivated), weights, out, w2_bias)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks
-from pantile.ops.scaled_gemm.schedules import BLOCK
+from pantile.ops.scaled_gemm.scaling import BLOCK
 from pantile.runtime.host import Array, TensorSpec
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops.moe import schedules
 
 
-@pt.kernel("m n, e n, p, p, p -> p: float32, m: float32", schedule=schedules.row_of_pair)
+@pt.kernel("m n, e n, p, p, p -> p: float32, m: float32")
 def bias_projections(
     drows: pt.Tensor,
     bias: pt.Tensor,
@@ -25,7 +24,7 @@ def bias_projections(
     bias_terms[pair], row_weights[row] = pt.sum(total), weights[pair]
 
 
-@pt.kernel("m n, m?, e+1 -> e n", schedule=schedules.group_sums)
+@pt.kernel("m n, m?, e+1 -> e n")
 def group_sums(rows: pt.Tensor, weights: pt.Tensor | None, bounds: pt.Tensor, sums: pt.Tensor) -> None:
     group, n = pt.index("e"), pt.tile("n")
     total = pt.zeros((pt.tile_size("m"), n), pt.float32)

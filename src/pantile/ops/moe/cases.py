@@ -14,7 +14,7 @@ from pantile.ops._formulas import activate, cast_like, library_of, torch
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed
 from pantile.ops._rows import cdiv
 from pantile.ops.moe import moe, peers
-from pantile.ops.scaled_gemm.schedules import BLOCK
+from pantile.ops.scaled_gemm.scaling import BLOCK
 
 QWEN, MIXTRAL = (2048, 768, 128, 8), (4096, 14336, 8, 2)
 """H, I, experts and choices of Qwen3-30B-A3B and of Mixtral 8x7B."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import pantile as pt
@@ -11,10 +10,10 @@ from pantile.ops.grouped_gemm.schedules import grouped_gemm
 from pantile.ops.grouped_gemm.tiles import take
 from pantile.ops.moe import schedules
 from pantile.ops.moe.gates import clamped
-from pantile.ops.scaled_gemm.schedules import BLOCK
+from pantile.ops.scaled_gemm.scaling import BLOCK
 
 
-@pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=partial(grouped_gemm, matrices=2))
+@pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=grouped_gemm)
 def gated_gemm(
     a: pt.Tensor,
     w_gate: pt.Tensor,
@@ -84,7 +83,7 @@ def _biased(x: pt.Tensor, bias: pt.Tensor | None, row: pt.Tile, expert: pt.Tile,
     return x[row, n].astype(pt.float32) if bias is None else x[row, n] + bias[expert, n]
 
 
-@pt.kernel("GateInputs -> m n", schedule=schedules.row_of_pair)
+@pt.kernel("GateInputs -> m n")
 def gate_forward(inputs: GateInputs, hidden: pt.Tensor, *, activation: pt.Function | None) -> None:
     gates, ups, gate_bias, up_bias, places, ids, limit, alpha = inputs
     pair, n = pt.index("p"), pt.tile("n")
@@ -94,7 +93,7 @@ def gate_forward(inputs: GateInputs, hidden: pt.Tensor, *, activation: pt.Functi
     hidden[row, n] = of_gate(gate) * (up if of_up is None else of_up(up))
 
 
-@pt.kernel("GateInputs, m n, p, p? -> m n, m n, m n, p?", schedule=schedules.row_of_pair)
+@pt.kernel("GateInputs, m n, p, p? -> m n, m n, m n, p?")
 def gate_backward(
     inputs: GateInputs,
     dhidden: pt.Tensor,
@@ -132,7 +131,7 @@ def gate_backward(
         dweights[pair] = pt.sum(total) if bias_terms is None else pt.sum(total) + bias_terms[pair]
 
 
-@pt.kernel("t k, e n k, e n k, t j -> t j n", schedule=schedules.gated_vectors)
+@pt.kernel("t k, e n k, e n k, t j -> t j n")
 def gated_vectors(
     x: pt.Tensor, w_gate: pt.Tensor, w_up: pt.Tensor, ids: pt.Tensor, hidden: pt.Tensor, *, activation: pt.Function
 ) -> None:
@@ -147,7 +146,7 @@ def gated_vectors(
     hidden[token, choice, n] = activation(pt.sum(gate, 1)) * pt.sum(up, 1)
 
 
-@pt.kernel("t j k, e n k, t j, t j -> t n", schedule=schedules.summed_vectors)
+@pt.kernel("t j k, e n k, t j, t j -> t n")
 def summed_vectors(hidden: pt.Tensor, w: pt.Tensor, weights: pt.Tensor, ids: pt.Tensor, y: pt.Tensor) -> None:
     """The second GEMM for a few tokens, summed over their choices."""
     token, n = pt.index("t"), pt.tile("n")

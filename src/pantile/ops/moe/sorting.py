@@ -32,7 +32,7 @@ def _each_choice(places: pt.Tensor, token: pt.Tile, first: int, count: int) -> l
     return [(j, pt.where(j < pt.size("j"), places[token, j], -1)) for j in choices]
 
 
-@pt.kernel("t n, t j, t j? -> p n", schedule=schedules.moving)
+@pt.kernel("t n, t j, t j? -> p n")
 def scatter_rows(x: pt.Tensor, places: pt.Tensor, weights: pt.Tensor | None, rows: pt.Tensor, *, at_once: int) -> None:
     token, n = pt.index("t"), pt.tile("n")
     row = x[token, n]
@@ -41,7 +41,7 @@ def scatter_rows(x: pt.Tensor, places: pt.Tensor, weights: pt.Tensor | None, row
             rows[place, n] = row if weights is None else row * weights[token, j]
 
 
-@pt.kernel("p n, t j, t j?, t j?, e n? -> t n", schedule=schedules.moving)
+@pt.kernel("p n, t j, t j?, t j?, e n? -> t n")
 def combine_rows(
     rows: pt.Tensor,
     places: pt.Tensor,

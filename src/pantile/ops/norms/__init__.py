@@ -8,12 +8,16 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import allocate, as_rows, fits_whole
-from pantile.ops.norms import kernels, schedules
+from pantile.ops._rows import WHOLE, allocate, as_rows, fits_whole
+from pantile.ops.norms import kernels
 from pantile.ops.quantization import FUSED_OPTIONS, is_fusable, quantized, quantized_specs
 from pantile.ops.quantization.kernels import Block
+from pantile.ops.reductions import sum_into
 from pantile.runtime import host
 from pantile.runtime.host import Array, Specs, TensorSpec
+
+_LONGEST, _LONGEST_BACKWARD = WHOLE // 2, WHOLE // 4
+"""The longest rows that are held whole. An element takes two registers forward, and four backward."""
 
 
 def _shapes(operator: str, x: TensorSpec, weight: Any, bias: Any = None, *, eps: float, **options: Any) -> Any:
@@ -44,7 +48,7 @@ def _forward(
     mean, rstd = (host.empty((*x.shape[:-1], 1), pt.float32) if kept else None for kept in (save and centre, save))
     rows, residual, *views = as_rows(x, residual, y, total, mean, rstd)
     outputs = kernels.Outputs(views[0], views[1], *_columns(*views[2:]))
-    kernel = kernels.norm if fits_whole(rows, schedules.LONGEST) else kernels.norm_stepped
+    kernel = kernels.norm if fits_whole(rows, _LONGEST) else kernels.norm_stepped
     kernel(kernels.Inputs(rows, residual, weight, bias), options["eps"], out=outputs, centre=centre, **_offset(options))
     statistics = [mean, rstd] if centre else [rstd]
     return [y, total] if total else [y], [total or x, weight, *statistics]
@@ -58,15 +62,15 @@ def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, dtotal: Any
     given = kernels.Backward(x, dy, dtotal, weight, *_columns(*statistics))
     *batch, m, n = x.shape
     slope = level = None
-    if dx is not None and not fits_whole(x, schedules.LONGEST_BACKWARD):
+    if dx is not None and not fits_whole(x, _LONGEST_BACKWARD):
         slope, level = (each and host.empty((*batch, m), pt.float32) for each in (rstd, mean))
         kernels.norm_projections(given._replace(dtotal=None), out=(slope, level), **_offset(options))
-    count, parameters = schedules.backward_splits(x.shape), (*results, None)[1:3]  # RMS norms have no bias
-    partials = [each and host.empty((*batch, count, n), pt.float32) for each in parameters]
-    kernels.norm_backward(given, slope, level, out=(dx, *partials), **_offset(options))
-    if any(partials):
-        flat = [each and each.reshape(math.prod(batch) * count, n) for each in partials]
-        kernels.norm_parameters(*flat, out=parameters)
+    parameters = (*results, None)[1:3]  # RMS norms have no bias
+    sums = [each and host.empty((*batch, n), pt.float32) for each in parameters] if batch else parameters
+    kernels.norm_backward(given, slope, level, out=(dx, *sums), **_offset(options))
+    for each, total in zip(sums, parameters, strict=True) if batch else ():
+        if each is not None and total is not None:
+            sum_into(each.reshape(math.prod(batch), n), 0, total)
     return results
 
 
@@ -96,7 +100,7 @@ def _quantized_shapes(*inputs: Any, eps: float, quantize: Any, block: Block | No
 def _quantized_forward(
     x: Array, residual: Array, weight: Array | None, *, save: bool, eps: float, quantize: Any, block: Block | None
 ) -> Any:
-    if not is_fusable(x, block, schedules.LONGEST):
+    if not is_fusable(x, block, _LONGEST):
         (y, total), _ = _add_forward(x, residual, weight, save=False, eps=eps)
         return [*quantized(y, quantize, block), total], []
     results = allocate([*quantized_specs("add_rms_norm", x, quantize, block), x.spec()])

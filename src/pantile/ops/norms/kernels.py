@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pantile as pt
-from pantile.ops._rows import stepped_rows, whole_rows
-from pantile.ops.norms import schedules
+from pantile.ops import _tpu
+from pantile.ops._rows import whole_rows
 from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
 
 
@@ -80,7 +80,7 @@ def norm_quantized(
     store_quantized(normed.astype(inputs.x.dtype), q, scale, m, n, block)
 
 
-@pt.kernel("Inputs -> Outputs", schedule=stepped_rows)
+@pt.kernel("Inputs -> Outputs", schedule=_tpu.rows)
 def norm_stepped(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre: bool, offsets: bool) -> None:
     y, total, mean, rstd = outputs
     m = pt.tile("m")
@@ -127,7 +127,7 @@ class Backward(NamedTuple):
         return (self.x[..., m, n] if self.mean is None else self.x[..., m, n] - self.mean[..., m][:, None]) * scale
 
 
-@pt.kernel("Backward -> ... m: float32, ... m: float32?", schedule=schedules.projections)
+@pt.kernel("Backward -> ... m: float32, ... m: float32?", schedule=_tpu.rows)
 def norm_projections(
     given: Backward, slope: pt.Tensor, level: pt.Tensor | None, offset: float, *, offsets: bool
 ) -> None:
@@ -145,7 +145,11 @@ def norm_projections(
         level[..., m] = average(levels)[:, 0]
 
 
-@pt.kernel("Backward, ... m?, ... m? -> ... m n?, ... p n?, ... p n?", schedule=schedules.backward)
+def _backward_rows(call: pt.Call) -> pt.Schedule:
+    return whole_rows(call) if "dx" in call.dtypes and "slope" not in call.dtypes else _tpu.rows(call)
+
+
+@pt.kernel("Backward, ... m?, ... m? -> ... m n?, ... n?, ... n?", schedule=_backward_rows)
 def norm_backward(
     given: Backward,
     slope: pt.Tensor | None,
@@ -157,13 +161,13 @@ def norm_backward(
     *,
     offsets: bool,
 ) -> None:
-    """Each of p programs goes down its run of the rows, and leaves partial sums of the parameters' gradients."""
-    split = dweight is not None or dbias is not None
-    part, rows = pt.split("m", over="p") if split else (None, pt.tile("m"))
+    """The parameters' gradients are sums down the rows, which the compiler splits among programs."""
+    summing = dweight is not None or dbias is not None
+    rows = pt.span("m") if summing else pt.tile("m")
     n = pt.span("n") if dx is not None and slope is None else pt.tile("n")
     weights = biases = pt.zeros((pt.tile_size("m"), n), pt.float32)
     gain = optional(given.weight, n)
-    for m in pt.steps(rows) if split else (rows,):
+    for m in pt.steps(rows) if summing else (rows,):
         scale = given.rstd[..., m][:, None]
         row, grad, extra = given.normalised(scale, m, n), given.dy[..., m, n], optional(given.dtotal, ..., m, n)
         if dweight is not None:
@@ -177,20 +181,6 @@ def norm_backward(
                 result -= average(grad) if level is None else level[..., m][:, None]
             dx[..., m, n] = result * scale if extra is None else result * scale + extra
     if dweight is not None:
-        dweight[..., part, n] = pt.sum(weights, 0)
+        dweight[..., n] = pt.sum(weights, 0)
     if dbias is not None:
-        dbias[..., part, n] = pt.sum(biases, 0)
-
-
-@pt.kernel("p n?, p n? -> n?, n?", schedule=schedules.parameters)
-def norm_parameters(
-    weights: pt.Tensor | None, biases: pt.Tensor | None, dweight: pt.Tensor | None, dbias: pt.Tensor | None
-) -> None:
-    """Adds up the partials in a fixed order, so that every run gives the same bits."""
-    n = pt.tile("n")
-    for partials, total in ((weights, dweight), (biases, dbias)):
-        if partials is not None and total is not None:
-            acc = pt.zeros((pt.tile_size("p"), n), pt.float32)
-            for p in pt.steps("p"):
-                acc += partials[p, n]
-            total[n] = pt.sum(acc, 0)
+        dbias[..., n] = pt.sum(biases, 0)

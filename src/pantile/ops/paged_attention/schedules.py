@@ -84,10 +84,3 @@ def combine(call: pt.Call) -> pt.Schedule:
     else:
         partials, rows = 32, 1
     return pt.Schedule(tile={"w": partials, "m": rows, "e": 128}, warps=4, stages=1)
-
-
-def write(call: pt.Call) -> pt.Schedule:
-    """A program takes some heads of one token."""
-    width = power_of_two(max(call.sizes["d"], call.sizes["e"])) * power_of_two(call.sizes.get("j", 1))
-    heads = min(max(4096 // width, 1), power_of_two(call.sizes["g"]))
-    return pt.Schedule(tile={"g": heads}, warps=(256 if width > 8192 else 128) // call.target.warp_size, stages=1)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._indices import names_row, nan_unless
-from pantile.ops.paged_attention import schedules
 from pantile.ops.paged_attention.arguments import check_caches
 from pantile.ops.rotary.kernels import rotate
 from pantile.runtime import host
@@ -31,7 +30,7 @@ def _scaled(x: pt.Tile, scale: pt.Tensor | None, g: pt.Span) -> pt.Tile:
     return x if scale is None else x / scale[g][:, None]
 
 
-@pt.kernel(f"{_CACHED} ->", schedule=schedules.write)
+@pt.kernel(f"{_CACHED} ->")
 def write_cache(
     k: pt.Tensor,
     v: pt.Tensor,
@@ -73,7 +72,7 @@ def _rotated(
     return [*rotate(parts[0], parts[1], nan_unless(valid, cos), sin), *(nan_unless(valid, x) for x in parts[2:])]
 
 
-@pt.kernel(f"t g j d, {_CACHED}, n r, n r, t, d?, d? -> t g j d", schedule=schedules.write)
+@pt.kernel(f"t g j d, {_CACHED}, n r, n r, t, d?, d? -> t g j d")
 def rope_write_cache(
     q: pt.Tensor,
     k: pt.Tensor,

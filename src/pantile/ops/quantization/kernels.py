@@ -6,7 +6,7 @@ A block is a number of rows and of columns that share a scale, with -1 for all o
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops.quantization import schedules
+from pantile.ops._rows import whole_rows
 
 Block = tuple[int, ...]
 
@@ -31,6 +31,10 @@ def tile_of_blocks(dim: str, block: int, whole: bool = False) -> pt.Span:
         return span
     span = pt.span(dim)
     return span if block < 0 or span.size % block == 0 else span[: pt.cdiv(span.size, block) * block]
+
+
+def one_pass(call: pt.Call) -> pt.Schedule:
+    return whole_rows(call) if call.constants["block"][1] < 0 else pt.Schedule()
 
 
 def _places(m: pt.Span, n: pt.Span, block: Block) -> list[pt.Span]:
@@ -76,21 +80,21 @@ def store_quantized(
         scale[..., i, j] = scales.reshape(i.size, j.size)
 
 
-@pt.kernel("... m n -> ... m n, ... i j", schedule=schedules.one_pass)
+@pt.kernel("... m n -> ... m n, ... i j", schedule=one_pass)
 def quantize_blocks(x: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, block: Block) -> None:
     """For blocks that one program can hold."""
     m, n = tile_of_blocks("m", block[0]), tile_of_blocks("n", block[1], block[1] < 0)
     store_quantized(x[..., m, n], q, scale, m, n, block)
 
 
-@pt.kernel("... m n -> ... i j = 0", schedule=schedules.peaks)
+@pt.kernel("... m n -> ... i j = 0")
 def find_peaks(x: pt.Tensor, peaks: pt.Tensor, *, block: Block) -> None:
     m, n = tile_of_blocks("m", block[0]), tile_of_blocks("n", block[1])
     i, j = _places(m, n, block)
     pt.atomic_max(peaks, (..., i, j), _peaks(_in_blocks(x[..., m, n], block)).reshape(i.size, j.size))
 
 
-@pt.kernel("... m n, ... i j -> ... m n, ... i j", schedule=schedules.tiles)
+@pt.kernel("... m n, ... i j -> ... m n, ... i j")
 def quantize_by_peaks(x: pt.Tensor, peaks: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, block: Block) -> None:
     """It starts where `find_peaks` ended, which is still in L2."""
     m = pt.tile("m", multiple_of=max(block[0], 1), reverse=True)

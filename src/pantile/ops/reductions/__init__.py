@@ -7,8 +7,8 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import as_rows, by_columns
-from pantile.ops.reductions import kernels, schedules
+from pantile.ops._rows import as_rows
+from pantile.ops.reductions import kernels
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
@@ -16,12 +16,6 @@ from pantile.runtime.host import Array, TensorSpec
 def sum_into(x: Array, axis: int, total: Array) -> Array:
     """Sums along an axis into `total`, which has the shape of x without it."""
     rows, out = as_rows(x.movedim(axis, -1), total[..., None])
-    count = schedules.splits(rows)
-    if count > 1:
-        *batch, m, _ = rows.shape
-        columns = by_columns(rows.strides)
-        partials = host.empty((*batch, count, m) if columns else (*batch, m, count), pt.float32)
-        rows = kernels.partial_sums(rows, out=partials.mT if columns else partials)
     kernels.sum_rows(rows, out=out[..., 0])
     return total
 

@@ -3,24 +3,13 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops.reductions.schedules import sums
+from pantile.ops import _tpu
 
 
-def add_up(x: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> pt.Tile:
-    acc = pt.zeros((m, pt.tile_size("n")), pt.float32)  # threads meet once, after the loop
-    for n in pt.steps(columns):
-        acc += x[..., m, n]
-    return pt.sum(acc, 1)
-
-
-@pt.kernel("... m n -> ... m", schedule=sums)
+@pt.kernel("... m n -> ... m", schedule=_tpu.rows)
 def sum_rows(x: pt.Tensor, total: pt.Tensor) -> None:
     m = pt.tile("m")
-    total[..., m] = add_up(x, m, "n")
-
-
-@pt.kernel("... m n -> ... m p: float32", schedule=sums)
-def partial_sums(x: pt.Tensor, partials: pt.Tensor) -> None:
-    split, columns = pt.split("n", over="p")
-    m = pt.tile("m")
-    partials[..., m, split] = add_up(x, m, columns)
+    acc = pt.zeros((m, pt.tile_size("n")), pt.float32)  # a sum for each column of the tile rounds less than one
+    for n in pt.steps("n"):
+        acc += x[..., m, n]
+    total[..., m] = pt.sum(acc, 1)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pantile as pt
 from pantile.ops._indices import names_row, nan_unless
-from pantile.ops.rotary import schedules
 
 _Heads = tuple[pt.Tile, pt.Span, pt.Span]
 _Angles = tuple[pt.Tile, pt.Tile]
@@ -29,7 +28,7 @@ def _rotate_neighbours(x: pt.Tensor, y: pt.Tensor, at: _Heads, angles: _Angles, 
     y[index] = pt.concatenate(rotated, -1).reshape(s, heads, 2 * width)
 
 
-@pt.kernel("b s h d?, b s g d?, b t r, b t r, b s? -> b s h d?, b s g d?", schedule=schedules.rope)
+@pt.kernel("b s h d?, b s g d?, b t r, b t r, b s? -> b s h d?, b s g d?")
 def rope(
     q: pt.Tensor | None,
     k: pt.Tensor | None,

@@ -8,9 +8,10 @@ import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate, allocate_outputs
 from pantile.ops.routing import kernels
-from pantile.ops.routing.schedules import MOST_EXPERTS
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
+
+MOST_EXPERTS = 4096
 
 
 def _check_choice(experts: int, k: int, groups: int | None, top_groups: int | None) -> None:

@@ -6,7 +6,7 @@ import math
 
 import pantile as pt
 from pantile.ops._online_softmax import recentred
-from pantile.ops.routing import schedules
+from pantile.ops._rows import power_of_two
 
 _EXPERTS = (1, 2)
 _OUT, _FIRST = -(2**31), 2**31 - 1  # the keys of what cannot be chosen, and of NaN
@@ -50,7 +50,11 @@ def _experts() -> pt.Tile:
     return pt.span("g").index[None, :, None] * pt.size("s") + pt.span("s").index[None, None, :]
 
 
-@pt.kernel("m g s, g s? -> m k: float32, m k: int32", schedule=schedules.whole_tokens)
+def _whole_tokens(call: pt.Call) -> pt.Schedule:
+    return pt.Schedule(tile={dim: power_of_two(call.sizes[dim]) for dim in "gs"})
+
+
+@pt.kernel("m g s, g s? -> m k: float32, m k: int32", schedule=_whole_tokens)
 def choose_experts(
     logits: pt.Tensor,
     bias: pt.Tensor | None,
@@ -78,7 +82,7 @@ def choose_experts(
     ids[m[:, None, None], rank] = index
 
 
-@pt.kernel("m g s, m k, m k -> m g s", schedule=schedules.whole_tokens)
+@pt.kernel("m g s, m k, m k -> m g s", schedule=_whole_tokens)
 def choice_backward(
     logits: pt.Tensor, ids: pt.Tensor, dweights: pt.Tensor, dlogits: pt.Tensor, *, sigmoid: bool, renormalize: bool
 ) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import pantile as pt
 from pantile.ops import _checks, _seeds
 from pantile.ops._rows import allocate, cdiv
-from pantile.ops.sampling import kernels, radix, schedules
+from pantile.ops.sampling import kernels, radix, sizes
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 
@@ -24,14 +24,14 @@ _NOT_TENSORS = (*_NUMBERS, str, list, tuple)
 def _check_rows(operator: str, name: str, x: TensorSpec) -> None:
     _checks.floating(operator, **{name: x})
     _checks.not_scalar(operator, **{name: x})
-    if x.shape[-1] > schedules.LONGEST:
-        raise ValueError(f"{operator}: rows of {name} must be at most {schedules.LONGEST} long, got {x.shape[-1]}")
+    if x.shape[-1] > sizes.LONGEST:
+        raise ValueError(f"{operator}: rows of {name} must be at most {sizes.LONGEST} long, got {x.shape[-1]}")
 
 
 def _in_groups(rows: Array) -> tuple[tuple[Array, Array | None], tuple[int, int]]:
     """Views of the rows' whole groups and of what is left, and the shape of a table with an entry for each group."""
     count, length = rows.shape
-    width = schedules.group_width(length)
+    width = sizes.group_width(length)
     whole = length // width * width
     views = rows[:, :whole].reshape(count, length // width, width), rows[:, whole:] if whole < length else None
     return views, (count, cdiv(length, width))
@@ -61,7 +61,7 @@ def _choose_by_search(rows: Array, chosen: Array) -> int:
 def _choose_by_radix(rows: Array, chosen: Array) -> int:
     """As `_choose_by_search`."""
     count, length = rows.shape
-    table = count, schedules.splits(length)
+    table = count, sizes.splits(length)
     last: Sequence[Array | None] = None, None
     reaching = host.empty(table, pt.int32)
     for shift in radix.shifts(rows.dtype):
@@ -77,7 +77,7 @@ def _top_k_forward(x: Array, *, save: bool, k: int) -> Any:
     if indices.size:
         rows = x.flatten(0, -2)
         count, chosen = rows.shape[0], host.empty((rows.shape[0], k), pt.int64)
-        choose = _choose_by_radix if schedules.suits_radix_select(count, rows.shape[1], k) else _choose_by_search
+        choose = _choose_by_radix if sizes.suits_radix_select(count, rows.shape[1], k) else _choose_by_search
         length = choose(rows, chosen)
         kernels.put_in_order(rows, chosen, length, out=(values.flatten(0, -2), indices.flatten(0, -2)))
     return results, [indices]

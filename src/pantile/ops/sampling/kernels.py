@@ -159,7 +159,7 @@ def put_in_order(x: pt.Tensor, chosen: pt.Tensor, values: pt.Tensor, indices: pt
     indices[m, place] = index
 
 
-@pt.kernel("m k, m k -> m n = 0", schedule=schedules.SCATTER)
+@pt.kernel("m k, m k -> m n = 0")
 def top_k_backward(dvalues: pt.Tensor, indices: pt.Tensor, dx: pt.Tensor) -> None:
     m, k = pt.index("m"), pt.tile("k")
     dx[m, indices[m, k]] = dvalues[m, k]

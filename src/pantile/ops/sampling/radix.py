@@ -7,7 +7,7 @@ adds up the splits, and goes on in the bin that holds the k-th greatest key. No 
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops.sampling import ranks, schedules
+from pantile.ops.sampling import ranks, schedules, sizes
 
 _DIGIT = 4  # bits of a key that a pass settles
 BINS = 1 << _DIGIT
@@ -20,16 +20,16 @@ def shifts(dtype: pt.DType) -> range:
 
 def _chunks() -> pt.Tile:
     """How many chunks make a split."""
-    return pt.cdiv(pt.cdiv(pt.size("n"), schedules.CHUNK), pt.size("p"))
+    return pt.cdiv(pt.cdiv(pt.size("n"), sizes.CHUNK), pt.size("p"))
 
 
 def _chunk(split: pt.Tile, number: int) -> pt.Span:
-    return pt.span("n", (split * _chunks() + number) * schedules.CHUNK, size=schedules.CHUNK)
+    return pt.span("n", (split * _chunks() + number) * sizes.CHUNK, size=sizes.CHUNK)
 
 
 def _bin(above: pt.Tensor, row: pt.Tile, k: int | pt.Tile) -> pt.Tile:
     """The bin that holds the k-th greatest: the first with fewer than k elements above it."""
-    return pt.sum(pt.sum(above[row, pt.span("p", 0, size=schedules.MOST_SPLITS), :], 0) >= k)
+    return pt.sum(pt.sum(above[row, pt.span("p", 0, size=sizes.MOST_SPLITS), :], 0) >= k)
 
 
 def _count_above(bins: pt.Tile) -> pt.Tile:
@@ -81,7 +81,7 @@ def collect_counted(x: pt.Tensor, lows: pt.Tensor, above: pt.Tensor, reaching: p
 
     Those above the k-th key come first. Those equal to it follow as they lie, so the ones too many fall off the end.
     """
-    m, p, splits = pt.index("m"), pt.index("p"), pt.span("p", 0, size=schedules.MOST_SPLITS)
+    m, p, splits = pt.index("m"), pt.index("p"), pt.span("p", 0, size=sizes.MOST_SPLITS)
     digit, length = _bin(above, m, pt.size("k")), pt.size("n")
     least, greater = lows[m] + digit, above[m, splits, digit]
     equal = pt.where(digit == 0, reaching[m, splits], above[m, splits, digit - 1]) - greater

@@ -7,33 +7,10 @@ in any batch.
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops._rows import cdiv, multiprocessors, power_of_two
+from pantile.ops._rows import cdiv, power_of_two
 
-LONGEST = 1 << 24
-MOST_SPLITS = 64  # a radix select shares a row among programs, in splits of whole chunks
-CHUNK = 2048  # 16 times its counts must fit 16 bits
-SCATTER = pt.Schedule(tile={"k": 128}, warps=2, stages=1)
-
-_LEAST_WIDTH = 128
-_MOST_GROUPS = 2048  # one program holds a few numbers for each
 _SURVEY_WARPS, _SURVEY_PER_THREAD = 4, 16
 _SEARCH_THREADS, _SEARCH_PER_THREAD = 512, 16
-
-
-def group_width(length: int) -> int:
-    return max(power_of_two(cdiv(length, _MOST_GROUPS)), _LEAST_WIDTH)
-
-
-def suits_radix_select(rows: int, length: int, k: int) -> bool:
-    """A search reads up to k groups dozens of times, in one program. A radix select reads everything a few times."""
-    searched = min(k * group_width(length), length)
-    is_long = searched > 2 * _SEARCH_THREADS * _SEARCH_PER_THREAD
-    return is_long and 3 * searched * max(rows, multiprocessors()) > rows * length
-
-
-def splits(length: int) -> int:
-    chunks = cdiv(length, CHUNK)
-    return cdiv(chunks, cdiv(chunks, MOST_SPLITS))
 
 
 def radix_select(call: pt.Call) -> pt.Schedule:

@@ -11,7 +11,7 @@ from pantile.ops.gemm.kernels import split_k_reduce
 from pantile.ops.quantization.kernels import LARGEST
 from pantile.ops.reductions import sum_into
 from pantile.ops.scaled_gemm import kernels, schedules
-from pantile.ops.scaled_gemm.schedules import BLOCK, Scaling
+from pantile.ops.scaled_gemm.scaling import BLOCK, Scaling
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
 

@@ -10,7 +10,7 @@ from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal
 from pantile.ops._rows import cdiv
 from pantile.ops.quantization.cases import E4M3, spread
 from pantile.ops.scaled_gemm import scaled_matmul
-from pantile.ops.scaled_gemm.schedules import BLOCK
+from pantile.ops.scaled_gemm.scaling import BLOCK
 
 _SIDES = {"tensor": None, "row": (1, -1), "group": (1, BLOCK), "block": (BLOCK, BLOCK)}
 """What shares a scale: rows of a or columns of b, and positions along k."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.scaled_gemm import schedules
-from pantile.ops.scaled_gemm.schedules import BLOCK, Scaling
+from pantile.ops.scaled_gemm.scaling import BLOCK, Scaling
 
 
 @pt.bundle("m k, n k, i p, j q")

@@ -8,24 +8,17 @@ from typing import NamedTuple
 import pantile as pt
 from pantile.ops._fitting import first_fitting, most_stages
 from pantile.ops._rows import cdiv, multiprocessors
-from pantile.ops.gemm.schedules import Shape
-
-BLOCK = 128
-"""The side of a block of elements that share a scale."""
+from pantile.ops.scaled_gemm.scaling import BLOCK
 
 
-class Scaling(NamedTuple):
-    """How the scales of the two operands enter their GEMM.
+class Shape(NamedTuple):
+    """`speed` is a tile's rate in a full wave, as a fraction of the best one's."""
 
-    Attributes:
-        shared: How many rows have the same scale, with -1 for all.
-        stepped: Whether the scales change along k, from block to block.
-        promoted: Whether each step's MMA starts from zero, and is then added in float32.
-    """
-
-    shared: tuple[int, ...]
-    stepped: tuple[bool, ...]
-    promoted: bool
+    m: int
+    n: int
+    warps: int
+    stages: int
+    speed: float
 
 
 _WGMMA = (

@@ -7,14 +7,33 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks
-from pantile.ops._rows import allocate, cdiv
+from pantile.ops._rows import allocate, cdiv, multiprocessors, power_of_two
 from pantile.ops.reductions import sum_into
-from pantile.ops.short_convolution import kernels, schedules
+from pantile.ops.short_convolution import kernels
 from pantile.runtime import host
 from pantile.runtime.host import Array, Specs, TensorSpec
 
 _NAME = "causal_conv1d"
 ACTIVATIONS = {**{name: name for name in _activations.NAMED}, "swish": "silu"}
+
+MOST_TAPS = 32
+"""A thread holds four values for each tap of a channel."""
+
+
+def _run_length(shape: tuple[int, ...], taps: int, longest: int) -> int:
+    """The tokens of a program. Long runs read least twice, and short ones fill the machine."""
+    batch, tokens, channels = shape
+    abreast, length = batch * cdiv(channels, 256), longest
+    while length > 16 and abreast * cdiv(tokens, length) < 16 * multiprocessors():
+        length //= 2
+    return max(length, power_of_two(2 * taps))
+
+
+def _tokens_ahead(shape: tuple[int, ...], taps: int, sequences: int) -> int:
+    """How many tokens' loads are in flight together. One marks decoding, which moves more states than tokens."""
+    if shape[0] * shape[1] < 4 * sequences and taps == power_of_two(taps):
+        return 1
+    return 8 if taps <= 8 else 2
 
 
 def _sequences(x: TensorSpec | Array, cu_seqlens: TensorSpec | Array | None) -> int:
@@ -30,8 +49,8 @@ def _shapes(*specs: Any, activation: str | None, output_final_state: bool) -> An
     channels, taps = x.shape[2], weight.shape[1]
     _checks.shaped(_NAME, (channels, taps), "the channels of x", weight=weight)
     _checks.shaped(_NAME, (channels,), "the channels of x", bias=bias)
-    if not 1 <= taps <= schedules.MOST_TAPS:
-        raise ValueError(f"{_NAME}: weight must have 1 to {schedules.MOST_TAPS} taps, got {list(weight.shape)}")
+    if not 1 <= taps <= MOST_TAPS:
+        raise ValueError(f"{_NAME}: weight must have 1 to {MOST_TAPS} taps, got {list(weight.shape)}")
     if cu_seqlens is not None and x.shape[0] != 1:
         raise ValueError(f"{_NAME}: with cu_seqlens, x must be [1, T, C], got {list(x.shape)}")
     state = TensorSpec((_sequences(x, cu_seqlens), channels, taps), x.dtype)
@@ -47,7 +66,7 @@ def _flat(array: Array | None) -> Array | None:
 
 def _constants(x: Array, taps: int, count: int, activation: str | None, longest: int) -> dict[str, Any]:
     function = _activations.find(activation and ACTIVATIONS[activation], x.dtype)
-    length, ahead = schedules.run_length(x.shape, taps, longest), schedules.tokens_ahead(x.shape, taps, count)
+    length, ahead = _run_length(x.shape, taps, longest), _tokens_ahead(x.shape, taps, count)
     return {"taps": taps, "length": length, "ahead": ahead, "activation": function}
 
 

@@ -192,7 +192,7 @@ def causal_convolution_backward(
                 dinitial[run.sequence, c, t - run.begin + taps] = total
 
 
-@pt.kernel("t c, n+1, n k? -> t c?, n k?", schedule=schedules.gaps)
+@pt.kernel("t c, n+1, n k? -> t c?, n k?")
 def fill_gaps(
     x: pt.Tensor, offsets: pt.Tensor, given: pt.Tensor | None, tokens: pt.Tensor | None, states: pt.Tensor | None
 ) -> None:

@@ -1,29 +1,29 @@
-"""Softmax and its gradient: for rows that fit in a program, for longer ones, and for a few very long ones."""
+"""Softmax and its gradient: for rows that fit in a program, and for longer ones."""
 
 from __future__ import annotations
 
 import math
 
 import pantile as pt
+from pantile.ops import _tpu
 from pantile.ops._online_softmax import OnlineSoftmax, inverse, recentred, weights
 from pantile.ops._rows import whole_rows
-from pantile.ops.softmax import schedules
 
 _HEAVY = 0.6  # at most one weight of a row is larger
 
 
-def running_statistics(x: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> OnlineSoftmax:
+def running_statistics(x: pt.Tensor, m: pt.Span) -> OnlineSoftmax:
     """In one pass. Each element is a partial with one weight."""
     rows = OnlineSoftmax(pt.full((m, 1), -math.inf, pt.float32), pt.zeros((m, 1), pt.float32))
-    for n in pt.steps(columns):
+    for n in pt.steps("n"):
         rows = rows.merge(OnlineSoftmax(pt.load(x, (..., m, n), cache="keep"), 1.0), 1)
     return rows
 
 
-def running_sums(y: pt.Tensor, dy: pt.Tensor, m: pt.Span, columns: pt.Span | str) -> list[pt.Tile]:
+def running_sums(y: pt.Tensor, dy: pt.Tensor, m: pt.Span) -> list[pt.Tile]:
     """Of `y * dy`. In float32, then also of `y * dy` and of `y` without a heavy weight."""
     sums = (pt.zeros((m, pt.tile_size("n")), pt.float32),) * (3 if y.dtype is pt.float32 else 1)
-    for n in pt.steps(columns):
+    for n in pt.steps("n"):
         row, grad = pt.load(y, (..., m, n), cache="keep"), pt.load(dy, (..., m, n), cache="keep")
         light = pt.where(row > _HEAVY, 0.0, row)
         sums = tuple(acc + term for acc, term in zip(sums, (row * grad, light * grad, light)))
@@ -43,34 +43,16 @@ def softmax(x: pt.Tensor, y: pt.Tensor) -> None:
     y[..., m, :] = p * inverse(pt.sum(p, 1, keepdims=True))
 
 
-@pt.kernel("... m n -> ... m n", schedule=schedules.stepped)
+@pt.kernel("... m n -> ... m n", schedule=_tpu.rows)
 def softmax_stepped(x: pt.Tensor, y: pt.Tensor) -> None:
     m = pt.tile("m")
-    rows = running_statistics(x, m, "n")
+    rows = running_statistics(x, m)
     scale = rows.normalizer()
     for n in pt.steps("n", reverse=True):  # what was read last is likeliest to be in L2
         pt.store(y, (..., m, n), weights(pt.load(x, (..., m, n), cache="once"), rows.row_max) * scale, cache="once")
 
 
-@pt.kernel("... m n -> ... m p: float32, ... m p: float32", schedule=schedules.split)
-def softmax_partials(x: pt.Tensor, row_maxes: pt.Tensor, row_sums: pt.Tensor) -> None:
-    m = pt.tile("m")
-    split, columns = pt.split("n", over="p")
-    rows = running_statistics(x, m, columns)
-    row_maxes[..., m, split] = rows.row_max[:, 0]
-    row_sums[..., m, split] = rows.row_sum[:, 0]
-
-
-@pt.kernel("... m n, ... m p, ... m p -> ... m n", schedule=schedules.split)
-def softmax_from_partials(x: pt.Tensor, row_maxes: pt.Tensor, row_sums: pt.Tensor, y: pt.Tensor) -> None:
-    m, n = pt.tile("m n")
-    row, maxes, sums = x[..., m, n], row_maxes[..., m, :], row_sums[..., m, :]
-    row_max = pt.max(maxes, 1, keepdims=True)
-    row_sum = pt.sum(sums * weights(maxes, row_max), 1, keepdims=True)
-    y[..., m, n] = weights(row, row_max) * inverse(row_sum)
-
-
-@pt.kernel("... m n, ... m n -> ... m n", schedule=schedules.whole_backward)
+@pt.kernel("... m n, ... m n -> ... m n", schedule=whole_rows)
 def softmax_backward(y: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor) -> None:
     m = pt.tile("m")
     row, grad = y[..., m, :], dy[..., m, :]
@@ -78,29 +60,10 @@ def softmax_backward(y: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor) -> None:
     dx[..., m, :] = row * (recentred(row, grad, 1) if y.dtype is pt.float32 else grad)
 
 
-@pt.kernel("... m n, ... m n -> ... m n", schedule=schedules.stepped_backward)
+@pt.kernel("... m n, ... m n -> ... m n", schedule=_tpu.rows)
 def softmax_backward_stepped(y: pt.Tensor, dy: pt.Tensor, dx: pt.Tensor) -> None:
     m = pt.tile("m")
-    sums = running_sums(y, dy, m, "n")
+    sums = running_sums(y, dy, m)
     for n in pt.steps("n", reverse=True):
         row, grad = pt.load(y, (..., m, n), cache="once"), pt.load(dy, (..., m, n), cache="once")
         pt.store(dx, (..., m, n), gradient(row, grad, *sums), cache="once")
-
-
-@pt.kernel("... m n, ... m n -> ... m p: float32, ... m p?, ... m p?", schedule=schedules.split_backward)
-def softmax_backward_partials(
-    y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, light_dots: pt.Tensor, lights: pt.Tensor
-) -> None:
-    m = pt.tile("m")
-    split, columns = pt.split("n", over="p")
-    for partials, total in zip((dots, light_dots, lights), running_sums(y, dy, m, columns)):
-        partials[..., m, split] = total[:, 0]
-
-
-@pt.kernel("... m n, ... m n, ... m p, ... m p?, ... m p? -> ... m n", schedule=schedules.split_backward)
-def softmax_backward_from_partials(
-    y: pt.Tensor, dy: pt.Tensor, dots: pt.Tensor, light_dots: pt.Tensor | None, lights: pt.Tensor | None, dx: pt.Tensor
-) -> None:
-    m, n = pt.tile("m n")
-    row, grad, given = y[..., m, n], dy[..., m, n], [x for x in (dots, light_dots, lights) if x is not None]
-    dx[..., m, n] = gradient(row, grad, *[pt.sum(x[..., m, :], 1, keepdims=True) for x in given])

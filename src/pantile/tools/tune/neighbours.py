@@ -41,6 +41,8 @@ def neighbours(known: Compiled, sizes: Mapping[str, int]) -> Iterator[Schedule]:
             yield (smaller := replace(schedule, tile={**schedule.tile, dim: size // 2}))
             yield replace(smaller, warps=fewer)
     yield from (replace(schedule, warps=count) for count in (fewer, more))
+    for dim, parts in schedule.split.items():
+        yield from (replace(schedule, split={dim: count}) for count in (max(parts // 2, 1), 2 * parts) if parts > 1)
     if loops:
         counts = (stages - 1, stages + 1, stages + 2)
         yield from (replace(schedule, stages=count) for count in counts if 1 <= count <= _MOST_STAGES)

@@ -1,0 +1,56 @@
+"""How linear attention cuts up its sequences and its heads."""
+
+from __future__ import annotations
+
+import pantile as pt
+from pantile.ops import _tpu
+from pantile.ops._rows import cdiv, power_of_two
+from pantile.targets import Target
+
+RECURRENT = 4
+"""The most tokens, on average, of sequences that are taken a token at a time."""
+
+STEPPED_CHUNK = 8
+"""Tokens between the states that are saved when all are taken one at a time."""
+
+INTERPRETED_SIDE = 128
+
+_LEAST_SEGMENT, _MOST_SEGMENTS = 16, 16  # the first counts chunks
+
+
+def has_wgmma(target: Target, dtype: pt.DType) -> bool:
+    return target.has_async_mma and dtype is not pt.float32
+
+
+def chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
+    if target is None or _tpu.is_tpu(target) or has_wgmma(target, dtype):
+        return 64
+    return 16 if dtype is pt.float32 and keys > 64 else 32
+
+
+def segments(target: Target | None, shape: tuple[int, ...], chunks: int) -> int:
+    """Into how many to cut each sequence, given the states' shape and the chunks of all sequences."""
+    sequences, heads, keys, values = shape
+    if target is None or keys > 128:  # `chain` holds a transition
+        return 1
+    count = min(target.multiprocessors // (sequences * heads * cdiv(values, 64)), chunks // sequences // _LEAST_SEGMENT)
+    return min(count, _MOST_SEGMENTS) if count > 2 else 1  # each is swept twice
+
+
+def gradient_width(target: Target | None, dtype: pt.DType, keys: int) -> int:
+    """Columns of k in a program of `scalar_gradients`."""
+    if _tpu.is_tpu(target):
+        return _tpu.LANES
+    if target is None or has_wgmma(target, dtype):
+        return 64 if keys <= 64 else 128
+    return 32 if dtype is pt.float32 else 64
+
+
+def splits(target: Target | None, heads: int) -> int:
+    """Programs of `mix_precisely` for each of so many heads of sequences: a few waves in all."""
+    return 1 if target is None else cdiv(6 * target.multiprocessors, heads)
+
+
+def stepped_width(target: Target | None, keys: int) -> int:
+    """Columns of v in a program of `recur_back`, whose threads each hold 8 elements of every state of a chunk."""
+    return INTERPRETED_SIDE if target is None or _tpu.is_tpu(target) else 2048 // max(power_of_two(keys), 64)
