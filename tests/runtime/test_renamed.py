@@ -29,8 +29,8 @@ def test_values_that_are_passed_at_run_time_leave_a_flag():
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("(None, 0, None, 0.0, False, None, None)", "(False, True, True, False, False, False, 8, None, None)"),
-        ("(0, 16, 30.0, 0.1, True, 128, 64)", "(True, True, False, True, True, True, 1, 128, 64)"),
+        ("(None, 0, None, 0.0, False, None, None)", "(False, True, True, False, False, False, None, None)"),
+        ("(0, 16, 30.0, 0.1, True, 128, 64)", "(True, True, False, True, True, True, 128, 64)"),
     ],
 )
 def test_attentions_options_match_only_their_own(old, new):

@@ -78,7 +78,21 @@ def test_every_tuned_entry_has_its_call():
     assert [position for *_, positions in TUNED.values() for position in positions] == [*range(len(ENTRIES))]
 
 
-@pytest.mark.parametrize("name", TUNED)
+SPLIT = {"split-K": "k", "long softmax": "n"}
+"""The host split these, and a second kernel combined the parts."""
+
+
+@pytest.mark.parametrize("name", SPLIT)
+def test_tuned_entries_of_a_split_kernel_become_a_split(tuning_file, name):
+    function, args, kwargs, (first, _) = TUNED[name]
+    with pt.simulate(HOPPER):
+        (site,) = recording.record(function, args, kwargs, HOPPER).sites
+        assert first + 1 not in [each.entry for each in stale.find([site.choice])]
+        used = site.choice.schedule()
+    assert used == pt.Schedule(**ENTRIES[first]["schedule"], split={SPLIT[name]: ENTRIES[first]["sizes"]["p"]})
+
+
+@pytest.mark.parametrize("name", [name for name in TUNED if name not in SPLIT])
 def test_tuned_entries_apply(tuning_file, name):
     function, args, kwargs, positions = TUNED[name]
     backward = "backward" in name

@@ -237,7 +237,7 @@ class Demand:
 
     def _count_resident(self) -> None:
         work, space, target = self.work, self.space, self.target
-        rings, kept, staging = 0.0, 0.0, 0.0
+        rings = kept = staging = panel = 0.0
         for region in work.regions:
             own = 0.0
             for access in region.accesses:
@@ -247,11 +247,13 @@ class Demand:
                 else:
                     kept = kept + size * access.staged
                 if access.kind != "load":
-                    staging = np.maximum(staging, size * self._by_tma(access))
+                    staging = np.maximum(staging, size := size * self._by_tma(access))
+                    run = np.int64(self.run_bytes(access))
+                    panel = np.maximum(panel, size / run * np.gcd(run, _LINE))  # the least that it can leave in
             rings = np.maximum(rings, own)
         self.shared_bytes = rings + kept + self._scratch + 4 * sum(self.private.values()) + 256 * self.loader
         room = target.shared_bytes - self.shared_bytes
-        self.cramped = np.clip(1 - room / np.maximum(np.minimum(staging, 16384 * self.groups), 1), 0, 1) * staging
+        self.cramped = staging * np.where(room < panel, 1, 0.3 * np.clip(2 - room / np.maximum(panel, 1), 0, 1))
         registers = np.where(
             self.splits, target.registers // self.threads, np.minimum(self.registers, self.most_registers)
         )
@@ -270,3 +272,6 @@ class Demand:
         odd = sum(space.tiles[name] & (space.tiles[name] - 1) > 0 for name in work.free)
         crowded = sum(each.asynchronous & (each.across > 1) for each in self.spread.products.values())
         self.habit = self.habit + RATES.odd * odd + RATES.crowded * (crowded > 0)
+        looped = [x for region in work.regions if region.pipelined for x in region.accesses if x.staged]
+        narrow = sum(self.run_bytes(x) < _LINE for x in looped) > 0
+        self.habit = self.habit + RATES.narrow * narrow + RATES.unpipelined * (space.stages == 1) * bool(looped)

@@ -186,4 +186,5 @@ def _contenders(demand: Demand) -> Numbers:
 def _scores(demand: Demand, fields: Sequence[Field]) -> Numbers:
     """Where no candidate should fit, the one that comes nearest is the best."""
     excess = np.maximum(demand.spills, np.maximum(demand.shared_bytes / demand.target.shared_bytes, 1)) ** 8
-    return np.array([field.estimate.microseconds * demand.habit * excess for field in fields])
+    habits = (demand.habit + RATES.split * (field.split.dim is not None) for field in fields)
+    return np.array([field.estimate.microseconds * habit * excess for field, habit in zip(fields, habits, strict=True)])

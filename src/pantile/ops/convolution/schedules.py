@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import pantile as pt
+from pantile.ops import _tpu
 from pantile.ops._fitting import fastest
 from pantile.ops._rows import cdiv, power_of_two
 from pantile.ops.convolution.boxes import Box, best_box, can_use_tma, divisor, interpreted_box
@@ -17,10 +19,14 @@ _VECTOR = 8  # bytes of neighbouring groups in a thread
 def convolve(call: pt.Call) -> pt.Schedule:
     sizes, target, dtype, stride = call.sizes, call.target, call.dtypes["x"], call.constants["stride"]
     depth = 16 if dtype is pt.float32 else min((64, 32, 16), key=lambda k: cdiv(sizes["c"], k) * (k + 12))
+    # Taps read their boxes again, so L2 binds, and the widest tile is best if there are enough to go round.
+    width = _tpu.side(sizes["o"], 256, 16)
+    tiles = math.prod(sizes[dim] for dim in "bpq") // 128 * cdiv(sizes["o"], width)
+    wide = target.has_async_mma and dtype is not pt.float32 and tiles >= target.multiprocessors
 
     def with_box(count: int) -> pt.Schedule:
         box = best_box([sizes[dim] for dim in "bpq"], count, stride)
-        tile = {**dict(zip("bpq", box, strict=True)), "c": depth}
+        tile = {**dict(zip("bpq", box, strict=True)), "c": depth, **({"o": width} if wide else {})}
         return pt.Schedule(tile=tile, loader=can_use_tma(target, dtype, box, stride), group=1)
 
     return fastest(call, map(with_box, (256, 128, 64) if target.has_async_mma else (128, 64)))
