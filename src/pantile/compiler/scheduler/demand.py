@@ -248,7 +248,7 @@ class Demand:
                     kept = kept + size * access.staged
                 if access.kind != "load":
                     staging = np.maximum(staging, size := size * self._by_tma(access))
-                    run = np.int64(self.run_bytes(access))
+                    run = (self.spread.size(access.run) if access.run else 1) * access.bytes
                     panel = np.maximum(panel, size / run * np.gcd(run, _LINE))  # the least that it can leave in
             rings = np.maximum(rings, own)
         self.shared_bytes = rings + kept + self._scratch + 4 * sum(self.private.values()) + 256 * self.loader
@@ -273,5 +273,6 @@ class Demand:
         crowded = sum(each.asynchronous & (each.across > 1) for each in self.spread.products.values())
         self.habit = self.habit + RATES.odd * odd + RATES.crowded * (crowded > 0)
         looped = [x for region in work.regions if region.pipelined for x in region.accesses if x.staged]
-        narrow = sum(self.run_bytes(x) < _LINE for x in looped) > 0
+        depths = [self.spread.size(dot.k) * dot.dtypes[0].bytes for dot in work.dots if dot.k.tiles]
+        narrow = sum(each < _LINE for each in (*depths, *map(self.run_bytes, looped))) > 0
         self.habit = self.habit + RATES.narrow * narrow + RATES.unpipelined * (space.stages == 1) * bool(looped)

@@ -83,7 +83,7 @@ class Rates:
 
     bulk: float = 0.0137
     """What the square of each doubling past 16 elements in a thread is charged, since ptxas makes worse code of it."""
-    odd: float = 0.0222  # for a tile that is no power of two
+    odd: float = 0.03  # for a tile that is no power of two
     crowded: float = 0.0202  # for warpgroups that share rows
     narrow: float = 0.025  # for operands whose rows are less than a line
     unpipelined: float = 0.1  # for a loop of dots with one stage

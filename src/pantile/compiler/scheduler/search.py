@@ -95,8 +95,14 @@ class Search:
                 break
         field, index, schedule = fallback
         passed = [each for each in passed if each[0] != schedule]
+        flawed = pressure[index] > 1 or not demand.resident[index]
         reasons = explain(given, schedule, demand, field, index, len(fields), passed)
-        return Chosen(schedule, float(field.estimate.microseconds[index]), reasons, lambda: [*self._ranking(sizes)])
+        return Chosen(
+            schedule,
+            float(_scores(demand, [field])[0, index] if flawed else field.estimate.microseconds[index]),
+            reasons,
+            lambda: [*self._ranking(sizes)],
+        )
 
     def _rank(self, sizes: Mapping[str, int]) -> tuple[Schedule, Demand, Call, list[Field]]:
         given, work = self.given, self.work

@@ -127,6 +127,7 @@ class Work:
 
     def __init__(self, traced: Traced, free: Sequence[str], retrace: Callable[[Mapping[str, int]], Program]) -> None:
         self.probe, self.free = (probe := _simplified(traced.program)), tuple(free)
+        self._wholes = traced.wholes
         self.grid_tiles = [traced.tiling.axes.get(axis) for axis in range(len(probe.grid))]
         axes = axes_of(probe, free, lambda tiles: _simplified(retrace(tiles)))
         self._axes, self._users = defaultdict(tuple, axes), users(probe.body)
@@ -221,7 +222,9 @@ class Work:
         for entry, stride, dim, position in zip(index, tensor.strides, tensor.dims, op.operands, strict=False):
             if stride is Stride.UNIT and entry.kind == "span" and squeezed([axes[entry.axis]]):  # type: ignore[arg-type]
                 run = axes[entry.axis]
-                whole_rows = not run.tiles and (run.name == dim or dim == str(int(run.factor)))
+                whole_rows = not run.tiles and (
+                    (run.name == dim and dim in self._wholes) or dim == str(int(run.factor))
+                )
                 is_wide = entry.step == 1 and is_aligned(tensor)
                 vector = ALIGNMENT // tensor.dtype.bytes if is_wide else 1
             elif stride is Stride.UNIT and entry.kind == "gather" and position in self._cheap:  # made from indices
