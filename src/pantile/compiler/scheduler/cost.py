@@ -39,6 +39,7 @@ class Split(NamedTuple):
     partials: Numbers = 0
     in_cluster: Numbers = False
     meetings: int = 0
+    scans: bool = False  # whether the loops read their running totals, which takes a first pass
 
 
 class Setting(NamedTuple):
@@ -129,6 +130,8 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
     chips = np.where(split.in_cluster & (split.parts > 2), chips * _CLUSTERED // split.parts * split.parts, chips)
     steps = {loop: steps_of(loop, demand, call, split) for loop in call.trips}
     runs = {region: math.prod((steps[loop] for loop in region.loops), start=1.0) for region in work.regions}
+    if split.scans:
+        runs = {x: each * (1 + RATES.totals * (split.parts > 1) * _is_split(x, split)) for x, each in runs.items()}
     busy = dict.fromkeys(("tensor cores", "instruction issue", "special functions", "shared memory"), 0.0)
     chain, ahead = 0.0, persistent & demand.loader
     for region, step in demand.steps.items():
@@ -223,6 +226,8 @@ def _traffic(
         found = passes.setdefault((access.tensor, access.kind == "load"), {})
         before = found.get(region.loops[:1], (0.0, 1.0))
         found[region.loops[:1]] = before[0] + asked, np.maximum(before[1], waste)
+        if split.scans and access.kind == "load" and _is_split(region, split):
+            found[split.loops * 2] = asked / (1 + RATES.totals) * (split.parts > 1), waste
         if access.kind == "atomic" and not access.gathered and access.tensor not in demand.private:
             rivals = asked * blocks / max(call.bytes[access.tensor], 1)
             contended = np.maximum(contended, RATES.contention * rivals)
@@ -240,6 +245,10 @@ def _traffic(
         for number, (asked, waste) in enumerate(each.values()):
             memory = memory + np.minimum(asked * blocks, call.bytes[tensor]) * waste * (missed if number else 1)
     return copies, served, memory, contended
+
+
+def _is_split(region: Region, split: Split) -> bool:
+    return not set(region.loops).isdisjoint(split.loops)
 
 
 def _first(entry: tuple[Numbers, Numbers]) -> float:

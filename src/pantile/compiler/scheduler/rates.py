@@ -73,6 +73,7 @@ class Rates:
     three: float = 0.982
     early: float = 884.0  # what the next launch gains when there is room for it to start before this one ends
     ends: float = 0.713  # the first and last steps of a loop with arithmetic between its dots overlap nothing
+    totals: float = 0.5  # the first pass of a split scan
     tail: float = 0.0634
     overlap: float = 0.828
 

@@ -35,7 +35,7 @@ class Splitter:
             return [self._split(demand, dim, [parts], [parts <= MOST_IN_CLUSTER and not self._given.cluster])]
         chips = self._target.multiprocessors
         is_full = blocks[best] > _FULL * chips * demand.resident[best] or demand.private
-        if not any(loop.attrs.get("pipelined") for loop in call.trips) or (is_full and not self._work.rereads):
+        if not call.trips or (is_full and not self._work.rereads):
             return []
         found = []
         for dim, how in self._possible.items():
@@ -57,4 +57,6 @@ class Splitter:
         carried = (work.shape(value) for loop in loops for value in loop.results)
         kept = (tuple(size for size in shape if dim not in size.tiles) for shape in carried)
         partials = 4 * sum(count(shape, demand.space.tiles) for shape in kept)
-        return Split(dim, loops, parts, partials, np.array(in_cluster)[:, None] & how.in_cluster, how.launches - 1)
+        return Split(
+            dim, loops, parts, partials, np.array(in_cluster)[:, None] & how.in_cluster, how.launches - 1, how.scans
+        )
