@@ -148,6 +148,7 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
     busy["starting blocks"] = RATES.dispatch * ~persistent
     busy["loads from L2"], served, memory, contended = _traffic(demand, call, runs, how, split)
     meetings = split.meetings * (split.parts > 1)
+    launches = meetings * np.logical_not(split.in_cluster)
     summing = (meetings > 0) * split.partials * np.where(split.in_cluster, RATES.exchanged, 2 / RATES.copy)
     chain = chain + summing + RATES.cluster_sum * split.in_cluster * meetings
     busy["loads from L2"] = busy["loads from L2"] + summing
@@ -158,7 +159,8 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
 
     def wave(running: Numbers) -> Numbers:
         each = np.ceil(running / chips)
-        drawn = memory / blocks * np.maximum(running / bandwidth, each / RATES.draw)
+        even = np.maximum(running, 1) / np.maximum(each, 1) / chips  # memory is slower if some ask for less than others
+        drawn = memory / blocks * np.maximum(running / bandwidth / even**RATES.uneven, each / RATES.draw)
         drawn = blend(8, drawn, served * running / chips / RATES.l2)
         return blend(RATES.waits, chain * (running > 0), blend(RATES.units, each * units, drawn)) * pairs
 
@@ -172,10 +174,10 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
         cycles = cycles + np.where(pairs > 1, 0.0, 0.5 * np.where(full > 0, whole, last))
     flushed = sum(call.bytes.get(name, 0) for name in demand.private) / 32 * RATES.atomic  # in each block
     cycles = cycles + flushed * resident + RATES.contention * chips * resident * bool(demand.private)
-    cycles = cycles + RATES.early * (2 * np.ceil(blocks / chips) > resident)
+    cycles = cycles + RATES.early * (2 * np.ceil(blocks / chips) > resident) * (1 + launches)
     cycles = np.maximum(cycles, contended) + RATES.launch + RATES.start * ahead + RATES.cold * demand.code
     combining = RATES.second_launch + RATES.combined * blocks * split.partials / bandwidth + RATES.part * split.parts
-    cycles = cycles + combining * meetings * np.logical_not(split.in_cluster)
+    cycles = cycles + combining * launches
 
     load, waves = np.ceil(blocks / chips), full + (rest > 0)
     limits = {name: each * load / CLOCK for name, each in busy.items()}

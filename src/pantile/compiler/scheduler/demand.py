@@ -99,7 +99,7 @@ class Demand:
             return 0.0
         if access.kind == "atomic":
             each = each + RATES.atomic * np.ceil(piece / _SECTOR)
-        return self._bytes(access) / piece * each
+        return self._bytes(access) * min(access.skip, _SECTOR / access.bytes) / piece * each
 
     def _in_ring(self, access: Access, region: Region) -> Numbers:
         if access.kind != "load" or not region.pipelined or not access.shape:
@@ -190,7 +190,7 @@ class Demand:
             waits = waits + RATES.mma * (dot.used or any(dot.computed))
         self._unrolled, self.code = np.maximum(self._unrolled, vector), self.code + vector
         vector = vector * (1 + np.clip(vector / RATES.cached - 1, 0, 1.5))
-        step.issue = step.issue + vector * space.warps / np.where(self.asynchronous, RATES.beside_mma, RATES.issue)
+        step.issue = step.issue + vector * space.warps / (RATES.beside_mma if self.work.dots else RATES.issue)
         step.special = special * spread.threads / RATES.special
         step.shared = shared / RATES.shared
         # Warps that meet at barriers are in one phase together. Warpgroups that ping-pong are in different ones.
@@ -268,7 +268,7 @@ class Demand:
         elements = np.log2(np.maximum(each, 1) / (96 if work.dots else 16))
         warps = np.log2(space.warps * target.warp_size / (256 if work.dots else 128))
         habit = np.abs(elements) + np.abs(warps) + np.abs(np.log2(space.stages) - 1) * (not work.dots)
-        self.habit = 1 + RATES.habit * habit + RATES.bulk * np.maximum(elements, 0) ** 2 * (not work.dots)
+        self.habit = 1 + RATES.habit * habit + RATES.bulk * np.maximum(elements, 0) ** 3 * (not work.dots)
         odd = sum(space.tiles[name] & (space.tiles[name] - 1) > 0 for name in work.free)
         crowded = sum(each.asynchronous & (each.across > 1) for each in self.spread.products.values())
         self.habit = self.habit + RATES.odd * odd + RATES.crowded * (crowded > 0)

@@ -19,7 +19,7 @@ class Rates:
     async_mma: float = 1.37  # of the data sheet's peak
     warp_mma: float = 0.834
     issue: float = 4.66  # instructions of a warp, a cycle
-    beside_mma: float = 2.01  # the same, in a kernel with asynchronous MMAs
+    beside_mma: float = 2.01  # the same, in a kernel with dots
     special: float = 22.0  # elements, a cycle
     shared: float = 198.0  # bytes, a cycle
     copy: float = 71.4  # bytes from L2, a cycle
@@ -35,6 +35,7 @@ class Rates:
     memory: float = 1.26  # of the data sheet's peak
     l2: float = 69.1  # bytes, a cycle, for each multiprocessor
     merged: float = 0.515  # what is left of that traffic when many blocks ask for a line at once
+    uneven: float = 0.2
     page: float = 8.0  # bytes' worth of time that each contiguous run costs
     contention: float = 15.0  # between two atomics on one address
     reuse: float = 0.484  # of L2, which holds rows for a second pass
@@ -62,7 +63,7 @@ class Rates:
     program: float = 11.5
     turn: float = 26.5  # of a loop
     access: float = 3.49
-    across: float = 2.48  # for each warp in a reduction
+    across: float = 1.5  # for each warp in a reduction
     converted: float = 3.12  # for each element that changes layout
     cached: float = 1570.0  # a longer step misses the instruction cache
 
@@ -82,8 +83,8 @@ class Rates:
     held: float = 1.0
     temporaries: float = 0.196
 
-    bulk: float = 0.0137
-    """What the square of each doubling past 16 elements in a thread is charged, since ptxas makes worse code of it."""
+    bulk: float = 0.008
+    """What the cube of each doubling past 16 elements in a thread is charged, since ptxas makes worse code of it."""
     odd: float = 0.03  # for a tile that is no power of two
     crowded: float = 0.0202  # for warpgroups that share rows
     narrow: float = 0.025  # for operands whose rows are less than a line

@@ -178,7 +178,8 @@ def _rounded(size: int) -> int:
 
 def _contenders(demand: Demand) -> Numbers:
     """The candidates that fit. Of those with dots, only the quickest for each tiling and number of resident blocks."""
-    (kept,) = np.nonzero((demand.resident > 0) & (demand.spills <= 1))
+    is_even = demand.space.warps & (demand.space.warps - 1) == 0  # only warpgroups share a tile in threes
+    (kept,) = np.nonzero((demand.resident > 0) & (demand.spills <= 1) & (demand.asynchronous | is_even))
     if not demand.work.dots:
         return kept
     steps = ((16 if region.loops else 1, step) for region, step in demand.steps.items())

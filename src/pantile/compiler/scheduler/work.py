@@ -63,6 +63,7 @@ class Access(NamedTuple):
         run: Its axis that is contiguous in memory, if it has one.
         whole_rows: Whether that axis is all of its dimension.
         vector: The most elements that one instruction of a thread moves.
+        skip: How far apart its elements are along `run`.
         staged: Whether only dots read it, so that it stays in shared memory.
         boxed: Whether a producer could move it.
     """
@@ -74,6 +75,7 @@ class Access(NamedTuple):
     run: Size | None
     whole_rows: bool
     vector: int
+    skip: int
     origin: Origin
     gathered: bool
     staged: bool
@@ -218,13 +220,14 @@ class Work:
         tensor, index = self.probe.tensors[op.attrs["tensor"]], op.attrs["index"]
         tile = op.result if op.name == "load" else op.operands[len(index)]
         axes, gathered = self._axes[tile], any(entry.kind == "gather" for entry in index)
-        run, whole_rows, vector = None, False, 1
+        run, whole_rows, vector, skip = None, False, 1, 1
         for entry, stride, dim, position in zip(index, tensor.strides, tensor.dims, op.operands, strict=False):
             if stride is Stride.UNIT and entry.kind == "span" and squeezed([axes[entry.axis]]):  # type: ignore[arg-type]
                 run = axes[entry.axis]
                 whole_rows = not run.tiles and (
                     (run.name == dim and dim in self._wholes) or dim == str(int(run.factor))
                 )
+                skip = abs(entry.step)
                 is_wide = entry.step == 1 and is_aligned(tensor)
                 vector = ALIGNMENT // tensor.dtype.bytes if is_wide else 1
             elif stride is Stride.UNIT and entry.kind == "gather" and position in self._cheap:  # made from indices
@@ -242,7 +245,18 @@ class Work:
         )
         shape = squeezed(axes)
         return Access(
-            op.name, tensor.name, shape, tensor.dtype.bytes, run, whole_rows, vector, origin, gathered, staged, boxed
+            op.name,
+            tensor.name,
+            shape,
+            tensor.dtype.bytes,
+            run,
+            whole_rows,
+            vector,
+            skip,
+            origin,
+            gathered,
+            staged,
+            boxed,
         )
 
     def _dot(self, op: Op, block: Block) -> Dot:
