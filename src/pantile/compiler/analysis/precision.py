@@ -23,6 +23,10 @@ def _is_sum(op: Op) -> bool:
     return op.name in DOTS or (op.name == "reduce" and op.attrs["kind"] == "add")
 
 
+def _narrows(op: Op) -> bool:
+    return op.name == "cast" and op.result.dtype.is_float and op.result.dtype.is_narrow
+
+
 class Precision:
     """Each set is worked out when it is first asked for."""
 
@@ -55,15 +59,8 @@ class Precision:
 
     @cached_property
     def fine(self) -> set[Value]:
-        """What is written without first being rounded to 16 bits, nor summed in a kernel that loads only such tiles."""
-        loaded = [op.result for op in self._ops if op.name == "load" and op.result.shape and op.result.dtype.is_float]
-        is_narrow = bool(loaded) and all(x.dtype.is_narrow for x in loaded)
-
-        def stops(op: Op) -> bool:
-            rounds = op.name == "cast" and op.result.dtype.is_float and op.result.dtype.is_narrow
-            return rounds or (is_narrow and _is_sum(op))
-
-        return self._before(self._written, stops)
+        """What is written without first being rounded to 16 bits or fewer."""
+        return self._before(self._written, _narrows)
 
     @cached_property
     def exposed(self) -> set[Value]:

@@ -30,8 +30,8 @@ def approximate_functions(program: Program, options: Options) -> bool:
         if (found := exponential(op.result)) and found.row in precision.from_reductions:
             if product := made_by(found.x, "mul"):  # which another loop may have rounded, to take its max
                 product.attrs["rounded"] = changed = True
-            if op.result not in precision.near_poles:
-                op.attrs["approximate"] = op.attrs["flush"] = changed = True
+            if op.result not in precision.compared:
+                op.attrs["approximate"], op.attrs["flush"], changed = True, op.result not in precision.near_poles, True
     large = [op for op in candidates if op.result.type.count >= _MANY * options.threads]
     refused = {op for op in large if not _may_approximate(op, precision)}
     # A quotient that is made twice, as by two loops, must have the same bits both times.
