@@ -211,7 +211,8 @@ def test_the_scales_stay_in_the_tile_ir_and_the_dot_runs_on_tensor_cores():
     specs = [pt.TensorSpec((1024, 512), "float4_e2m1fn_x2")] * 2 + [pt.TensorSpec((1024, 32), E8M0)] * 2
     compiled = scaled_gemm.compile(*specs, block=32, target="sm_90a")
     assert compiled.ir.count("block_scale(") == 2
-    assert "bf16_bf16" in compiled.source and "widen_float4" in compiled.source
+    assert "bf16_bf16" in compiled.source and "paired(" in compiled.lowered
+    assert "float4_e2m1fn" not in compiled.lowered  # pairs go straight from their bytes to bfloat16
 
 
 def test_a_gradient_reaches_the_activations_and_is_refused_through_pairs():
