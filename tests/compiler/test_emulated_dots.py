@@ -82,6 +82,26 @@ def test_truncating_tensor_cores_meet_it_too(name, k):
     check_gemm(lambda *arrays: kernel(*(torch.tensor(x, device="cuda") for x in arrays)).cpu().numpy(), k)
 
 
+@pt.kernel("r m k, r n k -> m n")
+def twice_over(a, b, c):
+    m, n = pt.tile("m n")
+    acc = pt.zeros((m, n), pt.float32)
+    for r in range(pt.size("r")):
+        for k in pt.steps("k"):
+            acc += pt.dot(a[r, m, k], b[r, n, k].T)
+            acc += pt.dot(b[r, m, k], a[r, n, k].T)
+    c[m, n] = acc
+
+
+@pytest.mark.parametrize(("target", "name"), [("sm_90a", "wgmma"), ("sm_80", "mma.sync")])
+def test_a_long_sum_is_as_good_as_one_rounding(target, name):
+    a, b = uniform(np.random.default_rng(0), 2, 24, 16, 64)
+    with pt.simulate(target):
+        c = twice_over.using(SCHEDULES[name])(a, b)
+    half = np.einsum("rmk,rnk->mn", a, b, dtype=np.float64)
+    assert (abs(c - (half + half.T)) <= 0.75 * np.spacing(c)).all()
+
+
 def test_a_row_that_is_mended_leaves_the_bits_of_the_others():
     (a, b), kernel = next(operands(72)), gemm.using(SCHEDULES["wgmma"])
     with pt.simulate("sm_90a"):

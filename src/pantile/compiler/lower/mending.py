@@ -16,28 +16,34 @@ _AT_ONCE = 16  # sums in one loop of FMAs, which has only the registers that the
 
 
 @rule("mend_dot")
-def _mend_dot(s: Scope, op: Op, _: Value, __: Value, estimate: Value, *acc: Value) -> Value:
+def _mend_dot(s: Scope, op: Op, _: Value, __: Value, estimate: Value, *acc: Value) -> list[Value]:
     """Each thread decides alone, and for each sum alone, so no sum depends on another row or column."""
-    b, layout, scale = s.b, op.result.type.layout, s.b.constant(op.attrs["scale"])
+    b, layout, scale = s.b, op.results[0].type.layout, op.attrs["scale"]
     by_row = in_thread(b, "add", b.apply("abs", estimate), layout, 1)
     magnitude = in_thread(b, "add", by_row, layout.with_axis(1, []), 0)
 
-    def mended() -> list[Value]:
-        order = np.lexsort(layout.offsets.T)
-        parts = []
-        for start in range(0, layout.count, _AT_ONCE):
-            registers = order[start : start + _AT_ONCE].tolist()
-            own, again = b.take([estimate], registers), _by_fmas(s, op, registers)
-            parts.append(b.apply("where", b.apply("lt", b.apply("abs", own), _TRUSTED), b.mul(own, scale), again))
-        return [b.take(parts, np.argsort(order).tolist()), b.constant(1.0)]
+    def added(term: Value, *before: Value) -> list[Value]:
+        if not before:
+            return [b.mul(term, scale)]
+        total = b.value("fma", [term, b.constant(scale), *before], term.type)
+        return [total, b.value("fma", [b.sub(before[0], total), b.constant(1 / scale), term], term.type)]
 
-    sums, factor = b.branch(b.apply("lt", magnitude, _TRUSTED), lambda: [estimate, scale], mended)
-    return b.value("fma", [sums, factor, *acc], sums.type) if acc else b.mul(sums, factor)
+    def mended(registers: list[int]) -> list[Value]:
+        term, *before = (b.take([x], registers) for x in (estimate, *acc))
+        trusted, again = b.apply("lt", b.apply("abs", term), _TRUSTED), b.add(*before, _by_fmas(s, op, registers))
+        return [b.apply("where", trusted, x, other) for x, other in zip(added(term, *before), (again, 0.0))]
+
+    def all_mended() -> list[Value]:
+        order = np.lexsort(layout.offsets.T)
+        parts = [mended(order[start : start + _AT_ONCE].tolist()) for start in range(0, layout.count, _AT_ONCE)]
+        return [b.take(each, np.argsort(order).tolist()) for each in zip(*parts, strict=True)]
+
+    return b.branch(b.apply("lt", magnitude, _TRUSTED), lambda: added(estimate, *acc), all_mended)
 
 
 def _by_fmas(s: Scope, op: Op, registers: list[int]) -> Value:
     """The sums in these registers, by a loop that is not unrolled."""
-    b, layout, inner = s.b, op.result.type.layout, op.attrs["inner"]
+    b, layout, inner = s.b, op.results[0].type.layout, op.attrs["inner"]
     homes = [s.home(x) for x in op.operands[:2]]
 
     def step(index: Value, total: Value) -> list[Value]:
