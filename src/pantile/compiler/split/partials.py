@@ -71,7 +71,7 @@ class Partials:
         ranks = [b.constant(rank) for rank in range(self.parts - (count is not None))]
         if count is not None:
             return self._merge(items, [partial(self._load_if, windows, rank, count) for rank in ranks])
-        if all(any(window) and self.nest.rules[place].kind != "pick" for place, window in wanted):
+        if self.parts > 2 and all(any(window) and self.nest.rules[place].kind != "pick" for place, window in wanted):
             # Each block has a slice to itself, and starts at another peer, so that they do not all read one at once.
             ranks = [b.apply("mod", b.apply("add", windows.number, rank), self.parts) for rank in ranks]
         return self._merge(items, [partial(self._load, windows, rank) for rank in ranks])
