@@ -65,6 +65,14 @@ def test_nan_and_infinities(parts):
     assert simulated("argmax", "sm_90a", parts, [nothing])[0] == -1
 
 
+@pytest.mark.parametrize(("parts", "lengths"), [(9, [170, 100]), (1, [0] * 6)])
+def test_a_persistent_block_may_have_no_step_in_which_to_read_its_queries(parts, lengths):
+    tensors = [split_kernels.normal(len(lengths), n, 32, dtype=np.float16) for n in (30, 170, 170)]
+    arguments = [*tensors, np.int32(lengths)]
+    expected = results(split_kernels.attention, arguments)
+    assert_agree(simulated("attention", "sm_90a", parts, arguments, loader=True, persistent=True, stages=3), expected)
+
+
 def test_the_order_of_blocks_changes_no_bit():
     for parts in (5, 20):
         kernel, x = split_kernels.everything.using(schedule("everything", parts)), split_kernels.normal(3001)

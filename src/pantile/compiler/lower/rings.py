@@ -37,7 +37,7 @@ def drain(b: Threads, region: Block) -> None:
 
 def _readers(b: Threads, ring: Ring) -> int:
     """How many threads release a slot as one."""
-    return b.target.warp_size if ring.read_by_threads else WARPGROUP
+    return b.target.warp_size if ring.read_by_threads or ring.may_go_unread else WARPGROUP
 
 
 def _mbarrier(b: Threads, ring: Ring, slot: Value | int, empty: bool) -> Value:
@@ -176,9 +176,9 @@ def _slot_tile(s: Scope, op: Op, slot: Value) -> Value:
 @rule("release")
 def _release(s: Scope, op: Op, *slots: Value) -> None:
     b = s.b
-    if any(ring.read_by_threads for ring in op.attrs["rings"]):
-        if not op.attrs.get("arrived"):
-            b.op("proxy_fence")  # or TMA can overwrite a slot while this thread's reads are still queued
+    if any(ring.read_by_threads for ring in op.attrs["rings"]) and not op.attrs.get("arrived"):
+        b.op("proxy_fence")  # or TMA can overwrite a slot while this thread's reads are still queued
+    if any(_readers(b, ring) < WARPGROUP for ring in op.attrs["rings"]):
         b.op("warp_barrier")
     for ring, slot in zip(op.attrs["rings"], slots, strict=True):
         member, empty, ranks = b.mod(b.thread, _readers(b, ring)), _mbarrier(b, ring, slot, True), ring.copy.ranks

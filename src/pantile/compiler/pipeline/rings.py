@@ -88,6 +88,7 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
             ring.stages, ring.pipelined = options.stages, True
         direct = [m for m, side, axes in operands if m.async_instruction and as_operand(tile, m, side, axes[0] > 0)]
         ring.read_by_threads |= len(direct) < sum(not only_renames(user) for user in readers)
+        ring.may_go_unread |= not any(around_of.get(user) == around and not only_renames(user) for user in readers)
     for op in (op for op in order if "ring" in op.attrs):
         op.result.type = replace(op.result.type, storage=op.attrs["ring"].storage)
     if schedule.lockstep:
@@ -146,6 +147,7 @@ def _join(program: Program) -> None:
             if lead is not ring and lead.stages == ring.stages:
                 ring.lead = lead
                 lead.read_by_threads |= ring.read_by_threads
+                lead.may_go_unread &= ring.may_go_unread
                 lead.followed_bytes += ring.tile.bytes
 
 
