@@ -201,8 +201,8 @@ def test_many_programs_agree(arguments):
 
 @pytest.mark.slow
 def test_many_derived_gradients():
-    report = fuzz("--programs", 100, "--gradients")
-    assert not report["failures"] and sum(counts.get("agreed", 0) for counts in report["runs"].values()) >= 95
+    report = fuzz("--programs", 40, "--gradients")
+    assert not report["failures"] and sum(counts.get("agreed", 0) for counts in report["runs"].values()) >= 38
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ Tracer = Callable[[Recipe, int], Forward]
 """Gives the kernel's trace for a recipe's pinned and unstepped tiles, with this size for the others."""
 
 _PROBES = (32, 64, 16)  # the first that the kernel takes is used
-_LONGEST_ROW = 8192  # elements that one program's tile may have, where a loop over a row is left out
+_LONGEST_ROW = 16384  # elements that one program's tile may have, where a loop over a row is left out
 
 
 class Derivation:

@@ -17,8 +17,10 @@ from pantile.language.autodiff.regions import Region, Regions, covers
 
 _MOST_LAYERS = 9  # launches for the overlapping loads of one tensor; more are summed in fixed point
 _NARROW_LAYERS = 2  # that are added up in the tensor's own dtype
-_RESIDENT_SUMS = 8192  # elements that the programs on one multiprocessor keep sums of, in a split loop
-_MOST_RESIDENT = 4
+_RESIDENT_SUMS = 16384  # elements that the programs on one multiprocessor keep sums of, in a split loop
+_MOST_RESIDENT = 8
+_TILED_SUMS, _LEAST_TILED = 2048, 256  # the same where the schedule cuts those sums, and in one program
+_FEW = 4  # elements of a gradient that may leave a partial for each program
 _LEAST_ROWS, _LEAST_COLUMNS = 8, 512  # in a part
 
 
@@ -215,7 +217,7 @@ class Passes:
             return []
         fastest = self._grid(leader)[-1]
         first = max(able, key=lambda x: (fastest in x.owners, len(x.owners), self._elements([x])))
-        few = [x for x in able if x.owners < first.owners and self._elements([x]) <= _MOST_RESIDENT]
+        few = [x for x in able if x.owners < first.owners and self._elements([x]) <= _FEW]
         return [first, *(x for x in able if x.owners == first.owners and x is not first), *few]
 
     def _launch(self, owners: Sequence[_Source], riders: Sequence[_Source]) -> None:
@@ -226,7 +228,7 @@ class Passes:
             return
         grid, loops = self._grid(riders[0]), self._loops(riders[0].summed)
         split = max(reversed(loops), key=self._length)
-        parts = self._parts(riders[0], split, split == self._grid(owners[0])[-1])
+        parts = self._parts(riders, split, split == self._grid(owners[0])[-1])
         for source in riders:
             extra = tuple(number for number in grid if number not in source.owners)
             targets.append(
@@ -241,15 +243,17 @@ class Passes:
         loads = [op for op in self._regions.around if op.name == "load" and op.attrs["tensor"] == name]
         return set(loads) <= {x.load for x in riders}
 
-    def _parts(self, rider: _Source, split: int, contiguous: bool) -> int:
+    def _parts(self, riders: Sequence[_Source], split: int, contiguous: bool) -> int:
         """As many as keep the chip full, since more would only add partials."""
-        width, grid = max(self._elements([rider]), 1), self._flat.program.grid
-        programs = math.prod(max(grid[x].count(self._sizes), 1) for x in rider.owners if x not in self._flat.free)
-        if rider.owners & self._flat.free.keys():
-            programs = max(programs, width * 2 // _RESIDENT_SUMS)
-        resident = min(max(_RESIDENT_SUMS * programs // width, 1), _MOST_RESIDENT)
-        most = self._length(split) // (_LEAST_COLUMNS if contiguous and rider.owners else _LEAST_ROWS)
-        parts = max(min(self._multiprocessors * resident // programs, most), 1)
+        owners, grid = riders[0].owners, self._flat.program.grid
+        if owners & self._flat.free.keys():
+            parts = self._multiprocessors * _TILED_SUMS // max(self._elements(riders[:1]), _LEAST_TILED)
+        else:
+            programs = math.prod(max(grid[number].count(self._sizes), 1) for number in owners)
+            resident = min(max(_RESIDENT_SUMS * programs // max(self._elements(riders), 1), 1), _MOST_RESIDENT)
+            parts = (self._multiprocessors << resident.bit_length() - 1) // programs
+        most = self._length(split) // (_LEAST_COLUMNS if contiguous and owners else _LEAST_ROWS)
+        parts = max(min(parts, most), 1)
         return parts - parts % max(1 << parts.bit_length() >> 5, 1)  # the scheduler rounds a size up to five bits
 
     def _elements(self, sources: Iterable[_Source]) -> int:
