@@ -26,7 +26,8 @@ def _mend_dot(s: Scope, op: Op, _: Value, __: Value, estimate: Value, *acc: Valu
         if not before:
             return [b.mul(term, scale)]
         total = b.value("fma", [term, b.constant(scale), *before], term.type)
-        return [total, b.value("fma", [b.sub(before[0], total), b.constant(1 / scale), term], term.type)]
+        residue = b.value("fma", [b.sub(before[0], total), b.constant(1 / scale), term], term.type)
+        return [total, residue][: len(op.results)]
 
     def mended(registers: list[int]) -> list[Value]:
         term, *before = (b.take([x], registers) for x in (estimate, *acc))

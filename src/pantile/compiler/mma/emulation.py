@@ -26,10 +26,12 @@ from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, like
 from pantile.ir.scheduled import Mma
 
+PIECES = 3
 PRODUCTS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 """Which piece of each operand, from the highest."""
 
 _SCALE = 2.0**23  # takes the least subnormal to the least normal
+_FEW = 4  # additions, whose roundings are not worth keeping
 _CHUNK = 2  # asynchronous instructions along k; each adds up to an ulp of truncation
 
 
@@ -102,12 +104,13 @@ class _Emulation:
         b, (left, right, *acc), result = self.b, self.dot.operands, self.dot.result
         starts = range(0, self.k, self.depth)
         residue, ahead = residues.get(acc[0]) if acc else None, None
+        is_long = residue is not None or len(starts) > _FEW
         for start in starts:
             estimate = self.multiply(*(ahead or self.split_chunk(start)), residue)
             is_last = start == starts[-1]
             ahead = self.split_chunk(start + self.depth) if self.mma.async_instruction and not is_last else None
             attrs = {"inner": range(start, start + self.depth), "scale": _SCALE**-2}
-            total, residue = result if is_last else like(result), like(result) if acc else None
+            total, residue = result if is_last else like(result), like(result) if acc and is_long else None
             b.define("mend_dot", [left, right, estimate, *acc], *filter(None, (total, residue)), **attrs)
             acc = [total]
         if residue:
@@ -141,7 +144,7 @@ class _Emulation:
 
         rest = apply("mul", float32, x, b.constant(_SCALE))
         pieces = [apply("cast", bfloat16, rest)]
-        while len(pieces) < 3:
+        while len(pieces) < PIECES:
             rest = apply("sub", float32, rest, apply("cast", float32, pieces[-1]))
             pieces.append(apply("cast", bfloat16, rest))
         return pieces

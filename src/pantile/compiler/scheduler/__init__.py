@@ -50,7 +50,8 @@ def scheduler(given: Schedule, trace: Trace, target: Target) -> Scheduler:
 
         return Search(given, free, trace, target).choose
     dots = [op for op in program.body.walk() if op.name == "dot"]
-    loader = not all(map(is_exact, dots)) and target.has_tma if given.loader is None else given.loader
+    on_tensor_cores = bool(dots and given.emulate) or not all(map(is_exact, dots))
+    loader = on_tensor_cores and target.has_tma if given.loader is None else given.loader
     completed = replace(
         given,
         tile={**dict.fromkeys(free, program.threads or 1), **given.tile},

@@ -58,6 +58,7 @@ class Demand:
         wanted = wanted if given.loader is None else given.loader
         self.loader = np.broadcast_to(wanted & target.has_tma, len(space))
         self.groups = np.where(self.asynchronous, spread.threads // WARPGROUP, 1)
+        may_overlap = may_overlap and not space.emulate
         self.overlap = self.asynchronous & self.loader & (may_overlap if given.overlap is None else given.overlap)
         self.moved = [self._moved(access) for access in work.accesses]
         self._scratch: Numbers = 0
@@ -66,6 +67,7 @@ class Demand:
         self._fit()
         alternates = any(dot.chained for region in work.regions if region.loops for dot in region.dots)
         helps = alternates & (self.overlap | (self.groups == 2))  # more warpgroups fill each other's gaps unaided
+        alternates = alternates and not space.emulate
         self.turns = (self.groups > 1) & self.loader & (helps if given.turns is None else given.turns)
         self.steps = {region: Step() for region in work.regions}
         for region in work.regions:
@@ -168,6 +170,7 @@ class Demand:
                 after.chain = after.chain + instructions * RATES.instruction + latency
             else:
                 vector, waits = vector + instructions, waits + latency
+        in_phase: Numbers = False
         for dot in region.dots:
             product = spread.products[dot]
             step.tensor, vector, shared = (
@@ -182,12 +185,14 @@ class Demand:
                 in_registers = (
                     product.on_tensor_cores & (product.swapped != is_left) & ((product.across == 1) | (not dot.chained))
                 )
-                through = computed & np.logical_not(in_registers)
+                through = computed & np.logical_not(in_registers & (product.emulated == 0))
                 size = count(operand, space.tiles) * dot.dtypes[0].bytes * through
                 self._scratch = np.maximum(self._scratch, size)
                 shared, waits = shared + size, waits + 2 * RATES.barrier * through
                 vector = vector + size / spread.threads / 4
             waits = waits + RATES.mma * (dot.used or any(dot.computed))
+            waits = waits + RATES.chunk * product.emulated * product.asynchronous
+            in_phase = in_phase | (product.scratch > 0)
         self._unrolled, self.code = np.maximum(self._unrolled, vector), self.code + vector
         vector = vector * (1 + np.clip(vector / RATES.cached - 1, 0, 1.5))
         step.issue = step.issue + vector * space.warps / (RATES.beside_mma if self.work.dots else RATES.issue)
@@ -198,11 +203,11 @@ class Demand:
         for dot in (dot for dot in region.dots if dot.chained):  # those that share rows exchange them
             apart = np.where(spread.products[dot].across > 1, 0, apart)
         apart = np.where(self.groups > 2, np.maximum(apart, RATES.three * (apart > 0)), apart)
-        share = apart / self.groups + 1 - apart if region.loops else 1.0
+        share = np.where(in_phase, 1, apart / self.groups + 1 - apart) if region.loops else 1.0
         arithmetic = blend(RATES.units, vector * RATES.instruction, step.issue * share, step.special * share)
         matrix = blend(RATES.units, step.tensor, step.shared) * share
         in_turn = any(dot.used or any(dot.computed) for dot in region.dots) or not region.loops
-        chain = matrix + arithmetic + waits if in_turn else blend(RATES.units, matrix, arithmetic) + waits
+        chain = np.where(in_turn | in_phase, matrix + arithmetic, blend(RATES.units, matrix, arithmetic)) + waits
         if region.pipelined:
             chain = np.where(self.overlap, RATES.overlap * chain, chain)
             chain = chain + np.where(self.loader, RATES.step, RATES.barrier * (space.stages > 1))
@@ -251,6 +256,7 @@ class Demand:
                     run = (self.spread.size(access.run) if access.run else 1) * access.bytes
                     panel = np.maximum(panel, size / run * np.gcd(run, _LINE))  # the least that it can leave in
             rings = np.maximum(rings, own)
+        kept = kept + reduce(np.maximum, (each.scratch for each in self.spread.products.values()), 0)
         self.shared_bytes = rings + kept + self._scratch + 4 * sum(self.private.values()) + 256 * self.loader
         room = target.shared_bytes - self.shared_bytes
         self.cramped = staging * np.where(room < panel, 1, 0.3 * np.clip(2 - room / np.maximum(panel, 1), 0, 1))

@@ -27,6 +27,7 @@ class Rates:
     segment: float = 1.3  # for each piece of a line that an instruction touches
     atomic: float = 3.0  # for each sector
     conflicts: float = 16.0  # bytes' worth of shared memory for each operand of a dot on FMAs
+    drain: float = 0.16  # of idle tensor cores, for each element whose pieces go through shared memory
     dispatch: float = 216.0  # to start a block
     brief: float = 90.0  # a program that copies for less is better run by a persistent block
     overhang: float = 4.0  # how much longer TMA takes over a row outside its tensor
@@ -56,6 +57,7 @@ class Rates:
     shuffle: float = 25.0
     barrier: float = 45.8
     mma: float = 64.4
+    chunk: float = 120.0  # of an emulated dot
     step: float = 36.8  # of a ring
     start: float = 1480.0  # of a producer
 
@@ -65,6 +67,8 @@ class Rates:
     access: float = 3.49
     across: float = 1.5  # for each warp in a reduction
     converted: float = 3.12  # for each element that changes layout
+    pieces: float = 3.6  # to read a float32 and split it
+    mended: float = 0.7  # to check a chunk's sum of pieces, and add it
     cached: float = 1570.0  # a longer step misses the instruction cache
 
     # How far things overlap: the exponents of norms, and fractions of a step.
@@ -76,11 +80,13 @@ class Rates:
     ends: float = 0.713  # the first and last steps of a loop with arithmetic between its dots overlap nothing
     totals: float = 0.5  # the first pass of a split scan
     tail: float = 0.0634
+    hidden: float = 0.8  # of the splitting of an emulated dot's later chunks
     overlap: float = 0.828
 
     # Registers.
     base: float = 20.0
     held: float = 1.0
+    mending: float = 24.0  # of an emulated dot's FMAs
     temporaries: float = 0.196
 
     bulk: float = 0.008

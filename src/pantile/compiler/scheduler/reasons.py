@@ -45,6 +45,7 @@ def explain(
         "split": parts > 1 and f"the loop over {split.dim} is split {parts} ways to fill the chip, and combined {how}",
         "overlap": schedule.overlap and "overlap: the last dot of a step runs beside the arithmetic of the next",
         "turns": schedule.turns and "ping-pong: one warpgroup does its arithmetic while another has the tensor cores",
+        "emulate": schedule.emulate and "float32 dots run on the tensor cores, as six products of bfloat16 pieces",
         "cluster": 2 in schedule.cluster.values() and "pairs of blocks share their common loads, to spare L2",
         "privatize": schedule.privatize and f"atomics on {', '.join(schedule.privatize)} gather in shared memory first",
         "persistent": schedule.persistent and "persistent blocks, since each has several programs to run",

@@ -27,13 +27,15 @@ from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Chosen, Schedule
 from pantile.language.definition import Traced
 from pantile.language.origins import Blame
-from pantile.targets import Target
+from pantile.targets import Feature, Target
 
 _ATTEMPTS = 10
 _LIKELY = 0.85  # of a thread's registers, by the model: past this a spill is worth a compile to rule out
 _SHORTEST = 64  # no size shortens a tile below this, so that small calls share their compiles
 _RANKED = 24
 _REMEMBERED = 2048
+
+Ranked = tuple[Schedule, Demand, Call, list[Field]]
 
 
 class Search:
@@ -65,7 +67,18 @@ class Search:
         return found
 
     def _choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
-        given, demand, call, fields = self._rank(sizes)
+        """Tiles that are given may leave no room for an emulated dot's pieces."""
+        first, *others = self._rankings(sizes)
+        chosen = self._confirm(first, sizes, trials)
+        if others and chosen.schedule.emulate:
+            with contextlib.suppress(CompileError):
+                if trials.fits(chosen.schedule):
+                    return chosen
+            return self._confirm(others[0], sizes, trials)
+        return chosen
+
+    def _confirm(self, ranked: Ranked, sizes: Mapping[str, int], trials: Trials) -> Chosen:
+        given, demand, call, fields = ranked
         scores, passed = _scores(demand, fields), list[tuple[Schedule, str]]()
         pressure, size = demand.spills, np.broadcast_to(largest(self.work, demand.space.tiles), len(demand.space))
 
@@ -96,7 +109,9 @@ class Search:
         field, index, schedule = fallback
         passed = [each for each in passed if each[0] != schedule]
         flawed = pressure[index] > 1 or not demand.resident[index]
-        reasons = explain(given, schedule, demand, field, index, len(fields), passed)
+        reasons = explain(
+            replace(given, emulate=self.given.emulate), schedule, demand, field, index, len(fields), passed
+        )
         return Chosen(
             schedule,
             float(_scores(demand, [field])[0, index] if flawed else field.estimate.microseconds[index]),
@@ -104,8 +119,17 @@ class Search:
             lambda: [*self._ranking(sizes)],
         )
 
-    def _rank(self, sizes: Mapping[str, int]) -> tuple[Schedule, Demand, Call, list[Field]]:
-        given, work = self.given, self.work
+    def _rankings(self, sizes: Mapping[str, int]) -> list[Ranked]:
+        """With float32 dots on FMAs and, where that is open, emulated. The better comes first."""
+        found = [self._rank(sizes)]
+        is_open = self.given.emulate is None and self.target.has(Feature.FLOAT32_EMULATION)
+        if is_open and any(dot.exact for dot in self.work.dots):
+            found.append(self._rank(sizes, emulate=True))
+            found.sort(key=lambda each: _scores(each[1], each[3]).min())
+        return found
+
+    def _rank(self, sizes: Mapping[str, int], *, emulate: bool = False) -> Ranked:
+        given, work = replace(self.given, emulate=True) if emulate else self.given, self.work
         if not given.privatize and given.persistent is not False and any(x.kind == "atomic" for x in work.accesses):
             windows = worthwhile_windows(work.probe, sizes, self.target)
             given = replace(given, privatize=windows, persistent=True) if windows else given
@@ -130,7 +154,7 @@ class Search:
 
     def _ranking(self, sizes: Mapping[str, int]) -> Iterator[Schedule]:
         """The best of each tiling, and each with its best other split."""
-        given, demand, call, fields = self._rank(sizes)
+        given, demand, call, fields = self._rankings(sizes)[0]
         seen: set[object] = set()
         for place in np.argsort(_scores(demand, fields), axis=None, kind="stable"):
             row, index = divmod(int(place), len(demand.space))

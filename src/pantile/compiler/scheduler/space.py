@@ -13,7 +13,7 @@ from pantile.compiler.scheduler.sizes import Numbers, Size, count
 from pantile.compiler.scheduler.work import Work
 from pantile.ir import limits
 from pantile.ir.schedule import Schedule
-from pantile.targets import Target
+from pantile.targets import Feature, Target
 
 Integers = NDArray[np.int64]
 
@@ -26,17 +26,19 @@ _UNEVEN_SIDES = (48, 96, 160, 192, 224)  # of a wgmma's result, which fit some s
 
 @dataclass(frozen=True)
 class Space:
-    """`tiles` has the free tiles and the given ones."""
+    """`tiles` has the free tiles and the given ones. All or none of them `emulate` float32 dots."""
 
     tiles: Mapping[str, Integers]
     warps: Integers
     stages: Integers
+    emulate: bool = False
 
     def __len__(self) -> int:
         return len(self.warps)
 
     def __getitem__(self, chosen: Numbers) -> Space:
-        return Space({name: each[chosen] for name, each in self.tiles.items()}, self.warps[chosen], self.stages[chosen])
+        tiles = {name: each[chosen] for name, each in self.tiles.items()}
+        return Space(tiles, self.warps[chosen], self.stages[chosen], self.emulate)
 
     @staticmethod
     def of(schedules: Sequence[Schedule], work: Work) -> Space:
@@ -69,7 +71,7 @@ def candidates(
     each = largest(work, space.tiles) / (warps * target.warp_size)
     useful = (each <= max(256, each.min())) & (each >= min(2, each.max() / 4))
     space, stages = _crossed(space[useful], [given.stages] if given.stages else _stages(work, target))
-    return Space(space.tiles, space.warps, stages)
+    return Space(space.tiles, space.warps, stages, bool(given.emulate) and target.has(Feature.FLOAT32_EMULATION))
 
 
 def _crossed(space: Space, values: Sequence[int]) -> tuple[Space, Integers]:

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pantile.compiler.mma.emulation import PIECES, PRODUCTS
 from pantile.compiler.scheduler.rates import CLOCK, RATES
 from pantile.compiler.scheduler.sizes import Numbers, Shape, Size, count, squeezed
 from pantile.compiler.scheduler.space import Space
 from pantile.compiler.scheduler.work import Access, Dot, Region, Work
+from pantile.ir.dtypes import bfloat16
 from pantile.targets import Target
 
 
@@ -26,6 +28,8 @@ class Product(NamedTuple):
         registers: Of a thread, for fragments of operands.
         asynchronous, on_tensor_cores: Which kind of instruction it gets.
         across: The warps, or warpgroups, that share a row of the result.
+        emulated: In how many chunks of k a float32 dot is split into pieces, if it is.
+        scratch: Bytes of those pieces in shared memory.
     """
 
     tensor: Numbers
@@ -36,6 +40,8 @@ class Product(NamedTuple):
     on_tensor_cores: Numbers
     across: Numbers
     swapped: Numbers
+    emulated: Numbers = 0
+    scratch: Numbers = 0
 
 
 class Spread:
@@ -47,6 +53,7 @@ class Spread:
         self.lanes: dict[Size, Numbers] = {}
         self.vector: Numbers = 16
         self._elements: dict[Shape, Numbers] = {}
+        self._staged = {frozenset(x.shape) for x in work.accesses if x.staged}
         self.products = {dot: self._product(dot, region) for region in work.regions for dot in region.dots}
         self._copies: dict[frozenset[Size], Numbers] = {}  # of a left operand, which each warp across computes anew
         for dot, product in self.products.items():
@@ -129,7 +136,7 @@ class Spread:
             False,
         )
         if dot.exact:
-            return found
+            return self._emulated(dot, region, found) if self.space.emulate else found
 
         def fits(rows: Numbers, columns: Numbers) -> Numbers:
             return (rows % instruction.shape[0] == 0) & (columns % instruction.shape[1] == 0)
@@ -163,6 +170,33 @@ class Spread:
                     usable = usable & ~(found.asynchronous & (m <= n))
                 found = _select(usable, made, found)
         return found
+
+    def _emulated(self, dot: Dot, region: Region, on_fmas: Product) -> Product:
+        """Threads split each left fragment that they use. For wgmma they share out the right operand."""
+        one = self._product(dot._replace(dtypes=(bfloat16, bfloat16), exact=False, computed=(False, False)), region)
+        m, n, k = map(self.size, (dot.m, dot.n, dot.k))
+        rows, columns, warp = np.where(one.swapped, n, m), np.where(one.swapped, m, n), self.target.warp_size
+        depth = np.where(one.asynchronous & (k % 32 == 0), 32, 16)
+        left = rows * one.across / self.threads  # elements of a thread, for each k
+        right = np.where(one.asynchronous, columns / self.threads, columns / one.across / warp)
+        chunks, sums, times = k // depth, m * n / self.threads, len(PRODUCTS)
+        buffers = np.minimum(chunks, 2) * one.asynchronous
+        stored = one.asynchronous * columns * k * 2 * (PIECES + times * rows / 64)  # written once, and read by each MMA
+        exposed = k - RATES.hidden * (k - depth) * one.asynchronous  # later chunks are split beside the MMAs
+        splitting, adding = RATES.pieces * (left + right) * exposed, RATES.mended * sums * chunks
+        pieces = PIECES / 2 * depth * np.where(one.asynchronous, left * buffers, left + right)
+        # An operand that is counted among the tiles in registers has left them for shared memory.
+        operands = ((dot.m, dot.k), (dot.n, dot.k))
+        gone = sum(count(x, self.space.tiles) for x in operands if frozenset(x) not in self._staged)
+        made = one._replace(
+            tensor=times * one.tensor + RATES.drain * columns * k * one.asynchronous,
+            instructions=splitting + adding + times * one.instructions,
+            shared=4 * (left + right) * k * self.threads + stored,
+            registers=np.maximum(RATES.mending + sums + pieces - gone / self.threads, 0),
+            emulated=chunks,
+            scratch=buffers * PIECES * depth * columns * 2,
+        )
+        return _select(one.on_tensor_cores & (count(dot.batch, self.space.tiles) == 1), made, on_fmas)
 
 
 def _select(condition: Numbers, first: Product, second: Product) -> Product:

@@ -93,6 +93,7 @@ class Dot(NamedTuple):
     computed: tuple[bool, bool]
     used: bool
     chained: bool
+    batch: Shape  # of the right operand
 
 
 class Exchange(NamedTuple):
@@ -268,7 +269,8 @@ class Work:
         chained = bool(self.origins[a].dots | self.origins[b].dots)
         used = not self._is_only_carried(op.result, block, 0 if len(op.operands) > 2 else 1)
         used = used and not all(user is block or _is_summand(user, name) for user, name in self._readers(op.result))
-        return Dot(m, self._axes[op.result][-1], k, (a.dtype, b.dtype), is_exact(op), computed, used, chained)
+        n, dtypes = self._axes[op.result][-1], (a.dtype, b.dtype)
+        return Dot(m, n, k, dtypes, is_exact(op), computed, used, chained, self._axes[b][:-2])
 
     def _is_loaded(self, value: Value) -> bool:
         op = value.op

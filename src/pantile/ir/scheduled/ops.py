@@ -123,12 +123,12 @@ def predicated(op: Op) -> None:
 def mend_dot(op: Op) -> None:
     """`mend_dot(a, b, estimate[, acc])`: the `inner` part of a float32 `dot` of two tiles in shared memory.
 
-    It is `estimate * scale`, and only where the estimate is huge or NaN is it computed, by FMAs. With `acc` there is
-    a second result: what the addition rounded away, in the estimate's units.
+    It is `estimate * scale`, and only where the estimate is huge or NaN is it computed, by FMAs. With `acc` there may
+    be a second result: what the addition rounded away, in the estimate's units.
     """
     a, b, *sums = op.operands
     require(op, a.type.storage and b.type.storage and a.shape[1] == b.shape[0], "two matrices in shared memory")
-    require(op, len(op.results) == len(sums) > 0, "a result for the estimate, and one for any accumulator")
+    require(op, 0 < len(op.results) <= len(sums), "one result, or with an accumulator two")
     require(op, all(x.shape == (a.shape[0], b.shape[1]) for x in (*sums, *op.results)), "matching sums")
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import pantile as pt
 from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import power_of_two
@@ -22,5 +24,6 @@ def invariant(call: pt.Call) -> pt.Schedule:
     m, size = call.sizes["m"], call.dtypes["a"].bytes
     depth = 16 if size == 4 else 128 // size
     tiles = [{"m": max(power_of_two(m), 16), "n": 64}] if m <= 32 else [{"m": 64}, {"m": 128}]
-    choices = (pt.Schedule(tile={**x, "k": depth}, warps=max(x["m"] // 16, 4), split={"k": 1}) for x in tiles)
+    fixed = pt.Schedule(split={"k": 1}, emulate=False if size == 4 else None)
+    choices = (replace(fixed, tile={**x, "k": depth}, warps=max(x["m"] // 16, 4)) for x in tiles)
     return _fitting.fastest(call, choices)
