@@ -138,3 +138,17 @@ def test_operands_may_be_computed(target):
 def test_fmas_stay_unless_it_is_asked_for_and_pays(target, emulate):
     spec, schedule = pt.TensorSpec((64, 64), pt.float32), replace(SCHEDULES["mma.sync"], emulate=emulate)
     assert "bfloat16" not in str(gemm.using(schedule).compile(spec, spec, target=target).scheduled)
+
+
+@pytest.mark.parametrize(
+    ("given", "target", "emulate"),
+    [
+        ({}, "sm_90a", True),
+        ({}, "sm_89", None),
+        ({"emulate": False}, "sm_90a", False),
+        ({"tile": {"m": 64, "n": 64, "k": 32}, "warps": 4, "stages": 14}, "sm_90a", None),  # no room for the pieces
+    ],
+)
+def test_the_scheduler_emulates_where_it_may(given, target, emulate):
+    spec = pt.TensorSpec((2048, 2048), pt.float32)
+    assert gemm.using(pt.Schedule(**given)).compile(spec, spec, target=target).schedule.emulate is emulate

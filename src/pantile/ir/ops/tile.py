@@ -298,7 +298,7 @@ def _check_dot_dtypes(op: Op) -> None:
 
 
 def is_exact(op: Op) -> bool:
-    """Whether a dot must keep all of float32, which no matrix instruction does."""
+    """Whether a dot must keep all of float32, which no single matrix instruction does."""
     return op.operands[0].dtype is float32 and op.attrs.get("precision") != "tf32"
 
 
