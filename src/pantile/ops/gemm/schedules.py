@@ -24,6 +24,8 @@ def invariant(call: pt.Call) -> pt.Schedule:
     m, size = call.sizes["m"], call.dtypes["a"].bytes
     depth = 16 if size == 4 else 128 // size
     tiles = [{"m": max(power_of_two(m), 16), "n": 64}] if m <= 32 else [{"m": 64}, {"m": 128}]
+    if size == 4:  # on FMAs, a thread that has few sums would add them in another order
+        tiles = [{"m": side, "n": side} for side in (64, 128)]
     fixed = pt.Schedule(split={"k": 1}, emulate=False if size == 4 else None)
     choices = (replace(fixed, tile={**x, "k": depth}, warps=max(x["m"] // 16, 4)) for x in tiles)
     return _fitting.fastest(call, choices)
