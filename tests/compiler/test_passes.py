@@ -23,6 +23,7 @@ from tests.compiler.kernels import (
     specialised,
     two_dots,
 )
+from tests.compiler.test_taps import filtered
 
 import pantile as pt
 from pantile.compiler import allocation, driver
@@ -42,6 +43,7 @@ from pantile.compiler.tile import (
     redundancy,
     skipping,
     swap_operands,
+    taps,
     thread_softmax,
     widening,
 )
@@ -383,3 +385,9 @@ def test_prefetch_epilogues():
     early = {op.attrs["tensor"]: op.name for op in before_loop if "tensor" in op.attrs}
     assert early == {"scales": "load", "y": "prefetch"}
     assert [op.attrs["tensor"] for op in named(after, "async_copy")] == ["x", "w", "residual"]
+
+
+def test_mark_taps():
+    compiled = specialised(filtered, [spec(8, 256)] * 2, constants={"step": 1, "shifts": (0, 1)})
+    _, after = around(taps.mark_taps, compiled)
+    assert [op.attrs["tap"] for op in named(after, "load")] == [1, 1]

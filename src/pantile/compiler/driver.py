@@ -28,6 +28,7 @@ from pantile.compiler.tile import (
     skipping,
     sorts,
     swap_operands,
+    taps,
     thread_softmax,
     widening,
 )
@@ -63,6 +64,7 @@ PASSES: tuple[Pass, ...] = (
     rings.choose_tma_rings,
     cp_async.choose_cp_async_rings,
     prefetch.prefetch_to_registers,
+    taps.mark_taps,
     load_order.group_loads,
     assignment.assign_layouts,
     thread_softmax.keep_softmax_in_threads,

@@ -14,7 +14,7 @@ from functools import partial
 
 from pantile.compiler.analysis.views import rematerialisable
 from pantile.compiler.layout.along import sorted_layout
-from pantile.compiler.layout.blocked import blocked, coalesced
+from pantile.compiler.layout.blocked import blocked, coalesced, contiguous_axis, is_aligned
 from pantile.compiler.options import Options
 from pantile.compiler.tile.masks import accessed
 from pantile.ir import limits
@@ -28,6 +28,9 @@ from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, users
 
 Rule = Callable[[Layout], Layout | None]
+
+_SECTOR = 32  # bytes that memory moves at least
+_SHORT_ROW = 128  # elements
 
 _IN_OWN_LAYOUT = ("reduce", *along.NAMES)  # ops that take even a rematerialisable operand as it lies
 
@@ -77,6 +80,8 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
     memory = [op for op in program.body.walk() if op.name in ("load", "store", "atomic")]
     for op in sorted(memory, key=_priority):
         layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp)
+        if op.name == "load":
+            layout = _for_short_rows(op, layout, program, count, warp)
         if op.name == "store" and accessed(op) in free:  # it can be made wherever its indices are
             layout = next((layouts[x] for x in op.operands if x in layouts and x.shape == layout.shape), layout)
         anchor(dict.fromkeys((accessed(op), *op.results), layout))
@@ -92,6 +97,16 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
         for result, param, *_ in carried(loop):  # they are the same registers, though two anchors may have met here
             layouts.update({result: layouts[param]} if param.shape else {})
     return layouts
+
+
+def _for_short_rows(load: Op, layout: Layout, program: Program, count: int, warp: int) -> Layout:
+    """Short rows that are loaded singly and then reduced get a sector's worth of lanes each, to save shuffles."""
+    tile, axis = load.result, contiguous_axis(load, program.tensors[load.attrs["tensor"]])
+    if axis is None or tile.shape[axis] > _SHORT_ROW or is_aligned(program.tensors[load.attrs["tensor"]]):
+        return layout
+    reduced = (op.operands[0].shape for op in program.body.walk() if op.name == "reduce" and op.attrs["axis"] == axis)
+    narrower = blocked(tile.shape, count, warp, axis, widest=_SECTOR // tile.dtype.bytes)
+    return narrower if narrower.count <= layout.count and tile.shape in reduced else layout
 
 
 def _priority(op: Op) -> tuple[int, int, int]:

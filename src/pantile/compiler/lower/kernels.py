@@ -25,6 +25,7 @@ from pantile.compiler.lower import (  # noqa: F401
     scans,
     sorts,
     stores,
+    taps,
     tiles,
 )
 from pantile.compiler.lower.grid import Position, each_program

@@ -19,11 +19,6 @@ from pantile.ir.layout import Layout
 from pantile.ir.program import ALIGNMENT, Stride, TensorParam
 
 
-@rule("load")
-def _load(s: Scope, op: Op, *_: Value) -> Value:
-    return access_of(s, op).load()
-
-
 @rule("store")
 def _store(s: Scope, op: Op, *operands: Value) -> None:
     access_of(s, op).store(operands[len(op.attrs["index"])], s.live)
@@ -139,6 +134,9 @@ class Access:
             if not entry.inside and index.dtype is b.program.index_dtype is int32 and index.shape:
                 size = b.size(tensor.dims[dim])  # as unsigned, a negative index is past the end
                 tests.append(b.apply("lt", b.cast(b.take([index], heads), uint32), b.cast(size, uint32)))
+            elif not entry.inside and "tap" in self.op.attrs and not index.shape:
+                position = b.add(b.cast(start, uint32), b.cast(steps, uint32))
+                tests.append(b.apply("lt", position, b.cast(b.size(tensor.dims[dim]), uint32)))
             elif not entry.inside:
                 position = b.add(start, steps)
                 tests += [b.apply("ge", position, 0), b.apply("lt", position, b.cast(b.size(tensor.dims[dim]), int64))]

@@ -11,6 +11,7 @@ takes the first of these for which there is room:
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from pantile.compiler import allocation
 from pantile.compiler.analysis.footprint import peak_registers, words
@@ -23,6 +24,7 @@ from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.flow import closure
 from pantile.ir.ops import OPS, Effect
+from pantile.ir.ops.tile import ACCESS
 from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, blocks, clone_ops, inputs, like
 from pantile.ir.scheduled import Ring
@@ -53,6 +55,10 @@ def _is_main_loop(op: Op) -> bool:
     places = Block(ops=[op]).nested() if op.name in ("for", "if") else ()
     dots = (around for inner, around in places if inner.name in ("dot", "async_dot"))
     return any(outer.attrs.get("pipelined") for around in dots for outer in around)
+
+
+def _access(load: Op) -> dict[str, Any]:
+    return {name: value for name, value in load.attrs.items() if name in ACCESS}
 
 
 def _advances(op: Op) -> bool:
@@ -133,7 +139,7 @@ class _Epilogue:
             b.keep(*ops[:at], *clone_ops([op for op in own.ops if op in address], mapping))
             slot = advance(b, ring)
             b.define("acquire", slot, ring=ring)
-            b.define("async_copy", [*(mapping[x] for x in load.operands), slot[0]], **load.attrs, ring=ring)
+            b.define("async_copy", [*(mapping[x] for x in load.operands), slot[0]], **_access(load), ring=ring)
             b.keep(*ops[at:])
         with b.rewriting(own) as ops:
             b.keep(*ops[:position])
@@ -171,7 +177,7 @@ class _Epilogue:
         if not target.has(Feature.L2_PREFETCH) or inner is None or tile.type.count == tile.shape[inner]:
             return False
         layout = blocked(tile.shape, self.options.threads, target.warp_size, inner, _PREFETCHED // tile.dtype.bytes)
-        request = replace(load, name="prefetch", attrs={**load.attrs, "layout": layout}, results=[], blocks=[])
+        request = replace(load, name="prefetch", attrs={**_access(load), "layout": layout}, results=[], blocks=[])
         request.operands = list(load.operands)
         self.put_before_loop([*address, request])
         return True

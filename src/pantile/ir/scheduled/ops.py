@@ -32,7 +32,7 @@ def _slot_and_phase(op: Op) -> None:
     require(op, [x.type for x in op.operands] == [Type(int32)] * 2 * _is_queue(op), "a queue's slot and phase")
 
 
-tile.load.attributes |= {"ring": Ring | None, "pieces": int | None}
+tile.load.attributes |= {"tap": int | None, "ring": Ring | None, "pieces": int | None}
 tile.atomic.attributes |= {"vector": int | None, "window": Window | None}
 tile.batched_dot.attributes |= {"mma": Mma | None}
 tile.dot.attributes |= {"mma": Mma | None, "emulated": Mma | None, "inner": range | None, "copy_left": bool | None}
