@@ -32,7 +32,7 @@ def _mend_dot(s: Scope, op: Op, _: Value, __: Value, estimate: Value, *acc: Valu
     def mended(registers: list[int]) -> list[Value]:
         term, *before = (b.take([x], registers) for x in (estimate, *acc))
         trusted, again = b.apply("lt", b.apply("abs", term), _TRUSTED), b.add(*before, _by_fmas(s, op, registers))
-        return [b.apply("where", trusted, x, other) for x, other in zip(added(term, *before), (again, 0.0))]
+        return [b.apply("where", trusted, x, other) for x, other in zip(added(term, *before), (again, b.constant(0.0)))]
 
     def all_mended() -> list[Value]:
         order = np.lexsort(layout.offsets.T)

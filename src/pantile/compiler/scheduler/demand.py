@@ -66,8 +66,8 @@ class Demand:
         self.code: Numbers = 0  # instructions
         self._fit()
         alternates = any(dot.chained for region in work.regions if region.loops for dot in region.dots)
-        helps = alternates & (self.overlap | (self.groups == 2))  # more warpgroups fill each other's gaps unaided
         alternates = alternates and not space.emulate
+        helps = alternates & (self.overlap | (self.groups == 2))  # more warpgroups fill each other's gaps unaided
         self.turns = (self.groups > 1) & self.loader & (helps if given.turns is None else given.turns)
         self.steps = {region: Step() for region in work.regions}
         for region in work.regions:
