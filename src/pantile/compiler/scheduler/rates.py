@@ -16,14 +16,14 @@ CLOCK = 1750.0
 @dataclass
 class Rates:
     # What a multiprocessor gets through.
-    async_mma: float = 1.37  # of the data sheet's peak
-    warp_mma: float = 0.834
-    issue: float = 4.66  # instructions of a warp, a cycle
-    beside_mma: float = 2.01  # the same, in a kernel with dots
+    async_mma: float = 1.1  # of the data sheet's peak
+    warp_mma: float = 0.864
+    issue: float = 4.16  # instructions of a warp, a cycle
+    beside_mma: float = 2.04  # the same, in a kernel with dots
     special: float = 22.0  # elements, a cycle
-    shared: float = 198.0  # bytes, a cycle
-    copy: float = 71.4  # bytes from L2, a cycle
-    draw: float = 54.2  # bytes from memory, a cycle, when others are idle
+    shared: float = 257.0  # bytes, a cycle
+    copy: float = 72.9  # bytes from L2, a cycle
+    draw: float = 56.0  # bytes from memory, a cycle, when others are idle
     segment: float = 1.3  # for each piece of a line that an instruction touches
     atomic: float = 3.0  # for each sector
     conflicts: float = 16.0  # bytes' worth of shared memory for each operand of a dot on FMAs
@@ -33,38 +33,38 @@ class Rates:
     overhang: float = 4.0  # how much longer TMA takes over a row outside its tensor
 
     # What the chip does.
-    memory: float = 1.26  # of the data sheet's peak
+    memory: float = 1.28  # of the data sheet's peak
     l2: float = 69.1  # bytes, a cycle, for each multiprocessor
     merged: float = 0.515  # what is left of that traffic when many blocks ask for a line at once
-    uneven: float = 0.2
+    uneven: float = 0.144
     page: float = 8.0  # bytes' worth of time that each contiguous run costs
     contention: float = 15.0  # between two atomics on one address
     reuse: float = 0.484  # of L2, which holds rows for a second pass
     thrash: float = 0.6  # how quickly they are lost past that
     evicted: float = 0.9  # traffic of an atomic that misses L2, in its own bytes
-    launch: float = 1740.0
-    second_launch: float = 2940.0
-    cluster_sum: float = 3270.0
+    launch: float = 1850.0
+    second_launch: float = 2050.0
+    cluster_sum: float = 3020.0
     exchanged: float = 0.0845  # for each byte of partials in a cluster
     combined: float = 2.0  # traffic of partials in a workspace, in their own bytes
     part: float = 7.43  # for each of them, in the launch that combines them
 
     # How long one warp waits.
     latency: float = 800.0  # of a load
-    instruction: float = 1.52
-    cold: float = 1.82  # more, the first time that it is run
-    cramped: float = 0.179  # for each byte of a result that has no room to leave by TMA
+    instruction: float = 1.5
+    cold: float = 1.74  # more, the first time that it is run
+    cramped: float = 0.14  # for each byte of a result that has no room to leave by TMA
     shuffle: float = 25.0
-    barrier: float = 45.8
+    barrier: float = 38.1
     mma: float = 64.4
     chunk: float = 120.0  # of an emulated dot
-    step: float = 36.8  # of a ring
-    start: float = 1480.0  # of a producer
+    step: float = 29.8  # of a ring
+    start: float = 1720.0  # of a producer
 
     # Instructions of a thread.
     program: float = 11.5
-    turn: float = 26.5  # of a loop
-    access: float = 3.49
+    turn: float = 28.1  # of a loop
+    access: float = 4.19
     across: float = 1.5  # for each warp in a reduction
     converted: float = 3.12  # for each element that changes layout
     pieces: float = 3.6  # to read a float32 and split it
@@ -72,16 +72,16 @@ class Rates:
     cached: float = 1570.0  # a longer step misses the instruction cache
 
     # How far things overlap: the exponents of norms, and fractions of a step.
-    units: float = 2.82
-    waits: float = 2.49
+    units: float = 2.95
+    waits: float = 2.62
     unordered: float = 0.697
     three: float = 0.982
-    early: float = 884.0  # what the next launch gains when there is room for it to start before this one ends
-    ends: float = 0.713  # the first and last steps of a loop with arithmetic between its dots overlap nothing
+    early: float = 862.0  # what the next launch gains when there is room for it to start before this one ends
+    ends: float = 0.661  # the first and last steps of a loop with arithmetic between its dots overlap nothing
     totals: float = 0.5  # the first pass of a split scan
-    tail: float = 0.0634
+    tail: float = 0.0672
     hidden: float = 0.8  # of the splitting of an emulated dot's later chunks
-    overlap: float = 0.828
+    overlap: float = 0.844
 
     # Registers.
     base: float = 20.0
