@@ -22,7 +22,7 @@ from pantile.ir.program import GridAxis, Stride
 from pantile.ir.schedule import Schedule
 from pantile.targets import Feature
 
-_CLUSTERED = 0.91  # of the multiprocessors: a cluster lies in one group of them, which leaves some over
+_CLUSTERED = 0.88  # of the multiprocessors: a cluster lies in one group of them, which leaves some over
 _MEMBERS = 64
 """Lists are taken to have so many like their largest. Their real length must not change what is compiled."""
 
@@ -141,6 +141,7 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
         chain = chain + runs[region] * (step.chain + step.wait * np.where(hidden, 0.5, 1))
         if region.loops:
             entry = step.fill * ~ahead + RATES.ends * step.chain * any(dot.used for dot in region.dots)
+            entry = entry + RATES.prologue * (demand.space.stages - 1) * ~demand.loader * region.pipelined
             chain = chain + entry * runs[region] / np.maximum(steps[region.loops[-1]], 1)
         else:
             chain = chain + RATES.cramped * demand.cramped

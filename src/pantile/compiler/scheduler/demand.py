@@ -282,3 +282,6 @@ class Demand:
         depths = [self.spread.size(dot.k) * dot.dtypes[0].bytes for dot in work.dots if dot.k.tiles]
         narrow = sum(each < _LINE for each in (*depths, *map(self.run_bytes, looped))) > 0
         self.habit = self.habit + RATES.narrow * narrow + RATES.unpipelined * (space.stages == 1) * bool(looped)
+        loaded = [x for region in work.regions if region.pipelined for x in region.accesses if x.kind == "load"]
+        is_wide = sum(self.spread.elements(x.shape) * x.bytes for x in loaded) >= 64 * (1 + work.rereads)
+        self.habit = self.habit + RATES.needless * (is_wide & (not work.dots)) * (space.stages > 1)

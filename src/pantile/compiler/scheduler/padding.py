@@ -16,10 +16,12 @@ def padded_wholes(trace: Trace, given: Mapping[str, int], target: Target) -> dic
     tiling, found = traced.tiling, dict[str, int]()
     seen = {*given, *traced.tiles, *(use.tile for use in tiling.uses), *(pick.origin.dim for pick in tiling.picks)}
     for op in traced.program.body.walk():
-        if op.name == "dot" and not is_exact(op):
+        if op.name.endswith("dot") and not is_exact(op):
             dtypes = op.operands[0].dtype, op.operands[1].dtype
             instruction = next((each for each in target.mma if each.dtypes == dtypes), target.mma[0])
-            for axis, least in zip((*op.result.type.axes, op.operands[0].type.axes[1]), instruction.shape, strict=True):
+            for axis, least in zip(
+                (*op.result.type.axes[-2:], op.operands[0].type.axes[-1]), instruction.shape, strict=True
+            ):
                 if axis.name in traced.wholes and axis.name not in seen and axis.size % least:
                     found[axis.name] = max(-(-axis.size // least) * least, found.get(axis.name, 0))
     try:

@@ -54,6 +54,7 @@ class Rates:
     instruction: float = 1.5
     cold: float = 1.74  # more, the first time that it is run
     cramped: float = 0.14  # for each byte of a result that has no room to leave by TMA
+    prologue: float = 150.0  # for each stage that the consumers fill themselves
     shuffle: float = 25.0
     barrier: float = 38.1
     mma: float = 64.4
@@ -65,7 +66,7 @@ class Rates:
     program: float = 11.5
     turn: float = 28.1  # of a loop
     access: float = 4.19
-    across: float = 1.5  # for each warp in a reduction
+    across: float = 1.0  # for each warp in a reduction
     converted: float = 3.12  # for each element that changes layout
     pieces: float = 3.6  # to read a float32 and split it
     mended: float = 0.7  # to check a chunk's sum of pieces, and add it
@@ -96,6 +97,7 @@ class Rates:
     narrow: float = 0.025  # for operands whose rows are less than a line
     unpipelined: float = 0.1  # for a loop of dots with one stage
     split: float = 0.02
+    needless: float = 0.03  # for stages, where one step of a thread has enough bytes in flight
     habit: float = 0.006
     """What each doubling away from the usual warps and vectors is charged, so that like calls share a compile."""
 

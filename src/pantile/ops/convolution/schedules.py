@@ -29,7 +29,8 @@ def convolve(call: pt.Call) -> pt.Schedule:
         tile = {**dict(zip("bpq", box, strict=True)), "c": depth, **({"o": width} if wide else {})}
         return pt.Schedule(tile=tile, loader=can_use_tma(target, dtype, box, stride), group=1)
 
-    return fastest(call, map(with_box, (256, 128, 64) if target.has_async_mma else (128, 64)))
+    counts = [256 if sizes["r"] * sizes["s"] > 1 and width <= 160 else 128] if wide else [128, 64]
+    return fastest(call, map(with_box, counts))
 
 
 class Walk(NamedTuple):

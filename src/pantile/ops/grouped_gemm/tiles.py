@@ -17,6 +17,21 @@ from pantile.runtime.host import Array
 
 _OFFSETS = "grouped_matmul: offsets"
 
+_WGMMA_HEIGHTS = (8, 16, 32, 64, 96, 128, 160, 192)  # the compiler swaps the operands of short tiles
+
+
+def _tile_height(rows: int, groups: int, dtype: pt.DType) -> int:
+    """While groups are short the time goes on reading their matrices, so one tile should hold nearly any group.
+
+    The host never sees the groups, so it goes by their mean size.
+    """
+    target, mean = host.target(), rows / max(groups, 1)
+    likely = min(mean + 2.5 * math.sqrt(mean) + 2, rows)
+    if target is None or dtype is pt.float32:
+        return 64
+    heights = _WGMMA_HEIGHTS if target.has_async_mma else (16, 32, 64)
+    return next((height for height in heights if likely <= height), 128)
+
 
 @pt.kernel("e, m n?! -> e+1: int32, t 3: int32", schedule=schedules.list_tiles)
 def list_tiles(
@@ -72,7 +87,7 @@ class Groups:
     """For host code: so many rows, divided at `offsets`. A kernel that calls `take` gets `tiles` and `height`."""
 
     def __init__(self, offsets: Array, rows: int, dtype: pt.DType, *, rest: bool, result: Array | None = None) -> None:
-        self.height = height = schedules.tile_height(rows, offsets.size, dtype)
+        self.height = height = _tile_height(rows, offsets.size, dtype)
         filled = min(offsets.size + rest, rows)
         self.bounds = host.empty((offsets.size + 1,), pt.int32)
         self.tiles = host.empty((filled + (rows - filled) // height, 3), pt.int32)

@@ -87,7 +87,7 @@ def quantize_blocks(x: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, block: Bloc
     store_quantized(x[..., m, n], q, scale, m, n, block)
 
 
-@pt.kernel("... m n -> ... i j = 0")
+@pt.kernel("... m n -> ... i j = 0", schedule=pt.Schedule(persistent=False))
 def find_peaks(x: pt.Tensor, peaks: pt.Tensor, *, block: Block) -> None:
     m, n = tile_of_blocks("m", block[0]), tile_of_blocks("n", block[1])
     i, j = _places(m, n, block)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pantile as pt
 from pantile.ops._indices import names_row, nan_unless
+from pantile.ops.rotary import schedules
 
 _Heads = tuple[pt.Tile, pt.Span, pt.Span]
 _Angles = tuple[pt.Tile, pt.Tile]
@@ -28,7 +29,7 @@ def _rotate_neighbours(x: pt.Tensor, y: pt.Tensor, at: _Heads, angles: _Angles, 
     y[index] = pt.concatenate(rotated, -1).reshape(s, heads, 2 * width)
 
 
-@pt.kernel("b s h d?, b s g d?, b t r, b t r, b s? -> b s h d?, b s g d?")
+@pt.kernel("b s h d?, b s g d?, b t r, b t r, b s? -> b s h d?, b s g d?", schedule=schedules.rope)
 def rope(
     q: pt.Tensor | None,
     k: pt.Tensor | None,
