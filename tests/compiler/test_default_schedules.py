@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pantile as pt
-from pantile.compiler.scheduler import search
+from pantile.compiler.scheduler.rates import RATES
 from pantile.runtime import variants
 from pantile.runtime.inspection import observe
 from pantile.targets import TARGETS
@@ -193,7 +193,7 @@ def test_a_sum_that_is_kept_beside_the_accumulator_has_room(strips):
 
 def test_a_candidate_that_spills_is_passed_over(monkeypatch):
     """The model is made to think that registers cost nothing, so only ptxas can stop it."""
-    monkeypatch.setattr(search.RATES, "held", 0.3)
+    monkeypatch.setattr(RATES, "held", 0.3)
     built = fresh(gated).compile(X, X, X, target="sm_90a")
     assert built.resources.spill_bytes == 0
     assert any(" spills " in reason for reason in built.reasons)

@@ -1,8 +1,8 @@
 """Chooses what a schedule leaves out.
 
 `work` reads the traced program once, `space` lists the candidates, `demand` gives what a block of each takes, `cost`
-how long each takes over a call, and `search` picks the first that the compiler confirms. A schedule that names every
-tile, the warps and the stages needs none of them.
+how long each takes over a call, and `search` picks the first of the `ranking` that the compiler confirms. A schedule
+that names every tile, the warps and the stages needs none of them.
 """
 
 from __future__ import annotations

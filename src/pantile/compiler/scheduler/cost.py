@@ -225,7 +225,7 @@ def _traffic(
         asked = runs[region] * count(access.shape, tiles) * access.bytes * live
         sharers = math.prod((each for axis, each in enumerate(how.counts) if axis not in access.origin.axes), start=1.0)
         served = served + asked / (1 + shared) * (RATES.merged + (1 - RATES.merged) / sharers)
-        waste = 1 + RATES.page / np.maximum(demand.run_bytes(access), 8) * (2 if access.kind != "load" else 1)
+        waste = 1 + RATES.page / np.maximum(demand.transfers.run_bytes(access), 8) * (2 if access.kind != "load" else 1)
         found = passes.setdefault((access.tensor, access.kind == "load"), {})
         before = found.get(region.loops[:1], (0.0, 1.0))
         found[region.loops[:1]] = before[0] + asked, np.maximum(before[1], waste)

@@ -1,0 +1,32 @@
+"""Small charges on unusual candidates. They settle near ties as timings do, and let like calls share a compile."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pantile.compiler.scheduler.rates import RATES
+from pantile.compiler.scheduler.sizes import Numbers, count
+from pantile.compiler.scheduler.spread import Spread
+from pantile.compiler.scheduler.transfers import LINE, Transfers
+from pantile.compiler.scheduler.work import Work
+
+
+def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
+    """A factor on each candidate's time."""
+    space, has_dots = spread.space, bool(work.dots)
+    largest = max(work.shapes, key=lambda shape: float(np.mean(count(shape, space.tiles))))
+    elements = np.log2(np.maximum(spread.elements(largest), 1) / (96 if has_dots else 16))
+    warps = np.log2(spread.threads / (256 if has_dots else 128))
+    odd = sum(space.tiles[name] & (space.tiles[name] - 1) > 0 for name in work.free)
+    factor = 1 + RATES.habit * (np.abs(elements) + np.abs(warps)) + RATES.odd * odd
+    looped = [x for region in work.regions if region.pipelined for x in region.accesses if x.kind == "load"]
+    if not has_dots:
+        is_wide = sum(spread.elements(x.shape) * x.bytes for x in looped) >= 64 * (1 + work.rereads)
+        stages = RATES.habit * np.abs(np.log2(space.stages) - 1) + RATES.needless * is_wide * (space.stages > 1)
+        return factor + stages + RATES.bulk * np.maximum(elements, 0) ** 3
+    operands = [transfers.run_bytes(x) for x in looped if x.staged]
+    depths = [spread.size(dot.k) * dot.dtypes[0].bytes for dot in work.dots if dot.k.tiles]
+    narrow = sum(each < LINE for each in (*depths, *operands)) > 0
+    crowded = sum(each.asynchronous & (each.across > 1) for each in spread.products.values()) > 0
+    unpipelined = (space.stages == 1) & bool(operands)
+    return factor + RATES.narrow * narrow + RATES.crowded * crowded + RATES.unpipelined * unpipelined
