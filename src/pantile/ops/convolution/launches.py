@@ -173,12 +173,10 @@ def _correlate(x: Array, dy: Array, shape: Sequence[int], axes: Axes, groups: in
     outputs, height, width, inputs = shape
     dweight, counts = host.empty(shape, x.dtype), (groups, outputs // groups, height * width, inputs)
     total, stride = _split(dweight.flatten(1, 2), 0, groups, depthwise), _strides(axes)
-    if depthwise:
-        kernel, walk = kernels.correlate_depthwise, schedules.correlate_depthwise
-    else:
-        kernel, walk = kernels.correlate, schedules.correlate
+    if not depthwise:
         x, dy = _merge_positions(x, dy, height * width, axes)
-    plan = walk(host.target(), x.dtype, dy.shape[:3] if depthwise else dy.shape[-4:-1], stride, counts)
+    plan = schedules.walk(host.target(), x.dtype, dy.shape[:3] if depthwise else dy.shape[-4:-1], stride, counts)
+    kernel = kernels.correlate_depthwise if depthwise else kernels.correlate
     kernel.using(plan.schedule)(x, dy, _offsets(axes), width, out=total, stride=stride, box=plan.box, taps=plan.taps)
     sides = zip((height, width), dy.shape[-3:-1], plan.box[1:], strict=True)
     if not depthwise and any(taps > 1 and size % side for taps, size, side in sides):

@@ -41,13 +41,17 @@ class Walk(NamedTuple):
     taps: int
 
 
-def correlate(
+def walk(
     target: Target | None, dtype: pt.DType, positions: Sequence[int], stride: Sequence[int], weight: Sequence[int]
 ) -> Walk:
     """`weight` has the counts of groups, output channels, taps and input channels."""
     if target is None:
         return Walk(None, interpreted_box(positions), 1)
-    (_, _, all_taps, c), count = weight, 16 if dtype is pt.float32 else 64
+    (groups, _, all_taps, c), count = weight, 16 if dtype is pt.float32 else 64
+    if groups > 1 == c:  # depthwise
+        abreast = _groups_abreast(groups, dtype)
+        box = best_box(positions, 128 * 16 // dtype.bytes // abreast)
+        return Walk(pt.Schedule(tile={"g": abreast}, warps=128 // target.warp_size), box, divisor(all_taps, 9))
     box = best_box(positions, count, stride)
     loader = can_use_tma(target, dtype, box, stride)
     width = max(power_of_two(c), 16)  # a narrow tile shares the gradient's box among several taps
@@ -68,16 +72,6 @@ def convolve_depthwise(call: pt.Call) -> pt.Schedule:
     b, p, q = best_box(patches, 128 * _VECTOR // dtype.bytes // groups)
     tile = {"b": b, "p": p * height, "q": q * width, "g": groups}
     return pt.Schedule(tile=tile, warps=128 // call.target.warp_size, stages=1)
-
-
-def correlate_depthwise(
-    target: Target | None, dtype: pt.DType, positions: Sequence[int], stride: Sequence[int], weight: Sequence[int]
-) -> Walk:
-    if target is None:
-        return Walk(None, interpreted_box(positions), 1)
-    abreast = _groups_abreast(weight[0], dtype)
-    box = best_box(positions, 128 * 16 // dtype.bytes // abreast)
-    return Walk(pt.Schedule(tile={"g": abreast}, warps=128 // target.warp_size), box, divisor(weight[2], 9))
 
 
 def surround(call: pt.Call) -> pt.Schedule:

@@ -19,7 +19,7 @@ def grouped_gemm(a: pt.Tensor, b: pt.Tensor, tiles: pt.Tensor, c: pt.Tensor, *, 
         c[m, n] = acc
 
 
-@pt.kernel("m k, m n, e+1 -> e k n", schedule=schedules.grouped_outer)
+@pt.kernel("m k, m n, e+1 -> e k n", schedule=schedules.grouped_gemm)
 def grouped_outer(a: pt.Tensor, b: pt.Tensor, bounds: pt.Tensor, c: pt.Tensor) -> None:
     """`a.T @ b` over each group's rows."""
     group = pt.index("e")

@@ -6,13 +6,9 @@ import pantile as pt
 
 
 def grouped_gemm(call: pt.Call) -> pt.Schedule:
-    """The list has room for more tiles than there are. A persistent block passes over the rest at no cost."""
-    return pt.Schedule(persistent=call.target.has_async_mma and call.dtypes["a"] is not pt.float32, split={"k": 1})
-
-
-def grouped_outer(call: pt.Call) -> pt.Schedule:
-    """Groups differ, but neighbouring programs have the same one, so persistent blocks get even work."""
-    return pt.Schedule(persistent=call.target.has_async_mma and call.dtypes["a"] is not pt.float32)
+    """The model cannot see the groups. Persistent blocks share them evenly, and pass over empty tiles at no cost."""
+    persistent = call.target.has_async_mma and call.dtypes["a"] is not pt.float32
+    return pt.Schedule(persistent=persistent, split={"k": 1} if "tiles" in call.dtypes else {})
 
 
 def list_tiles(call: pt.Call) -> pt.Schedule:
