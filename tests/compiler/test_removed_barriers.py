@@ -59,8 +59,8 @@ def test_every_barrier_and_wait_is_missed(name):
 
 @pt.kernel("n! -> ")
 def double_in_place(x, *, shift):
-    for n in pt.steps("n", size=512):
-        x[n + shift] = x[n] * 2
+    n = pt.span("n", size=512)
+    x[n + shift] = x[n] * 2
 
 
 @pytest.mark.parametrize(("shift", "has_barriers"), [(0, False), (512, False), (8, True)])
