@@ -288,7 +288,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(guards, "_empty_strided_cuda", lambda *args: guards._empty_strided_cpu(*args).fill_(9))
     monkeypatch.setattr("pantile.runtime.compiled.build", lambda kernels: None)
     monkeypatch.setattr("pantile.runtime.compiled.machine_code", lambda compiled: compiled)
-    monkeypatch.setattr("pantile.runtime.variants._Trials.spills", lambda *arguments: 0)
+    monkeypatch.setattr("pantile.runtime.variants._Trials.flaw", lambda *arguments: None)
     SCALED.forget()
     yield stand_in
     SCALED.forget()

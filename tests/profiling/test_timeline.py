@@ -235,7 +235,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(guards, "_empty_strided_cuda", lambda *args: guards._empty_strided_cpu(*args).fill_(9))
     monkeypatch.setattr("pantile.runtime.compiled.build", lambda kernels: None)
     monkeypatch.setattr("pantile.runtime.compiled.machine_code", lambda compiled: compiled)
-    monkeypatch.setattr("pantile.runtime.variants._Trials.spills", lambda *_: 0)
+    monkeypatch.setattr("pantile.runtime.variants._Trials.flaw", lambda *_: None)
     forget_plans()
     yield
     forget_plans()
