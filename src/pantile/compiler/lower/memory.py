@@ -42,12 +42,14 @@ def lowered_extents(s: Scope, op: Op) -> dict[int, Value]:
     return {axis: s.values[extent] for axis, extent in extents(op).items()}
 
 
-def live_elements(b: Threads, layout: Layout, extents: Mapping[int, Value], registers: Sequence[int]) -> Value:
-    """Whether each of these registers lies within the extents."""
+def live_elements(
+    b: Threads, layout: Layout, extents: Mapping[int, Value], registers: Sequence[int], *, in_runs: bool = True
+) -> Value:
+    """Whether each of these registers lies within the extents. Neighbours that must agree are tested `in_runs`."""
     origin, offsets = b.origin(layout), layout.offsets[list(registers)]
     tests = []
     for axis, extent in extents.items():
-        run = math.gcd(layout.run(axis), integers.facts(extent).divisor)  # so many neighbours share one test
+        run = math.gcd(layout.run(axis), integers.facts(extent).divisor) if in_runs else 1
         heads = offsets[:, axis] // run * run
         tests.append(b.apply("lt", _constants(b, heads.tolist()), b.sub(extent, origin[axis])))
     return b.all(*tests)
@@ -123,7 +125,8 @@ class Access:
         heads = order[::width]
         origin = b.origin(layout)
         base = offsets = b.constant(0, int64)
-        tests = [live_elements(b, layout, self.extents, heads), *([allowed] if allowed else [])]
+        in_runs = self.op.name != "atomic"  # ptxas makes one branch of a run, and holds all its addresses at once
+        tests = [live_elements(b, layout, self.extents, heads, in_runs=in_runs), *([allowed] if allowed else [])]
         for dim, (entry, index) in enumerate(zip(self.op.attrs["index"], self.indices, strict=True)):
             start, steps = b.cast(index, int64), b.constant(0, int64)
             if entry.kind == "span":
@@ -131,7 +134,9 @@ class Access:
                 steps = _constants(b, (layout.offsets[heads, entry.axis] * entry.step).tolist(), start)
             elif index.shape:
                 start, steps = steps, b.cast(b.take([index], heads), int64)
-            if not entry.inside and index.dtype is b.program.index_dtype is int32 and index.shape:
+            # A store that shared this test with an earlier load would hold registers through the loops between them.
+            narrow = index.shape and index.dtype is b.program.index_dtype is int32 and self.op.name != "store"
+            if not entry.inside and narrow:
                 size = b.size(tensor.dims[dim])  # as unsigned, a negative index is past the end
                 tests.append(b.apply("lt", b.cast(b.take([index], heads), uint32), b.cast(size, uint32)))
             elif not entry.inside and "tap" in self.op.attrs and not index.shape:
