@@ -70,6 +70,11 @@ class Tiling:
     picks: list[Pick] = field(default_factory=list)
     sweeps: dict[Op, Sweep] = field(default_factory=dict)
 
+    @property
+    def arranged(self) -> set[str]:
+        """Those whose elements the kernel moves about within a tile."""
+        return {use.tile for use in self.uses if use.blame is Blame.ARRANGED}
+
 
 class Context:
     """`splits` is given only to the traces that try other tiles, and holds `pt.split` to parts of those grains."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pantile.compiler.scheduler.demand import Demand
-from pantile.compiler.scheduler.rates import CLOCK, RATES, blend
+from pantile.compiler.scheduler.rates import CLOCK, FITTED_ON, RATES, blend
 from pantile.compiler.scheduler.sizes import Numbers, count
 from pantile.compiler.scheduler.trips import Trips, trips
 from pantile.compiler.scheduler.work import Region, Work
@@ -102,7 +102,8 @@ def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Settin
     work, chips, sides = demand.work, demand.target.multiprocessors, demand.sides
     counts = [call.count(axis, side) for axis, side in zip(work.probe.grid, sides, strict=True)]
     blocks = math.prod(counts, start=np.ones(len(demand.space))) * split.parts * call.members
-    axis, paired = pairing_axis(work), False
+    axis = pairing_axis(work)
+    paired: Numbers = False
     if given.cluster:
         axis = next((i for i, each in enumerate(work.probe.grid) if given.cluster.get(each.dim, 1) > 1), None)
         paired = demand.loader & (axis is not None)
@@ -126,8 +127,8 @@ def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Settin
 
 def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate:
     work, target, resident = demand.work, demand.target, np.maximum(demand.resident, 1)
-    blocks, persistent, chips = how.blocks, how.persistent, target.multiprocessors
-    chips = np.where(split.in_cluster & (split.parts > 2), chips * _CLUSTERED // split.parts * split.parts, chips)
+    blocks, persistent, present = how.blocks, how.persistent, target.multiprocessors
+    chips = np.where(split.in_cluster & (split.parts > 2), present * _CLUSTERED // split.parts * split.parts, present)
     steps = {loop: steps_of(loop, demand, call, split) for loop in call.trips}
     runs = {region: math.prod((steps[loop] for loop in region.loops), start=1.0) for region in work.regions}
     if split.scans:
@@ -197,7 +198,8 @@ def steps_of(loop: Op, demand: Demand, call: Call, split: Split) -> Numbers:
     parts = split.parts if loop in split.loops else 1
     if name is None:
         return np.ceil(found.mean / parts)
-    length, slanted = found.mean * probe.tiles[name], found.slope is not None
+    length: Numbers = found.mean * probe.tiles[name]
+    slanted = found.slope is not None
     for axis in demand.work.origins[loop.operands[0]].axes:  # a window, or a diagonal, is as much longer as the tile
         length = length + (sides[axis] - probe.grid[axis].tile) * (0.5 if slanted else 1) * (not found.uneven)
     length = np.clip(length, 1, max(call.sizes.get(name, 1 << 60), 1))
@@ -247,7 +249,8 @@ def _traffic(
     for (tensor, _), each in passes.items():
         for number, (asked, waste) in enumerate(each.values()):
             memory = memory + np.minimum(asked * blocks, call.bytes[tensor]) * waste * (missed if number else 1)
-    return copies, served, memory, contended
+    doubt = 1 if target.name == FITTED_ON else RATES.doubt
+    return copies * doubt, served * doubt, memory, contended
 
 
 def _is_split(region: Region, split: Split) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,10 @@ from pantile.compiler.scheduler.switches import Field, schedule_of
 from pantile.compiler.scheduler.windows import worthwhile_windows
 from pantile.compiler.scheduler.work import Work
 from pantile.ir.schedule import Schedule
-from pantile.language.context import Tiling
 from pantile.targets import Feature, Target
+
+if TYPE_CHECKING:
+    from pantile.language.context import Tiling
 
 _SHORTEST = 64  # no size shortens a tile below this, so that small calls share their compiles
 

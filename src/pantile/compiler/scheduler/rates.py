@@ -1,6 +1,6 @@
 """The cost model's constants, in cycles of a multiprocessor unless they say otherwise.
 
-They are fitted to timings on Hopper. Other chips differ only by their peaks, sizes and features.
+They are fitted to timings on Hopper. Other chips differ by their peaks, sizes and features, and by `doubt`.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from pantile.compiler.scheduler.sizes import Numbers
 
+FITTED_ON = "sm_90a"
 CLOCK = 1750.0
 """Cycles in a microsecond."""
 
@@ -36,6 +37,7 @@ class Rates:
     memory: float = 1.28  # of the data sheet's peak
     l2: float = 69.1  # bytes, a cycle, for each multiprocessor
     merged: float = 0.515  # what is left of that traffic when many blocks ask for a line at once
+    doubt: float = 3.0  # L2 is taken to be so much slower on other chips, since large tiles are the safer mistake
     uneven: float = 0.144
     page: float = 8.0  # bytes' worth of time that each contiguous run costs
     contention: float = 15.0  # between two atomics on one address

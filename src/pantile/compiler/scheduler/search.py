@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,9 +19,10 @@ from pantile.compiler.scheduler.space import largest
 from pantile.compiler.scheduler.work import Work
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Chosen, Schedule
-from pantile.language.definition import Traced
-from pantile.language.origins import Blame
 from pantile.targets import Target
+
+if TYPE_CHECKING:
+    from pantile.language.definition import Traced
 
 _ATTEMPTS = 10
 _LIKELY = 0.85  # of a thread's registers, by the model: past this a spill is worth a compile to rule out
@@ -97,7 +99,7 @@ class Search:
 def _probe(trace: Trace, given: Mapping[str, int], free: Sequence[str]) -> Traced:
     """A kernel that reshapes its tiles is traced with odd ones, so that no reshape happens to do nothing."""
     first = trace(given)
-    if any(use.tile in free and use.blame is Blame.ARRANGED for use in first.tiling.uses):
+    if first.tiling.arranged.intersection(free):
         with contextlib.suppress(CompileError):
             return trace({**given, **{name: 3 * first.tiles[name] for name in free}})
     return first

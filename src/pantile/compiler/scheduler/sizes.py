@@ -48,7 +48,7 @@ def axes_of(probe: Program, free: Sequence[str], retrace: Callable[[Mapping[str,
     values = _values(probe)
 
     def is_tile(axis: Axis) -> bool:
-        return axis.name in free and axis.size == probe.tiles[axis.name]
+        return axis.name is not None and axis.name in free and axis.size == probe.tiles[axis.name]
 
     def is_fixed(axis: Axis) -> bool:
         return axis.size == 1 or (axis.name is not None and axis.name not in free and axis.name.isidentifier())

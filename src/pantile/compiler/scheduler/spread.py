@@ -99,7 +99,7 @@ class Spread:
         widest, vector, most = self.threads // np.gcd(rows, self.space.warps), anchor.vector, np.zeros(len(self.space))
         while vector:
             run, used = np.gcd(vector, self.size(inner)), 1
-            along, lanes = {}, {}
+            along, lanes = dict[Size, Numbers](), dict[Size, Numbers]()
             for size in (inner, *reversed(others)):
                 length = np.gcd(self.size(size) // run, widest) if not along else self.size(size)
                 across = np.gcd(length, self.threads // used)

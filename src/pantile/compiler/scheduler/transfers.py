@@ -25,7 +25,7 @@ class Transfers:
         loads = [x for x in work.accesses if x.kind == "load" and len(x.shape) > 1]
         looped = [x for x in loads if x.origin.loops]
         suits = any(x.boxed for x in looped) if looped else any(x.boxed and x.staged for x in loads)
-        wanted = on_tensor_cores & (suits and all(x.boxed for x in looped if x.gathered))
+        wanted: Numbers = on_tensor_cores & (suits and all(x.boxed for x in looped if x.gathered))
         wanted = wanted if given.loader is None else given.loader
         self.loader = np.broadcast_to(wanted & spread.target.has_tma, len(spread.space))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pantile.compiler.analysis.views import only_renames, rematerialisable
 from pantile.compiler.layout.blocked import is_aligned
@@ -17,7 +17,9 @@ from pantile.ir.ops import OPS
 from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import ALIGNMENT, Program, Stride
 from pantile.ir.rewrite import clone, inputs, users
-from pantile.language.definition import Traced
+
+if TYPE_CHECKING:
+    from pantile.language.definition import Traced
 
 # For one element: instructions, and how many of them go to the special function units.
 _COSTS = {
@@ -325,7 +327,8 @@ def _joined(origins: list[Origin]) -> Origin:
     if len(origins) < 2:
         return origins[0] if origins else Origin()
     axes, loops, loads, dots, depths = zip(*origins, strict=True)
-    return Origin(*(frozenset().union(*each) for each in (axes, loops, loads, dots)), max(depths))  # type: ignore[call-arg]
+    union = frozenset[Any]().union
+    return Origin(union(*axes), union(*loops), union(*loads), union(*dots), max(depths))
 
 
 def _is_factor(user: Op | Block, value: Value) -> bool:
