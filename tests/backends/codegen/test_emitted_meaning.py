@@ -173,7 +173,7 @@ def accepted(name, dtype, sketch):
     return None
 
 
-ARITHMETIC = [name for name, op in OPS.items() if op.elementwise and name not in ("where", "cast", "bitcast")]
+ARITHMETIC = [name for name, op in OPS.items() if op.elementwise and name not in ("where", "cast", "bitcast", "asm")]
 INEXACT = ("exp", "exp2", "log", "log2", "rsqrt", "reciprocal", "pow", "sin", "cos", "tanh", "erf")
 INEXACT += ("log1p", "expm1")
 ULPS = {"fast_tanh": 2**13, **dict.fromkeys(INEXACT, 4)}

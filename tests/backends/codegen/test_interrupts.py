@@ -23,7 +23,8 @@ from pantile.tools.tune.builders import Builders
 target, way = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-@pt.kernel("n -> n")
+# The scheduler would compile its own choice as soon as the call is recorded.
+@pt.kernel("n -> n", schedule=pt.Schedule(tile={"n": 128}, warps=4, stages=1))
 def shift(x, y, *, by):
     n = pt.tile("n")
     y[n] = x[n] + by

@@ -24,6 +24,7 @@ from pantile.testing import fuzzing
 from pantile.tools import pool
 from pantile.tools.fuzz import arithmetic, formulas, gradients, shrinking
 from pantile.tools.fuzz.campaign import Campaign
+from pantile.tools.fuzz.cases import Case, Tensor
 from pantile.tools.fuzz.generator import generate
 from pantile.tools.fuzz.running import EMITTED, GPU, Trial
 
@@ -215,3 +216,12 @@ def test_no_schedule_changes_many_programs():
 def test_programs_agree_on_the_gpu():
     report = fuzz("--programs", 32, "--gpu")
     assert not report["failures"] and report["runs"][GPU]["agreed"] >= 24
+
+
+@needs_gcc
+def test_the_emitted_code_runs_whole_where_the_scheduler_would_split():
+    tensors = Tensor("x", ("m", "k"), pt.int32, 9), Tensor("y", ("m",), pt.int32, 9, "output")
+    body = 'm, total = pt.index("m"), 0', 'for k in pt.steps("k"):', "    total += pt.sum(x[m, k])", "y[m] = total"
+    case = Case(0, tensors, body, 0, pt.Schedule(tile={"k": 64}), {"m": 1, "k": 1 << 14})
+    assert case.kernel().compile(pt.TensorSpec((1, 1 << 14), pt.int32), target="gfx1100").schedule.split
+    assert Trial(case).run(EMITTED).status == "agreed"

@@ -157,7 +157,7 @@ def test_a_timeline_is_simulated_at_any_size(profile):
         (["absent.py"], 2, "there is no file absent.py"),
         (["kernels.py:absent", "4"], 2, "no kernel or function named absent"),
         (["kernels.py:double", "4"], 2, "x must have 2 dimensions"),
-        (["kernels.py:double", "4x4", "--backward"], 2, "has no gradient"),
+        (["kernels.py:double", "4x4", "--dtype", "int32", "--backward"], 2, "has no gradient"),
         (["kernels.py:double", "4x4", "--peer", "absent"], 2, "no function named absent"),
         (["kernels.py:formula", "4x4"], 2, "profile a script that calls it"),
         (["kernels.py:double", "0x4"], 1, "launched no kernel"),

@@ -38,7 +38,7 @@ def product(a, b, c):
     c[m, n] = pt.exp(acc) + 1
 
 
-@pt.kernel("m n, m -> m: float32", schedule=pt.Schedule(tile={"n": 64}))
+@pt.kernel("m n, m -> m: float32", schedule=pt.Schedule(tile={"n": 64}, split={"n": 1}))
 def sum_prefix(x, lengths, total):
     m, acc = pt.index("m"), 0.0
     for n in pt.steps(pt.span("n").narrow(stop=lengths[m])):

@@ -125,7 +125,7 @@ class Access:
         heads = order[::width]
         origin = b.origin(layout)
         base = offsets = b.constant(0, int64)
-        in_runs = self.op.name != "atomic"  # ptxas makes one branch of a run, and holds all its addresses at once
+        in_runs = self.op.name != "atomic"  # ptxas takes more registers for atomics that are masked in runs
         tests = [live_elements(b, layout, self.extents, heads, in_runs=in_runs), *([allowed] if allowed else [])]
         for dim, (entry, index) in enumerate(zip(self.op.attrs["index"], self.indices, strict=True)):
             start, steps = b.cast(index, int64), b.constant(0, int64)

@@ -7,7 +7,7 @@ import linecache
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -101,6 +101,12 @@ class Case:
         heading = f'import pantile as pt\n\n\n@pt.kernel("{signature.strip()}", schedule=SCHEDULE)\n'
         heading += f"def fuzzed({parameters}):\n"
         return heading + "".join(f"{INDENT}{line}\n" for line in self.body)
+
+    def without_spare_tiles(self) -> Case:
+        """A dimension's tile goes when no tensor or statement names it."""
+        named = set(re.findall(r"\w+", self.source))
+        tile = {dim: size for dim, size in self.schedule.tile.items() if dim in named or not dim.isidentifier()}
+        return replace(self, schedule=replace(self.schedule, tile=tile))
 
     def kernel(self) -> Kernel:
         source = self.source

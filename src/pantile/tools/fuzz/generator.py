@@ -42,7 +42,8 @@ def generate(seed: int) -> Case:
     if not any(x.role != "output" and x.batch == (True,) * d.batch for x in d.tensors if x.role != "absent"):
         d.tensor("x", [], int32, 0, batch=(True,) * d.batch)
     listed = seed % _LISTED_EVERY == _LISTED_EVERY - 1
-    return Case(seed, tuple(d.tensors), tuple(d.lines), fixed, _schedule(d, dims), d.sizes, scalars, listed)
+    case = Case(seed, tuple(d.tensors), tuple(d.lines), fixed, _schedule(d, dims), d.sizes, scalars, listed)
+    return case.without_spare_tiles()
 
 
 def _grid(d: Draft) -> tuple[list[str], Span | None]:

@@ -32,6 +32,7 @@ EMITTED = "c++"
 """Stands likewise for the emitted C++, run on the CPU."""
 
 UNSPLIT = "cannot be split"
+_NO_SPLIT = {"k": 1}  # one part of any dimension, which also keeps the scheduler from splitting another
 """Most random loops do more than accumulate. After an error with these words, the program runs without its split."""
 
 _LIMITS = {
@@ -96,7 +97,7 @@ class Trial:
             arrays = {name: [each.view(copies[name]), arrays[name]] for name, each in placed.items()}
         inputs = [arrays.get(x.name) for x in self.case.tensors if x.role != "output"]
         outputs = [arrays[x.name] for x in self.case.tensors if x.role == "output"]
-        kernel = self._kernel if splits else self._kernel.using(replace(self.case.schedule, split={}))
+        kernel = self._kernel if splits else self._kernel.using(replace(self.case.schedule, split=_NO_SPLIT))
         try:
             kernel(*inputs, *self.case.scalars.values(), out=tuple(outputs))
         except CompileError as error:

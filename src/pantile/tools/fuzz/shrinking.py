@@ -76,4 +76,4 @@ def _tidied(case: Case) -> Case:
         batching = x.batch and all(x.batch) and not any(each.batch == x.batch for each in given if not each.is_written)
         if x not in kept and x.role != "absent" and (sizing or (batching and not x.is_written)):
             kept.append(x)
-    return replace(case, tensors=tuple(x for x in case.tensors if x in kept))
+    return replace(case, tensors=tuple(x for x in case.tensors if x in kept)).without_spare_tiles()
