@@ -51,7 +51,11 @@ def _experts() -> pt.Tile:
 
 
 def _whole_tokens(call: pt.Call) -> pt.Schedule:
-    return pt.Schedule(tile={dim: power_of_two(call.sizes[dim]) for dim in "gs"})
+    """Eight experts to a thread: one wide load, and a token of up to 256 is within a warp, so needs no barrier."""
+    tile = {dim: power_of_two(call.sizes[dim]) for dim in "gs"}
+    sharers = max(tile["g"] * tile["s"] // 8, 1)
+    threads = min(max(sharers, 128), 512)
+    return pt.Schedule(tile={"m": max(threads // sharers, 1), **tile}, warps=threads // call.target.warp_size)
 
 
 @pt.kernel("m g s, g s? -> m k: float32, m k: int32", schedule=_whole_tokens)
