@@ -2,8 +2,8 @@
 
 Such an s is already rounded as much as the FMA's operands are. The scale is folded through a max and through masks:
 a step whose scale is positive and ordinary, and whose masks are all true or give -inf, goes on with s unscaled and
-with `unit = scale`. Any other step runs the kernel's own lines in a branch, and has `unit = 1`. Either way the max of the
-scaled scores is exactly `max(s) * unit`, so what the loop carries does not change.
+with `unit = scale`. Any other step runs the kernel's own lines in a branch, and has `unit = 1`. Either way the max of
+the scaled scores is exactly `max(s) * unit`, so what the loop carries does not change.
 """
 
 from __future__ import annotations
