@@ -23,10 +23,16 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
     if not has_dots:
         is_wide = sum(spread.elements(x.shape) * x.bytes for x in looped) >= 64 * (1 + work.rereads)
         stages = RATES.habit * np.abs(np.log2(space.stages) - 1) + RATES.needless * is_wide * (space.stages > 1)
-        return factor + stages + RATES.bulk * np.maximum(elements, 0) ** 3
+        return factor + stages + RATES.bulk * np.maximum(elements, 0) ** 3 + RATES.scant * _is_scant(work, spread)
     operands = [transfers.run_bytes(x) for x in looped if x.staged]
     depths = [spread.size(dot.k) * dot.dtypes[0].bytes for dot in work.dots if dot.k.tiles]
     narrow = sum(each < LINE for each in (*depths, *operands)) > 0
     crowded = sum(each.asynchronous & (each.across > 1) for each in spread.products.values()) > 0
     unpipelined = (space.stages == 1) & bool(operands)
     return factor + RATES.narrow * narrow + RATES.crowded * crowded + RATES.unpipelined * unpipelined
+
+
+def _is_scant(work: Work, spread: Spread) -> Numbers:
+    """Whether a thread has too few elements to fill a vector, in every load that could use one."""
+    loads = [x for x in work.accesses if x.kind == "load" and x.vector > 1]
+    return np.all([spread.elements(x.shape) < x.vector for x in loads], axis=0) & bool(loads)

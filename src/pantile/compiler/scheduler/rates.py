@@ -100,6 +100,7 @@ class Rates:
     unpipelined: float = 0.1  # for a loop of dots with one stage
     split: float = 0.02
     needless: float = 0.03  # for stages, where one step of a thread has enough bytes in flight
+    scant: float = 0.04  # for loads that are narrower than they could be
     habit: float = 0.006
     """What each doubling away from the usual warps and vectors is charged, so that like calls share a compile."""
 
