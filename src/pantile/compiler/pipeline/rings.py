@@ -88,7 +88,8 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
             ring.stages, ring.pipelined = options.stages, True
         direct = [m for m, side, axes in operands if m.async_instruction and as_operand(tile, m, side, axes[0] > 0)]
         ring.read_by_threads |= len(direct) < sum(not only_renames(user) for user in readers)
-        ring.may_go_unread |= not any(around_of.get(user) == around and not only_renames(user) for user in readers)
+        beside = (user for user in readers if isinstance(user, Op) and around_of.get(user) == around)
+        ring.may_go_unread |= all(map(only_renames, beside))
     for op in (op for op in order if "ring" in op.attrs):
         op.result.type = replace(op.result.type, storage=op.attrs["ring"].storage)
     if schedule.lockstep:

@@ -88,7 +88,8 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
     def run() -> Sequence[Any]:
         if all(x is None or type(x) in PLAIN for x in (*grads, *saved)) and not is_watched():
             manner = _manner(last=last, deterministic=is_deterministic())
-            return operator.run_backward(grads, residuals, ctx.wanted, options, manner)
+            gradients: Sequence[Any] = operator.run_backward(grads, residuals, ctx.wanted, options, manner)
+            return gradients
         from pantile.frameworks.torch import library, transforms
 
         if operator.has_ops and not is_transformed():
