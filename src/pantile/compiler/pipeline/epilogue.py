@@ -109,6 +109,8 @@ class _Epilogue:
         fixed, held = consumer(self.program)[0].registers, self.held + max(words(load.result), 1)
         if self.is_written(load) or held > (_MOST_HELD if fixed else _FEW):
             return False
+        if not fixed and any(op.name == "dot" for op in Block(ops=self.from_loop_on()[1:]).walk()):
+            return False  # later dots need the registers, and ptxas would rather spill than lose a block
         budget = fixed or min(self.options.target.registers // self.threads, _MOST_REGISTERS)
         if self.registers_in_loop() + words(load.result) + _OVERHEAD > budget:
             return False

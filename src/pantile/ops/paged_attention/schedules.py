@@ -78,7 +78,7 @@ def plan(call: pt.Call) -> pt.Schedule:
 def combine(call: pt.Call) -> pt.Schedule:
     """Its time goes on latency, so a step loads as many partials as an item is likely to have."""
     if call.sizes["m"] > _FEW_ROWS:
-        partials, rows = 4, 16
+        partials, rows = 4, 16 if call.target.has_tma else 8  # for older chips ptxas spills with 16
     elif "items" in call.dtypes:
         partials, rows = 16 if call.sizes["w"] > 3 * call.sizes["i"] else 4, 4
     else:
