@@ -16,7 +16,7 @@ from pantile.compiler.scheduler.demand import Demand
 from pantile.compiler.scheduler.rates import CLOCK, FITTED_ON, RATES, blend
 from pantile.compiler.scheduler.sizes import Numbers, count
 from pantile.compiler.scheduler.trips import Trips, trips
-from pantile.compiler.scheduler.work import Region, Work
+from pantile.compiler.scheduler.work import Access, Region, Work
 from pantile.ir.core import Op
 from pantile.ir.program import GridAxis, Stride
 from pantile.ir.schedule import Schedule
@@ -171,9 +171,13 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
     # Blocks that start whenever there is room drift apart, and so fill the gaps of a last wave.
     drift = np.where(persistent | (full == 0), 0.0, np.minimum(full / 16 + (resident > 1) / 4, 0.75))
     cycles = full * whole + last * (1 - drift) + drift * whole * rest / (chips * resident)
+    if not work.dots:
+        cut = (_inside(call.sizes[name], demand.space.tiles[name]) for name in work.free if name in call.sizes)
+        cycles = cycles * (1 + RATES.ragged * (1 - math.prod(cut)))
     cycles = cycles + RATES.tail * wave(1) * (full > 0)  # the last blocks finish alone
     if call.slope is not None or call.uneven:  # the longest program may start last
-        cycles = cycles + np.where(pairs > 1, 0.0, 0.5 * np.where(full > 0, whole, last))
+        longest: Numbers = np.where(full > 0, whole, last)
+        cycles = cycles + np.where(pairs > 1, 0.0, 0.5 * longest)
     flushed = sum(call.bytes.get(name, 0) for name in demand.private) / 32 * RATES.atomic  # in each block
     cycles = cycles + flushed * resident + RATES.contention * chips * resident * bool(demand.private)
     cycles = cycles + RATES.early * (2 * np.ceil(blocks / chips) > resident) * (1 + launches)
@@ -216,6 +220,7 @@ def _traffic(
     blocks, room = how.blocks, target.l2_bytes * RATES.reuse
     copies = served = contended = memory = 0.0
     passes: dict[tuple[str, bool], dict[tuple[Op, ...], tuple[Numbers, Numbers]]] = {}
+    seen: set[object] = set()
     accesses = ((region, access) for region in work.regions for access in region.accesses)
     for (region, access), cycles in zip(accesses, demand.moved, strict=True):
         live = math.prod((inside.get(name, 1) for size in access.shape for name in size.tiles), start=1.0)
@@ -223,10 +228,12 @@ def _traffic(
             demand.loader & access.boxed & (access.kind == "load"), RATES.overhang, 0.3
         )
         shared = how.paired & (access.staged and how.axis not in access.origin.axes)
-        copies = copies + runs[region] * cycles * padded / (1 + shared)
+        fetched = (_halo(access, tiles) if (region, *access[:3]) in seen else 1) / (1 + shared)
+        seen.add((region, *access[:3]))
+        copies = copies + runs[region] * cycles * padded * fetched
         asked = runs[region] * count(access.shape, tiles) * access.bytes * live
         sharers = math.prod((each for axis, each in enumerate(how.counts) if axis not in access.origin.axes), start=1.0)
-        served = served + asked / (1 + shared) * (RATES.merged + (1 - RATES.merged) / sharers)
+        served = served + asked * fetched * (RATES.merged + (1 - RATES.merged) / sharers)
         waste = 1 + RATES.page / np.maximum(demand.transfers.run_bytes(access), 8) * (2 if access.kind != "load" else 1)
         found = passes.setdefault((access.tensor, access.kind == "load"), {})
         before = found.get(region.loops[:1], (0.0, 1.0))
@@ -251,6 +258,13 @@ def _traffic(
             memory = memory + np.minimum(asked * blocks, call.bytes[tensor]) * waste * (missed if number else 1)
     doubt = 1 if target.name == FITTED_ON else RATES.doubt
     return copies * doubt, served * doubt, memory, contended
+
+
+def _halo(access: Access, tiles: Mapping[str, Numbers]) -> Numbers:
+    """Of a load like an earlier one, the share that L1 lacks. If all its axes are tiles it is taken to be shifted."""
+    if access.kind != "load" or access.gathered or access.staged or not all(size.tiles for size in access.shape):
+        return 1
+    return sum(1 / size.at(tiles) for size in access.shape) / len(access.shape) if access.shape else 1
 
 
 def _is_split(region: Region, split: Split) -> bool:

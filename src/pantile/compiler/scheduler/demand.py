@@ -43,10 +43,21 @@ class Demand:
         self.loader, self.moved = transfers.loader, [transfers.cycles(access) for access in work.accesses]
         self.habit = habit(work, spread, transfers)
 
-        threads, registers = resources.threads(work, spread, self.loader), resources.registers(work, spread, transfers)
-        overlapping, warpgroups = registers + resources.overlapping_registers(work, spread), spread.threads // WARPGROUP
+        threads, warpgroups = resources.threads(work, spread, self.loader), spread.threads // WARPGROUP
+        registers, ample = resources.registers(work, spread, transfers)
+        needed, staging, panel = resources.buffers(work, spread, transfers)
+
+        def allowed(registers: Numbers, shared_bytes: Numbers) -> dict[str, Numbers]:
+            own = np.minimum(registers + ample, threads.most_registers)
+            launched = np.where(threads.giving, target.registers // threads.total, own)
+            taken = np.minimum(shared_bytes + staging, target.shared_bytes)
+            return capacity(target).allowed(threads.total, launched, taken)
+
+        overlapping = registers + resources.overlapping_registers(work, spread)
         possible = transfers.asynchronous & self.loader
-        wanted = may_overlap and not space.emulate if given.overlap is None else given.overlap
+        wanted: Numbers = given.overlap
+        if wanted is None and (wanted := may_overlap and not space.emulate):  # a second block overlaps more
+            wanted = _least(allowed(overlapping, needed)) >= np.minimum(_least(allowed(registers, needed)), 2)
         self.overlap = possible & wanted & (overlapping <= threads.most_registers)
         registers = np.where(self.overlap, overlapping, registers)
         chained = any(dot.chained for region in work.regions if region.loops for dot in region.dots)
@@ -58,13 +69,12 @@ class Demand:
         unrolled = reduce(np.maximum, steps.lengths) / _MOST_UNROLLED
         self.pressure = np.maximum(registers / np.maximum(threads.most_registers, 1), unrolled)
 
-        needed, staging, panel = resources.buffers(work, spread, transfers)
         self.shared_bytes = needed + steps.scratch + 4 * sum(self.private.values())
         room = target.shared_bytes - self.shared_bytes
         self.cramped = staging * np.where(room < panel, 1, 0.3 * np.clip(2 - room / np.maximum(panel, 1), 0, 1))
-        registers = np.minimum(registers, threads.most_registers)
-        launched = np.where(threads.giving, target.registers // threads.total, registers)
-        taken = np.minimum(self.shared_bytes + staging, target.shared_bytes)
-        self.allowed = capacity(target).allowed(threads.total, launched, taken)
-        resident = np.maximum(reduce(np.minimum, self.allowed.values()), 1)
-        self.resident = resident * ((room >= 0) & (threads.total <= limits.THREADS))
+        self.allowed = allowed(registers, self.shared_bytes)
+        self.resident = _least(self.allowed) * ((room >= 0) & (threads.total <= limits.THREADS))
+
+
+def _least(allowed: dict[str, Numbers]) -> Numbers:
+    return np.maximum(reduce(np.minimum, allowed.values()), 1)

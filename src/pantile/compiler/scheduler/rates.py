@@ -91,6 +91,7 @@ class Rates:
     held: float = 1.0
     mending: float = 24.0  # of an emulated dot's FMAs
     temporaries: float = 0.196
+    ample: float = 0.045
 
     bulk: float = 0.008
     """What the cube of each doubling past 16 elements in a thread is charged, since ptxas makes worse code of it."""
@@ -99,6 +100,7 @@ class Rates:
     narrow: float = 0.025  # for operands whose rows are less than a line
     unpipelined: float = 0.1  # for a loop of dots with one stage
     split: float = 0.02
+    ragged: float = 0.3  # for the share of the tiles that lies outside the tensors, in a kernel with no dots
     needless: float = 0.03  # for stages, where one step of a thread has enough bytes in flight
     scant: float = 0.04  # for loads that are narrower than they could be
     habit: float = 0.006

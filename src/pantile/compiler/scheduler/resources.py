@@ -48,8 +48,8 @@ def threads(work: Work, spread: Spread, loader: Numbers) -> Threads:
     return Threads(total, np.where(giving, given, own), giving)
 
 
-def registers(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
-    """Of a consumer."""
+def registers(work: Work, spread: Spread, transfers: Transfers) -> tuple[Numbers, Numbers]:
+    """Those that a consumer needs, and how many more ptxas takes if it may."""
     held = reduce(np.maximum, (sum(words * spread.elements(x) for x, words in each) for each in work.held), 0.0)
     fragments = reduce(np.maximum, (each.registers for each in spread.products.values()), 0.0)
     prefetched: Numbers = 0.0
@@ -60,9 +60,11 @@ def registers(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
         prefetched = np.maximum(prefetched, sum(words) * (spread.space.stages > 1))
         for shape, cost in region.vector.items():
             temporaries = np.maximum(temporaries, np.minimum(spread.elements(shape), 64) * min(cost, 49) ** 0.5)
+    in_loops = any(dot.used for region in work.regions if region.loops for dot in region.dots)
+    ample = RATES.ample * temporaries * transfers.asynchronous * in_loops
     temporaries = np.where(transfers.asynchronous, 0.1, 1) * temporaries  # ptxas is sparing where it has to be
     fixed = RATES.base + _BESIDE_MMA * transfers.asynchronous
-    return fixed + RATES.held * (held + prefetched) + fragments + RATES.temporaries * temporaries
+    return fixed + RATES.held * (held + prefetched) + fragments + RATES.temporaries * temporaries, ample
 
 
 def overlapping_registers(work: Work, spread: Spread) -> Numbers:

@@ -43,6 +43,8 @@ class Splitter:
             steps = reduce(np.maximum, (steps_of(loop, demand, call, Split()) for loop in self._loops(dim)))
             filled = () if is_full else (chips, chips * np.maximum(demand.resident, 1))
             launched = [np.clip(each // blocks, 2, np.maximum(steps // 1, 2)) for each in filled]
+            if not self._work.dots:  # parts with no step would leave the multiprocessors unevenly loaded
+                launched = [np.maximum(np.ceil(steps / np.ceil(steps / each)), 2) for each in launched]
             if counts := [*clustered, *launched]:
                 found.append(self._split(demand, dim, counts, [True] * len(clustered) + [False] * len(launched)))
         return found
