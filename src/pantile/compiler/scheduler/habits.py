@@ -19,6 +19,8 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
     warps = np.log2(spread.threads / (256 if has_dots else 128))
     odd = sum(space.tiles[name] & (space.tiles[name] - 1) > 0 for name in work.free)
     factor = 1 + RATES.habit * (np.abs(elements) + np.abs(warps)) + RATES.odd * odd
+    exchanges = any(region.exchanges for region in work.regions)
+    factor = factor + (RATES.massed * (warps >= 1) if has_dots else RATES.meeting * exchanges * (warps > 0))
     looped = [x for region in work.regions if region.pipelined for x in region.accesses if x.kind == "load"]
     if not has_dots:
         is_wide = sum(spread.elements(x.shape) * x.bytes for x in looped) >= 64 * (1 + work.rereads)

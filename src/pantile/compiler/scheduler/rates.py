@@ -58,7 +58,7 @@ class Rates:
     cramped: float = 0.14  # for each byte of a result that has no room to leave by TMA
     prologue: float = 150.0  # for each stage that the consumers fill themselves
     shuffle: float = 25.0
-    barrier: float = 38.1
+    barrier: float = 55.0
     mma: float = 64.4
     chunk: float = 120.0  # of an emulated dot
     step: float = 29.8  # of a ring
@@ -79,7 +79,7 @@ class Rates:
     waits: float = 2.62
     unordered: float = 0.697
     three: float = 0.982
-    early: float = 862.0  # what the next launch gains when there is room for it to start before this one ends
+    early: float = 1200.0  # what the next launch gains when there is room for it to start before this one ends
     ends: float = 0.661  # the first and last steps of a loop with arithmetic between its dots overlap nothing
     totals: float = 0.5  # the first pass of a split scan
     tail: float = 0.0672
@@ -95,12 +95,14 @@ class Rates:
 
     bulk: float = 0.008
     """What the cube of each doubling past 16 elements in a thread is charged, since ptxas makes worse code of it."""
+    massed: float = 0.08  # for four warpgroups
+    meeting: float = 0.015  # for more than four warps that exchange sums
     odd: float = 0.03  # for a tile that is no power of two
     crowded: float = 0.0202  # for warpgroups that share rows
     narrow: float = 0.025  # for operands whose rows are less than a line
     unpipelined: float = 0.1  # for a loop of dots with one stage
     split: float = 0.02
-    ragged: float = 0.3  # for the share of the tiles that lies outside the tensors, in a kernel with no dots
+    ragged: float = 0.7  # for the share of the tiles that lies outside the tensors, in a kernel with no dots
     needless: float = 0.03  # for stages, where one step of a thread has enough bytes in flight
     scant: float = 0.04  # for loads that are narrower than they could be
     habit: float = 0.006
