@@ -27,21 +27,25 @@ from tests.compiler.test_taps import filtered
 
 import pantile as pt
 from pantile.compiler import allocation, driver
-from pantile.compiler.layout import assignment, coalescing, conversions
-from pantile.compiler.mma import hoisting, operands, selection, slices, waits
+from pantile.compiler.layout import along, assignment, coalescing, conversions
+from pantile.compiler.mma import batched, emulation, hoisting, operands, selection, slices, waits
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
 from pantile.compiler.split import cluster
 from pantile.compiler.tile import (
     accumulation,
     approximation,
     atomics,
+    batches,
+    block_scales,
     deferral,
     exponents,
+    float4,
     load_order,
     masks,
     predication,
     redundancy,
     skipping,
+    sorts,
     swap_operands,
     taps,
     thread_softmax,
@@ -391,3 +395,78 @@ def test_mark_taps():
     compiled = specialised(filtered, [spec(8, 256)] * 2, constants={"step": 1, "shifts": (0, 1)})
     _, after = around(taps.mark_taps, compiled)
     assert [op.attrs["tap"] for op in named(after, "load")] == [1, 1]
+
+
+@pt.kernel("m k, m j, n k, n j -> m n: float32")
+def scaled_dot(a, a_scales, b, b_scales, c):
+    m, n = pt.tile("m n")
+    c[m, n] = pt.dot(a[m, :], b[n, :].T, a_scale=a_scales[m, :], b_scale=b_scales[n, :].T)
+
+
+def microscaled():
+    specs = [spec(64, 128, dtype=pt.float4_e2m1fn), spec(64, 4, dtype=pt.float8_e8m0fnu)] * 2
+    return specialised(scaled_dot, specs, tile={"m": 64, "n": 64}, warps=4, stages=1)
+
+
+def test_apply_block_scales():
+    programs = around(block_scales.apply_block_scales, microscaled())
+    assert [len(named(program, "block_scale")) for program in programs] == [2, 0]
+
+
+def test_widen_float4():
+    packed = [spec(256, 256, dtype=pt.float4_e2m1fn)] * 2
+    programs = around(float4.widen_float4, small_gemm(specs=packed))
+    assert [named(program, "dot")[0].operands[0].dtype for program in programs] == [pt.float4_e2m1fn, pt.bfloat16]
+
+
+@pt.kernel("m n -> m n")
+def sort_rows(x, y):
+    m = pt.tile("m")
+    y[m, :] = pt.sort(x[m, :], 1)
+
+
+def sorting(length, rows=4):
+    return specialised(sort_rows, [spec(8, length)], tile={"m": rows, "n": length}, warps=4)
+
+
+def test_fit_sorts():
+    programs = around(sorts.fit_sorts, sorting(68))
+    assert [named(program, "sort")[0].operands[0].shape for program in programs] == [(4, 68), (4, 128)]
+
+
+def test_plan_axis_ops():
+    """Only a row that is longer than a warp's share goes through shared memory."""
+    ops = [named(around(along.plan_axis_ops, sorting(*tile))[1], "sort")[0] for tile in ((64, 8), (1024, 1))]
+    assert ["buffer" in op.attrs for op in ops] == [False, True]
+
+
+@pt.kernel("g m k, g k n -> g m n")
+def batched_gemm(a, b, c):
+    g, m, n = pt.tile("g m n")
+    c[g, m, n] = a[g, m, :] @ b[g, :, n]
+
+
+def batch_of(count):
+    return specialised(batched_gemm, [spec(8, 64, 64)] * 2, tile={"g": count, "m": 64, "n": 64}, warps=4, stages=1)
+
+
+def test_flatten_batches():
+    programs = around(batches.flatten_batches, batch_of(1))
+    assert [order(program.body, "dot", "batched_dot") for program in programs] == [["batched_dot"], ["dot"]]
+
+
+def test_select_batched_instructions():
+    mma = named(around(batched.select_batched_instructions, batch_of(2))[1], "batched_dot")[0].attrs["mma"]
+    assert mma.instruction.name.startswith("mma.sync") and mma.c.shape == (2, 64, 64)
+
+
+def test_place_batched_operands():
+    (dot,) = named(around(batched.place_batched_operands, batch_of(2))[1], "batched_dot")
+    assert [x.op.name for x in dot.operands[:2]] == ["matrix_view"] * 2
+
+
+def test_emulate_dots():
+    floats = [spec(256, 256, dtype=pt.float32)] * 2
+    before, after = around(emulation.emulate_dots, small_gemm(specs=floats, tile={**TILE, "k": 32}, emulate=True))
+    assert [{op.operands[0].dtype for op in named(x, "dot")} for x in (before, after)] == [{pt.float32}, {pt.bfloat16}]
+    assert named(after, "mend_dot")

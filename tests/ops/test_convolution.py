@@ -107,7 +107,7 @@ def test_partials_of_the_weights_gradient_add_up(groups):
     x, weight = integers(4, 16, 16, 17, dtype=torch.float16), integers(16, 16 // groups, 1, 3, dtype=torch.float16)
     with pt.simulate("sm_90a"), observe() as launches:
         assert_exact(x.contiguous(memory_format=LAST), weight, groups=groups, padding=(0, 1))
-    assert any(kernel.name.startswith("correlate") and kernel.schedule.split for kernel in launches)
+    assert sum(kernel.name.startswith("correlate") for kernel in launches) > 1, "a later launch adds the partials"
 
 
 def test_what_lies_beside_channels_last_views_is_not_read():

@@ -36,13 +36,13 @@ def positions(y, rows, columns):
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80", "gfx942"])
-@pytest.mark.parametrize(("k", "is_split"), [(72, False), (6152, True)])
-def test_bias_and_epilogue_are_fused_whether_or_not_k_is_split(target, k, is_split):
+@pytest.mark.parametrize(("k", "count"), [(72, 1), (6152, 2)])
+def test_bias_and_epilogue_are_fused_whether_or_not_k_is_split(target, k, count):
     x, weight, bias = small_integers(3, k), small_integers(72, k), small_integers(72)
     gain, residual = small_integers(72, dtype=np.float32) / 4, small_integers(3, 72)
     with pt.simulate(target), observe() as launches:
         y = ops.linear(x, weight, bias, activation=gain_and_residual.bind(gain=gain, residual=residual))
-    assert {(kernel.name, bool(kernel.schedule.split)) for kernel in launches} == {("product", is_split)}
+    assert [kernel.name for kernel in launches] == ["product"] * count
     expected = (x.astype(np.float64) @ weight.astype(np.float64).T + bias.astype(np.float64)) * gain
     np.testing.assert_array_equal(y, (expected + residual.astype(np.float64)).astype(BF16))
 

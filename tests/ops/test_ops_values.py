@@ -74,7 +74,7 @@ def test_an_error_says_what_was_expected_and_what_came():
     ("shape", "kernel"),
     [
         ((8, 3), ("softmax_backward", False)),
-        ((2, 17000), ("softmax_backward_stepped", False)),
+        ((32, 17000), ("softmax_backward_stepped", False)),
         ((1, 17000), ("softmax_backward_stepped", True)),
     ],
     ids=["whole", "stepped", "split"],

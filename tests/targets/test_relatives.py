@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tests.compiler.kernels import gemm
 
 import pantile as pt
 from pantile import ops
@@ -29,16 +30,21 @@ def linear(target):
     return kernel
 
 
+def with_large_tiles(target):
+    schedule = pt.Schedule(tile={"m": 128, "n": 256, "k": 64}, warps=8, stages=2)
+    return gemm.using(schedule).compile(LARGE, LARGE, target=target)
+
+
 @pytest.mark.parametrize("name", slow_but({"sm_110", "sm_121"}, ["sm_107", "sm_110", "sm_121"]))
 def test_blackwells_relatives_keep_setmaxnreg(name):
-    kernel = linear(name)
+    kernel = with_large_tiles(name)
     assert kernel.target.architecture == f"{name}a" and "USETMAXREG" in kernel.assembly
     assert (kernel.resources.registers, kernel.resources.spill_bytes, kernel.resources.notices) == (168, 0, ())
 
 
 @pytest.mark.parametrize("name", slow_but({"sm_130"}, UNKNOWN))
 def test_an_unknown_chip_has_no_producer_to_take_its_registers(name):
-    kernel = linear(UNKNOWN[name])
+    kernel = with_large_tiles(UNKNOWN[name])
     assert not kernel.target.has_tma and kernel.lowered_program.launch.threads == 256
     assert kernel.resources.registers > 168 and kernel.resources.spill_bytes == 0
 

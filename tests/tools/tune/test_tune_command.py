@@ -36,7 +36,7 @@ def gpu(cli, clock, monkeypatch):
     def fewer_warps(known, sizes):
         return [pt.Schedule(**{**known.schedule._given(), "warps": known.schedule.warps // 2})]
 
-    monkeypatch.setattr(search, "neighbours", fewer_warps)
+    monkeypatch.setattr(search, "first_round", fewer_warps)
     monkeypatch.setattr(search, "_CLIMBS", 1)
     clock.cost = lambda schedule: schedule.warps
     return clock
@@ -72,20 +72,20 @@ def test_a_wrong_command_line(cli, arguments, words):
 
 
 def test_a_row_that_the_operator_refuses_stops_it_before_any_timing(cli, gpu, tmp_path):
-    (tmp_path / "a.csv").write_text("operator,shapes\nsoftmax,4x64\nlinear,8x8 8x9\n")
+    (tmp_path / "a.csv").write_text("operator,shapes\nsoftmax,4x2048\nlinear,8x8 8x9\n")
     assert "a.csv, line 3: linear: weight must have shape" in cli(tmp_path / "a.csv", status=2)
     assert gpu.captured == []
 
 
 def test_gradients_are_tuned_and_autograd_uses_the_winners(cli, gpu):
     def warps():
-        x = torch.randn(4, 64, dtype=torch.bfloat16, requires_grad=True)
+        x = torch.randn(4, 2048, dtype=torch.bfloat16, requires_grad=True)
         with observe() as launches:
             pt.ops.softmax(x).backward(torch.ones_like(x))
         return [launch.schedule.warps for launch in launches]
 
     before = warps()
-    (call,) = cli("softmax", "4x64", "--backward", "--json")["calls"]
+    (call,) = cli("softmax", "4x2048", "--backward", "--json")["calls"]
     assert [kernel["kernel"] for kernel in call["kernels"]] == ["softmax", "softmax_backward"]
     assert warps() == [kernel["schedule"]["warps"] for kernel in call["kernels"]] == [count // 2 for count in before]
 
@@ -96,7 +96,7 @@ def test_an_interrupted_run_keeps_what_it_has_and_goes_on(cli, gpu, file):
             raise KeyboardInterrupt
         return schedule.warps
 
-    command, gpu.cost = ("softmax", "4x64", "softmax", "8x64"), cost
+    command, gpu.cost = ("softmax", "4x2048", "softmax", "8x2048"), cost
     text = cli(*command, status=130)
     assert all(words in text for words in ("warps=2", "not timed", "interrupted"))
     assert [entry["sizes"]["m"] for entry in file.entries] == [4]
@@ -108,7 +108,7 @@ def test_an_interrupted_run_keeps_what_it_has_and_goes_on(cli, gpu, file):
 
 def test_a_damaged_file_stops_it(cli, gpu, file):
     file.write("{")
-    assert "tuned.json is damaged" in cli("softmax", "4x64", status=1)
+    assert "tuned.json is damaged" in cli("softmax", "4x2048", status=1)
     assert (file.path.read_text(), gpu.captured) == ("{", [])
 
 
@@ -154,7 +154,7 @@ def test_a_users_kernel_asked_for_wrongly(cli, tmp_path):
 
 
 def test_entries_that_do_not_apply_are_reported_and_kept(cli, gpu, file):
-    cli("softmax", "4x64")
+    cli("softmax", "4x2048")
     (entry,) = file.entries
     changes = {
         "own schedule for this call has changed": {"default": {"warps": 31}},
@@ -166,8 +166,8 @@ def test_entries_that_do_not_apply_are_reported_and_kept(cli, gpu, file):
     }
     kept = [{**entry, **change} for change in changes.values()]
     file.write(kept := [*kept, {**entry, "sizes": {"m": 999, "n": 64}}, {**entry, "kernel": "someones.kernel"}])
-    assert "tuned.json, entry 1 (pantile.softmax): kept but not used, since the kernel's own" in cli("softmax", "4x64")
+    assert "tuned.json, entry 1 (pantile.softmax): kept but not used, since the kernel's own" in cli("softmax", "4x2048")
     assert file.entries == [*kept, entry]
-    found = cli("softmax", "4x64", "--json")["stale"]
+    found = cli("softmax", "4x2048", "--json")["stale"]
     assert [each["entry"] for each in found] == [1, 2, 3, 4, 5, 6]
     assert all(why in each["why"] for why, each in zip(changes, found))
