@@ -96,7 +96,7 @@ class Rates:
     bulk: float = 0.008
     """What the cube of each doubling past 16 elements in a thread is charged, since ptxas makes worse code of it."""
     massed: float = 0.08  # for four warpgroups
-    meeting: float = 0.015  # for more than four warps that exchange sums
+    meeting: float = 0.005  # for more than four warps that exchange sums
     odd: float = 0.03  # for a tile that is no power of two
     crowded: float = 0.0202  # for warpgroups that share rows
     narrow: float = 0.025  # for operands whose rows are less than a line

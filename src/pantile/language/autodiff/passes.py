@@ -19,7 +19,7 @@ _MOST_LAYERS = 9  # launches for the overlapping loads of one tensor; more are s
 _NARROW_LAYERS = 2  # that are added up in the tensor's own dtype
 _RESIDENT_SUMS = 16384  # elements that the programs on one multiprocessor keep sums of, in a split loop
 _MOST_RESIDENT = 8
-_TILED_SUMS, _LEAST_TILED = 2048, 256  # the same where the schedule cuts those sums, and in one program
+_TILED_SUMS, _LEAST_TILED = 4096, 256  # the same where the schedule cuts those sums, and in one program
 _FEW = 4  # elements of a gradient that may leave a partial for each program
 _LEAST_ROWS, _LEAST_COLUMNS = 8, 512  # in a part
 

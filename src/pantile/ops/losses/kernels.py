@@ -101,7 +101,7 @@ def label_targets(
     count[()] = pt.maximum(pt.sum(kept), 1)
 
 
-@pt.kernel("... m n, ... m -> Statistics(z=...)")
+@pt.kernel("... m n, ... m -> Statistics(z=...)", schedule=schedules.statistics)
 def logit_statistics(
     logits: pt.Tensor, labels: pt.Tensor, found: Statistics, softcap: float, *, width: int, capped: bool
 ) -> None:
