@@ -10,7 +10,7 @@ import pytest
 import pantile as pt
 from pantile.compiler.scheduler.rates import RATES
 from pantile.runtime import variants
-from pantile.runtime.inspection import observe
+from pantile.runtime.inspection import compile_call, observe
 from pantile.targets import TARGETS
 
 
@@ -268,3 +268,11 @@ def test_axes_have_the_names_of_their_tiles():
     program = gated.compile(X, X, X, target="sm_90a").program
     names = {op.name: [axis.name for axis in op.result.type.axes] for op in program.body.walk() if len(op.results) == 1}
     assert (names["load"], names["transpose"], names["dot"], names["mul"]) == ([*"nk"], [*"kn"], [*"mn"], [*"mn"])
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_a_chip_with_fewer_multiprocessors_than_a_cluster_gets_large_tiles(count):
+    square, small = pt.TensorSpec((1024, 1024), pt.bfloat16), replace(TARGETS["sm_90a"], multiprocessors=count)
+    with np.errstate(divide="raise", invalid="raise"):
+        (kernel,) = compile_call(pt.ops.matmul, square, square, target=small)
+    assert min(kernel.schedule.tile["m"], kernel.schedule.tile["n"]) >= 128

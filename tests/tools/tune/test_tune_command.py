@@ -166,7 +166,9 @@ def test_entries_that_do_not_apply_are_reported_and_kept(cli, gpu, file):
     }
     kept = [{**entry, **change} for change in changes.values()]
     file.write(kept := [*kept, {**entry, "sizes": {"m": 999, "n": 64}}, {**entry, "kernel": "someones.kernel"}])
-    assert "tuned.json, entry 1 (pantile.softmax): kept but not used, since the kernel's own" in cli("softmax", "4x2048")
+    assert "tuned.json, entry 1 (pantile.softmax): kept but not used, since the kernel's own" in cli(
+        "softmax", "4x2048"
+    )
     assert file.entries == [*kept, entry]
     found = cli("softmax", "4x2048", "--json")["stale"]
     assert [each["entry"] for each in found] == [1, 2, 3, 4, 5, 6]

@@ -128,7 +128,8 @@ def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Settin
 def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate:
     work, target, resident = demand.work, demand.target, np.maximum(demand.resident, 1)
     blocks, persistent, present = how.blocks, how.persistent, target.multiprocessors
-    chips = np.where(split.in_cluster & (split.parts > 2), present * _CLUSTERED // split.parts * split.parts, present)
+    in_clusters = np.maximum(present * _CLUSTERED // split.parts * split.parts, 1)
+    chips = np.where(split.in_cluster & (split.parts > 2), in_clusters, present)
     steps = {loop: steps_of(loop, demand, call, split) for loop in call.trips}
     runs = {region: math.prod((steps[loop] for loop in region.loops), start=1.0) for region in work.regions}
     if split.scans:
