@@ -8,6 +8,7 @@ import numpy as np
 
 from pantile.compiler.scheduler import resources
 from pantile.compiler.scheduler.habits import habit
+from pantile.compiler.scheduler.sizes import Numbers
 from pantile.compiler.scheduler.space import Space
 from pantile.compiler.scheduler.spread import Spread
 from pantile.compiler.scheduler.steps import Steps
