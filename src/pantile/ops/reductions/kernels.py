@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops import _tpu
+from pantile.ops.reductions.schedules import sums
 
 
-@pt.kernel("... m n -> ... m", schedule=_tpu.rows)
+@pt.kernel("... m n -> ... m", schedule=sums)
 def sum_rows(x: pt.Tensor, total: pt.Tensor) -> None:
     m = pt.tile("m")
     acc = pt.zeros((m, pt.tile_size("n")), pt.float32)  # a sum for each column of the tile rounds less than one
