@@ -37,6 +37,7 @@ SCHEDULES = {
     "wgmma": emulated(64, 32, 64, 4, loader=True),
     "swapped": emulated(8, 64, 16, 4, loader=False),
     "mma.sync": emulated(32, 32, 32, 2),
+    "fma": replace(emulated(32, 32, 16, 2), emulate=False),
 }
 
 
@@ -74,6 +75,11 @@ def test_the_whole_range_of_float32_meets_the_accuracy_rule(target, name):
         check_gemm(kernel, 72)
 
 
+def test_a_compensated_sum_on_fmas_keeps_infinities():
+    with pt.simulate("sm_90a"):
+        check_gemm(gemm.using(SCHEDULES["fma"]), 72)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [16, 72, 8192])
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -93,9 +99,18 @@ def twice_over(a, b, c):
     c[m, n] = acc
 
 
-@pytest.mark.parametrize(("target", "name"), [("sm_90a", "wgmma"), ("sm_80", "mma.sync")])
-def test_a_long_sum_is_as_good_as_one_rounding(target, name):
-    a, b = uniform(np.random.default_rng(0), 2, 24, 16, 64)
+@pytest.mark.parametrize(
+    ("target", "name", "scale"),
+    [
+        ("sm_90a", "wgmma", 1),
+        ("sm_80", "mma.sync", 1),
+        ("sm_90a", "wgmma", 1e17),  # mended
+        ("sm_80", "mma.sync", 7e11),  # some chunks overflow, and some do not
+        ("gfx942", "fma", 1),
+    ],
+)
+def test_a_long_sum_is_as_good_as_one_rounding(target, name, scale):
+    a, b = uniform(np.random.default_rng(0), 2, 24, 16, 64, scale=scale)
     with pt.simulate(target):
         c = twice_over.using(SCHEDULES[name])(a, b)
     half = np.einsum("rmk,rnk->mn", a, b, dtype=np.float64)

@@ -28,7 +28,7 @@ from tests.compiler.test_taps import filtered
 import pantile as pt
 from pantile.compiler import allocation, driver
 from pantile.compiler.layout import along, assignment, coalescing, conversions
-from pantile.compiler.mma import batched, emulation, hoisting, operands, selection, slices, waits
+from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, waits
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
 from pantile.compiler.split import cluster
 from pantile.compiler.tile import (
@@ -465,8 +465,10 @@ def test_place_batched_operands():
     assert [x.op.name for x in dot.operands[:2]] == ["matrix_view"] * 2
 
 
-def test_emulate_dots():
+def test_expand_float32_dots():
     floats = [spec(256, 256, dtype=pt.float32)] * 2
-    before, after = around(emulation.emulate_dots, small_gemm(specs=floats, tile={**TILE, "k": 32}, emulate=True))
+    before, after = around(
+        compensation.expand_float32_dots, small_gemm(specs=floats, tile={**TILE, "k": 32}, emulate=True)
+    )
     assert [{op.operands[0].dtype for op in named(x, "dot")} for x in (before, after)] == [{pt.float32}, {pt.bfloat16}]
     assert named(after, "mend_dot")

@@ -8,7 +8,7 @@ from pantile.compiler import allocation
 from pantile.compiler.instrument import checking
 from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.lower import contraction, kernels, pairing, products, strips
-from pantile.compiler.mma import batched, emulation, hoisting, operands, selection, slices, waits
+from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
 from pantile.compiler.split import cluster
@@ -71,7 +71,7 @@ PASSES: tuple[Pass, ...] = (
     deferral.defer_reductions,
     operands.place_operands,
     batched.place_batched_operands,
-    emulation.emulate_dots,
+    compensation.expand_float32_dots,
     along.plan_axis_ops,
     predication.predicate_neutral_operands,
     roles.create_roles,

@@ -103,6 +103,9 @@ class Code:
                 self._steps.append(_move([target], [source]))
             elif op.name in ("variable", "read"):
                 self._steps.append(_move([self._define(op.result)], self._use(op.operands)))
+            elif op.name == "local_array":
+                undefined = np.full((1, op.result.type.count), np.nan, op.result.dtype.numpy)
+                self._steps.append(_move([self._define(op.result)], [self._define(None, undefined)]))
             else:
                 self._simple(op)
 

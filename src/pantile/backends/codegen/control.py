@@ -28,6 +28,11 @@ def _snapshot(e: Emitter, op: Op) -> Terms:
     return e.copy(op.result.name or op.operands[0].name, e[op.operands[0]])
 
 
+def _local_array(e: Emitter, op: Op) -> Terms:
+    kind = ctype(op.result.dtype)
+    return [term._replace(ctype=kind) for term in e.declare("stash", f"volatile {kind}", register_count(op.result))]
+
+
 def _write(e: Emitter, op: Op) -> None:
     e.assign([e[op.operands[0]]], [e[op.operands[1]]])
 
@@ -74,6 +79,7 @@ HANDLERS: dict[str, Handler] = {
     "size": _size,
     "stride": _stride,
     "variable": _snapshot,
+    "local_array": _local_array,
     "read": _snapshot,
     "write": _write,
     "for": _for,

@@ -8,17 +8,25 @@ from pantile.compiler.lower import shared
 from pantile.compiler.lower.reduce import in_thread
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads, vector
+from pantile.compiler.mma.emulation import MENDED_AT_ONCE
 from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import float32
 
 _TRUSTED = 2.0**127  # a truncating adder may stop at the largest float32, and never reach infinity
-_AT_ONCE = 16  # sums in one loop of FMAs, which has only the registers that the fast path leaves
+
+
+@rule("open_stash")
+def _open_stash(s: Scope, op: Op) -> list[Value]:
+    return [s.b.variable(0, 1), *(s.b.value("local_array", (), vector(float32, count)) for count in op.attrs["counts"])]
 
 
 @rule("mend_dot")
-def _mend_dot(s: Scope, op: Op, _: Value, __: Value, estimate: Value, *acc: Value) -> list[Value]:
-    """Each thread decides alone, and for each sum alone, so no sum depends on another row or column."""
-    b, layout, scale = s.b, op.results[0].type.layout, op.attrs["scale"]
+def _mend_dot(s: Scope, op: Op, _: Value, __: Value, estimate: Value, *others: Value) -> list[Value]:
+    """Each thread decides alone, and for each sum alone, so no sum depends on another row or column.
+
+    A sum whose residue is in the stash gets NaN in its place, which keeps it on FMAs.
+    """
+    b, layout, scale, acc, stash = s.b, op.results[0].type.layout, op.attrs["scale"], others[:1], others[1:]
     by_row = in_thread(b, "add", b.apply("abs", estimate), layout, 1)
     magnitude = in_thread(b, "add", by_row, layout.with_axis(1, []), 0)
 
@@ -29,17 +37,32 @@ def _mend_dot(s: Scope, op: Op, _: Value, __: Value, estimate: Value, *acc: Valu
         residue = b.value("fma", [b.sub(before[0], total), b.constant(1 / scale), term], term.type)
         return [total, residue][: len(op.results)]
 
-    def mended(registers: list[int]) -> list[Value]:
+    def mended(part: int, registers: list[int]) -> list[Value]:
         term, *before = (b.take([x], registers) for x in (estimate, *acc))
-        trusted, again = b.apply("lt", b.apply("abs", term), _TRUSTED), b.add(*before, _by_fmas(s, op, registers))
-        return [b.apply("where", trusted, x, other) for x, other in zip(added(term, *before), (again, b.constant(0.0)))]
+        trusted, again = b.apply("lt", b.apply("abs", term), _TRUSTED), _by_fmas(s, op, registers)
+        total = _add_stashed(b, *before, again, trusted, stash[0], stash[1 + part]) if stash else b.add(*before, again)
+        instead = total, b.constant(np.nan if stash else 0.0)
+        return [b.apply("where", trusted, x, other) for x, other in zip(added(term, *before), instead)]
 
     def all_mended() -> list[Value]:
         order = np.lexsort(layout.offsets.T)
-        parts = [mended(order[start : start + _AT_ONCE].tolist()) for start in range(0, layout.count, _AT_ONCE)]
+        groups = np.split(order, range(MENDED_AT_ONCE, layout.count, MENDED_AT_ONCE))
+        parts = [mended(part, registers.tolist()) for part, registers in enumerate(groups)]
+        if stash:
+            b.op("write", [stash[0], b.constant(1)])
         return [b.take(each, np.argsort(order).tolist()) for each in zip(*parts, strict=True)]
 
     return b.branch(b.apply("lt", magnitude, _TRUSTED), lambda: added(estimate, *acc), all_mended)
+
+
+def _add_stashed(b: Threads, before: Value, term: Value, trusted: Value, used: Value, array: Value) -> Value:
+    """One step of Kahan's summation, with the residues in one array of the stash."""
+    zero, held = b.constant(0.0), b.read(array)
+    term = b.add(term, b.apply("where", b.apply("gt", b.read(used), 0), held, zero))
+    total = b.add(before, term)
+    residue = b.apply("where", b.apply("lt", b.apply("abs", total), np.inf), b.add(b.sub(before, total), term), zero)
+    b.op("write", [array, b.apply("where", trusted, zero, residue)])
+    return total
 
 
 def _by_fmas(s: Scope, op: Op, registers: list[int]) -> Value:

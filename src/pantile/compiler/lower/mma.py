@@ -90,7 +90,10 @@ def _dot(s: Scope, op: Op, *operands: Value) -> Value:
     b, mma = s.b, op.attrs["mma"]
     if mma.instruction:
         return by_instruction(b, mma, *operands)
-    return b.add(*operands[2:], by_fmas(b, op, mma, *map(s.home, op.operands[:2])))
+    left, right = map(s.home, op.operands[:2])
+    if op.attrs.get("seeded"):
+        return by_fmas(b, op, mma, left, right, operands[2])
+    return b.add(*operands[2:], by_fmas(b, op, mma, left, right))
 
 
 def by_instruction(b: Threads, mma: Mma, *operands: Value) -> Value:
@@ -108,13 +111,17 @@ def by_instruction(b: Threads, mma: Mma, *operands: Value) -> Value:
     return b.value("mma", [*factors, acc], acc.type, instruction=instruction.name, steps=steps)
 
 
-def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home) -> Value:
-    """Sums this dot by itself, before any accumulator, which keeps rounding errors from growing with a long loop."""
+def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home, seed: Value | None = None) -> Value:
+    """Sums this dot by itself, from a small `seed` or from 0, so that fewer of its roundings are at a long sum's size."""
     assert mma.b is not None
     dtype, depth = op.result.dtype, mma.a.shape[1]
     # A thread with few results spreads each over several sums, which round less and do not wait for each other.
     totals = [b.splat(b.constant(0, dtype), mma.c.count)] * (8 if mma.c.count <= 8 else 1)
-    rows, columns = (np.unique(mma.c.offsets[:, axis]) for axis in (0, 1))
+    offsets = mma.c.offsets
+    rows, columns = (np.unique(offsets[:, axis]) for axis in (0, 1))
+    picks = np.searchsorted(rows, offsets[:, 0]) * len(columns) + np.searchsorted(columns, offsets[:, 1])
+    if seed:
+        totals[0] = b.take([seed], np.argsort(picks).tolist())
 
     def line(data: Value, layout: Layout, *coordinates: ArrayLike) -> Value:
         return b.take([data], layout.registers_at(np.stack(np.broadcast_arrays(*coordinates), 1)) or ())
@@ -127,7 +134,4 @@ def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home) -> Value:
             totals = [*totals[1:], b.value("outer_add", [*factors, totals[0]], totals[0].type)]
     while len(totals) > 1:
         totals = [*totals[2:], b.add(*totals[:2])]
-    (total,) = totals
-    offsets = mma.c.offsets
-    picks = np.searchsorted(rows, offsets[:, 0]) * len(columns) + np.searchsorted(columns, offsets[:, 1])
-    return b.take([total], picks.tolist())
+    return b.take(totals, picks.tolist())

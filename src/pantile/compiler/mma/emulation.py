@@ -3,26 +3,26 @@
 A float32 is exactly the sum of three bfloat16 pieces, and six of the nine products of pieces reach the result's last
 bit (Henry, Tang and Heinecke's BF16x6). Tensor cores truncate as they accumulate. So, as Ootomo and Yokota advise, each
 short chunk of k is summed apart, the smallest products first, and then added to the accumulator in float32. What
-that addition rounds away starts the next chunk's sum: Kahan's summation, in registers that are there anyway.
+that addition rounds away starts the next chunk's sum, as in `compensation`.
 
 The operands are scaled up, so that every piece is a normal number, even of a subnormal. What is left is overflow,
 infinities and NaN, and each leaves a sum that is not finite. `mend_dot` computes those sums again by FMAs.
 
-Until this pass, such a dot is one on FMAs whose result has the layout of the MMA that is in `emulated`.
+Until it is built here, such a dot is one on FMAs whose result has the layout of the MMA that is in `emulated`.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from pantile.compiler.layout import swizzles
 from pantile.compiler.layout.blocked import blocked
 from pantile.compiler.mma.operands import form
 from pantile.compiler.options import Options
-from pantile.ir.core import Block, Op, Value
+from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import DType, bfloat16, float32
 from pantile.ir.layout import Layout, registers
-from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, like
 from pantile.ir.scheduled import Mma
 
@@ -30,62 +30,27 @@ PIECES = 3
 PRODUCTS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 """Which piece of each operand, from the highest."""
 
+MENDED_AT_ONCE = 16
+"""Sums in one loop of FMAs, which has only the registers that the fast path leaves."""
+
 _SCALE = 2.0**23  # takes the least subnormal to the least normal
 _FEW = 4  # additions, whose roundings are not worth keeping
 _CHUNK = 2  # asynchronous instructions along k; each adds up to an ulp of truncation
 
 
-def emulate_dots(program: Program, options: Options) -> bool:
-    if not any(map(_is_emulated, program.body.walk())):
-        return False
-    _rewrite(Rewriter(program), program.body, {}, options)
-    return True
+class Residue(NamedTuple):
+    """What an accumulator lacks: what its last addition rounded away, and the terms since then.
+
+    That of a mended sum is in a `stash`, from `open_stash`. Terms are added when a loop's `step` ends a `period`.
+    """
+
+    tile: Value
+    stash: tuple[Value, ...] = ()
+    step: Value | None = None
+    period: int = 1
 
 
-def _is_emulated(op: Op) -> bool:
-    return op.name == "dot" and "emulated" in op.attrs
-
-
-def _rewrite(b: Rewriter, block: Block, residues: dict[Value, Value], options: Options) -> None:
-    """`residues` has, for some accumulators, what their last addition rounded away."""
-    with b.rewriting(block) as ops:
-        for op in ops:
-            b.location = op.location
-            if _is_emulated(op):
-                _Emulation(b, op, options).build(residues)
-                continue
-            sums = [i for i in range(len(op.results)) if op.name == "for" and _only_accumulates(op, i)]
-            for i in sums:
-                initial, param, result = op.operands[1 + i], op.blocks[0].params[1 + i], op.results[i]
-                op.operands.append(residues.get(initial) or _zeros(b, param))
-                residues[param], residues[result] = like(param), Value(result.type, op)
-                op.blocks[0].params.append(residues[param])
-                op.results.append(residues[result])
-            b.keep(op)
-            for inner in op.blocks:
-                _rewrite(b, inner, residues, options)
-                inner.yields += [residues[inner.yields[i]] for i in sums]
-
-
-def _only_accumulates(loop: Op, position: int) -> bool:
-    """Whether a loop changes what it carries there by emulated dots alone, all in its layout."""
-    (body,) = loop.blocks
-    x, param = body.yields[position], body.params[1 + position]
-    while (op := x.op) is not None and op in body.ops and x.type.layout == param.type.layout:
-        if _is_emulated(op) and len(op.operands) == 3:
-            x = op.operands[2]
-        elif op.name == "for" and _only_accumulates(op, place := op.results.index(x)):
-            x = op.operands[1 + place]
-        else:
-            break
-    return x is param and body.yields[position] is not param
-
-
-def _zeros(b: Rewriter, model: Value) -> Value:
-    return b.define("broadcast", [b.constant(0.0)], like(model)).result
-
-
-class _Emulation:
+class Emulation:
     def __init__(self, b: Rewriter, dot: Op, options: Options) -> None:
         self.b, self.dot, self.options = b, dot, options
         mma: Mma = dot.attrs["emulated"]
@@ -99,11 +64,11 @@ class _Emulation:
             self.depth *= _CHUNK
         self.mma = replace(mma, a_whole=self.left)
 
-    def build(self, residues: dict[Value, Value]) -> None:
+    def build(self, before: Residue | None) -> Residue | None:
         """While the asynchronous dots of one chunk run, the next one is split."""
         b, (left, right, *acc), result = self.b, self.dot.operands, self.dot.result
         starts = range(0, self.k, self.depth)
-        residue, ahead = residues.get(acc[0]) if acc else None, None
+        (residue, stash), ahead = (before.tile, before.stash) if before else (None, ()), None
         is_long = residue is not None or len(starts) > _FEW
         for start in starts:
             estimate = self.multiply(*(ahead or self.split_chunk(start)), residue)
@@ -111,14 +76,15 @@ class _Emulation:
             ahead = self.split_chunk(start + self.depth) if self.mma.async_instruction and not is_last else None
             attrs = {"inner": range(start, start + self.depth), "scale": _SCALE**-2}
             total, residue = result if is_last else like(result), like(result) if acc and is_long else None
-            b.define("mend_dot", [left, right, estimate, *acc], *filter(None, (total, residue)), **attrs)
+            b.define("mend_dot", [left, right, estimate, *acc, *stash], *filter(None, (total, residue)), **attrs)
             acc = [total]
-        if residue:
-            residues[result] = residue
+        return residue and Residue(residue, stash)
 
     def multiply(self, lefts: list[Value], rights: list[Value], residue: Value | None) -> Value:
         b, result = self.b, self.dot.result
-        total = [residue] if residue else [_zeros(b, result)] if self.mma.instruction else []
+        total = [residue] if residue else []
+        if self.mma.instruction and not total:
+            total = b.define("broadcast", [b.constant(0.0)], like(result)).results
         for i, j in PRODUCTS:
             total = b.define("dot", [lefts[i], rights[j], *total], like(result), mma=self.mma).results
         return total[0]

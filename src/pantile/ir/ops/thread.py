@@ -90,6 +90,12 @@ def variable(op: Op) -> None:
     require(op, op.result.type == op.operands[0].type and not op.result.shape, "a scalar")
 
 
+@declare("thread", Effect.ORDERED)
+def local_array(op: Op) -> None:
+    """A variable of floats in local memory, which takes no register. Until it is written its value is undefined."""
+    require(op, not op.operands and op.result.dtype.is_float, "no operands and a float result")
+
+
 @declare("thread", Effect.VARYING)
 def read(op: Op) -> None:
     """The present value of a variable."""

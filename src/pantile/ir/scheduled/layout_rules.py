@@ -33,7 +33,7 @@ def operand_layouts(op: Op) -> list[Layout | None]:
         case "batched_dot":
             wanted = [None, None, op.attrs["mma"].c]
         case "mend_dot":
-            wanted = [None, None, layout, layout]
+            wanted = [None, None, layout, layout, *[None] * len(op.operands[4:])]
         case "take_along_axis":
             wanted = [None, layout, None]
         case "associative_reduce" | "scatter_add":

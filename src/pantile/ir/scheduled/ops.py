@@ -36,6 +36,7 @@ tile.load.attributes |= {"tap": int | None, "ring": Ring | None, "pieces": int |
 tile.atomic.attributes |= {"vector": int | None, "window": Window | None}
 tile.batched_dot.attributes |= {"mma": Mma | None}
 tile.dot.attributes |= {"mma": Mma | None, "emulated": Mma | None, "inner": range | None, "copy_left": bool | None}
+tile.dot.attributes |= {"seeded": bool | None}  # its FMAs start from the accumulator, which they otherwise end with
 tile.scan.attributes |= {"scratch": tuple | None}
 along.associative_scan.attributes |= {"scratch": tuple | None}
 along.associative_reduce.attributes |= {"scratch": tuple | None}
@@ -119,14 +120,21 @@ def predicated(op: Op) -> None:
     require(op, all(broadcasts(x, op.result) for x in op.operands), "shapes that broadcast")
 
 
+@declare("scheduled", Effect.ORDERED, counts=tuple)
+def open_stash(op: Op) -> None:
+    """For one chain of `mend_dot`s: whether a thread has written them, and arrays of `counts` in local memory."""
+    require(op, not op.operands and len(op.results) == 1 + len(op.attrs["counts"]), "a flag and each array")
+
+
 @declare("scheduled", Effect.NONE, inner=range, scale=float)
 def mend_dot(op: Op) -> None:
-    """`mend_dot(a, b, estimate[, acc])`: the `inner` part of a float32 `dot` of two tiles in shared memory.
+    """`mend_dot(a, b, estimate[, acc[, *stash]])`: the `inner` part of a float32 `dot` of two tiles in shared memory.
 
     It is `estimate * scale`, and only where the estimate is huge or NaN is it computed, by FMAs. With `acc` there may
-    be a second result: what the addition rounded away, in the estimate's units.
+    be a second result: what the addition rounded away, in the estimate's units. Those would overflow in a sum by
+    FMAs, which leaves it in the stash.
     """
-    a, b, *sums = op.operands
+    a, b, *sums = op.operands[:4]
     require(op, a.type.storage and b.type.storage and a.shape[1] == b.shape[0], "two matrices in shared memory")
     require(op, 0 < len(op.results) <= len(sums), "one result, or with an accumulator two")
     require(op, all(x.shape == (a.shape[0], b.shape[1]) for x in (*sums, *op.results)), "matching sums")
