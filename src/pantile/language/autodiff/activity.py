@@ -12,7 +12,10 @@ from pantile.ir.rewrite import blocks
 from pantile.language.derivatives import FLAT, reads_of
 
 THROUGH = "through"
-"""`through(x, *others)` is x, and hands its gradient to each of the others. No finished program has one."""
+"""`through(x, *others)` is x, and hands its gradient to each of the others. No finished program has one.
+
+`through(x, x, slope, rounded=dtype)` first moves the gradient so that its product with the slope is of that dtype.
+"""
 
 DOTS = ("dot", "batched_dot")
 WRITES = ("store", "atomic")
@@ -68,13 +71,17 @@ class Paths:
             for receiver in receivers:
                 self._givers[receiver].append(giver)
 
+    def receivers(self, value: Value) -> Sequence[Value]:
+        """The values that its gradient goes to next."""
+        return self._receivers[value]
+
     def varying(self, sources: Iterable[Value]) -> set[Value]:
         """The sources, and the values that change with them."""
         return closure(sources, self._givers.__getitem__)
 
     def reached(self, results: Iterable[Value]) -> set[Value]:
         """The values that the gradients of these arrive at."""
-        return closure(results, self._receivers.__getitem__)
+        return closure(results, self.receivers)
 
     def active(self, sources: Iterable[Value], results: Iterable[Value]) -> set[Value]:
         return self.varying(sources) & self.reached(results)

@@ -150,9 +150,9 @@ def _factors(loop: Op, place: int, active: Container[Value]) -> DType | None:
 
 
 def _is_used_smoothly(body: Block, result: Value) -> bool:
-    """Whether rounding it moves the gradient only a little, as it would not at the kink of a ReLU."""
+    """Whether rounding it moves the gradient only a little, as it would not at a ReLU's kink or in an average."""
     later = (value.op for value in Flow(body).after([result.op] if result.op else []) if value.op is not None)
-    return not any(op.name in _KINKS or op.attrs.get("kind", "add") != "add" for op in later)
+    return not any(op.name in _KINKS or "rounded" in op.attrs or op.attrs.get("kind", "add") != "add" for op in later)
 
 
 def _as_tensor(prepared: Prepared, result: Value, axes: Axes, other: Callable[[], Prepared | None]) -> Saved | None:

@@ -11,7 +11,7 @@ from pantile.ir.ops import OPS, Effect
 from pantile.ir.ops.tile import Index
 from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, clone_block, substitute, users
-from pantile.language.autodiff import extrema, folding
+from pantile.language.autodiff import averages, extrema, folding
 from pantile.language.autodiff.activity import THROUGH, WRITES, NotDerivable, Paths, defined_in, needs, written
 from pantile.language.autodiff.recipe import Label, Recipe, sites
 from pantile.language.autodiff.replay import Forward, Replay, position, prune
@@ -79,6 +79,16 @@ def _folded(source: Prepared) -> Prepared:
     return Prepared(source.forward, replace(context.program, tiles=source.program.tiles), folder.labels)
 
 
+def _averaged(source: Prepared, recipe: Recipe) -> Prepared:
+    body = source.program.body
+    if not (found := averages.Averages(body, active_values(body, recipe.wanted))).quotients:
+        return source
+    with source.forward.building(source.program.tensors, source.program.grid) as context:
+        averager = averages.Averager(found, source.labels)
+        averager.run(body.ops)
+    return Prepared(source.forward, replace(context.program, tiles=source.program.tiles), averager.labels)
+
+
 def prepare(forward: Forward, recipe: Recipe) -> Prepared:
     source = _folded(seeded_part(forward, recipe.seeded))
     with forward.building(source.program.tensors, source.program.grid) as context:
@@ -91,7 +101,7 @@ def prepare(forward: Forward, recipe: Recipe) -> Prepared:
     for op, site in sites(op for op in body.walk() if op.name == "load").items():
         op.attrs["site"] = site
     context.program.tiles.update(source.program.tiles)
-    return Prepared(forward, context.program, rewriter.labels)
+    return _averaged(Prepared(forward, context.program, rewriter.labels), recipe)
 
 
 class _Preparer(Replay):

@@ -50,7 +50,7 @@ def prune(body: Block) -> None:
     remove_dead(body, WRITES.__contains__)
 
 
-def through(value: Value, *receivers: Value, **attrs: bool) -> Value:
+def through(value: Value, *receivers: Value, **attrs: object) -> Value:
     builder = current().builder
     op = Op(THROUGH, [value, *receivers], attrs, location=builder.location)
     op.results = [Value(value.type, op, value.facts, value.name)]
@@ -111,7 +111,7 @@ class Replay:
         if op.name == "size":
             return [self.context.size(op.attrs["dim"])]
         if op.name == THROUGH:
-            return [through(*operands)]
+            return [through(*operands, **op.attrs)]
         if op.name == "if" and operands[0].constant is not None:
             return self.inline(op.blocks[not operands[0].constant])
         if OPS[op.name].elementwise and not op.attrs and not op.result.shape:

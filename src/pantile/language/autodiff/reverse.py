@@ -83,6 +83,8 @@ class Reverse:
     def _operands(self, op: Op, gradient: Gradient) -> None:
         if op.name == "load":
             self._ends.deposit(op, filled(gradient, op.result.type.axes).tile)
+        elif op.name == THROUGH and "rounded" in op.attrs:
+            self.add(op.operands[1], rules.rounded(gradient, Tile(op.operands[2]), op.attrs["rounded"]))
         elif op.name == THROUGH:
             for operand in op.operands[1:]:
                 self.add(operand, gradient)

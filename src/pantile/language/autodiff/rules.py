@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pantile.ir.core import UNIT, Axis, Op, Value
 from pantile.ir.dtypes import DType, bfloat16, float32
-from pantile.language import arrays, derivatives, tiles
+from pantile.language import arrays, derivatives, maths, tiles
 from pantile.language.autodiff import along
 from pantile.language.autodiff.activity import NotDerivable
 from pantile.language.tiles import Operand, Tile, as_tile, select
@@ -62,6 +62,13 @@ def scaled(gradient: Gradient, slope: Operand, overflows: bool = False) -> Gradi
     if (masked or overflows) and (fixed is None or not math.isfinite(fixed)):
         product = select(tile == 0, 0.0, product)
     return Gradient(tiles.spread(product, tile._axes), masked)
+
+
+def rounded(gradient: Gradient, slope: Tile, dtype: DType) -> Gradient:
+    """The nearest gradient whose product with the slope is of this dtype. A slope of 0 or infinity changes nothing."""
+    tile = gradient.tile.astype(float32)
+    near = (tile * slope).astype(dtype) * (1 / slope)
+    return Gradient(tiles.spread(select(maths.abs(near) < math.inf, near, tile), tile._axes), gradient.masked)
 
 
 def _masked(like: Tile, chosen: Tile) -> Gradient:
