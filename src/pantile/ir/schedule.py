@@ -46,7 +46,7 @@ class Schedule:
     warps: int | None = None
     stages: int | None = None
     loader: bool | None = None
-    lockstep: bool = False
+    lockstep: bool | None = None
     overlap: bool | None = None
     turns: bool | None = None
     cluster: Mapping[str, int] = field(default_factory=dict)

@@ -100,6 +100,7 @@ class Context:
         self.depth = 0  # run-time loops and branches around the present line
         self.call: Callable[..., Any] = lambda function, *args, **kwargs: function(*args, **kwargs)
         self.aliases: dict[Value, Value] = {}  # copies that `with_derivative` made to tell a variable apart
+        self.stops: dict[tuple[Value, str], int] = {}  # each is a multiple of this, or reaches its dimension's end
         self.buffers = 0
         self._actual, self._schedule, self._default = sizes, schedule, default
         # Sizes are made first, so that a whole dimension has the same extent in every scope.

@@ -86,6 +86,8 @@ class Span:
         stop = self._start + self._length
         if self._inside and known(self._start).low >= 0:
             assumed(stop, 0, max(current().limit, known(self._start).high))
+        if self._size and self._grain == self._size and integers.is_multiple(self._start._value, self._size):
+            current().stops[stop._value, self._dim] = self._size
         return stop
 
     @property
@@ -104,6 +106,8 @@ class Span:
         if stop is not None:
             end = clamped(as_scalar(stop, "stop"), first, end).astype(end.dtype)
         grain = self._grain if stop is None and (start is None or self._grain == 0) else None
+        if isinstance(stop, Tile) and start is None and self._grain == 0 and first._value.constant == 0:
+            grain = current().stops.get((stop._value, self._dim))
         if start is not None:
             current().note(self._origin, Blame.ARRANGED, "this moves the start of one tile of {}")
         length = assumed(end - first, 0, known(self._length).high)

@@ -234,8 +234,8 @@ class Choice:
 
 
 def _switched_on(schedule: Mapping[str, Any]) -> dict[str, Any]:
-    """Entries need not record an `overlap` or `turns` that is off."""
-    return {name: value for name, value in schedule.items() if value or name not in ("overlap", "turns")}
+    """Entries need not record an `overlap`, `turns` or `lockstep` that is off."""
+    return {name: value for name, value in schedule.items() if value or name not in ("overlap", "turns", "lockstep")}
 
 
 def _in_bucket(tuned: object, top: int) -> bool:

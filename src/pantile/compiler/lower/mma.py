@@ -112,7 +112,7 @@ def by_instruction(b: Threads, mma: Mma, *operands: Value) -> Value:
 
 
 def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home, seed: Value | None = None) -> Value:
-    """Sums this dot by itself, from a small `seed` or from 0, so that fewer of its roundings are at a long sum's size."""
+    """Sums this dot by itself, from 0 or a small `seed`, so that it is not rounded at the size of a long sum."""
     assert mma.b is not None
     dtype, depth = op.result.dtype, mma.a.shape[1]
     # A thread with few results spreads each over several sums, which round less and do not wait for each other.

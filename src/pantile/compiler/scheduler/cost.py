@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from pantile.ir.schedule import Schedule
 from pantile.targets import Feature
 
 _CLUSTERED = 0.88  # of the multiprocessors: a cluster lies in one group of them, which leaves some over
+_PAGE = 8192  # bytes, past which a longer run gains nothing
 _MEMBERS = 64
 """Lists are taken to have so many like their largest. Their real length must not change what is compiled."""
 
@@ -110,15 +112,21 @@ def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Settin
     elif axis is not None and work.free and demand.target.has(Feature.CLUSTERS):
         in_waves = (sides[axis] >= 128) & ((counts[axis] % 2 == 0) | (counts[axis] > 16))
         worthwhile = np.where(blocks > chips, in_waves, (counts[axis] == 2) & (sides[axis] >= 64))
-        paired = demand.loader & worthwhile & np.logical_not(split.in_cluster)
+        waits = any(dot.used for region in work.regions if region.loops for dot in region.dots)  # each for the other
+        paired = demand.loader & worthwhile & (not waits) & np.logical_not(split.in_cluster)
     persistent = given.persistent
     if persistent is None:
         # A program that cannot be made longer may take less than starting a block does.
         is_fixed = not call.trips and not set(work.grid_tiles) & set(work.free)
         is_brief = is_fixed & (sum(demand.moved) < RATES.brief)
         several = blocks > chips * demand.resident * np.where(demand.loader, 1, 4)
+        # Blocks that share a multiprocessor hide each other's starts, and long programs are better dealt out as they end.
+        steps = reduce(np.maximum, (steps_of(loop, demand, call, split) for loop in call.trips), 1)
+        is_hidden = (demand.resident > 1) & (steps * demand.resident >= RATES.long)
         persistent = (
-            (demand.loader | is_brief) & several & np.logical_not(split.in_cluster | call.uneven | (call.members > 1))
+            ((demand.loader & ~is_hidden) | is_brief)
+            & several
+            & np.logical_not(split.in_cluster | call.uneven | (call.members > 1))
         )
     return Setting(
         counts, blocks, np.broadcast_to(persistent, blocks.shape), np.broadcast_to(paired, blocks.shape), axis
@@ -157,6 +165,7 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
     busy["loads from L2"] = busy["loads from L2"] + summing
 
     bandwidth = RATES.memory * target.peak_bandwidth / 1e6 / CLOCK
+    waits = RATES.waits if work.dots else RATES.plain_waits
     units = blend(RATES.units, *busy.values())
     pairs = np.where(persistent & (call.slope is not None), 2, 1)  # balanced programs run two by two
 
@@ -165,7 +174,7 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
         even = np.maximum(running, 1) / np.maximum(each, 1) / chips  # memory is slower if some ask for less than others
         drawn = memory / blocks * np.maximum(running / bandwidth / even**RATES.uneven, each / RATES.draw)
         drawn = blend(8, drawn, served * running / chips / RATES.l2)
-        return blend(RATES.waits, chain * (running > 0), blend(RATES.units, each * units, drawn)) * pairs
+        return blend(waits, chain * (running > 0), blend(RATES.units, each * units, drawn)) * pairs
 
     full, rest = np.divmod(np.ceil(blocks / pairs), chips * resident)
     whole, last = wave(chips * resident), wave(rest)
@@ -235,7 +244,7 @@ def _traffic(
         asked = runs[region] * count(access.shape, tiles) * access.bytes * live
         sharers = math.prod((each for axis, each in enumerate(how.counts) if axis not in access.origin.axes), start=1.0)
         served = served + asked * fetched * (RATES.merged + (1 - RATES.merged) / sharers)
-        waste = 1 + RATES.page / np.maximum(demand.transfers.run_bytes(access), 8) * (2 if access.kind != "load" else 1)
+        waste = _waste(access, demand)
         found = passes.setdefault((access.tensor, access.kind == "load"), {})
         before = found.get(region.loops[:1], (0.0, 1.0))
         found[region.loops[:1]] = before[0] + asked, np.maximum(before[1], waste)
@@ -259,6 +268,16 @@ def _traffic(
             memory = memory + np.minimum(asked * blocks, call.bytes[tensor]) * waste * (missed if number else 1)
     doubt = 1 if target.name == FITTED_ON else RATES.doubt
     return copies * doubt, served * doubt, memory, contended
+
+
+def _waste(access: Access, demand: Demand) -> Numbers:
+    """Memory is slower for short runs, and more so where a loop goes along them, so that no block asks for the next."""
+    run = np.maximum(demand.transfers.run_bytes(access), 8)
+    is_stepped = access.run is not None and any(
+        loop.attrs.get("dim") in access.run.tiles for loop in access.origin.loops
+    )
+    alone = is_stepped * RATES.stream * np.log2(np.maximum(_PAGE / run, 1))
+    return 1 + RATES.page / run * (2 if access.kind != "load" else 1) + alone
 
 
 def _halo(access: Access, tiles: Mapping[str, Numbers]) -> Numbers:

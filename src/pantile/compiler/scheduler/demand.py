@@ -46,21 +46,20 @@ class Demand:
 
         threads, warpgroups = resources.threads(work, spread, self.loader), spread.threads // WARPGROUP
         registers, ample = resources.registers(work, spread, transfers)
+        carried = resources.overlapping_registers(work, spread)
         needed, staging, panel = resources.buffers(work, spread, transfers)
 
-        def allowed(registers: Numbers, shared_bytes: Numbers) -> dict[str, Numbers]:
-            own = np.minimum(registers + ample, threads.most_registers)
+        def allowed(shared_bytes: Numbers, overlap: Numbers) -> dict[str, Numbers]:
+            own = np.minimum(registers + ample + carried * overlap, threads.most_registers)
             launched = np.where(threads.giving, target.registers // threads.total, own)
             taken = np.minimum(shared_bytes + staging, target.shared_bytes)
             return capacity(target).allowed(threads.total, launched, taken)
 
-        overlapping = registers + resources.overlapping_registers(work, spread)
         possible = transfers.asynchronous & self.loader
         wanted: Numbers = given.overlap
-        if wanted is None and (wanted := may_overlap and not space.emulate):  # a second block overlaps more
-            wanted = _least(allowed(overlapping, needed)) >= np.minimum(_least(allowed(registers, needed)), 2)
-        self.overlap = possible & wanted & (overlapping <= threads.most_registers)
-        registers = np.where(self.overlap, overlapping, registers)
+        if wanted is None and (wanted := may_overlap and not space.emulate):  # another block overlaps more
+            wanted = _least(allowed(needed, True)) >= _least(allowed(needed, False))
+        self.overlap = possible & wanted & (registers + carried <= threads.most_registers)
         chained = any(dot.chained for region in work.regions if region.loops for dot in region.dots)
         helps = (chained and not space.emulate) & (self.overlap | (warpgroups == 2))  # more fill each other's gaps
         self.turns = possible & (warpgroups > 1) & (helps if given.turns is None else given.turns)
@@ -68,12 +67,14 @@ class Demand:
         steps = Steps(work, spread, transfers, self.overlap, self.turns)
         self.steps, self.code = steps.of, sum(steps.lengths)
         unrolled = reduce(np.maximum, steps.lengths) / _MOST_UNROLLED
-        self.pressure = np.maximum(registers / np.maximum(threads.most_registers, 1), unrolled)
+        self.pressure = np.maximum(
+            (registers + carried * self.overlap) / np.maximum(threads.most_registers, 1), unrolled
+        )
 
         self.shared_bytes = needed + steps.scratch + 4 * sum(self.private.values())
         room = target.shared_bytes - self.shared_bytes
         self.cramped = staging * np.where(room < panel, 1, 0.3 * np.clip(2 - room / np.maximum(panel, 1), 0, 1))
-        self.allowed = allowed(registers, self.shared_bytes)
+        self.allowed = allowed(self.shared_bytes, self.overlap)
         self.resident = _least(self.allowed) * ((room >= 0) & (threads.total <= limits.THREADS))
 
 

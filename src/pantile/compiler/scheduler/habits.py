@@ -25,11 +25,13 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
     if not has_dots:
         is_wide = sum(spread.elements(x.shape) * x.bytes for x in looped) >= 64 * (1 + work.rereads)
         stages = RATES.habit * np.abs(np.log2(space.stages) - 1) + RATES.needless * is_wide * (space.stages > 1)
-        return factor + stages + RATES.bulk * np.maximum(elements, 0) ** 3 + RATES.scant * _is_scant(work, spread)
+        bulk = (RATES.looped_bulk if looped else RATES.bulk) * np.maximum(elements, 0) ** 3
+        return factor + stages + bulk + RATES.wide * np.maximum(warps - 1, 0) + RATES.scant * _is_scant(work, spread)
     operands = [transfers.run_bytes(x) for x in looped if x.staged]
     depths = [spread.size(dot.k) * dot.dtypes[0].bytes for dot in work.dots if dot.k.tiles]
     narrow = sum(each < LINE for each in (*depths, *operands)) > 0
     crowded = sum(each.asynchronous & (each.across > 1) for each in spread.products.values()) > 0
+    factor = factor + RATES.swapped * (sum(each.swapped for each in spread.products.values()) > 0)
     unpipelined = (space.stages == 1) & bool(operands)
     return factor + RATES.narrow * narrow + RATES.crowded * crowded + RATES.unpipelined * unpipelined
 

@@ -43,6 +43,7 @@ def explain(
         "stages": (schedule.stages or 1) > 1
         and ahead + ", which a producer warp makes with TMA" * bool(schedule.loader),
         "split": parts > 1 and f"the loop over {split.dim} is split {parts} ways to fill the chip, and combined {how}",
+        "lockstep": schedule.lockstep and "lockstep: the tiles of a step share one wait and one release",
         "overlap": schedule.overlap and "overlap: the last dot of a step runs beside the arithmetic of the next",
         "turns": schedule.turns and "ping-pong: one warpgroup does its arithmetic while another has the tensor cores",
         "emulate": schedule.emulate and "float32 dots run on the tensor cores, as six products of bfloat16 pieces",

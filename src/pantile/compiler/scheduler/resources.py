@@ -49,7 +49,7 @@ def threads(work: Work, spread: Spread, loader: Numbers) -> Threads:
 
 
 def registers(work: Work, spread: Spread, transfers: Transfers) -> tuple[Numbers, Numbers]:
-    """Those that a consumer needs, and how many more ptxas takes if it may."""
+    """Those that a consumer needs, and how many more or fewer ptxas takes when it is free to choose."""
     held = reduce(np.maximum, (sum(words * spread.elements(x) for x, words in each) for each in work.held), 0.0)
     fragments = reduce(np.maximum, (each.registers for each in spread.products.values()), 0.0)
     prefetched: Numbers = 0.0
@@ -64,7 +64,8 @@ def registers(work: Work, spread: Spread, transfers: Transfers) -> tuple[Numbers
     ample = RATES.ample * temporaries * transfers.asynchronous * in_loops
     temporaries = np.where(transfers.asynchronous, 0.1, 1) * temporaries  # ptxas is sparing where it has to be
     fixed = RATES.base + _BESIDE_MMA * transfers.asynchronous
-    return fixed + RATES.held * (held + prefetched) + fragments + RATES.temporaries * temporaries, ample
+    tiles = held + prefetched + RATES.temporaries * temporaries
+    return fixed + tiles + fragments, ample if work.dots else (RATES.taken - 1) * tiles
 
 
 def overlapping_registers(work: Work, spread: Spread) -> Numbers:

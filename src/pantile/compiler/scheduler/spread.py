@@ -60,7 +60,8 @@ class Spread:
             for side, axis in enumerate((dot.m, dot.n)):
                 if dot.computed[side] and not dot.chained:
                     self._copies[frozenset((axis, dot.k))] = np.where(product.swapped == side, product.across, 1)
-            for axis, lanes, warps in ((dot.m, 8, space.warps // product.across), (dot.n, 4, product.across)):
+            for axis, in_rows in ((dot.m, np.logical_not(product.swapped)), (dot.n, product.swapped)):
+                lanes, warps = np.where(in_rows, 8, 4), np.where(in_rows, space.warps // product.across, product.across)
                 self.lanes.setdefault(axis, lanes)
                 self.along.setdefault(axis, lanes * np.maximum(warps, 1))
         tiles = dict.fromkeys(space.tiles, 64)

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from pantile.compiler.scheduler.rates import RATES, blend
-from pantile.compiler.scheduler.sizes import Numbers, count
+from pantile.compiler.scheduler.sizes import Numbers, count, squeezed
 from pantile.compiler.scheduler.spread import Spread
 from pantile.compiler.scheduler.transfers import Transfers
 from pantile.compiler.scheduler.work import Access, Dot, Exchange, Region, Work
@@ -40,6 +40,7 @@ class _Tally:
     shared: Numbers = 0.0
     ahead: Numbers = 0.0  # loaded during an earlier step
     exposed: Numbers = 0.0
+    prefetched: Numbers = False  # whether some are loaded into registers, just one step ahead
     depth: int = 0  # of loads that wait for each other
 
 
@@ -77,6 +78,7 @@ class Steps:
         if access.kind == "load":
             early = region.pipelined & (spread.space.stages > 1)
             tally.ahead, tally.exposed = tally.ahead + size * early, tally.exposed + size * ~early
+            tally.prefetched = tally.prefetched | (early & np.logical_not(in_ring))
             tally.depth = max(tally.depth, 1 + (access.gathered if region.loops else access.origin.depth))
 
     def _add_exchange(self, tally: _Tally, exchange: Exchange, region: Region) -> None:
@@ -137,7 +139,7 @@ class Steps:
             copied = reduce(np.logical_or, (self._transfers.in_ring(x, region) for x in region.accesses), False)
             in_flight = np.where(copied, np.maximum(space.stages - 1 + loader * in_turn * 0.6, 1), 1)
             step.fill = (RATES.latency + tally.ahead / RATES.copy) * (tally.ahead > 0)
-            chain = blend(RATES.waits, chain, step.fill / in_flight)
+            chain = blend(RATES.waits, chain, np.maximum(step.fill / in_flight, RATES.nearby * tally.prefetched))
         step.chain = step.chain + chain
         step.wait = (tally.depth * RATES.latency + tally.exposed / RATES.copy) * (tally.exposed > 0)
 
@@ -151,4 +153,7 @@ class Steps:
         apart = np.where(groups > 2, np.maximum(apart, RATES.three), apart)
         for dot in (dot for dot in region.dots if dot.chained):  # those that share rows exchange them
             apart = np.where(self._spread.products[dot].across > 1, 0, apart)
+        results = {squeezed((dot.m, dot.n)) for dot in region.dots}
+        if any(x.shape not in results and not x.deferred for x in region.exchanges):  # and all make this one together
+            apart = apart * RATES.together
         return apart / groups + 1 - apart

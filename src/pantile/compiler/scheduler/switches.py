@@ -38,6 +38,7 @@ def schedule_of(given: Schedule, demand: Demand, call: Call, field: Field, index
         warps=int(space.warps[index]),
         stages=int(space.stages[index]),
         loader=bool(demand.loader[index]) if given.loader is None else given.loader,
+        lockstep=_suits_lockstep(demand, index) or None if given.lockstep is None else given.lockstep,
         overlap=bool(demand.overlap[index]) or None if given.overlap is None else given.overlap,
         turns=bool(demand.turns[index]) or None if given.turns is None else given.turns,
         cluster=given.cluster or cluster,
@@ -46,6 +47,17 @@ def schedule_of(given: Schedule, demand: Demand, call: Call, field: Field, index
         group=given.group or _group(demand, call),
         split=given.split or ({split.dim: parts} if split.dim and parts > 1 else {}),
     )
+
+
+def _suits_lockstep(demand: Demand, index: int) -> bool:
+    """Whether a step has many tiles to wait for, or works on its dots' results, and needs none later than another."""
+    for region in (region for region in demand.work.regions if region.pipelined and region.dots):
+        if any(dot.chained for dot in region.dots):
+            return False
+        tiles = sum(x.kind == "load" and x.boxed for x in region.accesses)
+        if tiles > 2 - any(dot.used for dot in region.dots):
+            return bool(demand.loader[index] and not demand.overlap[index])
+    return False
 
 
 def _group(demand: Demand, call: Call) -> int:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from pantile.compiler.analysis.views import only_renames, rematerialisable
 from pantile.compiler.layout.blocked import is_aligned
@@ -13,6 +13,7 @@ from pantile.compiler.scheduler.sizes import Shape, Size, axes_of, squeezed
 from pantile.compiler.tile.accumulation import accumulate_in_dots
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import DType
+from pantile.ir.flow import closure
 from pantile.ir.ops import OPS
 from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import ALIGNMENT, Program, Stride
@@ -139,6 +140,7 @@ class Work:
         self.origins: dict[Value, Origin] = defaultdict(Origin)
         self._regions: dict[tuple[Op, ...], Region] = {}
         self._cheap, self._staged = rematerialisable(probe), set[Value]()
+        self._paired = {each for op in probe.body.walk() for each in _paired(op, self._cheap)}
         self._read(probe.body, (), 1.0)
         self.regions = list(self._regions.values())
         self.accesses = [access for region in self.regions for access in region.accesses]
@@ -172,7 +174,7 @@ class Work:
             elif op.name == "if":
                 for inner in op.blocks:
                     self._read(inner, loops, share / 2 if all(each.ops for each in op.blocks) else share)
-            elif op.results and op.name not in (*_FREE, *_ALSO_FREE):
+            elif op.results and op.name not in (*_FREE, *_ALSO_FREE) and op.results[0] not in self._staged:
                 self._compute(op, region, block, share)
             origin = _joined([origin, *(self.origins[value] for inner in op.blocks for value in inner.yields)])
             self.origins.update(dict.fromkeys(op.results, origin._replace(depth=0) if op.blocks else origin))
@@ -182,6 +184,8 @@ class Work:
         vector, special = _COSTS.get(op.name, (1, 0))
         if op.name == "cast" and op.operands[0].dtype.is_float != value.dtype.is_float:
             vector, special = 1.5, 1
+        elif op in self._paired:
+            vector = 0.5 * (op.name == "cast" and value.dtype.bytes == 2)
         if not OPS[op.name].elementwise and "axis" in op.attrs and op.name != "block_scale":
             value = op.operands[0]
             deferred = op.name == "reduce" and bool(region.loops) and self._is_deferred(op, block)
@@ -195,8 +199,7 @@ class Work:
         """Its users, seen through transposes and the like, each with the name under which it reads the value."""
         found: list[tuple[Op | Block, Value]] = []
         for user in self._users[value]:
-            renames = isinstance(user, Op) and (only_renames(user) or user.name in ("pad", "concatenate"))
-            found += self._readers(user.results[0]) if isinstance(user, Op) and renames else [(user, value)]
+            found += self._readers(user.result) if _passes_on(user) else [(user, value)]
         return found
 
     def _is_deferred(self, reduction: Op, block: Block) -> bool:
@@ -238,7 +241,7 @@ class Work:
         readers = self._readers(tile) if op.name == "load" else []
         staged = bool(readers) and all(_is_factor(user, name) for user, name in readers)
         if staged:
-            self._staged |= {tile, *(name for _, name in readers)}
+            self._staged |= closure([tile], lambda x: [user.result for user in self._users[x] if _passes_on(user)])
         origin = _joined([self.origins[value] for value in op.operands[: len(index)]])
         boxed = (
             vector > 1
@@ -278,8 +281,7 @@ class Work:
         op = value.op
         if op is None or op.name == "load":
             return op is not None
-        passes = only_renames(op) or op.name in ("pad", "concatenate")
-        return passes and self._is_loaded(op.operands[0])
+        return _passes_on(op) and self._is_loaded(op.operands[0])
 
     def _find_held(self, block: Block, after: set[Value]) -> None:
         """The vendor's compiler fuses runs of arithmetic, so tiles pile up only at dots, exchanges and loads."""
@@ -329,6 +331,23 @@ def _joined(origins: list[Origin]) -> Origin:
     axes, loops, loads, dots, depths = zip(*origins, strict=True)
     union = frozenset[Any]().union
     return Origin(union(*axes), union(*loops), union(*loads), union(*dots), max(depths))
+
+
+def _paired(op: Op, cheap: Container[Value]) -> list[Op]:
+    """The ops that `lower.pairing` should make half an instruction of, if they end in this one."""
+    if op.name != "cast" or not (op.result.dtype.is_float and op.result.dtype.bytes == 2):
+        return []
+    if not (wide := op.operands[0].op) or wide.name not in ("add", "sub", "mul"):
+        return []
+    first = wide.operands[0].op
+    fused = [first] if wide.name == "add" and first and first.name == "mul" and first.operands[1] in cheap else []
+    leaves = [x for each in (wide, *fused) for x in each.operands if x.op not in fused and x not in cheap]
+    casts = [x.op for x in leaves if x.op and x.op.name == "cast" and x.op.operands[0].dtype is op.result.dtype]
+    return [op, wide, *fused, *casts] if len(casts) == len(leaves) else []
+
+
+def _passes_on(user: Op | Block) -> TypeGuard[Op]:
+    return isinstance(user, Op) and (only_renames(user) or user.name in ("pad", "concatenate"))
 
 
 def _is_factor(user: Op | Block, value: Value) -> bool:

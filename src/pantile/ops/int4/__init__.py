@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate
 from pantile.ops.gemm import linear, matmul
-from pantile.ops.gemm.kernels import split_k_reduce
-from pantile.ops.int4 import codes, kernels, parts, schedules
+from pantile.ops.int4 import codes, kernels, parts
 from pantile.ops.int4.weight import UNPACK, Int4Weight
 from pantile.ops.reductions import sum_into
 from pantile.runtime import host
@@ -39,12 +37,7 @@ def _forward(x: Array, bias: Array | None, *weight: Any, save: bool, columns: in
     if m > 768:  # so many rows repay unpacking the weight
         y = linear(tokens, UNPACK(*packed, None, columns, group, x.dtype), bias)
     else:
-        y, splits = host.empty((m, n), x.dtype), schedules.k_splits(m, n, columns)
-        if splits == 1:
-            kernels.int4_gemm(tokens, packed, bias, out=y[None], group=group)
-        else:
-            partials = kernels.int4_gemm(tokens, packed, None, out=host.empty((splits, m, n), pt.float32), group=group)
-            split_k_reduce(partials, bias, out=(y, None))
+        y = kernels.int4_gemm(tokens, packed, bias, out=host.empty((m, n), x.dtype), group=group)
     return [y.reshape(*x.shape[:-1], n)], list(weight)
 
 

@@ -7,16 +7,15 @@ from pantile.ops._indices import nan_unless
 from pantile.ops.int4 import codes, schedules
 
 
-@pt.kernel("m k, Packed, n? -> p m n", schedule=schedules.gemm)
+@pt.kernel("m k, Packed, n? -> m n", schedule=schedules.gemm)
 def int4_gemm(x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.Tensor, *, group: int | None) -> None:
     """A group's scale multiplies its sum, so no weight is rounded.
 
     The schedule's `abreast` is how many groups' MMAs start before the first is used.
     """
-    split, inner = pt.split("k", over="p")
     n, m = pt.tile("n m")
     acc = pt.zeros((m, n), pt.float32)
-    for k in pt.steps(inner):
+    for k in pt.steps("k"):
         values, scale = codes.load(weight, n, k, group, x.dtype)
         groups, sums = scale.shape[1], []
         for g in pt.unroll(range(groups)):
@@ -24,7 +23,7 @@ def int4_gemm(x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.
             sums.append((pt.dot(x[m, k[columns]].pad(0, 1), values[:, columns].T), scale[:, g : g + 1].T))
             if len(sums) == pt.tile_size("abreast") or g == groups - 1:
                 acc, sums = sum((total * factor for total, factor in sums), acc), []
-    y[split, m, n] = acc if bias is None else acc + bias[n]
+    y[m, n] = acc if bias is None else acc + bias[n]
 
 
 @pt.kernel("Packed, k? -> n k", schedule=schedules.UNPACK)
