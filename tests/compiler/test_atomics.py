@@ -1,5 +1,7 @@
 """Atomic sums go by vectors, and small targets are gathered in shared memory."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from tests.compiler.kernels import named, spec, specialised
@@ -26,6 +28,14 @@ def totals(x, whole, columns):
     m, n = pt.tile("m n")
     pt.atomic_add(whole, (), pt.sum(x[m, n]))
     pt.atomic_add(columns, n, pt.sum(x[m, n], 0))
+
+
+@pt.kernel("m n, n!, 3! ->")
+def whole_rows(x, columns, peaks):
+    m = pt.tile("m")
+    pt.atomic_add(columns, pt.span("n"), pt.sum(x[m, :], 0))
+    for i in range(pt.size("m") % 3):
+        pt.atomic_max(peaks, 1, (pt.max(x[m, :]) + i).astype(peaks.dtype))
 
 
 @pt.kernel("n: int32 -> n: int32, 8: int32 = 0")
@@ -126,6 +136,20 @@ def test_windows_are_advised_for_many_updates_of_a_small_target(count, bins, pay
     assert named(program, "atomic")
     advice = worthwhile_windows(program, {"n": count, "bins": bins}, find("sm_90a"))
     assert (advice.get("table", 0) >= bins) == pays
+
+
+@pytest.mark.parametrize(("target", "dtype", "rows"), [("sm_90a", pt.float16, 41), ("gfx942", pt.float32, 39)])
+def test_places_that_every_program_updates_are_summed_in_registers(target, dtype, rows):
+    x = np.random.default_rng(0).integers(-9, 9, (rows, 72)).astype(dtype.numpy)
+    columns, peaks = np.ones(72, dtype.numpy), np.full(3, -99, np.float32)
+    kernel = whole_rows.using(
+        pt.Schedule(tile={"m": 4}, warps=2, persistent=True, privatize={"columns": 1, "peaks": 1})
+    )
+    assert "window" not in str(kernel.compile(x, columns, peaks, target=target).scheduled)
+    with pt.simulate(replace(find(target), multiprocessors=1)):
+        kernel(x, columns, peaks)
+    np.testing.assert_array_equal(columns, 1 + x.sum(0))
+    np.testing.assert_array_equal(peaks, [-99, x.max() + 1 if rows % 3 else -99, -99])
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Atomics on global memory, and on a tensor's window in shared memory."""
+"""Atomics on global memory, on a tensor's window in shared memory, and on its running total in registers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads
 from pantile.ir import integers
 from pantile.ir.core import Op, Type, Value
-from pantile.ir.dtypes import int32, int64, limits, uint32
+from pantile.ir.dtypes import DType, int32, int64, limits, uint32
 from pantile.ir.ops.tile import identity
 from pantile.ir.scheduled import Window
 
@@ -84,6 +84,33 @@ def _reduce(access: Access, data: Value, allowed: Value) -> None:
         b.branch(whole, lambda: _whole_or_masked(access, by_vectors), lambda: singly(access))
 
 
+def _identity(b: Threads, kind: str, dtype: DType) -> Value:
+    """What leaves every value as it is, -0.0 included."""
+    if kind in _COMBINING:
+        return b.constant(identity(_COMBINING[kind], dtype), dtype)
+    if kind == "and":
+        return b.constant(-1 if dtype.kind == "int" else limits(dtype)[1], dtype)
+    return b.constant(-0.0 if dtype.is_float else 0, dtype)
+
+
+@rule("open_total")
+def _open_total(s: Scope, op: Op) -> Value:
+    first = s.b.splat(_identity(s.b, op.attrs["kind"], op.result.dtype), op.attrs["layout"].count)
+    return s.b.value("variable", [first], first.type)
+
+
+@rule("add_to_total")
+def _add_to_total(s: Scope, op: Op, total: Value, _: Value) -> None:
+    b, kind, (term,) = s.b, op.attrs["kind"], s.onto(op.operands[1:], op.attrs["layout"])
+    with b.when(s.live):
+        b.op("write", [total, b.apply(_COMBINING.get(kind, kind), b.read(total), b.cast(term, total.dtype))])
+
+
+@rule("read_total")
+def _read_total(s: Scope, op: Op, total: Value) -> Value:
+    return s.b.cast(s.b.read(total), op.result.dtype)
+
+
 @dataclass(frozen=True)
 class _Cells:
     """A window as one call uses it: a spare cell for each lane, which takes masked updates, and then the copies.
@@ -119,13 +146,7 @@ class _Cells:
 
     @property
     def identity(self) -> Value:
-        """What leaves every value as it is, -0.0 included."""
-        kind, dtype = self.window.kind, self.window.dtype
-        if kind in _COMBINING:
-            return self.b.constant(identity(_COMBINING[kind], dtype), dtype)
-        if kind == "and":
-            return self.b.constant(-1 if dtype.kind == "int" else limits(dtype)[1], dtype)
-        return self.b.constant(-0.0 if dtype.is_float else 0, dtype)
+        return _identity(self.b, self.window.kind, self.window.dtype)
 
     def cell(self, element: Value, copy: Value) -> Value:
         b, warp = self.b, self.b.target.warp_size

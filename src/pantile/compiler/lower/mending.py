@@ -40,7 +40,9 @@ def _mend_dot(s: Scope, op: Op, _: Value, __: Value, estimate: Value, *others: V
     def mended(part: int, registers: list[int]) -> list[Value]:
         term, *before = (b.take([x], registers) for x in (estimate, *acc))
         trusted, again = b.apply("lt", b.apply("abs", term), _TRUSTED), _by_fmas(s, op, registers)
-        total = _add_stashed(b, *before, again, trusted, stash[0], stash[1 + part]) if stash else b.add(*before, again)
+        total = (
+            _add_stashed(b, before[0], again, trusted, stash[0], stash[1 + part]) if stash else b.add(*before, again)
+        )
         instead = total, b.constant(np.nan if stash else 0.0)
         return [b.apply("where", trusted, x, other) for x, other in zip(added(term, *before), instead)]
 

@@ -78,7 +78,7 @@ class Emulation:
             total, residue = result if is_last else like(result), like(result) if acc and is_long else None
             b.define("mend_dot", [left, right, estimate, *acc, *stash], *filter(None, (total, residue)), **attrs)
             acc = [total]
-        return residue and Residue(residue, stash)
+        return Residue(residue, stash) if residue else None
 
     def multiply(self, lefts: list[Value], rights: list[Value], residue: Value | None) -> Value:
         b, result = self.b, self.dot.result

@@ -44,8 +44,10 @@ def choose_cp_async_rings(program: Program, options: Options) -> bool:
                 continue
             layout = coalesced(op, tensor, options.threads, options.target.warp_size)
             width = math.gcd(layout.run(inner), gathers.copy_width(op, program, inner, copy))
-            if width * tensor.dtype.bytes in copy.sizes:
-                widest = granule(operand_uses(op.result, used), inner)
+            uses = operand_uses(op.result, used)
+            is_narrowed = width < min(layout.run(inner), max(copy.sizes) // tensor.dtype.bytes) and not uses
+            if width * tensor.dtype.bytes in copy.sizes and not is_narrowed:  # registers can take whole vectors
+                widest = granule(uses, inner)
                 tile = SharedTile.swizzled(tensor.dtype, op.result.shape, inner, widest)
                 ring = Ring(tensor.name, tile, Vectors(layout, width), options.threads, options.stages, pipelined=True)
                 op.attrs["ring"], op.result.type = ring, replace(op.result.type, storage=ring.storage)

@@ -112,7 +112,7 @@ def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Settin
     elif axis is not None and work.free and demand.target.has(Feature.CLUSTERS):
         in_waves = (sides[axis] >= 128) & ((counts[axis] % 2 == 0) | (counts[axis] > 16))
         worthwhile = np.where(blocks > chips, in_waves, (counts[axis] == 2) & (sides[axis] >= 64))
-        waits = any(dot.used for region in work.regions if region.loops for dot in region.dots)  # each for the other
+        waits = any(dot.used or dot.dtypes[0].bytes == 1 for dot in work.dots)  # each for the other, more than it gains
         paired = demand.loader & worthwhile & (not waits) & np.logical_not(split.in_cluster)
     persistent = given.persistent
     if persistent is None:
@@ -120,7 +120,7 @@ def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Settin
         is_fixed = not call.trips and not set(work.grid_tiles) & set(work.free)
         is_brief = is_fixed & (sum(demand.moved) < RATES.brief)
         several = blocks > chips * demand.resident * np.where(demand.loader, 1, 4)
-        # Blocks that share a multiprocessor hide each other's starts, and long programs are better dealt out as they end.
+        # Resident blocks hide each other's starts, and long programs are better dealt out as others end.
         steps = reduce(np.maximum, (steps_of(loop, demand, call, split) for loop in call.trips), 1)
         is_hidden = (demand.resident > 1) & (steps * demand.resident >= RATES.long)
         persistent = (

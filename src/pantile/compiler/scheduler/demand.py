@@ -71,7 +71,8 @@ class Demand:
             (registers + carried * self.overlap) / np.maximum(threads.most_registers, 1), unrolled
         )
 
-        self.shared_bytes = needed + steps.scratch + 4 * sum(self.private.values())
+        windows = sum(4 * cells * np.logical_not(transfers.held[name]) for name, cells in self.private.items())
+        self.shared_bytes = needed + steps.scratch + windows
         room = target.shared_bytes - self.shared_bytes
         self.cramped = staging * np.where(room < panel, 1, 0.3 * np.clip(2 - room / np.maximum(panel, 1), 0, 1))
         self.allowed = allowed(self.shared_bytes, self.overlap)

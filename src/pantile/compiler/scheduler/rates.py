@@ -60,6 +60,7 @@ class Rates:
     cold: float = 2.23  # more, the first time that it is run
     cramped: float = 0.131  # for each byte of a result that has no room to leave by TMA
     prologue: float = 114.0  # for each stage that the consumers fill themselves
+    window: float = 15.0  # for an atomic in shared memory
     shuffle: float = 25.0
     barrier: float = 24.5
     mma: float = 63.5
@@ -72,10 +73,12 @@ class Rates:
     turn: float = 26.6  # of a loop
     access: float = 3.46
     across: float = 1.94  # for each warp in a reduction
+    sorting: float = 3.0  # passes that one of a sort across warps is worth
     converted: float = 3.47  # for each element that changes layout
     pieces: float = 3.6  # to read a float32 and split it
     mended: float = 0.7  # to check a chunk's sum of pieces, and add it
     cached: float = 2220.0  # a longer step misses the instruction cache
+    straight: float = 0.3  # of that cost, outside loops
 
     # How far things overlap: the exponents of norms, and fractions of a step.
     units: float = 2.81

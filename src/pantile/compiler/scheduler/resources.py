@@ -51,6 +51,7 @@ def threads(work: Work, spread: Spread, loader: Numbers) -> Threads:
 def registers(work: Work, spread: Spread, transfers: Transfers) -> tuple[Numbers, Numbers]:
     """Those that a consumer needs, and how many more or fewer ptxas takes when it is free to choose."""
     held = reduce(np.maximum, (sum(words * spread.elements(x) for x, words in each) for each in work.held), 0.0)
+    held = held + sum(spread.elements(x.shape) * transfers.held.get(x.tensor, 0) for x in work.accesses)
     fragments = reduce(np.maximum, (each.registers for each in spread.products.values()), 0.0)
     prefetched: Numbers = 0.0
     temporaries: Numbers = 0.0

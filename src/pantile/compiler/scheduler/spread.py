@@ -13,7 +13,7 @@ from pantile.compiler.mma.emulation import PIECES, PRODUCTS
 from pantile.compiler.scheduler.rates import CLOCK, RATES
 from pantile.compiler.scheduler.sizes import Numbers, Shape, Size, count, squeezed
 from pantile.compiler.scheduler.space import Space
-from pantile.compiler.scheduler.work import Access, Dot, Region, Work
+from pantile.compiler.scheduler.work import Access, Dot, Exchange, Region, Work
 from pantile.ir.dtypes import bfloat16
 from pantile.targets import Target
 
@@ -60,10 +60,9 @@ class Spread:
             for side, axis in enumerate((dot.m, dot.n)):
                 if dot.computed[side] and not dot.chained:
                     self._copies[frozenset((axis, dot.k))] = np.where(product.swapped == side, product.across, 1)
-            for axis, in_rows in ((dot.m, np.logical_not(product.swapped)), (dot.n, product.swapped)):
-                lanes, warps = np.where(in_rows, 8, 4), np.where(in_rows, space.warps // product.across, product.across)
-                self.lanes.setdefault(axis, lanes)
-                self.along.setdefault(axis, lanes * np.maximum(warps, 1))
+            for axis, is_last in ((dot.m, False), (dot.n, True)):
+                if axis not in self.along:
+                    self.lanes[axis], self.along[axis] = self._along_result(product, is_last)
         tiles = dict.fromkeys(space.tiles, 64)
         spans = [access for access in work.accesses if access.shape]
         self._anchor = (
@@ -84,6 +83,18 @@ class Spread:
                 found = np.maximum(found, each)
             self._elements[shape] = found * self._copies.get(frozenset(shape), 1)
         return self._elements[shape]
+
+    def sharing(self, exchange: Exchange, guess: Numbers) -> tuple[Numbers, Numbers]:
+        """The lanes and the threads along an exchange's axis. A dot's rows and columns may have one tile size."""
+        for dot, product in self.products.items():
+            if exchange.shape == (dot.m, dot.n):
+                return self._along_result(product, exchange.is_last)
+        return self.lanes.get(exchange.axis, self.target.warp_size), self.along.get(exchange.axis, guess)
+
+    def _along_result(self, product: Product, is_last: bool) -> tuple[Numbers, Numbers]:
+        in_rows = product.swapped == is_last
+        lanes, warps = np.where(in_rows, 8, 4), np.where(in_rows, self.space.warps // product.across, product.across)
+        return lanes, lanes * np.maximum(warps, 1)
 
     def is_crosswise(self, access: Access) -> bool:
         """Whether a tile is contiguous along another axis than the anchor, so that it changes layout."""

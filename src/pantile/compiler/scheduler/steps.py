@@ -71,6 +71,10 @@ class Steps:
         by_tma = transfers.by_tma(access) & (access.staged or access.kind != "load" or region.pipelined)
         tally.instructions = tally.instructions + 3 + own * np.where(by_tma, 0 if access.staged else 1, 1 + in_ring)
         tally.shared = tally.shared + size * np.where(access.staged, 1, 2 * (in_ring | by_tma))
+        if access.tensor in transfers.held:
+            tally.waits = tally.waits + RATES.window * spread.elements(access.shape) * np.logical_not(
+                transfers.held[access.tensor]
+            )
         if spread.is_crosswise(access):
             tally.instructions = tally.instructions + RATES.converted * spread.elements(access.shape)
             tally.waits, tally.shared = tally.waits + 2 * RATES.barrier, tally.shared + 2 * size
@@ -85,13 +89,15 @@ class Steps:
         spread = self._spread
         length, elements = spread.size(exchange.axis), spread.elements(exchange.shape)
         guess = np.clip(length / np.minimum(elements, 8), 1, spread.threads)
-        along = np.minimum(spread.along.get(exchange.axis, guess), length)
-        lanes = np.minimum(spread.lanes.get(exchange.axis, spread.target.warp_size), along)
+        lanes, along = spread.sharing(exchange, guess)
+        along = np.minimum(along, length)
+        lanes = np.minimum(lanes, along)
         warps, rounds, rows = along / lanes, np.log2(lanes), np.maximum(elements * along / length, 1)
         instructions = rows * (2 * rounds + (warps > 1) * (3 + RATES.across * warps))
         waits = RATES.shuffle * rounds + RATES.barrier * (warps > 1) * (1 + np.log2(warps) / 2)
         if exchange.kind == "sort":
             passes = (np.log2(length) ** 2 + np.log2(along) ** 2) / 2  # one across threads costs twice as much
+            passes = passes + RATES.sorting * np.log2(warps) * (np.log2(warps) + 1)
             instructions, waits = 2 * elements * passes, waits * (1 + rounds)
         elif exchange.kind.endswith("scan"):  # each vector of a thread is scanned across the others
             instructions = instructions * np.maximum(length / along / spread.vector, 1) + elements
@@ -121,7 +127,8 @@ class Steps:
     def _finish(self, tally: _Tally, region: Region) -> None:
         spread, space, loader, step = self._spread, self._spread.space, self._transfers.loader, self.of[region]
         products = [spread.products[dot] for dot in region.dots]
-        instructions = tally.instructions * (1 + np.clip(tally.instructions / RATES.cached - 1, 0, 1.5))
+        missed = np.clip(tally.instructions / RATES.cached - 1, 0, 1.5) * (1 if region.loops else RATES.straight)
+        instructions = tally.instructions * (1 + missed)
         special = sum(cost * spread.elements(shape) for shape, cost in region.special.items())
         step.issue = step.issue + instructions * space.warps / (RATES.beside_mma if self._work.dots else RATES.issue)
         step.special, step.shared = special * spread.threads / RATES.special, tally.shared / RATES.shared
@@ -153,6 +160,7 @@ class Steps:
         apart = np.where(groups > 2, np.maximum(apart, RATES.three), apart)
         for dot in (dot for dot in region.dots if dot.chained):  # those that share rows exchange them
             apart = np.where(self._spread.products[dot].across > 1, 0, apart)
+        apart = apart * self._transfers.loader
         results = {squeezed((dot.m, dot.n)) for dot in region.dots}
         if any(x.shape not in results and not x.deferred for x in region.exchanges):  # and all make this one together
             apart = apart * RATES.together

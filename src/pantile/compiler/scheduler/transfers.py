@@ -10,13 +10,17 @@ from pantile.compiler.scheduler.rates import RATES
 from pantile.compiler.scheduler.sizes import Numbers, count
 from pantile.compiler.scheduler.spread import Spread
 from pantile.compiler.scheduler.work import Access, Region, Work
+from pantile.compiler.tile.atomics import MOST_HELD
 from pantile.ir.schedule import Schedule
 
 LINE, SECTOR = 128, 32
 
 
 class Transfers:
-    """`loader` says which candidates have a producer, and `asynchronous` which have an asynchronous MMA."""
+    """`loader` says which candidates have a producer, and `asynchronous` which have an asynchronous MMA.
+
+    `held` says of each privatized tensor which keep it in registers.
+    """
 
     def __init__(self, work: Work, spread: Spread, given: Schedule) -> None:
         self._spread, self._private, products = spread, given.privatize, spread.products.values()
@@ -28,6 +32,10 @@ class Transfers:
         wanted: Numbers = on_tensor_cores & (suits and all(x.boxed for x in looped if x.gathered))
         wanted = wanted if given.loader is None else given.loader
         self.loader = np.broadcast_to(wanted & spread.target.has_tma, len(spread.space))
+
+        self.held: dict[str, Numbers] = dict.fromkeys(given.privatize, True)
+        for x in (x for x in work.accesses if x.tensor in self.held):
+            self.held[x.tensor] &= x.fixed & (count(x.shape, spread.space.tiles) <= MOST_HELD * spread.threads)
 
     def bytes(self, access: Access) -> Numbers:
         return count(access.shape, self._spread.space.tiles) * access.bytes
@@ -48,7 +56,7 @@ class Transfers:
     def in_ring(self, access: Access, region: Region) -> Numbers:
         if access.kind != "load" or not region.pipelined or not access.shape:
             return False
-        copies = access.vector > 1 and self._spread.target.has_cp_async
+        copies = access.vector > 1 and (access.staged or access.even) and self._spread.target.has_cp_async
         return self.by_tma(access) | ((self._spread.space.stages > 1) & copies)
 
     def cycles(self, access: Access) -> Numbers:
@@ -56,7 +64,8 @@ class Transfers:
         if access.tensor in self._private:
             return 0.0
         by_threads = np.minimum(self.vector(access) * access.bytes * self._spread.target.warp_size, LINE)
-        piece = np.minimum(self.run_bytes(access), np.where(self.by_tma(access), LINE, by_threads))
+        panel = np.gcd(self.row_bytes(access), LINE) if access.staged else LINE
+        piece = np.minimum(self.run_bytes(access), np.where(self.by_tma(access), panel, by_threads))
         each = np.maximum(np.maximum(piece, SECTOR) / RATES.copy, RATES.segment)
         if access.kind == "atomic":
             each = each + RATES.atomic * np.ceil(piece / SECTOR)

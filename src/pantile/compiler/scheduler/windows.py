@@ -33,7 +33,8 @@ def worthwhile_windows(program: Program, sizes: Mapping[str, int], target: Targe
     for name, ops in candidates.items():
         tensor = program.tensors[name]
         count = math.prod(map(size, tensor.dims))
-        wanted = max(count, min(count * target.warp_size, _COPIES_CELLS), 1)
+        copies = target.warp_size if any(entry.kind == "gather" for op in ops for entry in op.attrs["index"]) else 1
+        wanted = max(count, min(count * copies, _COPIES_CELLS), 1)
         cells = -(-wanted // _GRANULE) * _GRANULE
         least = max(_FEWEST_UPDATES, _UPDATES_PER_FLUSHED * count * target.multiprocessors)
         if sum(map(updates, ops)) >= least and (needed := cells * cell_dtype(tensor.dtype).bytes) <= room:

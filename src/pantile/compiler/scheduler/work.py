@@ -11,6 +11,7 @@ from pantile.compiler.analysis.views import only_renames, rematerialisable
 from pantile.compiler.layout.blocked import is_aligned
 from pantile.compiler.scheduler.sizes import Shape, Size, axes_of, squeezed
 from pantile.compiler.tile.accumulation import accumulate_in_dots
+from pantile.compiler.tile.atomics import is_fixed
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import DType
 from pantile.ir.flow import closure
@@ -66,9 +67,11 @@ class Access(NamedTuple):
         run: Its axis that is contiguous in memory, if it has one.
         whole_rows: Whether that axis is all of its dimension.
         vector: The most elements that one instruction of a thread moves.
+        even: Whether its rows are known to end after a whole vector.
         skip: How far apart its elements are along `run`.
         staged: Whether only dots read it, so that it stays in shared memory.
         boxed: Whether a producer could move it.
+        fixed: Whether it is an atomic on the same places in every program.
     """
 
     kind: str
@@ -78,11 +81,13 @@ class Access(NamedTuple):
     run: Size | None
     whole_rows: bool
     vector: int
+    even: bool
     skip: int
     origin: Origin
     gathered: bool
     staged: bool
     boxed: bool
+    fixed: bool
 
 
 class Dot(NamedTuple):
@@ -104,6 +109,7 @@ class Exchange(NamedTuple):
 
     shape: Shape
     axis: Size
+    is_last: bool
     kind: str
     deferred: bool
 
@@ -189,7 +195,8 @@ class Work:
         if not OPS[op.name].elementwise and "axis" in op.attrs and op.name != "block_scale":
             value = op.operands[0]
             deferred = op.name == "reduce" and bool(region.loops) and self._is_deferred(op, block)
-            region.exchanges.append(Exchange(self.shape(value), self._axes[value][op.attrs["axis"]], op.name, deferred))
+            axes, axis = self._axes[value], op.attrs["axis"]
+            region.exchanges.append(Exchange(self.shape(value), axes[axis], axis == len(axes) - 1, op.name, deferred))
         elif region.loops and value.shape and value in self._cheap:  # masks are skipped, and the rest is hoisted
             vector *= 0.25
         region.vector[self.shape(value)] += share * vector * (2 if value.dtype.bytes == 8 else 1)  # type: ignore[assignment]
@@ -226,7 +233,7 @@ class Work:
         tensor, index = self.probe.tensors[op.attrs["tensor"]], op.attrs["index"]
         tile = op.result if op.name == "load" else op.operands[len(index)]
         axes, gathered = self._axes[tile], any(entry.kind == "gather" for entry in index)
-        run, whole_rows, vector, skip = None, False, 1, 1
+        run, whole_rows, vector, even, skip = None, False, 1, False, 1
         for entry, stride, dim, position in zip(index, tensor.strides, tensor.dims, op.operands, strict=False):
             if stride is Stride.UNIT and entry.kind == "span" and squeezed([axes[entry.axis]]):  # type: ignore[arg-type]
                 run = axes[entry.axis]
@@ -236,6 +243,7 @@ class Work:
                 skip = abs(entry.step)
                 is_wide = entry.step == 1 and is_aligned(tensor)
                 vector = ALIGNMENT // tensor.dtype.bytes if is_wide else 1
+                even = self.probe.dims[dim] % vector == 0
             elif stride is Stride.UNIT and entry.kind == "gather" and position in self._cheap:  # made from indices
                 run = next(reversed(self.shape(position)), None)
         readers = self._readers(tile) if op.name == "load" else []
@@ -258,11 +266,13 @@ class Work:
             run,
             whole_rows,
             vector,
+            even,
             skip,
             origin,
             gathered,
             staged,
             boxed,
+            op.name == "atomic" and is_fixed(op),
         )
 
     def _dot(self, op: Op, block: Block) -> Dot:

@@ -86,8 +86,8 @@ def outer_add(op: Op) -> None:
 
 @declare("thread", Effect.VARYING)
 def variable(op: Op) -> None:
-    """A mutable scalar that starts as the operand. The result is only used by `read` and `write`."""
-    require(op, op.result.type == op.operands[0].type and not op.result.shape, "a scalar")
+    """A mutable value that starts as the operand. The result is only used by `read` and `write`."""
+    require(op, op.result.type == op.operands[0].type, "its operand's type")
 
 
 @declare("thread", Effect.ORDERED)

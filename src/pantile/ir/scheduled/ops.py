@@ -33,7 +33,7 @@ def _slot_and_phase(op: Op) -> None:
 
 
 tile.load.attributes |= {"tap": int | None, "ring": Ring | None, "pieces": int | None}
-tile.atomic.attributes |= {"vector": int | None, "window": Window | None}
+tile.atomic.attributes |= {"vector": int | None, "window": Window | None, "held": bool | None}
 tile.batched_dot.attributes |= {"mma": Mma | None}
 tile.dot.attributes |= {"mma": Mma | None, "emulated": Mma | None, "inner": range | None, "copy_left": bool | None}
 tile.dot.attributes |= {"seeded": bool | None}  # its FMAs start from the accumulator, which they otherwise end with
@@ -232,6 +232,24 @@ def write_partial(op: Op) -> None:
 def read_partial(op: Op) -> None:
     """`read_partial(rank, *starts)`: part of the tile that that block of the cluster wrote before a `cluster_sync`."""
     require(op, len(op.operands) - 1 == len(op.result.shape) == len(op.attrs["strides"]), "a start for each axis")
+
+
+@declare("scheduled", Effect.ORDERED, kind=str, layout=Layout)
+def open_total(op: Op) -> None:
+    """A tile in registers that outlasts the block's programs. It starts as the identity of an atomic's `kind`."""
+    require(op, not op.operands and not op.result.shape, "no operands, and a scalar that stands for the tile")
+
+
+@declare("scheduled", Effect.ORDERED, kind=str, layout=Layout)
+def add_to_total(op: Op) -> None:
+    """`add_to_total(total, x)`: as an atomic of this `kind` would."""
+    require(op, len(op.operands) == 2 and not op.results, "two operands and no result")
+
+
+@declare("scheduled", Effect.ORDERED)
+def read_total(op: Op) -> None:
+    """Its present value, in the result's dtype."""
+    require(op, len(op.operands) == 1, "a total")
 
 
 _SYNC = "The cluster's consumers meet: where there are other roles, once only, at the mbarriers in `buffer`"
