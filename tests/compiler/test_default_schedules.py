@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pantile as pt
-from pantile.compiler.scheduler.rates import RATES
+from pantile.compiler.scheduler import resources
 from pantile.runtime import variants
 from pantile.runtime.inspection import compile_call, observe
 from pantile.targets import TARGETS
@@ -193,7 +193,8 @@ def test_a_sum_that_is_kept_beside_the_accumulator_has_room(strips):
 
 def test_a_candidate_that_spills_is_passed_over(monkeypatch):
     """The model is made to think that registers cost nothing, so only ptxas can stop it."""
-    monkeypatch.setattr(RATES, "held", 0.3)
+    needed = resources.registers
+    monkeypatch.setattr(resources, "registers", lambda *given: [0.4 * each for each in needed(*given)])
     built = fresh(gated).compile(X, X, X, target="sm_90a")
     assert built.resources.spill_bytes == 0
     assert any(" spills " in reason for reason in built.reasons)

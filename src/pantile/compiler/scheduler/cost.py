@@ -112,7 +112,8 @@ def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Settin
     elif axis is not None and work.free and demand.target.has(Feature.CLUSTERS):
         in_waves = (sides[axis] >= 128) & ((counts[axis] % 2 == 0) | (counts[axis] > 16))
         worthwhile = np.where(blocks > chips, in_waves, (counts[axis] == 2) & (sides[axis] >= 64))
-        waits = any(dot.used or dot.dtypes[0].bytes == 1 for dot in work.dots)  # each for the other, more than it gains
+        dots = (dot for region in work.regions if region.loops for dot in region.dots)
+        waits = any(dot.used or dot.dtypes[0].bytes == 1 for dot in dots)  # each for the other, more than it gains
         paired = demand.loader & worthwhile & (not waits) & np.logical_not(split.in_cluster)
     persistent = given.persistent
     if persistent is None:
@@ -165,7 +166,7 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
     busy["loads from L2"] = busy["loads from L2"] + summing
 
     bandwidth = RATES.memory * target.peak_bandwidth / 1e6 / CLOCK
-    waits = RATES.waits if work.dots else RATES.plain_waits
+    waits = RATES.waits if work.dots else np.where(demand.space.stages > 2, RATES.ahead_waits, RATES.plain_waits)
     units = blend(RATES.units, *busy.values())
     pairs = np.where(persistent & (call.slope is not None), 2, 1)  # balanced programs run two by two
 
@@ -173,6 +174,7 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
         each = np.ceil(running / chips)
         even = np.maximum(running, 1) / np.maximum(each, 1) / chips  # memory is slower if some ask for less than others
         drawn = memory / blocks * np.maximum(running / bandwidth / even**RATES.uneven, each / RATES.draw)
+        drawn = drawn * (1 + RATES.flood * np.log2(np.maximum(each, 1)) * (split.parts > 1))
         drawn = blend(8, drawn, served * running / chips / RATES.l2)
         return blend(waits, chain * (running > 0), blend(RATES.units, each * units, drawn)) * pairs
 
@@ -184,6 +186,8 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
     if not work.dots:
         cut = (_inside(call.sizes[name], demand.space.tiles[name]) for name in work.free if name in call.sizes)
         cycles = cycles * (1 + RATES.ragged * (1 - math.prod(cut)))
+        spare = demand.space.stages / reduce(np.maximum, steps.values(), 1)
+        cycles = cycles * (1 + RATES.unused * np.log2(np.maximum(spare, 1)))
     cycles = cycles + RATES.tail * wave(1) * (full > 0)  # the last blocks finish alone
     if call.slope is not None or call.uneven:  # the longest program may start last
         longest: Numbers = np.where(full > 0, whole, last)

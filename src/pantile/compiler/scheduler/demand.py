@@ -8,6 +8,7 @@ import numpy as np
 
 from pantile.compiler.scheduler import resources
 from pantile.compiler.scheduler.habits import habit
+from pantile.compiler.scheduler.rates import RATES
 from pantile.compiler.scheduler.sizes import Numbers
 from pantile.compiler.scheduler.space import Space
 from pantile.compiler.scheduler.spread import Spread
@@ -49,8 +50,8 @@ class Demand:
         carried = resources.overlapping_registers(work, spread)
         needed, staging, panel = resources.buffers(work, spread, transfers)
 
-        def allowed(shared_bytes: Numbers, overlap: Numbers) -> dict[str, Numbers]:
-            own = np.minimum(registers + ample + carried * overlap, threads.most_registers)
+        def allowed(shared_bytes: Numbers, more: Numbers) -> dict[str, Numbers]:
+            own = np.minimum(registers + ample + more, threads.most_registers)
             launched = np.where(threads.giving, target.registers // threads.total, own)
             taken = np.minimum(shared_bytes + staging, target.shared_bytes)
             return capacity(target).allowed(threads.total, launched, taken)
@@ -58,7 +59,7 @@ class Demand:
         possible = transfers.asynchronous & self.loader
         wanted: Numbers = given.overlap
         if wanted is None and (wanted := may_overlap and not space.emulate):  # another block overlaps more
-            wanted = _least(allowed(needed, True)) >= _least(allowed(needed, False))
+            wanted = _least(allowed(needed, carried)) >= _least(allowed(needed, -ample))
         self.overlap = possible & wanted & (registers + carried <= threads.most_registers)
         chained = any(dot.chained for region in work.regions if region.loops for dot in region.dots)
         helps = (chained and not space.emulate) & (self.overlap | (warpgroups == 2))  # more fill each other's gaps
@@ -66,16 +67,16 @@ class Demand:
 
         steps = Steps(work, spread, transfers, self.overlap, self.turns)
         self.steps, self.code = steps.of, sum(steps.lengths)
+        is_used = any(dot.used for region in work.regions if region.loops for dot in region.dots)
+        most = threads.most_registers * (RATES.doubtful if is_used else 1)  # plain accumulators leave no doubt
         unrolled = reduce(np.maximum, steps.lengths) / _MOST_UNROLLED
-        self.pressure = np.maximum(
-            (registers + carried * self.overlap) / np.maximum(threads.most_registers, 1), unrolled
-        )
+        self.pressure = np.maximum((registers + carried * self.overlap) / np.maximum(most, 1), unrolled)
 
         windows = sum(4 * cells * np.logical_not(transfers.held[name]) for name, cells in self.private.items())
         self.shared_bytes = needed + steps.scratch + windows
         room = target.shared_bytes - self.shared_bytes
         self.cramped = staging * np.where(room < panel, 1, 0.3 * np.clip(2 - room / np.maximum(panel, 1), 0, 1))
-        self.allowed = allowed(self.shared_bytes, self.overlap)
+        self.allowed = allowed(self.shared_bytes, carried * self.overlap)
         self.resident = _least(self.allowed) * ((room >= 0) & (threads.total <= limits.THREADS))
 
 

@@ -8,7 +8,7 @@ from pantile.compiler.scheduler.rates import RATES
 from pantile.compiler.scheduler.sizes import Numbers, count
 from pantile.compiler.scheduler.spread import Spread
 from pantile.compiler.scheduler.transfers import LINE, Transfers
-from pantile.compiler.scheduler.work import Work
+from pantile.compiler.scheduler.work import Access, Work
 
 
 def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
@@ -19,21 +19,33 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
     warps = np.log2(spread.threads / (256 if has_dots else 128))
     odd = sum(space.tiles[name] & (space.tiles[name] - 1) > 0 for name in work.free)
     factor = 1 + RATES.habit * (np.abs(elements) + np.abs(warps)) + RATES.odd * odd
-    exchanges = any(region.exchanges for region in work.regions)
-    factor = factor + (RATES.massed * (warps >= 1) if has_dots else RATES.meeting * exchanges * (warps > 0))
     looped = [x for region in work.regions if region.pipelined for x in region.accesses if x.kind == "load"]
-    if not has_dots:
+    if has_dots:
+        return factor + RATES.massed * (warps >= 1) + _with_dots(work, spread, transfers, looped)
+    exchanges = any(region.exchanges for region in work.regions)
+    factor = factor + RATES.meeting * exchanges * (warps > 0) + RATES.wide * np.maximum(warps - 1, 0)
+    factor = factor + RATES.scant * _is_scant(work, spread)
+    if looped:
         is_wide = sum(spread.elements(x.shape) * x.bytes for x in looped) >= 64 * (1 + work.rereads)
-        stages = RATES.habit * np.abs(np.log2(space.stages) - 1) + RATES.needless * is_wide * (space.stages > 1)
-        bulk = (RATES.looped_bulk if looped else RATES.bulk) * np.maximum(elements, 0) ** 3
-        return factor + stages + bulk + RATES.wide * np.maximum(warps - 1, 0) + RATES.scant * _is_scant(work, spread)
+        stages = RATES.shallow * np.abs(np.log2(space.stages) - 2) + RATES.needless * is_wide * (space.stages > 1)
+        return factor + stages + RATES.looped_bulk * np.maximum(elements, 0) ** 3
+    accesses = sum(spread.elements(x.shape) / transfers.vector(x) for x in work.accesses if x.shape)
+    serial = RATES.serial * np.maximum(np.log2(np.maximum(accesses, 1) / 6), 0) * (not exchanges)
+    return factor + serial + RATES.bulk * np.maximum(elements, 0) ** 3
+
+
+def _with_dots(work: Work, spread: Spread, transfers: Transfers, looped: list[Access]) -> Numbers:
+    products = spread.products.values()
     operands = [transfers.run_bytes(x) for x in looped if x.staged]
     depths = [spread.size(dot.k) * dot.dtypes[0].bytes for dot in work.dots if dot.k.tiles]
-    narrow = sum(each < LINE for each in (*depths, *operands)) > 0
-    crowded = sum(each.asynchronous & (each.across > 1) for each in spread.products.values()) > 0
-    factor = factor + RATES.swapped * (sum(each.swapped for each in spread.products.values()) > 0)
-    unpipelined = (space.stages == 1) & bool(operands)
-    return factor + RATES.narrow * narrow + RATES.crowded * crowded + RATES.unpipelined * unpipelined
+    charges = (
+        (RATES.narrow, sum(each < LINE for each in (*depths, *operands))),
+        (RATES.crowded, sum(each.asynchronous & (each.across > 1) for each in products)),
+        (RATES.swapped, sum(each.swapped for each in products)),
+        (RATES.synchronous, spread.target.has_async_mma & ~transfers.asynchronous),
+        (RATES.unpipelined, (spread.space.stages == 1) & bool(operands)),
+    )
+    return sum(rate * (times > 0) for rate, times in charges)
 
 
 def _is_scant(work: Work, spread: Spread) -> Numbers:

@@ -14,6 +14,7 @@ import numpy as np
 from pantile.compiler.scheduler import Trace, Trials
 from pantile.compiler.scheduler.padding import padded_wholes
 from pantile.compiler.scheduler.ranking import Ranker, Ranking
+from pantile.compiler.scheduler.rates import FITTED_ON
 from pantile.compiler.scheduler.reasons import explain
 from pantile.compiler.scheduler.space import largest
 from pantile.compiler.scheduler.work import Work
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from pantile.language.definition import Traced
 
 _ATTEMPTS = 10
-_LIKELY = 0.85  # of a thread's registers, by the model: past this a spill is worth a compile to rule out
+_LIKELY = 0.8  # of a thread's registers, by the model: past this a spill is worth a compile to rule out
+_LIKELY_ELSEWHERE = 0.6  # on chips whose registers it was not fitted to
 _RANKED = 24  # for the tuner
 _REMEMBERED = 2048
 
@@ -65,13 +67,14 @@ class Search:
         demand, scores, passed = ranking.demand, ranking.scores, list[tuple[Schedule, str]]()
         pressure, size = demand.pressure, np.broadcast_to(largest(self.work, demand.space.tiles), len(demand.space))
         taken, least = divmod(int(np.argmin(scores)), len(demand.space)), math.inf
+        likely = _LIKELY if self.target.name == FITTED_ON else _LIKELY_ELSEWHERE
         for attempt in range(_ATTEMPTS):
             _, index = place = divmod(int(np.argmin(scores)), len(demand.space))
             schedule = ranking.schedule(*place)
             try:
                 if not trials.fits(schedule):
                     why, worse = "does not fit in shared memory", demand.shared_bytes >= demand.shared_bytes[index]
-                elif (trials.thorough or pressure[index] > _LIKELY) and (flaw := trials.flaw(schedule)):
+                elif (trials.thorough or pressure[index] > likely) and (flaw := trials.flaw(schedule)):
                     why, worse = flaw[1], pressure >= (0.95 if attempt else 0.999) * pressure[index]
                     if flaw[0] < least:
                         taken, least = place, flaw[0]

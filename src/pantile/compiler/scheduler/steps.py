@@ -141,12 +141,13 @@ class Steps:
         in_turn = any(dot.used or any(dot.computed) for dot in region.dots) or not region.loops
         chain = np.where(in_turn | in_phase, matrix + arithmetic, blend(RATES.units, matrix, arithmetic)) + tally.waits
         if region.pipelined:
-            chain = np.where(self._overlap, RATES.overlap * chain, chain)
+            is_lone = (spread.threads == WARPGROUP) & any(dot.chained for dot in region.dots)  # with none to wait for
+            chain = chain * np.where(is_lone, RATES.lone, np.where(self._overlap, RATES.overlap, 1))
             chain = chain + np.where(loader, RATES.step, RATES.barrier * (space.stages > 1))
             copied = reduce(np.logical_or, (self._transfers.in_ring(x, region) for x in region.accesses), False)
             in_flight = np.where(copied, np.maximum(space.stages - 1 + loader * in_turn * 0.6, 1), 1)
             step.fill = (RATES.latency + tally.ahead / RATES.copy) * (tally.ahead > 0)
-            chain = blend(RATES.waits, chain, np.maximum(step.fill / in_flight, RATES.nearby * tally.prefetched))
+            chain = blend(RATES.waits, chain, step.fill / in_flight, RATES.nearby * tally.prefetched * loader)
         step.chain = step.chain + chain
         step.wait = (tally.depth * RATES.latency + tally.exposed / RATES.copy) * (tally.exposed > 0)
 

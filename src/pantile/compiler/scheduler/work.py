@@ -319,12 +319,18 @@ class Work:
 
     def _hold(self, values: set[Value]) -> None:
         words: Counter[Shape] = Counter()
-        for value in values:
-            while value.op is not None and only_renames(value.op):
-                value = value.op.operands[0]
-            if value.shape and value not in self._cheap and value not in self._staged:
+        tiles = {*map(_unnamed, values)}
+        for value in tiles:
+            is_part = value.op is not None and value.op.name == "slice" and _unnamed(value.op.operands[0]) in tiles
+            if value.shape and not is_part and value not in self._cheap and value not in self._staged:
                 words[self.shape(value)] += max(value.dtype.bytes, 1) / 4  # type: ignore[assignment]
         self.held.add(tuple(sorted(words.items(), key=repr)))
+
+
+def _unnamed(value: Value) -> Value:
+    while value.op is not None and only_renames(value.op):
+        value = value.op.operands[0]
+    return value
 
 
 def _simplified(program: Program) -> Program:

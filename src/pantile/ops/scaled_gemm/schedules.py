@@ -28,4 +28,5 @@ def scaled(call: pt.Call) -> pt.Schedule:
     else:
         widths = [128] if stepped else [256, 192, 128]
     tiles = ({"n": width, "strip": 128 if width == 256 else width, "k": BLOCK} for width in widths)
-    return fastest(call, (pt.Schedule(tile=tile, lockstep=target.has_async_mma) for tile in tiles))
+    split = {"k": 1} if "s" in call.sizes else {}
+    return fastest(call, (pt.Schedule(tile=tile, lockstep=target.has_async_mma, split=split) for tile in tiles))
