@@ -60,7 +60,7 @@ class Demand:
         wanted: Numbers = given.overlap
         if wanted is None and (wanted := may_overlap and not space.emulate):  # another block overlaps more
             wanted = _least(allowed(needed, carried)) >= _least(allowed(needed, -ample))
-        self.overlap = possible & wanted & (registers + carried <= threads.most_registers)
+        self.overlap = possible & wanted & (registers + carried <= RATES.doubtful * threads.most_registers)
         chained = any(dot.chained for region in work.regions if region.loops for dot in region.dots)
         helps = (chained and not space.emulate) & (self.overlap | (warpgroups == 2))  # more fill each other's gaps
         self.turns = possible & (warpgroups > 1) & (helps if given.turns is None else given.turns)
@@ -68,7 +68,7 @@ class Demand:
         steps = Steps(work, spread, transfers, self.overlap, self.turns)
         self.steps, self.code = steps.of, sum(steps.lengths)
         is_used = any(dot.used for region in work.regions if region.loops for dot in region.dots)
-        most = threads.most_registers * (RATES.doubtful if is_used else 1)  # plain accumulators leave no doubt
+        most = threads.most_registers * (np.where(self.overlap | (is_used and not chained), RATES.doubtful, 1))
         unrolled = reduce(np.maximum, steps.lengths) / _MOST_UNROLLED
         self.pressure = np.maximum((registers + carried * self.overlap) / np.maximum(most, 1), unrolled)
 

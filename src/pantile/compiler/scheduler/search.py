@@ -84,7 +84,7 @@ class Search:
             except CompileError as error:  # it may take only some tiles, such as small ones or powers of two
                 why = f"is refused: {error.message}"
                 same = np.all([each == each[index] for each in demand.space.tiles.values()], axis=0)
-                worse = same | (size >= size[index] / (1 + attempt // 3) if attempt else False)
+                worse = same | (size >= max(size[index] / (1 + attempt // 3), size.min() + 1) if attempt else False)
             passed.append((schedule, why))
             if np.isinf(scores := np.where(worse, np.inf, scores)).all():
                 break
