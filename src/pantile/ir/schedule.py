@@ -17,8 +17,8 @@ class Schedule:
     """Choices that change a kernel's speed, and never its result beyond rounding.
 
     What is left out is chosen by the compiler, but a schedule that names every tile, the warps and the stages gets no
-    overlap, ping-pong, cluster, balance, split, privatization or emulation that it does not ask for. What a target
-    lacks (clusters, a producer warp) is ignored there.
+    lockstep, overlap, ping-pong, cluster, balance, split, privatization or emulation that it does not ask for.
+    What a target lacks (clusters, a producer warp) is ignored there.
 
     Attributes:
         tile: Elements in a span of each named dimension. They need not be powers of two.

@@ -16,6 +16,7 @@ import numpy as np
 from pantile.compiler.scheduler.demand import Demand
 from pantile.compiler.scheduler.rates import CLOCK, FITTED_ON, RATES, blend
 from pantile.compiler.scheduler.sizes import Numbers, count
+from pantile.compiler.scheduler.transfers import SECTOR
 from pantile.compiler.scheduler.trips import Trips, trips
 from pantile.compiler.scheduler.work import Access, Region, Work
 from pantile.ir.core import Op
@@ -281,7 +282,8 @@ def _waste(access: Access, demand: Demand) -> Numbers:
         loop.attrs.get("dim") in access.run.tiles for loop in access.origin.loops
     )
     alone = is_stepped * RATES.stream * np.log2(np.maximum(_PAGE / run, 1))
-    return 1 + RATES.page / run * (2 if access.kind != "load" else 1) + alone
+    straddled = SECTOR * (access.run is not None and access.vector == 1)  # by a run that is not aligned
+    return 1 + (RATES.page * (2 if access.kind != "load" else 1) + straddled) / run + alone
 
 
 def _halo(access: Access, tiles: Mapping[str, Numbers]) -> Numbers:

@@ -9,6 +9,9 @@ from pantile.compiler.scheduler.sizes import Numbers, count
 from pantile.compiler.scheduler.spread import Spread
 from pantile.compiler.scheduler.transfers import LINE, Transfers
 from pantile.compiler.scheduler.work import Access, Work
+from pantile.ir.scheduled import WARPGROUP
+
+_FEW_SUMS = 48  # in a thread
 
 
 def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
@@ -27,9 +30,11 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
     factor = factor + RATES.scant * _is_scant(work, spread)
     if looped:
         is_wide = sum(spread.elements(x.shape) * x.bytes for x in looped) >= 64 * (1 + work.rereads)
-        stages = RATES.shallow * np.abs(np.log2(space.stages) - 2) + RATES.needless * is_wide * (space.stages > 1)
+        usual = 4 if any(x.vector > 1 and x.even for x in looped) else 1  # only those can fill a ring
+        stages = RATES.shallow * np.abs(np.log2(space.stages / usual)) + RATES.needless * is_wide * (space.stages > 1)
         return factor + stages + RATES.looped_bulk * np.maximum(elements, 0) ** 3
-    accesses = sum(spread.elements(x.shape) / transfers.vector(x) for x in work.accesses if x.shape)
+    rows = {(x.kind, x.tensor): x for x in work.accesses if x.shape[-1:] == largest[-1:] or len(x.shape) > 1}
+    accesses = sum(spread.elements(x.shape) / transfers.vector(x) for x in rows.values())  # taps share their loads
     serial = RATES.serial * np.maximum(np.log2(np.maximum(accesses, 1) / 6), 0) * (not exchanges)
     return factor + serial + RATES.bulk * np.maximum(elements, 0) ** 3
 
@@ -38,9 +43,12 @@ def _with_dots(work: Work, spread: Spread, transfers: Transfers, looped: list[Ac
     products = spread.products.values()
     operands = [transfers.run_bytes(x) for x in looped if x.staged]
     depths = [spread.size(dot.k) * dot.dtypes[0].bytes for dot in work.dots if dot.k.tiles]
+    sums = sum(spread.elements((dot.m, dot.n)) for dot in work.dots)
+    is_plain = not any(dot.exact or dot.used or any(dot.computed) for dot in work.dots)
     charges = (
         (RATES.narrow, sum(each < LINE for each in (*depths, *operands))),
         (RATES.crowded, sum(each.asynchronous & (each.across > 1) for each in products)),
+        (RATES.thin, transfers.asynchronous & (spread.threads > WARPGROUP) & (sums <= _FEW_SUMS) & is_plain),
         (RATES.swapped, sum(each.swapped for each in products)),
         (RATES.synchronous, spread.target.has_async_mma & ~transfers.asynchronous),
         (RATES.unpipelined, (spread.space.stages == 1) & bool(operands)),

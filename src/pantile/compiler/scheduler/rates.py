@@ -59,7 +59,7 @@ class Rates:
     nearby: float = 958.0  # of a load into registers, where a producer makes the others
     instruction: float = 1.83
     cold: float = 1.74  # more, the first time that it is run
-    cramped: float = 0.14  # for each byte of a result that has no room to leave by TMA
+    cramped: float = 0.1  # for each byte of a result that has no room to leave by TMA
     prologue: float = 150.0  # for each stage that the consumers fill themselves
     window: float = 15.0  # for an atomic in shared memory
     shuffle: float = 25.0
@@ -87,7 +87,7 @@ class Rates:
     plain_waits: float = 2.44  # in a kernel with no dots
     ahead_waits: float = 2.73  # with a ring of several stages, which keeps memory busy while a step waits
     unordered: float = 0.697
-    together: float = 0.388
+    together: float = 0.388  # of warpgroups' independence, if they share a reduction
     three: float = 0.982
     early: float = 1980.0  # what the next launch gains when there is room for it to start before this one ends
     ends: float = 0.892  # the first and last steps of a loop with arithmetic between its dots overlap nothing
@@ -101,7 +101,7 @@ class Rates:
     base: float = 20.0
     taken: float = 0.72  # of those that its tiles would need at once, in a kernel with no dots
     mending: float = 24.0  # of an emulated dot's FMAs
-    doubtful: float = 1.05  # of those that it may have, up to which a compile should settle whether it spills
+    doubtful: float = 1.06  # of those that it may have, up to which a compile should settle whether it spills
     temporaries: float = 0.196
     ample: float = 0.045
 
@@ -118,6 +118,7 @@ class Rates:
     meeting: float = 0.005  # for more than four warps that exchange sums
     odd: float = 0.03  # for a tile that is no power of two
     crowded: float = 0.0202  # for warpgroups that share rows
+    thin: float = 0.08  # for several that only multiply, where one could hold all the sums
     narrow: float = 0.025  # for operands whose rows are less than a line
     unpipelined: float = 0.1  # for a loop of dots with one stage
     split: float = 0.02

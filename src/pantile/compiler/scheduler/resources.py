@@ -11,7 +11,7 @@ from pantile.compiler.scheduler.rates import RATES
 from pantile.compiler.scheduler.sizes import Numbers
 from pantile.compiler.scheduler.spread import Spread
 from pantile.compiler.scheduler.transfers import LINE, Transfers
-from pantile.compiler.scheduler.work import Work
+from pantile.compiler.scheduler.work import Access, Work
 from pantile.ir.scheduled import WARPGROUP
 from pantile.targets import Feature
 from pantile.targets.occupancy import capacity
@@ -29,7 +29,10 @@ class Threads(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """Bytes of shared memory. Results take `staging` on top if there is room, and leave by TMA if a `panel` fits."""
+    """Bytes of shared memory. Results take `staging` on top if there is room.
+
+    An epilogue needs room for its operands and a `panel` of its result, or it waits for memory.
+    """
 
     needed: Numbers
     staging: Numbers
@@ -63,10 +66,17 @@ def registers(work: Work, spread: Spread, transfers: Transfers) -> tuple[Numbers
             temporaries = np.maximum(temporaries, np.minimum(spread.elements(shape), 64) * min(cost, 49) ** 0.5)
     in_loops = any(dot.used for region in work.regions if region.loops for dot in region.dots)
     ample = RATES.ample * temporaries * transfers.asynchronous * in_loops
+    ample = ample + sum(spread.elements(x.shape) for x in _epilogue_operands(work))
     temporaries = np.where(transfers.asynchronous, 0.1, 1) * temporaries  # ptxas is sparing where it has to be
     fixed = RATES.base + _BESIDE_MMA * transfers.asynchronous
     tiles = held + prefetched + RATES.temporaries * temporaries
     return fixed + tiles + fragments, ample if work.dots else (RATES.taken - 1) * tiles
+
+
+def _epilogue_operands(work: Work) -> list[Access]:
+    """Tiles like a loop's sums, such as a residual, that are loaded outside it."""
+    sums = {(dot.m, dot.n) for region in work.regions if region.loops for dot in region.dots}
+    return [x for x in work.regions[0].accesses if x.kind == "load" and x.shape in sums and not x.staged]
 
 
 def overlapping_registers(work: Work, spread: Spread) -> Numbers:
@@ -93,4 +103,5 @@ def buffers(work: Work, spread: Spread, transfers: Transfers) -> Buffers:
                 size, row = size * transfers.by_tma(access), transfers.row_bytes(access)
                 staging, panel = np.maximum(staging, size), np.maximum(panel, size / row * np.gcd(row, LINE))
         rings = np.maximum(rings, own)
-    return Buffers(rings + kept, staging, panel)
+    fetched = sum(transfers.bytes(x) * transfers.by_tma(x) for x in _epilogue_operands(work))
+    return Buffers(rings + kept, staging, panel + fetched)

@@ -176,6 +176,10 @@ class Work:
             elif op.name in ("for", "while"):
                 inside = origin._replace(loops=origin.loops | {op}, depth=0)
                 self.origins.update(dict.fromkeys(op.blocks[0].params, inside))
+                if op.name == "for":  # its step's number does not depend on what it carries
+                    self.origins[op.blocks[0].params[0]] = self.origins[op.operands[0]]._replace(
+                        loops=inside.loops, depth=0
+                    )
                 self._read(op.blocks[0], (*loops, op), share)
             elif op.name == "if":
                 for inner in op.blocks:

@@ -7,7 +7,7 @@ import importlib
 from pantile.tools.bench.kernels.case import Case
 
 GROUPS = ("ten", "fitted", "held_out", "backward")
-"""The scheduler's cost model is fitted on the first two. `held_out` shows how it does on other kernels."""
+"""The scheduler's cost model was designed on the first two, without `held_out`."""
 
 
 def cases(*names: str) -> list[Case]:
