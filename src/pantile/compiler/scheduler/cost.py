@@ -167,7 +167,9 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
     busy["loads from L2"] = busy["loads from L2"] + summing
 
     bandwidth = RATES.memory * target.peak_bandwidth / 1e6 / CLOCK
-    waits = RATES.waits if work.dots else np.where(demand.space.stages > 2, RATES.ahead_waits, RATES.plain_waits)
+    waits: Numbers = (
+        RATES.waits if work.dots else np.where(demand.space.stages > 2, RATES.ahead_waits, RATES.plain_waits)
+    )
     units = blend(RATES.units, *busy.values())
     pairs = np.where(persistent & (call.slope is not None), 2, 1)  # balanced programs run two by two
 

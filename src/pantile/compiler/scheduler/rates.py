@@ -132,6 +132,6 @@ class Rates:
 RATES = Rates()
 
 
-def blend(exponent: float, *times: Numbers) -> Numbers:
+def blend(exponent: Numbers, *times: Numbers) -> Numbers:
     """The time of things that overlap imperfectly: between the longest and their sum."""
     return sum(time**exponent for time in times) ** (1 / exponent)
