@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from pantile.ir.core import Value
-from pantile.ir.flow import Flow
-from pantile.ir.ops import along
+from pantile.ir.flow import Flow, closure
+from pantile.ir.ops import OPS, along
 from pantile.ir.program import Program
 
 _COMPUTING = ("dot", "batched_dot", "reduce", "scan", *along.NAMES)
@@ -28,3 +30,10 @@ class Dependence:
 
     def on_grid_axis(self, axis: int) -> set[Value]:
         return self._flow.after(op for op in self._ops if op.name == "program_index" and op.attrs["axis"] == axis)
+
+
+def are_fixed(values: Iterable[Value]) -> bool:
+    """Whether they are scalars that the launch's sizes and arguments alone decide."""
+    sources = closure(values, lambda x: x.op.operands if x.op else ())
+    given = "constant", "size", "argument"
+    return all(not x.shape and x.op and (OPS[x.op.name].elementwise or x.op.name in given) for x in sources)

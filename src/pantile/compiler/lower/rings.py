@@ -69,6 +69,8 @@ def pass_through(b: Threads, ring: Ring) -> None:
 @rule("advance")
 def _advance(s: Scope, op: Op) -> list[Value]:
     b, cursor = s.b, s.cursors[op.attrs["ring"]]
+    if op.attrs["ring"].kept:
+        return [b.constant(0), b.constant(0)]
     slot, phase = map(b.read, cursor)
     wraps = b.apply("eq", slot, op.attrs["ring"].stages - 1)
     b.op("write", [cursor[0], b.apply("where", wraps, b.constant(0), b.add(slot, 1))])
@@ -76,12 +78,18 @@ def _advance(s: Scope, op: Op) -> list[Value]:
     return [slot, phase]
 
 
+def _is_filling(s: Scope, ring: Ring) -> Value:
+    """Whether this thread issues a ring's TMA copies. The phase of one that is kept says that it has been filled."""
+    leader = s.leader or s.b.constant(True)
+    return s.b.all(leader, s.b.apply("eq", s.b.read(s.cursors[ring][1]), 0)) if ring.kept else leader
+
+
 @rule("acquire")
 def _acquire(s: Scope, op: Op, slot: Value | None = None, phase: Value | None = None) -> None:
     b, ring = s.b, op.attrs["ring"]
     if slot and phase and s.leader:
         by_tma, full = isinstance(ring.copy, Boxes), _mbarrier(b, ring, slot, False)
-        with b.when(s.leader if by_tma else b.constant(True)):
+        with b.when(_is_filling(s, ring) if by_tma else b.constant(True)):
             b.op("mbarrier_wait", [_mbarrier(b, ring, slot, True), b.apply("xor", phase, 1)], buffer=ring.mbarriers)
             if by_tma:
                 b.op("mbarrier_expect", [full], bytes=ring.tile.bytes + ring.followed_bytes, buffer=ring.mbarriers)
@@ -98,8 +106,10 @@ def _async_copy(s: Scope, op: Op, *operands: Value) -> None:
     pieces = [operands[i * each : (i + 1) * each] for i in range(op.attrs.get("pieces", 1))]
     extents = [dict(zip(cut, piece[each - len(cut) :], strict=True)) for piece in pieces]
     if isinstance(ring.copy, Boxes):
-        with b.when(s.leader or b.constant(True)):
+        with b.when(_is_filling(s, ring)):
             _tma_load(b, op, operands[-1], list(zip(pieces, extents, strict=True)))
+        if ring.kept:
+            b.op("write", [s.cursors[ring][1], b.constant(1)])
         return
     slot, wanted = (operands[-1], None) if ring.has_producer else operands[-2:]
     layout, width = ring.copy.layout, ring.copy.width
@@ -182,5 +192,5 @@ def _release(s: Scope, op: Op, *slots: Value) -> None:
         b.op("warp_barrier")
     for ring, slot in zip(op.attrs["rings"], slots, strict=True):
         member, empty, ranks = b.mod(b.thread, _readers(b, ring)), _mbarrier(b, ring, slot, True), ring.copy.ranks
-        with b.when(b.apply("lt", member, ranks)):
+        with b.when(b.constant(False) if ring.kept else b.apply("lt", member, ranks)):
             b.op("mbarrier_arrive", [empty, member] if ranks > 1 else [empty], buffer=ring.mbarriers)

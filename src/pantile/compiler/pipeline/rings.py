@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pantile.compiler.analysis.dependence import Dependence
+from pantile.compiler.analysis.dependence import Dependence, are_fixed
 from pantile.compiler.analysis.views import Users, only_renames, views
 from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.mma.operands import as_operand, granule, operand_uses
@@ -80,11 +80,13 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
             program.grid[cluster_axis] = replace(program.grid[cluster_axis], cluster=cluster)
 
         alike = (r for r in held_until if (r.name, r.tile, r.copy) == (tensor.name, tile, boxes))
-        free = (r for r in alike if held_until[r] < order[op])
-        ring = (None if schedule.lockstep else next(free, None)) or Ring(tensor.name, tile, boxes, options.threads)
+        free = (r for r in alike if held_until[r] < order[op] and not r.kept)
+        kept = bool(schedule.persistent) and not around and boxes.ranks == 1 and are_fixed(addresses)
+        ring = None if schedule.lockstep or kept else next(free, None)
+        ring = ring or Ring(tensor.name, tile, boxes, options.threads, kept=kept)
         readers = [user for view, _ in views(op.result, used) for user in used[view]]
         op.attrs["ring"], held_until[ring] = ring, max(_end(user, len(around), order, around_of) for user in readers)
-        if pipelined:
+        if pipelined and not kept:
             ring.stages, ring.pipelined = options.stages, True
         direct = [m for m, side, axes in operands if m.async_instruction and as_operand(tile, m, side, axes[0] > 0)]
         ring.read_by_threads |= len(direct) < sum(not only_renames(user) for user in readers)
@@ -142,7 +144,7 @@ def _join(program: Program) -> None:
         for op in block.ops:
             if any("ring" in inner.attrs for each in op.blocks for inner in each.walk()):
                 leads = {}
-            if (ring := op.attrs.get("ring")) is None or isinstance(ring.copy, Vectors):
+            if (ring := op.attrs.get("ring")) is None or isinstance(ring.copy, Vectors) or ring.kept:
                 continue
             lead = leads.setdefault(ring.copy.ranks, ring)
             if lead is not ring and lead.stages == ring.stages:

@@ -118,7 +118,7 @@ class Rates:
     meeting: float = 0.005  # for more than four warps that exchange sums
     odd: float = 0.03  # for a tile that is no power of two
     crowded: float = 0.0202  # for warpgroups that share rows
-    thin: float = 0.08  # for several that only multiply, where one could hold all the sums
+    thin: float = 0.05  # for several that only multiply, where one could hold all the sums
     narrow: float = 0.025  # for operands whose rows are less than a line
     unpipelined: float = 0.1  # for a loop of dots with one stage
     split: float = 0.02

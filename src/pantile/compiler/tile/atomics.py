@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from pantile.compiler.analysis.dependence import are_fixed
 from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline.roles import consumer
@@ -19,14 +20,12 @@ from pantile.ir.core import Block, Op, Type, Value
 from pantile.ir.dtypes import DType, float32
 from pantile.ir.errors import CompileError
 from pantile.ir.flow import closure
-from pantile.ir.ops import OPS
 from pantile.ir.program import Buffer, Program
 from pantile.ir.rewrite import Rewriter, clone_ops, users
 from pantile.ir.scheduled import Window
 from pantile.targets import Target
 
 _COMMUTING = ("add", "max", "min", "and", "or", "xor")
-_FIXED = ("constant", "size", "argument")
 MOST_HELD = 32
 """Elements of a running total, in a thread."""
 
@@ -78,8 +77,7 @@ def plan_atomics(program: Program, options: Options) -> bool:
 
 def is_fixed(atomic: Op) -> bool:
     """Whether it updates the same places, once each, whatever the program and the step."""
-    sources = closure(_places(atomic), lambda x: x.op.operands if x.op else ())
-    return all(not x.shape and x.op and (OPS[x.op.name].elementwise or x.op.name in _FIXED) for x in sources)
+    return are_fixed(_places(atomic))
 
 
 def _places(atomic: Op) -> list[Value]:

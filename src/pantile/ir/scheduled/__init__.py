@@ -81,6 +81,7 @@ class Ring:
         read_by_threads: Whether they do so themselves, and not only through asynchronous MMAs.
         may_go_unread: Whether a slot's MMAs all stand in loops or branches that may not run. Nothing then shows one
             warp that the others of its warpgroup have waited for the slot, so each releases it for itself.
+        kept: Whether every program loads the same tile, so that a block fills it once and never releases it.
         lead: The ring, filled earlier in the same step, whose slot numbers and barriers serve for this one too.
         followed_bytes: Of one slot in each ring that this one leads.
     """
@@ -92,6 +93,7 @@ class Ring:
     stages: int = 1
     pipelined: bool = False
     read_by_threads: bool = False
+    kept: bool = False
     may_go_unread: bool = False
     lead: Ring | None = None
     followed_bytes: int = 0

@@ -33,7 +33,7 @@ class _Printer(Printer):
         else:
             copy = f"cp.async of {ring.copy.width} elements in {self.data(ring.copy.layout)}"
             copy += f" with {self.data(ring.mbarriers)}" if ring.has_producer else ""
-        return f"{ring.stages} stages of {self.data(ring.storage)}, by {copy}"
+        return f"{ring.stages} stages of {self.data(ring.storage)}, by {copy}" + ", kept" * ring.kept
 
     def type(self, type_: Type) -> str:
         place = type_.storage or (type_.layout if type_.layout.axes else None)
