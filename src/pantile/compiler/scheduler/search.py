@@ -85,6 +85,8 @@ class Search:
                 why = f"is refused: {error.message}"
                 same = np.all([each == each[index] for each in demand.space.tiles.values()], axis=0)
                 worse = same | (size >= max(size[index] / (1 + attempt // 3), size.min() + 1) if attempt else False)
+                if attempt and len(sides := [demand.space.tiles[name] for name in self.work.free]) > 1:
+                    worse = worse | (np.ptp(sides, axis=0) == 0)  # equal tiles would only hide a kernel's mistake
             passed.append((schedule, why))
             if np.isinf(scores := np.where(worse, np.inf, scores)).all():
                 break
