@@ -24,7 +24,7 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
     factor = 1 + RATES.habit * (np.abs(elements) + np.abs(warps)) + RATES.odd * odd
     looped = [x for region in work.regions if region.pipelined for x in region.accesses if x.kind == "load"]
     if has_dots:
-        return factor + RATES.massed * (warps >= 1) + _with_dots(work, spread, transfers, looped)
+        return factor + RATES.massed * (warps >= 1) + _with_dots(work, spread, transfers, looped, odd)
     exchanges = any(region.exchanges for region in work.regions)
     factor = factor + RATES.meeting * exchanges * (warps > 0) + RATES.wide * np.maximum(warps - 1, 0)
     factor = factor + RATES.scant * _is_scant(work, spread)
@@ -39,16 +39,19 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
     return factor + serial + RATES.bulk * np.maximum(elements, 0) ** 3
 
 
-def _with_dots(work: Work, spread: Spread, transfers: Transfers, looped: list[Access]) -> Numbers:
+def _with_dots(work: Work, spread: Spread, transfers: Transfers, looped: list[Access], odd: Numbers) -> Numbers:
     products = spread.products.values()
     operands = [transfers.run_bytes(x) for x in looped if x.staged]
     depths = [spread.size(dot.k) * dot.dtypes[0].bytes for dot in work.dots if dot.k.tiles]
     sums = sum(spread.elements((dot.m, dot.n)) for dot in work.dots)
     is_plain = not any(dot.exact or dot.used or any(dot.computed) for dot in work.dots)
+    is_thin = transfers.asynchronous & (spread.threads > WARPGROUP) & (sums <= _FEW_SUMS) & is_plain
+    crowded = sum(each.asynchronous & (each.across > 1) for each in products)
     charges = (
         (RATES.narrow, sum(each < LINE for each in (*depths, *operands))),
-        (RATES.crowded, sum(each.asynchronous & (each.across > 1) for each in products)),
-        (RATES.thin, transfers.asynchronous & (spread.threads > WARPGROUP) & (sums <= _FEW_SUMS) & is_plain),
+        (RATES.crowded, crowded),
+        (RATES.thin, is_thin),
+        (RATES.awkward, is_thin * (crowded + odd)),
         (RATES.swapped, sum(each.swapped for each in products)),
         (RATES.synchronous, spread.target.has_async_mma & ~transfers.asynchronous),
         (RATES.unpipelined, (spread.space.stages == 1) & bool(operands)),

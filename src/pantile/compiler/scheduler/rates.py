@@ -119,6 +119,7 @@ class Rates:
     odd: float = 0.03  # for a tile that is no power of two
     crowded: float = 0.0202  # for warpgroups that share rows
     thin: float = 0.05  # for several that only multiply, where one could hold all the sums
+    awkward: float = 0.015  # more, if they share rows or a side is no power of two
     narrow: float = 0.025  # for operands whose rows are less than a line
     unpipelined: float = 0.1  # for a loop of dots with one stage
     split: float = 0.02
