@@ -117,6 +117,21 @@ def test_a_long_sum_is_as_good_as_one_rounding(target, name, scale):
     assert (abs(c - (half + half.T)) <= 0.75 * np.spacing(c)).all()
 
 
+def test_a_long_sum_of_batched_dots_is_compensated_too():
+    @pt.kernel("r m k, r k n -> r m n")
+    def batched(a, b, c):
+        r = pt.tile("r")
+        acc = pt.zeros((r, "m", "n"), pt.float32)
+        for k in pt.steps("k"):
+            acc = pt.dot(a[r, :, k], b[r, k, :], acc)
+        c[r, :, :] = acc
+
+    a, b = uniform(np.random.default_rng(0), 4, 8, 3000), uniform(np.random.default_rng(1), 4, 3000, 8)
+    with pt.simulate("sm_90a"):
+        c = batched.using(pt.Schedule(tile={"r": 4, "k": 16}, warps=2, stages=2))(a, b)
+    assert_close(c, a.astype(np.float64) @ b)
+
+
 def test_a_row_that_is_mended_leaves_the_bits_of_the_others():
     (a, b), kernel = next(operands(72)), gemm.using(SCHEDULES["wgmma"])
     with pt.simulate("sm_90a"):

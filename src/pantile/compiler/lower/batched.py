@@ -25,7 +25,7 @@ def _batched_dot(s: Scope, op: Op, _a: Value, _b: Value, *acc: Value) -> Value:
         left, right = (_matrix(b, s.home(x), batch, offset) for x in op.operands[:2])
         initial = [b.take([each], range(i * count, (i + 1) * count)) for each in acc]
         if not mma.instruction:
-            results.append(b.add(*initial, by_fmas(b, op, mma, left, right)))
+            results.append(by_fmas(b, op, mma, left, right, *initial))
             continue
         total = initial[0] if initial else b.splat(b.constant(0, op.result.dtype), count)
         for inner in range(0, op.operands[0].shape[-1], mma.a.shape[1]):

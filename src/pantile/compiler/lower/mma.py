@@ -90,10 +90,7 @@ def _dot(s: Scope, op: Op, *operands: Value) -> Value:
     b, mma = s.b, op.attrs["mma"]
     if mma.instruction:
         return by_instruction(b, mma, *operands)
-    left, right = map(s.home, op.operands[:2])
-    if op.attrs.get("seeded"):
-        return by_fmas(b, op, mma, left, right, operands[2])
-    return b.add(*operands[2:], by_fmas(b, op, mma, left, right))
+    return by_fmas(b, op, mma, s.home(op.operands[0]), s.home(op.operands[1]), *operands[2:])
 
 
 def by_instruction(b: Threads, mma: Mma, *operands: Value) -> Value:
@@ -111,8 +108,8 @@ def by_instruction(b: Threads, mma: Mma, *operands: Value) -> Value:
     return b.value("mma", [*factors, acc], acc.type, instruction=instruction.name, steps=steps)
 
 
-def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home, seed: Value | None = None) -> Value:
-    """Sums this dot by itself, from 0 or a small `seed`, so that it is not rounded at the size of a long sum."""
+def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home, acc: Value | None = None) -> Value:
+    """Adds `acc` last, so that no product is rounded at the size of a long sum. A `seeded` dot's is small."""
     assert mma.b is not None
     dtype, depth = op.result.dtype, mma.a.shape[1]
     # A thread with few results spreads each over several sums, which round less and do not wait for each other.
@@ -120,8 +117,8 @@ def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home, seed: Value |
     offsets = mma.c.offsets
     rows, columns = (np.unique(offsets[:, axis]) for axis in (0, 1))
     picks = np.searchsorted(rows, offsets[:, 0]) * len(columns) + np.searchsorted(columns, offsets[:, 1])
-    if seed:
-        totals[0] = b.take([seed], np.argsort(picks).tolist())
+    if acc and op.attrs.get("seeded"):
+        totals[0], acc = b.take([acc], np.argsort(picks).tolist()), None
 
     def line(data: Value, layout: Layout, *coordinates: ArrayLike) -> Value:
         return b.take([data], layout.registers_at(np.stack(np.broadcast_arrays(*coordinates), 1)) or ())
@@ -134,4 +131,5 @@ def by_fmas(b: Threads, op: Op, mma: Mma, left: Home, right: Home, seed: Value |
             totals = [*totals[1:], b.value("outer_add", [*factors, totals[0]], totals[0].type)]
     while len(totals) > 1:
         totals = [*totals[2:], b.add(*totals[:2])]
-    return b.take(totals, picks.tolist())
+    total = b.take(totals, picks.tolist())
+    return b.add(acc, total) if acc else total

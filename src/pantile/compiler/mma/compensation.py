@@ -29,7 +29,7 @@ def expand_float32_dots(program: Program, options: Options) -> bool:
 
 
 def _kind(op: Op) -> str | None:
-    if op.name != "dot" or not is_exact(op):
+    if op.name not in ("dot", "batched_dot") or not is_exact(op):
         return None
     return "emulated" if "emulated" in op.attrs else "on FMAs"
 
@@ -77,7 +77,7 @@ def _period(body: Block, place: int) -> int:
     param, last, used = body.params[1 + place], body.yields[place], users(body)
     if not (dot := last.op) or _kind(dot) != "on FMAs" or used[param] != [dot] or used[last] != [body]:
         return 1
-    return max(_RUN // dot.operands[0].shape[1], 1)
+    return max(_RUN // dot.operands[0].shape[-1], 1)
 
 
 def _sums(loop: Op) -> dict[int, str]:
@@ -113,7 +113,7 @@ def _start(b: Rewriter, model: Value, kind: str) -> Residue:
 
 def _on_fmas(b: Rewriter, dot: Op, residue: Residue) -> Residue:
     (left, right, before), total = dot.operands, dot.result
-    term = b.define("dot", [left, right, residue.tile], like(total), **dot.attrs, seeded=True).result
+    term = b.define(dot.name, [left, right, residue.tile], like(total), **dot.attrs, seeded=True).result
     if residue.period == 1:
         return Residue(_added(b, before, term, total)[1])
     assert residue.step is not None

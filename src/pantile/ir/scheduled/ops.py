@@ -34,7 +34,7 @@ def _slot_and_phase(op: Op) -> None:
 
 tile.load.attributes |= {"tap": int | None, "ring": Ring | None, "pieces": int | None}
 tile.atomic.attributes |= {"vector": int | None, "window": Window | None, "held": bool | None}
-tile.batched_dot.attributes |= {"mma": Mma | None}
+tile.batched_dot.attributes |= {"mma": Mma | None, "seeded": bool | None}
 tile.dot.attributes |= {"mma": Mma | None, "emulated": Mma | None, "inner": range | None, "copy_left": bool | None}
 tile.dot.attributes |= {"seeded": bool | None}  # its FMAs start from the accumulator, which they otherwise end with
 tile.scan.attributes |= {"scratch": tuple | None}

@@ -4,8 +4,8 @@ The gradients that reach the weights through the dot and through the sum cancel 
 if they are not rounded alike, and whatever a row's scores share then multiplies it.
 
 The dot's gradient is rounded to 16 bits, so the sum's is made from the rounded one too, which costs next to nothing.
-The weights are rounded for the dot alone. Where a tensor that many scores share, as a slope does, would add up the
-remainders of that, the backward pass makes the dot again, with a second one for what was rounded off.
+The weights are rounded for the dot alone. So if they need a gradient, the backward pass makes the dot again, with a
+second one for what was rounded off.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ class Averages:
             if (scaled := self._scaled(op.result)) is None or not self._is_by_total(scaled):
                 continue
             self.quotients[op] = scaled
-            if any(self._is_shared(dot.operands[self._weighted[dot].position]) for dot in scaled.dots):
+            if any(dot.operands[self._weighted[dot].position] in active for dot in scaled.dots):
                 before = flow.before([op.result])  # an online softmax has its value from another loop
                 for dot, (position, sums) in self._weighted.items():
                     if dot.result in before and _is_rounded_alone(dot.operands[position], sums):
@@ -111,16 +111,6 @@ class Averages:
         """Whether the last factor hands a gradient to a sum of the weights."""
         reached = self._paths.reached([scaled.factors[-1][0]])
         return any(op.result in reached for dot in scaled.dots for op in self._weighted[dot].sums)
-
-    def _is_shared(self, weights: Value) -> bool:
-        """Whether their gradient is summed for some load other than by a dot, which would round it anyway."""
-
-        def receivers(value: Value) -> Sequence[Value]:
-            op = value.op
-            return op.operands[2:] if op is not None and op.name in DOTS else self._paths.receivers(value)
-
-        loaded = (x for x in closure([weights], receivers) if x.op is not None and x.op.name == "load")
-        return any(x in self._active and _rank(x) < _rank(weights) for x in loaded)
 
 
 def _is_rounded_alone(weights: Value, sums: Collection[Op]) -> bool:
