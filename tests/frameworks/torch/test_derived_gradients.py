@@ -427,6 +427,22 @@ def launches_of(kernel, *shapes, dtype=pt.bfloat16):
     return [step.kernel.program for step in plan.steps], saved
 
 
+def test_a_row_that_is_both_tiled_and_stepped_has_its_terms_cancel_before_they_are_summed():
+    @pt.kernel("m n, n -> m n")
+    def log_softmax(x, bias, y):
+        m, n = pt.tile("m n")
+        total = pt.zeros((m,))
+        for j in pt.steps("n"):
+            total += pt.sum(pt.exp(x[m, j] + bias[j]), 1)
+        y[m, n] = x[m, n] + bias[n] - pt.log(total)[:, None]
+
+    x, bias = torch.randn(300, 5, requires_grad=True), torch.randn(5, requires_grad=True)
+    testing.check(log_softmax, lambda x, bias: (x + bias).log_softmax(1), x, bias)
+    (_, main, *sums), _ = launches_of(log_softmax, (16384, 1000), (1000,))
+    assert [each.name for each in sums] == ["sum_partials"]
+    assert sorted(op.attrs["tensor"] for op in main.body.walk() if op.name == "load") == ["bias", "grad__y", "x"]
+
+
 def count(program, name):
     return sum(op.name == name for op in program.body.walk())
 

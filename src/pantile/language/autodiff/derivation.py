@@ -67,7 +67,7 @@ class Derivation:
     def _shown(self, recipe: Recipe) -> set[str]:
         """The free tiles whose boundaries the kernel can see."""
         program, grid = seeded_part(self.forward, recipe.seeded).program, self.forward.traced.tiling.axes
-        free = program.tiles.keys() - {*dict(recipe.pinned), *recipe.unstepped}
+        free = program.tiles.keys() - recipe.fixed
         return {name for name in free if pinning.shows_boundaries(program, name, grid)}
 
     def _has_overlaps(self) -> bool:
@@ -97,8 +97,8 @@ class Derivation:
     def _short_rows(self, program: Program, recipe: Recipe) -> frozenset[str]:
         """The dimensions that loops walk with no dot, and that a program can hold whole: it then reads them once."""
         loops = [op for op in program.body.walk() if op.name == "for" and op.attrs.get("dim")]
-        gridded, names = {*self.forward.traced.tiling.axes.values(), *dict(recipe.pinned)}, set[str]()
-        for name in dict.fromkeys(op.attrs["dim"] for op in loops if op.attrs["dim"] not in gridded):
+        names = set[str]()
+        for name in dict.fromkeys(op.attrs["dim"] for op in loops if op.attrs["dim"] not in recipe.fixed):
             own = [op for op in loops if op.attrs["dim"] == name]
             sweeps = all((sweep := op.attrs.get("sweep")) and sweep.dim == name and not sweep.partial for op in own)
             dots = any(inner.name in DOTS for op in own for inner in op.blocks[0].walk())

@@ -55,7 +55,7 @@ class Flat:
 
 def free_axes(prepared: Prepared, recipe: Recipe) -> dict[int, str]:
     named = prepared.forward.traced.tiling.axes
-    return {axis: name for axis, name in named.items() if name not in dict(recipe.pinned)}
+    return {axis: name for axis, name in named.items() if name not in recipe.fixed}
 
 
 class Dependence:

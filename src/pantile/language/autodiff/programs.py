@@ -15,7 +15,7 @@ from pantile.ir.program import GridAxis, TensorParam
 from pantile.ir.rewrite import blocks, substitute
 from pantile.language import maths, tiles
 from pantile.language.autodiff.activity import THROUGH, WRITES, Paths, needs, written
-from pantile.language.autodiff.flattening import Flat, access, flatten
+from pantile.language.autodiff.flattening import Flat, access, flatten, free_axes
 from pantile.language.autodiff.preparing import Prepared, labelled, prepare
 from pantile.language.autodiff.recipe import PARTS, Flattened, Pass, Recipe, Target, incoming, peaks_of, tags_of
 from pantile.language.autodiff.replay import Forward, Replay, prune
@@ -53,7 +53,7 @@ def _finished(forward: Forward, context: Context, free: Mapping[int, str], recip
     _unmark(program.body)
     named = {axis.name for op in program.body.walk() for value in op.results for axis in value.type.axes}
     named |= {*free.values(), *(op.attrs.get("dim") for op in program.body.walk() if op.name == "for")}
-    names = [name for name in source.tiles if name in named and name not in {*dict(recipe.pinned), *recipe.unstepped}]
+    names = [name for name in source.tiles if name in named and name not in recipe.fixed]
     program.tiles.update((name, source.tiles[name]) for name in names)
     dims = {name: source.tiling.dims[name] for name in names if name in source.tiling.dims}
     tiling = Tiling({name: source.tiling.multiples[name] for name in names}, dims, dict(free))
@@ -255,7 +255,7 @@ def recomputing(forward: Forward, recipe: Recipe, results: Collection[Flattened]
     source, kept = prepare(forward, recipe), sorted(frozenset().union(*(each.saved.axes for each in results)))
     with forward.building(tensors) as context:
         _Saving(source, results, kept).run(source.program.body.ops)
-    named = {number: name for number, name in forward.traced.tiling.axes.items() if name not in dict(recipe.pinned)}
+    named = free_axes(source, recipe)
     return _finished(forward, context, {i: named[number] for i, number in enumerate(kept) if number in named}, recipe)
 
 
@@ -274,8 +274,7 @@ def tagging(forward: Forward, recipe: Recipe, tensors: Tensors) -> Traced:
     source = prepare(forward, recipe)
     with forward.building(tensors) as context:
         _Tagging(source.program.grid, range(len(source.program.grid))).run(source.program.body.ops)
-    free = {number: name for number, name in forward.traced.tiling.axes.items() if name not in dict(recipe.pinned)}
-    return _finished(forward, context, free, recipe)
+    return _finished(forward, context, free_axes(source, recipe), recipe)
 
 
 class _Tagging(_Regridded):

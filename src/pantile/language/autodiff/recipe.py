@@ -93,6 +93,11 @@ class Recipe:
     flattened: tuple[Flattened, ...] = ()
     merged: tuple[tuple[Site, Site], ...] | None = None
 
+    @property
+    def fixed(self) -> frozenset[str]:
+        """The tiles that are not the scheduler's to choose."""
+        return self.unstepped.union(dict(self.pinned))
+
 
 class Target(NamedTuple):
     """Where a pass puts the gradient of one load.
