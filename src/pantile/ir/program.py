@@ -144,6 +144,7 @@ class Launch:
     min_blocks: int = 0  # blocks that registers must leave room for on a multiprocessor; 0 leaves it open
     tensor_maps: tuple[TensorMap, ...] = ()
     dependent: bool = False  # may start early, as it runs `pdl_wait` before touching global memory
+    spread: bool = False  # if its grid is less than a wave, each multiprocessor is left room for only its share
 
 
 @dataclass(eq=False)

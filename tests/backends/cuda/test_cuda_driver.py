@@ -18,6 +18,7 @@ from pantile.backends.cuda import driver, nvrtc
 from pantile.ir.dtypes import bfloat16, bool_, float32, int32, int64
 from pantile.ir.program import RAGGED, GridAxis, Launch, TensorMap
 from pantile.targets import TARGETS, Feature
+from pantile.targets.occupancy import occupancy
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
@@ -173,6 +174,17 @@ def test_a_launch_passes_everything(mock):
     assert launch.parameters == [X, Y, 2**33, 300, *struct.unpack("I", struct.pack("f", 0.5)), 1, 2**64 - 2**40]
     prepare(kernel._replace())
     assert mock.calls() == []  # it is loaded once
+
+
+@pytest.mark.parametrize("share", [1, 2, 3, 5, 6, 7])
+def test_a_grid_of_less_than_a_wave_has_room_for_only_its_share(mock, share):
+    mock.set(blocks=6)
+    chip = device.get(0)
+    prepare(entry(shared_bytes=512, spread=True), 10 * (share * chip.multiprocessors - 3))(0, Y, 0, X, 0, 0)
+    calls = {call.call: call for call in mock.calls()}
+    shared = calls["launch"].shared
+    assert shared <= calls["attribute"].value
+    assert occupancy(chip.target, 128, 32, shared).blocks == share if 1 < share < 6 else shared == 512
 
 
 def test_a_warm_launch_patches_only_what_changed(mock):

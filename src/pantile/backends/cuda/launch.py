@@ -15,14 +15,29 @@ from pantile.backends.protocol import Launcher, Tensors
 if TYPE_CHECKING:
     from pantile.backends.cuda.device import CudaDevice
 
+_SHARES = range(2, 9)  # blocks on a multiprocessor. More of them miss the L1 that padding takes
+_KIB = 1024
+
 
 class CudaFunction(DriverFunction):
     device: CudaDevice
 
     def _reserve_shared(self) -> int:
-        if size := int(self.code.launch.shared_bytes):
-            self._call("cuFuncSetAttribute", self.handle, cuda.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
-        return size
+        launch = self.code.launch
+        if most := max(int(launch.shared_bytes), self._excluding(_SHARES[0]) if launch.spread else 0):
+            self._call("cuFuncSetAttribute", self.handle, cuda.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+        self._room = super()._count_resident(int(launch.shared_bytes)) if launch.spread else 0
+        return int(launch.shared_bytes)
+
+    def _excluding(self, share: int) -> int:
+        """Bytes of which a multiprocessor holds `share` and no more. It keeps 1 KiB of its own for each block."""
+        return (self.device.target.shared_bytes + _KIB) // (share + 1) // _KIB * _KIB
+
+    def _shared_bytes(self, blocks: int) -> int:
+        """Blocks that start early go wherever there is room, so a spare slot lets them pile up where it came first."""
+        own, chips = int(self.code.launch.shared_bytes), self.device.multiprocessors
+        share = -(-blocks // chips)
+        return max(own, self._excluding(share)) if share in _SHARES and share * chips < self._room else own
 
     def _count_resident(self, shared_bytes: int) -> int:
         launch, count = self.code.launch, c_int()
@@ -44,7 +59,7 @@ class CudaFunction(DriverFunction):
                 pointers[position] = maps[-1].room.value
 
         pdl = {cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)} if launch.dependent else {}
-        config = cuda.configure(blocks, launch.threads, launch.shared_bytes, pdl)
+        config = cuda.configure(blocks, launch.threads, self._shared_bytes(blocks), pdl)
         config_pointer, pack, queue = byref(config), laid.pack, driver.library.cuLaunchKernelEx
         current, wanted = c_void_p(), context.value
         read_current, current_pointer = driver.quick.cuCtxGetCurrent, byref(current)

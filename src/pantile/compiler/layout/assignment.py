@@ -24,7 +24,7 @@ from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS, along
 from pantile.ir.ops.tile import DOTS
-from pantile.ir.program import Program
+from pantile.ir.program import ALIGNMENT, Program
 from pantile.ir.rewrite import blocks, users
 
 Rule = Callable[[Layout], Layout | None]
@@ -79,7 +79,7 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
             anchor({op.operands[0]: mma.a_whole})
     memory = [op for op in program.body.walk() if op.name in ("load", "store", "atomic")]
     for op in sorted(memory, key=_priority):
-        layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp)
+        layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp, _longest_run(op, program))
         if op.name == "load":
             layout = _for_short_rows(op, layout, program, count, warp)
         if op.name == "store" and accessed(op) in free:  # it can be made wherever its indices are
@@ -97,6 +97,16 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
         for result, param, *_ in carried(loop):  # they are the same registers, though two anchors may have met here
             layouts.update({result: layouts[param]} if param.shape else {})
     return layouts
+
+
+def _longest_run(access: Op, program: Program) -> int:
+    """One store's worth, if wider stores are most of the traffic. With more, each would write half of every sector."""
+    tile, ops = accessed(access), list(program.body.walk())
+    alike = [op for op in ops if op.name in ("load", "store") and accessed(op).shape == tile.shape]
+    stored = [accessed(op) for op in alike if op.name == "store" and is_aligned(program.tensors[op.attrs["tensor"]])]
+    wider = [x.dtype.bytes for x in stored if x.dtype.bytes > tile.dtype.bytes]
+    matters = 2 * sum(wider) > sum(accessed(op).dtype.bytes for op in alike) and not any(op.name in DOTS for op in ops)
+    return ALIGNMENT // max(wider) if matters else ALIGNMENT
 
 
 def _for_short_rows(load: Op, layout: Layout, program: Program, count: int, warp: int) -> Layout:

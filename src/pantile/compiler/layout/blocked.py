@@ -62,10 +62,10 @@ def is_aligned(tensor: TensorParam) -> bool:
     return tensor.aligned and Stride.ANY not in tensor.strides and tensor.strides.count(Stride.UNIT) == 1
 
 
-def coalesced(op: Op, tensor: TensorParam, count: int, warp: int) -> Layout:
-    """The layout in which a memory op moves the fewest sectors, in the widest accesses."""
+def coalesced(op: Op, tensor: TensorParam, count: int, warp: int, most: int = ALIGNMENT) -> Layout:
+    """The layout in which a memory op moves the fewest sectors, in the widest accesses of up to `most` elements."""
     inner = contiguous_axis(op, tensor)
-    vector = op.attrs.get("vector", 1) if op.name == "atomic" else ALIGNMENT // tensor.dtype.bytes
+    vector = op.attrs.get("vector", 1) if op.name == "atomic" else min(ALIGNMENT // tensor.dtype.bytes, most)
     if "tap" in op.attrs:  # a thread's run then spans whole vectors
         along_rows = op.attrs["index"][op.attrs["tap"]]
         inner, vector = along_rows.axis, vector // math.gcd(vector, along_rows.step)

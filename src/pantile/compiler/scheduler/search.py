@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pantile.compiler.scheduler import Trace, Trials
-from pantile.compiler.scheduler.padding import padded_wholes
 from pantile.compiler.scheduler.ranking import Ranker, Ranking
 from pantile.compiler.scheduler.rates import FITTED_ON
 from pantile.compiler.scheduler.reasons import explain
 from pantile.compiler.scheduler.space import largest
+from pantile.compiler.scheduler.wholes import resized_wholes
 from pantile.compiler.scheduler.work import Work
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Chosen, Schedule
@@ -35,7 +35,7 @@ _REMEMBERED = 2048
 class Search:
     def __init__(self, given: Schedule, free: Sequence[str], trace: Trace, target: Target) -> None:
         self.given, self.target = given, target
-        fixed = {**padded_wholes(trace, given.tile, target), **given.tile}
+        fixed = {**resized_wholes(trace, given.tile, target), **given.tile}
         probe = _probe(trace, fixed, free)
         sides = {name: probe.tiles[name] for name in free}
         self.work = Work(probe, free, lambda tiles: trace({**fixed, **sides, **tiles}).program)

@@ -45,6 +45,7 @@ _COSTS = {
     "mul_high": (2, 0),
     "pad": (0.5, 0),
 }
+_INVERTING = 16  # for each divisor that elements share
 _FREE = ("constant", "size", "argument", "program_index", "iota", "broadcast", "reshape", "transpose", "slice")
 _ALSO_FREE = ("concatenate", "reinterpret")
 _MEMORY = ("load", "store", "atomic")
@@ -194,6 +195,8 @@ class Work:
         vector, special = _COSTS.get(op.name, (1, 0))
         if op.name == "cast" and op.operands[0].dtype.is_float != value.dtype.is_float:
             vector, special = 1.5, 1
+        elif op.name == "div" and op.operands[1].constant is None and op.operands[1].type.count < value.type.count:
+            region.vector[self.shape(op.operands[1])] += share * _INVERTING  # type: ignore[assignment]
         elif op in self._paired:
             vector = 0.5 * (op.name == "cast" and value.dtype.bytes == 2)
         if not OPS[op.name].elementwise and "axis" in op.attrs and op.name != "block_scale":
