@@ -23,6 +23,7 @@ from tests.compiler.kernels import (
     specialised,
     two_dots,
 )
+from tests.compiler.test_interleaving import turned
 from tests.compiler.test_taps import filtered
 
 import pantile as pt
@@ -40,11 +41,13 @@ from pantile.compiler.tile import (
     deferral,
     exponents,
     float4,
+    interleaving,
     load_order,
     masks,
     predication,
     redundancy,
     skipping,
+    slice_lengths,
     sorts,
     swap_operands,
     taps,
@@ -92,6 +95,16 @@ def test_merge_loads():
     before, after = around(redundancy.merge_loads, repeated())
     assert [loaded(consumer_loop(program)).count("k") for program in (before, after)] == [2, 1]
     assert loaded(consumer_loop(after)).count("seen") == 2  # there is a write between them
+
+
+def test_settle_slice_lengths():
+    before, after = around(slice_lengths.settle_slice_lengths, specialised(turned, [spec(64, 72)]))
+    assert [len({op.operands[-1] for op in named(program, "store")}) for program in (before, after)] == [2, 1]
+
+
+def test_interleave_stores():
+    before, after = around(interleaving.interleave_stores, specialised(turned, [spec(64, 72)]))
+    assert [[op.attrs["index"][1].step for op in named(x, "store")] for x in (before, after)] == [[2, 2], [1]]
 
 
 def test_hoist_invariants():

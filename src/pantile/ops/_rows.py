@@ -9,6 +9,7 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _tpu
 from pantile.runtime import host
+from pantile.runtime.array import padded
 from pantile.runtime.host import Array, Specs
 
 WHOLE = 32768
@@ -40,12 +41,6 @@ def allocate(specs: Specs) -> list[Any]:
 def allocate_outputs(shapes: Callable[..., Any], *inputs: Array | None, **options: Any) -> list[Any]:
     """Those that an operator's `shapes` function promises."""
     return allocate(shapes(*(x and x.spec() for x in inputs), **options)[0])
-
-
-def padded(shape: Sequence[int], dtype: pt.DType) -> Array:
-    """A new array whose rows start on multiples of 16 bytes."""
-    vector = 16 // dtype.bytes
-    return host.empty((*shape[:-1], cdiv(shape[-1], vector) * vector), dtype)[..., : shape[-1]]
 
 
 def by_columns(strides: Sequence[int]) -> bool:

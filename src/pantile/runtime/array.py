@@ -37,7 +37,7 @@ class Array:
 
     __slots__ = ("dtype", "memory", "offset", "shape", "strides")
 
-    _copy: ClassVar[Callable[[Array], Array]]  # a kernel, which takes Arrays, so `movement` supplies it
+    _copy: ClassVar[Callable[..., Array]]  # a kernel, which takes Arrays, so `movement` supplies it
 
     def __init__(self, memory: Memory, offset: int, shape: Sequence[int], strides: Sequence[int]) -> None:
         self.memory = memory
@@ -183,6 +183,12 @@ def empty(shape: Sequence[int], dtype: Any) -> Array:
     if min(sizes, default=0) < 0:
         raise ValueError(f"shape must not be negative, got {list(sizes)}")
     return Memory(as_dtype(dtype), sizes, row_major(sizes)).whole()
+
+
+def padded(shape: Sequence[int], dtype: DType) -> Array:
+    """As `empty`, with rows that start on multiples of 16 bytes."""
+    vector = ALIGNMENT // dtype.bytes
+    return empty((*shape[:-1], -(-shape[-1] // vector) * vector), dtype)[..., : shape[-1]]
 
 
 def zeros(shape: Sequence[int], dtype: Any) -> Array:

@@ -13,17 +13,21 @@ from pantile.ir.dtypes import DType
 from pantile.ir.errors import CompileError
 from pantile.ir.schedule import Schedule
 from pantile.language import source
+from pantile.language.binding import Binding
+from pantile.language.context import setting
 from pantile.language.definition import Definition
 from pantile.language.purity import is_pantiles
 from pantile.language.reach import watch_call
+from pantile.runtime import aligning, fusing
 from pantile.runtime.array import Array, empty, zeros
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.overlap import overlaps_itself
-from pantile.runtime.recorder import Plan, Step
+from pantile.runtime.recorder import Plan, Step, recording
 from pantile.runtime.spec import Call
 from pantile.runtime.tables import rebind, remember
 from pantile.runtime.tuned import Choice
 from pantile.runtime.variants import LIMIT, Variants
+from pantile.targets import Feature
 
 if TYPE_CHECKING:
     from pantile.targets.occupancy import Footprint
@@ -110,6 +114,8 @@ class Recordable:
             raise CompileError(
                 f"{self.name} is a thread-level kernel: call it on GPU tensors, or inside `with pt.simulate():`"
             )
+        outputs = [arrays.get(operand.name) for operand in definition.outputs]
+        arrays, binding = self._rearranged(plan, arrays, binding, dtypes, constants)
 
         def select(schedule: Schedule) -> tuple[Compiled, Callable[[], bool]]:
             if schedule not in selected:
@@ -123,7 +129,38 @@ class Recordable:
         plan.written.update(arrays[name].memory for name, x in compiled.program.tensors.items() if x.writable)
         if compiled.program.blocks(binding.sizes):
             plan.add(Step(compiled, arrays, binding.sizes, scalars))
-        return compiled, [arrays.get(operand.name) for operand in definition.outputs]
+        return compiled, outputs
+
+    def _rearranged(
+        self,
+        plan: Plan,
+        arrays: dict[str, Array],
+        binding: Binding,
+        dtypes: dict[str, DType],
+        constants: dict[str, Any],
+    ) -> tuple[dict[str, Array], Binding]:
+        """The same call, on views or copies that a GPU moves faster. A schedule function sees its call as it is."""
+        definition, schedule, target = self._definition, self._schedule, plan.target
+        is_plain = definition.threads is None and not definition.lists
+        if not (is_plain and isinstance(schedule, Schedule) and target and not target.has(Feature.VECTOR_CORE)):
+            return arrays, binding
+        pinned = {*self._variants.fixed, *(dim for dim, size in schedule.tile.items() if size > 1)}
+        runs = [run for run in fusing.runs(arrays, binding) if pinned.isdisjoint(run[:-1])]
+        runs = [run for run in runs if type(definition) is Definition and run[-1] not in self._variants.fixed]
+        misaligned = {name for name, x in arrays.items() if aligning.is_misaligned(x)}
+        if not runs and not misaligned:
+            return arrays, binding
+        try:
+            traced = self._variants.tracer(arrays, binding, dtypes, constants, target)[0](schedule.tile).traced
+        except CompileError:  # it may take no tiles but its own
+            return arrays, binding
+        plan.depend_on(traced.still_valid)
+        for run in runs:
+            if fusing.is_blind_to(traced, run):
+                return fusing.fused(arrays, binding, run)
+        copied = misaligned.intersection(aligning.much_used(traced.program, binding.sizes))
+        with setting(recording, plan):
+            return {name: aligning.aligned_copy(x) if name in copied else x for name, x in arrays.items()}, binding
 
     def _choose(
         self,

@@ -114,25 +114,23 @@ class Variants:
     def definition(self) -> Definition:
         return self._define()
 
-    def select(
+    def tracer(
         self,
         arrays: Mapping[str, Array],
         binding: Binding,
         scalars: Mapping[str, DType],
         constants: Mapping[str, Any],
-        schedule: Schedule,
         target: Target | None,
-    ) -> tuple[Compiled, Callable[[], bool]]:
-        """The program for this call, and a check that nothing it read has changed. No target means the interpreter."""
+    ) -> tuple[Callable[..., _Trace], Hashable]:
+        """What gives this call's trace for some tiles, and its compile-time values as a key."""
         sizes, name = binding.sizes, self.definition.name
         written = {operand.name for operand in self.definition.operands if operand.written}
         params = {
             key: TensorParam(key, x.dtype, binding.dims[key], classify(x), x.aligned, key in written)
             for key, x in arrays.items()
         }
-        backend, wanted = backends.find(target), schedule
-        if not backend.specialises:
-            params, wanted = _any_layout(params), Schedule()
+        if not backends.find(target).specialises:
+            params = _any_layout(params)
         divisors = _divisors(params, sizes)
         index_dtype = int64 if max(sizes.values(), default=0) > NARROW_LIMIT else int32
         frozen = tuple(freeze(value, name, key) for key, value in constants.items())
@@ -156,6 +154,21 @@ class Variants:
             remember(self._traces, key, [*(each for each in known if each not in fitting), new], LIMIT)
             return new
 
+        return trace, frozen
+
+    def select(
+        self,
+        arrays: Mapping[str, Array],
+        binding: Binding,
+        scalars: Mapping[str, DType],
+        constants: Mapping[str, Any],
+        schedule: Schedule,
+        target: Target | None,
+    ) -> tuple[Compiled, Callable[[], bool]]:
+        """The program for this call, and a check that nothing it read has changed. No target means the interpreter."""
+        sizes, backend = binding.sizes, backends.find(target)
+        wanted = schedule if backend.specialises else Schedule()
+        trace, frozen = self.tracer(arrays, binding, scalars, constants, target)
         fixed_sizes = sizes if backend.fixes_sizes else {}
 
         def variant(completed: Schedule, traced: _Trace | None = None) -> Compiled:

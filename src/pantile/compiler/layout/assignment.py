@@ -24,7 +24,7 @@ from pantile.ir.flow import carried, closure
 from pantile.ir.layout import Layout
 from pantile.ir.ops import OPS, along
 from pantile.ir.ops.tile import DOTS
-from pantile.ir.program import ALIGNMENT, Program
+from pantile.ir.program import ALIGNMENT, Program, Stride
 from pantile.ir.rewrite import blocks, users
 
 Rule = Callable[[Layout], Layout | None]
@@ -100,13 +100,20 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
 
 
 def _longest_run(access: Op, program: Program) -> int:
-    """One store's worth, if wider stores are most of the traffic. With more, each would write half of every sector."""
+    """One store's worth, where stores are strided, or wider and most of the traffic.
+
+    With more, each of a warp's stores would write only a little of every sector.
+    """
     tile, ops = accessed(access), list(program.body.walk())
+    if any(op.name in DOTS for op in ops):
+        return ALIGNMENT
     alike = [op for op in ops if op.name in ("load", "store") and accessed(op).shape == tile.shape]
-    stored = [accessed(op) for op in alike if op.name == "store" and is_aligned(program.tensors[op.attrs["tensor"]])]
-    wider = [x.dtype.bytes for x in stored if x.dtype.bytes > tile.dtype.bytes]
-    matters = 2 * sum(wider) > sum(accessed(op).dtype.bytes for op in alike) and not any(op.name in DOTS for op in ops)
-    return ALIGNMENT // max(wider) if matters else ALIGNMENT
+    stores = [(op, program.tensors[op.attrs["tensor"]]) for op in alike if op.name == "store"]
+    steps = (zip(op.attrs["index"], tensor.strides, strict=True) for op, tensor in stores)
+    if any(entry.step > 1 and stride is Stride.UNIT for each in steps for entry, stride in each):
+        return 1
+    wider = [x.dtype.bytes for _, x in stores if is_aligned(x) and x.dtype.bytes > tile.dtype.bytes]
+    return ALIGNMENT // max(wider) if 2 * sum(wider) > sum(accessed(op).dtype.bytes for op in alike) else ALIGNMENT
 
 
 def _for_short_rows(load: Op, layout: Layout, program: Program, count: int, warp: int) -> Layout:

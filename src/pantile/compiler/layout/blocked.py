@@ -65,11 +65,11 @@ def is_aligned(tensor: TensorParam) -> bool:
 def coalesced(op: Op, tensor: TensorParam, count: int, warp: int, most: int = ALIGNMENT) -> Layout:
     """The layout in which a memory op moves the fewest sectors, in the widest accesses of up to `most` elements."""
     inner = contiguous_axis(op, tensor)
-    vector = op.attrs.get("vector", 1) if op.name == "atomic" else min(ALIGNMENT // tensor.dtype.bytes, most)
+    vector = op.attrs.get("vector", 1) if op.name == "atomic" else ALIGNMENT // tensor.dtype.bytes
     if "tap" in op.attrs:  # a thread's run then spans whole vectors
         along_rows = op.attrs["index"][op.attrs["tap"]]
         inner, vector = along_rows.axis, vector // math.gcd(vector, along_rows.step)
-    vector = vector if inner is not None and is_aligned(tensor) else 1
+    vector = min(vector, most) if inner is not None and is_aligned(tensor) else 1
     shape, axis = accessed(op).shape, -1 if inner is None else inner
     # Warps take different rows where there are enough, so that reducing a row needs no barrier.
     widest = count // math.gcd(math.prod(shape) // shape[axis], count // warp) if shape else 0

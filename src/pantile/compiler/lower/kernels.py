@@ -41,10 +41,13 @@ from pantile.ir.schedule import Schedule
 from pantile.ir.scheduled import Role
 from pantile.targets import TARGETS, Feature, Target
 
+_FEW = 4  # accesses of a thread
+
 
 def lower_kernel(scheduled: Program, target: Target) -> Program:
     assert scheduled.launch is not None
     b = _builder(scheduled, target)
+    b.is_streaming = not any(op.name.endswith("dot") for op in scheduled.body.walk())
     Scope(b).block(scheduled.body)
     program = _finish(b)
     for role, block in b.regions.items():
@@ -106,9 +109,19 @@ def _finish(b: Threads) -> Program:
     ops = b.program.body.ops
     if ops and ops[0].name == "pdl_wait":
         early = list(takewhile(lambda op: not OPS[op.name].effects or op.name == "warp_id", ops[2:]))
+        late = _held_back(early) if b.is_streaming else []
         ops[0].attrs["pinned"] = True
-        ops[: 2 + len(early)] = *early, *ops[:2]
+        ops[: 2 + len(early)] = *(op for op in early if op not in late), *ops[:2], *late
     return b.program
+
+
+def _held_back(ops: Sequence[Op]) -> list[Op]:
+    """The addresses and masks of many accesses, and all that follows from them. They would wait in registers."""
+    late: list[Op] = []
+    for op in ops:
+        if op.blocks or any(x.type.count > _FEW for x in op.results) or any(x.op in late for x in op.operands):
+            late.append(op)
+    return late
 
 
 @rule("roles")

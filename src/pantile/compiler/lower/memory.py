@@ -109,6 +109,11 @@ class Access:
         unknown = [edge for edge in edges if not integers.is_multiple(edge, width)]
         return width, b.all(*(b.apply("eq", b.mod(edge, width), 0) for edge in unknown))
 
+    def _is_unsigned(self, index: Value, step: int) -> bool:
+        """A position that is known to fit 32 unsigned bits takes half the instructions to multiply by a stride."""
+        known = integers.facts(index)
+        return self.b.is_streaming and index.dtype is int32 and known.low >= 0 and 0 < step <= ALIGNMENT
+
     def widest(self, move: Callable[[int], list[Value]]) -> list[Value]:
         width, whole = self.width()
         return self.b.branch(whole, lambda: move(width), lambda: move(1))
@@ -129,11 +134,17 @@ class Access:
         tests = [live_elements(b, layout, self.extents, heads, in_runs=in_runs), *([allowed] if allowed else [])]
         for dim, (entry, index) in enumerate(zip(self.op.attrs["index"], self.indices, strict=True)):
             start, steps = b.cast(index, int64), b.constant(0, int64)
-            if entry.kind == "span":
+            if entry.kind != "gather" and self._is_unsigned(index, entry.step):
+                own = b.mul(origin[entry.axis], entry.step) if entry.kind == "span" else b.constant(0)
+                start = b.cast(b.add(b.cast(index, uint32), b.cast(own, uint32)), int64)
+            elif entry.kind == "span":
                 start = b.add(start, b.mul(b.cast(origin[entry.axis], int64), entry.step))
+            if entry.kind == "span":
                 steps = _constants(b, (layout.offsets[heads, entry.axis] * entry.step).tolist(), start)
             elif index.shape:
-                start, steps = steps, b.cast(b.take([index], heads), int64)
+                own = b.take([index], heads)
+                is_narrow = b.is_streaming and index.dtype is b.program.index_dtype is int32  # a negative one is masked
+                start, steps = steps, b.cast(b.cast(own, uint32) if is_narrow else own, int64)
             # A store that shared this test with an earlier load would hold registers through the loops between them.
             narrow = index.shape and index.dtype is b.program.index_dtype is int32 and self.op.name != "store"
             if not entry.inside and narrow:

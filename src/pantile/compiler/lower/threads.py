@@ -38,6 +38,7 @@ class Threads(Builder):
     def __init__(self, program: Program, target: Target) -> None:
         super().__init__(program)
         self.target, self.regions, self.maps = target, dict[Role, Block](), list[TensorMap]()
+        self.is_streaming = False  # whether it has no dots, so that its addresses are much of its work
 
     def enter(self, role: Role) -> None:
         """Starts a role's code, in which threads and warps are numbered from its first."""

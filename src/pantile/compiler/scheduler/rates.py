@@ -73,6 +73,9 @@ class Rates:
     program: float = 11.5
     turn: float = 28.1  # of a loop
     access: float = 1.82
+    axis: float = 0.0  # of the grid, past the first, in a kernel with no dots
+    dimension: float = 0.0  # of each tensor that such a kernel reaches
+    single: float = 0.0  # more for an access of one element, which has a mask and an address of its own
     across: float = 3.34  # for each warp in a reduction
     sorting: float = 4.01  # passes that one of a sort across warps is worth
     converted: float = 3.12  # for each element that changes layout

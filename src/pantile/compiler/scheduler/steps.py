@@ -54,7 +54,7 @@ class Steps:
         self.lengths: list[Numbers] = []
         for region in work.regions:
             arithmetic = sum(cost * spread.elements(shape) for shape, cost in region.vector.items())
-            tally = _Tally((RATES.turn if region.loops else RATES.program) + arithmetic)
+            tally = _Tally((RATES.turn if region.loops else RATES.program + _placing(work)) + arithmetic)
             for access in region.accesses:
                 self._add_access(tally, access, region)
             for exchange in region.exchanges:
@@ -67,7 +67,8 @@ class Steps:
     def _add_access(self, tally: _Tally, access: Access, region: Region) -> None:
         spread, transfers = self._spread, self._transfers
         in_ring, size = transfers.in_ring(access, region), transfers.bytes(access)
-        own = spread.elements(access.shape) / transfers.vector(access) * RATES.access * (1 + access.gathered)
+        each = RATES.access + RATES.single * (access.vector == 1 and access.skip == 1 and not self._work.dots)
+        own = spread.elements(access.shape) / transfers.vector(access) * each * (1 + access.gathered)
         by_tma = transfers.by_tma(access) & (access.staged or access.kind != "load" or region.pipelined)
         tally.instructions = tally.instructions + 3 + own * np.where(by_tma, 0 if access.staged else 1, 1 + in_ring)
         tally.shared = tally.shared + size * np.where(access.staged, 1, 2 * (in_ring | by_tma))
@@ -166,3 +167,9 @@ class Steps:
         if any(x.shape not in results and not x.deferred for x in region.exchanges):  # and all make this one together
             apart = apart * RATES.together
         return apart / groups + 1 - apart
+
+
+def _placing(work: Work) -> float:
+    """The instructions with which a thread finds its program's place in the grid, and in each tensor."""
+    dimensions = sum(len(work.probe.tensors[name].dims) for name in {access.tensor for access in work.accesses})
+    return 0.0 if work.dots else RATES.axis * max(len(work.probe.grid) - 1, 0) + RATES.dimension * dimensions

@@ -107,7 +107,7 @@ def prepare(forward: Forward, recipe: Recipe) -> Prepared:
 class _Preparer(Replay):
     def __init__(self, source: Prepared, recipe: Recipe) -> None:
         super().__init__()
-        self._source, self._recipe = source, recipe
+        self._source, self._recipe, self._tiles = source, recipe, source.forward.traced.tiling.axes
         self._active = active_values(source.program.body, recipe.wanted)
         self._around = dict(source.program.body.nested())
         self._tagged = {site: (number, variables) for number, (site, variables) in enumerate(recipe.tagged, 1)}
@@ -118,6 +118,8 @@ class _Preparer(Replay):
             return self._loop(op)
         if op.name == "load":
             return self._load(op)
+        if op.name == "program_index" and self._tiles.get(op.attrs["axis"]) in self._recipe.unstepped:
+            return [self.builder.constant(0, op.result.dtype)]
         if op.attrs.get("site") in self._tagged:
             return self.copy(op, [*self.mapped(op.operands), self._tag(op)], **op.attrs)
         return super().op(op)

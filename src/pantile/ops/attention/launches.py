@@ -10,7 +10,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _fitting, _tpu, reductions
-from pantile.ops._rows import allocate, cdiv, padded, power_of_two, with_aligned_rows
+from pantile.ops._rows import allocate, cdiv, power_of_two, with_aligned_rows
 from pantile.ops.attention import backward as gradient_kernels
 from pantile.ops.attention import lists, schedules
 from pantile.ops.attention.arguments import FP8, Tensors, results
@@ -19,6 +19,7 @@ from pantile.ops.attention.forward import Saved, Scales, attention, begin_varlen
 from pantile.ops.attention.operands import Inputs, Kernels
 from pantile.ops.attention.walk import Options, divide_options
 from pantile.runtime import host
+from pantile.runtime.array import padded
 from pantile.runtime.host import Array, Specs, TensorSpec
 
 _INTERPRETED_TILE = 512

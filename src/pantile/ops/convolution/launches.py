@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pantile as pt
-from pantile.ops._rows import cdiv, padded, with_padded_rows
+from pantile.ops._rows import cdiv, with_padded_rows
 from pantile.ops.convolution import boxes, kernels, patches, schedules
 from pantile.ops.reductions import sum_into
 from pantile.runtime import host
+from pantile.runtime.array import padded
 from pantile.runtime.host import Array
 
 FEW_CHANNELS = 16

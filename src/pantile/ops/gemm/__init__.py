@@ -8,11 +8,12 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _activations, _checks, _tpu
-from pantile.ops._rows import allocate, allocate_outputs, by_columns, merge_leading, padded
+from pantile.ops._rows import allocate, allocate_outputs, by_columns, merge_leading
 from pantile.ops.elementwise import gated_gradients
 from pantile.ops.gemm import kernels
 from pantile.ops.reductions import sum_into, sum_to
 from pantile.runtime import host
+from pantile.runtime.array import padded
 from pantile.runtime.host import Array, Specs, TensorSpec
 
 Activation = str | pt.Function | None
