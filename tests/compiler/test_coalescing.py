@@ -1,4 +1,6 @@
-"""Tensors of unlike widths, and very short rows, are moved in whole sectors."""
+"""Tensors of unlike widths and very short rows are moved in whole sectors, and misaligned ones without waiting."""
+
+import re
 
 import numpy as np
 import pytest
@@ -50,3 +52,17 @@ def test_a_thread_takes_all_of_three_colours_unless_they_are_stored_side_by_side
     assert "c" not in compiled.schedule.tile
     x = np.ones((300, 4), np.float32)
     np.testing.assert_array_equal(simulated(to_planes, x)[0], x.T)
+
+
+@pytest.mark.parametrize(("rows", "fenced"), [(2, False), (8, True)])
+def test_a_long_run_of_loads_starts_before_any_is_used(rows, fenced):
+    @pt.kernel("m n -> m n", schedule=pt.Schedule(tile={"m": rows}, warps=4, stages=1))
+    def softmax(x, y):
+        m = pt.tile("m")
+        p = pt.exp(x[m, :] - pt.max(x[m, :], 1, keepdims=True))
+        y[m, :] = p / pt.sum(p, 1, keepdims=True)
+
+    compiled = softmax.compile(pt.TensorSpec((999, 501), pt.float16), target="sm_90a")
+    assert [bool(op.attrs.get("fenced")) for op in named(compiled.lowered_program, "load_global")] == [fenced]
+    if fenced:
+        assert re.findall(r"LDG|HADD2\.F32", compiled.assembly)[:32] == ["LDG"] * 32

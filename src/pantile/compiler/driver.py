@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pantile.compiler import allocation
 from pantile.compiler.instrument import checking
 from pantile.compiler.layout import along, assignment, coalescing, conversions
-from pantile.compiler.lower import contraction, kernels, pairing, products, strips
+from pantile.compiler.lower import contraction, kernels, load_runs, pairing, products, strips
 from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
@@ -127,4 +127,5 @@ def lower(scheduled: Program, target: Target) -> Program:
     contraction.apply(lowered)
     if scheduled.level != "thread" and not any(op.name.endswith("dot") for op in scheduled.body.walk()):
         strips.apply(lowered)  # beside a dot, its accumulators and not these temporaries decide the occupancy
+        load_runs.apply(lowered)
     return lowered

@@ -20,6 +20,9 @@ ALIGNMENT = 16
 NARROW_LIMIT = 1 << 30
 """A program with int32 indices is only given sizes up to this, so that sums of indices cannot wrap."""
 
+MOST_SPREAD = 8
+"""Blocks on a multiprocessor, up to which a launch is `spread`. More would miss the L1 that it takes."""
+
 MEMBER = "$member"
 """The scalar that holds a member's position in its lists."""
 

@@ -65,6 +65,7 @@ class Dialect(NamedTuple):
         map_type: Of a parameter that is a tensor map, if its handlers make any.
         table_qualifier: Of a parameter that is indexed at run time.
         vector_add: Names a helper `(address, registers...[, mask])` that adds atomically, if a target has such.
+        scheduling_fence: A statement that does nothing, and that the vendor's compiler moves no code across.
     """
 
     preamble: str
@@ -78,6 +79,7 @@ class Dialect(NamedTuple):
     map_type: str = ""
     table_qualifier: str = "const"
     vector_add: Callable[[Emitter, Op, Access], str] | None = None
+    scheduling_fence: str = ""
 
 
 class Emitter(Writer):

@@ -68,6 +68,8 @@ def _load(e: Emitter, op: Op) -> Terms:
     terms = e.declare(result.name or op.attrs.get("tensor"), access.ctype, access.registers * len(at.offsets))
     firsts = terms[:: access.registers]
     e.each(lambda to, offset, *mask: call(f"&{to}", at.address(offset), *mask), firsts, at.offsets, *at.masks)
+    if op.attrs.get("fenced") and e.dialect.scheduling_fence:
+        e.line(e.dialect.scheduling_fence)
     if access.size < 4:
         terms = _joined(e, result.name, terms, access.size)
     return from_words(e, terms, result) if result.dtype is bool_ else terms

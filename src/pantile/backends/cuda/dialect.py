@@ -12,6 +12,7 @@ from pantile.targets.nvidia import capability
 
 _FIRST_WITH_FLOAT8 = 89
 _PREAMBLE = "#define DEVICE static __device__ __forceinline__"
+_FENCE = 'asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p trap;}" : : "r"(gridDim.x) : "memory");'  # never taken
 _IN_PLACE = "const __grid_constant__"  # a parameter that is never copied to local memory
 
 HANDLERS = portable.HANDLERS | threads.HANDLERS | copies.HANDLERS | matrices.HANDLERS | pairs.HANDLERS
@@ -34,4 +35,4 @@ def emit(program: Program, target: Target) -> Source:
     cuda = Dialect(
         _PREAMBLE, helpers, HANDLERS, _qualifiers, *memory, "blockIdx.x", f"{_IN_PLACE} TensorMap", _IN_PLACE
     )
-    return Emitter(program, target, cuda._replace(vector_add=accesses.vector_add)).source()
+    return Emitter(program, target, cuda._replace(vector_add=accesses.vector_add, scheduling_fence=_FENCE)).source()

@@ -11,11 +11,13 @@ from pantile.backends.cuda.maps import Map, SmallMap, needs_small_class
 from pantile.backends.driver import DriverFunction
 from pantile.backends.parameters import Parameters
 from pantile.backends.protocol import Launcher, Tensors
+from pantile.ir.program import MOST_SPREAD
 
 if TYPE_CHECKING:
     from pantile.backends.cuda.device import CudaDevice
 
-_SHARES = range(2, 9)  # blocks on a multiprocessor. More of them miss the L1 that padding takes
+_SHARES = range(1, MOST_SPREAD + 1)
+_LIGHT = 4  # times its share, that a multiprocessor has room for
 _KIB = 1024
 
 
@@ -36,8 +38,11 @@ class CudaFunction(DriverFunction):
     def _shared_bytes(self, blocks: int) -> int:
         """Blocks that start early go wherever there is room, so a spare slot lets them pile up where it came first."""
         own, chips = int(self.code.launch.shared_bytes), self.device.multiprocessors
-        share = -(-blocks // chips)
-        return max(own, self._excluding(share)) if share in _SHARES and share * chips < self._room else own
+        share = -(-blocks // chips) if 4 * blocks > 3 * chips else 0
+        if share not in _SHARES or share * chips >= self._room:
+            return own
+        is_light = _LIGHT * share * chips <= self._room  # it must still fit beside the last kernel
+        return max(own, self._excluding(2 * share if is_light else share))
 
     def _count_resident(self, shared_bytes: int) -> int:
         launch, count = self.code.launch, c_int()

@@ -134,7 +134,7 @@ class Access:
         tests = [live_elements(b, layout, self.extents, heads, in_runs=in_runs), *([allowed] if allowed else [])]
         for dim, (entry, index) in enumerate(zip(self.op.attrs["index"], self.indices, strict=True)):
             start, steps = b.cast(index, int64), b.constant(0, int64)
-            if entry.kind != "gather" and self._is_unsigned(index, entry.step):
+            if entry.kind != "gather" and width == 1 and self._is_unsigned(index, entry.step):
                 own = b.mul(origin[entry.axis], entry.step) if entry.kind == "span" else b.constant(0)
                 start = b.cast(b.add(b.cast(index, uint32), b.cast(own, uint32)), int64)
             elif entry.kind == "span":

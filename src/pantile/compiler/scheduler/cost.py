@@ -20,7 +20,7 @@ from pantile.compiler.scheduler.transfers import SECTOR
 from pantile.compiler.scheduler.trips import Trips, trips
 from pantile.compiler.scheduler.work import Access, Region, Work
 from pantile.ir.core import Op
-from pantile.ir.program import GridAxis, Stride
+from pantile.ir.program import MOST_SPREAD, GridAxis, Stride
 from pantile.ir.schedule import Schedule
 from pantile.targets import Feature
 
@@ -191,19 +191,21 @@ def estimate(demand: Demand, call: Call, split: Split, how: Setting) -> Estimate
         cycles = cycles * (1 + RATES.ragged * (1 - math.prod(cut)))
         spare = demand.space.stages / reduce(np.maximum, steps.values(), 1)
         cycles = cycles * (1 + RATES.unused * np.log2(np.maximum(spare, 1)))
+    share = np.ceil(blocks / chips)
+    cycles = cycles * (1 + RATES.piled * (share > MOST_SPREAD) * (share < resident))
     cycles = cycles + RATES.tail * wave(1) * (full > 0)  # the last blocks finish alone
     if call.slope is not None or call.uneven:  # the longest program may start last
         longest: Numbers = np.where(full > 0, whole, last)
         cycles = cycles + np.where(pairs > 1, 0.0, 0.5 * longest)
     flushed = sum(call.bytes.get(name, 0) for name in demand.private) / 32 * RATES.atomic  # in each block
     cycles = cycles + flushed * resident + RATES.contention * chips * resident * bool(demand.private)
-    cycles = cycles + RATES.early * (2 * np.ceil(blocks / chips) > resident) * (1 + launches)
+    cycles = cycles + RATES.early * (2 * share > resident) * (1 + launches)
     cycles = np.maximum(cycles, contended) + RATES.launch + RATES.start * ahead + RATES.cold * demand.code
     combining = RATES.second_launch + RATES.combined * blocks * split.partials / bandwidth + RATES.part * split.parts
     cycles = cycles + combining * launches
 
-    load, waves = np.ceil(blocks / chips), full + (rest > 0)
-    limits = {name: each * load / CLOCK for name, each in busy.items()}
+    waves = full + (rest > 0)
+    limits = {name: each * share / CLOCK for name, each in busy.items()}
     limits |= {
         "memory": memory / bandwidth / CLOCK,
         "L2's bandwidth": served * blocks / chips / RATES.l2 / CLOCK,

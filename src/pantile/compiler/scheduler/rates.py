@@ -29,7 +29,7 @@ class Rates:
     atomic: float = 3.0  # for each sector
     conflicts: float = 16.0  # bytes' worth of shared memory for each operand of a dot on FMAs
     drain: float = 0.16  # of idle tensor cores, for each element whose pieces go through shared memory
-    dispatch: float = 251.0  # to start a block
+    dispatch: float = 320.0  # to start a block
     brief: float = 90.0  # a program that copies for less is better run by a persistent block
     long: float = 26.0  # steps of the resident blocks together, past which persistence does not pay
     overhang: float = 4.0  # how much longer TMA takes over a row outside its tensor
@@ -41,18 +41,19 @@ class Rates:
     doubt: float = 3.0  # L2 is taken to be so much slower on other chips, since large tiles are the safer mistake
     flood: float = 0.0121  # of memory's time, for each doubling of the parts that a multiprocessor runs at once
     uneven: float = 0.144
+    piled: float = 0.1  # for less than a wave of blocks that are too many to be spread evenly
     page: float = 8.0  # bytes' worth of time that each contiguous run costs
     stream: float = 0.0124  # for each halving of the runs that a loop goes along
     contention: float = 9.14  # between two atomics on one address
-    reuse: float = 0.396  # of L2, which holds rows for a second pass
-    thrash: float = 0.6  # how quickly they are lost past that
+    reuse: float = 0.35  # of L2, which holds rows for a second pass
+    thrash: float = 1.5  # how quickly they are lost past that
     evicted: float = 0.9  # traffic of an atomic that misses L2, in its own bytes
     launch: float = 1850.0
     second_launch: float = 2050.0
     cluster_sum: float = 3020.0
     exchanged: float = 0.0845  # for each byte of partials in a cluster
     combined: float = 2.0  # traffic of partials in a workspace, in their own bytes
-    part: float = 7.43  # for each of them, in the launch that combines them
+    part: float = 12.0  # for each of them, in the launch that combines them
 
     # How long one warp waits.
     latency: float = 800.0  # of a load
@@ -73,9 +74,8 @@ class Rates:
     program: float = 11.5
     turn: float = 28.1  # of a loop
     access: float = 1.82
-    axis: float = 0.0  # of the grid, past the first, in a kernel with no dots
-    dimension: float = 0.0  # of each tensor that such a kernel reaches
-    single: float = 0.0  # more for an access of one element, which has a mask and an address of its own
+    dimension: float = 2.0  # of each tensor that a kernel with no dots reaches
+    single: float = 3.0  # more for an access of one element, which has a mask and an address of its own
     across: float = 3.34  # for each warp in a reduction
     sorting: float = 4.01  # passes that one of a sort across warps is worth
     converted: float = 3.12  # for each element that changes layout
@@ -128,6 +128,7 @@ class Rates:
     split: float = 0.02
     ragged: float = 0.16  # for the share of the tiles that lies outside the tensors, in a kernel with no dots
     needless: float = 0.0113  # for stages, where one step of a thread has enough bytes in flight
+    ample_step: float = 96.0  # bytes of a thread, from which stages usually lose
     scant: float = 0.04  # for loads that are narrower than they could be
     habit: float = 0.006
     """What each doubling away from the usual warps and vectors is charged, so that like calls share a compile."""

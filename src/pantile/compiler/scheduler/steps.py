@@ -170,6 +170,6 @@ class Steps:
 
 
 def _placing(work: Work) -> float:
-    """The instructions with which a thread finds its program's place in the grid, and in each tensor."""
+    """The instructions with which a thread finds its program's place in each tensor."""
     dimensions = sum(len(work.probe.tensors[name].dims) for name in {access.tensor for access in work.accesses})
-    return 0.0 if work.dots else RATES.axis * max(len(work.probe.grid) - 1, 0) + RATES.dimension * dimensions
+    return 0.0 if work.dots else RATES.dimension * dimensions

@@ -48,6 +48,7 @@ _COSTS = {
 _INVERTING = 16  # for each divisor that elements share
 _FREE = ("constant", "size", "argument", "program_index", "iota", "broadcast", "reshape", "transpose", "slice")
 _ALSO_FREE = ("concatenate", "reinterpret")
+_SHORT = ("2", "3", "4")
 _MEMORY = ("load", "store", "atomic")
 
 
@@ -73,6 +74,7 @@ class Access(NamedTuple):
         staged: Whether only dots read it, so that it stays in shared memory.
         boxed: Whether a producer could move it.
         fixed: Whether it is an atomic on the same places in every program.
+        hinted: Whether it has a cache hint, which cp.async would drop.
     """
 
     kind: str
@@ -89,6 +91,7 @@ class Access(NamedTuple):
     staged: bool
     boxed: bool
     fixed: bool
+    hinted: bool
 
 
 class Dot(NamedTuple):
@@ -248,9 +251,13 @@ class Work:
                     (run.name == dim and dim in self._wholes) or dim == str(int(run.factor))
                 )
                 skip = abs(entry.step)
-                is_wide = entry.step == 1 and is_aligned(tensor)
-                vector = ALIGNMENT // tensor.dtype.bytes if is_wide else 1
-                even = self.probe.dims[dim] % vector == 0
+                is_wide = entry.step in (1, 2, 4) and is_aligned(tensor)  # taps share vectors, and stores interleave
+                vector = ALIGNMENT // tensor.dtype.bytes // entry.step if is_wide else 1
+                even = self.probe.dims[dim] % vector == 0 and skip == 1
+            elif stride is Stride.UNIT and entry.kind == "point" and dim in _SHORT and len(index) > 1:
+                outer = index[-2]  # as for the real part of a complex number
+                if outer.kind == "span" and tensor.strides[-1] is Stride.UNIT and squeezed([axes[outer.axis]]):
+                    run, skip = axes[outer.axis], int(dim)
             elif stride is Stride.UNIT and entry.kind == "gather" and position in self._cheap:  # made from indices
                 run = next(reversed(self.shape(position)), None)
         readers = self._readers(tile) if op.name == "load" else []
@@ -260,6 +267,7 @@ class Work:
         origin = _joined([self.origins[value] for value in op.operands[: len(index)]])
         boxed = (
             vector > 1
+            and skip == 1
             and (not gathered or (staged and bool(loops)))
             and not origin.dots
             and not (op.name == "load" and tensor.writable)
@@ -280,6 +288,7 @@ class Work:
             staged,
             boxed,
             op.name == "atomic" and is_fixed(op),
+            op.attrs.get("cache") is not None,
         )
 
     def _dot(self, op: Op, block: Block) -> Dot:

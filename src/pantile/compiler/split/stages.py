@@ -28,12 +28,15 @@ from pantile.ir.verifier import verify
 MANY = 16
 """Above this many parts, the launches that combine them take another form."""
 
-_CLUSTER_SLICE, _FEW_SLICE, _MANY_SLICE = 128, 1024, 64  # the elements that one block finishes
+_CLUSTER_SLICE, _FEW_SLICE = 128, 1024  # the elements that one block finishes
+_MANY_SLICES = (16, 64)  # the least and the most. A narrower slice takes more parts in a step
+_ENOUGH = 128  # blocks
 
 
 def sharers(count: int, elements: int) -> int:
     """How many blocks share so many elements in a launch of their own."""
-    return elements // (_MANY_SLICE if count > MANY else _FEW_SLICE)
+    least, most = _MANY_SLICES
+    return elements // (min(max(elements // _ENOUGH, least), most) if count > MANY else _FEW_SLICE)
 
 
 def _detached(value: Value) -> Value:

@@ -108,9 +108,12 @@ def write(op: Op) -> None:
     require(op, op.operands[0].type == op.operands[1].type, "the variable's type")
 
 
-@declare("thread", Effect.READ_GLOBAL, tensor=str, width=int, cache=str | None)
+@declare("thread", Effect.READ_GLOBAL, tensor=str, width=int, cache=str | None, fenced=bool | None)
 def load_global(op: Op) -> None:
-    """`load_global(base, offsets, mask)` from `tensor`, at `base + offsets` elements. `cache` is as for `load`."""
+    """`load_global(base, offsets, mask)` from `tensor`, at `base + offsets` elements. `cache` is as for `load`.
+
+    If it is `fenced`, the vendor's compiler is kept from moving later code above it.
+    """
     _check_global(op, op.result)
 
 

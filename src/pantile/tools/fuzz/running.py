@@ -97,7 +97,8 @@ class Trial:
             arrays = {name: [each.view(copies[name]), arrays[name]] for name, each in placed.items()}
         inputs = [arrays.get(x.name) for x in self.case.tensors if x.role != "output"]
         outputs = [arrays[x.name] for x in self.case.tensors if x.role == "output"]
-        kernel = self._kernel if splits else self._kernel.using(replace(self.case.schedule, split=_NO_SPLIT))
+        whole = replace(self.case.schedule, split=_NO_SPLIT)
+        kernel = self._kernel if splits else self._kernel.using(lambda call: whole)  # which gets no copies either
         try:
             kernel(*inputs, *self.case.scalars.values(), out=tuple(outputs))
         except CompileError as error:
@@ -131,7 +132,7 @@ class Trial:
                 if x.name in arrays and not x.is_written:
                     batch = [case.sizes[batch_dim(position)] for position in range(len(x.batch))]
                     arrays[x.name] = np.broadcast_to(arrays[x.name], (*batch, *case.shape(x)[len(batch) :]))
-            for compiled in dict.fromkeys(each._whole or each for each in launches):
+            for compiled in dict.fromkeys(each._whole or each for each in launches if each.name == self._kernel.name):
                 verify(compiled.program)
                 interpreter.run(compiled.program, Arguments(arrays, dict(case.sizes), dict(case.scalars)))
             self._expected = placed
