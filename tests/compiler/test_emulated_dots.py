@@ -117,6 +117,30 @@ def test_a_long_sum_is_as_good_as_one_rounding(target, name, scale):
     assert (abs(c - (half + half.T)) <= 0.75 * np.spacing(c)).all()
 
 
+@pt.kernel("r m k, r n k, r: int32 -> m n")
+def some_of(a, b, wanted, c):
+    m, n = pt.tile("m n")
+    acc, r = pt.zeros((m, n), pt.float32), 0
+    while r < pt.size("r"):
+        if wanted[r] > 0:
+            for k in pt.steps("k"):
+                acc += a[r, m, k] @ b[r, n, k].T
+        elif wanted[r] < 0:
+            acc += b[r, m, :] @ a[r, n, :].T
+        r += 1
+    c[m, n] = acc
+
+
+@pytest.mark.parametrize(("target", "name"), [("sm_80", "mma.sync"), ("sm_90a", "fma")])
+def test_so_is_one_in_a_while_loop_and_its_branches(target, name):
+    a, b = uniform(np.random.default_rng(0), 2, 360, 16, 32)
+    wanted = np.arange(360, dtype=np.int32) % 3 - 1
+    with pt.simulate(target):
+        c = some_of.using(SCHEDULES[name])(a, b, wanted)
+    each = np.einsum("rmk,rnk->rmn", a, b, dtype=np.float64)
+    assert (abs(c - (each[wanted > 0].sum(0) + each[wanted < 0].sum(0).T)) <= 0.75 * np.spacing(c)).all()
+
+
 def test_a_long_sum_of_batched_dots_is_compensated_too():
     @pt.kernel("r m k, r k n -> r m n")
     def batched(a, b, c):

@@ -256,7 +256,7 @@ class Work:
                 even = self.probe.dims[dim] % vector == 0 and skip == 1
             elif stride is Stride.UNIT and entry.kind == "point" and dim in _SHORT and len(index) > 1:
                 outer = index[-2]  # as for the real part of a complex number
-                if outer.kind == "span" and tensor.strides[-1] is Stride.UNIT and squeezed([axes[outer.axis]]):
+                if outer.kind == "span" and tensor.strides[-1] is Stride.UNIT and squeezed((axes[outer.axis],)):
                     run, skip = axes[outer.axis], int(dim)
             elif stride is Stride.UNIT and entry.kind == "gather" and position in self._cheap:  # made from indices
                 run = next(reversed(self.shape(position)), None)

@@ -28,7 +28,6 @@ def gemm(call: pt.Call) -> pt.Schedule:
         return replace(common, tile={**tile, "k": 256, "n": 256}, warps=16)
     if (call.constants["group"] or 128) < 128:
         return replace(common, tile={**tile, "k": 256})
-    halves = (
-        {"split": {"k": 2}, "cluster": {"k": 1}} if 32 * chips < n <= 64 * chips and call.sizes["k"] >= 8192 else {}
-    )
-    return replace(common, tile={**tile, "k": 512, "n": 64}, warps=4, **halves)
+    if 32 * chips < n <= 64 * chips and call.sizes["k"] >= 8192:
+        common = replace(common, split={"k": 2}, cluster={"k": 1})
+    return replace(common, tile={**tile, "k": 512, "n": 64}, warps=4)
