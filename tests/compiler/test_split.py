@@ -110,7 +110,7 @@ def test_which_mechanism():
 
 
 @pytest.mark.parametrize(
-    ("name", "slices"), [("linear", 64), ("lora", 4), ("flagged", 4), ("powers", 4), ("attention", 32)]
+    ("name", "slices"), [("linear", 128), ("lora", 4), ("flagged", 8), ("powers", 8), ("attention", 64)]
 )
 def test_many_blocks_share_the_last_launch(name, slices):
     kernel, _, _, arguments = CASES[name]

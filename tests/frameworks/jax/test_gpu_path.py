@@ -95,12 +95,13 @@ CHAIN = host.Operator("chain", "x", {}, lambda x: ([x], []), chain)
 def test_a_plan_runs_on_xlas_stream_device_and_buffers(gpus, xla):
     key, line = lowered(CHAIN, jnp.ones(1024))
     assert line.endswith("-> (tensor<1024xf32>, tensor<8192xui8>)")  # the first and third arrays share their place
-    assert [(call.call, call.device) for call in gpus.calls()] == [("load", 0)]
+    loading = ["load", "attribute", "occupancy"]
+    assert [(call.call, call.device) for call in gpus.calls()] == [(call, 0) for call in loading]
     for device in (0, 1):
         assert xla(key, [X], [Y, SCRATCH], device=device) is None
         calls = gpus.calls()
-        assert [call.call for call in calls] == ["load"] * device + ["memset", "launch"] * 4
-        calls, places = calls[device:], [X, SCRATCH, SCRATCH + 4096, SCRATCH, Y]
+        assert [call.call for call in calls] == loading * device + ["memset", "launch"] * 4
+        calls, places = calls[-8:], [X, SCRATCH, SCRATCH + 4096, SCRATCH, Y]
         assert {(call.stream, call.device) for call in calls} == {(STREAM, device)}
         assert [(call.address, call.count) for call in calls[::2]] == [(at, 4096) for at in places[1:]]
         assert [{*call.parameters} for call in calls[1::2]] == [{*places[i : i + 2]} for i in range(4)]

@@ -112,7 +112,8 @@ def _longest_run(access: Op, program: Program) -> int:
     steps = (zip(op.attrs["index"], tensor.strides, strict=True) for op, tensor in stores)
     if any(entry.step > 1 and stride is Stride.UNIT for each in steps for entry, stride in each):
         return 1
-    wider = [x.dtype.bytes for _, x in stores if is_aligned(x) and x.dtype.bytes > tile.dtype.bytes]
+    in_vectors = (x.dtype.bytes for op, x in stores if is_aligned(x) and contiguous_axis(op, x) is not None)
+    wider = [size for size in in_vectors if size > tile.dtype.bytes]
     return ALIGNMENT // max(wider) if 2 * sum(wider) > sum(accessed(op).dtype.bytes for op in alike) else ALIGNMENT
 
 
