@@ -427,6 +427,33 @@ def launches_of(kernel, *shapes, dtype=pt.bfloat16):
     return [step.kernel.program for step in plan.steps], saved
 
 
+def test_partials_along_a_row_of_one_element_are_computed_again():
+    @pt.kernel("m n -> n m")
+    def shifted(x, y):
+        m = pt.tile("m")
+        partials = pt.zeros((m, pt.tile_size("n")))
+        for n in pt.steps("n"):
+            partials += x[m, n]
+        for n in pt.steps("n"):
+            y[n, m] = pt.sin(x[m, n] + pt.sum(partials, 1)[:, None]).T
+
+    with pt.simulate("sm_90a"):
+        testing.check(shifted, lambda x: (x + x.sum(1, keepdim=True)).sin().T, *inputs_of([(7, 1)], torch.float16))
+
+
+def test_a_row_may_be_stepped_and_whole_at_any_length():
+    @pt.kernel("m n -> n m")
+    def scaled(x, y):
+        m = pt.tile("m")
+        total = pt.zeros((m,))
+        for n in pt.steps("n"):
+            total += pt.sum(x[m, n], 1)
+        y[:, m] = (x[m, :] * total[:, None]).T
+
+    for length in (15, 31, 32, 60):
+        testing.check(scaled, lambda x: (x * x.sum(1, keepdim=True)).T, *inputs_of([(7, length)], torch.float32))
+
+
 def test_a_row_that_is_both_tiled_and_stepped_has_its_terms_cancel_before_they_are_summed():
     @pt.kernel("m n, n -> m n")
     def log_softmax(x, bias, y):

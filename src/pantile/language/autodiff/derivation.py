@@ -58,6 +58,9 @@ class Derivation:
         recipe = replace(recipe, tagged=tuple(overwrites.tagged.items()))
         if self._may_unstep and (names := self._short_rows(prepared.program, recipe)):
             recipe = self._unstepped(recipe, names)
+        traced = self.forward.traced
+        if alike := {name for name, x in traced.wholes.items() if traced.tiles.get(name) == x.tile} - recipe.fixed:
+            return alike  # a tile and its whole dimension would be one load for this size only
         self.recipe, self.flat = self._once("flat", recipe, lambda: self._flattened(recipe))
         shown, grid = self._once("shown", recipe, lambda: self._shown(recipe)), self.forward.traced.tiling.axes
         if shown and self._has_overlaps():

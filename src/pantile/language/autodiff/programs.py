@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -56,7 +57,11 @@ def _finished(forward: Forward, context: Context, free: Mapping[int, str], recip
     names = [name for name in source.tiles if name in named and name not in recipe.fixed]
     program.tiles.update((name, source.tiles[name]) for name in names)
     dims = {name: source.tiling.dims[name] for name in names if name in source.tiling.dims}
-    tiling = Tiling({name: source.tiling.multiples[name] for name in names}, dims, dict(free))
+    # A tile of one element broadcasts, so partials along it would need no reduction, and the program would differ.
+    is_folded = any("folded" in each.saved.label.role for each in recipe.flattened)
+    even = {op.attrs.get("dim") for op in source.program.body.walk() if op.name == "for" and is_folded}
+    multiples = {name: math.lcm(source.tiling.multiples[name], 1 + (name in even)) for name in names}
+    tiling = Tiling(multiples, dims, dict(free))
     return Traced(context.finish(), program.tiles, context.wholes, {}, tiling, source.still_valid)
 
 
@@ -237,6 +242,9 @@ class _Saving(_Regridded):
     def __init__(self, source: Prepared, results: Collection[Flattened], kept: Sequence[int]) -> None:
         super().__init__(source.program.grid, kept)
         self._labels, self._results = source.labels, {each.saved.label: each for each in results}
+        if not self._results.keys() <= {*self._labels.values()}:
+            message = "the gradient cannot be derived for these tiles, which change the loops"
+            raise CompileError(message, source.program.location)
 
     def op(self, op: Op) -> Sequence[Value]:
         if op.name == "program_index" and op.attrs["axis"] not in self.positions:
