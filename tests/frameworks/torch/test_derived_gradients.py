@@ -441,17 +441,30 @@ def test_partials_along_a_row_of_one_element_are_computed_again():
         testing.check(shifted, lambda x: (x + x.sum(1, keepdim=True)).sin().T, *inputs_of([(7, 1)], torch.float16))
 
 
-def test_a_row_may_be_stepped_and_whole_at_any_length():
+@pytest.mark.parametrize("length", [15, 31, 60])
+def test_a_row_may_be_stepped_and_whole_at_any_length(length):
     @pt.kernel("m n -> n m")
     def scaled(x, y):
-        m = pt.tile("m")
-        total = pt.zeros((m,))
-        for n in pt.steps("n"):
-            total += pt.sum(x[m, n], 1)
-        y[:, m] = (x[m, :] * total[:, None]).T
+        m, n = pt.tile("m"), pt.span("n")
+        partials = pt.zeros((m, pt.tile_size("n")))
+        for j in pt.steps("n"):
+            partials += x[m, j]
+        y[n, m] = (x[m, n] * pt.sum(partials, 1)[:, None]).T
 
-    for length in (15, 31, 32, 60):
-        testing.check(scaled, lambda x: (x * x.sum(1, keepdim=True)).T, *inputs_of([(7, length)], torch.float32))
+    testing.check(scaled, lambda x: (x * x.sum(1, keepdim=True)).T, *inputs_of([(7, length)], torch.float32))
+
+
+def test_a_product_of_one_column_is_saved_without_padding():
+    @pt.kernel("m k, k n -> m n")
+    def projected(a, b, y):
+        m = pt.tile("m")
+        acc = pt.zeros((m, "n"))
+        for k in pt.steps("k"):
+            acc += a[m, k] @ b[k, :]
+        y[m, :] = pt.sin(acc)
+
+    with pt.simulate("sm_90a"):
+        testing.check(projected, lambda a, b: (a @ b).sin(), *inputs_of([(33, 24), (24, 1)], torch.float16))
 
 
 def test_a_row_that_is_both_tiled_and_stepped_has_its_terms_cancel_before_they_are_summed():

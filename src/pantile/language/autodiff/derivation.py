@@ -106,7 +106,7 @@ class Derivation:
             sweeps = all((sweep := op.attrs.get("sweep")) and sweep.dim == name and not sweep.partial for op in own)
             dots = any(inner.name in DOTS for op in own for inner in op.blocks[0].walk())
             rows = all(name not in tensor.dims[:-1] for tensor in program.tensors.values())
-            if sweeps and rows and not dots and self._sizes[name]:
+            if sweeps and ((rows and not dots and self._sizes[name]) or self._sizes[name] == 1):
                 tiles = dict(recipe.pinned) | {each: self._sizes[each] for each in (*names, name)}
                 names.update([name] if pinning.largest(program, tiles) <= _LONGEST_ROW else [])
         return frozenset(names)

@@ -215,6 +215,9 @@ def _is_fixed(result: Value, label: Label, other: Prepared | None) -> bool:
 def access(saved: Saved, type_: Type, positions: Mapping[int, Value]) -> tuple[list[Value], tuple[Index, ...]]:
     """The operands and the index with which this program reaches its part of a saved tensor."""
     builder, operands, index = current().builder, [], []
+    held = {number for kind, number in saved.places if kind != "point"}
+    if any(size > 1 for number, size in enumerate(type_.shape) if number not in held):
+        raise CompileError("no gradient is derived for a padded tile of a dimension of one element", builder.location)
     for (kind, number), dim in zip(saved.places, saved.dims, strict=True):
         if kind == "point":
             operands.append(positions[number])
