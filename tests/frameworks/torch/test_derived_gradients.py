@@ -454,17 +454,21 @@ def test_a_row_may_be_stepped_and_whole_at_any_length(length):
     testing.check(scaled, lambda x: (x * x.sum(1, keepdim=True)).T, *inputs_of([(7, length)], torch.float32))
 
 
-def test_a_product_of_one_column_is_saved_without_padding():
-    @pt.kernel("m k, k n -> m n")
-    def projected(a, b, y):
-        m = pt.tile("m")
-        acc = pt.zeros((m, "n"))
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_saved_product_of_one_column_may_be_padded(tiled):
+    @pt.kernel("m k, k n, m n -> m n")
+    def projected(a, b, x, y):
+        m, n = pt.tile("m"), pt.tile("n") if tiled else pt.span("n")
+        acc, total = pt.zeros((m, n)), pt.zeros((m,))
         for k in pt.steps("k"):
-            acc += a[m, k] @ b[k, :]
-        y[m, :] = pt.sin(acc)
+            acc += a[m, k] @ b[k, n]
+        for j in pt.steps("n"):
+            total += pt.sum(x[m, j], 1)
+        y[m, n] = pt.sin(acc) * total[:, None]
 
+    given = inputs_of([(33, 1), (1, 1), (33, 1)], torch.float16)
     with pt.simulate("sm_90a"):
-        testing.check(projected, lambda a, b: (a @ b).sin(), *inputs_of([(33, 24), (24, 1)], torch.float16))
+        testing.check(projected.using(pt.Schedule(tile={"n": 16})), lambda a, b, x: (a @ b).sin() * x, *given)
 
 
 def test_a_row_that_is_both_tiled_and_stepped_has_its_terms_cancel_before_they_are_summed():

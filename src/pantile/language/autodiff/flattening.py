@@ -160,6 +160,8 @@ def _as_tensor(prepared: Prepared, result: Value, axes: Axes, other: Callable[[]
     program, label = prepared.program, prepared.labels[result]
     axes |= {number for number, axis in enumerate(program.grid) if axis.dim.startswith("...")}
     dependence, places, dims, points = Dependence(), [], [], set(axes)
+    forward = prepared.forward  # a whole dimension of one element looks like no axis, until a schedule pads it
+    may_be_padded = any(forward.sizes[dim] <= 1 for dim in (*forward.traced.wholes, *forward.unstepped))
     for op in program.body.ops:
         dependence.visit(op)
     for place, axis in enumerate(result.type.axes):
@@ -171,7 +173,7 @@ def _as_tensor(prepared: Prepared, result: Value, axes: Axes, other: Callable[[]
             points.remove(number)
             places.append(Place("tile", place))
             dims.append(program.grid[number].dim)
-        elif axis != UNIT:
+        elif axis != UNIT or may_be_padded:
             if (dim := _whole_dimension(prepared, axis)) is None and not _is_fixed(result, label, other()):
                 return None
             places.append(Place("whole", place))
@@ -217,7 +219,7 @@ def access(saved: Saved, type_: Type, positions: Mapping[int, Value]) -> tuple[l
     builder, operands, index = current().builder, [], []
     held = {number for kind, number in saved.places if kind != "point"}
     if any(size > 1 for number, size in enumerate(type_.shape) if number not in held):
-        raise CompileError("no gradient is derived for a padded tile of a dimension of one element", builder.location)
+        raise CompileError("the gradient cannot be derived for these tiles, which change a sum", builder.location)
     for (kind, number), dim in zip(saved.places, saved.dims, strict=True):
         if kind == "point":
             operands.append(positions[number])
