@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from pantile.compiler.options import Options
+from pantile.compiler.split import IN_WORKSPACE
 from pantile.ir.core import Block, Op
 from pantile.ir.errors import CompileError
 from pantile.ir.program import Buffer, Launch, Program
@@ -21,6 +22,7 @@ def allocate_shared_memory(program: Program, options: Options) -> bool:
     # Unless told, ptxas spills to make room for blocks that shared memory rules out. wgmma's kernels are tuned untold.
     alone = 2 * size > target.shared_bytes and not target.has_async_mma
     cluster = max((axis.cluster for axis in program.grid), default=1)
+    combines = any(name.startswith(IN_WORKSPACE) and not x.writable for name, x in program.tensors.items())
     program.launch = Launch(
         threads=sum(role.threads for role in roles),
         shared_bytes=size,
@@ -28,7 +30,7 @@ def allocate_shared_memory(program: Program, options: Options) -> bool:
         persistent=bool(options.schedule.persistent),
         min_blocks=int(alone or any(role.registers for role in roles)),
         dependent=target.has(Feature.PDL),
-        spread=target.has(Feature.PDL) and cluster == 1,
+        spread=target.has(Feature.PDL) and cluster == 1 and not combines,
     )
     return True
 

@@ -176,8 +176,8 @@ def test_a_launch_passes_everything(mock):
     assert mock.calls() == []  # it is loaded once
 
 
-@pytest.mark.parametrize(("share", "room"), [(1, 2), (2, 2), (3, 3), (5, 5), (6, None), (7, None)])
-def test_a_grid_of_less_than_a_wave_has_room_for_little_more_than_its_share(mock, share, room):
+@pytest.mark.parametrize(("share", "room"), [(1, None), (2, 2), (3, 3), (5, 5), (6, None), (7, None)])
+def test_a_grid_of_less_than_a_wave_has_room_for_only_its_share(mock, share, room):
     mock.set(blocks=6)
     chip = device.get(0)
     prepare(entry(shared_bytes=512, spread=True), 10 * (share * chip.multiprocessors - 3))(0, Y, 0, X, 0, 0)

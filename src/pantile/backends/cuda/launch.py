@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pantile.backends.cuda.device import CudaDevice
 
 _SHARES = range(1, MOST_SPREAD + 1)
-_LIGHT = 4  # times its share, that a multiprocessor has room for
+_LIGHT = 4  # with room for so many shares, blocks gain more by starting beside the last kernel's
 _KIB = 1024
 
 
@@ -39,10 +39,8 @@ class CudaFunction(DriverFunction):
         """Blocks that start early go wherever there is room, so a spare slot lets them pile up where it came first."""
         own, chips = int(self.code.launch.shared_bytes), self.device.multiprocessors
         share = -(-blocks // chips) if 4 * blocks > 3 * chips else 0
-        if share not in _SHARES or share * chips >= self._room:
-            return own
-        is_light = _LIGHT * share * chips <= self._room  # it must still fit beside the last kernel
-        return max(own, self._excluding(2 * share if is_light else share))
+        may_pile = share in _SHARES and share * chips < self._room < _LIGHT * share * chips
+        return max(own, self._excluding(share)) if may_pile else own
 
     def _count_resident(self, shared_bytes: int) -> int:
         launch, count = self.code.launch, c_int()

@@ -57,7 +57,8 @@ def walk(
     width = max(power_of_two(c), 16)  # a narrow tile shares the gradient's box among several taps
     taps = divisor(all_taps, min(256 // width, 9)) if loader and target.has_async_mma and width <= 64 else 1
     tile = {"o": 128} if weight[1] % 128 == 0 and dtype is not pt.float32 and target.has_async_mma else {}
-    return Walk(pt.Schedule(tile=tile, loader=loader, persistent=False, group=1), box, taps)
+    warps = 4 if tile and width == 128 else None  # which leave registers for the partials' sum to start everywhere
+    return Walk(pt.Schedule(tile=tile, warps=warps, loader=loader, persistent=False, group=1), box, taps)
 
 
 def _groups_abreast(groups: int, dtype: pt.DType) -> int:
