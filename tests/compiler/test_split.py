@@ -118,6 +118,21 @@ def test_many_blocks_share_the_last_launch(name, slices):
     assert [axis.dim for axis in last.program.grid] == [*(axis.dim for axis in first.program.grid[1:]), str(slices)]
 
 
+@pytest.mark.parametrize("again", [False, True])
+def test_a_later_launch_is_spread_only_if_it_reads_the_rows_again(again):
+    @pt.kernel("m n -> m, m n", schedule=pt.Schedule(tile={"n": 256}, warps=2, stages=2, split={"n": 12}))
+    def shares(x, sums, y):
+        m, total = pt.index("m"), 0.0
+        for n in pt.steps("n"):
+            total += pt.sum(x[m, n])
+        sums[m] = total
+        for n in pt.steps("n") if again else ():
+            y[m, n] = x[m, n] / total
+
+    launches = shares.compile(pt.TensorSpec((64, 16384), pt.float32), target="sm_90a").launches
+    assert [each.lowered_program.launch.spread for each in launches] == [True, again]
+
+
 def test_a_clusters_partials_reuse_the_rings():
     tile, specs = {"m": 128, "n": 256, "k": 64}, [pt.TensorSpec(x, pt.float16) for x in [(256, 512)] * 2 + [(256,)]]
     whole, split = (

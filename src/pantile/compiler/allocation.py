@@ -23,6 +23,7 @@ def allocate_shared_memory(program: Program, options: Options) -> bool:
     alone = 2 * size > target.shared_bytes and not target.has_async_mma
     cluster = max((axis.cluster for axis in program.grid), default=1)
     combines = any(name.startswith(IN_WORKSPACE) and not x.writable for name, x in program.tensors.items())
+    combines = combines and not any(op.attrs.get("pipelined") for op in program.body.walk())
     program.launch = Launch(
         threads=sum(role.threads for role in roles),
         shared_bytes=size,

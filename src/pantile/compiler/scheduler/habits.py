@@ -32,7 +32,8 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
         ahead = sum(spread.elements(x.shape) * x.bytes for x in looped) / (1 + work.rereads)
         is_wide = ahead >= 64
         has_ring = any(x.vector > 1 and x.even for x in looped) and not (work.rereads and any(x.hinted for x in looped))
-        usual = np.where(has_ring & (ahead < RATES.ample_step), 4, 1)
+        writes = not work.rereads and any(x.kind == "store" and x.origin.loops for x in work.accesses)
+        usual = np.where(has_ring & np.logical_not(writes & (ahead >= RATES.ample_step)), 4, 1)
         stages = RATES.shallow * np.abs(np.log2(space.stages / usual)) + RATES.needless * is_wide * (space.stages > 1)
         return factor + stages + RATES.looped_bulk * np.maximum(elements, 0) ** 3
     rows = {(x.kind, x.tensor): x for x in work.accesses if x.shape[-1:] == largest[-1:] or len(x.shape) > 1}

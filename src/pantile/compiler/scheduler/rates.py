@@ -128,7 +128,7 @@ class Rates:
     split: float = 0.02
     ragged: float = 0.16  # for the share of the tiles that lies outside the tensors, in a kernel with no dots
     needless: float = 0.0113  # for stages, where one step of a thread has enough bytes in flight
-    ample_step: float = 96.0  # bytes of a thread, from which stages usually lose
+    ample_step: float = 96.0  # bytes of a thread, from which stages usually lose in a loop that also writes
     scant: float = 0.04  # for loads that are narrower than they could be
     habit: float = 0.006
     """What each doubling away from the usual warps and vectors is charged, so that like calls share a compile."""
