@@ -63,6 +63,18 @@ def test_rows_with_gaps_between_them_stay_apart():
     assert is_fused(mapped, IMAGES[:, :, 1:4])
 
 
+def test_dimensions_of_a_fixed_size_stay_apart():
+    @pt.kernel("5 68 -> 5 68")
+    def doubled(x, y):
+        h, w = pt.tile("5"), pt.tile("68")
+        y[h, w] = 2 * x[h, w]
+
+    x = np.ones((5, 68), np.float16)
+    with pt.simulate("sm_90a"):
+        assert (doubled.using(pt.Schedule(tile={"68": 256}, warps=1))(x) == 2).all()
+    assert steps(doubled, x)[0].sizes == {"5": 5, "68": 68}
+
+
 def test_the_chosen_schedule_gives_the_same_kernel_and_a_tile_of_several_rows_is_kept():
     (step,) = steps(mapped, IMAGES, np.ones(3, np.float32), name="scaled")
     assert is_fused(mapped.using(step.kernel.schedule), IMAGES)

@@ -34,7 +34,8 @@ def runs(arrays: Mapping[str, Array], binding: Binding) -> list[Run]:
             for first in range(last):
                 if length < math.prod(x.shape[first : last + 1]) <= NARROW_LIMIT:
                     found[binding.dims[name][first : last + 1]] = None
-    dense = (run for run in found if all(_is_dense(x, binding.dims[name], run) for name, x in arrays.items()))
+    free = (run for run in found if not any(dim.isdigit() for dim in run))  # a number's size is compiled in
+    dense = (run for run in free if all(_is_dense(x, binding.dims[name], run) for name, x in arrays.items()))
     return sorted(dense, key=len, reverse=True)
 
 

@@ -1,0 +1,68 @@
+"""Derived gradients where a row is no longer than a tile, so that tiles, steps and whole dimensions can look alike."""
+
+import pytest
+import torch
+from tests.frameworks.torch.test_derived_gradients import inputs_of, launches_of
+
+import pantile as pt
+from pantile import testing
+
+
+def test_partials_along_a_row_of_one_element_are_computed_again():
+    @pt.kernel("m n -> n m")
+    def shifted(x, y):
+        m = pt.tile("m")
+        partials = pt.zeros((m, pt.tile_size("n")))
+        for n in pt.steps("n"):
+            partials += x[m, n]
+        for n in pt.steps("n"):
+            y[n, m] = pt.sin(x[m, n] + pt.sum(partials, 1)[:, None]).T
+
+    with pt.simulate("sm_90a"):
+        testing.check(shifted, lambda x: (x + x.sum(1, keepdim=True)).sin().T, *inputs_of([(7, 1)], torch.float16))
+
+
+@pytest.mark.parametrize("length", [15, 31, 60])
+def test_a_row_may_be_stepped_and_whole_at_any_length(length):
+    @pt.kernel("m n -> n m")
+    def scaled(x, y):
+        m, n = pt.tile("m"), pt.span("n")
+        partials = pt.zeros((m, pt.tile_size("n")))
+        for j in pt.steps("n"):
+            partials += x[m, j]
+        y[n, m] = (x[m, n] * pt.sum(partials, 1)[:, None]).T
+
+    testing.check(scaled, lambda x: (x * x.sum(1, keepdim=True)).T, *inputs_of([(7, length)], torch.float32))
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_saved_product_of_one_column_may_be_padded(tiled):
+    @pt.kernel("m k, k n, m n -> m n")
+    def projected(a, b, x, y):
+        m, n = pt.tile("m"), pt.tile("n") if tiled else pt.span("n")
+        acc, total = pt.zeros((m, n)), pt.zeros((m,))
+        for k in pt.steps("k"):
+            acc += a[m, k] @ b[k, n]
+        for j in pt.steps("n"):
+            total += pt.sum(x[m, j], 1)
+        y[m, n] = pt.sin(acc) * total[:, None]
+
+    given = inputs_of([(33, 1), (1, 1), (33, 1)], torch.float16)
+    with pt.simulate("sm_90a"):
+        testing.check(projected.using(pt.Schedule(tile={"n": 16})), lambda a, b, x: (a @ b).sin() * x, *given)
+
+
+def test_a_row_that_is_both_tiled_and_stepped_has_its_terms_cancel_before_they_are_summed():
+    @pt.kernel("m n, n -> m n")
+    def log_softmax(x, bias, y):
+        m, n = pt.tile("m n")
+        total = pt.zeros((m,))
+        for j in pt.steps("n"):
+            total += pt.sum(pt.exp(x[m, j] + bias[j]), 1)
+        y[m, n] = x[m, n] + bias[n] - pt.log(total)[:, None]
+
+    x, bias = torch.randn(300, 5, requires_grad=True), torch.randn(5, requires_grad=True)
+    testing.check(log_softmax, lambda x, bias: (x + bias).log_softmax(1), x, bias)
+    (_, main, *sums), _ = launches_of(log_softmax, (16384, 1000), (1000,))
+    assert [each.name for each in sums] == ["sum_partials"]
+    assert sorted(op.attrs["tensor"] for op in main.body.walk() if op.name == "load") == ["bias", "grad__y", "x"]
