@@ -66,3 +66,60 @@ def test_a_row_that_is_both_tiled_and_stepped_has_its_terms_cancel_before_they_a
     (_, main, *sums), _ = launches_of(log_softmax, (16384, 1000), (1000,))
     assert [each.name for each in sums] == ["sum_partials"]
     assert sorted(op.attrs["tensor"] for op in main.body.walk() if op.name == "load") == ["bias", "grad__y", "x"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("size", "reverse"), [(16, False), (None, False), (None, True)])
+def test_a_row_of_one_element_less_its_maximum_has_no_gradient(size, reverse, dtype):
+    @pt.kernel("m n, m k, k n, n -> m n")
+    def centred(x, a, b, c, y, flag):
+        def value(n):
+            total = pt.zeros((m, n))
+            for k in pt.steps("k"):
+                total += a[m, k] @ b[k, n]
+            return pt.sin(total * x[m, n] if flag else total) * c[n]
+
+        m = pt.tile("m")
+        top = pt.full((m,), -1e30)
+        for j in pt.steps("n", within=(0, pt.size("n")), size=size, reverse=reverse):
+            top = pt.maximum(top, pt.max(value(j), 1))
+        for n in pt.steps("n"):
+            y[m, n] = value(n) - top[:, None]
+
+    given = inputs_of([(33, 1), (33, 7), (7, 1), (1,)], dtype)
+    with pt.simulate("sm_90a"):
+        gradients = torch.autograd.grad(centred(*given, True), given, torch.randn(33, 1, dtype=dtype))
+    assert not any(each.any() for each in gradients)
+
+
+@pytest.mark.parametrize(("size", "reverse"), [(1, False), (1, True), (8, True)])
+@pytest.mark.parametrize(("start", "stop"), [(0, 1), (0, 0), (1, 4), (-3, 4)])
+def test_the_only_step_over_one_element_may_be_skipped(start, stop, size, reverse):
+    @pt.kernel("m n -> m, m n = 0")
+    def logs(x, total, y, start, stop):
+        m = pt.tile("m")
+        sums = pt.zeros((m,))
+        for n in pt.steps("n", within=(start, stop), size=size, reverse=reverse):
+            sums += pt.sum(pt.log(x[m, n]), 1)
+            y[m, n] = x[m, n] * x[m, n]
+        total[m] = sums
+
+    x = torch.tensor([[2.0], [0.5], [4.0 * (start <= 0 < stop)]], requires_grad=True)
+    total, y = logs(x, start, stop)
+    (gradient,) = torch.autograd.grad(total.sum() + y.sum(), x)
+    assert gradient.flatten().tolist() == ([4.5, 3.0, 8.25] if start <= 0 < stop else [0, 0, 0])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("dim", ["n", "40"])
+def test_a_tile_that_a_loop_skips_gets_no_gradient_from_it(dim, reverse):
+    @pt.kernel(f"m {dim} -> m")
+    def squares(x, y):
+        m = pt.tile("m")
+        total = pt.zeros((m,))
+        for n in pt.steps(dim, within=(16, 30), size=8, reverse=reverse):
+            total += pt.sum(x[m, n] * x[m, n], 1)
+        y[m] = total
+
+    x = torch.ones(2, 40, requires_grad=True)
+    assert torch.autograd.grad(squares(x).sum(), x)[0].tolist() == [[0] * 16 + [2] * 16 + [0] * 8] * 2

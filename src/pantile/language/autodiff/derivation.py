@@ -19,6 +19,7 @@ from pantile.language.autodiff.preparing import Prepared, active_values, prepare
 from pantile.language.autodiff.recipe import Recipe
 from pantile.language.autodiff.regions import Regions
 from pantile.language.autodiff.replay import Forward
+from pantile.language.autodiff.sweeps import is_sweep
 
 T = TypeVar("T")
 Tracer = Callable[[Recipe, int], Forward]
@@ -57,7 +58,7 @@ class Derivation:
             return overwrites.tiles
         recipe = replace(recipe, tagged=tuple(overwrites.tagged.items()))
         if self._may_unstep and (names := self._short_rows(prepared.program, recipe)):
-            recipe = self._unstepped(recipe, names)
+            recipe = self._unstepped(prepared.program, recipe, names)
         traced = self.forward.traced
         if alike := {name for name, x in traced.wholes.items() if traced.tiles.get(name) == x.tile} - recipe.fixed:
             return alike  # a tile and its whole dimension would be one load for this size only
@@ -99,24 +100,31 @@ class Derivation:
 
     def _short_rows(self, program: Program, recipe: Recipe) -> frozenset[str]:
         """The dimensions that loops walk with no dot, and that a program can hold whole: it then reads them once."""
-        loops = [op for op in program.body.walk() if op.name == "for" and op.attrs.get("dim")]
+        loops = [op for op in program.body.walk() if op.name == "for" and (op.attrs.get("dim") or is_sweep(op))]
+        walked = {op: op.attrs.get("dim") or op.attrs["sweep"].dim for op in loops}
         names = set[str]()
-        for name in dict.fromkeys(op.attrs["dim"] for op in loops if op.attrs["dim"] not in recipe.fixed):
-            own = [op for op in loops if op.attrs["dim"] == name]
-            sweeps = all((sweep := op.attrs.get("sweep")) and sweep.dim == name and not sweep.partial for op in own)
+        for name in dict.fromkeys(name for name in walked.values() if name not in recipe.fixed):
+            own = [op for op in loops if walked[op] == name and (op.attrs.get("dim") or self._sizes[name] == 1)]
+            if not own or not all(map(is_sweep, own)):
+                continue
+            partial = any(op.attrs["sweep"].partial for op in own)
             dots = any(inner.name in DOTS for op in own for inner in op.blocks[0].walk())
             rows = all(name not in tensor.dims[:-1] for tensor in program.tensors.values())
-            if sweeps and ((rows and not dots and self._sizes[name]) or self._sizes[name] == 1):
+            if (rows and not dots and not partial and self._sizes[name]) or self._sizes[name] == 1:
                 tiles = dict(recipe.pinned) | {each: self._sizes[each] for each in (*names, name)}
                 names.update([name] if pinning.largest(program, tiles) <= _LONGEST_ROW else [])
         return frozenset(names)
 
-    def _unstepped(self, recipe: Recipe, names: frozenset[str]) -> Recipe:
+    def _unstepped(self, program: Program, recipe: Recipe, names: frozenset[str]) -> Recipe:
+        """A row of one element is padded to the tile that the kernel fixes for it, so that its loops read alike."""
+        fixed = [op.attrs["sweep"] for op in program.body.walk() if is_sweep(op) and not op.attrs.get("dim")]
+        widths = {x.dim: x.width for x in fixed if x.dim in names and self._sizes[x.dim] == 1}
+        new = replace(recipe, unstepped=names, pinned=tuple(sorted((dict(recipe.pinned) | widths).items())))
         try:
-            self.forward = self._trace(replace(recipe, unstepped=names), self._tile)
+            self.forward = self._trace(new, self._tile)
         except CompileError:  # it takes only small tiles
             return recipe
-        return replace(recipe, unstepped=names)
+        return new
 
     def _flattened(self, recipe: Recipe) -> tuple[Recipe, Flat]:
         prepared = prepare(self.forward, recipe)

@@ -26,9 +26,10 @@ from pantile.language.autodiff.preparing import Prepared, hoist
 from pantile.language.autodiff.recipe import Flattened, Label, Place, Recipe, Saved, Site
 from pantile.language.autodiff.regions import tile_start
 from pantile.language.autodiff.replay import Replay, position, prune, through
+from pantile.language.autodiff.sweeps import is_sweep, step_at
 from pantile.language.context import current
 from pantile.language.derivatives import CHOICES, FLAT
-from pantile.language.tiles import Tile, as_tile
+from pantile.language.tiles import as_tile
 
 Axes = frozenset[int]
 
@@ -93,7 +94,7 @@ def flattenable(prepared: Prepared, active: Container[Value], other: Callable[[]
     dependence, found = Dependence(), list[Flattened]()
     for op in prepared.program.body.ops:
         dependence.visit(op)
-        if not _is_sweep(op) or not _has_independent_steps(op, active):
+        if not is_sweep(op) or not _has_independent_steps(op, active):
             continue
         axes = dependence.apart(op)
         saved = [_as_tensor(prepared, result, own, other) for result, own in zip(op.results, axes, strict=True)]
@@ -105,25 +106,6 @@ def flattenable(prepared: Prepared, active: Container[Value], other: Callable[[]
                     each = each._replace(dtype=factors)
                 found.append(Flattened(f"saved__{len(found)}", each, result in active, factors))
     return found
-
-
-def _is_sweep(op: Op) -> bool:
-    """Whether it is a loop over a dimension by that dimension's own tile, as an axis of the grid is."""
-    sweep = op.attrs.get("sweep")
-    if sweep is None or op.attrs.get("dim") not in (None, sweep.dim):
-        return False
-    return not sweep.late or _skipping(op) is not None
-
-
-def _skipping(loop: Op) -> Op | None:
-    """The op that adds the number of a sweep's first tile to its step, and is all that uses the step."""
-    step, used = loop.blocks[0].params[0], users(loop.blocks[0])
-    for name in ("sub", "add") if loop.attrs["sweep"].falls else ("add",):
-        op = used[step][0] if len(used[step]) == 1 else None
-        if not isinstance(op, Op) or op.name != name or op.operands[1] is not step:
-            return None
-        step = op.result
-    return step.op
 
 
 def _has_independent_steps(loop: Op, active: Container[Value]) -> bool:
@@ -279,7 +261,7 @@ class _Flattener(Replay):
         if op in self._inner and self._axis_of(op) not in self._running:
             self._step(op, self._inner[op])
             return self.mapped(op.operands[1:])
-        if op in self._outermost and _is_sweep(op):
+        if op in self._outermost and is_sweep(op):
             results = [self._flattened.get(self._prepared.labels[result]) for result in op.results]
             sweep = op.attrs["sweep"]
             if None not in results and (results or not (sweep.partial or sweep.dim in self._looped)):
@@ -324,14 +306,11 @@ class _Flattener(Replay):
     def _step(self, loop: Op, totals: Sequence[_Total]) -> None:
         """One step, from zeros, which adds what it yields to the totals."""
         builder, axis, sweep = self.builder, self._axis_of(loop), loop.attrs["sweep"]
-        count, *initial = self.mapped(loop.operands)
-        skipping = _skipping(loop) if sweep.late else None
-        step = Tile(position(axis)) - (Tile(self.values[skipping.operands[0]]) if skipping else 0)
-        index = (Tile(count) - 1 - step if sweep.falls else step)._value
+        initial, (index, taken) = self.mapped(loop.operands[1:]), step_at(self, loop, position(axis))
         nothing = [tiles.spread(as_tile(False, value.dtype), value.type.axes)._value for value in initial]
         self._inner.update({} if sweep.partial else _inner_sweeps(loop.blocks[0], totals))
         outer, self._running = self._running, self._running | {axis}
-        with builder.when(((step >= 0) & (step < Tile(count)) if sweep.partial else as_tile(True))._value):
+        with builder.when(taken._value):
             terms = self.inline(loop.blocks[0], [index, *nothing])
             for (each, operands, attrs), term in zip(totals, terms, strict=True):
                 order = {"kind": "add", "order": "relaxed", "scope": "device", "axes": each.saved.axes | self._running}
@@ -343,7 +322,7 @@ class _Flattener(Replay):
 def _inner_sweeps(body: Block, totals: Sequence[_Total]) -> dict[Op, list[_Total]]:
     """The loops in a step that only write, or whose results are sums that the step yields as they are."""
     used, found = users(body), {}
-    for op in (op for op in body.ops if _is_sweep(op) and not op.attrs["sweep"].partial):
+    for op in (op for op in body.ops if is_sweep(op) and not op.attrs["sweep"].partial):
         if all(used[result] == [body] for result in op.results):
             own = [totals[body.yields.index(result)] for result in op.results]
             found.update({op: own} if all(total.result.is_active for total in own) else {})

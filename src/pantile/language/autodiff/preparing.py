@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pantile.ir import integers
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import int64
 from pantile.ir.ops import OPS, Effect
@@ -14,9 +15,11 @@ from pantile.ir.rewrite import blocks, clone_block, substitute, users
 from pantile.language.autodiff import averages, extrema, folding
 from pantile.language.autodiff.activity import THROUGH, WRITES, NotDerivable, Paths, defined_in, needs, written
 from pantile.language.autodiff.recipe import Label, Recipe, sites
+from pantile.language.autodiff.repeats import Repeats
 from pantile.language.autodiff.replay import Forward, Replay, position, prune
 from pantile.language.autodiff.shifts import only_stabilises
-from pantile.language.tiles import as_tile
+from pantile.language.autodiff.sweeps import is_sweep, step_at
+from pantile.language.tiles import Tile, as_tile, select
 
 _TAG_FACTOR = 0x2545F4914F6CDD1D  # odd, so that the tags of two executions differ
 
@@ -96,6 +99,8 @@ def prepare(forward: Forward, recipe: Recipe) -> Prepared:
         rewriter.run(source.program.body.ops)
     body = context.program.body
     hoist(body)
+    if recipe.unstepped:  # what a left-out loop computed, another may compute again
+        substitute(body, Repeats().find(body))
     prune(body)
     _freeze_stabilisers(body)
     for op, site in sites(op for op in body.walk() if op.name == "load").items():
@@ -111,9 +116,14 @@ class _Preparer(Replay):
         self._active = active_values(source.program.body, recipe.wanted)
         self._around = dict(source.program.body.nested())
         self._tagged = {site: (number, variables) for number, (site, variables) in enumerate(recipe.tagged, 1)}
+        self._taken = as_tile(True)  # whether the loops that were left out around the present op take their step
         self.labels: dict[Value, Label] = {}
 
     def op(self, op: Op) -> Sequence[Value]:
+        with self.builder.when((self._taken if op.name in WRITES else as_tile(True))._value):
+            return self._rewritten(op)
+
+    def _rewritten(self, op: Op) -> Sequence[Value]:
         if op.name == "for":
             return self._loop(op)
         if op.name == "load":
@@ -126,9 +136,10 @@ class _Preparer(Replay):
 
     def _loop(self, op: Op) -> Sequence[Value]:
         count, *initial = self.mapped(op.operands)
-        if op.attrs.get("dim") in self._recipe.unstepped:
-            return self.inline(op.blocks[0], [self.builder.constant(0, count.dtype), *initial])
-        attrs = {**op.attrs, "dim": None} if op.attrs.get("dim") in dict(self._recipe.pinned) else op.attrs
+        if is_sweep(op) and (sweep := op.attrs["sweep"]).dim in self._recipe.unstepped:
+            if sweep.width >= integers.facts(self.context.size(sweep.dim)).high:
+                return self._only_step(op)
+        attrs = {**op.attrs, "dim": None} if op.attrs.get("dim") in self._recipe.fixed else op.attrs
         labels = [self._source.labels[result] for result in op.results]
         if (rewritten := extrema.rewrite(self, op, attrs, self._active)) is not None:
             self.labels.update(
@@ -138,6 +149,15 @@ class _Preparer(Replay):
         results = self.copy(op, [count, *initial], **attrs)
         self.labels.update(zip(results, labels, strict=True))
         return results
+
+    def _only_step(self, loop: Op) -> Sequence[Value]:
+        """One that may be skipped is still no branch: what it shares with the rest is then differentiated once."""
+        (body,), (count, *initial) = loop.blocks, self.mapped(loop.operands)
+        index, taken = step_at(self, loop, self.builder.constant(0, count.dtype))
+        outer, self._taken = self._taken, self._taken & taken
+        yields = self.inline(body, [index, *initial])
+        self._taken = outer
+        return [select(taken, Tile(new), Tile(old))._value for new, old in zip(yields, initial, strict=True)]
 
     def _load(self, op: Op) -> Sequence[Value]:
         operands = self.mapped(op.operands)

@@ -242,7 +242,7 @@ class _Saving(_Regridded):
     def __init__(self, source: Prepared, results: Collection[Flattened], kept: Sequence[int]) -> None:
         super().__init__(source.program.grid, kept)
         self._labels, self._results = source.labels, {each.saved.label: each for each in results}
-        if not self._results.keys() <= {*self._labels.values()}:
+        if not self._results.keys() <= {self._labels.get(x) for op in source.program.body.walk() for x in op.results}:
             message = "the gradient cannot be derived for these tiles, which change the loops"
             raise CompileError(message, source.program.location)
 

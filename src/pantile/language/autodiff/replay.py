@@ -65,13 +65,17 @@ def position(axis: int) -> Value:
 
 
 class Replay:
-    """`values` maps each value that has been copied. One in `replaced` is not, but is what its function gives."""
+    """`values` maps each value that has been copied. One in `replaced` is not, but is what its function gives.
+
+    What is known of the range of a value in `widened` does not hold for its copy.
+    """
 
     def __init__(self) -> None:
         self.context = current()
         self.builder = self.context.builder
         self.values: dict[Value, Value] = {}
         self.replaced: dict[Value, Callable[[], Value]] = {}
+        self.widened: set[Value] = set()
 
     def mapped(self, values: Iterable[Value]) -> list[Value]:
         return [self.values[value] for value in values]
@@ -93,7 +97,7 @@ class Replay:
                 continue
             for old, new in zip(op.results, self.op(op), strict=True):
                 self.values[old] = new
-                if old.facts is not None and new.constant is None and op.name != "program_index":
+                if old.facts and new.constant is None and op.name != "program_index" and old not in self.widened:
                     integers.assume(new, old.facts.low, old.facts.high, old.facts.divisor)
                 new.name = new.name or (old.name if new.constant is None else None)
 

@@ -133,19 +133,43 @@ class _Writer:
         body = ["for j in range(3):", INDENT + "v += x[m - j, n] * f[j, n]", "return v"]
         self._define(body, f"v{self.count - 1} + sum(moved(x, -j, -2) * f[j] for j in range(3))")
 
+    def _part(self) -> tuple[str, str, str]:
+        """Options of `pt.steps` that skip tiles, the kernel's mask, and the formula's for what is then summed."""
+        start, length = self.draw.randint(0, 20), self.draw.randint(0, 20)
+        first = self.draw.choice([f"{start}", f"shift + {start}"])
+        stop = f"{first} + {length}"
+        tiles = f"(J // 8 >= ({first}) // 8) & (J // 8 <= ({stop} - 1) // 8) & (min({stop}, N) > {first})"
+        band = f"({{j}} >= {{m}} - {start}) & ({{j}} < {{m}} + {length})"
+        return self.draw.choice(
+            [
+                (f"within=({first}, {stop}), size=8", "True", tiles),
+                ("only=(2, lambda i: 2 * i + 1), size=8", "True", "(J // 8 == 1) | (J // 8 == 3)"),
+                (
+                    f"within=(m.start - {start}, m.stop + {length})",
+                    band.format(j="j.index", m="m.index[:, None]"),
+                    band.format(j="J", m="I"),
+                ),
+            ]
+        )
+
     def statistic(self) -> None:
         """A value for each row, from a loop along it."""
         if self.needs_rows:
             self.elementwise()
             return
         last, name, loop = f"v{self.count - 1}", f"u{self.count}", f"for j in {self._steps('n')}:"
-        kind = self.draw.choice(["mean", "lanes", "online", *["extremum"] * (not self.rounded)])
+        kind = self.draw.choice(["mean", "lanes", "online", "part", *["extremum"] * (not self.rounded)])
         tile, start, after = f"{last}(j)", "pt.zeros((m,))", []
         if kind == "mean":
             steps, formula = [f'{name} += pt.sum({tile} ** 2, 1) / pt.size("n")'], f"({last} ** 2).mean(-1)"
         elif kind == "lanes":
             start, loop = 'pt.zeros((m, pt.tile_size("n")))', 'for j in pt.steps("n"):'
             steps, after, formula = [f"{name} -= {tile}"], [f"{name} = pt.sum({name}, 1) / 8"], f"-{last}.sum(-1) / 8"
+        elif kind == "part":
+            options, mask, visited = self._part()
+            loop = f'for j in pt.steps("n", {options}, reverse={self.draw.random() < 0.5}):'
+            steps = [f"{name} += pt.sum(pt.where({mask}, pt.sin({tile}), 0), 1)"]
+            formula = f"({last}.sin() * ({visited})).sum(-1)"
         elif kind == "extremum":
             which, sign = self.draw.choice([("max", "-"), ("min", "")])
             start, formula = f"pt.full((m,), {sign}1e30)", f"{last}.a{which}(-1)"
