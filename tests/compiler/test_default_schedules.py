@@ -277,3 +277,17 @@ def test_a_chip_with_fewer_multiprocessors_than_a_cluster_gets_large_tiles(count
     with np.errstate(divide="raise", invalid="raise"):
         (kernel,) = compile_call(pt.ops.matmul, square, square, target=small)
     assert min(kernel.schedule.tile["m"], kernel.schedule.tile["n"]) >= 128
+
+
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_loop_may_have_no_step(length):
+    @pt.kernel("m n -> m")
+    def late(x, y):
+        m = pt.tile("m")
+        total = pt.zeros((m,))
+        for n in pt.steps("n", within=(10, None), size=8):
+            total += pt.sum(x[m, n], 1)
+        y[m] = total
+
+    with pt.simulate("sm_90a"), np.errstate(invalid="raise"):
+        assert late(np.ones((3, length), np.float32)).tolist() == [0, 0, 0]

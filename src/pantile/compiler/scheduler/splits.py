@@ -40,7 +40,7 @@ class Splitter:
         found = []
         for dim, how in self._possible.items():
             clustered = _IN_CLUSTER if how.in_cluster and not self._given.cluster else ()
-            steps = reduce(np.maximum, (steps_of(loop, demand, call, Split()) for loop in self._loops(dim)))
+            steps = reduce(np.maximum, (steps_of(loop, demand, call, Split()) for loop in self._loops(dim)), 1)
             filled = () if is_full else [chips * np.maximum(demand.resident // n, 1) for n in (np.inf, 2, 1)]
             launched = [np.clip(each // blocks, 2, np.maximum(steps // 1, 2)) for each in filled]
             if not self._work.dots:  # parts with no step would leave the multiprocessors unevenly loaded
