@@ -163,3 +163,19 @@ def test_on_a_gpu(dtype, privatize):
     schedule = pt.Schedule(tile={"t": 16, "d": 64}, persistent=True, privatize=privatize)
     scatter_rows.using(schedule)(rows, torch.tensor(ids, device="cuda"), table)
     np.testing.assert_array_equal(table.float().cpu().numpy(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("privatize", [{}, {"table": 64}])
+@pytest.mark.parametrize("kind", ["max", "min"])
+def test_rival_extremes_of_floats_keep_nan_of_either_sign(kind, privatize):
+    import torch
+
+    x, ids = torch.randn(1 << 20, device="cuda"), torch.randint(64, (1 << 20,), dtype=torch.int32, device="cuda")
+    table = torch.randn(64, device="cuda") * 5
+    x[7], x[-7], table[0], table[1] = np.nan, -np.nan, np.nan, -np.nan
+    expected = table.cpu().scatter_reduce(0, ids.cpu().long(), x.cpu(), f"a{kind}")
+    scatter.using(pt.Schedule(tile={"n": 512}, privatize=privatize, persistent=bool(privatize)))(
+        x, ids, table, kind=kind
+    )
+    torch.testing.assert_close(table.cpu(), expected, rtol=0, atol=0, equal_nan=True)

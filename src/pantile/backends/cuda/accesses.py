@@ -109,19 +109,26 @@ def _instruction(e: Emitter, kind: str, order: str, scope: str, space: str, dtyp
 
 
 def _float_extreme(e: Emitter, kind: str, order: str, scope: str, space: str) -> str:
-    """No instruction does this, and comparing the bits as integers would lose NaN of one sign."""
+    """No instruction does this, and comparing the bits as integers would lose NaN of one sign.
+
+    Most values change nothing, and a relaxed one then needs only the load.
+    """
     name = f"atomic_{kind}_float32_{space}_{order}_{scope}"
     swap = _instruction(e, "compare_exchange", order, scope, space, float32, True)
-    better = "greatest_or_nan" if kind == "max" else "least_or_nan"
-    settled = f" || as_bits({better}(old, value)) == as_bits(old)" if order == "relaxed" else ""
+    address, better = _address(space, "void*"), "greatest_or_nan" if kind == "max" else "least_or_nan"
+    changes = f"as_bits({better}(guess, value)) != as_bits(guess)" if order == "relaxed" else ""
     return e.helper(
         name,
-        f"""DEVICE float {name}({_address(space, "void*")}, float value) {{
-  for (float guess = value;;) {{
+        f"""DEVICE float {name}({address}, float value) {{
+  float guess;
+  asm volatile("ld.relaxed.{SCOPES[scope]}.{space}.f32 %0, [%1];"
+      : {operand("float", "guess", "=")} : {operand(*address.split())} : "memory");
+  while ({changes or "true"}) {{
     float old = {swap}(address, {better}(guess, value), guess);
-    if (as_bits(old) == as_bits(guess){settled}) return old;
+    if (as_bits(old) == as_bits(guess)) break;
     guess = old;
   }}
+  return guess;
 }}""",
     )
 

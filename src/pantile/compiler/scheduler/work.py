@@ -258,7 +258,7 @@ class Work:
                 outer = index[-2]  # as for the real part of a complex number
                 if outer.kind == "span" and tensor.strides[-1] is Stride.UNIT and squeezed((axes[outer.axis],)):
                     run, skip = axes[outer.axis], int(dim)
-            elif stride is Stride.UNIT and entry.kind == "gather" and position in self._cheap:  # made from indices
+            elif stride is Stride.UNIT and entry.kind == "gather":  # as if neighbours met, or no tile would matter
                 run = next(reversed(self.shape(position)), None)
         readers = self._readers(tile) if op.name == "load" else []
         staged = bool(readers) and all(_is_factor(user, name) for user, name in readers)
