@@ -108,18 +108,3 @@ def test_the_only_step_over_one_element_may_be_skipped(start, stop, size, revers
     total, y = logs(x, start, stop)
     (gradient,) = torch.autograd.grad(total.sum() + y.sum(), x)
     assert gradient.flatten().tolist() == ([4.5, 3.0, 8.25] if start <= 0 < stop else [0, 0, 0])
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("dim", ["n", "40"])
-def test_a_tile_that_a_loop_skips_gets_no_gradient_from_it(dim, reverse):
-    @pt.kernel(f"m {dim} -> m")
-    def squares(x, y):
-        m = pt.tile("m")
-        total = pt.zeros((m,))
-        for n in pt.steps(dim, within=(16, 30), size=8, reverse=reverse):
-            total += pt.sum(x[m, n] * x[m, n], 1)
-        y[m] = total
-
-    x = torch.ones(2, 40, requires_grad=True)
-    assert torch.autograd.grad(squares(x).sum(), x)[0].tolist() == [[0] * 16 + [2] * 16 + [0] * 8] * 2

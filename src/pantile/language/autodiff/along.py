@@ -51,13 +51,16 @@ def _neighbours(x: Tile, axis: int, step: int, missing: float) -> Tile:
     return select(exists, take_along_axis(x, index, axis), missing)
 
 
-def of_cumprod(op: Op, gradient: Tile) -> Tile:
+def of_cumprod(op: Op, gradient: Tile, masked: bool) -> Tile:
     """With no division, so that it holds at zeros: the product before an element, times a recurrence from the end."""
 
+    def times(term: Tile, factor: Tile) -> Tile:
+        return select(term == 0, 0.0, term * factor) if masked else term * factor
+
     def affine(earlier: Any, later: Any) -> tuple[Tile, Tile]:
-        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+        return earlier[0] * later[0], times(earlier[1], later[0]) + later[1]
 
     axis, step = op.attrs["axis"], -1 if op.attrs["reverse"] else 1
     following = _neighbours(Tile(op.operands[0]), axis, step, 0.0)
     _, after = combining.scan(affine, (following, gradient.astype(float32)), axis, reverse=step > 0)
-    return _neighbours(Tile(op.result), axis, -step, 1.0) * after
+    return times(after, _neighbours(Tile(op.result), axis, -step, 1.0))

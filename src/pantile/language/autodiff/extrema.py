@@ -102,17 +102,17 @@ def _rescalings(loop: Op, extremum: _Extremum, others: Container[int]) -> dict[i
 
 
 def rewrite(replay: Replay, loop: Op, attrs: Mapping[str, Any], active: Container[Value]) -> Rewritten | None:
-    """Builds the loops. Gives None, and builds nothing, if no gradient passes through an extremum."""
+    """Builds the loops. Gives None, and builds nothing, if no gradient passes through an extremum or what it scales."""
     (body,) = loop.blocks
-    places = (i for i, result in enumerate(loop.results) if result in active or body.params[i + 1] in active)
-    candidates = [each for place in places if (each := _extremum(loop, place)) is not None]
+    places = {i for i, result in enumerate(loop.results) if result in active or body.params[i + 1] in active}
+    candidates = [each for i in range(len(loop.results)) if places and (each := _extremum(loop, i)) is not None]
     extrema: dict[_Extremum, dict[int, Op] | None] = {}
     for each in candidates:
-        if _is_private(loop, each, active):
+        if each.position in places and _is_private(loop, each, active):
             extrema[each] = None
         elif (found := _rescalings(loop, each, [other.position for other in candidates])) is not None:
-            extrema[each] = found
-    return _Loops(replay, loop, attrs).build(extrema) if extrema else None
+            extrema.update({each: found} if places & {each.position, *found} else {})
+    return _Loops(replay, loop, attrs).build(extrema, places) if extrema else None
 
 
 class _Loops:
@@ -121,10 +121,10 @@ class _Loops:
         self._count, *self._initial = replay.mapped(loop.operands)
         self._roles: dict[Value, tuple[int, str]] = {}
 
-    def build(self, extrema: Mapping[_Extremum, dict[int, Op] | None]) -> Rewritten:
+    def build(self, extrema: Mapping[_Extremum, dict[int, Op] | None], active: Container[int]) -> Rewritten:
         values = [through(value) for value in self._again("")]
-        finals: dict[int, Value] = {}
-        for each in extrema:
+        finals = {each.position: values[each.position] for each in extrema}
+        for each in (each for each in extrema if each.position in active):
             ties = _Ties(self._replay, each, self._attrs.get("dim"), Tile(self._initial[each.position]))
             found = self._again(f"ties of {each.position}", ties.start(), ties.step)
             ties.settle(*(Tile(through(value)) for value in found))

@@ -136,9 +136,9 @@ class _Preparer(Replay):
 
     def _loop(self, op: Op) -> Sequence[Value]:
         count, *initial = self.mapped(op.operands)
-        if is_sweep(op) and (sweep := op.attrs["sweep"]).dim in self._recipe.unstepped:
-            if sweep.width >= integers.facts(self.context.size(sweep.dim)).high:
-                return self._only_step(op)
+        sweep = op.attrs["sweep"] if is_sweep(op) and op.attrs["sweep"].dim in self._recipe.unstepped else None
+        if sweep and sweep.width >= integers.facts(self.context.size(sweep.dim)).high:
+            return self._only_step(op)
         attrs = {**op.attrs, "dim": None} if op.attrs.get("dim") in self._recipe.fixed else op.attrs
         labels = [self._source.labels[result] for result in op.results]
         if (rewritten := extrema.rewrite(self, op, attrs, self._active)) is not None:

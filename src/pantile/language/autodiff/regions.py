@@ -85,10 +85,10 @@ def covers(regions: Iterable[Region], shape: Sequence[int]) -> bool:
 
 
 class Regions:
-    """`free` has the axes of the grid whose tiles a schedule chooses."""
+    """`free` has the axes of the grid whose tiles a schedule chooses. With `alone`, only one program runs."""
 
-    def __init__(self, program: Program, sizes: Mapping[str, int], free: Container[int]) -> None:
-        self._program, self._sizes, self._free = program, sizes, free
+    def __init__(self, program: Program, sizes: Mapping[str, int], free: Container[int], alone: bool = False) -> None:
+        self._program, self._sizes, self._free, self._alone = program, sizes, free, alone
         self.around = dict(program.body.nested())
         self._loops = {op.blocks[0].params[0]: op for op in self.around if op.name == "for"}
         self._forms: dict[Value, _Affine | None] = {}
@@ -217,8 +217,8 @@ class Regions:
     def _origins(self, value: Value) -> set[Variable]:
         """The variables that a value is computed from, with the loads and carried values that depend on one."""
         before = closure([value], lambda each: needs(each.op) if each.op else ())
-        found: set[Variable] = {x.op.attrs["axis"] for x in before if x.op and x.op.name == "program_index"}
-        found.update(x for x in before if x.op is None)
+        found: set[Variable] = {x for x in before if x.op is None}
+        found.update(x.op.attrs["axis"] for x in before if x.op and x.op.name == "program_index" and not self._alone)
         loaded = (x for x in before if x.op and any(op.name == "load" for op in Block(ops=[x.op]).walk()))
         return found.union(loaded if found else ())
 
@@ -233,7 +233,7 @@ class Regions:
         if op is None:
             return _Affine({value: 1}, 0) if value in self._loops else None
         if op.name == "program_index":
-            return _Affine({op.attrs["axis"]: 1}, 0)
+            return None if self._alone else _Affine({op.attrs["axis"]: 1}, 0)
         if value.shape or value.dtype.is_float:
             return None
         if op.name in ("constant", "size"):

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from pantile.ir.core import UNIT, Axis, Op, Value
 from pantile.ir.dtypes import DType, bfloat16, float32
+from pantile.ir.flow import closure
 from pantile.language import arrays, derivatives, maths, tiles
 from pantile.language.autodiff import along
 from pantile.language.autodiff.activity import NotDerivable
+from pantile.language.autodiff.regions import tile_start
 from pantile.language.tiles import Operand, Tile, as_tile, select
 
 _NAMES = {
@@ -19,6 +21,7 @@ _NAMES = {
     "reinterpret": "bitcast",
     "block_scale": "a dot with block scales",
 }
+_KEEPING_INFINITY = ("where", "pad", "add", "sub", "mul", "div", "neg", "cast", "broadcast", "reshape", "transpose")
 
 
 class Gradient(NamedTuple):
@@ -46,11 +49,26 @@ def filled(gradient: Gradient, axes: Sequence[Axis]) -> Gradient:
 
 def summed_to(gradient: Gradient, value: Value) -> Gradient:
     """The gradient of a value that was repeated to `gradient`'s shape."""
-    tile, axes = gradient.tile, value.type.axes
+    (tile, masked), axes = gradient, value.type.axes
     for position in reversed(range(tile.ndim)):
         if (not axes or axes[position] == UNIT) and tile._axes[position] != UNIT:
+            masked = masked or _may_be_empty(tile._axes[position])
             tile = tiles.reduced("add", tile.astype(float32), position)
-    return Gradient(tile if axes else tiles.reshaped(tile, ()), gradient.masked)
+    return Gradient(tile if axes else tiles.reshaped(tile, ()), masked)
+
+
+def _may_be_empty(axis: Axis) -> bool:
+    """Whether it is anything but a dimension or a tile of one."""
+    length = found[0] if (found := tile_start(axis)) else axis.extent
+    while length is not None and length.op is not None and length.op.name == "cast":
+        length = length.op.operands[0]
+    return length is not None and not length.constant and (length.op is None or length.op.name != "size")
+
+
+def _holds_infinity(value: Value) -> bool:
+    """Whether an infinite constant, as of a mask, reaches it through arithmetic that keeps one."""
+    sources = closure([value], lambda x: x.op.operands if x.op and x.op.name in _KEEPING_INFINITY else ())
+    return any(x.constant in (math.inf, -math.inf) for x in sources)
 
 
 def scaled(gradient: Gradient, slope: Operand, overflows: bool = False) -> Gradient:
@@ -59,7 +77,7 @@ def scaled(gradient: Gradient, slope: Operand, overflows: bool = False) -> Gradi
     if not isinstance(slope, Tile):
         return gradient if slope == 1 else Gradient(tile * slope, masked)
     product, fixed = tile * slope, slope._value.constant
-    if (masked or overflows) and (fixed is None or not math.isfinite(fixed)):
+    if (masked or overflows or _holds_infinity(slope._value)) and (fixed is None or not math.isfinite(fixed)):
         product = select(tile == 0, 0.0, product)
     return Gradient(tiles.spread(product, tile._axes), masked)
 
@@ -157,9 +175,9 @@ def _reduce(op: Op, position: int, gradient: Gradient) -> Gradient:
 
 
 def _scan(op: Op, position: int, gradient: Gradient) -> Gradient:
-    if op.attrs["kind"] == "mul":
-        return Gradient(along.of_cumprod(op, gradient.tile), gradient.masked)
     tile, masked = filled(gradient, op.result.type.axes)
+    if op.attrs["kind"] == "mul":
+        return Gradient(along.of_cumprod(op, tile, masked), masked)
     return Gradient(arrays.cumsum(tile, op.attrs["axis"], reverse=not op.attrs["reverse"]), masked)
 
 

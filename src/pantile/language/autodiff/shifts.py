@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from pantile.ir.core import UNIT, Block, Op, Value
 from pantile.ir.flow import carried
 from pantile.ir.ops.elementwise import COMPARISONS
+from pantile.ir.rewrite import users
 from pantile.language.autodiff.activity import THROUGH, WRITES
 
 _HUGE = 1e20  # a constant that stands for an infinity
@@ -28,12 +29,14 @@ class Form(NamedTuple):
             for every ordinary row.
         axes: Those of the value along which the amount varies.
         pure: Whether it is made of the maxima alone.
+        partial: Whether it leaves out exponentials that are used elsewhere, and so may be 0 where they are not.
     """
 
     kind: Literal["same", "zero", "huge", "guard", "plus", "times", "unknown"]
     rates: Rates = MappingProxyType({})
     axes: tuple[int, ...] = ()
     pure: bool = False
+    partial: bool = False
 
     @property
     def moves(self) -> bool:
@@ -102,15 +105,15 @@ def _either(a: Form, b: Form) -> Form:
         if (other.kind, own.kind) in (("zero", "times"), ("huge", "plus"), ("zero", "zero"), ("huge", "huge")):
             return own._replace(pure=False)
     if a.moves or b.moves:
-        return a._replace(pure=False) if a.agrees(b) else UNKNOWN
+        return a._replace(pure=False, partial=a.partial or b.partial) if a.agrees(b) else UNKNOWN
     return SAME
 
 
 class Shifts:
-    """The forms of a block's values, given those of some."""
+    """The forms of a block's values, given those of some. `shared` has the values with several users."""
 
-    def __init__(self, given: Mapping[Value, Form]) -> None:
-        self._given, self._forms = given, dict(given)
+    def __init__(self, given: Mapping[Value, Form], shared: Container[Value] = ()) -> None:
+        self._given, self._forms, self._shared = given, dict(given), shared
         self.writes_move = False
 
     def of(self, value: Value) -> Form:
@@ -130,7 +133,13 @@ class Shifts:
                 self._nested(op)
             elif op.operands:
                 form = self._form(op, [*map(self.of, op.operands)])
+                form = form._replace(partial=self._is_partial(op)) if form.kind == "times" else form
                 self._forms.update((result, self._given.get(result, form)) for result in op.results)
+
+    def _is_partial(self, op: Op) -> bool:
+        moving = [x for x in op.operands if self.of(x).moves]
+        masks = op.name in ("where", "mul", "dot") and any(x.shape and x not in moving for x in op.operands[:2])
+        return any(self.of(x).partial or (masks and x in self._shared) for x in moving)
 
     def _nested(self, op: Op) -> None:
         """A carried value starts with the form of its first value, and must keep the one that it has after a step."""
@@ -196,7 +205,7 @@ class Shifts:
         if name in ("maximum", "minimum"):
             return _either(a, b)
         if name in COMPARISONS and kinds in ({"plus", "huge"}, {"times", "zero"}):
-            return Form("guard") if name in ("eq", "le") and a.moves else SAME
+            return Form("guard") if name in ("eq", "le") and a.moves and not a.partial else SAME
         if name == "reduce" and op.attrs["axis"] not in a.axes and (a.kind == "times" or op.attrs["kind"] != "add"):
             return a._replace(pure=False)
         if name == "dot":
@@ -227,6 +236,6 @@ def _looped(op: Op) -> list[list[Value]]:
 
 def only_stabilises(body: Block, maximum: Value) -> bool:
     """Whether nothing that a program writes changes with one of its outermost values."""
-    shifts = Shifts({maximum: moved(maximum, "maximum")})
+    shifts = Shifts({maximum: moved(maximum, "maximum")}, {x for x, own in users(body).items() if len(own) > 1})
     shifts.run(body.ops)
     return not shifts.writes_move

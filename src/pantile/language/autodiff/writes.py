@@ -42,6 +42,7 @@ class Overwrites:
     def __init__(self, prepared: Prepared, recipe: Recipe, sizes: Sizes) -> None:
         self._prepared, self._sizes, self._free = prepared, sizes, free_axes(prepared, recipe)
         self._regions, dependence = Regions(prepared.program, sizes, self._free), Dependence()
+        self._alone = Regions(prepared.program, sizes, self._free, alone=True)
         self._axes = {op: dependence.visit(op) for op in prepared.program.body.ops}
         self.tagged: dict[Site, tuple[int, ...]] = {}
         self.tiles: set[str] = set()
@@ -65,12 +66,14 @@ class Overwrites:
                 self._tag(op, variables)
 
     def _repeats(self, store: Op, region: Region) -> list[int]:
-        """The variables along which it may write an element again. As in PyTorch, a scatter is taken not to."""
+        """The variables along which it may write an element again. Programs that scatter are taken not to meet."""
         if any(outer.name == "while" for outer in self._regions.around[store]):
             raise NotDerivable("the steps of a loop with `while` or `break` may overwrite each other", store.location)
         outermost, indices = (*self._regions.around[store], store)[0], self._regions.indices(store)
         untold = self._regions.untold(store, region, self._axes[outermost])
-        return [x if isinstance(x, int) else -1 - indices.index(x) for x in untold if x not in region.scattered]
+        told = self._alone.of(store, _shape(self._prepared, store, self._sizes)).told
+        apart = {x for x in region.scattered if isinstance(x, int) or x in told}
+        return [x if isinstance(x, int) else -1 - indices.index(x) for x in untold if x not in apart]
 
     def _clash(self, stores: Mapping[Op, Region], first: Op, second: Op) -> bool:
         looped = any(op.name != "if" for op in self._regions.around[first])
