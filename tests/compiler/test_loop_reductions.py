@@ -118,6 +118,14 @@ def test_each_thread_keeps_its_own_max(guard, start):
         agree(statistics, target, hostile_rows()[:, :length], guard=guard, start=start)
 
 
+def test_a_first_step_with_no_score_gives_nan_or_the_right_sum():
+    x = np.zeros((2, 700), np.float32)
+    x[:, :600] = -np.inf
+    with pt.simulate("sm_90a"):
+        totals = statistics.using(pt.Schedule(tile={"m": 1, "n": 256}, warps=2, stages=1))(x, guard=False)[:, 1]
+    assert ((totals == 100) | np.isnan(totals)).all()
+
+
 def test_a_max_that_a_step_reads_is_the_rows():
     assert crossings(statistics, spec(8, 1000, dtype=pt.float32), guard=False, reads_max=True)
 

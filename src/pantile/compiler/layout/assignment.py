@@ -82,7 +82,7 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
         layout = coalesced(op, program.tensors[op.attrs["tensor"]], count, warp, _longest_run(op, program))
         if op.name == "load":
             layout = _for_short_rows(op, layout, program, count, warp)
-        if op.name == "store" and accessed(op) in free:  # it can be made wherever its indices are
+        if (op.name == "store" and accessed(op) in free) or _is_gather(op):  # it can be made wherever its indices are
             layout = next((layouts[x] for x in op.operands if x in layouts and x.shape == layout.shape), layout)
         anchor(dict.fromkeys((accessed(op), *op.results), layout))
         if op.name == "load" and op.result in free:  # it lies in shared memory, and is best read along its rows there
@@ -127,10 +127,18 @@ def _for_short_rows(load: Op, layout: Layout, program: Program, count: int, warp
     return narrower if narrower.count <= layout.count and tile.shape in reduced else layout
 
 
-def _priority(op: Op) -> tuple[int, int, int]:
-    """Of accesses of one size, a global atomic pays most for each sector it touches, and a privatized one least."""
-    rank = 1 if op.name != "atomic" else 2 if "window" in op.attrs else 0
-    return -accessed(op).type.count, rank, accessed(op).dtype.bytes
+def _priority(op: Op) -> tuple[int, int, int, bool]:
+    """Of accesses of one size, a global atomic pays most for each sector it touches, and a privatized one least.
+
+    A gather goes before indices as wide as itself, so that neighbouring lanes have neighbouring ones.
+    """
+    rank, tile = 1 if op.name != "atomic" else 2 if "window" in op.attrs else 0, accessed(op)
+    return -tile.type.count, rank, tile.dtype.bytes, not _is_gather(op)
+
+
+def _is_gather(op: Op) -> bool:
+    """Whether it loads each element by an index of its own."""
+    return op.name == "load" and any(x.shape and x.shape == op.result.shape for x in op.operands)
 
 
 def _is_loaded(value: Value, edges: Mapping[Value, list[tuple[Value, Rule]]]) -> bool:

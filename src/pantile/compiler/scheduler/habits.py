@@ -28,6 +28,7 @@ def habit(work: Work, spread: Spread, transfers: Transfers) -> Numbers:
     exchanges = any(region.exchanges for region in work.regions)
     factor = factor + RATES.meeting * exchanges * (warps > 0) + RATES.wide * np.maximum(warps - 1, 0)
     factor = factor + RATES.scant * _is_scant(work, spread)
+    factor = factor + RATES.rim * sum(1 / spread.size(side) for side in {x for y in work.accesses for x in y.patch})
     if looped:
         ahead = sum(spread.elements(x.shape) * x.bytes for x in looped) / (1 + work.rereads)
         is_wide = ahead >= 64

@@ -130,6 +130,7 @@ class Rates:
     needless: float = 0.0113  # for stages, where one step of a thread has enough bytes in flight
     ample_step: float = 96.0  # bytes of a thread, from which stages usually lose in a loop that also writes
     scant: float = 0.04  # for loads that are narrower than they could be
+    rim: float = 0.45  # over each side of a patch of gathered elements, whose neighbours other blocks also load
     habit: float = 0.006
     """What each doubling away from the usual warps and vectors is charged, so that like calls share a compile."""
 

@@ -75,6 +75,7 @@ class Access(NamedTuple):
         boxed: Whether a producer could move it.
         fixed: Whether it is an atomic on the same places in every program.
         hinted: Whether it has a cache hint, which cp.async would drop.
+        patch: The axes of its indices, if those give each element a place in several dimensions, as in an image.
     """
 
     kind: str
@@ -92,6 +93,7 @@ class Access(NamedTuple):
     boxed: bool
     fixed: bool
     hinted: bool
+    patch: Shape
 
 
 class Dot(NamedTuple):
@@ -273,6 +275,7 @@ class Work:
             and not (op.name == "load" and tensor.writable)
         )
         shape = squeezed(axes)
+        places = [self.shape(x) for entry, x in zip(index, op.operands, strict=False) if entry.kind == "gather"]
         return Access(
             op.name,
             tensor.name,
@@ -289,6 +292,7 @@ class Work:
             boxed,
             op.name == "atomic" and is_fixed(op),
             op.attrs.get("cache") is not None,
+            next((each for each in places if len(each) > 1 and places.count(each) > 1), ()),
         )
 
     def _dot(self, op: Op, block: Block) -> Dot:
