@@ -25,8 +25,12 @@ def obstacle(op: Op, program: Program, tma: BulkCopy) -> str | None:
         return "it is a gather"
     if tensor.listed:
         return "it is a member of a list"
-    if inner is None or not is_aligned(tensor) or tensor.dtype is bool_:
-        return "its rows are not contiguous and 16-byte aligned"
+    if tensor.dtype is bool_:
+        return "it holds booleans"
+    if inner is None:
+        return "no axis of its tile is contiguous"
+    if not is_aligned(tensor):
+        return "its rows do not all start on a 16-byte boundary"
     if program.index_dtype is not int32:
         return "a size is above 2^30"
     for entry, stride, start, dim in zip(index, tensor.strides, op.operands, tensor.dims, strict=False):

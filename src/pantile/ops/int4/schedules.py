@@ -29,5 +29,5 @@ def gemm(call: pt.Call) -> pt.Schedule:
     if (call.constants["group"] or 128) < 128:
         return replace(common, tile={**tile, "k": 256})
     if 32 * chips < n <= 64 * chips and call.sizes["k"] >= 8192:
-        common = replace(common, split={"k": 2}, cluster={"k": 1})
+        common = replace(common, stages=2, split={"k": 2}, cluster={"k": 1})
     return replace(common, tile={**tile, "k": 512, "n": 64}, warps=4)

@@ -89,10 +89,10 @@ def online_softmax(d: Draft) -> None:
     """With a dot, each step writes its weights. Without one, the loop sums them."""
     has_dot = d.matrices and d.chance(0.7)
     rows, size = (Axis(64), d.pick(32, 64)) if has_dot else (Axis(d.pick(2, 3, 4, 8)), d.pick(16, 48, 64, 256))
-    start, defined = d.pick(f"-{_INF}", "-3.0"), d.name("defined")
+    start, may_be_nan, plain = d.pick(f"-{_INF}", "-3.0"), d.name("may_be_nan"), d.name("plain")
     top = d.let(f"pt.full(({rows.size},), {start}, pt.float32)", float32, (rows,), math.inf, False)
     total = d.let(f"pt.zeros(({rows.size},), pt.float32)", float32, (rows,), math.inf, False)
-    d.line(f"{defined} = True")
+    d.line(f"{may_be_nan}, {plain} = False, {total}")
     with _steps(d, size) as columns:
         s = _scores(d, rows, columns) if has_dot else load(d, (rows, columns), float32, 3)
         s = d.let(f"{s}.pad(0, 0)", float32, (rows, s.axes[1]), math.inf, False)
@@ -105,9 +105,11 @@ def online_softmax(d: Draft) -> None:
             weight = load(d, s.axes, float32, 3) if d.chance(0.5) else replace(p, text="1.0")
             weighted = d.let(f"{p} * {weight}", float32, joined(p, weight), math.inf, False)
             d.line(f"{total} = {total} * pt.exp2({top} - {base}) + pt.sum({weighted}, 1)")
-            if base == new.text and _INF in start:  # the language leaves the sum open if the first step has no score
-                d.line(f"{defined} &= ({d.spans[-1].text}.start > 0) | pt.any({s} > {start})")
+            if base == new.text and _INF in start:  # if the first step has no score, the sum is NaN or right
+                d.line(f"{may_be_nan} |= ({d.spans[-1].text}.start <= 0) & ~pt.any({s} > {start})")
+                d.line(f"{plain} += pt.sum(pt.exp2({s}) * {weight}, 1)")
         d.line(f"{top} = {new}")
-    d.line(f"{total} = pt.where({defined}, {total}, 0.0)")
+    right = f"{plain} * pt.exp2(-pt.maximum({top}, -3.0))"
+    d.line(f"{total} = pt.where({may_be_nan} & ({total} != {total}), {right}, {total})")
     for x in (top, total):
         writes.store(d, x)
