@@ -35,6 +35,63 @@ def test_a_row_may_be_stepped_and_whole_at_any_length(length):
     testing.check(scaled, lambda x: (x * x.sum(1, keepdim=True)).T, *inputs_of([(7, length)], torch.float32))
 
 
+def check_interpreted_and_simulated(kernel, formula, shape):
+    """The interpreter takes the longest tiles, which cover a short row in one step."""
+    given = inputs_of([shape], torch.float16)
+    testing.check(kernel, formula, *given)
+    with pt.simulate("sm_90a"):
+        testing.check(kernel, formula, *given)
+
+
+@pytest.mark.parametrize("shape", [(1, 50), (40, 40), (7, 1)])
+def test_a_whole_row_may_be_stepped_within_a_band(shape):
+    @pt.kernel("m n -> n m")
+    def banded(x, y):
+        m, n = pt.tile("m"), pt.span("n")
+        total = pt.zeros((m,))
+        for j in pt.steps("n", within=(m.start - 3, m.stop + 5)):
+            away = j.index - m.index[:, None]
+            total += pt.sum(pt.where((away >= -3) & (away < 5), pt.sin(x[m, j]), 0), 1)
+        y[n, m] = pt.sin(x[m, n] - total[:, None]).T
+
+    def formula(x):
+        return (x - x.sin().triu(-3).tril(4).sum(1, keepdim=True)).sin().T
+
+    check_interpreted_and_simulated(banded, formula, shape)
+
+
+def test_a_whole_row_may_be_stepped_in_both_directions():
+    @pt.kernel("m n -> n m")
+    def centred(x, y):
+        m, n = pt.tile("m"), pt.span("n")
+        squares, top = pt.zeros((m,)), pt.full((m,), -1e30)
+        for j in pt.steps("n"):
+            squares += pt.sum(x[m, j] ** 2, 1) / pt.size("n")
+        for j in pt.steps("n", reverse=True):
+            top = pt.maximum(top, pt.max(x[m, j] / squares[:, None], 1))
+        y[n, m] = pt.sin(x[m, n] / squares[:, None] - top[:, None]).T
+
+    def formula(x):
+        scaled = x / (x**2).mean(1, keepdim=True)
+        return (scaled - scaled.amax(1, keepdim=True)).sin().T
+
+    check_interpreted_and_simulated(centred, formula, (1, 33))
+
+
+@pytest.mark.parametrize("length", [16, 256])
+def test_a_row_of_a_fixed_size_may_be_stepped_within_a_band(length):
+    @pt.kernel(f"m {length} -> m")
+    def banded(x, y):
+        m = pt.tile("m")
+        total = pt.zeros((m,))
+        for j in pt.steps(str(length), within=(m.start - 3, m.stop + 5)):
+            away = j.index - m.index[:, None]
+            total += pt.sum(pt.where((away >= -3) & (away < 5), pt.sin(x[m, j]), 0), 1)
+        y[m] = pt.sin(total)
+
+    check_interpreted_and_simulated(banded, lambda x: x.sin().triu(-3).tril(4).sum(1).sin(), (9, length))
+
+
 @pytest.mark.parametrize("tiled", [False, True])
 def test_a_saved_product_of_one_column_may_be_padded(tiled):
     @pt.kernel("m k, k n, m n -> m n")

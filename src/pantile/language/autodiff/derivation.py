@@ -46,7 +46,7 @@ class Derivation:
     ) -> None:
         self._trace, self._sizes, self._memo, self._may_unstep = trace, sizes, memo, may_unstep
         while names := self._attempt(recipe):
-            pinned = pinning.pinned_sizes(self.forward.traced.program, names, dict(recipe.pinned))
+            pinned = pinning.pinned_sizes(self.forward.traced, names, dict(recipe.pinned))
             recipe = replace(recipe, pinned=tuple(sorted(pinned.items())))
 
     def _attempt(self, recipe: Recipe) -> set[str]:
@@ -62,6 +62,8 @@ class Derivation:
         traced = self.forward.traced
         if alike := {name for name, x in traced.wholes.items() if traced.tiles.get(name) == x.tile} - recipe.fixed:
             return alike  # a tile and its whole dimension would be one load for this size only
+        if bounded := pinning.bounded_steps(traced) - recipe.fixed:
+            return bounded
         self.recipe, self.flat = self._once("flat", recipe, lambda: self._flattened(recipe))
         shown, grid = self._once("shown", recipe, lambda: self._shown(recipe)), self.forward.traced.tiling.axes
         if shown and self._has_overlaps():

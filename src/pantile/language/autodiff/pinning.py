@@ -15,6 +15,7 @@ from pantile.ir.flow import closure
 from pantile.ir.program import Program
 from pantile.ir.rewrite import users
 from pantile.language.autodiff.activity import DOTS, WRITES, written
+from pantile.language.definition import Traced
 
 _ELEMENTS = 8192  # in the largest tile
 _LONGEST, _LONGEST_OF_SEVERAL = 1024, 64
@@ -60,6 +61,13 @@ def _is_scaling(op: object, scalars: Collection[Value]) -> TypeGuard[Op]:
     return isinstance(op, Op) and op.name in ("mul", "cast") and not any(x in scalars for x in op.operands)
 
 
+def bounded_steps(traced: Traced) -> set[str]:
+    """The tiles of loops over a dimension whose size has a known bound. One that covers it would fold its loops."""
+    stepped = {op.attrs.get("dim") for op in traced.program.body.walk() if op.name == "for"}
+    cuts = traced.tiling.dims.items()
+    return {name for name, dims in cuts if name in stepped and any(x in traced.wholes or x.isdigit() for x in dims)}
+
+
 def largest(program: Program, tiles: Mapping[str, int], having: str | None = None) -> int:
     """The elements of the largest tile, or of those `having` an axis, with these tiles and with 1 for the others."""
     shapes = [value.type.axes for op in program.body.walk() for value in op.results]
@@ -68,11 +76,14 @@ def largest(program: Program, tiles: Mapping[str, int], having: str | None = Non
     return max((math.prod(sizes.get(axis.name or "", axis.size) for axis in axes) for axes in chosen), default=1)
 
 
-def pinned_sizes(program: Program, names: Collection[str], pinned: Mapping[str, int]) -> dict[str, int]:
+def pinned_sizes(traced: Traced, names: Collection[str], pinned: Mapping[str, int]) -> dict[str, int]:
     """`pinned`, with a power of two for each of the names."""
+    program = traced.program
     sizes, has_dots = dict(pinned), any(op.name in DOTS for op in program.body.walk())
     for name in sorted(set(names) - sizes.keys()):
         room = max(_ELEMENTS // largest(program, sizes, name), _SHORTEST_FOR_DOTS if has_dots else 1)
         longest = _LONGEST_OF_SEVERAL if has_dots or len(program.tiles) > 1 else _LONGEST
+        if name in traced.wholes:  # a longer tile would pad the whole dimension too
+            longest = min(longest, max(1 << (traced.wholes[name].tile - 1).bit_length(), _SHORTEST_FOR_DOTS))
         sizes[name] = min(1 << room.bit_length() - 1, longest)
     return sizes
