@@ -73,7 +73,11 @@ def record_forward(
         return programs.saving(forward, results, tensors)
 
     recipe = Recipe(frozenset(), frozenset())
-    derived.launch(call, "saving", tuple(results), recipe, build, arguments | saved, schedule)
+    launch = functools.partial(derived.launch, call, "saving", tuple(results), recipe, build, arguments | saved)
+    try:
+        launch(schedule)
+    except CompileError:  # with its stores it is another program, which may not allow the same split
+        launch(Schedule(tile=schedule.tile))
     return [outputs.get(operand.name) for operand in definition.outputs], [each.array for each in saved.values()]
 
 

@@ -92,6 +92,29 @@ def test_a_row_of_a_fixed_size_may_be_stepped_within_a_band(length):
     check_interpreted_and_simulated(banded, lambda x: x.sin().triu(-3).tril(4).sum(1).sin(), (9, length))
 
 
+def test_a_split_loop_over_a_whole_row_may_have_one_step():
+    @pt.kernel("m k, n k -> m n", schedule=pt.Schedule(split={"n": 2}))
+    def centred(a, w, y, first):
+        def scores(n):
+            acc = pt.zeros((m, n))
+            for k in pt.steps("k"):
+                acc += a[m, k] @ w[n, k].T
+            return pt.tanh(acc)
+
+        m, n = pt.tile("m"), pt.span("n")
+        total = pt.zeros((m,))
+        for j in pt.steps("n", within=(first, first + 10), size=8, reverse=True):
+            total += pt.sum(scores(j), 1)
+        y[m, n] = scores(n) * total[:, None]
+
+    def formula(a, w, first):
+        scores = (a @ w.T).tanh()
+        return scores * scores.sum(1, keepdim=True)
+
+    with pt.simulate("sm_89"):
+        testing.check(centred, formula, *inputs_of([(7, 40), (7, 40)], torch.float16), 2)
+
+
 @pytest.mark.parametrize("tiled", [False, True])
 def test_a_saved_product_of_one_column_may_be_padded(tiled):
     @pt.kernel("m k, k n, m n -> m n")
