@@ -8,7 +8,7 @@ from pantile.compiler import allocation
 from pantile.compiler.instrument import checking
 from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.lower import contraction, kernels, load_runs, pairing, products, strips
-from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, waits
+from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
 from pantile.compiler.split import cluster
@@ -68,6 +68,7 @@ PASSES: tuple[Pass, ...] = (
     rings.choose_tma_rings,
     cp_async.choose_cp_async_rings,
     prefetch.prefetch_to_registers,
+    tf32.round_to_tf32,
     taps.mark_taps,
     load_order.group_loads,
     assignment.assign_layouts,

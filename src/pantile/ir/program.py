@@ -109,7 +109,7 @@ class TensorMap:
     and two more are appended whose offsets cancel modulo 2^64. Rows `start..start+count` are then addressed as
     `RAGGED - count` in that dimension and `(start + count, RAGGED)` in the last two, and clip after `count`.
 
-    With `skips`, the box takes every so-manyth element along each axis.
+    With `skips`, the box takes every so-manyth element along each axis. With `tf32`, a load rounds to that.
     """
 
     tensor: str
@@ -118,6 +118,7 @@ class TensorMap:
     swizzle: int  # 0, 32, 64 or 128 bytes
     ragged: int | None = None
     skips: tuple[int, ...] = ()
+    tf32: bool = False
 
     def element_strides(self, rank: int) -> list[int]:
         return [*self.skips, *[1] * (rank - len(self.skips))]

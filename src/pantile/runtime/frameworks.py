@@ -93,6 +93,10 @@ class Place(ABC):
     def view(self, tensor: Any, array: Array) -> Any:
         """The framework's view of `tensor`, which is the whole of the array's memory."""
 
+    def allows_tf32(self) -> bool:
+        """Whether the framework's setting now lets float32 GEMMs use TF32."""
+        return False
+
     def wrote(self, *tensors: Any) -> None:  # noqa: B027
         """Tells the framework that these tensors of the caller's have changed, if it keeps a record of that."""
 

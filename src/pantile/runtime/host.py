@@ -37,7 +37,20 @@ from pantile.runtime.array import Array, collapse, empty, zeros
 from pantile.runtime.learning import is_learning
 from pantile.runtime.movement import copy
 from pantile.runtime.operator import Operator, Specs
+from pantile.runtime.precision import precision
 from pantile.runtime.recorder import target
 from pantile.runtime.spec import TensorSpec
 
-__all__ = ["Array", "Operator", "Specs", "TensorSpec", "collapse", "copy", "empty", "is_learning", "target", "zeros"]
+__all__ = [
+    "Array",
+    "Operator",
+    "Specs",
+    "TensorSpec",
+    "collapse",
+    "copy",
+    "empty",
+    "is_learning",
+    "precision",
+    "target",
+    "zeros",
+]

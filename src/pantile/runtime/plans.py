@@ -14,6 +14,7 @@ from pantile.runtime.array import Array, Memory
 from pantile.runtime.frameworks import Description, Place
 from pantile.runtime.movement import copy
 from pantile.runtime.overlap import Hazard, Sweep
+from pantile.runtime.precision import allows_tf32
 from pantile.runtime.recorder import HostCode, Plan, Result, record
 from pantile.runtime.spec import as_dtype
 from pantile.runtime.tables import remember
@@ -108,7 +109,7 @@ class Plans:
                 arrays[position] = Memory(dtype, tuple(each.shape), each.strides, position, name, each.phase).whole()
         simulated = simulation.active.get()
         target = place.device.target if place.device else simulated.target if simulated else None
-        with setting(packs, place.packs_float4):
+        with setting(packs, place.packs_float4), setting(allows_tf32, place.allows_tf32):
             plan = record(code, list(arrays), target)
         written = sorted(memory.position for memory in plan.written if memory.position is not None)
         for position in written:

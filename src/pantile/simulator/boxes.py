@@ -29,7 +29,7 @@ class EncodedMap:
     """Follows the rules of `cuTensorMapEncodeTiled`."""
 
     def __init__(self, op: Op, description: TensorMap, tensor: Tensor) -> None:
-        self.tensor, self._op, self._span = tensor, op, description.swizzle
+        self.tensor, self._op, self._span, self.tf32 = tensor, op, description.swizzle, description.tf32
         self.sizes, self._steps, self.box = description.geometry(tensor.shape, tensor.strides, tensor.itemsize)
         inner, span, axis = self.box[0] * tensor.itemsize, self._span, description.axes[0]
         self._skips = description.element_strides(len(self.box))

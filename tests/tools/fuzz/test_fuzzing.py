@@ -180,7 +180,7 @@ def test_programs_use_every_op_of_the_tile_level(monkeypatch):
         inputs, outputs = ([specs[x.name] for x in case.tensors if (x.role == "output") == side] for side in (0, 1))
         compiled = case.kernel().compile(*inputs, *case.scalars.values(), out=tuple(outputs), target="sm_90a")
         used |= {op.name for op in compiled.program.body.walk()}
-    planned = {"mask", "share", "print"}
+    planned = {"mask", "share", "print", "round_tf32"}
     assert {name for name, op in OPS.items() if op.level != "thread"} - used - planned == {"fast_tanh"}
 
 

@@ -24,6 +24,7 @@ _FLOAT_HELPERS = {
     "rsqrt": "fast_rsqrt",
     "reciprocal": "fast_reciprocal",
     "fast_tanh": "fast_tanh",
+    "round_tf32": "round_tf32",
     "sin": "sine",
     "cos": "cosine",
 }

@@ -39,6 +39,10 @@ LIBRARY = {
     "unpack_bfloat16": (
         "DEVICE float unpack_bfloat16(u32 word, int at) { return as_float(at ? word & 0xffff0000u : word << 16); }"
     ),
+    "round_tf32": """DEVICE float round_tf32(float x) {
+  u32 bits = as_bits(x);
+  return as_float(x == x ? (bits + (bits >> 13 & 1) + 0xfff) & 0xffffe000u : 0x7fffe000u);
+}""",
     "pack_int16": "DEVICE u32 pack_int16(int a, int b) { return permute(a, b, 0x5410); }",
     "pack_int8": """DEVICE u32 pack_int8(int a, int b, int c, int d) {
   return permute(permute(a, b, 0x40), permute(c, d, 0x40), 0x5410);

@@ -10,7 +10,7 @@ from pantile.ir.program import Program
 from pantile.targets import Target
 from pantile.targets.nvidia import capability
 
-_FIRST_WITH_FLOAT8 = 89
+_FIRST_WITH_FLOAT8, _FIRST_TO_ROUND_TF32 = 89, 90
 _PREAMBLE = "#define DEVICE static __device__ __forceinline__"
 _FENCE = 'asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p trap;}" : : "r"(gridDim.x) : "memory");'  # never taken
 _IN_PLACE = "const __grid_constant__"  # a parameter that is never copied to local memory
@@ -29,8 +29,9 @@ def _qualifiers(e: Emitter) -> str:
 
 
 def emit(program: Program, target: Target) -> Source:
-    native = capability(target.name) >= _FIRST_WITH_FLOAT8
-    helpers = portable.LIBRARY | library.LIBRARY | (library.FLOAT8 if native else {})
+    chip = capability(target.name)
+    helpers = portable.LIBRARY | library.LIBRARY | (library.FLOAT8 if chip >= _FIRST_WITH_FLOAT8 else {})
+    helpers |= library.TF32 if chip >= _FIRST_TO_ROUND_TF32 else {}
     memory = accesses.load, accesses.store, accesses.atomic
     cuda = Dialect(
         _PREAMBLE, helpers, HANDLERS, _qualifiers, *memory, "blockIdx.x", f"{_IN_PLACE} TensorMap", _IN_PLACE

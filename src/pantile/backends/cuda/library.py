@@ -69,3 +69,6 @@ def _float8(dtype: str, kind: str) -> dict[str, str]:
 
 FLOAT8 = _float8("float8_e4m3fn", "e4m3") | _float8("float8_e5m2", "e5m2")
 """From compute capability 8.9."""
+
+TF32 = {"round_tf32": pure("round_tf32", "float", _ONE, "{.reg .b32 a; cvt.rn.tf32.f32 a, %1; mov.b32 %0, a;}")}
+"""From compute capability 9.0."""

@@ -36,10 +36,10 @@ def needs_small_class(architecture: str, spec: TensorMap, tensor: Strided, dtype
     return capability(architecture) >= _FIRST_WITH_CLASSES and span * dtype.bytes < _LARGE_BYTES
 
 
-def element_type(dtype: DType) -> int:
-    """TMA converts nothing, so only the types that it can add need their own names. An int64 adds as a uint64."""
+def element_type(spec: TensorMap, dtype: DType) -> int:
+    """Only the types that TMA rounds or adds need their own names. An int64 adds as a uint64."""
     name = dtype.name.upper() if dtype.name in ("int32", "float16", "bfloat16", "float32") else f"UINT{8 * dtype.bytes}"
-    return int(getattr(cuda, f"CU_TENSOR_MAP_DATA_TYPE_{name}"))
+    return int(getattr(cuda, f"CU_TENSOR_MAP_DATA_TYPE_{'TFLOAT32' if spec.tf32 else name}"))
 
 
 class Map:
@@ -69,7 +69,7 @@ class Map:
         rank = len(sizes)
         status: int = self.driver.quick.cuTensorMapEncodeTiled(
             self.room,
-            element_type(self.dtype),
+            element_type(self.spec, self.dtype),
             rank,
             c_void_p(address),
             (c_uint64 * rank)(*sizes),

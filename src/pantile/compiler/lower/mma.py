@@ -102,6 +102,8 @@ def by_instruction(b: Threads, mma: Mma, *operands: Value) -> Value:
     tall, wide = mma.a.count // a // deep, mma.b.count // b_ // deep
     places = [(i, j, d) for d in range(deep) for j in range(wide) for i in range(tall)]
     steps = tuple(((i * wide + j) * c, (i * deep + d) * a, (j * deep + d) * b_) for i, j, d in places)
+    if instruction.dtypes[0] is float32:
+        factors = [b.apply("round_tf32", factor) for factor in factors]
     if instruction.widened:
         factors = [b.cast(factor, float32) for factor in factors]
         steps = tuple((to, left + at, right + at) for to, left, right in steps for at in range(a))

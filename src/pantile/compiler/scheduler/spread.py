@@ -30,6 +30,7 @@ class Product(NamedTuple):
         across: The warps, or warpgroups, that share a row of the result.
         emulated: In how many chunks of k a float32 dot is split into pieces, if it is.
         scratch: Bytes of those pieces in shared memory.
+        transposed: Whether the threads must turn the instruction's right operand round in shared memory.
     """
 
     tensor: Numbers
@@ -42,6 +43,7 @@ class Product(NamedTuple):
     swapped: Numbers
     emulated: Numbers = 0
     scratch: Numbers = 0
+    transposed: Numbers = False
 
 
 class Spread:
@@ -171,15 +173,21 @@ class Spread:
         for group in target.async_mma[:1]:
             groups, height = warps * target.warp_size // group.threads, group.c.shape[0]
             whole = (self.threads % group.threads == 0) & (k * size % 32 == 0)
+            unreadable = [each and size != 2 for each in dot.crosswise]
             for swapped in (True, False) if may_swap else (False,):
-                (rows, columns), computed = ((n, m), dot.computed[1]) if swapped else ((m, n), dot.computed[0])
+                (rows, columns), computed = (n, m) if swapped else (m, n), dot.computed[swapped]
                 across = np.maximum(groups // np.gcd(np.maximum(rows // height, 1), np.maximum(groups, 1)), 1)
                 read = rows / height * (columns + (not computed) * height * across) * k * size
                 issued = rows / height * across / np.maximum(groups, 1) * k * size / 32 * 2
-                made = Product(m * n * k / peak / RATES.async_mma, issued, read, 0, True, True, across, swapped)
+                held = unreadable[swapped] * rows * across * k * size / 4 / self.threads  # words of a thread
+                made = Product(
+                    m * n * k / peak / RATES.async_mma, issued + held, read, held, True, True, across, swapped
+                )._replace(transposed=unreadable[not swapped])
                 usable = whole & (rows % height == 0) & (columns % (group.widths[0] * across) == 0)
                 if not swapped and dot.computed == (False, True):  # computed weights are better on the left
                     usable = usable & ~(found.asynchronous & (m <= n))
+                if not swapped and unreadable == [False, True]:
+                    usable = usable & ~found.asynchronous
                 found = _select(usable, made, found)
         return found
 

@@ -118,6 +118,7 @@ class Steps:
         direct = product.on_tensor_cores & ((product.across == 1) | (not dot.chained)) & (product.emulated == 0)
         for side, shape in enumerate(((dot.m, dot.k), (dot.k, dot.n))):
             through = dot.computed[side] & np.logical_not(direct & (product.swapped == side))
+            through = through | (product.transposed & (product.swapped != side))
             size = count(shape, spread.space.tiles) * dot.dtypes[0].bytes * through
             self.scratch = np.maximum(self.scratch, size)
             tally.shared, tally.waits = tally.shared + size, tally.waits + 2 * RATES.barrier * through

@@ -7,8 +7,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
-from pantile.compiler.analysis.views import only_renames, rematerialisable
-from pantile.compiler.layout.blocked import is_aligned
+from pantile.compiler.analysis.views import only_renames, rematerialisable, untransposed
+from pantile.compiler.layout.blocked import contiguous_axis, is_aligned
 from pantile.compiler.scheduler.sizes import Shape, Size, axes_of, squeezed
 from pantile.compiler.tile.accumulation import accumulate_in_dots
 from pantile.compiler.tile.atomics import is_fixed
@@ -97,7 +97,10 @@ class Access(NamedTuple):
 
 
 class Dot(NamedTuple):
-    """`computed` says of each operand whether it comes from registers. The result is `used` before the next step."""
+    """`computed` says of each operand whether it comes from registers. The result is `used` before the next step.
+
+    One that is `crosswise` is loaded with rows that do not run along k.
+    """
 
     m: Size
     n: Size
@@ -108,6 +111,7 @@ class Dot(NamedTuple):
     used: bool
     chained: bool
     batch: Shape  # of the right operand
+    crosswise: tuple[bool, bool]
 
 
 class Exchange(NamedTuple):
@@ -305,7 +309,14 @@ class Work:
         used = not self._is_only_carried(op.result, block, 0 if len(op.operands) > 2 else 1)
         used = used and not all(user is block or _is_summand(user, name) for user, name in self._readers(op.result))
         n, dtypes = self._axes[op.result][-1], (a.dtype, b.dtype)
-        return Dot(m, n, k, dtypes, is_exact(op), computed, used, chained, self._axes[b][:-2])
+        crosswise = self._is_crosswise(a, 1), self._is_crosswise(b, 0)
+        return Dot(m, n, k, dtypes, is_exact(op), computed, used, chained, self._axes[b][:-2], crosswise)
+
+    def _is_crosswise(self, value: Value, k: int) -> bool:
+        root, transposed = untransposed(value)
+        if root.op is None or root.op.name != "load" or len(root.shape) != 2:
+            return False
+        return contiguous_axis(root.op, self.probe.tensors[root.op.attrs["tensor"]]) == 1 - (k ^ transposed)
 
     def _is_loaded(self, value: Value) -> bool:
         op = value.op

@@ -60,11 +60,12 @@ def _gain(dot: Op, region: Collection[Op], program: Program, options: Options) -
     if not before or not after:
         return bool(after) - bool(before)
     # A right operand that is computed, or that the instruction cannot read as it lies, goes through shared memory.
-    staged_before = _is_computed(b, region)
-    staged_after = _is_computed(a, region) or (after > 1 and not _is_readable(a, program, options.target))
+    crosswise = before > 1 and not _is_readable(b, 0, program, options.target)
+    staged_before = _is_computed(b, region) or crosswise
+    staged_after = _is_computed(a, region) or (after > 1 and not _is_readable(a, 1, program, options.target))
     if after == 1 < before or staged_after > staged_before:
         return -1
-    if after > 2 * before or (staged_before > staged_after and m <= n):
+    if after > 2 * before or (staged_before > staged_after and (m <= n or crosswise)):
         return 1
     return -1 if before > 2 * after else 0
 
@@ -84,12 +85,12 @@ def _is_computed(x: Value, region: Collection[Op]) -> bool:
     return True
 
 
-def _is_readable(a: Value, program: Program, target: Target) -> bool:
-    """Whether an asynchronous MMA can read a left operand in shared memory, in the order that it has in its tensor."""
+def _is_readable(a: Value, k: int, program: Program, target: Target) -> bool:
+    """Whether an asynchronous MMA can read an operand in shared memory as it lies in its tensor. `k` is that axis."""
     a, transposed = untransposed(a)
     if a.op is None or a.op.name != "load" or any(x.mn_major for x in target.async_mma if x.dtypes[0] is a.dtype):
         return True
-    return contiguous_axis(a.op, program.tensors[a.op.attrs["tensor"]]) == 1 - transposed
+    return contiguous_axis(a.op, program.tensors[a.op.attrs["tensor"]]) == k ^ transposed
 
 
 def _results(region: Collection[Op]) -> set[Value]:

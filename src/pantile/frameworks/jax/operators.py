@@ -15,12 +15,14 @@ from pantile.backends import simulation
 from pantile.backends.simulation import Simulation
 from pantile.frameworks.jax import values
 from pantile.frameworks.jax.primitive import Job, find_job
+from pantile.language.context import setting
 from pantile.language.functions import Function, key_of
 from pantile.language.reach import watch_call
 from pantile.runtime.array import Array
 from pantile.runtime.frameworks import common
 from pantile.runtime.movement import copy
 from pantile.runtime.operator import Manner, Operator, Specs, origins
+from pantile.runtime.precision import allows_tf32
 from pantile.runtime.spec import TensorSpec
 from pantile.runtime.tables import bound_tensors, rebind, remember
 
@@ -28,6 +30,7 @@ _LIMIT = 2048
 _SITES: dict[Hashable, _Site] = {}
 _STOP = "pass its inputs through jax.lax.stop_gradient"
 _NO_SECOND = "has no second derivative"
+_AT_MOST_TF32 = ("default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 _DETERMINISM = re.compile(r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)\b=?(\w*)")
 
 
@@ -37,7 +40,7 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -
     names = [*operator.tensors, *bound]
     common(operator.name, names, [*tensors, *bound.values()])
     operands, specs = values.read(operator.name, names, [*tensors, *bound.values()])
-    site = _find_site(operator, specs, options, simulation.active.get())
+    site = _find_site(operator, specs, options, simulation.active.get(), _allows_tf32())
     if values.is_traced(operands) and operator.backward is not None:
         found = iter(site.differentiable()(*values.varying_together(operands)))
     else:
@@ -47,19 +50,23 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -
     ]
 
 
-def _find_site(operator: Operator, specs: Specs, options: dict[str, Any], simulated: Simulation | None) -> _Site:
-    key = (operator._forwards, specs, *operator._key(options), values.setting(simulated))
+def _find_site(
+    operator: Operator, specs: Specs, options: dict[str, Any], simulated: Simulation | None, tf32: bool
+) -> _Site:
+    key = (operator._forwards, specs, *operator._key(options), values.setting(simulated), tf32)
     site = _SITES.get(key)
     if site is not None and site.is_current():
         return site
-    return remember(_SITES, key, _Site(operator, specs, options, simulated), _LIMIT)
+    return remember(_SITES, key, _Site(operator, specs, options, simulated, tf32), _LIMIT)
 
 
 class _Site:
     """One kind of call to an operator. It holds no array. `specs` ends with those of its functions' tensors."""
 
-    def __init__(self, operator: Operator, specs: Specs, options: dict[str, Any], simulated: Simulation | None) -> None:
-        self.operator, self.specs, self.simulated = operator, specs, simulated
+    def __init__(
+        self, operator: Operator, specs: Specs, options: dict[str, Any], simulated: Simulation | None, tf32: bool
+    ) -> None:
+        self.operator, self.specs, self.simulated, self.tf32 = operator, specs, simulated, tf32
         self.names = [*operator.tensors, *bound_tensors(options.items())]
         self.count = count = len(operator.tensors)
         self.options = rebind(options, iter(specs[count:]))
@@ -77,12 +84,14 @@ class _Site:
 
     def _stacked(self, count: int) -> _Site | None:
         specs = self.operator.stacked(self.specs, self.options, count)
-        return (specs and _find_site(self.operator, specs, self.options, self.simulated)) or None
+        return (specs and _find_site(self.operator, specs, self.options, self.simulated, self.tf32)) or None
 
     def _saving(self, learning: Sequence[bool]) -> _Site:
         """The site whose forward pass saves what the gradients of these tensors need."""
         options = self.operator.saving_options(self.options, self.specs, learning)
-        return self if options is self.options else _find_site(self.operator, self.specs, options, self.simulated)
+        if options is self.options:
+            return self
+        return _find_site(self.operator, self.specs, options, self.simulated, self.tf32)
 
     def forward(self, save: bool) -> Job:
         """Its results are the outputs, the written tensors, and with `save` the residuals that are neither."""
@@ -93,7 +102,8 @@ class _Site:
 
         def code(arrays: list[Array | None]) -> list[Array]:
             options = rebind(self.options, iter(arrays[count:]))
-            outputs, residuals = operator._record_forward(arrays[:count], options, save)
+            with setting(allows_tf32, lambda: self.tf32):
+                outputs, residuals = operator._record_forward(arrays[:count], options, save)
             found = [*_converted(outputs, self.outputs), *(arrays[i] for i in operator.written), *own(residuals)]
             return [array for array in found if array is not None]
 
@@ -117,7 +127,8 @@ class _Site:
         def code(arrays: list[Array | None]) -> list[Array]:
             options, residuals = rebind(self.options, iter(arrays[second:])), arrays[first:second]
             saved = arrays[:first], _converted(residuals, self.residuals)
-            found = operator._record_backward(*saved, wanted, options, manner)
+            with setting(allows_tf32, lambda: self.tf32):
+                found = operator._record_backward(*saved, wanted, options, manner)
             return [array for array in found if array is not None]
 
         def make() -> Job:
@@ -177,6 +188,11 @@ class _Site:
         function.defvjp(forward, backward, symbolic_zeros=True)
         # An eager `shard_map` cannot take symbolic zeros, but it can take a `jit` that has them.
         return jax.jit(function) if jax.sharding.get_abstract_mesh().manual_axes else function
+
+
+def _allows_tf32() -> bool:
+    """Whether `jax.default_matmul_precision` is set, where the call is traced, to no more than TF32's."""
+    return jax.config.jax_default_matmul_precision in _AT_MOST_TF32
 
 
 def _is_deterministic() -> bool:

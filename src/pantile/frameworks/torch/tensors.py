@@ -48,6 +48,9 @@ class TorchPlace(Place):
     def view(self, tensor: Any, array: Array) -> Any:
         return tensor.as_strided(array.shape, array.strides, tensor.storage_offset() + array.offset)
 
+    def allows_tf32(self) -> bool:
+        return bool(_C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+
     def wrote(self, *tensors: Any) -> None:
         torch.autograd.graph.increment_version(tensors)
 

@@ -69,6 +69,12 @@ def _mul_high(a: Array, b: Array) -> Array:
     return np.asarray((a.astype(np.uint64) * b.astype(np.uint64)) >> np.uint64(32), np.uint32)
 
 
+def round_tf32(x: Array) -> Array:
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    rounded = (bits + (bits >> 13 & 1) + np.uint32(0xFFF)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(x), np.float32(np.nan), np.asarray(rounded).view(np.float32))
+
+
 _ONE = np.float32(1)
 _arithmetic("add", 2, NUMBER, np.add, "a + b")
 _arithmetic("sub", 2, NUMBER, np.subtract, "a - b")
@@ -111,6 +117,7 @@ _arithmetic("erf", 1, FLOAT, _erf, "The error function")
 _arithmetic("floor", 1, FLOAT, np.floor, "Rounds down")
 _arithmetic("ceil", 1, FLOAT, np.ceil, "Rounds up")
 _arithmetic("round_even", 1, FLOAT, np.rint, "Rounds to the nearest integer, and halves to even")
+_arithmetic("round_tf32", 1, FLOAT, round_tf32, "Rounds to 11 bits, and halves to even. Only the compiler makes it.")
 
 # Marks that only the compiler sets. A `rounded` product is not fused. What is `approximate` may be a few ulp off, and
 # with `flush` it may be 0 in place of a subnormal.

@@ -76,7 +76,7 @@ def multiply(
     if invariant:  # the interpreter's BLAS orders a sum by the number of rows, so it gets one at a time
         kernels.invariant_gemm(a, b, bias, **epilogue, rows=None if host.target() else 1)
     else:  # with so few rows one program alone reads each tile of b, which then need not stay in L2
-        kernels.product(a, b, bias, **epilogue, once=m <= 128)
+        kernels.product(a, b, bias, **epilogue, once=m <= 128, precision=host.precision(a.dtype))
     return c
 
 

@@ -9,15 +9,16 @@ from pantile.ops.gemm import schedules
 _PARTIALS_AT_ONCE = 4
 
 
-def accumulate(a: pt.Tile, b: pt.Tile, acc: pt.Tile) -> pt.Tile:
+def accumulate(a: pt.Tile, b: pt.Tile, acc: pt.Tile, precision: str = "exact") -> pt.Tile:
     """`acc + a @ b`. In float32, one long chain of additions would lose bits that the result shows."""
-    return acc + pt.dot(a, b) if a.dtype is pt.float32 else pt.dot(a, b, acc)
+    is_exact = a.dtype is pt.float32 and precision == "exact"
+    return acc + pt.dot(a, b) if is_exact else pt.dot(a, b, acc, precision=precision)
 
 
-def multiply(a: pt.Tensor, b: pt.Tensor, m: pt.Span, n: pt.Span, once: bool) -> pt.Tile:
+def multiply(a: pt.Tensor, b: pt.Tensor, m: pt.Span, n: pt.Span, once: bool, precision: str = "exact") -> pt.Tile:
     acc = pt.zeros((m, n), pt.float32 if a.dtype.is_float else pt.int32)
     for k in pt.steps("k"):
-        acc = accumulate(a[..., m, k], pt.load(b, (..., k, n), cache="once" if once else None), acc)
+        acc = accumulate(a[..., m, k], pt.load(b, (..., k, n), cache="once" if once else None), acc, precision)
     return acc
 
 
@@ -50,13 +51,14 @@ def product(
     placed: bool = False,
     once: bool = False,
     rows: int | None = None,
+    precision: str = "exact",
 ) -> None:
     """The GEMM, under the name that timelines and exported files give it.
 
     With `placed`, the activation also gets the spans of its rows and columns. `rows` fixes a tile's height.
     """
     m, n = pt.tile("m n", size=(rows, None))
-    _epilogue(multiply(a, b, m, n, once), m, n, bias, c, unactivated, activation, placed)
+    _epilogue(multiply(a, b, m, n, once, precision), m, n, bias, c, unactivated, activation, placed)
 
 
 invariant_gemm = product.using(schedules.invariant)

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from pantile.ir.core import Op
+from pantile.ir.ops.elementwise import round_tf32
 from pantile.simulator.arrays import Array, distinct
 from pantile.simulator.boxes import EncodedMap
 from pantile.simulator.clocks import Clock, Role, join
@@ -107,6 +108,7 @@ def _tma_load(run: Run, op: Op) -> Action:
             data = np.zeros((encoded.row_count, encoded.box[0] * itemsize), np.uint8)
             if box is not None:
                 found = tensor.runs(box.width)[box.places].view(np.uint8).reshape(len(box.rows), -1)
+                found = round_tf32(found.view(np.float32)).view(np.uint8) if encoded.tf32 else found
                 data[box.rows, box.first * itemsize : (box.first + box.width) * itemsize] = found
             for rank in ranks or [strand.block.rank]:
                 block = peer(op, strand.block, rank)

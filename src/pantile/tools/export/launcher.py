@@ -302,7 +302,7 @@ def _map(name: str, bundle: Bundle, entry: MachineCode, parameter: Parameter, x:
             f"const cuuint{64 if key in ('sizes', 'strides') else 32}_t {name}_{key}[] = {{{_listed(numbers)}}};"
             for key, numbers in lists.items()
         ),
-        f"TRY(cuTensorMapEncodeTiled({name}, (CUtensorMapDataType){maps.element_type(x.dtype)}, {len(sizes)},",
+        f"TRY(cuTensorMapEncodeTiled({name}, (CUtensorMapDataType){maps.element_type(spec, x.dtype)}, {len(sizes)},",
         f"    (void *)(uintptr_t)({address}), {', '.join(f'{name}_{key}' for key in lists)},",
         f"    CU_TENSOR_MAP_INTERLEAVE_NONE, (CUtensorMapSwizzle){maps.SWIZZLES[spec.swizzle]},",
         "    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));",
