@@ -40,6 +40,8 @@ def tiles(m, n, k, **rest):
 SCHEDULES = {
     "default": Schedule(),
     "large": tiles(128, 256, 64, warps=8, stages=4, cluster={"m": 2}, persistent=True),
+    "stored over the rings": tiles(128, 256, 64, warps=8, stages=4, cluster={"m": 2}, persistent=False),
+    "stored some rows at a time": tiles(240, 128, 64, warps=8, stages=4, persistent=True),
     "cluster along n": tiles(128, 64, 64, warps=8, stages=3, cluster={"n": 2}, persistent=False),
     "two blocks of rows": tiles(128, 64, 32, warps=4, stages=2, persistent=True, group=2),
     "columns split": tiles(64, 128, 16, warps=8, stages=1),

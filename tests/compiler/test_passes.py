@@ -29,7 +29,7 @@ from tests.compiler.test_taps import filtered
 import pantile as pt
 from pantile.compiler import allocation, driver
 from pantile.compiler.layout import along, assignment, coalescing, conversions
-from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, waits
+from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
 from pantile.compiler.split import cluster
 from pantile.compiler.tile import (
@@ -354,12 +354,34 @@ def test_coalesce_accesses():
     assert [text for text, _ in after.notes] == ["a [64, 64] tile changes layout through shared memory"]
 
 
-@pytest.mark.parametrize(("stages", "slots", "columns"), [(3, 1, 256), (4, 2, 64)])
-def test_stage_stores(stages, slots, columns):
-    _, after = around(stores.stage_stores, small_gemm(tile=LARGE, warps=8, stages=stages))
+@pytest.mark.parametrize(
+    ("tile", "stages", "persistent", "slots", "piece"),
+    [
+        (LARGE, 3, True, 1, (64, 256)),
+        (LARGE, 4, True, 2, (64, 64)),
+        (LARGE, 4, False, 1, (64, 256)),  # over the rings
+        ({"m": 240, "n": 128, "k": 64}, 4, True, 2, (80, 64)),  # swapped, so a warpgroup has only one panel
+    ],
+)
+def test_stage_stores(tile, stages, persistent, slots, piece):
+    _, after = around(stores.stage_stores, small_gemm(tile=tile, warps=8, stages=stages, persistent=persistent))
     staging = named(after, "async_store")[0].attrs["staging"]
-    assert (staging.slots, staging.piece.shape) == (slots, (64, columns))
+    assert (staging.slots, staging.piece.shape) == (slots, piece)
     assert not named(after, "store") and roles.consumer(after)[1].ops[-1].name == "store_wait"
+
+
+@pytest.mark.parametrize(("loader", "in_registers"), [(True, 0), (False, 2)])
+def test_round_to_tf32(loader, in_registers):
+    @pt.kernel("m k, n k -> m n")
+    def rough(a, b, c):
+        m, n = pt.tile("m n")
+        for k in pt.steps("k"):
+            pt.atomic_add(c, (m, n), pt.dot(a[m, k], b[n, k].T, precision="tf32"))
+
+    specs = [pt.TensorSpec((128, 128), pt.float32)] * 2
+    _, after = around(tf32.round_to_tf32, specialised(rough, specs, tile=TILE, warps=4, stages=2, loader=loader))
+    assert len(named(after, "round_tf32")) == in_registers
+    assert not loader or [op.attrs["ring"].copy.map.tf32 for op in named(after, "load")] == [True, True]
 
 
 def test_allocate_shared_memory():

@@ -6,9 +6,10 @@ waits for TMA to have read the buffer before the warpgroup writes it again.
 
 from __future__ import annotations
 
+from itertools import product
+
 import numpy as np
 
-from pantile.compiler.layout.blocked import along
 from pantile.compiler.lower import shared
 from pantile.compiler.lower.memory import lowered_extents
 from pantile.compiler.lower.rings import coordinates
@@ -31,11 +32,13 @@ def _async_store(s: Scope, op: Op, *operands: Value) -> None:
     group, leader = b.div(b.warp, 4), _leads(b)
     # TMA clips a store at the far edges only.
     live = b.all(s.live, *(b.apply("ge", x, 0) for x, entry in zip(starts, index, strict=True) if not entry.inside))
+    if any(ring.overlaps(buffer) for ring in buffer.reuses):
+        b.barrier()  # other warpgroups may still be reading the ring
     corner = [b.constant(0) for _ in part.shape]
     for axis, factor in staging.groups:
         corner[axis] = b.mul(b.digit(factor), part.shape[axis])
-    for number, column in enumerate(range(0, part.shape[tile.inner], tile.columns)):
-        shift, mine = along(len(corner), tile.inner, column), b.mul(group, buffer.size * WARPGROUP // b.count)
+    for number, shift in enumerate(product(*(range(0, *sides) for sides in zip(part.shape, piece.shape, strict=True)))):
+        mine = b.mul(group, buffer.size * WARPGROUP // b.count)
         home = shared.Home(tile, buffer, b.add(b.address(buffer), mine, number % slots * tile.bytes))
         if number == 0 or number >= slots:
             with b.when(leader):

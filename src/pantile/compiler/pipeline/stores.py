@@ -1,13 +1,16 @@
 """Sends stores through shared memory and TMA, which writes them while the warps go on.
 
-The staging buffer takes what shared memory has left. If that is less than the tile, the tile leaves in pieces.
+The staging buffer takes what shared memory has left. If that is less than the tile, it lies over the rings that the
+block has finished with, or else the tile leaves in pieces.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import product
 
 from pantile.compiler import allocation
 from pantile.compiler.layout.blocked import contiguous_axis, split_threads
@@ -15,16 +18,17 @@ from pantile.compiler.options import Options
 from pantile.compiler.pipeline import tma
 from pantile.compiler.pipeline.roles import consumer
 from pantile.compiler.tile.masks import accessed
-from pantile.ir.core import Op
+from pantile.ir.core import Block, Op
 from pantile.ir.dtypes import bfloat16, float16, float32
 from pantile.ir.layout import Layout
 from pantile.ir.program import Buffer, Program
 from pantile.ir.rewrite import users
-from pantile.ir.scheduled import WARPGROUP, Staging
+from pantile.ir.scheduled import WARPGROUP, Boxes, Staging
 from pantile.ir.shared_tile import SharedTile
 from pantile.targets import Target
 
 _ALIGN = 1024
+_LEAST_PIECE = 2048  # bytes, if a piece has only some of the rows
 
 
 def stage_stores(program: Program, options: Options) -> bool:
@@ -32,9 +36,12 @@ def stage_stores(program: Program, options: Options) -> bool:
     if not (parts := candidates(program, target)):
         return False
     room = (target.shared_bytes - allocation.taken(program.body)) // groups // _ALIGN * _ALIGN
-    parts = {op: part for op, part in parts.items() if part.tile.panel_bytes <= room}
-    share = min(room, max((part.tile.bytes for part in parts.values()), default=0))
-    buffer, staged = Buffer("staging", _rounded(share) * groups, _ALIGN, elastic=True), False
+    share, rings = max(part.tile.bytes for part in parts.values()), _finished_rings(program, options, parts)
+    buffer, staged = Buffer("staging", _rounded(share) * groups, _ALIGN, reuses=rings), False
+    if share <= room or not rings or not _fits(program, buffer, target):
+        parts = {op: part for op, part in parts.items() if min(part.tile.panel_bytes, _LEAST_PIECE) <= room}
+        share = min(room, max((part.tile.bytes for part in parts.values()), default=0))
+        buffer = Buffer("staging", _rounded(share) * groups, _ALIGN, elastic=True)
     for op, part in parts.items():
         if staging := _in_pieces(op, program, part, share, target):
             access = {name: op.attrs[name] for name in ("tensor", "index", "cut")}
@@ -43,6 +50,23 @@ def stage_stores(program: Program, options: Options) -> bool:
     if staged:
         consumer(program)[1].ops.append(Op("store_wait", [], {}, location=program.location))
     return staged
+
+
+def _finished_rings(program: Program, options: Options, stores: Collection[Op]) -> frozenset[Buffer]:
+    """Those that a block has no more use for by its first store. Warpgroups that ping-pong should not meet there."""
+    places = list(consumer(program)[1].nested())
+    first, around = next((position, around) for position, (op, around) in enumerate(places) if op in stores)
+    if options.schedule.persistent or options.schedule.turns or any(op.name in ("for", "while") for op in around):
+        return frozenset()
+    rings = (op.attrs["ring"] for op, _ in places if op.name == "slot_tile")
+    later = {buffer for op, _ in places[first:] for buffer in allocation.buffers_of(op)}
+    taken = {buffer for op, _ in places for each in allocation.buffers_of(op) for buffer in each.reuses}
+    return frozenset(ring.storage.buffer for ring in rings if isinstance(ring.copy, Boxes)) - later - taken
+
+
+def _fits(program: Program, buffer: Buffer, target: Target) -> bool:
+    trial = Block(ops=[Op("async_store", [], {"buffer": buffer}), *program.body.ops])
+    return max(allocation.allocate(trial), allocation.taken(trial)) <= target.shared_bytes
 
 
 def wanted_bytes(program: Program, target: Target) -> int:
@@ -103,11 +127,19 @@ def _in_pieces(op: Op, program: Program, whole: Staging, share: int, target: Tar
     """A staging of which each warpgroup's slots fit in `share` bytes."""
     if (tile := whole.tile).bytes <= share:
         return whole
-    for slots in (2, 1):
-        for panels in range(share // slots // tile.panel_bytes, 0, -1):
-            piece = whole.part.resize(tile.inner, panels * tile.panel)
-            if piece is not None and tile.columns // tile.panel % panels == 0:
-                smaller = replace(tile, shape=piece.shape)
-                boxes = target.tma and tma.boxes(op, program, smaller, target.tma)
-                return replace(whole, piece=piece, tile=smaller, slots=slots, boxes=boxes) if boxes else None
+    for slots, piece in product((2, 1), _pieces(whole)):
+        if slots * (smaller := replace(tile, shape=piece.shape)).bytes <= share:
+            boxes = target.tma and tma.boxes(op, program, smaller, target.tma)
+            return replace(whole, piece=piece, tile=smaller, slots=slots, boxes=boxes) if boxes else None
     return None
+
+
+def _pieces(whole: Staging) -> Iterator[Layout]:
+    """The equal pieces into which registers alone cut a part, largest first: some panels, then some rows of the least."""
+    tile, count = whole.tile, whole.tile.columns // whole.tile.panel
+    widths = (panels * tile.panel for panels in range(count, 0, -1) if count % panels == 0)
+    yield from (pieces := [piece for width in widths if (piece := whole.part.resize(tile.inner, width))])
+    for rows in range(tile.rows // 16 * 8, 0, -8) if pieces and len(tile.shape) == 2 else ():
+        piece = None if tile.rows % rows else pieces[-1].resize(1 - tile.inner, rows)
+        if piece and math.prod(piece.shape) * tile.dtype.bytes >= _LEAST_PIECE:
+            yield piece
