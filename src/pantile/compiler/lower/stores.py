@@ -37,7 +37,8 @@ def _async_store(s: Scope, op: Op, *operands: Value) -> None:
     corner = [b.constant(0) for _ in part.shape]
     for axis, factor in staging.groups:
         corner[axis] = b.mul(b.digit(factor), part.shape[axis])
-    for number, shift in enumerate(product(*(range(0, *sides) for sides in zip(part.shape, piece.shape, strict=True)))):
+    shifts = product(*(range(0, size, step) for size, step in zip(part.shape, piece.shape, strict=True)))
+    for number, shift in enumerate(shifts):
         mine = b.mul(group, buffer.size * WARPGROUP // b.count)
         home = shared.Home(tile, buffer, b.add(b.address(buffer), mine, number % slots * tile.bytes))
         if number == 0 or number >= slots:

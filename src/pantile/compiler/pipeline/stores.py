@@ -135,7 +135,7 @@ def _in_pieces(op: Op, program: Program, whole: Staging, share: int, target: Tar
 
 
 def _pieces(whole: Staging) -> Iterator[Layout]:
-    """The equal pieces into which registers alone cut a part, largest first: some panels, then some rows of the least."""
+    """The equal pieces into which registers alone cut a part, largest first: some panels, then some of their rows."""
     tile, count = whole.tile, whole.tile.columns // whole.tile.panel
     widths = (panels * tile.panel for panels in range(count, 0, -1) if count % panels == 0)
     yield from (pieces := [piece for width in widths if (piece := whole.part.resize(tile.inner, width))])

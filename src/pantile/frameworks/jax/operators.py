@@ -192,7 +192,7 @@ class _Site:
 
 def _allows_tf32() -> bool:
     """Whether `jax.default_matmul_precision` is set, where the call is traced, to no more than TF32's."""
-    return jax.config.jax_default_matmul_precision in _AT_MOST_TF32
+    return jax.default_matmul_precision.value in _AT_MOST_TF32
 
 
 def _is_deterministic() -> bool:
