@@ -42,6 +42,8 @@ class Row:
         sitting: 0 if the run that began the file measured it, 1 for the first of `Report.resumed`, and so on.
         schedule: For `--kernels`, the one that was timed.
         tuned_seconds: For `--kernels --tune`, the time with the tuner's best, which is `tuned_schedule`.
+        seed: For `--sweep`, the one that drew it.
+        ruled: Whether Pantile's result was held to the accuracy rule. If not, the peers that have a time agree with it.
     """
 
     operator: str
@@ -61,6 +63,8 @@ class Row:
     schedule: str | None = None
     tuned_seconds: float | None = None
     tuned_schedule: str | None = None
+    seed: int | None = None
+    ruled: bool = True
 
     @property
     def key(self) -> tuple[str, str]:

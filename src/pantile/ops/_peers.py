@@ -1,16 +1,26 @@
-"""What the benchmarks' baselines that are written in Triton have in common."""
+"""What the benchmarks' baselines from other libraries have in common."""
 
 from __future__ import annotations
 
 import importlib
 import random
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
 
 from pantile.ops._registry import Function
+
+
+def first_of(module: str, bundled: str) -> Any:
+    """A library's module, or else the copy that another library bundles."""
+    with suppress(ImportError):
+        return importlib.import_module(module)
+    try:
+        return importlib.import_module(bundled)
+    except ImportError as error:
+        raise ImportError(f"No module named {module!r} or {bundled!r}") from error
 
 
 def tuners(package: str) -> list[Any]:

@@ -11,8 +11,9 @@ import math
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -126,6 +127,9 @@ class Benchmark:
         bound: Which roof the rate is compared with, "memory" or "compute".
         quick: Whether it is in the short table.
         peers: Those of the operator's peers that can run it. None is all.
+        tf32: Whether PyTorch's setting allows TF32 while it runs.
+        root: Whether its output is the loss that a backward pass starts from, and so has the gradient 1.
+        seed: That of the sweep that drew it.
     """
 
     case: Case
@@ -136,10 +140,30 @@ class Benchmark:
     bound: str = "memory"
     quick: bool = False
     peers: tuple[str, ...] | None = None
+    tf32: bool = False
+    root: bool = False
+    seed: int | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.case.name} {self.case.dtype}" + (" forward+backward" if self.backward else "")
+        name = f"{self.case.name} {self.case.dtype}" + " as TF32" * self.tf32 + " forward+backward" * self.backward
+        return name if self.seed is None else f"{name}, seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A peer that takes other tensors than the operator does.
+
+    Attributes:
+        inputs: Maps the operator's arguments to the peer's tensors by name. It is not timed.
+        function: Takes those, and the operator's options.
+    """
+
+    inputs: Function
+    function: Function
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self.function(**arguments)
 
 
 @dataclass(frozen=True)
@@ -170,12 +194,12 @@ class Entry:
         cases: Small enough for the simulator.
         large_cases: Run as well on a GPU, to reach every schedule.
         peers: For each baseline to time, a function that imports and returns it, or raises ImportError. Each
-            is built afresh for each benchmark.
+            is built afresh for each benchmark. One that cannot take a call raises NotImplementedError.
+        sweeps: For each group of `bench --sweep` that it is in, what draws one benchmark.
         tile: A number of rows and of columns next to which the operator's tiles end.
         program_per_row: Whether each row is a program or more, so that only a GPU runs 65,539 of them in good time.
         decode: For outputs that stand for others, as quantised values and their scales do. It maps the outputs by
             name and the options to what the accuracy rule compares, by name.
-        peer_inputs: Maps a benchmark's tensors by name and its options to the tensors that peers get. It is not timed.
         draws: Whether the output is a random id for each row. The two formulas then give every id's probability.
         rounds: Whether the reference takes narrow arrays and rounds as the baseline does. Else it gets float32.
         writes: The inputs that it writes and returns. The formulas write them too, and checks pass copies.
@@ -198,10 +222,10 @@ class Entry:
     refusals: Sequence[Refusal] = ()
     benchmarks: Sequence[Benchmark] = ()
     peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
+    sweeps: Mapping[str, Callable[[Random], Benchmark]] = field(default_factory=dict)
     tile: tuple[int, int] = (4, 256)
     program_per_row: bool = False
     decode: Function = lambda outputs, options: outputs
-    peer_inputs: Function = lambda tensors, options: tensors
     draws: bool = False
     rounds: bool = False
     writes: tuple[str, ...] = ()
@@ -253,6 +277,11 @@ def liger(function: str, arguments: Function) -> Callable[[], Function]:
         return lambda *tensors, **options: apply(*arguments(*tensors, **options))
 
     return build
+
+
+def quack(function: str, call: Function) -> Callable[[], Function]:
+    """QuACK's function, as "module:name". `call` takes it, and then the operator's arguments."""
+    return lambda: partial(call, pkgutil.resolve_name(f"quack.{function}"))
 
 
 @cache

@@ -230,17 +230,19 @@ def test_an_audit_is_a_few_replays_and_keeps_one_result(tape_clock):
 @pytest.fixture
 def entry():
     def lazy(x, weight):
-        """Its gradients are right."""
-        return Unwritten.apply(real.baseline(x, weight))
+        """Its first output is right, and so are its gradients."""
+        y = real.baseline(x, weight)
+        return Stale.apply(y, first.setdefault("y", y.detach()))
 
+    first = {}
     (real,) = entries(["rms_norm"])
     peers = {"Honest": lambda: real.baseline, "Lazy": lambda: lazy}
     return dataclasses.replace(real, function=real.baseline, peers=peers)
 
 
-class Unwritten(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, y: torch.empty_like(y))
-    backward = staticmethod(lambda ctx, dy: dy)
+class Stale(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, y, old: old.detach())
+    backward = staticmethod(lambda ctx, dy: (dy, None))
 
 
 JOB = Benchmark(Case("8 x 64", {"x": (8, 64), "weight": (64,)}), 1, 1)

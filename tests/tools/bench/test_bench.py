@@ -13,12 +13,12 @@ import torch
 from pantile.bench.results import Report, Roofs, Row, TrainingStep
 from pantile.bench.training import Training
 from pantile.ops import _registry
-from pantile.ops._registry import Benchmark, Case, entries
+from pantile.ops._registry import Benchmark, Case, Prepared, entries
 from pantile.runtime.inspection import observe
 from pantile.testing import timing
 from pantile.testing.data import make_inputs
 from pantile.tools import pool
-from pantile.tools.bench import first_call, latency, roofs, run, warm
+from pantile.tools.bench import first_call, latency, overlap, roofs, run, sweep, warm
 from pantile.tools.bench.cases import as_job, make_gradients, time_case
 from pantile.tools.bench.selection import select
 from pantile.tools.cli import machine, main
@@ -40,6 +40,11 @@ class FakeClock:
         pass
 
 
+def drawn(random):
+    rows = random.randint(1, 9)
+    return Benchmark(Case(f"{rows} x 64", {"x": (rows, 64), "weight": (64,)}), rows, 1, peers=("PyTorch",))
+
+
 def absent():
     raise ImportError("No module named 'rival'")
 
@@ -53,13 +58,14 @@ def entry(monkeypatch):
     monkeypatch.setattr(timing, "ROTATION_BYTES", 2000)
     (real,) = entries(["rms_norm"])
     peers = {"PyTorch": real.peers["PyTorch"], "Absent": absent, "Broken": broken}
-    return dataclasses.replace(real, benchmarks=[FORWARD, BOTH], peers=peers)
+    return dataclasses.replace(real, benchmarks=[FORWARD, BOTH], peers=peers, sweeps={"tiny": drawn})
 
 
 @pytest.fixture
 def command(entry, monkeypatch, capsys):
     """`pantile bench` on a pretend GPU."""
     monkeypatch.setattr(_registry, "_all", lambda: {entry.name: entry})
+    monkeypatch.setattr(sweep, "GROUPS", {"tiny": sweep.Group((entry.name,), 2, ruled=False)})
     monkeypatch.setattr(machine, "why_no_gpu", lambda: None)
     monkeypatch.setattr(timing, "CudaClock", FakeClock)
     monkeypatch.setattr(run, "Run", partial(run.Run, device="cpu"))
@@ -88,6 +94,91 @@ def test_a_wrong_result_is_never_timed(entry):
     row = time_case(wrong, FORWARD, ["PyTorch"], None, "cpu")
     assert row.error.startswith("wrong result: output")
     assert (row.seconds, row.ratio, row.peers) == (None, None, {})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (lambda y: y * 1.01, None),
+        (lambda y: y * 1.1, "its result 0 differs from Pantile's by 10."),
+        (lambda y: y.index_fill(0, torch.tensor(0), torch.nan), "its result 0 differs from Pantile's by nan%"),
+        (lambda y: y[:4], "its result 0 has the shape [4, 64], and Pantile's [8, 64]"),
+        (lambda y: (y, y), "it has 2 results, and Pantile 1"),
+    ],
+)
+def test_a_peer_that_does_another_job_does_not_count(entry, spoil, problem):
+    rival = dataclasses.replace(entry, peers={"Rival": lambda: lambda **tensors: spoil(entry.baseline(**tensors))})
+    row = time_case(rival, FORWARD, ["Rival"], FakeClock(), "cpu")
+    assert (row.error, row.fastest_peer) == (None, None if problem else "Rival")
+    assert not problem or row.problems["Rival"].startswith(f"disagrees ({problem}")
+
+
+def test_a_peer_with_a_wrong_gradient_does_not_count(entry):
+    def rival(x, weight):
+        return entry.baseline(x, 2 * weight - weight.detach())
+
+    row = time_case(dataclasses.replace(entry, peers={"Rival": lambda: rival}), BOTH, ["Rival"], FakeClock(), "cpu")
+    assert row.problems["Rival"].startswith("disagrees (its result 2 ")
+
+
+def test_a_peer_may_take_tensors_of_its_own(entry):
+    rival = Prepared(lambda x, weight: {"x": x, "half": weight / 2}, lambda x, half: entry.baseline(x, 2 * half))
+    row = time_case(dataclasses.replace(entry, peers={"Rival": lambda: rival}), FORWARD, ["Rival"], FakeClock(), "cpu")
+    assert (row.fastest_peer, row.problems) == ("Rival", {})
+
+
+def test_the_accuracy_rule_is_left_out_only_if_a_peer_agrees(entry):
+    assert not time_case(entry, FORWARD, ["PyTorch"], FakeClock(), "cpu", ruled=False).ruled
+    wrong = dataclasses.replace(entry, function=lambda x, weight: entry.function(x, weight) * 1.1)
+    for peers in ([], ["Absent"], ["PyTorch"]):
+        assert time_case(wrong, FORWARD, peers, None, "cpu", ruled=False).error.startswith("wrong result")
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_case_runs_under_its_own_setting_for_tf32(entry, tf32):
+    seen = set()
+
+    def rival(**tensors):
+        seen.add(torch.backends.cuda.matmul.allow_tf32)
+        return entry.baseline(**tensors)
+
+    watched = dataclasses.replace(entry, peers={"Rival": lambda: rival})
+    row = time_case(watched, dataclasses.replace(FORWARD, tf32=tf32), ["Rival"], FakeClock(), "cpu")
+    assert (seen, "TF32" in row.case, torch.get_float32_matmul_precision()) == ({tf32}, tf32, "highest")
+
+
+def test_a_sweep_is_saved_and_resumed_with_more_shapes(command, timed, tmp_path):
+    path = tmp_path / "run.json"
+    assert command("--sweep", "--seed", 5, "-o", path)[0] == 0
+    status, text = command("--sweep", "--seed", 5, "--count", 3, "-o", path, "--resume")
+    rows = Report.load(path).rows
+    assert (status, len(timed), {row.case for row in rows}) == (0, 3, set(timed))
+    assert {(row.group, row.seed, row.ruled) for row in rows} == {("tiny", 5, False)}
+    assert "tiny: geometric mean 3.000, lowest 3.000, over 3 cases" in text
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--seed 1", "--count 2", "--sweep --count 0", "--sweep --count 10", "--sweep --seed -1", "--sweep --quick"],
+)
+def test_a_sweep_refuses_bad_options(command, timed, arguments):
+    assert (command(*arguments.split())[0], timed) == (2, [])
+
+
+@pytest.mark.parametrize("culprit", [None, "Pantile", "PyTorch", "the process"])
+def test_workers_that_time_their_own_cases_blame_only_what_faulted(command, monkeypatch, culprit):
+    def share(task, count, *_):
+        return ((n, "its process crashed" if culprit == "the process" else task(n)[0]) for n in range(count))
+
+    monkeypatch.setattr(pool, "share", share)
+    monkeypatch.setattr(overlap, "_clock", FakeClock)
+    monkeypatch.setattr(overlap.signal, "alarm", lambda seconds: None)
+    monkeypatch.setattr(warm, "run_once", lambda _, names, device: {culprit: "a fault"} if culprit in names else {})
+    data = json.loads(command("--sweep", "-j2", "--json")[1])
+    error = {"Pantile": "a fault", "the process": "its process crashed"}.get(culprit)
+    problems = {"PyTorch": "failed (a fault)"} if culprit == "PyTorch" else {}
+    found = [(row["error"], row["problems"], bool(row["ratio"])) for row in data["rows"]]
+    assert (found, data["complete"]) == ([(error, problems, not culprit)] * 2, True)
 
 
 @pytest.mark.parametrize("culprit", ["Pantile", "PyTorch"])

@@ -25,5 +25,5 @@ def test_it_traces_as_one_graph(choice, monkeypatch):
         name: torch.empty(spec.shape, dtype=getattr(torch, (spec.dtype or case.dtype).name), device="meta")
         for name, spec in case.specs.items()
     }
-    choice.entry.peers["torch.compile"]()(**choice.entry.peer_inputs(tensors, case.options), **case.options)
+    choice.entry.peers["torch.compile"]()(**tensors, **case.options)
     assert len(graphs) == 1

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
+from random import Random
 from typing import Any
 
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, listed, torch_peers
+from pantile.ops._shapes import log_uniform
 from pantile.ops.attention import attention, formulas, merge_attention, peers
 from pantile.ops.attention.formulas import portable
 
@@ -206,8 +209,8 @@ _REFUSALS = [
 def _benchmarks(case: Case, share: float, baselines: Any, group: str = "", quick: bool = False) -> list[Benchmark]:
     """`share` is how much of the matrix of scores is seen."""
     (batch, length, heads, size), keys = case.specs["q"].shape, case.specs["k"].shape
-    flops = int(4 * batch * heads * length**2 * size * share)
-    moved = 4 * (batch * length * heads * size + math.prod(keys))
+    flops = int(4 * batch * heads * length * keys[1] * size * share)
+    moved = 2 * case.dtype.bytes * (batch * length * heads * size + math.prod(keys))
     made = partial(Benchmark, case, bound="compute", peers=tuple(baselines), quick=quick)
     return [
         made(flops, moved, group=group or "attention"),
@@ -215,13 +218,44 @@ def _benchmarks(case: Case, share: float, baselines: Any, group: str = "", quick
     ]
 
 
-def _fused(batch: int, length: int, heads: Any, size: int, causal: bool, quick: bool = False) -> list[Benchmark]:
+def _fused(batch: int, length: Pair, heads: Pair, size: int, causal: bool, quick: bool = False) -> list[Benchmark]:
     case = _case(batch, length, heads, size, causal=True) if causal else _case(batch, length, heads, size)
     return _benchmarks(case, 0.5 if causal else 1, peers.FUSED, quick=quick)
 
 
 def _flexible(label: str, share: float, **functions: Any) -> list[Benchmark]:
     return _benchmarks(_case(2, 8192, 16, 128, label, **functions), share, peers.FLEXIBLE, "user functions")
+
+
+def _drawn_long(random: Random, backward: bool) -> Benchmark:
+    """Self-attention over up to 16,384 tokens in all, as in training."""
+    length, size, causal = log_uniform(random, 1024, 16384), random.choice([64, 128, 128, 256]), random.random() < 1 / 2
+    heads = 2048 // size
+    return _fused(16384 // length, length, (heads, heads // random.choice([1, 4])), size, causal)[backward]
+
+
+def _drawn_lengths(random: Random) -> tuple[int, int, bool]:
+    """Queries, keys, and whether it is causal. SDPA's causal mask is ours only if the two are as many."""
+    queries = log_uniform(random, 1, 4096)
+    if queries >= 64 and random.random() < 3 / 4:
+        return queries, queries, random.random() < 1 / 2
+    return queries, log_uniform(random, 64, 8192), False
+
+
+def _drawn_call(random: Random) -> Benchmark:
+    (queries, keys, causal), size = _drawn_lengths(random), random.choice([40, 64, 64, 80, 96, 128, 128, 160, 192, 256])
+    heads = random.choice([(8, 8), (12, 12), (16, 16), (32, 32), (8, 2), (16, 4), (32, 8)])
+    batch = log_uniform(random, 1, min(8, 8192 // queries))
+    return _fused(batch, (queries, keys), heads, size, causal)[queries > 1 and random.random() < 1 / 2]
+
+
+def _drawn_float32(random: Random, tf32: bool = False) -> Benchmark:
+    """SDPA's fused kernel for float32 takes no grouped heads."""
+    (queries, keys, causal), size = _drawn_lengths(random), random.choice([64, 80, 128])
+    batch, heads = log_uniform(random, 1, min(8, 4096 // queries)), random.choice([8, 12, 16])
+    case = _case(batch, (queries, keys), heads, size, dtype=pt.float32)
+    both = _benchmarks(case.variant("causal", causal=True) if causal else case, 0.5 if causal else 1, peers.FLOAT32)
+    return replace(both[queries > 1 and random.random() < 1 / 2], tf32=tf32)
 
 
 _EDGES = (0, *_DOCUMENTS, 8192)
@@ -272,7 +306,14 @@ ENTRIES = [
         large_cases=_LARGE,
         refusals=_REFUSALS,
         benchmarks=_BENCHMARKS,
-        peers={**peers.FUSED, **peers.FLEXIBLE},
+        peers={**peers.FUSED, **peers.FLOAT32, **peers.FLEXIBLE},
+        sweeps={
+            "attention-forward": partial(_drawn_long, backward=False),
+            "attention-backward": partial(_drawn_long, backward=True),
+            "attention-calls": _drawn_call,
+            "float32": _drawn_float32,
+            "tf32": partial(_drawn_float32, tf32=True),
+        },
         program_per_row=True,
         nothing=[Worked(case, (0.0, -math.inf)) for case in _BLIND],
         opaque=("seed",),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ import pantile as pt
 from pantile.ops._activations import NAMED
 from pantile.ops._formulas import activate, torch
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal
+from pantile.ops._shapes import layer, log_uniform
 from pantile.ops.gemm import linear, matmul
 
 
@@ -61,6 +65,23 @@ def _timed(case: Case, backward: bool = False, quick: bool = False) -> Benchmark
     return Benchmark(case, flops, moved, backward, group, bound, quick, ("cuBLAS",))
 
 
+def _of_training(random: Random, m: int, n: int, k: int, **rest: Any) -> Benchmark:
+    """A layer's forward GEMM for m tokens, or that of its input's gradient, or that of its weight's."""
+    return _timed(_matmul(*random.choice([(m, n, k, "nt"), (m, k, n, "nn"), (n, k, m, "tn")]), **rest))
+
+
+def _drawn(random: Random) -> Benchmark:
+    return _of_training(random, log_uniform(random, 1, 16384), *layer(random))
+
+
+def _drawn_float32(random: Random, tf32: bool = False) -> Benchmark:
+    """One layer in four is as narrow as a router or a LoRA adapter. None takes more than 4096 cubed."""
+    n, k = layer(random)
+    n = random.choice([8, 16, 32, 64]) if random.random() < 1 / 4 else n
+    m = log_uniform(random, 1, min(16384, 4096**3 // (n * k)))
+    return replace(_of_training(random, m, n, k, dtype=pt.float32), tf32=tf32)
+
+
 _MATMUL = Entry(
     matmul,
     matmul_reference,
@@ -106,6 +127,7 @@ _MATMUL = Entry(
         *(_timed(_matmul(size, size, size, "nt", dtype=pt.int8)) for size in (4096, 8192)),
     ],
     peers={"cuBLAS": lambda: matmul_baseline, "torch._int_mm": lambda: _int_mm},
+    sweeps={"gemm": _drawn, "float32": _drawn_float32, "tf32": partial(_drawn_float32, tf32=True)},
 )
 
 _SQUARE = [(size,) * 3 for size in (1024, 2048, 4096, 8192)]

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from random import Random
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
 from pantile.ops._formulas import cast_like, library_of
-from pantile.ops._registry import Benchmark, Case, Entry, Input, constant
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Prepared, constant
+from pantile.ops._shapes import layer, log_uniform
 from pantile.ops.gemm.cases import linear_baseline, linear_reference
-from pantile.ops.int4 import Int4Weight, codes, int4_linear
+from pantile.ops.int4 import Int4Weight, codes, int4_linear, peers
 
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_DENSE = "cuBLAS in bfloat16"
 
 
 def _from_parts(
@@ -29,7 +33,7 @@ def _dequantized(x: Any, weight: Any, scales: Any, zeros: Any, k: int, group: in
     xp = library_of(x)
     table = xp.asarray(_E2M1, dtype=xp.promote_types(x.dtype, xp.float32), device=x.device)
     column = xp.arange(k, dtype=xp.int32, device=x.device)
-    found = weight[:, column // 32 * 4 + column % 8 // 2] >> (column % 2 * 16 + column % 32 // 8 * 4) & 15
+    found = peers.unpacked(weight, k)
     own = column // group if group else column * 0
     if "uint8" in str(scales.dtype):
         w = table[found] * table[4] ** (scales[own].T + table[0] - 127)
@@ -46,9 +50,8 @@ def formula(
     return linear(x if order is None else x[..., order], w, bias)
 
 
-def _dense_inputs(tensors: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    x = tensors["x"]
-    return {"x": x, "weight": _dequantized(x, tensors["weight"], tensors["scales"], tensors.get("zeros"), **options)}
+def _dense_inputs(x: Any, weight: Any, scales: Any, zeros: Any = None, **options: Any) -> dict[str, Any]:
+    return {"x": x, "weight": _dequantized(x, weight, scales, zeros, **options)}
 
 
 def _dense(x: Any, weight: Any, **options: Any) -> Any:
@@ -90,7 +93,13 @@ def _timed(case: Case, quick: bool = False) -> Benchmark:
     moved = sum(int(np.prod(spec.shape)) * (spec.dtype or case.dtype).bytes for spec in case.specs.values())
     usual = m <= 16 and case.options["group"] == 128
     group, bound = "int4" if usual else "int4, other shapes", "compute" if m > 64 else "memory"
-    return Benchmark(case, 2 * m * n * k, moved + m * n * case.dtype.bytes, False, group, bound, quick)
+    able = (_DENSE,) if "MXFP4" in case.name else None
+    return Benchmark(case, 2 * m * n * k, moved + m * n * case.dtype.bytes, False, group, bound, quick, able)
+
+
+def _drawn(random: Random) -> Benchmark:
+    case = _case(log_uniform(random, 1, 2048), *layer(random), kind=random.choice(["symmetric", "symmetric", ""]))
+    return replace(_timed(case), peers=tuple(peers.INTEGER))
 
 
 _refused = _case(2, 16, 64, 32, "bias").refused
@@ -134,8 +143,8 @@ ENTRIES = [
             _timed(_case(16, 28672, 8192, 32, "MXFP4")),
             *(_timed(_case(m, 28672, 4096)) for m in (128, 4096)),
         ],
-        peers={"cuBLAS": lambda: _dense},
-        peer_inputs=_dense_inputs,
+        peers={**peers.INTEGER, _DENSE: lambda: Prepared(_dense_inputs, _dense)},
+        sweeps={"int4-weights": _drawn},
         constants=("scales",),
         opaque=("weight",),
         narrow=("order",),

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from random import Random
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, cycle, listed, without_none
+from pantile.ops._shapes import log_uniform
 from pantile.ops.linear_attention import formulas, gated_delta_rule, gla, peers, simple_gla
 
 BF16, F16, F32 = pt.bfloat16, pt.float16, pt.float32
@@ -192,19 +194,31 @@ def _refusals(make: Callable[..., Case], **own: Input) -> list[Refusal]:
 _UNEVEN = [1873, 4090, 211, 1029, 2950, 640, 97, 1502, 2211, 388, 1100, 293]
 
 
+def _timed(case: Case, gemms: int, backward: bool, **rest: Any) -> Benchmark:
+    moved = {name: math.prod(x.shape) * (x.dtype or case.dtype).bytes for name, x in case.specs.items()}
+    read, written = sum(moved.values()), moved["v"]
+    flops = 2 * gemms * 128 * math.prod(case.specs["v"].shape)
+    if backward:
+        return Benchmark(case, 3 * flops, 3 * read + 2 * written, True, "linear attention with backward", **rest)
+    return Benchmark(case, flops, read + written, group="linear attention", **rest)
+
+
+def _drawn(random: Random) -> Benchmark:
+    """The heads are those of Qwen3-Next, or a quarter of them as under tensor parallelism, or ungrouped."""
+    length, (heads, group) = log_uniform(random, 1024, 32768), random.choice([(16, 2), (4, 2), (16, 1)])
+    tokens, gates = (log_uniform(random, 1, 32768 // length), length), random.choice(["slow decay", "fast decay"])
+    case = _delta(tokens, heads, (128, 128), gates, group=group, gate_dtype=F32, beta_dtype=F32)
+    return _timed(case, 3, random.random() < 1 / 2, peers=("FlashQLA",))
+
+
 def _benchmarks(make: Callable[..., Case], delta: bool) -> list[Benchmark]:
     """Gates have the dtypes that fla's layers give them. A token takes two K x V GEMMs, or three with delta."""
     gemms, gate_dtype = (3, F32) if delta else (2, None)
 
     def timed(tokens: tuple[int, int] | list[int], backward: bool) -> Benchmark:
         case = make(tokens, 16, (128, 128), "fast decay", gate_dtype=gate_dtype)
-        moved = {name: math.prod(x.shape) * (x.dtype or case.dtype).bytes for name, x in case.specs.items()}
-        read, written = sum(moved.values()), moved["v"]
-        flops = 2 * gemms * 128 * math.prod(case.specs["v"].shape)
-        if backward:
-            return Benchmark(case, 3 * flops, 3 * read + 2 * written, True, "linear attention with backward")
-        quick, baselines = tokens == (4, 4096), ("fla",) if delta else None
-        return Benchmark(case, flops, read + written, group="linear attention", quick=quick, peers=baselines)
+        quick, baselines = tokens == (4, 4096) and not backward, ("fla", "FlashQLA") if delta and not backward else None
+        return _timed(case, gemms, backward, quick=quick, peers=baselines)
 
     shapes: list[tuple[int, int] | list[int]] = [(4, 4096), (1, 32768), _UNEVEN]
     decoding = _STATES | ({"l2norm": True} if delta else {})
@@ -281,5 +295,6 @@ ENTRIES = [
             _delta((1, 2000), 4, (128, 128), keys="repeated", final=True),
         ],
         refusals=_refusals(_delta, beta=Input((2, 20, 3))),
+        sweeps={"delta-rule": _drawn},
     ),
 ]

@@ -1,4 +1,4 @@
-"""The baselines of the linear attention benchmarks, all from flash-linear-attention (fla)."""
+"""The baselines of the linear attention benchmarks: flash-linear-attention (fla), and FlashQLA."""
 
 from __future__ import annotations
 
@@ -51,11 +51,23 @@ def _simple_gla() -> Function:
     return checked
 
 
+def _flash_qla() -> Function:
+    """It too reads `cu_seqlens` on the host."""
+    rule = importlib.import_module("flash_qla").chunk_gated_delta_rule
+    first: dict[str, Any] = {}
+
+    def attend(cu_seqlens: Any = None, **tensors: Any) -> Any:
+        return rule(**tensors, cu_seqlens=first.setdefault("cu_seqlens", cu_seqlens))[0]
+
+    return attend
+
+
 BASELINES: dict[str, dict[str, Callable[[], Function]]] = {
     "gla": {"fla": partial(_baseline, "gla")},
     "simple_gla": {"fla": _simple_gla, "fla fused": partial(_baseline, "simple_gla", "fused_chunk")},
     "gated_delta_rule": {
         "fla": partial(_baseline, "gated_delta_rule"),
         "fla keeping states": partial(_baseline, "gated_delta_rule", disable_recompute=True),
+        "FlashQLA": _flash_qla,
     },
 }

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
 from pantile.ops._formulas import torch
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, torch_peers
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, quack, torch_peers
+from pantile.ops._shapes import long_rows
 from pantile.ops.losses import cross_entropy, linear_cross_entropy, peers
 
 
@@ -127,7 +129,13 @@ def _refusals(hidden: int | None) -> list[Refusal]:
 
 def _timed(rows: int, classes: int, backward: bool = True, quick: bool = False) -> Benchmark:
     flops, moved = (9, 6) if backward else (4, 2)
-    return _case(rows, classes, ignored=0).timed(flops, moved, backward, quick=quick)
+    able = "PyTorch", "torch.compile", "Liger", "QuACK"
+    return _case(rows, classes, ignored=0).timed(flops, moved, backward, quick=quick, peers=able)
+
+
+def _drawn(random: Random) -> Benchmark:
+    case = _case(*long_rows(random), ignored=0, reduction="sum")
+    return case.timed(9, 4, backward=True, root=True, peers=("QuACK", "QuACK in one pass"))
 
 
 def _linear_timed(rows: int, hidden: int, classes: int, backward: bool = True, quick: bool = False) -> Benchmark:
@@ -166,7 +174,13 @@ ENTRIES = [
         ],
         refusals=_refusals(None),
         benchmarks=[_timed(4096, 128256, quick=True), _timed(4096, 128256, backward=False), _timed(16384, 32000)],
-        peers={**torch_peers(peers.plain), "Liger": peers.liger},
+        peers={
+            **torch_peers(peers.plain),
+            "Liger": peers.liger,
+            "QuACK": quack("cross_entropy:cross_entropy", lambda loss, logits, **rest: loss(logits, **rest)),
+            "QuACK in one pass": peers.quack_one_pass,
+        },
+        sweeps={"long-rows": _drawn},
         nothing=[Worked(_case(6, 40, label=", ignored -inf", logits=filled((6, 40), -math.inf), ignored=1), (0.0,))],
     ),
     Entry(

@@ -42,6 +42,19 @@ def liger_linear() -> Function:
     return lambda x, weight, target: function(x, weight, target)
 
 
+def quack_one_pass() -> Function:
+    """It makes the gradient with the loss, and never scales it: this is right only for a sum whose gradient is 1."""
+    both = importlib.import_module("quack.cross_entropy").cross_entropy_fwd
+
+    def forward(ctx: Any, logits: Any, target: Any) -> Any:
+        losses, gradient = both(logits, target, return_dx=True)
+        ctx.save_for_backward(gradient)
+        return losses.sum()
+
+    function = _autograd_function("OnePass", forward, lambda ctx, _: (*ctx.saved_tensors, None))
+    return lambda logits, target, reduction: function.apply(logits, target)
+
+
 def compiled_chunks() -> Function:
     """Pantile's chunks and its three GEMMs for each, by cuBLAS, with torch.compile's kernels between them."""
     torch = importlib.import_module("torch")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import pantile as pt
 from pantile.ops._formulas import activate, cast_like, library_of, torch
 from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed
 from pantile.ops._rows import cdiv
+from pantile.ops._shapes import log_uniform
 from pantile.ops.moe import moe, peers
 from pantile.ops.scaled_gemm.scaling import BLOCK
 
@@ -140,6 +142,12 @@ def _timed(tokens: int, h: int, i: int, experts: int, choices: int, backward: bo
     )
 
 
+def _drawn(random: Random) -> Benchmark:
+    """The other three are OLMoE, DeepSeek-V2-Lite and Qwen3-Next."""
+    model = random.choice([QWEN, MIXTRAL, (2048, 1024, 64, 8), (2048, 1408, 64, 6), (2048, 512, 512, 10)])
+    return replace(_timed(log_uniform(random, 1024, 8192), *model), peers=("vLLM", "transformers"))
+
+
 _SMALL = _case(2, 8, 8, 3, 2)
 _GPT_OSS: dict[str, Any] = {"name": "gpt-oss's form", "interleaved": True, "limit": 1.5}
 _SKIPPED = listed([[0, -1], [1, 1], [3, 1 << 32], [2, 0]], pt.int64)
@@ -190,7 +198,8 @@ ENTRIES = [
             *(_timed(tokens, *model) for model in (QWEN, MIXTRAL) for tokens in (1, 32, 512, 8192)),
             _timed(8192, *QWEN, backward=True),
         ],
-        peers={"transformers": peers.transformers, "Liger": peers.liger},
+        peers={"vLLM": peers.vllm, "transformers": peers.transformers, "Liger": peers.liger},
+        sweeps={"experts": _drawn},
         program_per_row=True,
     )
 ]

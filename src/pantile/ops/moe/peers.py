@@ -6,7 +6,7 @@ import importlib
 from typing import Any
 
 from pantile.ops import _peers
-from pantile.ops._registry import Function
+from pantile.ops._registry import Function, Prepared
 
 
 def transformers() -> Function:
@@ -22,6 +22,15 @@ def transformers() -> Function:
         return torch.func.functional_call(module, {"gate_up_proj": w1, "down_proj": w2}, (x, ids, weights))
 
     return call
+
+
+def vllm() -> Function:
+    """Its Triton kernel, in the configuration that it ships for the card. Its routers give float32 weights."""
+    experts = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe").fused_experts
+    return Prepared(
+        lambda weights, **rest: {"weights": weights.float(), **rest},
+        lambda x, w1, w2, weights, ids: experts(x, w1, w2, weights, ids),
+    )
 
 
 def liger() -> Function:

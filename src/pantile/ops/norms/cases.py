@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
 from pantile.ops._formulas import torch
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, liger, torch_peers
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, liger, quack, torch_peers
+from pantile.ops._shapes import long_rows
 from pantile.ops.norms import add_rms_norm, layer_norm, rms_norm
 from pantile.ops.quantization import cases as quantization
 
@@ -53,6 +56,12 @@ _LIGER_ADD = liger(
     "fused_add_rms_norm:LigerFusedAddRMSNormFunction", lambda x, residual, weight: (x, residual, weight, 1e-6)
 )
 _LIGER_LAYER = liger("layer_norm:LigerLayerNormFunction", lambda x, weight, bias: (x, weight, bias, 1e-5))
+
+
+def _quack_add(norm: Function, x: Any, residual: Any, weight: Any, **options: Any) -> Any:
+    if options:
+        raise NotImplementedError("it does not quantise")
+    return norm(x, weight, residual=residual, prenorm=True)
 
 
 def _case(
@@ -105,6 +114,10 @@ def _benchmarks(names: str, tensors: int, backward_tensors: int, *shapes: tuple[
     return [timed(shape, backward) for shape in shapes for backward in (False, True) if shape[0] > 16 or not backward]
 
 
+def _drawn(random: Random) -> Benchmark:
+    return _case(_RMS, *long_rows(random)).timed(4, 4, peers=("QuACK",))
+
+
 def _refusals(names: str) -> list[Refusal]:
     good = _case(names, 2, 8)
     wrong = {"residual": (3, 8), "weight": (9,), "bias": (1, 8)}
@@ -132,7 +145,8 @@ ENTRIES = [
         large_cases=_large(_RMS),
         refusals=_refusals(_RMS),
         benchmarks=_benchmarks(_RMS, 2, 3, (16384, 4096), (16, 4096), (8192, 7168), (131072, 128)),
-        peers={**torch_peers(rms_baseline), "Liger": _LIGER_RMS},
+        peers={**torch_peers(rms_baseline), "Liger": _LIGER_RMS, "QuACK": quack("rmsnorm:rmsnorm", operator.call)},
+        sweeps={"long-rows": _drawn},
     ),
     Entry(
         add_rms_norm,
@@ -146,7 +160,7 @@ ENTRIES = [
             *_benchmarks(_ADD, 4, 4, (16384, 4096), (16, 4096)),
             *quantization.fused_benchmarks(_case(_ADD, 16384, 4096), 7),
         ],
-        peers={**torch_peers(_ADD_BASELINE), "Liger": _LIGER_ADD},
+        peers={**torch_peers(_ADD_BASELINE), "Liger": _LIGER_ADD, "QuACK": quack("rmsnorm:rmsnorm", _quack_add)},
         decode=quantization.decode,
     ),
     Entry(

@@ -7,11 +7,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from random import Random
 from typing import Any
 
 import pantile as pt
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Worked, listed, torch_peers
 from pantile.ops._rows import cdiv
+from pantile.ops._shapes import log_uniform
 from pantile.ops.paged_attention import formulas, mla_decode, paged_attention, peers, rope_and_cache, write_kv_cache
 
 E4M3, F16, F32 = pt.float8_e4m3fn, pt.float16, pt.float32
@@ -98,6 +100,13 @@ def _alone(lengths: Sequence[int], queries: int, bound: str, **arguments: Any) -
 def _latent_decoding(lengths: Sequence[int], heads: int, quick: bool = False) -> Benchmark:
     bound = "compute" if heads > 64 else "memory"
     return _timed(_latent(lengths, heads), lengths, "latent decode", bound=bound, quick=quick)
+
+
+def _drawn_latent(random: Random) -> Benchmark:
+    """Half of the batches have sequences of one length."""
+    batch, longest = log_uniform(random, 8, 128), log_uniform(random, 1024, 8192)
+    shortest = random.choice([longest, longest // 8])
+    return _latent_decoding([random.randint(shortest, longest) for _ in range(batch)], 128)
 
 
 def _written(
@@ -210,6 +219,7 @@ ENTRIES = [
             _latent_decoding(_uneven(32, 16384), 128),
         ],
         peers.LATENT,
+        {"mla": _drawn_latent},
         tile=(2, 64),
         program_per_row=True,
         nothing=[Worked(_latent([20], 4, label="no keys", seq_lens=listed([0]), return_lse=True), (0.0, -math.inf))],

@@ -1,4 +1,4 @@
-"""The baselines of the benchmarks on paged caches. FlashInfer plans on its first call, which is not timed."""
+"""The baselines of the benchmarks on paged caches. Each plans on its first call, which is not timed."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from pantile.ops._peers import first_of
 from pantile.ops._registry import Function
 from pantile.ops.paged_attention import formulas
 
@@ -68,12 +69,42 @@ def _latent() -> Function:
     return attend
 
 
+def _flash_3() -> Function:
+    """vLLM's build, with the schedule that vLLM makes once a step for all layers."""
+    torch, library = importlib.import_module("torch"), importlib.import_module("vllm.vllm_flash_attn")
+    plan: dict[str, Any] = {}
+
+    def attend(q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any) -> Any:
+        if not plan:
+            (batch, _, heads, size), (_, page, groups, _) = q.shape, k_cache.shape
+            starts = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+            plan.update(max_seqlen_q=1, max_seqlen_k=int(seq_lens.max()), cu_seqlens_q=starts, causal=True)
+            sizes = {"num_heads_q": heads, "num_heads_kv": groups, "headdim": size, "page_size": page}
+            schedule = library.get_scheduler_metadata(batch, **plan, **sizes, cache_seqlens=seq_lens, qkv_dtype=q.dtype)
+            plan.update(scheduler_metadata=schedule, fa_version=3)
+        pages = {"seqused_k": seq_lens, "block_table": block_table}
+        return library.flash_attn_varlen_func(q[:, 0], k_cache, v_cache, **pages, **plan)[:, None]
+
+    return attend
+
+
+def _flash_mla() -> Function:
+    library = first_of("flash_mla", "vllm.third_party.flashmla.flash_mla_interface")
+    plan, _ = library.get_mla_metadata()
+
+    def attend(q: Any, cache: Any, block_table: Any, seq_lens: Any) -> Any:
+        return library.flash_mla_with_kvcache(q, cache[:, :, None], block_table, seq_lens, 512, plan, causal=True)[0]
+
+    return attend
+
+
 DECODE: dict[str, Callable[[], Function]] = {
     "FlashInfer": partial(_planned, True),
     "FlashInfer without tensor cores": partial(_planned, False),
     "FlashInfer XQA": _xqa,
+    "FlashAttention-3": _flash_3,
 }
-LATENT = {"FlashInfer": _latent}
+LATENT = {"FlashInfer": _latent, "FlashMLA": _flash_mla}
 
 
 def scatter(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any) -> Any:

@@ -1,15 +1,17 @@
-"""References, test cases, benchmarks and peers of `scaled_matmul`."""
+"""References, test cases and benchmarks of `scaled_matmul`."""
 
 from __future__ import annotations
 
+from random import Random
 from typing import Any
 
 import pantile as pt
 from pantile.ops._formulas import torch
 from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal
 from pantile.ops._rows import cdiv
+from pantile.ops._shapes import layer, log_uniform
 from pantile.ops.quantization.cases import E4M3, spread
-from pantile.ops.scaled_gemm import scaled_matmul
+from pantile.ops.scaled_gemm import peers, scaled_matmul
 from pantile.ops.scaled_gemm.scaling import BLOCK
 
 _SIDES = {"tensor": None, "row": (1, -1), "group": (1, BLOCK), "block": (BLOCK, BLOCK)}
@@ -51,16 +53,6 @@ def baseline(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, out_d
     return c if wide == torch.float64 else c.to(getattr(torch, (out_dtype or pt.bfloat16).name))
 
 
-def _scaled_mm(a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
-    """Without fast accumulation, which is less accurate. The benchmarks lay their scales out as it wants them."""
-    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=torch.bfloat16)
-
-
-def _int_mm(a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
-    """The GEMM alone, which is less work."""
-    return torch._int_mm(a, b)
-
-
 def _positive(x: Any) -> None:
     x[...] = abs(x)
 
@@ -92,8 +84,13 @@ _FLOAT32 = {"out_dtype": pt.float32}
 def _timed(m: int, n: int, k: int, kind: str, dtype: pt.DType = E4M3, quick: bool = False) -> Benchmark:
     group = "scaled int8" if dtype is pt.int8 else f"FP8 {kind} scales" if m >= 1024 else "small FP8"
     case, bound = _case(m, n, k, _KINDS[kind], dtype=dtype, by_columns=True), "compute" if m > 256 else "memory"
-    peer = "torch._scaled_mm" if dtype.is_float else "torch._int_mm"
-    return Benchmark(case, 2 * m * n * k, m * k + n * k + 2 * m * n, False, group, bound, quick, (peer,))
+    able = ("torch._scaled_mm" if dtype.is_float else "torch._int_mm", *(peers.BLOCKS if kind == "block" else ()))
+    return Benchmark(case, 2 * m * n * k, m * k + n * k + 2 * m * n, False, group, bound, quick, able)
+
+
+def _drawn(random: Random) -> Benchmark:
+    """The peers read a's scales in place only if M is a multiple of 4."""
+    return _timed(4 * log_uniform(random, 1, 2048), *layer(random), "block")
 
 
 _refusal = Case("good", _case(4, 8, 256).inputs, dtype=E4M3).refused
@@ -142,7 +139,8 @@ ENTRIES = [
             _timed(128, 6144, 4096, "tensor"),
             _timed(4096, 4096, 4096, "row", pt.int8),
         ],
-        peers={"torch._scaled_mm": lambda: _scaled_mm, "torch._int_mm": lambda: _int_mm},
+        peers={**peers.PYTORCH, **peers.BLOCKS},
+        sweeps={"fp8-blocks": _drawn},
         ranged="a_scale",
     )
 ]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+from random import Random
 from typing import Any
 
 import numpy as np
 
 import pantile as pt
-from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, liger, torch_peers
+from pantile.ops._registry import Benchmark, Case, Entry, Input, Refusal, Worked, filled, liger, quack, torch_peers
+from pantile.ops._shapes import long_rows
 from pantile.ops.softmax import softmax
 
 
@@ -44,6 +47,10 @@ def _case(*shape: int, dim: int = -1, masked: bool = False, **rest: Any) -> Case
 def _timed(*shape: int, backward: bool = False, quick: bool = False) -> Benchmark:
     flops, moved = (9, 10) if backward else (5, 4)
     return _case(*shape).timed(flops, moved, backward, quick=quick)
+
+
+def _drawn(random: Random) -> Benchmark:
+    return replace(_timed(*long_rows(random), backward=random.random() < 1 / 3), peers=("QuACK",))
 
 
 ENTRIES = [
@@ -82,7 +89,12 @@ ENTRIES = [
             _timed(4096, 32000),
             _timed(16, 128256),
         ],
-        peers={**torch_peers(plain), "Liger": liger("softmax:LigerSoftmaxFunction", lambda x, dim=-1: (x,))},
+        peers={
+            **torch_peers(plain),
+            "Liger": liger("softmax:LigerSoftmaxFunction", lambda x, dim=-1: (x,)),
+            "QuACK": quack("softmax:softmax", lambda function, x, dim=-1: function(x)),
+        },
+        sweeps={"long-rows": _drawn},
         nothing=[Worked(Case(f"3 x {n}", {"x": filled((3, n), -math.inf)}), (0.0,)) for n in (8, 33000)],
     )
 ]

@@ -19,8 +19,10 @@ from pantile.testing.timing import Clock
 from pantile.tools.bench import in_jax, latency
 from pantile.tools.bench.cases import time_case
 from pantile.tools.bench.decoding import WAYS, Decoding
+from pantile.tools.bench.overlap import overlap
 from pantile.tools.bench.roofs import measure_roofs
 from pantile.tools.bench.selection import Choice, select
+from pantile.tools.bench.sweep import GROUPS
 from pantile.tools.bench.warm import private_inductor_cache, warm
 from pantile.tools.verify import memory
 
@@ -50,6 +52,7 @@ class Run:
         jax: Timed inside `jax.jit`.
         audited: Whether each graph is audited once it has been timed.
         deadline: No step starts after this, by `time.monotonic`.
+        overlapped: Whether the processes that compile also time, in turns.
         done: The names of the steps to leave out.
     """
 
@@ -64,6 +67,7 @@ class Run:
     audited: bool = True
     deadline: float = math.inf
     done: frozenset[str] = frozenset()
+    overlapped: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -74,7 +78,7 @@ class Run:
     def count(self) -> int:
         """How many times `steps` yields, if it has the time."""
         cases = sum(str(choice) not in self.done for choice in self.cases)
-        return len(self.names) + bool(cases) + (cases if self.jobs > 1 else 0)
+        return len(self.names) + bool(cases) + (cases if self.jobs > 1 and not self.overlapped else 0)
 
     def after(self, report: Report) -> Run:
         """The run without what the report has a result for. What failed is tried again.
@@ -129,7 +133,7 @@ class Run:
             with _step(report, _HOST):
                 report.host_time = latency.host_time(self.device)
         if cases := [choice for choice in self.cases if due(str(choice))]:
-            yield from self._time_cases(cases, report, clock)
+            yield from (self._overlap if self.overlapped and self.jobs > 1 else self._time_cases)(cases, report, clock)
         yield from self._first_calls([choice for choice in self.first_calls if due(_FIRST_CALL(choice))], report)
         for contender in self.training.contenders if self.training else ():
             if self.training and due(step := _TRAINING(contender)):
@@ -178,6 +182,15 @@ class Run:
         if not (report.resumed and report.roofs.bandwidth and report.roofs.flops):
             report.roofs = roofs
 
+    def _overlap(self, cases: list[Choice], report: Report, clock: Clock) -> Iterator[str]:
+        yield "roofs"
+        self._roofs(report, clock)
+        jobs = memory.processes(self.jobs, memory.free_bytes())
+        for row in overlap(cases, self.device, jobs, self.audited, self.deadline):
+            with _step(report, step := " ".join(row.key)):
+                _put_rows(report, [row])
+            yield step
+
     def _time_cases(self, cases: list[Choice], report: Report, clock: Clock) -> Iterator[str]:
         with private_inductor_cache() as cache:
             waiting = cases
@@ -190,7 +203,8 @@ class Run:
                     torch.cuda.empty_cache()  # the last case's graphs hold their memory until then
                     what = choice.entry, choice.benchmark, choice.peers
                     with _step(report, step):
-                        _put_rows(report, [time_case(*what, clock, self.device, ready[choice], self.audited)])
+                        row = time_case(*what, clock, self.device, ready[choice], self.audited, choice.ruled)
+                        _put_rows(report, [row])
                 waiting = [choice for choice in waiting if choice not in ready]
 
     def _compile(self, cases: list[Choice], cache: Path) -> Generator[str, None, dict[Choice, dict[str, str]]]:
@@ -223,7 +237,12 @@ def _put(results: list[T], new: Iterable[T]) -> None:
 
 
 def _put_rows(report: Report, rows: Iterable[Row]) -> None:
-    """The operators' cases come first, in the library's order, in whatever order they were timed."""
+    """The operators' cases come first, in the library's order, and a sweep's last, by group and size."""
     _put(report.rows, [replace(row, sitting=len(report.resumed)) for row in rows])
     places = {choice.key: place for place, choice in enumerate(select())}
-    report.rows.sort(key=lambda row: places.get(row.key, len(places)))
+    groups = {name: len(places) + 1 + place for place, name in enumerate(GROUPS)}
+
+    def order(row: Row) -> tuple[int, int]:
+        return (places.get(row.key, len(places)), 0) if row.seed is None else (groups.get(row.group, 0), row.flops)
+
+    report.rows.sort(key=order)

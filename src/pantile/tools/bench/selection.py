@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pantile.ops._registry import Benchmark, Entry, entries
+from pantile.tools.bench import sweep
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One case to time. It holds names only, so it can be sent to another process."""
+    """One case to time. It holds names only, so it can be sent to another process.
+
+    Attributes:
+        drawn: For a case of the sweep, its group and the seed. `position` is then its place in the group.
+        ruled: Whether Pantile is held to the accuracy rule even if a peer agrees with it.
+    """
 
     operator: str
     position: int
     peers: tuple[str, ...]
+    drawn: tuple[str, int] | None = None
+    ruled: bool = True
 
     @property
     def entry(self) -> Entry:
@@ -23,7 +31,7 @@ class Choice:
 
     @property
     def benchmark(self) -> Benchmark:
-        return self.entry.benchmarks[self.position]
+        return sweep.draw(*self.drawn, self.position) if self.drawn else self.entry.benchmarks[self.position]
 
     @property
     def key(self) -> tuple[str, str]:
@@ -34,30 +42,55 @@ class Choice:
         return f"{self.operator} {self.benchmark.name}"
 
 
-def select(
-    operators: Sequence[str] = (), cases: Sequence[str] = (), peers: Sequence[str] = (), *, quick: bool = False
-) -> list[Choice]:
-    """The cases whose name or group contains one of `cases`. An empty filter passes all, and the peer "none" none."""
-    chosen = entries(operators)
+def _narrowed(choices: Iterable[Choice], cases: Sequence[str], peers: Sequence[str], command: str) -> list[Choice]:
+    """Those whose name or group contains one of `cases`, with those of `peers` that can run them."""
     known = list(dict.fromkeys(name for entry in entries() for name in entry.peers))
     wanted = {peer.lower() for peer in peers}
     for peer in sorted(wanted - {"none", *map(str.lower, known)}):
         raise ValueError(f"peer must be one of {', '.join(known)} or none, got {peer!r}")
+    chosen = []
+    for choice in choices:
+        benchmark = choice.benchmark
+        if not cases or any(text in benchmark.name or text == benchmark.group for text in cases):
+            able = choice.entry.peers if benchmark.peers is None else benchmark.peers
+            chosen.append(replace(choice, peers=tuple(peer for peer in able if not wanted or peer.lower() in wanted)))
+    if not chosen:
+        raise ValueError(f"no case matches {' or '.join(map(repr, cases))}: `{command} --list` shows them")
+    return chosen
 
-    def peers_of(entry: Entry, benchmark: Benchmark) -> tuple[str, ...]:
-        able = entry.peers if benchmark.peers is None else benchmark.peers
-        return tuple(peer for peer in able if not wanted or peer.lower() in wanted)
 
+def select(
+    operators: Sequence[str] = (), cases: Sequence[str] = (), peers: Sequence[str] = (), *, quick: bool = False
+) -> list[Choice]:
+    """The cases whose name or group contains one of `cases`. An empty filter passes all, and the peer "none" none."""
     choices = [
-        Choice(entry.name, position, peers_of(entry, benchmark))
-        for entry in chosen
+        Choice(entry.name, position, ())
+        for entry in entries(operators)
         for position, benchmark in enumerate(entry.benchmarks)
         if benchmark.quick or not quick
-        if not cases or any(text in benchmark.name or text == benchmark.group for text in cases)
     ]
-    if not choices:
-        raise ValueError(f"no case matches {' or '.join(map(repr, cases))}: `pantile bench --list` shows them")
-    return choices
+    return _narrowed(choices, cases, peers, "pantile bench")
+
+
+def select_drawn(
+    seed: int,
+    count: int | None = None,
+    operators: Sequence[str] = (),
+    cases: Sequence[str] = (),
+    peers: Sequence[str] = (),
+) -> list[Choice]:
+    """The same for the sweep, with `count` cases in each group, or its own number."""
+    swept = [entry.name for entry in entries() if entry.sweeps]
+    for name in (name for name in operators if name not in swept):
+        raise ValueError(f"in a sweep, operator must be one of {', '.join(swept)}, got {name!r}")
+    choices = [
+        Choice(operator, position, (), (name, seed), group.ruled)
+        for name, group in sweep.GROUPS.items()
+        if name in cases or not set(cases) <= set(sweep.GROUPS) or not cases
+        for position in range(count or group.count)
+        if (operator := sweep.operator_of(name, position)) in (operators or swept)
+    ]
+    return _narrowed(choices, cases, peers, "pantile bench --sweep")
 
 
 PYTORCH, CUDNN = "Pantile under PyTorch", "cuDNN under JAX"

@@ -16,7 +16,7 @@ import torch
 from pantile.bench.results import OURS, describe
 from pantile.testing.data import make_inputs
 from pantile.tools import pool
-from pantile.tools.bench.cases import as_job, make_gradients
+from pantile.tools.bench.cases import as_job, inputs_of, make_gradients, precision
 from pantile.tools.bench.selection import Choice
 
 _PATIENCE = 150  # seconds for one implementation in one case
@@ -35,20 +35,36 @@ def private_inductor_cache() -> Iterator[Path]:
             yield Path(folder)
 
 
-def _run_once(runs: Sequence[tuple[Choice, str]], device: str, number: int) -> tuple[dict[str, str], bool]:
-    """Returns the implementation if it faulted on the GPU, and whether this process can go on."""
-    choice, name = runs[number]
+def run_once(choice: Choice, names: Sequence[str], device: str) -> dict[str, str]:
+    """Calls these implementations in turn. Returns the one that faults on the GPU, which spoils this process."""
     entry, benchmark = choice.entry, choice.benchmark
-    with contextlib.suppress(Exception):  # it fails again in the timed run, which reports it
-        tensors = make_inputs(benchmark.case, device=device)
-        given = tensors if name == OURS else entry.peer_inputs(tensors, benchmark.case.options)
-        function = entry.function if name == OURS else entry.peers[name]()
-        as_job(function, benchmark)(*make_gradients(entry, benchmark, tensors), **given)
+    tensors, gradients = None, None
+    for name in names:
+        with contextlib.suppress(Exception), precision(benchmark):  # it fails again in the timed run, which reports it
+            function = entry.function if name == OURS else entry.peers[name]()
+            tensors = tensors or make_inputs(benchmark.case, device=device)
+            gradients = gradients or make_gradients(entry, benchmark, tensors)
+            as_job(function, benchmark)(*gradients, **inputs_of(function, benchmark, tensors))
+        if name == names[-1]:
+            tensors = gradients = None
+        if problem := fault(device):
+            return {name: problem}
+    return {}
+
+
+def _run_once(runs: Sequence[tuple[Choice, str]], device: str, number: int) -> tuple[dict[str, str], bool]:
+    choice, name = runs[number]
+    faults = run_once(choice, [name], device)
+    return faults, not faults
+
+
+def fault(device: str) -> str | None:
+    """Waits for the GPU, and gives back the memory that is not in use."""
     try:
         _wait(device)
     except RuntimeError as error:
-        return {name: describe(error)}, False
-    return {}, True
+        return describe(error)
+    return None
 
 
 def _wait(device: str) -> None:

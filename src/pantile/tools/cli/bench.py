@@ -47,6 +47,12 @@ def bench(
     ] = None,
     peer: Annotated[list[str] | None, typer.Option("--peer", "-p", help="Only this peer, or none.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only a case or two of each operator.")] = False,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Time seeded random shapes in place of the cases.")] = False,
+    seed: Annotated[int | None, typer.Option(help="The seed of that sweep. 0 by default.")] = None,
+    count: Annotated[int | None, typer.Option(help="How many shapes it draws for each group.")] = None,
+    overlap: Annotated[
+        bool | None, typer.Option(help="Time cases while others compile. By default only in a sweep.")
+    ] = None,
     speed: Annotated[
         bool | None,
         typer.Option(help="Benchmark the cases against their peers. With a model, only if some are chosen."),
@@ -82,20 +88,26 @@ def bench(
     load: Annotated[Path | None, typer.Option(help="Show or compare this results file, and time nothing.")] = None,
     audit: Annotated[bool, typer.Option(help="Check that each timed graph does its work.")] = True,
 ) -> None:
-    """Check the operators' results on the GPU, then time them against PyTorch, torch.compile and Liger."""
+    """Check the operators' results on the GPU, then time them against the peers that are installed."""
     deadline = time.monotonic() + (time_limit or math.inf)
-    from pantile.tools.bench.selection import select, select_for_jax
+    from pantile.tools.bench.selection import select, select_drawn, select_for_jax
 
-    for name, value in (("--time-limit", time_limit), ("--noise", noise)):
+    for name, value in (("--time-limit", time_limit), ("--noise", noise), ("--count", count)):
         if value is not None and not 0 < value < math.inf:
             raise CommandError(f"{name} must be a number above 0, got {value:g}", 2)
+    if (seed, count) != (None, None) and not sweep:
+        raise CommandError("--seed and --count need --sweep", 2)
+    if seed is not None and seed < 0:
+        raise CommandError(f"--seed must not be negative, got {seed}", 2)
+    if sweep and (quick or first_call or jax or speed is False):
+        raise CommandError("--sweep takes none of --quick, --first-call, --jax and --no-speed", 2)
     if noise and not compare:
         raise CommandError("--noise needs --compare", 2)
     if resume and not output:
         raise CommandError("--resume needs --output, which names the file to go on from", 2)
     if tune and not kernels:
         raise CommandError("--tune needs --kernels. `pantile tune` tunes operators", 2)
-    parts_asked = case, quick, host, first_call, training, decoding, jax, contender
+    parts_asked = case, quick, host, first_call, training, decoding, jax, contender, sweep, overlap is not None
     chosen = *parts_asked, peer, kernels, list_cases, resume, time_limit
     old = _read(compare) if compare else None
     if load:
@@ -112,9 +124,12 @@ def bench(
         raise CommandError("--kernels are timed alone: choose among them by name or group, as in --kernels flash", 2)
     with user_input():
         plain, plain_peers = _select_kernels(operators or [], peer) if kernels else ([], None)
-        choices = [] if kernels else select(list(dict.fromkeys(operators or ())), case or (), peer or (), quick=quick)
+        filters = list(dict.fromkeys(operators or ())), case or (), peer or ()
+        choices = (
+            [] if kernels else select_drawn(seed or 0, count, *filters) if sweep else select(*filters, quick=quick)
+        )
         if speed is None:
-            speed = not jax and (bool(operators or case or quick) or not (training or decoding))
+            speed = not jax and (bool(operators or case or quick or sweep) or not (training or decoding))
         if not (speed or host or first_call or training or decoding or jax):
             raise ValueError("--no-speed leaves nothing to measure: add --host, --first-call, --training or --decoding")
         in_jax = select_for_jax(list(dict.fromkeys(operators or ())), case or (), quick=quick) if jax else []
@@ -147,6 +162,7 @@ def bench(
     first_calls = _typical(choices) if first_call else []
     workers = min(jobs or cores(), len(choices))
     parts: dict[str, Any] = {"training": setting, "decoding": serving, "jax": in_jax}
+    parts["overlapped"] = sweep if overlap is None else overlap
     run: Run | KernelRun
     if kernels:
         run = KernelRun(plain, plain_peers, tune, jobs or cores(), audit, deadline)
@@ -218,7 +234,9 @@ def _still_known(old: Report) -> set[tuple[str, str]]:
     return {
         row.key
         for row in old.rows
-        if row.operator in (*WAYS, "all_reduce") or (row.operator, in_jax.plain_name(row)) in known
+        if row.operator in (*WAYS, "all_reduce")
+        or row.seed is not None
+        or (row.operator, in_jax.plain_name(row)) in known
     }
 
 

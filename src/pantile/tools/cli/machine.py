@@ -23,6 +23,16 @@ from pantile.targets import TARGETS
 _PACKAGES = (
     *("numpy", "torch", "jax", "jaxlib", "transformers", "triton", "ziglang"),
     *("liger-kernel", "flashinfer-python", "fla-core", "flash-linear-attention", "tilelang"),
+    *(
+        "flash-attn-3",
+        "flash-attn-4",
+        "vllm",
+        "deep-gemm",
+        "humming-kernels",
+        "flash-mla",
+        "quack-kernels",
+        "flash-qla",
+    ),
     *("nvidia-cuda-nvrtc", "nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-nccl-cu13"),
     *("nvidia-cuda-nvrtc-cu12", "nvidia-cublas-cu12", "nvidia-cudnn-cu12", "nvidia-nccl-cu12"),
 )
