@@ -35,7 +35,7 @@ def main(arguments=None, root=results.ROOT):
         sys.stdout.flush()
         rows += [row for case in errors.cases(entry) for row in errors.measure(entry, case, machine)]
     place = {"gpu": gpu.name if gpu else None, "target": machine.target, "torch": torch.__version__.split("+")[0]}
-    results.store(file, file, {"format": results.ERRORS_FORMAT, "place": place, "rows": rows})
+    results.store_errors(file, {"format": results.ERRORS_FORMAT, "place": place, "rows": rows})
     return 0
 
 

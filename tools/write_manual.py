@@ -1,7 +1,7 @@
-"""Rewrites the manual's tables and chart from docs/results.json, and each family's reference from the docstrings.
+"""Rewrites the manual's tables and chart from its results files, and each family's reference from the docstrings.
 
 python tools/write_manual.py
-python tools/write_manual.py run.json    # first takes the timings of a whole run of `pantile bench -o run.json`
+python tools/write_manual.py run.json    # first takes the timings of `pantile bench -o run.json`, whole or a sweep
 """
 
 import argparse
@@ -16,16 +16,16 @@ def main(arguments=None, root=results.ROOT):
     parser.add_argument("run", nargs="?", type=Path, help="its timings replace the manual's, and the errors stay")
     parser.add_argument("--force", action="store_true", help="take a run that failed or lacks some of the figures")
     parser.add_argument("--check", action="store_true", help="write nothing, and exit with 1 if a file is out of date")
-    options, file = parser.parse_args(arguments), root / results.FILE
+    options = parser.parse_args(arguments)
     try:
-        figures = results.Results.load(file)
+        figures = results.Figures.load(root)
         if options.run:
-            figures = results.with_timings_of(options.run, figures, options.force)
+            figures = figures.taking(options.run, options.force)
         outdated = pages.outdated(root, figures)
     except ValueError as error:
         parser.error(str(error))
     if options.run and not options.check:
-        results.store(file, options.run, figures.errors)
+        figures.save(root)
     for path, text in outdated.items():
         if not options.check:
             path.write_text(text, "utf-8")

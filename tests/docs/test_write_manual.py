@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import shutil
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -14,7 +15,9 @@ from pantile import nn, ops
 from pantile.bench.results import FirstCall, Report, Roofs, Row
 from pantile.ops._registry import entries
 
-ROOT, FILE = results.ROOT, results.FILE
+ROOT, FILE, SWEEP = results.ROOT, results.FILE, results.SWEEP
+CUBED = Row("linear", "1024 x 1024 x 1024 bfloat16", "products", "compute", 2**31, 6 << 20, 2**31 / 500e12)
+CUBED.peers = {"slow": 1.0, "quick": 2**31 / 1250e12}
 
 
 @pytest.fixture
@@ -65,8 +68,7 @@ def test_edited_figures_are_found_and_put_right(tree, capsys):
 
 def test_a_new_run_replaces_the_timings_and_their_notes_and_leaves_the_errors(tree):
     def change(report):
-        row = next(row for row in report.rows if row.case == "1024 x 1024 x 1024 bfloat16")
-        row.seconds, row.peers = 2**31 / 500e12, {"slow": 1.0, "quick": 2**31 / 1250e12}
+        report.rows = [CUBED, *(row for row in report.rows if row.key != CUBED.key)]
         report.roofs = Roofs(5e12, 1000e12)
         report.first_calls.append(FirstCall("add", "7 float32", 0.5, 0.25, 1.0))
 
@@ -87,8 +89,53 @@ def test_a_new_run_replaces_the_timings_and_their_notes_and_leaves_the_errors(tr
     assert "| `add` 7 float32 | 0.50 | 0.25 |" in performance
     line = "| `linear` 1024 x 1024 x 1024 | 341 | 4.3 | 500 TFLOP/s | **50%** | quick | 0.40 |"
     assert line in (tree / "docs/gemm.md").read_text("utf-8")
-    assert ">0.40<" in (tree / "docs/ratios.svg").read_text("utf-8")
+    assert (tree / "docs/gemm.md").read_text("utf-8").count("| `linear` 1024 x 1024 x 1024 |") == 1
     assert "On an NVIDIA X1" in (tree / "README.md").read_text("utf-8")
+
+
+def drawn(group, peer, ratio):
+    return Row(
+        "matmul", f"{ratio} x 8 bfloat16, seed 7", group, "memory", 1, 1, 1e-6, peers={peer: ratio / 1e6}, seed=7
+    )
+
+
+def new_sweep(tree, *rows):
+    (tree / SWEEP).unlink(missing_ok=True)
+    Report({"gpus": [{"name": "NVIDIA X2"}]}, Roofs(5e12, 1000e12), [*rows], complete=True).save(tree / "swept.json")
+    return str(tree / "swept.json")
+
+
+def test_a_sweep_makes_the_chart_and_replaces_only_the_fixed_cases_that_it_timed(tree):
+    old, shown = Report.load(tree / FILE), (tree / "docs/convolution.md").read_text("utf-8")
+    again = replace(next(row for row in old.rows if row.operator == "top_k"), seconds=1.0, peers={"rival": 0.25})
+    rows = [drawn("gemm", "cuBLAS", 0.5), drawn("gemm", "cuBLAS", 8), drawn("gemm", "rival", 2)]
+    assert write_manual.main([new_sweep(tree, *rows, drawn("mla", "PyTorch", 3.33), again)], tree) == 0
+    assert Report.load(tree / FILE).rows == [row for row in old.rows if row.key != again.key]
+    pages = {
+        path.name: " ".join(path.read_text("utf-8").split()) for path in (*tree.glob("docs/*"), tree / "README.md")
+    }
+    assert "| bfloat16 GEMM | cuBLAS (2), rival (1) | 3 | 1 | 2.00 | 0.50 | 2.00 | 8.00 |" in pages["performance.md"]
+    assert "| bfloat16 GEMM | `matmul` 0.5 x 8 | 1.0 | cuBLAS | 0.5 | 0.50 |" in pages["performance.md"]
+    assert "| eager PyTorch | 1 | 0 | 3.33 |" in pages["performance.md"]
+    assert ("cuBLAS, rival" in pages["ratios.svg"], "3.33" in pages["ratios.svg"]) == (True, False)
+    assert (
+        "3 calls at random shapes on an NVIDIA X2. Pantile is slower than the strongest peer in 1" in pages["README.md"]
+    )
+    newer, older = pages["sampling.md"].split("| On an ")[1:]
+    assert (newer[:9], "| rival | 0.25 |" in newer, "rival" in older) == ("NVIDIA X2", True, False)
+    assert (tree / "docs/convolution.md").read_text("utf-8") == shown
+
+
+def test_a_sweep_that_lacks_a_group_or_has_a_failure_needs_force(tree, capsys):
+    assert write_manual.main([new_sweep(tree, drawn("gemm", "cuBLAS", 1), drawn("mla", "rival", 2))], tree) == 0
+    report, path = Report.load(tree / SWEEP), tree / "swept.json"
+    replace(report, rows=report.rows[:1]).save(path)
+    assert "such as mla" in refusal(tree, [str(path)], capsys)
+    fail_a_case(report)
+    report.save(path)
+    assert "failed or did not finish" in refusal(tree, [str(path)], capsys)
+    assert write_manual.main([str(path), "--force"], tree) == 0
+    assert "Pantile failed in `matmul` 1 x 8." in " ".join((tree / "docs/performance.md").read_text("utf-8").split())
 
 
 def test_a_resumed_run_is_not_passed_off_as_one(tree):
@@ -155,20 +202,14 @@ def test_shares_of_the_roof(case, bound, rate, percent):
     assert speed.percent_of_roof(row, Roofs(bandwidth=10, flops=100)) == percent
 
 
-def test_the_chart_shows_losses_and_lowest_cases_where_they_lie():
-    rows = [
-        Row("linear", "", group, "compute", 1, 1, 1.0, peers={"<peer>": ratio})
-        for group, ratio in [("products", 8.0), ("products", 0.5), ("new & slow", 0.5)]
-    ]
-    picture = ElementTree.fromstring(chart.draw(families.summarise(rows), "H200"))
+def test_the_chart_shows_each_case_and_each_mean_where_it_lies():
+    rows = [drawn(group, "<peer>", ratio) for group, ratio in [("gemm", 8.0), ("gemm", 0.5), ("new & slow", 0.5)]]
+    picture = ElementTree.fromstring(chart.draw(families.summarise(rows), "A title"))
     texts = {each.text: float(each.get("x")) for each in picture.findall("{*}text")}
-    assert {"new & slow", "<peer>", "2.00", "0.50"} <= set(texts)
-    bars = [(x.get("class"), float(x.get("x")), float(x.get("width"))) for x in picture.findall("{*}rect")[-2:]]
-    assert bars == [
-        ("faster", texts["1"], texts["2"] - texts["1"]),
-        ("slower", texts["0.5"], texts["1"] - texts["0.5"]),
-    ]
-    assert [float(dot.get("cx")) for dot in picture.findall("{*}circle")[-2:]] == [texts["0.5"]] * 2
+    assert {"new & slow", "<peer>", "2.00", "0.50", "8.00"} <= set(texts)
+    assert [float(x.get("x")) + 1 for x in picture.findall("{*}rect")[-2:]] == [texts["2"], texts["0.5"]]
+    dots = [(dot.get("class"), float(dot.get("cx"))) for dot in picture.findall("{*}circle")[-3:]]
+    assert dots == [("slower", texts["0.5"]), ("faster", texts["4+"]), ("slower", texts["0.5"])]
 
 
 def test_every_operator_is_in_a_family():

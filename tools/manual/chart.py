@@ -1,22 +1,25 @@
-"""The chart of ratios to the baselines, as SVG. It has its own background, so it reads on a page of any colour."""
+"""The chart of ratios to the peers, as SVG. It has its own background, so it reads on a page of any colour."""
 
 import math
 from xml.sax.saxutils import escape
 
-from manual.families import Line
+from manual.families import Line, is_slower, summarise
+from manual.results import Figures
+from manual.speed import place
 
-_WIDTH, _TOP, _ROW, _GAP = 840, 92, 17, 7
-_AGAINST, _LEFT, _RIGHT, _MEAN, _LOWEST = 254, 440, 716, 776, 826
+_WIDTH, _TOP, _ROW, _LEADING = 880, 92, 34, 14
+_LEFT, _RIGHT = 330, 730
+_COLUMNS = {"Lowest": 790, "Mean": 828, "Highest": 874}
+_CEILING = 4  # higher ratios are drawn at it, or one would squeeze the rest
 _STYLE = """<style>
 text { font: 12px system-ui, "Segoe UI", Helvetica, Arial, sans-serif; fill: #1f2328 }
 .title { font-size: 14px; font-weight: 600 } .end { text-anchor: end } .middle { text-anchor: middle }
-.page { fill: #fff } .band { fill: #f3f5f8 } .quiet { fill: #59636e }
-.grid { stroke: #d1d9e0 } .even { stroke: #1f2328 }
-.faster { fill: #4a94e0 } .slower { fill: #b84a00 } .lowest { fill: #fff; stroke: #1f2328; stroke-width: 1.3 }
+.page { fill: #fff } .band { fill: #f3f5f8 } .quiet { fill: #59636e; font-size: 11px }
+.grid { stroke: #d1d9e0 } .even { stroke: #59636e } .mean { fill: #1f2328 }
+.faster { fill: #2f7ed8 } .slower { fill: #b84a00 } circle { fill-opacity: 0.65 }
 @media (prefers-color-scheme: dark) {
-text { fill: #e6edf3 } .page { fill: #0d1117 } .band { fill: #171d26 } .quiet { fill: #9ba4ae }
-.grid { stroke: #343b44 } .even { stroke: #e6edf3 } .faster { fill: #3f86d6 } .slower { fill: #f59448 }
-.lowest { fill: #0d1117; stroke: #e6edf3 }
+text, .mean { fill: #e6edf3 } .page { fill: #0d1117 } .band { fill: #171d26 } .quiet { fill: #9ba4ae }
+.grid { stroke: #343b44 } .even { stroke: #9ba4ae } .faster { fill: #4a94e0 } .slower { fill: #f59448 }
 }
 </style>"""
 
@@ -29,50 +32,53 @@ def _box(x: float, y: float, width: float, height: float, style: str) -> str:
     return f'<rect x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" class="{style}"/>'
 
 
-def _dot(x: float, y: float) -> str:
-    return f'<circle cx="{x:g}" cy="{y:g}" r="2.8" class="lowest"/>'
+def _dot(x: float, y: float, ratio: float) -> str:
+    return f'<circle cx="{x:g}" cy="{y:g}" r="2.4" class="{"slower" if is_slower(ratio) else "faster"}"/>'
 
 
-def _is_slower(ratio: float) -> bool:
-    return round(ratio, 2) < 1
+def _mean(x: float, y: float, height: float) -> str:
+    return _box(x - 1, y - height / 2, 2, height, "mean")
 
 
-def draw(lines: list[Line], card: str, note: str = "") -> str:
-    """A bar goes from 1 to a line's mean, and a dot marks its lowest case. The scale is logarithmic."""
-    low = min([-1, *(math.floor(math.log2(line.lowest)) for line in lines)])
-    high = max([1, *(math.ceil(math.log2(line.mean)) for line in lines)])
+def draw(lines: list[Line], title: str) -> str:
+    """Each case is a dot, and a line's geometric mean a stroke. The scale is logarithmic."""
+    low = min([-1, *(math.floor(2 * math.log2(line.ratios[0])) for line in lines)])
+    high = max([1, *(math.ceil(2 * math.log2(min(line.ratios[-1], _CEILING))) for line in lines)])
 
-    def place(ratio: float) -> float:
-        return round(_LEFT + (math.log2(ratio) - low) / (high - low) * (_RIGHT - _LEFT), 1)
+    def at(ratio: float) -> float:
+        return round(_LEFT + (2 * math.log2(min(ratio, _CEILING)) - low) / (high - low) * (_RIGHT - _LEFT), 1)
 
-    bands, marks, y = [], [], _TOP
-    for number, family in enumerate(dict.fromkeys(line.family for line in lines)):
-        own = [line for line in lines if line.family == family]
-        if number % 2 == 0:
-            bands.append(_box(6, y, _WIDTH - 12, len(own) * _ROW + _GAP, "band"))
-        for middle, line in zip(range(y + (_ROW + _GAP) // 2, y + len(own) * _ROW + _GAP, _ROW), own, strict=True):
-            start, stop = sorted((place(1), place(line.mean)))
-            marks += [_text(14, middle + 4, line.work), _text(_AGAINST, middle + 4, line.against, "quiet")]
-            marks.append(_box(start, middle - 5.5, stop - start, 11, "slower" if line.mean < 1 else "faster"))
-            marks.append(_dot(place(line.lowest), middle))
-            for x, ratio in ((_MEAN, line.mean), (_LOWEST, line.lowest)):
-                marks.append(_text(x, middle + 4, f"{ratio:.2f}", "end slower" if _is_slower(ratio) else "end"))
-        y += len(own) * _ROW + _GAP
+    bands, marks, bottom = [], [], _TOP + len(lines) * _ROW
+    for number, line in enumerate(lines):
+        middle = _TOP + number * _ROW + _ROW // 2
+        bands += [_box(6, middle - _ROW // 2, _WIDTH - 8, _ROW, "band")] * (number % 2 == 0)
+        marks.append(_text(14, middle - 3, line.work))
+        marks.append(_text(14, middle - 3 + _LEADING, ", ".join(line.strongest), "quiet"))
+        marks += [_dot(at(ratio), middle + n * 8 % 21 - 10, ratio) for n, ratio in enumerate(line.ratios, 1)]
+        marks.append(_mean(at(line.mean), middle, _ROW - 6))
+        for x, ratio in zip(_COLUMNS.values(), (line.ratios[0], line.mean, line.ratios[-1]), strict=True):
+            marks.append(_text(x - 4, middle + 4, f"{ratio:.2f}", "end slower" if is_slower(ratio) else "end"))
     axis = []
-    for ratio in (2.0**power for power in range(low, high + 1)):
-        axis.append(f'<path d="M{place(ratio):g} {_TOP}V{y}" class="{"even" if ratio == 1 else "grid"}"/>')
-        axis.append(_text(place(ratio), _TOP - 7, f"{ratio:g}", "middle quiet"))
-    title = f"The fastest baseline's time over Pantile's, on an {card}"
+    for ratio in (2 ** (half / 2) for half in range(low, high + 1)):
+        axis.append(f'<path d="M{at(ratio):g} {_TOP}V{bottom}" class="{"even" if ratio == 1 else "grid"}"/>')
+        axis.append(_text(at(ratio), _TOP - 7, f"{ratio:.2g}" + "+" * (ratio == _CEILING), "middle quiet"))
     heading = [
         _text(14, 26, title, "title"),
-        *(_box(14, 41, 18, 11, "faster"), _text(38, 51, "Pantile is faster, by the geometric mean", "quiet")),
-        *(_box(300, 41, 18, 11, "slower"), _text(324, 51, "Pantile is slower", "quiet")),
-        *(_dot(452, 46.5), _text(462, 51, "The lowest case", "quiet")),
-        _text(_LOWEST, 51, note, "end quiet"),
-        *(_text(14, _TOP - 7, "Work", "quiet"), _text(_AGAINST, _TOP - 7, "Against", "quiet")),
-        *(_text(_MEAN, _TOP - 7, "Mean", "end quiet"), _text(_LOWEST, _TOP - 7, "Lowest", "end quiet")),
+        *(_dot(18, 47, 2), _text(28, 51, "A case in which Pantile is as fast or faster", "quiet")),
+        *(_dot(284, 47, 0.5), _text(294, 51, "One in which it is slower", "quiet")),
+        *(_mean(456, 47, 14), _text(466, 51, "The geometric mean", "quiet")),
+        _text(14, _TOP - 7, "Work, and the peers that were fastest at it", "quiet"),
+        *(_text(x - 4, _TOP - 7, name, "end quiet") for name, x in _COLUMNS.items()),
     ]
-    height = y + 10
+    height = bottom + 10
     size = f'width="{_WIDTH}" height="{height}" viewBox="0 0 {_WIDTH} {height}"'
     opening = [f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">', f"<title>{escape(title)}</title>", _STYLE]
     return "\n".join([*opening, _box(0, 0, _WIDTH, height, "page"), *bands, *axis, *heading, *marks, "</svg>", ""])
+
+
+def of(figures: Figures) -> str:
+    """The sweep, or the fixed cases while there is none. Work with a ratio against an unlike peer stays out."""
+    results = figures.sources[0]
+    part, shapes = ("sweep", "random") if figures.swept else ("operators", "fixed")
+    title = f"The strongest peer's time over Pantile's at {shapes} shapes, on an {place(results)}"
+    return draw([line for line in summarise(results.rows(part)) if line.is_fair], title)

@@ -1,6 +1,7 @@
 """Which page an operator belongs to, and which line of the summary a benchmark counts in."""
 
 import statistics
+from collections import Counter
 from typing import NamedTuple
 
 from pantile.bench.results import Row
@@ -40,53 +41,99 @@ FAMILIES = (
 OPERATORS = {name: family for family in FAMILIES for name in family.operators.split()}
 
 _LINES = {
-    "rows": ("Norms, softmax and elementwise", "PyTorch, torch.compile, Liger"),
-    "products": ("16-bit GEMM, M ≥ 1024", "cuBLAS"),
-    "small products": ("16-bit GEMM, M ≤ 512", "cuBLAS"),
-    "int8": ("int8 GEMM", "torch._int_mm"),
-    "quantize": ("Quantisation", "PyTorch, torch.compile"),
-    "FP8 tensor scales": ("FP8 GEMM, per-tensor scales", "torch._scaled_mm"),
-    "FP8 row scales": ("FP8 GEMM, per-row scales", "torch._scaled_mm"),
-    "FP8 block scales": ("FP8 GEMM, block scales", "torch._scaled_mm"),
-    "small FP8": ("FP8 GEMM, M ≤ 128", "torch._scaled_mm"),
-    "scaled int8": ("int8 GEMM with scales", "torch._int_mm"),
-    "int4": ("int4 weights, M ≤ 16", "cuBLAS in bfloat16"),
-    "int4, other shapes": ("MXFP4, and int4 with more rows", "cuBLAS in bfloat16"),
-    "conv": ("Convolution", "cuDNN"),
-    "conv with backward": ("Convolution with backward", "cuDNN"),
-    "thin conv": ("Depthwise and 3-channel convolution", "cuDNN"),
-    "routing": ("MoE routing", "PyTorch, torch.compile"),
-    "grouped": ("Grouped GEMM", "torch._grouped_mm"),
-    "moe": ("MoE", "transformers, Liger"),
-    "moe training": ("MoE with backward", "transformers"),
-    "attention": ("Attention", "cuDNN, FlashAttention-2"),
-    "attention with backward": ("Attention with backward", "cuDNN, FlashAttention-2"),
-    "user functions": ("Attention with user functions", "FlexAttention"),
-    "paged decode": ("Paged decoding", "FlashInfer"),
-    "latent decode": ("MLA decoding", "FlashInfer"),
-    "caches": ("KV cache writes", "PyTorch, torch.compile"),
-    "top_k": ("Top-k", ""),
-    "sample": ("Sampling", ""),
-    "cross_entropy": ("Cross entropy", "torch.compile, Liger"),
-    "linear losses": ("Fused linear cross entropy", "the same, in as little memory"),
-    "linear attention": ("Linear attention", "flash-linear-attention"),
-    "linear attention with backward": ("Linear attention with backward", "flash-linear-attention"),
-    "linear decode": ("Linear attention, decoding", "flash-linear-attention"),
-    "causal_conv1d": ("Short convolution", ""),
+    "rows": "Norms, softmax and elementwise",
+    "products": "16-bit GEMM, M ≥ 1024",
+    "small products": "16-bit GEMM, M ≤ 512",
+    "int8": "int8 GEMM",
+    "quantize": "Quantisation",
+    "FP8 tensor scales": "FP8 GEMM, per-tensor scales",
+    "FP8 row scales": "FP8 GEMM, per-row scales",
+    "FP8 block scales": "FP8 GEMM, block scales",
+    "small FP8": "FP8 GEMM, M ≤ 128",
+    "scaled int8": "int8 GEMM with scales",
+    "int4": "int4 weights, M ≤ 16",
+    "int4, other shapes": "MXFP4, and int4 with more rows",
+    "conv": "Convolution",
+    "conv with backward": "Convolution with backward",
+    "thin conv": "Depthwise and 3-channel convolution",
+    "routing": "MoE routing",
+    "grouped": "Grouped GEMM",
+    "moe": "MoE",
+    "moe training": "MoE with backward",
+    "attention": "Attention",
+    "attention with backward": "Attention with backward",
+    "user functions": "Attention with user functions",
+    "paged decode": "Paged decoding",
+    "latent decode": "MLA decoding",
+    "caches": "KV cache writes",
+    "top_k": "Top-k",
+    "sample": "Sampling",
+    "cross_entropy": "Cross entropy",
+    "linear losses": "Fused linear cross entropy",
+    "linear attention": "Linear attention",
+    "linear attention with backward": "Linear attention with backward",
+    "linear decode": "Linear attention, decoding",
+    "causal_conv1d": "Short convolution",
+    "gemm": "bfloat16 GEMM",
+    "float32": "float32 GEMM and attention",
+    "tf32": "The same with TF32 allowed",
+    "fp8-blocks": "FP8 GEMM, block scales",
+    "int4-weights": "int4 weights",
+    "attention-forward": "Long attention",
+    "attention-backward": "Long attention with backward",
+    "attention-calls": "Attention, 1 to 4,096 queries",
+    "long-rows": "Long rows and cross entropy",
+    "delta-rule": "Gated delta rule",
+    "experts": "MoE from 1,024 tokens",
+    "mla": "MLA decoding, 128 heads",
 }
-"""The work and its baselines, by group, or by operator for those in `_APART`. Blank ones come from the rows."""
+"""The work, by group, or by operator for those in `_APART`."""
 _APART = ("top_k", "sample", "cross_entropy", "causal_conv1d")  # their high ratios would hide the rest of a group
+_NAMES = {"PyTorch": "eager PyTorch", "DeepGEMM with PDL": "DeepGEMM", "QuACK in one pass": "QuACK"}
+_UNLIKE = ("eager PyTorch", "cuBLAS in bfloat16")
 
 
 class Line(NamedTuple):
-    """The ratios of one kind of work."""
+    """One kind of work. `rows` are its cases that have a ratio, from the lowest up, and `missing` counts the rest."""
 
-    work: str
-    against: str
-    family: Family
-    cases: int
-    mean: float
-    lowest: float
+    key: str
+    rows: list[Row]
+    missing: int
+
+    @property
+    def work(self) -> str:
+        return _LINES.get(self.key, self.key)
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.rows[0].operator, self.rows[0].group)
+
+    @property
+    def ratios(self) -> list[float]:
+        return [row.ratio for row in self.rows]
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.ratios)
+
+    @property
+    def strongest(self) -> dict[str, int]:
+        """In how many cases each peer was the fastest, from the most down."""
+        return dict(Counter(sorted(map(strongest, self.rows))).most_common())
+
+    @property
+    def is_fair(self) -> bool:
+        """Whether no ratio is against eager PyTorch or another dtype."""
+        return self.strongest.keys().isdisjoint(_UNLIKE)
+
+
+def strongest(row: Row) -> str:
+    return _NAMES.get(row.fastest_peer, row.fastest_peer or "")
+
+
+def is_slower(ratio: float) -> bool:
+    """As it is printed."""
+    return round(ratio, 2) < 1
 
 
 def family_of(operator: str, group: str = "") -> Family:
@@ -98,17 +145,12 @@ def family_of(operator: str, group: str = "") -> Family:
 
 
 def summarise(rows: list[Row]) -> list[Line]:
-    """Every row that has a ratio counts in one line. A group that has no title here goes by its name."""
+    """Every row counts in one line, unless none of that line's has a ratio. A group with no title goes by its name."""
     grouped: dict[str, list[Row]] = {key: [] for key in _LINES}
     for row in rows:
-        if row.ratio:
-            grouped.setdefault(row.operator if row.operator in _APART else row.group, []).append(row)
-    lines = []
-    for key, own in grouped.items():
-        if ratios := [row.ratio for row in own]:
-            work, against = _LINES.get(key, (key, ""))
-            timed = sorted({"eager PyTorch" if peer == "PyTorch" else peer for row in own for peer in row.peers})
-            names = work, against or ", ".join(timed)
-            family = family_of(own[0].operator, own[0].group)
-            lines.append(Line(*names, family, len(own), statistics.geometric_mean(ratios), min(ratios)))
-    return sorted(lines, key=lambda line: FAMILIES.index(line.family))
+        grouped.setdefault(row.operator if row.operator in _APART and row.seed is None else row.group, []).append(row)
+    return [
+        Line(key, timed, len(own) - len(timed))
+        for key, own in grouped.items()
+        if (timed := sorted((row for row in own if row.ratio), key=lambda row: row.ratio))
+    ]

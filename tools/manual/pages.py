@@ -7,20 +7,21 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from manual import accuracy, chart, kernels, reference, speed, stages
-from manual.families import FAMILIES, summarise
-from manual.results import FILE, Results
+from manual import accuracy, chart, kernels, reference, speed, stages, sweep
+from manual.families import FAMILIES
+from manual.results import FILE, Figures
 
 _OPENING = "<!-- generated: "
 _BLOCK = re.compile(rf"^{_OPENING}(?P<name>[\w -]+) -->\n(?:(?!{_OPENING}).*\n)*?<!-- end -->$", re.MULTILINE)
-_SINGLE = (speed.headline, speed.origin, speed.summary, speed.decoding, speed.training, speed.jax, speed.host)
+_OF_THE_WHOLE = (speed.headline, speed.origin, speed.decoding, speed.training, speed.jax, speed.host)
 
 
-def _blocks(results: Results) -> dict[str, str]:
-    blocks = {make.__name__: make(results) for make in (*_SINGLE, speed.families)} | {"index": reference.index()}
+def _blocks(figures: Figures) -> dict[str, str]:
+    blocks = {make.__name__: make(figures.whole) for make in _OF_THE_WHOLE} | {"index": reference.index()}
+    blocks |= {make.__name__: make(figures) for make in (speed.summary, speed.families, sweep.sweep, sweep.spread)}
     for family in FAMILIES:
-        blocks[f"speed of {family.page}"] = speed.cases(results, family)
-        blocks[f"errors of {family.page}"] = accuracy.errors(results, family)
+        blocks[f"speed of {family.page}"] = speed.cases(figures, family)
+        blocks[f"errors of {family.page}"] = accuracy.errors(figures.whole, family)
         blocks[f"reference of {family.page}"] = reference.section(family)
     return blocks | stages.blocks()
 
@@ -38,11 +39,11 @@ def _filled(path: Path, text: str, blocks: dict[str, str], used: Counter[str]) -
     return filled
 
 
-def outdated(root: Path, results: Results) -> dict[Path, str]:
+def outdated(root: Path, figures: Figures) -> dict[Path, str]:
     """The right text of each file that lacks it. Raises ValueError if the pages or the results are not whole."""
-    if results.errors is None:
+    if figures.whole.errors is None:
         raise ValueError(f'{FILE} has no "errors": run tools/measure_errors.py, or take them back from git')
-    blocks, used = _blocks(results) | {"kernels": kernels.figures(root)}, Counter()
+    blocks, used = _blocks(figures) | {"kernels": kernels.figures(root)}, Counter()
     texts = {
         path: _filled(path, path.read_text("utf-8"), blocks, used)
         for path in (root / "README.md", *sorted(root.glob("docs/*.md")))
@@ -50,6 +51,5 @@ def outdated(root: Path, results: Results) -> dict[Path, str]:
     for name in blocks:
         if used[name] != 1:
             raise ValueError(f"the block {name!r} must stand in the manual once, and does {used[name]} times")
-    lines = summarise(results.rows("operators"))
-    texts[root / "docs/ratios.svg"] = chart.draw(lines, speed.card(results), results.notes.get("chart", ""))
+    texts[root / "docs/ratios.svg"] = chart.of(figures)
     return {path: text for path, text in texts.items() if not path.exists() or path.read_text("utf-8") != text}

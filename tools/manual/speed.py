@@ -2,9 +2,9 @@
 
 from itertools import groupby
 
-from manual.families import FAMILIES, OPERATORS, Family, family_of, summarise
+from manual.families import FAMILIES, OPERATORS, Family, family_of, strongest, summarise
 from manual.markdown import joined, listed, paragraph, table
-from manual.results import Results
+from manual.results import Figures, Results
 from pantile.bench.results import Cost, Roofs, Row
 from pantile.ir import dtypes
 from pantile.ops._registry import entries
@@ -21,6 +21,14 @@ _PACKAGES = {
     "liger-kernel": "Liger",
     "flashinfer-python": "FlashInfer",
     "fla-core": "flash-linear-attention",
+    "flash-attn-3": "FlashAttention-3",
+    "flash-attn-4": "FlashAttention-4",
+    "vllm": "vLLM",
+    "deep-gemm": "DeepGEMM",
+    "flash-mla": "FlashMLA",
+    "humming-kernels": "Humming",
+    "quack-kernels": "QuACK",
+    "flash-qla": "FlashQLA",
 }
 
 
@@ -28,15 +36,20 @@ def card(results: Results) -> str:
     return next((gpu["name"] for gpu in results.report.machine.get("gpus", ())), "unnamed card")
 
 
-def _call(operator: str, case: str) -> str:
+def place(results: Results) -> str:
+    """The card, and the release if the kernels were an earlier one's."""
+    return card(results) + (f" with release {results.notes['release']}" if "release" in results.notes else "")
+
+
+def call(operator: str, case: str) -> str:
     return f"`{operator}` " + case.replace(" bfloat16", "").replace(_BACKWARD, ", with backward")
 
 
-def _number(x: float | None, form: str = ".2f") -> str:
+def number(x: float | None, form: str = ".2f") -> str:
     return "" if x is None else format(x, form)
 
 
-def _micro(seconds: float | None, form: str = ".1f") -> str:
+def micro(seconds: float | None, form: str = ".1f") -> str:
     return format(seconds * 1e6, form) if seconds else "failed"
 
 
@@ -58,13 +71,13 @@ def _own(results: Results, family: Family) -> list[Row]:
     return sorted(rows, key=lambda row: list(OPERATORS).index(row.operator))
 
 
-def _reaching(results: Results, family: Family) -> str:
-    shares = [percent_of_roof(row, results.report.roofs) for row in _own(results, family)]
+def _reaching(sources: list[Results], family: Family) -> str:
+    shares = [percent_of_roof(row, each.report.roofs) for each in sources for row in _own(each, family)]
     return f"{sum(share is not None and share >= GOAL for share in shares)} of {len(shares)}"
 
 
-def _untimed(results: Results, family: Family) -> str | None:
-    known = {(row.operator, row.case) for row in results.report.rows}
+def _untimed(figures: Figures, family: Family) -> str | None:
+    known = {row.key for each in figures.sources for row in each.report.rows}
     names = [
         entry.name
         for entry in entries()
@@ -75,38 +88,46 @@ def _untimed(results: Results, family: Family) -> str | None:
     return f"There are benchmarks with no figures yet for {listed(counts)}." if counts else None
 
 
-def cases(results: Results, family: Family) -> str:
+def _cases(results: Results, family: Family) -> str:
     def cells(row: Row) -> list[str]:
         share = percent_of_roof(row, results.report.roofs)
         intensity = row.flops / row.bytes
         return [
-            _call(row.operator, row.case),
+            call(row.operator, row.case),
             f"{intensity:.{int(intensity < 10)}f}",
-            _micro(row.seconds),
+            micro(row.seconds),
             _rate(row.rate, row.bound),
             "" if share is None else f"{share}%" if share >= GOAL else f"**{share or '<1'}%**",
-            row.fastest_peer or "",
-            _number(row.ratio),
+            strongest(row),
+            number(row.ratio),
         ]
 
-    headings = "Call", ">FLOPs a byte", ">µs", ">Rate", ">Of the roof", "Fastest baseline", ">Ratio"
-    verdict = f"**{_reaching(results, family)} cases reach {GOAL}% of their roof** on an {card(results)}."
+    headings = f"On an {place(results)}", ">FLOPs a byte", ">µs", ">Rate", ">Of the roof", "Strongest peer", ">Ratio"
+    rows = _own(results, family)
+    return joined(table(headings, map(cells, rows)), paragraph(results.notes.get(family.page))) if rows else ""
+
+
+def cases(figures: Figures, family: Family) -> str:
+    verdict = f"**{_reaching(figures.sources, family)} cases reach {GOAL}% of their roof.** Any others are in bold."
+    drawn = figures.swept and any(family_of(row.operator) == family for row in figures.swept.rows("sweep"))
+    more = ", and the ratios at [random shapes](performance.md#random-shapes)." if drawn else "."
     return joined(
-        paragraph(verdict, "Any others are in bold. [Performance](performance.md) has the method."),
-        table(headings, map(cells, _own(results, family))),
-        paragraph(results.notes.get(family.page), _untimed(results, family)),
+        paragraph(verdict, f"[Performance](performance.md) has the method{more}"),
+        *(_cases(results, family) for results in figures.sources),
+        paragraph(_untimed(figures, family)),
     )
 
 
-def families(results: Results) -> str:
-    rows = [(f"[{each.title}]({each.page}.md)", _reaching(results, each)) for each in FAMILIES]
+def families(figures: Figures) -> str:
+    rows = [(f"[{each.title}]({each.page}.md)", _reaching(figures.sources, each)) for each in FAMILIES]
     return table(("Family", f">Cases at {GOAL}% of the roof or more"), rows)
 
 
 def origin(results: Results) -> str:
     machine, roofs = results.report.machine, results.report.roofs
     packages = machine.get("packages", {})
-    versions = [f"{title} {packages[name]}" for name, title in _PACKAGES.items() if packages.get(name)]
+    unused = ("jax",) if results.is_sweep else ()
+    versions = [f"{title} {packages[x]}" for x, title in _PACKAGES.items() if packages.get(x) and x not in unused]
     software = listed([f"driver {machine.get('driver') or 'unknown'}", *versions])
     ceilings = "The roofs were not measured."
     if roofs.bandwidth and roofs.flops:
@@ -120,12 +141,18 @@ def origin(results: Results) -> str:
     return joined(paragraph(source, results.notes.get("origin")), paragraph(ceilings))
 
 
-def summary(results: Results) -> str:
-    rows = [
-        (f"[{x.work}]({x.family.page}.md#speed)", x.against, x.cases, _number(x.mean), _number(x.lowest))
-        for x in summarise(results.rows("operators"))
-    ]
-    return table(("Work", "Against", ">Cases", ">Geometric mean", ">Lowest"), rows)
+def summary(figures: Figures) -> str:
+    def lines(results: Results) -> str:
+        rows = [
+            (
+                f"[{x.work}]({x.family.page}.md#speed)",
+                *(", ".join(x.strongest), len(x.rows), number(x.mean), number(x.ratios[0])),
+            )
+            for x in sorted(summarise(results.rows("operators")), key=lambda line: FAMILIES.index(line.family))
+        ]
+        return table((f"On an {place(results)}", "Strongest peers", ">Cases", ">Geometric mean", ">Lowest"), rows)
+
+    return joined(*map(lines, figures.sources))
 
 
 def headline(results: Results) -> str:
@@ -133,14 +160,14 @@ def headline(results: Results) -> str:
     rows = []
     if paged := [row for row in results.rows("decoding") if row.operator == "PagedDecoder" and row.ratio]:
         batches = "; ".join(row.case.split(", ")[-1].split()[0] for row in paged)
-        ratios = "; ".join(_number(row.ratio) for row in paged)
+        ratios = "; ".join(number(row.ratio) for row in paged)
         rows.append((f"Decoding a Llama at batch {batches}", "transformers under torch.compile", ratios))
     steps = {each.contender: each.step.seconds for each in results.report.training if each.step}
-    peers = {"stock": "stock transformers", "torch.compile": "torch.compile", "Liger": "Liger"}
+    peers = {"torch.compile": "torch.compile", "Liger": "Liger", "stock": "eager transformers"}
     if "Pantile" in steps and (found := [name for name in peers if name in steps]):
-        ratios = "; ".join(_number(steps[name] / steps["Pantile"]) for name in found)
+        ratios = "; ".join(number(steps[name] / steps["Pantile"]) for name in found)
         rows.append(("A Llama's training step", "; ".join(peers[name] for name in found), ratios))
-    return table((f"On an {card(results)}", "Against", ">Ratio"), rows) or _ABSENT
+    return table((f"On an {place(results)}", "Against", ">Ratio"), rows) or _ABSENT
 
 
 def _with_note(results: Results, part: str, *blocks: str) -> str:
@@ -152,10 +179,10 @@ def decoding(results: Results) -> str:
         (
             f"`{row.operator}`",
             row.case,
-            _micro(row.seconds, ".0f"),
+            micro(row.seconds, ".0f"),
             _rate(row.rate, row.bound),
-            _micro(min(row.peers.values(), default=None), ".0f"),
-            _number(row.ratio),
+            micro(min(row.peers.values(), default=None), ".0f"),
+            number(row.ratio),
         )
         for row in sorted(results.rows("decoding"), key=lambda row: row.operator)
     ]
@@ -192,21 +219,21 @@ def training(results: Results) -> str:
 
 def jax(results: Results) -> str:
     rows = []
-    for call, own in groupby(results.rows("JAX"), lambda x: _call(x.operator, x.case.removesuffix(f", {x.group}"))):
+    for name, own in groupby(results.rows("JAX"), lambda x: call(x.operator, x.case.removesuffix(f", {x.group}"))):
         first, *others = own
         ratios = {row.fastest_peer: row.ratio for row in (first, *others)}
-        rows.append((call, _micro(first.seconds, ".0f"), _number(ratios.get(PYTORCH)), _number(ratios.get(CUDNN))))
+        rows.append((name, micro(first.seconds, ".0f"), number(ratios.get(PYTORCH)), number(ratios.get(CUDNN))))
     return _with_note(results, "jax", table(("Call", ">µs", f">{PYTORCH}", f">{CUDNN}"), rows))
 
 
 def host(results: Results) -> str:
     warm = results.report.host_time
     sentence = warm and (
-        f"A warm eager `rms_norm` takes {_micro(warm.seconds)} µs on the host, "
-        f"against {_micro(warm.pytorch_seconds)} µs for `F.rms_norm`."
+        f"A warm eager `rms_norm` takes {micro(warm.seconds)} µs on the host, "
+        f"against {micro(warm.pytorch_seconds)} µs for `F.rms_norm`."
     )
     rows = [
-        (_call(each.operator, each.case), _number(each.empty_cache), _number(each.warm_cache))
+        (call(each.operator, each.case), number(each.empty_cache), number(each.warm_cache))
         for each in results.report.first_calls
     ]
     first_calls = table(("First call, in seconds", ">Empty cache", ">Warm disk cache"), rows)
