@@ -8,8 +8,8 @@ from manual.results import Figures
 from manual.speed import place
 
 _WIDTH, _TOP, _ROW, _LEADING = 880, 92, 34, 14
-_LEFT, _RIGHT = 330, 730
-_COLUMNS = {"Lowest": 790, "Mean": 828, "Highest": 874}
+_LEFT, _RIGHT = 356, 720
+_COLUMNS = {"Lowest": 778, "Mean": 822, "Highest": 874}
 _CEILING = 4  # higher ratios are drawn at it, or one would squeeze the rest
 _STYLE = """<style>
 text { font: 12px system-ui, "Segoe UI", Helvetica, Arial, sans-serif; fill: #1f2328 }

@@ -52,7 +52,7 @@ _LINES = {
     "small FP8": "FP8 GEMM, M ≤ 128",
     "scaled int8": "int8 GEMM with scales",
     "int4": "int4 weights, M ≤ 16",
-    "int4, other shapes": "MXFP4, and int4 with more rows",
+    "int4, other shapes": "Other 4-bit GEMMs",
     "conv": "Convolution",
     "conv with backward": "Convolution with backward",
     "thin conv": "Depthwise and 3-channel convolution",
@@ -76,7 +76,7 @@ _LINES = {
     "causal_conv1d": "Short convolution",
     "gemm": "bfloat16 GEMM",
     "float32": "float32 GEMM and attention",
-    "tf32": "The same with TF32 allowed",
+    "tf32": "TF32 GEMM and attention",
     "fp8-blocks": "FP8 GEMM, block scales",
     "int4-weights": "int4 weights",
     "attention-forward": "Long attention",
@@ -90,6 +90,7 @@ _LINES = {
 """The work, by group, or by operator for those in `_APART`."""
 _APART = ("top_k", "sample", "cross_entropy", "causal_conv1d")  # their high ratios would hide the rest of a group
 _NAMES = {"PyTorch": "eager PyTorch", "DeepGEMM with PDL": "DeepGEMM", "QuACK in one pass": "QuACK"}
+_NAMES |= dict.fromkeys(("fla", "fla fused", "fla keeping states"), "flash-linear-attention")
 _UNLIKE = ("eager PyTorch", "cuBLAS in bfloat16")
 
 
@@ -128,6 +129,8 @@ class Line(NamedTuple):
 
 
 def strongest(row: Row) -> str:
+    if (row.operator, row.fastest_peer) == ("grouped_matmul", "PyTorch"):
+        return "torch._grouped_mm"
     return _NAMES.get(row.fastest_peer, row.fastest_peer or "")
 
 
