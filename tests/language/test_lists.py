@@ -177,7 +177,7 @@ class HostFunction(driver.DriverFunction):
         program = kernel.lowered_program
         source = emit(program, kernel.target)
         self.code = MachineCode(program.name, emitted.TARGET, source, None, program.launch, tuple(program.grid))
-        self.capacity, self.resident, self.launches = source.table.capacity, None, 0
+        self.capacity, self.resident, self.launches, self._layouts = source.table.capacity, None, 0, {}
         text = emitted.for_host(source)
         kinds = re.findall(r"\n    (.*) \w+(?:,|\) \{)(?=\n)", text[text.index(source.entry) :])
         passed = ", ".join(f"*({kind}*)given[{at}]" for at, kind in enumerate(kinds[: len(source.parameters)]))
@@ -190,10 +190,12 @@ class HostFunction(driver.DriverFunction):
         subprocess.run([emitted.compiler(), *flags, "kernel.cc", "-o", "kernel.so"], cwd=folder, check=True)
         self.library = ctypes.CDLL(str(folder / "kernel.so"))
 
-    def _launcher(self, blocks, laid, tensors):
+    def _launcher(self, blocks, laid, fixed, described):
+        buffer, first, start = laid.allocate(fixed)
+
         def run(stream, *values):
-            laid.pack(laid.buffer, 0, *values)
-            self.library.run(laid.pointers, blocks)
+            laid.pack(buffer, first, *values)
+            self.library.run(ctypes.c_void_p(start), blocks)
             self.launches += 1
 
         return run

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pantile.backends import symbolic
 from pantile.ir import limits
 from pantile.targets import RELATIVES, TARGETS, Target
 
@@ -28,7 +29,7 @@ class DeviceError(RuntimeError):
 
 def count_programs(kernel: MachineCode | Program, sizes: Mapping[str, int]) -> int:
     """Raises DeviceError if there are more than a kernel can number."""
-    programs = int(math.prod(axis.count(sizes) for axis in kernel.grid))
+    programs = symbolic.apply(int, math.prod(axis.count(sizes) for axis in kernel.grid))
     if programs > limits.PROGRAMS:
         raise DeviceError(
             f"{kernel.name} has {programs} programs, and the limit is {limits.PROGRAMS}: "

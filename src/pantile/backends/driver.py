@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from pantile.backends import symbolic
 from pantile.backends.codegen.artifacts import MachineCode, Table
 from pantile.backends.device import Device, DeviceError, count_programs
 from pantile.backends.parameters import Parameters, members_of
@@ -156,6 +157,7 @@ class DriverFunction(Function):
     def __init__(self, device: DriverDevice[Any], code: MachineCode) -> None:
         self.device, self.code, self.handle = device, code, c_void_p()
         self.capacity = code.source.table.capacity if code.source.table else 1
+        self._layouts: dict[object, Parameters] = {}
         api, module = device.driver.api, c_void_p()
         self._call(api.load_module, byref(module), code.binary.image)
         self._call(api.find_function, byref(self.handle), module, code.source.entry.encode())
@@ -183,24 +185,34 @@ class DriverFunction(Function):
             return lambda stream, *values: None
         if (table := self.code.source.table) is not None:
             return self._in_table_order(table, (tensors, sizes, scalars), varying)
-        laid = Parameters(self.code.source.parameters, tensors, sizes, scalars, varying)
-        return self._launcher(min(programs, self.resident or programs), laid, tensors)
+        laid = self._layout(tensors, varying)
+        blocks = symbolic.apply(min, programs, self.resident) if self.resident else programs
+        return symbolic.later(
+            self._launcher, blocks, laid, laid.fixed(tensors, sizes, scalars), self._maps(laid, tensors)
+        )
 
     def prepare_members(self, members: Sequence[Member], varying: Sequence[str] = ()) -> Launcher:
         table = self.code.source.table
         if table is None or len(members) == 1:
-            return super().prepare_members(members, varying)
+            (only,) = members
+            return self.prepare(*only, varying)
         return self._table_launcher(table, members, varying)
+
+    def _layout(self, tensors: Tensors, varying: Sequence[str], members: int = 0) -> Parameters:
+        if (key := (tuple(tensors), tuple(varying), members)) not in self._layouts:
+            self._layouts[key] = Parameters(self.code.source.parameters, *key)
+        return self._layouts[key]
 
     def _table_launcher(self, table: Table, members: Sequence[Member], varying: Sequence[str]) -> Launcher:
         """Each program has a block of its own, even under a persistent schedule."""
+        symbolic.refuse("a kernel on lists")
         blocks = [count_programs(self.code, sizes) for _, sizes, _ in members]
         shared, sizes, scalars = members[0]
         tensors = {f"{name}[{at}]": own[name] for at, (own, _, _) in enumerate(members) for name in table.tensors}
         tensors |= {name: tensor for name, tensor in shared.items() if name not in table.tensors}
         fixed = members_of(table, members, blocks)
-        laid = Parameters(self.code.source.parameters, tensors, sizes, scalars, varying, fixed)
-        return self._launcher(sum(blocks), laid, tensors)
+        laid = self._layout(tensors, varying, len(fixed))
+        return self._launcher(sum(blocks), laid, laid.fixed(tensors, sizes, scalars, fixed), self._maps(laid, tensors))
 
     def _in_table_order(self, table: Table, member: Member, varying: Sequence[str]) -> Launcher:
         """For a lone member, whose launcher takes its tensors in their own order."""
@@ -208,9 +220,13 @@ class DriverFunction(Function):
         order = [names.index(name) for name in dict.fromkeys([*table.tensors, *names])]
         return lambda stream, *values: launch(stream, *[values[at] for at in order], *values[len(order) :])
 
+    def _maps(self, laid: Parameters, tensors: Tensors) -> Sequence[Any]:
+        """What `_launcher` must know of each tensor map."""
+        return ()
+
     @abstractmethod
-    def _launcher(self, blocks: int, laid: Parameters, tensors: Tensors) -> Launcher:
-        """The warm path, which only patches the parameters that change."""
+    def _launcher(self, blocks: int, laid: Parameters, fixed: Sequence[object], described: Sequence[Any]) -> Launcher:
+        """The warm path, which only patches the parameters that change. It is made again for each new size."""
 
     def _failure(self, status: int, blocks: int) -> DeviceError:
         doing = f"launching {self.code.name} ({blocks} blocks of {self.code.launch.threads} threads)"

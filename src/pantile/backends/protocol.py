@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from pantile.backends import symbolic
 from pantile.ir.program import Arguments, Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target
@@ -128,7 +129,7 @@ class Function(ABC):
     def prepare_members(self, members: Sequence[Member], varying: Sequence[str] = ()) -> Launcher:
         """As `prepare`. The launcher of several takes each one's listed tensors in turn, and then the others."""
         (only,) = members
-        return self.prepare(*only, varying)
+        return symbolic.later(self.prepare, *only, varying)
 
     @abstractmethod
     def prepare(self, tensors: Tensors, sizes: Sizes, scalars: Scalars, varying: Sequence[str] = ()) -> Launcher:

@@ -204,7 +204,8 @@ class Definition:
                 raise TypeError(f"{self.name}: {label} must be {wanted}, got {value!r}")
             if dtype.is_integer:
                 choices = (int32, int64) if scalar.widens or scalar.dtype is None else (dtype,)
-                dtype = next((d for d in choices if limits(d)[0] <= int(value) <= limits(d)[1]), None)
+                number = value if isinstance(value, int) else int(value)  # a symbolic size stays one
+                dtype = next((d for d in choices if limits(d)[0] <= number <= limits(d)[1]), None)
                 if dtype is None:
                     raise ValueError(f"{self.name}: {label} must fit in {choices[-1]}, got {value}")
             dtypes[scalar.name] = dtype

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pantile.backends.symbolic import Symbol
 from pantile.ir.dtypes import DType
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime.spec import TensorSpec, as_dtype, row_major
@@ -31,6 +32,9 @@ class Memory:
     def whole(self) -> Array:
         return Array(self, 0, self.shape, self.strides)
 
+    def _parts(self) -> tuple[Any, ...]:
+        return self.dtype, self.shape, self.strides, self.position, self.name, self.phase, self.zeroed
+
 
 class Array:
     """A strided view of an argument or an allocation. The offset and strides count elements."""
@@ -45,6 +49,9 @@ class Array:
         self.shape = tuple(shape)
         self.strides = tuple(strides)
         self.dtype = memory.dtype
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.memory, self.offset, self.shape, self.strides
 
     def __repr__(self) -> str:
         return f"Array({self.memory.name}, {self.dtype}, shape={list(self.shape)}, strides={list(self.strides)})"
@@ -149,13 +156,15 @@ class Array:
         offset, shape, strides = self.offset, [], []
         for item in items:
             size, stride = (1, 1) if item is None else next(axes)
-            chosen = range(size)[slice(None) if item is None else item]
-            if isinstance(chosen, range):
-                offset += chosen.start * stride if chosen else 0
-                shape.append(len(chosen))
-                strides.append(stride * chosen.step)
+            if item is None or isinstance(item, slice):
+                start, count, step = _sliced(size, item or slice(None))
+                offset += start * stride if count else 0
+                shape.append(count)
+                strides.append(stride * step)
+            elif -size <= (place := _integer(item)) < size:
+                offset += (place + size if place < 0 else place) * stride
             else:
-                offset += chosen * stride
+                raise IndexError(f"index {place} is out of range for shape {list(self.shape)}")
         return Array(self.memory, offset, shape, strides)
 
     def _axis(self, axis: int) -> int:
@@ -167,20 +176,37 @@ class Array:
         sizes = shape
         if shape.count(-1) == 1 and 0 not in shape:
             sizes = tuple(self.size // -math.prod(shape) if size == -1 else size for size in shape)
-        if math.prod(sizes) != self.size or min(sizes, default=0) < 0:
+        if math.prod(sizes) != self.size or any(size < 0 for size in sizes):
             raise ValueError(f"{self.memory.name}: cannot reshape {list(self.shape)} to {list(shape)}")
         return sizes
 
 
+def _integer(value: Any) -> int:
+    return value if type(value) is Symbol and isinstance(value, int) else operator.index(value)
+
+
+def _sliced(size: int, item: slice) -> tuple[int, int, int]:
+    """The start, length and step of `range(size)[item]`, which would fix a symbolic size."""
+    if item.step is not None and item.step < 1:
+        chosen = range(size)[item]
+        return chosen.start, len(chosen), chosen.step
+
+    def bound(given: Any, default: int) -> int:
+        return default if given is None else max(size + at, 0) if (at := _integer(given)) < 0 else min(at, size)
+
+    start, step = bound(item.start, 0), _integer(item.step or 1)
+    return start, max(bound(item.stop, size) - start + step - 1, 0) // step, step
+
+
 def _sizes(given: tuple[Any, ...]) -> tuple[int, ...]:
     """Takes sizes given one by one or as one sequence."""
-    return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given))
+    return tuple(map(_integer, given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given))
 
 
 def empty(shape: Sequence[int], dtype: Any) -> Array:
     """A contiguous array that belongs to the call. It holds anything until a kernel writes it."""
     sizes = _sizes((tuple(shape),))
-    if min(sizes, default=0) < 0:
+    if any(size < 0 for size in sizes):
         raise ValueError(f"shape must not be negative, got {list(sizes)}")
     return Memory(as_dtype(dtype), sizes, row_major(sizes)).whole()
 

@@ -59,6 +59,7 @@ class Form(NamedTuple):
     scalars: int
     options: tuple[bool, ...]  # whether each one's type counts as well as its value
     autocast: bool = False
+    shaped: bool = False  # whether a last argument has the shapes of the specs that `Plans.run` is given
 
 
 class Underivable(NamedTuple):

@@ -3,6 +3,7 @@
 An operator is three functions. `shapes` is pure, and must work on symbolic sizes: compare and multiply them, but do
 not hash them or call `int`. `forward` and `backward` take `Array`s, which have no data, and call kernels on them. They
 run once for each combination of dtypes, shapes, strides, alignment and options, and later calls replay what they did.
+On a GPU they also run on symbolic sizes, and then serve every size that takes the same branches.
 
     def _shapes(x, weight, *, eps):
         if weight is not None and weight.shape != x.shape[-1:]:

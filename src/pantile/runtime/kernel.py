@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pantile import targets
-from pantile.backends import device
+from pantile.backends import device, symbolic
 from pantile.ir.dtypes import DType, bool_
 from pantile.language import lists
 from pantile.language.bundles import has_bundles
@@ -304,6 +304,8 @@ def plain_scalars(definition: Definition, scalars: Mapping[str, Any]) -> tuple[d
 
 def _number(value: Any, dtype: DType) -> float:
     """A plain Python number that fits the dtype."""
+    if type(value) is symbolic.Symbol:
+        return symbolic.apply(_number, value, dtype)
     if not dtype.is_float:
         return bool(value) if dtype is bool_ else int(value)
     number = float(value)

@@ -47,7 +47,7 @@ class KernelOperator(Operator):
     `learning` and what the forward pass `saves` for them.
     """
 
-    is_told_determinism = True
+    is_told_determinism = saves_by_size = True
 
     def __init__(
         self, kernel: Kernel, names: Sequence[str], written: Sequence[str], constants: Mapping[str, Any]

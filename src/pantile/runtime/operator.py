@@ -99,6 +99,7 @@ class Operator:
     obstacle = ""  # why it has no backward pass, to precede what a framework's user can do
 
     is_told_determinism = False  # whether `backward` takes `deterministic`, though that is no option
+    saves_by_size = False  # whether `saving_options` depends on the sizes
 
     def __init__(
         self,
@@ -158,6 +159,7 @@ class Operator:
         self._last_backwards = Plans(f"{self.name} backward", may_write=True)
         self._passes: dict[tuple[int, ...], Plans] = {}  # by what they write
         self._enter: Entry = self.dispatch
+        self.differentiated: dict[Hashable, Any] = {}  # what a framework keeps for each kind of backward pass
 
     def __call__(self, /, *arguments: Any) -> Any:
         if is_compiling() and arguments and hasattr(arguments[0], "is_cuda"):
@@ -246,7 +248,13 @@ class Operator:
         return (results[0], results[1]) if save else (results, ())
 
     def run_backward(
-        self, grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, options: dict[str, Any], manner: Manner
+        self,
+        grads: Sequence[Any],
+        residuals: Sequence[Any],
+        wanted: Specs,
+        options: dict[str, Any],
+        manner: Manner,
+        keep: Keep = None,
     ) -> Sequence[Any]:
         """The wanted gradients, on real tensors. `wanted` covers the operator's tensors, and then its functions'."""
         bound = bound_tensors(options.items())
@@ -255,13 +263,13 @@ class Operator:
 
         def code(arrays: list[Array | None]) -> Arrays:
             given = rebind(options, iter(arrays[second:]))
-            return self._record_backward(arrays[:first], arrays[first:second], wanted, given, manner)
+            specs = [TensorSpec(x.shape, x.dtype) if x else None for x in arrays[second + len(bound) :]]
+            return self._record_backward(arrays[:first], arrays[first:second], specs, given, manner)
 
         names = ["an output's gradient"] * len(grads) + ["a saved tensor"] * len(residuals) + [*bound]
-        specs = tuple(spec and (spec.shape, spec.dtype) for spec in wanted)
-        key = (manner, first, specs, *self._key(options))
+        key = (manner, first, len(wanted), *self._key(options))
         plans = self._last_backwards if manner.last else self._backwards
-        return plans.run(names, [*grads, *residuals, *bound.values()], key, code, scalars)
+        return plans.run(names, [*grads, *residuals, *bound.values()], key, code, scalars, keep, wanted)
 
     def _key(self, options: dict[str, Any]) -> list[Hashable]:
         return [freeze(value, self.name, name) for name, value in options.items()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,15 @@ from pantile.backends import simulation
 from pantile.language.context import setting
 from pantile.language.packing import packs
 from pantile.runtime import frameworks, overlap, replay
-from pantile.runtime.array import Array, Memory
+from pantile.runtime.array import Array, Memory, empty
 from pantile.runtime.frameworks import Description, Place
 from pantile.runtime.movement import copy
 from pantile.runtime.overlap import Hazard, Sweep
 from pantile.runtime.precision import allows_tf32
+from pantile.runtime.ranges import Family
 from pantile.runtime.recorder import HostCode, Plan, Result, record
-from pantile.runtime.spec import as_dtype
+from pantile.runtime.replay import observers
+from pantile.runtime.spec import TensorSpec, as_dtype
 from pantile.runtime.tables import remember
 
 LIMIT = 2048
@@ -41,12 +44,46 @@ class Ready(NamedTuple):
     on_gpu: bool
 
 
-Keep = Callable[[Ready], object] | None
+Resize = Callable[[Sequence[int]], Ready | None]
+"""Gives the plan for other sizes, if it can: each tensor's shape and strides in turn, and then the specs' shapes."""
+
+Keep = Callable[[Ready, Resize | None], object] | None
 
 
-def wrapping(keep: Keep, around: Callable[..., Any]) -> Keep:
+def wrapping(keep: Keep, around: Callable[..., Any], *, resizable: bool = True) -> Keep:
     """Offers `keep` each plan with `around` as its replay, which takes the plan's own as a first argument."""
-    return keep and (lambda ready: keep(ready._replace(replay=functools.partial(around, ready.replay))))
+
+    def wrapped(ready: Ready) -> Ready:
+        return Ready(ready.valid, functools.partial(around, ready.replay), ready.hazards, ready.on_gpu)
+
+    def offer(ready: Ready, resize: Resize | None) -> None:
+        def resized(numbers: Sequence[int]) -> Ready | None:
+            return (found := resize and resize(numbers)) and wrapped(found)
+
+        assert keep is not None
+        keep(wrapped(ready), resized if resizable else None)
+
+    return keep and offer
+
+
+class _Call(NamedTuple):
+    """All that a plan is recorded for. Its code takes an Array for each tensor, and then a new one like each spec."""
+
+    place: Place
+    names: Sequence[str]
+    descriptions: Sequence[Description | None]
+    specs: Sequence[TensorSpec | None]
+    code: HostCode
+
+    def resized(self, numbers: Sequence[int]) -> _Call:
+        def take(like: Sequence[int]) -> Any:
+            return tuple(itertools.islice(left, len(like)))
+
+        left = iter(numbers)
+        described = [x and x._replace(shape=take(x.shape), strides=take(x.strides)) for x in self.descriptions]
+        return self._replace(
+            descriptions=described, specs=[x and TensorSpec(take(x.shape), x.dtype) for x in self.specs]
+        )
 
 
 class Plans:
@@ -56,6 +93,7 @@ class Plans:
         self.owner = owner
         self._may_write = may_write
         self._table: dict[Hashable, Ready] = {}
+        self._families: dict[Hashable, Family[Ready]] = {}
 
     def run(
         self,
@@ -65,29 +103,64 @@ class Plans:
         code: HostCode,
         scalars: Sequence[Any] = (),
         keep: Keep = None,
+        specs: Sequence[TensorSpec | None] = (),
     ) -> tuple[Any, ...]:
         """Does what `code` would do with these tensors. `options` must cover all else that the code depends on.
 
-        `keep` is offered the plan if it runs on a GPU, and takes the tensors as they are.
+        `keep` is offered the plan if it runs on a GPU, and takes the tensors as they are. After the tensors, the code
+        gets a new array like each of `specs`.
         """
         framework = frameworks.common(self.owner, names, tensors)
         usable, descriptions, addresses = framework.describe(self.owner, names, tensors)
         simulated = simulation.active.get()
         # By identity, since hashing a target is slow. The plan keeps it alive.
-        key = (descriptions, options, simulated and id(simulated.target))
-        ready = self._table.get(key)
+        setup = options, simulated and id(simulated.target)
+        key = descriptions, setup, tuple([x and (x.shape, x.dtype) for x in specs])
+
+        def call(code: HostCode) -> _Call:
+            return _Call(self._place(framework, names, descriptions), names, descriptions, specs, code)
+
+        ready, family = self._table.get(key), None
         if ready is None or not ready.valid():
-            place = self._place(framework, names, descriptions)
-            ready = remember(self._table, key, self._prepare(place, names, descriptions, code), LIMIT)
+            family, numbers = self._family(descriptions, specs, setup)
+            ready = remember(
+                self._table, key, self._find(family, numbers) or self._learn(family, numbers, call(code)), LIMIT
+            )
         if near := meeting(ready.hazards, addresses):
             shared = (key, *[(each, addresses[each.written] - addresses[each.other]) for each in near])
             ready = self._table.get(shared)
             if ready is None or not ready.valid():
-                place, safe = self._place(framework, names, descriptions), self._separate(code, near, addresses)
-                ready = remember(self._table, shared, self._prepare(place, names, descriptions, safe), LIMIT)
+                ready = remember(
+                    self._table, shared, self._prepare(call(self._separate(code, near, addresses)))[1], LIMIT
+                )
         elif keep is not None and ready.on_gpu and not any(each and each.flaw for each in descriptions):
-            keep(ready)
+            keep(ready, (family or self._family(descriptions, specs, setup)[0]).find)
         return ready.replay(usable, addresses, scalars)
+
+    def _family(
+        self, descriptions: Sequence[Description | None], specs: Sequence[TensorSpec | None], setup: Hashable
+    ) -> tuple[Family[Ready], list[int]]:
+        """That of the calls which differ from this only in their sizes and strides, and this one's own."""
+        numbers = [number for x in descriptions if x for number in (*x.shape, *x.strides)]
+        numbers += [size for x in specs if x for size in x.shape]
+        key = setup, *[x and (len(x.shape), x[2:]) for x in descriptions], *[x and (x.ndim, x.dtype) for x in specs]
+        return self._families.get(key) or remember(self._families, key, Family(numbers), LIMIT), numbers
+
+    def _find(self, family: Family[Ready], numbers: Sequence[int]) -> Ready | None:
+        if interceptor or observers or (ready := family.find(numbers)) is None:
+            return None
+        if ready.valid():
+            return ready
+        family.forget()
+        return None
+
+    def _learn(self, family: Family[Ready], numbers: Sequence[int], call: _Call) -> Ready:
+        """Records the call, and then again for the range of sizes around it."""
+        plan, ready = self._prepare(call)
+        is_plain = isinstance(ready.hazards, tuple) and not (interceptor or any(step.continues for step in plan.steps))
+        if ready.on_gpu and is_plain and ready.valid():
+            family.learn(numbers, plan, lambda symbols: self._prepare(call.resized(symbols), ranged=True))
+        return ready
 
     def _place(
         self, framework: frameworks.Framework, names: Sequence[str], descriptions: Sequence[Description | None]
@@ -99,9 +172,8 @@ class Plans:
                 raise ValueError(f"{self.owner}: {name} is on {other} but {first} is on {device}")
         return framework.place(device, f"{self.owner}: {first}")
 
-    def _prepare(
-        self, place: Place, names: Sequence[str], descriptions: Sequence[Description | None], code: HostCode
-    ) -> Ready:
+    def _prepare(self, call: _Call, *, ranged: bool = False) -> tuple[Plan, Ready]:
+        place, names, descriptions, specs, code = call
         arrays: list[Array | None] = [None] * len(names)
         for position, (name, each) in enumerate(zip(names, descriptions, strict=True)):
             if each is not None:
@@ -110,7 +182,7 @@ class Plans:
         simulated = simulation.active.get()
         target = place.device.target if place.device else simulated.target if simulated else None
         with setting(packs, place.packs_float4), setting(allows_tf32, place.allows_tf32):
-            plan = record(code, list(arrays), target)
+            plan = record(code, [*arrays, *(empty(x.shape, x.dtype) if x else None for x in specs)], target)
         written = sorted(memory.position for memory in plan.written if memory.position is not None)
         for position in written:
             description = descriptions[position]
@@ -119,8 +191,11 @@ class Plans:
             if description is not None and description.flaw:
                 raise ValueError(f"{self.owner}: {names[position]} is written, but it {description.flaw}")
         reaches = {i: overlap.reach(x) for i, x in enumerate(arrays) if written and x is not None and x.size}
-        run = (interceptor or replay.make)(plan, place)
-        return Ready(plan.validity(), run, overlap.hazards(reaches, written), place.device is not None)
+        valid, hazards = plan.validity(), overlap.hazards(reaches, written)
+        if ranged:
+            run = replay.make(plan, place, observable=False)
+            return plan, Ready(lambda: not observers and valid(), run, hazards, True)
+        return plan, Ready(valid, (interceptor or replay.make)(plan, place), hazards, place.device is not None)
 
     def _separate(self, code: HostCode, hazards: Sequence[Hazard], addresses: Sequence[int]) -> HostCode:
         """The same code, reading a copy of each input that shares memory with something it writes."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pantile.backends import checking
+from pantile.backends import checking, symbolic
 from pantile.backends.protocol import Function, Launcher
 from pantile.runtime import merging
 from pantile.runtime.array import Array, Memory, window
@@ -44,8 +44,11 @@ observers: dict[object, Callable[[Launching], None]] = {}
 _JUNK = 0xA5A5A5A5A5A5A5A5
 
 
-def make(plan: Plan, place: Place) -> Replay:
-    """Writes the plan out as straight-line Python, since a loop over its steps would cost as much as the launches."""
+def make(plan: Plan, place: Place, *, observable: bool = True) -> Replay:
+    """Writes the plan out as straight-line Python, since a loop over its steps would cost as much as the launches.
+
+    One that is not `observable` must not be called while there are observers.
+    """
     functions = load([step.kernel for step in plan.steps], plan.target, place.device)
     batches = merging.batches(plan.steps, functions)
     launchers = [_prepare(steps, function, place) for steps, function in batches]
@@ -54,12 +57,12 @@ def make(plan: Plan, place: Place) -> Replay:
     def observed() -> Replay:
         """Observers are handed the members of a list one by one."""
         if len(batches) == len(plan.steps):
-            return _written_out(plan, place, launchers, None)
+            return _written_out(plan, place, launchers, observing=True)
         apart = [_prepare([step], function, place) for step, function in zip(plan.steps, functions, strict=True)]
-        return _written_out(plan, place, apart, None)
+        return _written_out(plan, place, apart, observing=True)
 
     merged = replace(plan, steps=[merging.merged(steps) for steps, _ in batches])
-    return _written_out(merged, place, launchers, observed)
+    return _written_out(merged, place, launchers, observed if observable else None)
 
 
 def _prepare(steps: Sequence[Step], function: Function, place: Place) -> Launcher:
@@ -93,9 +96,14 @@ def _observed(
 
 
 def _written_out(
-    plan: Plan, place: Place, launchers: Sequence[Launcher], observed: Callable[[], Replay] | None
+    plan: Plan,
+    place: Place,
+    launchers: Sequence[Launcher],
+    observed: Callable[[], Replay] | None = None,
+    *,
+    observing: bool = False,
 ) -> Replay:
-    """While there are observers, a call goes to the form that `observed` gives. Without that, this is that form."""
+    """While there are observers, a call goes to the form that `observed` gives, which is `observing`."""
     script = _Script(place, plan.written)
     if observed is not None:
         divert = f"if {script.constant(observers)}: return {script.constant(observed)}()(tensors, addresses, scalars)"
@@ -105,7 +113,7 @@ def _written_out(
     for step, launcher in zip(plan.steps, launchers, strict=True):
         late = [value for value in step.scalars.values() if isinstance(value, Late)]
         values = ", ".join([*map(script.argument, step.tensors.values()), *(f"scalars[{x.position}]" for x in late)])
-        if observed is not None:
+        if not observing:
             script.lines.append(f"{script.constant(launcher)}(stream, {values})")
         else:
             owners = ", ".join(script.tensor(array.memory) for array in step.tensors.values())
@@ -166,7 +174,7 @@ class _Script:
         return f"{self.constant(self.place.view)}({tensor}, {self.constant(result)})" if needs_view(result) else tensor
 
     def finish(self) -> Replay:
-        return _factory(len(self.constants), "\n        ".join(self.lines))(*self.constants)
+        return symbolic.later(_factory(len(self.constants), "\n        ".join(self.lines)), *self.constants)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -117,13 +117,14 @@ class Recordable:
         outputs = [arrays.get(operand.name) for operand in definition.outputs]
         arrays, binding = self._rearranged(plan, arrays, binding, dtypes, constants)
 
-        def select(schedule: Schedule) -> tuple[Compiled, Callable[[], bool]]:
-            if schedule not in selected:
-                selected[schedule] = self._variants.select(arrays, binding, dtypes, constants, schedule, plan.target)
+        def select(schedule: Schedule, timed: bool = False) -> tuple[Compiled, Callable[[], bool]]:
+            if timed or schedule not in selected:
+                call = arrays, binding, dtypes, constants, schedule, plan.target
+                selected[schedule] = self._variants.select(*call, timed)
             return selected[schedule]
 
         selected: dict[Schedule, tuple[Compiled, Callable[[], bool]]] = {}
-        compiled, still_valid = select(self._choose(plan, arrays, binding.sizes, constants, lambda s: select(s)[0]))
+        compiled, still_valid = select(self._choose(plan, arrays, binding.sizes, constants, lambda *s: select(*s)[0]))
         plan.depend_on(still_valid)
         # A trace may find more to write than the signature says: the gradients of a function's tensors.
         plan.written.update(arrays[name].memory for name, x in compiled.program.tensors.items() if x.writable)
@@ -168,7 +169,7 @@ class Recordable:
         arrays: Mapping[str, Array],
         sizes: Mapping[str, int],
         constants: Mapping[str, Any],
-        select: Callable[[Schedule], Compiled],
+        select: Callable[..., Compiled],
     ) -> Schedule:
         if plan.target is None:
             return self._schedule if isinstance(self._schedule, Schedule) else _DEFAULT_SCHEDULE
@@ -177,7 +178,7 @@ class Recordable:
         aligned = {name: array.aligned for name, array in arrays.items()}
 
         def expected(schedule: Schedule) -> float:
-            return chosen.microseconds if (chosen := select(schedule)._chosen) else math.inf
+            return chosen.microseconds if (chosen := select(schedule, True)._chosen) else math.inf
 
         call = Call(dict(sizes), dtypes, strides, aligned, constants, plan.target, _measurer(select), expected)
         choice = Choice(self, call, arrays, self._own_schedule(plan, call), select)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from pantile.backends import symbolic
 from pantile.ir.dtypes import DType
 from pantile.language.content import Same, state_of
 from pantile.language.functions import Function, key_of
@@ -32,6 +33,8 @@ def freeze(value: Any, owner: str, name: str) -> Hashable:
     kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
+    if kind is symbolic.Symbol:
+        return freeze(symbolic.fixed(value), owner, name)
     if isinstance(value, float):
         return kind, value.hex()
     if isinstance(value, Function):

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pantile import backends
-from pantile.backends import simulation
+from pantile.backends import simulation, symbolic
 from pantile.ir.dtypes import DType
 from pantile.ir.printer import show
 from pantile.ir.schedule import Schedule
@@ -165,7 +165,7 @@ class Choice:
             "kernel": self._names[0],
             "target": call.target.name,
             "multiprocessors": call.target.multiprocessors,
-            "sizes": {dim: int(size) for dim, size in call.sizes.items()},
+            "sizes": {dim: symbolic.apply(int, size) for dim, size in call.sizes.items()},
             "tensors": {name: _layout(array) for name, array in self.arrays.items()},
             "constants": {name: text for name, text in constants.items() if text != usual.get(name)},
         }
@@ -178,7 +178,7 @@ class Choice:
 
     @functools.cached_property
     def _buckets(self) -> list[tuple[str, int]]:
-        return [(dim, bucket(size)) for dim, size in self.call.sizes.items()]
+        return [(dim, symbolic.apply(bucket, size)) for dim, size in self.call.sizes.items()]
 
     def candidates(self) -> Iterable[Schedule] | None:
         """What the kernel allows, or None if it leaves that open."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import warnings
@@ -11,7 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pantile import backends
-from pantile.backends import simulation
+from pantile.backends import simulation, symbolic
 from pantile.backends.device import count_programs
 from pantile.ir.dtypes import DType, int32, int64
 from pantile.ir.errors import CompileError
@@ -60,7 +61,8 @@ def _divisors(params: Mapping[str, TensorParam], sizes: Mapping[str, int]) -> di
         if param.aligned and len(param.dims) >= 2 and Stride.ANY not in param.strides:
             for dim, stride in zip(param.dims, param.strides, strict=True):
                 if stride is Stride.UNIT:
-                    divisors[dim] = max(divisors.get(dim, 1), math.gcd(sizes[dim], ALIGNMENT // param.dtype.bytes))
+                    divisor = symbolic.fixed(symbolic.apply(math.gcd, sizes[dim], ALIGNMENT // param.dtype.bytes))
+                    divisors[dim] = max(divisors.get(dim, 1), divisor)
     return divisors
 
 
@@ -100,6 +102,12 @@ class _Trials(NamedTuple):
         return next(((0, f"loses an optimisation: {notice}") for each in found for notice in each.notices), None)
 
 
+def _answer(scheduler: Scheduler, thorough: bool, timed: bool, sizes: Mapping[str, int]) -> Hashable:
+    """All that a plan takes from a scheduler, or None if that has not met such sizes."""
+    found = scheduler.known(sizes, thorough)
+    return found and (found.schedule, timed and found.microseconds)
+
+
 class Variants:
     """The traces of one definition, which every kernel made by `using` shares. `own` is the schedule it came with."""
 
@@ -132,7 +140,7 @@ class Variants:
         if not backends.find(target).specialises:
             params = _any_layout(params)
         divisors = _divisors(params, sizes)
-        index_dtype = int64 if max(sizes.values(), default=0) > NARROW_LIMIT else int32
+        index_dtype = int64 if any(size > NARROW_LIMIT for size in sizes.values()) else int32
         frozen = tuple(freeze(value, name, key) for key, value in constants.items())
         kind = (tuple(params.values()), tuple(divisors.items()), tuple(scalars.values()), frozen, index_dtype)
 
@@ -145,6 +153,7 @@ class Variants:
             for each in fitting:
                 if each in fresh or each.traced.still_valid():
                     return each
+            symbolic.refuse("tracing")
             traced = self.definition.trace(params, divisors, sizes, scalars, constants, tiles, index_dtype, default)
             new = _Trace(traced, self.fixed)
             for each in fitting:  # a kernel that is traced on every call is compiled only when its program changes
@@ -164,8 +173,12 @@ class Variants:
         constants: Mapping[str, Any],
         schedule: Schedule,
         target: Target | None,
+        timed: bool = False,
     ) -> tuple[Compiled, Callable[[], bool]]:
-        """The program for this call, and a check that nothing it read has changed. No target means the interpreter."""
+        """The program for this call, and a check that nothing it read has changed. No target means the interpreter.
+
+        `timed` says that the caller goes by the time that the scheduler expects.
+        """
         sizes, backend = binding.sizes, backends.find(target)
         wanted = schedule if backend.specialises else Schedule()
         trace, frozen = self.tracer(arrays, binding, scalars, constants, target)
@@ -175,6 +188,7 @@ class Variants:
             traced = traced or trace(completed.tile)
             key = (completed, id(target), *fixed_sizes.items())  # the entry keeps its target alive
             if key not in traced.compiled:
+                symbolic.refuse("compiling")
                 remember(traced.compiled, key, Compiled(traced.traced.program, completed, target, fixed_sizes), LIMIT)
             return traced.compiled[key]
 
@@ -192,7 +206,9 @@ class Variants:
                 remember(first.schedulers, key, (made, target), LIMIT)
             # An operator's kernels are compiled side by side later, and simulated ones never.
             thorough = not is_pantiles(self.definition.function) and simulation.active.get() is None
-            found = first.schedulers[key][0](sizes, _Trials(variant, thorough))
+            scheduler = first.schedulers[key][0]
+            found = scheduler.choose(symbolic.example(sizes), _Trials(variant, thorough))
+            symbolic.require(functools.partial(_answer, scheduler, thorough, timed), sizes)
             return trace(found.schedule.tile), found
 
         try:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pantile.backends.cuda import driver as cuda
-from pantile.backends.cuda.maps import Map, SmallMap, needs_small_class
+from pantile.backends.cuda.maps import Encoding, Map, SmallMap, needs_small_class
 from pantile.backends.driver import DriverFunction
 from pantile.backends.parameters import Parameters
 from pantile.backends.protocol import Launcher, Tensors
@@ -51,34 +53,56 @@ class CudaFunction(DriverFunction):
         self._call("cuOccupancyMaxActiveClusters", byref(count), self.handle, byref(config))
         return count.value * launch.cluster
 
-    def _launcher(self, blocks: int, laid: Parameters, tensors: Tensors) -> Launcher:
-        driver, context, function, launch = self.device.driver, self.device.context, self.handle, self.code.launch
-        buffer, pointers, maps = laid.buffer, laid.pointers, []
-        for position, each in enumerate(self.code.source.parameters):
-            if each.kind == "map":
-                spec, tensor = launch.tensor_maps[each.number], tensors[each.name]
-                kind = SmallMap if needs_small_class(self.device.architecture, spec, tensor, each.dtype) else Map
-                maps.append(kind(driver, spec, each.dtype, tensor, list(tensors).index(each.name)))
-                pointers[position] = maps[-1].room.value
-
+    @functools.cached_property
+    def _config(self) -> cuda.CUlaunchConfig:
+        """Each launcher has a copy, which points to this one's attributes."""
+        launch = self.code.launch
         pdl = {cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)} if launch.dependent else {}
-        config = cuda.configure(blocks, launch.threads, self._shared_bytes(blocks), pdl)
-        config_pointer, pack, queue = byref(config), laid.pack, driver.library.cuLaunchKernelEx
+        return cuda.configure(0, launch.threads, 0, pdl)
+
+    @functools.cached_property
+    def _encodings(self) -> dict[tuple[int, ...], Encoding]:
+        return {}
+
+    def _maps(self, laid: Parameters, tensors: Tensors) -> list[Any]:
+        found = []
+        for each, slot, offset in laid.maps:
+            spec, tensor = self.code.launch.tensor_maps[each.number], tensors[each.name]
+            if (key := (slot, offset, each.number)) not in self._encodings:
+                self._encodings[key] = Encoding(self.device.driver, spec, each.dtype, slot, offset)
+            kind = SmallMap if needs_small_class(self.device.architecture, spec, tensor, each.dtype) else Map
+            found.append(
+                (kind, self._encodings[key], *spec.geometry(tensor.shape, tensor.strides, each.dtype.bytes)[:2])
+            )
+        return found
+
+    def _launcher(self, blocks: int, laid: Parameters, fixed: Sequence[object], described: Sequence[Any]) -> Launcher:
+        driver, context, function = self.device.driver, self.device.context, self.handle
+        buffer, first, start = laid.allocate(fixed)
+        maps = [kind(start, encoding, sizes, steps) for kind, encoding, sizes, steps in described]
+        config = cuda.CUlaunchConfig.from_buffer_copy(self._config)
+        config.gridDimX, config.sharedMemBytes = blocks, self._shared_bytes(blocks)
+        config_pointer, pointers, pack, queue = (
+            byref(config),
+            c_void_p(start),
+            laid.pack,
+            driver.library.cuLaunchKernelEx,
+        )
         current, wanted = c_void_p(), context.value
         read_current, current_pointer = driver.quick.cuCtxGetCurrent, byref(current)
         lock = threading.Lock()  # held until the driver has copied the parameters
 
-        def run(stream: int, /, *values: float) -> None:
+        def run(stream: int, /, *values: Any) -> None:
             with lock:
                 read_current(current_pointer)
                 elsewhere = current.value != wanted
                 if elsewhere:
                     driver.call("cuCtxPushCurrent_v2", context)
                 try:
-                    pack(buffer, 0, *values)
+                    pack(buffer, first, *values)
                     for tensor_map in maps:
                         if values[tensor_map.slot] != tensor_map.address:
-                            tensor_map.point_at(int(values[tensor_map.slot]))
+                            tensor_map.point_at(values[tensor_map.slot])
                     config.hStream = stream
                     status = queue(config_pointer, function, pointers, None)
                 finally:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_uint32, c_uint64, c_void_p
+import struct
+from collections.abc import Sequence
+from ctypes import c_uint32, c_void_p
 
 from pantile.backends.cuda import driver as cuda
 from pantile.backends.protocol import Strided
@@ -11,7 +13,6 @@ from pantile.ir.dtypes import DType
 from pantile.ir.program import TensorMap
 from pantile.targets.nvidia import capability
 
-_MAP_BYTES = 8 * cuda.CU_TENSOR_MAP_NUM_QWORDS
 SWIZZLES = {
     0: cuda.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: cuda.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -42,46 +43,48 @@ def element_type(spec: TensorMap, dtype: DType) -> int:
     return int(getattr(cuda, f"CU_TENSOR_MAP_DATA_TYPE_{'TFLOAT32' if spec.tf32 else name}"))
 
 
-class Map:
-    """A tensor map, in aligned memory. It is encoded by the first launch, which brings a real address."""
+class Encoding:
+    """What a kernel's map has whatever its tensor's sizes. `slot` is that tensor's position among a launch's values."""
 
-    __slots__ = ("address", "driver", "dtype", "geometry", "memory", "replace", "room", "slot", "spec")
-
-    def __init__(self, driver: cuda.Driver, spec: TensorMap, dtype: DType, tensor: Strided, slot: int) -> None:
-        self.driver, self.spec, self.dtype, self.slot = driver, spec, dtype, slot
-        self.memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
-        self.room = c_void_p(-(-ctypes.addressof(self.memory) // _MAP_BYTES) * _MAP_BYTES)
-        self.geometry = spec.geometry(tensor.shape, tensor.strides, dtype.bytes)
-        self.replace = driver.quick.cuTensorMapReplaceAddress
-        self.address: int | None = None
-
-    def point_at(self, address: int) -> None:
-        status = self._encode(address) if self.address is None else self.replace(self.room, c_void_p(address))
-        if status:
-            self.address = None
-            sizes, steps, box = self.geometry
-            detail = f"address {address:#x}, sizes {sizes}, byte strides {steps}, box {box}"
-            raise self.driver.error(status, f"describing {self.spec.tensor} to TMA ({detail})")
-        self.address = address
-
-    def _encode(self, address: int) -> int:
-        sizes, steps, box = self.geometry
-        rank = len(sizes)
-        status: int = self.driver.quick.cuTensorMapEncodeTiled(
-            self.room,
-            element_type(self.spec, self.dtype),
-            rank,
-            c_void_p(address),
-            (c_uint64 * rank)(*sizes),
-            (c_uint64 * rank)(*steps[1:]),
-            (c_uint32 * rank)(*box),
-            (c_uint32 * rank)(*self.spec.element_strides(rank)),
+    def __init__(self, driver: cuda.Driver, spec: TensorMap, dtype: DType, slot: int, offset: int) -> None:
+        self.driver, self.spec, self.dtype, self.slot, self.offset = driver, spec, dtype, slot, offset
+        ones = [1] * (max(spec.axes) + 1)
+        self.box = spec.geometry(ones, ones, dtype.bytes)[2]
+        self.rank = rank = len(self.box)
+        self.element_type, self.pack = element_type(spec, dtype), struct.Struct(f"{rank}Q").pack
+        self.manner = (
+            (c_uint32 * rank)(*self.box),
+            (c_uint32 * rank)(*spec.element_strides(rank)),
             cuda.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            SWIZZLES[self.spec.swizzle],
+            SWIZZLES[spec.swizzle],
             cuda.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        return status
+        self.encode, self.replace = driver.quick.cuTensorMapEncodeTiled, driver.quick.cuTensorMapReplaceAddress
+
+
+class Map:
+    """A tensor map in the buffer that has this `start`. It is encoded by the first launch, which brings an address."""
+
+    __slots__ = ("address", "encoding", "room", "sizes", "slot", "steps")
+
+    def __init__(self, start: int, encoding: Encoding, sizes: Sequence[int], steps: Sequence[int]) -> None:
+        self.encoding, self.sizes, self.steps, self.slot = encoding, sizes, steps, encoding.slot
+        self.room = c_void_p(start + encoding.offset)
+        self.address: int | None = None
+
+    def point_at(self, address: int) -> None:
+        how = self.encoding
+        if self.address is None:
+            sizes, steps = how.pack(*self.sizes), how.pack(*self.steps[1:], 0)
+            status = how.encode(self.room, how.element_type, how.rank, c_void_p(address), sizes, steps, *how.manner)
+        else:
+            status = how.replace(self.room, c_void_p(address))
+        if status:
+            self.address = None
+            detail = f"address {address:#x}, sizes {self.sizes}, byte strides {self.steps}, box {how.box}"
+            raise how.driver.error(status, f"describing {how.spec.tensor} to TMA ({detail})")
+        self.address = address
 
 
 class SmallMap(Map):
@@ -91,7 +94,7 @@ class SmallMap(Map):
 
     def point_at(self, address: int) -> None:
         super().point_at(address)
-        if self.driver.sets_map_classes:
-            self.driver.call("cuTensorMapSetAllocationClass", self.room, cuda.CU_TENSOR_MAP_ALLOC_CLASS_SMALL, None)
+        if (driver := self.encoding.driver).sets_map_classes:
+            driver.call("cuTensorMapSetAllocationClass", self.room, cuda.CU_TENSOR_MAP_ALLOC_CLASS_SMALL, None)
         else:
             ctypes.c_uint8.from_address((self.room.value or 0) + LARGE_CLASS_BYTE).value &= ~LARGE_CLASS_MASK

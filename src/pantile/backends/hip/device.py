@@ -12,7 +12,7 @@ from pantile.backends.device import Device, DeviceError
 from pantile.backends.driver import DriverDevice, DriverFunction, detect
 from pantile.backends.hip import driver as hip
 from pantile.backends.parameters import Parameters
-from pantile.backends.protocol import Launcher, Tensors
+from pantile.backends.protocol import Launcher
 from pantile.targets import RELATIVES, TARGETS, Target
 
 _MOST_THREADS = 2**32 - 1  # of one launch
@@ -41,22 +41,25 @@ class HipDevice(DriverDevice[hip.Driver]):
 class HipFunction(DriverFunction):
     """Shared memory is a static array, so no call names its size."""
 
-    def _launcher(self, blocks: int, laid: Parameters, tensors: Tensors) -> Launcher:
+    def _launcher(
+        self, blocks: int, laid: Parameters, fixed: Sequence[object], described: Sequence[object]
+    ) -> Launcher:
         driver, index, threads = self.device.driver, self.device.index, int(self.code.launch.threads)
         if blocks > (most := _MOST_THREADS // threads):
             raise DeviceError(
                 f"{self.code.name} has {blocks} programs, and a launch takes {most} blocks of {threads} threads: "
                 "use larger tiles, or Schedule(persistent=True)"
             )
+        buffer, first, start = laid.allocate(fixed)
         current, on_stream = c_int(), c_void_p()
-        arguments = self.handle, blocks, 1, 1, threads, 1, 1, 0, on_stream, laid.pointers, None
+        arguments = self.handle, blocks, 1, 1, threads, 1, 1, 0, on_stream, c_void_p(start), None
         queue = functools.partial(driver.library.hipModuleLaunchKernel, *arguments)
         read_current = functools.partial(driver.quick.hipGetDevice, byref(current))
         lock = threading.Lock()  # held until the runtime has copied the parameters
 
         def run(stream: int, /, *values: float) -> None:
             with lock:
-                laid.pack(laid.buffer, 0, *values)
+                laid.pack(buffer, first, *values)
                 on_stream.value = stream
                 read_current()
                 if current.value == index:

@@ -10,7 +10,7 @@ from pantile.backends.pallas.specialise import specialise
 from pantile.backends.protocol import Backend, CpuFunction, Function, Specialised
 from pantile.compiler.scheduler import Scheduler, Trace, open_tiles
 from pantile.ir.program import Program
-from pantile.ir.schedule import Chosen, Schedule
+from pantile.ir.schedule import Schedule
 from pantile.targets import Target
 from pantile.tpu import subset
 
@@ -25,8 +25,7 @@ class PallasBackend(Backend[Pallas]):
         program = trace(given.tile).program
         subset.check_level(program)
         tiles = {**dict.fromkeys(open_tiles(program), _TILE), **given.tile}
-        chosen = Chosen(replace(given, tile=tiles, stages=min(given.stages or 2, 2)))
-        return lambda sizes, trials: chosen
+        return Scheduler(replace(given, tile=tiles, stages=min(given.stages or 2, 2)))
 
     def schedule(self, kernel: Specialised) -> Program:
         """The tile program with its sizes fixed, its masks explicit and its grid as a loop."""

@@ -38,8 +38,18 @@ class Trials(Protocol):
         """How bad and what it is, if the vendor's compiler spills, or gives up an optimisation or the whole kernel."""
 
 
-Scheduler = Callable[[Mapping[str, int], Trials], Chosen]
-"""Takes a call's sizes. One serves all the calls that share a trace."""
+class Scheduler:
+    """One serves all the calls that share a trace. This one has nothing to choose."""
+
+    def __init__(self, only: Schedule) -> None:
+        self._only = Chosen(only)
+
+    def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
+        return self._only
+
+    def known(self, sizes: Mapping[str, int], thorough: bool) -> Chosen | None:
+        """What `choose` would give, if that takes no work."""
+        return self._only
 
 
 def scheduler(given: Schedule, trace: Trace, target: Target) -> Scheduler:
@@ -48,7 +58,7 @@ def scheduler(given: Schedule, trace: Trace, target: Target) -> Scheduler:
     if program.level == "tile" and (free or not given.warps or not given.stages):
         from pantile.compiler.scheduler.search import Search
 
-        return Search(given, free, trace, target).choose
+        return Search(given, free, trace, target)
     dots = [op for op in program.body.walk() if op.name == "dot"]
     on_tensor_cores = bool(dots and given.emulate) or not all(map(is_exact, dots))
     loader = on_tensor_cores and target.has_tma if given.loader is None else given.loader
@@ -61,7 +71,7 @@ def scheduler(given: Schedule, trace: Trace, target: Target) -> Scheduler:
         persistent=loader and is_gemm(program) if given.persistent is None else given.persistent,
         group=given.group or (8 if is_gemm(program) else 1),
     )
-    return lambda sizes, trials: Chosen(completed)
+    return Scheduler(completed)
 
 
 def open_tiles(program: Program) -> list[str]:

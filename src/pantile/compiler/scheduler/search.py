@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pantile.compiler.scheduler import Trace, Trials
+from pantile.compiler.scheduler import Scheduler, Trace, Trials
 from pantile.compiler.scheduler.ranking import Ranker, Ranking
 from pantile.compiler.scheduler.rates import FITTED_ON
 from pantile.compiler.scheduler.reasons import explain
@@ -32,7 +33,7 @@ _RANKED = 24  # for the tuner
 _REMEMBERED = 2048
 
 
-class Search:
+class Search(Scheduler):
     def __init__(self, given: Schedule, free: Sequence[str], trace: Trace, target: Target) -> None:
         self.given, self.target = given, target
         fixed = {**resized_wholes(trace, given.tile, target), **given.tile}
@@ -50,6 +51,9 @@ class Search:
                 self._chosen.clear()
             found = self._chosen[key] = self._choose(rounded, trials)
         return found
+
+    def known(self, sizes: Mapping[str, int], thorough: bool) -> Chosen | None:
+        return self._chosen.get((thorough, *map(_rounded, sizes.values())))
 
     def _choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         """Tiles that are given may leave no room for an emulated dot's pieces."""
@@ -110,6 +114,7 @@ def _probe(trace: Trace, given: Mapping[str, int], free: Sequence[str]) -> Trace
     return first
 
 
+@functools.lru_cache(maxsize=_REMEMBERED)
 def _rounded(size: int) -> int:
     step = max((1 << max(size - 1, 0).bit_length()) >> 5, 1)
     return -(-size // step) * step

@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from pantile.backends import device as devices
+from pantile.backends import symbolic
 from pantile.frameworks.torch.modes import autocast, is_transformed, is_watched
 from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
 from pantile.frameworks.torch.shortcut import PLAIN, make_shortcut
@@ -35,15 +36,21 @@ class TorchPlace(Place):
 
     def allocator(self, memory: Memory) -> Callable[[], Any]:
         shape, strides, dtype = memory.shape, memory.strides, getattr(torch, memory.dtype.name)
-        general = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.where)
+        return symbolic.later(functools.partial, self._allocate, shape, strides, dtype)
+
+    @functools.cached_property
+    def _allocate(self) -> Callable[..., Any]:
+        def general(shape: Any, strides: Any, dtype: Any) -> Any:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=where)
+
         # Inductor's allocator skips argument parsing and the dispatcher, but only serves the current device.
-        direct = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
+        where, direct = self.where, getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
         if self.device is None or direct is None:
             return general
         if torch.cuda.device_count() == 1:
-            return functools.partial(direct, shape, strides, dtype)
+            return direct  # type: ignore[no-any-return]
         current, index = _C._cuda_getDevice, self.device.index
-        return lambda: direct(shape, strides, dtype) if current() == index else general()
+        return lambda *layout: (direct if current() == index else general)(*layout)
 
     def view(self, tensor: Any, array: Array) -> Any:
         return tensor.as_strided(array.shape, array.strides, tensor.storage_offset() + array.offset)

@@ -26,7 +26,7 @@ def _tile_height(rows: int, groups: int, dtype: pt.DType) -> int:
     The host never sees the groups, so it goes by their mean size.
     """
     target, mean = host.target(), rows / max(groups, 1)
-    likely = min(mean + 2.5 * math.sqrt(mean) + 2, rows)
+    likely = min(mean + 2.5 * mean**0.5 + 2, rows)
     if target is None or dtype is pt.float32:
         return 64
     heights = _WGMMA_HEIGHTS if target.has_async_mma else (16, 32, 64)

@@ -31,7 +31,7 @@ def run(
     scratch = host.empty((min(step, rows), parts, width), x.dtype) if dx or dweight else None
     wide = dweight is not None and dweight.dtype is not pt.float32 and cdiv(rows, step) > sizes.MOST_ROUNDINGS
     sums = host.empty(weight.shape, pt.float32) if wide else dweight
-    for start in range(0, max(rows, 1), step):
+    for start in (chunk * step for chunk in range(cdiv(max(rows, 1), step))):
         chunk, size = slice(start, start + step), min(step, rows - start)
         logits = scratch and scratch[:size].flatten(1)[:, :classes]
         found = statistics(size, classes, width, options)

@@ -84,10 +84,11 @@ def paged_shapes(*specs: Any, scale: Any, window: Any, softcap: Any, return_lse:
     check_caches(name, q.dtype, {"k_cache": k, "v_cache": v}, {"k_scale": given.k_scale, "v_scale": given.v_scale})
     _check_sequences(name, given)
     _checks.countable(name, "pages", k_cache=k.shape[0])
-    shapes = _checks.describe(q=q, k_cache=k)
     if k.shape[-1] != q.shape[-1]:
+        shapes = _checks.describe(q=q, k_cache=k)
         raise ValueError(f"{name}: k_cache has head size {k.shape[-1]} but q has {q.shape[-1]} ({shapes})")
     if q.shape[-2] % k.shape[2] != 0 if k.shape[2] != 0 else q.shape[-2] != 0:
+        shapes = _checks.describe(q=q, k_cache=k)
         raise ValueError(f"{name}: the heads of q must be a multiple of those of k_cache ({shapes})")
     _checks.head_sizes(name, q=q, v_cache=v)
     _checks.shaped(name, (q.shape[-2],), "the heads of q", sinks=given.sinks)
