@@ -28,10 +28,11 @@ from tests.compiler.test_taps import filtered
 
 import pantile as pt
 from pantile.compiler import allocation, driver
+from pantile.compiler.analysis.sharding import held_bytes
 from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
-from pantile.compiler.split import cluster
+from pantile.compiler.split import cluster, shards
 from pantile.compiler.tile import (
     accumulation,
     approximation,
@@ -44,7 +45,9 @@ from pantile.compiler.tile import (
     interleaving,
     load_order,
     masks,
+    peeling,
     predication,
+    recomputation,
     redundancy,
     skipping,
     slice_lengths,
@@ -507,3 +510,32 @@ def test_expand_float32_dots():
     )
     assert [{op.operands[0].dtype for op in named(x, "dot")} for x in (before, after)] == [{pt.float32}, {pt.bfloat16}]
     assert named(after, "mend_dot")
+
+
+@pt.kernel("m n -> m n")
+def below_the_max(x, y):
+    m = pt.tile("m")
+    row = x[m, :]
+    y[m, :] = row - pt.max(row, 1, keepdims=True)
+
+
+def _long_rows(n, **fields):
+    return specialised(below_the_max, [spec(9, n)], tile={"m": 1}, warps=4, stages=1, **fields)
+
+
+def test_peel_rows():
+    _, after = around(peeling.peel_rows, _long_rows(4001))
+    assert [op.result.shape for op in named(after, "load")] == [(1, 4096), (1, 8), (1, 8)]
+    assert len(named(after, "reduce")) == len(named(after, "store")) == 3
+
+
+def test_shard_tiles():
+    _, after = around(shards.shard_tiles, _long_rows(4096, cluster={"n": 4}))
+    assert [op.result.shape for op in named(after, "load")] == [(1, 1024)]
+    assert order(after.body, "reduce", "cluster_reduce") == ["reduce", "cluster_reduce"]
+    assert after.grid[-1].cluster == 4
+
+
+def test_recompute_tiles():
+    before, after = around(recomputation.recompute_tiles, _long_rows(4096, cluster={"n": 2}))
+    assert (held_bytes(before), held_bytes(after)) == (4 * 2048, 2 * 2048)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from pantile.compiler.analysis.sharding import held_bytes, is_sharded
 from pantile.compiler.options import Options
 from pantile.compiler.split import IN_WORKSPACE
 from pantile.ir.core import Block, Op
 from pantile.ir.errors import CompileError
 from pantile.ir.program import Buffer, Launch, Program
 from pantile.targets import Feature, Target
+from pantile.targets.occupancy import occupancy
 
 _SMALL = 2048  # below this, the barriers that reuse needs cost more than the bytes
 _ALIGN = 1024  # the most that any buffer asks for
+_BESIDE_SHARD = 40  # registers
 
 Ranges = Mapping[Buffer, tuple[int, int]]
 
@@ -29,11 +32,19 @@ def allocate_shared_memory(program: Program, options: Options) -> bool:
         shared_bytes=size,
         cluster=cluster,
         persistent=bool(options.schedule.persistent),
-        min_blocks=int(alone or any(role.registers for role in roles)),
+        min_blocks=int(alone or any(role.registers for role in roles)) or _shards_abreast(program, options),
         dependent=target.has(Feature.PDL),
         spread=target.has(Feature.PDL) and cluster == 1 and not combines,
     )
     return True
+
+
+def _shards_abreast(program: Program, options: Options) -> int:
+    """How many blocks that hold a shard should fit side by side. Unless told, ptxas widens all of a shard at once."""
+    if not is_sharded(program, options.schedule) or any(op.name in ("for", "while") for op in program.body.walk()):
+        return 0
+    registers = held_bytes(program) // (4 * options.threads) + _BESIDE_SHARD
+    return occupancy(options.target, options.threads, registers, 0).blocks
 
 
 def allocate(body: Block) -> int:

@@ -11,7 +11,7 @@ from pantile.compiler.lower import contraction, kernels, load_runs, pairing, pro
 from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
-from pantile.compiler.split import cluster
+from pantile.compiler.split import cluster, shards
 from pantile.compiler.tile import (
     accumulation,
     approximation,
@@ -24,7 +24,9 @@ from pantile.compiler.tile import (
     interleaving,
     load_order,
     masks,
+    peeling,
     predication,
+    recomputation,
     redundancy,
     skipping,
     slice_lengths,
@@ -49,6 +51,7 @@ PASSES: tuple[Pass, ...] = (
     block_scales.apply_block_scales,
     float4.widen_float4,
     accumulation.accumulate_in_dots,
+    peeling.peel_rows,
     masks.insert_masks,
     slice_lengths.settle_slice_lengths,
     interleaving.interleave_stores,
@@ -63,6 +66,8 @@ PASSES: tuple[Pass, ...] = (
     exponents.fold_exponents,
     skipping.skip_masks,
     approximation.approximate_functions,
+    shards.shard_tiles,
+    recomputation.recompute_tiles,
     overlap.overlap_operands,
     atomics.plan_atomics,
     rings.choose_tma_rings,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pantile.compiler.analysis.sharding import sharded_dimension
 from pantile.ir import limits
 from pantile.ir.errors import CompileError
 from pantile.ir.ops.tile import DOTS
@@ -51,8 +52,8 @@ class Options:
             raise refuse(f"warps={self.warps} is more than a block of {target} can have")
         if schedule.balance not in (None, *grid):
             raise refuse(f"balance names {schedule.balance!r}, not a grid dimension")
-        for dim in schedule.cluster.keys() - grid:
-            raise refuse(f"cluster names {dim!r}, which is not a grid dimension")
+        for dim in () if sharded_dimension(program, schedule) else schedule.cluster.keys() - grid:
+            raise refuse(f"cluster names {dim!r}, which is not a grid dimension or one that is loaded whole")
         for name, count, most in (("stages", self.stages, limits.STAGES), ("group", schedule.group, limits.GROUP)):
             if (count or 1) > most:
                 raise refuse(f"{name}={count} is more than the limit of {most}")

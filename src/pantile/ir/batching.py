@@ -24,7 +24,8 @@ def add_batch(program: Program, dim: str, tensors: Mapping[str, TensorParam]) ->
     program.grid.insert(0, GridAxis(dim, 1))
     for name, whole in tensors.items():
         own = program.tensors[name]
-        program.tensors[name] = replace(own, dims=(dim, *own.dims), strides=whole.strides, aligned=whole.aligned)
+        own = replace(own, strides=whole.strides, aligned=whole.aligned, grain=whole.grain)
+        program.tensors[name] = replace(own, dims=(dim, *own.dims))
     builder = Builder(program)
     builder.block = prologue
     position = builder.value("program_index", (), Type(program.index_dtype), axis=0)

@@ -33,6 +33,7 @@ class Printer:
         for tensor in program.tensors.values():
             axes = ", ".join(f"{dim}: {stride.value}" for dim, stride in zip(tensor.dims, tensor.strides, strict=True))
             flags = " aligned" * tensor.aligned + " written" * tensor.writable + " listed" * tensor.listed
+            flags += f" rows by {tensor.grain}" * bool(tensor.grain)
             head.append(f"  tensor {tensor.name}: {tensor.dtype}[{axes}]{flags}")
         head += [f"  scalar {name}: {dtype}" for name, dtype in program.scalars.items()]
         head.append("  dims " + ", ".join(dim + f" % {n}" * (n > 1) for dim, n in program.dims.items()))

@@ -40,7 +40,8 @@ class Stride(Enum):
 class TensorParam:
     """A tensor argument. `aligned` says that it is not empty and starts on a multiple of ALIGNMENT.
 
-    One that is `listed` is a member of a list, and differs among the programs of a launch.
+    One that is `listed` is a member of a list, and differs among the programs of a launch. Where rows of narrow
+    elements start on multiples of 4 or 8 bytes but not of ALIGNMENT, that is its `grain`.
     """
 
     name: str
@@ -50,6 +51,7 @@ class TensorParam:
     aligned: bool
     writable: bool
     listed: bool = False
+    grain: int = 0
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Schedule:
         overlap: Whether a loop's last `dot` is put off until the next step's first has started.
         turns: Whether consumer warpgroups ping-pong: take turns on the tensor cores.
         cluster: One grid dimension, and how many neighbouring programs along it share the loads they have in common.
+            Or a dimension that is loaded whole, and how many blocks each hold a shard of it.
         persistent: Whether a block stays resident and runs one program after another.
         balance: A grid dimension along which the work grows or shrinks, as under a causal mask. A persistent block then
             runs its programs in pairs, one from each end.

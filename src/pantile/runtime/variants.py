@@ -54,20 +54,34 @@ def classify(array: Array) -> tuple[Stride, ...]:
     return tuple(classes)
 
 
+def _grain(array: Array, classes: tuple[Stride, ...]) -> int:
+    """Wider elements gain too little from it to be worth another compile."""
+    if not (array.aligned and array.dtype.is_narrow and Stride.ANY in classes and classes.count(Stride.UNIT) == 1):
+        return 0
+    steps = [stride * array.dtype.bytes for stride, kind in zip(array.strides, classes) if kind is Stride.ANY]
+    return next((grain for grain in (8, 4) if all(step % grain == 0 for step in steps)), 0)
+
+
+def _param(name: str, array: Array, dims: tuple[str, ...], writable: bool) -> TensorParam:
+    classes = classify(array)
+    return TensorParam(name, array.dtype, dims, classes, array.aligned, writable, grain=_grain(array, classes))
+
+
 def _divisors(params: Mapping[str, TensorParam], sizes: Mapping[str, int]) -> dict[str, int]:
     """Only rows that can be read in whole vectors are told apart, so a new batch size or length compiles nothing."""
     divisors: dict[str, int] = {}
     for param in params.values():
-        if param.aligned and len(param.dims) >= 2 and Stride.ANY not in param.strides:
+        if param.grain or (param.aligned and len(param.dims) >= 2 and Stride.ANY not in param.strides):
+            vector = (param.grain or ALIGNMENT) // param.dtype.bytes
             for dim, stride in zip(param.dims, param.strides, strict=True):
                 if stride is Stride.UNIT:
-                    divisor = symbolic.fixed(symbolic.apply(math.gcd, sizes[dim], ALIGNMENT // param.dtype.bytes))
+                    divisor = symbolic.fixed(symbolic.apply(math.gcd, sizes[dim], vector))
                     divisors[dim] = max(divisors.get(dim, 1), divisor)
     return divisors
 
 
 def _any_layout(params: Mapping[str, TensorParam]) -> dict[str, TensorParam]:
-    return {key: replace(x, strides=(Stride.ANY,) * len(x.dims), aligned=False) for key, x in params.items()}
+    return {key: replace(x, strides=(Stride.ANY,) * len(x.dims), aligned=False, grain=0) for key, x in params.items()}
 
 
 class _Trace:
@@ -133,10 +147,7 @@ class Variants:
         """What gives this call's trace for some tiles, and its compile-time values as a key."""
         sizes, name = binding.sizes, self.definition.name
         written = {operand.name for operand in self.definition.operands if operand.written}
-        params = {
-            key: TensorParam(key, x.dtype, binding.dims[key], classify(x), x.aligned, key in written)
-            for key, x in arrays.items()
-        }
+        params = {key: _param(key, x, binding.dims[key], key in written) for key, x in arrays.items()}
         if not backends.find(target).specialises:
             params = _any_layout(params)
         divisors = _divisors(params, sizes)

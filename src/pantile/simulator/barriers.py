@@ -61,6 +61,11 @@ class TransactionBarrier:
                 raise SimulationError("illegal", f"an mbarrier can expect at most {_LIMIT} bytes", op.location)
             self._advance(op)
 
+    def receive(self, op: Op, clock: Clock) -> None:
+        """A store is on its way, from a thread that had seen this much."""
+        self.loads.append(op)
+        self._gathered = join(self._gathered, clock)
+
     def land(self, load: Op, size: int) -> None:
         self.loads.remove(load)
         self.bytes -= size
@@ -70,9 +75,9 @@ class TransactionBarrier:
         if self.pending or self.bytes:
             return
         if self.loads:
-            message = f"phase {self.phases} of the mbarrier at {self.address} ends before a tma_load that signals it"
+            message = f"phase {self.phases} of the mbarrier at {self.address} ends before a {self.loads[0].name}"
             raise SimulationError(
-                "race", f"{message}: too few bytes were expected", op.location, self.loads[0].location
+                "race", f"{message} that signals it: too few bytes were expected", op.location, self.loads[0].location
             )
         for wait, is_seen in self.waits:
             if not is_seen(self._gathered):

@@ -19,7 +19,8 @@ BASE = 1024
 def cell_bytes(ops: Sequence[Op]) -> int:
     """The program's narrowest write. Every write then covers whole cells, so tracking by cells is exact."""
     stores = [op for op in ops if op.name in ("store_shared", "atomic_shared")]
-    return min((op.attrs["width"] * op.operands[2].dtype.bytes for op in stores), default=16)
+    sent = [op.operands[3].dtype.bytes for op in ops if op.name == "store_async"]
+    return min([*sent, *(op.attrs["width"] * op.operands[2].dtype.bytes for op in stores)], default=16)
 
 
 class SharedMemory:

@@ -5,7 +5,7 @@ A release at cluster scope waits for the thread's stores to reach L2. The forms 
 
 from __future__ import annotations
 
-from pantile.backends.codegen.emitter import Emitter, Handler
+from pantile.backends.codegen.emitter import Emitter, Handler, ctype
 from pantile.backends.codegen.writer import Terms
 from pantile.backends.cuda.ptx import ordered
 from pantile.ir.core import Op
@@ -18,6 +18,10 @@ _FENCES = {
 _BARRIER = "barrier.cluster.arrive{}; barrier.cluster.wait;"
 _ARRIVE = "{{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive{}.cluster.shared::cluster.b64 _, [a];}}"
 _WAIT = "{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+_STORE = (
+    "{{.reg .b32 a, m; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 m, %1, %2; "
+    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{} [a], %3, [m];}}"
+)
 
 _HAS_RESTRICTED_FENCE = "__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208"
 
@@ -41,6 +45,13 @@ def _wait(e: Emitter, op: Op) -> None:
     e.line(e.caller(name)(*map(e.scalar, op.operands)) + ";")
 
 
+def _store_async(e: Emitter, op: Op) -> None:
+    dtype = op.operands[3].dtype
+    parameters = ["int address", "int barrier", "int rank", f"{ctype(dtype)} x"]
+    name = ordered(e, f"store_async_{dtype}", parameters, _STORE.format(dtype.bits))
+    e.line(e.caller(name)(*map(e.scalar, op.operands)) + ";")
+
+
 def _address(e: Emitter, op: Op) -> Terms:
     mapped, (address, rank) = e.declare("peer", "int", 1), map(e.scalar, op.operands)
     e.line(f'asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"({mapped[0].text}) : "r"({address}), "r"({rank}));')
@@ -52,4 +63,5 @@ HANDLERS: dict[str, Handler] = {
     "cluster_arrive": lambda e, op: _release(e, op, _ARRIVE, "address", "rank"),
     "cluster_wait": _wait,
     "cluster_address": _address,
+    "store_async": _store_async,
 }

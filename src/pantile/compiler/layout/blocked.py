@@ -62,6 +62,12 @@ def is_aligned(tensor: TensorParam) -> bool:
     return tensor.aligned and Stride.ANY not in tensor.strides and tensor.strides.count(Stride.UNIT) == 1
 
 
+def longest_vector(op: Op, tensor: TensorParam) -> int:
+    """The most elements that an access can move at once, by how its tensor's rows are aligned, or were peeled."""
+    is_peeled = op.attrs.get("peeled", "rim") != "rim" and tensor.aligned and tensor.strides.count(Stride.UNIT) == 1
+    return max((ALIGNMENT if is_peeled or is_aligned(tensor) else tensor.grain) // tensor.dtype.bytes, 1)
+
+
 def coalesced(op: Op, tensor: TensorParam, count: int, warp: int, most: int = ALIGNMENT) -> Layout:
     """The layout in which a memory op moves the fewest sectors, in the widest accesses of up to `most` elements."""
     inner = contiguous_axis(op, tensor)
@@ -69,7 +75,7 @@ def coalesced(op: Op, tensor: TensorParam, count: int, warp: int, most: int = AL
     if "tap" in op.attrs:  # a thread's run then spans whole vectors
         along_rows = op.attrs["index"][op.attrs["tap"]]
         inner, vector = along_rows.axis, vector // math.gcd(vector, along_rows.step)
-    vector = min(vector, most) if inner is not None and is_aligned(tensor) else 1
+    vector = min(vector, most, longest_vector(op, tensor)) if inner is not None else 1
     shape, axis = accessed(op).shape, -1 if inner is None else inner
     # Warps take different rows where there are enough, so that reducing a row needs no barrier.
     widest = count // math.gcd(math.prod(shape) // shape[axis], count // warp) if shape else 0

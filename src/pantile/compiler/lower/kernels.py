@@ -23,6 +23,7 @@ from pantile.compiler.lower import (  # noqa: F401
     reduce,
     rings,
     scans,
+    shards,
     sorts,
     stores,
     taps,
@@ -129,6 +130,7 @@ def _roles(s: Scope, op: Op) -> None:
     b, roles = s.b, op.attrs["roles"]
     used = dict.fromkeys(ring for block in op.blocks for ring in rings.filled(block))
     syncs = [each for each in op.blocks[0].walk() if each.name == "cluster_sync"]
+    reductions = [each for each in op.blocks[0].walk() if each.name == "cluster_reduce"]
     clustered = bool(syncs) or any(ring.storage.buffer.space == "cluster" for ring in used)
 
     def run(first: int) -> None:
@@ -138,14 +140,16 @@ def _roles(s: Scope, op: Op) -> None:
         mine = b.apply("lt", b.special("warp_id"), roles[first + 1].first // b.target.warp_size)
         b.branch(mine, lambda: _role(s, roles[first], op.blocks[first], roles), lambda: run(first + 1))
 
-    if used or (syncs and len(roles) > 1):
+    if used or reductions or (syncs and len(roles) > 1):
         with b.when(b.apply("eq", b.special("thread_id"), roles[-1].first)):
             for ring in used:
                 rings.initialise(b, ring)
             for sync in syncs:
                 partials.initialise(b, sync)
+            for each in reductions:
+                shards.initialise(b, each)
             b.op("mbarrier_init_fence")
-        if clustered:
+        if clustered or reductions:
             b.op("cluster_barrier", orders="nothing")
         else:
             b.op("barrier")
@@ -166,7 +170,9 @@ def _role(s: Scope, role: Role, region: Block, roles: Sequence[Role]) -> None:
         advanced = dict.fromkeys(op.attrs["ring"] for op in region.walk() if op.name == "advance")
         cursors = {ring: (b.variable(0, ring.stages - 1), b.variable(0, 1)) for ring in advanced}
         leader = b.constant(True) if role.elected else b.apply("eq", b.thread, 0)
-        replace(s, cursors=cursors, leader=leader).block(region)
+        repeated = (op for op in region.walk() if op.name == "cluster_reduce" and op.attrs["slots"] > 1)
+        turns = {op: b.variable(0, 3) for op in repeated}
+        replace(s, cursors=cursors, turns=turns, leader=leader).block(region)
         rings.drain(b, region)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pantile.compiler.layout.blocked import contiguous_axis, gathers_along, is_aligned
+from pantile.compiler.layout.blocked import contiguous_axis, gathers_along, is_aligned, longest_vector
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.shared import runs
 from pantile.compiler.lower.threads import Threads, vector
@@ -31,6 +31,18 @@ def _prefetch(s: Scope, op: Op, *operands: Value) -> None:
     access = Access(b, load, layout, [*operands[: len(op.attrs["index"])]], lowered_extents(s, op))
     _, place = access.place(layout.run(contiguous_axis(load, tensor)), b.all(s.live, b.owns(layout)))
     b.op("prefetch_global", place, tensor=tensor.name)
+
+
+@rule("to_boundary")
+def _to_boundary(s: Scope, op: Op, *indices: Value) -> Value:
+    tensor = s.b.program.tensors[op.attrs["tensor"]]
+    return s.b.apply("and", s.b.sub(0, _phase(s.b, tensor, indices)), ALIGNMENT // tensor.dtype.bytes - 1)
+
+
+def _phase(b: Threads, tensor: TensorParam, indices: Sequence[Value]) -> Value:
+    """An element's offset in its tensor, modulo a vector."""
+    steps = (b.mul(b.cast(index, int64), stride_of(b, tensor, dim)) for dim, index in enumerate(indices))
+    return b.cast(b.apply("and", b.add(*steps), ALIGNMENT // tensor.dtype.bytes - 1), int32)
 
 
 def access_of(s: Scope, op: Op) -> Access:
@@ -100,13 +112,19 @@ class Access:
         """The most elements that one access can move, and the condition under which none straddles an edge."""
         b, tensor = self.b, self.b.program.tensors[self.op.attrs["tensor"]]
         axis = contiguous_axis(self.op, tensor)
-        if axis is None or not is_aligned(tensor) or gathers_along(self.op, axis):
+        if axis is None or gathers_along(self.op, axis):
             return 1, b.constant(True)
-        width = math.gcd(self.layout.run(axis), ALIGNMENT // tensor.dtype.bytes, most)
+        width = math.gcd(self.layout.run(axis), longest_vector(self.op, tensor), most)
+        if width == 1:
+            return 1, b.constant(True)
         dim = tensor.strides.index(Stride.UNIT)
-        edges = [self.indices[dim], *([self.extents[axis]] if axis in self.extents else [])]
-        edges += [] if self.op.attrs["index"][dim].inside else [b.size(tensor.dims[dim])]
-        unknown = [edge for edge in edges if not integers.is_multiple(edge, width)]
+        by_rows = is_aligned(tensor) or width * tensor.dtype.bytes <= tensor.grain  # or else it has been peeled
+        edges = [self.indices[dim] if by_rows else _phase(b, tensor, self.indices)]
+        edges = [] if self.op.attrs.get("peeled") == "anchor" else edges
+        edges += [self.extents[axis]] if axis in self.extents else []
+        if not self.op.attrs["index"][dim].inside:
+            edges += [self.indices[dim], b.size(tensor.dims[dim])]
+        unknown = [edge for edge in dict.fromkeys(edges) if not integers.is_multiple(edge, width)]
         return width, b.all(*(b.apply("eq", b.mod(edge, width), 0) for edge in unknown))
 
     def _is_unsigned(self, index: Value, step: int) -> bool:

@@ -15,7 +15,7 @@ from pantile.compiler.lower.grid import Position
 from pantile.compiler.lower.shared import Home
 from pantile.compiler.lower.threads import Threads
 from pantile.ir import integers
-from pantile.ir.core import Block, Value
+from pantile.ir.core import Block, Op, Value
 from pantile.ir.layout import Layout
 from pantile.ir.scheduled import Ring
 
@@ -38,12 +38,14 @@ def rule(*names: str) -> Callable[[_Rule], _Rule]:
 class Scope:
     """`cursors` are the present role's variables for each producer's ring, and `position` is the present program's.
 
-    In a producer role, `leader` holds for the one thread that issues TMA copies.
+    `turns` count each `cluster_reduce` that runs more than once. In a producer role, `leader` holds for the one
+    thread that issues TMA copies.
     """
 
     b: Threads
     values: dict[Value, Value] = field(default_factory=dict)
     cursors: Mapping[Ring, tuple[Value, Value]] = field(default_factory=dict)
+    turns: Mapping[Op, Value] = field(default_factory=dict)
     position: Position = field(default_factory=Position)
     leader: Value | None = None
 

@@ -9,7 +9,8 @@ from pantile.compiler.lower import shared
 from pantile.compiler.lower.memory import live_elements, lowered_extents
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import vector
-from pantile.ir.core import Op, Value
+from pantile.ir.core import Op, Type, Value
+from pantile.ir.dtypes import bool_, int32
 from pantile.ir.ops import OPS
 
 _BRANCH_FROM = 16  # elements in a thread above which a mask is skipped by a branch when the tile is whole
@@ -26,6 +27,18 @@ def _predicated(s: Scope, op: Op, x: Value, y: Value, conditions: Value) -> Valu
     b, operands = s.b, s.onto(op.operands[:2], op.result.type.layout)
     idle = b.all(*(b.apply("not", b.take([conditions], [i])) for i in range(conditions.type.count)))
     return b.branch(idle, lambda: operands[:1], lambda: [b.apply(op.attrs["kind"], *operands)])[0]
+
+
+@rule("hold")
+def _hold(s: Scope, op: Op, x: Value) -> Value:
+    """Adds to each register the sign of a size, which only Pantile knows to be 0."""
+    b, (count, rest) = s.b, divmod(x.type.count * x.dtype.bytes, 4)
+    if rest or x.dtype is bool_:
+        return x
+    dim = next(dim for dim in b.program.dims if not dim.isdigit())
+    size = b.op("size", (), [Type(b.program.index_dtype)], dim=dim).result
+    zero = b.cast(b.apply("shr", size, size.dtype.bits - 1), int32)
+    return b.value("repack", [b.add(b.value("repack", [x], vector(int32, count)), zero)], x.type)
 
 
 @rule("iota")
@@ -70,7 +83,7 @@ def _mask(s: Scope, op: Op, x: Value, *_: Value) -> Value:
     def masked() -> list[Value]:
         return [b.apply("where", live_elements(b, layout, cut, range(layout.count)), x, other)]
 
-    if layout.count <= _BRANCH_FROM:
+    if layout.count <= _BRANCH_FROM or not op.attrs.get("branches", True):
         return masked()[0]
     whole = b.all(*(b.apply("ge", extent, layout.shape[axis]) for axis, extent in cut.items()))
     return b.branch(whole, lambda: [x], masked)[0]

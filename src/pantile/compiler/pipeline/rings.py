@@ -110,10 +110,10 @@ def _gathers(loads: list[Op], program: Program, options: Options, dependence: De
 
 def _cluster(program: Program, options: Options) -> tuple[int, int]:
     """The grid axis along which blocks may share loads, and how many do."""
-    for dim, size in options.schedule.cluster.items():
-        position, axis = next((i, axis) for i, axis in enumerate(program.grid) if axis.dim == dim)
+    for position, axis in enumerate(program.grid):
+        size = options.schedule.cluster.get(axis.dim)
         # A program past the last tile has an empty span. An index or a ragged group has no such form.
-        if options.target.has(Feature.CLUSTERS) and axis.tile > 1 and axis.extra is None:
+        if size and options.target.has(Feature.CLUSTERS) and axis.tile > 1 and axis.extra is None:
             return position, size
     return 0, 1
 

@@ -57,7 +57,10 @@ def scheduler(given: Schedule, trace: Trace, target: Target) -> Scheduler:
     free = [name for name in open_tiles(program) if name not in given.tile]
     if program.level == "tile" and (free or not given.warps or not given.stages):
         from pantile.compiler.scheduler.search import Search
+        from pantile.compiler.scheduler.shards import with_shards
 
+        if sharded := with_shards(given, trace, free, target):
+            return scheduler(sharded, trace, target)
         return Search(given, free, trace, target)
     dots = [op for op in program.body.walk() if op.name == "dot"]
     on_tensor_cores = bool(dots and given.emulate) or not all(map(is_exact, dots))

@@ -259,6 +259,8 @@ class Work:
                 skip = abs(entry.step)
                 is_wide = entry.step in (1, 2, 4) and is_aligned(tensor)  # taps share vectors, and stores interleave
                 vector = ALIGNMENT // tensor.dtype.bytes // entry.step if is_wide else 1
+                if tensor.grain and skip == 1 and not loops:  # no ring takes such rows
+                    vector = tensor.grain // tensor.dtype.bytes
                 even = self.probe.dims[dim] % vector == 0 and skip == 1
             elif stride is Stride.UNIT and entry.kind == "point" and dim in _SHORT and len(index) > 1:
                 outer = index[-2]  # as for the real part of a complex number
@@ -273,6 +275,7 @@ class Work:
         origin = _joined([self.origins[value] for value in op.operands[: len(index)]])
         boxed = (
             vector > 1
+            and not tensor.grain
             and skip == 1
             and (not gathered or (staged and bool(loops)))
             and not origin.dots

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from pantile.compiler.layout.blocked import contiguous_axis, is_aligned
+from pantile.compiler.layout.blocked import contiguous_axis, longest_vector
 from pantile.compiler.options import Options
 from pantile.compiler.tile.masks import extents
 from pantile.ir import integers
 from pantile.ir.core import Block, Op
 from pantile.ir.ops import OPS
-from pantile.ir.program import ALIGNMENT, Program
+from pantile.ir.program import Program
 from pantile.ir.rewrite import blocks, slice_for
 
 _MOST_WORDS = 64  # registers of a thread that the loads may fill
@@ -53,5 +53,5 @@ def _branches(op: Op, program: Program) -> bool:
         return op.name in _BRANCHING
     tensor = program.tensors[op.attrs["tensor"]]
     axis = contiguous_axis(op, tensor)
-    extent = extents(op).get(axis) if axis is not None and is_aligned(tensor) else None
-    return extent is not None and not integers.is_multiple(extent, ALIGNMENT // tensor.dtype.bytes)
+    extent = extents(op).get(axis) if axis is not None else None
+    return extent is not None and not integers.is_multiple(extent, longest_vector(op, tensor))

@@ -49,6 +49,13 @@ def load_cluster(op: Op) -> None:
     check_access(op, op.operands[0], op.operands[1], op.result)
 
 
+@declare("thread", Effect.WRITE_SHARED | Effect.ASYNC, buffer=Buffer)
+def store_async(op: Op) -> None:
+    """`store_async(address, mbarrier, rank, x)`: `st.async` into that block, whose mbarrier counts the bytes."""
+    require(op, len(op.operands) == 4 and not any(x.shape for x in op.operands), "four scalars")
+    require(op, op.operands[3].dtype.bytes in (4, 8), "32 or 64 bits of data")
+
+
 def _check_matrices(op: Op, elements: int, itemsize: int) -> None:
     require(op, op.attrs["matrices"] in (1, 2, 4), "1, 2 or 4 matrices")
     require(op, elements * itemsize == 4 * op.attrs["matrices"] * op.operands[0].type.count, "4 bytes for each matrix")

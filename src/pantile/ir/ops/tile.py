@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pantile.ir.core import UNIT, Op, Value
+from pantile.ir.core import UNIT, Op, Type, Value
 from pantile.ir.dtypes import DType, float32, int32, limits
 from pantile.ir.ops.elementwise import broadcasts
 from pantile.ir.ops.indexing import Array, Shape, cut, overhanging, scattered, update, window
@@ -23,7 +23,7 @@ from pantile.ir.ops.registry import Effect, declare, require
 ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange", "compare_exchange")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 SCOPES = ("block", "device", "system")
-ACCESS = {"tensor": str, "index": tuple, "cache": str | None, "cut": tuple | None}
+ACCESS = {"tensor": str, "index": tuple, "cache": str | None, "cut": tuple | None, "peeled": str | None}
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,16 @@ def _atomic(op: Op, shape: Shape, tensor: Array, *operands: Any) -> Any:
         old = np.zeros(shape, tensor.dtype)
         old[inside] = update(tensor, coordinates, combine, *(x[inside] for x in data))
     return old[()]
+
+
+@declare("tile", Effect.NONE, tensor=str)
+def to_boundary(op: Op) -> None:
+    """`to_boundary(*indices)`: how many elements lie from there to the next 16-byte boundary of an aligned `tensor`.
+
+    Only `peel_rows` makes it. An access that is `peeled` is that of a "rim", of a "body" that may start on a boundary,
+    or of the "anchor" that does.
+    """
+    require(op, op.result.type == Type(int32) and not any(x.shape for x in op.operands), "scalars")
 
 
 @declare("tile", Effect.NONE)

@@ -36,6 +36,8 @@ def operand_layouts(op: Op) -> list[Layout | None]:
             wanted = [None, None, layout, layout, *[None] * len(op.operands[4:])]
         case "add_to_total":
             wanted = _broadcast(op, op.attrs["layout"])
+        case "cluster_reduce" | "hold":
+            wanted = [layout]
         case "take_along_axis":
             wanted = [None, layout, None]
         case "associative_reduce" | "scatter_add":

@@ -37,6 +37,7 @@ tile.atomic.attributes |= {"vector": int | None, "window": Window | None, "held"
 tile.batched_dot.attributes |= {"mma": Mma | None, "seeded": bool | None}
 tile.dot.attributes |= {"mma": Mma | None, "emulated": Mma | None, "inner": range | None, "copy_left": bool | None}
 tile.dot.attributes |= {"seeded": bool | None}  # its FMAs start from the accumulator, which they otherwise end with
+tile.mask.attributes |= {"branches": bool | None}
 tile.scan.attributes |= {"scratch": tuple | None}
 along.associative_scan.attributes |= {"scratch": tuple | None}
 along.associative_reduce.attributes |= {"scratch": tuple | None}
@@ -112,6 +113,12 @@ def exponent(op: Op) -> None:
     With `rounded`, it is 0 wherever a large row equals the rounded product.
     """
     require(op, all(broadcasts(x, op.result) for x in op.operands), "shapes that broadcast")
+
+
+@declare("scheduled", Effect.VARYING)
+def hold(op: Op) -> None:
+    """Its operand, in a way that hides that from the vendor's compiler, which then shares no work between the two."""
+    require(op, op.result.type == op.operands[0].type, "a result like its operand")
 
 
 @declare("scheduled", Effect.NONE, kind=str)
@@ -232,6 +239,12 @@ def write_partial(op: Op) -> None:
 def read_partial(op: Op) -> None:
     """`read_partial(rank, *starts)`: part of the tile that that block of the cluster wrote before a `cluster_sync`."""
     require(op, len(op.operands) - 1 == len(op.result.shape) == len(op.attrs["strides"]), "a start for each axis")
+
+
+@declare("scheduled", Effect.ORDERED, kind=str, buffers=tuple, slots=int)
+def cluster_reduce(op: Op) -> None:
+    """The `kind` of each element over the cluster's blocks, by rank. `buffers` are an inbox's slots and mbarriers."""
+    require(op, op.result.type == op.operands[0].type and not op.result.dtype.is_narrow, "a 32-bit or 64-bit operand")
 
 
 @declare("scheduled", Effect.ORDERED, kind=str, layout=Layout)

@@ -1,6 +1,8 @@
-"""Distributed shared memory: reading another block's, in the same cluster."""
+"""Distributed shared memory: reading and writing another block's, in the same cluster."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import numpy as np
 
@@ -8,8 +10,9 @@ from pantile.ir.core import Op
 from pantile.simulator.arrays import Array
 from pantile.simulator.errors import SimulationError
 from pantile.simulator.ops.memory import Active
-from pantile.simulator.ops.synchronisation import peer
+from pantile.simulator.ops.synchronisation import mbarrier, peer
 from pantile.simulator.ops.table import Action, agreed, means
+from pantile.simulator.races import Access
 from pantile.simulator.state import Run, Strand
 
 _WINDOW = 1 << 24  # of addresses for each block. The first is whichever block uses it, as a `shared::cta` address is.
@@ -38,3 +41,21 @@ def _load_cluster(run: Run, op: Op) -> Action:
         return active.result(items)
 
     return load
+
+
+@means("store_async")
+def _store_async(run: Run, op: Op) -> Action:
+    size = op.operands[3].dtype.bytes
+
+    def store(strand: Strand, *operands: Array) -> None:
+        for row in range(strand.count):
+            me, (address, signal, rank, x) = strand.ids[row : row + 1], (each[row % len(each)] for each in operands)
+            block = peer(op, strand.block, rank.item())
+            barrier = mbarrier(op, block, signal.item(), me)
+            access = Access(op, strand.clocks, me[:, None], np.array([[barrier.agent]]))
+            block.shared.store(access, address, np.ascontiguousarray(x).view(f"V{size}"))
+            block.owed[barrier.agent] = run.agents.now
+            barrier.receive(op, strand.clocks.release(me))
+            run.late.append(partial(barrier.land, op, size))
+
+    return store
