@@ -14,6 +14,9 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+# No worker compiles beside the tests, except in its own.
+os.environ.setdefault("PANTILE_COMPILE_JOBS", "0")
+
 # What commands print does not depend on the terminal that runs the tests.
 os.environ["COLUMNS"] = "160"
 

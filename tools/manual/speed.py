@@ -237,4 +237,13 @@ def host(results: Results) -> str:
         for each in results.report.first_calls
     ]
     first_calls = table(("First call, in seconds", ">Empty cache", ">Warm disk cache"), rows)
-    return _with_note(results, "host", paragraph(sentence), first_calls)
+    rows = [
+        (
+            call(each.operator, each.case),
+            micro(each.seconds),
+            micro(each.pytorch_seconds) if each.pytorch_seconds else "",
+        )
+        for each in (warm.others if warm else ())
+    ]
+    others = table(("Host time, in µs", ">Pantile", ">PyTorch"), rows)
+    return _with_note(results, "host", paragraph(sentence), others, first_calls)

@@ -109,11 +109,22 @@ class Mean:
 
 
 @dataclass(frozen=True)
+class HostCall:
+    """Median host seconds of one kind of eager call."""
+
+    operator: str
+    case: str
+    seconds: float
+    pytorch_seconds: float | None = None
+
+
+@dataclass(frozen=True)
 class HostTime:
-    """Median host seconds of a warm eager call."""
+    """Median host seconds of a warm eager `rms_norm`, and of other calls."""
 
     seconds: float
     pytorch_seconds: float
+    others: list[HostCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from typing import Any
 
 import torch
 
 from pantile import ops
+from pantile.frameworks.torch.rehearsal import Rehearsal, rehearse
+from pantile.frameworks.torch.tensors import FRAMEWORK
 from pantile.integrations.joining import Projection
 from pantile.integrations.masks import window_of
 from pantile.integrations.replacements import activation, is_plain, is_watched, stock_name
@@ -111,9 +114,10 @@ class PagedDecoder:
         self._modules = list(model.modules())
         self._held = rotary.inv_freq, list(model.parameters())  # so that no other object takes their ids
         self._followed = self._state()
+        self._rehearsed: set[object] = set()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _check(self, positions: torch.Tensor) -> None:
+    def _check(self, tokens: torch.Tensor, positions: torch.Tensor, *rest: Any) -> None:
         if self._state() != self._followed:
             self._follow()
         if isinstance(positions, torch.Tensor) and positions.is_cpu and (positions >= self.max_length).any():
@@ -121,6 +125,30 @@ class PagedDecoder:
                 f"PagedDecoder: positions must be below max_length, {self.max_length}, got {int(positions.max())}. "
                 "The model's max_position_embeddings sets it"
             )
+        if not self.caches.is_meta and isinstance(tokens, torch.Tensor) and isinstance(rest[2], torch.Tensor):
+            kind = tokens.numel().bit_length(), rest[2].numel().bit_length(), rest[3] is None
+            if kind not in self._rehearsed:
+                self._rehearsed.add(kind)
+                place = FRAMEWORK.place(self.caches.device, "PagedDecoder: model")
+                rehearse(place, functools.partial(self._rehearse, positions, *rest))
+
+    def _rehearse(
+        self, positions: Any, slots: Any, table: Any, lengths: Any, starts: Any, rehearsal: Rehearsal
+    ) -> None:
+        """Has this call's kernels compiled side by side. If any is missing, so are those that will soon follow."""
+        weight, batch = self._model.lm_head.weight, len(lengths)
+
+        def step(positions: Any, slots: Any, lengths: Any, starts: Any) -> Any:
+            residual = weight.new_empty(len(positions), weight.shape[1], device="meta")
+            x = self._hidden(residual, positions, slots, table, lengths, starts)
+            return ops.linear(x[:batch], weight, self._model.lm_head.bias)
+
+        logits = step(positions, slots, lengths, starts)
+        if rehearsal.is_cold:
+            ops.sample(logits, temperature=0.0, seed=logits.new_empty(batch, dtype=torch.int64))
+            positions, slots, lengths = (x.new_empty(batch, device="meta") for x in (positions, slots, lengths))
+            step(positions, slots, lengths, None)
+            ops.sample(logits, temperature=1.0, seed=logits.new_empty(batch, dtype=torch.int64))
 
     @torch.no_grad()
     def __call__(
@@ -139,10 +167,23 @@ class PagedDecoder:
                 caches, as for `write_kv_cache`.
             block_table, seq_lens, cu_seqlens_q: As for `paged_attention`. Without the last, a sequence has one token.
         """
-        self._check(positions)
-        body, head = self._model.model, self._model.lm_head
+        self._check(tokens, positions, slots, block_table, seq_lens, cu_seqlens_q)
+        head, residual = (
+            self._model.lm_head,
+            torch.nn.functional.embedding(tokens, self._model.model.embed_tokens.weight),
+        )
+        x = self._hidden(residual, positions, slots, block_table, seq_lens, cu_seqlens_q)
+        logits: torch.Tensor = ops.linear(
+            x if cu_seqlens_q is None else x[cu_seqlens_q[1:] - 1], head.weight, head.bias
+        )
+        return logits
+
+    def _hidden(
+        self, residual: torch.Tensor, positions: Any, slots: Any, block_table: Any, seq_lens: Any, cu_seqlens_q: Any
+    ) -> Any:
+        """From the embeddings to the last norm's result."""
+        body = self._model.model
         family = body.config_class.model_type
-        residual = torch.nn.functional.embedding(tokens, body.embed_tokens.weight)
         norms = [*(layer.input_layernorm for layer, _, _ in self._layers), body.norm]
         x, (cos, sin) = ops.rms_norm(residual, norms[0].weight, norms[0].variance_epsilon), self._tables.unbind()
         for index, ((layer, qkv, gate_up), (keys, values)) in enumerate(zip(self._layers, self.caches, strict=True)):
@@ -154,10 +195,7 @@ class PagedDecoder:
             y = ops.paged_attention(q, keys, values, block_table, seq_lens, cu_seqlens_q=cu_seqlens_q, **options)
             x, residual = _add(attention.o_proj, y.flatten(1), residual, layer.post_attention_layernorm)
             x, residual = _add(layer.mlp.down_proj, ops.silu_mul(*gate_up(x)), residual, norms[index + 1])
-        logits: torch.Tensor = ops.linear(
-            x if cu_seqlens_q is None else x[cu_seqlens_q[1:] - 1], head.weight, head.bias
-        )
-        return logits
+        return x
 
 
 def _head_norms(attention: Any) -> dict[str, Any]:

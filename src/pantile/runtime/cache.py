@@ -88,8 +88,13 @@ def limit() -> int:
 
 def key(program_text: str, schedule: Schedule, target: Target) -> str:
     """Names what compiling this traced program would give, with this compiler and toolchain."""
-    tools = _source_hash(*_EMITTER, f"backends/{target.dialect}"), codegen.toolchain(target)
-    return _key(program_text, schedule, target, *tools, *["line information"] * lines.wanted())
+    return _key(program_text, schedule, target, *toolchain_key(target), *["line information"] * lines.wanted())
+
+
+def toolchain_key(target: Target) -> tuple[str, str]:
+    """Names the emitter and the vendor's compiler."""
+    _source_hash(*_COMPILER)  # read at the same time, so that both are those that this process has loaded
+    return _source_hash(*_EMITTER, f"backends/{target.dialect}"), codegen.toolchain(target)
 
 
 def _key(program_text: str, schedule: Schedule, target: Target, *more: str) -> str:

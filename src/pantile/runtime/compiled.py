@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,13 @@ from pantile.ir.schedule import Chosen, Schedule
 from pantile.targets import Target
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from pantile.backends.codegen.artifacts import MachineCode, Resources
     from pantile.targets.occupancy import Footprint
+
+on_miss: ContextVar[Callable[[Target], object] | None] = ContextVar("pantile_on_miss", default=None)
+"""Is told when the disk cache lacks a kernel."""
 
 
 class Compiled:
@@ -40,6 +46,7 @@ class Compiled:
         self._sizes: Mapping[str, int] = sizes or {}
         self._backend = backends.find(target)
         self._entry: MachineCode | None = None
+        self._job: Future[None] | None = None  # a worker's, which stores it in the disk cache
         self._chosen: Chosen | None = None
         self._whole: Compiled | None = None  # the split kernel of which this is one launch
         self._alternatives: dict[Schedule, Footprint] = {}  # the same call's footprints under other schedules
@@ -117,6 +124,7 @@ class Compiled:
 
             return footprint(self.scheduled_program, self._gpu)
 
+        _await_worker(self)
         return cache.footprint(self.ir, self.schedule, self._gpu, measure)
 
     @property
@@ -151,6 +159,14 @@ class Compiled:
         if self.target is None:
             raise ValueError(f"{self.name} was specialised for the interpreter, so it is never lowered")
         return self.target
+
+
+def _await_worker(kernel: Compiled) -> None:
+    """A job that no worker has started is taken back."""
+    if (job := (kernel._whole or kernel)._job) is not None and not job.done():
+        from pantile.runtime.workers import workers
+
+        workers().finish(job)
 
 
 def code_of(kernel: Compiled, backend: Backend[Any] | None = None) -> Any:
@@ -188,9 +204,13 @@ def build(kernels: Iterable[Compiled]) -> None:
         if not kernel._backend.makes_machine_code:
             code_of(kernel)
         elif kernel._entry is None:
+            _await_worker(kernel)
             kernel._entry = cache.load(key := cache_key(kernel))
             if kernel._entry is None:
                 missing.append((kernel, key))
+
+    if missing and (wake := on_miss.get()) is not None:
+        wake(missing[0][0]._gpu)
 
     def finish(kernel: Compiled, key: str, _: Program) -> None:
         kernel._entry = code = kernel._backend.compile(kernel)

@@ -12,6 +12,7 @@ from pantile.language.context import setting
 from pantile.language.packing import packs
 from pantile.runtime import frameworks, overlap, replay
 from pantile.runtime.array import Array, Memory, empty
+from pantile.runtime.compiled import on_miss
 from pantile.runtime.frameworks import Description, Place
 from pantile.runtime.movement import copy
 from pantile.runtime.overlap import Hazard, Sweep
@@ -64,6 +65,14 @@ def wrapping(keep: Keep, around: Callable[..., Any], *, resizable: bool = True) 
         keep(wrapped(ready), resized if resizable else None)
 
     return keep and offer
+
+
+def record_at(place: Place, code: HostCode, arrays: list[Array | None]) -> Plan:
+    """The plan of host code, for that place's GPU and under its framework's settings."""
+    simulated = simulation.active.get()
+    target = place.device.target if place.device else simulated.target if simulated else None
+    with setting(packs, place.packs_float4), setting(allows_tf32, place.allows_tf32):
+        return record(code, arrays, target)
 
 
 class _Call(NamedTuple):
@@ -144,7 +153,8 @@ class Plans:
         numbers = [number for x in descriptions if x for number in (*x.shape, *x.strides)]
         numbers += [size for x in specs if x for size in x.shape]
         key = setup, *[x and (len(x.shape), x[2:]) for x in descriptions], *[x and (x.ndim, x.dtype) for x in specs]
-        return self._families.get(key) or remember(self._families, key, Family(numbers), LIMIT), numbers
+        leading = next((max(len(x.shape) - 1, 1) for x in descriptions if x and x.shape), 0)
+        return self._families.get(key) or remember(self._families, key, Family(numbers, leading), LIMIT), numbers
 
     def _find(self, family: Family[Ready], numbers: Sequence[int]) -> Ready | None:
         if interceptor or observers or (ready := family.find(numbers)) is None:
@@ -156,9 +166,18 @@ class Plans:
 
     def _learn(self, family: Family[Ready], numbers: Sequence[int], call: _Call) -> Ready:
         """Records the call, and then again for the range of sizes around it."""
-        plan, ready = self._prepare(call)
+        if call.place.device is None:
+            return self._prepare(call)[1]
+        from pantile.runtime import ahead, workers
+
+        with ahead.without_collections(), setting(on_miss, workers.workers().wake):
+            evident = family.lengths.around(numbers)
+            if workers.count() > 0 and (likely := evident or family.lengths.suspected(numbers)):
+                others = (functools.partial(self._record, call.resized(each)) for each in likely)
+                ahead.while_waiting(functools.partial(self._record, call), ahead.Likely(others, evident is not None))
+            plan, ready = self._prepare(call)
         is_plain = isinstance(ready.hazards, tuple) and not (interceptor or any(step.continues for step in plan.steps))
-        if ready.on_gpu and is_plain and ready.valid():
+        if is_plain and ready.valid():
             family.learn(numbers, plan, lambda symbols: self._prepare(call.resized(symbols), ranged=True))
         return ready
 
@@ -172,17 +191,21 @@ class Plans:
                 raise ValueError(f"{self.owner}: {name} is on {other} but {first} is on {device}")
         return framework.place(device, f"{self.owner}: {first}")
 
-    def _prepare(self, call: _Call, *, ranged: bool = False) -> tuple[Plan, Ready]:
-        place, names, descriptions, specs, code = call
-        arrays: list[Array | None] = [None] * len(names)
-        for position, (name, each) in enumerate(zip(names, descriptions, strict=True)):
+    def _arrays(self, call: _Call) -> list[Array | None]:
+        arrays: list[Array | None] = [None] * len(call.names)
+        for position, (name, each) in enumerate(zip(call.names, call.descriptions, strict=True)):
             if each is not None:
                 dtype = as_dtype(each.dtype, f"{self.owner}: the dtype of {name}")
                 arrays[position] = Memory(dtype, tuple(each.shape), each.strides, position, name, each.phase).whole()
-        simulated = simulation.active.get()
-        target = place.device.target if place.device else simulated.target if simulated else None
-        with setting(packs, place.packs_float4), setting(allows_tf32, place.allows_tf32):
-            plan = record(code, [*arrays, *(empty(x.shape, x.dtype) if x else None for x in specs)], target)
+        return arrays
+
+    def _record(self, call: _Call, arrays: Sequence[Array | None] = ()) -> Plan:
+        new = [empty(x.shape, x.dtype) if x else None for x in call.specs]
+        return record_at(call.place, call.code, [*(arrays or self._arrays(call)), *new])
+
+    def _prepare(self, call: _Call, *, ranged: bool = False) -> tuple[Plan, Ready]:
+        place, names, descriptions, _, _ = call
+        plan = self._record(call, arrays := self._arrays(call))
         written = sorted(memory.position for memory in plan.written if memory.position is not None)
         for position in written:
             description = descriptions[position]

@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pantile.backends.symbolic import Tape, example
 from pantile.runtime.array import Array, Memory
+from pantile.runtime.lengths import Lengths
 from pantile.runtime.recorder import Plan
 
 T = TypeVar("T")
@@ -27,9 +28,10 @@ class _Range(NamedTuple):
 
 
 class Family(Generic[T]):
-    """`first` are the sizes and strides of its first call."""
+    """`first` are the sizes and strides of its first call, of which so many are `leading` axes of its first tensor."""
 
-    def __init__(self, first: Sequence[int]) -> None:
+    def __init__(self, first: Sequence[int], leading: int) -> None:
+        self.lengths = Lengths(leading)
         self._first, self._free = first, [False] * len(first)
         self._ranges: dict[Hashable, _Range] = {}
         self._count, self._credit, self._failures = 0, _CREDIT, 0

@@ -102,6 +102,9 @@ class Plan:
 
 recording: ContextVar[Plan | None] = ContextVar("pantile_recording", default=None)
 
+guessing: ContextVar[bool] = ContextVar("pantile_guessing", default=False)
+"""Whether a plan is recorded only to see what to compile. The scheduler's first choices are then taken on trust."""
+
 
 def current(asker: str = "an Array") -> Plan:
     """The plan that is being recorded."""

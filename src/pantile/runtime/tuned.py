@@ -27,6 +27,7 @@ from pantile.ir.schedule import Schedule
 from pantile.language.functions import Function
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled, code_of
+from pantile.runtime.recorder import guessing
 from pantile.runtime.spec import Call
 from pantile.runtime.variants import classify
 from pantile.runtime.versioned import Document, FileError, Format
@@ -227,7 +228,8 @@ class Choice:
             compiled = self.select(schedule)
             if entry["program"] not in (None, fingerprint(compiled)):
                 return "the kernel, or something that it reads, has changed"
-            _prove(compiled)
+            if not guessing.get():
+                _prove(compiled)
         except Exception as error:  # whatever this schedule makes the kernel or the compiler raise, the default may not
             return "its schedule does not compile: " + str(error).partition("\n")[0]
         return schedule

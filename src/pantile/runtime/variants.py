@@ -26,6 +26,7 @@ from pantile.language.purity import is_pantiles
 from pantile.runtime.array import Array
 from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.invariance import Findings, Judge, suspects
+from pantile.runtime.recorder import guessing
 from pantile.runtime.tables import freeze, remember
 from pantile.targets import Target
 
@@ -218,7 +219,10 @@ class Variants:
             # An operator's kernels are compiled side by side later, and simulated ones never.
             thorough = not is_pantiles(self.definition.function) and simulation.active.get() is None
             scheduler = first.schedulers[key][0]
-            found = scheduler.choose(symbolic.example(sizes), _Trials(variant, thorough))
+            if guessing.get():
+                found = scheduler.guess(sizes, thorough)
+            else:
+                found = scheduler.choose(symbolic.example(sizes), _Trials(variant, thorough))
             symbolic.require(functools.partial(_answer, scheduler, thorough, timed), sizes)
             return trace(found.schedule.tile), found
 

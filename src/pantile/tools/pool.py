@@ -63,6 +63,7 @@ def _serve(task: Task[Any], connection: Connection, inherited: Connection | None
     # A worker ends by being killed. Under "spawn", which it inherits, a library's lock (tqdm's, in torch.compile) is
     # a named semaphore that would outlive it. Under "fork" it has no name. A daemon starts no process either way.
     multiprocessing.set_start_method("fork", force=True)
+    os.environ["PANTILE_COMPILE_JOBS"] = "0"  # the pool has the cores already
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         connection.send(None)
         while True:

@@ -375,7 +375,8 @@ def test_host_time_and_first_call(command, in_this_process, monkeypatch):
     status, text = command("--no-speed", "--host", "--first-call", "--json")
     data = json.loads(text)
     assert (status, data["rows"], data["problems"]) == (0, [], {})
-    assert min(data["host_time"].values()) > 0
+    (backward,) = data["host_time"].pop("others")
+    assert min(*data["host_time"].values(), backward["seconds"], backward["pytorch_seconds"]) > 0
     (call,) = data["first_calls"]
     assert call["case"] == FORWARD.name
     assert min(call["empty_cache"], call["warm_cache"], call["importing"]) > 0

@@ -32,6 +32,8 @@ def _compile(source: Source, target: Target, output: str) -> tuple[bytes, str]:
     ]
     if source.line_info:
         options.append("-lineinfo")
+    if nvrtc.version(path) >= (12, 4):
+        options.append("--minimal")  # the same machine code, with no declarations of textures and the like to read
     if nvrtc.version(path) >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit skips ptxas's report
     return nvrtc.run(path, source.text, f"{source.entry}.cu", options, output)

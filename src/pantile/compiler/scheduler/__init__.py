@@ -47,6 +47,10 @@ class Scheduler:
     def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         return self._only
 
+    def guess(self, sizes: Mapping[str, int], thorough: bool) -> Chosen:
+        """What `choose` will give if the compiler finds nothing against it."""
+        return self._only
+
     def known(self, sizes: Mapping[str, int], thorough: bool) -> Chosen | None:
         """What `choose` would give, if that takes no work."""
         return self._only

@@ -33,6 +33,26 @@ _RANKED = 24  # for the tuner
 _REMEMBERED = 2048
 
 
+class _Trusting:
+    """Trials that find nothing wrong, and remember what they were asked."""
+
+    def __init__(self, thorough: bool) -> None:
+        self.thorough, self._fitting, self._flawless = thorough, list[Schedule](), list[Schedule]()
+
+    def fits(self, schedule: Schedule) -> bool:
+        self._fitting.append(schedule)
+        return True
+
+    def flaw(self, schedule: Schedule) -> None:
+        self._flawless.append(schedule)
+
+    def was_right(self, trials: Trials) -> bool:
+        try:
+            return all(map(trials.fits, self._fitting)) and not any(map(trials.flaw, self._flawless))
+        except CompileError:
+            return False
+
+
 class Search(Scheduler):
     def __init__(self, given: Schedule, free: Sequence[str], trace: Trace, target: Target) -> None:
         self.given, self.target = given, target
@@ -42,6 +62,7 @@ class Search(Scheduler):
         self.work = Work(probe, free, lambda tiles: trace({**fixed, **sides, **tiles}).program)
         self.ranker = Ranker(self.work, probe.tiling, replace(given, tile=fixed), target)
         self._chosen: dict[object, Chosen] = {}
+        self._guessed: dict[object, tuple[Chosen, _Trusting]] = {}
 
     def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         """Sizes are rounded up by at most a sixteenth, so that most new ones have been met before."""
@@ -49,8 +70,21 @@ class Search(Scheduler):
         if (found := self._chosen.get(key := (trials.thorough, *rounded.values()))) is None:
             if len(self._chosen) >= _REMEMBERED:
                 self._chosen.clear()
-            found = self._chosen[key] = self._choose(rounded, trials)
+            found, trusted = self._guessed.pop(key, (None, None))
+            if found is None or trusted is None or not trusted.was_right(trials):
+                found = self._choose(rounded, trials)
+            self._chosen[key] = found
         return found
+
+    def guess(self, sizes: Mapping[str, int], thorough: bool) -> Chosen:
+        if (found := self.known(sizes, thorough)) is not None:
+            return found
+        rounded = {dim: _rounded(size) for dim, size in sizes.items()}
+        if (guessed := self._guessed.get(key := (thorough, *rounded.values()))) is None:
+            if len(self._guessed) >= _REMEMBERED:
+                self._guessed.clear()
+            guessed = self._guessed[key] = self._choose(rounded, trusting := _Trusting(thorough)), trusting
+        return guessed[0]
 
     def known(self, sizes: Mapping[str, int], thorough: bool) -> Chosen | None:
         return self._chosen.get((thorough, *map(_rounded, sizes.values())))

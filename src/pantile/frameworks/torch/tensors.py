@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from pantile.backends import device as devices
 from pantile.backends import symbolic
+from pantile.frameworks.torch import rehearsal as rehearsals
 from pantile.frameworks.torch.modes import autocast, is_transformed, is_watched
 from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
 from pantile.frameworks.torch.shortcut import PLAIN, make_shortcut
@@ -93,6 +94,8 @@ def _is_traced(tensors: Sequence[Any]) -> bool:
 def _apply_traced(
     operator: Operator, tensors: Sequence[Any], options: dict[str, Any], present: Sequence[Any]
 ) -> Sequence[Any]:
+    if (rehearsal := rehearsals.active.get()) is not None and any(tensor.is_meta for tensor in present):
+        return rehearsal.call(operator, tensors, options)
     for kind in (type(tensor).__name__ for tensor in present):
         if kind in WRAPPERS:
             return WRAPPERS[kind](operator, tensors, [*options.values()])

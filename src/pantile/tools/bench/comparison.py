@@ -105,6 +105,9 @@ def _measures(report: Report) -> Iterator[tuple[_Key, _Measure]]:
         yield ("case", *row.key), _Measure(row.seconds, row.error, peers, row.spread or 0.0, row.bound)
     if host := report.host_time:
         yield ("host", "rms_norm", "host time"), _Measure(host.seconds, peers={"PyTorch": host.pytorch_seconds})
+        for each in host.others:
+            peers = {"PyTorch": each.pytorch_seconds} if each.pytorch_seconds else {}
+            yield ("host", each.operator, f"host time {each.case}"), _Measure(each.seconds, peers=peers)
     for call in report.first_calls:
         for cache, seconds in (("empty", call.empty_cache), ("warm", call.warm_cache)):
             yield ("first call", call.operator, f"first call, {cache} cache: {call.case}"), _Measure(seconds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -23,6 +24,19 @@ def _prepared(request: dict[str, Any]) -> Callable[[], object]:
     return partial(entry.function, **make_inputs(case, request["device"]), **case.options)
 
 
+def at_random_lengths(device: str, seed: int, longest: int = 4096, width: int = 4096) -> Callable[[], object]:
+    from pantile import ops
+
+    x, weight = (torch.randn(rows, width, dtype=torch.bfloat16, device=device) for rows in (longest, width))
+    inputs = [x[:length] for length in random.Random(seed).choices(range(1, longest + 1), k=300)]
+
+    def calls() -> None:
+        for each in inputs:
+            ops.linear(each, weight)
+
+    return calls
+
+
 def main(request: dict[str, Any]) -> dict[str, float]:
     device = torch.device(request["device"])
     wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
@@ -33,7 +47,7 @@ def main(request: dict[str, Any]) -> dict[str, float]:
     if "decoding" in request:
         setting = importlib.import_module("pantile.tools.bench.decoding").Decoding(**request["decoding"])
         return {"import": importing, "call": setting.first_token(request["way"])}
-    call = _prepared(request)
+    call = at_random_lengths(request["device"], request["seed"]) if "seed" in request else _prepared(request)
     wait()
     start = time.perf_counter()
     call()

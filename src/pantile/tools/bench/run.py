@@ -33,6 +33,7 @@ _COMPILING_SHARE = 0.5  # of the time that is left. What is compiled and then no
 
 _HOST = "host time"
 _FIRST_CALL = "first call of {.operator}".format
+_LENGTHS = "linear at random lengths"
 _TRAINING = "training step of {}".format
 _DECODING = "decoding a batch of {}".format
 _FIRST_TOKEN = "first token of {}".format
@@ -94,6 +95,10 @@ class Run:
         done = frozenset(name for name in held if held[name] and name not in report.pending)
         return replace(self, cases=[*map(widened, self.cases)], done=done)
 
+    @property
+    def _draws_lengths(self) -> bool:
+        return self.device != "cpu" and any(choice.operator == "linear" for choice in self.first_calls)
+
     def _held_in(self, report: Report) -> dict[str, bool]:
         """For each step in order, whether the report has all that it would give."""
         rows, calls = {row.key: row for row in report.rows if not row.error}, {call.key for call in report.first_calls}
@@ -103,6 +108,8 @@ class Run:
             held[str(choice)] = row is not None and set(choice.peers) <= {*row.peers, *row.problems}
         for choice in self.first_calls:
             held[_FIRST_CALL(choice)] = (choice.operator, latency.call_name(choice.benchmark.case)) in calls
+        if self._draws_lengths:
+            held[_LENGTHS] = latency.RANDOM_LENGTHS in calls
         if model := self.training:  # its contenders are held to each other, so they are measured together
             wanted = {(name, model.layers, model.tokens) for name in model.contenders}
             whole = wanted <= {step.key for step in report.training if not step.error}
@@ -135,6 +142,10 @@ class Run:
         if cases := [choice for choice in self.cases if due(str(choice))]:
             yield from (self._overlap if self.overlapped and self.jobs > 1 else self._time_cases)(cases, report, clock)
         yield from self._first_calls([choice for choice in self.first_calls if due(_FIRST_CALL(choice))], report)
+        if self._draws_lengths and due(_LENGTHS):
+            yield _LENGTHS
+            with _step(report, _LENGTHS):
+                _put(report.first_calls, [latency.random_lengths(self.device)])
         for contender in self.training.contenders if self.training else ():
             if self.training and due(step := _TRAINING(contender)):
                 yield step

@@ -57,7 +57,7 @@ def bench(
         bool | None,
         typer.Option(help="Benchmark the cases against their peers. With a model, only if some are chosen."),
     ] = None,
-    host: Annotated[bool, typer.Option("--host", help="Also time the host's share of a warm rms_norm.")] = False,
+    host: Annotated[bool, typer.Option("--host", help="Also time the host's share of eager calls.")] = False,
     first_call: Annotated[
         bool, typer.Option("--first-call", help="Also time each operator's first call, in new processes.")
     ] = False,

@@ -52,6 +52,9 @@ def show_report(report: Report) -> None:
     if host := report.host_time:
         times = f"{host.seconds * 1e6:.1f} µs, against {host.pytorch_seconds * 1e6:.1f} µs for F.rms_norm"
         out.print(f"Host time of a warm rms_norm: {times} ({host.seconds / host.pytorch_seconds:.2f} times)")
+        for each in host.others:
+            against = f", against {each.pytorch_seconds * 1e6:.1f} µs for PyTorch" if each.pytorch_seconds else ""
+            out.print(f"Host time of {each.operator} {each.case}: {each.seconds * 1e6:.1f} µs{against}")
     if report.first_calls:
         rows = table("first call of", "case", ">empty cache, s", ">warm cache, s", ">import, s")
         for call in report.first_calls:

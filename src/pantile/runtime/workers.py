@@ -1,0 +1,164 @@
+"""Other processes, which compile kernels into the disk cache before this one needs them.
+
+Lowering is Python, so threads would only take turns. `worker_main` is the other side. Nothing comes back but the news
+that a job has ended, so whatever goes wrong there, the caller merely finds no entry and compiles the kernel itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from concurrent.futures import Future
+
+from pantile.backends.codegen import interrupts
+from pantile.ir.program import Program
+from pantile.ir.schedule import Schedule
+from pantile.targets import Target
+
+VARIABLE = "PANTILE_COMPILE_JOBS"
+
+IDLE_SECONDS = 20.0
+"""After so long with no job a worker ends, and so does their parent after the last."""
+
+_MOST = 16
+_PATIENCE = 300.0  # seconds for one job
+_START = "import sys; sys.path[:] = sys.argv[2:]; from pantile.runtime.worker_main import serve; serve(sys.argv[1])"
+
+
+def count() -> int:
+    """`PANTILE_COMPILE_JOBS`, or else this rank's share of the cores but one."""
+    if text := os.environ.get(VARIABLE, "").strip():
+        if not (text.isascii() and text.isdigit()):
+            raise ValueError(f"{VARIABLE} must be a number of processes, or 0 for none, got {text!r}")
+        return int(text)
+    if sys.platform != "linux" or getattr(sys, "frozen", False):
+        return 0
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return min(len(os.sched_getaffinity(0)) // max(int(ranks) if ranks.isdigit() else 1, 1) - 1, _MOST)
+
+
+class Workers:
+    """A thread here serves each worker. A job can be cancelled until a worker is ready to take it."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: deque[tuple[Future[None], bytes]] = deque()
+        self._running: set[Future[None]] = set()
+        self._threads = 0
+        self._parent: socket.socket | None = None
+        self._is_broken = self.is_ready = False
+
+    @property
+    def backlog(self) -> int:
+        return len(self._jobs)
+
+    def wake(self, target: Target) -> socket.socket | None:
+        """Starts the workers' parent, which takes a while to import the compiler. Gives the way to it."""
+        with self._changed:
+            if self._parent is None and not self._is_broken and count() > 0:
+                ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                with theirs:
+                    try:
+                        process = _spawn(theirs.fileno())
+                        ours.send(pickle.dumps(target))
+                    except OSError:
+                        self._is_broken = True
+                        ours.close()
+                        return None
+                self._parent = ours
+                threading.Thread(target=self._reap, args=(process, ours), name="pantile workers", daemon=True).start()
+            return self._parent
+
+    def _reap(self, process: subprocess.Popen[bytes], parent: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            self.is_ready = bool(parent.recv(1))
+        status = process.wait()
+        with self._changed:
+            self._parent, self._is_broken, self.is_ready = None, status != 0, False
+        parent.close()
+
+    def submit(self, program: Program, schedule: Schedule, target: Target) -> Future[None] | None:
+        """Ends when a worker has stored the kernel, or failed to. None if there are no workers."""
+        if (parent := self.wake(target)) is None:
+            return None
+        settings = {name: value for name, value in os.environ.items() if name.startswith(("PANTILE_", "XDG_"))}
+        job: tuple[Future[None], bytes] = Future(), pickle.dumps((settings, os.getcwd(), program, schedule, target))
+        with self._changed:
+            self._jobs.append(job)
+            if self._threads < min(count(), len(self._running) + len(self._jobs)):
+                self._threads += 1
+                threading.Thread(target=self._serve, args=(parent,), name="pantile worker", daemon=True).start()
+            self._changed.notify()
+        return job[0]
+
+    def hurry(self, future: Future[None]) -> None:
+        with self._changed:
+            for job in [job for job in self._jobs if job[0] is future]:
+                self._jobs.remove(job)
+                self._jobs.appendleft(job)
+
+    def finish(self, future: Future[None]) -> None:
+        """Waits for a job that is running, and cancels any other. In a forked child, nothing would end it."""
+        with self._changed:
+            is_running = not future.cancel() and future in self._running
+        if is_running:
+            interrupts.result(future)
+
+    def _serve(self, parent: socket.socket) -> None:
+        try:
+            with contextlib.suppress(OSError), _fork(parent) as worker:
+                is_alive = bool(worker.recv(1))
+                while is_alive and (job := self._take()):
+                    try:
+                        worker.sendall(job[1])
+                        is_alive = bool(worker.recv(1))
+                    finally:
+                        with self._changed:
+                            job[0].set_result(None)
+                            self._running.remove(job[0])
+        finally:
+            with self._changed:
+                self._threads -= 1
+                while self._jobs and not self._threads:
+                    self._jobs.pop()[0].cancel()
+
+    def _take(self) -> tuple[Future[None], bytes] | None:
+        with self._changed:
+            while self._changed.wait_for(lambda: self._jobs, IDLE_SECONDS):
+                if (job := self._jobs.popleft())[0].set_running_or_notify_cancel():
+                    self._running.add(job[0])
+                    return job
+        return None
+
+
+def _spawn(descriptor: int) -> subprocess.Popen[bytes]:
+    """In a session of its own, which Ctrl-C does not reach. It ends when this process does."""
+    command = [sys.executable or "", "-c", _START, str(descriptor), *map(str, sys.path)]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    none = subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=none, stdout=none, stderr=none, env=environment, pass_fds=[descriptor], start_new_session=True
+    )
+
+
+def _fork(parent: socket.socket) -> socket.socket:
+    """The way to a new worker, which sends a byte whenever it is ready for a job."""
+    ours, theirs = socket.socketpair()
+    with theirs, contextlib.suppress(OSError):  # then there is no such byte
+        socket.send_fds(parent, [b"."], [theirs.fileno()])
+    ours.settimeout(_PATIENCE)
+    return ours
+
+
+_own: dict[int, Workers] = {}
+
+
+def workers() -> Workers:
+    """This process's. A forked child has none of its parent's threads."""
+    return _own.get(os.getpid()) or _own.setdefault(os.getpid(), Workers())
