@@ -14,7 +14,7 @@ from pantile.compiler.scheduler.cost import Call, Estimate, Setting, Split, esti
 from pantile.compiler.scheduler.demand import Demand
 from pantile.compiler.scheduler.rates import RATES
 from pantile.compiler.scheduler.sizes import Numbers
-from pantile.compiler.scheduler.space import LARGEST, candidates
+from pantile.compiler.scheduler.space import LARGEST, candidates, furthest
 from pantile.compiler.scheduler.splits import Splitter
 from pantile.compiler.scheduler.switches import Field, schedule_of
 from pantile.compiler.scheduler.windows import worthwhile_windows
@@ -82,7 +82,7 @@ class Ranker:
         work, target, reach = self._work, self._target, {}
         for name in work.free:
             longest = max((sizes.get(dim, LARGEST) for dim in self._tiling.dims.get(name, ())), default=LARGEST)
-            reach[name] = min(max(1 << max(longest - 1, 0).bit_length(), _SHORTEST), LARGEST)
+            reach[name] = min(max(1 << max(longest - 1, 0).bit_length(), _SHORTEST), furthest(work, name))
         if (demand := self._demands.get(key := (given, *reach.values()))) is None:
             space = candidates(work, given, reach, self._tiling.multiples, target)
             demand = Demand(work, space, given, self._may_overlap, target)
@@ -107,7 +107,7 @@ def _fields(demand: Demand, call: Call, given: Schedule, split: Split) -> list[F
     shape = np.atleast_2d(how.blocks).shape
 
     def row(values: Numbers, number: int) -> Numbers:
-        return np.broadcast_to(values, shape)[number]
+        return (values if getattr(values, "shape", ()) == shape else np.broadcast_to(values, shape))[number]
 
     return [
         Field(
@@ -130,7 +130,8 @@ def _contenders(demand: Demand) -> Numbers:
     length = (length + RATES.cramped * demand.cramped) * demand.habit
     kept = kept[np.argsort(length[kept], kind="stable")]
     keys = np.array([each[kept] for each in (*demand.space.tiles.values(), np.minimum(demand.resident, 4))])
-    return np.sort(kept[np.unique(keys, axis=1, return_index=True)[1]]) if len(kept) else kept
+    order = np.lexsort(keys)  # stable, and far quicker than `unique` along an axis
+    return np.sort(kept[order[np.diff(keys[:, order], prepend=-1).any(0)]])
 
 
 def _scores(demand: Demand, fields: Sequence[Field]) -> Numbers:

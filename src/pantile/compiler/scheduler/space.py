@@ -78,6 +78,11 @@ def _crossed(space: Space, values: Sequence[int]) -> tuple[Space, Integers]:
     return space[np.repeat(np.arange(len(space)), len(values))], np.tile(values, len(space))
 
 
+def furthest(work: Work, name: str) -> int:
+    """A reach past which a tile has no more sides, so that longer calls share their candidates."""
+    return 512 if any(Size(1, (name,)) in (dot.m, dot.n, dot.k) for dot in work.dots) else LARGEST
+
+
 def _sides(work: Work, name: str, reach: int, grain: int, target: Target) -> list[int]:
     own = Size(1, (name,))
     outer = [dot for dot in work.dots if own in (dot.m, dot.n)]
