@@ -10,7 +10,8 @@ from tests.frameworks.test_operator_frameworks import gpu  # noqa: F401
 
 import pantile as pt
 from pantile import host, ops
-from pantile.backends import device, symbolic
+from pantile.backends import device
+from pantile.ir import symbolic
 from pantile.runtime import plans, replay
 from pantile.runtime.operator import REGISTRY
 
@@ -106,6 +107,21 @@ def test_new_lengths_run_no_host_code_in_either_direction(gpu, recordings, monke
     monkeypatch.setitem(globals(), "GAIN", 5.0)
     for rows in (13, 14, 41, 9):
         check_halves(function, rows)
+
+
+def test_derived_gradients_hold_for_a_range(gpu, recordings):  # noqa: F811
+    @pt.kernel("m n, n -> m n")
+    def shifted(x, weight, y):
+        m, n = pt.tile("m n")
+        y[m, n] = x[m + 3, n] * weight[n]
+
+    weight = torch.randn(8, requires_grad=True)
+    for count, rows in enumerate((290, 291, 304, 289, 297)):
+        x, dy = torch.randn(rows, 8, requires_grad=True), torch.randn(rows, 8)
+        expected = torch.autograd.grad(x[3:] * weight, (x, weight), dy[:-3])
+        recordings.clear()
+        torch.testing.assert_close(torch.autograd.grad(shifted(x, weight), (x, weight), dy), expected)
+        assert count < 3 or not recordings
 
 
 def test_observers_see_the_launches_of_a_range(gpu, monkeypatch):  # noqa: F811

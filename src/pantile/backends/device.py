@@ -11,8 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pantile.backends import symbolic
-from pantile.ir import limits
+from pantile.ir import limits, symbolic
 from pantile.targets import RELATIVES, TARGETS, Target
 
 if TYPE_CHECKING:

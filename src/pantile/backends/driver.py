@@ -15,11 +15,11 @@ from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pantile.backends import symbolic
 from pantile.backends.codegen.artifacts import MachineCode, Table
 from pantile.backends.device import Device, DeviceError, count_programs
 from pantile.backends.parameters import Parameters, members_of
 from pantile.backends.protocol import Function, Launcher, Member, Scalars, Sizes, Tensors
+from pantile.ir import symbolic
 
 _DETECTING = threading.Lock()
 

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from pantile.backends import symbolic
+from pantile.ir import symbolic
 from pantile.ir.program import Arguments, Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Target

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pantile.backends.symbolic import Symbol
 from pantile.ir.dtypes import DType
 from pantile.ir.program import ALIGNMENT
+from pantile.ir.symbolic import Symbol
 from pantile.runtime.spec import TensorSpec, as_dtype, row_major
 
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pantile import targets
-from pantile.backends import device, symbolic
+from pantile.backends import device
+from pantile.ir import symbolic
 from pantile.ir.dtypes import DType, bool_
 from pantile.language import lists
 from pantile.language.bundles import has_bundles

@@ -13,6 +13,7 @@ from pantile.language import signature
 from pantile.runtime.array import Array, Memory, empty
 from pantile.runtime.kernel import Kernel, plain_scalars
 from pantile.runtime.operator import Arrays, Operator, Specs
+from pantile.runtime.ranges import Family
 from pantile.runtime.recorder import Late, current
 from pantile.runtime.spec import TensorSpec
 from pantile.runtime.tables import freeze, rebind, remember
@@ -60,7 +61,8 @@ class KernelOperator(Operator):
         self._late = tuple(map(Late, range(len(definition.scalars))))
         takes_floats = all(scalar.dtype in (None, float32) for scalar in definition.scalars)
         self._float_dtypes = (float32,) * len(definition.scalars) if takes_floats else None
-        self._saves: dict[Any, Saves] = {}
+        self._saves: dict[Hashable, Saves] = {}
+        self._savers: dict[Hashable, Family[list[Saves]]] = {}
         words = " ".join(f"{definition.label(name)}?{'!' * (name in written)}" for name in names)
         changed = [definition.label(name) for name in written if name not in self._outputs]
         reason = f"writes {changed[0]} in place" if changed else "takes lists of tensors" if kernel._listed else ""
@@ -100,8 +102,25 @@ class KernelOperator(Operator):
         dtypes = self._scalars(options["scalars"])[1]
         key = (tuple(specs), names, *dtypes.values())
         if key not in self._saves:
-            remember(self._saves, key, self._saved_by(dict(zip(self.names, specs, strict=True)), dtypes, names), _LIMIT)
+            remember(self._saves, key, self._find_saves(specs, dtypes, names), _LIMIT)
         return {**options, "learning": names, "saves": self._saves[key]} if self._saves[key] else options
+
+    def _find_saves(self, specs: Specs, dtypes: dict[str, DType], learning: tuple[str, ...]) -> Saves:
+        """Working them out takes milliseconds, so each answer is kept for a range of sizes."""
+
+        def run(numbers: Sequence[int]) -> tuple[Saves, list[Saves]]:
+            left = iter(numbers)
+            resized = [x and TensorSpec([next(left) for _ in x.shape], x.dtype) for x in specs]
+            saves = self._saved_by(dict(zip(self.names, resized, strict=True)), dtypes, learning)
+            return saves, [saves]
+
+        numbers = [size for x in specs if x for size in x.shape]
+        key = *[x and (x.ndim, x.dtype) for x in specs], learning, *dtypes.values()
+        family = self._savers.get(key) or remember(self._savers, key, Family(numbers), _LIMIT)
+        if found := family.find(numbers):
+            return found[0]
+        family.learn(numbers, saves := run(numbers)[0], run)
+        return saves
 
     def _saved_by(self, given: Mapping[str, Any], dtypes: dict[str, DType], learning: Sequence[str]) -> Saves:
         from pantile.runtime.backward import saved_specs

@@ -48,21 +48,25 @@ class Ready(NamedTuple):
 Resize = Callable[[Sequence[int]], Ready | None]
 """Gives the plan for other sizes, if it can: each tensor's shape and strides in turn, and then the specs' shapes."""
 
-Keep = Callable[[Ready, Resize | None], object] | None
+Keep = Callable[[Ready, Resize], object] | None
 
 
-def wrapping(keep: Keep, around: Callable[..., Any], *, resizable: bool = True) -> Keep:
-    """Offers `keep` each plan with `around` as its replay, which takes the plan's own as a first argument."""
+def wrapping(keep: Keep, around: Callable[..., Any], suits: Callable[[Sequence[int]], bool] | None = None) -> Keep:
+    """Offers `keep` each plan with `around` as its replay, which takes the plan's own as a first argument.
+
+    `suits` says for which other sizes that is still all that a call does, if not for all.
+    """
 
     def wrapped(ready: Ready) -> Ready:
         return Ready(ready.valid, functools.partial(around, ready.replay), ready.hazards, ready.on_gpu)
 
-    def offer(ready: Ready, resize: Resize | None) -> None:
+    def offer(ready: Ready, resize: Resize) -> None:
         def resized(numbers: Sequence[int]) -> Ready | None:
-            return (found := resize and resize(numbers)) and wrapped(found)
+            found = resize(numbers)
+            return wrapped(found) if found and (suits is None or suits(numbers)) else None
 
         assert keep is not None
-        keep(wrapped(ready), resized if resizable else None)
+        keep(wrapped(ready), resized)
 
     return keep and offer
 

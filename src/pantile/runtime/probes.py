@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from pantile.ir import symbolic
 from pantile.ir.dtypes import DType, float32, int32, int64
 from pantile.ir.errors import CompileError
 from pantile.ir.program import NARROW_LIMIT, Stride, TensorParam
@@ -53,7 +54,7 @@ class Probes:
         params = {key: _param(key, x.dtype, binding.dims[key], key in written) for key, x in binding.specs.items()}
         arrays = {key: x.expand(binding.specs[key].shape) for key, x in self._given.items() if x and key not in outputs}
         self.call = Call(kernel, params, arrays, binding.sizes, scalars, dtypes, constants)
-        self._index_dtype = int64 if max(binding.sizes.values(), default=0) > NARROW_LIMIT else int32
+        self._index_dtype = int64 if any(size > NARROW_LIMIT for size in binding.sizes.values()) else int32
         frozen = tuple(freeze(value, kernel.name, key) for key, value in constants.items())
         self._kind = (*params.values(), *dtypes.values(), frozen, self._index_dtype)
         self._fresh: dict[Hashable, tuple[Forward, dict[Hashable, Any]]] = {}
@@ -67,6 +68,7 @@ class Probes:
             others = [each for each in table.get(key, ()) if not each[0].traced.fits(call.sizes)]
             found = next((x for x in table.get(key, ()) if x not in others and x[0].traced.still_valid()), None)
             if found is None:
+                symbolic.refuse("tracing")
                 arguments = (call.sizes, call.dtypes, call.constants)
                 forward = trace_for(self._definition, recipe, call.params, {}, *arguments, {}, self._index_dtype, tile)
                 found = forward, {}

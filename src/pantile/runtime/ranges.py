@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pantile.backends.symbolic import Tape, example
+from pantile.ir.symbolic import Tape, example
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.lengths import Lengths
 from pantile.runtime.recorder import Plan
@@ -30,7 +30,7 @@ class _Range(NamedTuple):
 class Family(Generic[T]):
     """`first` are the sizes and strides of its first call, of which so many are `leading` axes of its first tensor."""
 
-    def __init__(self, first: Sequence[int], leading: int) -> None:
+    def __init__(self, first: Sequence[int], leading: int = 0) -> None:
         self.lengths = Lengths(leading)
         self._first, self._free = first, [False] * len(first)
         self._ranges: dict[Hashable, _Range] = {}
@@ -49,10 +49,10 @@ class Family(Generic[T]):
     def forget(self) -> None:
         self._ranges, self._count = {}, 0
 
-    def learn(self, numbers: Sequence[int], plan: Plan, prepare: Callable[[Sequence[int]], tuple[Plan, T]]) -> None:
-        """Has `prepare` record again on symbols what gave `plan` for these numbers. It must give the same.
+    def learn(self, numbers: Sequence[int], seen: object, run: Callable[[Sequence[int]], tuple[object, T]]) -> None:
+        """Runs on symbols what has just given `seen` for these numbers. `run` must give the same, and then a result.
 
-        That first recording has filled every cache on the way, so none is left holding a symbol.
+        That first run has filled every cache on the way, so none is left holding a symbol.
         """
         free = [was or old != new for was, old, new in zip(self._free, self._first, numbers, strict=True)]
         if free != self._free:
@@ -68,9 +68,9 @@ class Family(Generic[T]):
         tape = Tape(numbers, free)
         try:
             with tape.recording():
-                again, result = prepare(tape.inputs)
+                again, result = run(tape.inputs)
                 make = tape.function(result)
-            is_same = _outline(again) == _outline(plan)
+            is_same = _outline(again) == _outline(seen)
         except Exception:  # host code may do with a size what only a real integer allows
             is_same = False
         if is_same:
@@ -78,18 +78,19 @@ class Family(Generic[T]):
         self._count, self._credit, self._failures = self._count + 1, self._credit - 1, self._failures + (not is_same)
 
 
-def _outline(plan: Plan) -> list[Any]:
-    """All that a replay takes from a plan."""
+def _outline(seen: object) -> Any:
+    """With plain numbers, and of a plan all that its replay takes."""
     numbers: dict[Memory, int] = {}
+    written = seen.written if isinstance(seen, Plan) else set()
 
     def plain(value: Any) -> Any:
         if isinstance(value, Array):
             memory = value.memory
             number = numbers.setdefault(memory, len(numbers))
-            owner = number, memory.position, memory.dtype, memory.shape, memory.zeroed, memory in plan.written
+            owner = number, memory.position, memory.dtype, memory.shape, memory.zeroed, memory in written
             return plain((*owner, value.offset, value.shape, value.strides))
         if isinstance(value, tuple | list | dict):
             return [*map(plain, value.items() if isinstance(value, dict) else value)]
         return example(value)
 
-    return [plain(plan.steps), plain(plan.results)]
+    return plain([seen.steps, seen.results] if isinstance(seen, Plan) else seen)

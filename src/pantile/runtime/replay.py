@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pantile.backends import checking, symbolic
+from pantile.backends import checking
 from pantile.backends.protocol import Function, Launcher
+from pantile.ir import symbolic
 from pantile.runtime import merging
 from pantile.runtime.array import Array, Memory, window
 from pantile.runtime.compiled import load

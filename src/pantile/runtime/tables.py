@@ -6,7 +6,7 @@ import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from pantile.backends import symbolic
+from pantile.ir import symbolic
 from pantile.ir.dtypes import DType
 from pantile.language.content import Same, state_of
 from pantile.language.functions import Function, key_of

@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pantile import backends
-from pantile.backends import simulation, symbolic
+from pantile.backends import simulation
+from pantile.ir import symbolic
 from pantile.ir.dtypes import DType
 from pantile.ir.printer import show
 from pantile.ir.schedule import Schedule

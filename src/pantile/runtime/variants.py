@@ -12,8 +12,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pantile import backends
-from pantile.backends import simulation, symbolic
+from pantile.backends import simulation
 from pantile.backends.device import count_programs
+from pantile.ir import symbolic
 from pantile.ir.dtypes import DType, int32, int64
 from pantile.ir.errors import CompileError
 from pantile.ir.printer import show

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -90,7 +91,10 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any], k
 
         return transforms.apply(operator, tensors, options)
     specs = [None if x is None else _spec(x.shape, x.dtype) for x in given]
-    options = operator.saving_options(options, specs, [x is not None and x.requires_grad for x in given])
+    saving = functools.partial(
+        operator.saving_options, options, learning=[x is not None and x.requires_grad for x in given]
+    )
+    options = saving(specs)
     late, scalars = operator.late_options(options)
     dtypes = tuple(x.dtype if x is not None and x.requires_grad else None for x in given)
     if len(given) > count:
@@ -106,7 +110,11 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any], k
     def run(tensors: Sequence[Any], *_: Any) -> Any:
         return operator.run_forward(tensors[:count], options, save=True, keep=keep)
 
-    keep = None if operator.written else wrapping(keep, joined, resizable=not operator.saves_by_size)
+    def saves_the_same(numbers: Sequence[int]) -> bool:
+        left = iter(numbers)  # each shape, and then as many strides
+        return saving([x and _spec(tuple(islice(left, 2 * x.ndim))[: x.ndim], x.dtype) for x in specs]) == options
+
+    keep = None if operator.written else wrapping(keep, joined, saves_the_same if operator.saves_by_size else None)
     results: Sequence[Any] = function.apply(backward, (run, (), scalars), *given)
     return results[: len(results) - len(operator.changing)]
 

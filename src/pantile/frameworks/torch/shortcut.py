@@ -98,9 +98,9 @@ def make_shortcut(form: Form) -> Entry:
     table: dict[Hashable, Ready] = {}
     families: dict[Hashable, Resize] = {}
 
-    def keep(key: tuple[Any, ...], ready: Ready, resize: Resize | None) -> None:
+    def keep(key: tuple[Any, ...], ready: Ready, resize: Resize) -> None:
         remember(table, key, ready, _LIMIT)
-        if resize is not None and not is_many:
+        if not is_many:
             remember(families, _kind(key), resize, _LIMIT)
 
     def resized(key: tuple[Any, ...]) -> Ready | None:

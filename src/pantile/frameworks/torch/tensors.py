@@ -10,11 +10,11 @@ import torch
 from torch.autograd import forward_ad
 
 from pantile.backends import device as devices
-from pantile.backends import symbolic
 from pantile.frameworks.torch import rehearsal as rehearsals
 from pantile.frameworks.torch.modes import autocast, is_transformed, is_watched
 from pantile.frameworks.torch.refusal import is_followed, refuse_tangents, refusing
 from pantile.frameworks.torch.shortcut import PLAIN, make_shortcut
+from pantile.ir import symbolic
 from pantile.ir.program import ALIGNMENT
 from pantile.runtime.array import Array, Memory
 from pantile.runtime.frameworks import WRAPPERS, Described, Description, Entry, Form, Framework, Place

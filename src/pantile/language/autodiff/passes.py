@@ -257,7 +257,7 @@ class Passes:
         return parts - parts % max(1 << parts.bit_length() >> 5, 1)  # the scheduler rounds a size up to five bits
 
     def _elements(self, sources: Iterable[_Source]) -> int:
-        return sum(math.prod(map(len, source.region.ranges)) for source in sources)
+        return sum(source.region.elements for source in sources)
 
     def _length(self, number: int) -> int:
         return self._sizes[self._flat.program.grid[number].dim]
@@ -283,7 +283,7 @@ class Passes:
 def _layers(sources: Sequence[_Source]) -> list[list[_Source]]:
     """The largest loads that are sure to be made go first."""
     layers: list[list[_Source]] = []
-    for source in sorted(sources, key=lambda x: (not x.region.exact, -math.prod(map(len, x.region.ranges)))):
+    for source in sorted(sources, key=lambda x: (not x.region.exact, -x.region.elements)):
         apart = (layer for layer in layers if not any(source.region.meets(other.region) for other in layer))
         if (layer := next(apart, None)) is None:
             layers.append([source])

@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
+from pantile.ir import symbolic
 from pantile.ir.core import UNIT, Axis, Block, Op, Value
 from pantile.ir.flow import closure
 from pantile.ir.ops import OPS
@@ -53,6 +53,18 @@ class _Run(NamedTuple):
     variables: tuple[Variable, ...] = ()
 
 
+class _Range(NamedTuple):
+    """A `range` whose numbers may be symbolic."""
+
+    first: int
+    length: int
+    step: int = 1
+
+    @property
+    def last(self) -> int:
+        return self.first + (self.length - 1) * self.step
+
+
 @dataclass
 class Region:
     """What one access touches.
@@ -65,23 +77,28 @@ class Region:
         gathers: Whether a tile of integers may make it touch one element twice at once.
     """
 
-    ranges: list[range]
+    ranges: list[_Range]
     exact: bool
     told: set[Variable]
     scattered: set[Variable]
     gathers: bool
 
+    @property
+    def elements(self) -> int:
+        return math.prod(each.length for each in self.ranges)
+
     def meets(self, other: Region) -> bool:
         return all(_meet(a, b) for a, b in zip(self.ranges, other.ranges, strict=True))
 
 
-def _meet(a: range, b: range) -> bool:
-    return bool(a and b) and a[0] <= b[-1] and b[0] <= a[-1] and (a[0] - b[0]) % math.gcd(a.step, b.step) == 0
+def _meet(a: _Range, b: _Range) -> bool:
+    overlap = a.length > 0 and b.length > 0 and a.first <= b.last and b.first <= a.last
+    return overlap and (a.first - b.first) % math.gcd(a.step, b.step) == 0
 
 
 def covers(regions: Iterable[Region], shape: Sequence[int]) -> bool:
     """Whether regions that do not meet hold every element."""
-    return sum(math.prod(map(len, each.ranges)) for each in regions if each.exact) == math.prod(shape)
+    return sum(each.elements for each in regions if each.exact) == math.prod(shape)
 
 
 class Regions:
@@ -135,7 +152,7 @@ class Regions:
         origins = self._origins(operand)
         variables = {each for each in origins if isinstance(each, int) or each in self._loops}
         region.scattered.update(variables if variables != origins else ())
-        region.ranges.append(range(size))
+        region.ranges.append(_Range(0, size))
         region.exact = False
 
     def _ramp(self, value: Value) -> tuple[_Affine | None, int | None, int]:
@@ -170,7 +187,7 @@ class Regions:
             if variable == tiled:
                 continue
             if self.is_free(variable):  # its tiles overlap at some size
-                region.ranges.append(range(size))
+                region.ranges.append(_Range(0, size))
                 region.exact = False
                 return
             runs.append(_Run(abs(factor), _ENDLESS if count is None else count, count is not None, (variable,)))
@@ -178,10 +195,11 @@ class Regions:
         region.exact &= hull.exact and apart and first is not None and region.told.isdisjoint(start.terms)
         region.told.update(hull.variables if apart else ())
         if first is None:
-            region.ranges.append(range(size))
+            region.ranges.append(_Range(0, size))
         else:
             stop = min(first + hull.step * hull.length, size)
-            region.ranges.append(range(first if first >= 0 else first % hull.step, stop, hull.step))
+            first = first if first >= 0 else first % hull.step
+            region.ranges.append(_Range(first, max(-((first - stop) // hull.step), 0), hull.step))
 
     def _span(self, start: _Affine, axis: Axis, step: int, size: int) -> tuple[_Run, Variable | None]:
         """A span's positions, together with those of its other tiles if a variable counts them."""
@@ -238,14 +256,12 @@ class Regions:
             return None
         if op.name in ("constant", "size"):
             return _Affine({}, int(value.constant) if op.name == "constant" else self._sizes[op.attrs["dim"]])
-        meaning = OPS[op.name].numpy if op.name in OPS and OPS[op.name].elementwise else None
+        is_known = op.name in OPS and OPS[op.name].elementwise and OPS[op.name].numpy is not None
         forms = [form for form in map(self._form, op.operands) if form is not None]
-        if meaning is None or len(forms) < len(op.operands):
+        if not is_known or len(forms) < len(op.operands):
             return None
         if all(form.number is not None for form in forms):
-            with np.errstate(all="ignore"):
-                numbers = (np.array(x.number).astype(y.dtype.numpy) for x, y in zip(forms, op.operands, strict=True))
-                return _Affine({}, int(meaning(op, *numbers)))
+            return _Affine({}, symbolic.apply(_evaluate, op, *(form.number for form in forms)))
         return self._linear(op, forms)
 
     def _linear(self, op: Op, forms: Sequence[_Affine]) -> _Affine | None:
@@ -271,25 +287,33 @@ class Regions:
                     return a if (bounds[1] <= 0) == (op.name == "minimum") else b
         return None
 
-    def _bounds(self, form: _Affine) -> tuple[Fraction, Fraction] | None:
-        """A free tile may start anywhere in its dimension, so its number is taken as a fraction."""
+    def _bounds(self, form: _Affine) -> tuple[int, int] | None:
+        """Times one positive number: a free tile may start anywhere in its dimension, so its number is a fraction."""
         if form.offset is None:
             return None
-        low = high = Fraction(form.offset)
+        low, high, scale = form.offset, form.offset, 1
         for variable, factor in form.terms.items():
             count = self._count(variable)
             if count is None or (self.is_free(variable) and not self._length(variable)):
                 return None
-            last = Fraction(max(count - 1, 0))
+            last, width = max(count - 1, 0), 1
             if self.is_free(variable):
-                last = Fraction(self._length(variable) - 1, self._width(variable))
-            low, high = low + min(factor * last, Fraction()), high + max(factor * last, Fraction())
+                last, width = self._length(variable) - 1, self._width(variable)
+            reach = factor * last * scale
+            low, high, scale = low * width + min(reach, 0), high * width + max(reach, 0), scale * width
         return low, high
 
     def _width(self, variable: Variable) -> int:
         if isinstance(variable, int):
             return self._program.grid[variable].tile
         return int(self._loops[variable].attrs["sweep"].width)
+
+
+def _evaluate(op: Op, *numbers: int) -> int:
+    meaning = OPS[op.name].numpy
+    assert meaning is not None
+    with np.errstate(all="ignore"):
+        return int(meaning(op, *(np.array(x).astype(y.dtype.numpy) for x, y in zip(numbers, op.operands, strict=True))))
 
 
 def _unclamped(extent: Value, size: int) -> Value:
