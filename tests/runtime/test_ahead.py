@@ -75,6 +75,12 @@ def test_without_workers_the_caller_compiles(pool, monkeypatch, executable):
     assert kernel.resources.registers and len(cache.entries()) == 1
 
 
+def test_no_worker_starts_for_a_cache_that_stores_nothing(pool, monkeypatch):
+    monkeypatch.setenv("PANTILE_CACHE_SIZE", "0")
+    ahead.hand_over([kernel_of(product(**SMALL), 64)])
+    assert not pool
+
+
 def test_the_number_of_workers(monkeypatch):
     monkeypatch.setenv("PANTILE_COMPILE_JOBS", "many")
     with pytest.raises(ValueError, match="PANTILE_COMPILE_JOBS must be a number"):

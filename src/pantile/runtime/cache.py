@@ -86,6 +86,13 @@ def limit() -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
+def can_store() -> bool:
+    """Whether the folder, or else the nearest that would hold it, takes new entries."""
+    folder = directory().absolute()
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    return limit() > 0 and os.path.isdir(nearest) and os.access(nearest, os.W_OK)
+
+
 def key(program_text: str, schedule: Schedule, target: Target) -> str:
     """Names what compiling this traced program would give, with this compiler and toolchain."""
     return _key(program_text, schedule, target, *toolchain_key(target), *["line information"] * lines.wanted())

@@ -19,6 +19,7 @@ from concurrent.futures import Future
 from pantile.backends.codegen import interrupts
 from pantile.ir.program import Program
 from pantile.ir.schedule import Schedule
+from pantile.runtime import cache
 from pantile.targets import Target
 
 VARIABLE = "PANTILE_COMPILE_JOBS"
@@ -61,7 +62,7 @@ class Workers:
     def wake(self, target: Target) -> socket.socket | None:
         """Starts the workers' parent, which takes a while to import the compiler. Gives the way to it."""
         with self._changed:
-            if self._parent is None and not self._is_broken and count() > 0:
+            if self._parent is None and not self._is_broken and count() > 0 and cache.can_store():
                 ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 with theirs:
                     try:
