@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -11,9 +12,10 @@ from typing import NamedTuple
 from pantile.backends.codegen import interrupts
 from pantile.language.context import setting
 from pantile.runtime import cache
-from pantile.runtime.compiled import Compiled, build, cache_key
+from pantile.runtime.compiled import Compiled, build, cache_key, on_miss
 from pantile.runtime.recorder import Plan, guessing
 from pantile.runtime.workers import workers
+from pantile.targets import Target
 
 _BACKLOG = 64  # jobs, past which no more are looked for
 
@@ -72,13 +74,24 @@ def while_waiting(needed: Callable[[], Plan], likely: Likely) -> None:
                     hand_over(kernels if likely.evident else ())
 
 
+@functools.cache
+def _wake_if_empty(target: Target) -> None:
+    if cache.is_empty():
+        workers().wake(target)
+
+
 @contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Compiling makes so many objects that it sets off full collections, each of which takes as long as a compile."""
+def compiling(target: Target) -> Iterator[None]:
+    """Wakes the workers as soon as the disk cache is seen to lack a kernel, and puts off garbage collection.
+
+    Compiling makes so many objects that it sets off full collections, each of which takes as long as a compile.
+    """
+    _wake_if_empty(target)
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with setting(on_miss, workers().wake):
+            yield
     finally:
         if was_enabled:
             gc.enable()

@@ -86,6 +86,14 @@ def limit() -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
+def is_empty() -> bool:
+    try:
+        with os.scandir(directory()) as files:
+            return next(files, None) is None
+    except OSError:
+        return True
+
+
 def can_store() -> bool:
     """Whether the folder, or else the nearest that would hold it, takes new entries."""
     folder = directory().absolute()

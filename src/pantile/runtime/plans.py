@@ -12,7 +12,6 @@ from pantile.language.context import setting
 from pantile.language.packing import packs
 from pantile.runtime import frameworks, overlap, replay
 from pantile.runtime.array import Array, Memory, empty
-from pantile.runtime.compiled import on_miss
 from pantile.runtime.frameworks import Description, Place
 from pantile.runtime.movement import copy
 from pantile.runtime.overlap import Hazard, Sweep
@@ -174,7 +173,7 @@ class Plans:
             return self._prepare(call)[1]
         from pantile.runtime import ahead, workers
 
-        with ahead.without_collections(), setting(on_miss, workers.workers().wake):
+        with ahead.compiling(call.place.device.target):
             evident = family.lengths.around(numbers)
             if workers.count() > 0 and (likely := evident or family.lengths.suspected(numbers)):
                 others = (functools.partial(self._record, call.resized(each)) for each in likely)

@@ -15,6 +15,7 @@ import sys
 import threading
 from collections import deque
 from concurrent.futures import Future
+from pathlib import Path
 
 from pantile.backends.codegen import interrupts
 from pantile.ir.program import Program
@@ -29,7 +30,10 @@ IDLE_SECONDS = 20.0
 
 _MOST = 16
 _PATIENCE = 300.0  # seconds for one job
-_START = "import sys; sys.path[:] = sys.argv[2:]; from pantile.runtime.worker_main import serve; serve(sys.argv[1])"
+_START = """import sys
+_, link, sys.prefix, *sys.path = sys.argv
+from pantile.runtime.worker_main import serve
+serve(link)"""
 
 
 def count() -> int:
@@ -140,7 +144,8 @@ class Workers:
 
 def _spawn(descriptor: int) -> subprocess.Popen[bytes]:
     """In a session of its own, which Ctrl-C does not reach. It ends when this process does."""
-    command = [sys.executable or "", "-c", _START, str(descriptor), *map(str, sys.path)]
+    path = [*map(str, sys.path), str(Path(__file__).parents[2])]  # so it needs no `site`, which is slow
+    command = [sys.executable or "", "-S", "-c", _START, str(descriptor), sys.prefix, *path]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     none = subprocess.DEVNULL
     return subprocess.Popen(

@@ -82,7 +82,7 @@ def rehearse(place: Place, code: Callable[[Rehearsal], object]) -> None:
     if place.device is not None and is_plain and workers.count() > 0:
         with (
             contextlib.suppress(Exception),
-            ahead.without_collections(),
+            ahead.compiling(place.device.target),
             setting(active, rehearsal := Rehearsal(place)),
         ):
             code(rehearsal)
