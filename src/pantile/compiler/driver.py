@@ -10,7 +10,18 @@ from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.lower import contraction, kernels, load_runs, pairing, products, strips
 from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
 from pantile.compiler.options import Options
-from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
+from pantile.compiler.pipeline import (
+    cp_async,
+    edges,
+    epilogue,
+    overlap,
+    ping_pong,
+    prefetch,
+    producer,
+    rings,
+    roles,
+    stores,
+)
 from pantile.compiler.split import cluster, shards
 from pantile.compiler.tile import (
     accumulation,
@@ -52,6 +63,7 @@ PASSES: tuple[Pass, ...] = (
     float4.widen_float4,
     accumulation.accumulate_in_dots,
     peeling.peel_rows,
+    edges.mark_unused_padding,
     masks.insert_masks,
     slice_lengths.settle_slice_lengths,
     interleaving.interleave_stores,

@@ -34,6 +34,7 @@ _HELPERS = {
     "barrier_arrive": ("number threads", "bar.arrive %0, %1;"),
     "mbarrier_init": ("address count", "mbarrier.init.shared::cta.b64 [%0], %1;"),
     "mbarrier_expect": ("address bytes", "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"),
+    "tma_skip": ("address barrier bytes", "mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [%1], %2;"),
     "mbarrier_arrive": ("address", "mbarrier.arrive.shared::cta.b64 _, [%0];"),
     "copy_arrive": ("address", "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"),
     "mbarrier_arrive_at": (

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from pantile.compiler.lower.memory import Access
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.shared import Home
 from pantile.compiler.lower.threads import Threads
+from pantile.compiler.pipeline.edges import thin_boxes
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import int32
 from pantile.ir.program import RAGGED, TensorMap
@@ -107,7 +109,12 @@ def _async_copy(s: Scope, op: Op, *operands: Value) -> None:
     extents = [dict(zip(cut, piece[each - len(cut) :], strict=True)) for piece in pieces]
     if isinstance(ring.copy, Boxes):
         with b.when(_is_filling(s, ring)):
-            _tma_load(b, op, operands[-1], list(zip(pieces, extents, strict=True)))
+            whole = partial(_tma_load, b, op, operands[-1], list(zip(pieces, extents, strict=True)))
+            if thin := thin_boxes(op):
+                is_whole = b.apply("gt", extents[0][thin[0]], ring.tile.shape[thin[0]] - thin[1])
+                b.branch(is_whole, whole, partial(_tma_edge, b, op, operands[-1], pieces[0], extents[0], *thin))
+            else:
+                whole()
         if ring.kept:
             b.op("write", [s.cursors[ring][1], b.constant(1)])
         return
@@ -133,14 +140,51 @@ def _tma_load(b: Threads, op: Op, slot: Value, pieces: Sequence[tuple[Sequence[V
         corner = (origin[0] + number * tile.shape[0] // len(pieces), *origin[1:])
         within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
         place = coordinates(b, op, boxes.map, starts, extents, within)
-        b.op(
-            "tma_load",
-            [b.add(address, int(tile.linear(np.array(corner)))), full, *place],
-            map=b.map_number(boxes.map),
-            buffer=ring.storage.buffer,
-            multicast=(1 << boxes.ranks) - 1 if boxes.ranks > 1 else 0,
-            cache=op.attrs.get("cache"),
-        )
+        _box(b, op, boxes.map, [b.add(address, int(tile.linear(np.array(corner)))), full, *place])
+
+
+def _tma_edge(
+    b: Threads,
+    op: Op,
+    slot: Value,
+    starts: Sequence[Value],
+    live: dict[int, Value],
+    axis: int,
+    side: int,
+    thin: TensorMap,
+) -> None:
+    """The blocks of a cluster take the boxes in turn. Each counts off for itself the bytes that none of them brings."""
+    ring = op.attrs["ring"]
+    tile, ranks, full = ring.tile, ring.copy.ranks, _mbarrier(b, ring.lead or ring, slot, False)
+    address, rank = _slot_address(b, ring, slot), b.mod(b.special("block_id"), ranks)
+    count = b.cast(b.div(b.add(live[axis], side - 1), side), int32)
+    size = thin.box[0] * thin.box[1] * tile.dtype.bytes
+    columns = [0] if axis == tile.inner else range(0, tile.columns, tile.panel)
+
+    def copy(turn: Value) -> None:
+        number = b.add(b.mul(turn, ranks), rank)
+        for panel, column in enumerate(columns):
+            within = [b.mul(number, side) if each == axis else b.constant(column) for each in (0, 1)]
+            to = b.add(address, b.mul(number, size), panel * tile.panel_bytes)
+            _box(b, op, thin, [to, full, *coordinates(b, op, thin, starts, live, within)])
+
+    b.loop(b.div(b.sub(b.add(count, ranks - 1), rank), ranks), (), copy)
+    rest = b.sub(tile.bytes // len(columns), b.mul(count, size))
+    for panel in range(len(columns)):
+        first = b.add(address, b.mul(count, size), panel * tile.panel_bytes)
+        b.op("tma_skip", [first, full, rest], buffer=ring.storage.buffer)
+
+
+def _box(b: Threads, op: Op, tensor_map: TensorMap, operands: list[Value]) -> None:
+    ring = op.attrs["ring"]
+    b.op(
+        "tma_load",
+        operands,
+        map=b.map_number(tensor_map),
+        buffer=ring.storage.buffer,
+        multicast=(1 << ring.copy.ranks) - 1 if ring.copy.ranks > 1 else 0,
+        cache=op.attrs.get("cache"),
+    )
 
 
 def coordinates(

@@ -24,6 +24,7 @@ ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange", "compare_exchang
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 SCOPES = ("block", "device", "system")
 ACCESS = {"tensor": str, "index": tuple, "cache": str | None, "cut": tuple | None, "peeled": str | None}
+ACCESS["loose"] = int | None  # an axis along which nothing needs a load's padding to be zero
 
 
 @dataclass(frozen=True)

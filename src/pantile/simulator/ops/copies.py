@@ -124,6 +124,22 @@ def _tma_load(run: Run, op: Op) -> Action:
     return load
 
 
+@means("tma_skip")
+def _tma_skip(run: Run, op: Op) -> Action:
+    """Bytes of all ones are NaN in most floating types, so a result that depends on them shows it."""
+
+    def skip(strand: Strand, *operands: Array) -> None:
+        for _, me, (address, signal, size) in _each_thread(op, strand, operands):
+            barrier = mbarrier(op, strand.block, signal, me)
+            access = Access(op, strand.clocks, me[:, None], np.array([[barrier.agent]]))
+            junk = np.full(size, 0xFF, np.uint8).view("V16")
+            strand.block.shared.store(access, np.arange(address, address + size, 16), junk)
+            barrier.loads.append(op)
+            barrier.land(op, size)
+
+    return skip
+
+
 @means("tma_store")
 def _tma_store(run: Run, op: Op) -> Action:
     encoded = _encode(run, op)
