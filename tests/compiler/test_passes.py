@@ -31,7 +31,18 @@ from pantile.compiler import allocation, driver
 from pantile.compiler.analysis.sharding import held_bytes
 from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
-from pantile.compiler.pipeline import cp_async, epilogue, overlap, ping_pong, prefetch, producer, rings, roles, stores
+from pantile.compiler.pipeline import (
+    cp_async,
+    edges,
+    epilogue,
+    overlap,
+    ping_pong,
+    prefetch,
+    producer,
+    rings,
+    roles,
+    stores,
+)
 from pantile.compiler.split import cluster, shards
 from pantile.compiler.tile import (
     accumulation,
@@ -385,6 +396,11 @@ def test_round_to_tf32(loader, in_registers):
     _, after = around(tf32.round_to_tf32, specialised(rough, specs, tile=TILE, warps=4, stages=2, loader=loader))
     assert len(named(after, "round_tf32")) == in_registers
     assert not loader or [op.attrs["ring"].copy.map.tf32 for op in named(after, "load")] == [True, True]
+
+
+def test_mark_unused_padding():
+    _, after = around(edges.mark_unused_padding, small_gemm())
+    assert [op.attrs["loose"] for op in named(after, "load")] == [0, 1]
 
 
 def test_allocate_shared_memory():

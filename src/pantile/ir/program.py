@@ -112,6 +112,7 @@ class TensorMap:
     `RAGGED - count` in that dimension and `(start + count, RAGGED)` in the last two, and clip after `count`.
 
     With `skips`, the box takes every so-manyth element along each axis. With `tf32`, a load rounds to that.
+    With `remainder`, it has only the rows of the last of the boxes that cover the tensor's.
     """
 
     tensor: str
@@ -121,6 +122,7 @@ class TensorMap:
     ragged: int | None = None
     skips: tuple[int, ...] = ()
     tf32: bool = False
+    remainder: bool = False
 
     def element_strides(self, rank: int) -> list[int]:
         return [*self.skips, *[1] * (rank - len(self.skips))]
@@ -132,6 +134,8 @@ class TensorMap:
         sizes = [shape[axis] for axis in self.axes]
         steps = [itemsize] + [strides[axis] * itemsize if shape[axis] > 1 else ALIGNMENT for axis in self.axes[1:]]
         box = [side * skip for side, skip in zip(self.box, self.element_strides(len(self.box)), strict=True)]
+        if self.remainder:
+            box[1] = (sizes[1] - 1) % box[1] + 1
         if self.ragged is None:
             return sizes, steps, box
         sizes[self.ragged] = RAGGED

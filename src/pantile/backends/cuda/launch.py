@@ -71,15 +71,17 @@ class CudaFunction(DriverFunction):
             if (key := (slot, offset, each.number)) not in self._encodings:
                 self._encodings[key] = Encoding(self.device.driver, spec, each.dtype, slot, offset)
             kind = SmallMap if needs_small_class(self.device.architecture, spec, tensor, each.dtype) else Map
-            found.append(
-                (kind, self._encodings[key], *spec.geometry(tensor.shape, tensor.strides, each.dtype.bytes)[:2])
-            )
+            found.append((kind, self._encodings[key], *spec.geometry(tensor.shape, tensor.strides, each.dtype.bytes)))
         return found
 
     def _launcher(self, blocks: int, laid: Parameters, fixed: Sequence[object], described: Sequence[Any]) -> Launcher:
         driver, context, function = self.device.driver, self.device.context, self.handle
         buffer, first, start = laid.allocate(fixed)
-        maps = [kind(start, encoding, sizes, steps) for kind, encoding, sizes, steps in described]
+        maps = [
+            kind(start, how, sizes, steps, box)
+            for kind, how, sizes, steps, box in described
+            if not how.spec.remainder or box[1] < how.spec.box[1]  # else there is none, and no copy names the map
+        ]
         config = cuda.CUlaunchConfig.from_buffer_copy(self._config)
         config.gridDimX, config.sharedMemBytes = blocks, self._shared_bytes(blocks)
         config_pointer, pointers, pack, queue = (

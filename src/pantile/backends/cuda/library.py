@@ -36,6 +36,11 @@ DEVICE int count_if(int count, bool condition) {
   asm("{.reg .pred p; setp.ne.s32 p, %1, 0; @p add.s32 %0, %0, 1;}" : "+r"(count) : "r"((int)condition));
   return count;
 }""",
+    "elect": """DEVICE bool elect() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}""",
     "as_float": "DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }",
     "as_bits": "DEVICE u32 as_bits(float x) { return __float_as_uint(x); }",
     "permute": "DEVICE u32 permute(u32 a, u32 b, int selector) { return __byte_perm(a, b, selector); }",

@@ -48,12 +48,10 @@ class Encoding:
 
     def __init__(self, driver: cuda.Driver, spec: TensorMap, dtype: DType, slot: int, offset: int) -> None:
         self.driver, self.spec, self.dtype, self.slot, self.offset = driver, spec, dtype, slot, offset
-        ones = [1] * (max(spec.axes) + 1)
-        self.box = spec.geometry(ones, ones, dtype.bytes)[2]
-        self.rank = rank = len(self.box)
+        self.rank = rank = len(spec.axes) + 2 * (spec.ragged is not None)
         self.element_type, self.pack = element_type(spec, dtype), struct.Struct(f"{rank}Q").pack
+        self.pack_box = struct.Struct(f"{rank}I").pack
         self.manner = (
-            (c_uint32 * rank)(*self.box),
             (c_uint32 * rank)(*spec.element_strides(rank)),
             cuda.CU_TENSOR_MAP_INTERLEAVE_NONE,
             SWIZZLES[spec.swizzle],
@@ -66,23 +64,25 @@ class Encoding:
 class Map:
     """A tensor map in the buffer that has this `start`. It is encoded by the first launch, which brings an address."""
 
-    __slots__ = ("address", "encoding", "room", "sizes", "slot", "steps")
+    __slots__ = ("address", "box", "encoding", "room", "sizes", "slot", "steps")
 
-    def __init__(self, start: int, encoding: Encoding, sizes: Sequence[int], steps: Sequence[int]) -> None:
-        self.encoding, self.sizes, self.steps, self.slot = encoding, sizes, steps, encoding.slot
+    def __init__(
+        self, start: int, encoding: Encoding, sizes: Sequence[int], steps: Sequence[int], box: Sequence[int]
+    ) -> None:
+        self.encoding, self.sizes, self.steps, self.box, self.slot = encoding, sizes, steps, box, encoding.slot
         self.room = c_void_p(start + encoding.offset)
         self.address: int | None = None
 
     def point_at(self, address: int) -> None:
         how = self.encoding
         if self.address is None:
-            sizes, steps = how.pack(*self.sizes), how.pack(*self.steps[1:], 0)
-            status = how.encode(self.room, how.element_type, how.rank, c_void_p(address), sizes, steps, *how.manner)
+            geometry = how.pack(*self.sizes), how.pack(*self.steps[1:], 0), how.pack_box(*self.box)
+            status = how.encode(self.room, how.element_type, how.rank, c_void_p(address), *geometry, *how.manner)
         else:
             status = how.replace(self.room, c_void_p(address))
         if status:
             self.address = None
-            detail = f"address {address:#x}, sizes {self.sizes}, byte strides {self.steps}, box {how.box}"
+            detail = f"address {address:#x}, sizes {self.sizes}, byte strides {self.steps}, box {self.box}"
             raise how.driver.error(status, f"describing {how.spec.tensor} to TMA ({detail})")
         self.address = address
 

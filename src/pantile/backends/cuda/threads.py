@@ -53,6 +53,10 @@ def _id(e: Emitter, op: Op) -> Terms:
     return e.define(op.result.name or hint, "int", lambda: text)
 
 
+def _elect(e: Emitter, op: Op) -> Terms:
+    return e.define("elected", "bool", e.caller("elect"))
+
+
 def _shared_address(e: Emitter, op: Op) -> Terms:
     offset = vendors.shared_offset(e, op)
     return e.define(op.attrs["buffer"].name, "int", lambda: f"{e.caller('shared_start')()} + {offset}")
@@ -112,6 +116,7 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(_IDS, _id),
     **dict.fromkeys(_STATEMENTS, lambda e, op: _instruction(e, _STATEMENTS[op.name].format(**op.attrs))),
     **dict.fromkeys(_HELPERS.keys() - {"mbarrier_arrive_at"}, _call),
+    "elect": _elect,
     "shared_address": _shared_address,
     "shuffle": _shuffle,
     "warp_barrier": lambda e, op: e.line("__syncwarp();"),

@@ -164,7 +164,8 @@ def _role(s: Scope, role: Role, region: Block, roles: Sequence[Role]) -> None:
     if role.registers:
         at_entry = b.target.registers // sum(each.threads for each in roles) // 8 * 8
         b.op("setmaxnreg", count=role.registers, more=role.registers >= at_entry)
-    with b.when(b.apply("eq", b.special("thread_id"), role.first) if role.elected else b.constant(True)):
+    first = role.first // b.target.warp_size
+    with b.when(b.elected(b.apply("eq", b.special("warp_id"), first)) if role.elected else b.constant(True)):
         if not role.elected:
             b.enter(role)
         advanced = dict.fromkeys(op.attrs["ring"] for op in region.walk() if op.name == "advance")

@@ -7,8 +7,7 @@ every reader, in every block that receives the copy, has released it. A ring wit
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from pantile.compiler.lower.memory import Access
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.shared import Home
 from pantile.compiler.lower.threads import Threads
-from pantile.compiler.pipeline.edges import thin_boxes
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import int32
 from pantile.ir.program import RAGGED, TensorMap
@@ -54,10 +52,11 @@ def _slot_address(b: Threads, ring: Ring, slot: Value) -> Value:
 
 def initialise(b: Threads, ring: Ring) -> None:
     if isinstance(ring.copy, Boxes):
-        b.op("tma_prefetch", map=b.map_number(ring.copy.map))
+        for tensor_map in filter(None, (ring.copy.map, ring.copy.last)):
+            b.op("tma_prefetch", map=b.map_number(tensor_map))
     if not ring.lead:
         fillers = ring.copy.producers if isinstance(ring.copy, Vectors) else 1
-        arrivals = fillers, ring.consumers // _readers(b, ring) * ring.copy.ranks
+        arrivals = fillers, ring.consumers // _readers(b, ring) * ring.sharers
         for slot, empty in itertools.product(range(ring.stages), (False, True)):
             b.op("mbarrier_init", [_mbarrier(b, ring, slot, empty)], count=arrivals[empty], buffer=ring.mbarriers)
         b.op("mbarrier_init", [_mbarrier(b, ring, ring.stages, True)], count=1, buffer=ring.mbarriers)
@@ -109,12 +108,7 @@ def _async_copy(s: Scope, op: Op, *operands: Value) -> None:
     extents = [dict(zip(cut, piece[each - len(cut) :], strict=True)) for piece in pieces]
     if isinstance(ring.copy, Boxes):
         with b.when(_is_filling(s, ring)):
-            whole = partial(_tma_load, b, op, operands[-1], list(zip(pieces, extents, strict=True)))
-            if thin := thin_boxes(op):
-                is_whole = b.apply("gt", extents[0][thin[0]], ring.tile.shape[thin[0]] - thin[1])
-                b.branch(is_whole, whole, partial(_tma_edge, b, op, operands[-1], pieces[0], extents[0], *thin))
-            else:
-                whole()
+            _tma_load(b, op, operands[-1], list(zip(pieces, extents, strict=True)))
         if ring.kept:
             b.op("write", [s.cursors[ring][1], b.constant(1)])
         return
@@ -135,56 +129,43 @@ def _tma_load(b: Threads, op: Op, slot: Value, pieces: Sequence[tuple[Sequence[V
     ring = op.attrs["ring"]
     tile, boxes, full = ring.tile, ring.copy, _mbarrier(b, ring.lead or ring, slot, False)
     rank, step = b.mod(b.special("block_id"), boxes.ranks), boxes.rank_step or (0,) * len(tile.shape)
-    address = b.add(_slot_address(b, ring, slot), b.mul(rank, int(tile.linear(np.array(step)))))
-    for (number, (starts, extents)), origin in itertools.product(enumerate(pieces), boxes.origins):
-        corner = (origin[0] + number * tile.shape[0] // len(pieces), *origin[1:])
-        within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
-        place = coordinates(b, op, boxes.map, starts, extents, within)
-        _box(b, op, boxes.map, [b.add(address, int(tile.linear(np.array(corner)))), full, *place])
+    first, buffer = _slot_address(b, ring, slot), ring.storage.buffer
+    address, multicast = b.add(first, b.mul(rank, int(tile.linear(np.array(step))))), (1 << boxes.ranks) - 1
+    attrs = {"buffer": buffer, "multicast": multicast if boxes.ranks > 1 else 0, "cache": op.attrs.get("cache")}
 
+    def each_box() -> Iterator[tuple[list[Value], list[Value]]]:
+        """Its place in the tile, and the operands of its copy."""
+        for (number, (starts, extents)), origin in itertools.product(enumerate(pieces), boxes.origins):
+            corner = (origin[0] + number * tile.shape[0] // len(pieces), *origin[1:])
+            within = [b.add(b.mul(rank, move), start) for move, start in zip(step, origin, strict=True)]
+            place = coordinates(b, op, boxes.map, starts, extents, within)
+            yield within, [b.add(address, int(tile.linear(np.array(corner)))), full, *place]
 
-def _tma_edge(
-    b: Threads,
-    op: Op,
-    slot: Value,
-    starts: Sequence[Value],
-    live: dict[int, Value],
-    axis: int,
-    side: int,
-    thin: TensorMap,
-) -> None:
-    """The blocks of a cluster take the boxes in turn. Each counts off for itself the bytes that none of them brings."""
-    ring = op.attrs["ring"]
-    tile, ranks, full = ring.tile, ring.copy.ranks, _mbarrier(b, ring.lead or ring, slot, False)
-    address, rank = _slot_address(b, ring, slot), b.mod(b.special("block_id"), ranks)
-    count = b.cast(b.div(b.add(live[axis], side - 1), side), int32)
-    size = thin.box[0] * thin.box[1] * tile.dtype.bytes
-    columns = [0] if axis == tile.inner else range(0, tile.columns, tile.panel)
+    def whole() -> None:
+        for _, operands in each_box():
+            b.op("tma_load", operands, map=b.map_number(boxes.map), **attrs)
 
-    def copy(turn: Value) -> None:
-        number = b.add(b.mul(turn, ranks), rank)
-        for panel, column in enumerate(columns):
-            within = [b.mul(number, side) if each == axis else b.constant(column) for each in (0, 1)]
-            to = b.add(address, b.mul(number, size), panel * tile.panel_bytes)
-            _box(b, op, thin, [to, full, *coordinates(b, op, thin, starts, live, within)])
+    if (axis := boxes.edge) is None:
+        whole()
+        return
+    live, side = b.cast(pieces[0][1][axis], int32), boxes.map.box[axis != tile.inner]
+    covered = live if boxes.last else b.mul(b.div(b.add(live, side - 1), side), side)
 
-    b.loop(b.div(b.sub(b.add(count, ranks - 1), rank), ranks), (), copy)
-    rest = b.sub(tile.bytes // len(columns), b.mul(count, size))
-    for panel in range(len(columns)):
-        first = b.add(address, b.mul(count, size), panel * tile.panel_bytes)
-        b.op("tma_skip", [first, full, rest], buffer=ring.storage.buffer)
+    def at_edge() -> None:
+        """Each block of a cluster counts off for itself the bytes that none of them brings."""
+        for within, operands in each_box():
+            rest = b.sub(covered, within[axis])
+            if side < tile.shape[axis]:
+                with b.when(b.apply("ge", rest, side)):
+                    b.op("tma_load", operands, map=b.map_number(boxes.map), **attrs)
+            if boxes.last:
+                with b.when(b.all(b.apply("gt", rest, 0), b.apply("lt", rest, side))):
+                    b.op("tma_load", operands, map=b.map_number(boxes.last), **attrs)
+        skipped = b.mul(b.sub(tile.shape[axis], covered), tile.bytes // tile.shape[axis])
+        runs = 1 if axis == tile.inner else tile.columns // tile.panel
+        b.op("tma_skip", [first, full, skipped], buffer=buffer, runs=runs, long=tile.bytes // runs)
 
-
-def _box(b: Threads, op: Op, tensor_map: TensorMap, operands: list[Value]) -> None:
-    ring = op.attrs["ring"]
-    b.op(
-        "tma_load",
-        operands,
-        map=b.map_number(tensor_map),
-        buffer=ring.storage.buffer,
-        multicast=(1 << ring.copy.ranks) - 1 if ring.copy.ranks > 1 else 0,
-        cache=op.attrs.get("cache"),
-    )
+    b.branch(b.apply("ge", covered, tile.shape[axis]), whole, at_edge)
 
 
 def coordinates(
@@ -235,6 +216,6 @@ def _release(s: Scope, op: Op, *slots: Value) -> None:
     if any(_readers(b, ring) < WARPGROUP for ring in op.attrs["rings"]):
         b.op("warp_barrier")
     for ring, slot in zip(op.attrs["rings"], slots, strict=True):
-        member, empty, ranks = b.mod(b.thread, _readers(b, ring)), _mbarrier(b, ring, slot, True), ring.copy.ranks
+        member, empty, ranks = b.mod(b.thread, _readers(b, ring)), _mbarrier(b, ring, slot, True), ring.sharers
         with b.when(b.constant(False) if ring.kept else b.apply("lt", member, ranks)):
             b.op("mbarrier_arrive", [empty, member] if ranks > 1 else [empty], buffer=ring.mbarriers)

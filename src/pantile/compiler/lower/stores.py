@@ -20,7 +20,7 @@ from pantile.ir.scheduled import WARPGROUP, Staging
 
 
 def _leads(b: Threads) -> Value:
-    return b.apply("eq", b.mod(b.thread, WARPGROUP), 0)
+    return b.elected(b.apply("eq", b.mod(b.warp, 4), 0))
 
 
 @rule("async_store")

@@ -8,7 +8,7 @@ from pantile.compiler.layout.blocked import split_threads
 from pantile.ir import integers
 from pantile.ir.builder import Builder, Operand
 from pantile.ir.core import Block, Op, Type, Value
-from pantile.ir.dtypes import DType, int32
+from pantile.ir.dtypes import DType, bool_, int32
 from pantile.ir.errors import Location
 from pantile.ir.layout import Factor, Layout
 from pantile.ir.program import Buffer, Program, TensorMap
@@ -80,6 +80,10 @@ class Threads(Builder):
 
     def special(self, name: str, low: int = 0) -> Value:
         return integers.assume(self.value(name, (), Type(int32)), low)
+
+    def elected(self, warp: Value) -> Value:
+        """Whether this thread is the first of a warp for which that holds."""
+        return self.all(warp, self.value("elect", (), Type(bool_)))
 
     def digit(self, factor: Factor) -> Value:
         """This thread's digit in a factor over threads."""

@@ -27,7 +27,8 @@ def round_to_tf32(program: Program, options: Options) -> bool:
     rounding = {ring for ring in rings.values() if ring not in shared and isinstance(ring.copy, Boxes)}
     for ring in rounding:
         assert isinstance(ring.copy, Boxes)
-        ring.copy = replace(ring.copy, map=replace(ring.copy.map, tf32=True))
+        last = ring.copy.last and replace(ring.copy.last, tf32=True)
+        ring.copy = replace(ring.copy, map=replace(ring.copy.map, tf32=True), last=last)
     for op in b.before_each(program.body, ["dot"]):
         for side, x in enumerate(op.operands[:2] if _is_tf32(op) else ()):
             if (source := rings.get(x)) in rounding:

@@ -1,24 +1,17 @@
-"""Keeps TMA from filling with zeros the padding that nothing needs, which takes it five times as long as a copy.
+"""Finds the loads whose padding need not be zero. TMA takes five times as long to fill a row with zeros as to copy it.
 
-One block at a tensor's edge would otherwise hold up its whole wave. So such a tile is copied in thin boxes, and only as
-far as it is live. That is open to an operand of dots along the axis that they do not sum over, since that padding only
-reaches their results' padding, which may hold anything.
+One block at a tensor's edge would otherwise hold up its whole wave. It is open to an operand of dots along the axis
+that they do not sum over, since that padding reaches only their results' padding, which may hold anything.
 """
 
 from __future__ import annotations
-
-from dataclasses import replace
 
 from pantile.compiler.analysis.views import Users, only_renames, views
 from pantile.compiler.options import Options
 from pantile.ir.core import Op
 from pantile.ir.ops.tile import is_exact
-from pantile.ir.program import Program, TensorMap
+from pantile.ir.program import Program
 from pantile.ir.rewrite import users
-from pantile.ir.scheduled import Ring
-from pantile.targets.nvidia import TMA
-
-_THIN = 16  # rows
 
 
 def mark_unused_padding(program: Program, options: Options) -> bool:
@@ -42,16 +35,3 @@ def _outer_axis(load: Op, used: Users) -> int | None:
             axes |= {order[side] if side < 2 else None for side, x in enumerate(user.operands) if x is view}
     axis = axes.pop() if len(axes) == 1 else None
     return axis if axis is not None and load.result.type.axes[axis].extent is not None else None
-
-
-def thin_boxes(copy: Op) -> tuple[int, int, TensorMap] | None:
-    """For a TMA copy that may stop at its edge: that axis, the boxes' side along it, and their map."""
-    ring: Ring = copy.attrs["ring"]
-    axis, tile, whole = copy.attrs.get("loose"), ring.tile, getattr(ring.copy, "map", None)
-    if axis not in copy.attrs["cut"] or whole is None or whole.skips or "pieces" in copy.attrs or not tile.swizzle:
-        return None
-    rows = tile.rows if axis == tile.inner else _THIN if tile.rows > 2 * _THIN and not tile.rows % _THIN else 8
-    side = tile.panel if axis == tile.inner else rows
-    if side == tile.shape[axis] or rows > TMA.side:
-        return None
-    return axis, side, replace(whole, box=(tile.panel, rows, *whole.box[2:]))

@@ -134,24 +134,25 @@ def _pieces(op: Op, used: Users, around: Mapping[Op, tuple[Op, ...]], program: P
 
 
 def _join(program: Program) -> None:
-    """The first ring of a block leads those others that the same blocks of a cluster fill.
+    """The first ring of a block leads the others.
 
     It leads none past a loop or a branch with rings of its own. The producer can be held up in there until the
     consumers arrive, while they wait for the whole group.
     """
     for block in blocks(program.body):
-        leads: dict[int, Ring] = {}
+        lead: Ring | None = None
         for op in block.ops:
             if any("ring" in inner.attrs for each in op.blocks for inner in each.walk()):
-                leads = {}
+                lead = None
             if (ring := op.attrs.get("ring")) is None or isinstance(ring.copy, Vectors) or ring.kept:
                 continue
-            lead = leads.setdefault(ring.copy.ranks, ring)
+            lead = lead or ring
             if lead is not ring and lead.stages == ring.stages:
                 ring.lead = lead
                 lead.read_by_threads |= ring.read_by_threads
                 lead.may_go_unread &= ring.may_go_unread
                 lead.followed_bytes += ring.tile.bytes
+                lead.followed_ranks = max(lead.followed_ranks, ring.copy.ranks)
 
 
 def _end(user: Op | Block, depth: int, order: Mapping[Op, int], around: Mapping[Op, tuple[Op, ...]]) -> int:

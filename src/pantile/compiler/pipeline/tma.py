@@ -63,7 +63,8 @@ def _skip(op: Op, entry: Index) -> int:
 
 
 def _narrowed(op: Op) -> list[int]:
-    cut = extents(op)
+    """The dimensions that must be clipped before their ends. Loose padding may as well hold the rows that follow."""
+    cut = extents(op).keys() - {op.attrs.get("loose")}
     return [dim for dim, entry in enumerate(op.attrs["index"]) if entry.axis in cut and not entry.flush]
 
 
@@ -105,4 +106,10 @@ def boxes(op: Op, program: Program, tile: SharedTile, tma: BulkCopy, ranks: int 
     ragged = next((spans.index(dim) for dim in _narrowed(op)), None)
     skips = tuple(_skip(op, index[dim]) for dim in spans)
     tensor_map = TensorMap(tensor.name, (*spans, *points), sides, tile.swizzle, ragged, skips * (max(skips) > 1))
-    return Boxes(tensor_map, tuple(origins), ranks if rank_step else 1, rank_step)
+    found = Boxes(tensor_map, tuple(origins), ranks if rank_step else 1, rank_step)
+    axis = op.attrs.get("loose")
+    if axis not in extents(op) or not tile.swizzle or tensor_map.skips or not index[dim_of[axis]].flush:
+        return found
+    if axis != tile.inner and index[dim_of[axis]].inside and integers.is_multiple(op.operands[dim_of[axis]], box[axis]):
+        return replace(found, edge=axis, last=replace(tensor_map, remainder=True))
+    return replace(found, edge=axis) if box[axis] < tile.shape[axis] else found

@@ -114,7 +114,9 @@ def setting(demand: Demand, call: Call, given: Schedule, split: Split) -> Settin
         in_waves = (sides[axis] >= 128) & ((counts[axis] % 2 == 0) | (counts[axis] > 16))
         worthwhile = np.where(blocks > chips, in_waves, (counts[axis] == 2) & (sides[axis] >= 64))
         dots = (dot for region in work.regions if region.loops for dot in region.dots)
-        waits = any(dot.used or dot.dtypes[0].bytes == 1 for dot in dots)  # each for the other, more than it gains
+        waits = any(
+            dot.used or dot.exact or dot.dtypes[0].bytes == 1 for dot in dots
+        )  # each for the other, more than it gains
         paired = demand.loader & worthwhile & (not waits) & np.logical_not(split.in_cluster)
     persistent = given.persistent
     if persistent is None:

@@ -25,8 +25,9 @@ _statement("mbarrier_init", "`mbarrier.init` at the address, for `count` arrival
 _statement("mbarrier_init_fence", "`fence.mbarrier_init.release.cluster`")
 _statement("mbarrier_arrive", "`(address[, rank])`: each thread arrives, here or in that block", [1, 2], buffer=Buffer)
 _statement("mbarrier_expect", "`mbarrier.arrive.expect_tx` at the address, for `bytes`", [1], buffer=Buffer, bytes=int)
-_SKIP = "`(address, mbarrier, bytes)`: `mbarrier.complete_tx` for bytes that no copy brings, which may hold anything"
-_statement("tma_skip", _SKIP, [3], buffer=Buffer)
+# The bytes are the equal ends of `runs` runs of memory, each so `long`, from the address on. They may hold anything.
+_SKIP = "`(address, mbarrier, bytes)`: `mbarrier.complete_tx` for bytes that no copy brings"
+_statement("tma_skip", _SKIP, [3], buffer=Buffer, runs=int, long=int)
 _statement("mbarrier_wait", "`(address, parity)`: spins on `mbarrier.try_wait.parity`", [2], buffer=Buffer)
 # A cluster's barrier or arrival releases what `orders` says: by default "all" of a thread's accesses; those to its
 # block's "shared" memory; its "reads", which lets a peer exit; or "nothing" but what `mbarrier_init_fence` covers.

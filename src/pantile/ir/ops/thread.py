@@ -21,6 +21,8 @@ _scalar, _TIMED = partial(declare_scalar, "thread"), Effect.ORDERED | Effect.VAR
 _scalar("thread_id", "This thread's index in its block", [int32])
 # In a form that the vendor's compiler knows to be uniform.
 _scalar("warp_id", "`thread_id // warp size`. Whole warps run it", [int32], Effect.VARYING)
+# ptxas then knows that one thread runs what it guards, and issues TMA from uniform registers with no loop over lanes.
+_scalar("elect", "`elect.sync`: true in the first lane. Whole warps run it", [bool_], Effect.VARYING)
 _scalar("block_id", "This block's index in the launch. A cluster is a run of consecutive blocks", [int32])
 _scalar("block_count", "How many blocks were launched", [int32])
 _scalar("shared_address", "The address of `buffer`'s first byte", [int32], buffer=Buffer)

@@ -23,7 +23,7 @@ from pantile.ir.ops.registry import Effect, declare, require
 ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange", "compare_exchange")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 SCOPES = ("block", "device", "system")
-ACCESS = {"tensor": str, "index": tuple, "cache": str | None, "cut": tuple | None, "peeled": str | None}
+ACCESS: dict[str, Any] = {"tensor": str, "index": tuple, "cache": str | None, "cut": tuple | None, "peeled": str | None}
 ACCESS["loose"] = int | None  # an axis along which nothing needs a load's padding to be zero
 
 

@@ -50,12 +50,15 @@ class Boxes:
     """A TMA copy, as boxes that start at `origins` in the tile.
 
     With multicast, each of `ranks` blocks copies them `rank_step` further on than the one before, to all the blocks.
+    Along the `edge` axis, a box with no live element is skipped. The last live one has the map `last`, if there is one.
     """
 
     map: TensorMap
     origins: tuple[tuple[int, ...], ...]
     ranks: int = 1
     rank_step: tuple[int, ...] | None = None
+    edge: int | None = None
+    last: TensorMap | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Ring:
         kept: Whether every program loads the same tile, so that a block fills it once and never releases it.
         lead: The ring, filled earlier in the same step, whose slot numbers and barriers serve for this one too.
         followed_bytes: Of one slot in each ring that this one leads.
+        followed_ranks: The most blocks that any of those is multicast to.
     """
 
     name: str
@@ -97,6 +101,12 @@ class Ring:
     may_go_unread: bool = False
     lead: Ring | None = None
     followed_bytes: int = 0
+    followed_ranks: int = 1
+
+    @property
+    def sharers(self) -> int:
+        """The blocks that fill one of its slots, or one of a ring that it leads."""
+        return max(self.copy.ranks, self.followed_ranks)
 
     @property
     def has_producer(self) -> bool:

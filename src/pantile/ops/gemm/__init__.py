@@ -37,6 +37,18 @@ def packed(x: Array, reuse: int, inner: int = -1) -> Array:
     return copy.mT if transposed else copy
 
 
+def _for_tf32(a: Array, b: Array) -> tuple[Array, Array]:
+    """wgmma takes one operand from registers, and reads TF32 in shared memory only in rows that run along k."""
+    target, (m, k), n = host.target(), a.shape[-2:], b.shape[-1]
+    if not (target and target.has_async_mma and by_columns(a.strides)) or by_columns(b.strides):
+        return a, b
+    if min(m, n, 2 * k) < 64 or a.size * n < 1 << 26:
+        return a, b
+    if a.size < b.size:
+        return host.copy(a, padded(a.shape, a.dtype)), b
+    return a, host.copy(b.mT, padded(b.mT.shape, b.dtype)).mT
+
+
 def _is_placed(activation: Activation) -> bool:
     """Whether an activation takes the spans of its rows and columns."""
     if not isinstance(activation, pt.Function):
@@ -76,7 +88,9 @@ def multiply(
     if invariant:  # the interpreter's BLAS orders a sum by the number of rows, so it gets one at a time
         kernels.invariant_gemm(a, b, bias, **epilogue, rows=None if host.target() else 1)
     else:  # with so few rows one program alone reads each tile of b, which then need not stay in L2
-        kernels.product(a, b, bias, **epilogue, once=m <= 128, precision=host.precision(a.dtype))
+        precision = host.precision(a.dtype)
+        a, b = _for_tf32(a, b) if precision == "tf32" else (a, b)
+        kernels.product(a, b, bias, **epilogue, once=m <= 128, precision=precision)
     return c
 
 

@@ -133,7 +133,9 @@ def _tma_skip(run: Run, op: Op) -> Action:
             barrier = mbarrier(op, strand.block, signal, me)
             access = Access(op, strand.clocks, me[:, None], np.array([[barrier.agent]]))
             junk = np.full(size, 0xFF, np.uint8).view("V16")
-            strand.block.shared.store(access, np.arange(address, address + size, 16), junk)
+            ends = address + op.attrs["long"] * np.arange(1, op.attrs["runs"] + 1)
+            chunks = ends[:, None] + np.arange(-size // len(ends), 0, 16)
+            strand.block.shared.store(access, chunks.reshape(-1), junk)
             barrier.loads.append(op)
             barrier.land(op, size)
 

@@ -35,6 +35,11 @@ def _warp_id(run: Run, op: Op) -> Stages:
     return [WHOLE_WARPS, lambda strand: (strand.threads // run.warp).astype(np.int32)[:, None]]
 
 
+@means("elect", waits=True)
+def _elect(run: Run, op: Op) -> Stages:
+    return [WHOLE_WARPS, lambda strand: (strand.threads % run.warp == 0)[:, None]]
+
+
 @means("shared_address")
 def _shared_address(run: Run, op: Op) -> Action:
     buffer, size = op.attrs["buffer"], run.launch.shared_bytes
