@@ -12,6 +12,7 @@ from pantile.compiler.mma import batched, compensation, hoisting, operands, sele
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import (
     cp_async,
+    double_buffering,
     edges,
     epilogue,
     overlap,
@@ -21,6 +22,7 @@ from pantile.compiler.pipeline import (
     rings,
     roles,
     stores,
+    writer,
 )
 from pantile.compiler.split import cluster, shards
 from pantile.compiler.tile import (
@@ -108,7 +110,9 @@ PASSES: tuple[Pass, ...] = (
     cluster.exchange_partials,
     coalescing.coalesce_accesses,
     epilogue.prefetch_epilogues,
+    double_buffering.double_buffer_operands,
     stores.stage_stores,
+    writer.add_writer,
     allocation.allocate_shared_memory,
 )
 

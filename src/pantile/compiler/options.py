@@ -50,7 +50,7 @@ class Options:
 
         if self.threads + self.may_have_producer * target.warp_size > limits.THREADS:
             raise refuse(f"warps={self.warps} is more than a block of {target} can have")
-        if schedule.balance not in (None, *grid):
+        if schedule.balance is not None and schedule.balance.removeprefix("-") not in grid:
             raise refuse(f"balance names {schedule.balance!r}, not a grid dimension")
         for dim in () if sharded_dimension(program, schedule) else schedule.cluster.keys() - grid:
             raise refuse(f"cluster names {dim!r}, which is not a grid dimension or one that is loaded whole")

@@ -83,6 +83,7 @@ class Buffer:
             the kernel's end.
         space: "cluster" if the block's peers write or read it too.
         elastic: Whether it was sized to the room that the others left.
+        doubled: Whether it has two halves, which are written in turn.
         reuses: Buffers that it may overlap whatever their lifetimes, since they are finished with before its first use.
     """
 
@@ -93,6 +94,7 @@ class Buffer:
     lifetime: Literal["kernel", "scratch", "loop", "rest"] = "kernel"
     space: Literal["shared", "cluster"] = "shared"
     elastic: bool = False
+    doubled: bool = False
     reuses: frozenset[Buffer] = frozenset()
 
     def overlaps(self, other: Buffer) -> bool:

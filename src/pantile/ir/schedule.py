@@ -33,7 +33,8 @@ class Schedule:
             Or a dimension that is loaded whole, and how many blocks each hold a shard of it.
         persistent: Whether a block stays resident and runs one program after another.
         balance: A grid dimension along which the work grows or shrinks, as under a causal mask. A persistent block then
-            runs its programs in pairs, one from each end.
+            runs its programs in pairs, one from each end. `"-m"` says that it shrinks along m. The last rounds are then
+            dealt out singly, longest first, which also evens out a grid that is no whole number of rounds.
         group: Programs are ordered in bands of this many along the last grid dimension but one, so that L2
             serves both operands of a GEMM. 1 is row order.
         split: One dimension that loops reduce over, and how many blocks share its steps, as in split-K.

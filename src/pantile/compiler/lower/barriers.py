@@ -36,6 +36,8 @@ def _conflict(old: Access, new: Access) -> bool:
     (a, first), (b, second) = old, new
     if isinstance(a, Buffer) and isinstance(b, Buffer):
         # Writes to one buffer with no read between them are parts of one tile.
+        if a is b and a.doubled and second == "write":
+            return False
         return a.overlaps(b) and (first, second) != ("read", "read") and not (a is b and first == second)
     return a == b and (first != second or first in ("write", "exchange", "compare_exchange"))
 

@@ -48,12 +48,16 @@ def each_program(
     if not persistent:
         at(_unravel(b, first, counts, group))
         return
-    folded = next((i for i, axis in enumerate(grid) if axis.dim == balance), None)
+    folded = next((i for i, axis in enumerate(grid) if axis.dim == (balance or "").removeprefix("-")), None)
     rounds = [b.div(b.add(count, 1), 2) if i == folded else count for i, count in enumerate(counts)]
     total = b.constant(1)
     for count in rounds:
         total = integers.assume(b.mul(total, count), 1)
     step = integers.assume(b.div(b.special("block_count", 1), cluster), 1)
+
+    if folded is not None and balance != grid[folded].dim:
+        _longest_first(b, at, counts, folded, first, step)
+        return
 
     def one_round(number: Value) -> None:
         indices = _unravel(b, integers.assume(b.add(first, b.mul(number, step)), 0), rounds, group)
@@ -69,6 +73,44 @@ def each_program(
         b.loop(b.add(b.cast(b.apply("ne", near, far), int32), 1), (), either, programs=True)
 
     b.loop(b.add(b.div(b.sub(b.sub(total, first), 1), step), 1), (), one_round, programs=True)
+
+
+def _longest_first(
+    b: Threads, at: Callable[[list[Value]], None], counts: list[Value], folded: int, first: Value, step: Value
+) -> None:
+    """For work that shrinks along one axis. A line is the programs that differ only there.
+
+    Whole rounds of pairs keep few lines in L2 at a time. The lines that are left, for two or three rounds more, are
+    dealt out by length: to and fro across the blocks, so that the one that had the most gets the least.
+    """
+    length, others = counts[folded], [*counts[:folded], *counts[folded + 1 :]]
+    lines, half = b.constant(1), integers.assume(b.div(b.add(length, 1), 2), 1)
+    for count in others:
+        lines = integers.assume(b.mul(lines, count), 1)
+    rounds = b.apply("maximum", b.sub(b.div(b.mul(lines, half), step), 2), 0)
+    paired = b.mul(rounds, step)
+    whole, begun = b.div(paired, half), b.mod(paired, half)  # lines, and pairs of the next one
+    left = integers.assume(b.sub(lines, whole), 1)
+
+    def one_program(turn: Value) -> None:
+        is_paired, is_odd = b.apply("lt", turn, b.mul(rounds, 2)), b.apply("eq", b.mod(turn, 2), 1)
+        place = b.apply("where", is_odd, b.sub(b.sub(step, 1), first), first)
+        single = b.add(b.sub(b.mul(turn, step), b.mul(paired, 2)), place)
+        number = integers.assume(b.apply("where", is_paired, b.add(b.mul(b.div(turn, 2), step), first), single), 0)
+        divisor = integers.assume(b.apply("where", is_paired, half, left), 1)
+        slow, fast = b.div(number, divisor), b.mod(number, divisor)
+        mirrored = b.sub(b.sub(length, 1), fast)
+        index = b.apply("where", is_paired, b.apply("where", is_odd, mirrored, fast), slow)
+        line = b.apply("where", is_paired, slow, b.add(whole, fast))
+        is_second_middle = b.all(is_odd, b.apply("eq", mirrored, fast))
+        from_end = b.apply("minimum", index, b.sub(b.sub(length, 1), index))
+        is_done = b.apply("lt", from_end, b.apply("where", b.apply("eq", fast, 0), begun, 0))
+        with b.when(b.apply("not", b.apply("where", is_paired, is_second_middle, is_done))):
+            indices = _unravel(b, integers.assume(line, 0), others, 1)
+            at([*indices[:folded], integers.assume(index, 0), *indices[folded:]])
+
+    singles = b.add(b.div(b.sub(b.mul(left, length), 1), step), 1)
+    b.loop(b.add(b.mul(rounds, 2), singles), (), one_program, programs=True)
 
 
 def _unravel(b: Threads, number: Value, counts: list[Value], group: int) -> list[Value]:

@@ -39,7 +39,7 @@ from pantile.ir.ops import OPS
 from pantile.ir.program import Launch, Program
 from pantile.ir.rewrite import clone_block, substitute
 from pantile.ir.schedule import Schedule
-from pantile.ir.scheduled import Role
+from pantile.ir.scheduled import WARPGROUP, Role
 from pantile.targets import TARGETS, Feature, Target
 
 _FEW = 4  # accesses of a thread
@@ -134,16 +134,28 @@ def _roles(s: Scope, op: Op) -> None:
     clustered = bool(syncs) or any(ring.storage.buffer.space == "cluster" for ring in used)
 
     def run(first: int) -> None:
-        if first + 1 == len(roles):
-            _role(s, roles[first], op.blocks[first], roles)
-            return
-        mine = b.apply("lt", b.special("warp_id"), roles[first + 1].first // b.target.warp_size)
-        b.branch(mine, lambda: _role(s, roles[first], op.blocks[first], roles), lambda: run(first + 1))
+        role, is_last = roles[first], first + 1 == len(roles)
+        shares = not is_last and roles[first + 1].first % WARPGROUP  # all of a warpgroup runs the same setmaxnreg
+
+        def own() -> None:
+            if not shares:
+                _set_registers(b, role, roles)
+            _role(s, role, op.blocks[first])
+
+        if shares:
+            _set_registers(b, role, roles)
+        if is_last:
+            own()
+        else:
+            mine = b.apply("lt", b.special("warp_id"), roles[first + 1].first // b.target.warp_size)
+            b.branch(mine, own, lambda: run(first + 1))
 
     if used or reductions or (syncs and len(roles) > 1):
         with b.when(b.apply("eq", b.special("thread_id"), roles[-1].first)):
             for ring in used:
                 rings.initialise(b, ring)
+            for buffer in stores.handovers(op.blocks[0]):
+                stores.initialise(b, buffer)
             for sync in syncs:
                 partials.initialise(b, sync)
             for each in reductions:
@@ -159,11 +171,14 @@ def _roles(s: Scope, op: Op) -> None:
         b.op("cluster_barrier", orders="reads" if syncs else "all")
 
 
-def _role(s: Scope, role: Role, region: Block, roles: Sequence[Role]) -> None:
-    b = s.b
-    if role.registers:
+def _set_registers(b: Threads, role: Role, roles: Sequence[Role]) -> None:
+    if role.registers and role.first % WARPGROUP == 0:
         at_entry = b.target.registers // sum(each.threads for each in roles) // 8 * 8
         b.op("setmaxnreg", count=role.registers, more=role.registers >= at_entry)
+
+
+def _role(s: Scope, role: Role, region: Block) -> None:
+    b = s.b
     first = role.first // b.target.warp_size
     with b.when(b.elected(b.apply("eq", b.special("warp_id"), first)) if role.elected else b.constant(True)):
         if not role.elected:
@@ -173,7 +188,10 @@ def _role(s: Scope, role: Role, region: Block, roles: Sequence[Role]) -> None:
         leader = b.constant(True) if role.elected else b.apply("eq", b.thread, 0)
         repeated = (op for op in region.walk() if op.name == "cluster_reduce" and op.attrs["slots"] > 1)
         turns = {op: b.variable(0, 3) for op in repeated}
-        replace(s, cursors=cursors, turns=turns, leader=leader).block(region)
+        doubled = (x for op in region.walk() for x in allocation.buffers_of(op) if x.doubled)
+        toggles = {buffer: b.variable(0, 1) for buffer in dict.fromkeys(doubled)}
+        toggles |= {buffer: b.variable(0, 3) for buffer in stores.handovers(region)}
+        replace(s, cursors=cursors, turns=turns, toggles=toggles, leader=leader).block(region)
         rings.drain(b, region)
 
 

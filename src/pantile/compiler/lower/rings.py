@@ -18,6 +18,7 @@ from pantile.compiler.lower.shared import Home
 from pantile.compiler.lower.threads import Threads
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dtypes import int32
+from pantile.ir.ops import OPS, Effect
 from pantile.ir.program import RAGGED, TensorMap
 from pantile.ir.scheduled import WARPGROUP, Boxes, Ring, Vectors
 
@@ -208,10 +209,19 @@ def _slot_tile(s: Scope, op: Op, slot: Value) -> Value:
     return _slot_address(s.b, op.attrs["ring"], slot)
 
 
+def _is_fenced(b: Threads) -> bool:
+    """Whether a proxy fence has come since this thread last read shared memory itself."""
+    for op in reversed(b.block.ops):
+        effects = (OPS[each.name].effects for each in Block(ops=[op]).walk())
+        if op.name == "proxy_fence" or any(Effect.READ_SHARED in x and Effect.ASYNC not in x for x in effects):
+            return op.name == "proxy_fence"
+    return False
+
+
 @rule("release")
 def _release(s: Scope, op: Op, *slots: Value) -> None:
     b = s.b
-    if any(ring.read_by_threads for ring in op.attrs["rings"]) and not op.attrs.get("arrived"):
+    if any(ring.read_by_threads for ring in op.attrs["rings"]) and not (op.attrs.get("arrived") or _is_fenced(b)):
         b.op("proxy_fence")  # or TMA can overwrite a slot while this thread's reads are still queued
     if any(_readers(b, ring) < WARPGROUP for ring in op.attrs["rings"]):
         b.op("warp_barrier")

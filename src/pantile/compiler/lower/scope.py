@@ -17,6 +17,7 @@ from pantile.compiler.lower.threads import Threads
 from pantile.ir import integers
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.layout import Layout
+from pantile.ir.program import Buffer
 from pantile.ir.scheduled import Ring
 
 Rule = Callable[..., Value | Sequence[Value] | None]
@@ -39,13 +40,15 @@ class Scope:
     """`cursors` are the present role's variables for each producer's ring, and `position` is the present program's.
 
     `turns` count each `cluster_reduce` that runs more than once. In a producer role, `leader` holds for the one
-    thread that issues TMA copies.
+    thread that issues TMA copies. `toggles` have the half of each doubled buffer that is written next, and for a
+    writer's mbarriers a bit with each slot's phase.
     """
 
     b: Threads
     values: dict[Value, Value] = field(default_factory=dict)
     cursors: Mapping[Ring, tuple[Value, Value]] = field(default_factory=dict)
     turns: Mapping[Op, Value] = field(default_factory=dict)
+    toggles: Mapping[Buffer, Value] = field(default_factory=dict)
     position: Position = field(default_factory=Position)
     leader: Value | None = None
 

@@ -101,6 +101,10 @@ def _convert_layout(s: Scope, op: Op, x: Value) -> Value:
 def _write_shared(s: Scope, op: Op, *parts: Value) -> Value:
     assert op.result.type.storage is not None
     home = shared.at_start(s.b, op.result.type.storage)
+    if home.buffer.doubled:
+        half = s.b.read(s.toggles[home.buffer])
+        s.b.op("write", [s.toggles[home.buffer], s.b.apply("xor", half, 1)])
+        home = shared.Home(home.tile, home.buffer, s.b.add(home.address, s.b.mul(half, home.tile.slot_bytes)))
     for x, data, start in zip(op.operands, parts, starts(op), strict=True):
         shared.write(s.b, home, data, x.type.layout, start)
     return home.address

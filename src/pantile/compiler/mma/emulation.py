@@ -85,7 +85,8 @@ class Emulation:
         total = [residue] if residue else []
         if self.mma.instruction and not total:
             total = b.define("broadcast", [b.constant(0.0)], like(result)).results
-        for i, j in PRODUCTS:
+        rows, columns = (axis.name or "" for axis in result.type.axes)
+        for i, j in (pair[::-1] if rows > columns else pair for pair in PRODUCTS):  # so (a b).T has the bits of b.T a.T
             total = b.define("dot", [lefts[i], rights[j], *total], like(result), mma=self.mma).results
         return total[0]
 

@@ -43,7 +43,8 @@ class _Running:
 def insert_mma_waits(program: Program, options: Options) -> bool:
     if not any(op.name == "advance" or _is_async(op) for op in program.body.walk()):
         return False
-    waits = _Pass(program)
+    # Under ping-pong the other warpgroup keeps the tensor cores busy, and ptxas does better with a free hand.
+    waits = _Pass(program, pins=not options.schedule.turns)
     waits.block(consumer(program)[1])
     for loop in waits.lagging.values():
         loop.guard()  # the path with no step must join after the last wait, or ptxas serialises the dots
@@ -87,8 +88,8 @@ def _replaced_operands(body: Block, ops: list[Op]) -> Iterator[tuple[Op, Op]]:
 class _Queue:
     """The dots that one block has started and not waited for, and the slots that it has yet to release."""
 
-    def __init__(self, b: Rewriter) -> None:
-        self.b = b
+    def __init__(self, b: Rewriter, pins: bool) -> None:
+        self.b, self.pins = b, pins
         self.running: list[_Running] = []
         self.unread: list[Value] = []
         self.reads: dict[Value, set[Op]] = defaultdict(set)  # of each slot, by threads, that may still be queued
@@ -99,7 +100,7 @@ class _Queue:
         if not (done := self.running[:count]):
             return
         del self.running[:count]
-        pinned = [{"pinned_by": _ring(slot)} for each in done for slot in each.reads if self.busy]
+        pinned = [{"pinned_by": _ring(slot)} for each in done for slot in each.reads if self.busy and self.pins]
         results = {each.dot.result: each.result for each in done if each.result}
         attrs = {"pending": len(self.running), "buffers": _buffers(done), **next(iter(pinned), {})}
         self.b.define("dot_wait", [*results], *results.values(), **attrs)
@@ -145,7 +146,8 @@ class _Queue:
 
 
 class _Pass:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, pins: bool) -> None:
+        self.pins = pins
         self.b, self.used, self.free = Rewriter(program), users(program.body), rematerialisable(program)
         self.accumulators = {
             loop: found
@@ -157,7 +159,7 @@ class _Pass:
         self.advances = Counter(op.attrs["ring"] for op in consumer(program)[1].walk() if op.name == "advance")
 
     def block(self, block: Block) -> None:
-        b, queue, was_long = self.b, _Queue(self.b), False
+        b, queue, was_long = self.b, _Queue(self.b, self.pins), False
         with b.rewriting(block) as ops:
             before = self.earlier_operands(ops)
             lefts = [op.operands[0] for op in ops if _is_async(op)]

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from pantile.compiler.analysis.views import only_renames, untransposed
+from pantile.compiler.analysis.views import Users, only_renames, untransposed
 from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.mma.selection import choose, for_pieces
 from pantile.compiler.options import Options
@@ -22,14 +22,14 @@ from pantile.ir.flow import closure, passed_on
 from pantile.ir.ops import OPS
 from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import Program
-from pantile.ir.rewrite import insert_at_definitions, users
+from pantile.ir.rewrite import Rewriter, insert_at_definitions, users
 from pantile.targets import Target
 
 
 def swap_operands(program: Program, options: Options) -> bool:
     if not any(op.name == "dot" for op in program.body.walk()):
         return False
-    swapped = _for_atomics(program, options.target)
+    swapped = _for_atomics(program, options)
     for region in _regions(program):
         gains = [_gain(op, region, program, options) for op in region if op.name == "dot"]
         if 1 in gains and -1 not in gains:
@@ -109,23 +109,25 @@ def _results(region: Collection[Op]) -> set[Value]:
     return set() if found & fixed else found
 
 
-def _for_atomics(program: Program, target: Target) -> set[Value]:
+def _for_atomics(program: Program, options: Options) -> set[Value]:
     """The results that go straight to an atomic, which moves one element a lane.
 
-    Where the MMA leaves neighbouring columns in one lane, each atomic would fill only half of its sectors.
+    Where the MMA leaves neighbouring columns in one lane, each atomic would fill only half of its sectors. What
+    TMA adds up meets the same trouble in shared memory, as bank conflicts.
     """
+    target, used = options.target, users(program.body)
     instruction = target.mma[0]
-    if target.has_async_mma or instruction.c.run(1) == 1:  # TMA adds up the first kind
-        return set()
-    used = users(program.body)
 
     def gains(op: Op) -> bool:
-        if op.name != "dot" or len(op.operands) > 2 or len(used[op.result]) != 1:
+        if op.name != "dot" or len(op.operands) > 2 or not _is_for_atomic(op.result, used):
             return False
         (user,), (m, n) = used[op.result], op.result.shape
-        if not isinstance(user, Op) or user.name != "atomic" or accessed(user) is not op.result:
-            return False
-        fits = not (n % instruction.shape[0] or m % instruction.shape[1])
+        assert isinstance(user, Op)
+        if target.has_async_mma:
+            (a, b), k = op.operands, op.operands[0].shape[1]
+            before, after = _fill(a, b, (m, n, k), options), _fill(b, a, (n, m, k), options)
+            return a.dtype.bytes == 2 and after > 1 and (before <= 1 or after >= min(before, 64))
+        fits = instruction.c.run(1) > 1 and not (n % instruction.shape[0] or m % instruction.shape[1])
         return fits and contiguous_axis(user, program.tensors[user.attrs["tensor"]]) == 1
 
     return {op.result for op in program.body.walk() if gains(op)}
@@ -165,4 +167,14 @@ def _transpose(program: Program, swapped: Collection[Value]) -> None:
             op.attrs["cut"] = tuple(1 - axis for axis in op.attrs["cut"])
         elif transposed and op.name == "concatenate":
             op.attrs["axis"] = 1 - op.attrs["axis"]
+    # One that only an atomic takes waits until then, since it would end a dot that could still be running.
+    used = users(program.body)
+    late = {used[view.result][0]: x for x, view in views.items() if _is_for_atomic(view.result, used)}
+    for op in (b := Rewriter(program)).before_each(program.body, ["atomic"]):
+        b.keep(*[views.pop(late[op])] if op in late else ())
     insert_at_definitions(program.body, {x: [view] for x, view in views.items()})
+
+
+def _is_for_atomic(x: Value, used: Users) -> bool:
+    user, *others = used[x] or [None]
+    return not others and isinstance(user, Op) and user.name == "atomic" and accessed(user) is x

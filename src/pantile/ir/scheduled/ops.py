@@ -14,6 +14,8 @@ some steps ahead. `wait` and then `acquire`, a barrier, publish this step's slot
 
 from __future__ import annotations
 
+from typing import Any
+
 from pantile.ir.core import Op, Type
 from pantile.ir.dtypes import int32
 from pantile.ir.layout import Layout
@@ -223,10 +225,22 @@ def dot_wait(op: Op) -> None:
     require(op, [x.type for x in op.operands] == [x.type for x in op.results], "results like its operands")
 
 
-@declare("scheduled", Effect.WRITE_GLOBAL, staging=Staging, buffer=Buffer, add=bool, **tile.ACCESS)
+_STAGED: dict[str, Any] = {"staging": Staging, "buffer": Buffer, "add": bool, "buffers": tuple | None}
+
+
+@declare("scheduled", Effect.WRITE_GLOBAL, **_STAGED, **tile.ACCESS)
 def async_store(op: Op) -> None:
-    """A `store`, or with `add` an atomic sum, that TMA makes from `buffer` while the threads go on."""
+    """A `store`, or with `add` an atomic sum, that TMA makes from `buffer` while the threads go on.
+
+    With mbarriers in `buffers`, it only fills `buffer`, for another role's `issue_store`.
+    """
     tile.store.rule(op)
+
+
+@declare("scheduled", Effect.ORDERED, **_STAGED, index=tuple, cut=tuple)
+def issue_store(op: Op) -> None:
+    """Waits until an `async_store` has filled `buffer`, has TMA write it, and hands it back. It takes no tile."""
+    require(op, len(op.operands) == len(op.attrs["index"]) + len(op.attrs["cut"]), "a start or an extent each")
 
 
 @declare("scheduled", Effect.WRITE_SHARED, buffer=Buffer, strides=tuple)
