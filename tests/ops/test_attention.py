@@ -222,7 +222,7 @@ def test_dropout_of_nothing_and_of_everything():
 
 def test_a_deterministic_backward_gives_the_same_bits_in_every_order():
     torch.manual_seed(0)
-    q, k, v = (x.detach().float().requires_grad_() for x in inputs(16, 130, size=16))
+    q, k, v = (x.detach().float().requires_grad_() for x in inputs(16, 390, size=16))
 
     def orders(**options):
         found = set()

@@ -50,13 +50,14 @@ class OnlineSoftmax(NamedTuple):
         return OnlineSoftmax(row_max, pt.zeros((rows, sums), pt.float32), pt.zeros((rows, width), pt.float32))
 
     def update(
-        self, s: pt.Tile, unit: Any, dtype: pt.DType, *, headroom: float | None = None
+        self, s: pt.Tile, unit: Any, dtype: pt.DType, *, headroom: float | None = None, splits: bool = False
     ) -> tuple[OnlineSoftmax, pt.Tile]:
         """Takes in a tile of scores, and gives their weights, which `accumulate` must get next.
 
         Args:
             dtype: That of the values.
             headroom: Leaves a row max as it is until a weight would pass `2 ** headroom`, so most steps rescale by 1.
+            splits: Keeps to the plain formula, which `Schedule(split=)` recognises, at one more instruction a score.
         """
         peak = pt.max(s, 1, keepdims=True)
         if headroom is None:
@@ -67,12 +68,12 @@ class OnlineSoftmax(NamedTuple):
             rises = fall < 0.0 - headroom
             row_max, rescale = pt.where(rises, peak, self.row_max), pt.where(rises, pt.exp2(fall), 1.0)
         row_sum = self.row_sum * rescale
-        p = _weights(s, row_max, unit, dtype)
+        p = power(s - row_max, unit) if splits or dtype is pt.float32 else _weights(s, row_max, unit)
         row_sum += p if row_sum.shape == p.shape else pt.sum(p, 1, keepdims=True)
         return OnlineSoftmax(row_max, row_sum, self.acc, rescale), p
 
-    def accumulate(self, p: pt.Tile, values: pt.Tile) -> OnlineSoftmax:
-        return OnlineSoftmax(self.row_max, self.row_sum, pt.dot(p, values, self.acc * self.gain))
+    def accumulate(self, p: pt.Tile, values: pt.Tile, precision: str = "exact") -> OnlineSoftmax:
+        return OnlineSoftmax(self.row_max, self.row_sum, pt.dot(p, values, self.acc * self.gain, precision=precision))
 
     def summed(self) -> OnlineSoftmax:
         """Adds up the partial sums, after the last `update`."""
@@ -140,9 +141,7 @@ def as_score(sink: pt.Tile, unit: Any) -> pt.Tile:
     return pt.minimum(sink.astype(pt.float32) / unit, -_LOWEST)
 
 
-def _weights(s: pt.Tile, row_max: pt.Tile, unit: Any, dtype: pt.DType) -> pt.Tile:
-    """`power(s - row_max, unit)`. In 16 bits an exponent is one FMA, as threads with no far row skip a subtraction."""
-    if dtype is pt.float32:
-        return power(s - row_max, unit)
+def _weights(s: pt.Tile, row_max: pt.Tile, unit: Any) -> pt.Tile:
+    """`power(s - row_max, unit)` for 16 bits. An exponent is one FMA, as threads with no far row skip a subtraction."""
     far, factor = is_far(row_max, unit), unit * LOG2_E
     return pt.exp2((s - pt.where(far, row_max, 0.0)) * factor - pt.where(far, 0.0, row_max * factor))

@@ -42,7 +42,7 @@ TENSORS = {
 """By the family that an entry names."""
 
 UNRECORDED = {
-    "attention": "lse row_max row_sum unboosted",
+    "attention": "lse row_max row_sum unboosted splits",
     "attention_backward": "1 bases far_heads",
     "attention_backward_queries": "1 bases far_heads",
     "attention_prepare": "1 lse options row_maxes row_sums bases far_heads",

@@ -8,6 +8,7 @@ and a weight is `power(score - level) * norm`.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import pantile as pt
@@ -90,7 +91,6 @@ class _Rows(NamedTuple):
     """What a tile's queries bring. `far` says whether to read their `bases`."""
 
     level: pt.Tile
-    delta: Any = None
     norm: Any = None
     bases: Any = None
     far: Any = False
@@ -124,6 +124,7 @@ def attention_refine(
     options: Options,
     score_mod: Any,
     mask_mod: Any,
+    precision: str = "exact",
 ) -> None:
     """For float32 and for tiny calls, whose gradients would show the rounding of the saved output.
 
@@ -131,14 +132,15 @@ def attention_refine(
     their errors cancel.
     """
     walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options)
+    dot = partial(pt.dot, precision=precision)
     batch, h, m = walk.batch, walk.head, walk.own
     g, scores = key_head(h), Scores(walk, h, x, numbers, options, score_mod, mask_mod)
     queries, grads, level = x.q[*batch, h, m, :].pad(0), dy[*batch, h, m, :].pad(0), levels[*batch, h, m][:, None]
     row_sum, weighted = pt.zeros((m, 1), pt.float32), pt.zeros((m, 1), pt.float32)
     for n in walk.steps(x.tiles, h):
         cut = walk.is_cut(n, x.kinds, h)
-        s, _ = scores.adjust(pt.dot(queries, x.k[*batch, g, n, :].pad(0).T), n)
-        dp = pt.dot(grads, x.v[*batch, g, n, :].pad(0).T)
+        s, _ = scores.adjust(dot(queries, x.k[*batch, g, n, :].pad(0).T), n)
+        dp = dot(grads, x.v[*batch, g, n, :].pad(0).T)
         p = _weights(scores, n, cut, s, _Rows(level))
         if options.dropout:
             dp = pt.where(scores.kept(n), dp * numbers.boost, 0.0)
@@ -152,21 +154,14 @@ def attention_refine(
 
 
 def _gradients(
-    scores: Scores, step: pt.Span, cut: Any, s: pt.Tile, dp: pt.Tile, rows: _Rows
-) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
-    """From the two GEMMs: the weights, the scores' gradients, and those of the scaled `q @ k.T`."""
-    s, slope = scores.adjust(s, step, derive=True)
-    p = _weights(scores, step, cut, s, rows)
-    if scores.options.dropout:
-        kept = scores.kept(step)
-        dscore = p * (pt.where(kept, dp * scores.numbers.boost, 0.0) - rows.delta)
-        weights = pt.where(kept, p, 0.0)
-    else:
-        dscore, weights = p * (dp - rows.delta), p
+    scores: Scores, p: pt.Tile, kept: Any, slope: Any, dp: pt.Tile, delta: pt.Tile
+) -> tuple[pt.Tile, pt.Tile]:
+    """Those of the scores, and of the scaled `q @ k.T`. `kept` is dropout's."""
+    dscore = p * ((dp if kept is None else pt.where(kept, dp * scores.numbers.boost, 0.0)) - delta)
     ds = dscore if slope is None else dscore * slope
     if scores.score_mod is not None:  # it need not have a derivative where it is masked
         ds = pt.where(p == 0, 0.0, ds)
-    return weights, dscore, ds
+    return dscore, ds
 
 
 @kernels(
@@ -183,18 +178,20 @@ def attention_backward(
     dv: pt.Tensor,
     dslopes: pt.Tensor | None,
     dmask: pt.Tensor | None,
-    group: int,
     numbers: Numbers,
     *,
     options: Options,
     score_mod: Any,
     mask_mod: Any,
+    precision: str = "exact",
 ) -> None:
     """Scores are transposed, so that weights and their gradients go to the next GEMMs from registers."""
     walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options, heads="g", by_keys=True)
+    dot = partial(pt.dot, precision=precision)
     batch, g, n = walk.batch, walk.head, walk.own
     keys, values = x.k[*batch, g, n, :].pad(0), x.v[*batch, g, n, :].pad(0)
     dkeys, dvalues = pt.zeros(keys.shape, pt.float32), pt.zeros(values.shape, pt.float32)
+    group = pt.size("h") // pt.size("g")
     for member in range(group):
         h = g * group + member
         scores = Scores(walk, h, x, numbers, options, score_mod, mask_mod)
@@ -207,20 +204,25 @@ def attention_backward(
             level = stats.levels[*batch, h, m].pad(0)[None, :]
             delta = stats.deltas[*batch, h, m].pad(0)[None, :]
             norm = None if stats.norms is None else stats.norms[*batch, h, m].pad(0)[None, :]
-            s = pt.dot(keys, queries.T)
-            dp = pt.dot(values, grads.T)
-            p, dscore, ds = _gradients(scores, m, cut, s, dp, _Rows(level, delta, norm, stats.bases, far))
+            s = dot(keys, queries.T)
+            dp = dot(values, grads.T)
+            rows = _Rows(level, norm, stats.bases, far)
+            adjusted, slope = scores.adjust(s, m, derive=True)
+            p = _weights(scores, m, cut, adjusted, rows)
+            kept = scores.kept(m) if options.dropout else None
+            weights = (p if kept is None else pt.where(kept, p, 0.0)).astype(x.v.dtype)
+            dscore, ds = _gradients(scores, p, kept, slope, dp, delta)
             if host.is_learning(score_mod):
                 pt.accumulate_gradients(score_mod, dscore, scores.scaled(s)[0], walk.b, h, *walk.coordinates(m))
             if dslopes is not None:
                 dslope -= pt.sum(dscore * distance(walk, m), 1, keepdims=True)
             if dmask is not None:
                 dmask[*batch, h, m, n] = dscore.T
-            p, ds = p.astype(x.v.dtype), ds.astype(x.v.dtype)
-            dvalues = pt.dot(p, grads, dvalues)
+            ds = ds.astype(x.v.dtype)
+            dvalues = dot(weights, grads, dvalues)
             if dq_sum is not None:
-                dqueries = pt.dot(ds.T, keys)
-            dkeys = pt.dot(ds, queries, dkeys)
+                dqueries = dot(ds.T, keys)
+            dkeys = dot(ds, queries, dkeys)
             if dq_sum is not None:
                 pt.atomic_add(dq_sum, (*batch, h, m, pt.span("d")), dqueries)
         if dslopes is not None:
@@ -246,9 +248,11 @@ def attention_backward_queries(
     options: Options,
     score_mod: Any,
     mask_mod: Any,
+    precision: str = "exact",
 ) -> None:
     """The gradient of q alone, summed in a fixed order."""
     walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options)
+    dot = partial(pt.dot, precision=precision)
     batch, h, m = walk.batch, walk.head, walk.own
     g, scores = key_head(h), Scores(walk, h, x, numbers, options, score_mod, mask_mod)
     queries, grads = x.q[*batch, h, m, :], dy[*batch, h, m, :]
@@ -259,10 +263,12 @@ def attention_backward_queries(
     for n in walk.steps(x.tiles, h):
         cut = walk.is_cut(n, x.kinds, h)
         keys = x.k[*batch, g, n, :].pad(0)
-        s = pt.dot(queries, keys.T)
-        dp = pt.dot(grads, x.v[*batch, g, n, :].pad(0).T)
-        _, _, ds = _gradients(scores, n, cut, s, dp, _Rows(level, delta, norm, stats.bases, far))
-        acc = pt.dot(ds.astype(x.v.dtype), keys, acc)
+        s = dot(queries, keys.T)
+        dp = dot(grads, x.v[*batch, g, n, :].pad(0).T)
+        s, slope = scores.adjust(s, n, derive=True)
+        p = _weights(scores, n, cut, s, _Rows(level, norm, stats.bases, far))
+        _, ds = _gradients(scores, p, scores.kept(n) if options.dropout else None, slope, dp, delta)
+        acc = dot(ds.astype(x.v.dtype), keys, acc)
     dq[*batch, h, m, :] = acc * numbers.scale
 
 

@@ -45,10 +45,17 @@ def attention(
     options: Options,
     score_mod: Any,
     mask_mod: Any,
+    precision: str = "exact",
+    packed: int = 1,
+    splits: bool = False,
 ) -> None:
-    walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options)
-    batch, b, h, m = walk.batch, walk.b, walk.head, walk.own
-    g = key_head(h)
+    """The queries of `packed` heads share a tile, as in FlashAttention-3's PackGQA: all that read one KV head, or 1.
+
+    With `splits`, the schedule may split the keys among blocks.
+    """
+    walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options, packed=packed)
+    batch, b, (h, m) = walk.batch, walk.b, walk.queries()
+    g = walk.head if packed > 1 else key_head(h)
     for factors, head in ((scales.q_scale, h), (scales.k_scale, g)):
         if factors is not None:
             numbers = numbers._replace(scale=numbers.scale * factors[b, head])
@@ -56,21 +63,21 @@ def attention(
     unit, rows = scores.unit(), (*batch, h, m)
 
     queries = x.q[*rows, :]
-    softmax = OnlineSoftmax.start(m, pt.span("e").size)
+    softmax = OnlineSoftmax.start(walk.rows if packed > 1 else m, pt.span("e").size)
     for n in walk.steps(x.tiles, h):
         cut = walk.is_cut(n, x.kinds, h)
-        s, _ = scores.adjust(pt.dot(queries, x.k[*batch, g, n, :].pad(0).T), n)
+        s, _ = scores.adjust(pt.dot(queries, x.k[*batch, g, n, :].pad(0).T, precision=precision), n)
         if cut:
             s = pt.where(scores.allowed(n), s, -math.inf)
-        softmax, p = softmax.update(s, unit, x.v.dtype)
+        softmax, p = softmax.update(s, unit, x.v.dtype, splits=splits)
         if options.dropout:
             p = pt.where(scores.kept(n), p, 0.0)
-        softmax = softmax.accumulate(p.astype(x.v.dtype), x.v[*batch, g, n, :].pad(0))
+        softmax = softmax.accumulate(p.astype(x.v.dtype), x.v[*batch, g, n, :].pad(0), precision)
 
     if scales.v_scale is not None:
         softmax = softmax._replace(gain=scales.v_scale[b, g])
     if sinks is not None:
-        softmax = softmax.with_sink(sinks[h], unit)
+        softmax = softmax.with_sink(sinks[h][:, None] if packed > 1 else sinks[h], unit)
     y[*rows, :] = softmax.acc * (softmax.normalizer() * numbers.boost) if options.dropout else softmax.finish()
     if lse is not None:
         lse[rows] = softmax.lse(unit)

@@ -12,7 +12,7 @@ import pantile as pt
 from pantile.ops import _fitting, _tpu, reductions
 from pantile.ops._rows import allocate, cdiv, power_of_two, with_aligned_rows
 from pantile.ops.attention import backward as gradient_kernels
-from pantile.ops.attention import lists, schedules
+from pantile.ops.attention import grids, lists, schedules
 from pantile.ops.attention.arguments import FP8, Tensors, results
 from pantile.ops.attention.backward import Statistics
 from pantile.ops.attention.forward import Saved, Scales, attention, begin_varlen, fill_unused
@@ -63,11 +63,14 @@ class Problem:
         self.scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
         self.is_empty = 0 in self.scores or given.sequences == 0
         self.mask = given.mask and given.mask.expand(self.scores)
+        self.boolean = self.mask if self.mask is not None and self.mask.dtype is pt.bool_ else None
+        self.is_sparse = self.boolean is not None or mask_mod is not None
         self.slopes = self.per_head(given.alibi_slopes, q)
         self.seed = given.seed.reshape(()) if scoring["dropout_p"] else None
         additive = self.mask is not None and self.mask.dtype is not pt.bool_
         natural = bool(additive or score_mod or self.slopes or v.dtype is pt.float32 or self.is_empty)
         self.options, self.numbers = divide_options(scoring, q.shape[-1], natural)
+        self.precision = host.precision(q.dtype)
         if not self.is_empty:
             # Weights in 8 bits would break the accuracy rule, so their GEMM with v is made in 16.
             wide = pt.bfloat16 if q.dtype in FP8 else None
@@ -79,22 +82,39 @@ class Problem:
     def per_head(self, x: Array | None, like: Array) -> Array | None:
         return x and x.expand(self.given.sequences, like.shape[-2])
 
-    def launch(self, kernels: Kernels, *more: Any, out: Any) -> None:
+    def arrangement(self) -> dict[str, Any]:
+        """The forward pass may pack the heads that share keys, if no option tells them apart, and split the keys."""
+        given, target = self.given, host.target()
+        if target and target.has_async_mma and not (self.varlen or self.is_sparse or self.functions["score_mod"]):
+            alike = not (self.mask or self.slopes or self.seed or given.q_scale) and given.v.dtype is not pt.float32
+            group = given.q.shape[-2] // given.k.shape[-2] if alike else 1
+            return grids.arrangement(self.scores, group, target)
+        return {}
+
+    def launch(self, kernels: Kernels, *more: Any, out: Any, **constants: Any) -> None:
         """Calls one of the main kernels, after listing its tiles if a mask may hide some."""
-        boolean = self.mask if self.mask is not None and self.mask.dtype is pt.bool_ else None
-        sparse = boolean is not None or self.functions["mask_mod"] is not None
+        boolean, sparse = self.boolean, self.is_sparse
 
         def launch(tile: tuple[int, int] | None) -> None:
             options = self.options if tile is None else self.options._replace(rows=tile[0], columns=tile[1])
             kinds, tiles = self._list(boolean, options, kernels.by_keys) if sparse else (None, None)
             x = Inputs(*self.operands, *self.starts, kinds, tiles, self.slopes, self.mask, self.seed)
             kernel = kernels.varlen if self.varlen else kernels.dense
-            kernel(x, *more, self.numbers, out=out, options=options, **self.functions)
+            kernel(
+                x,
+                *more,
+                self.numbers,
+                out=out,
+                options=options,
+                precision=self.precision,
+                **self.functions,
+                **constants,
+            )
 
         if not sparse and host.target() is not None:
             return launch(None)
         q, _, v = self.operands
-        settings = kernels, self.options, q.shape[-1], v.shape[-1], *self.functions.values()
+        settings = kernels, self.options, self.precision, q.shape[-1], v.shape[-1], *self.functions.values()
         like = *settings, *self.operands, *self.starts, self.slopes, self.mask, *_leaves((more, out))
         return launch(_fitting.first_fitting_launch(self._tiles(kernels), launch, like)[0])
 
@@ -148,7 +168,7 @@ def forward(*arrays: Array | None, save: bool, return_lse: bool, **options: Any)
     if not problem.is_empty:
         scales = problem.per_head(given.q_scale, q), *(problem.per_head(x, k) for x in (given.k_scale, given.v_scale))
         out = outputs[0], lse, Saved(row_max, row_sum, outputs[1])
-        problem.launch(attention, given.sinks, Scales(*scales), out=out)
+        problem.launch(attention, given.sinks, Scales(*scales), out=out, **problem.arrangement())
     if problem.is_empty and given.sinks is not None:  # each row has its sink alone
         for level in filter(None, (lse, row_max)):
             host.copy(given.sinks[:, None], out=level)
@@ -189,7 +209,9 @@ def backward(
     single = problem.scores[-1] == 1 or problem.numbers.left == problem.numbers.right == 0
     if single and given.sinks is None and dlse is None:
         wanted = wanted._replace(q=None, k=None, alibi_slopes=None, mask=None)
-    summed = wanted.q is not None and not (deterministic or problem.is_empty or _tpu.on_tpu())  # it takes atomics
+    head = max(given.q.shape[-1], given.v.shape[-1])
+    apart = deterministic or schedules.sums_dq_apart(problem.scores[-2], head, problem.options, host.target())
+    summed = wanted.q is not None and not (apart or problem.is_empty or _tpu.on_tpu())  # it takes atomics
     dsinks = wanted.sinks and padded(rows, pt.float32)
     dq_sum = host.empty((*rows, given.q.shape[-1]), pt.float32) if summed else None
     sinks = dsinks and given.sinks[:, None].expand(rows)
@@ -213,8 +235,7 @@ def backward(
         dslopes = wanted.alibi_slopes and padded((*rows[:-1], problem.scores[-1]), pt.float32)
         dmask = wanted.mask and host.zeros(problem.scores, pt.float32)
         out = _by_heads(dk), _by_heads(dv), dslopes, dmask
-        group = given.q.shape[-2] // given.k.shape[-2]
-        problem.launch(gradient_kernels.attention_backward, dy, stats, dq_sum, group, out=out)
+        problem.launch(gradient_kernels.attention_backward, dy, stats, dq_sum, out=out)
         for x in out[:2] if problem.varlen else ():
             fill_unused(given.cu_seqlens_k, x, 0.0)
         found["alibi_slopes"] = _head_sums(dslopes, given.cu_seqlens_k, wanted.alibi_slopes)

@@ -7,12 +7,14 @@ reads the same candidates where it must know the tile beforehand, to list the ti
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Literal
 
 import pantile as pt
 from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import cdiv
+from pantile.ops.attention import grids
+from pantile.ops.attention.walk import Options
+from pantile.ops.attention.work import Work, head_tiles, width
 from pantile.targets import Target
 
 Candidates = Callable[[pt.Call], Iterator[pt.Schedule]]
@@ -32,32 +34,6 @@ _MOST_SCORES = 8  # that fit beside them in the backward pass, where loads go th
 _MOST_OPERANDS = 64  # float32 elements of a step's GEMMs, for each thread: with so many, clang spills
 
 
-class _Work:
-    """What a call's options ask of the kernels.
-
-    Attributes:
-        heavy: Whether an option needs registers or shared memory for every score.
-        plain: Whether none needs more than a few registers. The largest tiles leave none over.
-        derived: Whether there is a `score_mod`, whose slope the backward pass needs.
-        unmasked: Whether every query sees every key. With no branch in a step, clang overlaps more of it.
-        triangle: Whether the window has a right bound alone.
-        even: Whether the host knows how much each program has to do.
-        grows: Whether the tiles may be larger than those that suit every call.
-    """
-
-    def __init__(self, call: pt.Call) -> None:
-        dtypes, options = call.dtypes, call.constants["options"]
-        masked = call.constants["mask_mod"] is not None or "mask" in dtypes
-        self.dtype = dtypes["v"]
-        self.heavy = dtypes.get("mask", pt.bool_) is not pt.bool_ or "seed" in dtypes
-        self.plain = not (options.natural or options.softcap or options.dropout or masked)
-        self.derived = call.constants["score_mod"] is not None
-        self.unmasked = self.plain and not (options.left or options.right)
-        self.triangle = options.right and not options.left
-        self.even = "starts_q" not in dtypes and "tiles" not in dtypes
-        self.grows = call.target.has_async_mma and dtypes["q"].bytes == 2 and self.even and self.plain
-
-
 def owned_and_stepped(schedule: pt.Schedule, by_keys: bool) -> tuple[int, int]:
     """A main kernel's tile of scores, as `Options` has it."""
     m, n = schedule.tile["m"], schedule.tile["n"]
@@ -75,20 +51,6 @@ def choose(candidates: Candidates, by_keys: bool, call: pt.Call) -> pt.Schedule:
     return _fitting.first_fitting(call, allowed)
 
 
-def head_tile(size: int, step: int = 32) -> int:
-    """Whole swizzles, and little waste. A small head takes a multiple of `step`."""
-    step = step if size <= 96 else 64
-    return cdiv(size, step) * step
-
-
-def _width(size: int, dtype: pt.DType, step: int = 64) -> int:
-    return cdiv(size, 16) * 16 if dtype is pt.float32 else head_tile(size, step)  # FMAs need no swizzles
-
-
-def _head_tiles(call: pt.Call, step: int = 64) -> dict[str, int]:
-    return {dim: _width(call.sizes[dim], call.dtypes["v"], step) for dim in "de"}
-
-
 def _is_small(target: Target) -> bool:
     """Whether it has little shared memory, or no asynchronous copies."""
     return target.shared_bytes < 128 << 10 or not target.has_cp_async
@@ -96,8 +58,8 @@ def _is_small(target: Target) -> bool:
 
 def _for_small_chips(call: pt.Call, kind: Literal["forward", "backward", "queries"]) -> Iterator[pt.Schedule]:
     """The tiles whose accumulators fit in registers, largest first. They are chosen by counting, not by timing."""
-    work, target, heads = _Work(call), call.target, _head_tiles(call, 32)
-    (d, e), scalar, lanes = heads.values(), work.dtype is pt.float32, target.warp_size
+    work, target, heads = Work(call), call.target, head_tiles(call, 32)
+    (d, e), scalar, lanes = heads.values(), work.exact, target.warp_size
     copied = target.has_cp_async and not scalar
     doubled = target.mma[0].a.count == target.mma[0].shape[2]  # each half of a warp holds whole operands
     most = _MOST_SUMS[kind] * (2 if copied or lanes > 32 else 1)
@@ -120,68 +82,119 @@ def _for_small_chips(call: pt.Call, kind: Literal["forward", "backward", "querie
 
 
 def forward(call: pt.Call) -> Iterator[pt.Schedule]:
-    work, target, heads = _Work(call), call.target, _head_tiles(call, 32)
+    work, target, heads = Work(call), call.target, head_tiles(call, 32)
     widest = max(heads.values())
+    if work.counted and (not work.exact or _is_on_tensor_cores(call)):
+        yield from grids.forward(call, work)
     if target.has_cp_async and not target.has_tma and work.plain:  # two blocks hide each other's barriers
         m, n = (128, 64) if widest <= 64 else (128, 32) if widest <= 128 else (64, 32)
         yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=4, stages=2, persistent=False)
     elif _is_small(target):
         yield from _for_small_chips(call, "forward")
-    elif work.dtype is pt.float32:
+    elif work.exact:
+        tiles = ((128, 64), (128, 32), (64, 32), (64, 16))[2 * (work.heavy or widest > 128) :]
+        for m, n in tiles if _is_on_tensor_cores(call) else ():
+            yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=m // 16, stages=1, emulate=True, persistent=False)
         yield from (pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1) for m, n in ((64, 32), (16, 16)))
     else:
         steps = (128, 64, 32) if heads["e"] <= 128 and not work.heavy else (64, 32)
-        tiles = [*((128, n) for n in steps), (64, 32)]
-        if work.grows and work.unmasked:  # a larger tile is a few percent faster, unless its padding costs more
-            queries, keys = call.sizes["m"], call.sizes["n"]
-            if widest <= 64 and _padding(queries, 192) < 1.1 * _padding(queries, 128):
-                tiles.insert(0, (192, 128))
-            elif set(heads.values()) == {128} and _padding(keys, 176) < 1.025 * _padding(keys, 128):
-                tiles.insert(0, (128, 176))
-        for m, n in tiles:
+        larger = _larger_forward(call, work) if work.grows else []
+        for tile in [*larger, *({"m": 128, "n": n, **heads} for n in steps), {"m": 64, "n": 32, **heads}]:
+            stays = _has_waves(call, work, tile["m"])
             yield pt.Schedule(
-                tile={"m": m, "n": n, **heads},
-                warps=m // 16,
-                stages=3 if m == 192 else 2,
+                tile=tile,
+                warps=tile["m"] // 16,
+                stages=2,
                 overlap=True,
                 turns=True,
-                persistent=work.even,
-                balance="m" if work.even and work.triangle else None,
+                persistent=stays,
+                balance="m" if stays and work.triangle else None,
             )
+
+
+def _is_on_tensor_cores(call: pt.Call) -> bool:
+    """For float32. All of a call's kernels must agree, since the backward pass has to get the same scores."""
+    has_backward = "row_max" in call.dtypes or "y" not in call.dtypes
+    return call.target.has_async_mma and (max(call.sizes["d"], call.sizes["e"]) <= 128 or not has_backward)
+
+
+def _has_waves(call: pt.Call, work: Work, m: int) -> bool:
+    """Whether programs that own queries should be persistent."""
+    sizes = call.sizes
+    return bool(work.even and sizes["b"] * sizes["h"] * cdiv(sizes["m"], m) > call.target.multiprocessors)
+
+
+def _larger_forward(call: pt.Call, work: Work) -> list[dict[str, int]]:
+    """The tile, if any, that is faster for a plain call."""
+    queries, heads = call.sizes["m"], head_tiles(call, 32)
+    if max(heads.values()) <= 64:  # unless its padding, or its longer diagonal, costs more than it gains
+        is_long = work.unmasked or (work.triangle and queries >= 2048)
+        pays = is_long and _padding(queries, 192) < 1.1 * _padding(queries, 128)
+        return [{"m": 192, "n": 128, **heads}] if pays else []
+    if 128 < heads["e"] <= 192:
+        return [{"m": 128, "n": 128, "d": 160, "e": 160} if _is_160(call) else {"m": 128, "n": 96, **heads}]
+    return []
+
+
+def _is_160(call: pt.Call) -> bool:
+    return all(128 < call.sizes[dim] <= 160 for dim in "de")
 
 
 def _padding(size: int, tile: int) -> float:
     return cdiv(size, tile) * tile / max(size, 1)
 
 
+def sums_dq_apart(queries: int, head: int, options: Options, target: Target | None) -> bool:
+    """Whether two more GEMMs cost less than dq's atomics, of which there are many where a program has only 64 keys."""
+    is_plain = not (options.natural or options.softcap or options.dropout)
+    return bool(target and target.has_async_mma and is_plain and head > 128 and queries > 64)
+
+
 def backward(call: pt.Call) -> Iterator[pt.Schedule]:
-    work, target, heads = _Work(call), call.target, _head_tiles(call)
+    work, target, heads = Work(call), call.target, head_tiles(call)
     widest = max(heads.values())
     if _is_small(target):
         yield from _for_small_chips(call, "backward")
-    elif work.dtype is pt.float32:
+    elif work.exact:
+        for m, n in ((32, 128), (32, 64), (16, 64))[widest > 64 or work.heavy :] if _is_on_tensor_cores(call) else ():
+            order = grids.backward(call, work, m, n)
+            yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1, emulate=True, **order)
         yield from (pt.Schedule(tile={"m": side, "n": side, **heads}, warps=8, stages=1) for side in (32, 16))
     else:
         m, n = 64, 64 if widest > 128 or work.heavy else 128
-        if work.grows and widest <= 64 and call.sizes["m"] > 64:
+        if work.grows and call.sizes["m"] <= 32:
+            m = 16 if call.sizes["m"] <= 16 else 32
+        elif work.grows and widest <= 64 and call.sizes["m"] > 64:
             m = 128
+        elif work.grows and all(64 < call.sizes[dim] <= 96 for dim in "de"):
+            heads = head_tiles(call, 32)
         elif not target.has_async_mma and widest > 128:  # fragments take registers too, and so does a producer warp
             m = 16 if target.has_tma else 32
         elif not target.has_async_mma and (target.has_tma or work.derived) and widest > 64 and not work.heavy:
             m = 32
-        balanced = work.grows and work.triangle and n == 64  # with more keys, persistence costs spills
-        tile, balance = {"m": m, "n": n, **heads}, "n" if balanced else None
+        order = grids.backward(call, work, m, n)
         for stages in (2, 1):
-            yield pt.Schedule(tile=tile, warps=8, stages=stages, persistent=balanced, balance=balance)
+            yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=stages, **order)
 
 
 def backward_queries(call: pt.Call) -> Iterator[pt.Schedule]:
-    work, heads = _Work(call), _head_tiles(call)
-    if _is_small(call.target):
+    work, target, sizes, heads = Work(call), call.target, call.sizes, head_tiles(call)
+
+    def of_64_rows(n: int) -> pt.Schedule:
+        count = 1
+        if work.counted and not work.derived:
+            count = grids.parts(sizes["b"] * sizes["h"] * cdiv(sizes["m"], 64), cdiv(sizes["n"], n), 2, target)
+        tile, split, stages = {"m": 64, "n": n, **heads}, grids.split("n", count), 1 if work.exact else 2
+        return pt.Schedule(tile=tile, warps=4, stages=stages, persistent=False, split=split, emulate=work.exact or None)
+
+    if _is_small(target):
         yield from _for_small_chips(call, "queries")
-    elif work.dtype is pt.float32:
-        yield from (replace(each, persistent=False) for each in backward(call))
+    elif work.exact:
+        yield from map(of_64_rows, (64, 32)[work.heavy :] if _is_on_tensor_cores(call) else ())
+        yield from (pt.Schedule(tile={"m": x, "n": x, **heads}, warps=8, stages=1, persistent=False) for x in (32, 16))
     else:
+        if work.counted and not work.heavy and sizes["m"] <= 64:
+            yield of_64_rows(64)
         for m, n in ((128, 64), (128, 32), (64, 32))[work.heavy :]:
             yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=2, persistent=False)
 
@@ -195,7 +208,7 @@ def prepare(call: pt.Call) -> pt.Schedule:
     """In 16 bits it has a GEMM, which must be made as the main kernel's are."""
     if _tpu.is_tpu(call.target) or call.dtypes["y"] is pt.float32:
         return rows(call)
-    e = _width(call.sizes["e"], call.dtypes["y"])
+    e = width(call.sizes["e"], call.dtypes["y"])
     heights = (64, 32) if call.target.has_async_mma or e > 64 else (32,)  # ptxas would spill, to fit more blocks
     tiled = (pt.Schedule(tile={"m": m, "e": e}, warps=4, stages=1, loader=False, persistent=False) for m in heights)
     return _fitting.first_fitting(call, tiled, blocks=2 if e > 128 else 1)

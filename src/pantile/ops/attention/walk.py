@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pantile as pt
+from pantile.ops._rows import power_of_two
 
 HIDDEN, CUT, WHOLE = 0, 1, 2
 """How much of a tile a mask lets through."""
@@ -82,21 +83,29 @@ class Walk:
     Attributes:
         b, batch: The sequence, and the leading index of a tensor whose signature has `@`.
         own, number: The program's tile, and its number among all, in the lists of tiles.
+        rows: Those of a tile of scores. With packed heads, `head` is the KV head and a position has a row for each.
         first, height: The position at which `own` starts, and the sequence's length along it.
         others, origin, width: What is walked (a dimension, or the sequence's span of it), its start and its length.
         before, after: A row sees so many columns on each side of its diagonal, or all if None.
     """
 
     def __init__(
-        self, starts: tuple[Any, Any], left: Any, right: Any, options: Options, heads: str = "h", by_keys: bool = False
+        self,
+        starts: tuple[Any, Any],
+        left: Any,
+        right: Any,
+        options: Options,
+        heads: str = "h",
+        by_keys: bool = False,
+        packed: int = 1,
     ) -> None:
         """Declares the grid. Under a causal mask the programs with the most to do come first."""
         own_dim, other_dim = ("n", "m") if by_keys else ("m", "n")
         left, right = options.window(left, right)
         self.before, self.after = (right, left) if by_keys else (left, right)
-        self.size, self.by_keys = options.columns, by_keys
+        self.size, self.by_keys, self.packed = options.columns, by_keys, packed
         if starts[0] is None:
-            self.b, self.head = pt.index("b"), pt.index(heads)
+            self.b, self.head = pt.index("b"), pt.index("g" if self.packed > 1 else heads)
             self.own = own = pt.tile(own_dim, size=options.rows, reverse=not by_keys)
             self.number, self.first, self.height = own.start // own.size, own.start, pt.size(own_dim)
             walked: tuple[Any, Any, Any] = other_dim, 0, pt.size(other_dim)
@@ -110,10 +119,18 @@ class Walk:
             walked = others, others.start, others.extent
         self.others, self.origin, self.width = walked
         self.batch = (self.b,) if starts[0] is None else ()
+        self.rows = own.size if self.packed == 1 else power_of_two(own.size * self.packed)
+
+    def queries(self) -> tuple[Any, Any]:
+        """The head and the position of each row, as an index. Rows that are left over lie outside the tensor."""
+        if self.packed == 1:
+            return self.head, self.own
+        position, member = divmod(pt.arange(self.rows), self.packed)
+        return self.head * self.packed + member, pt.where(position < self.own.size, self.first + position, -1)
 
     def positions(self, step: pt.Span) -> tuple[pt.Tile, pt.Tile]:
         """Those of the rows, as a column, and those of the columns, as a row."""
-        rows = self.first + pt.arange(self.own.size)
+        rows = self.first + (pt.arange(self.rows) // self.packed if self.packed > 1 else pt.arange(self.rows))
         columns = step.start - self.origin + pt.arange(step.size)
         return rows[:, None], columns[None, :]
 

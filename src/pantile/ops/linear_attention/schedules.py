@@ -5,7 +5,7 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import cdiv, power_of_two
-from pantile.ops.attention.schedules import head_tile
+from pantile.ops.attention.work import head_tile
 from pantile.ops.linear_attention.sizes import has_wgmma
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pantile as pt
 from pantile.ops import _fitting
 from pantile.ops._rows import power_of_two
-from pantile.ops.attention.schedules import head_tile
+from pantile.ops.attention.work import head_tile
 from pantile.targets import Target
 
 _FEW_ROWS = 16
