@@ -115,21 +115,38 @@ def test_the_lengths_to_come():
     assert sorted(each[1] for each in lengths.around(call(600))) == [*range(544, 1025, 32)]
 
 
-def test_a_decoder_hands_over_every_kernel_before_its_first_launch(gpu, monkeypatch):  # noqa: F811
+@pytest.fixture
+def handed(gpu, monkeypatch):  # noqa: F811
+    """The kernels that go to the workers before anything is launched."""
     monkeypatch.setenv("PANTILE_COMPILE_JOBS", "1")
     monkeypatch.setattr("pantile.backends.interpreter.run", lambda *arguments: None)
+    monkeypatch.setattr(workers.Workers, "wake", lambda *arguments: None)
     monkeypatch.setattr(ahead, "is_missing", lambda kernel: not gpu.streams)
     monkeypatch.setattr(ahead, "while_waiting", lambda *arguments: None)
-    monkeypatch.setattr(ahead, "hand_over", (handed := set()).update)
+    monkeypatch.setattr(ahead, "hand_over", (kernels := set()).update)
+    yield kernels
+    forget_plans()
+
+
+def test_a_decoder_hands_over_every_kernel_before_its_first_launch(handed):
     decoder, at = pt.PagedDecoder(tiny().bfloat16(), 4), torch.arange(4)
-    try:
-        with observe() as launches:
-            logits = prefill(decoder, torch.arange(20))
-            token = ops.sample(logits, temperature=0.0, seed=at[:1])
-            decoder(token, at[:1] + 20, at[:1] + 20, at[None, :3], at[:1] + 21)
-    finally:
-        forget_plans()
+    with observe() as launches:
+        token = ops.sample(prefill(decoder, torch.arange(20)), temperature=0.0, seed=at[:1])
+        decoder(token, at[:1] + 20, at[:1] + 20, at[None, :3], at[:1] + 21)
     assert len(launches) > 30 and {each._whole or each for each in launches} <= handed
+
+
+def test_so_does_a_patched_model_unless_a_hook_would_see_it(handed):
+    body, hooked, ids, seen = tiny().model.bfloat16(), tiny().model.bfloat16(), torch.arange(20)[None], []
+    pt.patch(body), pt.patch(hooked)
+    hooked.layers[1].register_forward_hook(lambda *arguments: seen.append(1))
+    with torch.no_grad():
+        with observe() as launches:
+            cache = body(ids, torch.ones_like(ids)).past_key_values
+            body(ids[:, :1], None, None, cache)
+        hooked(ids)
+    assert len(launches) > 40 and {each._whole or each for each in launches} <= handed
+    assert seen == [1] and cache.get_seq_length() == 21
 
 
 @pytest.mark.gpu

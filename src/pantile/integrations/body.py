@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pantile.integrations import huggingface, masks, varlen
+from pantile.integrations.ahead import rehearse_once
 from pantile.integrations.delta_net import GatedDeltaNet
 from pantile.integrations.replacements import Replacement
 
@@ -28,6 +29,9 @@ class Body(Replacement):
             return super().forward(*args, **kwargs)
         cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]  # its earlier name
         mask = given.get("attention_mask")
+        if ours and not torch.compiler.is_compiling():
+            makes_cache = cache is not None or self._makes_cache(given.get("use_cache"))
+            rehearse_once(self, x, mask, given.get("position_ids"), makes_cache)
         if getattr(cache, _LAST, None) is not None:
             mask = _continued(cache, mask, x)
         packed = self._packed(x, mask, cache, given)

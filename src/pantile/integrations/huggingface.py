@@ -12,11 +12,11 @@ import torch
 
 from pantile import ops
 from pantile.integrations import masks, varlen
+from pantile.integrations.replacements import takes
 
 __all__ = ["register"]
 
 NAME = "pantile"
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Arguments that reach attention and change nothing in it. Any other that `attend` does not use is refused.
 _HARMLESS = frozenset(
     (
@@ -64,7 +64,7 @@ def attend(
     if packed is not None:  # a static cache, which was empty, has further slots
         key, value = key[:, :, :length], value[:, :, :length]
     visible = masks.read(module, attention_mask, length, key.shape[2], is_causal, packed is not None)
-    stock = value.dtype not in _DTYPES or not (value.is_cuda or value.is_cpu)
+    stock = not takes(value)
     if packed is not None and (stock or visible.dense is not None or position_bias is not None):
         visible, packed = visible._replace(dense=masks.hide(visible.dense, packed.together())), None
     mask = visible.mask if packed is None else None

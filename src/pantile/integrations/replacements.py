@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 
 from pantile import ops
+from pantile.frameworks.torch import rehearsal
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ACTIVATIONS = {
@@ -38,7 +39,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def takes(x: torch.Tensor) -> bool:
     """Whether the operators take this activation."""
-    return x.dtype in _DTYPES and (x.is_cuda or x.is_cpu) and not x.is_nested
+    is_served = (
+        x.is_cuda or x.is_cpu or (x.is_meta and not torch.compiler.is_compiling() and bool(rehearsal.active.get()))
+    )
+    return x.dtype in _DTYPES and is_served and not x.is_nested
 
 
 def is_sharded(tensor: Any) -> bool:

@@ -21,7 +21,14 @@ from pantile.runtime.tables import bound_tensors, rebind
 if TYPE_CHECKING:
     from pantile.runtime.operator import Arrays, Operator
 
+_CACHED = 6  # different calls, after which the disk cache is taken to have the rest too
+_REPEATS = 80  # calls in a row, after which the remaining layers are taken to be like those before
+
 active: ContextVar[Rehearsal | None] = ContextVar("pantile_rehearsal", default=None)
+
+
+class NothingNew(Exception):
+    """Ends the code of a rehearsal that `is_impatient`."""
 
 
 class Rehearsal:
@@ -29,10 +36,12 @@ class Rehearsal:
 
     Attributes:
         is_cold: Whether any kernel so far was missing from the disk cache.
+        is_impatient: Whether a call raises `NothingNew` once more are unlikely to find such a kernel.
     """
 
     def __init__(self, place: Place) -> None:
-        self._place, self.is_cold = place, False
+        self._place, self._repeats = place, 0
+        self.is_cold = self.is_impatient = False
         self._outputs: dict[Hashable, Sequence[Any]] = {}
 
     def call(self, operator: Operator, tensors: Sequence[Any], options: dict[str, Any]) -> list[Any]:
@@ -57,6 +66,10 @@ class Rehearsal:
             plan, kernels = ahead.guess(lambda: record_at(self._place, code, arrays))
             ahead.hand_over(missing := [*filter(ahead.is_missing, kernels)])
             self._outputs[key], self.is_cold = plan.results, self.is_cold or bool(missing)
+            self._repeats = 0
+        self._repeats += 1
+        if self.is_impatient and (self._repeats > _REPEATS or (len(self._outputs) >= _CACHED and not self.is_cold)):
+            raise NothingNew
         return [y and _meta(y, any(wanted)) for y in self._outputs[key]]
 
 
