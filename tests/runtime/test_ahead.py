@@ -88,7 +88,10 @@ def test_the_number_of_workers(monkeypatch):
     monkeypatch.delenv("PANTILE_COMPILE_JOBS")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(workers, "_quota", lambda: 64)
     assert workers.count() == 3
+    monkeypatch.setattr(workers, "_quota", lambda: 16)
+    assert workers.count() == 1
 
 
 @pytest.mark.parametrize("refused", [False, True])

@@ -14,7 +14,7 @@ import pantile as pt
 from pantile.language.context import setting
 from pantile.ops import _tpu
 from pantile.runtime import host
-from pantile.runtime.recorder import Plan, recording
+from pantile.runtime.recorder import Plan, guessing, recording
 from pantile.runtime.tables import freeze, remember
 from pantile.runtime.variants import LIMIT, classify
 from pantile.targets import Target
@@ -80,7 +80,9 @@ def first_fitting_launch(choices: Iterable[T], launch: Callable[[T], object], li
                 launch(choice)
             if blocks := _blocks(target, plan.steps[-1].kernel.footprint):
                 break
-        known = remember(_rehearsed, key, (choice, blocks, target), LIMIT)
+        known = choice, blocks, target
+        if not guessing.get():  # what a guess finds must not steer a real call
+            remember(_rehearsed, key, known, LIMIT)
     return known[:2]
 
 

@@ -93,9 +93,8 @@ class _Call(NamedTuple):
 
         left = iter(numbers)
         described = [x and x._replace(shape=take(x.shape), strides=take(x.strides)) for x in self.descriptions]
-        return self._replace(
-            descriptions=described, specs=[x and TensorSpec(take(x.shape), x.dtype) for x in self.specs]
-        )
+        specs = [x and TensorSpec(take(x.shape), x.dtype) for x in self.specs]
+        return self._replace(descriptions=described, specs=specs)
 
 
 class Plans:
@@ -135,16 +134,14 @@ class Plans:
         ready, family = self._table.get(key), None
         if ready is None or not ready.valid():
             family, numbers = self._family(descriptions, specs, setup)
-            ready = remember(
-                self._table, key, self._find(family, numbers) or self._learn(family, numbers, call(code)), LIMIT
-            )
+            ready = self._find(family, numbers) or self._learn(family, numbers, call(code))
+            remember(self._table, key, ready, LIMIT)
         if near := meeting(ready.hazards, addresses):
             shared = (key, *[(each, addresses[each.written] - addresses[each.other]) for each in near])
             ready = self._table.get(shared)
             if ready is None or not ready.valid():
-                ready = remember(
-                    self._table, shared, self._prepare(call(self._separate(code, near, addresses)))[1], LIMIT
-                )
+                _, ready = self._prepare(call(self._separate(code, near, addresses)))
+                remember(self._table, shared, ready, LIMIT)
         elif keep is not None and ready.on_gpu and not any(each and each.flaw for each in descriptions):
             keep(ready, (family or self._family(descriptions, specs, setup)[0]).find)
         return ready.replay(usable, addresses, scalars)

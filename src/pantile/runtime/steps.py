@@ -22,7 +22,7 @@ from pantile.runtime import aligning, fusing
 from pantile.runtime.array import Array, empty, zeros
 from pantile.runtime.compiled import Compiled
 from pantile.runtime.overlap import overlaps_itself
-from pantile.runtime.recorder import Plan, Step, recording
+from pantile.runtime.recorder import Plan, Step, guessing, recording
 from pantile.runtime.spec import Call
 from pantile.runtime.tables import rebind, remember
 from pantile.runtime.tuned import Choice
@@ -208,7 +208,8 @@ def _measurer(select: Callable[[Schedule], Compiled]) -> Callable[[Schedule], Fo
         first = first or select(schedule)
         if (found := first._alternatives.get(schedule)) is None:
             found = (compiled := select(schedule)).footprint
-            if compiled.schedule.tile == schedule.tile:  # or else the sizes had a say
+            # Or else the sizes had a say. What a guess finds must not steer a real call.
+            if compiled.schedule.tile == schedule.tile and not guessing.get():
                 remember(first._alternatives, schedule, found, LIMIT)
         return found
 

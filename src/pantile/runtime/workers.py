@@ -7,9 +7,11 @@ that a job has ended, so whatever goes wrong there, the caller merely finds no e
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -45,7 +47,18 @@ def count() -> int:
     if sys.platform != "linux" or getattr(sys, "frozen", False):
         return 0
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return min(len(os.sched_getaffinity(0)) // max(int(ranks) if ranks.isdigit() else 1, 1) - 1, _MOST)
+    cores = min(len(os.sched_getaffinity(0)), _quota())
+    return min(cores // max(int(ranks) if ranks.isdigit() else 1, 1) - 1, _MOST)
+
+
+@functools.cache
+def _quota() -> int:
+    """The cores' worth of time that a container is allowed, which may be far less than it sees."""
+    try:
+        allowed, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):  # there is no limit
+        return sys.maxsize
+    return -(-allowed // period)
 
 
 class Workers:
@@ -71,7 +84,7 @@ class Workers:
                 with theirs:
                     try:
                         process = _spawn(theirs.fileno())
-                        ours.send(pickle.dumps(target))
+                        ours.send(pickle.dumps(target), socket.MSG_NOSIGNAL)
                     except OSError:
                         self._is_broken = True
                         ours.close()
@@ -121,7 +134,7 @@ class Workers:
                 is_alive = bool(worker.recv(1))
                 while is_alive and (job := self._take()):
                     try:
-                        worker.sendall(job[1])
+                        worker.sendall(job[1], socket.MSG_NOSIGNAL)
                         is_alive = bool(worker.recv(1))
                     finally:
                         with self._changed:
@@ -157,7 +170,8 @@ def _fork(parent: socket.socket) -> socket.socket:
     """The way to a new worker, which sends a byte whenever it is ready for a job."""
     ours, theirs = socket.socketpair()
     with theirs, contextlib.suppress(OSError):  # then there is no such byte
-        socket.send_fds(parent, [b"."], [theirs.fileno()])
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno())
+        parent.sendmsg([b"."], [rights], socket.MSG_NOSIGNAL)
     ours.settimeout(_PATIENCE)
     return ours
 
