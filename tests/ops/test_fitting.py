@@ -61,7 +61,7 @@ def test_a_new_length_specialises_only_the_first_candidate_and_the_chosen_one(mo
     candidates, selected, select = [tiled(64, stages) for stages in (9, 8, 7, 2, 1)], [], Variants.select
     kernel = gemm.using(lambda call: _fitting.first_fitting(call, candidates))
     kernel.compile(X, X, target="sm_86")
-    monkeypatch.setattr(Variants, "select", lambda *args: selected.append(args[-2].stages) or select(*args))
+    monkeypatch.setattr(Variants, "select", lambda *args: selected.append(args[5].stages) or select(*args))
     assert kernel.compile(pt.TensorSpec((512, 1024), X.dtype), X, target="sm_86").schedule.stages == 2
     assert selected == [9, 2]
 

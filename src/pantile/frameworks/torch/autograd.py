@@ -157,4 +157,6 @@ def _backward(ctx: Any, *grads: Any) -> Any:
 def _function(name: str) -> Any:
     """A class for each name, which autograd shows in `grad_fn` and in its errors."""
     methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
-    return type(f"Pantile{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    function: Any = type(f"Pantile{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    function._backward_cls.apply = _backward  # or the engine would look for it on every pass
+    return function
