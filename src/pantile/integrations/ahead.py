@@ -19,14 +19,14 @@ _KNOWN = ("transformers.", "torch.nn.")
 _rehearsed: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
-def rehearse_once(body: Any, x: torch.Tensor, mask: Any, positions: Any, makes_cache: bool) -> None:
+def rehearse_once(body: Any, x: torch.Tensor, mask: Any, positions: Any, cache: Any, makes_cache: bool) -> None:
     """`x` has the ids or their embeddings. Only a model that no further call could disturb is run."""
     if body in _rehearsed or not (x.is_cuda or x.is_cpu) or not masks.may_read(x):
         return
     _rehearsed.add(body)
 
     def code(rehearsal: Rehearsal) -> None:
-        from transformers import DynamicCache
+        from transformers import DynamicCache, StaticCache
 
         if (body.gradient_checkpointing and body.training) or not _is_stock(body, x.device):
             return
@@ -35,7 +35,9 @@ def rehearse_once(body: Any, x: torch.Tensor, mask: Any, positions: Any, makes_c
         padded = torch.is_tensor(mask) and mask.ndim == 2 and not mask.all()
         rows = len(positions) if torch.is_tensor(positions) and positions.ndim == 2 else 1
         name = "cache" if "cache" in inspect.signature(body.forward).parameters else "past_key_values"
-        caching = {name: DynamicCache(config=body.config), "use_cache": True}  # or transformers reads the positions
+        room = max(layer.max_cache_len for layer in cache.layers) if isinstance(cache, StaticCache) else None
+        own = StaticCache(body.config, max_cache_len=room) if room else DynamicCache(config=body.config)
+        caching = {name: own, "use_cache": True}  # with no cache, transformers reads the positions
 
         def step(new: int, total: int) -> None:
             embeddings = weight.new_empty(batch, new, weight.shape[1], device="meta").requires_grad_(learns)
@@ -46,7 +48,7 @@ def rehearse_once(body: Any, x: torch.Tensor, mask: Any, positions: Any, makes_c
 
         rehearsal.is_impatient = True
         step(length, length)
-        if rehearsal.is_cold and makes_cache and not torch.is_grad_enabled():
+        if rehearsal.is_cold and (cache is not None or makes_cache) and not torch.is_grad_enabled():
             step(1, length + 1)
 
     rehearse(FRAMEWORK.place(x.device, "patch: the model"), code)

@@ -30,8 +30,7 @@ class Body(Replacement):
         cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]  # its earlier name
         mask = given.get("attention_mask")
         if ours and not torch.compiler.is_compiling():
-            makes_cache = cache is not None or self._makes_cache(given.get("use_cache"))
-            rehearse_once(self, x, mask, given.get("position_ids"), makes_cache)
+            rehearse_once(self, x, mask, given.get("position_ids"), cache, self._makes_cache(given.get("use_cache")))
         if getattr(cache, _LAST, None) is not None:
             mask = _continued(cache, mask, x)
         packed = self._packed(x, mask, cache, given)
