@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from pantile.ops import _peers
-from pantile.ops._registry import Function
+from pantile.ops._registry import Function, Prepared
 
 _LONGEST_RECURRENT = 4
 
@@ -52,14 +52,14 @@ def _simple_gla() -> Function:
 
 
 def _flash_qla() -> Function:
-    """It too reads `cu_seqlens` on the host."""
+    """It too reads `cu_seqlens` on the host. It gets beta in float32."""
     rule = importlib.import_module("flash_qla").chunk_gated_delta_rule
     first: dict[str, Any] = {}
 
     def attend(cu_seqlens: Any = None, **tensors: Any) -> Any:
         return rule(**tensors, cu_seqlens=first.setdefault("cu_seqlens", cu_seqlens))[0]
 
-    return attend
+    return Prepared(lambda **tensors: tensors | {"beta": tensors["beta"].float()}, attend)
 
 
 BASELINES: dict[str, dict[str, Callable[[], Function]]] = {
