@@ -126,6 +126,20 @@ def test_a_sweep_makes_the_chart_and_replaces_only_the_fixed_cases_that_it_timed
     assert (tree / "docs/convolution.md").read_text("utf-8") == shown
 
 
+def test_a_sweep_brings_its_first_calls_and_says_which_peers_did_not_count(tree):
+    row = drawn("gemm", "cuBLAS", 1)
+    row.problems = {"Absent": "not installed ()", "Wrong": "disagrees ()"}
+    call, old = FirstCall("add", "7 float32", 0.5, 0.25, 1.0), Report.load(tree / FILE).first_calls
+    assert write_manual.main([new_run(tree, lambda report: report.first_calls.append(call))], tree) == 0
+    path = new_sweep(tree, row)
+    replace(Report.load(path), first_calls=[replace(call, empty_cache=77.0)]).save(path)
+    assert write_manual.main([path], tree) == 0
+    assert Report.load(tree / FILE).first_calls == old
+    page = " ".join((tree / "docs/performance.md").read_text("utf-8").split())
+    assert re.search(r"On an NVIDIA X2: \| First call[^:]*:[^:]*:\| \|[^|]*\| 77.00 ", page)
+    assert "their cases: Absent (1). Peers that gave another result in some, and do not count there: Wrong (1)." in page
+
+
 def test_a_sweep_that_lacks_a_group_or_has_a_failure_needs_force(tree, capsys):
     assert write_manual.main([new_sweep(tree, drawn("gemm", "cuBLAS", 1), drawn("mla", "rival", 2))], tree) == 0
     report, path = Report.load(tree / SWEEP), tree / "swept.json"

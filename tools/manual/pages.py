@@ -13,11 +13,12 @@ from manual.results import FILE, Figures
 
 _OPENING = "<!-- generated: "
 _BLOCK = re.compile(rf"^{_OPENING}(?P<name>[\w -]+) -->\n(?:(?!{_OPENING}).*\n)*?<!-- end -->$", re.MULTILINE)
-_OF_THE_WHOLE = (speed.headline, speed.origin, speed.decoding, speed.training, speed.jax, speed.host)
+_PARTS = (speed.headline, speed.decoding, speed.training, speed.jax, speed.host)
 
 
 def _blocks(figures: Figures) -> dict[str, str]:
-    blocks = {make.__name__: make(figures.whole) for make in _OF_THE_WHOLE} | {"index": reference.index()}
+    blocks = {"origin": speed.origin(figures.whole), "index": reference.index()}
+    blocks |= {make.__name__: speed.from_each(make, figures) for make in _PARTS}
     blocks |= {make.__name__: make(figures) for make in (speed.summary, speed.families, sweep.sweep, sweep.spread)}
     for family in FAMILIES:
         blocks[f"speed of {family.page}"] = speed.cases(figures, family)

@@ -1,6 +1,6 @@
 """The manual's two results files: what `pantile bench -o` writes, and two more keys.
 
-One holds a whole run. The other holds a sweep, with any fixed cases that were timed beside it. A case is in one only.
+One holds a whole run. The other holds a sweep, with whatever was timed beside it. A figure is in one only.
 `notes` holds caveats on those very timings, by the name of a family or a part, and goes when they are replaced.
 `errors`, in the first, holds the operators' errors with where they were measured, and stays.
 """
@@ -42,8 +42,14 @@ class Results(NamedTuple):
         return bool(self.rows("sweep"))
 
     def without(self, newer: "Results") -> "Results":
-        outdated = {row.key for row in newer.report.rows}
-        return self._replace(report=replace(self.report, rows=[x for x in self.report.rows if x.key not in outdated]))
+        """Less what that run has measured again."""
+        old, new = self.report, newer.report
+        outdated = {each.key for each in (*new.rows, *new.first_calls)}
+        rows, calls = ([each for each in found if each.key not in outdated] for found in (old.rows, old.first_calls))
+        host, training = None if new.host_time else old.host_time, [] if new.training else old.training
+        notes = {part: text for part, text in self.notes.items() if not (part == "host" and new.host_time)}
+        report = replace(old, rows=rows, first_calls=calls, host_time=host, training=training)
+        return self._replace(report=report, notes=notes)
 
     def measured(self) -> set[str]:
         """A name for each thing that has a time. A model's size and a sweep's shapes are the run's to choose."""

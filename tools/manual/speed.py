@@ -1,5 +1,6 @@
 """The tables and sentences that give timings."""
 
+from collections.abc import Callable
 from itertools import groupby
 
 from manual.families import FAMILIES, OPERATORS, Family, family_of, strongest, summarise
@@ -125,7 +126,8 @@ def families(figures: Figures) -> str:
 
 def origin(results: Results) -> str:
     machine, roofs = results.report.machine, results.report.roofs
-    packages = machine.get("packages", {})
+    machines = [*(sitting.machine for sitting in reversed(results.report.resumed)), machine]
+    packages = {name: version for each in machines for name, version in each.get("packages", {}).items() if version}
     unused = ("jax",) if results.is_sweep else ()
     versions = [f"{title} {packages[x]}" for x, title in _PACKAGES.items() if packages.get(x) and x not in unused]
     software = listed([f"driver {machine.get('driver') or 'unknown'}", *versions])
@@ -137,7 +139,7 @@ def origin(results: Results) -> str:
         )
     source = f"The timings are from an {card(results)} with {software}."
     if results.runs > 1:
-        source += f" They were taken in {results.runs} runs, and the versions and roofs are those of the first."
+        source += f" They were taken in {results.runs} runs, and each version and roof is the first that they recorded."
     return joined(paragraph(source, results.notes.get("origin")), paragraph(ceilings))
 
 
@@ -167,11 +169,18 @@ def headline(results: Results) -> str:
     if "Pantile" in steps and (found := [name for name in peers if name in steps]):
         ratios = "; ".join(number(steps[name] / steps["Pantile"]) for name in found)
         rows.append(("A Llama's training step", "; ".join(peers[name] for name in found), ratios))
-    return table((f"On an {place(results)}", "Against", ">Ratio"), rows) or _ABSENT
+    return table((f"On an {place(results)}", "Against", ">Ratio"), rows)
 
 
 def _with_note(results: Results, part: str, *blocks: str) -> str:
-    return joined(*blocks, paragraph(results.notes.get(part))) or _ABSENT
+    if not any(blocks):
+        return ""
+    return joined(f"On an {place(results)}:", *blocks, paragraph(results.notes.get(part)))
+
+
+def from_each(make: Callable[[Results], str], figures: Figures) -> str:
+    """A part of the manual, from the files that have figures for it."""
+    return joined(*map(make, figures.sources)) or _ABSENT
 
 
 def decoding(results: Results) -> str:
@@ -203,7 +212,7 @@ def _costs(cost: Cost | None, stock: Cost | None) -> list[str]:
 
 def training(results: Results) -> str:
     if not (steps := results.report.training):
-        return _ABSENT
+        return ""
     stock = next((each for each in steps if each.contender == "stock"), None)
     rows = [
         (

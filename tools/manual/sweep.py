@@ -1,6 +1,7 @@
 """The tables of `pantile bench --sweep`."""
 
 import statistics
+from collections import Counter
 
 from manual.families import Line, is_slower, strongest, summarise
 from manual.markdown import joined, listed, paragraph, table
@@ -32,9 +33,13 @@ def _gaps(rows: list[Row], unreached: int) -> list[str]:
     """What the tables leave out."""
     failed = [_call(row) for row in rows if row.error and not row.skipped]
     alone = sum(row.skipped or not (row.ratio or row.error) for row in rows)
+    absent = Counter((peer, why.startswith("disagrees")) for row in rows for peer, why in row.problems.items())
+    wrong, idle = ([f"{peer} ({n})" for (peer, it), n in absent.items() if it == kind] for kind in (True, False))
     return [
+        f"Peers that did not run some of their cases: {', '.join(idle)}." * bool(idle),
+        f"Peers that gave another result in some, and do not count there: {', '.join(wrong)}." * bool(wrong),
         f"Pantile failed in {'; '.join(failed)}." * bool(failed),
-        f"Cases left out since they did not fit or no peer ran: {alone}." * bool(alone),
+        f"Cases left out since they did not fit or no peer counts: {alone}." * bool(alone),
         f"Cases that the run had no time for: {unreached}." * bool(unreached),
     ]
 

@@ -60,7 +60,7 @@ def _measure(
 def overlap(choices: Sequence[Choice], device: str, jobs: int, audited: bool, until: float) -> Iterator[Row]:
     """Yields each case's row as it ends, until then. One in which a peer faults is timed again without that peer."""
     cases: list[tuple[Choice, Faults]] = [(choice, {}) for choice in choices]
-    with tempfile.NamedTemporaryFile(prefix="pantile-bench-") as lock:
+    with tempfile.NamedTemporaryFile(prefix="pantile-bench-") as lock, pool.environment(warm.NO_WORKERS):
         while cases:
             task, again = partial(_measure, cases, device, audited, lock.name), []
             for number, outcome in pool.share(task, len(cases), jobs, _PATIENCE, until):

@@ -36,7 +36,7 @@ GROUPS = {
     "attention-forward": Group(("attention",), 12, ruled=False),
     "attention-backward": Group(("attention",), 12, ruled=False),
     "attention-calls": Group(("attention",), 60),
-    "long-rows": Group(("softmax", "rms_norm", "cross_entropy"), 18),
+    "long-rows": Group(("softmax", "rms_norm", "cross_entropy"), 24),
     "delta-rule": Group(("gated_delta_rule",), 12, ruled=False),
     "experts": Group(("moe",), 10, ruled=False),
     "mla": Group(("mla_decode",), 10, ruled=False),

@@ -14,12 +14,16 @@ from pathlib import Path
 import torch
 
 from pantile.bench.results import OURS, describe
+from pantile.runtime import workers
 from pantile.testing.data import make_inputs
 from pantile.tools import pool
 from pantile.tools.bench.cases import as_job, inputs_of, make_gradients, precision
 from pantile.tools.bench.selection import Choice
 
 _PATIENCE = 150  # seconds for one implementation in one case
+
+NO_WORKERS = {workers.VARIABLE: "0"}
+"""For processes that already fill the cores, and should not compile ahead for lengths that no case has."""
 
 
 @contextlib.contextmanager
@@ -85,12 +89,13 @@ def warm(
     runs = [(choice, name) for choice in slow_first for name in (OURS, *choice.peers)]
     awaited = Counter(choice for choice, _ in runs)
     faults: dict[Choice, dict[str, str]] = {choice: {} for choice in choices}
-    for number, outcome in pool.share(partial(_run_once, runs, device), len(runs), jobs, _PATIENCE, until):
-        choice, name = runs[number]
-        faults[choice] |= {name: f"while compiling, {outcome}"} if isinstance(outcome, str) else outcome
-        awaited[choice] -= 1
-        if not awaited[choice]:
-            yield choice, faults[choice]
+    with pool.environment(NO_WORKERS):
+        for number, outcome in pool.share(partial(_run_once, runs, device), len(runs), jobs, _PATIENCE, until):
+            choice, name = runs[number]
+            faults[choice] |= {name: f"while compiling, {outcome}"} if isinstance(outcome, str) else outcome
+            awaited[choice] -= 1
+            if not awaited[choice]:
+                yield choice, faults[choice]
     forget_autotuning(cache)
 
 
