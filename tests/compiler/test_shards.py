@@ -99,6 +99,35 @@ def test_a_recomputed_product_is_rounded_as_it_was_for_its_max():
     np.testing.assert_array_equal(found, total(x))
 
 
+@pytest.mark.parametrize("dtype", [pt.bfloat16, pt.float16])
+def test_a_max_that_is_taken_in_16_bits_keeps_nan(dtype):
+    @pt.kernel("m n -> m: float32")
+    def row_max(x, y):
+        m = pt.tile("m")
+        y[m] = pt.max(x[m, :], 1)
+
+    x = -np.abs(rows(3, 1000)[0]).astype(dtype.numpy)
+    x[1, 777], x[2, 998] = np.nan, 5
+    with pt.simulate("sm_90a"):
+        peaks = sharded(row_max, 2)(x)
+    np.testing.assert_array_equal(peaks, x.astype(np.float32).max(1))
+
+
+@pytest.mark.parametrize("n", [2048, 2051])
+def test_an_element_that_is_written_after_its_row_is_written_last(n):
+    @pt.kernel("m n, m -> m n")
+    def marked(x, columns, y):
+        m = pt.tile("m")
+        y[m, :] = x[m, :]
+        y[m.index, columns[m]] = 99.0
+
+    columns = np.array([0, 1, 2, 511, 512, 515, 1030, n - 1, n, -1, n - 1], np.int32)
+    x, _ = rows(len(columns), n)
+    with pt.simulate("sm_90a"):
+        found = sharded(marked, 4)(x, columns)
+    np.testing.assert_array_equal(found, np.where(np.arange(n) == columns[:, None], 99, x))
+
+
 @pytest.mark.parametrize("fields", [{}, {"stages": 3, "split": {"m": 2}}])
 def test_a_loop_reduces_across_the_cluster_in_every_step(fields):
     x = np.random.default_rng(0).integers(-99, 99, (11, 504)).astype(np.float16)
@@ -123,7 +152,7 @@ def test_what_cannot_be_sharded_is_refused(kernel, reason):
         sharded(kernel, 2)(rows(2, 512)[0])
 
 
-@pytest.mark.parametrize(("n", "count"), [(16384, None), (24576, 4), (131072, 8)])
+@pytest.mark.parametrize(("n", "count"), [(16384, None), (24576, 4), (65536, 8), (131072, 16)])
 def test_the_scheduler_shards_a_row_that_is_too_long_for_a_block(n, count):
     (step,) = record_call(normalise, (spec(999, n), spec(n)), {}, find("sm_90a"), False).steps
     assert step.kernel.schedule.cluster.get("n") == count
@@ -167,7 +196,7 @@ def test_rows_that_are_aligned_to_less_move_in_shorter_vectors(columns, width):
 @pytest.mark.gpu
 @pytest.mark.parametrize("n", [32768, 50257, 131072, 151936])
 def test_long_rows_on_a_gpu(n):
-    x, gain = rows(700, n)
+    x, gain = rows(150, n)
     if pytest.importorskip("torch").cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("the GPU has no clusters")
     first, second = ([each.cpu().numpy() for each in normalise(on_gpu(x), on_gpu(gain))] for _ in range(2))

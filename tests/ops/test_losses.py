@@ -166,6 +166,52 @@ def test_the_gradient_of_the_weight_is_never_copied(factor):
     assert torch.equal(weight.grad, unscaled * factor)
 
 
+def logits_and_target(classes=300, dtype=pt.bfloat16):
+    logits, target = data.make_inputs(cases._case(6, classes, dtype=dtype, ignored=3), "cpu").values()
+    return logits.requires_grad_(), target
+
+
+@pytest.mark.parametrize(
+    ("machine", "classes", "dtype", "options", "passes"),
+    [
+        ("sm_90a", 20001, pt.bfloat16, {"reduction": "sum"}, 1),
+        ("sm_90a", 17000, pt.float32, {"label_smoothing": 0.1, "softcap": 3.0}, 1),
+        ("sm_80", 17000, pt.bfloat16, {}, 2),
+        (None, 300, pt.bfloat16, {}, 1),
+        (None, 300, pt.float16, {}, 2),
+        (None, 300, pt.bfloat16, {"reduction": "none"}, 2),
+    ],
+)
+def test_logits_that_a_program_holds_are_read_once(machine, classes, dtype, options, passes):
+    with pt.simulate(machine) if machine else contextlib.nullcontext(), observe() as launches:
+        check(ops.cross_entropy, cases.baseline, *logits_and_target(classes, dtype), **options)
+    assert sum("logits" in kernel.program.tensors for kernel in launches) == passes
+
+
+@pytest.mark.parametrize("factor", [1, 4, INF])
+def test_the_gradient_of_the_logits_is_saved_in_their_place(factor):
+    logits, target = logits_and_target()
+    loss = ops.cross_entropy(logits, target)
+    (saved,) = (x for x in loss.grad_fn.saved_tensors if x is not None)
+    expected = torch.where(target[:, None] == -100, 0, saved * factor)
+    retained = [torch.autograd.grad(loss * factor, logits, retain_graph=True)[0] for _ in range(2)]
+    (last,) = torch.autograd.grad(loss * factor, logits)
+    torch.testing.assert_close([*retained, last], [expected] * 3, rtol=0, atol=0)
+    assert (target == -100).any()
+    assert last.data_ptr() == saved.data_ptr() != logits.data_ptr()
+
+
+def test_the_gradient_waits_where_it_is_not_wanted_or_could_not_be_scaled_in_place():
+    logits, target = logits_and_target()
+    torch.compiler.reset()
+    compiled = torch.compile(ops.cross_entropy, fullgraph=True, backend="aot_eager")
+    with observe() as launches:
+        with torch.no_grad():
+            ops.cross_entropy(logits, target)
+        compiled(logits, target)
+    assert not any("dlogits" in kernel.program.tensors for kernel in launches)
+
+
 def test_checkpointing():
     x, weight, target = inputs()
     leaves, loss = (x.requires_grad_(), weight.requires_grad_()), lambda *x: ops.linear_cross_entropy(*x, target) * 3

@@ -71,20 +71,21 @@ def test_an_error_says_what_was_expected_and_what_came():
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernels"),
+    ("target", "shape", "kernels"),
     [
-        ((8, 3), ["softmax_backward"]),
-        ((8, 17000), ["softmax_backward_stepped"]),
-        ((1, 17000), ["softmax_backward_stepped"] * 2),
+        ("sm_90a", (8, 3), ["softmax_backward"]),
+        ("sm_90a", (2, 17000), ["softmax_backward"]),
+        ("sm_80", (8, 17000), ["softmax_backward_stepped"]),
+        ("sm_80", (1, 17000), ["softmax_backward_stepped"] * 2),
     ],
-    ids=["whole", "stepped", "split"],
+    ids=["whole", "sharded", "stepped", "split"],
 )
-def test_a_weight_near_one_has_an_accurate_float32_gradient(shape, kernels):
+def test_a_weight_near_one_has_an_accurate_float32_gradient(target, shape, kernels):
     """It is about 1e-5 of the incoming one, so an error of one ULP in `sum(y * dy)` would be 1% of it."""
     torch = pytest.importorskip("torch")
     x, dy = torch.randn(shape), torch.randn(shape) + 3
     x[:, 1] = math.log(shape[1]) + 12
-    with pt.simulate(replace(targets.find("sm_90a"), multiprocessors=2)), observe() as launched:
+    with pt.simulate(replace(targets.find(target), multiprocessors=2)), observe() as launched:
         (dx,) = torch.autograd.grad(ops.softmax(x.requires_grad_()), x, dy)
     (exact,) = torch.autograd.grad(x.double().softmax(-1), x, dy.double())
     assert [each.name for each in launched if "backward" in each.name] == kernels

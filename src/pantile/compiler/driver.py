@@ -149,5 +149,5 @@ def lower(scheduled: Program, target: Target) -> Program:
     contraction.apply(lowered)
     if scheduled.level != "thread" and not any(op.name.endswith("dot") for op in scheduled.body.walk()):
         strips.apply(lowered)  # beside a dot, its accumulators and not these temporaries decide the occupancy
-        load_runs.apply(lowered)
+        load_runs.apply(lowered, tight=any(op.name == "cluster_reduce" for op in scheduled.body.walk()))
     return lowered

@@ -8,7 +8,7 @@ from pantile.compiler.analysis.sharding import sharded_dimension
 from pantile.ir import limits
 from pantile.ir.errors import CompileError
 from pantile.ir.ops.tile import DOTS
-from pantile.ir.program import Program
+from pantile.ir.program import PORTABLE_CLUSTER, Program
 from pantile.ir.schedule import Schedule
 from pantile.targets import Feature, Target
 
@@ -54,6 +54,8 @@ class Options:
             raise refuse(f"balance names {schedule.balance!r}, not a grid dimension")
         for dim in () if sharded_dimension(program, schedule) else schedule.cluster.keys() - grid:
             raise refuse(f"cluster names {dim!r}, which is not a grid dimension or one that is loaded whole")
+        if max(schedule.cluster.values(), default=1) > PORTABLE_CLUSTER and schedule.cluster.keys() & grid:
+            raise refuse(f"at most {PORTABLE_CLUSTER} blocks along a grid dimension form a cluster")
         for name, count, most in (("stages", self.stages, limits.STAGES), ("group", schedule.group, limits.GROUP)):
             if (count or 1) > most:
                 raise refuse(f"{name}={count} is more than the limit of {most}")

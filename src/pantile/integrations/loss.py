@@ -34,6 +34,13 @@ def _next_token_loss(
     return function(rows, target, ignore_index=ignore_index, reduction="sum") / count
 
 
+def _cross_entropy(logits: torch.Tensor, target: torch.Tensor, *, ignore_index: int, reduction: str = "mean") -> Any:
+    """A sum is divided later, so a gradient that the forward pass wrote would take another pass to scale."""
+    if reduction == "sum" and type(logits) is torch.Tensor:
+        return ops.cross_entropy(logits, target, ignore_index=ignore_index, reduction="none").sum()
+    return ops.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
+
+
 def _stock_loss() -> Any:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -43,7 +50,7 @@ def _stock_loss() -> Any:
 def _loss_of_logits(logits: torch.Tensor, labels: torch.Tensor, vocab_size: int, *args: Any, **kwargs: Any) -> Any:
     if type(logits).__name__ not in _LOGITS or not takes(logits) or logits.shape[-1] != vocab_size:
         return _stock_loss()(logits, labels, vocab_size, *args, **kwargs)
-    return _next_token_loss(ops.cross_entropy, logits, labels, *args, **kwargs)
+    return _next_token_loss(_cross_entropy, logits, labels, *args, **kwargs)
 
 
 def has_stock_loss(model: Any) -> bool:

@@ -23,6 +23,9 @@ NARROW_LIMIT = 1 << 30
 MOST_SPREAD = 8
 """Blocks on a multiprocessor, up to which a launch is `spread`. More would miss the L1 that it takes."""
 
+PORTABLE_CLUSTER = 8
+"""Blocks in the largest cluster that the driver launches without being asked to allow it."""
+
 MEMBER = "$member"
 """The scalar that holds a member's position in its lists."""
 

@@ -76,8 +76,8 @@ class Schedule:
                 raise TypeError(f"Schedule: {name} must be True or False, got {getattr(self, name)!r}")
         if not isinstance(self.balance, str | None):
             raise TypeError(f"Schedule: balance must name a dimension, got {self.balance!r}")
-        if len(self.cluster) > 1 or any(size not in (1, 2, 4, 8) for size in self.cluster.values()):
-            raise ValueError(f"Schedule: cluster takes one dimension and 1, 2, 4 or 8, got {dict(self.cluster)}")
+        if len(self.cluster) > 1 or any(size not in (1, 2, 4, 8, 16) for size in self.cluster.values()):
+            raise ValueError(f"Schedule: cluster takes one dimension and 1, 2, 4, 8 or 16, got {dict(self.cluster)}")
         if len(self.split) > 1:
             raise ValueError(f"Schedule: split takes one dimension, got {dict(self.split)}")
 

@@ -15,6 +15,12 @@ from pantile.runtime.host import Array, Specs
 WHOLE = 32768
 """The most float32 values that a program keeps: half of a multiprocessor's registers."""
 
+LONGEST = WHOLE // 2
+"""The longest rows that one block holds. Longer ones would leave a multiprocessor one program, and so nothing to load
+while that computes."""
+
+_SHARD = 4 * WHOLE  # bytes
+
 ABREAST = 16
 """Rows to a program when neighbouring rows, not a row's elements, are next to each other in memory."""
 
@@ -32,6 +38,11 @@ def multiprocessors() -> int:
     """How many programs it takes to fill the machine. The interpreter runs one at a time."""
     target = host.target()
     return target.multiprocessors if target else 1
+
+
+def largest_cluster() -> int:
+    target = host.target()
+    return target.largest_cluster if target else 1
 
 
 def allocate(specs: Specs) -> list[Any]:
@@ -70,6 +81,13 @@ def fits_whole(x: Array, limit: int) -> bool:
     return x.shape[-1] * (ABREAST if by_columns(x.strides) else 1) <= limit
 
 
+def fits_cluster(*arrays: Array, dtype: pt.DType | None = None) -> bool:
+    """Whether a cluster can hold one row of each, in `dtype` or else its own, and has vectors to move them in."""
+    is_plain = all(x.aligned and x.strides[-1] in (0, 1) for x in arrays)
+    size = sum(x.shape[-1] * (dtype or x.dtype).bytes for x in arrays)
+    return largest_cluster() > 1 and is_plain and size <= _SHARD * largest_cluster()
+
+
 def merge_leading(arrays: Sequence[Array], keep: int) -> list[Array]:
     """Merges all axes but the last `keep`, which may differ between the arrays, into as few as their strides allow."""
     rank = arrays[0].ndim - keep
@@ -92,8 +110,8 @@ def as_rows(*arrays: Array | None) -> list[Any]:
 
 
 def whole_rows(call: pt.Call) -> pt.Schedule:
-    """For programs that hold whole rows. One that nearly fills a power of two is spread best as that."""
+    """For programs that hold whole rows. In one block, one that nearly fills a power of two is spread best as that."""
     n = call.sizes["n"]
-    if _tpu.is_tpu(call.target) or 8 * n <= 6 * power_of_two(n):
+    if _tpu.is_tpu(call.target) or n > LONGEST or 8 * n <= 6 * power_of_two(n):
         return _tpu.rows(call, whole=True)
     return pt.Schedule(tile={"n": power_of_two(n)})

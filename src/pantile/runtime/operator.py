@@ -76,6 +76,8 @@ class Operator:
             `wanted` has the spec of each input whose gradient is needed, else None. A gradient may be a view of one of
             `grads`, and None stands for zeros.
         autocast: Whether its inputs follow `torch.autocast`, as a GEMM's do, or the names of those that do.
+        eager_forward: Stands in for `forward`, with `save`, where PyTorch's autograd records an eager call. No graph
+            holds its residuals, so they may be others than `shapes` said, if `backward` can tell.
         last_backward: Stands in for `backward` when the framework says that no other pass will need the residuals. It
             may write those that are neither inputs nor outputs, and give them as gradients.
         constant: The names of floating tensors that have no gradient. Asking for one raises. Writing one is not
@@ -111,6 +113,7 @@ class Operator:
         backward: Callable[..., Arrays] | None = None,
         *,
         autocast: bool | str = False,
+        eager_forward: Callable[..., tuple[Arrays, Arrays]] | None = None,
         last_backward: Callable[..., Arrays] | None = None,
         constant: str = "",
         learns: str = "",
@@ -135,7 +138,7 @@ class Operator:
         for option, kinds in self.options.items():
             if kinds[0] not in _WORDS or kinds[1:] not in ((), (type(None),)):
                 raise TypeError(f"{name}: the option {option} cannot have the type {options[option]}")
-        self.last_backward = last_backward
+        self.eager_forward, self.last_backward = eager_forward, last_backward
         advice = f"{self.obstacle}detach its inputs, or call it under torch.no_grad()"
         self.underivable = Underivable(name, advice, self.tensors, self.written)
         self.batched: Callable[..., str] = batched if callable(batched) else lambda *specs, **options: batched
@@ -233,17 +236,18 @@ class Operator:
         return tuple(stack(rows[i], count) if i in rows else spec for i, spec in enumerate(specs))
 
     def run_forward(
-        self, tensors: Sequence[Any], options: dict[str, Any], *, save: bool, keep: Keep = None
+        self, tensors: Sequence[Any], options: dict[str, Any], *, save: bool, eager: bool = False, keep: Keep = None
     ) -> tuple[Sequence[Any], Sequence[Any]]:
         """The outputs of a call on real tensors, and its residuals if `save`."""
         bound, count = bound_tensors(options.items()), len(tensors)
         options, scalars = self.late_options(options)
 
         def code(arrays: list[Array | None]) -> Sequence[Result]:
-            outputs, residuals = self._record_forward(arrays[:count], rebind(options, iter(arrays[count:])), save)
+            given = rebind(options, iter(arrays[count:]))
+            outputs, residuals = self._record_forward(arrays[:count], given, save, eager)
             return [outputs, residuals] if save else outputs
 
-        key = (save, *self._key(options))
+        key = (save, eager, *self._key(options))
         results = self._forwards.run([*self.tensors, *bound], [*tensors, *bound.values()], key, code, scalars, keep)
         return (results[0], results[1]) if save else (results, ())
 
@@ -281,21 +285,25 @@ class Operator:
                 raise TypeError(f"{self.name}: in host code {name} must be an Array, got {type(array).__name__}")
         asked, plan.backward = plan.backward, False
         save = asked and self.backward is not None
-        outputs, residuals = self._record_forward(arrays, options, save)
+        outputs, residuals = self._record_forward(arrays, options, save, eager=save)
         wanted = [TensorSpec(x.shape, x.dtype) if x is not None and x.dtype.is_float else None for x in arrays]
         wanted = [None if position in self.constant else spec for position, spec in enumerate(wanted)]
         if save and any(wanted):
             results = [*outputs, *(arrays[position] for position in self.changing)]
             grads = [empty(y.shape, y.dtype) if y is not None and y.dtype.is_float else None for y in results]
             plan.incoming += [grad for grad in grads if grad is not None]
-            plan.gradients += self._record_backward(grads, residuals, wanted, options)
+            manner = Manner(last=self.eager_forward is not None and self.last_backward is not None)
+            plan.gradients += self._record_backward(grads, residuals, wanted, options, manner)
         plan.backward = asked
         return outputs
 
-    def _record_forward(self, arrays: Arrays, options: dict[str, Any], save: bool) -> tuple[Arrays, Arrays]:
+    def _record_forward(
+        self, arrays: Arrays, options: dict[str, Any], save: bool, eager: bool = False
+    ) -> tuple[Arrays, Arrays]:
         specs = [None if array is None else TensorSpec(array.shape, array.dtype) for array in arrays]
         output_specs, residual_specs = self.shapes(*specs, **options)
-        outputs, residuals = self.forward(*arrays, save=save, **options)
+        forward = (self.eager_forward if eager else None) or self.forward
+        outputs, residuals = forward(*arrays, save=save, **options)
         taken = {array.memory for array in arrays if array is not None}
         self._compare("outputs", outputs, output_specs)
         if self.written and self.has_ops and len(outputs) != 1:
@@ -303,8 +311,10 @@ class Operator:
         outputs = [None if array is None else _own(array, taken) for array in outputs]
         if not save:
             return outputs, []
-        self._compare("residuals", residuals, residual_specs)
         known = [*arrays, *outputs]
+        if forward is not self.forward:
+            return outputs, [x if x is None or any(x is y for y in known) else _own(x, taken) for x in residuals]
+        self._compare("residuals", residuals, residual_specs)
         return outputs, [
             None if array is None else _own(array, taken) if origin is None else known[origin]
             for array, origin in zip(residuals, origins(residual_specs, [*specs, *output_specs]), strict=True)

@@ -61,6 +61,11 @@ class Target:
         return [each.name for each in (*self.async_mma, *self.mma, self.cp_async, self.tma) if each]
 
     @property
+    def largest_cluster(self) -> int:
+        """Past 8 a cluster is not portable. Of a chip's eight GPCs, one has 16 multiprocessors if there are 128."""
+        return 1 if not self.has(Feature.CLUSTERS) else 16 if self.multiprocessors >= 128 else 8
+
+    @property
     def has_async_mma(self) -> bool:
         return bool(self.async_mma)
 

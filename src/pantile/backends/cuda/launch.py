@@ -13,7 +13,7 @@ from pantile.backends.cuda.maps import Encoding, Map, SmallMap, needs_small_clas
 from pantile.backends.driver import DriverFunction
 from pantile.backends.parameters import Parameters
 from pantile.backends.protocol import Launcher, Tensors
-from pantile.ir.program import MOST_SPREAD
+from pantile.ir.program import MOST_SPREAD, PORTABLE_CLUSTER
 
 if TYPE_CHECKING:
     from pantile.backends.cuda.device import CudaDevice
@@ -30,6 +30,8 @@ class CudaFunction(DriverFunction):
         launch = self.code.launch
         if most := max(int(launch.shared_bytes), self._excluding(_SHARES[0]) if launch.spread else 0):
             self._call("cuFuncSetAttribute", self.handle, cuda.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+        if launch.cluster > PORTABLE_CLUSTER:
+            self._call("cuFuncSetAttribute", self.handle, cuda.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
         self._room = super()._count_resident(int(launch.shared_bytes)) if launch.spread else 0
         return int(launch.shared_bytes)
 

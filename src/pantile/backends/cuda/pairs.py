@@ -17,6 +17,8 @@ def _paired(e: Emitter, op: Op) -> Terms:
     kind, result = op.attrs["kind"], op.result
     if kind == "fma":
         text = f"fma.rn.{'f16' if result.dtype is float16 else 'bf16'}x2 %0, %1, %2, %3;"
+    elif kind in ("maximum", "minimum"):
+        text = f"{kind[:3]}.NaN.{'f16' if result.dtype is float16 else 'bf16'}x2 %0, %1, %2;"
     elif result.dtype is float16:
         text = f"{kind}.rn.f16x2 %0, %1, %2;"
     else:

@@ -6,9 +6,11 @@ Every axis as long as that dimension's tile is cut alike, so nothing may move an
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pantile.compiler.analysis.views import axis_after_reshape
+from pantile.compiler.tile.masks import accessed
 from pantile.ir.core import Op, Value
 from pantile.ir.errors import Location
 from pantile.ir.ops import OPS, Effect
@@ -23,6 +25,14 @@ _ALONG_ONE_AXIS = ("scan", "slice", "concatenate")
 class Obstacle(NamedTuple):
     reason: str
     location: Location | None
+
+
+class Place(NamedTuple):
+    """The tensor's dimension along which an access is sharded, and its start and step there."""
+
+    dim: int
+    start: Value | int
+    step: int
 
 
 def sharded_dimension(program: Program, schedule: Schedule) -> tuple[str, int, int] | None:
@@ -55,9 +65,13 @@ def held_bytes(program: Program) -> int:
             lasts[x] = max(lasts.get(x, 0), position, *loops)
         lasts |= {x: ends.get(op, position) for block in op.blocks for x in block.yields}
     waits = [position for position, (op, _) in enumerate(places) if op.name == "cluster_reduce"]
-    live = ([x for x, last in lasts.items() if starts[x] < wait < last and x.shape] for wait in waits)
-    loads = ([op.result] for op, _ in places if op.name == "load")
-    return max((sum(x.type.count * x.dtype.bytes for x in tiles) for tiles in (*live, *loads)), default=0)
+    loads = [op.result for op, _ in places if op.name == "load"]
+    live = (_bytes(x for x, last in lasts.items() if starts[x] < wait < last and x.shape) for wait in waits)
+    return max([*live, *(_bytes([x]) for x in loads)], default=0)
+
+
+def _bytes(tiles: Iterable[Value]) -> int:
+    return sum(x.type.count * x.dtype.bytes for x in tiles)
 
 
 def obstacle(program: Program, size: int, count: int = 1) -> Obstacle | None:
@@ -78,7 +92,7 @@ def obstacle(program: Program, size: int, count: int = 1) -> Obstacle | None:
         elif OPS[op.name].effects not in (Effect.NONE, Effect.NESTED) and not op.blocks:
             return Obstacle(f"every block would run this {op.name}", op.location)
     for name, ops in accesses.items():
-        if any(op.name != "load" for op in ops) and not _are_apart(ops, size):
+        if any(op.name != "load" for op in ops) and not _are_apart(ops, size, program.body.ops):
             return Obstacle(f"one block may touch what another writes of {name}", ops[-1].location)
     return None
 
@@ -92,22 +106,23 @@ def _stays_in_shard(op: Op, size: int) -> bool:
     return OPS[op.name].elementwise or op.name in _IN_PLACE or bool(op.blocks)
 
 
-def _are_apart(accesses: list[Op], size: int) -> bool:
-    """Whether the blocks of a cluster touch different elements of a tensor, or in any order."""
-    places = {_place(op, size) for op in accesses}
-    if None in places:  # only one block makes a write with no sharded axis
-        return len(accesses) == 1 or (places == {None} and all(_is_replicated_write(op, size) for op in accesses))
-    return len(places) == 1
+def _are_apart(accesses: list[Op], size: int, outermost: list[Op]) -> bool:
+    """Whether each element of a written tensor is touched by only one block of a cluster."""
+    rows = [op for op in accesses if place(op, size)]
+    others = [op for op in accesses if op not in rows]
+    if any(op.name == "load" or size in accessed(op).shape for op in others):
+        return len(accesses) == 1
+    if not (rows and others):
+        return len({place(op, size) for op in rows}) <= 1
+    # Single elements may be written after their row, by the block that has them.
+    (first, *more), found = rows, place(rows[0], size)
+    if more or not found or found.step != 1 or first is not accesses[0] or first not in outermost:
+        return False
+    return all(op.attrs["index"][found.dim].kind != "span" for op in others)
 
 
-def _is_replicated_write(op: Op, size: int) -> bool:
-    return op.name != "load" and not any(size in x.shape for x in op.operands)
-
-
-def _place(op: Op, size: int) -> tuple[int, object, int] | None:
-    """The tensor's dimension along which an access is sharded, and its start and step there."""
-    tile = op.result if op.results else op.operands[len(op.attrs["index"])]
+def place(op: Op, size: int) -> Place | None:
     for dim, (entry, start) in enumerate(zip(op.attrs["index"], op.operands)):
-        if entry.kind == "span" and tile.shape[entry.axis] == size:
-            return dim, start if start.constant is None else start.constant, entry.step
+        if entry.kind == "span" and accessed(op).shape[entry.axis] == size:
+            return Place(dim, start if start.constant is None else start.constant, entry.step)
     return None

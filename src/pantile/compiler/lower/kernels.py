@@ -49,6 +49,7 @@ def lower_kernel(scheduled: Program, target: Target) -> Program:
     assert scheduled.launch is not None
     b = _builder(scheduled, target)
     b.is_streaming = not any(op.name.endswith("dot") for op in scheduled.body.walk())
+    b.is_sharded = any(op.name == "cluster_reduce" for op in scheduled.body.walk())
     Scope(b).block(scheduled.body)
     program = _finish(b)
     for role, block in b.regions.items():

@@ -7,7 +7,9 @@ import numpy as np
 from pantile.compiler.lower.scope import Scope, rule
 from pantile.compiler.lower.threads import Threads
 from pantile.ir.core import Op, Value
+from pantile.ir.dtypes import bfloat16, float16
 from pantile.ir.layout import Layout
+from pantile.targets import Feature
 
 
 def _shuffle(b: Threads, data: Value, distance: int) -> Value:
@@ -31,6 +33,19 @@ def in_thread(b: Threads, kind: str, data: Value, layout: Layout, axis: int) -> 
     return b.take([data], table.ravel().tolist())
 
 
+def _before_widening(b: Threads, kind: str, data: Value, layout: Layout, axis: int) -> Value | None:
+    """The extreme of a row of 16-bit floats, two at a time. It takes a quarter of the instructions."""
+    x = data.op.operands[0] if data.op is not None and data.op.name == "cast" else data
+    is_row = layout.with_axis(axis, []).count == 1 and layout.count % 2 == 0
+    if not (is_row and x.dtype in (bfloat16, float16) and b.target.has(Feature.PAIRED_ARITHMETIC)):
+        return None
+    pairs = [b.take([x], [i, i + 1]) for i in range(0, layout.count, 2)]
+    while len(pairs) > 1:
+        pairs = [*pairs[2:], b.value("paired", pairs[:2], pairs[0].type, kind=kind)]
+    wide = b.cast(pairs[0], data.dtype)
+    return b.apply(kind, b.take([wide], [0]), b.take([wide], [1]))
+
+
 @rule("thread_reduce")
 def _thread_reduce(s: Scope, op: Op, data: Value) -> Value:
     layout = op.operands[0].type.layout
@@ -49,7 +64,8 @@ def _thread_broadcast(s: Scope, op: Op, data: Value) -> Value:
 @rule("reduce", "partial_reduce")
 def _reduce(s: Scope, op: Op, data: Value) -> Value:
     b, kind, axis, layout = s.b, op.attrs["kind"], op.attrs["axis"], op.operands[0].type.layout
-    data = in_thread(b, kind, data, layout, axis)
+    narrow = _before_widening(b, kind, data, layout, axis) if kind != "add" and b.is_sharded else None
+    data = in_thread(b, kind, data, layout, axis) if narrow is None else narrow
     for factor in b.by_warp(layout.axes[axis]):
         if factor.over_threads and factor.stride < b.target.warp_size:
             for bit in range(factor.size.bit_length() - 1):

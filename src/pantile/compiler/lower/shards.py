@@ -7,7 +7,6 @@ then exit with something on its way to it, so the cluster need not meet at the e
 from __future__ import annotations
 
 import math
-from functools import partial, reduce
 
 import numpy as np
 
@@ -36,18 +35,20 @@ def _cluster_reduce(s: Scope, op: Op, data: Value) -> Value:
     with b.when(b.apply("eq", b.thread, 0)):
         b.op("mbarrier_expect", [mbarrier], bytes=ranks * tile.type.count * size, buffer=mbarriers)
     own = b.add(first, b.mul(b.mod(b.special("block_id"), ranks), size))
-    with b.when(b.owns(layout)):
-        for rank in range(ranks):
+    by_lanes = layout.holders == 1  # every thread has it all, so each block gets it from another
+    with b.when(b.apply("lt", b.thread, ranks) if by_lanes else b.owns(layout)):
+        for rank in [b.thread] if by_lanes else map(b.constant, range(ranks)):
             for register, offset in enumerate(offsets.tolist()):
-                operands = [b.add(own, offset), mbarrier, b.constant(rank), b.take([data], [register])]
+                operands = [b.add(own, offset), mbarrier, rank, b.take([data], [register])]
                 b.op("store_async", operands, buffer=inbox)
     b.op("mbarrier_wait", [mbarrier, phase], buffer=mbarriers)
     width = math.gcd(ranks, ALIGNMENT // size)
     addresses = b.add(first, b.constant((offsets[:, None] + np.arange(0, ranks, width) * size).ravel().tolist()))
     type_ = vector(tile.dtype, layout.count * ranks)
     parts = b.value("load_shared", [addresses, b.constant(True)], type_, buffer=inbox, width=width)
-    each = (b.take([parts], range(rank, layout.count * ranks, ranks)) for rank in range(ranks))
-    return reduce(partial(b.apply, op.attrs["kind"]), each)
+    while (count := parts.type.count) > layout.count:
+        parts = b.apply(op.attrs["kind"], *(b.take([parts], range(side, count, 2)) for side in (0, 1)))
+    return parts
 
 
 def _advance(s: Scope, op: Op) -> tuple[Value, Value]:

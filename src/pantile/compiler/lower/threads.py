@@ -23,6 +23,13 @@ def vector(dtype: DType, count: int) -> Type:
     return Type.of(dtype, count) if count > 1 else Type(dtype)
 
 
+def hidden_zero(b: Builder) -> Value:
+    """The sign of a size, which the vendor's compiler does not know to be 0."""
+    dim = next(dim for dim in b.program.dims if not dim.isdigit())
+    size = b.op("size", (), [Type(b.program.index_dtype)], dim=dim).result
+    return b.cast(b.apply("shr", size, size.dtype.bits - 1), int32)
+
+
 def barrier_ops(role: Role, location: Location | None) -> list[Op]:
     """A barrier among a role's threads, last in a list that is not yet in any block."""
     if not role.barrier:
@@ -39,6 +46,7 @@ class Threads(Builder):
         super().__init__(program)
         self.target, self.regions, self.maps = target, dict[Role, Block](), list[TensorMap]()
         self.is_streaming = False  # whether it has no dots, so that its addresses are much of its work
+        self.is_sharded = False  # whether it reduces rows across a cluster
 
     def enter(self, role: Role) -> None:
         """Starts a role's code, in which threads and warps are numbered from its first."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from pantile.compiler.layout.blocked import along, free_conversion, registers_within, starts
 from pantile.compiler.lower import shared
 from pantile.compiler.lower.memory import live_elements, lowered_extents
 from pantile.compiler.lower.scope import Scope, rule
-from pantile.compiler.lower.threads import vector
-from pantile.ir.core import Op, Type, Value
+from pantile.compiler.lower.threads import hidden_zero, vector
+from pantile.ir import integers
+from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import bool_, int32
 from pantile.ir.ops import OPS
 
@@ -31,14 +34,10 @@ def _predicated(s: Scope, op: Op, x: Value, y: Value, conditions: Value) -> Valu
 
 @rule("hold")
 def _hold(s: Scope, op: Op, x: Value) -> Value:
-    """Adds to each register the sign of a size, which only Pantile knows to be 0."""
     b, (count, rest) = s.b, divmod(x.type.count * x.dtype.bytes, 4)
     if rest or x.dtype is bool_:
         return x
-    dim = next(dim for dim in b.program.dims if not dim.isdigit())
-    size = b.op("size", (), [Type(b.program.index_dtype)], dim=dim).result
-    zero = b.cast(b.apply("shr", size, size.dtype.bits - 1), int32)
-    return b.value("repack", [b.add(b.value("repack", [x], vector(int32, count)), zero)], x.type)
+    return b.value("repack", [b.add(b.value("repack", [x], vector(int32, count)), hidden_zero(b))], x.type)
 
 
 @rule("iota")
@@ -78,15 +77,32 @@ def _concatenate(s: Scope, op: Op, *parts: Value) -> Value:
 @rule("mask")
 def _mask(s: Scope, op: Op, x: Value, *_: Value) -> Value:
     b, layout, cut = s.b, op.result.type.layout, lowered_extents(s, op)
-    (other,) = s.onto(op.operands[1:2], layout)
+    (other,), count = s.onto(op.operands[1:2], layout), layout.count
 
     def masked() -> list[Value]:
-        return [b.apply("where", live_elements(b, layout, cut, range(layout.count)), x, other)]
+        if not op.attrs.get("branches", True) and _in_pairs(op, cut):
+            words, fill = (
+                b.value("repack", [b.splat(y, n)], vector(int32, n // 2)) for y, n in ((x, count), (other, 2))
+            )
+            live = live_elements(b, layout, cut, range(0, count, 2))
+            return [b.value("repack", [b.apply("where", live, words, fill)], x.type)]
+        return [b.apply("where", live_elements(b, layout, cut, range(count)), x, other)]
 
     if layout.count <= _BRANCH_FROM or not op.attrs.get("branches", True):
         return masked()[0]
     whole = b.all(*(b.apply("ge", extent, layout.shape[axis]) for axis, extent in cut.items()))
     return b.branch(whole, lambda: [x], masked)[0]
+
+
+def _in_pairs(mask: Op, cut: Mapping[int, Value]) -> bool:
+    """Whether the two 16-bit elements of each register are live together, and are replaced by one scalar."""
+    layout = mask.result.type.layout
+    if mask.result.dtype.bytes != 2 or mask.operands[1].shape or layout.count % 2:
+        return False
+    first, second = layout.offsets[::2], layout.offsets[1::2]
+    apart = [axis for axis in cut if (first[:, axis] != second[:, axis]).any()]
+    is_even = (layout.run(axis) % 2 == 0 and integers.is_multiple(cut[axis], 2) for axis in apart)
+    return all(is_even) and all((first[:, axis] // 2 == second[:, axis] // 2).all() for axis in apart)
 
 
 @rule("convert_layout")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from pantile.compiler import driver
 from pantile.compiler.analysis.sharding import held_bytes
-from pantile.compiler.analysis.splitting import MOST_IN_CLUSTER, splittable
+from pantile.compiler.analysis.splitting import splittable
+from pantile.compiler.tile.masks import accessed
 from pantile.compiler.tile.recomputation import recompute_tiles
 from pantile.ir.errors import CompileError
 from pantile.ir.ops.tile import DOTS
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _SHORTEST, _LONGEST_ALONE = 8192, 16384  # elements. Between them, a row is sharded if it is large as well
 _LARGE = 64 << 10  # bytes
-_SHARD = 16 << 10  # bytes. Smaller ones interleave their loads and stores more finely
+_SHARD = 16 << 10  # bytes, so that loads and stores interleave finely. Twice as many where rows are only read
 _FEW_WORDS, _MOST_WORDS = 40, 88  # registers in which a thread holds its part
 _SCALARS = 1 << 10  # bytes that are held beside the rows
 _VECTOR = 8  # elements
@@ -46,11 +47,13 @@ def with_shards(given: Schedule, trace: Trace, free: list[str], target: Target) 
     if not given.cluster and wholes[dim] <= _LONGEST_ALONE and held <= _LARGE:
         return None
     loops = [op for op in program.body.walk() if op.attrs.get("pipelined")]
-    count = given.cluster.get(dim) or _count(wholes[dim] / _LOOP_SHARD if loops else (held - _SCALARS) / _SHARD)
-    schedule = replace(given, tile=tile, cluster={dim: count})
     if not loops:
+        writes = any(op.name == "store" and wholes[dim] in accessed(op).shape for op in program.body.walk())
+        count = given.cluster.get(dim) or _shards(wholes[dim], held, _SHARD if writes else 2 * _SHARD, target)
         warps = given.warps or _warps(wholes[dim] // count, held // count, target)
-        return replace(schedule, warps=warps, stages=given.stages or 1)
+        return replace(given, tile=tile, cluster={dim: count}, warps=warps, stages=given.stages or 1)
+    count = given.cluster.get(dim) or _count(wholes[dim] / _LOOP_SHARD, target)
+    schedule = replace(given, tile=tile, cluster={dim: count})
     loads = [op.result for loop in loops for op in loop.blocks[0].walk() if op.name == "load"]
     step = sum(x.type.count * x.dtype.bytes for x in loads) // count
     stages = min(max(target.shared_bytes * 7 // 8 // max(step, 1), 1), _STAGES)
@@ -67,6 +70,14 @@ def _held(program: Program, pair: Schedule, target: Target) -> int:
     raise CompileError("no tile lies along the dimension", program.location)
 
 
+def _shards(elements: int, held: int, wanted: int, target: Target) -> int:
+    """Fewer are taken where four warps would not have whole vectors."""
+    count = _count((held - _SCALARS) / wanted, target)
+    while count > 2 and elements // count % (4 * _VECTOR * target.warp_size) and held // count <= _SHARD:
+        count //= 2
+    return count
+
+
 def _warps(elements: int, held: int, target: Target) -> int:
     """The fewest that leave room for several blocks. Four are kept where eight would not have whole vectors."""
     words = held // (4 * 4 * target.warp_size)  # of each thread, with four
@@ -75,5 +86,5 @@ def _warps(elements: int, held: int, target: Target) -> int:
     return 8 if words <= 2 * _MOST_WORDS else 16
 
 
-def _count(wanted: float) -> int:
-    return next((count for count in (2, 4) if count >= wanted), MOST_IN_CLUSTER)
+def _count(wanted: float, target: Target) -> int:
+    return min(next((count for count in (2, 4, 8) if count >= wanted), 16), target.largest_cluster)

@@ -11,21 +11,20 @@ from dataclasses import replace
 
 from pantile.compiler.analysis.sharding import obstacle, sharded_dimension
 from pantile.compiler.options import Options
-from pantile.compiler.tile.masks import accessed
+from pantile.compiler.tile.masks import accessed, extents
 from pantile.ir import integers
 from pantile.ir.core import Block, Op, Type, Value
-from pantile.ir.dtypes import int32
+from pantile.ir.dtypes import int32, int64
 from pantile.ir.errors import CompileError
 from pantile.ir.program import ALIGNMENT, Buffer, GridAxis, Program
 from pantile.ir.rewrite import Rewriter, blocks
-from pantile.targets import Feature
 
 
 def shard_tiles(program: Program, options: Options) -> bool:
     found = sharded_dimension(program, options.schedule)
-    if found is None or found[2] == 1 or not options.target.has(Feature.CLUSTERS):
+    if found is None or (count := min(found[2], options.target.largest_cluster)) == 1:
         return False
-    dim, size, count = found
+    dim, size, _ = found
     if problem := obstacle(program, size, count):
         raise CompileError(f"Schedule: {dim!r} cannot be held across a cluster: {problem.reason}", problem.location)
     b = Rewriter(program)
@@ -49,17 +48,17 @@ class _Sharder:
     def __init__(self, b: Rewriter, rank: Value, size: int, count: int, repeats: bool) -> None:
         self.b, self.rank, self.size, self.count, self.repeats = b, rank, size, count, repeats
         self.each = size // count
+        self.rows: dict[str, tuple[int, Value, Value]] = {}  # each tensor's sharded dimension, its start and extent
         self.offset = b.apply("mul", rank, self.each)
 
     def build(self, ops: list[Op]) -> None:
         b = self.b
         for op in ops:
             b.location = op.location
-            if "cut" in op.attrs:
+            if op.name in ("load", "store", "atomic", "mask"):
                 self.narrow(op, op.result if op.results else accessed(op))
             if op.name in ("store", "atomic") and self.size not in accessed(op).shape:
-                with b.when(b.apply("eq", self.rank, 0)):
-                    b.keep(op)
+                self.write_once(op)
                 continue
             b.keep(op)
             for inner in op.blocks:
@@ -76,11 +75,30 @@ class _Sharder:
             self.build(ops)
         self.repeats = outer
 
+    def write_once(self, op: Op) -> None:
+        """By the block whose shard of the tensor has the element, if any does, and otherwise by the first."""
+        b, row = self.b, self.rows.get(op.attrs["tensor"])
+        if row is None or op.attrs.get("peeled"):
+            with b.when(b.apply("eq", self.rank, 0)):
+                b.keep(op)
+            return
+        dim, start, extent = row
+        index, position = list(op.attrs["index"]), b.cast(op.operands[dim], int64)
+        along = b.apply("sub", position, b.cast(start, int64))
+        is_within = b.apply("and", b.apply("ge", along, 0), b.apply("lt", along, b.cast(extent, int64)))
+        owner = b.cast(b.apply("where", is_within, b.apply("floordiv", along, self.each), 0), int32)
+        op.operands[dim] = b.apply("where", b.apply("eq", owner, self.rank), position, -1)
+        index[dim] = replace(index[dim], inside=False)
+        op.attrs["index"] = tuple(index)
+        b.keep(op)
+
     def narrow(self, op: Op, tile: Value) -> None:
         """Moves an access or a mask to this block's shard."""
         b, cut = self.b, op.attrs["cut"]
         for i, entry in enumerate(op.attrs.get("index", ())):
             if entry.kind == "span" and tile.shape[entry.axis] == self.size:
+                extent = extents(op).get(entry.axis) or b.constant(self.size)
+                self.rows[op.attrs["tensor"]] = i, op.operands[i], extent
                 offset = b.apply("mul", b.cast(self.offset, op.operands[i].dtype), entry.step)
                 op.operands[i] = b.apply("add", op.operands[i], offset)
         for i, axis in enumerate(cut, len(op.operands) - len(cut)):

@@ -12,7 +12,7 @@ from pantile.compiler.analysis.sharding import is_sharded
 from pantile.compiler.options import Options
 from pantile.ir.core import Block, Op, Value
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.dtypes import bfloat16, float16
+from pantile.ir.dtypes import bfloat16, float16, float32
 from pantile.ir.flow import closure
 from pantile.ir.program import Program
 from pantile.ir.rewrite import Rewriter, blocks, clone_ops, users
@@ -50,14 +50,13 @@ class _Recomputer:
         self.made: dict[tuple[Value, int], Value] = {}
 
     def narrow(self, mask: Op) -> None:
-        """A mask goes before the cast that widens its tile. Any other takes no branch, which would hold all of both."""
+        """A mask goes before the cast that widens its tile. It takes no branch, which would hold all of both."""
         b, (x, other, *extents) = self.b, mask.operands
-        x = x.op.operands[0] if x.op and x.op.name == "cast" else x
+        x, mask.attrs["branches"] = x.op.operands[0] if x.op and x.op.name == "cast" else x, False
         if x.dtype in (bfloat16, float16) and x.shape == mask.result.shape and _is_exact(other.constant):
             masked = b.value("mask", [x, b.constant(other.constant, x.dtype), *extents], x.type, **mask.attrs)
             b.define("cast", [masked], mask.result)
         else:
-            mask.attrs["branches"] = False
             b.keep(mask)
 
     def run(self) -> None:
@@ -99,7 +98,8 @@ class _Recomputer:
             return x
         if (x, phase) not in self.made:
             if x.op is not None and self.inputs(x) and not self.stays(x, phase):
-                if x.op.name == "mul" and any(getattr(user, "name", "") not in ("add", "sub") for user in self.used[x]):
+                is_added = all(isinstance(user, Op) and user.name in ("add", "sub") for user in self.used[x])
+                if x.op.name == "mul" and x.dtype is float32 and not is_added:
                     x.op.attrs["rounded"] = True  # as it would have been, so that `x - max(x)` reaches 0
                 (op,) = clone_ops([x.op], {each: self.again(each, phase) for each in x.op.operands})
                 self.b.keep(op)

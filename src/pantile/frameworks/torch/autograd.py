@@ -108,7 +108,7 @@ def apply(operator: Operator, tensors: Sequence[Any], options: dict[str, Any], k
         return join(backward, (replay, addresses, scalars), *arguments[:count])
 
     def run(tensors: Sequence[Any], *_: Any) -> Any:
-        return operator.run_forward(tensors[:count], options, save=True, keep=keep)
+        return operator.run_forward(tensors[:count], options, save=True, eager=True, keep=keep)
 
     def saves_the_same(numbers: Sequence[int]) -> bool:
         left = iter(numbers)  # each shape, and then as many strides

@@ -68,7 +68,7 @@ def repack(op: Op) -> None:
 
 @declare("thread", Effect.NONE, kind=str)
 def paired(op: Op) -> None:
-    """The `kind` ("add", "sub", "mul", "fma") of 16-bit floats, rounded once to their dtype. Scalars are repeated."""
+    """The `kind` ("add", "sub", "mul", "fma", "maximum", "minimum") of 16-bit floats, rounded once. Scalars repeat."""
     dtype = op.result.dtype
     require(op, dtype.is_float and dtype.bytes == 2 and all(x.dtype is dtype for x in op.operands), "16-bit floats")
 

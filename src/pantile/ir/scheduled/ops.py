@@ -257,7 +257,7 @@ def read_partial(op: Op) -> None:
 
 @declare("scheduled", Effect.ORDERED, kind=str, buffers=tuple, slots=int)
 def cluster_reduce(op: Op) -> None:
-    """The `kind` of each element over the cluster's blocks, by rank. `buffers` are an inbox's slots and mbarriers."""
+    """The `kind` of each element over a cluster's blocks, as a tree. `buffers` are an inbox's slots and mbarriers."""
     require(op, op.result.type == op.operands[0].type and not op.result.dtype.is_narrow, "a 32-bit or 64-bit operand")
 
 

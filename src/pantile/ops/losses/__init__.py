@@ -8,7 +8,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import allocate, as_rows
+from pantile.ops._rows import LONGEST, allocate, as_rows
 from pantile.ops.losses import chunks, kernels, rows, sizes
 from pantile.ops.losses.rows import Options
 from pantile.runtime import host
@@ -52,8 +52,28 @@ def _shapes(logits: TensorSpec, target: TensorSpec, **given: Any) -> Any:
     return [loss], [logits, labels, count, *(TensorSpec(labels.shape, pt.float32) for _ in range(2))]
 
 
-def _forward(logits: Array, target: Array, *, save: bool, **given: Any) -> Any:
+def _forward(logits: Array, target: Array, *, save: bool, eager: bool = False, **given: Any) -> Any:
+    """An `eager` call may write the gradient too, which is then saved in place of the logits."""
     options, classes = Options(**given), logits.shape[-1]
+    early = eager and _is_early(logits.dtype, options)
+    if not ((early or classes > LONGEST) and sizes.is_held(as_rows(logits)[0], options.softcap is not None)):
+        return _forward_in_parts(logits, target, save, options)
+    target, labels, count = target.flatten(), None, None
+    if options.reduction == "mean" or (save and not early):
+        labels, count = kernels.label_targets(target, options.ignore_index, classes, operator="cross_entropy")
+    losses, dlogits = host.empty(target.shape, pt.float32), host.empty(logits.shape, logits.dtype) if early else None
+    softmax = allocate([losses.spec() if save and not early else None] * 2)
+    matrix, row_targets, *out = _beside(logits, target, losses, dlogits and dlogits.flatten(0, -2), *softmax)
+    divisor = options.divisor(count) if early else None
+    kernels.whole_losses(
+        matrix, row_targets, divisor, options.ignore_index, out=kernels.Results(*out), **options.of_gradient
+    )
+    residuals = [dlogits, None, None, None, None] if early else [logits, labels, count, *softmax]
+    return [rows.reduce(losses, count, logits.shape[:-1], options)], residuals
+
+
+def _forward_in_parts(logits: Array, target: Array, save: bool, options: Options) -> Any:
+    classes = logits.shape[-1]
     labels, count = kernels.label_targets(target.flatten(), options.ignore_index, classes, operator="cross_entropy")
     width = sizes.logit_width(as_rows(logits)[0])
     found, losses = rows.statistics(target.size, classes, width, options), host.empty(labels.shape, pt.float32)
@@ -64,8 +84,10 @@ def _forward(logits: Array, target: Array, *, save: bool, **given: Any) -> Any:
     return [rows.reduce(losses, count, target.shape, options)], [logits, labels, count, *softmax]
 
 
-def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, **given: Any) -> Any:
+def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, *, last: bool = False, **given: Any) -> Any:
     options, (logits, labels, count, *softmax) = Options(**given), residuals
+    if labels is None:
+        return [_scaled(residuals[0], grads[0], in_place=last), None]
     dlogits, dlosses = host.empty(logits.shape, logits.dtype), grads[0].expand(logits.shape[:-1]).flatten()
     matrix, *of_rows, out = _beside(logits, labels, *softmax, dlosses, dlogits.flatten(0, -2))
     of_rows.append(options.divisor(count))
@@ -74,7 +96,7 @@ def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, **given: An
 
 
 def _is_early(dtype: pt.DType, options: Options) -> bool:
-    """Whether the forward pass works out the gradients, which saves the backward pass making the logits again.
+    """Whether the forward pass works out the gradients, which spares the backward pass the logits.
 
     That takes one loss, whose gradient can be applied later. In float16 they would underflow without the loss scale.
     """
@@ -127,7 +149,15 @@ def _linear_backward(grads: list[Any], residuals: list[Any], wanted: Any, *, las
 
 
 _CROSS_ENTROPY = host.Operator(
-    "cross_entropy", "logits target", _OPTIONS, _shapes, _forward, _backward, varying=_VARYING
+    "cross_entropy",
+    "logits target",
+    _OPTIONS,
+    _shapes,
+    _forward,
+    _backward,
+    eager_forward=partial(_forward, eager=True),
+    last_backward=partial(_backward, last=True),
+    varying=_VARYING,
 )
 _LINEAR_CROSS_ENTROPY = host.Operator(
     _LINEAR,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops._online_softmax import LOG2_E, inverse, weights
+from pantile.ops._rows import whole_rows
 from pantile.ops.gemm.kernels import multiply
 from pantile.ops.losses import schedules
 
@@ -33,6 +34,12 @@ class Rows(NamedTuple):
     scales: Any
     dlosses: Any
     count: Any
+
+
+def _label(target: pt.Tile, ignore_index: Any, classes: Any, operator: str) -> pt.Tile:
+    ignored, valid = target == ignore_index, (target >= 0) & (target < classes)
+    pt.check(ignored | valid, f"{operator}: target must be a class or ignore_index", got=target, interpreter_only=True)
+    return pt.where(ignored, IGNORED, pt.where(valid, target, INVALID)).astype(pt.int32)
 
 
 def _capped(x: pt.Tile, softcap: Any) -> pt.Tile:
@@ -64,8 +71,26 @@ def _pick(x: pt.Tile, column: pt.Tile) -> pt.Tile:
     return _pick(pt.where(column & width // 2 == 0, x[:, : width // 2], x[:, width // 2 :]), column)
 
 
+def _loss(
+    label: pt.Tile, pick: pt.Tile, row_max: pt.Tile, row_sum: pt.Tile, gap: Any, classes: pt.Tile | int, smoothing: Any
+) -> pt.Tile:
+    """`gap` is the sum of `x - row_max`, or None without smoothing."""
+    miss = row_max - pick
+    if gap is not None:
+        miss = (1 - smoothing) * miss - smoothing * gap / classes
+    loss = pt.where(pick == -math.inf, math.inf, miss + pt.log(row_sum))
+    return pt.where(label == IGNORED, 0.0, pt.where(label == INVALID, math.nan, loss))
+
+
 def _gradient(
-    x: pt.Tile, columns: pt.Tile, row: list[pt.Tile], count: Any, classes: pt.Tile | int, smoothing: Any, softcap: Any
+    x: pt.Tile,
+    is_label: Any,
+    row: list[Any],
+    count: Any,
+    classes: pt.Tile | int,
+    smoothing: Any,
+    softcap: Any,
+    dtype: pt.DType,
 ) -> pt.Tile:
     """By the logits, given as x after the cap. `row` is each row's label, max, scale and the gradient of its loss.
 
@@ -76,12 +101,12 @@ def _gradient(
         factor = factor / count[()]
     factor, even = pt.where(label == INVALID, math.nan, factor), 0.0 if smoothing is None else smoothing / classes
     own = 1.0 if smoothing is None else 1 - smoothing + even
-    wanted = pt.where(columns == label, own * factor, even * factor)
+    wanted = pt.where(is_label, own * factor, even * factor)
     slope = weights(x, row_max) * (scale * factor) - wanted
     if softcap is not None:
         ratio = x * (1 / softcap)
         slope *= 1 - ratio * ratio
-    return pt.where(label == IGNORED, 0.0, slope)
+    return pt.where(label == IGNORED, pt.zeros((), dtype), slope.astype(dtype))
 
 
 @pt.kernel("m -> m: int32, (): float32", schedule=schedules.ALONE)
@@ -92,11 +117,7 @@ def label_targets(
     kept = pt.zeros((pt.tile_size("m"),), pt.int32)
     for m in pt.steps("m"):
         given = target[m]
-        ignored, valid = given == ignore_index, (given >= 0) & (given < classes)
-        pt.check(
-            ignored | valid, f"{operator}: target must be a class or ignore_index", got=given, interpreter_only=True
-        )
-        labels[m] = pt.where(ignored, IGNORED, pt.where(valid, given, INVALID))
+        labels[m] = _label(given, ignore_index, classes, operator)
         kept += given != ignore_index
     count[()] = pt.maximum(pt.sum(kept), 1)
 
@@ -160,11 +181,7 @@ def row_losses(
         row_sum += pt.sum(sums[m, p] * weights(part_maxima, row_max), 1)
         if gaps is not None:
             gap += pt.sum(gaps[m, p] + (part_maxima - row_max) * pt.minimum(classes - p.index * width, width), 1)
-    miss = row_max[:, 0] - pick
-    if gaps is not None:
-        miss = (1 - smoothing) * miss - smoothing * gap / classes
-    loss = pt.where(pick == -math.inf, math.inf, miss + pt.log(row_sum))
-    losses[m] = pt.where(label == IGNORED, 0.0, pt.where(label == INVALID, math.nan, loss))
+    losses[m] = _loss(label, pick, row_max[:, 0], row_sum, None if gaps is None else gap, classes, smoothing)
     if row_maxima is not None and scales is not None:
         row_maxima[m], scales[m] = row_max[:, 0], inverse(row_sum)
 
@@ -187,10 +204,51 @@ def logit_gradient(
     logits: pt.Tensor, rows: Rows, dlogits: pt.Tensor, smoothing: float, softcap: float, *, smoothed: bool, capped: bool
 ) -> None:
     m, n = pt.tile("m n")
-    cap = softcap if capped else None
+    cap, share = softcap if capped else None, smoothing if smoothed else None
     x = _capped(logits[..., m, n], cap)
     row = [each[..., m][:, None] for each in (rows.labels, rows.row_maxima, rows.scales, rows.dlosses)]
-    dlogits[..., m, n] = _gradient(x, n.index, row, rows.count, pt.size("n"), smoothing if smoothed else None, cap)
+    dlogits[..., m, n] = _gradient(x, n.index == row[0], row, rows.count, pt.size("n"), share, cap, dlogits.dtype)
+
+
+@pt.bundle("z m: float32, z m n?, z m: float32?, z m: float32?")
+class Results(NamedTuple):
+    """Each row's loss, and either the gradient or what it can be made from later."""
+
+    losses: Any
+    dlogits: Any
+    row_maxima: Any
+    scales: Any
+
+
+@pt.kernel("... m n, ... m, ()? -> Results(z=...)", schedule=whole_rows)
+def whole_losses(
+    logits: pt.Tensor,
+    target: pt.Tensor,
+    count: pt.Tensor | None,
+    results: Results,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float,
+    *,
+    smoothed: bool,
+    capped: bool,
+) -> None:
+    """One pass over whole rows. The gradient is that of the losses' sum, divided by `count`."""
+    m, n, classes = pt.tile("m"), pt.span("n"), pt.size("n")
+    cap, share = softcap if capped else None, smoothing if smoothed else None
+    given, divisor, x = target[..., m], 1.0 if count is None else count[()], _capped(logits[..., m, n], cap)
+    label = _label(given, ignore_index, classes, "cross_entropy")
+    pick, row_max = _capped(logits[..., m.index, label], cap), pt.max(x, 1, keepdims=True)
+    gap = pt.sum(x - row_max, 1) if smoothed else None
+    row_sum = pt.sum(weights(x, row_max), 1)
+    scale = inverse(row_sum)
+    if results.dlogits is not None:
+        factor, rest = 1.0 / divisor, (None, classes, share, cap, results.dlogits.dtype)
+        results.dlogits[..., m, n] = _gradient(x, False, [label[:, None], row_max, scale[:, None], factor], *rest)
+        results.dlogits[..., m.index, label] = _gradient(pick, True, [label, row_max[:, 0], scale, factor], *rest)
+    if results.scales is not None:
+        results.row_maxima[..., m], results.scales[..., m] = row_max[:, 0], scale
+    results.losses[..., m] = _loss(label, pick, row_max[:, 0], row_sum, gap, classes, smoothing)
 
 
 @pt.kernel("m p w!, m p, Rows(z=) ->")
@@ -212,7 +270,7 @@ def shifted_gradient(
     row = [labels[m], row_maxima[m], scales[m], pt.full((), 1.0) if dlosses is None else dlosses[m]]
     columns = p.index[:, None] * w.size + w.index
     options = smoothing if smoothed else None, softcap if capped else None
-    shifted[m, p, w] = _gradient(x, columns, row, count, classes, *options)
+    shifted[m, p, w] = _gradient(x, columns == row[0], row, count, classes, *options, shifted.dtype)
 
 
 @pt.kernel("m k, k n, m n! ->")
@@ -226,14 +284,19 @@ def gemm_add(a: pt.Tensor, b: pt.Tensor, c: pt.Tensor, *, atomic: bool) -> None:
         c[m, n] = c[m, n] + acc
 
 
+def _times(gradient: pt.Tile, factor: pt.Tile) -> pt.Tile:
+    """An ignored row stays 0, whatever the factor."""
+    return pt.where(gradient == 0, gradient, gradient * factor)
+
+
 @pt.kernel("n, () -> n", schedule=schedules.scale)
 def scale_gradient(gradient: pt.Tensor, dloss: pt.Tensor, scaled: pt.Tensor) -> None:
     n = pt.tile("n")
-    scaled[n] = gradient[n] * dloss[()]
+    scaled[n] = _times(gradient[n], dloss[()])
 
 
 @pt.kernel("n!, () ->", schedule=schedules.scale)
 def scale_in_place(gradient: pt.Tensor, dloss: pt.Tensor) -> None:
     n, factor = pt.tile("n"), dloss[()]
     if factor != 1:
-        gradient[n] = gradient[n] * factor
+        gradient[n] = _times(gradient[n], factor)

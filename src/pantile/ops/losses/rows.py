@@ -28,7 +28,7 @@ class Options(NamedTuple):
     def of_gradient(self) -> dict[str, Any]:
         return {"smoothing": self.label_smoothing, "smoothed": self.label_smoothing > 0, **self.of_cap}
 
-    def divisor(self, count: Array) -> Array | None:
+    def divisor(self, count: Array | None) -> Array | None:
         return count if self.reduction == "mean" else None
 
 
@@ -37,7 +37,7 @@ def statistics(rows: int, classes: int, width: int, options: Options) -> kernels
     return kernels.Statistics(host.empty((rows,), pt.float32), maxima, sums, gaps if options.label_smoothing else None)
 
 
-def reduce(losses: Array, count: Array, shape: tuple[int, ...], options: Options) -> Array:
+def reduce(losses: Array, count: Array | None, shape: tuple[int, ...], options: Options) -> Array:
     if options.reduction == "none":
         return losses.reshape(shape)
     loss: Array = kernels.total_loss(losses, options.divisor(count))

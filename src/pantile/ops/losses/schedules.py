@@ -8,8 +8,8 @@ ALONE = pt.Schedule(tile={"m": 4096}, warps=16, stages=1)
 
 
 def scale(call: pt.Call) -> pt.Schedule:
-    """Tiles are large, so that few programs start only to find a factor of 1."""
-    return pt.Schedule(tile={"n": 32768 // call.dtypes["gradient"].bytes}, warps=8, stages=1)
+    """Tiles are large and blocks persistent, so that few start only to find a factor of 1."""
+    return pt.Schedule(tile={"n": 32768 // call.dtypes["gradient"].bytes}, warps=8, stages=1, persistent=True)
 
 
 def statistics(call: pt.Call) -> pt.Schedule:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import pantile as pt
-from pantile.ops._rows import by_columns, power_of_two
+from pantile.ops._rows import LONGEST, by_columns, fits_cluster, fits_whole, power_of_two
+from pantile.ops._tpu import on_tpu
 from pantile.runtime import host
 from pantile.runtime.host import Array
 
@@ -19,6 +20,12 @@ _WIDTH = 2048  # logits in a part that is read from memory: one warp's, so that 
 
 def logit_width(logits: Array) -> int:
     return min(128 if by_columns(logits.strides) else _WIDTH, power_of_two(max(logits.shape[-1], 8)))
+
+
+def is_held(logits: Array, capped: bool) -> bool:
+    """Whether a program can hold a row. Capped logits are held in float32."""
+    fits = fits_whole(logits, LONGEST) or fits_cluster(logits, dtype=pt.float32 if capped else None)
+    return not on_tpu() and logits.strides[-1] == 1 and logits.size > 0 and fits
 
 
 def gemm_width(dtype: pt.DType) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops._rows import WHOLE, allocate, as_rows, fits_whole
+from pantile.ops._rows import LONGEST, allocate, as_rows, fits_cluster, fits_whole, has_aligned_rows, largest_cluster
 from pantile.ops.norms import kernels
 from pantile.ops.quantization import FUSED_OPTIONS, is_fusable, quantized, quantized_specs
 from pantile.ops.quantization.kernels import Block
@@ -16,8 +16,8 @@ from pantile.ops.reductions import sum_into
 from pantile.runtime import host
 from pantile.runtime.host import Array, Specs, TensorSpec
 
-_LONGEST, _LONGEST_BACKWARD = WHOLE // 2, WHOLE // 4
-"""The longest rows that are held whole. An element takes two registers forward, and four backward."""
+_LONGEST_BACKWARD = LONGEST // 2
+"""The longest rows that a block holds in a backward pass. An element takes twice as many registers there."""
 
 
 def _shapes(operator: str, x: TensorSpec, weight: Any, bias: Any = None, *, eps: float, **options: Any) -> Any:
@@ -41,6 +41,10 @@ def _offset(options: dict[str, Any]) -> dict[str, Any]:
     return {"offset": offset, "offsets": offset != 0}
 
 
+def _is_shardable(x: Array | None) -> bool:
+    return x is None or (fits_cluster(x) and has_aligned_rows(x))
+
+
 def _forward(
     x: Array, weight: Any, bias: Any = None, residual: Any = None, *, save: bool, centre: bool = False, **options: Any
 ) -> Any:
@@ -48,7 +52,8 @@ def _forward(
     mean, rstd = (host.empty((*x.shape[:-1], 1), pt.float32) if kept else None for kept in (save and centre, save))
     rows, residual, *views = as_rows(x, residual, y, total, mean, rstd)
     outputs = kernels.Outputs(views[0], views[1], *_columns(*views[2:]))
-    kernel = kernels.norm if fits_whole(rows, _LONGEST) else kernels.norm_stepped
+    is_held = fits_whole(rows, LONGEST) or all(map(_is_shardable, (rows, residual)))
+    kernel = kernels.norm if is_held else kernels.norm_stepped
     kernel(kernels.Inputs(rows, residual, weight, bias), options["eps"], out=outputs, centre=centre, **_offset(options))
     statistics = [mean, rstd] if centre else [rstd]
     return [y, total] if total else [y], [total or x, weight, *statistics]
@@ -62,7 +67,8 @@ def _backward(grads: list[Any], residuals: list[Any], wanted: Specs, dtotal: Any
     given = kernels.Backward(x, dy, dtotal, weight, *_columns(*statistics))
     *batch, m, n = x.shape
     slope = level = None
-    if dx is not None and not fits_whole(x, _LONGEST_BACKWARD):
+    in_cluster = not batch and n <= _LONGEST_BACKWARD * largest_cluster() and all(map(_is_shardable, (x, dy, dtotal)))
+    if dx is not None and not (fits_whole(x, _LONGEST_BACKWARD) or in_cluster):
         slope, level = (each and host.empty((*batch, m), pt.float32) for each in (rstd, mean))
         kernels.norm_projections(given._replace(dtotal=None), out=(slope, level), **_offset(options))
     parameters = (*results, None)[1:3]  # RMS norms have no bias
@@ -100,7 +106,7 @@ def _quantized_shapes(*inputs: Any, eps: float, quantize: Any, block: Block | No
 def _quantized_forward(
     x: Array, residual: Array, weight: Array | None, *, save: bool, eps: float, quantize: Any, block: Block | None
 ) -> Any:
-    if not is_fusable(x, block, _LONGEST):
+    if not is_fusable(x, block, LONGEST):
         (y, total), _ = _add_forward(x, residual, weight, save=False, eps=eps)
         return [*quantized(y, quantize, block), total], []
     results = allocate([*quantized_specs("add_rms_norm", x, quantize, block), x.spec()])

@@ -9,6 +9,8 @@ from pantile.ops import _tpu
 from pantile.ops._rows import whole_rows
 from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
 
+_ROOMY = 512 << 10  # bytes of a row and its parameters, up to which they wait in registers together
+
 
 @pt.bundle("... m n, ... m n?, n?, n?")
 class Inputs(NamedTuple):
@@ -23,6 +25,12 @@ class Inputs(NamedTuple):
         if self.residual is None:
             return row
         return (row + pt.load(self.residual, (..., m, n), cache=cache)).astype(self.x.dtype)
+
+    def held_bytes(self, n: pt.Span) -> int:
+        return n.size * sum(int(x.dtype.bytes) for x in (self.x, self.weight, self.bias) if x is not None)
+
+    def parameters(self, n: pt.Span) -> tuple[pt.Tile | None, pt.Tile | None]:
+        return optional(self.weight, n), optional(self.bias, n)
 
 
 @pt.bundle("... m n, ... m n?, ... m: float32?, ... m: float32?")
@@ -52,7 +60,7 @@ def average(x: pt.Tile) -> pt.Tile:
 def norm(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre: bool, offsets: bool) -> None:
     y, total, mean, rstd = outputs
     m, n = pt.tile("m"), pt.span("n")
-    row, gain, shift = inputs.read(m, n), optional(inputs.weight, n), optional(inputs.bias, n)
+    row, parameters = inputs.read(m, n), inputs.parameters(n) if inputs.held_bytes(n) <= _ROOMY else None
     if total is not None:
         total[..., m, n] = row
     if centre:
@@ -64,7 +72,7 @@ def norm(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre:
         if mean is not None:
             mean[..., m] = middle[:, 0]
     scale = pt.rsqrt(average(row * row) + eps)
-    y[..., m, n] = affine(row * scale, gain, shift, offset, offsets)
+    y[..., m, n] = affine(row * scale, *(parameters or inputs.parameters(n)), offset, offsets)
     if rstd is not None:
         rstd[..., m] = scale[:, 0]
 
@@ -105,7 +113,7 @@ def norm_stepped(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *,
     if rstd is not None:
         rstd[..., m] = scale[:, 0]
     for n in pt.steps("n", reverse=True):
-        row, gain, shift = inputs.read(m, n, "once"), optional(inputs.weight, n), optional(inputs.bias, n)
+        row, (gain, shift) = inputs.read(m, n, "once"), inputs.parameters(n)
         if total is not None:
             pt.store(total, (..., m, n), row, cache="once")
         normed = (row - middle - error if centre else row) * scale

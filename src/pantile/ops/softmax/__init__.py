@@ -6,14 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from pantile.ops import _checks
-from pantile.ops._rows import WHOLE, as_rows, fits_whole
+from pantile.ops._rows import LONGEST, as_rows, fits_cluster, fits_whole
 from pantile.ops.softmax import kernels
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
-
-_LONGEST = WHOLE // 2
-"""The longest rows that are held whole. Longer ones would leave a multiprocessor one program, and so nothing to load
-while that computes."""
 
 
 def _along(dim: int, *arrays: Array) -> list[Array]:
@@ -30,7 +26,7 @@ def _shapes(x: TensorSpec, *, dim: int) -> Any:
 def _forward(x: Array, *, save: bool, dim: int) -> Any:
     y = host.empty(x.shape, x.dtype)
     rows, out = _along(dim, x, y)
-    if fits_whole(rows, _LONGEST):
+    if fits_whole(rows, LONGEST) or (fits_cluster(rows) and fits_cluster(out)):
         kernels.softmax(rows, out=out)
     else:
         kernels.softmax_stepped(rows, out=out)
@@ -40,7 +36,7 @@ def _forward(x: Array, *, save: bool, dim: int) -> Any:
 def _backward(grads: Sequence[Any], residuals: Sequence[Any], wanted: Sequence[Any], *, dim: int) -> Any:
     dx = host.empty(wanted[0].shape, wanted[0].dtype)
     y, dy, out = _along(dim, residuals[0], grads[0], dx)
-    if fits_whole(y, _LONGEST):
+    if fits_whole(y, LONGEST) or (fits_cluster(y, dy) and fits_cluster(out)):
         kernels.softmax_backward(y, dy, out=out)
     else:
         kernels.softmax_backward_stepped(y, dy, out=out)

@@ -96,6 +96,8 @@ static CUresult load({name}_kernels *kernels, const char *directory, int step) {
   kernels->modules[step] = module, kernels->blocks[step] = steps[step].blocks;
   TRY(cuModuleGetFunction(function, module, steps[step].entry));
   TRY(cuFuncSetAttribute(*function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)steps[step].shared));
+  if (steps[step].cluster > 8)
+    TRY(cuFuncSetAttribute(*function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
   if (!steps[step].persistent) return CUDA_SUCCESS;
 
   /* A persistent kernel gets no more blocks than run at once. */
