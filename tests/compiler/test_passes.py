@@ -384,6 +384,29 @@ def test_stage_stores(tile, stages, persistent, slots, piece):
     assert not named(after, "store") and roles.consumer(after)[1].ops[-1].name == "store_wait"
 
 
+@pytest.mark.parametrize(("slope", "is_staged"), [(2, True), (1, False), (0, False)])
+def test_a_loop_stores_through_tma_if_its_steps_do_not_overlap(slope, is_staged):
+    @pt.kernel("s m k, k n, 64 m n!")
+    def blockwise(a, b, c):
+        for s in range(pt.size("s")):
+            c[s * slope // 2, :, :] = pt.dot(a[s, :, :], b[:, :])
+
+    specs = [pt.TensorSpec(shape, pt.bfloat16) for shape in ((8, 64, 64), (64, 64), (64, 64, 64))]
+    program = specialised(blockwise, specs, warps=4, stages=1)
+    assert bool(named(program.scheduled_program, "async_store")) == is_staged
+
+
+def test_a_vector_is_computed_where_a_thread_has_fewest_elements():
+    @pt.kernel("m k, m -> m m")
+    def scaled_gram(a, logs, c):
+        scales = pt.exp2(logs[:])
+        c[:, :] = pt.dot(a[:, :], a[:, :].T) * scales[None, :] * scales[:, None]
+
+    specs = [pt.TensorSpec((64, 64), pt.bfloat16), pt.TensorSpec((64,), pt.float32)]
+    _, after = around(assignment.assign_layouts, specialised(scaled_gram, specs, warps=4, stages=1))
+    assert named(after, "exp2")[0].result.type.layout.count == 2
+
+
 @pytest.mark.parametrize(("loader", "in_registers"), [(True, 0), (False, 2)])
 def test_round_to_tf32(loader, in_registers):
     @pt.kernel("m k, n k -> m n")

@@ -70,3 +70,18 @@ def test_a_thread_that_alone_updates_its_elements_needs_no_barrier(shift, has_ba
     program, *_ = only_launch(lambda: double_in_place.using(pt.Schedule(warps=2, stages=1))(x, shift=shift))
     assert any(op.name == "barrier" for op in program.body.walk()) == has_barriers
     np.testing.assert_array_equal(x, expected)
+
+
+@pt.kernel("2 n!")
+def fill_rows(x, *, second):
+    x[0, :] = pt.span("n").index
+    x[second, pt.span("n") + 1] = 7
+
+
+@pytest.mark.parametrize(("second", "has_barriers"), [(1, False), (0, True)])
+def test_stores_to_different_rows_need_no_barrier(second, has_barriers):
+    x, expected = np.zeros((2, 2, 64), np.float32)
+    fill_rows(expected, second=second)
+    program, *_ = only_launch(lambda: fill_rows.using(pt.Schedule(warps=2, stages=1))(x, second=second))
+    assert any(op.name == "barrier" for op in program.body.walk()) == has_barriers
+    np.testing.assert_array_equal(x, expected)

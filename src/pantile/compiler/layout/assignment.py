@@ -2,12 +2,15 @@
 
 Anchors are taken in order of priority: dots, their register operands, memory ops from the largest down, then whatever
 is left. Each anchor's layout spreads to every tile that can share it for nothing. Where two meet, a later pass
-converts. Tiles that can be rematerialised in any layout pass nothing on.
+converts. Tiles that can be rematerialised in any layout pass nothing on. A vector that meets both the rows and the
+columns of a matrix is computed in the layout that gives a thread fewer elements.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+import heapq
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -60,17 +63,23 @@ def _solve(program: Program, free: Collection[Value], count: int, warp: int) -> 
             if source.shape and target.shape and passes_on and target not in free:
                 edges[source].append((target, rule))
     layouts: dict[Value, Layout] = {}
-    used = users(program.body)
+    used, turns = users(program.body), itertools.count()
 
     def anchor(seeds: Mapping[Value, Layout]) -> None:
-        pending = deque(value for value in seeds if value not in layouts)
-        layouts.update({value: seeds[value] for value in pending})
+        pending: list[tuple[int, int, Value]] = []
+
+        def give(value: Value, layout: Layout) -> None:
+            is_vector = value.type.count == max(value.shape, default=1)
+            layouts[value] = layout
+            heapq.heappush(pending, (layout.count * is_vector, next(turns), value))
+
+        for value in [value for value in seeds if value not in layouts]:
+            give(value, seeds[value])
         while pending:
-            source = pending.popleft()
+            *_, source = heapq.heappop(pending)
             for target, rule in edges[source]:
                 if target not in layouts and (layout := rule(layouts[source])) is not None:
-                    layouts[target] = layout
-                    pending.append(target)
+                    give(target, layout)
 
     dots = {op: op.attrs["mma"] for op in program.body.walk() if op.name in DOTS}
     anchor({op.result: mma.c for op, mma in dots.items()})

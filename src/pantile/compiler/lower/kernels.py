@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import takewhile
 
 from pantile.compiler import allocation
+from pantile.compiler.analysis.footprint import peak_registers
 from pantile.compiler.analysis.ownership import owned_by_threads
 from pantile.compiler.lower import (  # noqa: F401
     assembly,
@@ -43,6 +45,7 @@ from pantile.ir.scheduled import WARPGROUP, Role
 from pantile.targets import TARGETS, Feature, Target
 
 _FEW = 4  # accesses of a thread
+_CROWDED = 192  # registers that tiles take
 
 
 def lower_kernel(scheduled: Program, target: Target) -> Program:
@@ -223,7 +226,18 @@ def _if(s: Scope, op: Op, condition: Value) -> list[Value]:
 
 @rule("for")
 def _for(s: Scope, op: Op, count: Value, *initial: Value) -> list[Value]:
-    return s.b.loop(count, initial, lambda *params: s.block(op.blocks[0], *params))
+    def step(*params: Value) -> list[Value]:
+        with s.b.renumbered() if _is_crowded(s.b, op) else nullcontext():
+            return s.block(op.blocks[0], *params)
+
+    return s.b.loop(count, initial, step)
+
+
+def _is_crowded(b: Threads, loop: Op) -> bool:
+    """Whether it is the outer of two pipelined loops, with no registers to hold its masks and addresses throughout."""
+    (body,) = loop.blocks
+    nests = loop.attrs.get("pipelined") and any(op.attrs.get("pipelined") for op in body.walk())
+    return bool(nests) and peak_registers(body) > _CROWDED
 
 
 @rule("while")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from pantile.compiler.layout.blocked import split_threads
 from pantile.ir import integers
@@ -58,6 +59,18 @@ class Threads(Builder):
         self.role, self.count, self.regions[role] = role, role.threads, self.block
         self.thread, self.warp = own("thread_id", 1), own("warp_id", self.target.warp_size)
         self.lane = self.mod(self.thread, self.target.warp_size)
+
+    @contextmanager
+    def renumbered(self) -> Iterator[None]:
+        """Gets the thread's number again by a shuffle, which the vendors' compilers do not move out of a loop."""
+        before = self.thread, self.warp, self.lane
+        for name, lane in (("thread", self.lane), ("warp", self.constant(0))):
+            again = self.op("shuffle", [getattr(self, name), lane], [Type(int32)], mode="index").result
+            again.facts = getattr(self, name).facts
+            setattr(self, name, again)
+        self.lane = self.mod(self.thread, self.target.warp_size)
+        yield
+        self.thread, self.warp, self.lane = before
 
     def add(self, *terms: Operand) -> Value:
         total = terms[0]

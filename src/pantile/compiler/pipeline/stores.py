@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import product
 
 from pantile.compiler import allocation
+from pantile.compiler.analysis.steps import are_disjoint
 from pantile.compiler.layout.blocked import contiguous_axis, split_threads
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import tma
@@ -80,13 +81,13 @@ def _rounded(size: int) -> int:
 
 
 def candidates(program: Program, target: Target) -> dict[Op, Staging]:
-    """The writes that TMA may make. It does not order them, so a tensor must be written once, or only added to."""
+    """The writes that TMA may make. It does not order them, so an element must be written once, or only added to."""
     if not any(op.name == "async_dot" for op in program.body.walk()):
         return {}
     used, accesses = users(program.body), defaultdict(list)
     for op, around in program.body.nested():
         if "tensor" in op.attrs:
-            accesses[op.attrs["tensor"]].append((op, any(outer.name in ("for", "while") for outer in around)))
+            accesses[op.attrs["tensor"]].append((op, [outer for outer in around if outer.name in ("for", "while")]))
 
     def only_adds(op: Op) -> bool:
         if op.name != "atomic" or (op.attrs["kind"], op.attrs["order"]) != ("add", "relaxed"):
@@ -95,11 +96,16 @@ def candidates(program: Program, target: Target) -> dict[Op, Staging]:
         return op.result.dtype in (float32, float16, bfloat16) and unobserved and "window" not in op.attrs
 
     found: dict[Op, Staging] = {}
-    for (first, in_loop), *rest in accesses.values():
-        ops = [first, *(op for op, _ in rest)]
-        if (first.name in ("store", "async_store") and not in_loop and not rest) or all(map(only_adds, ops)):
+    for (first, loops), *rest in accesses.values():
+        ops, is_alone = [first, *(op for op, _ in rest)], first.name in ("store", "async_store") and not rest
+        if (is_alone and _steps_are_disjoint(first, loops)) or all(map(only_adds, ops)):
             found |= {op: part for op in ops if (part := _part(op, program, target))}
     return found
+
+
+def _steps_are_disjoint(store: Op, loops: list[Op]) -> bool:
+    """Steps of an inner loop could meet those of another round, so there may be one loop at most."""
+    return not loops or (len(loops) == 1 and loops[0].name == "for" and are_disjoint(loops[0], [store]))
 
 
 def _part(op: Op, program: Program, target: Target) -> Staging | None:
