@@ -305,6 +305,27 @@ def test_errors_are_at_most_half_as_large_again_as_those_of_fla(name, decay):
     assert all(ratio <= 1.5 for ratio in ratios.values()), ratios
 
 
+def test_a_backward_pass_for_another_chip_is_refused():
+    """Its chunks have another size than those that were saved."""
+    tensors = {key: x.requires_grad_() for key, x in inputs("gated_delta_rule", 1, 20).items()}
+    o, _ = ops.gated_delta_rule(**tensors)
+    with pt.simulate("sm_80"), pytest.raises(ValueError, match="the same chip"):
+        o.sum().backward()
+
+
+@pytest.fixture
+def cut_into(monkeypatch):
+    """Only long sequences on a large GPU are cut, so the count is forced."""
+
+    def forget():
+        for name in NAMES:
+            REGISTRY[name].forget()
+
+    forget()
+    yield lambda count: monkeypatch.setattr(sizes, "segments", lambda *_: count)
+    forget()
+
+
 @pytest.mark.parametrize(
     ("name", "case"),
     [
@@ -313,15 +334,50 @@ def test_errors_are_at_most_half_as_large_again_as_those_of_fla(name, decay):
         ("gla", cases._gla((1, 200), 1, (32, 24))),
     ],
 )
-def test_sequences_cut_into_segments(name, case, monkeypatch):
-    """Only long sequences on a large GPU are cut, so the count is forced."""
-    monkeypatch.setattr(sizes, "segments", lambda *_: 3)
-    REGISTRY[name].forget()
+def test_sequences_cut_into_segments(name, case, cut_into):
+    cut_into(3)
     with observe() as launches:
         comparisons = measure(*entries([name]), make_inputs(case, "cpu"), case.options, backward=True)
-    REGISTRY[name].forget()
     assert [str(each) for each in comparisons if not each.passed] == []
     assert [kernel.name for kernel in launches].count("chain") == 3
+
+
+@each_device
+@pytest.mark.parametrize(("name", "count"), [("gated_delta_rule", 4), ("gated_delta_rule", 2), ("gla", 4)])
+def test_segments_that_forget_among_others(name, count, device, cut_into):
+    """Nothing decays, but for one token of each head. Segments have two chunks, or four."""
+    cut_into(count)
+    tensors = inputs(name, 1, 500, heads=2, device=device, decay=0)
+    tensors["g"][0, 230, 0], tensors["g"][0, 270, 1] = -30, -math.inf
+    if name == "gla":
+        tensors["g"][0, 230, 0, 3] = 0
+    else:
+        tensors["beta"] *= 0.1
+    assert_within_the_rule(name, tensors, initial_state=torch.randn(1, 2, 16, 16, device=device))
+
+
+@each_device
+def test_a_state_that_grows_as_it_decays_is_not_forgotten(device, cut_into):
+    """Each token halves the state, and multiplies what lies along its key by -2."""
+    cut_into(2)
+    tensors = one_key(256, 3, HALF, torch.bfloat16, device)
+    tensors["k"][:], tensors["v"][:, 1:], tensors["g"] = (
+        torch.eye(32)[0],
+        0,
+        torch.full_like(tensors["g"].float(), HALF),
+    )
+    _, state = ops.gated_delta_rule(**tensors, output_final_state=True)
+    torch.testing.assert_close(state[0, 0, 0], -3 * tensors["v"][0, 0, 0].float(), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("l2norm", [False, True])
+@pytest.mark.parametrize("group", [4, 6])
+def test_value_heads_that_share_a_program(group, l2norm):
+    """Only the second has an ill-conditioned chunk."""
+    case = cases._delta((1, 70), 1, (16, 16), "faint decay", keys="correlated", group=group, l2norm=l2norm)
+    tensors = make_inputs(case, "cpu")
+    tensors["beta"][..., [0, *range(2, group)]] *= 0.05
+    assert_within_the_rule("gated_delta_rule", tensors, l2norm=l2norm)
 
 
 @pytest.mark.slow

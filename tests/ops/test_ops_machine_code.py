@@ -17,14 +17,12 @@ PER_ITEM = r"q(_rest)? is loaded through registers|a \[\d+, (128|512)\] tile cha
 """Paged attention gathers its queries and scatters its results, outside its loop over the keys."""
 CROSSINGS = {
     "mix_vector": 2,
-    "mix_scalar": 2,
-    "mix_precisely": 6,
-    "sweep": 2,
-    "sweep_back": 2,
+    "solve_chunks": 2,
+    "solve_precisely": 3,
     "vector_gradients": 1,
-    "scalar_gradients": 7,
+    "scalar_gradients": 1,
 }
-"""The most tiles that change layout in each kernel of linear attention: gates, and MMA results stored inside a loop."""
+"""The most tiles that change layout in each kernel of linear attention: gates, and the halves of an inverse."""
 
 
 def build(entry, case, backward, target="sm_90a"):
@@ -74,8 +72,7 @@ def test_benchmarked_schedules(entry, benchmark):
             note for note in kernel.slow_paths if kernel.name != "paged_attention" or not re.search(PER_ITEM, note)
         ]
         if kernel.name in CROSSINGS:
-            halves = len(kernel.program.tensors.keys() & {"written_rests", "dv_rests"})  # one more is stored
-            crossings = [note for note in notes if "changes layout" in note][: CROSSINGS[kernel.name] + halves]
+            crossings = [note for note in notes if "changes layout" in note][: CROSSINGS[kernel.name]]
             notes = notes[len(crossings) :]
         assert len(notes) == mma_sync, kernel  # such a result crosses shared memory, to be stored in wide pieces
         if kernel.name == "product":

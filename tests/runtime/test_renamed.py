@@ -46,6 +46,11 @@ def test_a_transposed_scaled_gemm_is_reported(tmp_path, monkeypatch):
     assert ["transposed" in each.why for each in stale.find([])] == [True]
 
 
+@pytest.mark.parametrize("name", renamed.REDRAWN)
+def test_a_redrawn_kernel_is_retired(name):
+    assert "linear attention" in translated(f"linear_attention.sweeps.{name}")["retired"]
+
+
 @pytest.mark.parametrize("junk", [None, 3, [], "", "(1, 2)"])
 def test_values_of_any_type_are_translated_without_an_error(junk):
     names = ("options", "layout", "offset", "packed")

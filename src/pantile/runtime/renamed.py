@@ -30,6 +30,9 @@ SPLIT = {
 
 DERIVED = ("norm_parameters", "softmax_backward_from_parts", "softmax_from_parts")
 
+REDRAWN = ("chain", "cut", "key_head_gradient", "mix_scalar", "scalar_gradients", "sweep", "sweep_back")
+"""Kernels of linear attention whose work has moved, so that their schedules say nothing of today's."""
+
 TENSORS = {
     "attention": {"totals": "sums"},
     "experts": {"shares": "bias_terms", "weighted": "hidden"},
@@ -50,12 +53,8 @@ UNRECORDED = {
     "int4_reorder": "c",
     "label_targets": "operator",
     "list_tiles": "m n result",
-    "mix_scalar": "ill",
     "mix_vector": "5 factors",
     "row_losses": "smoothed",
-    "scalar_gradients": "ill",
-    "sweep": "ill any_ill mix_rests",
-    "sweep_back": "ill any_ill",
     "zero_unused": "operator",
 }
 """The dimensions and parameters of which an entry cannot tell. Any value matches, and so does none."""
@@ -78,6 +77,8 @@ def migrate(entry: dict[str, Any]) -> dict[str, Any]:
         entry = {**entry, "schedule": entry["schedule"] and {**entry["schedule"], "split": {dim: parts}}}
     elif old_name in DERIVED:
         entry = {**entry, "retired": "the compiler derives this launch from the one before it"}
+    elif old_name in REDRAWN:
+        entry = {**entry, "retired": "linear attention divides its work among other kernels"}
     by_columns = any(not str(entry["tensors"].get(key, "unit]")).endswith("unit]") for key in ("c", "shares"))
     if family == "scaled" and by_columns:
         entry = {**entry, "retired": "scaled_matmul does not launch the transposed problem for few rows"}
@@ -99,8 +100,6 @@ def _constants(kernel: str, old: dict[str, Any]) -> dict[str, Any]:
         new["activation"] = "None"
     if "packed" in new:
         new["varlen"] = new.pop("packed")
-    if kernel in ("sweep", "sweep_back", "scalar_gradients"):
-        new["precise"] = "False"
     options, layout = (str(old.get(key)).strip("()").split(", ") for key in ("options", "layout"))
     if len(layout) == 14:  # paged attention's, which held the window. Its stages follow from the footprint
         new["layout"] = _tuple(*layout[:5], *layout[7:9], ..., *layout[10:], None, None)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops import _checks
+from pantile.ops.linear_attention.saved import Saved
 from pantile.runtime.host import TensorSpec
 
 
@@ -26,6 +27,17 @@ class Tensors(NamedTuple):
     def state_shape(self) -> tuple[Any, ...]:
         sequences = self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
         return sequences, self.v.shape[2], self.q.shape[3], self.v.shape[3]
+
+    @property
+    def saved(self) -> Saved:
+        """The specs of what the backward pass keeps besides these."""
+        if self.beta is None or self.q.dtype is pt.float32:
+            return Saved()
+        return Saved.specs(self.v, self.cu_seqlens)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (*self.v.shape, *self.state_shape)
 
 
 def _check_heads(name: str, given: Tensors) -> None:
@@ -61,4 +73,4 @@ def shapes(name: str, *specs: TensorSpec | None, scale: float | None, output_fin
     if scale is not None and not math.isfinite(scale):
         raise ValueError(f"{name}: scale must be finite, got {scale}")
     final = TensorSpec(given.state_shape, pt.float32) if output_final_state else None
-    return [TensorSpec(v.shape, v.dtype), final], [*specs]
+    return [TensorSpec(v.shape, v.dtype), final], [*specs, *given.saved]

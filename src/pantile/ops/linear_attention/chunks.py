@@ -12,14 +12,29 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 
-READ_Q, READ_K, WRITE, NORM_Q, NORM_K = range(5)
-"""The rows of a chunk's factors, which have a column for each token. See `scalar_gates.mix_scalar`."""
+SWEPT_ROWS, ROWS = 6, 12
+READ_Q, WRITE, READ_K, HIGH, ASK, GIVE, FIND, LEND, KEEP, THROUGH, NORM_Q, NORM_K = range(ROWS)
+"""The rows of a chunk's factors, which have a column for each token. Sweeps read the first six. See `scalar_gates`."""
+
+FACTORS = "c h r m"
+
+WELL, ILL, GROWING = range(3)
+"""A chunk's condition. In the last, a token's `beta * |k|^2` is outside 0..2, so that it may enlarge the state."""
 
 PARTIALS = "p t h: float32?"
 """Partial sums of the gradient of a scalar gate, or of beta."""
 
 TOTAL_DECAY = -128.0  # its exponential is 0 in float32, and unlike -inf it can be multiplied by 0
 NORM_EPS = 1e-6
+
+LONGEST = 64
+"""Tokens in a chunk, at most."""
+
+
+def slot_count(length: Any, size: int) -> Any:
+    """Of a sequence in a batch. Chunks of half size come in pairs, to fit in what is saved for the longest."""
+    together = 2 if 2 * size == LONGEST else 1
+    return (length + (size * together - 1)) // (size * together) * together
 
 
 @pt.bundle("b+1?, b l?")
@@ -33,18 +48,23 @@ class Sequences(NamedTuple):
         """A sequence's tokens, and the slot of its first chunk."""
         if self.starts is None:
             length = pt.size("l")
-            return pt.span("t").narrow(b * length, (b + 1) * length), b * pt.cdiv(length, size)
+            return pt.span("t").narrow(b * length, (b + 1) * length), b * slot_count(length, size)
         tokens = pt.span("t").narrow(self.starts[b], self.starts[b + 1])
         return tokens, tokens.start // size + b
 
-    def chunk(self, size: int) -> tuple[pt.Span, pt.Tile]:
-        """Makes the chunks an axis of the grid, and gives this program's tokens and slot. It may have no tokens."""
+    def chunk(self, size: int, reverse: bool = False) -> tuple[pt.Tile, pt.Span, pt.Tile]:
+        """Makes the chunks an axis of the grid, and gives this program's sequence, tokens and slot.
+
+        It may have no tokens. A batch is taken in the order of its positions, or in `reverse`, so that a kernel can
+        start with what a sweep left in L2, or end with what one starts with.
+        """
         if self.starts is not None:
             b, tokens = pt.ragged(self.starts, "t", size=size)
-            return tokens, tokens.start // size + b
-        whole, first = self.whole(pt.index("b"), size)
-        own = pt.tile("l", size=size)
-        return pt.span("t", whole.start + own.start, size=size).narrow(stop=whole.stop), first + own.start // size
+            return b, tokens, tokens.start // size + b
+        start, b = pt.tile("l", size=size).start, pt.index("b")
+        start = (pt.cdiv(pt.size("l"), size) - 1) * size - start if reverse else start
+        whole, first = self.whole(b, size)
+        return b, pt.span("t", whole.start + start, size=size).narrow(stop=whole.stop), first + start // size
 
 
 @pt.bundle("c h v k, c h v k, c h v k?, c h v k?")
@@ -84,35 +104,27 @@ def dot(left: Sequence[pt.Tile], right: Sequence[pt.Tile], acc: Any = None) -> A
     return acc
 
 
+def store(tiles: Sequence[pt.Tile], tensors: Sequence[pt.Tensor | None], at: tuple[Any, ...]) -> None:
+    for tile, tensor in zip(tiles, tensors):
+        if tensor is not None:
+            tensor[at] = tile
+
+
 def inverse_norm(x: pt.Tile) -> pt.Tile:
     return pt.rsqrt(pt.sum(x * x, -1) + NORM_EPS)
 
 
-class Decays(NamedTuple):
-    """What is left of a value: from the chunk's start to each token, from each to its end, and through all of it.
+def gate_parts(g: pt.Tile) -> list[pt.Tile]:
+    """Gates to base 2, each cut in two so that the sums of their large parts have exact differences."""
+    gates = (pt.maximum(g.astype(pt.float32), TOTAL_DECAY) * math.log2(math.e)).pad(0)
+    coarse = pt.round_even(gates * 256) * (1 / 256)
+    return [coarse, gates - coarse]
 
-    `between[i, j]` is that from token j to token i, and 0 where j is the later.
-    """
 
-    into: Any
-    out_of: Any
-    through: Any
-    between: pt.Tile
-
-    @staticmethod
-    def of(g: pt.Tensor | None, tokens: pt.Span, h: pt.Tile) -> Decays:
-        """Each gate is cut in two, so that the sums of its large part, and their differences, are exact."""
-        i, j = grid(tokens.size)
-        if g is None:
-            ones = pt.full(tokens.size, 1.0, pt.float32)
-            return Decays(ones, ones, 1.0, pt.where(i >= j, 1.0, 0.0))
-        gates = pt.maximum(g[tokens, h].astype(pt.float32), TOTAL_DECAY).pad(0)
-        coarse = pt.round_even(gates * 256) * (1 / 256)
-        high, low = pt.cumsum(coarse), pt.cumsum(gates - coarse)
-        all_high, all_low = pt.sum(coarse), pt.sum(gates - coarse)
-        sums = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
-        into, out_of = high + low, (all_high - high) + (all_low - low)
-        return Decays(*map(decay, (into, out_of, all_high + all_low, pt.where(i >= j, sums, -math.inf))))
+def between(high: pt.Tile) -> pt.Tile:
+    """What the gates' large parts leave at token i of a value from token j, or 0 where j is the later."""
+    i, j = grid(high.shape[0])
+    return pt.exp2(pt.where(i >= j, high[:, None] - high[None, :], -math.inf))
 
 
 def decay(gates: pt.Tile) -> pt.Tile:

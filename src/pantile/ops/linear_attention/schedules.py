@@ -14,15 +14,13 @@ def _for_tpu(call: pt.Call, whole: str = "", tiled: str = "") -> pt.Schedule:
     return pt.Schedule(tile={**wholes, **dict.fromkeys(tiled, _tpu.LANES)})
 
 
-def mix_scalar(call: pt.Call) -> pt.Schedule:
+def solve_chunks(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k")
-    # A producer warp's registers would cost the inverse a third program.
-    loader = has_wgmma(call.target, call.dtypes["q"]) and "solves" not in call.dtypes
-    return pt.Schedule(tile={"k": head_tile(call.sizes["k"])}, warps=4, stages=1, loader=loader, persistent=False)
+    return pt.Schedule(tile={"k": head_tile(call.sizes["k"])}, warps=4, stages=1, loader=False, persistent=False)
 
 
-def mix_precisely(call: pt.Call) -> pt.Schedule:
+def solve_precisely(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, whole="k", tiled="c")
     keys = head_tile(call.sizes["k"])
@@ -41,9 +39,8 @@ def scalar_gradients(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="v")
     if has_wgmma(call.target, call.dtypes["q"]):
-        values = 32 if call.dtypes.keys() & {"state_rests", "dstate_rests"} else 64
-        loader = "dr" not in call.dtypes  # the delta rule needs every register
-        return pt.Schedule(tile={"v": values}, warps=8, stages=2, loader=loader, persistent=loader)
+        values = 32 if any(name.endswith("_rests") for name in call.dtypes) else 64
+        return pt.Schedule(tile={"v": values}, warps=8, stages=2, loader=True, lockstep=True, persistent=True)
     return pt.Schedule(tile={"v": 32}, warps=256 // call.target.warp_size, stages=1, loader=False, persistent=False)
 
 
@@ -56,20 +53,23 @@ def vector_gradients(call: pt.Call) -> pt.Schedule:
 
 
 def sweep(call: pt.Call) -> pt.Schedule:
+    across = "w" if "w" in call.sizes else "v"
     if _tpu.is_tpu(call.target):
-        return _for_tpu(call, whole="k", tiled="v")
+        return _for_tpu(call, whole="k", tiled=across)
     keys, target = head_tile(call.sizes["k"]), call.target
     if call.dtypes["q"] is pt.float32:
-        return pt.Schedule(tile={"k": keys, "v": 16}, warps=256 // target.warp_size, stages=1, persistent=False)
+        return pt.Schedule(tile={"k": keys, across: 16}, warps=256 // target.warp_size, stages=1, persistent=False)
     if not target.has_async_mma:
         prefetches = not target.has_cp_async  # into registers, which the delta rule then runs short of
         values = 32 if keys > 128 or prefetches or call.constants["precise"] else 64
         warps = 256 // target.warp_size if prefetches and "solves" in call.dtypes else 4
         loader = False if call.constants["precise"] else None  # a producer warp would cap the registers
-        schedule = pt.Schedule(tile={"k": keys, "v": values}, warps=warps, stages=2, loader=loader, persistent=False)
+        tile = {"k": keys, across: values}
+        schedule = pt.Schedule(tile=tile, warps=warps, stages=2, loader=loader, persistent=False)
         return schedule if prefetches else _fitting.most_stages(call, schedule)
-    paired = keys <= 128 and call.sizes["b"] * call.sizes["h"] * (call.sizes["v"] // 128) >= target.multiprocessors
-    tile, warps = {"k": keys, "v": 128 if paired else 64}, 8 if paired or keys > 128 else 4
+    heads = call.sizes["b"] * call.sizes.get("p", 1) * call.sizes["h"]
+    paired = keys <= 128 and heads * cdiv(call.sizes["v"], 64) > target.multiprocessors and call.sizes["v"] >= 128
+    tile, warps = {"k": keys, across: 128 if paired else 64}, 8 if paired or keys > 128 else 4
     large = keys > 128 or (keys == 128 and (paired or call.constants["precise"]))  # these were timed with two stages
     schedule = pt.Schedule(tile=tile, warps=warps, stages=2 if large else 3, lockstep=True, persistent=False)
     return _fitting.most_stages(call, schedule, staging=True)
@@ -89,6 +89,13 @@ def recur_back(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": power_of_two(call.sizes["k"])}, warps=256 // call.target.warp_size, stages=1)
 
 
+def remember(call: pt.Call) -> pt.Schedule:
+    if _tpu.is_tpu(call.target):
+        return _for_tpu(call, whole="k")
+    return pt.Schedule(warps=4 if "vectors" in call.dtypes else 1, stages=1, persistent=False)
+
+
 def chain(call: pt.Call) -> pt.Schedule:
     keys = head_tile(call.sizes["k"])
-    return pt.Schedule(tile={"k": keys}, warps=256 // call.target.warp_size, stages=1, persistent=False)
+    schedule = pt.Schedule(tile={"k": keys}, warps=256 // call.target.warp_size, stages=2, persistent=False)
+    return _fitting.most_stages(call, schedule)

@@ -1,44 +1,100 @@
 """Cuts sequences into segments that are swept side by side, when they are too few to fill the machine.
 
-A segment's last state is `transition @ first + own`. A sweep from zeros gives `own`, and one from the identity with no
-values gives `transition`. `chain` then finds each segment's first state. Gradients go back the same way.
+A segment's last state is `first @ transition + own`. A sweep from zeros gives `own`, and one from the identity with no
+values gives `transition`. `chain` then finds each segment's first state. Gradients go back the same way, and segments
+are numbered in the order in which a state meets them.
+
+No token enlarges a state by more than its decay, unless its chunk is marked as growing. So where the decays of a
+segment's last chunks multiply to less than `_FORGOTTEN`, those chunks alone give its last state.
 """
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import pantile as pt
 from pantile.ops import _indices
-from pantile.ops.linear_attention import schedules
+from pantile.ops.linear_attention import chunks, schedules
 from pantile.ops.linear_attention.chunks import Sequences
 
+_FORGOTTEN = -40.0
+"""To base 2. It is 2^-16 of the error with which float32 would round the state that is forgotten."""
 
-@pt.kernel("Sequences -> s: int32")
-def cut(sequences: Sequences, cuts: pt.Tensor, tokens: int, count: int, size: int) -> None:
-    """Where each segment starts, and the last ends. All but a sequence's last are whole chunks."""
-    s, starts = pt.tile("s"), sequences.starts
-    b, segment = divmod(s.index, count)
-    first, stop = (x * pt.size("l") if starts is None else pt.clamp(starts[x], 0, tokens) for x in (b, b + 1))
-    length = pt.maximum(stop - first, 0)
-    cuts[s] = first + pt.minimum(segment * pt.cdiv(length, count * size) * size, length)
+_LONGEST_MEMORY = 128  # chunks
 
 
-@pt.kernel("b p h k k, b p h k v, b h k v? -> b p h k v: float32, b h k v: float32?", schedule=schedules.chain)
-def chain(
-    transitions: pt.Tensor,
-    own: pt.Tensor,
-    given: pt.Tensor | None,
-    firsts: pt.Tensor,
-    last: pt.Tensor | None,
+class Part(NamedTuple):
+    """Neighbouring chunks of a sequence: their tokens, the first one's slot, and the tokens in each."""
+
+    tokens: pt.Span
+    slot: pt.Tile
+    size: int
+
+    @staticmethod
+    def of(sequences: Sequences, b: pt.Tile, size: int) -> Part:
+        return Part(*sequences.whole(b, size), size)
+
+    @property
+    def length(self) -> pt.Tile:
+        """In chunks."""
+        return pt.cdiv(self.tokens.extent, self.size)
+
+    def some(self, first: Any, count: Any) -> Part:
+        start = self.tokens.start + first * self.size
+        return Part(self.tokens.narrow(start, start + count * self.size), self.slot + first, self.size)
+
+    def segment(self, p: Any, count: Any, back: bool) -> Part:
+        if isinstance(count, int):
+            return self
+        each = pt.cdiv(self.length, count)
+        return self.some((count - 1 - p if back else p) * each, each)
+
+    def last(self, count: pt.Tile, back: bool) -> Part:
+        """The chunks that a state meets last."""
+        return self.some(0 if back else self.length - count, count)
+
+
+@pt.kernel("Sequences, t g k, c h?, c h k?, c h? -> b p h: int32", schedule=schedules.remember)
+def remember(
+    sequences: Sequences,
+    keys: pt.Tensor,
+    scalars: Any,
+    vectors: pt.Tensor | None,
+    ill: pt.Tensor | None,
+    memories: pt.Tensor,
     *,
+    size: int,
     back: bool,
 ) -> None:
-    (b, h), v = pt.index("b h"), pt.tile("v", size=16)
-    state = pt.zeros((pt.span("k"), v), pt.float32) if given is None else given[b, h, :, v].astype(pt.float32)
-    for p in reversed(range(pt.size("p"))) if back else range(pt.size("p")):
-        firsts[b, p, h, :, v] = state
-        state = pt.dot(transitions[b, p, h, :, :], state, own[b, p, h, :, v])
-    if last is not None:
-        last[b, h, :, v] = state
+    """How many of each segment's last chunks make a state forget what came before, or 0 if they do not.
+
+    `keys` is never read.
+    """
+    b, p, h = pt.index("b p h")
+    part = Part.of(sequences, b, size).segment(p, pt.size("p"), back)
+    part = part.last(pt.minimum(part.length, _LONGEST_MEMORY), back)
+    slots = pt.span("c", part.slot, size=_LONGEST_MEMORY).narrow(stop=part.slot + part.length)
+    left = pt.log2(scalars[slots, h] if vectors is None else pt.max(vectors[slots, h, :], 1))
+    if ill is not None:
+        left = pt.where(ill[slots, h] == chunks.GROWING, float("inf"), left)
+    met = slots.index - part.slot + 1 if back else part.slot + part.length - slots.index
+    enough = pt.where(pt.cumsum(left, reverse=not back) < _FORGOTTEN, met, _LONGEST_MEMORY + 1)
+    least = pt.min(enough.pad(_LONGEST_MEMORY + 1))
+    memories[b, p, h] = pt.where(least <= _LONGEST_MEMORY, least, 0)
+
+
+@pt.kernel("b p h, b p h k k, b p h v k!", schedule=schedules.chain)
+def chain(memories: pt.Tensor, transitions: pt.Tensor, firsts: pt.Tensor) -> None:
+    """Adds to each first state what is left of the one before. A program takes a run of segments that do not forget."""
+    (b, p, h), v = pt.index("b p h"), pt.tile("v", size=16)
+    if p == 0 or (p > 1 and memories[b, p - 1, h] == 0) or memories[b, p, h] > 0:
+        return
+    stop, state = p + 2, firsts[b, p, h, v, :]
+    while stop < pt.size("p") and memories[b, stop - 1, h] == 0:
+        stop += 1
+    for segment in pt.steps(pt.span("p").narrow(p + 1, stop), size=1):
+        n = segment.start
+        firsts[b, n, h, v, :] = state = pt.dot(state, transitions[b, n, h, :, :], firsts[b, n, h, v, :])
 
 
 @pt.kernel("b+1, t n!")

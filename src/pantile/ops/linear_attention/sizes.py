@@ -31,10 +31,10 @@ def chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
 def segments(target: Target | None, shape: tuple[int, ...], chunks: int) -> int:
     """Into how many to cut each sequence, given the states' shape and the chunks of all sequences."""
     sequences, heads, keys, values = shape
-    if target is None or keys > 128:  # `chain` holds a transition
+    if target is None:
         return 1
     count = min(target.multiprocessors // (sequences * heads * cdiv(values, 64)), chunks // sequences // _LEAST_SEGMENT)
-    return min(count, _MOST_SEGMENTS) if count > 2 else 1  # each is swept twice
+    return max(min(count, _MOST_SEGMENTS if keys <= 128 else 2), 1)  # `chain` holds a transition
 
 
 def gradient_width(target: Target | None, dtype: pt.DType, keys: int) -> int:
@@ -46,8 +46,13 @@ def gradient_width(target: Target | None, dtype: pt.DType, keys: int) -> int:
     return 32 if dtype is pt.float32 else 64
 
 
+def together(group: int) -> int:
+    """How many of the value heads that read one head of k share a program of `scalar_gradients`."""
+    return max(count for count in range(1, 5) if group % count == 0)
+
+
 def splits(target: Target | None, heads: int) -> int:
-    """Programs of `mix_precisely` for each of so many heads of sequences: a few waves in all."""
+    """Programs of `solve_precisely` for each of so many heads of sequences: a few waves in all."""
     return 1 if target is None else cdiv(6 * target.multiprocessors, heads)
 
 

@@ -1,7 +1,7 @@
 """The kernels that carry a state along a sequence, and never let it leave the chip. `scalar_gates` has the formulas.
 
 A program holds some columns of a state, transposed. Everything that depends on it is then a GEMM's left operand,
-which stays in registers, and each right operand is read where it was loaded.
+which stays in registers, and each right operand is read where it was loaded. `segments` says how a sequence is shared.
 """
 
 from __future__ import annotations
@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops.attention.walk import key_head
-from pantile.ops.linear_attention import chunks, schedules
-from pantile.ops.linear_attention.chunks import READ_K, READ_Q, WRITE, Sequences, halves
+from pantile.ops.linear_attention import chunks, schedules, segments
+from pantile.ops.linear_attention.chunks import ASK, FACTORS, GIVE, HIGH, READ_K, READ_Q, WRITE, Sequences, halves
 
-_GIVEN = "Sequences, Prepared, t h v?, b h k v?"
+_GIVEN = "Sequences, Prepared, t h v, b h k v?"
 _MADE = "t h v: q?, b h k v: float32?, c h v k: q?, c h v k: q?, t h v: q?"
 
 
-@pt.bundle("t g k, t g k, c h m m, c h m m?, c h m m?, c h m m?, c h?, c h 5 m?, c h?, c h k?, b h?")
+@pt.bundle(f"t g k, t g k, c h m m?, c h m m?, c h m m?, c h m m?, c h?, {FACTORS}?, c h?, c h k?, b g?")
 class Prepared(NamedTuple):
-    """All that depends on no state. `scalars` or `vectors` has the decay through each chunk."""
+    """All that depends on no state. `scalars` or `vectors` has the decay through each chunk. Only GLA has `mixes`."""
 
     q: Any
     k: Any
-    mixes: Any
+    mixes: Any = None
     solves: Any = None
     mix_rests: Any = None
     solve_rests: Any = None
@@ -34,40 +34,84 @@ class Prepared(NamedTuple):
     any_ill: Any = None
 
     @property
-    def variants(self) -> tuple[bool, ...]:
-        """The values of `precise` to launch with. Each variant passes over the other's work."""
-        return (False,) if self.ill is None else (False, True)
+    def variants(self) -> list[tuple[bool, Prepared]]:
+        """The values of `precise` to launch with, and what each reads. Each variant passes over the other's work."""
+        if self.ill is None:
+            return [(False, self)]
+        return [(False, self._replace(solve_rests=None)), (True, self)]
+
+    def is_left(self, b: pt.Tile, h: pt.Tile, precise: bool) -> Any:
+        """Whether a head of a sequence is left to the other variant."""
+        return self.any_ill is not None and (self.any_ill[b, key_head(h)] != 0) != precise
 
 
 class _Chunk(NamedTuple):
     """Reads what was prepared for a chunk."""
 
     given: Prepared
+    tokens: pt.Span
     slot: pt.Tile
     h: pt.Tile
-    size: int
+    through: Any
+    precise: bool
 
     def matrix(self, rounded: pt.Tensor, rests: pt.Tensor | None) -> list[pt.Tile]:
         """In halves, if there are rests. A well-conditioned chunk wrote none, and reads zeros from outside."""
-        own, ill = pt.span("m", size=self.size).pad(), self.given.ill
+        own, ill = pt.span("m", size=self.tokens.size).pad(), self.given.ill
         if rests is None:
             return [rounded[self.slot, self.h, own, own]]
         slot = self.slot if ill is None else pt.where(ill[self.slot, self.h] != 0, self.slot, -1)
         return [rounded[self.slot, self.h, own, own], rests[slot, self.h, own, own]]
 
-    def mix(self) -> list[pt.Tile]:
-        return self.matrix(self.given.mixes, self.given.mix_rests)
+    def mix(self, scores: pt.Tile) -> list[pt.Tile]:
+        if self.given.mixes is not None:
+            return self.matrix(self.given.mixes, self.given.mix_rests)
+        mix = self.scaled(scores * self.factor(ASK)[:, None], GIVE) * chunks.between(self.factor(HIGH))
+        return halves(mix, self.given.q.dtype, self.precise)
 
     def solve(self) -> list[pt.Tile]:
         return self.matrix(self.given.solves, self.given.solve_rests)
 
-    def scaled(self, x: pt.Tile, row: int) -> pt.Tile:
-        own, factors = pt.span("m", size=self.size).pad(), self.given.factors
-        return x if factors is None else x * factors[self.slot, self.h, row, own][None, :]
+    def factor(self, row: int) -> Any:
+        return self.given.factors[self.slot, self.h, row, pt.span("m", size=self.tokens.size).pad()]
 
-    def through(self) -> Any:
-        scalars, vectors = self.given.scalars, self.given.vectors
-        return scalars[self.slot, self.h] if vectors is None else vectors[self.slot, self.h, :].pad(0)[None, :]
+    def scaled(self, x: pt.Tile, row: int) -> pt.Tile:
+        return x if self.given.factors is None else x * self.factor(row)[None, :]
+
+    def rows(self, x: pt.Tensor) -> pt.Tile:
+        return x[self.tokens, key_head(self.h), :].pad(0)
+
+    def forward(self, state: pt.Tile, e: pt.Tile) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
+        """From a state and the values to the next state, the output and e. Unused GEMMs are dropped as dead code."""
+        given, dtype, precise = self.given, self.given.q.dtype, self.precise
+        decays_early = (
+            given.factors is None
+        )  # no dot will have been waited for, and scaling beside one makes ptxas wait
+        queries, keys, narrow = self.rows(given.q), self.rows(given.k), state.astype(dtype)
+        state = state * self.through if decays_early else state
+        scores, known, asked = pt.dot(queries, keys.T), pt.dot(narrow, keys.T), pt.dot(narrow, queries.T)
+        mix = self.mix(scores)
+        if given.solves is not None:
+            r = (e - self.scaled(known, READ_K)).astype(dtype)  # which only rounds v, so it needs no halves
+            e = chunks.dot([r], [x.T for x in self.solve()])
+        asked, added = self.scaled(asked, READ_Q), halves(self.scaled(e, WRITE), dtype, precise)
+        output = chunks.dot(halves(e, dtype, precise), [x.T for x in mix], asked)
+        state = state if decays_early else state * self.through
+        return chunks.dot(added, [keys], state), output, e
+
+    def backward(self, state: pt.Tile, grad: pt.Tile) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
+        """From the gradients of the next state and the output to those of the state and v, which is also that of r."""
+        given, dtype, precise = self.given, self.given.q.dtype, self.precise
+        queries, keys = self.rows(given.q), self.rows(given.k)
+        narrow, state = state.astype(dtype), state * self.through
+        scores, back = pt.dot(queries, keys.T), pt.dot(narrow, keys.T)
+        mix = self.mix(scores)
+        back = chunks.dot([grad], mix, self.scaled(back, WRITE))
+        state = chunks.dot(halves(self.scaled(grad, READ_Q), dtype, precise), [queries], state)
+        if given.solves is not None:
+            back = chunks.dot(halves(back, dtype, precise), self.solve())
+            state = chunks.dot(halves(-self.scaled(back, READ_K), dtype, precise), [keys], state)
+        return state, back, back
 
 
 def _save(x: pt.Tile, rounded: pt.Tensor | None, rests: pt.Tensor | None, at: tuple[Any, ...]) -> None:
@@ -83,12 +127,42 @@ def _start(given: pt.Tensor | None, b: pt.Tile, h: pt.Tile, v: pt.Span) -> pt.Ti
     return given[b, h, :, v].pad(0).T.astype(pt.float32)
 
 
-@pt.kernel(f"{_GIVEN} -> {_MADE}, t h v: q?", schedule=schedules.sweep)
+def _carry(
+    state: pt.Tile,
+    given: Prepared,
+    x: pt.Tensor,
+    part: segments.Part,
+    h: pt.Tile,
+    v: pt.Span,
+    back: bool,
+    precise: bool,
+    made: tuple[pt.Tensor | None, ...] = (None,) * 5,
+) -> pt.Tile:
+    """Takes a state through a part of a sequence. A scalar decay is loaded a step before it is needed."""
+    out, states, rests, written, written_rests = made
+    scalars, size, step = given.scalars, part.size, -1 if back else 1
+    coming = 0.0 if scalars is None else scalars[part.slot + (part.length - 1 if back else 0), h]
+    for tokens in pt.steps(part.tokens, size=size, reverse=back):
+        slot = part.slot + (tokens.start - part.tokens.start) // size
+        if scalars is None:
+            through = given.vectors[slot, h, :].pad(0)[None, :]
+        else:
+            through, coming = coming, scalars[slot + step, h]
+        _save(state, states, rests, (slot, h, v, slice(None)))
+        chunk = _Chunk(given, tokens, slot, h, through, precise)
+        state, output, e = (chunk.backward if back else chunk.forward)(state, x[tokens, h, v.pad()].pad(0).T)
+        _save(output.T, out, None, (tokens, h, v))
+        _save(e.T, written, written_rests, (tokens, h, v))
+    return state
+
+
+@pt.kernel(f"{_GIVEN}, b p h v k? -> {_MADE}, t h v: q?", schedule=schedules.sweep)
 def sweep(
     sequences: Sequences,
     given: Prepared,
-    values: pt.Tensor | None,
+    x: pt.Tensor,
     initial: pt.Tensor | None,
+    firsts: pt.Tensor | None,
     o: pt.Tensor | None,
     final: pt.Tensor | None,
     states: pt.Tensor | None,
@@ -98,76 +172,58 @@ def sweep(
     *,
     size: int,
     side: int | None,
+    back: bool,
     precise: bool,
 ) -> None:
-    """For the backward pass it writes each chunk's first state and each token's e, in place of the output.
+    """Through the values x. For the backward pass it writes each chunk's first state and e, in place of the output.
 
-    With no values it starts from the identity, and so ends with what the sequence does to any state. The GEMMs whose
-    results a call does not store are dropped as dead code.
+    Going `back`, x is the output's gradient, a state is that of a chunk's last, and `written` is that of v.
     """
-    (b, h), v, dtype = pt.index("b h"), pt.tile("v", size=side), given.q.dtype
-    (whole, first), g = sequences.whole(b, size), key_head(h)
-    if given.any_ill is not None and (given.any_ill[b, h] != 0) != precise:
+    b = pt.index("b")
+    p, count = (0, 1) if firsts is None else (pt.index("p"), pt.size("p"))
+    h, v = pt.index("h"), pt.tile("v", size=side)
+    if given.is_left(b, h, precise):
         return
-    delta_rule = given.solves is not None
-    decays_early = given.factors is None  # no dot will have been waited for, and scaling beside one makes ptxas wait
-    state = _start(initial, b, h, v)
-    if values is None:
-        state = pt.where(v.pad().index[:, None] == pt.arange(state.shape[1])[None, :], 1.0, state)
-    for tokens in pt.steps(whole, size=size):
-        chunk = _Chunk(given, first + (tokens.start - whole.start) // size, h, size)
-        keys = given.k[tokens, g, :].pad(0)
-        e = pt.zeros((v.size, size), dtype) if values is None else values[tokens, h, v].pad(0).T
-        through, narrow = chunk.through(), state.astype(dtype)
-        _save(state, states, rests, (chunk.slot, h, v, slice(None)))
-        state = state * through if decays_early else state
-        known, asked = pt.dot(narrow, keys.T), pt.dot(narrow, given.q[tokens, g, :].pad(0).T)
-        if delta_rule:
-            r = (e - chunk.scaled(known, READ_K)).astype(dtype)  # which only rounds v, so it needs no halves
-            e = chunks.dot([r], [x.T for x in chunk.solve()])
-        asked, added = chunk.scaled(asked, READ_Q), halves(chunk.scaled(e, WRITE), dtype, precise)
-        output = chunks.dot(halves(e, dtype, precise), [x.T for x in chunk.mix()], asked)
-        state = state if decays_early else state * through
-        if delta_rule or values is not None:
-            state = chunks.dot(added, [keys], state)
-        _save(output.T, o, None, (tokens, h, v))
-        _save(e.T, written, written_rests, (tokens, h, v))
-    _save(state.T, final, None, (b, h, slice(None), v))
+    if firsts is None or p == 0:
+        state = _start(initial, b, h, v)
+    else:
+        state = firsts[b, p, h, v, :].pad(0)
+    part = segments.Part.of(sequences, b, size).segment(p, count, back)
+    state = _carry(state, given, x, part, h, v, back, precise, (o, states, rests, written, written_rests))
+    if p == count - 1:
+        _save(state.T, final, None, (b, h, slice(None), v))
 
 
-@pt.kernel(f"{_GIVEN} -> {_MADE}", schedule=schedules.sweep)
-def sweep_back(
+@pt.kernel(f"{_GIVEN}, b p h, w -> b p h v k: float32, b p h k k: float32?", schedule=schedules.sweep)
+def summarise(
     sequences: Sequences,
     given: Prepared,
-    do: pt.Tensor,
-    dfinal: pt.Tensor | None,
-    dv: pt.Tensor | None,
-    dinitial: pt.Tensor | None,
-    dstates: pt.Tensor | None,
-    rests: pt.Tensor | None,
-    dv_rests: pt.Tensor | None,
+    x: pt.Tensor,
+    initial: pt.Tensor | None,
+    memories: pt.Tensor,
+    columns: pt.Tensor,
+    firsts: pt.Tensor,
+    transitions: pt.Tensor | None,
     *,
     size: int,
     side: int | None,
+    back: bool,
     precise: bool,
 ) -> None:
-    """Gives the gradient of v, which is also that of r, and that of each chunk's last state."""
-    (b, h), v, dtype = pt.index("b h"), pt.tile("v", size=side), given.q.dtype
-    (whole, first), g = sequences.whole(b, size), key_head(h)
-    if given.any_ill is not None and (given.any_ill[b, h] != 0) != precise:
+    """Gives each segment what the one before adds to its first state, and that one's transition if it is needed.
+
+    `columns` is never read. Those past the values' own start from the identity and meet only zeros.
+    """
+    (b, p, h), w, values = pt.index("b p h"), pt.tile("w", size=side), pt.size("v")
+    if p == 0 or given.is_left(b, h, precise):
         return
-    state = _start(dfinal, b, h, v)
-    for tokens in pt.steps(whole, size=size, reverse=True):
-        chunk = _Chunk(given, first + (tokens.start - whole.start) // size, h, size)
-        keys, grad = given.k[tokens, g, :].pad(0), do[tokens, h, v].pad(0).T
-        through, narrow = chunk.through(), state.astype(dtype)
-        _save(state, dstates, rests, (chunk.slot, h, v, slice(None)))
-        state = state * through
-        back = pt.dot(narrow, keys.T)
-        back = chunks.dot([grad], chunk.mix(), chunk.scaled(back, WRITE))
-        state = chunks.dot(halves(chunk.scaled(grad, READ_Q), dtype, precise), [given.q[tokens, g, :].pad(0)], state)
-        if given.solves is not None:
-            back = chunks.dot(halves(back, dtype, precise), chunk.solve())
-            state = chunks.dot(halves(-chunk.scaled(back, READ_K), dtype, precise), [keys], state)
-        _save(back.T, dv, dv_rests, (tokens, h, v))
-    _save(state.T, dinitial, None, (b, h, slice(None), v))
+    memory = memories[b, p - 1, h]
+    if w.start >= values and (memory > 0 or p == 1):
+        return
+    state = _start(initial, pt.where((p == 1) & (memory == 0), b, -1), h, w)
+    state = pt.where(w.pad().index[:, None] - values == pt.arange(state.shape[1])[None, :], 1.0, state)
+    part = segments.Part.of(sequences, b, size).segment(p - 1, pt.size("p"), back)
+    state = _carry(state, given, x, part.last(pt.where(memory > 0, memory, part.length), back), h, w, back, precise)
+    firsts[b, p, h, w, :] = state
+    if transitions is not None:
+        transitions[b, p, h, w - values, :] = state

@@ -59,7 +59,8 @@ def _decay(chosen: pt.Tile, pieces: list[pt.Tile]) -> pt.Tile:
 
 
 @pt.kernel(
-    "Sequences, t h k, t h k, t h k -> c h m m: q, c h m m: q?, t h k: q, t h k: q, c h 5 m: float32?, c h k: float32",
+    "Sequences, t h k, t h k, t h k"
+    f" -> c h m m: q, c h m m: q?, t h k: q, t h k: q, {chunks.FACTORS}: float32?, c h k: float32",
     schedule=schedules.mix_vector,
 )
 def mix_vector(
@@ -82,7 +83,7 @@ def mix_vector(
 
     The scale goes into `factors` if they are given, and else into `asking`.
     """
-    (tokens, slot), h = sequences.chunk(size), pt.index("h")
+    (_, tokens, slot), h = sequences.chunk(size), pt.index("h")
     if tokens.extent > 0:
         (i, j), mix = chunks.grid(size), pt.zeros((size, size), pt.float32)
         for columns in pt.steps("k", size=side):
@@ -129,7 +130,7 @@ def vector_gradients(
 
     It passes through two more GEMMs than the others do, so their operands are taken in halves.
     """
-    (tokens, slot), h, columns = sequences.chunk(size), pt.index("h"), pt.tile("k", size=side)
+    (_, tokens, slot), h, columns = sequences.chunk(size), pt.index("h"), pt.tile("k", size=side)
     if tokens.extent > 0:
         dmix, transposed = pt.zeros((size, size), pt.float32), pt.zeros((size, size), pt.float32)
         asking, writing = pt.zeros((size, columns.size), pt.float32), pt.zeros((size, columns.size), pt.float32)
