@@ -8,7 +8,7 @@ from pantile.compiler import allocation
 from pantile.compiler.instrument import checking
 from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.lower import contraction, kernels, load_runs, pairing, products, strips
-from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
+from pantile.compiler.mma import batched, compensation, hoisting, lookahead, operands, selection, slices, tf32, waits
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import (
     cp_async,
@@ -104,6 +104,7 @@ PASSES: tuple[Pass, ...] = (
     cp_async.pipeline_cp_async,
     conversions.insert_conversions,
     waits.insert_mma_waits,
+    lookahead.wait_ahead,
     ping_pong.insert_ping_pong,
     slices.slice_dots,
     atomics.open_windows,

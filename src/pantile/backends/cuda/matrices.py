@@ -9,6 +9,7 @@ from pantile.backends.codegen.writer import Terms, integer
 from pantile.backends.cuda.ptx import numbered, ordered
 from pantile.ir.core import Op, Value
 from pantile.ir.dtypes import float32, int32, uint64
+from pantile.ir.rewrite import blocks, users
 
 _OPERANDS = {
     "float16": "f16",
@@ -60,7 +61,7 @@ def _mma(e: Emitter, op: Op) -> Terms:
     return vendors.mma_steps(e, op, name, sizes[1], sizes[2])
 
 
-def _wgmma_helper(e: Emitter, op: Op, accumulate: bool) -> str:
+def _wgmma_helper(e: Emitter, op: Op, accumulate: bool, overwrites: bool = False) -> str:
     n, (a, b), result = op.attrs["n"], op.attrs["dtypes"], op.result.dtype
     if result is not (int32 if a.is_integer else float32) or not {a.name, b.name} <= _OPERANDS.keys():
         raise e.error(f"wgmma cannot multiply {a} by {b} into {result}")
@@ -78,8 +79,10 @@ def _wgmma_helper(e: Emitter, op: Op, accumulate: bool) -> str:
     shape, types = f"m64n{n}k{32 // a.bytes}", f"{_OPERANDS[a.name]}.{_OPERANDS[b.name]}"
     text = f"wgmma.mma_async.sync.aligned.{shape}.{'f32' if a.is_float else 's32'}.{types} {', '.join(operands)};"
     form = ("nt"[major[0]] if described else "r") + "nt"[major[1]]
-    name = f"wgmma_{shape}_{types.replace('.', '_')}_{form}" + ("" if accumulate else "_first")
-    return ordered(e, name, parameters, text, (ctype(result), count, "+" if accumulate else "="))
+    name = f"wgmma_{shape}_{types.replace('.', '_')}_{form}" + (
+        "" if accumulate else "_over" if overwrites else "_first"
+    )
+    return ordered(e, name, parameters, text, (ctype(result), count, "+" if accumulate or overwrites else "="))
 
 
 def _pinned(e: Emitter, hint: str | None, terms: Terms) -> Terms:
@@ -112,16 +115,35 @@ def _left_words(e: Emitter, a: Value, copied: bool) -> Terms:
     return _pinned(e, a.name, words)
 
 
+def _spent(e: Emitter, op: Op) -> Value | None:
+    """The result of an earlier wgmma of the same step that has only been added to other sums since.
+
+    One that starts from zero takes its registers. ptxas otherwise starts it before those additions end, and spills.
+    """
+    ops, used = next(each.ops for each in blocks(e.program.body) if op in each.ops), users(e.program.body)
+    free: list[Value] = []
+    for at, each in enumerate(ops):
+        if each.name == "wgmma_wait":
+            free += [x for x in each.results if all(user in ops and user.name in ("add", "fma") for user in used[x])]
+        elif each.name == "wgmma" and len(each.operands) == 2:
+            taken = next((x for x in free if x.type == each.result.type and {*used[x]} <= {*ops[:at]}), None)
+            if each is op:
+                return taken
+            free = [x for x in free if x is not taken]
+    return None
+
+
 def _wgmma(e: Emitter, op: Op) -> Terms:
     """Whatever the wgmmas read from registers is pinned before the fence, or ptxas would serialise them."""
     a, b, *acc = op.operands
     hint = op.result.name or "acc"
-    result = _pinned(e, hint, e[acc[0]]) if acc else e.declare(hint, ctype(op.result.dtype), op.result.type.count)
+    held = acc[0] if acc else _spent(e, op)
+    result = _pinned(e, hint, e[held]) if held else e.declare(hint, ctype(op.result.dtype), op.result.type.count)
     words = None if a.dtype is uint64 else _left_words(e, a, bool(op.attrs.get("copy_left")))
     e.line('asm volatile("wgmma.fence.sync.aligned;" : : : "memory");')
     started: set[int] = set()
     for c, i, j in op.attrs["steps"]:
-        call = e.caller(_wgmma_helper(e, op, bool(acc) or c in started))
+        call = e.caller(_wgmma_helper(e, op, bool(acc) or c in started, held is not None))
         started.add(c)
         if words is None:
             left = [_advanced(e, a, i)]

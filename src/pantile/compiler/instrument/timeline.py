@@ -98,6 +98,8 @@ def _last_blocks(body: Block) -> list[Block]:
     if body.ops[-1].name != "if":
         return [body]
     consumers, producer = body.ops[-1].blocks
+    if producer.ops[-1].name == "if" and producer.ops[-1].blocks[1].ops:  # another role follows it
+        producer = producer.ops[-1].blocks[0]
     is_elected = producer.ops[-1].name == "if"  # and not a warpgroup that gathers rows
     return [consumers, producer.ops[-1].blocks[0] if is_elected else producer]
 

@@ -182,9 +182,12 @@ def _set_registers(b: Threads, role: Role, roles: Sequence[Role]) -> None:
 
 
 def _role(s: Scope, role: Role, region: Block) -> None:
-    b = s.b
-    first = role.first // b.target.warp_size
-    with b.when(b.elected(b.apply("eq", b.special("warp_id"), first)) if role.elected else b.constant(True)):
+    b, lanes = s.b, s.b.target.warp_size
+    runs = b.elected(b.apply("eq", b.special("warp_id"), role.first // lanes)) if role.elected else b.constant(True)
+    if role.idle:
+        role = replace(role, threads=role.threads - role.idle, idle=0)
+        runs = b.apply("lt", b.special("warp_id"), (role.first + role.threads) // lanes)
+    with b.when(runs):
         if not role.elected:
             b.enter(role)
         advanced = dict.fromkeys(op.attrs["ring"] for op in region.walk() if op.name == "advance")

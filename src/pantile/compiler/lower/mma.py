@@ -18,10 +18,16 @@ from pantile.ir.scheduled import WARPGROUP, Mma
 from pantile.targets.nvidia import SWIZZLE_CODES
 
 
-def _descriptor(b: Threads, home: Home, side: int, offset: Value) -> Value:
-    """Fields, in 16-byte units: the address, the distance between panels, and that between groups of eight rows."""
+def _descriptor(b: Threads, home: Home, side: int, offset: Value, by_slot: bool) -> Value:
+    """Fields, in 16-byte units: the address, the distance between panels, and that between groups of eight rows.
+
+    `by_slot` adds the slot's place to the descriptor of the first, which leaves a step less to compute.
+    """
     tile = home.tile
-    start = b.apply("shr", b.apply("and", b.add(home.address, offset), 0x3FFFF), 4)
+    first = b.address(home.buffer) if by_slot else home.address
+    start = b.apply("shr", b.apply("and", b.add(first, offset), 0x3FFFF), 4)
+    if by_slot:
+        start = b.add(start, b.apply("shr", b.sub(home.address, first), 4))
     low = b.cast(b.add(start, (tile.panel_bytes if tile.inner == side else 16) << 12), uint32)
     high = b.constant(8 * tile.swizzle >> 4 | SWIZZLE_CODES[tile.swizzle] << 30, uint32)
     return b.value("repack", [b.take([low, high], (0, 1))], Type(uint64))
@@ -37,11 +43,12 @@ def _async_dot(s: Scope, op: Op, a: Value, _: Value, *acc: Value) -> Value:
     def at(home: Home, *position: int) -> int:
         return int(home.tile.linear(np.array(position)))
 
+    ahead = bool(op.attrs.get("ahead"))
     right_part = b.mul(b.digit(threads(across, group * down)), at(right, 0, columns) if across > 1 else 0)
-    operands = [a, _descriptor(b, right, 1, right_part), *acc]
+    operands = [a, _descriptor(b, right, 1, right_part, ahead), *acc]
     if left:
         left_part = b.mul(b.digit(threads(down, group)), at(left, rows, 0) if down > 1 else 0)
-        operands[0] = _descriptor(b, left, 0, left_part)
+        operands[0] = _descriptor(b, left, 0, left_part, ahead)
     steps = tuple(
         (
             (row // tall * columns + column) * tall // group,

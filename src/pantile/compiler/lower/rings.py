@@ -38,7 +38,7 @@ def drain(b: Threads, region: Block) -> None:
 
 def _readers(b: Threads, ring: Ring) -> int:
     """How many threads release a slot as one."""
-    return b.target.warp_size if ring.read_by_threads or ring.may_go_unread else WARPGROUP
+    return b.target.warp_size if ring.read_by_threads or ring.may_go_unread or ring.last_rider else WARPGROUP
 
 
 def _mbarrier(b: Threads, ring: Ring, slot: Value | int, empty: bool) -> Value:
@@ -56,7 +56,8 @@ def initialise(b: Threads, ring: Ring) -> None:
         for tensor_map in filter(None, (ring.copy.map, ring.copy.last)):
             b.op("tma_prefetch", map=b.map_number(tensor_map))
     if not ring.lead:
-        fillers = ring.copy.producers if isinstance(ring.copy, Vectors) else 1
+        copies = (each.copy for each in (ring, ring.last_rider) if each)
+        fillers = sum(copy.producers if isinstance(copy, Vectors) else 1 for copy in copies)
         arrivals = fillers, ring.consumers // _readers(b, ring) * ring.sharers
         for slot, empty in itertools.product(range(ring.stages), (False, True)):
             b.op("mbarrier_init", [_mbarrier(b, ring, slot, empty)], count=arrivals[empty], buffer=ring.mbarriers)
@@ -90,7 +91,7 @@ def _is_filling(s: Scope, ring: Ring) -> Value:
 def _acquire(s: Scope, op: Op, slot: Value | None = None, phase: Value | None = None) -> None:
     b, ring = s.b, op.attrs["ring"]
     if slot and phase and s.leader:
-        by_tma, full = isinstance(ring.copy, Boxes), _mbarrier(b, ring, slot, False)
+        by_tma, full = isinstance(ring.copy, Boxes) and not op.attrs.get("riding"), _mbarrier(b, ring, slot, False)
         with b.when(_is_filling(s, ring) if by_tma else b.constant(True)):
             b.op("mbarrier_wait", [_mbarrier(b, ring, slot, True), b.apply("xor", phase, 1)], buffer=ring.mbarriers)
             if by_tma:
@@ -121,8 +122,9 @@ def _async_copy(s: Scope, op: Op, *operands: Value) -> None:
     targets = shared.addresses(b, home, layout, order[::width])
     with b.when(b.owns(layout)):
         b.op("copy_async", [*place, targets], tensor=op.attrs["tensor"], buffer=home.buffer, width=width)
-    if ring.has_producer:
-        b.op("copy_arrive", [_mbarrier(b, ring, slot, False)], buffer=ring.mbarriers)
+    lead = ring.lead or ring
+    if ring.has_producer and ring is (lead.last_rider or ring):
+        b.op("copy_arrive", [_mbarrier(b, lead, slot, False)], buffer=lead.mbarriers)
 
 
 def _tma_load(b: Threads, op: Op, slot: Value, pieces: Sequence[tuple[Sequence[Value], dict[int, Value]]]) -> None:
@@ -196,12 +198,21 @@ def _commit(s: Scope, op: Op) -> None:
 @rule("wait")
 def _wait(s: Scope, op: Op, slot: Value | None = None, phase: Value | None = None) -> None:
     ring = op.attrs["ring"]
+    if op.attrs.get("ahead"):
+        return
     if slot and phase:
         s.b.op("mbarrier_wait", [_mbarrier(s.b, ring, slot, False), phase], buffer=ring.mbarriers)
         if op.attrs.get("fence"):
             s.b.op("proxy_fence")
     else:
         s.b.op("copy_wait", pending=op.attrs["pending"])
+
+
+@rule("wait_ahead")
+def _wait_ahead(s: Scope, op: Op) -> None:
+    b, ring = s.b, op.attrs["ring"]
+    slot, phase = map(b.read, s.cursors[ring])
+    b.op("mbarrier_wait", [_mbarrier(b, ring, slot, False), phase], buffer=ring.mbarriers)
 
 
 @rule("slot_tile")

@@ -61,6 +61,11 @@ def _ring(slot: Value) -> Ring:
     return ring
 
 
+def _rides(x: Value) -> bool:
+    """Whether cp.async wrote a tile into the slot of a TMA ring. Reading it needs no fence."""
+    return bool(x.op and x.op.name == "slot_tile" and x.op.attrs["ring"].rides)
+
+
 def _elementwise_sources(x: Value) -> list[Value]:
     """The tiles of which every element goes into this one."""
     passes_all = x.op and x.op.name != "where" and (OPS[x.op.name].elementwise or x.op.name in _KEEPING)
@@ -112,7 +117,10 @@ class _Queue:
 
     def release(self, slots: list[Value]) -> None:
         if slots:
-            self.b.define("release", slots, rings=tuple(map(_ring, slots)))
+            arrived = all(slot in self.reads and not self.reads[slot] for slot in slots)
+            fenced = any(_ring(slot).read_by_threads for slot in slots)
+            attrs = {"arrived": True} if arrived and fenced else {}
+            self.b.define("release", slots, rings=tuple(map(_ring, slots)), **attrs)
 
     def defer(self, slot: Value) -> None:
         readers = [each for each in self.running if slot in each.reads]
@@ -120,15 +128,12 @@ class _Queue:
 
     def flush(self) -> None:
         slots, self.unread = self.unread, []
-        if slots and all(slot in self.reads and not self.reads[slot] for slot in slots):
-            self.b.define("release", slots, rings=tuple(map(_ring, slots)), arrived=True)
-        else:
-            self.release(slots)
+        self.release(slots)
 
     def note_reads(self, op: Op) -> None:
         """An asynchronous dot cannot start before every element of its left operand's sources is in registers."""
-        for slot in filter(None, map(slot_of, inputs(op))):
-            self.reads[slot].update([op] if op.name != "matrix_view" else ())
+        for slot in filter(None, (slot_of(x) for x in inputs(op) if not _rides(x))):
+            self.reads[slot].update([] if op.name == "matrix_view" or _is_async(op) else [op])
         if _is_async(op):
             sources = closure([op.operands[0]], _elementwise_sources)
             for reads in self.reads.values():

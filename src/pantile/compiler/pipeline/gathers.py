@@ -58,8 +58,12 @@ def by_producer(op: Op, program: Program, options: Options, dependence: Dependen
     width = math.gcd(layout.run(inner), width)
     if width * tensor.dtype.bytes not in copy.sizes or layout.count // width > limits.ELEMENTS:
         return None
-    can_know = _Indices(program, dependence.on_tiles).operands(op, layout) is not None
-    return Vectors(layout, width, producers=WARPGROUP) if can_know else None
+    return Vectors(layout, width, producers=WARPGROUP) if can_address(op, layout, program, dependence) else None
+
+
+def can_address(op: Op, layout: Layout, program: Program, dependence: Dependence) -> bool:
+    """Whether a producer can compute a load's indices in this layout."""
+    return _Indices(program, dependence.on_tiles).operands(op, layout) is not None
 
 
 def only_addresses(gathers: Collection[Op], used: Users) -> set[Op]:

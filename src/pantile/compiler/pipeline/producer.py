@@ -2,6 +2,7 @@
 
 The producer is the kernel with all but its scalar code and its ring loads left out, so both roles meet the same loads
 in the same order. It is one thread, unless it copies gathered rows: it is then a warpgroup, and keeps their indices.
+Riders have a warp of their own, made in the same way.
 """
 
 from __future__ import annotations
@@ -25,7 +26,9 @@ from pantile.ir.scheduled import WARPGROUP, Ring, Role, Vectors
 from pantile.targets import Feature
 
 _MOST_REGISTERS = 240  # that setmaxnreg gives a consumer
-_GATHERING_REGISTERS = 56  # of a producer that holds indices and the addresses of their rows
+_GATHERING_REGISTERS = 56, 72  # of a producer that holds the indices and addresses of a few rows, or of more
+_FEW_COPIES = 8  # of each thread, in a step
+_BESIDE_SUMS = 40  # registers of a consumer whose dots only accumulate
 
 
 def specialise_warps(program: Program, options: Options) -> bool:
@@ -34,22 +37,33 @@ def specialise_warps(program: Program, options: Options) -> bool:
     if not any(map(_is_produced, body.walk())):
         return False
     fewer, more = _register_split(program, options)
-    b, own = Rewriter(program), replace(program, body=clone_block(body, {}))
-    unknown, rows = Dependence(own).on_tiles, list(filter(_is_gather, own.body.walk()))
-    gathers.give_own_indices(own, rows)
-    _produce(b, own.body, unknown)
+    b, lanes, has_rows = Rewriter(program), options.target.warp_size, any(map(_is_gather, body.walk()))
+    own = _loads_alone(program, body, riding=False)
+    riders = _loads_alone(program, body, riding=True) if any(map(_is_rider, body.walk())) else None
     used = users(body)
     for owner in [op for op in region.walk() if op.blocks]:
         for block in owner.blocks:
             _consume(b, block, owner, used)
     program.body.ops[0].attrs["roles"] = (replace(role, registers=more, barrier=1),)
-    threads = WARPGROUP if fewer or rows else options.target.warp_size
-    add_role(program, Role("producer", role.threads, threads, fewer, elected=not rows), own.body)
+    threads = WARPGROUP if has_rows or (fewer and not riders) else lanes
+    add_role(program, Role("producer", role.threads, threads, fewer, elected=not has_rows), own.body)
+    if riders:
+        idle = WARPGROUP - 2 * lanes if fewer else 0
+        add_role(program, Role("rider", role.threads + lanes, lanes + idle, fewer, idle=idle), riders.body)
     remove_dead(program.body)
-    for loop in loops(own) if rows else ():
+    for loop in loops(own) if has_rows else ():
         gathers.prefetch_indices(loop)
         remove_dead(program.body)
     return True
+
+
+def _loads_alone(program: Program, body: Block, *, riding: bool) -> Program:
+    """The kernel with only the copies that ride, or only the others, and what they need."""
+    own = replace(program, body=clone_block(body, {}))
+    unknown = Dependence(own).on_tiles
+    gathers.give_own_indices(own, list(filter(_is_rider if riding else _is_gather, own.body.walk())))
+    _produce(Rewriter(program), own.body, unknown, riding)
+    return own
 
 
 def _is_produced(op: Op) -> bool:
@@ -57,7 +71,11 @@ def _is_produced(op: Op) -> bool:
 
 
 def _is_gather(op: Op) -> bool:
-    return _is_produced(op) and isinstance(op.attrs["ring"].copy, Vectors)
+    return _is_produced(op) and isinstance(op.attrs["ring"].copy, Vectors) and not op.attrs["ring"].rides
+
+
+def _is_rider(op: Op) -> bool:
+    return _is_produced(op) and op.attrs["ring"].rides
 
 
 def _register_split(program: Program, options: Options) -> tuple[int | None, int | None]:
@@ -70,10 +88,14 @@ def _register_split(program: Program, options: Options) -> tuple[int | None, int
     total = target.registers // threads // 8 * 8 * threads
     # One dot leaves registers to spare, and a producer in a cluster or with pieces to place needs them.
     simple = all(axis.cluster == 1 for axis in program.grid) and not any("pieces" in op.attrs for op in ops)
-    least = 24 if dots > 1 and simple else 40
-    least = _GATHERING_REGISTERS if any(map(_is_gather, ops)) else least
+    least = 24 if dots > 1 and simple and not any(map(_is_rider, ops)) else 40
+    if copies := [op.attrs["ring"].copy for op in ops if _is_gather(op)]:
+        only_sums = all(len(op.operands) == 3 for op in ops if op.name == "dot")
+        sums = sum(op.attrs["mma"].c.count for op in ops if op.name == "dot")
+        has_spare = only_sums and (sums + _BESIDE_SUMS) * consumers <= total - _GATHERING_REGISTERS[1] * WARPGROUP
+        least = _GATHERING_REGISTERS[has_spare and any(x.layout.count // x.width > _FEW_COPIES for x in copies)]
     more = min((total - least * WARPGROUP) // consumers // 8 * 8, _MOST_REGISTERS)
-    return min((total - more * consumers) // WARPGROUP // 8 * 8, 56), more
+    return min((total - more * consumers) // WARPGROUP // 8 * 8, max(least, 56)), more
 
 
 def advance(b: Rewriter, ring: Ring) -> list[Value]:
@@ -81,21 +103,23 @@ def advance(b: Rewriter, ring: Ring) -> list[Value]:
     return b.define("advance", [], slot, phase, ring=ring).results
 
 
-def _produce(b: Rewriter, block: Block, unknown: set[Value]) -> None:
+def _produce(b: Rewriter, block: Block, unknown: set[Value], riding: bool) -> None:
     """What is `unknown` to it is dropped. Loops still name such values until dead ones are removed."""
     slots: dict[Ring, list[Value]] = {}
     with b.rewriting(block) as ops:
         for op in ops:
             b.location = op.location
             if _is_produced(op):
-                if not (ring := op.attrs["ring"]).lead:
+                ring = op.attrs["ring"]
+                if not ring.lead and (ring.rides == riding or ring.last_rider):
                     slots[ring] = advance(b, ring)
-                    b.define("acquire", slots[ring], ring=ring)
-                b.define("async_copy", [*op.operands, slots[ring.lead or ring][0]], **op.attrs)
+                    b.define("acquire", slots[ring], ring=ring, **({"riding": True} if riding else {}))
+                if ring.rides == riding:
+                    b.define("async_copy", [*op.operands, slots[ring.lead or ring][0]], **op.attrs)
             elif op.blocks and unknown.isdisjoint(controls(op)):
                 b.keep(op)
                 for inner in op.blocks:
-                    _produce(b, inner, unknown)
+                    _produce(b, inner, unknown, riding)
             elif not op.blocks and op.results and unknown.isdisjoint(op.results):
                 b.keep(op)
 

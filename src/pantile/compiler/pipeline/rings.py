@@ -17,7 +17,7 @@ from pantile.compiler.analysis.views import Users, only_renames, views
 from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.mma.operands import as_operand, granule, operand_uses
 from pantile.compiler.options import Options
-from pantile.compiler.pipeline import gathers, tma
+from pantile.compiler.pipeline import gathers, riders, tma
 from pantile.ir.core import Block, Op
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.flow import closure, controls
@@ -41,6 +41,7 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
     cluster_axis, cluster = _cluster(program, options)
     differing = dependence.on_grid_axis(cluster_axis)  # between the blocks of a cluster
     held_until: dict[Ring, int] = {}
+    copying: set[tuple[Op, ...]] = set()  # the places in which an earlier load has a pipelined ring
     stacks = {op: pieces for op in order if (pieces := _pieces(op, used, around_of, program, copy))}
     stacked = {piece for pieces in stacks.values() for piece in pieces}
 
@@ -63,6 +64,11 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
         sources = {*addresses, *controls(*around)}
         why = "it depends on a computed tile" if sources & dependence.on_tiles else tma.obstacle(load, program, copy)
         inner = contiguous_axis(load, tensor)
+        may_ride = schedule.lockstep and has_dots and not gathered and around in copying
+        if may_ride and (rider := riders.by_one_warp(op, program, options, dependence)):
+            tile = SharedTile.plain(tensor.dtype, op.result.shape, 0)
+            op.attrs["ring"] = Ring(tensor.name, tile, rider, options.threads, options.stages, pipelined=True)
+            continue
         if (why and op not in gathered) or inner is None:
             if operands:
                 program.notes.append((f"{tensor.name} is loaded through registers: {why}", op.location))
@@ -88,6 +94,7 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
         op.attrs["ring"], held_until[ring] = ring, max(_end(user, len(around), order, around_of) for user in readers)
         if pipelined and not kept:
             ring.stages, ring.pipelined = options.stages, True
+            copying.add(around)
         direct = [m for m, side, axes in operands if m.async_instruction and as_operand(tile, m, side, axes[0] > 0)]
         ring.read_by_threads |= len(direct) < sum(not only_renames(user) for user in readers)
         beside = (user for user in readers if isinstance(user, Op) and around_of.get(user) == around)
@@ -144,7 +151,11 @@ def _join(program: Program) -> None:
         for op in block.ops:
             if any("ring" in inner.attrs for each in op.blocks for inner in each.walk()):
                 lead = None
-            if (ring := op.attrs.get("ring")) is None or isinstance(ring.copy, Vectors) or ring.kept:
+            if (ring := op.attrs.get("ring")) is None or ring.kept:
+                continue
+            if isinstance(ring.copy, Vectors):
+                if ring.rides and lead and lead.stages == ring.stages:
+                    ring.lead, lead.last_rider = lead, ring
                 continue
             lead = lead or ring
             if lead is not ring and lead.stages == ring.stages:

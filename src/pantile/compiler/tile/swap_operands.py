@@ -65,7 +65,7 @@ def _gain(dot: Op, region: Collection[Op], program: Program, options: Options) -
     staged_after = _is_computed(a, region) or (after > 1 and not _is_readable(a, 1, program, options.target))
     if after == 1 < before or staged_after > staged_before:
         return -1
-    if after > 2 * before or (staged_before > staged_after and (m <= n or crosswise)):
+    if after > 2 * before or (staged_before > staged_after and (m <= n or crosswise or after > before)):
         return 1
     return -1 if before > 2 * after else 0
 

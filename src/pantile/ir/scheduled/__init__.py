@@ -27,6 +27,7 @@ class Role:
         registers: What setmaxnreg gives each of its threads, if anything.
         elected: Whether only its first thread runs. The region then holds no tile in registers.
         barrier: The named barrier at which its threads meet, or 0 if they are the whole block.
+        idle: How many of its last threads only give their registers away.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Role:
     registers: int | None = None
     elected: bool = False
     barrier: int = 0
+    idle: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,9 @@ class Ring:
             warp that the others of its warpgroup have waited for the slot, so each releases it for itself.
         kept: Whether every program loads the same tile, so that a block fills it once and never releases it.
         lead: The ring, filled earlier in the same step, whose slot numbers and barriers serve for this one too.
-        followed_bytes: Of one slot in each ring that this one leads.
+        followed_bytes: Of one slot in each TMA ring that this one leads.
         followed_ranks: The most blocks that any of those is multicast to.
+        last_rider: The last that it leads of those that cp.async fills. Its copy signals for them all.
     """
 
     name: str
@@ -102,6 +105,7 @@ class Ring:
     lead: Ring | None = None
     followed_bytes: int = 0
     followed_ranks: int = 1
+    last_rider: Ring | None = None
 
     @property
     def sharers(self) -> int:
@@ -112,6 +116,11 @@ class Ring:
     def has_producer(self) -> bool:
         """Whether it is a queue between two roles, with mbarriers."""
         return isinstance(self.copy, Boxes) or self.copy.producers > 0
+
+    @property
+    def rides(self) -> bool:
+        """Whether one warp fills it by cp.async, beside the producer."""
+        return isinstance(self.copy, Vectors) and 0 < self.copy.producers < WARPGROUP
 
     @cached_property
     def storage(self) -> Storage:

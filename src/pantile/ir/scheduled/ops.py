@@ -155,9 +155,12 @@ def advance(op: Op) -> None:
     require(op, _is_queue(op) and not op.attrs["ring"].lead and len(op.results) == 2, "a producer's ring with no lead")
 
 
-@declare("scheduled", Effect.ORDERED, ring=Ring, fence=bool | None)
+@declare("scheduled", Effect.ORDERED, ring=Ring, fence=bool | None, riding=bool | None)
 def acquire(op: Op) -> None:
-    """`acquire([slot, phase])`: waits until a slot may be filled. With `fence`, wgmma sees what has landed."""
+    """`acquire([slot, phase])`: waits until a slot may be filled. With `fence`, wgmma sees what has landed.
+
+    A role that is `riding` only adds to a slot that another fills by TMA.
+    """
     _slot_and_phase(op)
 
 
@@ -183,11 +186,11 @@ def commit(op: Op) -> None:
     require(op, not _is_queue(op), "a cp.async ring")
 
 
-@declare("scheduled", Effect.ORDERED, ring=Ring, pending=int | None, fence=bool | None)
+@declare("scheduled", Effect.ORDERED, ring=Ring, pending=int | None, fence=bool | None, ahead=bool | None)
 def wait(op: Op) -> None:
     """`wait([slot, phase])`: until a producer's slot is full, or all but `pending` groups of cp.async land.
 
-    With `fence`, wgmma sees what a producer's cp.async has written.
+    With `fence`, wgmma sees what a producer's cp.async has written. With `ahead`, a `wait_ahead` has waited already.
     """
     _slot_and_phase(op)
     require(op, _is_queue(op) != ("pending" in op.attrs), "`pending` for a cp.async ring, and only for one")
@@ -205,11 +208,20 @@ def release(op: Op) -> None:
     require(op, len(op.operands) == len(op.attrs["rings"]) > 0, "a slot for each ring")
 
 
-@declare("scheduled", Effect.ORDERED, mma=Mma, inner=range | None, precision=str | None, copy_left=bool | None)
+@declare(
+    "scheduled",
+    Effect.ORDERED,
+    mma=Mma,
+    inner=range | None,
+    precision=str | None,
+    copy_left=bool | None,
+    ahead=bool | None,
+)
 def async_dot(op: Op) -> None:
     """Starts a `dot`. Until `dot_wait` has returned its result, that may only be yielded or accumulated into.
 
     With `copy_left` it reads a copy of its left operand's registers, so that their next values can be made meanwhile.
+    With `ahead` no wait comes before it, to hide the making of its descriptors.
     """
     tile.dot.rule(op)
     require(op, op.attrs["mma"].async_instruction, "an asynchronous instruction")
@@ -288,5 +300,6 @@ declare_statement(
     "scheduled", "window_flush", "Applies a window to its tensor, with one atomic a cell", (0,), **_WINDOW
 )
 # Ping-pong, by each warpgroup or only by `group`.
+declare_statement("scheduled", "wait_ahead", "Waits until the slot that `advance` gives next is full", ring=Ring)
 declare_statement("scheduled", "take_turn", "Waits until the warpgroup before has passed the turn", group=int | None)
 declare_statement("scheduled", "pass_turn", "Lets the next warpgroup start its MMAs", group=int | None)

@@ -25,7 +25,7 @@ class _Verifier(Verifier):
     def block(self, block: Block, owner: Op | None) -> None:
         if owner and owner.name == "roles":
             role = owner.attrs["roles"][owner.blocks.index(block)]
-            self.threads = 0 if role.elected else role.threads
+            self.threads = 0 if role.elected else role.threads - role.idle
         super().block(block, owner)
         for group in (block.params, block.yields) if owner else ():
             carried = zip(reversed(group), reversed(owner.results if owner else ()), strict=False)
