@@ -9,7 +9,7 @@ import torch
 
 import pantile as pt
 from pantile import ops
-from pantile.ops.moe import cases
+from pantile.ops.moe import cases, sorting
 from pantile.ops.moe.cases import baseline
 from pantile.ops.routing.cases import baseline as plain_route
 from pantile.testing import assert_close, data
@@ -91,6 +91,20 @@ def test_a_sort_of_several_steps_with_every_token_on_one_expert():
     with pt.simulate("sm_90a"):
         y = ops.moe(x, w1, w2, np.ones((700, 2), np.float32), np.ones((700, 2), np.int32), activation="relu")
     np.testing.assert_array_equal(y, 2 * x * x)
+
+
+@pytest.mark.parametrize("experts", [3, 64])
+def test_a_sort_by_chunks_is_stable_and_skips_ids_that_name_no_expert(machine, experts):
+    ids = np.random.default_rng(0).integers(-1, experts + 1, 2500)
+    ids[7], bins = 1 << 32, max(experts, 32)
+    counts = sorting.count_chunks(ids, experts, out=np.empty((3, bins), np.int32), bins=bins)
+    places, ends, tokens = out = tuple(np.full(size, -2, np.int32) for size in (2500, experts, 2500))
+    sorting.place_chunks(ids, counts, out=out, choices=4, bins=bins)
+    real = (ids >= 0) & (ids < experts)
+    order = np.flatnonzero(real)[np.argsort(ids[real], kind="stable")]
+    assert places[order].tolist() == [*range(len(order))] and (places[~real] == -1).all()
+    assert tokens[: len(order)].tolist() == (order // 4).tolist()
+    assert ends.tolist() == np.bincount(ids[real], minlength=experts).cumsum().tolist()
 
 
 @pytest.mark.parametrize("kinds", [("expert", "block"), ("block", "row")])

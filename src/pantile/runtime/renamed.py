@@ -14,7 +14,6 @@ KERNELS = {
     "product_finish": "split_k_reduce",
     "product_statistics": "gemm_statistics",
     "scaled_product": "scaled_gemm",
-    "scaled_shares": "scaled_gemm_split_k",
     "sequence_totals": "sequence_sums",
     "share_keys": "plan_splits",
 }
@@ -39,7 +38,7 @@ TENSORS = {
     "losses": {"tops": "maxima", "totals": "sums", "row_tops": "row_maxima"},
     "paged": {"tops": "row_maxes", "totals": "row_sums", "parts": "accs"},
     "products": {"shares": "partials"},
-    "scaled": {"shares": "partials", "column_bias": "bias"},
+    "scaled": {"column_bias": "bias"},
     "short_convolution": {"shares": "partials"},
 }
 """By the family that an entry names."""
@@ -50,11 +49,15 @@ UNRECORDED = {
     "attention_backward_queries": "1 bases far_heads",
     "attention_prepare": "1 lse options row_maxes row_sums bases far_heads",
     "gate_backward": "weighs_hidden",
+    "gated_gemm": "4 r t a x tokens tiles height",
+    "grouped_gemm": "4 t tiles height",
     "int4_reorder": "c",
     "label_targets": "operator",
-    "list_tiles": "m n result",
+    "list_tiles": "4 m n t result tiles",
     "mix_vector": "5 factors",
+    "place_pairs": "tokens choices",
     "row_losses": "smoothed",
+    "scaled_experts": "4 tiles",
     "zero_unused": "operator",
 }
 """The dimensions and parameters of which an entry cannot tell. Any value matches, and so does none."""
@@ -79,6 +82,8 @@ def migrate(entry: dict[str, Any]) -> dict[str, Any]:
         entry = {**entry, "retired": "the compiler derives this launch from the one before it"}
     elif old_name in REDRAWN:
         entry = {**entry, "retired": "linear attention divides its work among other kernels"}
+    elif old_name == "scaled_shares":
+        entry = {**entry, "retired": "the compiler splits scaled_gemm itself"}
     by_columns = any(not str(entry["tensors"].get(key, "unit]")).endswith("unit]") for key in ("c", "shares"))
     if family == "scaled" and by_columns:
         entry = {**entry, "retired": "scaled_matmul does not launch the transposed problem for few rows"}

@@ -5,17 +5,16 @@ from __future__ import annotations
 import pantile as pt
 from pantile.ops.gemm.kernels import accumulate
 from pantile.ops.grouped_gemm import schedules
-from pantile.ops.grouped_gemm.tiles import take
+from pantile.ops.grouped_gemm.tiles import matrix, take
 
 
-@pt.kernel("m k, e k n, t 3 -> m n", schedule=schedules.grouped_gemm)
+@pt.kernel("m k, e k n, t 4 -> m n", schedule=schedules.grouped_gemm)
 def grouped_gemm(a: pt.Tensor, b: pt.Tensor, tiles: pt.Tensor, c: pt.Tensor, *, height: int) -> None:
-    group, m = take(tiles, height)
-    n = pt.tile("n")
+    group, m, n = take(tiles, height)
     if m.extent > 0:
         acc = pt.zeros((m, n), pt.float32)
         for k in pt.steps("k", within=(0, pt.where(group < pt.size("e"), pt.size("k"), 0))):
-            acc = accumulate(a[m, k], b[group, k, n], acc)
+            acc = accumulate(a[m, k], matrix(b, group, k, n, height), acc)
         c[m, n] = acc
 
 

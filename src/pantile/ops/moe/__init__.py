@@ -25,13 +25,20 @@ def _needs_no_sort(tokens: int, choices: int, experts: int) -> bool:
     return tokens == 1 or 4 * tokens * choices <= experts
 
 
+def _can_gather(pairs: int, experts: int) -> bool:
+    """Whether the first GEMM should read each token where it lies. That needs a producer, and saves little on a few."""
+    target = host.target()
+    return (target is None or target.has_async_mma) and pairs >= 16 * experts
+
+
 class _Order(Groups):
     """The pairs of `[tokens, choices]` ids in order of expert, and the work on rows that are in that order."""
 
-    def __init__(self, ids: Array, experts: int, dtype: pt.DType) -> None:
+    def __init__(self, ids: Array, experts: int, dtype: pt.DType, *, gathers: bool = False) -> None:
         self.ids, self.pairs, self.at_once = ids, ids.size, min(max(ids.shape[1], 1), 8)
         self.places, ends = host.empty(ids.shape, pt.int32), host.empty((experts,), pt.int32)
-        sorting.place_pairs(ids.reshape(-1), out=(self.places.reshape(-1), ends))
+        self.tokens = host.empty((self.pairs,), pt.int32) if gathers else None
+        sorting.sort_pairs(ids, self.places, ends, self.tokens)
         super().__init__(ends, self.pairs, dtype, rest=False)
 
     def scatter(self, x: Array, weights: Array | None = None) -> Any:
@@ -85,12 +92,12 @@ def _scaled_rows(order: _Order, x: Array, first: Any, second: Any, gate: Gate) -
 
 
 def _plain_rows(order: _Order, x: Array, w1: Array, w2: Array, gate: Gate, unactivated: Array | None) -> Any:
-    rows = order.scatter(x)
     if not gate.is_plain:
-        return order.multiply(order.activate(gate, order.multiply(rows, w1.mT, unactivated)), w2.mT)
+        return order.multiply(order.activate(gate, order.multiply(order.scatter(x), w1.mT, unactivated)), w2.mT)
     hidden, (w_gate, w_up) = host.empty((order.pairs, w2.shape[2]), x.dtype), gate.halves(w1)
-    out = hidden, *gate.halves(unactivated)
-    kernels.gated_gemm(rows, w_gate.mT, w_up.mT, order.tiles, out=out, activation=gate.activation, height=order.height)
+    rows = (order.scatter(x), None, None) if order.tokens is None else (None, x, order.tokens)
+    inputs, out = (*rows, w_gate.mT, w_up.mT, order.tiles), (hidden, *gate.halves(unactivated))
+    kernels.gated_gemm(*inputs, out=out, activation=gate.activation, height=order.height)
     return order.multiply(hidden, w2.mT)
 
 
@@ -107,7 +114,7 @@ def _forward(x: Array, w1: Array, w2: Array, *rest: Any, save: bool, **options: 
         order = _Order(ids, experts, w1.dtype)
         order.combine(_scaled_rows(order, x, (w1, w1_scale), (w2, w2_scale), gate), weights, out, w2_bias)
     elif save or w2_bias or not gate.is_plain or not _needs_no_sort(ids.shape[0], ids.shape[1], experts):
-        order = _Order(ids, experts, x.dtype)
+        order = _Order(ids, experts, x.dtype, gathers=gate.is_plain and _can_gather(ids.size, experts))
         order.combine(_plain_rows(order, x, w1, w2, gate, unactivated), weights, out, w2_bias)
     else:
         hidden = host.empty((*ids.shape, inner), x.dtype)

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import pantile as pt
 from pantile.ops.gemm.kernels import accumulate
 from pantile.ops.grouped_gemm.schedules import grouped_gemm
-from pantile.ops.grouped_gemm.tiles import take
+from pantile.ops.grouped_gemm.tiles import matrix, take
 from pantile.ops.moe import schedules
 from pantile.ops.moe.gates import clamped
 from pantile.ops.scaled_gemm.scaling import BLOCK
 
 
-@pt.kernel("m k, e k n, e k n, t 3 -> m n, m n?, m n?", schedule=grouped_gemm)
+@pt.kernel("m k?, r k?, m?, e k n, e k n, t 4 -> m n, m n?, m n?", schedule=grouped_gemm)
 def gated_gemm(
-    a: pt.Tensor,
+    a: pt.Tensor | None,
+    x: pt.Tensor | None,
+    tokens: pt.Tensor | None,
     w_gate: pt.Tensor,
     w_up: pt.Tensor,
     tiles: pt.Tensor,
@@ -26,20 +28,21 @@ def gated_gemm(
     activation: pt.Function,
     height: int,
 ) -> None:
-    expert, m = take(tiles, height)
-    n = pt.tile("n")
+    """The rows are those of a, or else those of x that `tokens` names."""
+    expert, m, n = take(tiles, height)
     if m.extent > 0:
+        source, index = (a, m) if tokens is None else (x, tokens[m])
         gate = up = pt.zeros((m, n), pt.float32)
         for k in pt.steps("k"):
-            rows = a[m, k]
-            gate = accumulate(rows, w_gate[expert, k, n], gate)
-            up = accumulate(rows, w_up[expert, k, n], up)
+            rows = source[index, k]
+            gate = accumulate(rows, matrix(w_gate, expert, k, n, height), gate)
+            up = accumulate(rows, matrix(w_up, expert, k, n, height), up)
         if gates is not None and ups is not None:
             gates[m, n], ups[m, n] = gate, up
         hidden[m, n] = activation(gate) * up
 
 
-@pt.kernel("m k, e k n, m q, e i j, t 3 -> m n", schedule=schedules.scaled_experts)
+@pt.kernel("m k, e k n, m q, e i j, t 4 -> m n", schedule=schedules.scaled_experts)
 def scaled_experts(
     a: pt.Tensor,
     b: pt.Tensor,
@@ -52,16 +55,15 @@ def scaled_experts(
     height: int,
 ) -> None:
     """A grouped GEMM in FP8. Each step's sum starts from zero, since FP8 tensor cores add in few bits."""
-    expert, m = take(tiles, height)
-    n = pt.tile("n")
+    expert, m, n = take(tiles, height)
     if m.extent > 0:
         acc = pt.zeros((m, n), pt.float32)
         for k in pt.steps("k", size=BLOCK):
-            scale = a_scale[m, k.start // BLOCK][:, None]
+            left, right, scale = a[m, k], b[expert, k, n], a_scale[m, k.start // BLOCK][:, None]
             if blocks:
-                columns = n.start if BLOCK % n.size == 0 else n[None, :]
-                scale *= b_scale[expert, columns // BLOCK, k.start // BLOCK]
-            acc += pt.dot(a[m, k], b[expert, k, n]) * scale
+                columns = pt.span("i", n.start // BLOCK, size=1) if BLOCK % n.size == 0 else n.index // BLOCK
+                scale *= b_scale[expert, columns, k.start // BLOCK].pad(0)
+            acc += pt.dot(left, right) * scale
         c[m, n] = acc if blocks else acc * b_scale[expert, n, 0]
 
 
