@@ -7,7 +7,7 @@ from typing import Any
 from pantile.ops import _checks
 from pantile.ops._rows import allocate
 from pantile.ops.gemm import linear, matmul
-from pantile.ops.int4 import codes, kernels, parts
+from pantile.ops.int4 import codes, kernels, parts, schedules
 from pantile.ops.int4.weight import UNPACK, Int4Weight
 from pantile.ops.reductions import sum_into
 from pantile.runtime import host
@@ -34,10 +34,12 @@ def _forward(x: Array, bias: Array | None, *weight: Any, save: bool, columns: in
     columns = parts.stored_columns(columns, order)
     if order is not None:
         tokens = kernels.int4_reorder(tokens, order)
-    if m > 768:  # so many rows repay unpacking the weight
+    choice = schedules.measured(host.target(), x.dtype, group, m, n, columns)
+    if choice is None and m > 768:  # so many rows repay unpacking the weight
         y = linear(tokens, UNPACK(*packed, None, columns, group, x.dtype), bias)
     else:
-        y = kernels.int4_gemm(tokens, packed, bias, out=host.empty((m, n), x.dtype), group=group)
+        kernel = kernels.int4_tall_gemm if schedules.rounds_weights(choice) else kernels.int4_gemm
+        y = kernel(tokens, packed, bias, out=host.empty((m, n), x.dtype), group=group, once=m <= 64)
     return [y.reshape(*x.shape[:-1], n)], list(weight)
 
 

@@ -8,7 +8,9 @@ from pantile.ops.int4 import codes, schedules
 
 
 @pt.kernel("m k, Packed, n? -> m n", schedule=schedules.gemm)
-def int4_gemm(x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.Tensor, *, group: int | None) -> None:
+def int4_gemm(
+    x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.Tensor, *, group: int | None, once: bool = False
+) -> None:
     """A group's scale multiplies its sum, so no weight is rounded.
 
     The schedule's `abreast` is how many groups' MMAs start before the first is used.
@@ -16,7 +18,7 @@ def int4_gemm(x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.
     n, m = pt.tile("n m")
     acc = pt.zeros((m, n), pt.float32)
     for k in pt.steps("k"):
-        values, scale = codes.load(weight, n, k, group, x.dtype)
+        values, scale = codes.load(weight, n, k, group, x.dtype, once)
         groups, sums = scale.shape[1], []
         for g in pt.unroll(range(groups)):
             columns = slice(g * k.size // groups, (g + 1) * k.size // groups)
@@ -26,12 +28,22 @@ def int4_gemm(x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.
     y[m, n] = acc if bias is None else acc + bias[n]
 
 
+@pt.kernel("m k, Packed, n? -> m n", schedule=schedules.gemm)
+def int4_tall_gemm(
+    x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.Tensor, *, group: int | None, once: bool = False
+) -> None:
+    """With many rows it is cheaper to scale the weights than their sums, which then need registers only once."""
+    n, m = pt.tile("n m")
+    acc = pt.zeros((m, n), pt.float32)
+    for k in pt.steps("k"):
+        acc = pt.dot(x[m, k].pad(0, 1), codes.rounded(weight, n, k, group, x.dtype, once).T, acc)
+    y[m, n] = acc if bias is None else acc + bias[n]
+
+
 @pt.kernel("Packed, k? -> n k", schedule=schedules.UNPACK)
 def int4_unpack(weight: codes.Packed, order: pt.Tensor | None, matrix: pt.Tensor, *, group: int | None) -> None:
     n, k = pt.tile("n k")
-    values, scale = codes.load(weight, n, k, group, matrix.dtype)
-    weights = values.reshape(*scale.shape, -1) * scale[:, :, None]
-    matrix[n, k if order is None else order[k]] = weights.reshape(values.shape)
+    matrix[n, k if order is None else order[k]] = codes.rounded(weight, n, k, group, matrix.dtype)
 
 
 @pt.kernel("m c, k -> m k")

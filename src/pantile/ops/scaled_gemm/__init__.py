@@ -7,10 +7,9 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _checks
 from pantile.ops._rows import allocate, with_padded_rows
-from pantile.ops.gemm.kernels import split_k_reduce
 from pantile.ops.quantization.kernels import LARGEST
 from pantile.ops.reductions import sum_into
-from pantile.ops.scaled_gemm import kernels, schedules
+from pantile.ops.scaled_gemm import kernels
 from pantile.ops.scaled_gemm.scaling import BLOCK, Scaling
 from pantile.runtime import host
 from pantile.runtime.host import Array, TensorSpec
@@ -68,17 +67,10 @@ def _forward(
     c = host.empty((a.shape[0], b.shape[1]), out_dtype or pt.bfloat16)
     if not c.size:
         return [c], []
-    (m, k), n = a.shape, b.shape[1]
     a_scale, b_scale = (x.reshape(1, 1) if x.ndim < 2 else x for x in (a_scale, b_scale))
     # Both lie along k, since matrix instructions cannot transpose bytes.
     operands = kernels.Operands(with_padded_rows(a), with_padded_rows(b.mT), a_scale, b_scale.mT)
-    scaling = _scaling(*operands)
-    splits = schedules.k_splits(m, n, k, any(scaling.stepped))
-    if splits == 1:
-        kernels.scaled_gemm(operands, bias, out=c, scaling=scaling)
-    else:
-        partials = kernels.scaled_gemm_split_k(operands, out=host.empty((splits, m, n), pt.float32), scaling=scaling)
-        split_k_reduce(partials, bias, out=(c, None))
+    kernels.scaled_gemm(operands, bias, out=c, scaling=_scaling(*operands), once=a.shape[0] <= 128)
     return [c], []
 
 
