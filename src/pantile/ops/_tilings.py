@@ -96,8 +96,8 @@ def _chooser(family: Family, chips: int) -> Callable[[int, int, int], int]:
     """Gives the best choice as a number, which is what a plan can guard."""
 
     @functools.lru_cache(maxsize=4096)
-    def best(*sizes: int) -> int:
-        found = min(choices(family, *sizes, chips), key=lambda each: nanoseconds(family, each, *sizes, chips))
+    def best(m: int, n: int, k: int) -> int:
+        found = min(choices(family, m, n, k, chips), key=lambda each: nanoseconds(family, each, m, n, k, chips))
         return 2 * (family.tilings.index(found.tiling) * _MOST_PARTS + found.parts - 1) + found.launched
 
     return best

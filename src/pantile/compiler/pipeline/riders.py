@@ -1,8 +1,8 @@
 """Small loads that ride in the slots of a step's TMA copies, such as the scales of a block-scaled GEMM.
 
 TMA cannot copy a column of a matrix, nor less than 16 bytes, and a thread that loads them itself waits for memory in
-every step. In lockstep a warp beside the producer copies them by cp.async instead, and signals the mbarrier of the TMA copies.
-They then arrive as many steps early as those do. Nor does reading them cost the fence that what TMA wrote needs.
+every step. In lockstep a warp beside the producer copies them by cp.async instead, and signals the mbarrier of the
+TMA copies. They then arrive as early as those do. Nor does reading them cost the fence that what TMA wrote needs.
 """
 
 from __future__ import annotations

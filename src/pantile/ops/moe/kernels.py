@@ -32,6 +32,7 @@ def gated_gemm(
     expert, m, n = take(tiles, height)
     if m.extent > 0:
         source, index = (a, m) if tokens is None else (x, tokens[m])
+        assert source is not None
         gate = up = pt.zeros((m, n), pt.float32)
         for k in pt.steps("k"):
             rows = source[index, k]

@@ -38,7 +38,7 @@ def place_pairs(ids: pt.Tensor, places: pt.Tensor, ends: pt.Tensor, tokens: pt.T
     ends[expert] = placed
 
 
-def _chunk(ids: pt.Tensor, experts: pt.Tile, bins: int) -> tuple[pt.Tile, pt.Span, pt.Tile]:
+def _chunk(ids: pt.Tensor, experts: pt.Tile | int, bins: int) -> tuple[pt.Tile, pt.Span, pt.Tile]:
     """This program's number, its pairs, and their ids, with `bins` for any that names no expert."""
     chunk = pt.index("c")
     p = pt.span("p", chunk * CHUNK, size=CHUNK)
