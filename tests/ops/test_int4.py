@@ -18,6 +18,7 @@ import pantile as pt
 from pantile import ops
 from pantile.ops import Int4Weight
 from pantile.ops._registry import entries
+from pantile.ops.int4 import codes, kernels
 from pantile.testing import accuracy, check, data
 
 CHECKPOINTS = np.load(Path(__file__).with_name("int4_checkpoints.npz"))
@@ -57,6 +58,18 @@ def normal(*shape, dtype=torch.float32, device="cpu"):
 def check_linear(weight, x, *bias):
     exact = weight.dequantize(torch.float32)
     check(lambda x, *b: ops.int4_linear(x, weight, *b), lambda x, *b: x @ exact.to(x.dtype).T + sum(b), x, *bias)
+
+
+@MACHINES
+@pytest.mark.parametrize(("dtype", "scales"), [(FLOATS[0], FLOATS[0]), (FLOATS[1], FLOATS[1]), (FLOATS[0], FLOATS[2])])
+def test_large_tiles_round_the_weights_as_dequantize_does(dtype, scales, machine):
+    schedule = pt.Schedule(tile={"m": 96, "n": 64, "k": 64}, warps=4, stages=2, lockstep=True)
+    kernel = kernels.int4_tall_gemm.using(schedule)
+    with on(machine) as device:
+        weight = Int4Weight.quantize(normal(72, 160, dtype=scales, device=device), 32)
+        packed, x = codes.Packed(weight._words, weight._scales, weight._zeros), torch.eye(160, device=device).to(dtype)
+        y = kernel(x, packed, None, out=x.new_empty(160, 72), group=32)
+        assert torch.equal(y.T, weight.dequantize(torch.float32).to(dtype))
 
 
 @MACHINES

@@ -18,6 +18,7 @@ from pantile.compiler.layout.blocked import contiguous_axis
 from pantile.compiler.mma.operands import as_operand, granule, operand_uses
 from pantile.compiler.options import Options
 from pantile.compiler.pipeline import gathers, riders, tma
+from pantile.compiler.scheduler import is_gemm
 from pantile.ir.core import Block, Op
 from pantile.ir.dead_code import remove_dead
 from pantile.ir.flow import closure, controls
@@ -51,6 +52,8 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
 
     gathered = _gathers([op for op in order if op.name == "load" and is_pipelined(op)], program, options, dependence)
     gathered = {op: rows for op, rows in gathered.items() if dependence.on_tiles.isdisjoint(controls(*around_of[op]))}
+    may_ride = schedule.lockstep and not gathered and is_gemm(program)
+    scales_sums = all(len(op.operands) == 2 for op in order if op.name == "dot")  # where TMA's fence would be felt
     addressing = gathers.only_addresses(gathered, used)
     for op, around in around_of.items():
         load, *more = pieces = stacks.get(op, [op])
@@ -64,8 +67,8 @@ def choose_tma_rings(program: Program, options: Options) -> bool:
         sources = {*addresses, *controls(*around)}
         why = "it depends on a computed tile" if sources & dependence.on_tiles else tma.obstacle(load, program, copy)
         inner = contiguous_axis(load, tensor)
-        may_ride = schedule.lockstep and has_dots and not gathered and around in copying
-        if may_ride and (rider := riders.by_one_warp(op, program, options, dependence)):
+        would_ride = may_ride and around in copying and (why or scales_sums)
+        if would_ride and (rider := riders.by_one_warp(op, program, options, dependence)):
             tile = SharedTile.plain(tensor.dtype, op.result.shape, 0)
             op.attrs["ring"] = Ring(tensor.name, tile, rider, options.threads, options.stages, pipelined=True)
             continue
