@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+from concurrent.futures import Future
+from functools import partial
 
 import pytest
 import torch
@@ -12,12 +14,13 @@ from tests.integrations.test_decoder import prefill, tiny
 import pantile as pt
 from pantile import ops
 from pantile.backends import codegen
+from pantile.compiler.scheduler import Pending
 from pantile.compiler.scheduler.ranking import Ranker
 from pantile.language.context import setting
 from pantile.runtime import ahead, cache, compiled, variants, workers
 from pantile.runtime.inspection import forget_plans, observe, record_call
 from pantile.runtime.lengths import Lengths
-from pantile.runtime.recorder import guessing
+from pantile.runtime.recorder import Guessing, guessing
 from pantile.targets import find
 
 TARGET = find("sm_90a")
@@ -56,7 +59,21 @@ def pool(monkeypatch, tmp_path):
 SMALL = {"tile": {"m": 64, "n": 16, "k": 64}, "warps": 4, "stages": 2}
 
 
-def test_a_worker_stores_the_code_that_this_process_would_make(pool, monkeypatch):
+def check_rankings(monkeypatch):
+    here, there, lengths = product(), product(), (5, 70, 700)
+    with setting(guessing, Guessing()):
+        expected = [(kernel.schedule, kernel.reasons) for kernel in map(partial(kernel_of, here), lengths)]
+        kernel_of(there, 4000)
+    monkeypatch.setattr(Ranker, "rankings", lambda *arguments: pytest.fail("ranked here"))
+    with setting(guessing, Guessing(partial(workers.workers().submit, TARGET))):
+        for rows, each in zip(lengths, expected, strict=True):
+            with pytest.raises(Pending) as pending:
+                kernel_of(there, rows)
+            pending.value.job.result(60)
+            assert ((kernel := kernel_of(there, rows)).schedule, kernel.reasons) == each
+
+
+def test_a_worker_makes_the_code_and_the_choices_that_this_process_would(pool, monkeypatch):
     kernel = kernel_of(product(**SMALL, split={"k": 16}), 64)
     assert ahead.is_missing(kernel) and len(kernel.launches) == 2
     ahead.hand_over([kernel])
@@ -64,6 +81,7 @@ def test_a_worker_stores_the_code_that_this_process_would_make(pool, monkeypatch
     expected = [codegen.build(codegen.emit(each.lowered_program, TARGET), TARGET).image for each in kernel.launches]
     monkeypatch.setattr(codegen, "build", lambda *arguments: pytest.fail("compiled again"))
     assert [compiled.machine_code(each).binary.image for each in kernel.launches] == expected
+    check_rankings(monkeypatch)
     workers.workers()._parent.shutdown(2)  # as when this process ends
     assert pool[0].wait(10) == 0
 
@@ -97,7 +115,7 @@ def test_the_number_of_workers(monkeypatch):
 @pytest.mark.parametrize("refused", [False, True])
 def test_a_guess_never_changes_a_choice(monkeypatch, refused):
     plain, guessed = product(), product()
-    with setting(guessing, True):
+    with setting(guessing, Guessing()):
         first = kernel_of(guessed, 700).schedule
     monkeypatch.setattr(variants._Trials, "flaw", lambda _, x: (8, "spills") if refused and x == first else None)
     expected = kernel_of(plain, 700).schedule
@@ -108,14 +126,38 @@ def test_a_guess_never_changes_a_choice(monkeypatch, refused):
 
 def test_the_lengths_to_come():
     def call(rows, width=4096):
-        return [2, rows, 64, 64 * rows, 64, 1, width, 64, 64, 1]
+        return 2, rows, 64, 64 * rows, 64, 1, width, 64, 64, 1
 
     lengths = Lengths(2)
     assert all(lengths.around(each) is None for each in (call(100), call(1), call(100, 1024)))
     assert lengths.suspected(call(128)) is None and next(lengths.suspected(call(100))) == call(128)
     first = [*lengths.around(call(300))]
     assert first[0] == call(512) and all(call(rows) in first for rows in (8, 72, 304, 496))
+    lengths.tried.update(first)
     assert sorted(each[1] for each in lengths.around(call(600))) == [*range(544, 1025, 32)]
+
+
+def test_other_lengths_are_handed_over_while_a_call_waits(monkeypatch):
+    submitted, kernel, lengths = [], product(), Lengths(1)
+
+    def submit(_, target, function, *arguments):
+        if function is ahead._build:
+            submitted.append(arguments[1])
+        return Future()  # never started
+
+    def record(numbers):
+        specs = pt.TensorSpec((numbers[0], 512), pt.bfloat16), pt.TensorSpec((512, 1024), pt.bfloat16)
+        return record_call(kernel, specs, {}, TARGET, False)
+
+    monkeypatch.setattr(workers.Workers, "submit", submit)
+    monkeypatch.setattr(workers.workers(), "is_ready", True)
+    monkeypatch.setattr(ahead, "is_missing", lambda kernel: True)
+    monkeypatch.setattr(variants._Trials, "flaw", lambda *arguments: None)
+    ahead.while_waiting(record, [16], lengths)
+    assert not submitted
+    ahead.while_waiting(record, [100], lengths)
+    assert len(set(submitted)) == len(submitted) > 1
+    assert {kernel_of(kernel, rows).schedule for rows in (8, 40, 104, 128)} <= set(submitted)
 
 
 @pytest.fixture

@@ -5,31 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any
 
 from pantile.backends.codegen import interrupts
+from pantile.compiler.scheduler import Elsewhere, Pending
+from pantile.ir.program import Program
+from pantile.ir.schedule import Schedule
 from pantile.language.context import setting
 from pantile.runtime import cache
 from pantile.runtime.compiled import Compiled, build, cache_key, on_miss
-from pantile.runtime.recorder import Plan, guessing
+from pantile.runtime.lengths import Lengths
+from pantile.runtime.recorder import Guessing, Plan, guessing
 from pantile.runtime.workers import workers
 from pantile.targets import Target
 
-_BACKLOG = 64  # jobs, past which no more are looked for
+_BACKLOG = 128  # jobs, past which no more are looked for
 
 
-class Likely(NamedTuple):
-    """Recordings of calls that may follow. Unless they are `evident`, only their schedules are worked out."""
-
-    recordings: Iterator[Callable[[], Plan]]
-    evident: bool
+Record = Callable[[Sequence[int]], Plan]
+"""Records a call with other sizes and strides."""
 
 
-def guess(record: Callable[[], Plan]) -> tuple[Plan, list[Compiled]]:
+def guess(record: Callable[[], Plan], elsewhere: Elsewhere | None = None) -> tuple[Plan, list[Compiled]]:
     """The plan if the compiler confirms the scheduler's first choices, and its kernels."""
-    with setting(guessing, True):
+    with setting(guessing, Guessing(elsewhere)):
         plan = record()
     return plan, [*dict.fromkeys(step.kernel._whole or step.kernel for step in plan.steps)]
 
@@ -47,17 +48,28 @@ def hand_over(kernels: Iterable[Compiled], *, urgent: bool = False) -> None:
     """Each kernel goes to the workers once."""
     for kernel in kernels:
         if kernel._job is None and not kernel.launches[0]._entry:
-            kernel._job = workers().submit(kernel.program, kernel.schedule, kernel._gpu)
+            kernel._job = workers().submit(kernel._gpu, _build, kernel.program, kernel.schedule, kernel._gpu)
         if urgent and kernel._job is not None:
             workers().hurry(kernel._job)
 
 
-def while_waiting(needed: Callable[[], Plan], likely: Likely) -> None:
-    """If a recording needs a compile, looks for more to compile until that has ended. The real one raises any error."""
+def _build(program: Program, schedule: Schedule, target: Target) -> None:
+    if (kernel := Compiled(program, schedule, target)).footprint.blocks:
+        build([kernel])
+
+
+def while_waiting(record: Record, numbers: Sequence[int], lengths: Lengths) -> None:
+    """If a call needs a compile, works on other lengths until that has ended. Its real recording raises any error.
+
+    While it is only suspected that the length will change, their schedules are ranked and nothing is compiled.
+    """
+    evident = lengths.around(numbers)
+    if (likely := evident or lengths.suspected(numbers)) is None:
+        return
     with contextlib.suppress(Exception):
-        if not (missing := [*filter(is_missing, guess(needed)[1])]):
+        if not (missing := [*filter(is_missing, guess(functools.partial(record, numbers))[1])]):
             return
-        workers().wake(missing[0]._gpu)
+        workers().wake(target := missing[0]._gpu)
         with interrupts.Pool(len(missing)) as pool:
             jobs: list[Future[None] | None]
             if workers().is_ready:
@@ -66,12 +78,47 @@ def while_waiting(needed: Callable[[], Plan], likely: Likely) -> None:
             else:  # lowering would take turns with this thread, and the vendor's compiler does not
                 lowered = (launch for kernel in missing for launch in kernel.launches if launch.lowered_program)
                 jobs = [pool.submit(build, [launch]) for launch in lowered]
-            while not all(job.done() for job in jobs if job) and workers().backlog < _BACKLOG:
-                if (record := next(likely.recordings, None)) is None:
+            for _ in _compile(record, likely, lengths, target) if evident else _rank(record, likely):
+                if all(job.done() for job in jobs if job):
                     break
-                with contextlib.suppress(Exception):
-                    kernels = guess(record)[1]
-                    hand_over(kernels if likely.evident else ())
+
+
+def _rank(record: Record, likely: Iterable[Sequence[int]]) -> Iterator[None]:
+    for numbers in likely:
+        yield
+        with contextlib.suppress(Exception):
+            guess(functools.partial(record, numbers))
+
+
+def _compile(record: Record, likely: Iterable[tuple[int, ...]], lengths: Lengths, target: Target) -> Iterator[None]:
+    """Hands over all the rankings, which are short, and then the kernels that they lead to. It never waits."""
+    found: dict[tuple[int, ...], Future[Any] | list[Compiled]] = {}
+
+    def elsewhere(*job: Any) -> Future[Any] | None:
+        if (future := workers().submit(target, *job)) is not None:
+            workers().hurry(future)
+        return future
+
+    def attempt(numbers: tuple[int, ...], elsewhere: Elsewhere | None) -> None:
+        try:
+            found[numbers] = guess(functools.partial(record, numbers), elsewhere)[1]
+        except Pending as ranking:
+            found[numbers] = ranking.job
+        except Exception:
+            found[numbers] = []
+
+    for numbers in likely if workers().backlog < _BACKLOG else ():
+        yield
+        attempt(numbers, elsewhere)
+    while found:
+        yield
+        ready = next((numbers for numbers, x in found.items() if isinstance(x, list) or x.done()), None)
+        if isinstance(kernels := found.pop(numbers := ready or next(iter(found))), list):
+            hand_over(kernels)
+            lengths.tried.add(numbers)
+        else:
+            attempt(numbers, elsewhere if ready else None)
+            found = {numbers: found.pop(numbers), **found}
 
 
 @functools.cache

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-_REMEMBERED = 32  # calls, and runs of guesses
+_REMEMBERED = 32  # calls
+_MOST_TRIED = 4096
 _STEPS = 16  # in an octave, as the scheduler rounds sizes
 _FINEST = 8
 _ROUND = 16  # a model's own sizes are multiples of it
@@ -20,26 +21,25 @@ class Lengths:
     def __init__(self, leading: int) -> None:
         self._leading = leading
         self._seen: deque[Sequence[int]] = deque(maxlen=_REMEMBERED)
-        self._tried: dict[_Line, set[int]] = {}
+        self.tried: set[tuple[int, ...]] = set()
 
-    def around(self, numbers: Sequence[int]) -> Iterator[list[int]] | None:
-        """The numbers of likely calls that have not been given yet, or None if this is like no earlier one."""
+    def around(self, numbers: Sequence[int]) -> Iterator[tuple[int, ...]] | None:
+        """The numbers of likely calls that are not `tried`, or None if this is like no earlier one."""
         earlier = [*reversed(self._seen)]
         self._seen.append(numbers)
         for other in earlier:
             if found := self._line(numbers, other):
-                line, longest = found
-                if len(self._tried) >= _REMEMBERED and line not in self._tried:
-                    self._tried.clear()
-                return _along(line, longest, self._tried.setdefault(line, set()))
+                if len(self.tried) >= _MOST_TRIED:
+                    self.tried.clear()
+                return (each for each in _along(*found) if each not in self.tried)
         return None
 
-    def suspected(self, numbers: Sequence[int]) -> Iterator[list[int]] | None:
+    def suspected(self, numbers: Sequence[int]) -> Iterator[tuple[int, ...]] | None:
         """The same from one call alone, if it has a size that is long and uneven."""
         length = next((size for size in numbers[: self._leading] if size > 4 * _ROUND and size % _ROUND), None)
         if length is None:
             return None
-        return _along(tuple((0, x // length) if x % length == 0 else (x, 0) for x in numbers), length, set())
+        return _along(tuple((0, x // length) if x % length == 0 else (x, 0) for x in numbers), length)
 
     def _line(self, first: Sequence[int], second: Sequence[int]) -> tuple[_Line, int] | None:
         """The one through two calls, if they differ only in a length, and the longer length."""
@@ -55,11 +55,9 @@ class Lengths:
         return tuple(line), max(length, second[place])
 
 
-def _along(line: _Line, longest: int, tried: set[int]) -> Iterator[list[int]]:
+def _along(line: _Line, longest: int) -> Iterator[tuple[int, ...]]:
     """Up to the next power of two, and coarsely at first, so that most kernels are found early."""
     tops = [1 << bit for bit in range((longest - 1).bit_length(), _FINEST.bit_length() - 2, -1)]
-    for steps in (_STEPS // 4, _STEPS // 2, _STEPS):
-        for length in (x for top in tops for x in range(top, top // 2, -max(top // 2 // steps, _FINEST))):
-            if length not in tried:
-                tried.add(length)
-                yield [constant + slope * length for constant, slope in line]
+    passes = ((top, max(top // 2 // steps, _FINEST)) for steps in (_STEPS // 4, _STEPS // 2, _STEPS) for top in tops)
+    for length in dict.fromkeys(length for top, step in passes for length in range(top, top // 2, -step)):
+        yield tuple(constant + slope * length for constant, slope in line)

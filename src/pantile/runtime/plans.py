@@ -171,10 +171,8 @@ class Plans:
         from pantile.runtime import ahead, workers
 
         with ahead.compiling(call.place.device.target):
-            evident = family.lengths.around(numbers)
-            if workers.count() > 0 and (likely := evident or family.lengths.suspected(numbers)):
-                others = (functools.partial(self._record, call.resized(each)) for each in likely)
-                ahead.while_waiting(functools.partial(self._record, call), ahead.Likely(others, evident is not None))
+            if workers.count() > 0:
+                ahead.while_waiting(lambda each: self._record(call.resized(each)), numbers, family.lengths)
             plan, ready = self._prepare(call)
         is_plain = isinstance(ready.hazards, tuple) and not (interceptor or any(step.continues for step in plan.steps))
         if is_plain and ready.valid():

@@ -14,6 +14,7 @@ from pantile.runtime.spec import row_major
 from pantile.targets import Target
 
 if TYPE_CHECKING:
+    from pantile.compiler.scheduler import Elsewhere
     from pantile.runtime.batching import Batch
     from pantile.runtime.tuned import Choice
 
@@ -100,10 +101,15 @@ class Plan:
         return valid
 
 
+class Guessing(NamedTuple):
+    """A plan is being recorded only to see what to compile, so the scheduler's first choices are taken on trust."""
+
+    elsewhere: Elsewhere | None = None
+
+
 recording: ContextVar[Plan | None] = ContextVar("pantile_recording", default=None)
 
-guessing: ContextVar[bool] = ContextVar("pantile_guessing", default=False)
-"""Whether a plan is recorded only to see what to compile. The scheduler's first choices are then taken on trust."""
+guessing: ContextVar[Guessing | None] = ContextVar("pantile_guessing", default=None)
 
 
 def current(asker: str = "an Array") -> Plan:

@@ -220,8 +220,8 @@ class Variants:
             # An operator's kernels are compiled side by side later, and simulated ones never.
             thorough = not is_pantiles(self.definition.function) and simulation.active.get() is None
             scheduler = first.schedulers[key][0]
-            if guessing.get():
-                found = scheduler.guess(sizes, thorough)
+            if how := guessing.get():
+                found = scheduler.guess(sizes, thorough, how.elsewhere)
             else:
                 found = scheduler.choose(symbolic.example(sizes), _Trials(variant, thorough))
             symbolic.require(functools.partial(_answer, scheduler, thorough, timed), sizes)

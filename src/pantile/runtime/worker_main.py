@@ -1,4 +1,4 @@
-"""The parent of the workers that compile. It loads the compiler once, and forks. It never touches a GPU."""
+"""The parent of the workers. It loads the compiler once, and forks. It never touches a GPU."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pantile.backends import codegen
 from pantile.backends.codegen.artifacts import Source
 from pantile.runtime import cache
-from pantile.runtime.compiled import Compiled, build
 from pantile.runtime.workers import IDLE_SECONDS
 from pantile.targets import Target
 
-_MODULES = ("driver", "split.launches", "analysis.footprint", "instrument.printing")
+_MODULES = ("driver", "split.launches", "analysis.footprint", "instrument.printing", "scheduler.search")
 _EMPTY = Source('extern "C" __global__ void empty() {}', "empty", ())
 
 
@@ -55,7 +54,7 @@ def _load(target: Target) -> None:
     """The vendor's compiler starts up beside the imports. No thread is left to be forked."""
     with ThreadPoolExecutor(1) as pool:
         pool.submit(codegen.build, _EMPTY, target)
-        for name in (*(f"compiler.{each}" for each in _MODULES), f"backends.{target.dialect}.dialect"):
+        for name in (*(f"compiler.{each}" for each in _MODULES), f"backends.{target.dialect}.dialect", "runtime.ahead"):
             importlib.import_module(f"pantile.{name}")
     with contextlib.suppress(codegen.ToolchainError):
         cache.toolchain_key(target)
@@ -65,13 +64,13 @@ def _work(link: socket.socket) -> None:
     link.setblocking(True)
     gc.enable()
     gc.set_threshold(100_000)
-    jobs = link.makefile("rb")
-    while link.send(b"."):
-        settings, folder, *kernel = pickle.load(jobs)
-        with contextlib.suppress(Exception):  # it is raised again for whoever needs this kernel
+    jobs, result = link.makefile("rb"), None
+    while True:
+        link.sendall(pickle.dumps(result))
+        (settings, folder, function, arguments), result = pickle.load(jobs), None
+        with contextlib.suppress(Exception):  # it is raised again for whoever needs the work
             for name in [name for name in os.environ if name.startswith("PANTILE_")]:
                 del os.environ[name]
             os.environ.update(settings)
             os.chdir(folder)
-            if (compiled := Compiled(*kernel)).footprint.blocks:
-                build([compiled])
+            result = function(*arguments)

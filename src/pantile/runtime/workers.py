@@ -1,7 +1,7 @@
-"""Other processes, which compile kernels into the disk cache before this one needs them.
+"""Other processes, which rank schedules and compile kernels into the disk cache before this one needs them.
 
-Lowering is Python, so threads would only take turns. `worker_main` is the other side. Nothing comes back but the news
-that a job has ended, so whatever goes wrong there, the caller merely finds no entry and compiles the kernel itself.
+Both are mostly Python, so threads would only take turns. `worker_main` is the other side. Whatever goes wrong there, a
+job merely gives None, and the caller does the work itself.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 from pantile.backends.codegen import interrupts
-from pantile.ir.program import Program
-from pantile.ir.schedule import Schedule
 from pantile.runtime import cache
 from pantile.targets import Target
 
@@ -66,15 +66,16 @@ class Workers:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._jobs: deque[tuple[Future[None], bytes]] = deque()
-        self._running: set[Future[None]] = set()
+        self._jobs: deque[tuple[Future[Any], bytes]] = deque()
+        self._running: set[Future[Any]] = set()
         self._threads = 0
         self._parent: socket.socket | None = None
         self._is_broken = self.is_ready = False
 
     @property
     def backlog(self) -> int:
-        return len(self._jobs)
+        with self._changed:
+            return sum(not future.done() for future, _ in self._jobs)
 
     def wake(self, target: Target) -> socket.socket | None:
         """Starts the workers' parent, which takes a while to import the compiler. Gives the way to it."""
@@ -101,12 +102,12 @@ class Workers:
             self._parent, self._is_broken, self.is_ready = None, status != 0, False
         parent.close()
 
-    def submit(self, program: Program, schedule: Schedule, target: Target) -> Future[None] | None:
-        """Ends when a worker has stored the kernel, or failed to. None if there are no workers."""
+    def submit(self, target: Target, function: Callable[..., Any], *arguments: Any) -> Future[Any] | None:
+        """Has a worker call the function. None if there are no workers."""
         if (parent := self.wake(target)) is None:
             return None
         settings = {name: value for name, value in os.environ.items() if name.startswith(("PANTILE_", "XDG_"))}
-        job: tuple[Future[None], bytes] = Future(), pickle.dumps((settings, os.getcwd(), program, schedule, target))
+        job: tuple[Future[Any], bytes] = Future(), pickle.dumps((settings, os.getcwd(), function, arguments))
         with self._changed:
             self._jobs.append(job)
             if self._threads < min(count(), len(self._running) + len(self._jobs)):
@@ -115,13 +116,13 @@ class Workers:
             self._changed.notify()
         return job[0]
 
-    def hurry(self, future: Future[None]) -> None:
+    def hurry(self, future: Future[Any]) -> None:
         with self._changed:
             for job in [job for job in self._jobs if job[0] is future]:
                 self._jobs.remove(job)
                 self._jobs.appendleft(job)
 
-    def finish(self, future: Future[None]) -> None:
+    def finish(self, future: Future[Any]) -> None:
         """Waits for a job that is running, and cancels any other. In a forked child, nothing would end it."""
         with self._changed:
             is_running = not future.cancel() and future in self._running
@@ -130,15 +131,16 @@ class Workers:
 
     def _serve(self, parent: socket.socket) -> None:
         try:
-            with contextlib.suppress(OSError), _fork(parent) as worker:
-                is_alive = bool(worker.recv(1))
-                while is_alive and (job := self._take()):
+            with contextlib.suppress(Exception), _fork(parent) as worker, worker.makefile("rb") as results:
+                pickle.load(results)
+                while job := self._take():
+                    result = None
                     try:
                         worker.sendall(job[1], socket.MSG_NOSIGNAL)
-                        is_alive = bool(worker.recv(1))
+                        result = pickle.load(results)
                     finally:
                         with self._changed:
-                            job[0].set_result(None)
+                            job[0].set_result(result)
                             self._running.remove(job[0])
         finally:
             with self._changed:
@@ -146,7 +148,7 @@ class Workers:
                 while self._jobs and not self._threads:
                     self._jobs.pop()[0].cancel()
 
-    def _take(self) -> tuple[Future[None], bytes] | None:
+    def _take(self) -> tuple[Future[Any], bytes] | None:
         with self._changed:
             while self._changed.wait_for(lambda: self._jobs, IDLE_SECONDS):
                 if (job := self._jobs.popleft())[0].set_running_or_notify_cancel():
@@ -167,9 +169,9 @@ def _spawn(descriptor: int) -> subprocess.Popen[bytes]:
 
 
 def _fork(parent: socket.socket) -> socket.socket:
-    """The way to a new worker, which sends a byte whenever it is ready for a job."""
+    """The way to a new worker, which sends None once it is ready, and then each job's result."""
     ours, theirs = socket.socketpair()
-    with theirs, contextlib.suppress(OSError):  # then there is no such byte
+    with theirs, contextlib.suppress(OSError):  # then it sends nothing
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno())
         parent.sendmsg([b"."], [rights], socket.MSG_NOSIGNAL)
     ours.settimeout(_PATIENCE)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pantile.ir.ops.tile import is_exact
 from pantile.ir.program import Program
@@ -18,6 +18,8 @@ from pantile.ir.schedule import Chosen, Schedule
 from pantile.targets import Target
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from pantile.language.definition import Traced
 
 Trace = Callable[[Mapping[str, int]], "Traced"]
@@ -38,6 +40,17 @@ class Trials(Protocol):
         """How bad and what it is, if the vendor's compiler spills, or gives up an optimisation or the whole kernel."""
 
 
+Elsewhere = Callable[..., "Future[Any] | None"]
+"""Has another process call a function with some arguments, if it can. The result is None if that fails."""
+
+
+class Pending(Exception):
+    """Another process is ranking the candidates."""
+
+    def __init__(self, job: Future[Any]) -> None:
+        self.job = job
+
+
 class Scheduler:
     """One serves all the calls that share a trace. This one has nothing to choose."""
 
@@ -47,8 +60,8 @@ class Scheduler:
     def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         return self._only
 
-    def guess(self, sizes: Mapping[str, int], thorough: bool) -> Chosen:
-        """What `choose` will give if the compiler finds nothing against it."""
+    def guess(self, sizes: Mapping[str, int], thorough: bool, elsewhere: Elsewhere | None = None) -> Chosen:
+        """What `choose` will give if the compiler finds nothing against it. With `elsewhere`, may raise `Pending`."""
         return self._only
 
     def known(self, sizes: Mapping[str, int], thorough: bool) -> Chosen | None:

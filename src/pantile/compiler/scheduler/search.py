@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pantile.compiler.scheduler import Scheduler, Trace, Trials
+from pantile.compiler.scheduler import Elsewhere, Pending, Scheduler, Trace, Trials
 from pantile.compiler.scheduler.ranking import Ranker, Ranking
 from pantile.compiler.scheduler.rates import FITTED_ON
 from pantile.compiler.scheduler.reasons import explain
@@ -24,6 +26,8 @@ from pantile.ir.schedule import Chosen, Schedule
 from pantile.targets import Target
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from pantile.language.definition import Traced
 
 _ATTEMPTS = 10
@@ -60,9 +64,11 @@ class Search(Scheduler):
         probe = _probe(trace, fixed, free)
         sides = {name: probe.tiles[name] for name in free}
         self.work = Work(probe, free, lambda tiles: trace({**fixed, **sides, **tiles}).program)
-        self.ranker = Ranker(self.work, probe.tiling, replace(given, tile=fixed), target)
+        self._new_ranker = functools.partial(Ranker, self.work, probe.tiling, replace(given, tile=fixed), target)
+        self.ranker = self._new_ranker()
         self._chosen: dict[object, Chosen] = {}
         self._guessed: dict[object, tuple[Chosen, _Trusting]] = {}
+        self._jobs: dict[object, Future[Any] | None] = {}
 
     def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         """Sizes are rounded up by at most a sixteenth, so that most new ones have been met before."""
@@ -76,15 +82,30 @@ class Search(Scheduler):
             self._chosen[key] = found
         return found
 
-    def guess(self, sizes: Mapping[str, int], thorough: bool) -> Chosen:
+    def guess(self, sizes: Mapping[str, int], thorough: bool, elsewhere: Elsewhere | None = None) -> Chosen:
         if (found := self.known(sizes, thorough)) is not None:
             return found
         rounded = {dim: _rounded(size) for dim, size in sizes.items()}
         if (guessed := self._guessed.get(key := (thorough, *rounded.values()))) is None:
-            if len(self._guessed) >= _REMEMBERED:
-                self._guessed.clear()
-            guessed = self._guessed[key] = self._choose(rounded, trusting := _Trusting(thorough)), trusting
+            if len(self._guessed) + len(self._jobs) >= _REMEMBERED:
+                self._guessed, self._jobs = {}, {}
+            if elsewhere and key not in self._jobs:
+                self._jobs[key] = elsewhere(_guess, self._pickled, rounded, thorough)
+            if elsewhere and (job := self._jobs.get(key)) and not job.done():
+                raise Pending(job)
+            job = self._jobs.pop(key, None)
+            if job and not job.cancel() and job.done() and (made := job.result()):
+                guessed = made[0]._replace(ranking=lambda: self._best(rounded)), made[1]
+            else:
+                guessed = self._choose(rounded, trusting := _Trusting(thorough)), trusting
+            self._guessed[key] = guessed
         return guessed[0]
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        blank = copy.copy(self)
+        blank.ranker, blank._chosen, blank._guessed, blank._jobs = self._new_ranker(), {}, {}, {}
+        return pickle.dumps(blank)
 
     def known(self, sizes: Mapping[str, int], thorough: bool) -> Chosen | None:
         return self._chosen.get((thorough, *map(_rounded, sizes.values())))
@@ -137,6 +158,15 @@ class Search(Scheduler):
 
     def _best(self, sizes: Mapping[str, int]) -> list[Schedule]:
         return [*islice(self.ranker.rankings(sizes)[0].in_order(), _RANKED)]
+
+
+_unpickled = functools.lru_cache(maxsize=32)(pickle.loads)
+
+
+def _guess(pickled: bytes, sizes: Mapping[str, int], thorough: bool) -> tuple[Chosen, _Trusting]:
+    """For another process."""
+    search: Search = _unpickled(pickled)
+    return search._choose(sizes, trusting := _Trusting(thorough))._replace(ranking=list), trusting
 
 
 def _probe(trace: Trace, given: Mapping[str, int], free: Sequence[str]) -> Traced:
