@@ -99,6 +99,12 @@ def test_no_worker_starts_for_a_cache_that_stores_nothing(pool, monkeypatch):
     assert not pool
 
 
+def test_what_this_process_is_building_is_not_handed_over(pool):
+    assert (kernel := kernel_of(product(**SMALL), 64)).lowered_program
+    ahead.hand_over([kernel])
+    assert kernel._job is None and not pool
+
+
 def test_the_number_of_workers(monkeypatch):
     monkeypatch.setenv("PANTILE_COMPILE_JOBS", "many")
     with pytest.raises(ValueError, match="PANTILE_COMPILE_JOBS must be a number"):

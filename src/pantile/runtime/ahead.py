@@ -45,9 +45,10 @@ def is_missing(kernel: Compiled) -> bool:
 
 
 def hand_over(kernels: Iterable[Compiled], *, urgent: bool = False) -> None:
-    """Each kernel goes to the workers once."""
+    """Each kernel goes to the workers once, unless this process has lowered it, and so is building it or has."""
     for kernel in kernels:
-        if kernel._job is None and not kernel.launches[0]._entry:
+        first = kernel.launches[0]
+        if kernel._job is None and not first._entry and "lowered_program" not in vars(first):
             kernel._job = workers().submit(kernel._gpu, _build, kernel.program, kernel.schedule, kernel._gpu)
         if urgent and kernel._job is not None:
             workers().hurry(kernel._job)
