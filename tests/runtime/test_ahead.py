@@ -100,7 +100,8 @@ def test_no_worker_starts_for_a_cache_that_stores_nothing(pool, monkeypatch):
 
 
 def test_what_this_process_is_building_is_not_handed_over(pool):
-    assert (kernel := kernel_of(product(**SMALL), 64)).lowered_program
+    kernel = kernel_of(product(**SMALL), 64)
+    assert kernel.lowered
     ahead.hand_over([kernel])
     assert kernel._job is None and not pool
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -65,8 +66,10 @@ def while_waiting(record: Record, numbers: Sequence[int], lengths: Lengths) -> N
     While it is only suspected that the length will change, their schedules are ranked and nothing is compiled.
     """
     evident = lengths.around(numbers)
-    if (likely := evident or lengths.suspected(numbers)) is None:
+    likely = evident or lengths.suspected(numbers) or iter(())
+    if (first := next(likely, None)) is None:
         return
+    likely = itertools.chain([first], likely)
     with contextlib.suppress(Exception):
         if not (missing := [*filter(is_missing, guess(functools.partial(record, numbers))[1])]):
             return
