@@ -46,13 +46,14 @@ class Split(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """`paired` blocks are neighbours along the grid's `axis`, and share their common loads."""
+    """`paired` blocks are so many `sharers`, neighbours along the grid's `axis`, and share their common loads."""
 
     counts: list[Numbers]
     blocks: Numbers
     persistent: Numbers
     paired: Numbers
     axis: int | None
+    sharers: int = 2
 
 
 class Estimate(NamedTuple):
@@ -245,9 +246,9 @@ def _traffic(
     accesses = ((region, access) for region in work.regions for access in region.accesses)
     for (region, access), cycles in zip(accesses, demand.moved, strict=True):
         live = math.prod((inside.get(name, 1) for size in access.shape for name in size.tiles), start=1.0)
-        padded = live + (1 - live) * np.where(
-            demand.loader & access.boxed & (access.kind == "load"), RATES.overhang, 0.3
-        )
+        by_tma = demand.loader & access.boxed & (access.kind == "load")
+        filled = math.prod((inside.get(name, 1) for name in _zero_filled(work, access)), start=1.0)
+        padded = np.where(by_tma, live / filled * (filled + (1 - filled) * RATES.overhang), live + (1 - live) * 0.3)
         shared = how.paired & (access.staged and how.axis not in access.origin.axes)
         fetched = (_halo(access, tiles) if (region, *access[:3]) in seen else 1) / (1 + shared)
         seen.add((region, *access[:3]))
@@ -279,6 +280,12 @@ def _traffic(
             memory = memory + np.minimum(asked * blocks, call.bytes[tensor]) * waste * (missed if number else 1)
     doubt = 1 if target.name == FITTED_ON else RATES.doubt
     return copies * doubt, served * doubt, memory, contended
+
+
+def _zero_filled(work: Work, access: Access) -> list[str]:
+    """The tiles along which TMA fills a load's padding. It skips that of a dot's operand, except along k."""
+    is_loose = access.staged and not any(dot.exact for dot in work.dots)
+    return [name for size in access.shape for name in size.tiles if not is_loose or any(size == x.k for x in work.dots)]
 
 
 def _waste(access: Access, demand: Demand) -> Numbers:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pantile.compiler.pipeline.overlap import can_overlap, can_overlap_operands
+from pantile.compiler.scheduler import gemms
 from pantile.compiler.scheduler.cost import Call, Estimate, Setting, Split, estimate, setting
 from pantile.compiler.scheduler.demand import Demand
 from pantile.compiler.scheduler.rates import RATES
@@ -45,6 +46,8 @@ class Ranking(NamedTuple):
         seen: set[object] = set()
         for place in np.argsort(self.scores, axis=None, kind="stable"):
             row, index = divmod(int(place), len(self.demand.space))
+            if np.isinf(self.scores[row, index]):
+                return
             split = self.fields[row].split
             key = (*(each[index] for each in self.demand.space.tiles.values()), split.dim, split.in_cluster)
             if key not in seen:
@@ -56,11 +59,15 @@ class Ranker:
     def __init__(self, work: Work, tiling: Tiling, given: Schedule, target: Target) -> None:
         self._work, self._tiling, self._given, self._target = work, tiling, given, target
         self._splitter = Splitter(work, given, target)
+        is_gemm = gemms.suits(work, given, tiling.multiples, target)
+        self.gemms = gemms.Gemms(work, self._splitter, target) if is_gemm else None
         self._demands: dict[object, Demand] = {}
 
     def rankings(self, sizes: Mapping[str, int]) -> list[Ranking]:
         """With float32 dots on FMAs and, where that is open, emulated. The better comes first."""
         given, work, target = self._given, self._work, self._target
+        if self.gemms and (whole := self.gemms.problem(sizes)):
+            return [Ranking(self.gemms.given, self.gemms.demand, Call(work, sizes), *self.gemms.fields(whole))]
         if not given.privatize and given.persistent is not False and any(x.kind == "atomic" for x in work.accesses):
             windows = worthwhile_windows(work.probe, sizes, target)
             given = replace(given, privatize=windows, persistent=True) if windows else given

@@ -47,7 +47,7 @@ def explain(
         "overlap": schedule.overlap and "overlap: the last dot of a step runs beside the arithmetic of the next",
         "turns": schedule.turns and "ping-pong: one warpgroup does its arithmetic while another has the tensor cores",
         "emulate": schedule.emulate and "float32 dots run on the tensor cores, as six products of bfloat16 pieces",
-        "cluster": 2 in schedule.cluster.values() and "pairs of blocks share their common loads, to spare L2",
+        "cluster": max(schedule.cluster.values(), default=1) > 1 and "clusters share their common loads, to spare L2",
         "privatize": schedule.privatize and f"atomics on {', '.join(schedule.privatize)} gather in shared memory first",
         "persistent": schedule.persistent and "persistent blocks, since each has several programs to run",
         "balance": schedule.balance and f"the work grows or shrinks along {schedule.balance}, so its ends are paired",

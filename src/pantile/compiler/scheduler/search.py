@@ -71,8 +71,7 @@ class Search(Scheduler):
         self._jobs: dict[object, Future[Any] | None] = {}
 
     def choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
-        """Sizes are rounded up by at most a sixteenth, so that most new ones have been met before."""
-        rounded = {dim: _rounded(size) for dim, size in sizes.items()}
+        rounded = self._bucket(sizes)
         if (found := self._chosen.get(key := (trials.thorough, *rounded.values()))) is None:
             if len(self._chosen) >= _REMEMBERED:
                 self._chosen.clear()
@@ -85,7 +84,7 @@ class Search(Scheduler):
     def guess(self, sizes: Mapping[str, int], thorough: bool, elsewhere: Elsewhere | None = None) -> Chosen:
         if (found := self.known(sizes, thorough)) is not None:
             return found
-        rounded = {dim: _rounded(size) for dim, size in sizes.items()}
+        rounded = self._bucket(sizes)
         if (guessed := self._guessed.get(key := (thorough, *rounded.values()))) is None:
             if len(self._guessed) + len(self._jobs) >= _REMEMBERED:
                 self._guessed, self._jobs = {}, {}
@@ -108,7 +107,17 @@ class Search(Scheduler):
         return pickle.dumps(blank)
 
     def known(self, sizes: Mapping[str, int], thorough: bool) -> Chosen | None:
-        return self._chosen.get((thorough, *map(_rounded, sizes.values())))
+        return self._chosen.get((thorough, *self._bucket(sizes).values()))
+
+    def _bucket(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Sizes are rounded up by at most a sixteenth, so that most new ones have been met before.
+
+        A GEMM's columns seldom change, and decide its waves, so they keep their count of the narrowest tiles.
+        """
+        columns = self.ranker.gemms and self.work.probe.grid[-1].dim
+        return {
+            dim: -(-size // 32) * 32 if dim == columns and size > 512 else _rounded(size) for dim, size in sizes.items()
+        }
 
     def _choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         """Tiles that are given may leave no room for an emulated dot's pieces."""

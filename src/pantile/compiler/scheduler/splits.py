@@ -24,13 +24,13 @@ class Splitter:
         self._work, self._given, self._target = work, given, target
 
     @cached_property
-    def _possible(self) -> dict[str, Splittable]:
+    def possible(self) -> dict[str, Splittable]:
         return splittable(self._work.probe, self._target)
 
     def worth_trying(self, demand: Demand, call: Call, blocks: Numbers, best: int) -> list[Split]:
         """`blocks` and `best` are those with no split. A split that the schedule gives is the only one."""
         for dim, parts in self._given.split.items():
-            if parts == 1 or dim not in self._possible:
+            if parts == 1 or dim not in self.possible:
                 return []
             return [self._split(demand, dim, [parts], [parts <= MOST_IN_CLUSTER and not self._given.cluster])]
         chips = self._target.multiprocessors
@@ -38,7 +38,7 @@ class Splitter:
         if not call.trips or (is_full and not self._work.rereads):
             return []
         found = []
-        for dim, how in self._possible.items():
+        for dim, how in self.possible.items():
             clustered = _IN_CLUSTER if how.in_cluster and not self._given.cluster else ()
             steps = reduce(np.maximum, (steps_of(loop, demand, call, Split()) for loop in self._loops(dim)), 1)
             filled = () if is_full else [chips * np.maximum(demand.resident // n, 1) for n in (np.inf, 2, 1)]
@@ -54,7 +54,7 @@ class Splitter:
         return tuple(loop for loop in ends if dimension_of(self._work.probe, loop) == dim)
 
     def _split(self, demand: Demand, dim: str, counts: list[Numbers], in_cluster: list[bool]) -> Split:
-        work, how, loops = self._work, self._possible[dim], self._loops(dim)
+        work, how, loops = self._work, self.possible[dim], self._loops(dim)
         parts = np.array([np.broadcast_to(each, len(demand.space)) for each in counts], float)
         carried = (work.shape(value) for loop in loops for value in loop.results)
         kept = (tuple(size for size in shape if dim not in size.tiles) for shape in carried)

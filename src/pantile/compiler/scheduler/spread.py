@@ -177,7 +177,8 @@ class Spread:
             for swapped in (True, False) if may_swap else (False,):
                 (rows, columns), computed = (n, m) if swapped else (m, n), dot.computed[swapped]
                 across = np.maximum(groups // np.gcd(np.maximum(rows // height, 1), np.maximum(groups, 1)), 1)
-                read = rows / height * (columns + (not computed) * height * across) * k * size
+                reads = (not computed) + unreadable[swapped]  # threads read across rows with two-way conflicts
+                read = rows / height * (columns + reads * height * across) * k * size
                 issued = rows / height * across / np.maximum(groups, 1) * k * size / 32 * 2
                 held = unreadable[swapped] * rows * across * k * size / 4 / self.threads  # words of a thread
                 made = Product(

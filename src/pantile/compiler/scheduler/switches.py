@@ -8,11 +8,10 @@ from typing import NamedTuple
 from pantile.compiler.analysis.splitting import MOST_IN_CLUSTER
 from pantile.compiler.scheduler.cost import Call, Estimate, Setting, Split
 from pantile.compiler.scheduler.demand import Demand
+from pantile.compiler.scheduler.gemm_cost import BAND
 from pantile.ir import limits
 from pantile.ir.schedule import Schedule
 from pantile.targets import Feature
-
-_BAND = 8  # rows of a GEMM's tiles
 
 
 class Field(NamedTuple):
@@ -29,7 +28,7 @@ def schedule_of(given: Schedule, demand: Demand, call: Call, field: Field, index
     tile = {**{name: int(space.tiles[name][index]) for name in work.free}, **given.tile}
     persistent, axis = bool(found.persistent[index]), found.axis
     parts = int(split.parts[index])
-    cluster = {grid[axis].dim: 2} if axis is not None and found.paired[index] else {}
+    cluster = {grid[axis].dim: found.sharers} if axis is not None and found.paired[index] else {}
     if split.meetings and not split.in_cluster and 1 < parts <= MOST_IN_CLUSTER and demand.target.has(Feature.CLUSTERS):
         cluster = cluster or {str(split.dim): 1}
     return replace(
@@ -70,4 +69,4 @@ def _group(demand: Demand, call: Call) -> int:
             return limits.GROUP
     loads = [x.origin.axes & {last - 1, last} for x in work.accesses if x.kind == "load" and len(x.shape) > 1]
     is_gemm = bool(work.dots) and not any(dot.chained for region in work.regions if region.loops for dot in region.dots)
-    return _BAND if {last - 1} in loads and ({last} in loads or is_gemm) else 1
+    return BAND if {last - 1} in loads and ({last} in loads or is_gemm) else 1

@@ -94,8 +94,11 @@ def variable(op: Op) -> None:
 
 @declare("thread", Effect.ORDERED)
 def local_array(op: Op) -> None:
-    """A variable of floats in local memory, which takes no register. Until it is written its value is undefined."""
-    require(op, not op.operands and op.result.dtype.is_float, "no operands and a float result")
+    """`local_array(zero)`: a variable of floats in local memory. Until it is written its value is undefined.
+
+    It lies at an offset that is 0 only at run time, or ptxas 13.0 would move it to registers and spill those.
+    """
+    require(op, len(op.operands) == 1 and op.result.dtype.is_float, "an offset and a float result")
 
 
 @declare("thread", Effect.VARYING)

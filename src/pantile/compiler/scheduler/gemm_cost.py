@@ -1,0 +1,165 @@
+"""The time of a loop that only feeds one asynchronous MMA from two TMA rings.
+
+Such kernels run so near the chip's limits that a few per cent separate good schedules from bad. So their price also
+counts what the general model has no room for: which operand a cluster shares, how many blocks want each line of L2 at
+once, how clusters pack into the chip, and its power. The constants are cycles, or bytes a cycle, fitted on an H100.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pantile.compiler.scheduler.rates import blend
+from pantile.compiler.scheduler.sizes import Numbers
+from pantile.compiler.scheduler.transfers import LINE
+
+BAND = 8
+"""Rows of tiles, or of clusters, that programs go down before they move right."""
+
+_HEIGHT = 64  # of the MMA
+_PRODUCTS = 4096  # of the tensor cores in a cycle, times an operand's bytes
+_CACHED = 25e6  # bytes that L2 keeps from one wave to the next
+_ROOMY = 40_000  # bytes for a result, past which it leaves no faster
+
+
+@dataclass
+class GemmRates:
+    mma: float = 0.928  # of the data sheet's cycles, until the chip's power binds
+    lone: float = 0.0111  # more, for one warpgroup
+    three: float = 0.015  # or for three
+    shared: float = 129.0
+    ingest: float = 77.0  # of a multiprocessor
+    narrow: float = 0.24  # more bytes, for each further panel that a line is cut into
+    latency: float = 1370.0
+    box: float = 27.4  # of the producer
+    turn: float = 47.7
+    coupled: float = 13.1  # for a step of two blocks that wait for each other
+    l2: float = 26.1  # for each multiprocessor
+    merged: float = 0.386  # the power of a line's readers by which their requests shrink
+    paired: float = 0.203  # more of them, since a pair shares one port
+    memory: float = 1730.0
+    page: float = 1.96  # bytes' worth for each run
+    again: float = 1.84  # of an operand that L2 cannot keep
+    power: float = 1.03  # of the data sheet's cycles, over all multiprocessors
+    moving: float = 0.000118  # of that, for each byte from L2
+    launch: float = 3110.0
+    early: float = 330.0  # less, if the next kernel has room to start
+    cluster: float = 593.0
+    last: float = 0.0751  # for each byte of the last result
+    between: float = 0.0578  # and of each earlier one
+    cramped: float = 0.006  # more, with no room to stage it
+    exchanged: float = 0.0893  # for each byte of partials in a cluster
+    second_launch: float = 1360.0
+    spilt: float = 0.00747  # for each byte of a block's partials in a workspace
+    combined: float = 1.45  # their traffic, in their own bytes
+    in_step: float = 9.15  # the exponents with which limits blend
+    with_l2: float = 3.44
+    with_memory: float = 5.37
+    with_power: float = 14.7
+
+
+RATES = GemmRates()
+
+
+class Problem(NamedTuple):
+    """`a_crosswise` and `b_crosswise` say whether an operand's rows run across k. `size` is an element's bytes."""
+
+    m: Numbers
+    n: Numbers
+    k: Numbers
+    size: int
+    result_size: int
+    a_crosswise: Numbers
+    b_crosswise: Numbers
+
+
+class Blocks(NamedTuple):
+    """A cluster is `down` by `across` tiles, or else the `parts` of one, unless a second launch combines those."""
+
+    m: Numbers
+    n: Numbers
+    k: Numbers
+    warpgroups: Numbers
+    stages: Numbers
+    down: Numbers
+    across: Numbers
+    parts: Numbers
+    launched: Numbers
+
+
+class Price(NamedTuple):
+    cycles: Numbers
+    blocks: Numbers
+    waves: Numbers
+    limits: dict[str, Numbers]
+
+
+def tiles(whole: Problem, each: Blocks) -> Numbers:
+    """With those that only fill up their clusters."""
+    return np.ceil(whole.m / (each.m * each.down)) * np.ceil(whole.n / (each.n * each.across)) * each.down * each.across
+
+
+def price(whole: Problem, each: Blocks, chips: int, shared_bytes: int, rates: GemmRates = RATES) -> Price:
+    in_cluster, sharers = (each.parts > 1) & np.logical_not(each.launched), each.down * each.across
+    members = np.where(in_cluster, each.parts, sharers)
+    room = np.where(members <= 2, chips, chips * np.where(members == 3, 0.85, 0.91) // members * members)  # in GPCs
+    blocks, steps = tiles(whole, each) * each.parts, np.ceil(whole.k / each.k / each.parts)
+    waves, rows, columns = np.ceil(blocks / room), np.ceil(whole.m / each.m), np.ceil(whole.n / each.n)
+    step, ingest, (a, b) = _step(whole, each, rates)
+    a, b = a * whole.m / rows / each.across, b * whole.n / columns / each.down  # bytes that a block asks of L2
+
+    # The tiles that run together, and so the blocks that want the same lines.
+    running = np.minimum(blocks, room) / each.parts
+    tall = np.minimum(rows, np.maximum(BAND * each.down, running / columns))
+    wide = np.clip(running / tall, 1, columns)
+    asked = a / np.maximum(wide / each.across, 1) ** rates.merged + b / np.maximum(tall / each.down, 1) ** rates.merged
+    l2 = blocks * steps * asked * (1 + rates.paired * (sharers == 2)) / chips / rates.l2
+
+    result, ring = each.m * each.n * whole.result_size, each.stages * (each.m + each.n) * each.k * whole.size
+    cramped = np.clip(1 - (shared_bytes - ring) / np.minimum(result, _ROOMY), 0, 1)
+    loops = waves * steps * step + (waves - 1) * result * (rates.between + rates.cramped * cramped)
+    memory = _bytes(whole, each, rows / tall, columns / wide, waves, rates) / rates.memory
+    products = rows * each.m * columns * each.n * whole.k * whole.size / _PRODUCTS
+    power = (products * rates.power + rates.moving * blocks * steps * (a + b)) / chips
+    cycles = blend(rates.with_power, blend(rates.with_memory, blend(rates.with_l2, loops, l2), memory), power)
+
+    partials = 4 * whole.m * whole.n / (rows * columns)
+    second = rates.second_launch + partials * (rates.spilt + rates.combined * blocks / rates.memory)
+    ends = ingest / 2 + rates.last * result / np.where(in_cluster, each.parts, 1) + rates.cluster * (members > 1)
+    ends = ends + rates.exchanged * partials * in_cluster + second * each.launched
+    cycles = cycles + ends + rates.launch - rates.early * (2.1 * ring < shared_bytes)
+    limits = {"tensor cores": np.maximum(loops, power), "L2's bandwidth": l2, "memory": memory}
+    return Price(cycles, blocks, waves, limits)
+
+
+def _step(whole: Problem, each: Blocks, rates: GemmRates) -> tuple[Numbers, Numbers, list[Numbers]]:
+    """Its cycles, those of its copies, and the bytes that a row of each operand is worth."""
+    depth, line = each.k * whole.size, LINE // whole.size
+    is_swapped = each.m % _HEIGHT > 0
+    left, right = np.where(is_swapped, each.n, each.m) // _HEIGHT, np.where(is_swapped, each.m, each.n)
+    shared = left * (right + _HEIGHT * each.warpgroups // np.gcd(left, each.warpgroups)) * depth / rates.shared
+    mma = each.m * each.n * depth / _PRODUCTS * rates.mma
+    mma = mma * (1 + rates.lone * (each.warpgroups == 1) + rates.three * (each.warpgroups == 3))
+    worth, boxes = [], 0.0
+    for side, crosswise, ranks in ((each.m, whole.a_crosswise, each.across), (each.n, whole.b_crosswise, each.down)):
+        panel = np.where(crosswise, np.gcd(side, line), line)
+        worth.append(depth * (1 + rates.narrow * (line / panel - 1)))
+        boxes = boxes + np.maximum(np.where(crosswise, side / ranks, each.k) / panel, 1)
+    ingest = (np.minimum(each.m, whole.m) * worth[0] + np.minimum(each.n, whole.n) * worth[1]) / rates.ingest
+    waiting, issuing = (rates.latency + ingest) / (each.stages - 1), rates.turn + rates.box * boxes
+    step = blend(rates.in_step, mma, shared, ingest, waiting, issuing)
+    return step + rates.coupled * (each.down * each.across == 2), ingest, worth
+
+
+def _bytes(whole: Problem, each: Blocks, bands: Numbers, turns: Numbers, waves: Numbers, rates: GemmRates) -> Numbers:
+    """Of memory. Each of the `bands` reads b, and each of its `turns` its part of a. L2 keeps the last results."""
+    a, b = whole.m * whole.k * whole.size, whole.n * whole.k * whole.size
+    total = whole.m * whole.n * whole.result_size * (waves - 1) / waves
+    operands = (a, whole.a_crosswise, each.m, turns, a / bands), (b, whole.b_crosswise, each.n, bands, a / bands + b)
+    for size, crosswise, side, passes, between in operands:
+        missed = rates.again * np.clip(between / _CACHED - 0.5, 0, 1) * (np.ceil(passes) - 1)
+        total = total + size * (1 + rates.page / (np.where(crosswise, side, each.k) * whole.size)) * (1 + missed)
+    return total
