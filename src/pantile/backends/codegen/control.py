@@ -29,8 +29,10 @@ def _snapshot(e: Emitter, op: Op) -> Terms:
 
 
 def _local_array(e: Emitter, op: Op) -> Terms:
-    kind = ctype(op.result.dtype)
-    return [term._replace(ctype=kind) for term in e.declare("stash", f"volatile {kind}", register_count(op.result))]
+    kind, count, name = ctype(op.result.dtype), register_count(op.result), e.name("stash")
+    room = e.declare("room", f"volatile {kind}", count + 1)[0].variable
+    e.line(f"volatile {kind}* {name} = {room} + {e.scalar(op.operands[0])};")
+    return [Term(f"{name}[{index}]", kind, name, index) for index in range(count)]
 
 
 def _write(e: Emitter, op: Op) -> None:

@@ -17,7 +17,8 @@ _TRUSTED = 2.0**127  # a truncating adder may stop at the largest float32, and n
 
 @rule("open_stash")
 def _open_stash(s: Scope, op: Op) -> list[Value]:
-    return [s.b.variable(0, 1), *(s.b.value("local_array", (), vector(float32, count)) for count in op.attrs["counts"])]
+    b, bit = s.b, s.b.mod(s.b.special("block_id"), 2)
+    return [b.variable(0, 1), *(b.value("local_array", [bit], vector(float32, count)) for count in op.attrs["counts"])]
 
 
 @rule("mend_dot")

@@ -94,9 +94,9 @@ def variable(op: Op) -> None:
 
 @declare("thread", Effect.ORDERED)
 def local_array(op: Op) -> None:
-    """`local_array(zero)`: a variable of floats in local memory. Until it is written its value is undefined.
+    """`local_array(bit)`: a variable of floats in local memory. Until it is written its value is undefined.
 
-    It lies at an offset that is 0 only at run time, or ptxas 13.0 would move it to registers and spill those.
+    It is shifted by a run-time 0 or 1, or ptxas 13.0 would move it to registers and spill those.
     """
     require(op, len(op.operands) == 1 and op.result.dtype.is_float, "an offset and a float result")
 
