@@ -106,6 +106,7 @@ def price(whole: Problem, each: Blocks, chips: int, shared_bytes: int, rates: Ge
     in_cluster, sharers = (each.parts > 1) & np.logical_not(each.launched), each.down * each.across
     members = np.where(in_cluster, each.parts, sharers)
     room = np.where(members <= 2, chips, chips * np.where(members == 3, 0.85, 0.91) // members * members)  # in GPCs
+    room = np.maximum(room, 1)
     blocks, steps = tiles(whole, each) * each.parts, np.ceil(whole.k / each.k / each.parts)
     waves, rows, columns = np.ceil(blocks / room), np.ceil(whole.m / each.m), np.ceil(whole.n / each.n)
     step, ingest, (a, b) = _step(whole, each, rates)
