@@ -103,6 +103,27 @@ def test_a_large_gemm_gets_the_whole_of_hopper():
     assert (built.resources.spill_bytes, built.resources.notices, built.slow_paths) == (0, (), [])
 
 
+@pytest.mark.parametrize("shape", [(200, 7168, 2048), (320, 4096, 14336), (1127, 2048, 8192), (2300, 1024, 3072)])
+def test_a_mid_sized_gemm_gets_one_full_wave_with_little_padding(uncompiled, shape):
+    m, n, k = shape
+    built = gemm.compile(spec(m, k), spec(n, k), target="sm_90a")
+    tile, tiles = built.schedule.tile, built.program.blocks({"m": m, "n": n})
+    assert 110 <= tiles * math.prod(built.schedule.split.values()) <= 132
+    assert tiles * tile["m"] * tile["n"] < 1.15 * m * n
+
+
+def test_a_plain_gemms_candidates_of_each_kind_are_right():
+    built = gemm.compile(spec(200, 4096), spec(1024, 4096), target="sm_90a")
+    ranked = built._chosen.ranking()
+    kinds = {(tuple(each.cluster), bool(each.split)): each for each in ranked}
+    assert len(kinds) > 2
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-1, 2, (rows, 520)).astype(np.float16) for rows in (50, 72))
+    for schedule in kinds.values():
+        with pt.simulate("sm_90a"):
+            np.testing.assert_array_equal(gemm.using(schedule)(a, b), a @ b.T)
+
+
 def test_gemms_side_by_side_share_the_registers():
     built = gated.compile(X, X, X, target="sm_90a")
     assert 128 * 128 <= built.schedule.tile["m"] * built.schedule.tile["n"] < 128 * 256

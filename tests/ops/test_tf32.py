@@ -9,6 +9,7 @@ import torch
 
 import pantile as pt
 from pantile import ops
+from pantile.runtime.inspection import observe
 
 EXACT = 1 + 2**-11 + 2**-12  # nearer to ROUNDED than to 1, which is what the tensor cores would leave of it
 ROUNDED = 1 + 2**-10
@@ -77,6 +78,17 @@ def test_both_passes_follow_pytorchs_setting_from_call_to_call(device):
                 assert (ops.matmul(x, weight) == expected).all()
         assert (y == expected).all()
         assert (dx == expected).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("m", "n"), [(512, 2048), (2048, 512)])
+def test_a_weights_gradient_copies_its_smaller_operand(device, m, n):
+    a, b = (torch.randint(-3, 4, (66, side), device=device).float() for side in (m, n))
+    simulating = pt.simulate("sm_90a") if device == "cpu" else contextlib.nullcontext()
+    with torch_precision("tf32"), simulating, observe() as launches:
+        c = ops.matmul(a.T, b)
+    assert len(launches) == 2 and not launches[1].slow_paths
+    assert torch.equal(c, a.T @ b)
 
 
 def test_batch_invariant_calls_stay_exact():

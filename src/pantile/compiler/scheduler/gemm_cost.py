@@ -2,7 +2,7 @@
 
 Such kernels run so near the chip's limits that a few per cent separate good schedules from bad. So their price also
 counts what the general model has no room for: which operand a cluster shares, how many blocks want each line of L2 at
-once, how clusters pack into the chip, and its power. The constants are cycles, or bytes a cycle, fitted on an H100.
+once, how clusters pack into the chip, and its power. The constants are cycles, or bytes a cycle, fitted on Hopper.
 """
 
 from __future__ import annotations
@@ -21,44 +21,46 @@ BAND = 8
 
 _HEIGHT = 64  # of the MMA
 _PRODUCTS = 4096  # of the tensor cores in a cycle, times an operand's bytes
-_CACHED = 25e6  # bytes that L2 keeps from one wave to the next
 _ROOMY = 40_000  # bytes for a result, past which it leaves no faster
 
 
-@dataclass
+@dataclass(frozen=True)
 class GemmRates:
-    mma: float = 0.928  # of the data sheet's cycles, until the chip's power binds
-    lone: float = 0.0111  # more, for one warpgroup
-    three: float = 0.015  # or for three
-    shared: float = 129.0
-    ingest: float = 77.0  # of a multiprocessor
-    narrow: float = 0.24  # more bytes, for each further panel that a line is cut into
-    latency: float = 1370.0
-    box: float = 27.4  # of the producer
-    turn: float = 47.7
-    coupled: float = 13.1  # for a step of two blocks that wait for each other
-    l2: float = 26.1  # for each multiprocessor
-    merged: float = 0.386  # the power of a line's readers by which their requests shrink
-    paired: float = 0.203  # more of them, since a pair shares one port
-    memory: float = 1730.0
-    page: float = 1.96  # bytes' worth for each run
-    again: float = 1.84  # of an operand that L2 cannot keep
-    power: float = 1.03  # of the data sheet's cycles, over all multiprocessors
-    moving: float = 0.000118  # of that, for each byte from L2
-    launch: float = 3110.0
-    early: float = 330.0  # less, if the next kernel has room to start
-    cluster: float = 593.0
-    last: float = 0.0751  # for each byte of the last result
-    between: float = 0.0578  # and of each earlier one
-    cramped: float = 0.006  # more, with no room to stage it
-    exchanged: float = 0.0893  # for each byte of partials in a cluster
-    second_launch: float = 1360.0
-    spilt: float = 0.00747  # for each byte of a block's partials in a workspace
-    combined: float = 1.45  # their traffic, in their own bytes
-    in_step: float = 9.15  # the exponents with which limits blend
-    with_l2: float = 3.44
-    with_memory: float = 5.37
-    with_power: float = 14.7
+    mma: float = 0.965  # of the data sheet's cycles, until the chip's power binds
+    lone: float = 0.0167  # more, for one warpgroup
+    three: float = 0.00662  # or for three
+    shared: float = 134.0
+    ingest: float = 88.6  # of a multiprocessor
+    narrow: float = 0.321  # more bytes, for each further panel that a line is cut into
+    straddling: float = 0.359  # and for rows that start inside a line
+    reading: float = 300.0  # a left operand into registers
+    latency: float = 1400.0
+    box: float = 23.0  # of the producer
+    turn: float = 42.7
+    coupled: float = 13.7  # for a step of two blocks that wait for each other
+    l2: float = 29.6  # for each multiprocessor
+    merged: float = 0.317  # the power of a line's readers by which their requests shrink
+    paired: float = 0.218  # more of them, in clusters of two
+    memory: float = 2000.0  # between an H100's and an H200's
+    page: float = 1.83  # bytes' worth for each run
+    cached: float = 9.78e6  # bytes that L2 keeps from one wave to the next
+    again: float = 1.68  # what each further pass over an operand then costs, in its own bytes
+    power: float = 1.01  # of the data sheet's cycles, over all multiprocessors
+    moving: float = 7.36e-05  # of that, for each byte from L2
+    launch: float = 3220.0
+    early: float = 379.0  # less, if the next kernel has room to start
+    cluster: float = 570.0
+    last: float = 0.0614  # for each byte of the last result
+    between: float = 0.0448  # and of each earlier one
+    cramped: float = 0.0415  # more, with no room to stage it
+    exchanged: float = 0.0869  # for each byte of partials in a cluster
+    second_launch: float = 1380.0
+    spilt: float = 0.00477  # for each byte of a block's partials in a workspace
+    combined: float = 1.51  # their traffic, in their own bytes
+    in_step: float = 6.51  # the exponents with which limits blend
+    with_l2: float = 4.36
+    with_memory: float = 4.48
+    with_power: float = 13.1
 
 
 RATES = GemmRates()
@@ -139,15 +141,24 @@ def price(whole: Problem, each: Blocks, chips: int, shared_bytes: int, rates: Ge
 def _step(whole: Problem, each: Blocks, rates: GemmRates) -> tuple[Numbers, Numbers, list[Numbers]]:
     """Its cycles, those of its copies, and the bytes that a row of each operand is worth."""
     depth, line = each.k * whole.size, LINE // whole.size
-    is_swapped = each.m % _HEIGHT > 0
+    in_registers = (whole.size != 2) & (whole.a_crosswise | whole.b_crosswise)  # and read with two-way conflicts
+    is_swapped = (each.m % _HEIGHT > 0) | (in_registers & whole.b_crosswise)
     left, right = np.where(is_swapped, each.n, each.m) // _HEIGHT, np.where(is_swapped, each.m, each.n)
-    shared = left * (right + _HEIGHT * each.warpgroups // np.gcd(left, each.warpgroups)) * depth / rates.shared
+    shared = (
+        left
+        * (right + _HEIGHT * (1 + in_registers) * each.warpgroups // np.gcd(left, each.warpgroups))
+        * depth
+        / rates.shared
+    )
     mma = each.m * each.n * depth / _PRODUCTS * rates.mma
     mma = mma * (1 + rates.lone * (each.warpgroups == 1) + rates.three * (each.warpgroups == 3))
+    mma = mma + rates.reading * in_registers / each.warpgroups**3  # unless another warpgroup's MMAs hide it
     worth, boxes = [], 0.0
-    for side, crosswise, ranks in ((each.m, whole.a_crosswise, each.across), (each.n, whole.b_crosswise, each.down)):
+    operands = (each.m, whole.m, whole.a_crosswise, each.across), (each.n, whole.n, whole.b_crosswise, each.down)
+    for side, length, crosswise, ranks in operands:
+        straddles = np.where(crosswise, length, whole.k) % line > 0
         panel = np.where(crosswise, np.gcd(side, line), line)
-        worth.append(depth * (1 + rates.narrow * (line / panel - 1)))
+        worth.append(depth * (1 + rates.narrow * (line / panel - 1) + rates.straddling * straddles))
         boxes = boxes + np.maximum(np.where(crosswise, side / ranks, each.k) / panel, 1)
     ingest = (np.minimum(each.m, whole.m) * worth[0] + np.minimum(each.n, whole.n) * worth[1]) / rates.ingest
     waiting, issuing = (rates.latency + ingest) / (each.stages - 1), rates.turn + rates.box * boxes
@@ -161,6 +172,6 @@ def _bytes(whole: Problem, each: Blocks, bands: Numbers, turns: Numbers, waves: 
     total = whole.m * whole.n * whole.result_size * (waves - 1) / waves
     operands = (a, whole.a_crosswise, each.m, turns, a / bands), (b, whole.b_crosswise, each.n, bands, a / bands + b)
     for size, crosswise, side, passes, between in operands:
-        missed = rates.again * np.clip(between / _CACHED - 0.5, 0, 1) * (np.ceil(passes) - 1)
+        missed = rates.again * np.clip(between / rates.cached - 0.5, 0, 1) * (np.ceil(passes) - 1)
         total = total + size * (1 + rates.page / (np.where(crosswise, side, each.k) * whole.size)) * (1 + missed)
     return total

@@ -28,7 +28,10 @@ _WIDTHS = (8, 16, 32, *range(48, 257, 16))  # of the MMA, which takes the operan
 _MOST_SUMS = 160 * 256
 _SMALL = 160  # rows of both operands, up to which a step is twice as deep
 _STAGING = 32 << 10
-_LEAST_COLUMNS, _LEAST_DEPTH = 512, 1024  # elements and bytes. Smaller calls are left to the general model
+_LEAST_COLUMNS, _LEAST_DEPTH = (
+    512,
+    {2: 512, 4: 64},
+)  # by an element's bytes. Smaller calls are left to the general model
 _SHORTEST_PART, _MOST_PARTS = 512, 16  # bytes along k
 _LIGHT = 8  # instructions for each element of the result
 _RARE = 0.01  # charged for each unusual choice, so that like calls share a compile
@@ -49,7 +52,7 @@ def suits(work: Work, given: Schedule, grains: Mapping[str, int], target: Target
     if (dot.m, dot.n, dot.k) != tuple(Size(1, (name,)) for name in names) or set(names) != set(work.free):
         return False
     size, origin = dot.dtypes[0].bytes, work.origins[inside.loops[0].operands[0]]
-    is_read = size == 2 or (size == 4 and not dot.exact and not any(dot.crosswise))
+    is_read = size == 2 or (size == 4 and not dot.exact and not all(dot.crosswise))
     loads = [x for x in inside.accesses if x.staged and x.boxed and not x.gathered]
     is_bare = len(loads) == len(inside.accesses) == 2 and not (dot.used or any(dot.computed) or inside.exchanges)
     is_even = not (origin.axes or origin.loads or any(axis.extra for axis in work.probe.grid) or work.probe.has_lists)
@@ -68,6 +71,9 @@ class Gemms:
         self._names = [size.tiles[0] for size in (self._dot.m, self._dot.n, self._dot.k)]
         self._size = self._dot.dtypes[0].bytes
 
+        self.steady = self._names[1], self._names[0 if self._dot.crosswise[0] else 2]
+        """The dimensions that are likely a weight's, and not a count of tokens."""
+
     @cached_property
     def demand(self) -> Demand:
         *sides, warps, stages = np.array([*self._candidates()]).T
@@ -78,9 +84,16 @@ class Gemms:
     def _candidates(self) -> Iterator[tuple[int, ...]]:
         """The stages fill shared memory, or leave room for the result, or for the next kernel's block."""
         tiles = {*product(_WIDTHS, (64, 128, 192, 256)), *product((64, 128, 192, 256), (32, 96, 160, 224))}
+        held = [each and self._size != 2 for each in self._dot.crosswise]  # in registers, and so on the left
         for m, n in sorted(tiles):
-            height = n if m % 64 else m
-            if m * n > (_MOST_SUMS if height != 192 else 192 * 192) or (self._dot.crosswise[0] and m % 32):
+            height = n if m % 64 or held[1] else m
+            if (
+                m * n > (192 * 192 if height == 192 or any(held) else _MOST_SUMS)
+                or height % 64
+                or (n == 192 and m < 64)
+            ):
+                continue
+            if self._dot.crosswise[0] and m % (64 if held[0] else 32):
                 continue
             depth, room = 256 if m + n <= _SMALL else 128, self._target.shared_bytes - 1024
             warps = 12 if height == 192 else 4 if height == 64 or m * n <= 128 * 64 else 8
@@ -91,7 +104,7 @@ class Gemms:
     def problem(self, sizes: Mapping[str, int]) -> Problem | None:
         *batch, m, n = (sizes[axis.dim] for axis in self._work.probe.grid)
         k = sizes.get(self._names[2], 0)
-        if n < _LEAST_COLUMNS or k * self._size < _LEAST_DEPTH or any(each != 1 for each in batch) or not m:
+        if n < _LEAST_COLUMNS or k < _LEAST_DEPTH[self._size] or any(each != 1 for each in batch) or not m:
             return None
         (result,) = (x for x in self._work.regions[0].accesses if len(x.shape) > 1)
         return Problem(m, n, k, self._size, result.bytes, *self._dot.crosswise)

@@ -112,12 +112,10 @@ class Search(Scheduler):
     def _bucket(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """Sizes are rounded up by at most a sixteenth, so that most new ones have been met before.
 
-        A GEMM's columns seldom change, and decide its waves, so they keep their count of the narrowest tiles.
+        Those of a GEMM's weight seldom change, and decide its waves, so they go only to a multiple of 32.
         """
-        columns = self.ranker.gemms and self.work.probe.grid[-1].dim
-        return {
-            dim: -(-size // 32) * 32 if dim == columns and size > 512 else _rounded(size) for dim, size in sizes.items()
-        }
+        steady = self.ranker.gemms.steady if self.ranker.gemms else ()
+        return {dim: -(-x // 32) * 32 if dim in steady and x > 512 else _rounded(x) for dim, x in sizes.items()}
 
     def _choose(self, sizes: Mapping[str, int], trials: Trials) -> Chosen:
         """Tiles that are given may leave no room for an emulated dot's pieces."""

@@ -31,7 +31,7 @@ def packed(x: Array, reuse: int, inner: int = -1) -> Array:
     source = x.mT if transposed else x
     *outer, step = source.strides
     regular = x.aligned and step == 1 and outer[-1] > 0 and all(stride % vector == 0 for stride in outer)
-    if regular or x.dtype.bytes > 2 or not (host.target() and reuse >= 128 and x.size * reuse >= 1 << 24):
+    if regular or not (host.target() and reuse >= 128 and x.size * reuse >= 1 << 24):
         return x
     copy = host.copy(source, padded(source.shape, x.dtype))
     return copy.mT if transposed else copy
