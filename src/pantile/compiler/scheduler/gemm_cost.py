@@ -143,7 +143,8 @@ def _step(whole: Problem, each: Blocks, rates: GemmRates) -> tuple[Numbers, Numb
     depth, line = each.k * whole.size, LINE // whole.size
     in_registers = (whole.size != 2) & (whole.a_crosswise | whole.b_crosswise)  # and read with two-way conflicts
     is_swapped = (each.m % _HEIGHT > 0) | (in_registers & whole.b_crosswise)
-    left, right = np.where(is_swapped, each.n, each.m) // _HEIGHT, np.where(is_swapped, each.m, each.n)
+    right = np.where(is_swapped, each.m, each.n)
+    left = each.m * each.n // right // _HEIGHT
     shared = (
         left
         * (right + _HEIGHT * (1 + in_registers) * each.warpgroups // np.gcd(left, each.warpgroups))
@@ -156,9 +157,9 @@ def _step(whole: Problem, each: Blocks, rates: GemmRates) -> tuple[Numbers, Numb
     worth, boxes = [], 0.0
     operands = (each.m, whole.m, whole.a_crosswise, each.across), (each.n, whole.n, whole.b_crosswise, each.down)
     for side, length, crosswise, ranks in operands:
-        straddles = np.where(crosswise, length, whole.k) % line > 0
+        straddles = np.where(crosswise, length % line, whole.k % line)
         panel = np.where(crosswise, np.gcd(side, line), line)
-        worth.append(depth * (1 + rates.narrow * (line / panel - 1) + rates.straddling * straddles))
+        worth.append(depth * (1 + rates.narrow * (line / panel - 1) + rates.straddling * np.sign(straddles)))
         boxes = boxes + np.maximum(np.where(crosswise, side / ranks, each.k) / panel, 1)
     ingest = (np.minimum(each.m, whole.m) * worth[0] + np.minimum(each.n, whole.n) * worth[1]) / rates.ingest
     waiting, issuing = (rates.latency + ingest) / (each.stages - 1), rates.turn + rates.box * boxes
@@ -173,5 +174,6 @@ def _bytes(whole: Problem, each: Blocks, bands: Numbers, turns: Numbers, waves: 
     operands = (a, whole.a_crosswise, each.m, turns, a / bands), (b, whole.b_crosswise, each.n, bands, a / bands + b)
     for size, crosswise, side, passes, between in operands:
         missed = rates.again * np.clip(between / rates.cached - 0.5, 0, 1) * (np.ceil(passes) - 1)
-        total = total + size * (1 + rates.page / (np.where(crosswise, side, each.k) * whole.size)) * (1 + missed)
+        run: Numbers = np.where(crosswise, side, each.k)
+        total = total + size * (1 + rates.page / (run * whole.size)) * (1 + missed)
     return total

@@ -49,7 +49,7 @@ def suits(work: Work, given: Schedule, grains: Mapping[str, int], target: Target
         return False
     (outside, inside), (dot,) = work.regions, work.dots
     names = (*work.grid_tiles[-2:], inside.loops[0].attrs.get("dim"))
-    if (dot.m, dot.n, dot.k) != tuple(Size(1, (name,)) for name in names) or set(names) != set(work.free):
+    if (dot.m, dot.n, dot.k) != tuple(Size(1, (str(name),)) for name in names) or set(names) != set(work.free):
         return False
     size, origin = dot.dtypes[0].bytes, work.origins[inside.loops[0].operands[0]]
     is_read = size == 2 or (size == 4 and not dot.exact and not all(dot.crosswise))
@@ -113,8 +113,8 @@ class Gemms:
         """One for each way, and their scores."""
         demand, chips, dim = self.demand, self._target.multiprocessors, self._names[2]
         space, how, (down, across, parts) = demand.space, self._splitter.possible.get(dim), _WAYS.T[..., None]
-        sides = (space.tiles[name] for name in self._names)
-        each = Blocks(*sides, space.warps // 4, space.stages, down, across, parts, parts == 0)
+        m, n, k = (space.tiles[name] for name in self._names)
+        each = Blocks(m, n, k, space.warps // 4, space.stages, down, across, parts, parts == 0)
         filling = np.clip(chips // gemm_cost.tiles(whole, each), 2, _MOST_PARTS)
         each = each._replace(parts=np.where(each.launched, filling, parts))
         found = gemm_cost.price(whole, each, chips, self._target.shared_bytes)
