@@ -6,7 +6,7 @@
 # Pantile must be importable by $PYTHON (python3), with pytest and pytest-xdist. Timings want an idle card.
 set -uo pipefail
 
-STAGES=(verify tests fuzz samples huge sanitize lowerings geglu tutorial errors bench models)
+STAGES=(verify tests fuzz samples huge sanitize lowerings geglu tutorial errors bench models sweep)
 PYTHON=${PYTHON:-python3}
 SECONDS_TO_BENCH=${SECONDS_TO_BENCH:-3600} # a stage that this cuts short goes on when it is run again
 
@@ -21,6 +21,7 @@ stage_huge() { pytest -m gpu tests/ops/test_huge_tensors.py; }
 stage_sanitize() { "$PYTHON" tools/sanitize.py; }
 stage_errors() { "$PYTHON" tools/measure_errors.py && cp docs/results.json "$folder/with-errors.json"; }
 stage_bench() { bench --speed --host --first-call; }
+stage_sweep() { pantile bench --sweep -o "$folder/sweep.json" --resume --time-limit "$SECONDS_TO_BENCH"; }
 stage_models() { bench --decoding --layers 8 && bench --training --jax; }
 
 stage_tests() {

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import gc
 import signal
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -50,6 +51,7 @@ def _measure(
 ) -> tuple[Row | Faults, bool]:
     """Returns the row or else the implementation that faulted, and whether this process can go on."""
     (choice, faults), clock = cases[number], _clock()
+    gc.collect()  # a peer's exception can keep the last case's tensors in a cycle
     if fault := warm.run_once(choice, [name for name in (OURS, *choice.peers) if name not in faults], device):
         return fault, False
     with _turn(lock):
