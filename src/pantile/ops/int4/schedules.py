@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import pantile as pt
 from pantile.ops._fitting import most_stages
 from pantile.ops._tilings import Choice, Family, Rates, Tiling, choose
@@ -28,14 +30,14 @@ _EXACT = (
     Tiling(64, 128, 256, 8, 4, 425),
     Tiling(64, 192, 128, 12, 6, 599),
     Tiling(96, 128, 128, 8, 6, 520),
-    Tiling(128, 128, 128, 8, 4, 705),
+    Tiling(128, 128, 128, 8, 4, 690),
 )
 _ROUNDING = (
     Tiling(64, 64, 128, 4, 5, 230, 312),
     Tiling(64, 128, 128, 8, 8, 460),
     Tiling(64, 256, 128, 16, 6, 795),
     Tiling(96, 192, 128, 12, 5, 751),
-    Tiling(128, 128, 128, 8, 5, 705),
+    Tiling(128, 128, 128, 8, 5, 725),
     Tiling(128, 192, 128, 12, 4, 950),
     Tiling(160, 128, 128, 8, 4, 841),
     Tiling(160, 192, 64, 12, 6, 1173),
@@ -63,9 +65,11 @@ def gemm(call: pt.Call) -> pt.Schedule:
     """A step's length decides how many groups it holds, and so the kernel's form."""
     sizes, wgmma = call.sizes, call.target.has_async_mma
     if choice := measured(call.target, call.dtypes["x"], call.constants["group"], sizes["m"], sizes["n"], sizes["k"]):
-        abreast = 2 if choice.tiling.k > 128 and choice.tiling.warps < 16 else 1
-        tile = {} if rounds_weights(choice) else {"abreast": abreast}
-        return most_stages(call, choice.schedule(**tile), least=2)
+        if rounds_weights(choice):
+            return most_stages(call, choice.schedule(), least=2)
+        schedule = choice.schedule(abreast=2 if choice.tiling.k > 128 else 1)
+        # Two warpgroups with this much to scale between their MMAs may otherwise fall into step.
+        return most_stages(call, replace(schedule, turns=choice.tiling.m == 128), least=2)
     if call.dtypes["x"] is pt.float32:
         return pt.Schedule(tile={"k": 32, "abreast": 1}, emulate=False)
     if not wgmma:

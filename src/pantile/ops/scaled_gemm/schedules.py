@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import pantile as pt
 from pantile.ops._fitting import fastest, most_stages
 from pantile.ops._rows import cdiv
@@ -9,6 +11,7 @@ from pantile.ops._tilings import Family, Rates, Tiling, choose
 from pantile.ops.scaled_gemm.scaling import BLOCK
 
 _FEW = 32  # tokens
+_SHORT = 4096  # of k
 
 _TILINGS = (
     Tiling(8, 64, 256, 4, 5, 112, 112),
@@ -30,9 +33,9 @@ _TILINGS = (
     Tiling(128, 112, 128, 8, 6, 403),
     Tiling(128, 128, 128, 8, 6, 418),
     Tiling(128, 160, 128, 8, 5, 523),
-    Tiling(128, 192, 128, 8, 4, 586),
+    Tiling(128, 192, 128, 8, 4, 592),
     Tiling(128, 256, 128, 8, 4, 752),
-    Tiling(192, 128, 128, 12, 4, 569),
+    Tiling(192, 128, 128, 12, 4, 590),
 )
 _RATES = Rates(2800, 28200, 3.83, 0.264, ((226, 0.0197), (457, 0.184), (618, 0.0249)), (787, 0.00254))
 _PROMOTED = Family(_TILINGS, _RATES, 1, 1)
@@ -46,7 +49,10 @@ def scaled(call: pt.Call) -> pt.Schedule:
     shared, stepped, promoted = call.constants["scaling"]
     if promoted and any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.async_mma):
         choice = choose(_BY_COLUMNS if stepped[1] and shared[1] == 1 else _PROMOTED, m, n, k, target.multiprocessors)
-        return most_stages(call, choice.schedule(strip=_strip(choice.tiling.n)), least=2)
+        schedule = choice.schedule(strip=_strip(choice.tiling.n))
+        if choice.tiling.n == 2 * BLOCK and k <= _SHORT:  # the room of a stage lets the result leave in one piece
+            schedule = replace(schedule, stages=3)
+        return most_stages(call, schedule, least=2)
     if min(m, n) <= _FEW:
         widths = [16 if n <= 16 else 32 if n <= _FEW else 64]
     elif cdiv(m, 128) * cdiv(n, 128) < target.multiprocessors or not target.has_async_mma:
