@@ -39,8 +39,8 @@ _TILINGS = (
 )
 _RATES = Rates(2800, 28200, 3.83, 0.264, ((226, 0.0197), (457, 0.184), (618, 0.0249)), (787, 0.00254))
 _PROMOTED = Family(_TILINGS, _RATES, 1, 1)
-_BY_COLUMNS = Family(tuple(each for each in _TILINGS if each.n <= BLOCK), _RATES, 1, 1)
-"""Where b has a scale for each column in each step. Those take registers too."""
+_NARROW = Family(tuple(each for each in _TILINGS if each.n <= BLOCK), _RATES, 1, 1)
+"""Where a step needs more registers: to convert integer sums, or for a scale of each column."""
 
 
 def scaled(call: pt.Call) -> pt.Schedule:
@@ -48,7 +48,8 @@ def scaled(call: pt.Call) -> pt.Schedule:
     m, n, k, target = call.sizes["m"], call.sizes["n"], call.sizes["k"], call.target
     shared, stepped, promoted = call.constants["scaling"]
     if promoted and any(each.dtypes == (call.dtypes["a"], call.dtypes["b"]) for each in target.async_mma):
-        choice = choose(_BY_COLUMNS if stepped[1] and shared[1] == 1 else _PROMOTED, m, n, k, target.multiprocessors)
+        is_tight = (stepped[1] and shared[1] == 1) or not call.dtypes["a"].is_float
+        choice = choose(_NARROW if is_tight else _PROMOTED, m, n, k, target.multiprocessors)
         schedule = choice.schedule(strip=_strip(choice.tiling.n))
         if choice.tiling.n == 2 * BLOCK and k <= _SHORT:  # the room of a stage lets the result leave in one piece
             schedule = replace(schedule, stages=3)
