@@ -128,7 +128,7 @@ def _linear_forward(x: Array, weight: Array, target: Array, *, save: bool, **giv
 
 
 def _scaled(gradient: Array, dloss: Array, *, in_place: bool) -> Any:
-    if not in_place:
+    if not (in_place and gradient.is_contiguous):
         return kernels.scale_gradient(gradient.flatten(), dloss).reshape(gradient.shape)
     kernels.scale_in_place(gradient.flatten(), dloss)
     return gradient

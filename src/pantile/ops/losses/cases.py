@@ -168,6 +168,7 @@ ENTRIES = [
             _case(300, 128256, quick=True),
             _case(4, 100, 50257, dtype=pt.float32, label_smoothing=0.1, reduction="none"),
             _case(200, 256000, softcap=30.0),
+            _case(300, 50257, label_smoothing=0.1, reduction="sum"),
             _case(30000, 1000, dtype=pt.float16, reduction="sum"),
             _case(3, 2_000_000),
             _masked(64, 32000),

@@ -99,6 +99,8 @@ def _large(names: str) -> list[Case]:
         case(40000, 128, quick=True),
         case(300, 16384, dtype=pt.float16),
         case(150, 70000),
+        case(40, 201088),
+        case(20, 70001),
         case(1500, 1000, dtype=pt.float32),
     ]
 

@@ -75,6 +75,8 @@ ENTRIES = [
             _case(140, 131072, masked=True, quick=True),
             _case(4, 128256, masked=True, quick=True),
             _case(200, 32000, dtype=pt.float32),
+            _case(40, 262144),
+            _case(5, 1_100_000),
             _case(200, 50257, dtype=pt.float32),
             _case(30000, 80, dtype=pt.float16),
             _case(3000, 9000, dim=0),

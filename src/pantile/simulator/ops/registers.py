@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,7 +82,7 @@ def _repack(run: Run, op: Op) -> Action:
 @means("paired")
 def _paired(run: Run, op: Op) -> Action:
     kinds: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "fma": lambda a, b, c: a * b + c}
-    kinds |= {name: partial(OPS[name].numpy, op) for name in ("maximum", "minimum")}  # type: ignore[arg-type]
+    kinds |= {"maximum": np.maximum, "minimum": np.minimum}
     meaning, dtype = kinds[op.attrs["kind"]], op.result.dtype.numpy
     return lambda _, *values: meaning(*(x.astype(np.float32) for x in values)).astype(dtype)
 
