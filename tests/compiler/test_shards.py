@@ -152,7 +152,7 @@ def test_what_cannot_be_sharded_is_refused(kernel, reason):
         sharded(kernel, 2)(rows(2, 512)[0])
 
 
-@pytest.mark.parametrize(("n", "count"), [(16384, None), (24576, 4), (65536, 8), (131072, 16)])
+@pytest.mark.parametrize(("n", "count"), [(16384, None), (24576, 2), (65536, 8), (131072, 16)])
 def test_the_scheduler_shards_a_row_that_is_too_long_for_a_block(n, count):
     (step,) = record_call(normalise, (spec(999, n), spec(n)), {}, find("sm_90a"), False).steps
     assert step.kernel.schedule.cluster.get("n") == count

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import dropwhile
 from typing import TYPE_CHECKING
 
 from pantile.compiler import driver
 from pantile.compiler.analysis.sharding import held_bytes
 from pantile.compiler.analysis.splitting import splittable
-from pantile.compiler.tile.masks import accessed
 from pantile.compiler.tile.recomputation import recompute_tiles
 from pantile.ir.errors import CompileError
 from pantile.ir.ops.tile import DOTS
@@ -21,10 +21,9 @@ if TYPE_CHECKING:
 
 _SHORTEST, _LONGEST_ALONE = 8192, 16384  # elements. Between them, a row is sharded if it is large as well
 _LARGE = 64 << 10  # bytes
-_SHARD = 16 << 10  # bytes, so that loads and stores interleave finely. Twice as many where rows are only read
-_FEW_WORDS, _MOST_WORDS = 40, 88  # registers in which a thread holds its part
+_SHARD = 16 << 10  # bytes at least. Larger ones interleave loads and stores less finely, unless there are no stores
+_MOST_WORDS = 112  # registers in which a thread holds its part, or half as many if it loads more after a reduction
 _SCALARS = 1 << 10  # bytes that are held beside the rows
-_VECTOR = 8  # elements
 _LOOP_SHARD, _STAGES = 8192, 4  # a loop has one block on a multiprocessor, and a ring to keep its loads in flight
 _USABLE = 0.88  # of the multiprocessors, since a cluster lies within one GPC and those differ in size
 
@@ -48,9 +47,11 @@ def with_shards(given: Schedule, trace: Trace, free: list[str], target: Target) 
         return None
     loops = [op for op in program.body.walk() if op.attrs.get("pipelined")]
     if not loops:
-        writes = any(op.name == "store" and wholes[dim] in accessed(op).shape for op in program.body.walk())
-        count = given.cluster.get(dim) or _shards(wholes[dim], held, _SHARD if writes else 2 * _SHARD, target)
-        warps = given.warps or _warps(wholes[dim] // count, held // count, target)
+        long = [
+            op.name for op in program.body.walk() if any(wholes[dim] in x.shape for x in (*op.operands, *op.results))
+        ]
+        count = given.cluster.get(dim) or _shards(held, _SHARD if "store" in long else 2 * _SHARD, target)
+        warps = given.warps or _warps(held // count, "load" in dropwhile("reduce".__ne__, long), target)
         return replace(given, tile=tile, cluster={dim: count}, warps=warps, stages=given.stages or 1)
     count = given.cluster.get(dim) or _count(wholes[dim] / _LOOP_SHARD, target)
     schedule = replace(given, tile=tile, cluster={dim: count})
@@ -70,20 +71,14 @@ def _held(program: Program, pair: Schedule, target: Target) -> int:
     raise CompileError("no tile lies along the dimension", program.location)
 
 
-def _shards(elements: int, held: int, wanted: int, target: Target) -> int:
-    """Fewer are taken where four warps would not have whole vectors."""
-    count = _count((held - _SCALARS) / wanted, target)
-    while count > 2 and elements // count % (4 * _VECTOR * target.warp_size) and held // count <= _SHARD:
-        count //= 2
-    return count
+def _shards(held: int, least: int, target: Target) -> int:
+    return min(next((count for count in (16, 8, 4) if held >= count * least), 2), target.largest_cluster)
 
 
-def _warps(elements: int, held: int, target: Target) -> int:
-    """The fewest that leave room for several blocks. Four are kept where eight would not have whole vectors."""
-    words = held // (4 * 4 * target.warp_size)  # of each thread, with four
-    if words <= _FEW_WORDS or (words <= _MOST_WORDS and elements % (8 * _VECTOR * target.warp_size)):
-        return 4
-    return 8 if words <= 2 * _MOST_WORDS else 16
+def _warps(held: int, loads_late: bool, target: Target) -> int:
+    """The fewest that can hold a shard. Each thread has other registers too, so those leave most bytes in flight."""
+    most = 4 * (_MOST_WORDS // 2 if loads_late else _MOST_WORDS) * target.warp_size
+    return next((warps for warps in (4, 8) if held - _SCALARS <= most * warps), 16)
 
 
 def _count(wanted: float, target: Target) -> int:

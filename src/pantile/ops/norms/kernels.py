@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops import _tpu
-from pantile.ops._rows import whole_rows
+from pantile.ops._rows import LONGEST, whole_rows
 from pantile.ops.quantization.kernels import Block, store_quantized, tile_of_blocks
-
-_ROOMY = 512 << 10  # bytes of a row and its parameters, up to which they wait in registers together
 
 
 @pt.bundle("... m n, ... m n?, n?, n?")
@@ -25,9 +23,6 @@ class Inputs(NamedTuple):
         if self.residual is None:
             return row
         return (row + pt.load(self.residual, (..., m, n), cache=cache)).astype(self.x.dtype)
-
-    def held_bytes(self, n: pt.Span) -> int:
-        return n.size * sum(int(x.dtype.bytes) for x in (self.x, self.weight, self.bias) if x is not None)
 
     def parameters(self, n: pt.Span) -> tuple[pt.Tile | None, pt.Tile | None]:
         return optional(self.weight, n), optional(self.bias, n)
@@ -60,7 +55,8 @@ def average(x: pt.Tile) -> pt.Tile:
 def norm(inputs: Inputs, outputs: Outputs, eps: float, offset: float, *, centre: bool, offsets: bool) -> None:
     y, total, mean, rstd = outputs
     m, n = pt.tile("m"), pt.span("n")
-    row, parameters = inputs.read(m, n), inputs.parameters(n) if inputs.held_bytes(n) <= _ROOMY else None
+    row = inputs.read(m, n)
+    parameters = inputs.parameters(n) if n.size <= LONGEST else None  # a longer row needs their registers
     if total is not None:
         total[..., m, n] = row
     if centre:
