@@ -15,7 +15,7 @@ from pantile.targets.occupancy import occupancy
 
 _SMALL = 2048  # below this, the barriers that reuse needs cost more than the bytes
 _ALIGN = 1024  # the most that any buffer asks for
-_BESIDE_SHARD = 40  # registers
+_BESIDE_SHARD = 40  # registers. With fewer than twice as many in all, ptxas spills
 
 Ranges = Mapping[Buffer, tuple[int, int]]
 
@@ -43,7 +43,7 @@ def _shards_abreast(program: Program, options: Options) -> int:
     """How many blocks that hold a shard should fit side by side. Unless told, ptxas widens all of a shard at once."""
     if not is_sharded(program, options.schedule) or any(op.name in ("for", "while") for op in program.body.walk()):
         return 0
-    registers = held_bytes(program) // (4 * options.threads) + _BESIDE_SHARD
+    registers = max(held_bytes(program) // (4 * options.threads) + _BESIDE_SHARD, 2 * _BESIDE_SHARD)
     return occupancy(options.target, options.threads, registers, 0).blocks
 
 
