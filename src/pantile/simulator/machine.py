@@ -32,6 +32,7 @@ _NEEDS = {
     "setmaxnreg": Feature.SETMAXNREG,
     "cluster_barrier": Feature.CLUSTERS,
     "load_cluster": Feature.CLUSTERS,
+    "store_async": Feature.CLUSTERS,
     "pdl_wait": Feature.PDL,
     "prefetch_global": Feature.L2_PREFETCH,
 }
