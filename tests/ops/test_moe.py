@@ -42,6 +42,15 @@ def test_an_empty_group_and_spare_rows_give_zeros(machine):
     assert b.grad.flatten(1).tolist() == [[value] * 64 for value in (2, 0, 3)]
 
 
+@pytest.mark.parametrize("ends", [[1, 1700, 1703], [768, 1537, 1537]])
+def test_groups_of_several_bands_are_covered_once(ends):
+    """The interpreter's tiles have 64 rows, so 768 rows are one band."""
+    a, b = np.arange(1703, dtype=np.float32)[:, None], np.arange(900, dtype=np.float32).reshape(3, 1, 300)
+    group = np.searchsorted(ends, np.arange(1703), side="right")
+    expected = a * np.concatenate([b[:, 0], np.zeros((1, 300), np.float32)])[group]
+    np.testing.assert_array_equal(ops.grouped_matmul(a, b, np.int32(ends)), expected)
+
+
 def test_more_groups_than_are_listed_at_once():
     offsets = np.cumsum(np.arange(300) % 7 == 0).astype(np.int32)
     b = np.arange(300, dtype=np.float32).reshape(300, 1, 1)

@@ -87,7 +87,7 @@ class Choice(NamedTuple):
 
 def choose(family: Family, m: int, n: int, k: int, chips: int) -> Choice:
     """m may be symbolic. The plan then holds wherever the choice is the same."""
-    number, parts = divmod(int(symbolic.apply(_chooser(family, chips), cdiv(m, 8) * 8, n, k)), 2 * _MOST_PARTS)
+    number, parts = divmod(int(symbolic.apply(_chooser(family, chips), max(cdiv(m, 8), 1) * 8, n, k)), 2 * _MOST_PARTS)
     return Choice(family.tilings[number], parts // 2 + 1, bool(parts % 2))
 
 
@@ -105,8 +105,9 @@ def _chooser(family: Family, chips: int) -> Callable[[int, int, int], int]:
 
 def choices(family: Family, m: int, n: int, k: int, chips: int) -> Iterator[Choice]:
     """Those worth pricing. A second launch gets as many parts as fill the chip."""
+    least = min(tiling.m for tiling in family.tilings)
     for tiling in family.tilings:
-        if tiling.m >= 2 * m + 8:
+        if tiling.m >= max(2 * m + 8, least + 1):
             continue
         yield Choice(tiling)
         most, tiles = min(k // max(tiling.k, _LEAST_PART), _MOST_PARTS), max(cdiv(m, tiling.m) * cdiv(n, tiling.n), 1)

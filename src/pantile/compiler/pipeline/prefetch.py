@@ -8,7 +8,7 @@ from pantile.compiler.options import Options
 from pantile.compiler.pipeline.loops import Loop, loops
 from pantile.ir.core import Op, Value
 from pantile.ir.dead_code import remove_dead
-from pantile.ir.dtypes import float8_e4m3fn, float8_e8m0fnu
+from pantile.ir.dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu, float16
 from pantile.ir.program import Program
 from pantile.ir.rewrite import substitute
 
@@ -32,8 +32,11 @@ def prefetch_to_registers(program: Program, options: Options) -> bool:
 
 
 def _scales(program: Program, options: Options) -> set[Op]:
-    """The small loads of 8-bit floats, or of their bits, that no ring takes."""
+    """The small loads of 8-bit floats, or of their bits, that no ring takes; and 16-bit vectors that cannot ride."""
     found = set()
+    if options.schedule.lockstep and all(len(op.operands) == 2 for op in program.body.walk() if op.name == "dot"):
+        loads = (op for op in program.body.walk() if op.name == "load" and "ring" not in op.attrs)
+        found = {op for op in loads if len(op.result.shape) == 1 and op.result.dtype in (bfloat16, float16)}
     for op in program.body.walk():
         if op.name in ("load", "bitcast") and op.result.dtype in (float8_e8m0fnu, float8_e4m3fn):
             load = op if op.name == "load" else untransposed(op.operands[0])[0].op
