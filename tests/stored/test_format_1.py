@@ -83,13 +83,21 @@ SPLIT = {"split-K": "k", "long softmax": "n"}
 
 
 @pytest.mark.parametrize("name", SPLIT)
-def test_tuned_entries_of_a_split_kernel_become_a_split(tuning_file, name):
+def test_tuned_entries_of_a_split_kernel_become_a_split(tuning_file, name, monkeypatch):
+    monkeypatch.setattr("pantile.ops._rows.largest_cluster", lambda: 1)  # so that a long row is read twice, as it was
     function, args, kwargs, (first, _) = TUNED[name]
     with pt.simulate(HOPPER):
         (site,) = recording.record(function, args, kwargs, HOPPER).sites
         assert first + 1 not in [each.entry for each in stale.find([site.choice])]
         used = site.choice.schedule()
     assert used == pt.Schedule(**ENTRIES[first]["schedule"], split={SPLIT[name]: ENTRIES[first]["sizes"]["p"]})
+
+
+def test_a_row_that_a_cluster_holds_takes_no_entry_of_the_kernel_that_read_it_twice(tuning_file):
+    function, args, kwargs, _ = TUNED["long softmax"]
+    with pt.simulate(HOPPER):
+        (step,) = record_call(function, args, kwargs, HOPPER, False).steps
+    assert (step.kernel.name, list(step.kernel.schedule.cluster), step.kernel.schedule.split) == ("softmax", ["n"], {})
 
 
 @pytest.mark.parametrize("name", [name for name in TUNED if name not in SPLIT])
