@@ -24,6 +24,7 @@ from tests.compiler.kernels import (
     two_dots,
 )
 from tests.compiler.test_interleaving import turned
+from tests.compiler.test_loop_stores import both_ways
 from tests.compiler.test_taps import filtered
 
 import pantile as pt
@@ -33,6 +34,8 @@ from pantile.compiler.layout import along, assignment, coalescing, conversions
 from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
 from pantile.compiler.pipeline import (
     cp_async,
+    double_buffering,
+    early_reads,
     edges,
     epilogue,
     overlap,
@@ -42,6 +45,7 @@ from pantile.compiler.pipeline import (
     rings,
     roles,
     stores,
+    writer,
 )
 from pantile.compiler.split import cluster, shards
 from pantile.compiler.tile import (
@@ -578,3 +582,26 @@ def test_shard_tiles():
 def test_recompute_tiles():
     before, after = around(recomputation.recompute_tiles, _long_rows(4096, cluster={"n": 2}))
     assert (held_bytes(before), held_bytes(after)) == (4 * 2048, 2 * 2048)
+
+
+def gradients():
+    specs = *[spec(256, 128, dtype=pt.float16)] * 3, spec(256, dtype=pt.float32)
+    return specialised(both_ways, specs, tile={"m": 64, "n": 128}, warps=8, stages=2)
+
+
+def test_read_early():
+    before, after = around(early_reads.read_early, gradients())
+    assert order(consumer_loop(before), "read_shared", "async_dot")[:3] == ["async_dot", "async_dot", "read_shared"]
+    assert order(consumer_loop(after), "read_shared", "async_dot")[:3] == ["read_shared", "async_dot", "async_dot"]
+
+
+def test_double_buffer_operands():
+    _, after = around(double_buffering.double_buffer_operands, gradients())
+    (write,) = named(after, "write_shared")
+    assert write.result.type.storage.buffer.size == 2 * write.result.type.storage.tile.bytes
+
+
+def test_add_writer():
+    before, after = around(writer.add_writer, gradients())
+    assert [op.name for op in named(before, "store_wait", "issue_store")] == ["store_wait"]
+    assert [op.name for op in named(after, "store_wait", "issue_store")] == ["issue_store"] * 2

@@ -56,6 +56,17 @@ def test_heads_that_share_keys_share_a_tile_and_the_keys_are_split(device, m, he
     assert schedule.split["n"] > 1
 
 
+@pytest.mark.parametrize(("m", "size"), [(70, 128), pytest.param(100, 104, marks=SLOWLY)])
+def test_long_packed_heads_are_one_box(device, m, size):
+    options = {
+        "causal": size == 128,
+        "sinks": torch.arange(4.0).repeat(1 if device == "cpu" else 40),
+        "backward": size != 128,
+    }
+    heads = (4, 1) if device == "cpu" else (160, 40)
+    assert launched(inputs(m, 200, *heads, size), device, multiprocessors=1, **options)["attention"].tile["m"] == 32
+
+
 @pytest.mark.parametrize(
     "options",
     [

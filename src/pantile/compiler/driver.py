@@ -13,6 +13,7 @@ from pantile.compiler.options import Options
 from pantile.compiler.pipeline import (
     cp_async,
     double_buffering,
+    early_reads,
     edges,
     epilogue,
     overlap,
@@ -105,6 +106,7 @@ PASSES: tuple[Pass, ...] = (
     conversions.insert_conversions,
     waits.insert_mma_waits,
     lookahead.wait_ahead,
+    early_reads.read_early,
     ping_pong.insert_ping_pong,
     slices.slice_dots,
     atomics.open_windows,

@@ -11,6 +11,8 @@ from pantile.ir.core import Value
 from pantile.ir.dtypes import int32
 from pantile.ir.program import GridAxis
 
+_IDLE = 20  # pairs, for each place in the last round that may stay empty
+
 
 @dataclass(frozen=True)
 class Position:
@@ -81,16 +83,20 @@ def _longest_first(
     """For work that shrinks along one axis. A line is the programs that differ only there.
 
     Whole rounds of pairs keep few lines in L2 at a time. The lines that are left, for two or three rounds more, are
-    dealt out by length: to and fro across the blocks, so that the one that had the most gets the least.
+    dealt out by length: to and fro across the blocks, so that the one that had the most gets the least. There are
+    none if pairs nearly fill their last round.
     """
     length, others = counts[folded], [*counts[:folded], *counts[folded + 1 :]]
     lines, half = b.constant(1), integers.assume(b.div(b.add(length, 1), 2), 1)
     for count in others:
         lines = integers.assume(b.mul(lines, count), 1)
-    rounds = b.apply("maximum", b.sub(b.div(b.mul(lines, half), step), 2), 0)
+    pairs = integers.assume(b.mul(lines, half), 1)
+    all_rounds = b.add(b.div(b.sub(pairs, 1), step), 1)
+    only_pairs = b.apply("le", b.sub(b.mul(all_rounds, step), pairs), b.div(pairs, _IDLE))
+    rounds = b.apply("where", only_pairs, all_rounds, b.apply("maximum", b.sub(b.div(pairs, step), 2), 0))
     paired = b.mul(rounds, step)
     whole, begun = b.div(paired, half), b.mod(paired, half)  # lines, and pairs of the next one
-    left = integers.assume(b.sub(lines, whole), 1)
+    left = b.apply("maximum", b.sub(lines, whole), 1)
 
     def one_program(turn: Value) -> None:
         is_paired, is_odd = b.apply("lt", turn, b.mul(rounds, 2)), b.apply("eq", b.mod(turn, 2), 1)
@@ -102,14 +108,14 @@ def _longest_first(
         mirrored = b.sub(b.sub(length, 1), fast)
         index = b.apply("where", is_paired, b.apply("where", is_odd, mirrored, fast), slow)
         line = b.apply("where", is_paired, slow, b.add(whole, fast))
-        is_second_middle = b.all(is_odd, b.apply("eq", mirrored, fast))
+        is_spare = b.apply("or", b.all(is_odd, b.apply("eq", mirrored, fast)), b.apply("ge", slow, lines))
         from_end = b.apply("minimum", index, b.sub(b.sub(length, 1), index))
         is_done = b.apply("lt", from_end, b.apply("where", b.apply("eq", fast, 0), begun, 0))
-        with b.when(b.apply("not", b.apply("where", is_paired, is_second_middle, is_done))):
+        with b.when(b.apply("not", b.apply("where", is_paired, is_spare, is_done))):
             indices = _unravel(b, integers.assume(line, 0), others, 1)
             at([*indices[:folded], integers.assume(index, 0), *indices[folded:]])
 
-    singles = b.add(b.div(b.sub(b.mul(left, length), 1), step), 1)
+    singles = b.apply("where", only_pairs, b.constant(0), b.add(b.div(b.sub(b.mul(left, length), 1), step), 1))
     b.loop(b.add(b.mul(rounds, 2), singles), (), one_program, programs=True)
 
 

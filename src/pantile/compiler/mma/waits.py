@@ -23,7 +23,7 @@ from pantile.ir.flow import closure
 from pantile.ir.ops import OPS
 from pantile.ir.program import Buffer, Program
 from pantile.ir.rewrite import Rewriter, inputs, like, users
-from pantile.ir.scheduled import Ring
+from pantile.ir.scheduled import WARPGROUP, Ring
 from pantile.ir.scheduled.protocols import slot_of
 
 _KEEPING = ("broadcast", "mask", "reshape", "transpose", "reinterpret")
@@ -43,8 +43,7 @@ class _Running:
 def insert_mma_waits(program: Program, options: Options) -> bool:
     if not any(op.name == "advance" or _is_async(op) for op in program.body.walk()):
         return False
-    # Under ping-pong the other warpgroup keeps the tensor cores busy, and ptxas does better with a free hand.
-    waits = _Pass(program, pins=not options.schedule.turns)
+    waits = _Pass(program, options)
     waits.block(consumer(program)[1])
     for loop in waits.lagging.values():
         loop.guard()  # the path with no step must join after the last wait, or ptxas serialises the dots
@@ -151,8 +150,8 @@ class _Queue:
 
 
 class _Pass:
-    def __init__(self, program: Program, pins: bool) -> None:
-        self.pins = pins
+    def __init__(self, program: Program, options: Options) -> None:
+        self.has_groups = options.threads > WARPGROUP
         self.b, self.used, self.free = Rewriter(program), users(program.body), rematerialisable(program)
         self.accumulators = {
             loop: found
@@ -163,8 +162,16 @@ class _Pass:
         self.lagging = {loop.body: loop for loop in self.accumulators}
         self.advances = Counter(op.attrs["ring"] for op in consumer(program)[1].walk() if op.name == "advance")
 
+    def pins(self, block: Block) -> bool:
+        """Whether waits stay below the work before them. Not after a softmax, if another warpgroup has dots to run.
+
+        ptxas then mixes what follows the wait into the exponentials, whose unit is the slowest.
+        """
+        scores = {op.result.shape for op in block.ops if _is_async(op)}
+        return not (self.has_groups and any(op.name == "exp2" and op.result.shape in scores for op in block.ops))
+
     def block(self, block: Block) -> None:
-        b, queue, was_long = self.b, _Queue(self.b, self.pins), False
+        b, queue, was_long = self.b, _Queue(self.b, self.pins(block)), False
         with b.rewriting(block) as ops:
             before = self.earlier_operands(ops)
             lefts = [op.operands[0] for op in ops if _is_async(op)]

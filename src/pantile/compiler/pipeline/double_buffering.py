@@ -34,8 +34,10 @@ def double_buffer_operands(program: Program, options: Options) -> bool:
     blocks = 1 if consumer(program)[0].registers else target.shared_bytes // (allocation.taken(program.body) + staged)
     room, changed = target.shared_bytes // max(blocks, 1) - _RESERVED * (blocks > 1), False
     for op in writes:
-        (buffer,) = allocation.buffers_of(op)
-        single, buffer.size = buffer.size, 2 * op.result.type.storage.tile.slot_bytes
+        storage = op.result.type.storage
+        assert storage is not None
+        buffer = storage.buffer
+        single, buffer.size = buffer.size, 2 * storage.tile.slot_bytes
         buffer.doubled = allocation.taken(program.body) + staged <= room
         buffer.size = buffer.size if buffer.doubled else single
         changed |= buffer.doubled

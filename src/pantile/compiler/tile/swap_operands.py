@@ -176,5 +176,5 @@ def _transpose(program: Program, swapped: Collection[Value]) -> None:
 
 
 def _is_for_atomic(x: Value, used: Users) -> bool:
-    user, *others = used[x] or [None]
-    return not others and isinstance(user, Op) and user.name == "atomic" and accessed(user) is x
+    user = used[x][0] if len(used[x]) == 1 else None
+    return isinstance(user, Op) and user.name == "atomic" and accessed(user) is x

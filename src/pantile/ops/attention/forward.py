@@ -54,15 +54,15 @@ def attention(
     With `splits`, the schedule may split the keys among blocks.
     """
     walk = Walk((x.starts_q, x.starts_k), numbers.left, numbers.right, options, packed=packed)
-    batch, b, (h, m) = walk.batch, walk.b, walk.queries()
-    g = walk.head if packed > 1 else key_head(h)
+    batch, b, h, m = walk.batch, walk.b, walk.head, walk.own
+    g = h if packed > 1 else key_head(h)
     for factors, head in ((scales.q_scale, h), (scales.k_scale, g)):
         if factors is not None:
             numbers = numbers._replace(scale=numbers.scale * factors[b, head])
     scores = Scores(walk, h, x, numbers, options, score_mod, mask_mod)
-    unit, rows = scores.unit(), (*batch, h, m)
+    unit, rows = scores.unit(), walk.queries()
 
-    queries = x.q[*rows, :]
+    queries = walk.as_rows(x.q[*rows, :])
     softmax = OnlineSoftmax.start(walk.rows if packed > 1 else m, pt.span("e").size)
     for n in walk.steps(x.tiles, h):
         cut = walk.is_cut(n, x.kinds, h)
@@ -77,12 +77,13 @@ def attention(
     if scales.v_scale is not None:
         softmax = softmax._replace(gain=scales.v_scale[b, g])
     if sinks is not None:
-        softmax = softmax.with_sink(sinks[h][:, None] if packed > 1 else sinks[h], unit)
-    y[*rows, :] = softmax.acc * (softmax.normalizer() * numbers.boost) if options.dropout else softmax.finish()
+        softmax = softmax.with_sink(sinks[walk.places()[0]][:, None] if packed > 1 else sinks[h], unit)
+    output = softmax.acc * (softmax.normalizer() * numbers.boost) if options.dropout else softmax.finish()
+    y[*rows, :] = walk.as_indexed(output)
     if lse is not None:
-        lse[rows] = softmax.lse(unit)
+        lse[rows] = walk.as_indexed(softmax.lse(unit))
     if saved.row_max is not None:
-        saved.row_max[rows], saved.row_sum[rows] = softmax.row_max[:, 0], softmax.row_sum[:, 0]
+        saved.row_max[rows], saved.row_sum[rows] = [walk.as_indexed(each[:, 0]) for each in softmax[:2]]
     if saved.unboosted is not None:
         saved.unboosted[*rows, :] = softmax.finish()
 

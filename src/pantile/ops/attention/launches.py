@@ -88,7 +88,7 @@ class Problem:
         if target and target.has_async_mma and not (self.varlen or self.is_sparse or self.functions["score_mod"]):
             alike = not (self.mask or self.slopes or self.seed or given.q_scale) and given.v.dtype is not pt.float32
             group = given.q.shape[-2] // given.k.shape[-2] if alike else 1
-            return grids.arrangement(self.scores, group, target)
+            return grids.arrangement(self.scores, group, given.v.shape[-1], target)
         return {}
 
     def launch(self, kernels: Kernels, *more: Any, out: Any, **constants: Any) -> None:

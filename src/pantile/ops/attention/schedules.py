@@ -6,8 +6,9 @@ reads the same candidates where it must know the tile beforehand, to list the ti
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import pantile as pt
 from pantile.ops import _fitting, _tpu
@@ -93,8 +94,9 @@ def forward(call: pt.Call) -> Iterator[pt.Schedule]:
         yield from _for_small_chips(call, "forward")
     elif work.exact:
         tiles = ((128, 64), (128, 32), (64, 32), (64, 16))[2 * (work.heavy or widest > 128) :]
+        order: dict[str, Any] = {"persistent": False, "group": grids.longest_first(work, call, "m")}
         for m, n in tiles if _is_on_tensor_cores(call) else ():
-            yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=m // 16, stages=1, emulate=True, persistent=False)
+            yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=m // 16, stages=1, emulate=True, **order)
         yield from (pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1) for m, n in ((64, 32), (16, 16)))
     else:
         steps = (128, 64, 32) if heads["e"] <= 128 and not work.heavy else (64, 32)
@@ -102,13 +104,13 @@ def forward(call: pt.Call) -> Iterator[pt.Schedule]:
         for tile in [*larger, *({"m": 128, "n": n, **heads} for n in steps), {"m": 64, "n": 32, **heads}]:
             stays = _has_waves(call, work, tile["m"])
             yield pt.Schedule(
-                tile=tile,
+                tile={**tile, "m": tile["m"] // call.constants.get("packed", 1)},
                 warps=tile["m"] // 16,
                 stages=2,
                 overlap=True,
                 turns=True,
                 persistent=stays,
-                balance="m" if stays and work.triangle else None,
+                balance="-m" if stays and work.triangle else None,
             )
 
 
@@ -120,17 +122,24 @@ def _is_on_tensor_cores(call: pt.Call) -> bool:
 
 def _has_waves(call: pt.Call, work: Work, m: int) -> bool:
     """Whether programs that own queries should be persistent."""
-    sizes = call.sizes
-    return bool(work.even and sizes["b"] * sizes["h"] * cdiv(sizes["m"], m) > call.target.multiprocessors)
+    return bool(work.even and grids.programs(call, m) > call.target.multiprocessors)
 
 
 def _larger_forward(call: pt.Call, work: Work) -> list[dict[str, int]]:
     """The tile, if any, that is faster for a plain call."""
     queries, heads = call.sizes["m"], head_tiles(call, 32)
-    if max(heads.values()) <= 64:  # unless its padding, or its longer diagonal, costs more than it gains
-        is_long = work.unmasked or (work.triangle and queries >= 2048)
-        pays = is_long and _padding(queries, 192) < 1.1 * _padding(queries, 128)
-        return [{"m": 192, "n": 128, **heads}] if pays else []
+    if (
+        max(heads.values()) <= 96 and call.constants.get("packed", 1) == 1
+    ):  # unless its padding, its last wave or its longer diagonal costs more than it gains
+
+        def rows(m: int) -> float:
+            """Those that the busiest multiprocessor gets."""
+            waves = grids.programs(call, m) / call.target.multiprocessors
+            return m * (max(waves, 2) if work.triangle else math.ceil(waves))
+
+        n, gain = (128, 1.15) if max(heads.values()) <= 64 else (96, 0.9)
+        pays = (work.unmasked or (work.triangle and queries >= 1024)) and rows(192) < gain * rows(128)
+        return [{"m": 192, "n": n, **heads}] if pays else []
     if 128 < heads["e"] <= 192:
         return [{"m": 128, "n": 128, "d": 160, "e": 160} if _is_160(call) else {"m": 128, "n": 96, **heads}]
     return []
@@ -138,10 +147,6 @@ def _larger_forward(call: pt.Call, work: Work) -> list[dict[str, int]]:
 
 def _is_160(call: pt.Call) -> bool:
     return all(128 < call.sizes[dim] <= 160 for dim in "de")
-
-
-def _padding(size: int, tile: int) -> float:
-    return cdiv(size, tile) * tile / max(size, 1)
 
 
 def sums_dq_apart(queries: int, head: int, options: Options, target: Target | None) -> bool:
@@ -156,18 +161,21 @@ def backward(call: pt.Call) -> Iterator[pt.Schedule]:
     if _is_small(target):
         yield from _for_small_chips(call, "backward")
     elif work.exact:
-        for m, n in ((32, 128), (32, 64), (16, 64))[widest > 64 or work.heavy :] if _is_on_tensor_cores(call) else ():
-            order = grids.backward(call, work, m, n)
-            yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=1, emulate=True, **order)
+        is_long = work.counted and not work.heavy and call.sizes["m"] > 32
+        for m in (64, 32, 16)[not is_long :] if _is_on_tensor_cores(call) else ():
+            order = grids.backward(call, work, m, 64)
+            yield pt.Schedule(tile={"m": m, "n": 64, **heads}, warps=8, stages=1, emulate=True, **order)
         yield from (pt.Schedule(tile={"m": side, "n": side, **heads}, warps=8, stages=1) for side in (32, 16))
     else:
         m, n = 64, 64 if widest > 128 or work.heavy else 128
-        if work.grows and call.sizes["m"] <= 32:
-            m = 16 if call.sizes["m"] <= 16 else 32
+        if work.grows and call.sizes["m"] <= 48:
+            m = next(each for each in (16, 32, 48) if call.sizes["m"] <= each)
         elif work.grows and widest <= 64 and call.sizes["m"] > 64:
             m = 128
         elif work.grows and all(64 < call.sizes[dim] <= 96 for dim in "de"):
             heads = head_tiles(call, 32)
+        elif work.grows and _is_160(call) and "dq_sum" not in call.dtypes:
+            m, n, heads = 32, 128, {"d": 160, "e": 160}
         elif not target.has_async_mma and widest > 128:  # fragments take registers too, and so does a producer warp
             m = 16 if target.has_tma else 32
         elif not target.has_async_mma and (target.has_tma or work.derived) and widest > 64 and not work.heavy:
@@ -179,13 +187,16 @@ def backward(call: pt.Call) -> Iterator[pt.Schedule]:
 
 def backward_queries(call: pt.Call) -> Iterator[pt.Schedule]:
     work, target, sizes, heads = Work(call), call.target, call.sizes, head_tiles(call)
+    order: dict[str, Any] = {"persistent": False, "group": grids.longest_first(work, call, "m")}
+
+    def programs() -> int:
+        return sizes["b"] * sizes["h"] * cdiv(sizes["m"], 64)
 
     def of_64_rows(n: int) -> pt.Schedule:
-        count = 1
-        if work.counted and not work.derived:
-            count = grids.parts(sizes["b"] * sizes["h"] * cdiv(sizes["m"], 64), cdiv(sizes["n"], n), 2, target)
+        splits = work.counted and not work.derived and programs() <= target.multiprocessors
+        count = grids.parts(programs(), cdiv(sizes["n"], n), 2, target, uneven=work.triangle) if splits else 1
         tile, split, stages = {"m": 64, "n": n, **heads}, grids.split("n", count), 1 if work.exact else 2
-        return pt.Schedule(tile=tile, warps=4, stages=stages, persistent=False, split=split, emulate=work.exact or None)
+        return pt.Schedule(tile=tile, warps=4, stages=stages, split=split, emulate=work.exact or None, **order)
 
     if _is_small(target):
         yield from _for_small_chips(call, "queries")
@@ -193,10 +204,11 @@ def backward_queries(call: pt.Call) -> Iterator[pt.Schedule]:
         yield from map(of_64_rows, (64, 32)[work.heavy :] if _is_on_tensor_cores(call) else ())
         yield from (pt.Schedule(tile={"m": x, "n": x, **heads}, warps=8, stages=1, persistent=False) for x in (32, 16))
     else:
-        if work.counted and not work.heavy and sizes["m"] <= 64:
+        if work.counted and not work.heavy and (sizes["m"] <= 64 or programs() <= target.multiprocessors):
             yield of_64_rows(64)
-        for m, n in ((128, 64), (128, 32), (64, 32))[work.heavy :]:
-            yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=2, persistent=False)
+        tiles = [(128, 48)] if work.grows and min(heads.values()) > 192 else []
+        for m, n in (*tiles, *((128, 64), (128, 32), (64, 32))[work.heavy :]):
+            yield pt.Schedule(tile={"m": m, "n": n, **heads}, warps=8, stages=2, **order)
 
 
 def rows(call: pt.Call) -> pt.Schedule:

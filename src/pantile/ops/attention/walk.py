@@ -84,6 +84,7 @@ class Walk:
         b, batch: The sequence, and the leading index of a tensor whose signature has `@`.
         own, number: The program's tile, and its number among all, in the lists of tiles.
         rows: Those of a tile of scores. With packed heads, `head` is the KV head and a position has a row for each.
+        is_box: Whether those rows go head by head, as one box for TMA, and are not gathered.
         first, height: The position at which `own` starts, and the sequence's length along it.
         others, origin, width: What is walked (a dimension, or the sequence's span of it), its start and its length.
         before, after: A row sees so many columns on each side of its diagonal, or all if None.
@@ -119,18 +120,34 @@ class Walk:
             walked = others, others.start, others.extent
         self.others, self.origin, self.width = walked
         self.batch = (self.b,) if starts[0] is None else ()
-        self.rows = own.size if self.packed == 1 else power_of_two(own.size * self.packed)
+        rows = own.size * packed
+        self.rows = rows if packed == 1 else power_of_two(rows)
+        self.is_box = packed > 1 and own.size % 16 == 0 and rows == self.rows >= 128
 
-    def queries(self) -> tuple[Any, Any]:
-        """The head and the position of each row, as an index. Rows that are left over lie outside the tensor."""
+    def places(self) -> tuple[pt.Tile, pt.Tile]:
+        """With packed heads, each row's head, and its position within `own`. Those left over come after the last."""
+        rows = pt.arange(self.rows)
+        member, position = divmod(rows, self.own.size) if self.is_box else divmod(rows, self.packed)[::-1]
+        return self.head * self.packed + member, position
+
+    def queries(self) -> tuple[Any, ...]:
+        """The index of the program's queries, from which `as_rows` and `as_indexed` change a tile's shape."""
         if self.packed == 1:
-            return self.head, self.own
-        position, member = divmod(pt.arange(self.rows), self.packed)
-        return self.head * self.packed + member, pt.where(position < self.own.size, self.first + position, -1)
+            return *self.batch, self.head, self.own
+        if self.is_box:
+            return self.b, pt.span("h", self.head * self.packed, size=self.packed).pad(), self.own.pad()
+        heads, position = self.places()
+        return self.b, heads, pt.where(position < self.own.size, self.first + position, -1)
+
+    def as_rows(self, x: pt.Tile) -> pt.Tile:
+        return x.reshape(self.rows, pt.span("d")) if self.is_box else x
+
+    def as_indexed(self, x: pt.Tile) -> pt.Tile:
+        return x.reshape(self.packed, self.own.size, *[pt.span("e")] * (x.ndim - 1)) if self.is_box else x
 
     def positions(self, step: pt.Span) -> tuple[pt.Tile, pt.Tile]:
         """Those of the rows, as a column, and those of the columns, as a row."""
-        rows = self.first + (pt.arange(self.rows) // self.packed if self.packed > 1 else pt.arange(self.rows))
+        rows = self.first + (self.places()[1] if self.packed > 1 else pt.arange(self.rows))
         columns = step.start - self.origin + pt.arange(step.size)
         return rows[:, None], columns[None, :]
 

@@ -77,6 +77,8 @@ def plan(call: pt.Call) -> pt.Schedule:
 
 def combine(call: pt.Call) -> pt.Schedule:
     """Its time goes on latency, so a step loads as many partials as an item is likely to have."""
+    if call.sizes["m"] > _FEW_ROWS and call.sizes["e"] >= 512 and call.target.has_async_mma:  # few, and whole rows
+        return pt.Schedule(tile={"w": 2, "m": 8, "e": 512}, warps=4, stages=1)
     if call.sizes["m"] > _FEW_ROWS:
         partials, rows = 4, 16 if call.target.has_tma else 8  # for older chips ptxas spills with 16
     elif "items" in call.dtypes:
