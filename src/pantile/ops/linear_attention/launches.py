@@ -116,7 +116,7 @@ class Problem:
     def _firsts(self, prepared: Prepared, x: Array, first: Any, back: bool) -> Array | None:
         """The state with which each segment but the first starts, if sequences are cut."""
         count, heads, keys, values = self.given.state_shape
-        wanted = sizes.segments(host.target(), self.given.state_shape, self.q.shape[0] // self.size)
+        wanted = sizes.segments(host.target(), self.q.dtype, self.given.state_shape, self.q.shape[0] // self.size)
         if wanted == 1:
             return None
         chains = wanted > 2 and self._can_chain()

@@ -69,6 +69,8 @@ def sweep(call: pt.Call) -> pt.Schedule:
         return schedule if prefetches else _fitting.most_stages(call, schedule)
     heads = call.sizes["b"] * call.sizes.get("p", 1) * call.sizes["h"]
     paired = keys <= 128 and heads * cdiv(call.sizes["v"], 64) > target.multiprocessors and call.sizes["v"] >= 128
+    if call.constants["precise"] and call.constants["back"] and "firsts" in call.dtypes:
+        paired = False  # its producer would be short of registers
     tile, warps = {"k": keys, across: 128 if paired else 64}, 8 if paired or keys > 128 else 4
     large = keys > 128 or (keys == 128 and (paired or call.constants["precise"]))  # these were timed with two stages
     schedule = pt.Schedule(tile=tile, warps=warps, stages=2 if large else 3, lockstep=True, persistent=False)
@@ -97,5 +99,6 @@ def remember(call: pt.Call) -> pt.Schedule:
 
 def chain(call: pt.Call) -> pt.Schedule:
     keys = head_tile(call.sizes["k"])
-    schedule = pt.Schedule(tile={"k": keys}, warps=256 // call.target.warp_size, stages=2, persistent=False)
+    warps = 256 // call.target.warp_size
+    schedule = pt.Schedule(tile={"k": keys}, warps=warps, stages=2, persistent=False, emulate=call.target.has_async_mma)
     return _fitting.most_stages(call, schedule)

@@ -28,13 +28,18 @@ def chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
     return 16 if dtype is pt.float32 and keys > 64 else 32
 
 
-def segments(target: Target | None, shape: tuple[int, ...], chunks: int) -> int:
+def segments(target: Target | None, dtype: pt.DType, shape: tuple[int, ...], chunks: int) -> int:
     """Into how many to cut each sequence, given the states' shape and the chunks of all sequences."""
     sequences, heads, keys, values = shape
     if target is None:
         return 1
-    count = min(target.multiprocessors // (sequences * heads * cdiv(values, 64)), chunks // sequences // _LEAST_SEGMENT)
-    return max(min(count, _MOST_SEGMENTS if keys <= 128 else 2), 1)  # `chain` holds a transition
+    most = min(
+        chunks // sequences // _LEAST_SEGMENT, _MOST_SEGMENTS if keys <= 128 else 2
+    )  # `chain` holds a transition
+    narrow, wide = (min(target.multiprocessors // (sequences * heads * cdiv(values, n)), most) for n in (64, 128))
+    # A step of 128 columns takes half as long again as one of 64, which a first cut does not repay.
+    pairs = has_wgmma(target, dtype) and keys <= 128 <= values and wide > 2 and 2 * wide > 3 * narrow
+    return max(wide if pairs else narrow, 1)
 
 
 def gradient_width(target: Target | None, dtype: pt.DType, keys: int) -> int:

@@ -52,6 +52,7 @@ class _Chunk(NamedTuple):
     tokens: pt.Span
     slot: pt.Tile
     h: pt.Tile
+    g: pt.Tile
     through: Any
     precise: bool
 
@@ -79,7 +80,7 @@ class _Chunk(NamedTuple):
         return x if self.given.factors is None else x * self.factor(row)[None, :]
 
     def rows(self, x: pt.Tensor) -> pt.Tile:
-        return x[self.tokens, key_head(self.h), :].pad(0)
+        return x[self.tokens, self.g, :].pad(0)
 
     def forward(self, state: pt.Tile, e: pt.Tile) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
         """From a state and the values to the next state, the output and e. Unused GEMMs are dropped as dead code."""
@@ -140,7 +141,7 @@ def _carry(
 ) -> pt.Tile:
     """Takes a state through a part of a sequence. A scalar decay is loaded a step before it is needed."""
     out, states, rests, written, written_rests = made
-    scalars, size, step = given.scalars, part.size, -1 if back else 1
+    scalars, size, step, g = given.scalars, part.size, -1 if back else 1, key_head(h)
     coming = 0.0 if scalars is None else scalars[part.slot + (part.length - 1 if back else 0), h]
     for tokens in pt.steps(part.tokens, size=size, reverse=back):
         slot = part.slot + (tokens.start - part.tokens.start) // size
@@ -149,7 +150,7 @@ def _carry(
         else:
             through, coming = coming, scalars[slot + step, h]
         _save(state, states, rests, (slot, h, v, slice(None)))
-        chunk = _Chunk(given, tokens, slot, h, through, precise)
+        chunk = _Chunk(given, tokens, slot, h, g, through, precise)
         state, output, e = (chunk.backward if back else chunk.forward)(state, x[tokens, h, v.pad()].pad(0).T)
         _save(output.T, out, None, (tokens, h, v))
         _save(e.T, written, written_rests, (tokens, h, v))
