@@ -37,7 +37,8 @@ LOADER = replace(PIPELINED, loader=True)
 PERSISTENT = replace(LOADER, persistent=True, group=8)
 
 # Two blocks, one above the other, need the same tile of b. In a cluster each fetches half, and TMA multicasts it.
-CLUSTERED = replace(PERSISTENT, cluster={"m": 2})
+# In lockstep, a step's two tiles share one wait.
+CLUSTERED = replace(PERSISTENT, cluster={"m": 2}, lockstep=True)
 
 
 def step(title, schedule):

@@ -99,4 +99,4 @@ def test_rings_in_lockstep_share_their_barriers(options):
         np.testing.assert_array_equal(kernel(a, b, weights), np.float32(a) @ b + weights.sum())
     lowered = kernel.compile(a, b, weights, target="sm_90a").lowered_program
     barriers = {op.attrs["buffer"] for op in lowered.body.walk() if op.name == "mbarrier_init"}
-    assert len(barriers) == 1 + ("cluster" in options)
+    assert len(barriers) == 1

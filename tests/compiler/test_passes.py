@@ -31,7 +31,7 @@ import pantile as pt
 from pantile.compiler import allocation, driver
 from pantile.compiler.analysis.sharding import held_bytes
 from pantile.compiler.layout import along, assignment, coalescing, conversions
-from pantile.compiler.mma import batched, compensation, hoisting, operands, selection, slices, tf32, waits
+from pantile.compiler.mma import batched, compensation, hoisting, lookahead, operands, selection, slices, tf32, waits
 from pantile.compiler.pipeline import (
     cp_async,
     double_buffering,
@@ -423,6 +423,20 @@ def test_round_to_tf32(loader, in_registers):
     _, after = around(tf32.round_to_tf32, specialised(rough, specs, tile=TILE, warps=4, stages=2, loader=loader))
     assert len(named(after, "round_tf32")) == in_registers
     assert not loader or [op.attrs["ring"].copy.map.tf32 for op in named(after, "load")] == [True, True]
+
+
+def test_wait_ahead():
+    @pt.kernel("m k, n k -> m n", schedule=pt.Schedule(tile={"k": 64}))
+    def rescaled(a, b, c):
+        m, n = pt.tile("m n")
+        acc = pt.zeros((m, n), pt.float32)
+        for k in pt.steps("k"):
+            acc += pt.dot(a[m, k], b[n, k].T) * k.start
+        c[m, n] = acc
+
+    tile = {"m": 128, "n": 64, "k": 64}
+    _, after = around(lookahead.wait_ahead, specialised(rescaled, SQUARES, tile=tile, warps=8, stages=4, lockstep=True))
+    assert len(named(after, "wait_ahead")) == 2 and named(after, "async_dot")[0].attrs["ahead"]
 
 
 def test_mark_unused_padding():

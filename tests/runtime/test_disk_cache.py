@@ -69,12 +69,16 @@ def test_the_key_follows_all_that_is_compiled(monkeypatch):
 
 
 def test_cards_of_one_kind_share_their_code():
-    """The key leaves the count of multiprocessors out, so nothing that follows the choice of schedule may read it."""
+    """The key leaves the count of multiprocessors out, so nothing after the choice of schedule may read it unseen."""
     target = TARGETS["sm_90a"]
     smaller = dataclasses.replace(target, multiprocessors=114)
     assert cache.key("text", Schedule(), target) == cache.key("text", Schedule(), smaller)
     readers = [name for name in hashed("cuda", "hip") if ".multiprocessors" in (ROOT / name).read_text()]
-    assert readers and all(name.startswith("compiler/scheduler/") for name in readers)
+    assert [name for name in readers if not name.startswith("compiler/scheduler/")] == ["targets/target.py"]
+    assert (ROOT / "targets/target.py").read_text().count(".multiprocessors") == 1  # for the largest cluster:
+    portable, largest = Schedule(cluster={"n": 8}), Schedule(cluster={"n": 16})
+    assert cache.key("text", portable, target) == cache.key("text", portable, smaller)
+    assert cache.key("text", largest, target) != cache.key("text", largest, smaller)
 
 
 def hashed(*vendors):

@@ -132,6 +132,10 @@ class TensorMap:
     def element_strides(self, rank: int) -> list[int]:
         return [*self.skips, *[1] * (rank - len(self.skips))]
 
+    def is_idle(self, box: Sequence[int]) -> bool:
+        """Whether, with this box from `geometry`, it is for a remainder that there is not. No copy then reads it."""
+        return self.remainder and box[1] == self.box[1]
+
     def geometry(
         self, shape: Sequence[int], strides: Sequence[int], itemsize: int
     ) -> tuple[list[int], list[int], list[int]]:

@@ -114,7 +114,8 @@ def toolchain_key(target: Target) -> tuple[str, str]:
 
 def _key(program_text: str, schedule: Schedule, target: Target, *more: str) -> str:
     chip = {each.name: getattr(target, each.name) for each in dataclasses.fields(target)}
-    del chip["multiprocessors"]  # it steers the choice of schedule and nothing after, so cards of one kind share code
+    del chip["multiprocessors"]  # it steers the choice of schedule, and cards of one kind share code
+    chip["cluster"] = min(max(schedule.cluster.values(), default=1), target.largest_cluster)  # which does depend on it
     chip["mma"], chip["async_mma"] = target.instructions, ()  # their layouts are in the hash of the sources
     parts = [FORMAT, program_text, repr(schedule), repr(chip), _source_hash(*_COMPILER), *more]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -63,8 +63,12 @@ def test_a_driver_that_has_a_call_for_it_is_asked(tmp_path, monkeypatch):
 
 
 def small_maps(kernel):
-    """Which parameters are maps, and what they must be for `linear` of a small x and a large weight."""
+    """Which parameters are maps, and what they must be for `linear` of a small x and a large weight.
+
+    Whole tiles cover both, so the maps for their remainders are never encoded.
+    """
     maps = {at: each for at, each in enumerate(kernel.source.parameters) if each.kind == "map"}
+    maps = {at: each for at, each in maps.items() if not kernel.launch.tensor_maps[each.number].remainder}
     return sum(1 << at for at in maps), [SMALL if each.name == "a" else LARGE for each in maps.values()]
 
 

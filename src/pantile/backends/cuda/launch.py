@@ -79,11 +79,7 @@ class CudaFunction(DriverFunction):
     def _launcher(self, blocks: int, laid: Parameters, fixed: Sequence[object], described: Sequence[Any]) -> Launcher:
         driver, context, function = self.device.driver, self.device.context, self.handle
         buffer, first, start = laid.allocate(fixed)
-        maps = [
-            kind(start, how, sizes, steps, box)
-            for kind, how, sizes, steps, box in described
-            if not how.spec.remainder or box[1] < how.spec.box[1]  # else there is none, and no copy names the map
-        ]
+        maps = [kind(start, how, *sides, box) for kind, how, *sides, box in described if not how.spec.is_idle(box)]
         config = cuda.CUlaunchConfig.from_buffer_copy(self._config)
         config.gridDimX, config.sharedMemBytes = blocks, self._shared_bytes(blocks)
         config_pointer, pointers, pack, queue = (

@@ -186,7 +186,9 @@ def paged_attention(
                 sink = pt.where(skipped == 0, sinks[h, places[3]].astype(pt.float32), -math.inf)
                 softmax = softmax.with_sink(sink[:, None], unit)
             if (skipped > 0) | (left > 0):
-                partials.store((w, pt.where(skipped > 0, 0, 1), h, rows.narrow(stop=item.rows)), softmax, unit)
+                row = rows.pad().index  # with a span, ptxas holds the addresses through the loop, and MLA spills
+                slot = w, pt.where(skipped > 0, 0, 1), h, pt.where(row < item.rows, row, -1)
+                partials.store(slot, softmax, unit)
             else:
                 results.y[*places, :] = softmax.finish()
                 if results.lse is not None:

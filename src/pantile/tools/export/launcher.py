@@ -297,9 +297,14 @@ def _map(name: str, bundle: Bundle, entry: MachineCode, parameter: Parameter, x:
     lists = {"sizes": sizes, "strides": [*steps[1:], 0], "box": box, "skips": spec.element_strides(len(sizes))}
     small = maps.needs_small_class(bundle.target.architecture, spec, x, x.dtype)
     clear = f"((unsigned char *){name})[{maps.LARGE_CLASS_BYTE}] &= {0xFF ^ maps.LARGE_CLASS_MASK:#x};"
-    return [
-        f"char {name}_room[2 * sizeof(CUtensorMap)];",
+    room = [
+        f"char {name}_room[2 * sizeof(CUtensorMap)] = {{0}};",
         f"CUtensorMap *{name} = (CUtensorMap *)(((uintptr_t){name}_room + 127) / 128 * 128);",
+    ]
+    if spec.is_idle(box):
+        return room
+    return [
+        *room,
         *(
             f"const cuuint{64 if key in ('sizes', 'strides') else 32}_t {name}_{key}[] = {{{_listed(numbers)}}};"
             for key, numbers in lists.items()
