@@ -58,7 +58,7 @@ _VISION = {"patch_size": 4, "num_position_embeddings": 16}
 _DEEPSTACK = {"vision_config": _VISION | {"deepstack_visual_indexes": [0]}, "text_config": _MROPE}
 _SHARING = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "layer_types": [*_WINDOW_AND_FULL, "full_attention"]}
 _SHARING |= {"intermediate_size": [48] * 3, "activation_sparsity_pattern": [0.95, 0.0, 0.0]}
-_LOOPED = {"num_hidden_layers": 4, "layer_types": ["hybrid_sliding", "hybrid"] * 2, "mlp_layer_types": None}
+_LOOPED = {"num_hidden_layers": 4, "layer_types": ["hybrid_sliding", "hybrid"] * 2, "n_layers_per_attn_res_block": 1}
 _ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 _ZAMBA |= {"attention_hidden_size": 64, "attention_head_dim": 32}
 
