@@ -70,7 +70,7 @@ def packed(model, documents=(slice(0, LENGTH),)):
     ids, takes = _text(model)["input_ids"][:1].clamp(max=59), inspect.signature(model.forward).parameters
     marks = {"position_ids": torch.cat([_PLACES[each] - each.start for each in _DOCUMENTS])[None]}
     if "position_ids" not in takes:
-        marks = {"seq_idx": (_PLACES >= _DOCUMENTS[1].start).int()[None]}
+        marks = {"seq_idx": (_DOCUMENTS[1].start <= _PLACES).int()[None]}
     if model.config.is_encoder_decoder or not ("position_ids" in takes or "cache_params" in takes or "cache" in takes):
         raise NotApplicable
     model.eval().zero_grad()

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 PARTS = ("attention", "norms", "mlps", "mixers", "loss", "routers")
-COUNTED = PARTS[:5]
 
 _NAMES = {
     "norms": r"Norm(Gated|NoScale|1P)?$",

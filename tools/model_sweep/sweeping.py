@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import pantile
+from manual.models import MIXED, NO_CALL, REFUSED, SAME
 from model_sweep import comparing, coverage
 from model_sweep.building import CAUSAL, KINDS, VISION_LANGUAGE, tiny
 from model_sweep.inputs import inputs, labels
@@ -27,7 +28,6 @@ _CALLS = {
     "cached": [comparing.cached, comparing.generated],
     "packed": [comparing.alone],
 }
-SAME, REFUSED, MIXED, NO_CALL = "same", "refused", "mixed, as in stock", "none"
 
 
 def record(name, numbers=True):
