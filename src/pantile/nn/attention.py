@@ -20,7 +20,7 @@ class Attention(torch.nn.Module):
         dim: The size of the last dimension of the input and the output.
         heads: Heads of the queries.
         kv_heads: Heads of the keys and values. It divides `heads`, and by default equals it.
-        head_dim: A multiple of 8, up to 256. By default `dim / heads`.
+        head_dim: Up to 512. By default `dim / heads`.
         bias: Whether the projections have one.
         dropout: The chance that a weight is dropped in training.
         causal, window, softcap, scale: As for `ops.attention`.

@@ -7,6 +7,7 @@ from typing import Any
 
 import pantile as pt
 from pantile import ops
+from pantile.ops.attention.arguments import WIDEST
 from pantile.ops.short_convolution import MOST_TAPS
 
 _HEAD_SIZES = range(8, 257, 8)
@@ -27,8 +28,8 @@ def attention_sizes(
     if head_dim is None and dim % heads:
         raise ValueError(f"Attention: without head_dim, dim must be a multiple of heads, got {dim} and {heads}")
     head_dim = dim // heads if head_dim is None else head_dim
-    if head_dim not in _HEAD_SIZES:
-        raise ValueError(f"Attention: head_dim must be one of 8, 16, ..., 256, got {head_dim}")
+    if not 1 <= head_dim <= WIDEST:
+        raise ValueError(f"Attention: head_dim must be from 1 to {WIDEST}, got {head_dim}")
     if not 0 <= dropout <= 1:
         raise ValueError(f"Attention: dropout must be from 0 to 1, got {dropout}")
     return kv_heads, head_dim

@@ -68,7 +68,7 @@ def has_aligned_rows(x: Array) -> bool:
 def with_aligned_rows(x: Array, dtype: pt.DType | None = None) -> Array:
     """A copy, if it takes one, costs little beside GEMMs, and keeps them on their fastest path."""
     usable = _tpu.on_tpu() or has_aligned_rows(x)
-    return x if usable and dtype in (None, x.dtype) else host.copy(x, dtype=dtype)
+    return x if usable and dtype in (None, x.dtype) else host.copy(x, padded(x.shape, dtype or x.dtype))
 
 
 def with_padded_rows(x: Array) -> Array:

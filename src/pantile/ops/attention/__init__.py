@@ -72,7 +72,7 @@ def attention(
     is key `i + Sk - Sq`.
 
     Args:
-        q: `[B, Sq, H, D]`. D and Dv are multiples of 8, up to 256. FP8 gives bfloat16, and has no gradients.
+        q: `[B, Sq, H, D]`. D and Dv are up to 512. FP8 gives bfloat16, and has no gradients.
         k: `[B, Sk, Hkv, D]`. Head h reads head `h // (H / Hkv)` of k and v.
         v: `[B, Sk, Hkv, Dv]`.
         causal: Hides the keys after the diagonal.

@@ -10,6 +10,7 @@ from pantile.ops import _checks
 from pantile.runtime.host import TensorSpec
 
 FP8 = (pt.float8_e4m3fn, pt.float8_e5m2)
+WIDEST = 512
 
 
 class Tensors(NamedTuple):
@@ -85,7 +86,7 @@ def _check_heads(given: Tensors) -> None:
         raise ValueError(f"attention: {problem} ({_checks.describe(q=q, k=k)})")
     _checks.shaped("attention", (*k.shape[:-1], v.shape[-1]), "k", v=v)
     _checks.countable("attention", "tokens in a sequence, or in all of a varlen batch", q=q.shape[-3], k=k.shape[-3])
-    _checks.head_sizes("attention", q=q, v=v)
+    check_head_sizes("attention", q=q, v=v)
 
 
 def _broadcasts(name: str, x: TensorSpec | None, shape: tuple[int, ...], meaning: str) -> None:
@@ -111,6 +112,12 @@ def _check_extras(given: Tensors) -> None:
         raise TypeError(f"attention: seed must be an integer, or an int32 or int64 tensor, got {seed.dtype}")
     if seed is not None and math.prod(seed.shape) != 1:
         raise ValueError(f"attention: seed must have one element, got shape {list(seed.shape)}")
+
+
+def check_head_sizes(operator: str, **tensors: TensorSpec) -> None:
+    for name, x in tensors.items():
+        if x.shape[-1] < 1 or x.shape[-1] > WIDEST:
+            raise ValueError(f"{operator}: {name} must have a head size from 1 to {WIDEST}, got {x.shape[-1]}")
 
 
 def check_scores(operator: str, scale: float | None, window: tuple[int, ...] | None, softcap: float | None) -> None:

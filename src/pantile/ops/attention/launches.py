@@ -213,7 +213,7 @@ def backward(
     apart = deterministic or schedules.sums_dq_apart(problem.scores[-2], head, problem.options, host.target())
     summed = wanted.q is not None and not (apart or problem.is_empty or _tpu.on_tpu())  # it takes atomics
     dsinks = wanted.sinks and padded(rows, pt.float32)
-    dq_sum = host.empty((*rows, given.q.shape[-1]), pt.float32) if summed else None
+    dq_sum = padded((*rows, given.q.shape[-1]), pt.float32) if summed else None
     sinks = dsinks and given.sinks[:, None].expand(rows)
     refined = y.dtype is pt.float32 or row_max.size <= _TINY
     far = (None, None) if refined else (padded(rows, pt.float32), host.empty((*rows[:-1], 1), pt.int32))

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import pantile as pt
 from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import cdiv
-from pantile.ops.attention import grids
+from pantile.ops.attention import grids, wide
 from pantile.ops.attention.walk import Options
 from pantile.ops.attention.work import Work, head_tiles, width
 from pantile.targets import Target
@@ -57,7 +57,7 @@ def _is_small(target: Target) -> bool:
     return target.shared_bytes < 128 << 10 or not target.has_cp_async
 
 
-def _for_small_chips(call: pt.Call, kind: Literal["forward", "backward", "queries"]) -> Iterator[pt.Schedule]:
+def _for_small_chips(call: pt.Call, kind: wide.Kind) -> Iterator[pt.Schedule]:
     """The tiles whose accumulators fit in registers, largest first. They are chosen by counting, not by timing."""
     work, target, heads = Work(call), call.target, head_tiles(call, 32)
     (d, e), scalar, lanes = heads.values(), work.exact, target.warp_size
@@ -85,6 +85,9 @@ def _for_small_chips(call: pt.Call, kind: Literal["forward", "backward", "querie
 def forward(call: pt.Call) -> Iterator[pt.Schedule]:
     work, target, heads = Work(call), call.target, head_tiles(call, 32)
     widest = max(heads.values())
+    if wide.is_wide(call):
+        yield from wide.candidates(call, "forward")
+        return
     if work.counted and (not work.exact or _is_on_tensor_cores(call)):
         yield from grids.forward(call, work)
     if target.has_cp_async and not target.has_tma and work.plain:  # two blocks hide each other's barriers
@@ -152,13 +155,15 @@ def _is_160(call: pt.Call) -> bool:
 def sums_dq_apart(queries: int, head: int, options: Options, target: Target | None) -> bool:
     """Whether two more GEMMs cost less than dq's atomics, of which there are many where a program has only 64 keys."""
     is_plain = not (options.natural or options.softcap or options.dropout)
-    return bool(target and target.has_async_mma and is_plain and head > 128 and queries > 64)
+    return head > wide.NARROW or bool(target and target.has_async_mma and is_plain and head > 128 and queries > 64)
 
 
 def backward(call: pt.Call) -> Iterator[pt.Schedule]:
     work, target, heads = Work(call), call.target, head_tiles(call)
     widest = max(heads.values())
-    if _is_small(target):
+    if wide.is_wide(call):
+        yield from wide.candidates(call, "backward")
+    elif _is_small(target):
         yield from _for_small_chips(call, "backward")
     elif work.exact:
         is_long = work.counted and not work.heavy and call.sizes["m"] > 32
@@ -198,7 +203,9 @@ def backward_queries(call: pt.Call) -> Iterator[pt.Schedule]:
         tile, split, stages = {"m": 64, "n": n, **heads}, grids.split("n", count), 1 if work.exact else 2
         return pt.Schedule(tile=tile, warps=4, stages=stages, split=split, emulate=work.exact or None, **order)
 
-    if _is_small(target):
+    if wide.is_wide(call):
+        yield from wide.candidates(call, "queries")
+    elif _is_small(target):
         yield from _for_small_chips(call, "queries")
     elif work.exact:
         yield from map(of_64_rows, (64, 32)[work.heavy :] if _is_on_tensor_cores(call) else ())
@@ -222,5 +229,6 @@ def prepare(call: pt.Call) -> pt.Schedule:
         return rows(call)
     e = width(call.sizes["e"], call.dtypes["y"])
     heights = (64, 32) if call.target.has_async_mma or e > 64 else (32,)  # ptxas would spill, to fit more blocks
+    heights = (16,) if e > wide.NARROW else heights
     tiled = (pt.Schedule(tile={"m": m, "e": e}, warps=4, stages=1, loader=False, persistent=False) for m in heights)
     return _fitting.first_fitting(call, tiled, blocks=2 if e > 128 else 1)

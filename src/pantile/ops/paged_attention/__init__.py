@@ -54,7 +54,7 @@ def paged_attention(
     """`attention` of each sequence's newest tokens over its keys and values in a paged cache. It has no gradient.
 
     Args:
-        q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. D and Dv are multiples of 8, up to 256.
+        q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. D and Dv are up to 512.
         k_cache, v_cache: `[pages, page size, Hkv, D]` and `[pages, page size, Hkv, Dv]`, in q's dtype or FP8.
         block_table: `[B, pages of a sequence]`: each sequence's pages in order, or only -1 for a padding sequence.
         seq_lens: `[B]`: each sequence's keys, with those of q's tokens.

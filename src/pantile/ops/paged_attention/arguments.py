@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pantile as pt
 from pantile.ops import _checks
-from pantile.ops.attention.arguments import check_scores
+from pantile.ops.attention.arguments import check_head_sizes, check_scores
 from pantile.runtime.host import TensorSpec
 
 FP8 = (pt.float8_e4m3fn, pt.float8_e5m2, pt.float8_e4m3fnuz, pt.float8_e5m2fnuz)
@@ -90,7 +90,7 @@ def paged_shapes(*specs: Any, scale: Any, window: Any, softcap: Any, return_lse:
     if q.shape[-2] % k.shape[2] != 0 if k.shape[2] != 0 else q.shape[-2] != 0:
         shapes = _checks.describe(q=q, k_cache=k)
         raise ValueError(f"{name}: the heads of q must be a multiple of those of k_cache ({shapes})")
-    _checks.head_sizes(name, q=q, v_cache=v)
+    check_head_sizes(name, q=q, v_cache=v)
     _checks.shaped(name, (q.shape[-2],), "the heads of q", sinks=given.sinks)
     check_scores(name, scale, window, softcap)
     y, lse = results(given, v.shape[-1])

@@ -154,6 +154,8 @@ ENTRIES = [
             _paged([150, 37], 3, (7, 1), (72, 40), 5, dtype=F16, window=(40, 0), sinks=Input((7,)), return_lse=True),
             _paged([200, 2], 4, page=256, causal=False, window=(70, 1), softcap=5.0, scale=0.3),
             _paged([90, 31], 2, page=1, sizes=(256, 256), heads=(1, 1)),
+            _paged([90, 31], 9, sizes=(512, 512), heads=(2, 1)),
+            _paged([50, 3], sizes=(26, 300)),
             _paged([140, 3], cached=E4M3, k_scale=_SCALE, v_scale=replace(_SCALE, shape=(2,)), quick=True),
             _paged([70, 9], 2, sizes=(24, 24), dtype=F32, sinks=Input((4,)), scale=-0.2, return_lse=True),
             _paged(*_MIXED, heads=(2, 1), sizes=(32, 32), batch_invariant=True, window=(100, 0)),
@@ -166,6 +168,7 @@ ENTRIES = [
             _paged([3000, 1, 700, 2049], [1, 1, 700, 600], (32, 8), (128, 128), quick=True, return_lse=True),
             _paged([3000, 900], [400, 1], (16, 2), (64, 64), 64, window=(127, 0), sinks=Input((16,))),
             _paged([3000, 900], [400, 1], (8, 4), (256, 256), cached=E4M3, softcap=30.0),
+            _paged([3000, 900], 1, (16, 2), (512, 512)),
             _paged([4000, 77], 8, (16, 4), (128, 128), 3, dtype=F16),
         ],
         _paged([20, 20]).refusals(
