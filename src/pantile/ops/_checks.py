@@ -74,6 +74,14 @@ def shaped(operator: str, shape: Sequence[int], like: str, **tensors: TensorSpec
             raise ValueError(f"{operator}: {name} must have shape {list(shape)} to match {like}, got {list(x.shape)}")
 
 
+def broadcasts(operator: str, shape: Sequence[int], meaning: str, **tensors: TensorSpec | None) -> None:
+    for name, x in tensors.items():
+        if x is not None and (
+            x.ndim > len(shape) or any(a != b and a != 1 for a, b in zip(x.shape[::-1], shape[::-1]))
+        ):
+            raise ValueError(f"{operator}: {name} must broadcast to {meaning} = {list(shape)}, got {list(x.shape)}")
+
+
 def not_scalar(operator: str, **tensors: TensorSpec) -> None:
     for name, x in tensors.items():
         if not x.ndim:

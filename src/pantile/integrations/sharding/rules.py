@@ -100,7 +100,7 @@ _TABLE: dict[str, Rule] = {
     "linear_cross_entropy": _loss("x"),
     "write_kv_cache": f"k: h _, v: h _, {_CACHES} -> ",
     "rope_and_cache": f"q: h _, k: h _, v: h _, {_CACHES} -> h _",
-    "paged_attention": f"q: h _, sinks: h, out: h _, {_CACHES} -> h _, h _",
+    "paged_attention": f"q: h _, sinks: h, alibi_slopes: h?, out: h _, {_CACHES} -> h _, h _",
 }
 
 

@@ -89,25 +89,20 @@ def _check_heads(given: Tensors) -> None:
     check_head_sizes("attention", q=q, v=v)
 
 
-def _broadcasts(name: str, x: TensorSpec | None, shape: tuple[int, ...], meaning: str) -> None:
-    if x is not None and (x.ndim > len(shape) or any(a != b and a != 1 for a, b in zip(x.shape[::-1], shape[::-1]))):
-        raise ValueError(f"attention: {name} must broadcast to {meaning} = {list(shape)}, got {list(x.shape)}")
-
-
 def _check_extras(given: Tensors) -> None:
     q, k, mask, seed = given.q, given.k, given.mask, given.seed
     batch, heads = given.sequences, q.shape[-2]
     scales = {"q_scale": given.q_scale, "k_scale": given.k_scale, "v_scale": given.v_scale}
     _checks.floating("attention", sinks=given.sinks, alibi_slopes=given.alibi_slopes, **scales)
     _checks.shaped("attention", (heads,), "the heads of q", sinks=given.sinks)
-    _broadcasts("alibi_slopes", given.alibi_slopes, (batch, heads), "[B, H]")
+    _checks.broadcasts("attention", (batch, heads), "[B, H]", alibi_slopes=given.alibi_slopes)
     for name, x in scales.items():
         if x is not None and q.dtype not in FP8:
             raise ValueError(f"attention: {name} is for FP8 inputs, but q is {q.dtype}")
         own = (heads, "[B, H]") if name == "q_scale" else (k.shape[-2], "[B, Hkv]")
-        _broadcasts(name, x, (batch, own[0]), own[1])
+        _checks.broadcasts("attention", (batch, own[0]), own[1], **{name: x})
     _checks.dtypes("attention", (pt.bool_, *_checks.FLOATS), mask=mask)
-    _broadcasts("mask", mask, (batch, heads, q.shape[-3], k.shape[-3]), "[B, H, Sq, Sk]")
+    _checks.broadcasts("attention", (batch, heads, q.shape[-3], k.shape[-3]), "[B, H, Sq, Sk]", mask=mask)
     if seed is not None and seed.dtype not in (pt.int32, pt.int64):
         raise TypeError(f"attention: seed must be an integer, or an int32 or int64 tensor, got {seed.dtype}")
     if seed is not None and math.prod(seed.shape) != 1:

@@ -25,6 +25,7 @@ class Tensors(NamedTuple):
     sinks: Any = None
     k_scale: Any = None
     v_scale: Any = None
+    alibi_slopes: Any = None
     out: Any = None
 
     @property
@@ -80,7 +81,7 @@ def _check_sequences(operator: str, given: Tensors) -> None:
 def paged_shapes(*specs: Any, scale: Any, window: Any, softcap: Any, return_lse: bool, **_: Any) -> Any:
     given = Tensors(*specs)
     name, (q, k, v) = "paged_attention", given[:3]
-    _checks.floating(name, q=q, sinks=given.sinks)
+    _checks.floating(name, q=q, sinks=given.sinks, alibi_slopes=given.alibi_slopes)
     check_caches(name, q.dtype, {"k_cache": k, "v_cache": v}, {"k_scale": given.k_scale, "v_scale": given.v_scale})
     _check_sequences(name, given)
     _checks.countable(name, "pages", k_cache=k.shape[0])
@@ -92,6 +93,7 @@ def paged_shapes(*specs: Any, scale: Any, window: Any, softcap: Any, return_lse:
         raise ValueError(f"{name}: the heads of q must be a multiple of those of k_cache ({shapes})")
     check_head_sizes(name, q=q, v_cache=v)
     _checks.shaped(name, (q.shape[-2],), "the heads of q", sinks=given.sinks)
+    _checks.broadcasts(name, (given.sequences, q.shape[-2]), "[B, H]", alibi_slopes=given.alibi_slopes)
     check_scores(name, scale, window, softcap)
     y, lse = results(given, v.shape[-1])
     if given.out is not None:
@@ -100,10 +102,24 @@ def paged_shapes(*specs: Any, scale: Any, window: Any, softcap: Any, return_lse:
     return returned(given, y, lse, return_lse)
 
 
-def latent_shapes(q: Any, cache: Any, *sequences: Any, value_dim: int, scale: Any, return_lse: bool) -> Any:
-    name, given = "mla_decode", Tensors(q, cache, None, *sequences)
-    _checks.floating(name, q=q)
-    _checks.same_dtype(name, q=q, cache=cache)
+def latent_shapes(
+    q: Any,
+    cache: Any,
+    table: Any,
+    lengths: Any,
+    cache_scale: Any = None,
+    *,
+    value_dim: int,
+    scale: Any,
+    return_lse: bool,
+) -> Any:
+    name, given = "mla_decode", Tensors(q, cache, None, table, lengths)
+    _checks.floating(name, q=q, cache_scale=cache_scale)
+    if cache.dtype is not q.dtype and cache.dtype not in FP8:
+        raise TypeError(f"{name}: cache must be {q.dtype} or FP8, got {cache.dtype}")
+    if cache_scale is not None and cache.dtype not in FP8:
+        raise ValueError(f"{name}: cache_scale is for an FP8 cache, but cache is {cache.dtype}")
+    _checks.broadcasts(name, (1,), "one value", cache_scale=cache_scale)
     _checks.rank(name, "[pages, page size, D]", cache=cache)
     if cache.shape[1] == 0:
         raise ValueError(f"{name}: cache must have pages of at least one token, got {list(cache.shape)}")

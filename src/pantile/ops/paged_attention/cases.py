@@ -64,7 +64,9 @@ def _paged(
 def _latent(lengths: Sequence[int], heads: int, page: int = 64, queries: int = 1, size: int = 576, **rest: Any) -> Case:
     case = _paged(lengths, queries, (heads, 1), (size, size), page, **rest)
     inputs = {name: x for name, x in case.specs.items() if not name.endswith("_cache")}
-    return replace(case, inputs={"cache": Input((*case.specs["k_cache"].shape[:2], size)), **inputs})
+    return replace(
+        case, inputs={"cache": Input((*case.specs["k_cache"].shape[:2], size), rest.get("cached")), **inputs}
+    )
 
 
 def _changing(case: Case, longest: int) -> Case:
@@ -156,6 +158,8 @@ ENTRIES = [
             _paged([90, 31], 2, page=1, sizes=(256, 256), heads=(1, 1)),
             _paged([90, 31], 9, sizes=(512, 512), heads=(2, 1)),
             _paged([50, 3], sizes=(26, 300)),
+            _paged([150, 37], 3, alibi_slopes=Input((2, 4), F32, 0.05, 0.01), causal=False, return_lse=True),
+            _paged(*_MIXED, sizes=(32, 32), alibi_slopes=Input((4,), F32, 0.05, 0.01), softcap=5.0),
             _paged([140, 3], cached=E4M3, k_scale=_SCALE, v_scale=replace(_SCALE, shape=(2,)), quick=True),
             _paged([70, 9], 2, sizes=(24, 24), dtype=F32, sinks=Input((4,)), scale=-0.2, return_lse=True),
             _paged(*_MIXED, heads=(2, 1), sizes=(32, 32), batch_invariant=True, window=(100, 0)),
@@ -178,6 +182,7 @@ ENTRIES = [
             block_table=_shuffled((3, 2)),
             seq_lens=Input((2,), F32),
             sinks=Input((3,)),
+            alibi_slopes=Input((3, 4)),
             k_scale=_SCALE,
             out=Input((2, 1, 4, 32)),
             window=(-2, 0),
@@ -206,6 +211,8 @@ ENTRIES = [
         [
             _latent([150, 0, 17], 16, return_lse=True, quick=True),
             _latent([70], 128, scale=0.1, quick=True),
+            _latent([150, 17], 16, cached=E4M3, cache_scale=_SCALE, return_lse=True),
+            _latent([70], 64, cached=E4M3),
             _latent([50, 20], 20, 7, 2, dtype=F16),
             _latent([40], 3, 16, size=64, value_dim=64, dtype=F32),
         ],
@@ -214,7 +221,7 @@ ENTRIES = [
             _latent([9000], 16, 16, 2),
             _latent([300, 200], 16, 1, dtype=F32),
         ],
-        _latent([20], 4).refusals(cache=Input((1, 64, 512)), value_dim=100, q=Input((1, 4, 576))),
+        _latent([20], 4).refusals(cache=Input((1, 64, 512)), value_dim=100, q=Input((1, 4, 576)), cache_scale=_SCALE),
         [
             _latent_decoding([4096] * 64, 16),
             _latent_decoding([4096] * 64, 128, quick=True),

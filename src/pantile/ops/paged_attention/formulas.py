@@ -34,7 +34,7 @@ def paged(q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any, *
     cu_seqlens_q, k_scale, v_scale = (options.pop(name, None) for name in ("cu_seqlens_q", "k_scale", "v_scale"))
     attend = formulas.reference if isinstance(q, np.ndarray) else formulas.baseline
     y, lse = _full(q, (*q.shape[:-1], v_cache.shape[-1]), 0), _full(q, tuple(q.shape[:-1]), -math.inf, wide=True)
-    lengths = seq_lens.tolist()
+    lengths, slopes = seq_lens.tolist(), options.get("alibi_slopes")
     alike: dict[tuple[int, int], list[int]] = {}
     for number, length in enumerate(lengths):  # in a batch, sequences of one length are taken together
         together = max(_LARGE // max(length * q.shape[-2] * q.shape[-1], 1), 1) if cu_seqlens_q is None else 1
@@ -43,12 +43,15 @@ def paged(q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any, *
         table, length = block_table[numbers], max(lengths[numbers[0]], 0)
         rows = numbers if cu_seqlens_q is None else (None, slice(*cu_seqlens_q[numbers[0] :][:2].tolist()))
         k, v = (_sequences(x, table, length, scale, q) for x, scale in ((k_cache, k_scale), (v_cache, v_scale)))
+        if slopes is not None:
+            options["alibi_slopes"] = library_of(q).broadcast_to(slopes, (len(lengths), q.shape[-2]))[numbers]
         y[rows], levels = attend(q[rows], k, v, **{"causal": True, **options, "return_lse": True})
         lse[rows] = levels.swapaxes(-1, -2)
     return (y, lse.swapaxes(-1, -2)) if options.get("return_lse") else y
 
 
 def latent(q: Any, cache: Any, block_table: Any, seq_lens: Any, value_dim: int = 512, **options: Any) -> Any:
+    options["k_scale"] = options["v_scale"] = options.pop("cache_scale", None)
     return paged(q, cache[:, :, None], cache[:, :, None, :value_dim], block_table, seq_lens, **options)
 
 

@@ -96,13 +96,21 @@ class _KeyTile(NamedTuple):
             boxes.append(pt.load(cache, (page(position), slots, g, slice(None)), cache=hint))
         return pt.concatenate(boxes).astype(dtype)
 
-    def visible(self) -> pt.Tile:
+    def positions(self) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
+        """Those of the keys, as a row; which of the keys are new ones of the sequence; and those of the queries."""
         item, layout = self.item, self.layout
         column = self.start + pt.arange(layout.keys)[None, :]
         tail = item.length // layout.piece * layout.piece
         position = pt.where(column < tail, column, column - -item.length % layout.piece)
-        visible: pt.Tile = (position < item.length) & ((column < tail) | (position >= tail))
-        own = (item.row + pt.arange(layout.rows)[:, None]) // layout.group + item.diagonal
+        visible = (position < item.length) & ((column < tail) | (position >= tail))
+        return position, visible, (item.row + pt.arange(layout.rows)[:, None]) // layout.group + item.diagonal
+
+    def distance(self) -> pt.Tile:
+        position, _, own = self.positions()
+        return pt.abs(own - position).astype(pt.float32)
+
+    def visible(self) -> pt.Tile:
+        layout, (position, visible, own) = self.layout, self.positions()
         if layout.right is not None:
             visible = visible & (position <= own + layout.right)
         if layout.left is not None:
@@ -120,7 +128,7 @@ class _KeyTile(NamedTuple):
 
 
 @pt.kernel(
-    "a t h j d, p s g d, p s g e?, a t h j r?, p s g r?, b c, Splits, h j?, g?, g?, Results -> Partials; c*s",
+    "a t h j d, p s g d, p s g e?, a t h j r?, p s g r?, b c, Splits, h j?, g?, g?, b h j?, Results -> Partials; c*s",
     schedule=schedules.attention,
 )
 def paged_attention(
@@ -134,6 +142,7 @@ def paged_attention(
     sinks: pt.Tensor | None,
     k_scale: pt.Tensor | None,
     v_scale: pt.Tensor | None,
+    slopes: pt.Tensor | None,
     results: Results,
     partials: Partials,
     scale: Any,
@@ -164,6 +173,7 @@ def paged_attention(
             places = _places(item, rows, h, layout, varlen)
             reach = (item.tile + skipped) * layout.keys, (item.tile + item.tiles - left) * layout.keys
             queries, others = q[*places, :], None if q_rest is None else q_rest[*places, :]
+            slope = None if slopes is None else slopes[item.sequence, h, places[3]][:, None]
             softmax = OnlineSoftmax.start(layout.rows, pt.span("e").size, layout.keys if layout.sums_late else 1)
             for step in pt.steps("c*s", size=layout.keys, within=reach):
                 tile = _KeyTile(table, item, step.start, g, layout, q.dtype)
@@ -172,6 +182,8 @@ def paged_attention(
                 if others is not None and k_rest is not None:
                     s = pt.dot(others, tile.load(k_rest).T, s)
                 s, _ = options.scaled(s, scale, softcap, q.dtype)
+                if slope is not None:
+                    s = s - slope * tile.distance()
                 if tile.is_cut():
                     s = pt.where(tile.visible(), s, -math.inf)
                 softmax, p = softmax.update(s, unit, q.dtype, headroom=headroom)

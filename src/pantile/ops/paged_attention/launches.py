@@ -59,7 +59,9 @@ def attend(
     rest = width < q.shape[-1]
     caches = [k[..., :width], given.v_cache, k[..., width:] if rest else None]
     window = window and tuple(side if side < _UNBOUNDED else -1 for side in window)
-    options, numbers = divide_options({**scoring, "window": window}, q.shape[-1], q.dtype is pt.float32)
+    slopes = given.alibi_slopes and given.alibi_slopes.expand(given.sequences, q.shape[-2])
+    natural = q.dtype is pt.float32 or slopes is not None
+    options, numbers = divide_options({**scoring, "window": window}, q.shape[-1], natural)
     sides, room = (numbers.left, numbers.right), given.block_table.shape[1] * k.shape[1]
     need, group = _need(given, y.shape[-1], batch_invariant), q.shape[-2] // k.shape[2]
     aligned = all(x is None or has_aligned_rows(x) for x in caches)
@@ -90,7 +92,8 @@ def attend(
         slots = workers, 2, heads, min(layout.rows, tokens * layout.group)
         partials = Partials(*(host.empty(shape, pt.float32) for shape in ((*slots, y.shape[-1]), slots, slots)))
         operands = queries[..., :width], *caches[:2], queries[..., width:] if rest else None, caches[2]
-        inputs = *operands, given.block_table, splits, sinks, *scales, written
+        grouped_slopes = slopes and slopes.reshape(given.sequences, heads, layout.group)
+        inputs = *operands, given.block_table, splits, sinks, *scales, grouped_slopes, written
         constants["varlen"] = starts is not None
         paged_attention(*inputs, *numbers[:2], *sides, out=partials, **constants)
         if workers > 1 and not batch_invariant and not main_only:
@@ -103,5 +106,6 @@ def attend(
     return returned(given, y, lse, return_lse)
 
 
-def attend_latent(q: Any, cache: Any, *sequences: Any, **options: Any) -> Any:
-    return attend(q, cache[:, :, None], None, *sequences, causal=True, window=None, batch_invariant=False, **options)
+def attend_latent(q: Any, cache: Any, table: Any, lengths: Any, cache_scale: Any = None, **options: Any) -> Any:
+    given = Tensors(q, cache[:, :, None], None, table, lengths, k_scale=cache_scale, v_scale=cache_scale)
+    return attend(*given, causal=True, window=None, batch_invariant=False, **options)

@@ -52,7 +52,7 @@ def tilings(need: Need, target: Target | None) -> list[Tiling]:
     if need.rows <= _FEW_ROWS:
         return few
     if max(need.keys, need.outputs) > 256:
-        return [Tiling(64, 64, 8, 2, 1), Tiling(64, 32, 8, 2, 1), *few] if target.has_async_mma else few
+        return [*(Tiling(64, keys, 8, 2, 1) for keys in (64, 32) if target.has_async_mma), *few]
     wide = need.page % 64 == 0 and need.outputs <= 128  # or the producer warp has too many boxes to place
     tall = [Tiling(128, 128, 8, 2, 1)] * wide + [Tiling(128, 64, 8, 4, 1)]
     return [*tall * (target.has_async_mma and need.rows > 64), Tiling(64, 64, 4, 2, 2), Tiling(64, 32, 4, 2, 2), *few]
