@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -123,11 +124,84 @@ def test_fp8_experts_are_exact_on_their_quantised_inputs(kinds):
     torch.testing.assert_close(ops.moe(**tensors), cases.baseline(**tensors), rtol=0, atol=1e-5)
 
 
-def test_fp8_experts_have_no_gradient():
+@pytest.mark.parametrize("name", ["w1", "w2", "w2_scale"])
+def test_fp8_weights_and_their_scales_have_no_gradient(name):
     tensors = data.make_inputs(cases._fp8(cases._case(2, 8, 8, 2, 1), "expert", "row"), "cpu")
-    y = ops.moe(**tensors | {"x": tensors["x"].requires_grad_()})
-    with pytest.raises(TypeError, match="no gradients through FP8"):
+    y = ops.moe(**tensors | {name: tensors[name].requires_grad_()})
+    with pytest.raises(ValueError, match=f"{name} requires a gradient"):
         y.sum().backward()
+
+
+def results(function, case, convert=torch.clone):
+    """The output, and the gradients of all that has one beside quantised weights."""
+    tensors = data.make_inputs(case, "cpu")
+    names = [name for name in ("x", "weights", "w1_bias", "w2_bias") if name in tensors]
+    tensors |= {name: convert(x) for name, x in tensors.items() if x.is_floating_point() and x.itemsize > 1}
+    leaves = [tensors[name].requires_grad_() for name in names]
+    y = function(**tensors, **case.options)
+    return y, *torch.autograd.grad(y, leaves, torch.linspace(-9, 9, y.numel()).sin().bfloat16().view_as(y).to(y))
+
+
+_ODD = cases._case(4, 64, 32, 3, 2).variant("odd ids", ids=cases._SKIPPED)
+QUANTISED = [
+    cases._packed(cases._case(6, 136, 72, 2, 2)),
+    cases._packed(cases._biased(_ODD, **cases._GPT_OSS), 32, "MXFP4"),
+    cases._packed(cases._ungated(cases._case(3, 40, 8, 2, 2, dtype=pt.float16)), None, "symmetric"),
+    cases._fp8(cases._case(3, 144, 136, 2, 2), "block", "row"),
+    cases._fp8(cases._ungated(cases._case(3, 16, 144, 2, 2)), "expert", "block"),
+]
+
+
+@pytest.mark.parametrize("case", QUANTISED, ids=lambda case: case.name)
+@pytest.mark.parametrize("machine", ["interpreter", pytest.param("sm_90a", marks=pytest.mark.slow)], indirect=True)
+def test_gradients_pass_through_quantised_experts(machine, case):
+    true, plain = results(baseline, case, torch.Tensor.double), results(baseline, case)
+    assert_close(results(cases._from_parts, case), true, baseline=plain)
+
+
+def test_mxfp4_experts_have_every_code_and_scale_exactly(machine):
+    """Expert 0 has scale 8 * n + 7 in row n, and expert 1 has 8 * n. Token j reads column j, whose code is j % 16."""
+    codes = (torch.arange(16) % 8 * 0x22 + 0x10).to(torch.uint8).expand(64, 1, 16)
+    scales = torch.cat([8 * torch.arange(32) + 7, 8 * torch.arange(32)]).to(torch.uint8)[:, None]
+    w2 = ops.Int4Weight.from_mxfp4(codes, scales)
+    identity = ops.Int4Weight.quantize(7 * torch.eye(32).bfloat16().repeat(2, 1), 32, symmetric=True)
+    x, ids = torch.eye(32).bfloat16(), torch.arange(32)[:, None] // 16
+    y = ops.moe(x, identity, w2, torch.ones(32, 1), ids, activation=pt.function(lambda x: x / 7))
+    matrices = w2.dequantize().view(2, 32, 32)
+    torch.testing.assert_close(y, torch.cat([matrices[0].T[:16], matrices[1].T[16:]]), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_an_activation_of_two_tiles_is_the_whole_gate(tokens):
+    @pt.function
+    def gate(gate, up, *, gain):
+        return pt.tanh(gate * up) * gain[0] + pt.minimum(0.5, up)
+
+    def plain(x, w1, w2, weights, gain):
+        gates, ups = torch.einsum("th,tjnh->tjn", x, w1[ids]).chunk(2, -1)
+        return torch.einsum("tji,tjhi,tj->th", (gates * ups).tanh() * gain + ups.clamp(max=0.5), w2[ids], weights)
+
+    def ours(*leaves):
+        return ops.moe(*leaves[:4], ids, activation=gate.bind(gain=leaves[4]))
+
+    *leaves, ids = data.make_inputs(cases._case(tokens, 16, 8, 3, 2, dtype=pt.float32), "cpu").values()
+    leaves.append(torch.tensor([1.5]))
+    torch.testing.assert_close(ours(*leaves), plain(*leaves))
+    leaves = [each.requires_grad_() for each in leaves]
+    torch.testing.assert_close(*(torch.autograd.grad(f(*leaves).square().sum(), leaves) for f in (ours, plain)))
+
+
+def test_4_bit_weights_that_cannot_be_experts_are_refused():
+    x, w1, w2, *rest = data.make_inputs(cases._case(2, 64, 32, 2, 2), "cpu").values()
+    first, second = (ops.Int4Weight.quantize(w.flatten(0, 1), 32) for w in (w1, w2))
+    with pytest.raises(TypeError, match="both be Int4Weights"):
+        ops.moe(x, first, w2, *rest)
+    with pytest.raises(ValueError, match="w1 must have 48 columns"):
+        ops.moe(x[:, :48], first, second, *rest)
+    with pytest.raises(ValueError, match="w2_scale"):
+        ops.moe(x, first, second, *rest, w2_scale=torch.ones(2))
+    with pytest.raises(ValueError, match="act-order"):
+        ops.moe(x, replace(first, _order=torch.arange(64).int()), second, *rest)
 
 
 def test_ties_nan_and_infinities_give_different_ids_in_range(machine):

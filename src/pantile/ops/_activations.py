@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 
 import pantile as pt
@@ -14,6 +15,11 @@ _HALF_LOG2_E = 0.5 / math.log(2)
 @pt.function
 def relu(x: pt.Tile) -> pt.Tile:
     return pt.where(x <= 0, 0.0, x)
+
+
+@pt.function
+def relu2(x: pt.Tile) -> pt.Tile:
+    return pt.where(x <= 0, 0.0, x * x)
 
 
 @pt.function
@@ -57,7 +63,7 @@ def narrow_gelu_tanh(x: pt.Tile) -> pt.Tile:
     return x * pt.sigmoid(x * (2 * _TANH_SCALE + 2 * _TANH_SCALE * _CUBIC * x * x))
 
 
-NAMED = {"relu": relu, "gelu": gelu, "gelu_tanh": gelu_tanh, "silu": silu, "sigmoid": sigmoid, "tanh": tanh}
+NAMED = {each.__name__: each for each in (relu, relu2, gelu, gelu_tanh, silu, sigmoid, tanh)}
 _NARROW = {**NAMED, "gelu": narrow_gelu, "gelu_tanh": narrow_gelu_tanh}
 
 
@@ -66,3 +72,10 @@ def find(activation: str | pt.Function | None, dtype: pt.DType) -> pt.Function |
     if not isinstance(activation, str):
         return activation
     return (_NARROW if dtype.is_narrow else NAMED)[activation]
+
+
+def operands(activation: pt.Function) -> list[str]:
+    """The names of the parameters that a kernel must give it."""
+    parameters = inspect.signature(activation.__wrapped__).parameters.values()
+    positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return [each.name for each in positional if each.default is each.empty and each.name not in activation.tensors]

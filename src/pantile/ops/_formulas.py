@@ -30,6 +30,8 @@ def cast_like(x: Any, other: Any) -> Any:
 def activate(x: Any, name: str | None) -> Any:
     if name is None:
         return x
+    if name == "relu2":
+        return activate(x, "relu") ** 2
     if hasattr(x, "detach"):
         functional = torch.nn.functional
         return functional.gelu(x, approximate="tanh") if name == "gelu_tanh" else getattr(functional, name)(x)

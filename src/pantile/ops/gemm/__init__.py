@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from typing import Any
 
@@ -53,9 +52,7 @@ def _is_placed(activation: Activation) -> bool:
     """Whether an activation takes the spans of its rows and columns."""
     if not isinstance(activation, pt.Function):
         return False
-    parameters = inspect.signature(activation.__wrapped__).parameters.values()
-    positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names = [each.name for each in positional if each.default is each.empty and each.name not in activation.tensors]
+    names = _activations.operands(activation)
     if len(names) not in (0, 1, 3):
         raise TypeError(
             f"linear: activation must take (y) or (y, rows, columns), and its tensors through bind, "
@@ -237,10 +234,10 @@ def linear(
         x: `[..., K]`.
         weight: `[N, K]`, of the same dtype.
         bias: `[N]`, of any floating dtype.
-        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", or a `pt.function` that maps a float32
-            tile element by element. Its gradient is derived from its code. If it takes `(y, rows, columns)` it also
-            gets the tile's spans, with which to index the tensors that are bound to it, and these get gradients too.
-            Rows are counted through all the leading dimensions of x.
+        activation: "relu", "relu2", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", or a `pt.function` that maps
+            a float32 tile element by element. Its gradient is derived from its code. If it takes `(y, rows, columns)`
+            it also gets the tile's spans, with which to index the tensors that are bound to it, and these get gradients
+            too. Rows are counted through all the leading dimensions of x.
         batch_invariant: Whether a row's result keeps its bits whatever the other rows are, and however many.
     """
     return _LINEAR(x, weight, bias, activation, batch_invariant)

@@ -11,7 +11,7 @@ _TALL = 96  # rows, from which the widest tile is the fastest
 
 def grouped_gemm(call: pt.Call) -> pt.Schedule:
     """The model cannot see the groups. Persistent blocks share them evenly, and pass over empty tiles at no cost."""
-    persistent = call.target.has_async_mma and pt.float32 not in map(call.dtypes.get, ("b", "w_up"))
+    persistent = call.target.has_async_mma and pt.float32 not in map(call.dtypes.get, ("b", "w_gate"))
     if "tiles" not in call.dtypes:
         return pt.Schedule(persistent=persistent)
     schedule = pt.Schedule(persistent=persistent, split={"k": 1}, group=1)

@@ -28,7 +28,7 @@ def _from_parts(
 _from_parts.__wrapped__ = int4_linear  # type: ignore[attr-defined]
 
 
-def _dequantized(x: Any, weight: Any, scales: Any, zeros: Any, k: int, group: int | None) -> Any:
+def dequantized(x: Any, weight: Any, scales: Any, zeros: Any, k: int, group: int | None) -> Any:
     """The weights in their stored order, in the dtype of x."""
     xp = library_of(x)
     table = xp.asarray(_E2M1, dtype=xp.promote_types(x.dtype, xp.float32), device=x.device)
@@ -45,13 +45,13 @@ def _dequantized(x: Any, weight: Any, scales: Any, zeros: Any, k: int, group: in
 def formula(
     x: Any, weight: Any, scales: Any, zeros: Any = None, order: Any = None, bias: Any = None, *, k: int, group: Any
 ) -> Any:
-    w = _dequantized(x, weight, constant(scales), zeros, k, group)
+    w = dequantized(x, weight, constant(scales), zeros, k, group)
     linear = linear_reference if isinstance(x, np.ndarray) else linear_baseline
     return linear(x if order is None else x[..., order], w, bias)
 
 
 def _dense_inputs(x: Any, weight: Any, scales: Any, zeros: Any = None, **options: Any) -> dict[str, Any]:
-    return {"x": x, "weight": _dequantized(x, weight, scales, zeros, **options)}
+    return {"x": x, "weight": dequantized(x, weight, scales, zeros, **options)}
 
 
 def _dense(x: Any, weight: Any, **options: Any) -> Any:
@@ -71,15 +71,20 @@ def _shuffle(order: Any) -> None:
     order[...] = order.argsort()
 
 
+def weight_inputs(n: int, k: int, group: int | None, kind: str, scales: pt.DType | None) -> dict[str, Input]:
+    table, size = (codes.group_count(k, group), n), 0.2 * max(k, 1) ** -0.5
+    inputs = {"weight": Input((n, codes.word_count(k)), pt.int32)}
+    inputs["scales"] = Input(table, pt.uint8, edit=_near_one) if "MXFP4" in kind else Input(table, scales, scale=size)
+    if "symmetric" not in kind and "MXFP4" not in kind:
+        inputs["zeros"] = Input(table, pt.uint8, edit=_keep_low_bits)
+    return inputs
+
+
 def _case(
     m: int, n: int, k: int, group: int | None = 128, kind: str = "", scales: pt.DType | None = None, **rest: Any
 ) -> Case:
     """`kind` may have the words symmetric, MXFP4, reordered and bias."""
-    table, size = (codes.group_count(k, group), n), 0.2 * max(k, 1) ** -0.5
-    inputs = {"x": Input((m, k)), "weight": Input((n, codes.word_count(k)), pt.int32)}
-    inputs["scales"] = Input(table, pt.uint8, edit=_near_one) if "MXFP4" in kind else Input(table, scales, scale=size)
-    if "symmetric" not in kind and "MXFP4" not in kind:
-        inputs["zeros"] = Input(table, pt.uint8, edit=_keep_low_bits)
+    inputs = {"x": Input((m, k)), **weight_inputs(n, k, group, kind, scales)}
     if "reordered" in kind:
         inputs["order"] = Input((k,), pt.int32, edit=_shuffle)
     if "bias" in kind:

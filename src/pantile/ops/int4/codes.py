@@ -72,34 +72,38 @@ def _power(exponents: pt.Tile) -> pt.Tile:
 
 
 def _factors(
-    weight: Packed, n: pt.Span, k: pt.Span, group: int | None, dtype: pt.DType, once: bool
+    weight: Any, n: pt.Span, k: pt.Span, group: int | None, dtype: pt.DType, once: bool, batch: tuple[pt.Tile, ...]
 ) -> tuple[pt.Tile, float, pt.Tile]:
     """The weights as a product: of 16-bit values, a power of two, and a scale for each row of each group."""
     words, scales, zeros = weight
     groups, half = max(k.size // (group or k.size), 1), pt.float16 if dtype is pt.float16 else pt.bfloat16
     g = pt.span("g", k.start // group if group else 0, size=groups)
-    packed = pt.load(words, (n, pt.span("w", k.start // 8, size=k.size // 8)), cache="once" if once else None)
-    packed, scale = packed.pad(0).reshape(n.size, groups, -1, 1, 4), scales[g, n].pad(0).T
+    packed = pt.load(words, (*batch, n, pt.span("w", k.start // 8, size=k.size // 8)), cache="once" if once else None)
+    packed, scale = packed.pad(0).reshape(n.size, groups, -1, 1, 4), scales[(*batch, g, n)].pad(0).T
     if scales.dtype is pt.uint8:
         return _floats(packed, half), 1.0, _power(scale)
-    values, unit = _integers(packed, None if zeros is None else zeros[g, n].pad(0).T[..., None, None, None], half)
+    zero = None if zeros is None else zeros[(*batch, g, n)].pad(0).T[..., None, None, None]
+    values, unit = _integers(packed, zero, half)
     return values, unit, scale
 
 
 def load(
-    weight: Packed, n: pt.Span, k: pt.Span, group: int | None, dtype: pt.DType, once: bool = False
+    weight: Any, n: pt.Span, k: pt.Span, group: int | None, dtype: pt.DType, once: bool = False, *batch: pt.Tile
 ) -> tuple[pt.Tile, pt.Tile]:
     """Rows n and columns k of the matrix, as exact values of `dtype` and a float32 scale for each row of each group.
 
     Both are live throughout. The size of k is a power of two, and a block or more. `once` is a hint to L2.
+    `batch` chooses the matrix, if the tensors of `weight` have more axes in front than those of `Packed`.
     """
-    values, unit, scale = _factors(weight, n, k, group, dtype, once)
+    values, unit, scale = _factors(weight, n, k, group, dtype, once, batch)
     return values.reshape(n.size, k.size).astype(dtype), scale * unit
 
 
-def rounded(weight: Packed, n: pt.Span, k: pt.Span, group: int | None, dtype: pt.DType, once: bool = False) -> pt.Tile:
+def rounded(
+    weight: Any, n: pt.Span, k: pt.Span, group: int | None, dtype: pt.DType, once: bool = False, *batch: pt.Tile
+) -> pt.Tile:
     """The same weights, each rounded once to `dtype`. Factors that are exact in 16 bits are multiplied in pairs."""
-    values, unit, scale = _factors(weight, n, k, group, dtype, once)
+    values, unit, scale = _factors(weight, n, k, group, dtype, once, batch)
     if dtype is pt.bfloat16 and weight.scales.dtype in (pt.bfloat16, pt.uint8):
         scale = (scale * unit).astype(dtype)
     else:

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import pantile as pt
 from pantile.ops._indices import nan_unless
 from pantile.ops.int4 import codes, schedules
+
+
+def accumulate(
+    rows: Callable[[pt.Span], pt.Tile], k: pt.Span, values: pt.Tile, scale: pt.Tile, acc: pt.Tile
+) -> pt.Tile:
+    """Adds the product of `rows(k)` and what `codes.load` gave. A group's scale multiplies its sum.
+
+    The schedule's `abreast` is how many groups' MMAs start before the first is used.
+    """
+    groups, sums = scale.shape[1], []
+    for g in pt.unroll(range(groups)):
+        columns = slice(g * k.size // groups, (g + 1) * k.size // groups)
+        sums.append((pt.dot(rows(k[columns]).pad(0, 1), values[:, columns].T), scale[:, g : g + 1].T))
+        if len(sums) == pt.tile_size("abreast") or g == groups - 1:
+            acc, sums = sum((total * factor for total, factor in sums), acc), []
+    return acc
 
 
 @pt.kernel("m k, Packed, n? -> m n", schedule=schedules.gemm)
 def int4_gemm(
     x: pt.Tensor, weight: codes.Packed, bias: pt.Tensor | None, y: pt.Tensor, *, group: int | None, once: bool = False
 ) -> None:
-    """A group's scale multiplies its sum, so no weight is rounded.
-
-    The schedule's `abreast` is how many groups' MMAs start before the first is used.
-    """
+    """No weight is rounded."""
     n, m = pt.tile("n m")
     acc = pt.zeros((m, n), pt.float32)
     for k in pt.steps("k"):
-        values, scale = codes.load(weight, n, k, group, x.dtype, once)
-        groups, sums = scale.shape[1], []
-        for g in pt.unroll(range(groups)):
-            columns = slice(g * k.size // groups, (g + 1) * k.size // groups)
-            sums.append((pt.dot(x[m, k[columns]].pad(0, 1), values[:, columns].T), scale[:, g : g + 1].T))
-            if len(sums) == pt.tile_size("abreast") or g == groups - 1:
-                acc, sums = sum((total * factor for total, factor in sums), acc), []
+        acc = accumulate(lambda k: x[m, k], k, *codes.load(weight, n, k, group, x.dtype, once), acc)
     y[m, n] = acc if bias is None else acc + bias[n]
 
 

@@ -12,14 +12,53 @@ import numpy as np
 
 import pantile as pt
 from pantile.ops._formulas import activate, cast_like, library_of, torch
-from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Refusal, listed
+from pantile.ops._registry import Benchmark, Case, Entry, Function, Input, Prepared, Refusal, constant, listed
 from pantile.ops._rows import cdiv
 from pantile.ops._shapes import log_uniform
+from pantile.ops.int4 import Int4Weight, codes
+from pantile.ops.int4 import cases as int4
 from pantile.ops.moe import moe, peers
 from pantile.ops.scaled_gemm.scaling import BLOCK
 
 QWEN, MIXTRAL = (2048, 768, 128, 8), (4096, 14336, 8, 2)
 """H, I, experts and choices of Qwen3-30B-A3B and of Mixtral 8x7B."""
+GPT_OSS = (2880, 2880, 32, 4)
+"""Those of gpt-oss-20b."""
+_DENSE = "Pantile in bfloat16"
+
+
+def _from_parts(x: Any, w1: Any, w2: Any, *rest: Any, packed: Any = None, **options: Any) -> Any:
+    """With `packed`, which is I and the size of a group, w1 and w2 are the words of `Int4Weight`s."""
+    if packed is not None:
+        w1, w2 = (Int4Weight(*each) for each in _parts(x, w1, w2, packed, options))
+    return moe(x, w1, w2, *rest, **options)
+
+
+_from_parts.__wrapped__ = moe  # type: ignore[attr-defined]
+
+
+def _parts(x: Any, w1: Any, w2: Any, packed: Any, options: dict[str, Any]) -> list[tuple[Any, ...]]:
+    """The fields of each `Int4Weight`, whose scales and zeros it takes out of `options`."""
+    return [
+        (w, constant(options.pop(f"{name}_scale")), options.pop(f"{name}_zeros", None), None, columns, packed[1])
+        for name, w, columns in (("w1", w1, x.shape[-1]), ("w2", w2, packed[0]))
+    ]
+
+
+def _unpacked(x: Any, w1: Any, w2: Any, options: dict[str, Any]) -> Any:
+    """The weights as three-dimensional tensors, if they were packed."""
+    if (packed := options.pop("packed", None)) is None:
+        return w1, w2
+    matrices = [int4.dequantized(x, *each[:3], *each[4:]) for each in _parts(x, w1, w2, packed, options)]
+    return [w.reshape(len(w2) // x.shape[-1], -1, w.shape[1]) for w in matrices]
+
+
+def _dense() -> Function:
+    def inputs(x: Any, w1: Any, w2: Any, **rest: Any) -> dict[str, Any]:
+        w1, w2 = _unpacked(x, w1, w2, rest)
+        return {"x": x, "w1": w1, "w2": w2, **{name: each for name, each in rest.items() if hasattr(each, "shape")}}
+
+    return Prepared(inputs, lambda packed, **arguments: moe(**arguments))
 
 
 def _dequantized(w: Any, scale: Any) -> Any:
@@ -52,8 +91,9 @@ def _gemms(name: str, w: Any, like: Any, operand: Function, options: dict[str, A
     return [partial(gemm, expert, matrix) for expert, matrix in enumerate(matrices)]
 
 
-def _gated(x: Any, name: str, interleaved: bool = False, limit: float | None = None, alpha: float = 1.702) -> Any:
-    inner = x.shape[-1] // 2
+def _gated(x: Any, inner: int, name: str, interleaved: bool = False, limit: Any = None, alpha: float = 1.702) -> Any:
+    if x.shape[-1] == inner:
+        return activate(x, name)
     gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :inner], x[..., inner:])
     if limit is None:
         return activate(gate, name) * up
@@ -62,26 +102,28 @@ def _gated(x: Any, name: str, interleaved: bool = False, limit: float | None = N
 
 def reference(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, activation: str = "silu", **options: Any) -> Any:
     operand = partial(_rounded, narrow=lambda run: run.astype(pt.float8_e4m3fn.numpy).astype(x.dtype))
+    w1, w2 = _unpacked(x, w1, w2, options)
     layers = _gemms("w1", w1, x, operand, options), _gemms("w2", w2, x, operand, options)
     rows, weights, ids = (each.reshape(math.prod(x.shape[:-1]), each.shape[-1]) for each in (x, weights, ids))
     y = np.zeros_like(rows)
     for expert, (first, second) in enumerate(zip(*layers, strict=True)):
         token, choice = np.nonzero(ids == expert)
-        hidden = _gated(first(rows[token]), activation, **options)
+        hidden = _gated(first(rows[token]), w2.shape[2], activation, **options)
         np.add.at(y, token, second(hidden) * weights[token, choice, None])
     return y.reshape(x.shape)
 
 
 def baseline(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, activation: str = "silu", **options: Any) -> Any:
     def operand(x: Any) -> Any:
-        return _rounded(x.float(), lambda run: run.to(w1.dtype).float()).to(x.dtype)
+        return _rounded(x.detach().float(), lambda run: run.to(w1.dtype).float()).to(x.dtype) + (x - x.detach())
 
+    w1, w2 = _unpacked(x, w1, w2, options)
     layers = _gemms("w1", w1, x, operand, options), _gemms("w2", w2, x, operand, options)
     rows, weights, ids = (each[None].flatten(0, -2) for each in (x, weights, ids))
     y = torch.zeros_like(rows)
     for expert, (first, second) in enumerate(zip(*layers, strict=True)):
         token, choice = torch.where(ids == expert)
-        hidden = _gated(first(rows[token]).to(x.dtype), activation, **options)
+        hidden = _gated(first(rows[token]).to(x.dtype), w2.shape[2], activation, **options)
         y.index_add_(0, token, (second(hidden) * weights[token, choice, None]).to(y.dtype))
     return y.view(x.shape)
 
@@ -120,6 +162,23 @@ def _fp8(case: Case, first: str, second: str) -> Case:
     return replace(case.variant(f"FP8 by {first} and {second}", **inputs), gradients=False)
 
 
+def _ungated(case: Case) -> Case:
+    w1 = case.specs["w1"]
+    experts, rows, columns = w1.shape
+    return case.variant("ungated", w1=replace(w1, shape=(experts, rows // 2, columns)), activation="relu2")
+
+
+def _packed(case: Case, group: int | None = 128, kind: str = "", scales: pt.DType | None = None) -> Case:
+    """`kind` may be symmetric or MXFP4."""
+    inputs = {}
+    for name in ("w1", "w2"):
+        experts, rows, columns = case.specs[name].shape
+        parts = int4.weight_inputs(experts * rows, columns, group, kind, scales)
+        inputs |= {name + suffix: parts[key] for key, suffix in _SUFFIXES.items() if key in parts}
+    label = "MXFP4" if kind == "MXFP4" else f"int4 {kind + ' ' * bool(kind)}by {group or 'row'}"
+    return replace(case.variant(label, **inputs, packed=(case.specs["w2"].shape[2], group)), gradients=False)
+
+
 def _biased(case: Case, name: str, **options: Any) -> Case:
     """The weights are stored transposed, as gpt-oss's are."""
     weights = {name: replace(case.specs[name], order=(0, 2, 1)) for name in ("w1", "w2")}
@@ -138,8 +197,17 @@ def _timed(tokens: int, h: int, i: int, experts: int, choices: int, backward: bo
         group="moe training" if backward else "moe",
         bound="compute" if tokens * choices > 256 * experts else "memory",
         quick=(tokens, experts) == (512, 128),
-        peers=("transformers",) if backward else None,
+        peers=("transformers",) if backward else ("vLLM", "transformers", "Liger"),
     )
+
+
+def _timed_packed(tokens: int, model: tuple[int, int, int, int]) -> Benchmark:
+    """Against the same weights in 16 bits. gpt-oss's are MXFP4, and the others int4."""
+    dense, is_mx = _timed(tokens, *model), model == GPT_OSS
+    case = _biased(dense.case, "gpt-oss's form", interleaved=True, limit=7.0) if is_mx else dense.case
+    case, bits = (_packed(case, codes.BLOCK, "MXFP4"), 4 + 8 / 32) if is_mx else (_packed(case), 4 + 24 / 128)
+    moved = round(dense.bytes * bits / 16)
+    return replace(dense, case=case, bytes=moved, group="moe on 4-bit weights", quick=False, peers=(_DENSE,))
 
 
 def _drawn(random: Random) -> Benchmark:
@@ -148,13 +216,14 @@ def _drawn(random: Random) -> Benchmark:
     return replace(_timed(log_uniform(random, 1024, 8192), *model), peers=("vLLM", "transformers"))
 
 
+_SUFFIXES = {"weight": "", "scales": "_scale", "zeros": "_zeros"}
 _SMALL = _case(2, 8, 8, 3, 2)
 _GPT_OSS: dict[str, Any] = {"name": "gpt-oss's form", "interleaved": True, "limit": 1.5}
 _SKIPPED = listed([[0, -1], [1, 1], [3, 1 << 32], [2, 0]], pt.int64)
 
 ENTRIES = [
     Entry(
-        moe,
+        _from_parts,
         reference,
         baseline,
         shaped=lambda rows, columns: _case(rows, columns, columns, 3, 2),
@@ -169,6 +238,10 @@ ENTRIES = [
             _biased(_case(4, 24, 16, 3, 2, quick=True).variant("odd ids", ids=_SKIPPED), "biases", interleaved=True),
             _case(1, 16, 8, 3, 2, gradients=False).variant("a second bias", w2_bias=Input((3, 16), pt.float32)),
             _fp8(_biased(_case(5, 144, 80, 3, 2), **_GPT_OSS), "row", "expert"),
+            _ungated(_case(9, 40, 24, 4, 2)),
+            _ungated(_case(1, 40, 24, 4, 2, gradients=False)),
+            _packed(_case(5, 160, 40, 3, 2)),
+            _packed(_biased(_case(1, 64, 32, 3, 2, quick=True), **_GPT_OSS), 32, "MXFP4"),
         ],
         large_cases=[
             _case(4096, *QWEN, skew=2.0, quick=True),
@@ -180,6 +253,11 @@ ENTRIES = [
             _case(300, 512, 256, 8, 2, dtype=pt.float32),
             _fp8(_case(4096, 1024, 768, 16, 4, quick=True), "block", "block"),
             _fp8(_case(40, 1024, 704, 16, 4), "row", "expert"),
+            _ungated(_case(2048, 2688, 1856, 16, 6)),
+            _packed(_case(2, *QWEN, quick=True)),
+            _packed(_case(32, *QWEN, dtype=pt.float16, quick=True)),
+            _packed(_case(700, 1024, 512, 8, 2), 32, "symmetric"),
+            *(_packed(_biased(_case(tokens, *GPT_OSS), **_GPT_OSS), 32, "MXFP4") for tokens in (1, 32, 2000)),
         ],
         refusals=[
             Refusal("w1", _SMALL.variant("an odd number of rows", w1=(3, 15, 8))),
@@ -190,6 +268,8 @@ ENTRIES = [
             Refusal("w1_scale", _fp8(_SMALL, "row", "row").variant("a misshapen scale", w1_scale=(3, 8))),
             Refusal("w1_bias", _SMALL.variant("a bias for the gate alone", w1_bias=Input((3, 8)))),
             Refusal("w2_bias", _SMALL.variant("one bias for all", w2_bias=Input((8,)))),
+            Refusal("interleaved", _ungated(_SMALL).variant("interleaved", interleaved=True)),
+            Refusal("w1", _packed(_SMALL.variant("a row too few", w1=(3, 15, 8)))),
             Refusal("limit", _biased(_SMALL, "a limit of 0", limit=0.0)),
             Refusal("activation", _biased(_SMALL, "a limit on GELU", limit=7.0, activation="gelu")),
             Refusal("activation", replace(_SMALL, options={"activation": "swish"})),
@@ -197,8 +277,12 @@ ENTRIES = [
         benchmarks=[
             *(_timed(tokens, *model) for model in (QWEN, MIXTRAL) for tokens in (1, 32, 512, 8192)),
             _timed(8192, *QWEN, backward=True),
+            *(_timed_packed(tokens, model) for model in (QWEN, MIXTRAL, GPT_OSS) for tokens in (1, 8, 32)),
+            _timed_packed(8192, GPT_OSS),
         ],
-        peers={"vLLM": peers.vllm, "transformers": peers.transformers, "Liger": peers.liger},
+        peers={"vLLM": peers.vllm, "transformers": peers.transformers, "Liger": peers.liger, _DENSE: _dense},
+        opaque=("w1", "w2"),
+        constants=("w1_scale", "w2_scale"),
         sweeps={"experts": _drawn},
         program_per_row=True,
     )
