@@ -118,7 +118,7 @@ from pantile.runtime.spec import TensorSpec as TensorSpec
 
 __version__ = "0.1.0"
 
-_importlib.import_module("pantile.integrations")  # which makes the operators take DTensors
+_importlib.import_module("pantile.integrations")  # which hooks into DTensor and transformers
 
 # Imported on first use, which keeps `import pantile` quick and free of any framework.
 _MODULES = ("distributed", "host", "nn", "nnx", "ops", "testing")

@@ -1,10 +1,14 @@
-"""Pantile inside other libraries' models. Importing this makes the operators take DTensors."""
+"""Pantile inside other libraries' models.
+
+Importing this makes the operators take DTensors, and transformers take `attn_implementation="pantile"`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+from pantile.integrations import registration
 from pantile.runtime import frameworks
 
 
@@ -15,3 +19,4 @@ def _call_sharded(operator: Any, tensors: Sequence[Any], options: Sequence[Any])
 
 
 frameworks.WRAPPERS["DTensor"] = _call_sharded
+registration.register_on_import()

@@ -12,11 +12,12 @@ import torch
 
 from pantile import ops
 from pantile.integrations import masks, varlen
+from pantile.integrations.registration import NAME as NAME
+from pantile.integrations.registration import register
 from pantile.integrations.replacements import takes
 
 __all__ = ["register"]
 
-NAME = "pantile"
 # Arguments that reach attention and change nothing in it. Any other that `attend` does not use is refused.
 _HARMLESS = frozenset(
     (
@@ -29,15 +30,6 @@ _HARMLESS = frozenset(
     )
 )
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
-
-
-def register() -> str:
-    """Makes `attn_implementation="pantile"` available in transformers, and returns that name."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    AttentionInterface.register(NAME, attend)
-    AttentionMaskInterface.register(NAME, masks.make)  # without it a model makes no mask, and padding is attended to
-    return NAME
 
 
 def attend(

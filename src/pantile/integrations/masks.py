@@ -214,7 +214,7 @@ def make(**given: Any) -> Any:
     if covers and _hides_nothing(padding):
         given["attention_mask"] = None
     # transformers has the positions, but does not hand them on, and with a cache does not look for sequences in them.
-    caller = sys._getframe(1)
+    caller = sys._getframe(2)
     is_stock = caller.f_globals.get("__name__") == "transformers.masking_utils"
     mask.request = Request(given, caller.f_locals.get("position_ids") if is_stock else None)
     return mask

@@ -1,5 +1,6 @@
 """PyTorch modules that run on Pantile's operators."""
 
+from pantile.nn import functional as functional
 from pantile.nn.attention import Attention
 from pantile.nn.conv import Conv2d
 from pantile.nn.linear import Linear
