@@ -18,6 +18,7 @@ import torch
 from torch._library.autograd import Info, make_autograd_impl
 
 from pantile.backends import simulation
+from pantile.frameworks.torch.flops import inform_counters
 from pantile.frameworks.torch.modes import autocast, is_deterministic
 from pantile.frameworks.torch.options import decode, encode, lift, lowered, schema
 from pantile.frameworks.torch.refusal import first_order, is_followed, refuse_tangents, refusing
@@ -83,6 +84,7 @@ def register(key: str) -> bool:
             if any(operator.options[name][0] is float for name in operator.varying):
                 _Ops(operator, lifted=True).define()
             _REGISTERED.add(key)
+    inform_counters(key)
     return True
 
 
@@ -126,6 +128,7 @@ class _Ops:
         operator = self.operator
         tensors = [*arguments[: self.count], *(x for at in self.lists for x in arguments[at])]
         refuse_tangents(operator.name, tensors)
+        inform_counters(operator.key)  # an exported program calls the op itself
         if not is_followed(tensors):
             return self._below_autograd(keys, arguments)
         if torch._C._are_functorch_transforms_active():
