@@ -1,5 +1,12 @@
 """What some families need beyond their defaults: to have the layers of their checkpoints, or to run small."""
 
+NAMED = {
+    "AutoModelForCausalLM": "qwen3_5_text qwen3_5_moe_text gemma4_text llama4_text deepseek_v3 deepseek_v32 glm4_moe"
+    " glm_moe_dsa kimi_linear nemotron_h mamba2 phi3 olmo3",
+    "AutoModelForImageTextToText": "qwen3_5 qwen3_vl",
+}
+"""The families that must run whole, and that tools/bench_models.py times."""
+
 DECODERS = [
     "bert",
     "bert-generation",
@@ -28,6 +35,7 @@ _GEMMA4 = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "mo
 _GEMMA4 |= {"final_logit_softcapping": 30.0}
 _INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
 _INDEXER |= {"indexer_compress_ratio": 4, "ple_layer_ids": [1], "eos_token_id": 2}
+_QWEN3_VL = {"out_hidden_size": 4096}
 _WINDOW_AND_FULL = ["sliding_attention", "full_attention"]
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 
@@ -43,9 +51,11 @@ RELEASED = {
     "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 128, "n_shared_experts": 2, "first_k_dense_replace": 1},
     "gemma4": {"text_config": _GEMMA4, "vision_config": {}},
     "gemma4_text": _GEMMA4,
+    "glm4_moe": {"head_dim": 128},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "lfm2": {"full_attn_idxs": [2, 5]},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "qwen3_vl": {"text_config": {"intermediate_size": 12288, "num_key_value_heads": 8}, "vision_config": _QWEN3_VL},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "xmod": {"default_language": "en_XX"},

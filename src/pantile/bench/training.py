@@ -9,7 +9,7 @@ import contextlib
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -108,19 +108,28 @@ class Training:
         gc.collect()
         return result
 
+    def model_and_inputs(self) -> tuple[Any, dict[str, Any]]:
+        """A fresh model, and the arguments of its call. A subclass may give another than Llama."""
+        model, ids = model_and_tokens(self.sizes, self.layers, 1, self.tokens, self.device)
+        return model, {"input_ids": ids, "labels": ids}
+
+    def compared(self, model: Any) -> Sequence[str]:
+        """The parameters whose gradients must agree."""
+        return _COMPARED
+
     def _fill(self, result: TrainingStep) -> None:
         gc.collect()
         elsewhere = torch.cuda.memory_allocated(self.device) if self._on_gpu else 0
-        model, ids = model_and_tokens(self.sizes, self.layers, 1, self.tokens, self.device)
+        model, inputs = self.model_and_inputs()
         CONTENDERS[result.contender](model.train())
 
         def gradients() -> torch.Tensor:
             model.zero_grad()
-            loss: Any = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss: Any = model(**inputs, use_cache=False).loss
             loss.backward()
             return torch.as_tensor(loss.detach())
 
-        self._compare(result, {"loss": gradients().double().cpu(), **_sampled_gradients(model)})
+        self._compare(result, {"loss": gradients().double().cpu(), **_sampled_gradients(model, self.compared(model))})
         if result.error:
             return
         result.forward_backward = self._cost(gradients, elsewhere)
@@ -175,7 +184,7 @@ def _known(contender: str) -> str:
     raise ValueError(f"contender must be one of {', '.join(CONTENDERS)}, got {contender!r}")
 
 
-def _sampled_gradients(model: Any) -> dict[str, torch.Tensor]:
+def _sampled_gradients(model: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
     """An odd step reaches every column."""
-    gradients = {name: model.get_parameter(name).grad.flatten() for name in _COMPARED}
+    gradients = {name: model.get_parameter(name).grad.flatten() for name in names}
     return {f"the gradient of {name}": g[:: g.numel() // _SAMPLED | 1].double().cpu() for name, g in gradients.items()}
