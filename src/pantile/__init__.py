@@ -123,6 +123,7 @@ _importlib.import_module("pantile.integrations")  # which hooks into DTensor and
 # Imported on first use, which keeps `import pantile` quick and free of any framework.
 _MODULES = ("distributed", "host", "nn", "nnx", "ops", "testing")
 _HOMES = {
+    "Match": "pantile.integrations.matches",
     "PagedDecoder": "pantile.integrations.decoder",
     "SimulationError": "pantile.simulator",
     "patch": "pantile.integrations.patching",
@@ -138,6 +139,7 @@ if _typing.TYPE_CHECKING:
     from pantile import ops as ops
     from pantile import testing as testing
     from pantile.integrations.decoder import PagedDecoder as PagedDecoder
+    from pantile.integrations.matches import Match as Match
     from pantile.integrations.patching import patch as patch
     from pantile.integrations.patching import unpatch as unpatch
     from pantile.simulator import SimulationError as SimulationError

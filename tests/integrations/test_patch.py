@@ -115,8 +115,7 @@ def test_logits_and_gradients_agree(family, options):
     report, launches = assert_agrees(build(family, **{"dtype": torch.bfloat16} | options))
     gate = "gelu_mul" if "hidden_act" in options else "silu_mul"
     norms = 9 if family == "qwen3" else 5
-    sums = 0 if family == "granite" else 2
-    assert Counter(report.replaced.values()) == Counter(COMMON, rms_norm=norms, add_rms_norm=sums, **{gate: 2})
+    assert Counter(report.replaced.values()) == Counter(COMMON, rms_norm=norms, add_rms_norm=2, **{gate: 2})
     assert len(launches) >= 2 * len(report.replaced)
 
 
@@ -178,10 +177,8 @@ def test_report_names_no_operator_that_does_not_run():
     wide, changed = build(dtype=torch.bfloat16), patched(build())
     for layer in wide.model.layers:
         layer.post_attention_layernorm.float()
-    changed.model.rotary_emb.register_forward_hook(lambda module, args, out: (*out,))
     assert "add_rms_norm" not in pantile.patch(wide).replaced.values()
-    for model in (changed, build("smollm3", no_rope_layers=[0, 0])):
-        assert "rope" not in pantile.patch(model).replaced.values()
+    assert "rope" not in pantile.patch(build("smollm3", no_rope_layers=[0, 0])).replaced.values()
     changed.model.layers[0].self_attn.forward = changed.model.layers[0].self_attn.forward
     assert "attention" not in pantile.patch(changed).replaced.values()
     assert changed.config._attn_implementation == "sdpa"
@@ -280,15 +277,15 @@ def linear_with(**attributes):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Doubled(8, 8), "Doubled is a subclass"),
+        (lambda: Doubled(8, 8), "no rule for Doubled"),
         (lambda: torch.nn.utils.parametrizations.weight_norm(linear_with()), "is a subclass"),
         (lambda: linear_with(forward=torch.relu), "forward of Linear has been replaced"),
         (lambda: linear_with().double(), "float64 weights"),
         (lambda: linear_with().to(torch.float8_e4m3fn), "float8_e4m3fn weights"),
         (lambda: linear_with(weight=torch.nn.Parameter(torch.ones(8, 8, dtype=torch.int8), False)), "int8 weights"),
         (lambda: linear_with(weight=torch.nn.Parameter(torch.ones(8, 8).as_subclass(Packed))), "of type Packed"),
-        (lambda: build(hidden_act="relu").model.layers[0].mlp, "ReLU, is unknown"),
-        (lambda: build("gemma", head_dim=8).model.norm, "no rule for GemmaRMSNorm"),
+        (lambda: build(hidden_act="gelu_10").model.layers[0].mlp, "ClippedGELUActivation, is unknown"),
+        (lambda: torch.nn.LayerNorm((4, 8)), "no rule for LayerNorm"),
     ],
 )
 def test_unknown_maths_is_left_alone(make, reason):
@@ -315,8 +312,8 @@ def test_a_model_made_float64_later_runs_as_stock():
 def test_a_rotation_that_another_library_replaced_is_still_called(monkeypatch):
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
     report, launches = assert_agrees(build(num_hidden_layers=1))
-    assert "apply_rotary_pos_emb has been replaced" in report.left["model.rotary_emb"]
-    assert {launch.name for launch in launches} & {"rope", "attention"} == {"attention"}
+    assert "rope" not in report.replaced.values()
+    assert {launch.name for launch in launches} & {"rope_per_element", "attention"} == {"attention"}
 
 
 def test_tables_that_a_hook_changed_are_used_whole():

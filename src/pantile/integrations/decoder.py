@@ -13,13 +13,17 @@ from pantile.frameworks.torch.rehearsal import Rehearsal, rehearse
 from pantile.frameworks.torch.tensors import FRAMEWORK
 from pantile.integrations.joining import Projection
 from pantile.integrations.masks import window_of
-from pantile.integrations.replacements import activation, is_plain, is_watched, stock_name
-from pantile.integrations.rules import family_classes, forward_is_stock
+from pantile.integrations.replacements import activation, forward_is_stock, is_plain, is_watched, stock_name
 
-_FAMILIES = "llama mistral qwen2 qwen3"
+
+def _classes(part: str) -> list[str]:
+    return [f"transformers.models.{at}.modeling_{at}.{at.title()}{part}" for at in _FAMILIES]
+
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _PARTS = "ForCausalLM Model DecoderLayer Attention MLP RMSNorm RotaryEmbedding"
 _KNOWN = {
-    *(name for part in _PARTS.split() for name in family_classes(part, _FAMILIES)),
+    *(name for part in _PARTS.split() for name in _classes(part)),
     *map(stock_name, (torch.nn.Linear, torch.nn.Embedding)),
 }
 _FIXED_TABLES = ("default", "linear", "llama3", "yarn")
@@ -28,7 +32,7 @@ _FIXED_TABLES = ("default", "linear", "llama3", "yarn")
 def _objection(model: Any) -> str | None:
     """Why the model may compute something other than what `PagedDecoder` does."""
     stock = {name: vars(type(module)).get("_stock", type(module)) for name, module in model.named_modules()}
-    if stock_name(stock[""]) not in family_classes("ForCausalLM", _FAMILIES):
+    if stock_name(stock[""]) not in _classes("ForCausalLM"):
         return f"must be the causal language model of Llama, Mistral, Qwen2 or Qwen3, got {stock[''].__name__}"
     for name, module in model.named_modules():
         known = activation(module) == "silu" if name.endswith(".act_fn") else stock_name(stock[name]) in _KNOWN

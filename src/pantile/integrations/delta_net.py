@@ -14,18 +14,6 @@ from pantile.ops.short_convolution import MOST_TAPS
 _ACTIVATIONS = ("silu", "swish", "relu", "gelu")  # which mean the same to transformers and to `causal_conv1d`
 
 
-class GatedRMSNorm(Replacement):
-    weight: torch.Tensor
-    variance_epsilon: float
-    activation: str
-
-    def forward(self, hidden_states: torch.Tensor, gate: torch.Tensor) -> Any:
-        weight, alike = self.weight, (gate.shape, gate.dtype) == (hidden_states.shape, hidden_states.dtype)
-        if not (alike and self.activation == "silu" and fit(weight, hidden_states)):
-            return super().forward(hidden_states, gate)
-        return ops.silu_mul(gate, ops.rms_norm(hidden_states, weight, self.variance_epsilon))
-
-
 def odd_delta_net(module: Any) -> str | None:
     """Why this layer may compute something that the operators do not, if it may."""
     if type(module.conv1d) is not torch.nn.Conv1d or is_watched(module.conv1d):

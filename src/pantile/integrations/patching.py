@@ -1,19 +1,20 @@
-"""`pantile.patch`, which applies a table of rules to a model's modules, and `pantile.unpatch`."""
+"""`pantile.patch`, which applies rules to a model's modules, and `pantile.unpatch`."""
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from pantile.integrations import huggingface, loss
-from pantile.integrations.masks import EARLIER
-from pantile.integrations.replacements import Replacement, rebased, replace, stock_class, stock_name
-from pantile.integrations.rules import RULES, Rule, forward_is_stock
+from pantile.integrations import attention, fusions, loss, rotary
+from pantile.integrations.matches import Decision, Match, Rule
+from pantile.integrations.redirects import Redirect, as_written, called_functions, is_switched_off
+from pantile.integrations.replacements import Replacement, forward_is_stock, rebased, replace, stock_class
+from pantile.integrations.rules import FUNCTION_RULES, module_rules
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
@@ -27,11 +28,13 @@ class PatchReport:
     Attributes:
         replaced: For each module that now runs on Pantile, by its name in the model: the operator it calls.
         left: For each other module that computes something: why it was left as it is. Under "skip_logits": why that
-            option could not be honoured, if it could not.
+            option could not be honoured, if it could not. A function that a module calls is named as in `functions`.
+        functions: For each call of a function that now goes to Pantile, as "module.function": the operator.
     """
 
     replaced: dict[str, str]
     left: dict[str, str]
+    functions: dict[str, str]
 
     def __str__(self) -> str:
         left = [reason for name, reason in self.left.items() if name != _SKIP]
@@ -44,17 +47,18 @@ def _summary(title: str, values: Iterable[str]) -> list[str]:
     return [f"{title} {counts.total()} modules", *(f"  {count:5d}  {text}" for text, count in counts.most_common())]
 
 
-def patch(model: torch.nn.Module, *, skip_logits: bool = False) -> PatchReport:
+def patch(model: torch.nn.Module, *, skip_logits: bool = False, rules: Sequence[Rule] = ()) -> PatchReport:
     """Puts a model's linears, norms, MLPs, experts, attention, rotary positions and loss on Pantile, in place.
 
-    Each module stays the same object, with its parameters, hooks and state dict. A module is changed only if its
-    maths is known: subclasses, replaced `forward` methods, and float64 or quantised weights are left alone.
-    Patching twice changes nothing more, and `unpatch` undoes it.
+    Each module stays the same object, with its parameters, hooks and state dict. It is recognised by what it computes,
+    whatever its class, and what does not match is left. Patching twice changes nothing more, and `unpatch` undoes it.
 
     Args:
         model: A Hugging Face model, or any other `torch.nn.Module`.
         skip_logits: Whether a call with labels, in training mode, goes straight to the loss and never holds all the
             logits. That saves memory, and the output's `logits` is then None.
+        rules: Your own, which are asked first. Each takes a module, and returns a `Match`, a reason to leave the module
+            as it is, or None to pass it on.
 
     Returns:
         What was replaced, and what was left and why.
@@ -62,38 +66,95 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False) -> PatchReport:
     _check_model("patch", model)
     if not isinstance(skip_logits, bool):
         raise TypeError(f"patch: skip_logits must be True or False, got {skip_logits!r}")
-    kept, rotating = _kept_configurations(model), _rotating_configurations(model)
-    fused: set[torch.nn.Module] = set()
-    chosen: dict[str, tuple[Any, Rule]] = {}
-    left = {}
-    for name, module in model.named_modules():
-        rule = _rule_for(type(module))
-        if rule is None:
-            if module not in fused and _computes(module):
-                left[name] = f"no rule for {type(module).__name__}"
-        elif reason := _objection(module, rule):
-            left[name] = reason
-        elif rule.attends and id(module.config) in kept:
-            left[name] = "it shares its masks with attention that is left"
-        elif rule.needs_attention and id(module.config) in kept:
-            left[name] = "it serves attention that is left"
-        elif rule.needs_attention and id(module.config) not in rotating:
-            left[name] = "no attention that is replaced uses it"
-        else:
-            chosen[name] = module, rule
-            fused.update(getattr(module, child) for child in rule.fuses)
-    for name in left:  # an earlier call may have replaced it
-        _restore(model.get_submodule(name))
-    for module, rule in chosen.values():
-        replace(module, rule.without_logits if skip_logits and rule.without_logits else rule.replacement)
-    _select_attention(model, [module for module, rule in chosen.values() if rule.attends])
-    if skip_logits and (reason := _why_logits(model, left)):
-        left[_SKIP] = f"skip_logits=True is not honoured: {reason}"
-    operators = {
-        name: rule.operator(module) if callable(rule.operator) else rule.operator
-        for name, (module, rule) in chosen.items()
-    }
-    return PatchReport({name: operator for name, operator in operators.items() if operator}, left)
+    if not isinstance(rules, list | tuple) or not all(map(callable, rules)):
+        raise TypeError(f"patch: rules must be a list of functions that take a module, got {rules!r}")
+    names = {module: name for name, module in model.named_modules()}
+    decisions = {module: _own_decision(module, rules) for module in names}
+    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's autocast, default device or other modes
+        calls = thread.submit(_decide, model, decisions, skip_logits).result()
+    report, fused = PatchReport({}, {}, {}), set()
+    for module, name in names.items():
+        decision, found = decisions[module], calls.get(module, {})
+        matches = {key: each for key, each in found.items() if isinstance(each, Match)}
+        report.left.update({_joined(name, key): each for key, each in found.items() if isinstance(each, str)})
+        report.functions.update({_joined(name, key): each.operator or "" for key, each in matches.items()})
+        _apply(module, decision, matches)
+        if isinstance(decision, Match):
+            fused.update(map(module.get_submodule, decision.fuses))
+        if isinstance(decision, str) and module not in fused:
+            report.left[name] = decision
+        elif operator := next((each.operator for each in (decision, *matches.values()) if _names_one(each)), None):
+            report.replaced[name] = operator
+        elif decision is None and module not in fused and next(module.parameters(recurse=False), None) is not None:
+            report.left[name] = f"no rule for {type(module).__name__}"
+    attention.select(model)
+    for name in rotary.tables(names, report.functions):
+        report.replaced[name] = "rope"
+        report.left.pop(name, None)
+    if skip_logits and (reason := _why_logits(model, report.left)):
+        report.left[_SKIP] = f"skip_logits=True is not honoured: {reason}"
+    return report
+
+
+def _joined(module: str, function: str) -> str:
+    return f"{module}.{function}" if module else function
+
+
+def _names_one(decision: Any) -> bool:
+    return isinstance(decision, Match) and bool(decision.operator)
+
+
+def _own_decision(module: torch.nn.Module, rules: Sequence[Rule]) -> Decision:
+    for rule in rules:
+        decision = rule(module)
+        is_match = isinstance(decision, Match) and callable(decision.forward) and isinstance(decision.operator, str)
+        if is_match and not set(decision.fuses) <= dict(module.named_modules()).keys():  # type: ignore[union-attr]
+            raise ValueError(f"patch: a rule's fuses must name children of {type(module).__name__}, got {decision!r}")
+        if is_match or isinstance(decision, str):
+            return decision
+        if decision is not None:
+            raise TypeError(f"patch: a rule must return Match(operator, forward), a reason or None, got {decision!r}")
+    return None
+
+
+def _obstacle(module: torch.nn.Module) -> str | None:
+    """Why no rule is asked."""
+    cls = stock_class(module)
+    if torch.nn.utils.parametrize.is_parametrized(module) or issubclass(cls, Replacement):
+        return f"{cls.__name__} is a subclass that was made at run time"
+    return None if forward_is_stock(module, cls) else f"the forward of {cls.__name__} has been replaced"
+
+
+def _decide(
+    model: torch.nn.Module, decisions: dict[Any, Decision], skip_logits: bool
+) -> dict[Any, dict[str, Decision]]:
+    """Fills in the decisions that are None. Gives those on the functions that each module calls."""
+    calls, rules = {}, module_rules(skip_logits)
+    for module in [module for module, decision in decisions.items() if decision is None]:
+        decisions[module] = _obstacle(module)
+        if decisions[module] is not None:
+            continue
+        functions = called_functions(stock_class(module))
+        found = {}
+        for rule in FUNCTION_RULES:
+            answers = {name: rule(as_written(each), module) for name, each in functions.items() if name not in found}
+            found.update({name: answer for name, answer in answers.items() if answer is not None})
+        found = {name: each for name, each in found.items() if not is_switched_off(module, stock_class(module), name)}
+        calls[module], decisions[module] = found, next(filter(None, (rule(module) for rule in rules)), None)
+        if decisions[module] is None and not any(isinstance(each, Match) for each in found.values()):
+            decisions[module] = fusions.rule(module)
+    attention.reconcile(model, decisions)
+    return calls
+
+
+def _apply(module: Any, decision: Decision, matches: dict[str, Match]) -> None:
+    if not isinstance(decision, Match):
+        _restore(module)  # an earlier call may have replaced it
+    if isinstance(decision, Match) or matches:
+        match = decision if isinstance(decision, Match) else Match(None, Replacement)
+        replace(module, match.forward, tuple(Redirect(name, each.forward) for name, each in matches.items()))
+        if match.form is not None:
+            vars(module)["_form"] = match.form
 
 
 def _why_logits(model: torch.nn.Module, left: dict[str, str]) -> str | None:
@@ -118,12 +179,10 @@ def unpatch(model: torch.nn.Module) -> None:
 
 
 def _restore(module: Any) -> None:
-    if EARLIER in vars(module):
-        earlier = vars(module).pop(EARLIER)
-        if module.config._attn_implementation == huggingface.NAME:
-            module.config._attn_implementation = earlier
+    attention.restore(module)
     if isinstance(module, Replacement):
         module.__class__ = _unpatched(type(module))
+        vars(module).pop("_form", None)
 
 
 def _check_model(function: str, model: object) -> None:
@@ -138,69 +197,3 @@ def _unpatched(cls: type) -> Any:
         return cls._stock
     # A parametrization or FSDP has since given the module a further subclass, which must stay.
     return rebased(cls, tuple(map(_unpatched, cls.__bases__)))
-
-
-def _select_attention(model: torch.nn.Module, modules: list[Any]) -> None:
-    """The modules remember what they had, because anything put on a configuration is saved with it."""
-    changing = [module for module in modules if module.config._attn_implementation != huggingface.NAME]
-    if changing:
-        _own_configurations(model)
-    for module in changing:
-        vars(module)[EARLIER] = module.config._attn_implementation
-    for module in changing:
-        module.config._attn_implementation = huggingface.register()
-
-
-def _own_configurations(model: torch.nn.Module) -> None:
-    """Gives a model copies of its configurations, which name its attention, and which other models may share.
-
-    A model with no head may be part of a larger one, which must go on seeing the same settings.
-    """
-    from transformers import PreTrainedConfig, PreTrainedModel
-
-    if any(isinstance(each, PreTrainedModel) and each.base_model is not each for each in model.modules()):
-        copies: dict[int, Any] = {}
-        for members in map(vars, model.modules()):
-            for name, value in members.items():
-                if isinstance(value, PreTrainedConfig):
-                    members[name] = copy.deepcopy(value, copies)
-
-
-def _rotating_configurations(model: torch.nn.Module) -> set[int]:
-    """Those with a layer that takes rotary positions."""
-    known = [module for module in model.modules() if (rule := _rule_for(type(module))) and rule.attends]
-    return {id(module.config) for module in known if getattr(module, "use_rope", True)}
-
-
-def _kept_configurations(model: torch.nn.Module) -> set[int]:
-    """Those with attention that cannot be replaced. The form of the masks follows the configuration, for all of it."""
-    kept = set()
-    for module in model.modules():
-        rule = _rule_for(type(module))
-        attends = rule.attends if rule else type(module).__name__.endswith("Attention")
-        if attends and hasattr(module, "config") and (rule is None or _objection(module, rule)):
-            kept.add(id(module.config))
-    return kept
-
-
-def _rule_for(cls: type) -> Rule | None:
-    """The rule for this class or for one it inherits from."""
-    names = {stock_name(base) for base in cls.__mro__}
-    return next((rule for rule in RULES if not names.isdisjoint(rule.classes)), None)
-
-
-def _objection(module: torch.nn.Module, rule: Rule) -> str | None:
-    cls = stock_class(module)
-    if stock_name(cls) not in rule.classes:
-        return f"{cls.__name__} is a subclass, and may compute something else"
-    if not forward_is_stock(module, cls):
-        return f"the forward of {cls.__name__} has been replaced"
-    return rule.objection(module)
-
-
-def _computes(module: torch.nn.Module) -> bool:
-    """Whether a module is worth a line in the report, as opposed to one that only calls its children."""
-    childless = next(module.children(), None) is None
-    weighted = next(module.parameters(recurse=False), None) is not None
-    routes = hasattr(module, "experts")
-    return childless or weighted or (type(module).__name__.endswith(("Attention", "MLP")) and not routes)

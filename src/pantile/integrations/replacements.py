@@ -1,4 +1,4 @@
-"""The base of patched modules, and the forward methods of linears, norms and MLPs.
+"""The base of patched modules, and the classes that are made from it.
 
 A module is patched by giving it a subclass of its own class, so it keeps its identity and all its state. A model can
 change afterwards (`.double()`, quantisation, a move to another kind of device). Each forward therefore checks that it
@@ -8,12 +8,14 @@ still knows the maths, and otherwise behaves as the module that `patch` would ha
 from __future__ import annotations
 
 import inspect
-from typing import Any, ClassVar
+import linecache
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from pantile import ops
 from pantile.frameworks.torch import rehearsal
+from pantile.integrations.redirects import Redirect, called_functions, redecorated, redirected
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ACTIVATIONS = {
@@ -73,10 +75,58 @@ def activation(module: Any) -> str | None:
     return _ACTIVATIONS.get(stock_name(type(module)))
 
 
+def _is_stock_decorator(wrapper: Any) -> bool:
+    """Whether it is one of those with which transformers itself wraps a `forward`."""
+    origin = str(getattr(wrapper, "__globals__", {}).get("__name__"))
+    return origin.startswith(("transformers.", "kernels.", "torch.utils._contextlib"))
+
+
+def forward_is_stock(module: torch.nn.Module, cls: type[torch.nn.Module]) -> bool:
+    """Whether `forward` is still one written in a class, not one put on the instance or on the class later."""
+    forward = inspect.unwrap(cls.forward, stop=lambda wrapper: not _is_stock_decorator(wrapper))
+    code = getattr(forward, "__code__", None)  # unlike a function's name, `functools.wraps` does not copy it
+    home = getattr(forward, "__globals__", {}).get("__name__"), getattr(code, "co_qualname", None)
+    written = any((base.__module__, f"{base.__qualname__}.forward") == home for base in cls.__mro__)
+    return "forward" not in vars(module) and (written or cls.forward is torch.nn.Module.forward)
+
+
+def odd_tensor(weight: Any) -> str | None:
+    """Why the operators do not take this weight, if they do not."""
+    weight = unwrapped(weight)
+    if type(weight) not in (torch.nn.Parameter, torch.Tensor):
+        return f"weights of type {type(weight).__name__}"
+    if not is_plain(weight):
+        kind = weight.dtype if weight.layout is torch.strided else weight.layout
+        return f"{str(kind).removeprefix('torch.')} weights"
+    return None if weight.device.type in ("cpu", "cuda", "meta") else f"weights on {weight.device.type}"
+
+
+def odd_weights(module: torch.nn.Module) -> str | None:
+    return next(filter(None, map(odd_tensor, module.parameters())), None)
+
+
+class Rewrite(NamedTuple):
+    """The source of a `forward`. Its globals are `prefix` and "stock", "traced", or "c" and a constant's index."""
+
+    source: str
+    prefix: str
+    constants: tuple[Any, ...]
+
+    def build(self, stock: Any) -> Any:
+        given = {"stock": stock, "traced": stock.forward, **{f"c{at}": x for at, x in enumerate(self.constants)}}
+        namespace = {self.prefix + name: value for name, value in given.items()}
+        file = f"<{stock.__name__}.forward on Pantile, {len(_classes)}>"
+        linecache.cache[file] = len(self.source), None, self.source.splitlines(keepends=True), file  # for tracebacks
+        exec(compile(self.source, file, "exec"), namespace)
+        return redecorated(stock.forward, namespace["forward"])
+
+
 class Replacement(torch.nn.Module):
     """The base of every patched module's class. `_stock` is the class that it had before."""
 
     _stock: type[torch.nn.Module]
+    _recipe: ClassVar[tuple[Any, ...]]
+    _form: Any
     _keeps_name: ClassVar[bool] = False
     """For classes that other code knows by name and signature: checkpoints, device maps, `generate`, `Trainer`."""
 
@@ -84,21 +134,38 @@ class Replacement(torch.nn.Module):
         # The class is made at run time, so a pickle cannot name it.
         if "_stock" not in vars(type(self)):
             return super().__reduce_ex__(protocol)
-        return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, self._recipe, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-_classes: dict[tuple[type, type], type[Replacement]] = {}
+_classes: dict[Any, type[Replacement]] = {}
 
 
-def replacement_class(replacement: type[Replacement], stock: type) -> type[Replacement]:
-    bases = replacement, stock
-    if bases not in _classes:
-        # transformers looks for words such as "RMSNorm" in class names, so the stock name is kept in the new one.
-        name, members = f"Pantile{stock.__name__}", {"__module__": __name__}
-        if replacement._keeps_name:
-            name, members = stock.__name__, _likeness(replacement, stock)
-        _classes[bases] = type(name, bases, {"_stock": stock, **members})
-    return _classes[bases]
+def replacement_class(forward: Any, stock: Any, redirects: tuple[Redirect, ...] = ()) -> type[Replacement]:
+    """`forward` is a subclass of `Replacement`, a `Rewrite` or a function."""
+    recipe = forward, stock, redirects
+    key = recipe, stock.forward, *(called_functions(stock)[each.name] for each in redirects)
+    if key not in _classes:
+        mixin, members = forward if inspect.isclass(forward) else Replacement, redirected(stock, redirects)
+        likeness = {"__module__": stock.__module__, "__doc__": stock.__doc__}
+        base = stock
+        if mixin is not forward:
+            members["forward"] = forward.build(stock) if isinstance(forward, Rewrite) else _like(stock.forward, forward)
+        elif members and mixin is not Replacement:  # the mixin's methods come first
+            base, members = type(stock.__name__, (stock,), likeness | members), {}
+        if mixin._keeps_name and "forward" in vars(mixin):
+            members["forward"] = _like(stock.forward, lambda *args, **kwargs: mixin.forward(*args, **kwargs))
+        name = stock.__name__  # device maps and FSDP find layers by it
+        _classes[key] = type(name, (mixin, base), {"_stock": stock, "_recipe": recipe, **likeness, **members})
+    return _classes[key]
+
+
+def _like(stock: Any, function: Any) -> Any:
+    def forward(self: Replacement, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    # With `functools.wraps`, code that takes decorators off would reach the stock method.
+    forward.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    return forward
 
 
 def _own_members(cls: Any) -> dict[str, Any]:
@@ -120,32 +187,19 @@ def _is_fully_sharded(cls: type) -> bool:
     return mixed and cls.__module__.startswith("torch.distributed.") and "forward" not in _own_members(cls)
 
 
-def stock_class(module: torch.nn.Module) -> Any:
+def stock_class(module: Any) -> Any:
     """The class that a module had before `patch` and `fully_shard`."""
     cls = type(module).__bases__[1] if _is_fully_sharded(type(module)) else type(module)
     return vars(cls).get("_stock", cls)
 
 
-def replace(module: torch.nn.Module, replacement: type[Replacement]) -> None:
-    """Gives a module the replacement's methods. FSDP's mixin stays first, where FSDP looks for it."""
-    old, new = type(module), replacement_class(replacement, stock_class(module))
+def replace(module: torch.nn.Module, forward: Any, redirects: tuple[Redirect, ...] = ()) -> None:
+    """Gives a module a patched class. FSDP's mixin stays first, where FSDP looks for it."""
+    old, new = type(module), replacement_class(forward, stock_class(module), redirects)
     if not _is_fully_sharded(old):
         module.__class__ = new
     elif old.__bases__[1] is not new:
         module.__class__ = rebased(old, (old.__bases__[0], new))
-
-
-def _likeness(replacement: type[Replacement], stock: Any) -> dict[str, Any]:
-    members = {"__module__": stock.__module__, "__doc__": stock.__doc__}
-    if "forward" not in vars(replacement):
-        return members
-
-    def forward(self: Replacement, *args: Any, **kwargs: Any) -> Any:
-        return replacement.forward(self, *args, **kwargs)
-
-    # With `functools.wraps`, code that takes decorators off would reach the stock method.
-    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
-    return {**members, "forward": forward}
 
 
 def is_exactly(module: Any, replacement: type[Replacement]) -> bool:
@@ -153,8 +207,8 @@ def is_exactly(module: Any, replacement: type[Replacement]) -> bool:
     return type(module).__bases__[0] is replacement and not is_watched(module)
 
 
-def _blank(replacement: type[Replacement], stock: type) -> Replacement:
-    return object.__new__(replacement_class(replacement, stock))
+def _blank(*recipe: Any) -> Replacement:
+    return object.__new__(replacement_class(*recipe))
 
 
 class Linear(Replacement):
@@ -166,58 +220,3 @@ class Linear(Replacement):
         if not fit(weight, input):
             return super().forward(input)
         return ops.linear(input, weight, self.bias)
-
-
-class RMSNorm(Replacement):
-    """Llama's norm, whose result has the promoted dtype of its input and its weight."""
-
-    weight: torch.Tensor
-    variance_epsilon: float
-    _promotes: ClassVar[bool] = True
-
-    def forward(self, hidden_states: torch.Tensor) -> Any:
-        weight = self.weight
-        if not fit(weight, hidden_states):
-            return super().forward(hidden_states)
-        if self._promotes and hidden_states.dtype != weight.dtype:
-            hidden_states, weight = hidden_states.float(), weight.float()
-        return ops.rms_norm(hidden_states, weight, self.variance_epsilon)
-
-
-class WideRMSNorm(RMSNorm):
-    """gpt-oss's norm, which applies its weight in float32 and gives the dtype of its input."""
-
-    _promotes = False
-
-
-class OffsetRMSNorm(Replacement):
-    """Gemma's norm, which scales by one more than its weight and gives the dtype of its input."""
-
-    weight: torch.Tensor
-    eps: float
-
-    def forward(self, x: torch.Tensor) -> Any:
-        weight = self.weight
-        if not fit(weight, x):
-            return super().forward(x)
-        return ops.rms_norm(x, weight, self.eps, weight_offset=1.0)
-
-
-class GatedMLP(Replacement):
-    """Fuses the activation with the gating multiply. The projections are still called, so adapters on them work."""
-
-    gate_proj: torch.nn.Module
-    up_proj: torch.nn.Module
-    down_proj: torch.nn.Module
-    act_fn: torch.nn.Module
-
-    def forward(self, x: torch.Tensor) -> Any:
-        name = activation(self.act_fn)
-        if name is None or not takes(x):
-            return super().forward(x)
-        gate, up = self.gate_proj(x), self.up_proj(x)
-        if gate.dtype != up.dtype:
-            gate, up = gate.float(), up.float()
-        if name == "silu":
-            return self.down_proj(ops.silu_mul(gate, up))
-        return self.down_proj(ops.gelu_mul(gate, up, approximate="tanh" if name == "gelu_tanh" else "none"))

@@ -18,16 +18,21 @@ def _with_constant_tables(q: Any, k: Any, cos: Any, sin: Any, **options: Any) ->
     return rope(q, k, constant(cos), constant(sin), **options)
 
 
-def formula(q: Any, k: Any, cos: Any, sin: Any, positions: Any = None, interleaved: bool = False) -> Any:
-    xp, pairs, tables = library_of(q), cos.shape[-1], [constant(cos), constant(sin)]
+def formula(
+    q: Any, k: Any, cos: Any, sin: Any, positions: Any = None, interleaved: bool = False, per_element: bool = False
+) -> Any:
+    xp, pairs, tables = library_of(q), cos.shape[-1] // (1 + per_element), [constant(cos), constant(sin)]
     if positions is not None:
         tables = [table[positions] * (positions != -1)[..., None] for table in tables]
     cos, sin = (table[..., None, :] for table in tables)
 
+    def halves(x: Any) -> Any:
+        return (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :pairs], x[..., pairs:])
+
     def rotated(x: Any) -> Any:
         part = x[..., : 2 * pairs]
-        a, b = (part[..., ::2], part[..., 1::2]) if interleaved else (part[..., :pairs], part[..., pairs:])
-        part = xp.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).reshape(part.shape)
+        (a, b), (c1, c2), (s1, s2) = halves(part), *(halves(t) if per_element else (t, t) for t in (cos, sin))
+        part = xp.stack([a * c1 - b * s1, b * c2 + a * s2], -1 if interleaved else -2).reshape(part.shape)
         return cast_like(part if part.shape == x.shape else xp.concatenate([part, x[..., 2 * pairs :]], -1), x)
 
     return rotated(q), rotated(k)
@@ -64,6 +69,7 @@ def _timed(case: Case, backward: bool = False, **rest: Any) -> Benchmark:
 
 _NEIGHBOURS: dict[str, Any] = {"label": ", interleaved", "options": {"interleaved": True}}
 _POSITIONS = listed([[4, 0, 6], [-1, 6, 1]], pt.int64)
+_EACH: dict[str, Any] = {"label": ", a column for each element", "options": {"per_element": True}}
 _SMALL = _case(2, 3, 2, 1, 8)
 
 ENTRIES = [
@@ -81,6 +87,8 @@ ENTRIES = [
             _with_tables(_case(2, 3, 2, 3, 96), "part of a head, by sequence", Input((2, 3, 24), pt.float32)),
             _with_tables(_case(2, 3, 2, 1, 32), "positions, one of them padding", (7, 16), positions=_POSITIONS),
             _case(1, 2, 2, 0, 16),
+            _case(2, 5, 4, 2, 64, pairs=64, quick=True, **_EACH),
+            _case(1, 3, 3, 1, 40, ", each element", pairs=20, options={"per_element": True, "interleaved": True}),
         ],
         large_cases=[_case(2, 2049, 32, 8, 128, quick=True), _case(3, 700, 8, 1, 256, **_NEIGHBOURS)],
         refusals=[
@@ -90,6 +98,7 @@ ENTRIES = [
             Refusal("cos", _with_tables(_SMALL, "a column for each element", (3, 8))),
             Refusal("cos", _with_tables(_SMALL, "too many rows", (7, 4))),
             Refusal("cos", _with_tables(_SMALL, "positions in a table by sequence", (2, 3, 4), positions=_POSITIONS)),
+            Refusal("cos", _case(2, 3, 2, 1, 8, pairs=5, **_EACH)),
             Refusal("sin", _SMALL.variant("tables that differ", sin=(3, 2))),
             Refusal("positions", _SMALL.variant("floating positions", positions=Input((2, 3)))),
             Refusal("positions", _SMALL.variant("too few positions", positions=Input((2, 2), pt.int32))),
@@ -98,6 +107,7 @@ ENTRIES = [
             _timed(_case(4, 4096, 32, 8, 128), quick=True),
             _timed(_case(4, 4096, 32, 8, 128), backward=True),
             _timed(_case(2, 4096, 64, 8, 64)),
+            _timed(_case(4, 4096, 32, 8, 128, pairs=128, **_EACH), peers=("PyTorch", "torch.compile")),
             _timed(_case(64, 1, 32, 8, 128)),
             _timed(_case(4, 4096, 32, 8, 128, **_NEIGHBOURS), peers=("PyTorch", "torch.compile")),
         ],

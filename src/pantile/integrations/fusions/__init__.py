@@ -1,0 +1,91 @@
+"""The rule for any module that can be traced: its graph is searched for linears, norms and MLPs.
+
+Those parts go to Pantile's operators, and the rest runs as it is written, with its children and their hooks.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from pantile.integrations.fusions import linears, mlps, norms, source
+from pantile.integrations.fusions.children import child_of, tensor_or_child
+from pantile.integrations.fusions.source import Fusion
+from pantile.integrations.matches import Decision, Match
+from pantile.integrations.redirects import innermost
+from pantile.integrations.replacements import Linear, is_watched, odd_tensor, stock_class
+from pantile.integrations.tracing import Untraceable, trace
+from pantile.integrations.tracing.nodes import Graph, Node, ancestors
+
+_MATCHERS = (linears.fuse, norms.fuse, mlps.fuse_gated, mlps.fuse_plain, norms.fuse_sum)
+_NAMED_FIRST = ("silu_mul", "gelu_mul", "rms_norm", "layer_norm")
+# What a module may do between its children, and not be worth a line in the report.
+_PLUMBING = frozenset(
+    "call getitem getattr size add iadd view reshape flatten transpose to float type_as dropout".split()  # noqa: SIM905
+)
+
+
+def _fusions(graph: Graph, module: torch.nn.Module) -> list[Fusion]:
+    """From the output back, so that each is the largest that its nodes are part of."""
+    found: list[Fusion] = []
+    taken: set[Node] = set()
+    for node in reversed(graph.nodes):
+        for matcher in _MATCHERS if node.varies and node not in taken else ():
+            fusion = matcher(node, graph, module)
+            own = None if fusion is None else source.region(graph, fusion)
+            if fusion is not None and own is not None and taken.isdisjoint(own):
+                found.append(fusion)
+                taken.update(own)
+                break
+    return found
+
+
+def _is_plain_linear(graph: Graph) -> bool:
+    """Whether it is written as `torch.nn.Linear` is."""
+    if len(graph.nodes) != 1 or graph.nodes[0].op != "linear" or graph.arguments[0].args != ("input",):
+        return False
+    _, *tensors = graph.nodes[0].args
+    paths = [getattr(each, "path", None) for each in tensors]
+    return paths == [("weight",), ("bias",)] or (paths == [("weight",), None] and len(graph.guards) == 1)
+
+
+def _why_not(graph: Graph, module: torch.nn.Module) -> str | None:
+    """For a module that does more than call its children, or that looks like an MLP."""
+    calls = {node: child for node in graph.nodes if (child := child_of(module, node)) is not None}
+    for node, child in calls.items():
+        is_function = next(child.children(), None) is None and all(each.ndim < 2 for each in child.parameters())
+        is_linear = [calls.get(each) for each in node.inputs if isinstance(calls.get(each), torch.nn.Linear)]
+        if is_function and is_linear and not isinstance(child, torch.nn.Dropout) and "Norm" not in type(child).__name__:
+            if is_watched(child) or is_watched(is_linear[0]):  # type: ignore[arg-type]
+                return "its activation, or the linear before it, has hooks"
+            return f"its activation, {type(child).__name__}, is unknown"
+    if calls and all(node.op in _PLUMBING for node in graph.nodes):
+        return None
+    return f"no rule for {stock_class(module).__name__}"
+
+
+def rule(module: torch.nn.Module) -> Decision:
+    cls = stock_class(module)
+    try:
+        paths = [(graph, _fusions(graph, module)) for graph in trace(module)]
+    except Untraceable as error:
+        computes = any(isinstance(each, torch.nn.Linear) for each in module.children())
+        return f"{cls.__name__} cannot be traced: {error}" if computes or _is_leaf(module) else None
+    fusions = [each for _, found in paths for each in found]
+    if not fusions:
+        return _why_not(paths[0][0], module)
+    for node in ancestors([each.call for each in fusions]):
+        if torch.is_tensor(tensor := tensor_or_child(module, node)) and (reason := odd_tensor(tensor)):
+            return reason
+    if any(each.dtype is torch.float64 for each in module.parameters()):
+        return "float64 weights"
+    if len(paths) == 1 and _is_plain_linear(paths[0][0]):
+        return Match("linear", Linear)
+    operators = [each.operator for each in fusions]
+    order = _NAMED_FIRST[::-1] if _is_leaf(module) else _NAMED_FIRST
+    operator = next((each for each in order if each in operators), operators[-1])
+    rewrite = source.write(innermost(cls.forward), [each for each in paths if each[1]])
+    return Match(operator, rewrite, fuses=tuple(name for each in fusions for name in each.fuses))
+
+
+def _is_leaf(module: torch.nn.Module) -> bool:
+    return next(module.children(), None) is None

@@ -1,0 +1,68 @@
+"""Recognises linears, whichever way round they keep their weights."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from pantile import ops
+from pantile.integrations import probing
+from pantile.integrations.fusions import activations
+from pantile.integrations.fusions.children import tensor_or_child
+from pantile.integrations.fusions.source import Fusion
+from pantile.integrations.replacements import fit
+from pantile.integrations.tracing.nodes import Graph, Node, ancestors, apply, evaluate, outline
+
+_GEMMS = ("linear", "matmul", "addmm")
+_OTHERS = ("add", "view", "reshape", "size", "getitem", "getattr", "t", "transpose", "*")
+_found: dict[Any, bool | None] = {}
+
+
+class Affine(NamedTuple):
+    """`x @ weight.T + bias`, or `x @ weight + bias` if `transposed`."""
+
+    weight: Node
+    bias: Node | None
+    transposed: bool
+
+
+def recognise(graph: Graph, module: torch.nn.Module) -> Affine | None:
+    """The linear that a whole graph is."""
+    gemms = [each for each in graph.nodes if each.op not in _OTHERS]
+    if len(graph.arguments) != 1 or len(gemms) != 1 or gemms[0].op not in _GEMMS or graph.output is not graph.nodes[-1]:
+        return None
+    named = {each: tensor_or_child(module, each) for each in ancestors(graph.output) if each.path is not None}
+    tensors = sorted((each for each, x in named.items() if torch.is_tensor(x)), key=lambda each: -named[each].ndim)
+    tensors = [each for each in tensors if each.args[0] not in tensors]
+    if [named[each].ndim for each in tensors] not in ([2], [2, 1]):
+        return None
+    key = outline(graph.output, (*graph.arguments, *tensors)), named[tensors[0]].shape
+    if key not in _found:
+        _found[key] = next((each for each in (False, True) if _agrees(graph, tensors, key[1], each)), None)
+    return None if (transposed := _found[key]) is None else Affine(tensors[0], (*tensors, None)[1], transposed)
+
+
+def _agrees(graph: Graph, tensors: list[Node], shape: torch.Size, transposed: bool) -> bool:
+    """The code may name the number of outputs, so that is tried too. The number of inputs is always small."""
+    for size in (5, shape[transposed]):
+        x, weight, bias = (probing.values(*each, scale=1e4) for each in ((2, 3, 4), (size, 4), (size,)))
+        known = dict(zip((*graph.arguments, *tensors), (x, weight.T if transposed else weight, 1e4 * bias)))
+        try:
+            found = evaluate(graph.output, known)
+        except (KeyError, IndexError, TypeError, RuntimeError):
+            continue
+        return probing.agree(found, x @ weight.T + (1e4 * bias if len(tensors) > 1 else 0))
+    return False
+
+
+def linear(x: Any, weight: Any, bias: Any, transposed: bool, activation: str | None = None) -> Any:
+    if not (isinstance(x, torch.Tensor) and fit(weight, x)):
+        return None
+    function = None if activation is None else activations.for_operators(activation)
+    return ops.linear(x, weight.T if transposed else weight, bias, activation=function)
+
+
+def fuse(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
+    found = recognise(graph, module) if node is graph.output else None
+    return None if found is None else Fusion("linear", (node,), apply(linear, graph.arguments[0], *found))

@@ -1,0 +1,94 @@
+"""Traces a module's `forward`, or a function, on symbols.
+
+Nothing is computed, so sizes cost nothing and weights may be on any device. A child module is one "call" node.
+Code that branches on shapes, dtypes or `training` gives a graph for each path, and a branch on values is refused.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pantile.integrations.redirects import innermost
+from pantile.integrations.replacements import stock_class
+from pantile.integrations.tracing.nodes import SELF, Graph, Node, apply, equal
+from pantile.integrations.tracing.symbols import Recorder, Symbol, Untraceable, View, is_scalar
+from pantile.integrations.tracing.vetting import Vetting
+
+__all__ = ["SELF", "Graph", "Node", "Untraceable", "trace"]
+
+_MOST_PATHS = 8
+
+
+def trace(traced: torch.nn.Module | Callable[..., Any], method: str = "forward") -> list[Graph]:
+    """A graph for each path that does not raise. Decorators are not traced.
+
+    Raises:
+        Untraceable: If some path does what a graph cannot hold.
+    """
+    module = traced if isinstance(traced, torch.nn.Module) else None
+    function = innermost(traced if module is None else getattr(stock_class(module), method))
+    if not inspect.isfunction(function):
+        raise Untraceable("it is not written in Python")
+    parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())[module is not None :]
+    if any(each.kind in (each.VAR_POSITIONAL, each.POSITIONAL_ONLY) for each in parameters):
+        raise Untraceable("it takes any number of arguments")
+    optional = {each.name: each.default for each in parameters if each.default is not each.empty}
+    if not is_scalar((*optional.values(),)):
+        raise Untraceable("an argument has an object as its default")
+    try:
+        graphs = list(_paths(function, module, parameters, {}))
+        if not optional or not any(_asks_none(graph) for graph in graphs):
+            return graphs
+    except Untraceable:
+        if not optional:
+            raise
+        graphs = []
+    return [*_paths(function, module, parameters, optional), *graphs]
+
+
+def _asks_none(graph: Graph) -> bool:
+    return any(each.function is operator.is_not and each.args[0] in graph.arguments for each in graph.guards)
+
+
+def _paths(function: Any, module: Any, parameters: list[inspect.Parameter], fixed: dict[str, Any]) -> Iterator[Graph]:
+    pending: list[list[bool]] = [[]]
+    errors = []
+    for count in range(1, _MOST_PATHS + 1):
+        choices = pending.pop()
+        recorder = Recorder(choices)
+        try:
+            yield _run(function, module, parameters, fixed, recorder)
+        except (AssertionError, ValueError) as error:  # the code's own check of its arguments
+            errors.append(error)
+        except Exception as error:
+            raise Untraceable(recorder.objection or "it computes with its input in Python") from error
+        if recorder.objection:
+            raise Untraceable(recorder.objection)
+        pending += [[*recorder.choices[:at], False] for at in range(len(choices), recorder.branches)]
+        if not pending and len(errors) == count:
+            raise Untraceable(f"it raises {type(errors[0]).__name__}")
+        if not pending:
+            return
+    raise Untraceable("it has too many branches")
+
+
+def _run(
+    function: Any, module: Any, parameters: list[inspect.Parameter], fixed: dict[str, Any], run: Recorder
+) -> Graph:
+    nodes = {
+        "**" if each.kind is each.VAR_KEYWORD else each.name: Node("argument", (each.name,)) for each in parameters
+    }
+    run.guards += [equal(nodes.pop(name), value) for name, value in fixed.items()]
+    vetting, owner = Vetting(run), () if module is None else (View(run, SELF, module),)
+    output = run.plain(vetting.run(function, *owner, **{name: Symbol(run, node) for name, node in nodes.items()}))
+    guards = [each for each in run.guards if vetting.asks_none or each not in run.present]
+    if vetting.asks_locals:
+        if any(each.op == "getitem" and each.args[0].op == "call" for each in run.nodes):
+            run.refuse("it asks whether results are None")
+        guards[:0] = [apply(operator.is_not, node, None) for node in nodes.values()]
+    return Graph(tuple(nodes.values()), tuple(run.nodes), output, tuple(guards))
