@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid, normalize
 import pantile as pt
 from pantile import ops
 from pantile.ops._registry import entries
-from pantile.ops.linear_attention import cases, formulas, sizes
+from pantile.ops.linear_attention import cases, formulas, sizes, sweeps
 from pantile.runtime.inspection import observe, record_call
 from pantile.runtime.operator import REGISTRY
 from pantile.targets import TARGETS
@@ -368,6 +368,69 @@ def test_a_state_that_grows_as_it_decays_is_not_forgotten(device, cut_into):
     )
     _, state = ops.gated_delta_rule(**tensors, output_final_state=True)
     torch.testing.assert_close(state[0, 0, 0], -3 * tensors["v"][0, 0, 0].float(), rtol=0.02, atol=0)
+
+
+@each_device
+@each_operator
+@pytest.mark.parametrize("value", [math.nan, math.inf, 2.0**100], ids=str)
+def test_segments_keep_what_the_recurrence_keeps(name, value, device, cut_into):
+    """Each of three segments decays by 2^-41 in its first chunk, or in its last. One element is far out of scale."""
+    cut_into(3)
+    tensors = inputs(name, 1, 384, heads=2, size=8, device=device, decay=0)
+    tensors["g"][0, [60, 188, 316], 0] = tensors["g"][0, [70, 198, 326], 1] = -28.5
+    tensors["initial_state"] = torch.randn(1, 2, 8, 8, device=device)
+    tensors["initial_state"][0, :, 2, 3] = value
+    if name == "gated_delta_rule":
+        tensors["beta"] *= 0.01
+
+    def gradients(outputs):
+        do, dfinal = output_gradients({key: y.float().nan_to_num(0, 0, 0) for key, y in outputs.items()})
+        dfinal[0, :, 4, 5] = value
+        return [do.to(outputs["output 0"].dtype), dfinal]
+
+    ours, plain = (with_gradients(getattr(module, name), tensors, gradients) for module in (ops, formulas))
+    exact = with_gradients(getattr(formulas, name), widened(tensors), gradients)
+    for start in range(0, 384, 128):
+        for key, column in ("output 0", 3), ("gradient of v", 5):
+            found, true, baseline = (x[key][0, start : start + 128, :, column] for x in (ours, exact, plain))
+            if math.isfinite(value):
+                assert_close(found, true, baseline=baseline)
+            else:
+                assert not found.isfinite().any() and not true.isfinite().any()
+    for key in ("output 1", "gradient of initial_state"):
+        assert torch.equal(ours[key].isfinite(), exact[key].isfinite()), key
+
+
+@each_device
+@pytest.mark.parametrize(("dtype", "power"), [(torch.bfloat16, 36), (torch.float32, 22)], ids=str)
+def test_a_large_value_outlasts_the_decay_of_its_segment(dtype, power, device, cut_into):
+    cut_into(2)
+    tensors = inputs("simple_gla", 1, 256, size=8, dtype=dtype, device=device, decay=0)
+    tensors["v"][0, 5] *= 2.0 ** (power + 4)
+    tensors["g"][0, 70] = -28
+    assert_within_the_rule("simple_gla", tensors)
+
+
+@pt.kernel("n")
+def refuse_doubts(doubts):
+    pt.check(doubts[pt.tile("n")] == 0, "a segment is doubted")
+
+
+@pytest.mark.parametrize(("name", "decay"), [("gated_delta_rule", 1 / 4), ("gla", 1), ("simple_gla", 0)])
+def test_ordinary_segments_are_swept_once(name, decay, cut_into, monkeypatch):
+    """Doubts would cost no accuracy, but all the speed."""
+
+    def watched(*inputs, **rest):
+        if inputs[-1] is not None:
+            refuse_doubts(inputs[-1].flatten())
+        sweep(*inputs, **rest)
+
+    sweep = sweeps.sweep
+    monkeypatch.setattr(sweeps, "sweep", watched)
+    cut_into(3)
+    with observe() as launches:
+        with_gradients(getattr(ops, name), inputs(name, 1, 576, decay=decay))
+    assert [kernel.name for kernel in launches].count("refuse_doubts") == 3
 
 
 @pytest.mark.parametrize("l2norm", [False, True])

@@ -113,17 +113,17 @@ class Problem:
 
         return _fitting.first_fitting_launch([None], launch, (segments.chain, keys, values))[1] > 0
 
-    def _firsts(self, prepared: Prepared, x: Array, first: Any, back: bool) -> Array | None:
-        """The state with which each segment but the first starts, if sequences are cut."""
+    def _firsts(self, prepared: Prepared, x: Array, first: Any, back: bool) -> tuple[Any, ...]:
+        """If sequences are cut: the state with which each segment but the first starts, their memories, and doubts."""
         count, heads, keys, values = self.given.state_shape
         wanted = sizes.segments(host.target(), self.q.dtype, self.given.state_shape, self.q.shape[0] // self.size)
         if wanted == 1:
-            return None
+            return None, None, None
         chains = wanted > 2 and self._can_chain()
         each = count, wanted if chains else 2, heads
         memories, firsts = host.empty(each, pt.int32), host.empty((*each, values, keys), pt.float32)
-        decays = prepared.scalars, prepared.vectors, prepared.ill
-        segments.remember(self.sequences, self.k, *decays, out=memories, size=self.size, back=back)
+        decays, doubts = (prepared.scalars, prepared.vectors, prepared.ill), host.empty((count, heads), pt.int32)
+        segments.remember(self.sequences, self.k, *decays, out=(memories, doubts), size=self.size, back=back)
         transitions = host.empty((*each, keys, keys), pt.float32) if chains else None
         columns = host.empty((), pt.int32).expand(values + keys * chains)
         for precise, given in prepared.variants:
@@ -131,14 +131,17 @@ class Problem:
             sweeps.summarise(*inputs, out=(firsts, transitions), back=back, precise=precise, **self.tiles)
         if chains:
             segments.chain(memories, transitions, firsts)
-        return firsts
+        return firsts, memories, doubts
 
     def sweep(self, prepared: Prepared, x: Array, first: Any, *out: Any, back: bool = False) -> None:
         """From the state `first`, through values or the output's gradient. `out` starts `sweeps.sweep`'s results."""
-        firsts = self._firsts(prepared, x, first, back)
+        firsts, memories, doubts = self._firsts(prepared, x, first, back)
+        launch = partial(sweeps.sweep, self.sequences, back=back, **self.tiles)
         for precise, given in prepared.variants:
             made = (*out[: 6 if precise else 5], *[None] * 6)[:6]
-            sweeps.sweep(self.sequences, given, x, first, firsts, out=made, back=back, precise=precise, **self.tiles)
+            launch(given, x, first, firsts, memories, doubts, None, out=made, precise=precise)
+        if doubts is not None:  # the last variant can take any head
+            launch(given, x, first, None, None, None, doubts, out=made, precise=precise)
 
     def recur(self, *out: Array | None) -> None:
         g = self.g if self.by_columns else self.g and self.g[..., None].expand(*self.v.shape[:2], self.q.shape[2])

@@ -6,10 +6,14 @@ are numbered in the order in which a state meets them.
 
 No token enlarges a state by more than its decay, unless its chunk is marked as growing. So where the decays of a
 segment's last chunks multiply to less than `_FORGOTTEN`, those chunks alone give its last state.
+
+Both ways fail for a state that is not finite, or that dwarfs what follows it. A segment's own sweep meets that state,
+so it judges whether the next one started right. Where one did not, the whole sequence is swept again in order.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import pantile as pt
@@ -21,6 +25,9 @@ _FORGOTTEN = -40.0
 """To base 2. It is 2^-16 of the error with which float32 would round the state that is forgotten."""
 
 _LONGEST_MEMORY = 128  # chunks
+
+_NEGLIGIBLE = {pt.bfloat16: -13, pt.float16: -16, pt.float32: -29}
+"""To base 2, the share of a state that may be lost: a 64th of the dtype's epsilon."""
 
 
 class Part(NamedTuple):
@@ -54,7 +61,20 @@ class Part(NamedTuple):
         return self.some(0 if back else self.length - count, count)
 
 
-@pt.kernel("Sequences, t g k, c h?, c h k?, c h? -> b p h: int32", schedule=schedules.remember)
+def is_wrong(peaks: pt.Tile, last: pt.Tile, guess: pt.Tile, forgets: pt.Tile, dtype: pt.DType) -> pt.Tile:
+    """Whether the next segment's first state, `guess`, may differ from `last` by more than rounding.
+
+    `peaks` has each row's largest magnitude in the state that was forgotten, or else multiplied by a transition. A
+    transition loses what is subnormal. The loss must be small beside an element's row, and beside its column too.
+    """
+    ratio = pt.where(forgets, 2.0 ** (_NEGLIGIBLE[dtype] - _FORGOTTEN), 2.0 ** (12 if dtype is pt.float16 else 100))
+    size = pt.abs(last)
+    typical = pt.minimum(pt.sum(size, 1, keepdims=True) / size.shape[1], pt.sum(size, 0, keepdims=True) / size.shape[0])
+    is_right = (last == guess) | (peaks[:, None] <= ratio * typical)
+    return pt.any(~(is_right & (size + pt.abs(guess) < math.inf)))
+
+
+@pt.kernel("Sequences, t g k, c h?, c h k?, c h? -> b p h: int32, b h: int32", schedule=schedules.remember)
 def remember(
     sequences: Sequences,
     keys: pt.Tensor,
@@ -62,21 +82,24 @@ def remember(
     vectors: pt.Tensor | None,
     ill: pt.Tensor | None,
     memories: pt.Tensor,
+    doubts: pt.Tensor,
     *,
     size: int,
     back: bool,
 ) -> None:
     """How many of each segment's last chunks make a state forget what came before, or 0 if they do not.
 
-    `keys` is never read.
+    It also clears `doubts`. `keys` is never read.
     """
     b, p, h = pt.index("b p h")
+    if p == 0:
+        doubts[b, h] = 0
     part = Part.of(sequences, b, size).segment(p, pt.size("p"), back)
     part = part.last(pt.minimum(part.length, _LONGEST_MEMORY), back)
     slots = pt.span("c", part.slot, size=_LONGEST_MEMORY).narrow(stop=part.slot + part.length)
     left = pt.log2(scalars[slots, h] if vectors is None else pt.max(vectors[slots, h, :], 1))
     if ill is not None:
-        left = pt.where(ill[slots, h] == chunks.GROWING, float("inf"), left)
+        left = pt.where(ill[slots, h] == chunks.GROWING, math.inf, left)
     met = slots.index - part.slot + 1 if back else part.slot + part.length - slots.index
     enough = pt.where(pt.cumsum(left, reverse=not back) < _FORGOTTEN, met, _LONGEST_MEMORY + 1)
     least = pt.min(enough.pad(_LONGEST_MEMORY + 1))

@@ -138,13 +138,23 @@ def _carry(
     back: bool,
     precise: bool,
     made: tuple[pt.Tensor | None, ...] = (None,) * 5,
-) -> pt.Tile:
-    """Takes a state through a part of a sequence. A scalar decay is loaded a step before it is needed."""
+    memory: Any = None,
+) -> tuple[pt.Tile, Any]:
+    """Takes a state through a part of a sequence. A scalar decay is loaded a step before it is needed.
+
+    Given the part's `memory`, it also finds each row's largest magnitude in the state that enters those chunks, or all.
+    """
     out, states, rests, written, written_rests = made
     scalars, size, step, g = given.scalars, part.size, -1 if back else 1, key_head(h)
     coming = 0.0 if scalars is None else scalars[part.slot + (part.length - 1 if back else 0), h]
+    peaks = watched = None
+    if memory is not None:
+        peaks, memory = pt.zeros(v.size, pt.float32), pt.where(memory > 0, memory, part.length)
+        watched = part.slot + (memory - 1 if back else part.length - memory)
     for tokens in pt.steps(part.tokens, size=size, reverse=back):
         slot = part.slot + (tokens.start - part.tokens.start) // size
+        if watched is not None and slot == watched:
+            peaks = pt.max(pt.abs(state), 1)
         if scalars is None:
             through = given.vectors[slot, h, :].pad(0)[None, :]
         else:
@@ -154,16 +164,19 @@ def _carry(
         state, output, e = (chunk.backward if back else chunk.forward)(state, x[tokens, h, v.pad()].pad(0).T)
         _save(output.T, out, None, (tokens, h, v))
         _save(e.T, written, written_rests, (tokens, h, v))
-    return state
+    return state, peaks
 
 
-@pt.kernel(f"{_GIVEN}, b p h v k? -> {_MADE}, t h v: q?", schedule=schedules.sweep)
+@pt.kernel(f"{_GIVEN}, b p h v k?, b p h?, b h!?, b h? -> {_MADE}, t h v: q?", schedule=schedules.sweep)
 def sweep(
     sequences: Sequences,
     given: Prepared,
     x: pt.Tensor,
     initial: pt.Tensor | None,
     firsts: pt.Tensor | None,
+    memories: Any,
+    doubts: Any,
+    doubted: pt.Tensor | None,
     o: pt.Tensor | None,
     final: pt.Tensor | None,
     states: pt.Tensor | None,
@@ -179,18 +192,24 @@ def sweep(
     """Through the values x. For the backward pass it writes each chunk's first state and e, in place of the output.
 
     Going `back`, x is the output's gradient, a state is that of a chunk's last, and `written` is that of v.
+    With `firsts` it takes segments, and marks in `doubts` where one started wrong. With `doubted` it takes only those.
     """
     b = pt.index("b")
     p, count = (0, 1) if firsts is None else (pt.index("p"), pt.size("p"))
     h, v = pt.index("h"), pt.tile("v", size=side)
-    if given.is_left(b, h, precise):
+    if given.is_left(b, h, precise) if doubted is None else doubted[b, h] == 0:
         return
     if firsts is None or p == 0:
         state = _start(initial, b, h, v)
     else:
         state = firsts[b, p, h, v, :].pad(0)
     part = segments.Part.of(sequences, b, size).segment(p, count, back)
-    state = _carry(state, given, x, part, h, v, back, precise, (o, states, rests, written, written_rests))
+    made, memory = (o, states, rests, written, written_rests), None if firsts is None else memories[b, p, h]
+    state, peaks = _carry(state, given, x, part, h, v, back, precise, made, memory)
+    if firsts is not None and p < count - 1:
+        guess = firsts[b, p + 1, h, v, :].pad(0)
+        if segments.is_wrong(peaks, state, guess, memory > 0, given.q.dtype):
+            pt.atomic_max(doubts, (b, h), 1)
     if p == count - 1:
         _save(state.T, final, None, (b, h, slice(None), v))
 
@@ -224,7 +243,7 @@ def summarise(
     state = _start(initial, pt.where((p == 1) & (memory == 0), b, -1), h, w)
     state = pt.where(w.pad().index[:, None] - values == pt.arange(state.shape[1])[None, :], 1.0, state)
     part = segments.Part.of(sequences, b, size).segment(p - 1, pt.size("p"), back)
-    state = _carry(state, given, x, part.last(pt.where(memory > 0, memory, part.length), back), h, w, back, precise)
+    state, _ = _carry(state, given, x, part.last(pt.where(memory > 0, memory, part.length), back), h, w, back, precise)
     firsts[b, p, h, w, :] = state
     if transitions is not None:
         transitions[b, p, h, w - values, :] = state
