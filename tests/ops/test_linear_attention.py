@@ -228,6 +228,24 @@ def test_an_ill_conditioned_chunk_among_others(device):
     assert_within_the_rule("gated_delta_rule", tensors, cu_seqlens=torch.tensor([0, 70, 70, 270], device=device))
 
 
+@each_device
+def test_a_large_state_is_still_erased_across_a_steep_gate(device):
+    tensors = inputs("gated_delta_rule", 1, 64, size=32, device=device, decay=0)
+    tensors["g"][0, 30] = -28
+    assert_within_the_rule(
+        "gated_delta_rule", tensors, initial_state=2.0**44 * torch.randn(1, 1, 32, 32, device=device)
+    )
+
+
+def test_an_inverse_that_overflows_without_its_decays():
+    """Keys grow by 2^20 where the gates take 2^-40."""
+    tensors = inputs("gated_delta_rule", 1, 64, size=32)
+    tensors["g"][0, 30] = -28
+    tensors["k"][0, 30:] *= 2.0**20
+    tensors["beta"][0, 30:] *= 2.0**-40
+    assert_within_the_rule("gated_delta_rule", tensors)
+
+
 def test_a_growing_state_may_leave_the_range_of_float16():
     assert_within_the_rule("gated_delta_rule", one_key(70, 2.5, 0, torch.bfloat16))
 
@@ -381,7 +399,7 @@ def test_segments_keep_what_the_recurrence_keeps(name, value, device, cut_into):
     tensors["initial_state"] = torch.randn(1, 2, 8, 8, device=device)
     tensors["initial_state"][0, :, 2, 3] = value
     if name == "gated_delta_rule":
-        tensors["beta"] *= 0.01
+        tensors["beta"] *= 0.1
 
     def gradients(outputs):
         do, dfinal = output_gradients({key: y.float().nan_to_num(0, 0, 0) for key, y in outputs.items()})

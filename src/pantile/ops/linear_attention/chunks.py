@@ -91,6 +91,11 @@ def grid(size: int) -> tuple[pt.Tile, pt.Tile]:
     return pt.arange(size)[:, None], pt.arange(size)[None, :]
 
 
+def diagonal(x: pt.Tile) -> pt.Tile:
+    i, j = grid(x.shape[0])
+    return pt.sum(pt.where(i == j, x, 0.0), 1)
+
+
 def halves(x: pt.Tile, dtype: pt.DType, split: bool = True) -> list[pt.Tile]:
     """Operands of a dot that add up to float32 x: with `split`, to twice the bits of a narrow `dtype`."""
     rounded = x.astype(dtype)

@@ -113,16 +113,15 @@ def _factors(given: Inputs, tokens: pt.Span, h: pt.Tile, group: int, scale: floa
 
 
 def _triangle(keys: pt.Tile, rows: dict[int, pt.Tile]) -> pt.Tile:
-    """Negated, and with each token's `beta * |k|^2` on its diagonal."""
-    return pt.dot(keys, keys.T) * -rows[FIND][:, None] * rows[GIVE][None, :] * chunks.between(rows[HIGH])
+    """Negated, without `between`, and with each token's `beta * |k|^2` on its diagonal."""
+    i, j = chunks.grid(keys.shape[0])
+    return pt.where(i >= j, pt.dot(keys, keys.T) * -rows[FIND][:, None] * rows[GIVE][None, :], 0.0)
 
 
-def _conditions(triangle: pt.Tile) -> pt.Tile:
-    """Of each row."""
-    i, j = chunks.grid(triangle.shape[0])
-    own = -pt.sum(pt.where(i == j, triangle, 0.0), 1)
+def _condition(triangle: pt.Tile) -> pt.Tile:
+    own = -chunks.diagonal(triangle)
     is_well = pt.sum(pt.abs(triangle), 1) - own <= _WELL_CONDITIONED
-    return pt.where((own >= 0) & (own <= 2), pt.where(is_well, chunks.WELL, chunks.ILL), chunks.GROWING)
+    return pt.max(pt.where((own >= 0) & (own <= 2), pt.where(is_well, chunks.WELL, chunks.ILL), chunks.GROWING))
 
 
 @pt.kernel(
@@ -152,9 +151,13 @@ def solve_chunks(
             factors[slot, h, row, own] = value
         throughs[slot, h, :] = pt.where(pt.span("j").index == 1, size, through)
         if solves is not None and ill is not None:
-            triangle = _triangle(keys, rows)
-            ill[slot, h, :] = pt.max(_conditions(triangle))
-            solves[slot, h, own, own] = _inverse(triangle)
+            # The decays factor out of the inverse. Inside it they would leave the range of float16.
+            triangle, between = _triangle(keys, rows), chunks.between(rows[HIGH])
+            ill[slot, h, :] = condition = _condition(triangle * between)
+            if condition == chunks.WELL:  # the decays factor out of the inverse, where they would underflow
+                solves[slot, h, own, own] = solve = _inverse(triangle) * between
+                if pt.sum(solve) * 0 != 0:  # without them it has overflowed
+                    ill[slot, h, :] = chunks.ILL
 
 
 @pt.kernel(
@@ -191,7 +194,7 @@ def solve_precisely(
         if ill[first + n, h] != 0:
             tokens = pt.span("t", whole.start + n * size, size=size).narrow(stop=whole.stop)
             (keys, rows, _), own = _factors(given, tokens, h, group, 1.0, l2norm), pt.span("m", size=size)
-            inverse = _precise_inverse(_triangle(keys, rows), keys.dtype)
+            inverse = _precise_inverse(_triangle(keys, rows) * chunks.between(rows[HIGH]), keys.dtype)
             chunks.store(inverse, (solves, solve_rests), (first + n, h, own, own))
 
 
