@@ -88,7 +88,11 @@ def test_logits_losses_and_gradients_agree(family):
         assert report.replaced[""] == ("linear_cross_entropy" if skip_logits else "cross_entropy")
         kernels = Counter(launch.name for launch in launches)
         expected = {"smollm3": (2, 2, 0), "qwen3_next": (1, 2, 1)}.get(family, (2, 4, 0))
-        assert (kernels["attention"], kernels["rope_per_element"], kernels["causal_convolution"]) == expected
+        assert (
+            kernels["attention"],
+            kernels["rope"] + kernels["rope_per_element"],
+            kernels["causal_convolution"],
+        ) == expected
         assert kernels["choose_experts"] == kernels["gate_backward"] == len(ours.keys() & {"router 0", "router 1"})
 
 

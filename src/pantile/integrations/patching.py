@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -129,12 +130,12 @@ def _decide(
     model: torch.nn.Module, decisions: dict[Any, Decision], skip_logits: bool
 ) -> dict[Any, dict[str, Decision]]:
     """Fills in the decisions that are None. Gives those on the functions that each module calls."""
-    calls, rules = {}, module_rules(skip_logits)
+    calls, rules, functions_of = {}, module_rules(skip_logits), functools.cache(called_functions)
     for module in [module for module, decision in decisions.items() if decision is None]:
         decisions[module] = _obstacle(module)
         if decisions[module] is not None:
             continue
-        functions = called_functions(stock_class(module))
+        functions = functions_of(stock_class(module))
         found = {}
         for rule in FUNCTION_RULES:
             answers = {name: rule(as_written(each), module) for name, each in functions.items() if name not in found}

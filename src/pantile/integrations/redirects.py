@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 _PADDING = ("EXTENDED_ARG", "TO_BOOL")
+_DEPTH = 3
 _numbers = itertools.count()
 _CURRENT: Any = None  # stands for the name that is redirected
 
@@ -86,20 +87,36 @@ def _renamed(code: types.CodeType, names: Mapping[str, str]) -> types.CodeType:
 
 
 def methods(cls: type) -> dict[str, Any]:
-    """A class's Python methods that may run in a call, with their decorators."""
-    own = [base for base in reversed(cls.__mro__[:-1]) if not base.__module__.startswith("torch.")]
-    members = {name: member for base in own for name, member in vars(base).items()}
-    return {name: each for name, each in members.items() if inspect.isfunction(each) and not name.startswith("__")}
+    """A class's `forward`, and the Python methods that it leads to, with their decorators."""
+    found: dict[str, Any] = {}
+    names = ["forward"]
+    for name in names:
+        member = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+        if name not in found and inspect.isfunction(member) and not _is_torch(innermost(member)):
+            found[name] = member
+            names += [each for code in nested(innermost(member).__code__) for each in code.co_names]
+    return found
+
+
+def _is_torch(function: Any) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("torch.")
+
+
+def _callees(function: Any) -> dict[str, Any]:
+    inner = innermost(as_written(function))
+    if not inspect.isfunction(inner) or _is_torch(inner):
+        return {}
+    values = {name: inner.__globals__.get(name) for name in global_names(inner.__code__)}
+    return {name: value for name, value in values.items() if callable(value) and not inspect.isclass(value)}
 
 
 def called_functions(cls: type) -> dict[str, Any]:
-    """The global functions that a class's methods name."""
+    """The global functions that a class's methods name, and those that these name, down to `_DEPTH`."""
     found: dict[str, Any] = {}
-    for method in map(innermost, methods(cls).values()):
-        for name in global_names(method.__code__):
-            value = method.__globals__.get(name)
-            if callable(value) and not inspect.isclass(value):
-                found.setdefault(name, value)
+    callers = list(methods(cls).values())
+    for _ in range(_DEPTH):
+        named = {name: each for caller in callers for name, each in _callees(caller).items() if name not in found}
+        found, callers = found | named, list(named.values())
     return found
 
 
@@ -108,16 +125,17 @@ def _is_off(flag: Any) -> bool:
 
 
 def is_switched_off(module: Any, cls: type, name: str) -> bool:
-    """Whether each use of a global stands under `if self.something:`, and this module's is false."""
+    """Whether its methods use a global only under `if self.something:`, and this module's is false."""
+    uses = []
     for code in (each for method in methods(cls).values() for each in nested(innermost(method).__code__)):
         steps, skipped = [each for each in dis.get_instructions(code) if each.opname not in _PADDING], 0
         for owner, flag, step in zip([None, None, *steps], [None, *steps], steps):
             is_test = step.opname.endswith("IF_FALSE") and flag and flag.opname == "LOAD_ATTR"
             if is_test and owner and flag and owner.argval == "self" and _is_off(vars(module).get(flag.argval)):
                 skipped = max(skipped, step.argval)
-            elif step.opname == "LOAD_GLOBAL" and step.argval == name and step.offset >= skipped:
-                return False
-    return True
+            elif step.opname == "LOAD_GLOBAL" and step.argval == name:
+                uses.append(step.offset < skipped)
+    return bool(uses) and all(uses)
 
 
 def _dispatcher(redirect: Redirect, namespace: dict[str, Any]) -> Any:
@@ -132,14 +150,25 @@ def _dispatcher(redirect: Redirect, namespace: dict[str, Any]) -> Any:
 
 
 def redirected(cls: type, redirects: tuple[Redirect, ...]) -> dict[str, Any]:
-    """Copies of the methods that name these functions. Each substitute gets a new name in the methods' own module."""
-    copies, functions = {}, called_functions(cls) if redirects else {}
-    for name, method in methods(cls).items() if redirects else ():
-        inner, aliases = innermost(method), {}
-        for each in redirects:
-            if each.name in global_names(inner.__code__) and inner.__globals__.get(each.name) is functions[each.name]:
-                aliases[each.name] = f"_pantile_{each.name}_{next(_numbers)}"
-                inner.__globals__[aliases[each.name]] = _dispatcher(each, inner.__globals__)
-        if aliases:
-            copies[name] = redecorated(method, _copied(inner, _renamed(inner.__code__, aliases), inner.__closure__))
-    return copies
+    """Copies of the methods that lead to these functions. Each substitute gets a new name beside its caller."""
+    functions, substitutes = called_functions(cls) if redirects else {}, dict(redirects)
+
+    def copy_of(function: Any, depth: int) -> Any:
+        inner, aliases = innermost(as_written(function)), {}
+        for name, callee in _callees(function).items() if depth else ():
+            substitute = substitutes.get(name) if functions.get(name) is callee else None
+            if substitute is None and (copy := copy_of(callee, depth - 1)) is not None:
+                substitute = _instead(copy)
+            if substitute is not None:
+                aliases[name] = f"_pantile_{name}_{next(_numbers)}"
+                inner.__globals__[aliases[name]] = _dispatcher(Redirect(name, substitute), inner.__globals__)
+        if not aliases:
+            return None
+        return redecorated(as_written(function), _copied(inner, _renamed(inner.__code__, aliases), inner.__closure__))
+
+    copies = {name: copy_of(method, _DEPTH) for name, method in methods(cls).items()} if redirects else {}
+    return {name: copy for name, copy in copies.items() if copy is not None}
+
+
+def _instead(copy: Any) -> Any:
+    return lambda _, /, *args, **kwargs: copy(*args, **kwargs)

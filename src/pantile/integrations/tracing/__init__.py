@@ -7,6 +7,7 @@ Code that branches on shapes, dtypes or `training` gives a graph for each path, 
 from __future__ import annotations
 
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,17 +43,18 @@ def trace(traced: torch.nn.Module | Callable[..., Any], method: str = "forward")
         raise Untraceable("an argument has an object as its default")
     try:
         graphs = list(_paths(function, module, parameters, {}))
-        if not optional or not any(_asks_none(graph) for graph in graphs):
-            return graphs
     except Untraceable:
         if not optional:
             raise
-        graphs = []
-    return [*_paths(function, module, parameters, optional), *graphs]
+        return list(_paths(function, module, parameters, optional))
+    asked = {each.args[0].args[0] for graph in graphs for each in graph.guards if _is_given(each)}
+    names = [name for name in optional if name in asked and optional[name] is None]
+    choices = [names] if len(names) > 2 else [x for count in (2, 1) for x in itertools.combinations(names, count)]
+    return [graph for each in choices for graph in _paths(function, module, parameters, dict.fromkeys(each))] + graphs
 
 
-def _asks_none(graph: Graph) -> bool:
-    return any(each.function is operator.is_not and each.args[0] in graph.arguments for each in graph.guards)
+def _is_given(guard: Node) -> bool:
+    return guard.function is operator.is_not and guard.args[0].op == "argument"
 
 
 def _paths(function: Any, module: Any, parameters: list[inspect.Parameter], fixed: dict[str, Any]) -> Iterator[Graph]:
@@ -87,8 +89,8 @@ def _run(
     vetting, owner = Vetting(run), () if module is None else (View(run, SELF, module),)
     output = run.plain(vetting.run(function, *owner, **{name: Symbol(run, node) for name, node in nodes.items()}))
     guards = [each for each in run.guards if vetting.asks_none or each not in run.present]
-    if vetting.asks_locals:
-        if any(each.op == "getitem" and each.args[0].op == "call" for each in run.nodes):
-            run.refuse("it asks whether results are None")
-        guards[:0] = [apply(operator.is_not, node, None) for node in nodes.values()]
+    if "" in vetting.asked and any(each.op == "getitem" and each.args[0].op == "call" for each in run.nodes):
+        run.refuse("it asks whether results are None")
+    asked = [node for name, node in nodes.items() if name in vetting.asked or "" in vetting.asked]
+    guards[:0] = [apply(operator.is_not, node, None) for node in asked]
     return Graph(tuple(nodes.values()), tuple(run.nodes), output, tuple(guards))

@@ -28,13 +28,13 @@ class _Facts(NamedTuple):
 
     Attributes:
         asks_none: Whether it asks if something is None, which no stand-in can notice.
-        asks_locals: Whether that may be something other than an attribute.
+        asked: What it asks that of, other than attributes: its parameters by name, and anything else as "".
     """
 
     names: tuple[str, ...]
     objection: str | None
     asks_none: bool
-    asks_locals: bool
+    asked: frozenset[str]
 
 
 @functools.cache
@@ -53,7 +53,9 @@ def _facts(code: CodeType) -> _Facts:
             objection = f"it looks into its {rest}"
     if _looks_into_stars(steps):
         objection = "it looks into a list of unpacked sizes"
-    return _Facts(names, objection, bool(tested), any(each.opname != "LOAD_ATTR" for each in tested))
+    parameters = inspect.getargs(code).args
+    asked = (_names(each)[-1] if "LOAD_FAST" in each.opname else "" for each in tested if each.opname != "LOAD_ATTR")
+    return _Facts(names, objection, bool(tested), frozenset(each if each in parameters else "" for each in asked))
 
 
 def _looks_into_stars(steps: list[dis.Instruction]) -> bool:
@@ -86,7 +88,8 @@ class Vetting:
     """A profile function. A library's function that the traced code calls must be one node, or known to be pure."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.asks_none = self.asks_locals = False
+        self.asks_none = False
+        self.asked: set[str] = set()
         self._recorder, self._depth = recorder, 0
         self._calls: list[tuple[str | None, int]] = []
         self._seen: set[CodeType] = set()
@@ -139,10 +142,10 @@ class Vetting:
     def _vet(self, frame: FrameType) -> None:
         code, home = frame.f_code, str(frame.f_globals.get("__name__"))
         facts = _facts(code)
+        self.asked |= {"" if self._seen else name for name in facts.asked}
         self._seen.add(code)
         self._object(facts.objection)
         self.asks_none |= facts.asks_none
-        self.asks_locals |= facts.asks_locals
         for name in facts.names:
             value = frame.f_globals.get(name, getattr(builtins, name, None))
             if is_scalar(value) and getattr(sys.modules.get(home), "__dict__", None) is frame.f_globals:
