@@ -4,7 +4,7 @@ import inspect
 
 import torch
 
-from model_sweep.inputs import LENGTH, inputs, labels
+from model_sweep.inputs import LENGTH, inputs, labels, uncached
 
 TOLERANCE = 5e-4
 """Of a tensor's largest element, in float32."""
@@ -33,7 +33,7 @@ def padded(model):
     targets = labels(model, given).masked_fill(_PADDING.cumsum(1) == 1, -100)
     results = _trained(model, given, targets)
     with torch.no_grad():
-        logits = results["logits"] if "logits" in results else model.eval()(**given).logits
+        logits = results["logits"] if "logits" in results else model.eval()(**given, **uncached(model)).logits
     return results | {"logits": logits[:, -LENGTH:][_PADDING == 1]}
 
 
@@ -70,7 +70,7 @@ def packed(model, documents=(slice(0, LENGTH),)):
     ids, takes = _text(model)["input_ids"][:1].clamp(max=59), inspect.signature(model.forward).parameters
     marks = {"position_ids": torch.cat([_PLACES[each] - each.start for each in _DOCUMENTS])[None]}
     if "position_ids" not in takes:
-        marks = {"seq_idx": (_DOCUMENTS[1].start <= _PLACES).int()[None]}
+        marks = {"seq_idx": (_DOCUMENTS[1].start <= _PLACES).int()[None]} if len(documents) == 1 else {}
     if model.config.is_encoder_decoder or not ("position_ids" in takes or "cache_params" in takes or "cache" in takes):
         raise NotApplicable
     model.eval().zero_grad()
@@ -94,7 +94,7 @@ def _text(model):
 def _trained(model, given, targets):
     model.train().zero_grad()
     torch.manual_seed(0)
-    out = model(**given, labels=targets)
+    out = model(**given, labels=targets, **uncached(model))
     out.loss.backward()
     logits = {} if out.logits is None else {"logits": out.logits.detach()}
     return {"loss": out.loss.detach(), **logits, **_gradients(model)}

@@ -92,6 +92,7 @@ SMALL = {
     "git": {"vision_config": {"patch_size": 16}},
     "got_ocr2": {"vision_config": {"patch_size": 4, "output_channels": 8}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 4, "H_cycles": 2, "L_cycles": 1},
     "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "loop_num_passes": 2} | _LOOPED,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
@@ -119,8 +120,10 @@ SMALL = {
     "qwen3_vl_moe": _DEEPSTACK,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "hash_seed": 0},
+    "t5": {"decoder_start_token_id": 0},
     "vit": {"patch_size": 8},
     "whisper": {"num_mel_bins": 8, "max_source_positions": 8},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "zamba": _ZAMBA,
     "zamba2": _ZAMBA | {"hybrid_layer_ids": [1, 2], "n_mamba_heads": 4},
 }

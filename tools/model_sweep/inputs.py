@@ -52,3 +52,7 @@ def labels(model, given):
         return ids.unflatten(0, (-1, books)).mT
     mask = None if "decoder_input_ids" in given else given.get("attention_mask")
     return ids if mask is None else ids.masked_fill(mask == 0, -100)
+
+
+def uncached(model):
+    return {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}

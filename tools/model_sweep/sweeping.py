@@ -1,5 +1,6 @@
 """Which models the sweep has, and what it records of each."""
 
+import contextlib
 import copy
 
 import torch
@@ -9,7 +10,7 @@ import pantile
 from manual.models import MIXED, NO_CALL, REFUSED, SAME
 from model_sweep import comparing, coverage
 from model_sweep.building import CAUSAL, KINDS, VISION_LANGUAGE, tiny
-from model_sweep.inputs import inputs, labels
+from model_sweep.inputs import inputs, labels, uncached
 
 _OTHERS = {
     VISION_LANGUAGE: "qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe llama4",
@@ -37,7 +38,7 @@ def record(name, numbers=True):
     try:
         stock = tiny(family, kind)
         given = inputs(stock)
-        given["labels"] = labels(stock, given)
+        given |= {"labels": labels(stock, given), **uncached(stock)}
         stock.train()(**given)
     except Exception as error:
         return found | {"unbuilt": _message(error)}
@@ -76,8 +77,9 @@ def _compared(call, stock, model):
         is_refusal = call == "packed" and isinstance(error, ValueError) and "pack" in str(error)
         return REFUSED if is_refusal else _message(error)
     difference = comparing.difference(found, expected)
-    if difference and call == "packed" and not comparing.difference(found, comparing.packed(stock)):
-        return MIXED
+    with contextlib.suppress(ValueError):  # a stock model may refuse them
+        if difference and call == "packed" and not comparing.difference(found, comparing.packed(stock)):
+            return MIXED
     return difference or SAME
 
 
