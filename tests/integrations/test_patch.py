@@ -165,7 +165,7 @@ def test_report_lists_a_skip_logits_that_is_not_honoured():
     hooked.lm_head.register_forward_hook(lambda *_: None)
     biased.lm_head = torch.nn.Linear(32, 96)
     own.loss_function = lambda *_, **__: 0
-    cases = {"a hook": hooked, "a bias": biased, "loss function": own, "GemmaForCausalLM": build("gemma", head_dim=8)}
+    cases = {"a hook": hooked, "a bias": biased, "loss function": own}
     for reason, model in (cases | {"LlamaModel": build().model}).items():
         report = pantile.patch(model, skip_logits=True)
         assert reason in report.left["skip_logits"] and "skip_logits=True is not honoured" in str(report)

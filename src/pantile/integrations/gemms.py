@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import torch
 
+from pantile.integrations.matches import Decision, Match
+
 _MEASURED = {("cuda", 9, 0)}
 
 _unmeasured: dict[int, str | None] = {}
@@ -25,14 +27,19 @@ def _unmeasured_chip(index: int) -> str | None:
 _unmeasured_chip._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def _gpu(x: torch.Tensor) -> int | None:
+    return x.device.index if x.is_cuda else None
+
+
 def is_ours(x: torch.Tensor) -> bool:
     """Whether a plain linear of this activation is for Pantile."""
-    return not x.is_cuda or _unmeasured_chip(x.get_device()) is None
+    return (index := _gpu(x)) is None or _unmeasured_chip(index) is None
 
 
-def objection(module: torch.nn.Module) -> str | None:
-    """Why a module's plain linears stay with PyTorch, where its weights now are."""
-    for weight in module.parameters():
-        if not is_ours(weight):
-            return f"Pantile's GEMM has not been measured against the vendor's on {_unmeasured[weight.get_device()]}"
-    return None
+def reported(module: torch.nn.Module, decision: Decision) -> Decision:
+    """The decision, or for a plain linear that stays with PyTorch where its weights now are, the reason."""
+    is_plain = isinstance(decision, Match) and str(decision.operator).partition(" ")[0] == "linear"
+    for weight in module.parameters() if is_plain else ():
+        if (index := _gpu(weight)) is not None and (chip := _unmeasured_chip(index)):
+            return f"Pantile's GEMM has not been measured against the vendor's on {chip}"
+    return decision

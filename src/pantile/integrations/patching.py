@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from pantile.integrations import attention, fusions, loss, rotary
+from pantile.integrations import attention, fusions, gemms, loss, rotary
 from pantile.integrations.matches import Decision, Match, Rule
 from pantile.integrations.redirects import Redirect, as_written, called_functions, is_switched_off
 from pantile.integrations.replacements import Replacement, forward_is_stock, rebased, replace, stock_class
@@ -80,6 +80,7 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False, rules: Sequence[
         report.left.update({_joined(name, key): each for key, each in found.items() if isinstance(each, str)})
         report.functions.update({_joined(name, key): each.operator or "" for key, each in matches.items()})
         _apply(module, decision, matches)
+        decision = gemms.reported(module, decision)
         if isinstance(decision, Match):
             fused.update(map(module.get_submodule, decision.fuses))
         if isinstance(decision, str) and module not in fused:
@@ -92,7 +93,7 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False, rules: Sequence[
     for name in rotary.tables(names, report.functions):
         report.replaced[name] = "rope"
         report.left.pop(name, None)
-    if skip_logits and (reason := _why_logits(model, report.left)):
+    if skip_logits and (reason := loss.why_logits(model, decisions)):
         report.left[_SKIP] = f"skip_logits=True is not honoured: {reason}"
     return report
 
@@ -145,6 +146,7 @@ def _decide(
         if decisions[module] is None and not any(isinstance(each, Match) for each in found.values()):
             decisions[module] = fusions.rule(module)
     attention.reconcile(model, decisions)
+    loss.reconcile(decisions)
     return calls
 
 
@@ -156,17 +158,6 @@ def _apply(module: Any, decision: Decision, matches: dict[str, Match]) -> None:
         replace(module, match.forward, tuple(Redirect(name, each.forward) for name, each in matches.items()))
         if match.form is not None:
             vars(module)["_form"] = match.form
-
-
-def _why_logits(model: torch.nn.Module, left: dict[str, str]) -> str | None:
-    """Why training will make all the logits, with `skip_logits`."""
-    owners = [(name, each) for name, each in model.named_modules() if "lm_head" in each._modules]
-    for name, owner in owners:
-        if not isinstance(owner, loss.LossOnlyCausalLM):
-            return left.get(name, f"no rule for the loss of {type(owner).__name__}")
-        if reason := loss.needs_logits(owner):
-            return reason
-    return None if owners else f"no rule for the loss of {type(model).__name__}"
 
 
 def unpatch(model: torch.nn.Module) -> None:

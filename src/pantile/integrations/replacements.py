@@ -15,6 +15,7 @@ import torch
 
 from pantile import ops
 from pantile.frameworks.torch import rehearsal
+from pantile.integrations import gemms
 from pantile.integrations.redirects import Redirect, called_functions, redecorated, redirected
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -217,6 +218,6 @@ class Linear(Replacement):
 
     def forward(self, input: torch.Tensor) -> Any:
         weight = self.weight
-        if not fit(weight, input):
+        if not (fit(weight, input) and gemms.is_ours(input)):
             return super().forward(input)
         return ops.linear(input, weight, self.bias)

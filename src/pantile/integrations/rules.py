@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from typing import Any
-
-import torch
 
 from pantile.integrations import attention, body, delta_net, experts, loss, rotary
 from pantile.integrations.matches import Decision, FunctionRule, Match, Rule
@@ -37,10 +36,6 @@ _DELTA_FUNCTIONS = (
 def family_classes(suffix: str, families: str) -> frozenset[str]:
     prefixes = {at: "SmolLM3" if at == "smollm3" else at.title().replace("_", "") for at in families.split()}
     return frozenset(f"transformers.models.{at}.modeling_{at}.{prefix}{suffix}" for at, prefix in prefixes.items())
-
-
-def _has_float64(module: torch.nn.Module) -> str | None:
-    return "float64 weights" if any(weight.dtype is torch.float64 for weight in module.parameters()) else None
 
 
 def _odd_mlp(module: Any) -> str | None:
@@ -76,12 +71,6 @@ def _odd_experts(module: Any) -> str | None:
     return experts.odd_experts(module) or odd_weights(module)
 
 
-def _odd_loss(module: Any) -> str | None:
-    if not loss.has_stock_loss(module):
-        return "its loss function has been replaced"
-    return _has_float64(module)
-
-
 def _listed(classes: frozenset[str], forward: Any, operator: Any, objection: Any, *fuses: str) -> Rule:
     def rule(module: Any) -> Decision:
         if stock_name(stock_class(module)) not in classes:
@@ -98,22 +87,12 @@ def module_rules(skip_logits: bool) -> tuple[Rule, ...]:
     gated = family_classes("Experts", "mixtral qwen3_moe qwen3_next")
     nets = family_classes("GatedDeltaNet", "qwen3_next")
 
-    def name(model: Any) -> str:
-        head = model.lm_head
-        plain = type(head).__name__ == "Linear" and head.bias is None and not head._forward_hooks
-        return "linear_cross_entropy" if skip_logits and plain else "cross_entropy"
-
     return (
         attention.rule,
         # Bodies.
         _listed(bodies, body.Body, None, lambda _: None),
         # Losses.
-        _listed(
-            family_classes("ForCausalLM", _ALL),
-            loss.LossOnlyCausalLM if skip_logits else loss.CausalLM,
-            name,
-            _odd_loss,
-        ),
+        functools.partial(loss.rule, skip_logits=skip_logits),
         # Routers and experts.
         _listed(family_classes("TopKRouter", "mixtral"), experts.Router, "route", _odd_router),
         _listed(routers, experts.NarrowRouter, "route", _odd_router),

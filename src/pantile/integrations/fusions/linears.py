@@ -11,6 +11,7 @@ from pantile.integrations import probing
 from pantile.integrations.fusions import activations
 from pantile.integrations.fusions.children import tensor_or_child
 from pantile.integrations.fusions.source import Fusion
+from pantile.integrations.gemms import is_ours
 from pantile.integrations.replacements import fit
 from pantile.integrations.tracing.nodes import Graph, Node, ancestors, apply, evaluate, outline
 
@@ -57,7 +58,7 @@ def _agrees(graph: Graph, tensors: list[Node], shape: torch.Size, transposed: bo
 
 
 def linear(x: Any, weight: Any, bias: Any, transposed: bool, activation: str | None = None) -> Any:
-    if not (isinstance(x, torch.Tensor) and fit(weight, x)):
+    if not (isinstance(x, torch.Tensor) and fit(weight, x) and is_ours(x)):
         return None
     function = None if activation is None else activations.for_operators(activation)
     return ops.linear(x, weight.T if transposed else weight, bias, activation=function)
