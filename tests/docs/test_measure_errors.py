@@ -72,3 +72,18 @@ def test_the_simulator_replaces_a_gpus_errors_only_by_force_and_says_so(tmp_path
     table = accuracy.errors(results.Results.load(file), families.family_of("sum"))
     assert "in the simulator of `sm_90a`" in table
     assert "`sum`" in table and "`add`" not in table
+
+
+def test_missing_errors_are_added_beside_a_gpus_and_say_where_they_are_from(tmp_path, monkeypatch):
+    (tmp_path / "docs").mkdir()
+    file = shutil.copy(results.ROOT / results.FILE, tmp_path / results.FILE)
+    old = json.loads(file.read_text())
+    old["errors"]["place"]["gpu"] = "NVIDIA X1"
+    old["errors"]["rows"] = kept = [row for row in old["errors"]["rows"] if row["operator"] == "add"]
+    file.write_text(json.dumps(old))
+    monkeypatch.setattr(measure_errors, "why_no_gpu", lambda: "no GPU was found")
+    monkeypatch.setattr(measure_errors, "entries", lambda: entries(["add", "sum"]))
+    assert measure_errors.main(["--missing"], tmp_path) == 0
+    assert json.loads(file.read_text())["errors"]["rows"][: len(kept)] == kept
+    on_gpu, _, simulated = accuracy.errors(results.Results.load(file), families.family_of("sum")).partition("simulator")
+    assert "NVIDIA X1" in on_gpu and "`add`" in on_gpu and "`sum`" not in on_gpu and "`sum`" in simulated

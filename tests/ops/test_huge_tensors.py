@@ -28,6 +28,7 @@ from pantile.ops.paged_attention import cases as paged
 from pantile.ops.quantization import cases as quantization
 from pantile.ops.rotary import cases as rotary
 from pantile.ops.short_convolution import cases as short_convolution
+from pantile.ops.ssd import cases as state_space
 from pantile.runtime import variants
 from pantile.runtime.compiled import build
 from pantile.runtime.inspection import compile_call
@@ -106,6 +107,7 @@ HUGE = [
     Huge("rms_norm", "x"),
     Huge("add_rms_norm", "x residual"),
     Huge("layer_norm", "x"),
+    Huge("gated_rms_norm", "x gate"),
     Huge("quantize", "x"),
     Huge(
         "quantize", "x", lambda *shape: quantization._case(*shape, block=None), "one scale", outputs=(0, None), rest=0
@@ -136,6 +138,7 @@ HUGE = [
     Huge("gla", "v q k g", recurrent(recurrences._gla)),
     Huge("simple_gla", "v q k g", recurrent(recurrences._simple)),
     Huge("gated_delta_rule", "v q k g beta", recurrent(recurrences._delta), memory=82 << 30),
+    Huge("ssd", "x dt B C", lambda rows, n: state_space._case((rows, n // 2), (2, 1), (64, 32), "fast decay")),
     Huge(
         "paged_attention",
         "k_cache v_cache q seq_lens",

@@ -10,9 +10,9 @@ from pantile.testing import accuracy, data
 from pantile.tools.verify import harness
 
 NAMES = [entry.name for entry in entries()]
-HEAVIEST = ("gla", "simple_gla", "gated_delta_rule", "causal_conv1d", "attention", "conv2d", "sample")
+HEAVIEST = ("gla", "simple_gla", "gated_delta_rule", "ssd", "causal_conv1d", "attention", "conv2d", "sample")
 HEAVY = (*HEAVIEST, "paged_attention", "mla_decode", "rope_and_cache", "moe", "grouped_matmul", "int4_linear")
-HEAVY += ("linear_cross_entropy", "cross_entropy", "top_k", "layer_norm", "rms_norm", "add_rms_norm")
+HEAVY += ("linear_cross_entropy", "cross_entropy", "top_k", "layer_norm", "rms_norm", "add_rms_norm", "gated_rms_norm")
 
 
 def assert_verified(name, **how):

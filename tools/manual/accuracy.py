@@ -19,8 +19,15 @@ def _figure(x: float, measure: str) -> str:
 
 
 def errors(results: Results, family: Family) -> str:
+    """A table for each place where some were measured."""
+    whole = results.errors["place"]
+    records = [{"place": whole, **each} for each in results.errors["rows"] if family_of(each["operator"]) == family]
+    records.sort(key=lambda each: (each["place"] != whole, str(each["place"])))
+    return joined(*(_table(list(own), place) for place, own in groupby(records, lambda each: each["place"])))
+
+
+def _table(records: list[dict], place: dict) -> str:
     """A row has the worst of a call's outputs, or of its gradients, by each measure."""
-    records = [each for each in results.errors["rows"] if family_of(each["operator"]) == family]
     rows, last = [], None
     for (operator, case, dtype, what), own in groupby(
         sorted(records, key=lambda each: list(OPERATORS).index(each["operator"])), _kind
@@ -33,7 +40,6 @@ def errors(results: Results, family: Family) -> str:
         ]
         rows.append(("" if (operator, case) == last else f"`{operator}` {case}", dtype, what, *figures))
         last = operator, case
-    place = results.errors["place"]
     where = f"on an {place['gpu']}, beside" if place["gpu"] else f"in the simulator of `{place['target']}`, beside"
     source = f"Measured {where} plain PyTorch {place['torch']} on {'that card' if place['gpu'] else 'the CPU'}."
     headings = [heading for measure in ("Absolute", "Relative", "ULPs") for heading in (f">{measure}", ">PyTorch's")]

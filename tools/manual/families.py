@@ -20,7 +20,7 @@ FAMILIES = (
     Family(
         "norms",
         "Norms, softmax and elementwise",
-        "add sum softmax rms_norm add_rms_norm layer_norm silu_mul gelu_mul rope merge_attention",
+        "add sum softmax rms_norm add_rms_norm layer_norm gated_rms_norm silu_mul gelu_mul rope merge_attention",
         "nn.RMSNorm nn.LayerNorm",
     ),
     Family("gemm", "GEMM", "matmul linear", "nn.Linear"),
@@ -37,6 +37,7 @@ FAMILIES = (
         "gla simple_gla gated_delta_rule causal_conv1d",
         "nn.GatedLinearAttention",
     ),
+    Family("mamba", "Mamba-2", "ssd"),
 )
 OPERATORS = {name: family for family in FAMILIES for name in family.operators.split()}
 
@@ -74,6 +75,9 @@ _LINES = {
     "linear attention with backward": "Linear attention with backward",
     "linear decode": "Linear attention, decoding",
     "causal_conv1d": "Short convolution",
+    "ssd": "Mamba-2",
+    "ssd with backward": "Mamba-2 with backward",
+    "ssd decode": "Mamba-2, decoding",
     "gemm": "bfloat16 GEMM",
     "float32": "float32 GEMM and attention",
     "tf32": "TF32 GEMM and attention",

@@ -109,6 +109,8 @@ def _cases(results: Results, family: Family) -> str:
 
 
 def cases(figures: Figures, family: Family) -> str:
+    if not any(_own(results, family) for results in figures.sources):
+        return paragraph(_untimed(figures, family))
     verdict = f"**{_reaching(figures.sources, family)} cases reach {GOAL}% of their roof.** Any others are in bold."
     drawn = figures.swept and any(family_of(row.operator) == family for row in figures.swept.rows("sweep"))
     more = ", and the ratios at [random shapes](performance.md#random-shapes)." if drawn else "."
@@ -121,6 +123,7 @@ def cases(figures: Figures, family: Family) -> str:
 
 def families(figures: Figures) -> str:
     rows = [(f"[{each.title}]({each.page}.md)", _reaching(figures.sources, each)) for each in FAMILIES]
+    rows = [(name, "none timed" if count == "0 of 0" else count) for name, count in rows]
     return table(("Family", f">Cases at {GOAL}% of the roof or more"), rows)
 
 

@@ -8,6 +8,7 @@ from pantile.ops.convolution import conv2d as conv2d
 from pantile.ops.elementwise import add as add
 from pantile.ops.elementwise import gelu_mul as gelu_mul
 from pantile.ops.elementwise import silu_mul as silu_mul
+from pantile.ops.gated_norm import gated_rms_norm as gated_rms_norm
 from pantile.ops.gemm import linear as linear
 from pantile.ops.gemm import matmul as matmul
 from pantile.ops.grouped_gemm import grouped_matmul as grouped_matmul
@@ -35,6 +36,7 @@ from pantile.ops.sampling import top_k as top_k
 from pantile.ops.scaled_gemm import scaled_matmul as scaled_matmul
 from pantile.ops.short_convolution import causal_conv1d as causal_conv1d
 from pantile.ops.softmax import softmax as softmax
+from pantile.ops.ssd import ssd as ssd
 
 if not _typing.TYPE_CHECKING:  # type checkers go by the imports
     __all__ = sorted(name for name, x in globals().items() if callable(x))

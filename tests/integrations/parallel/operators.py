@@ -87,6 +87,10 @@ def recurrence(function, **options):
     )
 
 
+def scan(x, dt, A, B, C):
+    return ops.ssd(x, dt.abs() / 4, -A.abs(), B / 4, C / 4, D=A, output_final_state=True)
+
+
 def loss(function, reduction):
     return functools.partial(function, reduction=reduction, label_smoothing=0.1)
 
@@ -126,6 +130,7 @@ CASES = {
     "gelu_mul": (ops.gelu_mul, [(3, 5)] * 2, "1 1>1"),
     "rms_norm": (ops.rms_norm, ROWS, "1 R>1", "2 0>R"),
     "layer_norm": (ops.layer_norm, [*ROWS, (8,)], "1 R R>1", "2 R 0>R"),
+    "gated_rms_norm": (ops.gated_rms_norm, [ROWS[0], *ROWS], "1 1 R>1", "2 2 0>R"),
     "add_rms_norm": (ops.add_rms_norm, [ROWS[0], *ROWS], "1 1 R>1 1", "P 1 R>1 1"),
     "rope": (ops.rope, ROTARY, "0 0 - ->0 0", "1 1 - R>1 1", "2 2 - ->2 2", "3 3 - ->R R"),
     "rope with one key head": (ops.rope, [ROTARY[0], (3, 5, 1, 8), *ROTARY[2:]], "2 R - ->R R"),
@@ -158,6 +163,8 @@ CASES = {
         [*[(2, 5, 2, 8)] * 2, (2, 5, 4, 8), (2, 5, 4), fixed(2, 5, 4).sigmoid().requires_grad_(), (2, 4, 8, 8)],
         "2 2 2 2 2 1>2 1",
     ),
+    "ssd": (scan, [(2, 5, 4, 8), (2, 5, 4), (4,), *[(2, 5, 2, 8)] * 2], "0 0 R 0 0>0 0", "2 2 0 2 2>2 1"),
+    "ssd with one group": (scan, [(2, 5, 4, 8), (2, 5, 4), (4,), *[(2, 5, 1, 8)] * 2], "2 2 0 R R>2 1"),
     "causal_conv1d": (convolve, [(3, 5, 7), (7, 4), (7,), (3, 7, 4)], "2 0 0 1>2 1", "0 R R 0>0 0", "1 R R R>R R"),
     "cross_entropy": (loss(ops.cross_entropy, "mean"), SCORED, "0 0>R", "1 ->R", "2 ->R"),
     "cross_entropy of no rows": (ops.cross_entropy, [(3, 7), torch.full((3,), -100)], "0 0>R"),

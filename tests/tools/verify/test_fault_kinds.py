@@ -34,11 +34,12 @@ PREVENTED_ONCE = (
     "the compiler changes the meaning",
 )
 ARITHMETIC = "add sum silu_mul gelu_mul rms_norm add_rms_norm layer_norm matmul linear conv2d quantize scaled_matmul"
+ARITHMETIC += " gated_rms_norm"
 CANNOT_APPLY = {
     "softmax over nothing": (
         "it has no softmax",
         f"{ARITHMETIC} int4_linear grouped_matmul moe rope causal_conv1d gla simple_gla gated_delta_rule "
-        "write_kv_cache rope_and_cache top_k",
+        "ssd write_kv_cache rope_and_cache top_k",
     ),
     "indices made from data": ("it takes and gives no index", f"{ARITHMETIC} softmax merge_attention"),
 }

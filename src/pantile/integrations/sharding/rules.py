@@ -67,6 +67,14 @@ def _recurrence(qk: str, gates: str) -> Rule:
     return rule
 
 
+def _state_space(cu_seqlens: Any, **given: Any) -> str:
+    b = _batch(cu_seqlens, given.get("slots"))
+    tokens = f"x: {b} _ h _, dt: {b} _ h, B: {b} _ h? _, C: {b} _ h? _, A: h, D: h, dt_bias: h"
+    if "state_cache" in given:
+        return f"{tokens}, state_cache: {b} h _ _ -> {b} _ h _"
+    return f"{tokens}, initial_state: {b} h _ _ -> {b} _ h _, {b} h _ _"
+
+
 def _short_convolution(cu_seqlens: Any, **_: Any) -> str:
     b = _batch(cu_seqlens)
     return f"x: {b} _ c, weight: c _, bias: c, initial_state: {b} c _ -> {b} _ c, {b} c _"
@@ -86,6 +94,7 @@ _TABLE: dict[str, Rule] = {
     "top_k": "x: ... _ -> ... _, ... _",
     "rms_norm": "x: ... _ -> ... _",
     "layer_norm": "x: ... _ -> ... _",
+    "gated_rms_norm": "x: ... _, gate: ... _ -> ... _",
     "add_rms_norm": "x: ... _, residual: ... _ -> ... _, ... _",
     "linear": _linear,
     "matmul": _matmul,
@@ -95,6 +104,7 @@ _TABLE: dict[str, Rule] = {
     "gla": _recurrence("h", "h _"),
     "simple_gla": _recurrence("h", "h"),
     "gated_delta_rule": _recurrence("h?", "h"),
+    "ssd": _state_space,
     "causal_conv1d": _short_convolution,
     "cross_entropy": _loss("logits"),
     "linear_cross_entropy": _loss("x"),

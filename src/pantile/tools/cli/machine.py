@@ -22,7 +22,7 @@ from pantile.targets import TARGETS
 
 _PACKAGES = (
     *("numpy", "torch", "jax", "jaxlib", "transformers", "triton", "ziglang"),
-    *("liger-kernel", "flashinfer-python", "fla-core", "flash-linear-attention", "tilelang"),
+    *("liger-kernel", "flashinfer-python", "fla-core", "flash-linear-attention", "mamba-ssm", "tilelang"),
     *(
         "flash-attn-3",
         "flash-attn-4",
