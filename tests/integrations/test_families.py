@@ -142,7 +142,7 @@ def test_a_sliding_window_needs_no_mask():
         lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
     )
     model(IDS)
-    assert masks == [None]
+    assert [(mask.request.written, mask.request._seen) for mask in masks] == [(None, None)]
 
 
 def test_a_hook_on_a_gemma_head_norm_sees_the_stock_layout():

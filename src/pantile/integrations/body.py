@@ -1,83 +1,191 @@
-"""The forward method of the model that holds a decoder's layers. It finds packed sequences once, for all of them."""
+"""The model that holds a text's layers. It finds packed sequences once, for all of them, or refuses them."""
 
 from __future__ import annotations
 
-from typing import Any
+import ast
+import math
+import sys
+from typing import Any, NamedTuple
 
 import torch
 
-from pantile.integrations import huggingface, masks, varlen
+from pantile.integrations import huggingface, interface, masks, mixing, reading, varlen
 from pantile.integrations.ahead import rehearse_once
-from pantile.integrations.delta_net import GatedDeltaNet
+from pantile.integrations.matches import Decision, Match
 from pantile.integrations.replacements import Replacement
 
-_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
 _LAST = "_pantile_last_sequences"  # on a cache of packed sequences: `[B, S]`, true in each row's last
+_CONTEXTS = ("encoder_hidden_states", "cross_attention_states")
+
+
+class Form(NamedTuple):
+    """What the code of a body and its layers says.
+
+    Attributes:
+        names: Its parameters, in order.
+        decodes: Whether `position_ids` count along the text, so that they may mark sequences.
+        attends: Whether any of its layers uses the attention interface.
+        hands_on: Whether further keywords reach all that do.
+        masks_positions: Whether it makes its masks from `position_ids`, which lets transformers keep sequences apart.
+        counts: Whether it makes `position_ids` itself where it is given none, from 0.
+        longest: From this length on, its layers count positions along the whole row.
+        mixes: Whether any layer mixes tokens in another way than through that interface.
+        leak: Why its layers cannot take packed sequences.
+    """
+
+    names: tuple[str, ...]
+    decodes: bool
+    attends: bool
+    hands_on: bool
+    masks_positions: bool
+    counts: bool
+    longest: float
+    mixes: bool
+    leak: str | None
+
+
+def _reads_text(module: Any) -> bool:
+    model = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    names = reading.parameters(module).keys() if isinstance(module, model) else set()
+    return "labels" not in names and ("input_ids" in names or {"inputs_embeds", "position_ids"} <= names)
+
+
+def rule(module: Any) -> Decision:
+    is_innermost = _reads_text(module) and not any(map(_reads_text, [*module.modules()][1:]))
+    return Match(None, Body) if is_innermost else None
+
+
+def survey(body: Any, generates: bool) -> Form:
+    """For a body whose modules are patched. It `generates` if it is part of a model that does."""
+    paths, names, own = [*mixing.paths(body)], tuple(reading.parameters(body)), reading.functions(body)
+    attending = [path for path in paths if interface.is_used(path[-1][1])]
+    layers = [path[-1][1] for path in attending]
+    switches = [getattr(body.config, name, True) for name in ("is_decoder", "causal") if name in reading.names(body)]
+    may_be_causal = not layers or any(name.endswith("causal_mask") for name in reading.names(body))
+    decodes = any(getattr(each, "is_causal", False) for each in layers) or (
+        generates and may_be_causal and all(switches)
+    )
+    calls = [call.node for each in layers for call in interface.calls(each)]
+    leak = next(filter(None, map(mixing.leak, paths)), None)
+    mixes = any(mixing.kinds(path[-1][1]) for path in paths)
+    if not layers and not mixes:
+        leak = f"they would see each other in the layers of {type(body).__name__}"
+    elif layers and "position_ids" not in names:
+        leak = leak or f"{type(body).__name__} takes no position_ids, and counts positions along the whole row"
+    nodes = [node for function in own for node in reading.nodes(function)]
+    stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    counting = [each for each in layers if "get_seq_length" in reading.names(each)]
+    return Form(
+        names,
+        decodes,
+        attends=bool(layers),
+        hands_on=all(map(mixing.delivers, attending or paths[:1])) and all(map(reading.hands_on, calls)),
+        masks_positions=any({"config", "attention_mask", "position_ids"} <= _keys(node) for node in nodes),
+        counts="position_ids" in stored and not {"arange", "cumsum"}.isdisjoint(reading.names(body)),
+        longest=min((getattr(each, "floor_scale", 0) for each in counting), default=math.inf),
+        mixes=mixes,
+        leak=leak,
+    )
+
+
+def _keys(node: ast.AST) -> set[Any]:
+    """Those of a call or a dict that are not given None."""
+    pairs: Any = [(each.arg, each.value) for each in node.keywords] if isinstance(node, ast.Call) else []
+    if isinstance(node, ast.Dict):
+        pairs = [(getattr(key, "value", None), value) for key, value in zip(node.keys, node.values)]
+    return {key for key, value in pairs if not isinstance(value, ast.Constant)}
 
 
 class Body(Replacement):
     _keeps_name = True
+    _form: Form
     config: Any
-    layers: Any
-    gradient_checkpointing: bool
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(_ARGUMENTS, args)), **kwargs}
+        form = self._form
+        given = {**dict(zip(form.names, args)), **kwargs}
         x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-        ours = self.config._attn_implementation == huggingface.NAME
-        if x is None or x.ndim < 2 or not (ours or self.config.model_type == "qwen3_next"):
+        if not isinstance(x, torch.Tensor) or x.ndim < 2:
             return super().forward(*args, **kwargs)
-        cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]  # its earlier name
-        mask = given.get("attention_mask")
-        if ours and not torch.compiler.is_compiling():
-            rehearse_once(self, x, mask, given.get("position_ids"), cache, self._makes_cache(given.get("use_cache")))
+        caches = [given[name] for name in mixing.CACHES if given.get(name) is not None]
+        cache, mask, changes = caches[0] if caches else None, given.get("attention_mask"), {}
+        ours = form.hands_on and (
+            self.config._attn_implementation == huggingface.NAME if form.attends else not form.leak
+        )
+        if ours and form.decodes and not torch.compiler.is_compiling():
+            rehearse_once(self, x, mask, given.get("position_ids"), cache, self._makes_cache(given))
         if getattr(cache, _LAST, None) is not None:
-            mask = _continued(cache, mask, x)
-        packed = self._packed(x, mask, cache, given)
-        if packed is not None and ours and mask is None and cache is None:  # or transformers makes a [T, T] mask
-            mask = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
-        if len(args) > 1:
-            args = args[0], mask, *args[2:]
-        else:
-            kwargs["attention_mask"] = mask
-        if ours or packed is not None:
-            kwargs[varlen.ARGUMENT] = packed
-        result = super().forward(*args, **kwargs)
-        if packed is not None and packed.counted:
+            mask = changes["attention_mask"] = _continued(cache, mask, x)
+        packed = self._packed(x, mask, cache, given, ours)
+        if packed is not None and form.attends and ours and mask is None and cache is None:
+            # With no mask, transformers would make one of [T, T].
+            changes["attention_mask"] = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
+        if packed is not None and form.attends and given.get("position_ids") is None:
+            changes["position_ids"] = packed.positions()
+        if ours or (packed is not None and form.mixes):
+            changes[varlen.ARGUMENT] = packed
+        args = tuple(changes.pop(name, each) for name, each in zip(form.names, args)) + args[len(form.names) :]
+        result = super().forward(*args, **{**kwargs, **changes})
+        if packed is not None and packed.counted and form.attends:
             for each in result.values() if isinstance(result, dict) else result:
                 if hasattr(each, "get_seq_length"):
                     setattr(each, _LAST, packed.last())
         return result
 
-    def _packed(self, x: torch.Tensor, mask: Any, cache: Any, given: dict[str, Any]) -> varlen.PackedSequences | None:
-        if x.shape[1] < 2 or all(given.get(name) is None for name in varlen.MARKS):
+    def _packed(
+        self, x: Any, mask: Any, cache: Any, given: dict[str, Any], ours: bool
+    ) -> varlen.PackedSequences | None:
+        form = self._form
+        marks = {name: given[name] for name in varlen.MARKS if given.get(name) is not None}
+        if x.shape[1] < 2 or not marks:
             return None
-        past, live, ids = 0 if cache is None else cache.get_seq_length(), None, None
-        gaps = mask is None and cache is None and not self._makes_cache(given.get("use_cache"))
-        if isinstance(mask, dict):
-            mask = mask.get("full_attention", mask.get("sliding_attention"))
+        past, live, ids = _past(cache, form.attends), None, None
+        gaps = form.masks_positions and mask is None and cache is None and not self._makes_cache(given)
+        unmasked = mask is None
+        if isinstance(mask, dict):  # one for each kind of layer
+            made = [each for each in mask.values() if each is not None]
+            mask = ([each for each in made if len(each.shape) == 4] or made or [None])[0]
         if (request := masks.request_of(mask)) is not None:
             live, ids = request.padding("q"), request.sequence_ids
         elif mask is not None and len(mask.shape) == 2:
-            live = masks.columns(mask.to(x.device), past, x.shape[1])
-        elif mask is not None:  # the caller's own, which says what restarting positions may see
-            given = {**given, "position_ids": None}
-        found = varlen.find(x, given, live, ids, gaps)
+            start = past if form.attends else max(mask.shape[1] - x.shape[1], 0)
+            live = masks.columns(mask.to(x.device), start, x.shape[1])
+        if not form.decodes or (mask is not None and request is None and len(mask.shape) != 2):
+            marks.pop("position_ids", None)  # the caller's own mask says what restarting positions may see
+        found = varlen.find(x, marks, live, ids, gaps)
         if found is None:
             return None
-        if (torch.is_tensor(past) and not found.counted) or past != 0:
+        flash = "flash" in str(self.config._attn_implementation) and ("cu_seq_lens_q" in marks or len(x) == 1)
+        by_stock = (gaps and list(marks) == ["position_ids"]) or (flash and unmasked and list(marks) != ["seq_idx"])
+        if reason := form.leak:
+            found.refuse(reason)
+        elif not (ours or by_stock):
+            found.refuse("they would see each other in attention: pass position_ids alone, no mask, use_cache=False")
+        elif (torch.is_tensor(past) and not found.counted) or past != 0:
             found.refuse("the cache may hold earlier tokens: pass no cache, or an empty one")
-        elif not all(
-            isinstance(each.linear_attn, GatedDeltaNet) for each in self.layers if hasattr(each, "linear_attn")
-        ):
-            found.refuse("they would see each other in a gated delta net that is not patched")
+        elif any(given.get(name) is not None for name in _CONTEXTS):
+            found.refuse("they would all attend to the same encoder's states")
+        elif form.attends and not form.counts and given.get("position_ids") is None:
+            found.refuse("this model needs position_ids that start again with each")
+        elif x.shape[1] >= form.longest:
+            found.refuse(
+                f"this model's attention counts along the whole row, which must have under {form.longest} tokens"
+            )
         else:
             return found
         return None
 
-    def _makes_cache(self, use_cache: bool | None) -> bool:
-        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
-        return bool(self.config.use_cache if use_cache is None else use_cache) and not recomputes
+    def _makes_cache(self, given: dict[str, Any]) -> bool:
+        recomputes = getattr(self, "gradient_checkpointing", False) and self.training and torch.is_grad_enabled()
+        wanted = getattr(self.config, "use_cache", False) if given.get("use_cache") is None else given["use_cache"]
+        return bool(wanted) and not recomputes
+
+
+def _past(cache: Any, attends: bool) -> Any:
+    """How many tokens a cache holds. Without attention, only whether it holds any."""
+    if attends:
+        return cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
+    return int(cache.has_previous_state()) if hasattr(cache, "has_previous_state") else 0
 
 
 def _continued(cache: Any, mask: Any, x: torch.Tensor) -> Any:

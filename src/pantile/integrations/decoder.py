@@ -12,7 +12,6 @@ from pantile import ops
 from pantile.frameworks.torch.rehearsal import Rehearsal, rehearse
 from pantile.frameworks.torch.tensors import FRAMEWORK
 from pantile.integrations.joining import Projection
-from pantile.integrations.masks import window_of
 from pantile.integrations.replacements import activation, forward_is_stock, is_plain, is_watched, stock_name
 
 
@@ -187,19 +186,25 @@ class PagedDecoder:
     ) -> Any:
         """From the embeddings to the last norm's result."""
         body = self._model.model
-        family = body.config_class.model_type
         norms = [*(layer.input_layernorm for layer, _, _ in self._layers), body.norm]
         x, (cos, sin) = ops.rms_norm(residual, norms[0].weight, norms[0].variance_epsilon), self._tables.unbind()
         for index, ((layer, qkv, gate_up), (keys, values)) in enumerate(zip(self._layers, self.caches, strict=True)):
             attention = layer.self_attn
+            window = _window(attention, body.config)
             q, k, v = (each.unflatten(1, (-1, attention.head_dim)) for each in qkv(x))
             q = ops.rope_and_cache(q, k, v, cos, sin, positions, keys, values, slots, **_head_norms(attention))
             q = q[:, None] if cu_seqlens_q is None else q
-            options: Any = {"scale": attention.scaling, "window": window_of(family, body.config, index)}
+            options: Any = {"scale": attention.scaling, "window": window}
             y = ops.paged_attention(q, keys, values, block_table, seq_lens, cu_seqlens_q=cu_seqlens_q, **options)
             x, residual = _add(attention.o_proj, y.flatten(1), residual, layer.post_attention_layernorm)
             x, residual = _add(layer.mlp.down_proj, ops.silu_mul(*gate_up(x)), residual, norms[index + 1])
         return x
+
+
+def _window(attention: Any, config: Any) -> tuple[int, int] | None:
+    """A Qwen's layers each know theirs. Of the others, only Mistral's configuration is meant to have one."""
+    size = getattr(attention, "sliding_window", config.sliding_window if type(config).model_type == "mistral" else None)
+    return None if size is None else (size - 1, 0)
 
 
 def _head_norms(attention: Any) -> dict[str, Any]:

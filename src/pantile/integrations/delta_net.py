@@ -31,6 +31,7 @@ def odd_delta_net(module: Any) -> str | None:
 class GatedDeltaNet(Replacement):
     """It keeps transformers' cache as the stock code does, so that either can go on from the other."""
 
+    keeps_apart = ("convolution", "recurrence")
     layer_idx: int
     activation: str
     key_dim: int

@@ -1,8 +1,7 @@
 """transformers' attention masks: how they are made for `huggingface.attend`, and how it reads them.
 
 A model may do anything with its mask, so `make` gives what eager attention would get: `[B, 1, Sq, Sk]`, added to the
-scores. As a `Mask` that is written out only if something other than `read` uses it. The families of `_KNOWN` only hand
-their masks on, so their own causal pattern is left unsaid: the mask is None, or `[B, Sk]` if it hides padding too.
+scores. As a `Mask` that is written out only if something other than `read` uses it, under `torch.compile` too.
 """
 
 from __future__ import annotations
@@ -14,15 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-EARLIER = "_attention_before_patch"
-"""The attribute in which a patched attention module keeps the implementation that it had."""
-
-# By model type: which layers have a sliding window.
-_KNOWN = {
-    **dict.fromkeys(("llama", "granite", "qwen3_next"), "none"),
-    **dict.fromkeys(("mistral", "mixtral", "qwen3_moe"), "all"),
-    **dict.fromkeys(("qwen2", "qwen3", "smollm3", "gemma2", "gemma3_text", "gpt_oss"), "by type"),
-}
 # What a `Mask` answers by itself. torch.compile asks most of it, of a mask that is passed to a compiled layer.
 _PROPERTIES = "shape ndim dtype device layout is_cuda is_cpu is_meta is_sparse is_mkldnn is_nested is_quantized"
 _PROPERTIES += " requires_grad is_leaf grad grad_fn _base _version"
@@ -53,7 +43,7 @@ class Visibility(NamedTuple):
 
     def written_out(self, q: torch.Tensor, k: torch.Tensor) -> Any:
         """All of it as one mask, for `[B, H, S, D]`."""
-        m, n = q.shape[2], k.shape[2]
+        m, n = q.shape[-2], k.shape[-2]
         left, right = self.window or (n, m)
         seen = q.new_ones(1, 1, m, n, dtype=torch.bool).tril(n - m + (0 if self.causal else right)).triu(n - m - left)
         return hide(self.mask, seen)
@@ -76,20 +66,10 @@ def may_read(x: torch.Tensor) -> bool:
 
 def columns(padding: torch.Tensor, start: Any, count: int) -> Any:
     """Part of a padding mask, which hides all that is past its end. `start` may be on the device."""
+    if not isinstance(start, torch.Tensor) and start + count <= padding.shape[1]:
+        return padding[:, start : start + count].bool()
     places = torch.arange(count, device=padding.device) + start
     return padding[:, places.clamp(max=padding.shape[1] - 1)].bool() & (places < padding.shape[1])
-
-
-def is_known(config: Any) -> bool:
-    stock = type(config).__module__.startswith("transformers.models.")
-    return stock and config.model_type in _KNOWN and not getattr(config, "use_bidirectional_attention", False)
-
-
-def window_of(family: str, config: Any, layer: Any) -> tuple[int, int] | None:
-    """The window of the mask that a known family gives this layer."""
-    kind = _KNOWN[family]
-    slides = kind == "all" or (kind == "by type" and config.layer_types[layer] == "sliding_attention")
-    return (config.sliding_window - 1, 0) if slides and config.sliding_window is not None else None
 
 
 def _terms(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -106,6 +86,23 @@ def _terms(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from _terms(inner)
 
 
+def _declared_terms(given: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """The same for torch.compile, which cannot open a closure. A mask that may be skipped has no further terms."""
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+
+    function, size, causal = given["mask_function"], given.get("local_size"), given.get("allow_is_causal_skip")
+    if function is causal_mask_function or function is bidirectional_mask_function:
+        return [("causal_mask_function", {})] if function is causal_mask_function else []
+    slides = size is not None and size == getattr(given.get("config"), "sliding_window", None)
+    chunked = size is not None and size == getattr(given.get("config"), "attention_chunk_size", None)
+    if causal and slides != chunked:
+        local = "sliding_window_overlay" if slides else "chunked_overlay"
+        return [("causal_mask_function", {}), (local, {"sliding_window": size, "chunk_size": size})]
+    if slides and not causal and given.get("allow_is_bidirectional_skip"):
+        return [("sliding_window_bidirectional_overlay", {"sliding_window": size})]
+    return [("unknown", {})]
+
+
 class Request:
     """The arguments of one mask, and what its function says.
 
@@ -113,7 +110,9 @@ class Request:
         is_causal: Whether it starts from a causal mask, whatever it adds.
         sequence_ids: `[B, S]`: each token's sequence, if the mask keeps some apart.
         positions: The `position_ids` that the model made the mask for, if any.
-        pattern: All that it hides besides padding and other sequences, or None if that takes a tensor to say.
+        chunk: The size of the chunks to which attention keeps, if there are several.
+        pattern: All that it hides besides padding, other sequences and chunks, or None if that takes a tensor to say.
+        is_said: Whether `pattern` and the padding say all, for keys that end with the queries' own.
     """
 
     def __init__(self, given: dict[str, Any], positions: torch.Tensor | None) -> None:
@@ -121,10 +120,10 @@ class Request:
         self.given: dict[str, Any] = {
             key: x.clone() if key.endswith("_offset") and torch.is_tensor(x) else x for key, x in given.items()
         }
-        self.is_causal, self.sequence_ids, self.positions, self._seen = False, None, positions, None
+        self.is_causal, self.sequence_ids, self.positions, self.chunk = False, None, positions, None
         self.written: Any = None
-        left, right, plain = [], [], True
-        for name, variables in _terms(given["mask_function"]):
+        left, right, plain, compiled = [], [], True, torch.compiler.is_dynamo_compiling()
+        for name, variables in _declared_terms(given) if compiled else _terms(given["mask_function"]):
             if name == "causal_mask_function":
                 self.is_causal = True
             elif name == "sliding_window_overlay":
@@ -132,12 +131,20 @@ class Request:
             elif name == "sliding_window_bidirectional_overlay":
                 left.append(variables["sliding_window"])
                 right.append(variables["sliding_window"])
+            elif name == "chunked_overlay":
+                is_one = _is_aligned(given) and given["kv_offset"] + given["kv_length"] <= variables["chunk_size"]
+                self.chunk = None if is_one else variables["chunk_size"]
             elif name == "packed_sequence_mask_function":
                 self.sequence_ids = variables["packed_sequence_mask"]
             elif name not in ("and_masks", "bidirectional_mask_function", "remap_positions_for_packed_sequence"):
                 plain = False
-        window = (int(min(left)), 0 if self.is_causal else int(min(right, default=given["q_length"]))) if left else None
+        window = (int(min(left)), 0 if self.is_causal else int(min(right or [given["q_length"]]))) if left else None
         self.pattern = Visibility(self.is_causal, window) if plain and min(window or (0,)) >= 0 else None
+        placed = _is_aligned(given) or not (self.is_causal or window)
+        self.is_said = self.pattern is not None and placed and self.sequence_ids is None and self.chunk is None
+        if self.is_causal and given["q_length"] == 1 and not given.get("allow_is_causal_skip"):
+            self.is_said = False  # it enters a compiled step, which must not depend on the offsets
+        self._seen = _boolean(self.given) if given["q_length"] == 1 and not self.is_said else None
 
     def padding(self, side: str) -> torch.Tensor | None:
         """Which of the queries ("q") or the keys ("kv") are not padding."""
@@ -145,17 +152,24 @@ class Request:
         return None if whole is None else columns(whole, self.given[f"{side}_offset"], self.given[f"{side}_length"])
 
     def seen(self) -> Any:
-        self._seen = _boolean(self.given) if self._seen is None else self._seen
-        return self._seen
+        if self._seen is not None:
+            return self._seen
+        seen = _boolean(self.given)
+        if not torch.compiler.is_dynamo_compiling():  # which lets a checkpointed layer change nothing outside it
+            self._seen = seen
+        return seen
 
     def write(self) -> Any:
-        self.written = additive(self.seen(), self.given["dtype"]) if self.written is None else self.written
+        if self.written is None:
+            self.written = additive(self.seen(), self.given["dtype"])
         return self.written
 
     @property
     def is_changed(self) -> bool:
         """Whether the model may have written to the mask."""
-        return self.written is not None and (self.written.is_inference() or self.written._version > 0)
+        if self.written is None:
+            return False
+        return bool(torch.compiler.is_dynamo_compiling() or self.written.is_inference() or self.written._version > 0)
 
 
 class Mask(torch.Tensor):
@@ -165,11 +179,41 @@ class Mask(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _METADATA and args[0].request.written is None:
+        is_own = bool(args) and isinstance(args[0], Mask) and args[0].request.written is None
+        if is_own and func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
+        if is_own and func is torch.Tensor.detach:  # as checkpointing does
+            return args[0]
+        if is_own and func is torch.Tensor.to and (moved := _moved(*args, **kwargs or {})) is not None:
+            return moved
         args, kwargs = torch.utils._pytree.tree_map_only(Mask, lambda mask: mask.request.write(), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _moved(mask: Mask, *args: Any, **kwargs: Any) -> Any:
+    """`mask.to(...)` without its elements, if it needs none. Device maps call this before each layer."""
+    request = mask.request
+    if kwargs.get("copy") or any(isinstance(each, Mask) for each in args):
+        return None
+    like = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args, **kwargs)
+    if like.dtype != mask.dtype or like.device == mask.device:
+        return mask if like.dtype == mask.dtype else None
+    if request.pattern is None or request.chunk is not None or request.sequence_ids is not None:
+        return None  # its function may hold tensors
+    given = {key: x.to(like.device) if torch.is_tensor(x) else x for key, x in request.given.items()}
+    return _standing_for(Request({**given, "device": like.device}, request.positions))
+
+
+def _standing_for(request: Request) -> Any:
+    given = request.given
+    blank = torch.full((), torch.nan, dtype=given["dtype"], device=given.get("device"))
+    if torch.compiler.is_dynamo_compiling() or type(blank) is torch.Tensor:
+        mask = blank.expand(given["batch_size"], 1, given["q_length"], given["kv_length"]).as_subclass(Mask)
+    else:  # a fake tensor can have no subclass, and `torch.export` drops what is not used
+        mask = request.write()
+    mask.request = request
+    return mask
 
 
 def _boolean(given: dict[str, Any]) -> Any:
@@ -194,70 +238,40 @@ def make(**given: Any) -> Any:
     from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
     given = {"q_offset": 0, "kv_offset": 0, "mask_function": causal_mask_function, "dtype": torch.float32, **given}
-    config: Any = given.get("config")
-    function, padding = given["mask_function"], given.get("attention_mask")
-    length, local, known = given["kv_length"], given.get("local_size"), is_known(config)
-    whole = padding is None or padding.shape[-1] == length
-    if known and given.get("allow_is_causal_skip") and whole and _is_aligned(given) and given["kv_offset"] == 0:
-        # With `allow_is_causal_skip`, transformers has added nothing to the causal function but the window.
-        slides = _KNOWN[config.model_type] != "none" and local is not None and local == config.sliding_window
-        if slides or function is causal_mask_function:
-            return None if padding is None or _hides_nothing(padding) else padding
-    optional = function is bidirectional_mask_function and given.get("allow_is_bidirectional_skip") and not known
-    if optional and (padding is None or (whole and _hides_nothing(padding))):
+    padding, length = given.get("attention_mask"), given["kv_length"]
+    optional = given["mask_function"] is bidirectional_mask_function and given.get("allow_is_bidirectional_skip")
+    if optional and (padding is None or (padding.shape[-1] == length and _hides_nothing(padding))):
         return None  # as for eager attention: a model that expects this may have given any lengths
-    shape = given["batch_size"], 1, given["q_length"], length
-    if torch.compiler.is_compiling() or shape[2] == 1:  # one row is small, and often enters a compiled step
-        return _boolean(given) if known else additive(_boolean(given), given["dtype"])
-    mask = torch.full((), torch.nan, dtype=given["dtype"], device=given.get("device")).expand(shape).as_subclass(Mask)
     covers = padding is not None and _is_aligned(given) and padding.shape[-1] >= given["kv_offset"] + length
     if covers and _hides_nothing(padding):
         given["attention_mask"] = None
-    # transformers has the positions, but does not hand them on, and with a cache does not look for sequences in them.
-    caller = sys._getframe(2)
+    return _standing_for(Request(given, None if torch.compiler.is_dynamo_compiling() else _positions()))
+
+
+def _positions() -> Any:
+    """transformers has them but does not hand them on, and with a cache does not look for sequences in them."""
+    caller: Any = sys._getframe(1)
+    while str(caller.f_globals.get("__name__")).startswith("pantile."):
+        caller = caller.f_back
     is_stock = caller.f_globals.get("__name__") == "transformers.masking_utils"
-    mask.request = Request(given, caller.f_locals.get("position_ids") if is_stock else None)
-    return mask
+    return caller.f_locals.get("position_ids") if is_stock else None
 
 
 def request_of(mask: Any) -> Request | None:
     """What a mask was made from, if that still says all."""
-    return mask.request if isinstance(mask, Mask) and not mask.request.is_changed else None
+    if not isinstance(mask, Mask) and (torch.compiler.is_dynamo_compiling() or not hasattr(mask, "request")):
+        return None
+    return None if mask.request.is_changed else mask.request
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_eager_only(family: str) -> bool:
-    """Whether a module of transformers has models, and none that runs on SDPA."""
-    classes = [each for each in getattr(sys.modules.get(family), "__dict__", {}).values() if isinstance(each, type)]
-    flags = [each._supports_sdpa for each in classes if each.__module__ == family and hasattr(each, "_supports_sdpa")]
-    return bool(flags) and not any(flags)
-
-
-def read(module: Any, mask: Any, q_length: int, k_length: int, is_causal: bool | None, packed: bool) -> Visibility:
-    """What a mask hides. If `packed`, the caller keeps sequences apart, and the keys are the queries' own."""
-    config = getattr(module, "config", None)
-    known = is_known(config)
-    if mask is None or (known and mask.ndim == 2):
-        return _unsaid(module, known, mask, k_length, is_causal)
+def read(mask: Any, q_length: int, k_length: int, packed: bool) -> Visibility:
+    """What a mask hides. If `packed`, the caller keeps sequences and chunks apart, and keys are the queries' own."""
     if (request := request_of(mask)) is not None:
-        pattern, fits = request.pattern, mask.shape[2:] == (q_length, k_length)
-        if pattern is not None and packed:
-            return pattern._replace(padding=request.padding("q"))
-        placed = pattern is not None and (_is_aligned(request.given) or not (pattern.causal or pattern.window))
-        if pattern is not None and placed and fits and request.sequence_ids is None:
-            return pattern._replace(padding=request.padding("kv"))
+        pattern = request.pattern
+        if pattern is not None and (packed or (request.is_said and mask.shape[2:] == (q_length, k_length))):
+            is_wide = pattern.causal and pattern.window is not None and k_length <= pattern.window[0] + 1
+            return Visibility(
+                pattern.causal, None if is_wide else pattern.window, request.padding("q" if packed else "kv")
+            )
         mask = request.seen()
     return Visibility(dense=mask[..., :k_length])
-
-
-def _unsaid(module: Any, known: bool, padding: Any, k_length: int, is_causal: bool | None) -> Visibility:
-    """To eager attention a missing mask hides nothing. To SDPA it is causal, if the layer says so."""
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", False) or (known and getattr(module, EARLIER, None) == "eager")
-    if not known:
-        return Visibility(bool(is_causal) and not _is_eager_only(getattr(module, "_stock", type(module)).__module__))
-    if not is_causal and padding is None:
-        return Visibility()
-    window = window_of(module.config.model_type, module.config, getattr(module, "layer_idx", None))
-    padding = None if padding is None else padding.bool()
-    return Visibility(True, window if window and k_length > window[0] + 1 else None, padding)

@@ -10,8 +10,11 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 _PADDING = ("EXTENDED_ARG", "TO_BOOL")
 _DEPTH = 3
+_MEMBER = "scaled_dot_product_attention"  # the one function of `torch.nn.functional` that rules are asked about
 _numbers = itertools.count()
 _CURRENT: Any = None  # stands for the name that is redirected
 
@@ -76,6 +79,30 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each.argval for each in steps if each.argval not in others))
 
 
+@functools.cache
+def _owners(code: types.CodeType) -> list[list[str]]:
+    """For each use of `_MEMBER`, the global and the attributes that lead to it, or one empty name."""
+    found, path = [], [""]
+    for step in [step for each in nested(code) if _MEMBER in each.co_names for step in dis.get_instructions(each)]:
+        is_member = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if step.opcode in dis.hasname and step.argval == _MEMBER:
+            found.append(path if is_member else [""])
+        if step.opname not in _PADDING:
+            path = [*path, step.argval] if is_member else [step.argval if step.opname == "LOAD_GLOBAL" else ""]
+    return found
+
+
+def _homes(function: Any) -> dict[str, dict[str, Any]]:
+    """The namespace of each name that can be redirected in a function."""
+    homes = dict.fromkeys(global_names(function.__code__), function.__globals__)
+    owners = [
+        functools.reduce(lambda x, name: getattr(x, name, None), path[1:], function.__globals__.get(path[0]))
+        for path in _owners(function.__code__)
+    ]
+    is_pytorchs = bool(owners) and all(each is torch.nn.functional for each in owners)
+    return homes | {_MEMBER: vars(torch.nn.functional)} if is_pytorchs else homes
+
+
 def nested(code: types.CodeType) -> list[types.CodeType]:
     """The code, with that of its lambdas and comprehensions."""
     return [code, *(x for each in code.co_consts if isinstance(each, types.CodeType) for x in nested(each))]
@@ -106,7 +133,7 @@ def _callees(function: Any) -> dict[str, Any]:
     inner = innermost(as_written(function))
     if not inspect.isfunction(inner) or _is_torch(inner):
         return {}
-    values = {name: inner.__globals__.get(name) for name in global_names(inner.__code__)}
+    values = {name: home.get(name) for name, home in _homes(inner).items()}
     return {name: value for name, value in values.items() if callable(value) and not inspect.isclass(value)}
 
 
@@ -133,7 +160,7 @@ def is_switched_off(module: Any, cls: type, name: str) -> bool:
             is_test = step.opname.endswith("IF_FALSE") and flag and flag.opname == "LOAD_ATTR"
             if is_test and owner and flag and owner.argval == "self" and _is_off(vars(module).get(flag.argval)):
                 skipped = max(skipped, step.argval)
-            elif step.opname == "LOAD_GLOBAL" and step.argval == name:
+            elif step.opcode in dis.hasname and step.argval == name:
                 uses.append(step.offset < skipped)
     return bool(uses) and all(uses)
 
@@ -150,7 +177,7 @@ def _dispatcher(redirect: Redirect, namespace: dict[str, Any]) -> Any:
 
 
 def redirected(cls: type, redirects: tuple[Redirect, ...]) -> dict[str, Any]:
-    """Copies of the methods that lead to these functions. Each substitute gets a new name beside its caller."""
+    """Copies of the methods that lead to these functions. Each substitute gets a new name beside the old one."""
     functions, substitutes = called_functions(cls) if redirects else {}, dict(redirects)
 
     def copy_of(function: Any, depth: int) -> Any:
@@ -161,7 +188,8 @@ def redirected(cls: type, redirects: tuple[Redirect, ...]) -> dict[str, Any]:
                 substitute = _instead(copy)
             if substitute is not None:
                 aliases[name] = f"_pantile_{name}_{next(_numbers)}"
-                inner.__globals__[aliases[name]] = _dispatcher(Redirect(name, substitute), inner.__globals__)
+                home = _homes(inner)[name]
+                home[aliases[name]] = _dispatcher(Redirect(name, substitute), home)
         if not aliases:
             return None
         return redecorated(as_written(function), _copied(inner, _renamed(inner.__code__, aliases), inner.__closure__))

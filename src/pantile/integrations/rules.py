@@ -7,7 +7,7 @@ import inspect
 import sys
 from typing import Any
 
-from pantile.integrations import attention, body, delta_net, experts, loss, rotary
+from pantile.integrations import attention, body, delta_net, experts, loss, rotary, sdpa
 from pantile.integrations.matches import Decision, FunctionRule, Match, Rule
 from pantile.integrations.replacements import (
     _is_stock_decorator,
@@ -82,15 +82,13 @@ def _listed(classes: frozenset[str], forward: Any, operator: Any, objection: Any
 
 def module_rules(skip_logits: bool) -> tuple[Rule, ...]:
     """A module that none of these takes, and that calls none of the known functions, goes to `fusions.rule`."""
-    bodies = family_classes("Model", _ALL.replace("gemma3", "")) | family_classes("TextModel", "gemma3")
     routers = family_classes("TopKRouter", "qwen3_moe qwen3_next gpt_oss")
     gated = family_classes("Experts", "mixtral qwen3_moe qwen3_next")
     nets = family_classes("GatedDeltaNet", "qwen3_next")
 
     return (
         attention.rule,
-        # Bodies.
-        _listed(bodies, body.Body, None, lambda _: None),
+        body.rule,
         # Losses.
         functools.partial(loss.rule, skip_logits=skip_logits),
         # Routers and experts.
@@ -103,5 +101,5 @@ def module_rules(skip_logits: bool) -> tuple[Rule, ...]:
     )
 
 
-FUNCTION_RULES: tuple[FunctionRule, ...] = (rotary.rule,)
+FUNCTION_RULES: tuple[FunctionRule, ...] = (sdpa.rule, attention.packing_rule, rotary.rule)
 """A module with no rule of its own is reported with the operator of the first that matches."""

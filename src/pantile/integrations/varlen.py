@@ -38,10 +38,19 @@ class PackedSequences(NamedTuple):
             raise ValueError(message)
         torch._assert_async(~self.first[:, 1:].any(), message)
 
-    def together(self) -> torch.Tensor:
-        """`[B, 1, T, T]`, true where two tokens are of one sequence."""
-        ids = self.first.cumsum(1)
+    def together(self, chunk: int | None = None) -> torch.Tensor:
+        """`[B, 1, T, T]`, true where two tokens are of one sequence, and of one `chunk` of it."""
+        first = self.first
+        if chunk is not None:
+            first = first | (self.positions() % chunk == 0) & (True if self.live is None else self.live)
+        ids = first.cumsum(1)
         return ids[:, None, :, None] == ids[:, None, None, :]
+
+    def positions(self) -> torch.Tensor:
+        """`[B, T]`: how many tokens of its sequence come before each."""
+        live = (torch.ones_like(self.first) if self.live is None else self.live).long()
+        before = live.cumsum(1) - live
+        return before - before.where(self.first, 0).cummax(1).values
 
     def last(self) -> torch.Tensor:
         """`[B, T]`, true in each row's last sequence."""
@@ -77,6 +86,8 @@ def find(
     if marks.get("cu_seq_lens_q") is not None or marks.get("cu_seq_lens_k") is not None:
         found.append(_at_offsets(x, marks.get("cu_seq_lens_q"), marks.get("cu_seq_lens_k")))
     positions = marks.get("position_ids")
+    if positions is not None and positions.ndim == 3:
+        positions, gaps = _along_text(positions), gaps and len(positions) == 4
     if (gaps or not found) and positions is not None and positions.shape in ((1, length), (batch, length)):
         found.append(_restarts(positions.to(x.device).expand(batch, length), live, gaps))
     if not found:
@@ -90,6 +101,17 @@ def find(
     if len(starts) == batch + 1:
         return None
     return PackedSequences(first, starts, None if live is None or live.all() else live, True)
+
+
+def trusted(x: torch.Tensor, offsets: torch.Tensor) -> PackedSequences:
+    """The sequences of x at offsets that the model itself made, which the host need not read."""
+    return PackedSequences(_flags(x, offsets), offsets.to(x.device, torch.int32), None, True)
+
+
+def _along_text(positions: torch.Tensor) -> torch.Tensor:
+    """For positions with several axes. A fourth comes first and counts the text, and else all start again at 0."""
+    places = torch.arange(1, positions.shape[2] + 1, device=positions.device)
+    return positions[0] if len(positions) == 4 else (positions != 0).any(0) * places
 
 
 def _changes(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -110,6 +132,11 @@ def _at_offsets(x: torch.Tensor, offsets: Any, key_offsets: Any) -> torch.Tensor
         rows = values == list(range(0, batch * length + 1, length))  # then the keys' offsets count the cache too
         if not rows and key_offsets is not None and key_offsets is not offsets and key_offsets.tolist() != values:
             raise ValueError(f"cu_seq_lens_k must equal cu_seq_lens_q, got {key_offsets} and {offsets}")
+    return _flags(x, offsets)
+
+
+def _flags(x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    batch, length = x.shape[:2]
     flags = torch.zeros(batch * length + 1, dtype=torch.bool, device=x.device)
     return flags.index_fill(0, offsets.to(x.device, torch.int64), True)[:-1].view(batch, length)
 

@@ -1,0 +1,36 @@
+"""The rule for modules that call PyTorch's `scaled_dot_product_attention` themselves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from pantile.integrations import huggingface
+from pantile.integrations.matches import Decision, Match
+from pantile.integrations.replacements import takes
+from pantile.nn.functional import scaled_dot_product_attention
+
+
+def rule(function: Any, module: Any) -> Decision:
+    if function is not torch._C._nn.scaled_dot_product_attention:
+        return None
+    return huggingface.odd_attention(module) or Match("attention", _attend)
+
+
+def _attend(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return (scaled_dot_product_attention if _is_served(*args, **kwargs) else original)(*args, **kwargs)
+
+
+def _is_served(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **others: Any,
+) -> bool:
+    """What a mask means together with `is_causal` depends on PyTorch's choice of kernel."""
+    known = all(name in ("scale", "enable_gqa") for name in others) and not (is_causal and attn_mask is not None)
+    return known and all(takes(x) and huggingface.takes_heads(x.shape[-1]) for x in (query, key, value))
