@@ -122,6 +122,8 @@ def _own_decision(module: torch.nn.Module, rules: Sequence[Rule]) -> Decision:
 def _obstacle(module: torch.nn.Module) -> str | None:
     """Why no rule is asked."""
     cls = stock_class(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is TorchScript"
     if torch.nn.utils.parametrize.is_parametrized(module) or issubclass(cls, Replacement):
         return f"{cls.__name__} is a subclass that was made at run time"
     return None if forward_is_stock(module, cls) else f"the forward of {cls.__name__} has been replaced"

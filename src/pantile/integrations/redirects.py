@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-_PADDING = ("EXTENDED_ARG", "TO_BOOL")
 _DEPTH = 3
 _MEMBER = "scaled_dot_product_attention"  # the one function of `torch.nn.functional` that rules are asked about
 _numbers = itertools.count()
@@ -147,22 +146,30 @@ def called_functions(cls: type) -> dict[str, Any]:
     return found
 
 
-def _is_off(flag: Any) -> bool:
-    return isinstance(flag, int) and not flag
+def _reached(code: types.CodeType, attributes: Mapping[str, Any]) -> set[str]:
+    """The names that a method can read, given those of its module's attributes that switch parts of it off."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "TO_BOOL"]
+    places, seen = {each.offset: at for at, each in enumerate(steps)}, set()
+    pending = [0, *(at for at, each in enumerate(steps) if each.opname == "PUSH_EXC_INFO")]
+    while pending:
+        if (at := pending.pop()) in seen or at == len(steps):
+            continue
+        seen.add(at)
+        step, is_attribute = (
+            steps[at],
+            at > 1 and steps[at - 1].opname == "LOAD_ATTR" and steps[at - 2].argval == "self",
+        )
+        flag = attributes.get(steps[at - 1].argval) if is_attribute and step.opname.endswith("IF_FALSE") else None
+        pending += [places.get(step.argval, at + 1)] if step.opcode in dis.hasjrel else []
+        pending += [] if isinstance(flag, int) and not flag else [at + 1]
+    return {steps[at].argval for at in seen if steps[at].opcode in dis.hasname}
 
 
 def is_switched_off(module: Any, cls: type, name: str) -> bool:
     """Whether its methods use a global only under `if self.something:`, and this module's is false."""
-    uses = []
-    for code in (each for method in methods(cls).values() for each in nested(innermost(method).__code__)):
-        steps, skipped = [each for each in dis.get_instructions(code) if each.opname not in _PADDING], 0
-        for owner, flag, step in zip([None, None, *steps], [None, *steps], steps):
-            is_test = step.opname.endswith("IF_FALSE") and flag and flag.opname == "LOAD_ATTR"
-            if is_test and owner and flag and owner.argval == "self" and _is_off(vars(module).get(flag.argval)):
-                skipped = max(skipped, step.argval)
-            elif step.opcode in dis.hasname and step.argval == name:
-                uses.append(step.offset < skipped)
-    return bool(uses) and all(uses)
+    codes = [each for method in methods(cls).values() for each in nested(innermost(method).__code__)]
+    users = [each for each in codes if name in each.co_names]
+    return bool(users) and not any(name in _reached(each, vars(module)) for each in users)
 
 
 def _dispatcher(redirect: Redirect, namespace: dict[str, Any]) -> Any:

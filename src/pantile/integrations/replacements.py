@@ -84,6 +84,8 @@ def _is_stock_decorator(wrapper: Any) -> bool:
 
 def forward_is_stock(module: torch.nn.Module, cls: type[torch.nn.Module]) -> bool:
     """Whether `forward` is still one written in a class, not one put on the instance or on the class later."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     forward = inspect.unwrap(cls.forward, stop=lambda wrapper: not _is_stock_decorator(wrapper))
     code = getattr(forward, "__code__", None)  # unlike a function's name, `functools.wraps` does not copy it
     home = getattr(forward, "__globals__", {}).get("__name__"), getattr(code, "co_qualname", None)
@@ -147,7 +149,8 @@ def replacement_class(forward: Any, stock: Any, redirects: tuple[Redirect, ...] 
     key = recipe, stock.forward, *(called_functions(stock)[each.name] for each in redirects)
     if key not in _classes:
         mixin, members = forward if inspect.isclass(forward) else Replacement, redirected(stock, redirects)
-        likeness = {"__module__": stock.__module__, "__doc__": stock.__doc__}
+        home = __name__ if stock.__module__.startswith("torch.") else stock.__module__  # where transformers looks
+        likeness = {"__module__": home, "__doc__": stock.__doc__}
         base = stock
         if mixin is not forward:
             members["forward"] = forward.build(stock) if isinstance(forward, Rewrite) else _like(stock.forward, forward)

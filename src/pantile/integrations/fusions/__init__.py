@@ -39,15 +39,6 @@ def _fusions(graph: Graph, module: torch.nn.Module) -> list[Fusion]:
     return found
 
 
-def _is_plain_linear(graph: Graph) -> bool:
-    """Whether it is written as `torch.nn.Linear` is."""
-    if len(graph.nodes) != 1 or graph.nodes[0].op != "linear" or graph.arguments[0].args != ("input",):
-        return False
-    _, *tensors = graph.nodes[0].args
-    paths = [getattr(each, "path", None) for each in tensors]
-    return paths == [("weight",), ("bias",)] or (paths == [("weight",), None] and len(graph.guards) == 1)
-
-
 def _why_not(graph: Graph, module: torch.nn.Module) -> str | None:
     """For a module that does more than call its children, or that looks like an MLP."""
     calls = {node: child for node in graph.nodes if (child := child_of(module, node)) is not None}
@@ -65,6 +56,8 @@ def _why_not(graph: Graph, module: torch.nn.Module) -> str | None:
 
 def rule(module: torch.nn.Module) -> Decision:
     cls = stock_class(module)
+    if cls.forward is torch.nn.Module.forward:
+        return None
     try:
         paths = [(graph, _fusions(graph, module)) for graph in trace(module)]
     except Untraceable as error:
@@ -78,7 +71,7 @@ def rule(module: torch.nn.Module) -> Decision:
             return reason
     if any(each.dtype is torch.float64 for each in module.parameters()):
         return "float64 weights"
-    if len(paths) == 1 and _is_plain_linear(paths[0][0]):
+    if cls.forward is torch.nn.Linear.forward:
         return Match("linear", Linear)
     operators = [each.operator for each in fusions]
     order = _NAMED_FIRST[::-1] if _is_leaf(module) else _NAMED_FIRST

@@ -49,12 +49,14 @@ class Activation(NamedTuple):
     """One of `FORMULAS`, applied to x.
 
     Attributes:
+        writes: Whether the stock code overwrites x.
         guards: What must hold of the child that computes it, if one does.
         fuses: That child's name.
     """
 
     name: str
     x: Node
+    writes: bool
     guards: tuple[Node, ...] = ()
     fuses: tuple[str, ...] = ()
 
@@ -66,14 +68,12 @@ def recognise(node: Any, module: torch.nn.Module | None = None) -> Activation | 
         return None
     if node.op != "call":
         return _written_out(node)
-    child = None if module is None or len(node.args) != 2 or node.kwargs else child_of(module, node)
+    child = None if module is None or len(node.inputs) != 2 or node.kwargs else child_of(module, node)
     graph = None if child is None else whole_graph(child, node.args[0])
     found = None if graph is None else _written_out(uncast(graph.output))
     if graph is None or found is None or found.x is not graph.arguments[0]:
         return None
-    if not set(graph.nodes) <= set(ancestors(graph.output)):
-        return None
-    return Activation(found.name, uncast(node.args[1]), graph.guards, (".".join(node.args[0].path),))
+    return found._replace(x=uncast(node.args[1]), guards=graph.guards, fuses=(".".join(node.args[0].path),))
 
 
 def of_module(module: torch.nn.Module) -> str | None:
@@ -92,7 +92,7 @@ def _written_out(node: Any) -> Activation | None:
         if key not in _found:
             _found[key] = _probe(plain, x)
         if name := _found[key]:
-            return Activation(name, x)
+            return Activation(name, x, any(each.writes for each in ancestors(node, (x,))))
     return None
 
 

@@ -9,7 +9,7 @@ import torch
 
 from pantile.integrations.replacements import forward_is_stock, is_watched, stock_class
 from pantile.integrations.tracing import Untraceable, trace
-from pantile.integrations.tracing.nodes import SELF, Graph, Node, apply, substituted
+from pantile.integrations.tracing.nodes import SELF, Graph, Node, ancestors, apply, substituted
 
 
 def tensor_or_child(module: torch.nn.Module, node: Any) -> Any:
@@ -38,6 +38,8 @@ def whole_graph(child: torch.nn.Module, name: Node) -> Graph | None:
     except Untraceable:
         return None
     if others or len(graph.arguments) != 1 or any(guard.varies for guard in graph.guards):
+        return None
+    if not set(graph.nodes) <= set(ancestors(graph.output)):
         return None
     graph = Graph(*substituted(tuple(graph), {SELF: name}))
     return graph._replace(guards=(apply(is_still, name, cls, cls.forward), *graph.guards))

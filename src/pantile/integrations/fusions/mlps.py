@@ -11,7 +11,7 @@ from pantile.integrations.fusions import activations, casts, linears
 from pantile.integrations.fusions.children import child_of, whole_graph
 from pantile.integrations.fusions.source import Fusion
 from pantile.integrations.replacements import odd_weights, takes
-from pantile.integrations.tracing.nodes import Graph, Node, apply
+from pantile.integrations.tracing.nodes import Graph, Node, apply, nodes_in
 
 _GATES = {"silu": "silu_mul", "gelu": "gelu_mul", "gelu_tanh": "gelu_mul"}
 
@@ -28,6 +28,12 @@ def gate(x: Any, up: Any, name: str, dtype: torch.dtype) -> Any:
     return y if y.dtype is dtype else y.to(dtype)
 
 
+def _is_scratch(x: Node, graph: Graph) -> bool:
+    """Whether it is a child's result that is used once, so that nothing would see it overwritten."""
+    uses = [*nodes_in(graph.output), *(each for node in graph.nodes for each in node.inputs)]
+    return x.op == "call" and uses.count(x) == 1
+
+
 def fuse_gated(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
     """`activation(x) * up`."""
     product = casts.uncast(node)
@@ -35,7 +41,7 @@ def fuse_gated(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | No
         return None
     for activated, other in (product.args, product.args[::-1]):
         found, up = activations.recognise(activated, module), casts.uncast(other)
-        if found is not None and found.name in _GATES:
+        if found is not None and found.name in _GATES and (not found.writes or _is_scratch(found.x, graph)):
             sources = casts.sources(node, (found.x, up), casts.computed(node, (found.x, up)))
             call = apply(gate, found.x, up, found.name, casts.dtype_of(sources))
             return Fusion(_GATES[found.name], (node,), call, found.guards, found.fuses)

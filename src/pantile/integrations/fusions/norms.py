@@ -44,13 +44,15 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def _factors(node: Any, power: float = 1.0) -> list[tuple[Any, float]]:
+def _factors(node: Any, whole: Any = None, power: float = 1.0) -> list[tuple[Any, float]]:
+    """A product's factors and their powers. `whole` is one factor, whatever it is made of."""
     node = uncast(node)
-    if isinstance(node, Node) and not node.kwargs:
+    if isinstance(node, Node) and not node.kwargs and not same(node, whole):
         if node.op in ("mul", "div") and len(node.args) == 2:
-            return _factors(node.args[0], power) + _factors(node.args[1], power if node.op == "mul" else -power)
+            second = power if node.op == "mul" else -power
+            return _factors(node.args[0], whole, power) + _factors(node.args[1], whole, second)
         if node.op in _POWERS or (node.op == "pow" and _is_number(node.args[1])):
-            return _factors(node.args[0], power * (_POWERS.get(node.op) or node.args[1]))
+            return _factors(node.args[0], whole, power * (_POWERS.get(node.op) or node.args[1]))
     return [] if _is_number(node) and node == 1 else [(node, power)]
 
 
@@ -104,25 +106,27 @@ def _native(node: Any, module: torch.nn.Module) -> Norm | None:
     return found._replace(bias=bias) if found and (bias is None or _vector(bias, module)) else None
 
 
-def _written_out(x: Any, root: Any) -> Norm | None:
-    """`x * root ** -0.5`."""
-    plain = _uncentred(x)
+def _written_out(node: Any) -> tuple[Norm | None, list[tuple[Any, float]]]:
+    """The norm in a product that has `(mean(x^2) + eps) ** -0.5`, and the product's other factors."""
+    root = next((each for each, power in _factors(node)[::-1] if power == -0.5), None)
     for spread, eps in _terms(root):
-        squares = _factors(_reduced(spread, "mean"))
-        is_mean_square = all(same(each, x) for each, _ in squares) and sum(power for _, power in squares) == 2
-        if _is_number(eps) and (is_mean_square or (plain is not None and _reduced(spread, "var") is plain)):
-            return Norm(plain or x, float(eps), plain is not None)
-    return None
+        square, plain = _reduced(spread, "mean"), _reduced(spread, "var")
+        x = uncast(square.args[0]) if square is not None and square.op in ("square", "pow", "mul") else None
+        x = next((each for each, _ in _factors(node) if _uncentred(each) is plain), None) if plain else x
+        factors = _factors(node, x)
+        others = [(each, power) for each, power in factors if each is not root and not same(each, x)]
+        is_square = plain or sum(power if same(each, x) else torch.nan for each, power in _factors(square, x)) == 2
+        if isinstance(x, Node) and _is_number(eps) and is_square and len(others) == len(factors) - 2:
+            return Norm(_uncentred(x) or x, float(eps), _uncentred(x) is not None), others
+    return None, []
 
 
 def _product(node: Any, module: torch.nn.Module) -> Norm | None:
-    factors = _factors(node)
-    fixed = [each for each in factors if not (isinstance(each[0], Node) and each[0].varies)]
-    rest = sorted((each for each in factors if each not in fixed), key=lambda each: -each[1])
-    powers = [power for _, power in rest]
-    found = _native(rest[0][0], module) if powers == [1] else None
-    found = _written_out(rest[0][0], rest[1][0]) if powers == [1, -0.5] else found
-    for factor, power in fixed:
+    found, others = _written_out(node)
+    if found is None:
+        factors = sorted(_factors(node), key=lambda each: not getattr(each[0], "varies", False))
+        found, others = _native(factors[0][0], module) if factors else None, factors[1:]
+    for factor, power in others:
         found = _weighted(found, factor, module) if found and power == 1 else None
     return found
 
@@ -217,7 +221,7 @@ def fuse_sum(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None
     norm = None if inner is None or not isinstance(inner.output, Node) else recognise(inner.output, module)
     if inner is None or norm is None or norm.x is not inner.arguments[0] or norm.centred or norm.offset:
         return None
-    if norm.weight is None or torch.float32 in _sources(inner.output, norm) or inner.nodes[-1] is not inner.output:
+    if norm.weight is None or torch.float32 in _sources(inner.output, norm):
         return None
     matrices = {each.dtype for each in module.parameters() if each.ndim == 2 and each.is_floating_point()}
     if matrices and tensor_or_child(module, norm.weight).dtype not in matrices:

@@ -12,7 +12,6 @@ from pantile.integrations.replacements import Rewrite
 from pantile.integrations.tracing.nodes import Graph, Node, ancestors, nodes_in
 
 _SIGNS = {"eq": "==", "ne": "!=", "is": "is", "is_not": "is not", "add": "+", "mul": "*"}
-_IN_PLACE = ("iadd", "isub", "imul", "idiv")
 
 
 class Fusion(NamedTuple):
@@ -31,10 +30,6 @@ class Fusion(NamedTuple):
     fuses: tuple[str, ...] = ()
 
 
-def writes(node: Node) -> bool:
-    return node.op in _IN_PLACE or node.op.endswith("_") or bool(node.kwargs.get("inplace")) or "out" in node.kwargs
-
-
 def region(graph: Graph, fusion: Fusion) -> list[Node] | None:
     """The nodes that only the fusion needs. None if it cannot stand where its first output does."""
     needed = set(ancestors(fusion.call))
@@ -43,15 +38,15 @@ def region(graph: Graph, fusion: Fusion) -> list[Node] | None:
     for node in reversed(graph.nodes):
         if node in fusion.outputs or (node in behind and node not in used):
             own.append(node)
-        elif node in behind and (node.op == "call" or writes(node)):
+        elif node in behind and (node.op == "call" or node.writes):
             return None
         else:
             used.update(ancestors(node.inputs, set(graph.nodes)), node.inputs)
             used.update(each for star in node.inputs if star.op == "*" for each in star.inputs)
-    first, last = graph.nodes.index(own[-1]), graph.nodes.index(own[0])
-    shared = {each for node in own for each in (node, *node.inputs) if each.varies}
-    for node in graph.nodes[first:last]:  # the region moves past these, and a child may write to its input
-        if node not in own and (writes(node) or (node.op == "call" and not shared.isdisjoint(node.inputs))):
+    places = [at for at, node in enumerate(graph.nodes) if node in behind]
+    shared = {each for node in behind for each in (node, *node.inputs) if each.varies}
+    for node in graph.nodes[places[0] : places[-1]]:  # the fusion moves past these, and a child may write to its input
+        if node not in own and (node.writes or (node.op == "call" and not shared.isdisjoint(node.inputs))):
             return None
     return own[::-1]
 

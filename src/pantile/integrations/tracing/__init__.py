@@ -49,7 +49,7 @@ def trace(traced: torch.nn.Module | Callable[..., Any], method: str = "forward")
         return list(_paths(function, module, parameters, optional))
     asked = {each.args[0].args[0] for graph in graphs for each in graph.guards if _is_given(each)}
     names = [name for name in optional if name in asked and optional[name] is None]
-    choices = [names] if len(names) > 2 else [x for count in (2, 1) for x in itertools.combinations(names, count)]
+    choices = [names] if len(names) > 4 else [x for count in (4, 3, 2, 1) for x in itertools.combinations(names, count)]
     return [graph for each in choices for graph in _paths(function, module, parameters, dict.fromkeys(each))] + graphs
 
 

@@ -41,6 +41,12 @@ class Node:
         """Whether it depends on the call's arguments."""
         return self.op == "argument" or any(each.varies for each in self.inputs)
 
+    @property
+    def writes(self) -> bool:
+        """Whether it changes a tensor in place."""
+        is_named = self.op in ("iadd", "isub", "imul", "idiv") or self.op.endswith("_")
+        return is_named or bool(self.kwargs.get("inplace")) or "out" in self.kwargs
+
     def given(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 

@@ -18,7 +18,9 @@ from pantile.integrations.tracing.nodes import Node, ancestors, apply, attribute
 
 _SCALARS = (type(None), bool, int, float, str, torch.dtype)
 _CONSTANTS = (*_SCALARS, type(...), torch.Size, torch.memory_format)
-_PROPERTIES = ("shape", "ndim", "dtype", "is_cuda")
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda")
+_PARTS = ("T", "mT", "real", "imag", "values", "indices")
+_MOST_NODES = 200
 _METHODS = ("size", "dim", "numel")
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or"
 _OTHERS = "neg eq ne lt le gt ge invert iadd isub imul itruediv"
@@ -61,6 +63,8 @@ class Recorder:
         return mapped(value, one)
 
     def record(self, op: str, args: Any, kwargs: Any = None, function: Any = None) -> Symbol:
+        if len(self.nodes) == _MOST_NODES:
+            self.refuse(f"it has over {_MOST_NODES} steps")
         self.nodes.append(Node(op, self.plain(tuple(args)), self.plain(kwargs or {}), function))
         return Symbol(self, self.nodes[-1])
 
@@ -126,11 +130,12 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if not hasattr(torch.Tensor, name):
-            self._recorder.refuse(f"it reads {name} of something that is not a tensor")
-        if callable(getattr(torch.Tensor, name)):
-            return lambda *args, **kwargs: self._recorder.record(name, (self, *args), kwargs)
-        return self._recorder.record("getattr", (self, name))
+        is_tensor = not (self._node.op == "getattr" and self._node.args[1] in _PROPERTIES)
+        if is_tensor and name in (*_PROPERTIES, *_PARTS):
+            return self._recorder.record("getattr", (self, name))
+        if not (is_tensor and callable(getattr(torch.Tensor, name, None))):
+            self._recorder.refuse(f"it reads the attribute {name} of a value")
+        return lambda *args, **kwargs: self._recorder.record(name, (self, *args), kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Symbol:
         return self._recorder.record("call", (self, *args), kwargs)

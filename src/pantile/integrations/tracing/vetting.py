@@ -42,9 +42,14 @@ def _facts(code: CodeType) -> _Facts:
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     opnames = {each.opname for each in steps}
     objection = "it handles exceptions or enters a context" if "PUSH_EXC_INFO" in opnames else None
-    if opnames & {"STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "MATCH_CLASS"}:
+    if opnames & {"STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "IMPORT_NAME", "MATCH_CLASS"}:
         objection = "it changes state"
-    tested = [before for before, step in pairwise(steps) if step.opname == "IS_OP" or step.opname.endswith("_NONE")]
+    tested = [before for before, step in pairwise(steps) if step.opname.endswith("_NONE")]
+    for operand, other, step in zip(steps, steps[1:], steps[2:]):
+        if step.opname == "IS_OP" and other.opname == "LOAD_CONST" and other.argval is None:
+            tested.append(operand)
+        elif step.opname == "IS_OP":
+            objection = "it compares with `is`"
     names = tuple(dict.fromkeys(each.argval for each in steps if each.opname == "LOAD_GLOBAL"))
     if code.co_flags & inspect.CO_VARKEYWORDS:
         rest = inspect.getargs(code).varkw
