@@ -86,7 +86,7 @@ def _owners(code: types.CodeType) -> list[list[str]]:
         is_member = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
         if step.opcode in dis.hasname and step.argval == _MEMBER:
             found.append(path if is_member else [""])
-        if step.opname not in _PADDING:
+        if step.opname != "EXTENDED_ARG":
             path = [*path, step.argval] if is_member else [step.argval if step.opname == "LOAD_GLOBAL" else ""]
     return found
 
