@@ -316,6 +316,14 @@ def test_a_users_rule():
     assert kernels_run(twin, x) == 0 and type(twin[1]) is nn.Softmax and not hasattr(twin[1], "_form")
 
 
+def test_a_parent_still_calls_a_child_that_a_users_rule_took():
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.GELU()), torch.randn(3, 16)
+    expected = model[0](x).tanh()
+    tanh = pantile.Match("tanh", lambda _, x: x.tanh())
+    pantile.patch(model, rules=[lambda module: tanh if isinstance(module, nn.GELU) else None])
+    torch.testing.assert_close(model(x), expected)
+
+
 @pytest.mark.parametrize(
     ("rules", "message"),
     [

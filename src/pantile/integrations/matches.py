@@ -26,7 +26,7 @@ Decision = Match | str | None
 """A string says why the module must be left, and None passes it on to the next rule."""
 
 Rule = Callable[[Any], Decision]
-"""It takes a module. The `forward` of Pantile's own may also be a `Replacement` class, or a `Rewrite`."""
+"""It takes a module. In Pantile's own, `forward` may also be a `Replacement` class, a `Rewrite`, or None to keep it."""
 
 FunctionRule = Callable[[Any, Any], Decision]
 """It takes a global function, and a module whose methods name it. `forward` gets the function, then its arguments.

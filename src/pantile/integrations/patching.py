@@ -134,7 +134,8 @@ def _decide(
 ) -> dict[Any, dict[str, Decision]]:
     """Fills in the decisions that are None. Gives those on the functions that each module calls."""
     calls, rules, functions_of = {}, module_rules(skip_logits), functools.cache(called_functions)
-    for module in [module for module, decision in decisions.items() if decision is None]:
+    own = {module for module, decision in decisions.items() if decision is not None}
+    for module in [module for module in decisions if module not in own]:
         decisions[module] = _obstacle(module)
         if decisions[module] is not None:
             continue
@@ -146,13 +147,17 @@ def _decide(
         found = {name: each for name, each in found.items() if not is_switched_off(module, stock_class(module), name)}
         calls[module], decisions[module] = found, next(filter(None, (rule(module) for rule in rules)), None)
         if decisions[module] is None and not any(isinstance(each, Match) for each in found.values()):
-            decisions[module] = fusions.rule(module)
+            decisions[module] = fusions.rule(module, own)
+        elif isinstance(match := decisions[module], Match) and own & set(map(module.get_submodule, match.fuses)):
+            decisions[module] = "it would pass over a child that one of your rules has taken"
     attention.reconcile(model, decisions)
     loss.reconcile(decisions)
     return calls
 
 
 def _apply(module: Any, decision: Decision, matches: dict[str, Match]) -> None:
+    if isinstance(decision, Match) and decision.forward is None:
+        return
     if not isinstance(decision, Match):
         _restore(module)  # an earlier call may have replaced it
     if isinstance(decision, Match) or matches:

@@ -5,6 +5,8 @@ Those parts go to Pantile's operators, and the rest runs as it is written, with 
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import torch
 
 from pantile.integrations.fusions import linears, mlps, norms, source
@@ -24,7 +26,7 @@ _PLUMBING = frozenset(
 )
 
 
-def _fusions(graph: Graph, module: torch.nn.Module) -> list[Fusion]:
+def _fusions(graph: Graph, module: torch.nn.Module, kept: Container[torch.nn.Module]) -> list[Fusion]:
     """From the output back, so that each is the largest that its nodes are part of."""
     found: list[Fusion] = []
     taken: set[Node] = set()
@@ -32,7 +34,9 @@ def _fusions(graph: Graph, module: torch.nn.Module) -> list[Fusion]:
         for matcher in _MATCHERS if node.varies and node not in taken else ():
             fusion = matcher(node, graph, module)
             own = None if fusion is None else source.region(graph, fusion)
-            if fusion is not None and own is not None and taken.isdisjoint(own):
+            if fusion is None or own is None or any(child_of(module, each) in kept for each in own):
+                continue
+            if taken.isdisjoint(own):
                 found.append(fusion)
                 taken.update(own)
                 break
@@ -54,12 +58,13 @@ def _why_not(graph: Graph, module: torch.nn.Module) -> str | None:
     return f"no rule for {stock_class(module).__name__}"
 
 
-def rule(module: torch.nn.Module) -> Decision:
+def rule(module: torch.nn.Module, kept: Container[torch.nn.Module]) -> Decision:
+    """The children in `kept` are still called."""
     cls = stock_class(module)
     if cls.forward is torch.nn.Module.forward:
         return None
     try:
-        paths = [(graph, _fusions(graph, module)) for graph in trace(module)]
+        paths = [(graph, _fusions(graph, module, kept)) for graph in trace(module)]
     except Untraceable as error:
         computes = any(isinstance(each, torch.nn.Linear) for each in module.children())
         return f"{cls.__name__} cannot be traced: {error}" if computes or _is_leaf(module) else None
