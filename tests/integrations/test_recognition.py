@@ -6,6 +6,7 @@ import math
 import pickle
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -314,6 +315,13 @@ def test_a_users_rule():
     assert kernels_run(twin, x) > 0
     pantile.unpatch(twin)
     assert kernels_run(twin, x) == 0 and type(twin[1]) is nn.Softmax and not hasattr(twin[1], "_form")
+
+
+def test_the_manuals_rule():
+    section = (Path(__file__).parents[2] / "docs" / "models.md").read_text().partition("## Adding a rule")[2]
+    namespace = {}
+    exec(section.partition("```python")[2].partition("```")[0], namespace)
+    torch.testing.assert_close(namespace["model"](torch.randn(3, 64)).sum(-1), torch.ones(3))
 
 
 def test_a_parent_still_calls_a_child_that_a_users_rule_took():
