@@ -35,7 +35,7 @@ def stock_name(cls: type) -> str:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether this is an ordinary dense tensor of a dtype that the operators take."""
-    ordinary = type(tensor) is torch.nn.Parameter or type(tensor) is torch.Tensor
+    ordinary = type(tensor) in (torch.nn.Parameter, torch.Tensor, torch.nn.Buffer)  # the last is Dynamo's view of one
     ordinary = ordinary or (torch.compiler.is_exporting() and type(tensor) is torch._subclasses.FakeTensor)
     return ordinary and tensor.dtype in _DTYPES and tensor.layout is torch.strided
 

@@ -8,15 +8,14 @@ import sys
 from typing import Any
 
 from pantile.integrations import attention, body, delta_net, experts, loss, rotary, sdpa
+from pantile.integrations.experts import dense
 from pantile.integrations.matches import Decision, FunctionRule, Match, Rule
 from pantile.integrations.replacements import (
     _is_stock_decorator,
-    activation,
     odd_weights,
     stock_class,
     stock_name,
 )
-from pantile.ops.routing import MOST_EXPERTS
 
 # Families go by their folders in transformers.
 _GEMMAS = "gemma2 gemma3"
@@ -38,12 +37,6 @@ def family_classes(suffix: str, families: str) -> frozenset[str]:
     return frozenset(f"transformers.models.{at}.modeling_{at}.{prefix}{suffix}" for at, prefix in prefixes.items())
 
 
-def _odd_mlp(module: Any) -> str | None:
-    if activation(module.act_fn) is None:
-        return f"its activation, {type(module.act_fn).__name__}, is unknown or has hooks"
-    return odd_weights(module)
-
-
 def _replaced_function(module: Any, *names: str) -> str | None:
     """Says which of these functions of the module's family another library has replaced. A version may lack some."""
     family = vars(sys.modules[stock_class(module).__module__])
@@ -61,16 +54,6 @@ def _odd_delta_net(module: Any) -> str | None:
     )
 
 
-def _odd_router(module: Any) -> str | None:
-    return f"{module.num_experts} experts" if module.num_experts > MOST_EXPERTS else odd_weights(module)
-
-
-def _odd_experts(module: Any) -> str | None:
-    if not str(type(module)._apply_gate.__module__).startswith("transformers."):
-        return "its gate function has been replaced"
-    return experts.odd_experts(module) or odd_weights(module)
-
-
 def _listed(classes: frozenset[str], forward: Any, operator: Any, objection: Any, *fuses: str) -> Rule:
     def rule(module: Any) -> Decision:
         if stock_name(stock_class(module)) not in classes:
@@ -82,8 +65,6 @@ def _listed(classes: frozenset[str], forward: Any, operator: Any, objection: Any
 
 def module_rules(skip_logits: bool) -> tuple[Rule, ...]:
     """A module that none of these takes, and that calls none of the known functions, goes to `fusions.rule`."""
-    routers = family_classes("TopKRouter", "qwen3_moe qwen3_next gpt_oss")
-    gated = family_classes("Experts", "mixtral qwen3_moe qwen3_next")
     nets = family_classes("GatedDeltaNet", "qwen3_next")
 
     return (
@@ -91,11 +72,9 @@ def module_rules(skip_logits: bool) -> tuple[Rule, ...]:
         body.rule,
         # Losses.
         functools.partial(loss.rule, skip_logits=skip_logits),
-        # Routers and experts.
-        _listed(family_classes("TopKRouter", "mixtral"), experts.Router, "route", _odd_router),
-        _listed(routers, experts.NarrowRouter, "route", _odd_router),
-        _listed(gated, experts.Experts, "moe", lambda module: _odd_experts(module) or _odd_mlp(module), "act_fn"),
-        _listed(family_classes("Experts", "gpt_oss"), experts.ClampedExperts, "moe", _odd_experts),
+        # Experts.
+        experts.rule,
+        dense.rule,
         # Recurrent mixers.
         _listed(nets, delta_net.GatedDeltaNet, "gated_delta_rule", _odd_delta_net, "conv1d"),
     )

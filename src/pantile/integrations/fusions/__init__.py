@@ -1,4 +1,4 @@
-"""The rule for any module that can be traced: its graph is searched for linears, norms and MLPs.
+"""The rule for any module that can be traced: its graph is searched for linears, norms, MLPs and routers.
 
 Those parts go to Pantile's operators, and the rest runs as it is written, with its children and their hooks.
 """
@@ -9,7 +9,7 @@ from collections.abc import Container
 
 import torch
 
-from pantile.integrations.fusions import linears, mlps, norms, source
+from pantile.integrations.fusions import linears, mlps, norms, routers, source
 from pantile.integrations.fusions.children import child_of, tensor_or_child
 from pantile.integrations.fusions.source import Fusion
 from pantile.integrations.matches import Decision, Match
@@ -18,8 +18,8 @@ from pantile.integrations.replacements import Linear, is_watched, odd_tensor, st
 from pantile.integrations.tracing import Untraceable, trace
 from pantile.integrations.tracing.nodes import Graph, Node, ancestors
 
-_MATCHERS = (linears.fuse, norms.fuse, mlps.fuse_gated, mlps.fuse_plain, norms.fuse_sum)
-_NAMED_FIRST = ("silu_mul", "gelu_mul", "rms_norm", "layer_norm")
+_MATCHERS = (linears.fuse, routers.fuse, norms.fuse, mlps.fuse_gated, mlps.fuse_plain, norms.fuse_sum)
+_NAMED_FIRST = ("silu_mul", "gelu_mul", "rms_norm", "layer_norm", "route")
 # What a module may do between its children, and not be worth a line in the report.
 _PLUMBING = frozenset(
     "call getitem getattr size add iadd view reshape flatten transpose to float type_as dropout".split()  # noqa: SIM905
@@ -40,7 +40,7 @@ def _fusions(graph: Graph, module: torch.nn.Module, kept: Container[torch.nn.Mod
                 found.append(fusion)
                 taken.update(own)
                 break
-    return found
+    return [*routers.fuse_logits(found, graph, module, taken), *found]
 
 
 def _why_not(graph: Graph, module: torch.nn.Module) -> str | None:
@@ -64,7 +64,7 @@ def rule(module: torch.nn.Module, kept: Container[torch.nn.Module]) -> Decision:
     if cls.forward is torch.nn.Module.forward:
         return None
     try:
-        paths = [(graph, _fusions(graph, module, kept)) for graph in trace(module)]
+        paths = [(graph, _fusions(graph, module, kept)) for graph in map(routers.prepared, trace(module))]
     except Untraceable as error:
         computes = any(isinstance(each, torch.nn.Linear) for each in module.children())
         return f"{cls.__name__} cannot be traced: {error}" if computes or _is_leaf(module) else None

@@ -22,6 +22,7 @@ _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda")
 _PARTS = ("T", "mT", "real", "imag", "values", "indices")
 _MOST_NODES = 200
 _METHODS = ("size", "dim", "numel")
+_WITH_INDICES = ("topk", "max", "min", "sort")
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or"
 _OTHERS = "neg eq ne lt le gt ge invert iadd isub imul itruediv"
 
@@ -130,6 +131,8 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if self._node.op in _WITH_INDICES and name in ("values", "indices"):
+            return self._recorder.record("getitem", (self, int(name == "indices")), None, operator.getitem)
         is_tensor = not (self._node.op == "getattr" and self._node.args[1] in _PROPERTIES)
         if is_tensor and name in (*_PROPERTIES, *_PARTS):
             return self._recorder.record("getattr", (self, name))
