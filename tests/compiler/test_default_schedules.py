@@ -179,6 +179,14 @@ def test_a_small_grid_is_split_until_it_fills_the_chip(uncompiled, kernel, specs
     assert any("is split" in reason for reason in built.reasons)
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(15, 17408, 5120), (2, 5120, 7168)])
+def test_a_large_weight_is_not_streamed_by_just_over_half_the_chip(uncompiled, m, n, k):
+    built = gemm.compile(spec(m, k), pt.TensorSpec((n, k), pt.bfloat16, (1, n)), target="sm_90a")
+    tile, parts = built.schedule.tile, built.schedule.split.get("k", 1)
+    blocks = -(-m // tile["m"]) * -(-n // tile["n"]) * parts
+    assert 56 <= blocks <= 66 or blocks > 92
+
+
 def test_a_split_can_be_forbidden(uncompiled):
     built = row_sums.using(pt.Schedule(split={"n": 1})).compile(spec(4, 1 << 24), target="sm_90a")
     assert built.launches == (built,) and built.schedule.split == {"n": 1}

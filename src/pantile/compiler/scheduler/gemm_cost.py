@@ -21,6 +21,7 @@ BAND = 8
 
 _HEIGHT = 64  # of the MMA
 _PRODUCTS = 4096  # of the tensor cores in a cycle, times an operand's bytes
+_CROWDED = 0.7  # of the multiprocessors. Larger grids measured no worse than the other candidates
 _ROOMY = 40_000  # bytes for a result, past which it leaves no faster
 
 
@@ -42,6 +43,7 @@ class GemmRates:
     merged: float = 0.317  # the power of a line's readers by which their requests shrink
     paired: float = 0.218  # more of them, in clusters of two
     memory: float = 2000.0  # between an H100's and an H200's
+    drawing: float = 0.85  # the share of the multiprocessors that it takes to draw that
     page: float = 1.83  # bytes' worth for each run
     cached: float = 9.78e6  # bytes that L2 keeps from one wave to the next
     again: float = 1.68  # what each further pass over an operand then costs, in its own bytes
@@ -125,6 +127,7 @@ def price(whole: Problem, each: Blocks, chips: int, shared_bytes: int, rates: Ge
     cramped = np.clip(1 - (shared_bytes - ring) / np.minimum(result, _ROOMY), 0, 1)
     loops = waves * steps * step + (waves - 1) * result * (rates.between + rates.cramped * cramped)
     memory = _bytes(whole, each, rows / tall, columns / wide, waves, rates) / rates.memory
+    memory = memory * _starved(whole, blocks, chips, rates)
     products = rows * each.m * columns * each.n * whole.k * whole.size / _PRODUCTS
     power = (products * rates.power + rates.moving * blocks * steps * (a + b)) / chips
     cycles = blend(rates.with_power, blend(rates.with_memory, blend(rates.with_l2, loops, l2), memory), power)
@@ -136,6 +139,16 @@ def price(whole: Problem, each: Blocks, chips: int, shared_bytes: int, rates: Ge
     cycles = cycles + ends + rates.launch - rates.early * (2.1 * ring < shared_bytes)
     limits = {"tensor cores": np.maximum(loops, power), "L2's bandwidth": l2, "memory": memory}
     return Price(cycles, blocks, waves, limits)
+
+
+def _starved(whole: Problem, blocks: Numbers, chips: int, rates: GemmRates) -> Numbers:
+    """How much longer a small grid takes to stream a large b past a few rows.
+
+    A pair of multiprocessors draws only so much from memory. Once some pair has two blocks, those two set the time.
+    """
+    streams = (whole.m <= _HEIGHT) & (whole.n * whole.k * whole.size > 2 * rates.cached) & (blocks < _CROWDED * chips)
+    needed = rates.drawing * chips / np.where(2 * blocks > chips, 1, 2)
+    return np.where(streams, np.maximum(needed / blocks, 1), 1)
 
 
 def _step(whole: Problem, each: Blocks, rates: GemmRates) -> tuple[Numbers, Numbers, list[Numbers]]:
