@@ -15,7 +15,7 @@ PARTS = ("attention", "norms", "mlps", "mixers", "loss", "routers")
 
 _NAMES = {
     "norms": r"Norm(Gated|NoScale|1P)?$",
-    "mixers": r"Mixer$|Delta(Net|Attention)|L(inear|ightning)Attention|KDA|RecurrentBlock|LSTMLayer|RwkvSelf|ShortConv",
+    "mixers": r"Mixer$|Delta(Net|Attention)|LightningAttention|KDA|RecurrentBlock|LSTMLayer|RwkvSelf|ShortConv",
     "attention": r"Attention$|Attn$|MLA$|Indexer$",
     "routers": r"Router$|(Mo[eE]|TopK)Gat(e|ing)$",
     "mlps": r"M[Ll][Pp]$|Experts?$|Mo[eE](Block)?$|FeedForward|FFN$|Intermediate$|GLU$|DenseActDense$",
@@ -93,8 +93,8 @@ def _left_over(trace):
         if part == "mlps":
             routes = "topk" in called or re.search("Mo[eE]", _name(inside[0]))
             suspects.append((part, called if activates else _ACTIVATIONS | (set() if routes else _PRODUCTS)))
-        elif part is None and any(re.search("(Layer|Block)$", _name(each)) for each in inside[:2]):
-            owner = inside[bool(activates)]  # a layer that holds its MLP's linears itself
+        elif part is None and re.search("(Layer|Block)$", _name(inside[activates])):
+            owner = inside[activates]  # a layer that holds its MLP's linears itself
             suspects.append(("mlps", called if activates else _ACTIVATIONS))
         for kind, operators in suspects:
             if left := sorted(called & operators):

@@ -49,6 +49,7 @@ RELEASED = {
     "dbrx": {"attn_config": {"rope_theta": 500000.0, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 6, "first_k_dense_replace": 1},
     "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 128, "n_shared_experts": 2, "first_k_dense_replace": 1},
+    "gemma3": {"vision_config": {"vision_use_head": False}},
     "gemma4": {"text_config": _GEMMA4, "vision_config": {}},
     "gemma4_text": _GEMMA4,
     "glm4_moe": {"head_dim": 128},

@@ -37,12 +37,11 @@ def record(name, numbers=True):
     found = {"family": family, "causal": kind == CAUSAL}
     try:
         stock = tiny(family, kind)
-        given = inputs(stock)
+        model, given = copy.deepcopy(stock).train(), inputs(stock)
         given |= {"labels": labels(stock, given), **uncached(stock)}
         stock.train()(**given)
     except Exception as error:
         return found | {"unbuilt": _message(error)}
-    model = copy.deepcopy(stock)
     try:
         report = pantile.patch(model)
         with coverage.Trace() as trace:
