@@ -136,12 +136,18 @@ def test_a_plain_model_compiles_whole(name, skip_logits):
     assert any("pantile" in each and "cross_entropy" in each for each in called)
 
 
-def test_a_graph_may_break_between_the_head_and_the_loss():
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_logits_are_skipped_across_a_graph_break(backend):
+    def ending(model, x, targets):
+        x = (x * 2).view(-1, 24)
+        torch._dynamo.graph_break()
+        return x, torch.nn.CrossEntropyLoss()(x, targets.flatten())
+
     torch.compiler.reset()
-    model = Model(lambda model, x, t: (torch._dynamo.graph_break() or x * 2, None))
+    model = Model(ending)
     expected = step(model)
     pantile.patch(model, skip_logits=True)
-    torch.testing.assert_close(step(model, torch.compile(model, backend="eager"))[1:], expected[1:])
+    torch.testing.assert_close(step(model, torch.compile(model, backend=backend)), (None, *expected[1:]))
 
 
 def test_a_step_without_logits_exports():

@@ -6,15 +6,16 @@ those very steps. Dynamo traces this module. There the values are always compute
 
 from __future__ import annotations
 
+import threading
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from pantile import ops
 from pantile.integrations import deferred
 from pantile.integrations.deferred import Deferred
 from pantile.integrations.replacements import takes
+from pantile.runtime.frameworks import outside_compiler
 
 _KNOWN = frozenset(
     "shape dtype ndim size dim numel __len__ is_floating_point device is_cuda is_cpu is_meta is_nested".split()  # noqa: SIM905
@@ -26,6 +27,7 @@ class Call:
 
     Attributes:
         defers: Whether those that come next are deferred. It ends when any have to be written out.
+        thread: The one that made the call, or None if Dynamo traces all of it.
         is_fused: Whether a loss has been taken from deferred logits.
     """
 
@@ -34,6 +36,13 @@ class Call:
         self.learns, self.packs, self.casting = torch.is_grad_enabled(), _packing_hook(), _casting(device)
         self.is_fused = self.is_over = False
         self.notes: list[_Note] = []
+
+    def is_traced_in_part(self) -> bool:
+        """After a graph break. The logits then stay out of the graphs, which would have to give their values."""
+        return torch.compiler.is_dynamo_compiling() and self.thread is not None
+
+    def is_of_this_thread(self) -> bool:
+        return self.thread is None or self.thread == threading.get_ident()
 
     def is_current(self) -> bool:
         """Not within an `autograd.Function`, nor a checkpoint, whose second run comes after the call."""
@@ -87,6 +96,8 @@ class Logits(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any([each._note.call.is_traced_in_part() for each in _among((args, kwargs))]):  # noqa: C419
+            return outside_compiler(cls.__torch_function__)(function, types, args, kwargs)
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if function is torch.nn.functional.cross_entropy and (loss := _loss(*args, **kwargs)) is not None:
             return loss
@@ -105,6 +116,14 @@ class Logits(torch.Tensor):
         return follow(calls[0], result) if calls and name not in ("data", "grad", "_base") else result
 
 
+class _Blank(Logits):
+    """Has no memory. Its `__torch_dispatch__` keeps it out of Dynamo's graphs, and stops whatever would read it."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        _refuse()
+
+
 def follow(call: Call, logits: Any) -> Any:
     """Logits that have their values. Whatever is made from them is followed too, until the call is over."""
     if not (type(logits) is torch.Tensor and logits.ndim > 1 and logits.is_floating_point() and call.is_current()):
@@ -118,11 +137,11 @@ def defer(call: Call, formula: Deferred, function: Any, args: tuple[Any, ...]) -
         value = function(*[each._note.value if isinstance(each, Logits) else each for each in args])
         logits = _noted(value, _Note(call, value, None, formula))
     else:
-        shape, device = deferred.shape_of(formula), formula.x.device
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            blank = torch.empty((), dtype=formula.dtype, device=device, requires_grad=True)
-            blank.register_hook(_refuse)  # type: ignore[no-untyped-call]
-            logits = _noted(blank.expand(shape), _Note(call, None, (function, args), formula))
+        with torch._C.DisableTorchFunction():
+            like = {"dtype": formula.dtype, "device": formula.x.device, "requires_grad": True}
+            logits = torch.Tensor._make_wrapper_subclass(_Blank, deferred.shape_of(formula), **like)  # type: ignore[arg-type]
+            logits.register_hook(_refuse)  # type: ignore[no-untyped-call]
+        logits._note = _Note(call, None, (function, args), formula)
     call.notes.append(logits._note)
     return logits
 
@@ -192,7 +211,7 @@ def settled(result: Any, drops: bool) -> Any:
     """A model's result, with plain tensors for its logits, and None for skipped ones. Its tuples may `drop` those."""
     if isinstance(result, Logits):
         return result._note.value
-    if not _has_logits(result):
+    if not _among(result):
         return result
     values = {key: settled(each, drops) for key, each in _fields(result).items()}
     if isinstance(result, dict):
@@ -215,5 +234,5 @@ def _fields(result: Any) -> Any:
     return {key: getattr(result, key, None) for key in getattr(type(result), "__dataclass_fields__", ())}
 
 
-def _has_logits(result: Any) -> bool:
-    return isinstance(result, Logits) or any([_has_logits(each) for each in _fields(result).values()])  # noqa: C419
+def _among(result: Any) -> list[Logits]:
+    return [result] if isinstance(result, Logits) else [x for each in _fields(result).values() for x in _among(each)]

@@ -17,8 +17,15 @@ from pantile.integrations.deferred import Deferred
 from pantile.integrations.matches import Decision, Match
 from pantile.integrations.redirects import innermost
 from pantile.integrations.replacements import Linear, Replacement, is_plain, is_watched, odd_tensor, stock_class, takes
+from pantile.runtime.frameworks import outside_compiler
 
-_LOGITS = ("Tensor", "Logits", "DTensor", "AsyncCollectiveTensor")  # the last is what a head gives while it gathers
+_LOGITS = (
+    "Tensor",
+    "Logits",
+    "_Blank",
+    "DTensor",
+    "AsyncCollectiveTensor",
+)  # the last is what a head gives while it gathers
 _DEPTH = 3  # of the calls that are searched for the loss
 
 
@@ -89,7 +96,9 @@ class Head(Linear):
 
     def forward(self, input: torch.Tensor) -> Any:
         call = self._call
-        if call is None or not (torch.compiler.is_dynamo_compiling() or call.thread == threading.get_ident()):
+        if call is not None and call.is_traced_in_part():
+            return outside_compiler(Head.forward)(self, input)
+        if call is None or not call.is_of_this_thread():
             return super().forward(input)
         if call.may_defer() and is_plain(input) and takes(input):
             x, weight = autocast([input, self.weight], (0, 1))
