@@ -9,6 +9,7 @@ from tests.integrations.test_families import FAMILIES, eager
 from tests.integrations.test_patch import build, in_float64
 
 import pantile
+from model_sweep import building
 from pantile import ops
 from pantile.integrations.huggingface import register
 from pantile.testing import assert_close
@@ -187,3 +188,46 @@ def test_what_cannot_be_kept_apart_is_refused():
     }.items():
         with pytest.raises(ValueError, match=message):
             model(IDS, **marks)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("family", "options", "marks"),
+    [("gpt2", {}, "offsets"), ("llama4_text", {"attention_chunk_size": 3}, "position_ids")],
+    ids=["learnt positions", "chunks"],
+)
+def test_positions_and_chunks_count_from_each_sequences_start(family, options, marks):
+    stock = building.tiny(family, **options)
+    model = copy.deepcopy(stock)
+    pantile.patch(model)
+    assert_alone(model(IDS, **MARKS[marks]).logits, stock)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("family", "marks", "reason"),
+    [
+        ("recurrent_gemma", "no cache", "would see each other in the"),
+        ("doge", "position_ids", "in the indexer of DogeAttention"),
+        ("bloom", "position_ids", "BloomForCausalLM does not hand these on|in the own code"),
+        ("roberta", "offsets", "needs position_ids"),
+    ],
+)
+def test_a_family_that_would_mix_them_refuses_them(family, marks, reason):
+    model = building.tiny(family)
+    pantile.patch(model)
+    with pytest.raises(ValueError, match=reason):
+        model(IDS, **MARKS[marks])
+    pantile.unpatch(model)
+    model(IDS, **MARKS[marks])
+
+
+@torch.no_grad()
+def test_attention_that_is_left_takes_only_what_transformers_keeps_apart():
+    stock = build()
+    model = copy.deepcopy(stock)
+    pantile.patch(model)
+    model.set_attn_implementation("sdpa")
+    assert_alone(model(IDS, **MARKS["no cache"]).logits, stock)
+    with pytest.raises(ValueError, match="would see each other in attention"):
+        model(IDS, **MARKS["position_ids"])

@@ -17,7 +17,7 @@ from pantile.integrations.matches import Decision, Match
 from pantile.integrations.replacements import Replacement
 
 _REPLACED = re.compile(rf"None|eager|sdpa|{NAME}|flash_attention_\d|kernels-community/(vllm-)?flash-attn\d?(@.*)?")
-_EARLIER = "_configuration_before_patch"  # on a model that makes masks from another configuration than its layers'
+_EARLIER = "_configuration_before_patch"  # on attention, and on a module above it that has another configuration
 
 
 class Attention(Replacement):
@@ -135,7 +135,7 @@ def select(model: torch.nn.Module) -> None:
     """The modules remember what they had, because anything put on a configuration is saved with it."""
     lineages = [*_lineages(model)]
     ours = [each for each in lineages if isinstance(each[0], Attention)]
-    holders = dict.fromkeys(holder for lineage in ours for holder in _holders(lineage))
+    holders = [x for each in ours for x in _holders(each) if x is each[0] or x.config is not each[0].config]
     if changing := [each for each in holders if each.config._attn_implementation != NAME]:
         _own_configurations(model)
     for holder in changing:
@@ -154,10 +154,13 @@ def select(model: torch.nn.Module) -> None:
     for lineage in bodies:
         generates = any(_is_model(each) and each.can_generate() for each in lineage)
         vars(lineage[0])["_form"] = body.survey(lineage[0], generates)
+        for depth in [at for at, each in enumerate(lineage) if at and _is_model(each)]:
+            body.guard(lineage[depth::-1])
 
 
 def restore(module: Any) -> None:
     vars(module).pop(SELECTION, None)
+    body.unguard(module)
     if _EARLIER in vars(module):
         earlier = vars(module).pop(_EARLIER)
         if module.config._attn_implementation == NAME:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import functools
+import itertools
 import math
 import sys
 from typing import Any, NamedTuple
@@ -29,7 +31,7 @@ class Form(NamedTuple):
         masks_positions: Whether it makes its masks from `position_ids`, which lets transformers keep sequences apart.
         counts: Whether it makes `position_ids` itself where it is given none, from 0.
         longest: From this length on, its layers count positions along the whole row.
-        mixes: Whether any layer mixes tokens in another way than through that interface.
+        mixers: The patched modules that mix tokens in another way than through that interface.
         leak: Why its layers cannot take packed sequences.
     """
 
@@ -40,7 +42,7 @@ class Form(NamedTuple):
     masks_positions: bool
     counts: bool
     longest: float
-    mixes: bool
+    mixers: tuple[Any, ...]
     leak: str | None
 
 
@@ -67,8 +69,8 @@ def survey(body: Any, generates: bool) -> Form:
     )
     calls = [call.node for each in layers for call in interface.calls(each)]
     leak = next(filter(None, map(mixing.leak, paths)), None)
-    mixes = any(mixing.kinds(path[-1][1]) for path in paths)
-    if not layers and not mixes:
+    mixers = tuple(path[-1][1] for path in paths if mixing.kinds(path[-1][1]))
+    if not layers and not mixers:
         leak = f"they would see each other in the layers of {type(body).__name__}"
     elif layers and "position_ids" not in names:
         leak = leak or f"{type(body).__name__} takes no position_ids, and counts positions along the whole row"
@@ -83,7 +85,7 @@ def survey(body: Any, generates: bool) -> Form:
         masks_positions=any({"config", "attention_mask", "position_ids"} <= _keys(node) for node in nodes),
         counts="position_ids" in stored and not {"arange", "cumsum"}.isdisjoint(reading.names(body)),
         longest=min((getattr(each, "floor_scale", 0) for each in counting), default=math.inf),
-        mixes=mixes,
+        mixers=tuple(each for each in mixers if isinstance(each, Replacement)),
         leak=leak,
     )
 
@@ -96,6 +98,47 @@ def _keys(node: ast.AST) -> set[Any]:
     return {key for key, value in pairs if not isinstance(value, ast.Constant)}
 
 
+def guard(modules: tuple[Any, ...]) -> None:
+    """Has a model refuse packed sequences, if its code drops their marks on the way down to a body."""
+    names = [next(name for name, x in a.named_children() if x is b) for a, b in itertools.pairwise(modules)]
+    model = modules[0]
+    if not mixing.delivers(tuple(zip(["", *names], modules))) and not _guards(model):
+        hook = functools.partial(_refuse_dropped, tuple(reading.parameters(model)), modules[-1]._form.decodes)
+        model.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def unguard(model: Any) -> None:
+    for key in _guards(model):
+        del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+
+
+def _guards(model: Any) -> list[int]:
+    return [key for key, hook in model._forward_pre_hooks.items() if getattr(hook, "func", None) is _refuse_dropped]
+
+
+def _refuse_dropped(names: tuple[str, ...], decodes: bool, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    given = {**dict(zip(names, args)), **kwargs}
+    dropped = {
+        name: given.get(name) for name in varlen.MARKS if name not in names and (decodes or name != "position_ids")
+    }
+    x, mask = _tokens(given), given.get("attention_mask")
+    if x is None or all(each is None for each in dropped.values()):
+        return
+    live = mask[:, -x.shape[1] :].to(x.device, torch.bool) if torch.is_tensor(mask) and mask.ndim == 2 else None
+    found = varlen.find(x, dropped, live)
+    shown = varlen.find(x, {name: given.get(name) for name in names if decodes}, live)
+    if found is not None and shown is not None:
+        found = found._replace(first=found.first & ~shown.first)
+    if found is not None and (not found.counted or found.first.any()):
+        found.refuse(f"{type(model).__name__} does not hand these on to its layers")
+
+
+def _tokens(given: dict[str, Any]) -> Any:
+    """A call's ids or embeddings."""
+    x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    return x if isinstance(x, torch.Tensor) and x.ndim > 1 else None
+
+
 class Body(Replacement):
     _keeps_name = True
     _form: Form
@@ -104,8 +147,7 @@ class Body(Replacement):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         form = self._form
         given = {**dict(zip(form.names, args)), **kwargs}
-        x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-        if not isinstance(x, torch.Tensor) or x.ndim < 2:
+        if (x := _tokens(given)) is None:
             return super().forward(*args, **kwargs)
         caches = [given[name] for name in mixing.CACHES if given.get(name) is not None]
         cache, mask, changes = caches[0] if caches else None, given.get("attention_mask"), {}
@@ -122,7 +164,7 @@ class Body(Replacement):
             changes["attention_mask"] = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
         if packed is not None and form.attends and given.get("position_ids") is None:
             changes["position_ids"] = packed.positions()
-        if ours or (packed is not None and form.mixes):
+        if ours or (packed is not None and form.mixers):
             changes[varlen.ARGUMENT] = packed
         args = tuple(changes.pop(name, each) for name, each in zip(form.names, args)) + args[len(form.names) :]
         result = super().forward(*args, **{**kwargs, **changes})
@@ -137,11 +179,12 @@ class Body(Replacement):
     ) -> varlen.PackedSequences | None:
         form = self._form
         marks = {name: given[name] for name in varlen.MARKS if given.get(name) is not None}
-        if x.shape[1] < 2 or not marks:
+        flash = mask is None and "flash" in str(self.config._attn_implementation)
+        is_served = type(cache).__name__ == "PagedAttentionCache"  # continuous batching, on transformers' own attention
+        if x.shape[1] < 2 or not marks or is_served:
             return None
         past, live, ids = _past(cache, form.attends), None, None
         gaps = form.masks_positions and mask is None and cache is None and not self._makes_cache(given)
-        unmasked = mask is None
         if isinstance(mask, dict):  # one for each kind of layer
             made = [each for each in mask.values() if each is not None]
             mask = ([each for each in made if len(each.shape) == 4] or made or [None])[0]
@@ -155,10 +198,12 @@ class Body(Replacement):
         found = varlen.find(x, marks, live, ids, gaps)
         if found is None:
             return None
-        flash = "flash" in str(self.config._attn_implementation) and ("cu_seq_lens_q" in marks or len(x) == 1)
-        by_stock = (gaps and list(marks) == ["position_ids"]) or (flash and unmasked and list(marks) != ["seq_idx"])
+        by_stock = (gaps or (flash and len(x) == 1)) and list(marks) == ["position_ids"]
+        by_stock = by_stock or (flash and form.hands_on and "cu_seq_lens_q" in marks)
         if reason := form.leak:
             found.refuse(reason)
+        elif not all(isinstance(each, Replacement) for each in form.mixers):
+            found.refuse("they would see each other in a layer that is no longer patched")
         elif not (ours or by_stock):
             found.refuse("they would see each other in attention: pass position_ids alone, no mask, use_cache=False")
         elif (torch.is_tensor(past) and not found.counted) or past != 0:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses import FakeTensor
 
 # What a `Mask` answers by itself. torch.compile asks most of it, of a mask that is passed to a compiled layer.
 _PROPERTIES = "shape ndim dtype device layout is_cuda is_cpu is_meta is_sparse is_mkldnn is_nested is_quantized"
@@ -72,8 +73,11 @@ def columns(padding: torch.Tensor, start: Any, count: int) -> Any:
     return padding[:, places.clamp(max=padding.shape[1] - 1)].bool() & (places < padding.shape[1])
 
 
-def _terms(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The functions that a mask function is put together from: each one's name in transformers, and its variables."""
+def _terms(function: Any, reads: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The functions that a mask function is put together from: each one's name in transformers, and its variables.
+
+    If it `reads` their tensors, it leaves out those that add nothing.
+    """
     if not inspect.isfunction(function) or function.__module__ != "transformers.masking_utils":
         yield "unknown", {}
         return
@@ -81,9 +85,19 @@ def _terms(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     variables = {
         key: cell.cell_contents for key, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
     }
-    yield name, variables
-    for inner in variables.get("mask_functions", [variables["mask_function"]] if "mask_function" in variables else []):
-        yield from _terms(inner)
+    parts = variables.get("mask_functions", [variables["mask_function"]] if "mask_function" in variables else [])
+    if name == "or_masks" and reads:
+        parts = [part for part in parts if not _has_no_blocks(part)]
+    if name != "or_masks" or len(parts) != 1:
+        yield name, variables
+    for part in parts:
+        yield from _terms(part, reads)
+
+
+def _has_no_blocks(function: Any) -> bool:
+    """Whether it lets the tokens of an image see each other, in a call that has no image."""
+    name, variables = next(_terms(function, False))
+    return name == "blockwise_overlay" and _hides_nothing(variables["block_sequence_ids"] < 0)
 
 
 def _declared_terms(given: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -123,7 +137,9 @@ class Request:
         self.is_causal, self.sequence_ids, self.positions, self.chunk = False, None, positions, None
         self.written: Any = None
         left, right, plain, compiled = [], [], True, torch.compiler.is_dynamo_compiling()
-        for name, variables in _declared_terms(given) if compiled else _terms(given["mask_function"]):
+        for name, variables in (
+            _declared_terms(given) if compiled else _terms(given["mask_function"], given["q_length"] > 1)
+        ):
             if name == "causal_mask_function":
                 self.is_causal = True
             elif name == "sliding_window_overlay":
@@ -191,6 +207,10 @@ class Mask(torch.Tensor):
         return func(*args, **kwargs)
 
 
+class _FakeMask(Mask, FakeTensor):
+    """For `torch.export`, whose tensors have no `as_subclass`."""
+
+
 def _moved(mask: Mask, *args: Any, **kwargs: Any) -> Any:
     """`mask.to(...)` without its elements, if it needs none. Device maps call this before each layer."""
     request = mask.request
@@ -208,10 +228,13 @@ def _moved(mask: Mask, *args: Any, **kwargs: Any) -> Any:
 def _standing_for(request: Request) -> Any:
     given = request.given
     blank = torch.full((), torch.nan, dtype=given["dtype"], device=given.get("device"))
-    if torch.compiler.is_dynamo_compiling() or type(blank) is torch.Tensor:
-        mask = blank.expand(given["batch_size"], 1, given["q_length"], given["kv_length"]).as_subclass(Mask)
-    else:  # a fake tensor can have no subclass, and `torch.export` drops what is not used
-        mask = request.write()
+    mask: Any = blank.expand(given["batch_size"], 1, given["q_length"], given["kv_length"])
+    if torch.compiler.is_dynamo_compiling() or type(mask) is torch.Tensor:
+        mask = mask.as_subclass(Mask)
+    elif type(mask) is FakeTensor:
+        mask.__class__ = _FakeMask
+    else:  # another tracer's tensor
+        return request.write()
     mask.request = request
     return mask
 
@@ -259,9 +282,7 @@ def _positions() -> Any:
 
 def request_of(mask: Any) -> Request | None:
     """What a mask was made from, if that still says all."""
-    if not isinstance(mask, Mask) and (torch.compiler.is_dynamo_compiling() or not hasattr(mask, "request")):
-        return None
-    return None if mask.request.is_changed else mask.request
+    return mask.request if isinstance(mask, Mask) and not mask.request.is_changed else None
 
 
 def read(mask: Any, q_length: int, k_length: int, packed: bool) -> Visibility:

@@ -43,13 +43,21 @@ def kinds(module: Any) -> set[str]:
     found = {kind for kind, words in _STATES.items() if any(word in name for word in words for name in names)}
     if any(isinstance(child, torch.nn.Conv1d) and child.kernel_size != (1,) for child in module.children()):
         found.add("convolution")
-    if attends and "topk" in names:
+    if attends and (any("topk" in name for name in names) or _shows_mask(module)):
         found.add("indexer")
     used = {name for each in reading.functions(module) for name in _cache_members(each)} - _SIZES
     used -= _KEYS if attends else _KEYS - {"update"} if hasattr(module, "base_model") else set()
-    if "scaled_dot_product_attention" in names or (used and not found):
+    is_pytorchs = isinstance(module, torch.nn.RNNBase | torch.nn.MultiheadAttention)
+    if is_pytorchs or "scaled_dot_product_attention" in names or (used and not found):
         found.add("own code")
     return found
+
+
+def _shows_mask(module: Any) -> bool:
+    """Whether an attention module gives its mask to a child, which may then choose among the keys."""
+    children = {f"self.{name}" for name, _ in module.named_children()}
+    calls = [call for each in reading.functions(module) for call in reading.calls(each)]
+    return any(ast.unparse(call.func) in children and "attention_mask" in ast.unparse(call) for call in calls)
 
 
 def _cache_members(function: Any) -> list[str]:
@@ -81,9 +89,10 @@ def _kept_apart(module: Any) -> set[str]:
 
 def delivers(path: Path) -> bool:
     """Whether a further keyword that the first module of a path is given reaches the last."""
-    for (_, parent), (name, _) in itertools.pairwise(path):
+    for at, (_, parent) in enumerate(path[:-1], 1):
+        routes = {*itertools.accumulate((f".{name}" for name, _ in path[at:]), initial="self")}
         calls = [call for function in reading.functions(parent) for call in reading.calls(function)]
-        direct = [call for call in calls if ast.unparse(call.func) == f"self.{name}"]
+        direct = [call for call in calls if ast.unparse(call.func) in routes]
         direct = [
             call for call in direct if len(call.args) + len(call.keywords) > 1
         ] or direct  # as a name may be shared

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
 import inspect
 import re
 import textwrap
@@ -33,7 +34,7 @@ def _reached(cls: type, forward: Any) -> tuple[types.FunctionType, ...]:
         waiting.append(inspect.getattr_static(function, "__wrapped__", None))
         if not inspect.isfunction(function):
             continue
-        waiting.extend(inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ())
+        waiting.extend(gc.get_referents(*function.__closure__ or ()))  # what its cells hold, as some may be empty
         if not _is_library(function):
             found[function] = None
             for name in (own := names_in(function.__code__)):
@@ -114,7 +115,7 @@ def parameters(module: Any) -> dict[str, inspect.Parameter]:
 
 
 def keywords(module: Any) -> frozenset[str]:
-    """The names under which a module's code may take or give arguments: its variables, keywords and strings."""
+    """The names under which a module's code may take or give arguments: its parameters, keywords and strings."""
     return frozenset().union(*(_words(each.__code__) for each in functions(module)))
 
 
