@@ -295,6 +295,47 @@ def test_another_function_is_no_rotation(function):
     assert rotary.rule(function, nn.Module()) is None and "rotated" not in CALLS
 
 
+def by_pairs(x, table):
+    pairs = x.float().reshape(*x.shape[:-1], -1, 2)
+    table = table.view(1, pairs.size(1), 1, pairs.size(3), 2)
+    first = pairs[..., 0] * table[..., 0] - pairs[..., 1] * table[..., 1]
+    second = pairs[..., 1] * table[..., 0] + pairs[..., 0] * table[..., 1]
+    return torch.stack([first, second], -1).flatten(3).type_as(x)
+
+
+def by_sizes(x, cos, sin):
+    a, b = x[..., :4], x[..., 4:]
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+
+
+def by_complex(x, table):
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * torch.view_as_complex(table)).flatten(3)
+
+
+def attending(self, x):
+    q = x.unflatten(-1, (2, 8)).transpose(1, 2)
+    q = q * self.cos[: q.shape[2]] + halves(q) * self.sin[: q.shape[2]]
+    return F.scaled_dot_product_attention(q.tanh(), q.cos(), q, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("operator", "forward"),
+    [
+        ("rope", lambda self, x: by_pairs(x.unflatten(-1, (2, 8)), self.cos[:3].view(3, 4, 2))),
+        ("rope", lambda self, x: by_sizes(x.unflatten(-1, (2, 8)), self.cos[:3, None, :4], self.sin[:3, None, :4]) * 1),
+        ("rope", lambda self, x: by_complex(x.unflatten(-1, (2, 8)), self.cos[:3].view(3, 1, 4, 2))),
+        ("attention", attending),
+    ],
+)
+def test_a_rotation_within_a_forward(operator, forward):
+    module = module_of(forward, cos=torch.randn(5, 8), sin=torch.randn(5, 8))
+    assert operator_of(module) == operator
+    with observe() as launches:
+        module(torch.randn(2, 3, 16))
+    assert sum(each.name.startswith("rope") for each in launches) == 1
+    assert (operator == "attention") == any(each.name == "attention" for each in launches)
+
+
 def scores(module, x):
     return ops.softmax(x, module._form)
 

@@ -146,8 +146,9 @@ def _decide(
             found.update({name: answer for name, answer in answers.items() if answer is not None})
         found = {name: each for name, each in found.items() if not is_switched_off(module, stock_class(module), name)}
         calls[module], decisions[module] = found, next(filter(None, (rule(module) for rule in rules)), None)
-        if decisions[module] is None and not any(isinstance(each, Match) for each in found.values()):
-            decisions[module] = fusions.rule(module, own)
+        if decisions[module] is None:
+            redirected = {each.operator for each in found.values() if isinstance(each, Match)}
+            decisions[module] = fusions.rule(module, own, redirected)
         elif isinstance(match := decisions[module], Match) and own & set(map(module.get_submodule, match.fuses)):
             decisions[module] = "it would pass over a child that one of your rules has taken"
     attention.reconcile(model, decisions)

@@ -16,7 +16,7 @@ import torch
 from pantile import ops
 from pantile.frameworks.torch import rehearsal
 from pantile.integrations import gemms
-from pantile.integrations.redirects import Redirect, called_functions, redecorated, redirected
+from pantile.integrations.redirects import Redirect, called_functions, innermost, redecorated, redirected
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ACTIVATIONS = {
@@ -109,14 +109,15 @@ def odd_weights(module: torch.nn.Module) -> str | None:
 
 
 class Rewrite(NamedTuple):
-    """The source of a `forward`. Its globals are `prefix` and "stock", "traced", or "c" and a constant's index."""
+    """The source of a `forward`. Its globals start with `prefix`: a constant's goes on with "c" and its index."""
 
     source: str
     prefix: str
     constants: tuple[Any, ...]
 
-    def build(self, stock: Any) -> Any:
-        given = {"stock": stock, "traced": stock.forward, **{f"c{at}": x for at, x in enumerate(self.constants)}}
+    def build(self, stock: Any, unfused: Any) -> Any:
+        given = {"stock": stock, "traced": stock.forward, "unfused": innermost(unfused)}
+        given |= {f"c{at}": x for at, x in enumerate(self.constants)}
         namespace = {self.prefix + name: value for name, value in given.items()}
         file = f"<{stock.__name__}.forward on Pantile, {len(_classes)}>"
         linecache.cache[file] = len(self.source), None, self.source.splitlines(keepends=True), file  # for tracebacks
@@ -153,7 +154,8 @@ def replacement_class(forward: Any, stock: Any, redirects: tuple[Redirect, ...] 
         likeness = {"__module__": home, "__doc__": stock.__doc__}
         base = stock
         if mixin is not forward:
-            members["forward"] = forward.build(stock) if isinstance(forward, Rewrite) else _like(stock.forward, forward)
+            own = members.get("forward", stock.forward)
+            members["forward"] = forward.build(stock, own) if isinstance(forward, Rewrite) else _like(own, forward)
         elif members and mixin is not Replacement:  # the mixin's methods come first
             base, members = type(stock.__name__, (stock,), likeness | members), {}
         if mixin._keeps_name and "forward" in vars(mixin):

@@ -7,8 +7,9 @@ import inspect
 import sys
 from typing import Any
 
-from pantile.integrations import attention, body, delta_net, experts, loss, rotary, sdpa
+from pantile.integrations import attention, body, delta_net, experts, loss, rotary
 from pantile.integrations.experts import dense
+from pantile.integrations.fusions import sdpa
 from pantile.integrations.matches import Decision, FunctionRule, Match, Rule
 from pantile.integrations.replacements import (
     _is_stock_decorator,

@@ -1,15 +1,15 @@
-"""The rule for any module that can be traced: its graph is searched for linears, norms, MLPs and routers.
+"""The rule for any module that can be traced: its graph is searched for linears, norms, MLPs, rotations and routers.
 
 Those parts go to Pantile's operators, and the rest runs as it is written, with its children and their hooks.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Set
 
 import torch
 
-from pantile.integrations.fusions import linears, mlps, norms, routers, source
+from pantile.integrations.fusions import linears, mlps, norms, rotations, routers, sdpa, source
 from pantile.integrations.fusions.children import child_of, tensor_or_child
 from pantile.integrations.fusions.source import Fusion
 from pantile.integrations.matches import Decision, Match
@@ -18,8 +18,17 @@ from pantile.integrations.replacements import Linear, is_watched, odd_tensor, st
 from pantile.integrations.tracing import Untraceable, trace
 from pantile.integrations.tracing.nodes import Graph, Node, ancestors
 
-_MATCHERS = (linears.fuse, routers.fuse, norms.fuse, mlps.fuse_gated, mlps.fuse_plain, norms.fuse_sum)
-_NAMED_FIRST = ("silu_mul", "gelu_mul", "rms_norm", "layer_norm", "route")
+_MATCHERS = (
+    linears.fuse,
+    routers.fuse,
+    norms.fuse,
+    mlps.fuse_gated,
+    mlps.fuse_plain,
+    norms.fuse_sum,
+    rotations.fuse,
+    sdpa.fuse,
+)
+_NAMED_FIRST = ("attention", "silu_mul", "gelu_mul", "rms_norm", "layer_norm", "route")
 # What a module may do between its children, and not be worth a line in the report.
 _PLUMBING = frozenset(
     "call getitem getattr size add iadd view reshape flatten transpose to float type_as dropout".split()  # noqa: SIM905
@@ -58,8 +67,10 @@ def _why_not(graph: Graph, module: torch.nn.Module) -> str | None:
     return f"no rule for {stock_class(module).__name__}"
 
 
-def rule(module: torch.nn.Module, kept: Container[torch.nn.Module]) -> Decision:
-    """The children in `kept` are still called."""
+def rule(module: torch.nn.Module, kept: Container[torch.nn.Module], redirected: Set[str | None]) -> Decision:
+    """The children in `kept` are still called. `redirected` has the operators that the module's functions go to."""
+    if not redirected <= {"attention"}:  # a trace would go through those functions
+        return None
     cls = stock_class(module)
     if cls.forward is torch.nn.Module.forward:
         return None
@@ -67,8 +78,12 @@ def rule(module: torch.nn.Module, kept: Container[torch.nn.Module]) -> Decision:
         paths = [(graph, _fusions(graph, module, kept)) for graph in map(routers.prepared, trace(module))]
     except Untraceable as error:
         computes = any(isinstance(each, torch.nn.Linear) for each in module.children())
-        return f"{cls.__name__} cannot be traced: {error}" if computes or _is_leaf(module) else None
+        return (
+            f"{cls.__name__} cannot be traced: {error}" if not redirected and (computes or _is_leaf(module)) else None
+        )
     fusions = [each for _, found in paths for each in found]
+    if redirected and not {each.operator for each in fusions} > redirected:
+        return None
     if not fusions:
         return _why_not(paths[0][0], module)
     for node in ancestors([each.call for each in fusions]):

@@ -148,5 +148,6 @@ def write(function: Any, paths: Sequence[tuple[Graph, Sequence[Fusion]]]) -> Rew
     stock = f"{writer.prefix}stock.forward"
     lines = [f"def forward({', '.join(heads)}):", f"    if {stock} is {writer.prefix}traced:"]
     lines += [f"        {line}" for graph, fusions in paths for line in writer.path(graph, fusions)]
+    lines.append(f"        return {writer.prefix}unfused({', '.join(passed)})")
     lines.append(f"    return {stock}({', '.join(passed)})")
     return Rewrite("\n".join(lines) + "\n", writer.prefix, tuple(writer.constants))

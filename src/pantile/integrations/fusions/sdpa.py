@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from pantile.integrations import huggingface
+from pantile.integrations.fusions.source import Fusion
 from pantile.integrations.matches import Decision, Match
 from pantile.integrations.replacements import takes
+from pantile.integrations.tracing.nodes import Graph, Node, apply
 from pantile.nn.functional import scaled_dot_product_attention
 
 
@@ -16,6 +18,13 @@ def rule(function: Any, module: Any) -> Decision:
     if function is not torch._C._nn.scaled_dot_product_attention:
         return None
     return huggingface.odd_attention(module) or Match("attention", _attend)
+
+
+def fuse(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
+    """The same, in a `forward` that is written again for its other parts."""
+    if not isinstance(rule(node.function, module), Match):
+        return None
+    return Fusion("attention", (node,), apply(_attend, node.function, *node.args, **node.kwargs))
 
 
 def _attend(original: Any, *args: Any, **kwargs: Any) -> Any:
