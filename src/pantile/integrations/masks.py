@@ -195,7 +195,7 @@ class Mask(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_own = bool(args) and isinstance(args[0], Mask) and args[0].request.written is None
+        is_own = len(args) > 0 and isinstance(args[0], Mask) and args[0].request.written is None
         if is_own and func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
