@@ -71,3 +71,9 @@ class Tower(nn.Module):
         for storey in self.storeys:
             x = storey(x, turns)
         return self.head(self.last(x))
+
+
+def attend_by_hand(self, x):
+    q = self.f(x)
+    assert q.shape[1] == 3
+    return self.drop(torch.softmax(q @ x.mT / 4, dim=-1)) @ x

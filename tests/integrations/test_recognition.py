@@ -29,7 +29,7 @@ CALLS = []
 def module_of(function, **attributes):
     """A module with two linears and two vectors, whose `forward` is this function."""
     function.__code__ = function.__code__.replace(co_qualname="Mine.forward")
-    module = type("Mine", (nn.Module,), {"forward": function, "__module__": __name__})()
+    module = type("Mine", (nn.Module,), {"forward": function, "__module__": function.__module__})()
     torch.manual_seed(0)
     module.w, module.b, module.f, module.g = (
         *map(nn.Parameter, torch.randn(2, 16)),
@@ -80,7 +80,16 @@ def checked(self, x):
     return x * root(x)
 
 
+def look(x, change):
+    y = x.sin()
+    return F.softmax(change(y @ y.transpose(-2, -1)).float(), dim=-1).type_as(y) @ x
+
+
 KNOWN = [
+    (
+        "attention",
+        lambda self, x: look(x, lambda s: s.masked_fill(torch.ones_like(x[0, :, :3]).triu(1) > 0, -math.inf) / 4),
+    ),
     ("rms_norm", lambda self, x: self.w * (x * root(x))),
     ("rms_norm", lambda self, x: x * (x * x).mean(dim=-1, keepdim=True).add(1e-3).pow(-0.5) * (self.w + 1)),
     ("rms_norm", lambda self, x: F.rms_norm(x, (x.size(-1),))),
@@ -94,6 +103,7 @@ KNOWN = [
     ("silu_mul", lambda self, x: F.silu(self.f(x), inplace=True) * self.g(x)),
     ("silu_mul", lambda self, x: F.silu(self.f(x).clamp(max=7.0)) * (self.g(x).clamp(-7, 7) + 1)),
     ("gelu_mul", lambda self, x: self.g(x) * (0.5 * x * (1 + torch.erf(x / math.sqrt(2))))),
+    ("attention", lambda self, x: look(x, lambda s: s * x.size(-1) ** -0.5 + x.detach()[..., :3].cos())),
     ("linear with relu2", lambda self, x: self.g(F.relu(self.f(x)).square())),
     ("linear with gelu_tanh", lambda self, x: F.dropout(F.gelu(self.f(x), approximate="tanh"), 0.0, self.training)),
 ]
@@ -141,6 +151,9 @@ ALIKE = [
     ("no rule", lambda self, x: x * torch.sigmoid(1.0001 * x) * self.g(x)),
     ("no rule", lambda self, x: F.silu(x).clamp(max=1e35) * self.g(x)),
     ("no rule", lambda self, x: F.silu(x, inplace=True) * x.sign()),
+    ("no rule", lambda self, x: look(x, lambda s: 30 * (s / 30).tanh())),
+    ("no rule", lambda self, x: look(x, lambda s: (s + x[..., :3].cos()) / 4)),
+    ("no rule", lambda self, x: look(x, lambda s: s.masked_fill(x[..., :3] > 0, -1e4))),
     ("no rule", doubled_between),
     ("branches on its input", lambda self, x: x * root(x) if x.abs().max() < 100 else x),
     ("compares with `is`", lambda self, x: x if x.dtype is torch.float32 else x * root(x)),
@@ -156,6 +169,20 @@ ALIKE = [
 @pytest.mark.parametrize(("reason", "forward"), ALIKE)
 def test_a_look_alike_is_left(reason, forward):
     assert reason in operator_of(module_of(forward))
+
+
+class Counting(nn.Module):
+    count = 0
+
+    def forward(self, x):
+        self.count += 1
+        return x
+
+
+def test_a_childs_state_is_read_when_the_code_reads_it():
+    module = module_of(lambda self, x: self.step(x * root(x)) * self.step.count, step=Counting())
+    assert "step.count, which a call may change" in pantile.patch(module).left[""]
+    torch.testing.assert_close(module(torch.ones(1, 16)), torch.ones(1, 16))
 
 
 def test_what_a_forward_read_may_change(monkeypatch):
@@ -206,6 +233,16 @@ def test_a_librarys_module(make, operator):
     assert operator_of(module) == operator
     x = torch.randn(3, 16)
     assert kernels_run(pickle.loads(pickle.dumps(module)), x) == kernels_run(module, x) > 0
+
+
+def test_attention_keeps_its_dropout_and_its_assertions():
+    module, x = module_of(plain_llama.attend_by_hand, drop=nn.Dropout(0.5)), torch.randn(2, 3, 16)
+    expected = module.eval()(x)
+    assert pantile.patch(module).replaced[""] == "attention"
+    torch.testing.assert_close(module(x), expected)
+    assert kernels_run(module, x) > 1 and (module.train()(x) - expected).abs().max() > 0.1
+    with pytest.raises(AssertionError, match="line"):
+        module(torch.randn(2, 5, 16))
 
 
 def test_a_slice_of_a_patched_sequential():
@@ -275,6 +312,15 @@ def test_a_rotation_with_any_tables(name):
         ours = results(lambda *given: rotation(function, *given), *heads, *tables)
     assert [x.dtype for x in ours] == [x.dtype for x in plain] and len(launches) >= 2
     assert_close(ours, exact, baseline=plain)
+
+
+def test_a_rotation_that_takes_the_first_rows_of_its_tables():
+    def turn(x, cos, sin):
+        return x * cos[: x.shape[2]] + halves(x) * sin[: x.shape[2]]
+
+    given, rotation = (torch.randn(2, 3, 4, 8), *torch.randn(2, 9, 8)), rotary.rule(turn, nn.Module()).forward
+    torch.testing.assert_close(rotation(turn, *given), turn(*given))
+    assert kernels_run(rotation, turn, *given) == 1
 
 
 def halves(x):

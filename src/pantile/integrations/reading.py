@@ -19,7 +19,7 @@ from pantile.integrations.replacements import stock_class
 def functions(module: Any) -> tuple[types.FunctionType, ...]:
     """A module's `forward`, and the methods and global functions that it may call, but for its libraries' own."""
     cls = stock_class(module)
-    return _reached(cls, cls.forward)
+    return _reached(cls, getattr(cls, "forward", None))  # TorchScript's has none
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from collections.abc import Container, Set
 
 import torch
 
-from pantile.integrations.fusions import linears, mlps, norms, rotations, routers, sdpa, source
+from pantile.integrations.fusions import linears, mlps, norms, rotations, routers, sdpa, softmax_attention, source
 from pantile.integrations.fusions.children import child_of, tensor_or_child
 from pantile.integrations.fusions.source import Fusion
 from pantile.integrations.matches import Decision, Match
@@ -27,6 +27,7 @@ _MATCHERS = (
     norms.fuse_sum,
     rotations.fuse,
     sdpa.fuse,
+    softmax_attention.fuse,
 )
 _NAMED_FIRST = ("attention", "silu_mul", "gelu_mul", "rms_norm", "layer_norm", "route")
 # What a module may do between its children, and not be worth a line in the report.
@@ -69,7 +70,7 @@ def _why_not(graph: Graph, module: torch.nn.Module) -> str | None:
 
 def rule(module: torch.nn.Module, kept: Container[torch.nn.Module], redirected: Set[str | None]) -> Decision:
     """The children in `kept` are still called. `redirected` has the operators that the module's functions go to."""
-    if not redirected <= {"attention"}:  # a trace would go through those functions
+    if not redirected <= {"attention", "rope"}:  # a trace goes through functions, and no matcher knows the others
         return None
     cls = stock_class(module)
     if cls.forward is torch.nn.Module.forward:

@@ -59,6 +59,7 @@ class Rotation:
         layouts: The calls that were probed: the dimensions of the heads and of the tables, the values of the other
             parameters, and the axis that counts heads.
         partial: Whether it leaves the rest of a head as it is, if the tables are too narrow.
+        cuts: The layouts in which it takes the first rows of tables that have more than there are tokens.
         promotes: Whether a result takes the dtype of the tables, if that is wider.
     """
 
@@ -68,6 +69,7 @@ class Rotation:
     defaults: tuple[tuple[str, Any], ...]
     layouts: tuple[tuple[int, int, tuple[Any, ...], int], ...] = ()
     partial: bool = False
+    cuts: tuple[Any, ...] = ()
     promotes: bool = False
 
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,11 +91,13 @@ class Rotation:
         q, k = heads[0], heads[-1]
         if not all(map(takes, (q, k, cos, sin))) or cos.requires_grad or sin.requires_grad or cos.shape != sin.shape:
             return None
-        for x_ndim, table_ndim, values, axis in self.layouts:
-            if (q.ndim, k.ndim, cos.ndim, others) == (x_ndim, x_ndim, table_ndim, values) and self._fits(
-                q, k, cos, axis
-            ):
-                return self._call(heads, cos, sin, axis)
+        for *layout, axis in self.layouts:
+            if layout == [q.ndim, cos.ndim, others] and k.ndim == q.ndim:
+                rows, count = -5 - axis if cos.ndim == q.ndim else -2, q.shape[-5 - axis]
+                is_long = (*layout, axis) in self.cuts and cos.shape[rows] > count
+                tables = [x.narrow(rows, 0, count) if is_long else x for x in (cos, sin)]
+                if self._fits(q, k, tables[0], axis):
+                    return self._call(heads, tables[0], tables[1], axis)
         return None
 
     def _fits(self, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, axis: int) -> bool:

@@ -19,21 +19,19 @@ def _forms(columns: str) -> list[Form]:
     return [Form(columns, *pairing, sign) for sign in (1, -1) for pairing in pairings]
 
 
-def _run(
-    function: Any, rotation: Rotation, layout: Any, size: int, rest: int = 0, scale: float = 1e4, dtype: Any = None
-) -> Any:
-    """Its results on heads of this size, and the heads, cos and sin as `Form.formula` takes them. None if it raises."""
+def _run(function: Any, rotation: Rotation, layout: Any, size: int, **changes: Any) -> Any:
+    """Its results, and the heads, cos and sin as `Form.formula` takes them. None if it raises.
+
+    Args:
+        changes: The `scale` or `dtype` of the heads, a `rest` of them past `size`, or more `rows` in the tables.
+    """
     x_ndim, table_ndim, others, axis = layout
-    columns = rotation.form.columns
-    count, width = (
-        len(rotation.names) - (1 if columns == "complex" else 2),
-        size // (1 + (columns in ("pair", "complex"))),
-    )
-    heads = [
-        probing.values(2, 5, 3 + at, size + rest, scale=scale, dtype=dtype or torch.float32) for at in range(count)
-    ]
+    columns, rest, rows = rotation.form.columns, changes.pop("rest", 0), changes.pop("rows", 5)
+    count = len(rotation.names) - (1 if columns == "complex" else 2)
+    width = size // 2 if columns in ("pair", "complex") else size
+    heads = [probing.values(2, 5, 3 + at, size + rest, **{"scale": 1e4, **changes}) for at in range(count)]
     is_batched = x_ndim == 4 and table_ndim > 2
-    tables = [probing.values(2 if is_batched else 1, 5, 1, width, scale=30, seed=seed) for seed in (1, 2)]
+    tables = [probing.values(2 if is_batched else 1, rows, 1, width, scale=30, seed=seed) for seed in (1, 2)]
     heads, tables = ([x.transpose(1, 2) if axis == -3 else x for x in each] for each in (heads, tables))
     heads, tables = ([x if x_ndim == 4 else x[0] for x in each] for each in (heads, tables))
     given = [x if table_ndim == x_ndim else x.squeeze(axis).squeeze(0) for x in tables]
@@ -45,7 +43,7 @@ def _run(
         return None
     if any(each._version for each in (*heads, *given)):
         return None
-    return [results] if count == 1 else results, heads, tables
+    return [results] if count == 1 else results, heads, [x.narrow(-5 - axis, 0, 5) for x in tables]
 
 
 def _agrees(run: Any, form: Form) -> bool:
@@ -62,6 +60,7 @@ def find(function: Any, candidate: Rotation, layouts: Iterable[Any], size: int =
             if len(dtypes) > 1 or not _agrees(_run(function, candidate, agreeing[0], size, scale=1e-3), form):
                 return None
             partial = not form.separates and _agrees(_run(function, candidate, agreeing[0], size, rest=10), form)
-            promotes = dtypes == {torch.float32}
-            return dataclasses.replace(candidate, form=form, layouts=agreeing, partial=partial, promotes=promotes)
+            cuts = tuple(each for each in agreeing if _agrees(_run(function, candidate, each, size, rows=9), form))
+            found: Any = {"layouts": agreeing, "partial": partial, "cuts": cuts, "promotes": dtypes == {torch.float32}}
+            return dataclasses.replace(candidate, form=form, **found)
     return None

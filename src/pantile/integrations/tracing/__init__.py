@@ -88,6 +88,7 @@ def _run(
     run.guards += [equal(nodes.pop(name), value) for name, value in fixed.items()]
     vetting, owner = Vetting(run), () if module is None else (View(run, SELF, module),)
     output = run.plain(vetting.run(function, *owner, **{name: Symbol(run, node) for name, node in nodes.items()}))
+    run.check_states()
     guards = [each for each in run.guards if vetting.asks_none or each not in run.present]
     if "" in vetting.asked and any(each.op == "getitem" and each.args[0].op == "call" for each in run.nodes):
         run.refuse("it asks whether results are None")

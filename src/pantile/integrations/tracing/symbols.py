@@ -49,6 +49,8 @@ class Recorder:
         self.guards: list[Node] = []
         self.present: set[Node] = set()
         self.objection: str | None = None
+        self._states: set[tuple[str, ...]] = set()
+        self._methods: set[tuple[str, ...] | None] = set()
         self._read: dict[Any, Any] = {}
 
     def refuse(self, reason: str) -> NoReturn:
@@ -68,6 +70,14 @@ class Recorder:
             self.refuse(f"it has over {_MOST_NODES} steps")
         self.nodes.append(Node(op, self.plain(tuple(args)), self.plain(kwargs or {}), function))
         return Symbol(self, self.nodes[-1])
+
+    def check_states(self) -> None:
+        """A graph does not say when an attribute is read, so no call in it may be able to change one."""
+        callees = {node.args[0].path for node in self.nodes if node.op == "call"} - {None}
+        owners = {path[:-1] if path in self._methods else path for path in callees if path}
+        for path in self._states:
+            if any(path[:at] in owners for at in range(1, len(path))):
+                self.refuse(f"it reads {'.'.join(path)}, which a call may change")
 
     def branch(self, condition: Node) -> bool:
         if self.branches == len(self.choices):
@@ -89,12 +99,18 @@ class Recorder:
         if name == "training" and isinstance(owner, torch.nn.Module):
             return self.branch(node)
         if inspect.ismethod(value):
-            if value.__self__ is not owner or node.args[0].path:
+            if value.__self__ is owner and node.args[0].path:
+                self._methods.add(node.path)
+                return Symbol(self, node)
+            if value.__self__ is not owner:
                 self.refuse(f"it calls {name}, a method of another object")
             if name in vars(owner):
                 self.guards.append(equal(attribute(node, "__func__"), value.__func__))
                 return types.MethodType(value.__func__, view)
             return types.MethodType(getattr(stock_class(owner), name), view)
+        is_fixed = isinstance(value, torch.nn.Module | torch.nn.Parameter)
+        if not is_fixed and not stock_class(owner).__module__.startswith("torch.nn."):
+            self._states.add(node.path or ())
         if isinstance(value, functools.partial) and not value.args and is_scalar((*value.keywords.values(),)):
             self.guards += [equal(apply(type, node), functools.partial), equal(attribute(node, "func"), value.func)]
             self.guards.append(equal(attribute(node, "keywords"), dict(value.keywords)))
@@ -144,9 +160,17 @@ class Symbol:
         return self._recorder.record("call", (self, *args), kwargs)
 
     def __bool__(self) -> bool:
-        if not _is_metadata(self._node) or any(each.op == "*" for each in ancestors(self._node)):
+        if _is_metadata(self._node) and not any(each.op == "*" for each in ancestors(self._node)):
+            return self._recorder.branch(self._node)
+        frame = sys._getframe(1)
+        after = [each.opname for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti]
+        jump, *rest = after[after[0] == "TO_BOOL" :]
+        if not (jump.endswith("IF_TRUE") and rest[:1] == ["LOAD_ASSERTION_ERROR"]):
             self._recorder.refuse("it branches on its input")
-        return self._recorder.branch(self._node)
+        self._recorder.record(
+            "assert", (self, f"{frame.f_code.co_qualname}, line {frame.f_lineno}"), None, torch._assert
+        )
+        return True
 
     def __iter__(self) -> Iterator[Symbol]:
         frame, recorder = sys._getframe(1), self._recorder

@@ -157,7 +157,7 @@ class Vetting:
                 self._recorder.guards.append(equal(attribute(apply(importlib.import_module, home), name), value))
             elif not _is_code(value):
                 self._object(f"it reads the global {name}")
-        is_nested = frame.f_back is not None and any(each is code for each in frame.f_back.f_code.co_consts)
+        is_nested = any(each is code for outer in self._seen for each in outer.co_consts)
         for name in () if is_nested else code.co_freevars:
             if not _is_code(frame.f_locals.get(name)):
                 self._object(f"it reads {name} from an enclosing function")
