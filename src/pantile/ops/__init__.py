@@ -33,6 +33,7 @@ from pantile.ops.rotary import rope as rope
 from pantile.ops.routing import route as route
 from pantile.ops.sampling import sample as sample
 from pantile.ops.sampling import top_k as top_k
+from pantile.ops.scaled_gemm import linear as _fp8  # noqa: F401 - saved programs may call its operators
 from pantile.ops.scaled_gemm import scaled_matmul as scaled_matmul
 from pantile.ops.short_convolution import causal_conv1d as causal_conv1d
 from pantile.ops.softmax import softmax as softmax

@@ -21,6 +21,7 @@ LEAST_SCALE = 2.0**-126
 """The least normal float32, whose reciprocal is finite."""
 
 _EXPONENT = 1 << 24  # its lowest bit, in a float32 that is shifted left by one
+_FRACTION = (1 << 23) - 1  # of a float32
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which it leaves in the lowest bits
 
 
@@ -102,6 +103,28 @@ def quantize_by_peaks(x: pt.Tensor, peaks: pt.Tensor, q: pt.Tensor, scale: pt.Te
     i, j = _places(m, n, block)
     found = peaks[..., i, j].pad(0).reshape(i.size, 1, j.size, 1)
     store_quantized(pt.load(x, (..., m, n), cache="once"), q, scale, m, n, block, found)
+
+
+@pt.kernel("... m n -> ... m n, ... i j")
+def quantize_by_powers(x: pt.Tensor, q: pt.Tensor, scale: pt.Tensor, *, block: Block) -> None:
+    """Each scale is rounded up to a power of two."""
+    m, n = tile_of_blocks("m", block[0]), tile_of_blocks("n", block[1])
+    tile, largest = x[..., m, n], LARGEST[q.dtype]
+    bits = (_peaks(_in_blocks(tile, block)) / largest).bitcast(pt.int32)
+    store_quantized(tile, q, scale, m, n, block, (bits + _FRACTION & ~_FRACTION).bitcast(pt.float32) * largest)
+
+
+@pt.kernel("m n, 1 -> m n")
+def quantize_by_scale(x: pt.Tensor, scale: pt.Tensor, q: pt.Tensor) -> None:
+    """With a scale that calibration found. What is too large for it saturates."""
+    m, n = pt.tile("m n")
+    q[m, n] = _rounded(x[m, n].astype(pt.float32) / scale[0], q.dtype)
+
+
+@pt.kernel("m n -> m n")
+def clip(x: pt.Tensor, y: pt.Tensor, limit: float) -> None:
+    m, n = pt.tile("m n")
+    y[m, n] = pt.clamp(x[m, n], -limit, limit)
 
 
 @pt.kernel("-> n")
