@@ -125,6 +125,7 @@ _MODULES = ("distributed", "host", "nn", "nnx", "ops", "testing")
 _HOMES = {
     "Match": "pantile.integrations.matches",
     "PagedDecoder": "pantile.integrations.decoder",
+    "QuantizationConfig": "pantile.integrations.quantization.quantizer",
     "SimulationError": "pantile.simulator",
     "patch": "pantile.integrations.patching",
     "tune": "pantile.tools.tune.api",
@@ -142,11 +143,13 @@ if _typing.TYPE_CHECKING:
     from pantile.integrations.matches import Match as Match
     from pantile.integrations.patching import patch as patch
     from pantile.integrations.patching import unpatch as unpatch
+    from pantile.integrations.quantization.quantizer import QuantizationConfig as QuantizationConfig
     from pantile.simulator import SimulationError as SimulationError
     from pantile.tools.tune.api import tune as tune
 else:
     __all__ = [name for name, x in globals().items() if name[0] != "_" and not _inspect.ismodule(x)]
     __all__ += ["ops", "testing", "thread", *_HOMES]
+    __all__.remove("QuantizationConfig")  # it needs transformers
 
     def __getattr__(name):
         if name in _MODULES:

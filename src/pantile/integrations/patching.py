@@ -13,6 +13,7 @@ import torch
 
 from pantile.integrations import attention, fusions, gemms, loss, rotary
 from pantile.integrations.matches import Decision, Match, Rule
+from pantile.integrations.quantization.modules import Quantized
 from pantile.integrations.redirects import Redirect, as_written, called_functions, is_switched_off
 from pantile.integrations.replacements import Replacement, forward_is_stock, rebased, replace, stock_class
 from pantile.integrations.rules import FUNCTION_RULES, module_rules
@@ -83,7 +84,9 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False, rules: Sequence[
         decision = gemms.reported(module, decision)
         if isinstance(decision, Match):
             fused.update(map(module.get_submodule, decision.fuses))
-        if isinstance(decision, str) and module not in fused:
+        if isinstance(module, Quantized):
+            report.replaced[name] = module.operator
+        elif isinstance(decision, str) and module not in fused:
             report.left[name] = decision
         elif operator := next((each.operator for each in (decision, *matches.values()) if _names_one(each)), None):
             report.replaced[name] = operator
@@ -124,6 +127,8 @@ def _obstacle(module: torch.nn.Module) -> str | None:
     cls = stock_class(module)
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
+    if isinstance(module, Quantized):
+        return "it was loaded onto Pantile"
     if torch.nn.utils.parametrize.is_parametrized(module) or issubclass(cls, Replacement):
         return f"{cls.__name__} is a subclass that was made at run time"
     return None if forward_is_stock(module, cls) else f"the forward of {cls.__name__} has been replaced"
