@@ -23,6 +23,13 @@ class Stack(NamedTuple):
     zeros: Any
 
 
+class _Columns(NamedTuple):
+    """Stands for a span whose start the compiler cannot see to be aligned, as TMA needs that of the words to be."""
+
+    start: pt.Tile
+    size: int
+
+
 def _mxfp4(weight: Stack, expert: pt.Tile, n: pt.Span, k: pt.Span, once: bool) -> pt.Tile:
     """What `codes.rounded` gives in bfloat16, in fewer instructions, which are what limits few rows.
 
@@ -73,8 +80,9 @@ def unpacked_experts(a: pt.Tensor, weight: Stack, tiles: pt.Tensor, c: pt.Tensor
     expert, m, n = take(tiles, height)
     if m.extent > 0:
         acc = pt.zeros((m, n), pt.float32)
+        columns: Any = _Columns(n.start // n.size * n.size, n.size)
         for k in pt.steps("k"):
-            acc = accumulate(a[m, k].pad(0, 1), codes.rounded(weight, k, n, group, a.dtype, False, expert), acc)
+            acc = accumulate(a[m, k].pad(0, 1), codes.rounded(weight, k, columns, group, a.dtype, False, expert), acc)
         c[m, n] = acc
 
 
