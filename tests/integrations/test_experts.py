@@ -53,7 +53,7 @@ class Halved(Experts):
 class Clamped(Experts):
     def gate(self, y):
         up, gate = y.chunk(2, -1)
-        return self.act(gate).clamp(max=self.limit) * (up.clamp(-LIMIT, 1e9) - 0.5)
+        return self.act(gate).clamp(max=self.limit) * (up.clamp(-LIMIT, 1e9) - getattr(self, "shift", 0.5))
 
 
 class ClampsResults(Halved):
@@ -79,6 +79,11 @@ class Detaches(Halved):
 class HasCapacity(Halved):
     def rows(self, chosen):
         return [each[:4096] for each in chosen.nonzero(as_tuple=True)]
+
+
+class MasksLateTokens(Halved):
+    def rows(self, chosen):
+        return (chosen & (chosen.cumsum(0) <= 4096)).nonzero(as_tuple=True)
 
 
 class Counts(Halved):
@@ -178,6 +183,7 @@ def test_a_patched_block_compiles_into_one_graph(family):
         (Drops, "it calls bernoulli"),
         (Detaches, "its results are not those"),
         (HasCapacity, "limits the tokens"),
+        (MasksLateTokens, "limits the tokens"),
         (Counts, "changes its attributes"),
     ],
 )
@@ -204,6 +210,7 @@ def test_a_sum_with_another_epsilon_stays_as_it_is_written():
     "change",
     [
         lambda each, _: setattr(each, "limit", 1),
+        lambda each, _: setattr(each, "shift", 2.0),
         lambda each, _: setattr(each.act, "approximate", "tanh"),
         lambda each, _: setattr(each, "act", nn.ReLU()),
         lambda each, _: each.act.register_forward_hook(lambda module, given, y: 2 * y),

@@ -10,6 +10,7 @@ import torch
 
 import pantile as pt
 from pantile import ops
+from pantile.ops._registry import listed
 from pantile.ops.moe import cases, sorting
 from pantile.ops.moe.cases import baseline
 from pantile.ops.routing.cases import baseline as plain_route
@@ -92,6 +93,9 @@ def test_no_experts_and_no_choices():
         ids = torch.zeros(3, k, dtype=torch.int32)
         y = ops.moe(x, torch.ones(experts, 8, 8), torch.ones(experts, 8, 4), torch.ones(3, k), ids)
         assert y.tolist() == torch.autograd.grad(y.sum(), x)[0].tolist() == [[0] * 8] * 3
+        packed = (ops.Int4Weight.quantize(torch.ones(8 * experts, columns)) for columns in (8, 4))
+        y = ops.moe(x, *packed, torch.ones(3, k), ids)
+        assert y.tolist() == torch.autograd.grad(y.sum(), x)[0].tolist() == [[0] * 8] * 3
     assert ops.grouped_matmul(x, torch.ones(0, 8, 2), ints()).tolist() == [[0, 0]] * 3
 
 
@@ -157,6 +161,16 @@ QUANTISED = [
 def test_gradients_pass_through_quantised_experts(machine, case):
     true, plain = results(baseline, case, torch.Tensor.double), results(baseline, case)
     assert_close(results(cases._from_parts, case), true, baseline=plain)
+
+
+def test_4_bit_experts_skip_ids_with_no_sort(machine):
+    ids = listed([[0, -1, 40], [17, 3, 1 << 32]], pt.int64)
+    case = cases._packed(cases._case(2, 40, 8, 24, 3).variant("odd ids", ids=ids))
+    tensors = data.make_inputs(case, "cpu")
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
+    true, plain = (baseline(**each, **case.options) for each in (wide, tensors))
+    tensors["weights"][(tensors["ids"] < 0) | (tensors["ids"] >= 24)] = NAN
+    assert_close(cases._from_parts(**tensors, **case.options), true, baseline=plain)
 
 
 def test_mxfp4_experts_have_every_code_and_scale_exactly(machine):

@@ -44,7 +44,8 @@ def recognise(module: torch.nn.Module) -> ExpertsForm | str:
 def multiply(module: Any, form: ExpertsForm, x: Any, ids: Any, weights: Any) -> Any:
     """The experts' result, or None if they or the tensors are no longer what `form` is for."""
     names = form.w1, form.w2, form.w1_bias, form.w2_bias
-    w1, w2, b1, b2 = tensors = [name and follow(module, tuple(name.split("."))) for name in names]
+    tensors: list[Any] = [name and follow(module, tuple(name.split("."))) for name in names]
+    w1, w2, b1, b2 = tensors
     if not all(name is None or (torch.is_tensor(each) and fit(each, x)) for name, each in zip(names, tensors)):
         return None
     if not (w1.dtype is w2.dtype is x.dtype or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")):
@@ -61,7 +62,7 @@ class Experts(Replacement):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         form, names = self._form
-        given = [*args, *(kwargs.get(name) for name in names[len(args) :])]
+        given: list[Any] = [*args, *(kwargs.get(name) for name in names[len(args) :])]
         if len(args) + len(kwargs) == 3 and all(map(torch.is_tensor, given)) and not _other_implementation(self):
             x, ids, weights = given if form.call is _ids_first else (given[0], given[2], given[1])
             is_known = (x.ndim, ids.ndim) in form.ranks and ids.shape == weights.shape

@@ -46,10 +46,10 @@ def chosen_experts(child: Any, form: forms.ExpertsForm, x: Any, scores: Any, k: 
     return y if y is None or k == 1 else y.unflatten(0, (-1, k)).sum(1)
 
 
-def is_only_recorded(router: Any, cls: type, forward: Any) -> bool:
+def is_only_recorded(router: Any, cls: Any, forward: Any) -> bool:
     """As `is_still`, but for the hooks with which transformers collects the logits."""
     hooks = router._forward_hooks.values()
-    is_alike = stock_class(router) is cls and cls.forward is forward and "forward" not in router.__dict__  # type: ignore[attr-defined]
+    is_alike = stock_class(router) is cls and cls.forward is forward and "forward" not in router.__dict__
     return is_alike and all(getattr(each, "__module__", "").startswith("transformers.") for each in hooks)
 
 
@@ -97,7 +97,8 @@ def _fused(graph: Graph, call: Node, form: forms.ExpertsForm, module: Any) -> tu
     graph, child = graph._replace(nodes=(*graph.nodes[:at], *after)), call.args[0]
     cls = stock_class(child_of(module, call))
     fused = apply(chosen_experts, child, attribute(SELF, "_form"), routing.args[1], scores, k)
-    fusion = source.Fusion("moe", (total,), fused, (*guards, apply(is_still, child, cls, cls.forward)))
+    guards.append(apply(is_still, child, cls, cls.forward))
+    fusion = source.Fusion("moe", (total,), fused, tuple(guards), (".".join(routing.args[0].path),))
     return (graph, fusion) if call in (source.region(graph, fusion) or ()) else None
 
 
@@ -123,10 +124,11 @@ def rule(module: torch.nn.Module) -> Decision:
     try:
         graphs = trace(module)
         calls = [[each for each in graph.nodes if child_of(module, each) is child] for graph in graphs]
-        paths = [_fused(graph, *own, form, module) for graph, own in zip(graphs, calls) if len(own) == 1]
+        paths = [_fused(graph, own[0], form, module) for graph, own in zip(graphs, calls) if len(own) == 1]
     except Untraceable as error:
         return f"{stock_class(module).__name__} cannot be traced: {error}"
     if not any(paths):
         return "it does not give its experts the tokens times their scores"
     rewrite = source.write(innermost(stock_class(module).forward), [(x[0], [x[1]]) for x in paths if x])
-    return Match("moe", rewrite, form, tuple(each for each, _ in child.named_modules(prefix=name)))
+    relied_on = [each for path in paths if path for each in path[1].fuses]
+    return Match("moe", rewrite, form, (*relied_on, *(each for each, _ in child.named_modules(prefix=name))))

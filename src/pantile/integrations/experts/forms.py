@@ -101,7 +101,7 @@ class _Trial:
         for path, value in readings.attributes:
             if len(path) == 1 and type(value) is int and value in sizes and value != experts:
                 vars(self.twin)[path[0]] = sizes[value]
-        self.tensors = [name and _parameter(self.twin, name) for name in layout[:4]]
+        self.tensors: list[Any] = [name and _parameter(self.twin, name) for name in layout[:4]]
         # transformers' wrapper goes by the configuration, and the code that it wraps is the plain loop.
         forward = stock_class(module).forward
         self.forward = (innermost(forward) if has_implementations(module) else forward).__get__(self.twin)
@@ -135,7 +135,7 @@ class _Trial:
             each.training = training
         x, ids, weights = self.inputs(3)
         x = x[:1].repeat(3, 1).to(dtype)
-        with Tape(**{name: each[0, 0] for name, each in self.leaves(x, ids).items()}) as tape:
+        with Tape(self.layout.sizes[0], **{name: each[0, 0] for name, each in self.leaves(x, ids).items()}) as tape:
             y = self.call(self.forward, x, ids, weights.to(dtype))
         return tape, y
 
@@ -148,11 +148,11 @@ class _Trial:
         with torch.enable_grad():
             results = self.call(self.forward, x, ids, weights), self.expected(formula, x, ids, weights)
             found, expected = (torch.autograd.grad(y, leaves, x.detach()) for y in results)
-        return probing.agree(*([each.flatten() for each in grads] for grads in (found, expected)), 1e-4)
+        return probing.agree([each.flatten() for each in found], [each.flatten() for each in expected], 1e-4)
 
     def takes_ranks(self, formula: Any, ranks: tuple[int, int]) -> bool:
         x, ids, weights = flat = self.inputs(6)
-        x, ids, weights = (each.unflatten(0, (2, 3)) if n == 3 else each for each, n in zip(flat, (*ranks, ranks[1])))
+        x, ids, weights = (each.view(2, 3, -1) if n == 3 else each for each, n in zip(flat, (*ranks, ranks[1])))
         with contextlib.suppress(*_MISFITS):
             return probing.agree(
                 self.call(self.forward, x, ids, weights), self.expected(formula, *flat).view_as(x), 1e-4

@@ -58,7 +58,7 @@ class Readings(NamedTuple):
         return all(getattr(sys.modules[home], name, None) == value for home, name, value in self.globals)
 
     def key(self) -> Hashable:
-        def plain(x: Any) -> Hashable:
+        def plain(x: Any) -> Any:
             return (x.func, x.args, *x.keywords.items()) if isinstance(x, functools.partial) else (type(x), x)
 
         return tuple((path, plain(value)) for path, value in self.attributes), self.globals, self.children
@@ -71,9 +71,9 @@ def _code(cls: Any) -> list[tuple[CodeType, dict[str, Any]]]:
     ]
 
 
-def _attributes(owner: Any, path: Path, names: list[str]) -> Iterator[tuple[Path, Any]]:
+def _attributes(owner: Any, path: Path, names: list[str], quoted: list[str]) -> Iterator[tuple[Path, Any]]:
     for name in names:
-        value = getattr(owner, name, _MISSING)
+        value = getattr(owner, name, None if name in quoted else _MISSING)
         if value is _MISSING or isinstance(value, torch.nn.Module | torch.nn.Parameter):
             continue
         if is_scalar(value):
@@ -86,18 +86,21 @@ def _attributes(owner: Any, path: Path, names: list[str]) -> Iterator[tuple[Path
                 raise Unreadable(f"its {name} is a function that was put on it")
             yield (*path, name), value
         elif isinstance(owner, torch.nn.Module) and hasattr(value, "__dict__") and not torch.is_tensor(value):
-            yield from _attributes(value, (*path, name), [each for each in names if each in vars(value)])
+            settings = [each for each in names if not callable(getattr(value, each, None))]
+            yield from _attributes(value, (*path, name), settings, quoted)
         else:
             raise Unreadable(f"it reads {name}, a {type(value).__name__}")
 
 
 @functools.cache
-def _names(cls: Any, *_: Any) -> tuple[list[str], list[tuple[str, str]]]:
-    """Those in the code of a class with these methods: all that are not `Module`'s own, and the globals."""
+def _names(cls: Any, *_: Any) -> tuple[list[str], list[str], list[tuple[str, str]]]:
+    """Those in the code of a class with these methods: all but `Module`'s own, any for `getattr`, and the globals."""
     found = [(name, home) for code, home in _code(cls) for name in code.co_names]
-    names = dict.fromkeys([*_ALWAYS, *(name for name, _ in found)])
+    asking = [code for code, _ in _code(cls) if {"getattr", "hasattr"} & set(code.co_names)]
+    quoted = [each for code in asking for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+    names = dict.fromkeys([*_ALWAYS, *quoted, *(name for name, _ in found)])
     own = [name for name in names if name != "training" and not hasattr(torch.nn.Module, name)]
-    return own, [*dict.fromkeys((home["__name__"], name) for name, home in found if name in home)]
+    return own, quoted, [*dict.fromkeys((home["__name__"], name) for name, home in found if name in home)]
 
 
 def read(module: torch.nn.Module) -> Readings:
@@ -106,11 +109,12 @@ def read(module: torch.nn.Module) -> Readings:
     Raises:
         Unreadable: If one names a tensor that is no parameter, a list or the like.
     """
-    attributes, scalars, children = [], [], []
+    attributes: list[tuple[Path, Any]] = []
+    scalars, children = [], []
     for name, owner in module.named_modules():
         cls, path = stock_class(owner), tuple(name.split(".")) if name else ()
-        names, homes = _names(cls, cls.forward, *methods(cls).values())
-        attributes += _attributes(owner, path, names)
+        names, quoted, homes = _names(cls, cls.forward, *methods(cls).values())
+        attributes += _attributes(owner, path, names, quoted)
         values = [(home, key, getattr(sys.modules.get(home), key, _MISSING)) for home, key in homes]
         scalars += [each for each in values if is_scalar(each[2])]
         children += [(path, cls, cls.forward)] if path else []

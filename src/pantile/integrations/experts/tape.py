@@ -11,6 +11,7 @@ from pantile.integrations.experts import gates
 from pantile.integrations.experts.readings import Unreadable
 
 _GEMMS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+_LIMITS = ("lt", "le", "gt", "ge", "clamp", "clamp_max")
 _COPIES = frozenset(
     "_to_copy _unsafe_view alias clone detach expand permute reshape squeeze t transpose unsqueeze view".split()  # noqa: SIM905
 )
@@ -30,11 +31,11 @@ class Tape(TorchDispatchMode):
         dtypes: Those of the GEMMs.
     """
 
-    def __init__(self, **leaves: torch.Tensor) -> None:
+    def __init__(self, experts: int, **leaves: torch.Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.objection: str | None = None
         self.dtypes: set[torch.dtype] = set()
-        self._leaves = leaves
+        self._experts, self._leaves = experts, leaves
         self._known: dict[int, tuple[torch.Tensor, Any]] = {}  # an entry keeps its tensor, and so its id
         self._met: set[str] = set()
         self._made: set[Any] = set()
@@ -63,12 +64,18 @@ class Tape(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         results = [each for each in (result if isinstance(result, list | tuple) else [result]) if torch.is_tensor(each)]
         given = [x for each in args for x in (each if isinstance(each, list) else [each]) if torch.is_tensor(x)]
-        if not any(each.is_floating_point() for each in (*given, *results)):
-            if name == "slice" and len(args) > 3 and args[3] < 2**62:
-                self.objection = "it limits the tokens that an expert takes"
-        elif any(each.numel() for each in given or results):
+        if self._is_idle_limit(name, args):
+            self.objection = "it limits the tokens that an expert takes"
+        elif any(each.is_floating_point() for each in (*given, *results)) and any(map(torch.numel, given or results)):
             self._follow(name, args, kwargs or {}, given, results)
         return result
+
+    def _is_idle_limit(self, name: str, args: Any) -> bool:
+        """Whether it cuts or compares at a count that a probe does not reach."""
+        if name == "slice":
+            return len(args) > 3 and args[0].shape[args[1]] < (args[3] or 0) < 2**62
+        is_count = name in _LIMITS and not args[0].is_floating_point()
+        return is_count and any(isinstance(each, int | float) and each > self._experts for each in args[1:])
 
     def _follow(self, name: str, args: Any, keywords: dict[str, Any], given: list[Any], results: list[Any]) -> None:
         known = [self._known[id(each)][1] for each in given if id(each) in self._known]

@@ -120,7 +120,7 @@ def _expected(choice: Choice, logits: torch.Tensor, bias: torch.Tensor | None) -
     scores = logits.softmax(-1) if choice.scoring == "softmax" else logits.sigmoid()
     keys = scores + bias if bias is not None else scores if choice.by_two else logits
     if choice.groups is not None and choice.top_groups is not None:
-        keys = keys.unflatten(-1, (choice.groups, -1))
+        keys = keys.view(*keys.shape[:-1], choice.groups, -1)
         worth = keys.topk(min(1 + choice.by_two, keys.shape[-1])).values.sum(-1)
         allowed = torch.zeros_like(worth, dtype=torch.bool).scatter(-1, worth.topk(choice.top_groups).indices, True)
         keys = keys.masked_fill(~allowed[..., None], -math.inf).flatten(-2)

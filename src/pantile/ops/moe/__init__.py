@@ -26,9 +26,9 @@ def _layers(x: Array, w1: Array, w2: Array, w1_bias: Any, quantized: list[Any], 
     second: Matrices
     if "inner" in options:
         inner, hidden = options.pop("inner"), x.shape[-1]
-        experts = arguments.stacked_experts(w2, hidden)
-        first = FourBit.of(w1, *quantized[::2], options.pop("w1_group"), experts, hidden)
-        second = FourBit.of(w2, *quantized[1::2], options.pop("w2_group"), experts, inner)
+        experts, rows = arguments.stacked_sizes(w1, w2, hidden, inner)
+        first = FourBit.of(w1, quantized[0], quantized[2], options.pop("w1_group"), (experts, rows, hidden))
+        second = FourBit.of(w2, quantized[1], quantized[3], options.pop("w2_group"), (experts, hidden, inner))
     else:
         first, second = (Scaled(w1, quantized[0]), Scaled(w2, quantized[1])) if quantized else (Dense(w1), Dense(w2))
     return first, second, Gate.of(x.dtype, w1_bias, first.shape[1] == 2 * second.shape[2], **options)

@@ -47,13 +47,14 @@ def shapes(x: TensorSpec, w1: TensorSpec, w2: TensorSpec, *rest: Any, **options:
         given = _checks.describe(x=x, w1=w1)
         raise ValueError(f"moe: w1 must have shape [E, 2 * I or I, {x.shape[-1]}] to match x ({given})")
     experts, rows, hidden = w1.shape
-    if w2.ndim != 3 or w2.shape[:2] != (experts, hidden) or (rows != 2 * w2.shape[2] and rows != w2.shape[2]):
+    inner = w2.shape[2] if w2.ndim == 3 else 0
+    if list(w2.shape) != [experts, hidden, inner] or (rows != 2 * inner and rows != inner):
         given = _checks.describe(w1=w1, w2=w2)
         raise ValueError(f"moe: w2 must have shape [{experts}, {hidden}, I], where w1 has 2 * I or I rows ({given})")
     _check_scale("w1", w1, w1_scale)
     _check_scale("w2", w2, w2_scale)
     scales = [] if w1_scale is None else [w1_scale, w2_scale]
-    return _results(x, w1, w2, weights, ids, (experts, rows, w2.shape[2]), biases, scales, **options)
+    return _results(x, w1, w2, weights, ids, (experts, rows, inner), biases, scales, **options)
 
 
 def check_packed(x: Any, **layers: tuple[Any, Any]) -> None:
@@ -65,13 +66,15 @@ def check_packed(x: Any, **layers: tuple[Any, Any]) -> None:
             raise ValueError(f"moe: {name}_scale must be given for FP8 weights and no others, and {name} has 4 bits")
         if w._order is not None:
             raise ValueError(f"moe: the columns of {name} are reordered (act-order), which experts' may not be")
-    shape, columns = getattr(x, "shape", ()), layers["w1"][0]._columns
-    if len(shape) and shape[-1] != columns:
+    shape, columns = list(getattr(x, "shape", ())), layers["w1"][0]._columns
+    if shape and shape[-1] != columns:
         raise ValueError(f"moe: w1 must have {shape[-1]} columns to match x, got {columns}")
 
 
-def stacked_experts(w2: TensorSpec | Array, hidden: int) -> int:
-    return w2.shape[0] // hidden if hidden else 0
+def stacked_sizes(w1: TensorSpec | Array, w2: TensorSpec | Array, hidden: int, inner: int) -> tuple[int, int]:
+    """The number of experts in the words of two `Int4Weight`s, and each one's rows in the first."""
+    experts = w2.shape[0] // hidden if hidden else 0
+    return experts, w1.shape[0] // experts if experts else 2 * inner
 
 
 def packed_shapes(
@@ -82,11 +85,10 @@ def packed_shapes(
     hidden = x.shape[-1]
     parts.check("moe", hidden, w1_group, w1, w1_scale, w1_zeros, None, prefix="w1's ")
     parts.check("moe", inner, w2_group, w2, w2_scale, w2_zeros, None, prefix="w2's ")
-    experts = stacked_experts(w2, hidden)
+    experts, rows = stacked_sizes(w1, w2, hidden, inner)
     if w2.shape[0] != experts * hidden:
         raise ValueError(f"moe: w2 must have {hidden} rows for each expert to match x, got {w2.shape[0]} in all")
-    rows = w1.shape[0] // experts if experts else 2 * inner
-    if experts and w1.shape[0] != experts * 2 * inner and w1.shape[0] != experts * inner:
+    if hidden and w1.shape[0] != experts * 2 * inner and w1.shape[0] != experts * inner:
         wanted = f"{2 * inner} or {inner} rows for each of {experts} experts"
         raise ValueError(f"moe: w1 must have {wanted} to match w2, got {w1.shape[0]} in all")
     quantized = [w1_scale, w2_scale, w1_zeros, w2_zeros]

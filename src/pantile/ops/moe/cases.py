@@ -50,7 +50,8 @@ def _unpacked(x: Any, w1: Any, w2: Any, options: dict[str, Any]) -> Any:
     if (packed := options.pop("packed", None)) is None:
         return w1, w2
     matrices = [int4.dequantized(x, *each[:3], *each[4:]) for each in _parts(x, w1, w2, packed, options)]
-    return [w.reshape(len(w2) // x.shape[-1], -1, w.shape[1]) for w in matrices]
+    experts = len(w2) // x.shape[-1]
+    return [w.reshape(experts, len(w) // experts, w.shape[1]) for w in matrices]
 
 
 def _dense() -> Function:
@@ -170,7 +171,7 @@ def _ungated(case: Case) -> Case:
 
 def _packed(case: Case, group: int | None = 128, kind: str = "", scales: pt.DType | None = None) -> Case:
     """`kind` may be symmetric or MXFP4."""
-    inputs = {}
+    inputs: dict[str, Input] = {}
     for name in ("w1", "w2"):
         experts, rows, columns = case.specs[name].shape
         parts = int4.weight_inputs(experts * rows, columns, group, kind, scales)
@@ -207,7 +208,7 @@ def _timed_packed(tokens: int, model: tuple[int, int, int, int]) -> Benchmark:
     case = _biased(dense.case, "gpt-oss's form", interleaved=True, limit=7.0) if is_mx else dense.case
     case, bits = (_packed(case, codes.BLOCK, "MXFP4"), 4 + 8 / 32) if is_mx else (_packed(case), 4 + 24 / 128)
     moved = round(dense.bytes * bits / 16)
-    return replace(dense, case=case, bytes=moved, group="moe on 4-bit weights", quick=False, peers=(_DENSE,))
+    return replace(dense, case=case, bytes=moved, group="4-bit experts", quick=False, peers=(_DENSE,))
 
 
 def _drawn(random: Random) -> Benchmark:

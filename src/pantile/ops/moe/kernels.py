@@ -153,8 +153,8 @@ def gate_backward(
                 dgates[row, n] = weight * dh * slope
                 pt.accumulate_gradients(of_gate, weight * dh, *operands)
                 if dups is not None:
-                    _, up_slope = pt.with_derivative(lambda up, gate: of_gate(gate, up), *operands[::-1])
-                    dups[row, n] = weight * dh * up_slope
+                    _, slope = pt.with_derivative(lambda up, gate: of_gate(gate, up), *operands[::-1])
+                    dups[row, n] = weight * dh * slope
                 hidden[row, n] = weight * value if weighs_hidden else value
             else:
                 assert dups is not None

@@ -119,20 +119,16 @@ class FourBit:
 
     stack: packed.Stack
     group: int | None
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, words: Array, scales: Array, zeros: Array | None, group: int | None, experts: int, k: int) -> FourBit:
-        """From the tensors of an `Int4Weight`. With no experts there is no telling, and it counts as gated."""
-        rows = words.shape[0] // experts if experts else 0
-        tables = (
-            x and x[:, : experts * rows].reshape(x.shape[0], experts, rows).permute(1, 0, 2) for x in (scales, zeros)
-        )
-        return cls(
-            packed.Stack(words[: experts * rows].reshape(experts, rows, words.shape[1]), *tables),
-            group,
-            (experts, rows, k),
-        )
+    def of(cls, words: Array, scales: Array, zeros: Array | None, group: int | None, shape: tuple[int, ...]) -> FourBit:
+        """From the tensors of an `Int4Weight`."""
+
+        def split(x: Array) -> Array:
+            return x[: shape[0] * shape[1]].reshape(*shape[:2], x.shape[1])
+
+        return cls(packed.Stack(split(words), split(scales.mT).mT, zeros and split(zeros.mT).mT), group, shape)
 
     def sort(self, ids: Array, dtype: pt.DType, gate: Gate) -> Order:
         return Order(ids, self.shape[0], dtype)
@@ -151,7 +147,7 @@ class FourBit:
         return True
 
     def activate_vectors(self, x: Array, ids: Array, gate: Gate, hidden: Array) -> None:
-        layer = self.stack, None, gate.bias, None
+        layer: Any = self.stack, None, gate.bias, None
         if gate.has_up and not gate.interleaved:
             words, scales, zeros = self.stack
             tables = (gate.halves(x and x.mT) for x in (scales, zeros))
