@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pantile.integrations import huggingface, interface, masks, mixing, reading, varlen
+from pantile.integrations import convolutions, huggingface, interface, masks, mixing, reading, varlen
 from pantile.integrations.ahead import rehearse_once
 from pantile.integrations.matches import Decision, Match
 from pantile.integrations.replacements import Replacement
@@ -168,6 +168,9 @@ class Body(Replacement):
             changes[varlen.ARGUMENT] = packed
         args = tuple(changes.pop(name, each) for name, each in zip(form.names, args)) + args[len(form.names) :]
         result = super().forward(*args, **{**kwargs, **changes})
+        if packed is not None:
+            for each in [cache] if cache is not None else result.values() if isinstance(result, dict) else result:
+                convolutions.forget_earlier_sequences(each, packed)
         if packed is not None and packed.counted and form.attends:
             for each in result.values() if isinstance(result, dict) else result:
                 if hasattr(each, "get_seq_length"):

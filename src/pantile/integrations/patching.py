@@ -82,8 +82,8 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False, rules: Sequence[
         report.functions.update({_joined(name, key): each.operator or "" for key, each in matches.items()})
         _apply(module, decision, matches)
         decision = gemms.reported(module, decision)
-        if isinstance(decision, Match):
-            fused.update(map(module.get_submodule, decision.fuses))
+        for each in (decision, *matches.values()):
+            fused.update(map(module.get_submodule, getattr(each, "fuses", ())))
         if isinstance(module, Quantized):
             report.replaced[name] = module.operator
         elif isinstance(decision, str) and module not in fused:

@@ -169,7 +169,8 @@ def is_switched_off(module: Any, cls: type, name: str) -> bool:
     """Whether its methods use a global only under `if self.something:`, and this module's is false."""
     codes = [each for method in methods(cls).values() for each in nested(innermost(method).__code__)]
     users = [each for each in codes if name in each.co_names]
-    return bool(users) and not any(name in _reached(each, vars(module)) for each in users)
+    settings = vars(module) | {"training": None}  # which changes after patching
+    return bool(users) and not any(name in _reached(each, settings) for each in users)
 
 
 def _dispatcher(redirect: Redirect, namespace: dict[str, Any]) -> Any:

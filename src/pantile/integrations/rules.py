@@ -7,7 +7,7 @@ import inspect
 import sys
 from typing import Any
 
-from pantile.integrations import attention, body, delta_net, experts, loss, rotary
+from pantile.integrations import attention, body, convolutions, delta_net, experts, gated_norms, loss, mamba, rotary
 from pantile.integrations.experts import dense
 from pantile.integrations.fusions import sdpa
 from pantile.integrations.matches import Decision, FunctionRule, Match, Rule
@@ -77,9 +77,16 @@ def module_rules(skip_logits: bool) -> tuple[Rule, ...]:
         experts.rule,
         dense.rule,
         # Recurrent mixers.
+        gated_norms.rule,
         _listed(nets, delta_net.GatedDeltaNet, "gated_delta_rule", _odd_delta_net, "conv1d"),
     )
 
 
-FUNCTION_RULES: tuple[FunctionRule, ...] = (sdpa.rule, attention.packing_rule, rotary.rule)
+FUNCTION_RULES: tuple[FunctionRule, ...] = (
+    sdpa.rule,
+    attention.packing_rule,
+    mamba.rule,
+    convolutions.rule,
+    rotary.rule,
+)
 """A module with no rule of its own is reported with the operator of the first that matches."""

@@ -69,7 +69,7 @@ def _recurrence(qk: str, gates: str) -> Rule:
 
 def _state_space(cu_seqlens: Any, **given: Any) -> str:
     b = _batch(cu_seqlens, given.get("slots"))
-    tokens = f"x: {b} _ h _, dt: {b} _ h, B: {b} _ h? _, C: {b} _ h? _, A: h, D: h, dt_bias: h"
+    tokens = f"x: {b} _ h _, dt: {b} _ h, seq_idx: {b} _, B: {b} _ h? _, C: {b} _ h? _, A: h, D: h, dt_bias: h"
     if "state_cache" in given:
         return f"{tokens}, state_cache: {b} h _ _ -> {b} _ h _"
     return f"{tokens}, initial_state: {b} h _ _ -> {b} _ h _, {b} h _ _"
@@ -129,6 +129,6 @@ RULES = {
 
 MAY_BE_PLAIN = frozenset(
     "cos sin positions mask alibi_slopes seed target offsets slots block_table seq_lens "  # noqa: SIM905
-    "cu_seqlens cu_seqlens_q cu_seqlens_k".split()
+    "cu_seqlens cu_seqlens_q cu_seqlens_k seq_idx".split()
 )
 """Arguments that describe the batch. Beside DTensors they may be plain tensors, which every rank holds whole."""

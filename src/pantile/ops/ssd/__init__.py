@@ -9,7 +9,7 @@ from pantile.runtime import host
 
 __all__ = ["ssd"]
 
-_TENSORS = "x dt A B C D? dt_bias?"
+_TENSORS = "x dt A B C D? dt_bias? seq_idx?"
 _OPTIONS = {"dt_softplus": bool, "dt_min": float | None, "dt_max": float | None}
 
 _SSD = host.Operator(
@@ -20,7 +20,7 @@ _SSD = host.Operator(
     launches.forward,
     launches.backward,
     autocast="x B C",
-    batched=lambda *specs, **_: "" if specs[-1] else "x dt B C initial_state",  # not with cu_seqlens
+    batched=lambda *specs, **_: "" if specs[-1] else "x dt B C seq_idx initial_state",  # not with cu_seqlens
 )
 _IN_PLACE = host.Operator(
     "ssd",
@@ -47,6 +47,7 @@ def ssd(
     initial_state: Any = None,
     output_final_state: bool = False,
     cu_seqlens: Any = None,
+    seq_idx: Any = None,
     state_cache: Any = None,
     slots: Any = None,
 ) -> Any:
@@ -63,11 +64,13 @@ def ssd(
         initial_state: `[S, H, N, P]`, for S sequences. By default zeros.
         output_final_state: Whether to return the last state, in float32.
         cu_seqlens: `[S + 1]`: where each sequence starts and the last ends, in a batch of 1. Other tokens give 0.
+        seq_idx: `[B, T]` integers, in place of `cu_seqlens`: the state decays to 0 before a token whose number differs
+            from that of the one before. A row still counts as one sequence.
         state_cache: `[slots, H, N, P]`, for serving: each sequence starts from its slot, and leaves its last state
             there. It is also the state that is returned. The call then has no gradient.
         slots: `[S]`, all different. One of -1 starts from zeros and writes nothing. By default sequence i has slot i.
     """
-    tensors, options = (x, dt, A, B, C, D, dt_bias), (dt_softplus, *arguments.limits(dt_limit))
+    tensors, options = (x, dt, A, B, C, D, dt_bias, seq_idx), (dt_softplus, *arguments.limits(dt_limit))
     if state_cache is None:
         if slots is not None:
             raise ValueError("ssd: slots needs state_cache")

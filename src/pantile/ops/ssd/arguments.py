@@ -23,6 +23,7 @@ class Tensors(NamedTuple):
     C: Any
     D: Any
     dt_bias: Any
+    seq_idx: Any
     state: Any
     cu_seqlens: Any
 
@@ -51,7 +52,7 @@ def limits(dt_limit: Any) -> tuple[float | None, float | None]:
 
 
 def _check(given: Tensors) -> None:
-    x, dt, A, B, C, D, dt_bias, _, starts = given
+    x, dt, A, B, C, D, dt_bias, ids, _, starts = given
     _checks.floating("ssd", x=x, dt=dt, A=A, D=D, dt_bias=dt_bias)
     _checks.same_dtype("ssd", x=x, B=B, C=C)
     _checks.rank("ssd", "[B, T, H, P]", x=x)
@@ -66,6 +67,10 @@ def _check(given: Tensors) -> None:
         raise ValueError(f"ssd: B must have a state size from 1 to {LARGEST_STATE}, got {B.shape[3]}")
     _checks.countable("ssd", "tokens in all", x=x.shape[0] * x.shape[1])
     _checks.starts("ssd", cu_seqlens=starts)
+    _checks.indices("ssd", seq_idx=ids)
+    _checks.shaped("ssd", x.shape[:2], "the tokens of x", seq_idx=ids)
+    if starts is not None and ids is not None:
+        raise ValueError("ssd: only one of cu_seqlens and seq_idx may be given")
     if starts is not None and x.shape[0] != 1:
         raise ValueError(f"ssd: with cu_seqlens, x must be [1, T, H, P], got {list(x.shape)}")
 

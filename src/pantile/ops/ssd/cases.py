@@ -75,6 +75,8 @@ _SMALL = [
     _case([70, 0, 1, 64, 0], (4, 2), (32, 32), "fast decay", padding=(3, 5), quick=True, **_STATES),
     _case((3, 1), (4, 2), quick=True, **_STATES),
     _case((2, 100), (8, 1), (32, 16), "fast decay", plain=True),
+    _case((2, 70), (8, 2), (16, 16), seq_idx=listed([[0] * 5 + [1] * 59 + [0] * 6, [7] * 69 + [8]]), **_STATES),
+    _case((2, 3), (8, 2), (16, 16), seq_idx=listed([[0, 1, 1], [2, 2, 2]], pt.int64), **_STATES),
     _case((1, 200), (3, 3), (16, 32), "no decay", final=True),
     _case((1, 100), (4, 1), (32, 64), "steep decay", initial=True),
     _case((2, 77), (6, 2), (80, 40), dtype=F16, parameters=F16, dt_limit=(0.02, 0.1), **_STATES),
@@ -100,6 +102,8 @@ _GOOD = _case((2, 20), (4, 2), (32, 16), initial=True)
 _REFUSALS = [
     *_GOOD.refusals(x=(2, 20, 128), dt=(2, 19, 4), A=(2,), B=(2, 19, 2, 16), C=(2, 20, 2, 32), D=(4, 32), dt_bias=(2,)),
     *_GOOD.refusals(initial_state=Input((2, 4, 32, 16), F32), dt_limit=(1.0, 0.5), slots=listed([0, 1])),
+    *_GOOD.refusals(seq_idx=listed([0] * 20)),
+    _case([8, 12]).refused("seq_idx", "two kinds of sequences", seq_idx=listed([[0] * 20])),
     *_case([8, 12]).refusals(cu_seqlens=listed([0, 8, 20], F32)),
     _GOOD.refused("cu_seqlens", "a varlen batch", cu_seqlens=listed([0, 8, 20])),
     _GOOD.refused("state_cache", "two kinds of state", state_cache=Input((2, 4, 16, 32), F32)),
@@ -155,5 +159,6 @@ ENTRIES = [
         tile=(2, 64),
         program_per_row=True,
         rounds=True,
+        opaque=("seq_idx",),
     )
 ]

@@ -23,6 +23,7 @@ def ssd(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] | None = None,
     initial_state: Any = None,
+    seq_idx: Any = None,
     **options: Any,
 ) -> tuple[Any, Any]:
     xp, starts = library_of(x), options.get("cu_seqlens")
@@ -38,6 +39,9 @@ def ssd(
         dt = dt.clip(*dt_limit)
     group = xp.arange(x.shape[2], device=x.device) // max(x.shape[2] // B.shape[2], 1)
     values, gates = cast_like(x * dt[..., None], x), dt * cast_like(A, zero)
+    if seq_idx is not None:
+        before = xp.concatenate([seq_idx[:, :1], seq_idx[:, :-1]], 1)
+        gates = xp.where((seq_idx != before)[..., None], zero - xp.inf, gates)
     state = None if initial_state is None else cast_like(initial_state, zero)
     y, state = simple_gla(C[:, :, group], B[:, :, group], values, gates, scale=1.0, initial_state=state, **options)
     return cast_like(y if D is None else y + x * cast_like(D, zero)[:, None], x), state

@@ -28,7 +28,8 @@ class _Problem:
         batch, length, self.heads, _ = given.x.shape
         self.given, self.softplus = given, dt_softplus
         limits = -math.inf if dt_min is None else dt_min, math.inf if dt_max is None else dt_max
-        self.steps = Steps(given.dt.flatten(0, 1), given.A, given.dt_bias, *limits)
+        ids = given.seq_idx and given.seq_idx.flatten()
+        self.steps = Steps(given.dt.flatten(0, 1), given.A, given.dt_bias, ids, *limits)
         self.tokens = Tokens(*(x.flatten(0, 1) for x in (given.x, given.B, given.C)), given.D)
         self.size = sizes.chunk_size(host.target(), given.x.dtype, given.B.shape[3])
         # The kernels pad their tiles, so the interpreter's must not dwarf the tensors.

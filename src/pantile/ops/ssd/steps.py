@@ -25,11 +25,12 @@ ARRIVING, OUTGOING, CROSSING, LEAVING, DIRECT = range(TERMS := 5)
 """The rows of the sums that `gradients.chunk_gradients` leaves for each token of a chunk."""
 
 
-@pt.bundle("t h, h, h?")
+@pt.bundle("t h, h, h?, t?")
 class Steps(NamedTuple):
     dt: Any
     A: Any
     bias: Any
+    ids: Any
     least: float = -math.inf
     greatest: float = math.inf
 
@@ -44,6 +45,13 @@ class Steps(NamedTuple):
             is_low | is_high, 0.0, slope
         )
 
+    def unless_restarting(self, x: pt.Tile, t: Any, start: Any, otherwise: float) -> pt.Tile:
+        """x, but for tokens whose id differs from the one before, in a sequence that begins at `start`."""
+        if self.ids is None:
+            return x
+        position = t.index if isinstance(t, pt.Span) else t
+        return pt.where((self.ids[t] != self.ids[position - 1]) & (position > start), otherwise, x)
+
 
 class _Chunk(NamedTuple):
     """A row for each head. `keep` and `lend` are WRITE and GIVE without dt."""
@@ -57,9 +65,9 @@ class _Chunk(NamedTuple):
     through: pt.Tile
 
     @staticmethod
-    def of(given: Steps, tokens: pt.Span, h: pt.Span, softplus: bool) -> _Chunk:
+    def of(given: Steps, tokens: pt.Span, start: Any, h: pt.Span, softplus: bool) -> _Chunk:
         dt, slope = given.sized(given.dt[tokens, h].T, 0.0 if given.bias is None else given.bias[h][:, None], softplus)
-        parts = chunks.gate_parts(dt * given.A[h][:, None])
+        parts = chunks.gate_parts(given.unless_restarting(dt * given.A[h][:, None], tokens, start, -math.inf))
         (high, low), (all_high, all_low) = [pt.cumsum(x, 1) for x in parts], [pt.sum(x, 1) for x in parts]
         keep = pt.exp2((all_high[:, None] - high) + (all_low[:, None] - low))
         return _Chunk(dt.pad(0), slope.pad(0), high, low, keep, pt.exp2(-low), pt.exp2(all_high + all_low))
@@ -67,9 +75,10 @@ class _Chunk(NamedTuple):
 
 @pt.kernel("Sequences, Steps -> c h r m: float32", schedule=schedules.by_heads)
 def make_factors(sequences: Sequences, given: Steps, factors: pt.Tensor, *, size: int, softplus: bool) -> None:
-    (_, tokens, slot), h = sequences.chunk(size, reverse=True), pt.tile("h", size=schedules.HEADS)
+    (b, tokens, slot), h = sequences.chunk(size, reverse=True), pt.tile("h", size=schedules.HEADS)
+    start = sequences.whole(b, size)[0].start
     if tokens.extent > 0:
-        dt, _, high, low, keep, lend, _ = _Chunk.of(given, tokens, h, softplus)
+        dt, _, high, low, keep, lend, _ = _Chunk.of(given, tokens, start, h, softplus)
         rows = {READ: pt.exp2(high + low), WRITE: dt * keep, HIGH: high, ASK: pt.exp2(low), GIVE: dt * lend}
         for row, value in rows.items():
             factors[slot, h, row, pt.span("m", size=size)] = value
@@ -92,10 +101,11 @@ def step_gradients(
     A gate's gradient sums the terms that pass it: those within the chunk, those from or to a state, and those `kept`
     from one state to the next.
     """
-    (_, tokens, slot), h = sequences.chunk(size), pt.tile("h", size=schedules.HEADS)
+    (b, tokens, slot), h = sequences.chunk(size), pt.tile("h", size=schedules.HEADS)
+    start = sequences.whole(b, size)[0].start
     if tokens.extent == 0:
         return
-    dt, slope, _, _, keep, lend, through = _Chunk.of(given, tokens, h, softplus)
+    dt, slope, _, _, keep, lend, through = _Chunk.of(given, tokens, start, h, softplus)
     sums = [pt.zeros((h.size, size), pt.float32) for _ in pt.unroll(range(TERMS))]
     passed, own = pt.zeros(h.size, pt.float32), pt.span("m", size=size)
     for q in range(pt.size("q")):
@@ -106,6 +116,7 @@ def step_gradients(
     outgoing, arriving = sums[OUTGOING] * keep, pt.cumsum(sums[ARRIVING], 1, reverse=True)
     earlier = pt.where(pt.arange(size)[None, :] < tokens.extent - 1, outgoing * dt, 0.0)
     dgate = sums[CROSSING] + arriving + (pt.cumsum(earlier, 1) - earlier) + (through * passed)[:, None]
+    dgate = given.unless_restarting(dgate, tokens, start, 0.0).pad(0)
     grad = (dgate * given.A[h].pad(0)[:, None] + outgoing + sums[LEAVING] * lend) * slope
     ddt[tokens, h] = grad.T
     for row, each in enumerate((dgate * dt, sums[DIRECT], grad)):

@@ -7,6 +7,7 @@ swapped, and `mix` transposed.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import pantile as pt
@@ -188,7 +189,7 @@ def recur(
     (whole, _), g, state = sequences.whole(b, 1), key_head(h), ends.first(b, h, p)
     for t in range(whole.start, whole.stop):
         dt, _ = steps.sized(steps.dt[t, h], 0.0 if steps.bias is None else steps.bias[h], softplus)
-        x, gate = given.x[t, h, p].pad(0), dt * steps.A[h]
+        x, gate = given.x[t, h, p].pad(0), steps.unless_restarting(dt * steps.A[h], t, whole.start, -math.inf)
         is_slow = gate > -0.25
         state = state * pt.where(is_slow, pt.expm1(gate), pt.exp(gate)) + pt.where(is_slow, state, 0.0)
         state = state + (x * dt)[:, None] * given.B[t, g, :].pad(0)[None, :]
