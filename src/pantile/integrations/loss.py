@@ -92,10 +92,10 @@ class CausalLM(Replacement):
 class Head(Linear):
     """Gives `Logits` while its model has left it a call."""
 
-    _call: logits.Call | None = None
+    _form: logits.Call | None = None
 
     def forward(self, input: torch.Tensor) -> Any:
-        call = self._call
+        call = self._form
         if call is not None and call.is_traced_in_part():
             return outside_compiler(Head.forward)(self, input)
         if call is None or not call.is_of_this_thread():
@@ -127,18 +127,18 @@ def _called(model: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if form.labels is not None and _argument(args, kwargs, "labels", form.labels) is None:
         return forward(*args, **kwargs)
     head, kept = _open_head(model, form.head), _argument(args, kwargs, "logits_to_keep", form.kept)
-    if not isinstance(head, Head) or head._call is not None or not takes(head.weight):
+    if not isinstance(head, Head) or head._form is not None or not takes(head.weight):
         return forward(*args, **kwargs)
     whole = kept is None or (isinstance(kept, int) and kept == 0)
     defers = skips and model.training and whole and head.bias is None and is_plain(head.weight)
     if not (defers or form.follows):
         return forward(*args, **kwargs)
     thread = None if torch.compiler.is_dynamo_compiling() else threading.get_ident()
-    call = vars(head)["_call"] = logits.Call(defers, thread, "cuda" if head.weight.is_cuda else "cpu")
+    call = head._form = logits.Call(defers, thread, "cuda" if head.weight.is_cuda else "cpu")
     try:
         result = forward(*args, **kwargs)
     finally:
-        del vars(head)["_call"]
+        head._form = None
     call.finish()
     return logits.settled(result, drops=hasattr(type(model), "loss_function"))
 
