@@ -3,50 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from pantile.integrations import attention, fusions, gemms, loss, rotary
+from pantile.integrations import attention, fusions, loss
 from pantile.integrations.matches import Decision, Match, Rule
 from pantile.integrations.quantization.modules import Quantized
 from pantile.integrations.redirects import Redirect, as_written, called_functions, is_switched_off
 from pantile.integrations.replacements import Replacement, forward_is_stock, rebased, replace, stock_class
+from pantile.integrations.report import PatchReport, describe
 from pantile.integrations.rules import FUNCTION_RULES, module_rules
 
 __all__ = ["PatchReport", "patch", "unpatch"]
-
-_SKIP = "skip_logits"
-
-
-@dataclass(frozen=True)
-class PatchReport:
-    """What `patch` did. `print` gives a summary.
-
-    Attributes:
-        replaced: For each module that now runs on Pantile, by its name in the model: the operator it calls.
-        left: For each other module that computes something: why it was left as it is. Under "skip_logits": why that
-            option could not be honoured, if it could not. A function that a module calls is named as in `functions`.
-        functions: For each call of a function that now goes to Pantile, as "module.function": the operator.
-    """
-
-    replaced: dict[str, str]
-    left: dict[str, str]
-    functions: dict[str, str]
-
-    def __str__(self) -> str:
-        left = [reason for name, reason in self.left.items() if name != _SKIP]
-        options = [self.left[_SKIP]] if _SKIP in self.left else []
-        return "\n".join([*_summary("replaced", self.replaced.values()), *_summary("left", left), *options])
-
-
-def _summary(title: str, values: Iterable[str]) -> list[str]:
-    counts = Counter(values)
-    return [f"{title} {counts.total()} modules", *(f"  {count:5d}  {text}" for text, count in counts.most_common())]
 
 
 def patch(model: torch.nn.Module, *, skip_logits: bool = False, rules: Sequence[Rule] = ()) -> PatchReport:
@@ -70,43 +41,13 @@ def patch(model: torch.nn.Module, *, skip_logits: bool = False, rules: Sequence[
         raise TypeError(f"patch: skip_logits must be True or False, got {skip_logits!r}")
     if not isinstance(rules, list | tuple) or not all(map(callable, rules)):
         raise TypeError(f"patch: rules must be a list of functions that take a module, got {rules!r}")
-    names = {module: name for name, module in model.named_modules()}
-    decisions = {module: _own_decision(module, rules) for module in names}
+    decisions = {module: _own_decision(module, rules) for module in model.modules()}
     with ThreadPoolExecutor(1) as thread:  # which has none of the caller's autocast, default device or other modes
         calls = thread.submit(_decide, model, decisions, skip_logits).result()
-    report, fused = PatchReport({}, {}, {}), set()
-    for module, name in names.items():
-        decision, found = decisions[module], calls.get(module, {})
-        matches = {key: each for key, each in found.items() if isinstance(each, Match)}
-        report.left.update({_joined(name, key): each for key, each in found.items() if isinstance(each, str)})
-        report.functions.update({_joined(name, key): each.operator or "" for key, each in matches.items()})
-        _apply(module, decision, matches)
-        decision = gemms.reported(module, decision)
-        for each in (decision, *matches.values()):
-            fused.update(map(module.get_submodule, getattr(each, "fuses", ())))
-        if isinstance(module, Quantized):
-            report.replaced[name] = module.operator
-        elif isinstance(decision, str) and module not in fused:
-            report.left[name] = decision
-        elif operator := next((each.operator for each in (decision, *matches.values()) if _names_one(each)), None):
-            report.replaced[name] = operator
-        elif decision is None and module not in fused and next(module.parameters(recurse=False), None) is not None:
-            report.left[name] = f"no rule for {type(module).__name__}"
+    for module, decision in decisions.items():
+        _apply(module, decision, calls.get(module, {}))
     attention.select(model)
-    for name in rotary.tables(names, report.functions):
-        report.replaced[name] = "rope"
-        report.left.pop(name, None)
-    if skip_logits and (reason := loss.why_logits(model, decisions)):
-        report.left[_SKIP] = f"skip_logits=True is not honoured: {reason}"
-    return report
-
-
-def _joined(module: str, function: str) -> str:
-    return f"{module}.{function}" if module else function
-
-
-def _names_one(decision: Any) -> bool:
-    return isinstance(decision, Match) and bool(decision.operator)
+    return describe(model, decisions, calls, skip_logits)
 
 
 def _own_decision(module: torch.nn.Module, rules: Sequence[Rule]) -> Decision:
@@ -142,35 +83,42 @@ def _decide(
     own = {module for module, decision in decisions.items() if decision is not None}
     for module in [module for module in decisions if module not in own]:
         decisions[module] = _obstacle(module)
-        if decisions[module] is not None:
-            continue
-        functions = functions_of(stock_class(module))
-        found = {}
-        for rule in FUNCTION_RULES:
-            answers = {name: rule(as_written(each), module) for name, each in functions.items() if name not in found}
-            found.update({name: answer for name, answer in answers.items() if answer is not None})
-        found = {name: each for name, each in found.items() if not is_switched_off(module, stock_class(module), name)}
-        calls[module], decisions[module] = found, next(filter(None, (rule(module) for rule in rules)), None)
         if decisions[module] is None:
-            redirected = {each.operator for each in found.values() if isinstance(each, Match)}
-            decisions[module] = fusions.rule(module, own, redirected)
-        elif isinstance(match := decisions[module], Match) and own & set(map(module.get_submodule, match.fuses)):
-            decisions[module] = "it would pass over a child that one of your rules has taken"
+            calls[module] = _decide_calls(module, functions_of(stock_class(module)))
+            decisions[module] = _decide_module(module, rules, calls[module], own)
     attention.reconcile(model, decisions)
     loss.reconcile(decisions)
     return calls
 
 
-def _apply(module: Any, decision: Decision, matches: dict[str, Match]) -> None:
-    if isinstance(decision, Match) and decision.forward is None:
-        return
+def _decide_calls(module: torch.nn.Module, functions: dict[str, Any]) -> dict[str, Decision]:
+    found: dict[str, Decision] = {}
+    for rule in FUNCTION_RULES:
+        answers = {name: rule(as_written(each), module) for name, each in functions.items() if name not in found}
+        found.update({name: answer for name, answer in answers.items() if answer is not None})
+    return {name: each for name, each in found.items() if not is_switched_off(module, stock_class(module), name)}
+
+
+def _decide_module(
+    module: torch.nn.Module, rules: Sequence[Rule], calls: dict[str, Decision], own: set[Any]
+) -> Decision:
+    decision = next(filter(None, (rule(module) for rule in rules)), None)
+    if decision is None:
+        return fusions.rule(module, own, {each.operator for each in calls.values() if isinstance(each, Match)})
+    if isinstance(decision, Match) and not own.isdisjoint(map(module.get_submodule, decision.fuses)):
+        return "it would pass over a child that one of your rules has taken"
+    return decision
+
+
+def _apply(module: Any, decision: Decision, calls: dict[str, Decision]) -> None:
+    redirects = tuple(Redirect(name, each.forward) for name, each in calls.items() if isinstance(each, Match))
     if not isinstance(decision, Match):
         _restore(module)  # an earlier call may have replaced it
-    if isinstance(decision, Match) or matches:
-        match = decision if isinstance(decision, Match) else Match(None, Replacement)
-        replace(module, match.forward, tuple(Redirect(name, each.forward) for name, each in matches.items()))
-        if match.form is not None:
-            vars(module)["_form"] = match.form
+        decision = Match(None, Replacement if redirects else None)
+    if decision.forward is not None:
+        replace(module, decision.forward, redirects)
+    if decision.form is not None:
+        vars(module)["_form"] = decision.form
 
 
 def unpatch(model: torch.nn.Module) -> None:

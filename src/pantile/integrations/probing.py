@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -42,7 +41,7 @@ def stand_in(module: torch.nn.Module, shapes: Mapping[str, Sequence[int]] | None
         attributes: Attributes to change.
     """
     twin = object.__new__(stock_class(module))
-    hooks = {name: OrderedDict() for name, each in vars(module).items() if "_hooks" in name and isinstance(each, dict)}
+    hooks = {name: type(each)() for name, each in vars(module).items() if "_hooks" in name and isinstance(each, dict)}
     vars(twin).update(vars(module), **hooks, _compiled_call_impl=None, training=False, **attributes)
     shapes = shapes or {}
     for kind in ("_parameters", "_buffers"):
@@ -73,6 +72,7 @@ class _Listing(TorchDispatchMode):
 
 def operations(function: Callable[..., Any], *args: Any, **kwargs: Any) -> set[str]:
     """The names of the ATen operators that a call runs."""
-    with _Listing() as listing:
+    listing = _Listing()
+    with listing:
         function(*args, **kwargs)
     return listing.names

@@ -149,7 +149,8 @@ def replacement_class(forward: Any, stock: Any, redirects: tuple[Redirect, ...] 
     recipe = forward, stock, redirects
     key = recipe, stock.forward, *(called_functions(stock)[each.name] for each in redirects)
     if key not in _classes:
-        mixin, members = forward if inspect.isclass(forward) else Replacement, redirected(stock, redirects)
+        mixin: Any = forward if inspect.isclass(forward) else Replacement
+        members = redirected(stock, redirects)
         home = __name__ if stock.__module__.startswith("torch.") else stock.__module__  # where transformers looks
         likeness = {"__module__": home, "__doc__": stock.__doc__}
         base = stock

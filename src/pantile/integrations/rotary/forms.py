@@ -46,7 +46,7 @@ class Form:
 
 
 def _separated(x: torch.Tensor) -> torch.Tensor:
-    return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+    return torch.unflatten(x, -1, (-1, 2)).transpose(-1, -2).flatten(-2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Rotation:
         if self.form.columns != "complex":
             *heads, cos, sin = tensors
         elif tensors[-1].is_complex():
-            *heads, cos, sin = *tensors[:-1], *torch.view_as_real(tensors[-1].resolve_conj()).unbind(-1)
+            heads, (cos, sin) = tensors[:-1], torch.view_as_real(tensors[-1].resolve_conj()).unbind(-1)
         else:
             return None
         q, k = heads[0], heads[-1]
@@ -124,7 +124,7 @@ class Rotation:
             given.append(given[0].new_empty(*given[0].shape[:2], 0, given[0].shape[3]))
         options = {"interleaved": form.interleaved, "per_element": form.columns == "element"}
         results = []
-        for y, dtype in zip(ops.rope(*given, *form.tables(cos, sin), **options), dtypes):
+        for y, dtype in zip(ops.rope(given[0], given[1], *form.tables(cos, sin), **options), dtypes):
             y = _separated(y) if form.separates else y
             y = y if first.ndim == 4 else y[0]
             y = y.transpose(-3, -2) if axis == -3 else y
