@@ -11,8 +11,9 @@ import torch
 from pantile import ops
 from pantile.frameworks.torch.rehearsal import Rehearsal, rehearse
 from pantile.frameworks.torch.tensors import FRAMEWORK
+from pantile.integrations.fusions.activations import of_module
 from pantile.integrations.joining import Projection
-from pantile.integrations.replacements import activation, forward_is_stock, is_plain, is_watched, stock_name
+from pantile.integrations.replacements import forward_is_stock, is_plain, is_watched, stock_name
 
 
 def _classes(part: str) -> list[str]:
@@ -34,7 +35,7 @@ def _objection(model: Any) -> str | None:
     if stock_name(stock[""]) not in _classes("ForCausalLM"):
         return f"must be the causal language model of Llama, Mistral, Qwen2 or Qwen3, got {stock[''].__name__}"
     for name, module in model.named_modules():
-        known = activation(module) == "silu" if name.endswith(".act_fn") else stock_name(stock[name]) in _KNOWN
+        known = of_module(module) == "silu" if name.endswith(".act_fn") else stock_name(stock[name]) in _KNOWN
         if type(module) is not torch.nn.ModuleList and not (known and forward_is_stock(module, stock[name])):
             return f"has a module whose maths is not known: {name or 'itself'} ({type(module).__name__})"
         if is_watched(module):
@@ -190,7 +191,7 @@ class PagedDecoder:
         x, (cos, sin) = ops.rms_norm(residual, norms[0].weight, norms[0].variance_epsilon), self._tables.unbind()
         for index, ((layer, qkv, gate_up), (keys, values)) in enumerate(zip(self._layers, self.caches, strict=True)):
             attention = layer.self_attn
-            window = _window(attention, body.config)
+            window = _window(body.config, index)
             q, k, v = (each.unflatten(1, (-1, attention.head_dim)) for each in qkv(x))
             q = ops.rope_and_cache(q, k, v, cos, sin, positions, keys, values, slots, **_head_norms(attention))
             q = q[:, None] if cu_seqlens_q is None else q
@@ -201,10 +202,11 @@ class PagedDecoder:
         return x
 
 
-def _window(attention: Any, config: Any) -> tuple[int, int] | None:
-    """A Qwen's layers each know theirs. Of the others, only Mistral's configuration is meant to have one."""
-    size = getattr(attention, "sliding_window", config.sliding_window if type(config).model_type == "mistral" else None)
-    return None if size is None else (size - 1, 0)
+def _window(config: Any, layer: int) -> tuple[int, int] | None:
+    """That of the layer's mask. Llama has none, whatever its configuration says."""
+    family = type(config).model_type
+    slides = family == "mistral" or (family != "llama" and config.layer_types[layer] == "sliding_attention")
+    return (config.sliding_window - 1, 0) if slides and config.sliding_window is not None else None
 
 
 def _head_norms(attention: Any) -> dict[str, Any]:

@@ -63,13 +63,13 @@ def _own_decision(module: torch.nn.Module, rules: Sequence[Rule]) -> Decision:
     return None
 
 
-def _obstacle(module: torch.nn.Module) -> str | None:
-    """Why no rule is asked."""
+def _settled(module: torch.nn.Module) -> Decision:
+    """The decision on a module that no rule is asked about."""
     cls = stock_class(module)
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
     if isinstance(module, Quantized):
-        return "it was loaded onto Pantile"
+        return Match(module.operator, None)
     if torch.nn.utils.parametrize.is_parametrized(module) or issubclass(cls, Replacement):
         return f"{cls.__name__} is a subclass that was made at run time"
     return None if forward_is_stock(module, cls) else f"the forward of {cls.__name__} has been replaced"
@@ -82,7 +82,7 @@ def _decide(
     calls, rules, functions_of = {}, module_rules(skip_logits), functools.cache(called_functions)
     own = {module for module, decision in decisions.items() if decision is not None}
     for module in [module for module in decisions if module not in own]:
-        decisions[module] = _obstacle(module)
+        decisions[module] = _settled(module)
         if decisions[module] is None:
             calls[module] = _decide_calls(module, functions_of(stock_class(module)))
             decisions[module] = _decide_module(module, rules, calls[module], own)

@@ -19,17 +19,9 @@ from pantile.integrations import gemms
 from pantile.integrations.redirects import Redirect, called_functions, innermost, redecorated, redirected
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_ACTIVATIONS = {
-    "torch.nn.modules.activation.SiLU": "silu",
-    "transformers.activations.SiLUActivation": "silu",
-    "transformers.activations.GELUActivation": "gelu",
-    "transformers.activations.GELUTanh": "gelu_tanh",
-    "transformers.activations.NewGELUActivation": "gelu_tanh",
-}
 
 
 def stock_name(cls: type) -> str:
-    """A class's full name. Rules hold names, so that patching imports no model family that is not in use."""
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
@@ -67,13 +59,6 @@ def is_watched(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than its class's `forward`, so that the call must not be skipped."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(hooks) or "forward" in module.__dict__
-
-
-def activation(module: Any) -> str | None:
-    """The name of an activation that can be fused: one that is known, and that nothing watches or overrides."""
-    if not isinstance(module, torch.nn.Module) or is_watched(module):
-        return None
-    return _ACTIVATIONS.get(stock_name(type(module)))
 
 
 def _is_stock_decorator(wrapper: Any) -> bool:
@@ -207,11 +192,6 @@ def replace(module: torch.nn.Module, forward: Any, redirects: tuple[Redirect, ..
         module.__class__ = new
     elif old.__bases__[1] is not new:
         module.__class__ = rebased(old, (old.__bases__[0], new))
-
-
-def is_exactly(module: Any, replacement: type[Replacement]) -> bool:
-    """Whether calling a module runs this replacement's `forward` and nothing else."""
-    return type(module).__bases__[0] is replacement and not is_watched(module)
 
 
 def _blank(*recipe: Any) -> Replacement:
