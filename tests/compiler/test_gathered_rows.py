@@ -88,6 +88,15 @@ def test_a_producer_warpgroup_copies_them(name):
     assert not [note for note in compiled.notes if "through registers" in note]
 
 
+def test_gathers_in_lockstep_share_one_wait_and_one_fence():
+    kernel, fields, make = CASES["attention"]
+    joined = kernel.using(pt.Schedule(loader=True, lockstep=True, **fields))
+    assert str(joined.compile(*make(136), target="sm_90a").scheduled).count("fence=True") == 1
+    with pt.simulate("sm_90a"):
+        found = joined(*make(136))
+    np.testing.assert_array_equal(found, kernel(*make(136)))
+
+
 def test_a_look_up_moves_whole_vectors():
     schedule = pt.Schedule(tile={"t": 8, "d": 512}, loader=False)
     source = look_up.using(schedule).compile(spec(999, 1024), spec(77, dtype=pt.int64), target="sm_90a").source

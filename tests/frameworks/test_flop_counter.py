@@ -97,3 +97,12 @@ def test_a_counter_that_is_older_than_the_op():
         "assert counter.get_total_flops() == 128"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_sparse_attention_counts_the_listed_keys_and_its_indexer_all():
+    q, k, indices = make(3, 2, 16), make(9, 1, 16), torch.zeros(3, 1, 5, dtype=torch.int32, device="meta")
+    found = counts(lambda q, k: ops.sparse_attention(q, k, None, indices, value_dim=8), q, k)
+    assert list(found) == [2 * 30 * (16 + 8), 2 * 30 * (3 * 16 + 2 * 8)]
+    with FlopCounterMode(display=False) as counter:
+        ops.index_top_k(torch.ones(3, 2, 16), torch.ones(9, 16), torch.ones(3, 2), 5)
+    assert counter.get_total_flops() == 2 * 3 * 2 * 9 * 17

@@ -21,6 +21,7 @@ from pantile.ops.attention import cases as attention
 from pantile.ops.convolution import cases as convolution
 from pantile.ops.gemm import cases as gemm
 from pantile.ops.grouped_gemm import cases as grouped
+from pantile.ops.indexer import cases as indexer
 from pantile.ops.linear_attention import cases as recurrences
 from pantile.ops.losses import cases as losses
 from pantile.ops.moe import cases as experts
@@ -28,6 +29,7 @@ from pantile.ops.paged_attention import cases as paged
 from pantile.ops.quantization import cases as quantization
 from pantile.ops.rotary import cases as rotary
 from pantile.ops.short_convolution import cases as short_convolution
+from pantile.ops.sparse_attention import cases as sparse
 from pantile.ops.ssd import cases as state_space
 from pantile.runtime import variants
 from pantile.runtime.compiled import build
@@ -134,6 +136,14 @@ HUGE = [
     Huge("linear_cross_entropy", "x target", lambda rows, n: losses._case(rows, 2 * n, hidden=n, reduction="none")),
     Huge("attention", "q k v", lambda rows, n: attention._case(rows, n, 2, 64, causal=True)),
     Huge("attention", "q k v", packed, "packed", remade="cu_seqlens_q cu_seqlens_k"),
+    Huge(
+        "sparse_attention",
+        "q indices",
+        lambda rows, n: sparse._case(rows, (32, 50), (n // 8, 1), (128, 64), True, False),
+    ),
+    Huge(
+        "index_top_k", "q weights", lambda rows, n: indexer._case("", (rows,), (40,), (n // 16, 128), 8, causal=False)
+    ),
     Huge("merge_attention", "out_a lse_a out_b lse_b", lambda rows, n: attention._merge(rows, n, 2, 64)),
     Huge("gla", "v q k g", recurrent(recurrences._gla)),
     Huge("simple_gla", "v q k g", recurrent(recurrences._simple)),
@@ -339,6 +349,7 @@ TOO_MANY = [
     ("q", ops.simple_gla, *specs(*[(2, MANY // 2, 1, 8)] * 3)),
     ("k_cache", ops.paged_attention, *specs((1, 1, 1, 8), *[(MANY, 1, 1, 8)] * 2), *specs((1, 4), dtype=pt.int64), ONE),
     ("cache", ops.mla_decode, *specs((1, 1, 1, 512), (MANY, 1, 512)), *specs((1, 4), dtype=pt.int64), ONE),
+    ("k", lambda *tensors: ops.index_top_k(*tensors, 1), *specs((1, 1, 8), (MANY, 8), (1, 1))),
     ("x", lambda x: ops.top_k(x, 1), *specs((MANY,))),
 ]
 

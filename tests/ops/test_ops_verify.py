@@ -11,6 +11,7 @@ from pantile.tools.verify import harness
 
 NAMES = [entry.name for entry in entries()]
 HEAVIEST = ("gla", "simple_gla", "gated_delta_rule", "ssd", "causal_conv1d", "attention", "conv2d", "sample")
+HEAVIEST += ("sparse_attention", "index_top_k")
 HEAVY = (*HEAVIEST, "paged_attention", "mla_decode", "rope_and_cache", "moe", "grouped_matmul", "int4_linear")
 HEAVY += ("linear_cross_entropy", "cross_entropy", "top_k", "layer_norm", "rms_norm", "add_rms_norm", "gated_rms_norm")
 

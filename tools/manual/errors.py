@@ -25,8 +25,8 @@ _FROZEN = {"int4_linear": ("scales",)}
 
 
 def cases(entry):
-    """One call in bfloat16 and in float32, or as it is if its operands have 8 bits. Random draws have no error."""
-    if entry.draws:
+    """One call in bfloat16 and in float32, or as it is if its operands have 8 bits. Draws and ids have no error."""
+    if entry.draws or entry.name == "index_top_k":
         return []
     case = entry.shaped(*_SIZES[entry.name]) if entry.name in _SIZES else next(x for x in entry.cases if x.quick)
     return [case] if case.dtype.bytes == 1 else [replace(case, dtype=dtype) for dtype in (pt.bfloat16, pt.float32)]

@@ -12,6 +12,7 @@ from pantile.ops.gated_norm import gated_rms_norm as gated_rms_norm
 from pantile.ops.gemm import linear as linear
 from pantile.ops.gemm import matmul as matmul
 from pantile.ops.grouped_gemm import grouped_matmul as grouped_matmul
+from pantile.ops.indexer import index_top_k as index_top_k
 from pantile.ops.int4 import Int4Weight as Int4Weight
 from pantile.ops.int4 import int4_linear as int4_linear
 from pantile.ops.linear_attention import gated_delta_rule as gated_delta_rule
@@ -37,6 +38,7 @@ from pantile.ops.scaled_gemm import linear as _fp8  # noqa: F401 - saved program
 from pantile.ops.scaled_gemm import scaled_matmul as scaled_matmul
 from pantile.ops.short_convolution import causal_conv1d as causal_conv1d
 from pantile.ops.softmax import softmax as softmax
+from pantile.ops.sparse_attention import sparse_attention as sparse_attention
 from pantile.ops.ssd import ssd as ssd
 
 if not _typing.TYPE_CHECKING:  # type checkers go by the imports

@@ -87,6 +87,11 @@ def recurrence(function, **options):
     )
 
 
+def listed_keys(q, k, sinks):
+    indices = torch.tensor([[[0, 4]], [[2, -1]], [[1, 3]]])
+    return ops.sparse_attention(q, k, None, indices, value_dim=4, sinks=sinks, return_lse=True)
+
+
 def scan(x, dt, A, B, C):
     return ops.ssd(x, dt.abs() / 4, -A.abs(), B / 4, C / 4, D=A, output_final_state=True)
 
@@ -150,6 +155,7 @@ CASES = {
     ),
     "attention with a function": (functools.partial(attend, score_mod=by_head), GROUPED[:3], "2 2 2>R R"),
     "attention with dropout": (functools.partial(attend, dropout_p=0.5, seed=3), GROUPED[:3], "2 2 2>R R"),
+    "sparse_attention": (listed_keys, [(3, 4, 8), (5, 1, 8), (4,)], "1 R 0>1 0", "0 R R>R R"),
     "merge_attention": (ops.merge_attention, [(2, 5, 3, 8), (2, 3, 5)] * 2, "1 2 1 2>1 2", "2 1 2 1>2 1"),
     "gla": (recurrence(ops.gla), [*TOKENS, TOKENS[0], STATE], "0 0 0 0 0>0 0", "2 2 2 2 1>2 1"),
     "simple_gla": (recurrence(ops.simple_gla), [*TOKENS, (2, 5, 3), STATE], "2 2 2 2 R>2 1", "1 1 1 1 R>R R"),

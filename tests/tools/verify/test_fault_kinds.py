@@ -39,7 +39,7 @@ CANNOT_APPLY = {
     "softmax over nothing": (
         "it has no softmax",
         f"{ARITHMETIC} int4_linear grouped_matmul moe rope causal_conv1d gla simple_gla gated_delta_rule "
-        "ssd write_kv_cache rope_and_cache top_k",
+        "ssd write_kv_cache rope_and_cache top_k index_top_k",
     ),
     "indices made from data": ("it takes and gives no index", f"{ARITHMETIC} softmax merge_attention"),
 }

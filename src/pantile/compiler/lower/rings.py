@@ -58,7 +58,7 @@ def initialise(b: Threads, ring: Ring) -> None:
     if not ring.lead:
         copies = (each.copy for each in (ring, ring.last_rider) if each)
         fillers = sum(copy.producers if isinstance(copy, Vectors) else 1 for copy in copies)
-        arrivals = fillers, ring.consumers // _readers(b, ring) * ring.sharers
+        arrivals = fillers * (1 + ring.followed_gathers), ring.consumers // _readers(b, ring) * ring.sharers
         for slot, empty in itertools.product(range(ring.stages), (False, True)):
             b.op("mbarrier_init", [_mbarrier(b, ring, slot, empty)], count=arrivals[empty], buffer=ring.mbarriers)
         b.op("mbarrier_init", [_mbarrier(b, ring, ring.stages, True)], count=1, buffer=ring.mbarriers)

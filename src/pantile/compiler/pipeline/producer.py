@@ -133,17 +133,20 @@ def _consume(b: Rewriter, block: Block, owner: Op, used: Users) -> None:
     reads = [*(inputs(op) for op in block.ops), set(block.yields)]
     waits: dict[int, list[Op]] = {}
     releases: dict[int, list[Op]] = {}
+    fenced: set[Op] = set()
     for lead in (op for op in loads if not op.attrs["ring"].lead):
         group = [op for op in loads if op is lead or op.attrs["ring"].lead is lead.attrs["ring"]]
         firsts, lasts = zip(*(_span(block, op, names[op], reads) for op in group))
         waits.setdefault(min(firsts), []).append(lead)
+        if _is_gather(lead) and any(_feeds_async_dot(names[op], used) for op in group):
+            fenced.add(lead)
         releases.setdefault(max(lasts), []).append(lead)
     slots: dict[Op | Ring, list[Value]] = {}
     with b.rewriting(block) as ops:
         for position, op in enumerate([*ops, None]):
             for load in waits.get(position, ()):
                 b.location = load.location
-                fence = {"fence": True} if _is_gather(load) and _feeds_async_dot(names[load], used) else {}
+                fence = {"fence": True} if load in fenced else {}
                 b.define("wait", slots[load], ring=load.attrs["ring"], **fence)
             if op in names:
                 b.location, ring = op.location, op.attrs["ring"]

@@ -144,29 +144,37 @@ def _pieces(op: Op, used: Users, around: Mapping[Op, tuple[Op, ...]], program: P
 
 
 def _join(program: Program) -> None:
-    """The first ring of a block leads the others.
+    """The first TMA ring of a block leads the others, and the first of gathered rows those that follow it.
 
     It leads none past a loop or a branch with rings of its own. The producer can be held up in there until the
     consumers arrive, while they wait for the whole group.
     """
     for block in blocks(program.body):
         lead: Ring | None = None
+        gather: Ring | None = None
         for op in block.ops:
             if any("ring" in inner.attrs for each in op.blocks for inner in each.walk()):
-                lead = None
+                lead = gather = None
             if (ring := op.attrs.get("ring")) is None or ring.kept:
                 continue
             if isinstance(ring.copy, Vectors):
                 if ring.rides and lead and lead.stages == ring.stages:
                     ring.lead, lead.last_rider = lead, ring
+                elif not ring.rides and (gather := gather or ring) is not ring and gather.stages == ring.stages:
+                    _follow(ring, gather)
+                    gather.followed_gathers += 1
                 continue
             lead = lead or ring
             if lead is not ring and lead.stages == ring.stages:
-                ring.lead = lead
-                lead.read_by_threads |= ring.read_by_threads
-                lead.may_go_unread &= ring.may_go_unread
+                _follow(ring, lead)
                 lead.followed_bytes += ring.tile.bytes
                 lead.followed_ranks = max(lead.followed_ranks, ring.copy.ranks)
+
+
+def _follow(ring: Ring, lead: Ring) -> None:
+    ring.lead = lead
+    lead.read_by_threads |= ring.read_by_threads
+    lead.may_go_unread &= ring.may_go_unread
 
 
 def _end(user: Op | Block, depth: int, order: Mapping[Op, int], around: Mapping[Op, tuple[Op, ...]]) -> int:

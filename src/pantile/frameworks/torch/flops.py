@@ -47,6 +47,18 @@ def _paged_scores(a: Any, cache: Any) -> Any:
     return a.q.shape[-2] * sum(count * length for count, length in zip(queries, lengths))
 
 
+def _listed(a: Any, by_keys: int, by_values: int) -> Any:
+    """Of so many products as wide as the keys, and as the values."""
+    width = by_keys * a.q.shape[-1] + by_values * (a.value_dim or a.v.shape[-1])
+    return a.q.shape[:-1].numel() * a.indices.shape[-1] * width
+
+
+def _indexed(a: Any) -> Any:
+    if a.block_table is not None:
+        return _paged_scores(a, a.k)
+    return _scores(SimpleNamespace(**{**vars(a), "k": a.k[..., None, :]}))
+
+
 def _experts(a: Any, first: int, second: int) -> Any:
     """`first` is the width after the first product, and `second` that before the second."""
     return a.ids.numel() * a.x.shape[-1] * (first + second)
@@ -96,6 +108,7 @@ def _of_input(a: Any) -> Any:
 
 
 _PAGED = Work(lambda a: _paged_scores(a, a.k_cache) * (a.q.shape[-1] + a.v_cache.shape[-1]))
+_LATENT = Work(lambda a: _paged_scores(a, a.cache) * (a.q.shape[-1] + a.value_dim))
 _SSD = Work(lambda a: 2 * a.x.numel() * a.B.shape[-1], "x dt A B", lambda a: 4 * a.x.numel() * a.B.shape[-1])
 _WORK = {
     "matmul": Work(lambda a: a.y.numel() * a.a.shape[-1], "a b", "a b"),
@@ -114,7 +127,12 @@ _WORK = {
     ),
     "paged_attention": _PAGED,
     "paged_attention_into": _PAGED,
-    "mla_decode": Work(lambda a: _paged_scores(a, a.cache) * (a.q.shape[-1] + a.value_dim)),
+    "paged_attention_alibi": _PAGED,
+    "paged_attention_alibi_into": _PAGED,
+    "mla_decode": _LATENT,
+    "mla_decode_scaled": _LATENT,
+    "sparse_attention": Work(lambda a: _listed(a, 1, 1), "q k v indices", lambda a: _listed(a, 3, 2)),
+    "index_top_k": Work(lambda a: _indexed(a) * (a.q.shape[-1] + 1)),
     "gla": _recurrence(2),
     "simple_gla": _recurrence(2),
     "gated_delta_rule": _recurrence(3),

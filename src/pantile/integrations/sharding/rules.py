@@ -100,6 +100,7 @@ _TABLE: dict[str, Rule] = {
     "matmul": _matmul,
     "rope": _rope,
     "attention": _attention,
+    "sparse_attention": "q: _ h _, k: _ h? _, v: _ h? _, indices: _ h? _, sinks: h -> _ h _, h _",
     "merge_attention": "out_a: b s h _, lse_a: b h s, out_b: b s h _, lse_b: b h s -> b s h _, b h s",
     "gla": _recurrence("h", "h _"),
     "simple_gla": _recurrence("h", "h"),
@@ -129,6 +130,6 @@ RULES = {
 
 MAY_BE_PLAIN = frozenset(
     "cos sin positions mask alibi_slopes seed target offsets slots block_table seq_lens "  # noqa: SIM905
-    "cu_seqlens cu_seqlens_q cu_seqlens_k seq_idx".split()
+    "cu_seqlens cu_seqlens_q cu_seqlens_k seq_idx indices".split()
 )
 """Arguments that describe the batch. Beside DTensors they may be plain tensors, which every rank holds whole."""

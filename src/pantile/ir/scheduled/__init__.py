@@ -91,6 +91,7 @@ class Ring:
         followed_bytes: Of one slot in each TMA ring that this one leads.
         followed_ranks: The most blocks that any of those is multicast to.
         last_rider: The last that it leads of those that cp.async fills. Its copy signals for them all.
+        followed_gathers: The rings of gathered rows that it leads, if it is one. Each signals for its own copies.
     """
 
     name: str
@@ -106,6 +107,7 @@ class Ring:
     followed_bytes: int = 0
     followed_ranks: int = 1
     last_rider: Ring | None = None
+    followed_gathers: int = 0
 
     @property
     def sharers(self) -> int:

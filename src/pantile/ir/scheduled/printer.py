@@ -32,7 +32,7 @@ class _Printer(Printer):
             copy = f"TMA with {self.data((ring.lead or ring).mbarriers)}{multicast}"
         else:
             copy = f"cp.async of {ring.copy.width} elements in {self.data(ring.copy.layout)}"
-            copy += f" with {self.data(ring.mbarriers)}" if ring.has_producer else ""
+            copy += f" with {self.data((ring.lead or ring).mbarriers)}" if ring.has_producer else ""
         return f"{ring.stages} stages of {self.data(ring.storage)}, by {copy}" + ", kept" * ring.kept
 
     def type(self, type_: Type) -> str:

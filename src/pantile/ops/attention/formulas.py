@@ -89,7 +89,7 @@ def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
     return (y, lse.swapaxes(-1, -2)) if get("return_lse") else y
 
 
-def _softmax(s: Any) -> tuple[Any, Any]:
+def softmax(s: Any) -> tuple[Any, Any]:
     """The weights and the LSE, with finite gradients for a row that is all -inf."""
     empty = (s == -math.inf).all(-1, keepdim=True)
     s = s.masked_fill(empty, 0)
@@ -120,7 +120,7 @@ def _attend(q: Any, k: Any, v: Any, b: Any, h: Any, options: dict[str, Any], cou
     s = s.masked_fill(~visible, -math.inf)
     if get("sinks") is not None:
         s = torch.cat([s, options["sinks"][h].to(q.dtype).expand(*s.shape[:-1], 1)], -1)
-    p, lse = _softmax(s)
+    p, lse = softmax(s)
     p = p[..., :n]
     if drop := get("dropout_p"):
         draws = torch.empty(count, heads, m, n, device=q.device)
@@ -177,7 +177,7 @@ def merge_reference(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> Any:
 
 
 def merge_baseline(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> Any:
-    shares, lse = _softmax(torch.stack([lse_a, lse_b], -1))
+    shares, lse = softmax(torch.stack([lse_a, lse_b], -1))
     shares = shares.transpose(-2, -3).to(out_a.dtype)
     a, b = (out.masked_fill(own.mT[..., None] == -math.inf, 0) for out, own in ((out_a, lse_a), (out_b, lse_b)))
     return a * shares[..., :1] + b * shares[..., 1:], lse

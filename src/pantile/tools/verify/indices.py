@@ -39,7 +39,7 @@ class Rule:
 
 def _pages(tensors: Tensors) -> tuple[int, int]:
     """How many there are, and their size."""
-    count, size = tensors["k_cache" if "k_cache" in tensors else "cache"].shape[:2]
+    count, size = next(tensors[name] for name in ("k_cache", "cache", "k") if name in tensors).shape[:2]
     return count, size
 
 
@@ -52,6 +52,7 @@ RULES = {
     "block_table": Rule("read", lambda x: _pages(x)[0] - 1),
     "seq_lens": Rule("read", lambda x: x["block_table"].shape[1] * _pages(x)[1], padding=True),
     "target": Rule("read", lambda x: _classes(x) - 1),
+    "indices": Rule("read", lambda x: len(x["k"]) - 1, padding=True),
     "order": Rule("read", lambda x: len(x["order"]) - 1, depth=0),
     "slots": Rule("write", lambda x: _pages(x)[0] * _pages(x)[1] - 1, padding=True),
     "offsets": Rule("offsets", lambda x: len(x["a"])),
@@ -103,6 +104,11 @@ class _Trial:
         found = faults.results(self.entry, replace(self.case, gradients=gradients), inputs)
         return {name: data.to_host(y) for name, y in found.items() if name not in self.entry.unordered}
 
+    def can_show_nan(self) -> bool:
+        """An operator that gives only integers raises instead."""
+        outputs = accuracy.evaluate(accuracy.on_copies(self.entry), self.tensors, self.case.options)
+        return any(map(data.is_float, outputs.values()))
+
     def require_error(self, inputs: Tensors, said: str) -> None:
         """On a GPU the call returns, the next one raises, and the one after that works."""
         if self.machine.mode == "gpu":
@@ -139,6 +145,7 @@ def out_of_range(case: Case, name: str, entry: Entry, machine: Machine) -> None:
     if name not in RULES:
         raise AssertionError(f"{name} needs a rule for values out of range, or a place in the entry's `opaque`")
     trial, interpreted = _Trial(case, name, entry, machine), machine.mode == "interpreter"
+    shows_nan = not interpreted and trial.can_show_nan()
     kind, known = trial.rule.kind, dict[tuple[Place, int], Any]()
 
     def clean(place: Place, value: int) -> dict[str, Any]:
@@ -150,7 +157,7 @@ def out_of_range(case: Case, name: str, entry: Entry, machine: Machine) -> None:
         inputs, said = trial.inputs(place, value, dtype), f"{name}{list(place)} = {value} in {dtype}"
         if kind == "choice":
             _require_equal(trial.results(inputs), clean(place, -1 if value < 0 else trial.last + 1000), said)
-        elif kind == "read" and not interpreted:
+        elif kind == "read" and shows_nan:
             trial.require_nan_row(inputs, place, clean(place, min(max(value, 0), trial.last)), said)
         else:
             trial.require_error(inputs, said)
