@@ -141,6 +141,14 @@ def test_paligemma_2(bidirectional):
     assert_same([model(**prefix).logits], [expected])
 
 
+def test_paligemma_keeps_the_results_of_sdpa():
+    """Its layers are bidirectional where they get no mask, so without padding they differ from the eager ones."""
+    model = tiny("paligemma", implementation="sdpa")
+    expected = outcomes(model)
+    assert "attention" in pantile.patch(model).replaced.values()
+    assert_same(outcomes(model), expected)
+
+
 def test_minimax_m3_is_refused_for_its_block_indices():
     sparse = {"layer_types": ["full_attention", "minimax_m3_sparse"], "index_block_size": 2, "index_topk_blocks": 2}
     assert "block_indices" in refusal("minimax_m3_vl_text", **sparse)

@@ -108,6 +108,8 @@ def attend(
     visible = masks.Visibility(causal)
     if attention_mask is not None:
         visible = masks.read(attention_mask, length, key.shape[-2], packed is not None)
+        if visible.causal and _overrules(module, selection, is_causal, attention_mask):
+            visible = visible._replace(causal=False, window=visible.window and (visible.window[0],) * 2)
     weighs = bool(kwargs.get("output_attentions"))
     stock = weighs or not takes(value) or (selection is not _UNPATCHED and not _fits(query, value))
     chunk = None if packed is None else getattr(masks.request_of(attention_mask), "chunk", None)
@@ -185,6 +187,13 @@ def _is_causal(module: Any, selection: Selection, said: bool | None) -> bool:
         return False
     causal = getattr(module, "is_causal", selection.earlier == "sdpa") if said is None else said
     return bool(causal) and not _is_eager_only(type(module).__module__)
+
+
+def _overrules(module: Any, selection: Selection, said: bool | None, mask: Any) -> bool:
+    """Whether a layer is bidirectional in spite of a causal mask, which its earlier implementation never got."""
+    if getattr(module, "is_causal", True) if said is None else said:
+        return False
+    return "flash" in str(selection.earlier) or (selection.earlier == "sdpa" and mask.request.is_optional)
 
 
 def _packed(module: Any, selection: Selection, query: Any, key: Any, mask: Any, marks: dict[str, Any]) -> Any:

@@ -105,7 +105,7 @@ def _value(module: Any, node: ast.expr | None, default: Any) -> Any:
 
 
 def uses_weights(function: types.FunctionType, call: Any, position: int) -> bool:
-    """Whether a function computes with that result of a call, when it was not asked to output attentions."""
+    """Whether a function computes with that result of a call, where it is not prepared for None."""
     user = call.parent
     if isinstance(user, ast.Subscript):
         return ast.unparse(user.slice) == str(position)
@@ -113,15 +113,23 @@ def uses_weights(function: types.FunctionType, call: Any, position: int) -> bool
     if not isinstance(target, ast.Tuple) or len(target.elts) <= position:
         return False
     name = ast.unparse(target.elts[position])
-    reads = [node for node in reading.nodes(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
-    return any(node.id == name and node.lineno > call.end_lineno and _computes(node) for node in reads)
+    uses = [node for node in reading.nodes(function) if isinstance(node, ast.Name) and node.id == name]
+    return any(isinstance(x.ctx, ast.Load) and _may_follow(x, call) and _computes(x) for x in uses)
+
+
+def _may_follow(node: Any, call: Any) -> bool:
+    """Whether it comes later, and not in the `else` of a branch that has the call."""
+    around, own = {*reading.ancestors(call)}, {*reading.ancestors(node)}
+    forks = [each for each in around & own if isinstance(each, ast.If)]
+    is_apart = any(around.intersection(each.body) and own.intersection(each.orelse) for each in forks)
+    return node.lineno > call.end_lineno and not is_apart
 
 
 def _computes(read: Any) -> bool:
     tests = [ast.unparse(each.test) for each in reading.ancestors(read) if isinstance(each, ast.If | ast.IfExp)]
     collects = isinstance(read.parent, ast.Call) and ast.unparse(read.parent.func).endswith(".append")
     is_handed_on = collects or isinstance(read.parent, ast.Tuple | ast.List | ast.Return | ast.keyword)
-    return not is_handed_on and not any("output_attentions" in test for test in tests)
+    return not is_handed_on and not any("output_attentions" in x or f"{read.id} is not None" in x for x in tests)
 
 
 def returned_weights(module: Any) -> set[int]:
@@ -140,7 +148,7 @@ def returned_weights(module: Any) -> set[int]:
 def repeats(module: Any, eager: Any) -> int | None:
     """How often a family's eager function repeats each head of the keys, if it does."""
     code, name = getattr(eager, "__code__", None), "num_key_value_groups"
-    return getattr(module, name, None) if code and name in (*code.co_names, *code.co_consts) else None
+    return int(getattr(module, name, 0)) or None if code and name in (*code.co_names, *code.co_consts) else None
 
 
 def _agrees(module: Any, call: Call) -> bool:
@@ -153,7 +161,8 @@ def _agrees(module: Any, call: Call) -> bool:
         vars(twin)[name] = probing.values(heads, scale=30.0) if x is not None and x.ndim == 1 else x
     size = head_dim if type(head_dim := getattr(module, "head_dim", None)) is int else 8
     q, k, v = (probing.values(1, n, 5, size, scale=5.0, seed=at) for at, n in enumerate((heads, 2, 2)))
-    mask = probing.values(1, 1, 5, 5, scale=10.0)
+    masked = call.node.args[4] if len(call.node.args) > 4 else call.keywords.get("attention_mask")
+    mask = probing.values(1, 1, 5, 5, scale=0.0 if _value(None, masked, True) is None else 10.0)
     tried = {"scaling": 0.3, "softcap": 20.0, "s_aux": probing.values(heads), "dropout": 0.0}
     tried |= {name: probing.values(1, heads, 5, n, scale=10.0) for name, n in (("position_bias", 5), ("sinks", 1))}
     given = {name: _value(twin, call.keywords[name], x) for name, x in tried.items() if name in call.keywords}

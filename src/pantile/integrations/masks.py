@@ -162,6 +162,14 @@ class Request:
             self.is_said = False  # it enters a compiled step, which must not depend on the offsets
         self._seen = _boolean(self.given) if given["q_length"] == 1 and not self.is_said else None
 
+    @property
+    def is_optional(self) -> bool:
+        """Whether transformers would give SDPA no mask, and leave it to the layer to say that it is causal."""
+        given = self.given
+        is_whole = given.get("local_size") is None or given["kv_length"] < given["local_size"]
+        is_square = given["q_length"] == given["kv_length"] and given.get("attention_mask") is None
+        return bool(given.get("allow_is_causal_skip") and is_whole and is_square)
+
     def padding(self, side: str) -> torch.Tensor | None:
         """Which of the queries ("q") or the keys ("kv") are not padding."""
         whole = self.given.get("attention_mask")
