@@ -238,7 +238,9 @@ def _find_packed(module: Any, query: Any, key: Any, mask: Any, marks: dict[str, 
     return None
 
 
-def _stock(module: Any, qkv: Any, visible: masks.Visibility, weighs: bool, scores: Any, **options: Any) -> Any:
+def _stock(
+    module: Any, qkv: Any, visible: masks.Visibility, weighs: bool, scores: Any, **options: Any
+) -> tuple[Any, Any]:
     """For the weights, and for a patched model that has since gone to float64, or to another kind of device."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -251,11 +253,12 @@ def _stock(module: Any, qkv: Any, visible: masks.Visibility, weighs: bool, score
         and visible.window is None
         and (not visible.causal or q.shape[2] in (1, k.shape[2]))
     ):
-        return sdpa_attention_forward(module, *qkv, None, is_causal=visible.causal, **options)
+        return sdpa_attention_forward(module, *qkv, None, is_causal=visible.causal, **options)[0], None
     mask = visible.written_out(q, k)
     if fused:
-        return sdpa_attention_forward(module, *qkv, mask, is_causal=False, **options)
+        return sdpa_attention_forward(module, *qkv, mask, is_causal=False, **options)[0], None
     # Only the family's own eager function has these, and it adds its mask.
     mask = masks.additive(mask, q.dtype) if mask.dtype is torch.bool else mask
     eager = getattr(module, SELECTION, _UNPATCHED).eager or sys.modules[type(module).__module__].eager_attention_forward
-    return eager(module, *qkv, mask, **scores, **options)
+    y, weights = eager(module, *qkv, mask, **scores, **options)
+    return y, weights

@@ -26,7 +26,7 @@ class Call(NamedTuple):
         keywords: By name. Those of a mapping that cannot be read are under "**" and its source.
     """
 
-    function: types.FunctionType
+    function: Any
     node: ast.Call
     eager: Any
     keywords: dict[str, ast.expr]
