@@ -231,3 +231,13 @@ def test_attention_that_is_left_takes_only_what_transformers_keeps_apart():
     assert_alone(model(IDS, **MARKS["no cache"]).logits, stock)
     with pytest.raises(ValueError, match="would see each other in attention"):
         model(IDS, **MARKS["position_ids"])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("axes", [3, 4])
+def test_positions_of_several_axes(axes, varlen):
+    stock = building.tiny("qwen3_vl", building.VISION_LANGUAGE)
+    model = copy.deepcopy(stock)
+    pantile.patch(model)
+    assert_alone(model(IDS, position_ids=POSITIONS.expand(axes, -1, -1)).logits, stock)
+    assert varlen and all(varlen)

@@ -12,10 +12,12 @@ from tests.frameworks.test_operator_frameworks import gpu  # noqa: F401
 from tests.integrations.test_decoder import prefill, tiny
 
 import pantile as pt
+from model_sweep import building
 from pantile import ops
 from pantile.backends import codegen
 from pantile.compiler.scheduler import Pending
 from pantile.compiler.scheduler.ranking import Ranker
+from pantile.frameworks.torch.rehearsal import Rehearsal
 from pantile.language.context import setting
 from pantile.runtime import ahead, cache, compiled, variants, workers
 from pantile.runtime.inspection import forget_plans, observe, record_call
@@ -199,6 +201,16 @@ def test_so_does_a_patched_model_unless_a_hook_would_see_it(handed):
         hooked(ids)
     assert len(launches) > 40 and {each._whole or each for each in launches} <= handed
     assert seen == [1] and cache.get_seq_length() == 21
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("family", "is_rehearsed"), [("gpt2", True), ("recurrent_gemma", False)])
+def test_any_family_is_rehearsed_unless_it_keeps_state_in_its_modules(family, is_rehearsed, handed, monkeypatch):
+    body, called, call = building.tiny(family).base_model, set(), Rehearsal.call
+    monkeypatch.setattr(Rehearsal, "call", lambda *given: called.add(given[1].name) or call(*given))
+    pt.patch(body)
+    body(torch.arange(20)[None])
+    assert ("attention" in called) == is_rehearsed
 
 
 @pytest.mark.gpu

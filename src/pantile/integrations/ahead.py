@@ -27,7 +27,8 @@ def rehearse_once(body: Any, x: torch.Tensor, mask: Any, positions: Any, cache: 
     def code(rehearsal: Rehearsal) -> None:
         from transformers import DynamicCache, StaticCache
 
-        if (body.is_gradient_checkpointing and body.training) or not _is_stock(body, x.device):
+        recomputes = body.training and any(getattr(each, "gradient_checkpointing", False) for each in body.modules())
+        if recomputes or not _is_stock(body, x.device):
             return
         weight, (batch, length) = body.get_input_embeddings().weight, x.shape[:2]
         learns = torch.is_grad_enabled() and (x if x.is_floating_point() else weight).requires_grad
