@@ -82,6 +82,8 @@ def test_packed_documents_are_as_if_alone_and_a_cache_goes_on_from_the_last(fami
     marks = {"seq_idx": torch.arange(3).repeat_interleave(torch.tensor(lengths))[None]}
     if family != "mamba2":
         marks = {"position_ids": torch.cat([torch.arange(length) for length in lengths])[None]}
+    elif not hasattr(stock, "mamba2_scan_forward"):
+        pytest.skip("this version of transformers gives Mamba-2's layers no keywords, so packing is refused")
     if not counted:
         monkeypatch.setattr(masks, "may_read", lambda _: False)
     goes_on = counted or family == "mamba2"
@@ -94,8 +96,8 @@ def test_packed_documents_are_as_if_alone_and_a_cache_goes_on_from_the_last(fami
 
 
 def test_a_packed_prompt_shorter_than_the_filter():
-    model, patched = pair("mamba2")
-    found = patched(IDS[:, :3], seq_idx=torch.tensor([[0, 1, 1]]), use_cache=True).logits
+    model, patched = pair("bamba")
+    found = patched(IDS[:, :3], position_ids=torch.tensor([[0, 0, 1]]), use_cache=True).logits
     close(found, torch.cat([model(ids).logits for ids in IDS[:, :3].split([1, 2], 1)], 1))
 
 

@@ -23,7 +23,7 @@ def _case(*shape: int, weight: pt.DType | None = None, gate: pt.DType | None = N
 
 
 _after = partial(_case, norm_before_gate=True)
-_TIMED = [_case(16384, 8192, group_size=1024), _case(16384, 5120), _after(16384 * 32, 128)]
+_TIMED = [_case(16384, 8192, group_size=1024), _case(16384, 5120), _case(16384, 8192), _after(16384 * 32, 128)]
 
 ENTRIES = [
     Entry(
@@ -36,6 +36,7 @@ ENTRIES = [
             _after(2, 19, 128, weight=pt.float32, quick=True),
             _case(2, 19, 100, dtype=pt.float32, gate=pt.bfloat16, eps=1e-3),
             _after(7, 60, dtype=pt.float16, group_size=20, activation="sigmoid"),
+            _case(3, 8192),
             Case("9 x 72, no weight", {"x": (9, 72), "gate": (9, 72)}),
         ],
         [_case(2100, 8192, group_size=1024, quick=True), _case(1100, 5120), _case(300, 16384), _after(40000, 128)],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pantile as pt
@@ -31,7 +32,16 @@ def gated_norm(given: Inputs, y: pt.Tensor, *, activation: pt.Function, norm_fir
     y[m, g, :] = gated * given.scale(x if norm_first else gated) * gain
 
 
-@pt.kernel("Inputs, m g n -> m g n?, m g n?, g n?", schedule=whole_rows)
+def _backward_rows(call: pt.Call) -> pt.Schedule:
+    """Long rows would spill in one block. The scheduler splits no loop of a cluster's that has a grid."""
+    if call.sizes["n"] <= 6144 or call.target.largest_cluster < 2:
+        return whole_rows(call)
+    parts = call.target.multiprocessors // (2 * call.sizes["g"])
+    split = {"m": parts} if "dweight" in call.dtypes and parts > 1 else {}
+    return replace(whole_rows(call), cluster={"n": 2}, split=split)
+
+
+@pt.kernel("Inputs, m g n -> m g n?, m g n?, g n?", schedule=_backward_rows)
 def gated_norm_backward(
     given: Inputs,
     dy: pt.Tensor,
