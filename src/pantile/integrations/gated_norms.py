@@ -76,9 +76,9 @@ def _recognise(twin: Any, forward: Any, names: tuple[str, ...], weight: str, set
         return [probing.values(*rows, len(gain), scale=scale, seed=seed) for seed in (1, 2)]
 
     def agrees(options: dict[str, Any], rows: tuple[int, ...], scale: float) -> bool:
-        inputs = drawn(rows, scale)
-        expected = formula(*inputs, gain, **options)
-        return probing.agree(run(*inputs), expected) and not any(each._version for each in (*inputs, gain))
+        x, gate = drawn(rows, scale)
+        expected = formula(x, gate, gain, **options)
+        return probing.agree(run(x, gate), expected) and not any(each._version for each in (x, gate, gain))
 
     rows = next((each for each in _LAYOUTS.values() if torch.is_tensor(run(*drawn(each, 1.0)))), None)
     if rows is None:

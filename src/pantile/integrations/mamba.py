@@ -126,11 +126,11 @@ def _drawn(tokens: int, scale: float, full: bool) -> tuple[list[torch.Tensor], d
 
 
 def _agree(found: Any, expected: Any, inputs: Any) -> bool:
-    """Within a share of each head's largest value."""
+    """Within a share of each sequence's largest value."""
     if not (isinstance(found, tuple) and all(map(torch.is_tensor, found))) or any(x._version for x in inputs):
         return False
     alike = [x.shape for x in found] == [x.shape for x in expected]
-    return alike and probing.agree(*([x.flatten(1) for x in each] for each in (found, expected)), 1e-4)
+    return alike and probing.agree([x.flatten(1) for x in found], [x.flatten(1) for x in expected], 1e-4)
 
 
 def _scans(function: Any, scale: float, full: bool, tokens: int) -> bool:

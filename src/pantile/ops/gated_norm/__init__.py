@@ -43,7 +43,7 @@ def _launch(kernel: Any, arrays: Any, more: Any, out: Any, *, group_size: int | 
         return tuple(array and array.reshape(wanted) for array, wanted in zip(each, (shape, shape, shape[1:])))
 
     constants = {"activation": _activations.find(how["activation"], x.dtype), "norm_first": how["norm_before_gate"]}
-    kernel(kernels.Inputs(*grouped(arrays), eps), *grouped(more), out=grouped(out), **constants)
+    kernel(kernels.Inputs._make((*grouped(arrays), eps)), *grouped(more), out=grouped(out), **constants)
 
 
 def _forward(*arrays: Any, save: bool, **how: Any) -> Any:

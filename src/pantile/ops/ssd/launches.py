@@ -30,7 +30,7 @@ class _Problem:
         limits = -math.inf if dt_min is None else dt_min, math.inf if dt_max is None else dt_max
         ids = given.seq_idx and given.seq_idx.flatten()
         self.steps = Steps(given.dt.flatten(0, 1), given.A, given.dt_bias, ids, *limits)
-        self.tokens = Tokens(*(x.flatten(0, 1) for x in (given.x, given.B, given.C)), given.D)
+        self.tokens = Tokens(given.x.flatten(0, 1), given.B.flatten(0, 1), given.C.flatten(0, 1), given.D)
         self.size = sizes.chunk_size(host.target(), given.x.dtype, given.B.shape[3])
         # The kernels pad their tiles, so the interpreter's must not dwarf the tensors.
         self.side = None if host.target() else sizes.INTERPRETED_SIDE
@@ -49,7 +49,8 @@ class _Problem:
 
     def prepare(self) -> Array:
         """For the kernels that work on chunks."""
-        self.tokens = Tokens(*map(with_padded_rows, self.tokens[:3]), self.tokens.D)
+        x, B, C = map(with_padded_rows, self.tokens[:3])
+        self.tokens = Tokens(x, B, C, self.tokens.D)
         factors = host.empty((self.slots, self.heads, steps.FACTORS, self.size), pt.float32)
         steps.make_factors(self.sequences, self.steps, out=factors, size=self.size, softplus=self.softplus)
         return factors

@@ -36,7 +36,8 @@ class Steps(NamedTuple):
 
     def sized(self, dt: pt.Tile, bias: Any, softplus: bool) -> tuple[pt.Tile, pt.Tile]:
         """The steps, and their derivatives."""
-        dt, slope = dt.astype(pt.float32) + bias, 1.0
+        slope: Any = 1.0
+        dt = dt.astype(pt.float32) + bias
         if softplus:
             small = pt.exp(-pt.abs(dt))
             dt, slope = pt.maximum(dt, 0.0) + pt.log1p(small), pt.where(dt < 0, small, 1.0) / (1 + small)

@@ -40,7 +40,7 @@ class Ends(NamedTuple):
     def slot(self, b: pt.Tile) -> Any:
         return b if self.slots is None else self.slots[b]
 
-    def first(self, b: pt.Tile, h: pt.Tile, p: pt.Span) -> pt.Tile:
+    def first(self, b: pt.Tile, h: pt.Tile, p: pt.Span) -> Any:
         if self.cache is not None:
             return self.cache[self.slot(b), h, :, p].pad(0).T.astype(pt.float32)
         if self.initial is not None:
