@@ -55,6 +55,7 @@ def test_the_backward_pass_goes_in_chunks(small_chunks):
     assert [kernel.name for kernel in kernels].count("sparse_scores") == 3
 
 
+@pytest.mark.slow
 def test_a_long_list_of_few_tokens_is_split():
     q, k, indices = operands(tokens=1, heads=32, keys=600, count=520)
     with torch.no_grad(), pt.simulate("sm_90a"), observe() as kernels:
@@ -86,7 +87,7 @@ def test_the_indexer_goes_in_chunks(small_chunks, batch, length):
     assert [kernel.name for kernel in kernels].count("index_scores") == (6 if batch == 2 else 3)
 
 
-@pytest.mark.parametrize("simulated", [False, True])
+@pytest.mark.parametrize("simulated", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_indexer_orders_nan_infinities_and_neighbouring_floats(simulated):
     close = np.nextafter(np.float32(3), np.float32(4))
     scores = torch.tensor([3, math.inf, 0, close, math.nan, 3, 1e-40, 3, 2])

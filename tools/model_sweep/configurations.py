@@ -22,11 +22,12 @@ _SIZES = {
     " mamba_d_state state_size ssm_state_size mamba_d_head mamba_head_dim mamba_headdim query_pre_attn_scalar",
     8: "rotary_dim hidden_size_per_layer_input num_experts num_local_experts n_routed_experts moe_num_experts"
     " laurel_rank hc_lowrank mamba_chunk_size chunk_size time_step_rank mamba_dt_rank adapter_rank loop_gate_rank",
+    20: "index_n_heads",  # with few, the relu makes many scores 0, and `topk` breaks ties as it likes
     4: "sliding_window attention_chunk_size local_attention index_topk sliding_window_size window_size indexer_budget"
     " attention_window_size zero_expert_num mamba_n_heads mamba_num_heads linear_num_value_heads split_ngram_parts",
     2: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads attention_heads"
     " num_encoder_attention_heads num_decoder_attention_heads swa_num_attention_heads linear_num_heads o_groups"
-    " num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts index_n_heads indexer_n_heads"
+    " num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts indexer_n_heads"
     " index_num_heads linear_num_key_heads n_groups n_group num_expert_group num_kv_heads indexer_compress_ratio"
     " num_attention_heads_per_layer heads_per_ngram",
     1: "topk_group",

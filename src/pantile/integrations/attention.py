@@ -23,6 +23,8 @@ _EARLIER = "_configuration_before_patch"  # on attention, and on a module above 
 class Attention(Replacement):
     """A module whose configuration `select` changes."""
 
+    has_known_branches = False  # whether its rule has read what its own code does under each implementation
+
 
 class PackingAttention(Attention):
     """A vision tower's, which gives attention the offsets of its images, and may be handed those of the text too."""
@@ -38,9 +40,9 @@ def rule(module: Any) -> Decision:
     return objection(module) or Match("attention", PackingAttention if _packs(module) else Attention)
 
 
-def objection(module: Any) -> str | None:
-    """Why a module that uses the attention interface cannot get ours."""
-    return huggingface.odd_attention(module) or interface.objection(module) or _odd_configuration(module.config)
+def objection(module: Any, known: tuple[str, ...] = ()) -> str | None:
+    """Why a module that uses the attention interface cannot get ours. Its rule may know further keywords."""
+    return huggingface.odd_attention(module) or interface.objection(module, known) or _odd_configuration(module.config)
 
 
 def _odd_configuration(config: Any) -> str | None:
@@ -102,7 +104,7 @@ def reconcile(model: torch.nn.Module, decisions: dict[Any, Decision]) -> None:
     for lineage in attending:
         module = lineage[0]
         if _is_ours(decisions[module]):
-            decisions[module] = _odd_surroundings(lineage) or decisions[module]
+            decisions[module] = _odd_surroundings(lineage, decisions[module]) or decisions[module]
         if not (_is_ours(decisions[module]) or (isinstance(decisions[module], Match) and not objection(module))):
             unknown.append(lineage)
     while unknown:
@@ -116,9 +118,9 @@ def _is_ours(decision: Decision) -> bool:
     return isinstance(decision, Match) and inspect.isclass(decision.forward) and issubclass(decision.forward, Attention)
 
 
-def _odd_surroundings(lineage: tuple[Any, ...]) -> str | None:
+def _odd_surroundings(lineage: tuple[Any, ...], match: Any) -> str | None:
     module, holders = lineage[0], _holders(lineage)
-    if interface.strays(lineage):
+    if interface.strays(lineage[match.forward.has_known_branches :]):
         return "its model's code takes any other attention for FlashAttention"
     if reason := next(filter(None, (_odd_configuration(each.config) for each in holders)), None):
         return reason

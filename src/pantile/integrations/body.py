@@ -166,6 +166,9 @@ class Body(Replacement):
             changes["position_ids"] = packed.positions()
         if ours or (packed is not None and form.mixers):
             changes[varlen.ARGUMENT] = packed
+        if ours and any("indexer" in getattr(each, "keeps_apart", ()) for each in form.mixers):
+            # An indexer's mask would be made from these alone, for one row and with no padding.
+            changes |= {name: None for name in ("cu_seq_lens_q", "cu_seq_lens_k") if name in kwargs}
         args = tuple(changes.pop(name, each) for name, each in zip(form.names, args)) + args[len(form.names) :]
         result = super().forward(*args, **{**kwargs, **changes})
         if packed is not None:
@@ -188,7 +191,12 @@ class Body(Replacement):
             return None
         past, live, ids = _past(cache, form.attends), None, None
         gaps = form.masks_positions and mask is None and cache is None and not self._makes_cache(given)
-        if isinstance(mask, dict):  # one for each kind of layer
+        if isinstance(mask, dict) and getattr(mask.get("indexed_attention"), "ndim", None) == 2:
+            mask, live = (
+                None,
+                mask["indexed_attention"][:, -x.shape[1] - 1 :].to(x.device).diff() > 0,
+            )  # it counts the live tokens
+        elif isinstance(mask, dict):  # one for each kind of layer
             made = [each for each in mask.values() if each is not None]
             mask = ([each for each in made if len(each.shape) == 4] or made or [None])[0]
         if (request := masks.request_of(mask)) is not None:

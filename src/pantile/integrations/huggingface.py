@@ -93,6 +93,10 @@ def attend(
     `s_aux` has a sink for each head, and `sinks`, `[B, H, S, 1]`, one for each query.
     """
     selection: Selection = getattr(module, SELECTION, _UNPATCHED)
+    if "indices" in kwargs and (listed := getattr(module, "attend_listed", None)) is not None:
+        _check_arguments(module, selection, {**kwargs, "indices": None})
+        kwargs |= {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, "softcap": softcap, "s_aux": s_aux}
+        return listed(query, key, value, attention_mask, position_bias=position_bias, sinks=sinks, **kwargs)  # type: ignore[no-any-return]
     _check_arguments(module, selection, kwargs)
     if selection.groups is not None and query.shape[1] != key.shape[1] * selection.groups:
         raise ValueError(  # under tensor parallelism a rank has only some

@@ -79,7 +79,7 @@ def _keywords(function: types.FunctionType, call: ast.Call, values: dict[str, li
     return found
 
 
-def objection(module: Any) -> str | None:
+def objection(module: Any, known: tuple[str, ...] = ()) -> str | None:
     """Why a module that uses the interface must be left, as far as its own code says."""
     found = calls(module)
     if not found or not hasattr(getattr(module, "config", None), "_attn_implementation_internal"):
@@ -87,7 +87,7 @@ def objection(module: Any) -> str | None:
     for call in found:
         if len(call.node.args) > len(_TENSORS) or any(isinstance(each, ast.Starred) for each in call.node.args):
             return "it gives attention further arguments by position"
-        unknown = [name for name in call.keywords if not huggingface.knows(name)]
+        unknown = [name for name in call.keywords if not (huggingface.knows(name) or name in known)]
         if unknown := [name for name in unknown if _value(module, call.keywords[name], name) is not None]:
             return f"it gives attention the argument {unknown[0]}"
         if uses_weights(call.function, call.node, 1):

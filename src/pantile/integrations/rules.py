@@ -17,6 +17,8 @@ from pantile.integrations.replacements import (
     stock_class,
     stock_name,
 )
+from pantile.integrations.sparse import indexers
+from pantile.integrations.sparse import rules as sparse
 
 # Families go by their folders in transformers.
 _GEMMAS = "gemma2 gemma3"
@@ -69,6 +71,8 @@ def module_rules(skip_logits: bool) -> tuple[Rule, ...]:
     nets = family_classes("GatedDeltaNet", "qwen3_next")
 
     return (
+        sparse.rule,
+        indexers.rule,
         attention.rule,
         body.rule,
         # Losses.
@@ -85,6 +89,7 @@ def module_rules(skip_logits: bool) -> tuple[Rule, ...]:
 FUNCTION_RULES: tuple[FunctionRule, ...] = (
     sdpa.rule,
     attention.packing_rule,
+    sparse.mask_rule,
     mamba.rule,
     convolutions.rule,
     rotary.rule,

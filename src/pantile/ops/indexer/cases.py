@@ -83,7 +83,7 @@ ENTRIES = [
             _dense(2, 9, 5, (3, 20), 4, dtype=F32),
             _dense(2, 3, 200, (32, 64), 16, causal=False, bounds=_BOUNDS, dtype=F16),
             _case("one sequence", (2,), (9000,), (2, 8), 3000),
-            _varlen((3, 0, 9, 2), (140, 7, 9, 0), (16, 32), 6, quick=True),
+            _varlen((3, 0, 9, 2), (140, 7, 9, 0), (16, 32), 6),
             _paged(2, [150, 5, 0], 16, (8, 64), 10, quick=True),
             _paged([1, 0, 4], [70, 9, 33], 5, (4, 32), 12),
         ],

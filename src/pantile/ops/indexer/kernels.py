@@ -69,7 +69,7 @@ def select_keys(
     b, t = pt.index("b t")
     start, stop, count = ranges.starts[b, t], ranges.stops[b, t], pt.size("w").astype(pt.int32)
 
-    def rows(positions: pt.Tile) -> pt.Tile:
+    def rows(positions: pt.Tile) -> Any:
         if table is None:
             return (origin + b) * page + positions
         number = table[ranges.sequences[b, t], positions // page]

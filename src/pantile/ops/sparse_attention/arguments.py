@@ -10,7 +10,7 @@ from pantile.ops.attention.arguments import WIDEST, check_head_sizes, check_scor
 from pantile.runtime.host import TensorSpec
 
 _NAME = "sparse_attention"
-_WIDEST_KEYS = WIDEST + 128
+WIDEST_KEYS = WIDEST + 128
 
 
 def results(q: Any, v: Any, value_dim: Any) -> tuple[TensorSpec, TensorSpec]:
@@ -41,8 +41,8 @@ def shapes(*specs: Any, scale: Any, value_dim: Any, return_lse: bool, **_: Any) 
     _checks.rank(_NAME, "[N, Hkv, D]", k=k)
     _checks.rank(_NAME, "[T, Hkv, S]", indices=indices)
     _checks.shaped(_NAME, (*k.shape[:2], q.shape[-1]), "q", k=k)
-    if q.shape[-1] < 1 or q.shape[-1] > _WIDEST_KEYS:
-        raise ValueError(f"{_NAME}: q must have a head size from 1 to {_WIDEST_KEYS}, got {q.shape[-1]}")
+    if q.shape[-1] < 1 or q.shape[-1] > WIDEST_KEYS:
+        raise ValueError(f"{_NAME}: q must have a head size from 1 to {WIDEST_KEYS}, got {q.shape[-1]}")
     if q.shape[1] % k.shape[1] != 0 if k.shape[1] != 0 else q.shape[1] != 0:
         raise ValueError(f"{_NAME}: the heads of q must be a multiple of those of k ({_checks.describe(q=q, k=k)})")
     _check_values(k, v, value_dim)

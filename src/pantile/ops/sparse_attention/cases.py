@@ -61,7 +61,7 @@ ENTRIES = [
         lambda tokens, count: _case(tokens, (count, 50), (2, 1), (16, 24), padded=False, deterministic=True),
         [
             _case(4, (136, 90), (64, 1), (576, 512), True, return_lse=True, quick=True),
-            _case(3, (70, 40), (4, 2), (64, 64), sinks=_SINKS, return_lse=True, quick=True),
+            _case(3, (70, 40), (4, 2), (64, 64), sinks=_SINKS, return_lse=True),
             _case(1, (300, 500), (80, 1), (96, 64), True, False, dtype=F16, scale=-0.1),
             _case(3, (33, 20), (4, 1), (27, 13), True, dtype=F32, sinks=_SINKS, return_lse=True),
             _case(3, (40, 60), (3, 3), (192, 128), deterministic=True),

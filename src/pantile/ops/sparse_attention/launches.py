@@ -16,7 +16,7 @@ from pantile.ops.sparse_attention.backward import Sums
 from pantile.ops.sparse_attention.forward import Lists, sparse_attention, survey_lists
 from pantile.runtime import host
 from pantile.runtime.array import padded
-from pantile.runtime.host import Array, Specs
+from pantile.runtime.host import Array
 from pantile.runtime.movement import clear
 
 _SCORES = 1 << 26  # that the backward pass holds at a time
@@ -39,7 +39,7 @@ def forward(*arrays: Any, save: bool, scale: Any, value_dim: Any, aliased: bool,
         options, numbers = divide_options({"scale": scale, "causal": False}, q.shape[-1], q.dtype is pt.float32)
         q, k = _by_groups(with_aligned_rows(q), groups), with_aligned_rows(k)
         if (v is None or aliased) and width == q.shape[-1]:
-            operands = q, k, None, None, None
+            operands: tuple[Any, ...] = q, k, None, None, None
         elif (v is None or aliased) and width % 8 == 0:
             operands = q[..., :width], k[..., :width], None, q[..., width:], k[..., width:]
         else:
@@ -48,7 +48,7 @@ def forward(*arrays: Any, save: bool, scale: Any, value_dim: Any, aliased: bool,
             *(*operands, _lists(indices, k), sinks and sinks.reshape(q.shape[1:3]), numbers.scale),
             out=(_by_groups(y, groups), _by_groups(lse.mT, groups) if return_lse else None),
             natural=options.natural,
-            splits=schedules.should_split(*q.shape[:3], indices.shape[2], host.target()),
+            splits=schedules.should_split(q.shape[:3], indices.shape[2], host.target()),
         )
     return [y, lse] if return_lse else [y], arrays
 
@@ -77,7 +77,13 @@ class _Scatter(NamedTuple):
 
 
 def backward(
-    grads: Sequence[Any], residuals: Sequence[Any], wanted: Specs, *, scale: Any, deterministic: bool, **options: Any
+    grads: Sequence[Any],
+    residuals: Sequence[Any],
+    wanted: Sequence[Any],
+    *,
+    scale: Any,
+    deterministic: bool,
+    **options: Any,
 ) -> Any:
     q, k, v, indices, sinks = residuals
     (tokens, heads, size), groups, length = q.shape, k.shape[1], indices.shape[2]

@@ -20,8 +20,9 @@ def survey(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"s": 2048}, warps=256 // call.target.warp_size, stages=1)
 
 
-def should_split(tokens: int, groups: int, heads: int, keys: int, target: Target | None) -> bool:
+def should_split(rows: tuple[int, ...], keys: int, target: Target | None) -> bool:
     """Whether a call has so few programs, as in decoding, that blocks should share each list."""
+    tokens, groups, heads = rows
     return bool(target and keys > _FEW_KEYS and 2 * tokens * groups * cdiv(heads, _ROWS) <= target.multiprocessors)
 
 
