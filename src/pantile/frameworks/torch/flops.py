@@ -135,7 +135,7 @@ _WORK = {
     "index_top_k": Work(lambda a: _indexed(a) * (a.q.shape[-1] + 1)),
     "gla": _recurrence(2),
     "simple_gla": _recurrence(2),
-    "gated_delta_rule": _recurrence(3),
+    **{f"gated_delta_rule{form}": _recurrence(3) for form in ("", "_activating", "_serving")},
     "ssd": _SSD,
     "ssd_in_place": _SSD,
     "moe": Work(

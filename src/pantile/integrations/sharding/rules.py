@@ -58,10 +58,13 @@ def _attention(cu_seqlens_q: Any, cu_seqlens_k: Any, dropout_p: float, score_mod
     return f"q: {b} _ h _, k: {b} _ h? _, v: {b} _ h? _, sinks: h, mask: {b}? h? _ _, {scales} -> {b} _ h _, {b} h _"
 
 
-def _recurrence(qk: str, gates: str) -> Rule:
-    def rule(cu_seqlens: Any, **_: Any) -> str:
-        b = _batch(cu_seqlens)
+def _recurrence(qk: str) -> Rule:
+    def rule(g: Any, cu_seqlens: Any, state_cache: Any = None, **_: Any) -> str:
+        b, gates = _batch(cu_seqlens, state_cache), "h _" if g is not None and g.ndim == 4 else "h"
         tokens = f"q: {b} _ {qk} _, k: {b} _ {qk} _, v: {b} _ h _, g: {b} _ {gates}, beta: {b} _ h"
+        tokens += f", A_log: h, dt_bias: {gates}"
+        if state_cache is not None:
+            return f"{tokens}, state_cache: h _ _ -> _ _ h _"
         return f"{tokens}, g_gamma: h, initial_state: {b} h _ _ -> {b} _ h _, {b} h _ _"
 
     return rule
@@ -102,9 +105,9 @@ _TABLE: dict[str, Rule] = {
     "attention": _attention,
     "sparse_attention": "q: _ h _, k: _ h? _, v: _ h? _, indices: _ h? _, sinks: h -> _ h _, h _",
     "merge_attention": "out_a: b s h _, lse_a: b h s, out_b: b s h _, lse_b: b h s -> b s h _, b h s",
-    "gla": _recurrence("h", "h _"),
-    "simple_gla": _recurrence("h", "h"),
-    "gated_delta_rule": _recurrence("h?", "h"),
+    "gla": _recurrence("h"),
+    "simple_gla": _recurrence("h"),
+    "gated_delta_rule": _recurrence("h?"),
     "ssd": _state_space,
     "causal_conv1d": _short_convolution,
     "cross_entropy": _loss("logits"),

@@ -22,6 +22,10 @@ class Tensors(NamedTuple):
     beta: Any
     initial_state: Any
     cu_seqlens: Any
+    A_log: Any = None
+    dt_bias: Any = None
+    state_cache: Any = None
+    slots: Any = None
 
     @property
     def state_shape(self) -> tuple[Any, ...]:
@@ -31,7 +35,7 @@ class Tensors(NamedTuple):
     @property
     def saved(self) -> Saved:
         """The specs of what the backward pass keeps besides these."""
-        if self.beta is None or self.q.dtype is pt.float32:
+        if self.beta is None or self.q.dtype is pt.float32 or self.g.ndim == 4:
             return Saved()
         return Saved.specs(self.v, self.cu_seqlens)
 
@@ -54,17 +58,35 @@ def _check_heads(name: str, given: Tensors) -> None:
     _checks.head_sizes(name, q=q, v=v)
 
 
+def _check_cache(name: str, given: Tensors, output_final_state: bool) -> None:
+    cache, (count, *state) = given.state_cache, given.state_shape
+    if given.initial_state is not None or output_final_state:
+        raise ValueError(f"{name}: state_cache takes the place of initial_state and output_final_state")
+    _checks.rank(name, "[S, Hv, K, V]", state_cache=cache)
+    size = count if given.slots is None else cache.shape[0]
+    _checks.shaped(name, (size, *state), "[S, Hv, K, V]", state_cache=cache)
+    _checks.indices(name, slots=given.slots)
+    _checks.shaped(name, (count,), "the sequences", slots=given.slots)
+
+
 def shapes(name: str, *specs: TensorSpec | None, scale: float | None, output_final_state: bool, l2norm: bool) -> Any:
     given = Tensors(*specs)
     q, v, starts = given.q, given.v, given.cu_seqlens
     for argument in {"gla": ("g",), "gated_delta_rule": ("g", "beta")}.get(name, ()):
         if getattr(given, argument) is None:
             raise TypeError(f"{name}: {argument} must be a tensor, got None")
-    _checks.floating(name, **{key: x for key, x in given._asdict().items() if key != "cu_seqlens"})
+    _checks.floating(name, **{key: x for key, x in given._asdict().items() if key not in ("cu_seqlens", "slots")})
     _check_heads(name, given)
     if given.g is not None and given.g_gamma is not None:
         raise ValueError(f"{name}: only one of g and g_gamma may be given")
-    _checks.shaped(name, q.shape if name == "gla" else v.shape[:3], "q and v", g=given.g, beta=given.beta)
+    by_columns = name == "gla" or (name == "gated_delta_rule" and given.g.ndim == 4)
+    _checks.shaped(name, (*v.shape[:3], *q.shape[3:] * by_columns), "q and v", g=given.g)
+    _checks.shaped(name, v.shape[:3], "v", beta=given.beta)
+    if given.A_log is None and given.dt_bias is not None:
+        raise ValueError(f"{name}: dt_bias needs A_log")
+    if given.A_log is not None:
+        _checks.shaped(name, v.shape[2:3], "the heads of v", A_log=given.A_log)
+        _checks.shaped(name, given.g.shape[2:], "a token of g", dt_bias=given.dt_bias)
     _checks.shaped(name, v.shape[2:3], "the heads of v", g_gamma=given.g_gamma)
     _checks.starts(name, cu_seqlens=starts)
     if starts is not None and q.shape[0] != 1:
@@ -72,5 +94,8 @@ def shapes(name: str, *specs: TensorSpec | None, scale: float | None, output_fin
     _checks.shaped(name, given.state_shape, "[N, H, K, V]", initial_state=given.initial_state)
     if scale is not None and not math.isfinite(scale):
         raise ValueError(f"{name}: scale must be finite, got {scale}")
+    if given.state_cache is not None:
+        _check_cache(name, given, output_final_state)
+        return [TensorSpec(v.shape, v.dtype)], []
     final = TensorSpec(given.state_shape, pt.float32) if output_final_state else None
     return [TensorSpec(v.shape, v.dtype), final], [*specs, *given.saved]

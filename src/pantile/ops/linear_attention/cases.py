@@ -127,18 +127,34 @@ _gla, _simple = partial(_case, 4), partial(_case, 3)
 
 
 def _delta(
-    *shape: Any, keys: str = "unit", beta_dtype: pt.DType | None = None, rate: float | None = None, **arguments: Any
+    *shape: Any,
+    keys: str = "unit",
+    beta_dtype: pt.DType | None = None,
+    rate: float | None = None,
+    gate_axes: int = 3,
+    raw: bool = False,
+    **arguments: Any,
 ) -> Case:
-    """Keys have length 1, unless `l2norm` sees to that. Beta is `rate`, or else near 1 where they are alike."""
-    case = _simple(*shape, **arguments)
+    """Keys have length 1, unless `l2norm` sees to that. Beta is `rate`, or else near 1 where they are alike.
+
+    With `raw`, the gates come from `A_log` and `dt_bias`, and range from faint to steep.
+    """
+    case = _case(gate_axes, *shape, **arguments)
     q, k, v, g, *_ = case.specs.values()
     if not arguments.get("l2norm") or keys != "unit":
         q, k = replace(q, edit=_unit), replace(k, edit=_KEYS[keys])
-    beta = Input(g.shape, beta_dtype, mean=0 if keys == "unit" else 5, edit=cycle(rate) if rate else _sigmoid)
+    beta = Input(g.shape[:3], beta_dtype, mean=0 if keys == "unit" else 5, edit=cycle(rate) if rate else _sigmoid)
     inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    if raw:
+        inputs["g"] = replace(g, edit=None)
+        inputs |= {"A_log": Input(g.shape[2:3], F32), "dt_bias": Input(g.shape[2:], F32, mean=-2, scale=2)}
     inputs |= {name: x for name, x in case.specs.items() if name not in inputs}
     name = case.name + ("" if keys == "unit" else f", {keys} keys") + (f", beta {rate}" if rate else "")
+    name = "KDA " * (gate_axes == 4) + (name.replace("slow decay", "gates from A_log") if raw else name)
     return replace(case, name=name, inputs=inputs)
+
+
+_kda = partial(_delta, gate_axes=4)
 
 
 _STATES: dict[str, Any] = {"initial": True, "final": True}
@@ -229,6 +245,18 @@ def _benchmarks(make: Callable[..., Case], delta: bool) -> list[Benchmark]:
     ]
 
 
+def _kda_benchmarks() -> list[Benchmark]:
+    """With the heads of Kimi Linear, or half of them. Its raw gates are steep in some channels of most heads."""
+    given = partial(_kda, sizes=(128, 128), gates="fast decay", gate_dtype=F32, l2norm=True)
+    shapes = (4, 4096), (1, 32768), _UNEVEN
+    cases = [*(given(tokens, 16) for tokens in shapes), _kda((2, 4096), 32, (128, 128), l2norm=True, raw=True)]
+    step, state, fla = given((256, 1), 16, **_STATES), 256 * 16 * 128 * 128, ("fla", "fla keeping states")
+    return [
+        *(_timed(case, 3, backward, peers=fla[: 1 + backward]) for backward in (False, True) for case in cases),
+        Benchmark(step, 6 * state, 2 * F32.bytes * state, group="linear decode", peers=fla[:1]),
+    ]
+
+
 def _entry(
     function: Function, make: Callable[..., Case], small: Sequence[Case] = (), large: Sequence[Case] = (), **rest: Any
 ) -> Entry:
@@ -243,10 +271,27 @@ def _entry(
 
     cases = [*_small(make), *small], [*_large(make), *large]
     entry = Entry(without_none(function), formula, formula, shaped, *cases, tile=(2, 64), rounds=True, **rest)
-    return replace(entry, benchmarks=_benchmarks(make, delta), peers=peers.BASELINES[name], program_per_row=True)
+    benchmarks = _benchmarks(make, delta) + (_kda_benchmarks() if delta else [])
+    return replace(entry, benchmarks=benchmarks, peers=peers.BASELINES[name], program_per_row=True)
 
 
 _GAMMA = listed([-0.02, 0.0, -math.inf, -1.5], F32)
+
+_BY_CHANNEL = [
+    _kda((2, 100), 1, quick=True, final=True),
+    _kda([70, 0, 1, 64, 0], 2, (32, 32), "resets", padding=(3, 5), **_STATES),
+    _kda((3, 1), 2, (128, 128), group=2, l2norm=True, raw=True, **_STATES),
+    _kda((1, 130), 1, (128, 128), "fast decay", gate_dtype=F32),
+    _kda((1, 100), 1, (32, 64), "steep decay", final=True),
+    _kda((1, 70), 2, (32, 32), "total decay", **_STATES),
+    _kda((1, 77), 3, (72, 40), "resets", dtype=F16, gate_dtype=BF16, l2norm=True, scale=0.3, **_STATES),
+    _kda((1, 66), 1, (256, 256), gate_dtype=F16, final=True),
+    _kda([66, 0, 20], 2, (40, 24), group=3, l2norm=True, raw=True, padding=(2, 3), final=True),
+    _kda([20, 13], 2, (24, 56), group=2, l2norm=True, raw=True, dtype=F32, padding=(1, 2), **_STATES),
+    _kda((1, 150), 1, keys="correlated", gate_dtype=F32, **_STATES),
+    _kda((1, 130), 1, (32, 32), "faint decay", keys="equal", rate=1.95, **_STATES),
+    _kda((1, 100), 1, (32, 32), "faint decay", keys="equal", rate=0.99, dtype=F16),
+]
 
 ENTRIES = [
     _entry(gla, _gla, refusals=_refusals(_gla)),
@@ -285,8 +330,18 @@ ENTRIES = [
             _delta((1, 192), 1, gates="faint decay", keys="equal", rate=1.95, **_STATES),
             _delta([70, 3, 66], 1, (32, 32), "faint decay", keys="equal", rate=1.95, l2norm=True, dtype=F16),
             _delta((1, 100), 1, (32, 32), "faint decay", keys="equal", rate=1.95, dtype=F32, final=True),
+            _delta((1, 128), 2, (32, 32), "faint decay", keys="equal", rate=0.01, **_STATES),
+            _delta([66, 0, 20], 4, (32, 32), group=2, l2norm=True, raw=True, padding=(2, 3), final=True),
+            _delta((3, 1), 8, (32, 32), l2norm=True, raw=True, **_STATES),
+            *_BY_CHANNEL,
         ],
         large=[
+            *_large(_kda),
+            _kda((4, 1100), 16, (128, 128), "fast decay", gate_dtype=F32, l2norm=True, quick=True),
+            _kda((1, 5000), 2, (128, 128), "faint decay", keys="equal", rate=1.95, final=True),
+            _kda((2, 2000), 16, (128, 128), group=2, l2norm=True, raw=True, **_STATES),
+            _kda((2, 2000), 4, (128, 128), "steep decay", gate_dtype=F32, l2norm=True),
+            _delta((2, 2000), 16, (128, 128), group=2, l2norm=True, raw=True, **_STATES),
             _delta((9, 500), 16, (128, 128), "faint decay", keys="equal", rate=1.95, **_STATES),
             _delta((1, 500), 2, (256, 256), "faint decay", keys="equal", rate=0.99, l2norm=True, final=True),
             _delta((1, 5000), 2, (128, 128), "faint decay", keys="equal", rate=1.95, final=True),
@@ -294,7 +349,10 @@ ENTRIES = [
             _delta((1, 2000), 4, (128, 128), "no decay", keys="correlated", final=True),
             _delta((1, 2000), 4, (128, 128), keys="repeated", final=True),
         ],
-        refusals=_refusals(_delta, beta=Input((2, 20, 3))),
+        refusals=[
+            *_refusals(_delta, beta=Input((2, 20, 3)), A_log=Input((3,)), dt_bias=Input((2,))),
+            *_kda((2, 20), 2, (32, 32), raw=True).refusals(g=(2, 20, 2, 16), dt_bias=(2,)),
+        ],
         sweeps={"delta-rule": _drawn},
     ),
 ]

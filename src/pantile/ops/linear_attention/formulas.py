@@ -138,10 +138,28 @@ def _normalised(x: Any) -> Any:
     return cast_like(wide * ((wide * wide).sum(-1)[..., None] + 1e-6) ** -0.5, x)
 
 
-def gated_delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, *, l2norm: bool = False, **options: Any) -> Result:
+def _activated(g: Any, A_log: Any, dt_bias: Any) -> Any:
+    xp, zero = library_of(g), _wide_zeros(g)
+    x = cast_like(g, zero) + (zero if dt_bias is None else dt_bias)
+    return -xp.exp(cast_like(A_log, x)).reshape(-1, *[1] * (g.ndim - 3)) * xp.logaddexp(x, zero)
+
+
+def gated_delta_rule(
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    *,
+    l2norm: bool = False,
+    A_log: Any = None,
+    dt_bias: Any = None,
+    **options: Any,
+) -> Result:
     if l2norm:
         q, k = _normalised(q), _normalised(k)
     if v.shape[2] != q.shape[2]:
         read = library_of(q).arange(v.shape[2], device=q.device) // (v.shape[2] // q.shape[2])
         q, k = q[:, :, read], k[:, :, read]
-    return _attend(q, k, v, g[..., None], beta[..., None], **options)
+    g = g if A_log is None else _activated(g, A_log, dt_bias)
+    return _attend(q, k, v, g if g.ndim == 4 else g[..., None], beta[..., None], **options)

@@ -8,10 +8,21 @@ from typing import Any
 import pantile as pt
 from pantile.ops import _fitting
 from pantile.ops._rows import with_aligned_rows
-from pantile.ops.linear_attention import chunks, scalar_gates, segments, sizes, stepping, sweeps, vector_gates
+from pantile.ops.linear_attention import (
+    chunks,
+    scalar_gates,
+    segments,
+    sizes,
+    stepping,
+    sweeps,
+    vector_delta,
+    vector_gates,
+)
 from pantile.ops.linear_attention.arguments import Tensors
 from pantile.ops.linear_attention.chunks import Sequences
+from pantile.ops.linear_attention.gates import Gates
 from pantile.ops.linear_attention.saved import Saved, check_size
+from pantile.ops.linear_attention.state_cache import StateCache, copy_states
 from pantile.ops.linear_attention.sweeps import Prepared
 from pantile.runtime import host
 from pantile.runtime.host import Array
@@ -29,9 +40,12 @@ class Problem:
         self.given, self.l2norm, self.scale = given, l2norm, keys**-0.5 if scale is None else scale
         self.q, self.k, self.v, self.g, self.beta = map(by_tokens, (*given[:4], given.beta))
         self.g = self.g or (given.g_gamma and given.g_gamma.expand(batch * length, self.heads))
+        self.activation = given.A_log, given.dt_bias
         self.by_columns = self.g is not None and self.g.ndim == 3
         self.is_stepped = self.beta is not None and given.q.dtype is pt.float32
         chunk = sizes.chunk_size(host.target(), self.q.dtype, keys)
+        if self.by_columns and self.beta is not None:
+            chunk = sizes.vector_delta_chunk_size(host.target(), self.q.dtype, keys)
         self.size = sizes.STEPPED_CHUNK if self.is_stepped else chunk
         # The kernels pad their tiles, so the interpreter's must not dwarf the tensors.
         self.tiles = {"size": self.size, "side": None if host.target() else sizes.INTERPRETED_SIDE}
@@ -51,12 +65,22 @@ class Problem:
         """The value heads that read each head of q and k."""
         return self.heads // self.q.shape[1]
 
-    def for_tokens(self, like: Array, heads: int | None = None, operator: str | None = None) -> Array:
+    @property
+    def gates(self) -> Gates:
+        """With one for each column of k, perhaps as views."""
+        (A_log, dt_bias), g = self.activation, self.g
+        if not self.by_columns:
+            g, dt_bias = (x and x[..., None].expand(*x.shape, self.q.shape[2]) for x in (g, dt_bias))
+        return Gates(g, A_log, dt_bias)
+
+    def for_tokens(
+        self, like: Array, heads: int | None = None, operator: str | None = None, dtype: pt.DType | None = None
+    ) -> Array:
         """A result like a `[B * T, H, D]` input. Tokens that no sequence has get 0.
 
         With an operator's name, it also checks `cu_seqlens`.
         """
-        x = host.empty((like.shape[0], heads or like.shape[1], like.shape[2]), like.dtype)
+        x = host.empty((like.shape[0], heads or like.shape[1], like.shape[2]), dtype or like.dtype)
         if self.given.cu_seqlens is not None:
             segments.zero_unused(self.given.cu_seqlens, x.flatten(1), operator=operator)
         return x
@@ -64,13 +88,18 @@ class Problem:
     def for_chunks(self, *shape: int, dtype: pt.DType | None = None) -> Array:
         return host.empty((self.slots, self.heads, *shape), dtype or self.q.dtype)
 
-    def prepare(self, saved: Saved, backward: bool = False) -> Prepared:
-        """Does the work that needs no state. The forward pass leaves in `saved` what that has room for."""
+    def prepare(self, saved: Saved, backward: bool = False, all_ill: bool = False) -> Prepared:
+        """Does the work that needs no state. The forward pass leaves in `saved` what that has room for.
+
+        With `all_ill`, KDA takes every chunk precisely. Its roundings would show in the gradient of the first state.
+        """
         if self.l2norm and self.q.dtype is pt.float16:  # an operand that held a norm could leave its range
             self.q, self.k, self.l2norm = scalar_gates.normalised(self.q), scalar_gates.normalised(self.k), False
         self.q, self.k, self.v = map(with_aligned_rows, (self.q, self.k, self.v))
         matrices = partial(self.for_chunks, self.size, self.size)
         rows = partial(self.for_chunks, chunks.ROWS if backward else chunks.SWEPT_ROWS, self.size, dtype=pt.float32)
+        if self.by_columns and self.beta is not None:
+            return self._solve_vector(all_ill)
         if self.by_columns:
             mixes, q, k = matrices(), host.empty(self.q.shape, self.q.dtype), host.empty(self.q.shape, self.q.dtype)
             throughs, self.g = self.for_chunks(self.q.shape[-1], dtype=pt.float32), with_aligned_rows(self.g)
@@ -86,7 +115,7 @@ class Problem:
             made = Saved(*delta, rows(), self.for_chunks(2, dtype=pt.float32))
         else:
             made = saved.in_slots(self.size, self.slots)
-        inputs = self.sequences, scalar_gates.Inputs(self.q, self.k, self.g, self.beta)
+        inputs = self.sequences, scalar_gates.Inputs(self.q, self.k, self.g, self.beta, *self.activation)
         how = {"size": self.size, "group": self.group, "l2norm": self.l2norm}
         if is_made:
             check_size(made.throughs[:, 0, 1], size=self.size)
@@ -97,11 +126,32 @@ class Problem:
         if ill is None:
             return prepared
         rests, any_ill = matrices(), host.empty((self.given.state_shape[0], self.q.shape[1]), pt.int32)
-        splits = host.empty((), pt.int32).expand(sizes.splits(host.target(), any_ill.size))
         scalar_gates.solve_precisely(
-            *inputs, ill, splits, out=(None if is_made else made.solves, rests, any_ill), **how
+            *inputs, ill, self._splits(any_ill), out=(None if is_made else made.solves, rests, any_ill), **how
         )
         return prepared._replace(solve_rests=rests, any_ill=any_ill)
+
+    def _solve_vector(self, all_ill: bool) -> Prepared:
+        self.g, any_ill = with_aligned_rows(self.g), host.empty(self.given.state_shape[:2], pt.int32)
+        q, reading, k, reading_rests, k_rests = (host.empty(self.g.shape, self.q.dtype) for _ in range(5))
+        mixes, mix_rests, solves, solve_rests = (self.for_chunks(self.size, self.size) for _ in range(4))
+        factors, throughs, bounds = (
+            self.for_chunks(*shape, dtype=pt.float32) for shape in ((chunks.SWEPT_ROWS, self.size), q.shape[2:], ())
+        )
+        ill, splits = self.for_chunks(dtype=pt.int32), self._splits(any_ill)
+        inputs = self.sequences, vector_delta.Inputs(self.q, self.k, self.beta, self.scale), self.gates
+        how = {"group": self.group, "l2norm": self.l2norm, **self.tiles}
+        rounded = q, reading, k, mixes, solves, ill, factors, throughs, bounds
+        vector_delta.solve_vector(*inputs, out=rounded, all_ill=all_ill, **how)
+        q_rests = host.empty(q.shape, q.dtype) if all_ill else None
+        precise = q_rests, reading_rests, k_rests, mixes, mix_rests, solves, solve_rests, any_ill
+        vector_delta.solve_vector_precisely(*inputs, ill, splits, out=precise, **how)
+        made = q, k, mixes, solves, mix_rests, solve_rests, ill, factors, None, throughs, any_ill
+        return Prepared(*made, reading, q_rests, k_rests, reading_rests, bounds)
+
+    @staticmethod
+    def _splits(any_ill: Array) -> Array:
+        return host.empty((), pt.int32).expand(sizes.splits(host.target(), any_ill.size))
 
     def _can_chain(self) -> bool:
         """Whether a transition fits in shared memory."""
@@ -113,7 +163,7 @@ class Problem:
 
         return _fitting.first_fitting_launch([None], launch, (segments.chain, keys, values))[1] > 0
 
-    def _firsts(self, prepared: Prepared, x: Array, first: Any, back: bool) -> tuple[Any, ...]:
+    def _firsts(self, prepared: Prepared, x: Array, first: Any, back: bool, closely: bool) -> tuple[Any, ...]:
         """If sequences are cut: the state with which each segment but the first starts, their memories, and doubts."""
         count, heads, keys, values = self.given.state_shape
         wanted = sizes.segments(host.target(), self.q.dtype, self.given.state_shape, self.q.shape[0] // self.size)
@@ -122,30 +172,33 @@ class Problem:
         chains = wanted > 2 and self._can_chain()
         each = count, wanted if chains else 2, heads
         memories, firsts = host.empty(each, pt.int32), host.empty((*each, values, keys), pt.float32)
-        decays, doubts = (prepared.scalars, prepared.vectors, prepared.ill), host.empty((count, heads), pt.int32)
+        scalars, doubts = prepared.bounds or prepared.scalars, host.empty((count, heads), pt.int32)
+        decays = scalars, None if scalars else prepared.vectors, prepared.ill
         segments.remember(self.sequences, self.k, *decays, out=(memories, doubts), size=self.size, back=back)
         transitions = host.empty((*each, keys, keys), pt.float32) if chains else None
         columns = host.empty((), pt.int32).expand(values + keys * chains)
         for precise, given in prepared.variants:
             inputs = self.sequences, given, x, first, memories, columns
-            sweeps.summarise(*inputs, out=(firsts, transitions), back=back, precise=precise, **self.tiles)
+            how = {"back": back, "precise": precise, "closely": closely and precise, **self.tiles}
+            sweeps.summarise(*inputs, out=(firsts, transitions), **how)
         if chains:
             segments.chain(memories, transitions, firsts)
         return firsts, memories, doubts
 
     def sweep(self, prepared: Prepared, x: Array, first: Any, *out: Any, back: bool = False) -> None:
         """From the state `first`, through values or the output's gradient. `out` starts `sweeps.sweep`'s results."""
-        firsts, memories, doubts = self._firsts(prepared, x, first, back)
-        launch = partial(sweeps.sweep, self.sequences, back=back, **self.tiles)
+        closely = not back and out[1] is not None
+        firsts, memories, doubts = self._firsts(prepared, x, first, back, closely)
         for precise, given in prepared.variants:
-            made = (*out[: 6 if precise else 5], *[None] * 6)[:6]
-            launch(given, x, first, firsts, memories, doubts, None, out=made, precise=precise)
+            how = {"back": back, "precise": precise, "closely": closely and precise, **self.tiles}
+            inputs, made = (self.sequences, given, x, first), (*out[: 6 if precise else 5], *[None] * 6)[:6]
+            sweeps.sweep(*inputs, firsts, memories, doubts, None, out=made, **how)
         if doubts is not None:  # the last variant can take any head
-            launch(given, x, first, None, None, None, doubts, out=made, precise=precise)
+            sweeps.sweep(*inputs, None, None, None, doubts, out=made, **how)
 
     def recur(self, *out: Array | None) -> None:
-        g = self.g if self.by_columns else self.g and self.g[..., None].expand(*self.v.shape[:2], self.q.shape[2])
-        inputs = self.sequences, self.q, self.k, self.v, g, self.beta, self.given.initial_state
+        cache = StateCache(self.given.state_cache, self.given.slots)
+        inputs = self.sequences, self.q, self.k, self.v, self.gates, self.beta, self.given.initial_state, cache
         stepping.recur(*inputs, self.scale, out=out, l2norm=self.l2norm)
 
 
@@ -162,3 +215,19 @@ def forward(name: str, *arrays: Array | None, save: bool, output_final_state: bo
     else:
         problem.sweep(problem.prepare(saved), problem.v, given.initial_state, o, final)
     return [o.reshape(given.v.shape), final], [*arrays, *saved]
+
+
+def serve(*arrays: Array | None, save: bool, output_final_state: bool, **how: Any) -> Any:
+    """The delta rule on a cache of states. Sweeps use copies, since they may read a first state twice."""
+    given = Tensors(*arrays)
+    problem = Problem(given, **how)
+    o = problem.for_tokens(problem.v, operator="gated_delta_rule")
+    if problem.is_short or problem.is_stepped:
+        problem.recur(o, None, None)
+    else:
+        cache = StateCache(given.state_cache, given.slots)
+        first, last = (host.empty(given.state_shape, pt.float32) for _ in range(2))
+        copy_states(cache, first, into_cache=False)
+        problem.sweep(problem.prepare(Saved()), problem.v, first, o, last)
+        copy_states(cache, last, into_cache=True)
+    return [o.reshape(given.v.shape)], []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pantile.ops import _peers
@@ -29,6 +29,8 @@ def _baseline(operator: str, form: str = "chunk", **settings: Any) -> Function:
     def attend(q: Any, k: Any, v: Any, g: Any, cu_seqlens: Any = None, l2norm: bool = False, **options: Any) -> Any:
         if cu_seqlens is not None:
             options["cu_seqlens"] = first.setdefault("cu_seqlens", cu_seqlens)
+        if "A_log" in options:
+            options |= {"use_gate_in_kernel": True, "dt_bias": options["dt_bias"].flatten()}
         if l2norm:
             options["use_qk_l2norm_in_kernel"] = True
         o, state = (short if q.shape[1] <= _LONGEST_RECURRENT else partial(long, **settings))(q, k, v, g, **options)
@@ -51,6 +53,13 @@ def _simple_gla() -> Function:
     return checked
 
 
+def _delta_rule(**settings: Any) -> Function:
+    """With a gate for each channel, fla calls it KDA."""
+    build = cache(partial(_baseline, **settings))
+    build("gated_delta_rule")
+    return lambda g, **rest: build("kda" if g.ndim == 4 else "gated_delta_rule")(g=g, **rest)
+
+
 def _flash_qla() -> Function:
     """It too reads `cu_seqlens` on the host. It gets beta in float32."""
     rule = importlib.import_module("flash_qla").chunk_gated_delta_rule
@@ -66,8 +75,8 @@ BASELINES: dict[str, dict[str, Callable[[], Function]]] = {
     "gla": {"fla": partial(_baseline, "gla")},
     "simple_gla": {"fla": _simple_gla, "fla fused": partial(_baseline, "simple_gla", "fused_chunk")},
     "gated_delta_rule": {
-        "fla": partial(_baseline, "gated_delta_rule"),
-        "fla keeping states": partial(_baseline, "gated_delta_rule", disable_recompute=True),
+        "fla": _delta_rule,
+        "fla keeping states": partial(_delta_rule, disable_recompute=True),
         "FlashQLA": _flash_qla,
     },
 }

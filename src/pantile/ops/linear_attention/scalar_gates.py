@@ -22,62 +22,21 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pantile as pt
-from pantile.ops.linear_attention import chunks, schedules
-from pantile.ops.linear_attention.chunks import ASK, FACTORS, FIND, GIVE, HIGH, READ_K, READ_Q, WRITE, Sequences, halves
+from pantile.ops.linear_attention import chunks, gates, inverses, schedules
+from pantile.ops.linear_attention.chunks import ASK, FACTORS, FIND, GIVE, HIGH, READ_K, READ_Q, WRITE, Sequences
 
 _WELL_CONDITIONED = 5.0
 """The most that the magnitudes in a row of a chunk's triangle may add up to. From about 10, errors break the rule."""
 
-_BLOCK_LEVELS = 4  # blocks of 16, which one warp multiplies
 
-
-@pt.bundle("t g k, t g k, t h?, t h?")
+@pt.bundle("t g k, t g k, t h?, t h?, h?, h?")
 class Inputs(NamedTuple):
     q: Any
     k: Any
     g: Any
     beta: Any
-
-
-def _joined(inverse: pt.Tile, negated: pt.Tile, levels: range) -> pt.Tile:
-    """At each level, joins the inverses of neighbouring diagonal blocks."""
-    i, j = chunks.grid(negated.shape[-1])
-    for level in pt.unroll(levels):
-        corners = pt.dot(pt.dot(inverse, negated).astype(negated.dtype), inverse).astype(negated.dtype)
-        inverse = pt.where((i >> level) ^ 1 == j >> level, corners, inverse)
-    return inverse
-
-
-def _inverse(negated: pt.Tile) -> pt.Tile:
-    """Of the identity minus the strictly lower part of a lower triangle. Its diagonal blocks come first, as a batch.
-
-    For a well-conditioned chunk float16 has the range, and three more bits than bfloat16.
-    """
-    size, dtype, side = negated.shape[0], pt.float16, 1 << _BLOCK_LEVELS
-    (i, j), places = chunks.grid(side), pt.arange(size // side)
-    diagonal = places[:, None, None, None] == places[:, None]
-    blocks = pt.sum(pt.where(diagonal, negated.pad(0).reshape(-1, side, size // side, side), 0.0), 2)
-    inverse = pt.where(i == j, 1.0, pt.where(i ^ 1 == j, blocks, 0.0)).astype(dtype)
-    inverse = _joined(inverse, blocks.astype(dtype), range(1, _BLOCK_LEVELS))
-    inverse = pt.where(diagonal, inverse[:, :, None, :], 0).reshape(size, size)
-    return _joined(inverse, negated.astype(dtype), range(_BLOCK_LEVELS, size.bit_length() - 1))
-
-
-def _precise_inverse(triangle: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
-    """`_inverse` in halves, and a step of Newton's iteration to mend what their rounding has grown to."""
-    size = triangle.shape[0]
-    i, j = chunks.grid(size)
-    lower = pt.where(i > j, -triangle, 0.0)
-    negated = halves(-lower, dtype)
-    inverse = halves(pt.where(i == j, 1.0, 0.0) - pt.where(i ^ j == 1, lower, 0.0), dtype)
-    for level in range(1, size.bit_length() - 1):
-        chosen = ((i >> level) ^ 1) == j >> level
-        left = halves(chunks.dot(inverse, [pt.where(chosen, x, 0) for x in negated]), dtype)
-        inverse = [pt.where(chosen, *pair) for pair in zip(halves(chunks.dot(left, inverse), dtype), inverse)]
-    residual = pt.where(i == j, 1.0, 0.0) - inverse[0] - inverse[1]
-    for x in inverse:
-        residual = chunks.dot([x], negated, residual)
-    return halves(pt.dot(residual.astype(dtype), inverse[0], inverse[0] + inverse[1]), dtype)
+    A_log: Any
+    dt_bias: Any
 
 
 def _factors(given: Inputs, tokens: pt.Span, h: pt.Tile, group: int, scale: float, l2norm: bool) -> Any:
@@ -90,7 +49,7 @@ def _factors(given: Inputs, tokens: pt.Span, h: pt.Tile, group: int, scale: floa
     high = low = pt.zeros(tokens.size, pt.float32)
     all_high = all_low = pt.zeros((), pt.float32)
     if g is not None:
-        parts = chunks.gate_parts(g)
+        parts = chunks.gate_parts(gates.activated(g, given.A_log, given.dt_bias, h))
         (high, low), (all_high, all_low) = map(pt.cumsum, parts), map(pt.sum, parts)
     into, rest, strength = pt.exp2(high + low), pt.exp2(low), 1.0 if beta is None else beta.pad(0)
     keep, lend = norm_k * pt.exp2((all_high - high) + (all_low - low)), norm_k * pt.exp2(-low)
@@ -116,12 +75,6 @@ def _triangle(keys: pt.Tile, rows: dict[int, pt.Tile]) -> pt.Tile:
     """Negated, without `between`, and with each token's `beta * |k|^2` on its diagonal."""
     i, j = chunks.grid(keys.shape[0])
     return pt.where(i >= j, pt.dot(keys, keys.T) * -rows[FIND][:, None] * rows[GIVE][None, :], 0.0)
-
-
-def _condition(triangle: pt.Tile) -> pt.Tile:
-    own = -chunks.diagonal(triangle)
-    is_well = pt.sum(pt.abs(triangle), 1) - own <= _WELL_CONDITIONED
-    return pt.max(pt.where((own >= 0) & (own <= 2), pt.where(is_well, chunks.WELL, chunks.ILL), chunks.GROWING))
 
 
 @pt.kernel(
@@ -153,9 +106,9 @@ def solve_chunks(
         if solves is not None and ill is not None:
             # The decays factor out of the inverse. Inside it they would leave the range of float16.
             triangle, between = _triangle(keys, rows), chunks.between(rows[HIGH])
-            ill[slot, h, :] = condition = _condition(triangle * between)
-            if condition == chunks.WELL:  # the decays factor out of the inverse, where they would underflow
-                solves[slot, h, own, own] = solve = _inverse(triangle) * between
+            ill[slot, h, :] = condition = inverses.condition(triangle * between, _WELL_CONDITIONED)
+            if condition == chunks.WELL:  # float16 has more bits than bfloat16, but the decays would underflow in it
+                solves[slot, h, own, own] = solve = inverses.inverse(triangle, pt.float16) * between
                 if pt.sum(solve) * 0 != 0:  # without them it has overflowed
                     ill[slot, h, :] = chunks.ILL
 
@@ -177,25 +130,14 @@ def solve_precisely(
     group: int,
     l2norm: bool,
 ) -> None:
-    """Makes the inverses of ill-conditioned chunks again, in halves, and says which heads of which sequences have any.
+    """Makes the inverses of ill-conditioned chunks again, in halves."""
 
-    Most often there are none, so the grid is small: a sequence's head of k has as many programs as `splits` is long.
-    """
-    b, g, p = pt.index("b g p")
-    whole, first = sequences.whole(b, size)
-    count, found = pt.cdiv(whole.extent, size), pt.full((), False)
-    for h in range(g * group, (g + 1) * group):
-        for slots in pt.steps(pt.span("c").narrow(first, first + count)):
-            found |= pt.any(ill[slots, h] != 0)
-    if p == 0:
-        any_ill[b, g] = found
-    for task in range(p, count * group if found else 0, pt.size("p")):
-        n, h = task // group, g * group + task % group
-        if ill[first + n, h] != 0:
-            tokens = pt.span("t", whole.start + n * size, size=size).narrow(stop=whole.stop)
-            (keys, rows, _), own = _factors(given, tokens, h, group, 1.0, l2norm), pt.span("m", size=size)
-            inverse = _precise_inverse(_triangle(keys, rows) * chunks.between(rows[HIGH]), keys.dtype)
-            chunks.store(inverse, (solves, solve_rests), (first + n, h, own, own))
+    def solve(tokens: pt.Span, slot: pt.Tile, h: pt.Tile) -> None:
+        (keys, rows, _), own = _factors(given, tokens, h, group, 1.0, l2norm), pt.span("m", size=size)
+        inverse = inverses.precise_inverse(_triangle(keys, rows) * chunks.between(rows[HIGH]), keys.dtype)
+        chunks.store(inverse, (solves, solve_rests), (slot, h, own, own))
+
+    inverses.for_ill_chunks(solve, sequences, ill, any_ill, pt.index("b g p"), size, group)
 
 
 @pt.kernel("t g k -> t g k")

@@ -36,10 +36,19 @@ class _Sums(NamedTuple):
     kept: pt.Tile
 
 
-def _sums(left: Tokens, saved: States, tokens: pt.Span, slot: Any, h: Any, columns: pt.Span, side: int | None) -> _Sums:
+def sum_over_values(
+    left: Tokens,
+    saved: States,
+    tokens: pt.Span,
+    slot: Any,
+    h: Any,
+    columns: pt.Span,
+    side: int | None,
+    by_columns: bool = False,
+) -> _Sums:
     dmix, dlower = (pt.zeros((tokens.size, tokens.size), pt.float32) for _ in pt.unroll(range(2)))
     asking, reading, writing = (pt.zeros((tokens.size, columns.size), pt.float32) for _ in pt.unroll(range(3)))
-    kept = pt.zeros((), pt.float32)
+    kept = pt.zeros(columns.size if by_columns else (), pt.float32)
     for v in pt.steps("v", size=side):
         at = slot, h, v, columns
         (before, after), grad = saved.load(at), left.do[tokens, h, v].pad(0)
@@ -49,7 +58,7 @@ def _sums(left: Tokens, saved: States, tokens: pt.Span, slot: Any, h: Any, colum
         if left.dr is not None:
             back = [x[tokens, h, v].pad(0) for x in (left.dr, left.dr_rests) if x is not None]
             dlower, reading = chunks.dot(back, [x.T for x in written], dlower), chunks.dot(back, [before], reading)
-        kept += pt.sum(saved.product(at, before, after))
+        kept += pt.sum(saved.product(at, before, after), 0 if by_columns else None)
     return _Sums(dmix, dlower, asking, reading, writing, kept)
 
 
@@ -100,7 +109,7 @@ def scalar_gradients(
     all_dq, all_dk = (pt.zeros((size, width), dtype) for _ in pt.unroll(range(2)))
     for head in pt.steps(pt.span("h").narrow(first, first + together), size=1):
         h, own, (i, j) = head.start, pt.span("m", size=size).pad(), chunks.grid(size)
-        sums = _sums(left, saved, tokens, slot, h, columns, side)
+        sums = sum_over_values(left, saved, tokens, slot, h, columns, side)
         queries, keys = (x[tokens, h // group, columns].pad(0) for x in (given.q, given.k))
         read_q, write, read_k, high, ask, give, find, lend, keep, through, norm_q, norm_k = (
             given.factors[slot, h, row, own] for row in pt.unroll(range(chunks.ROWS))
@@ -129,7 +138,7 @@ def scalar_gradients(
         writing = chunks.dot([x.T for x in by_mix], [queries], writing)
         if delta_rule:
             writing = chunks.dot([x.T for x in by_lower], [keys], chunks.dot(by_lower, [keys], writing))
-        own_term = pt.sum(pt.where(i == j, passing, 0.0), 1)
+        own_term = chunks.diagonal(passing)
         passing = pt.where(i > j, passing, 0.0)
         leaving, arriving = pt.sum(passing, 0), arriving + pt.sum(passing * give[None, :], 1)
         split = columns.start // width

@@ -35,6 +35,21 @@ def mix_vector(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": keys}, warps=warps, stages=stages, loader=False, persistent=False)
 
 
+def solve_vector(call: pt.Call) -> pt.Schedule:
+    if _tpu.is_tpu(call.target):
+        return _for_tpu(call, tiled="k")
+    warps, stages = 128 // call.target.warp_size, 3 if call.target.has_cp_async else 1
+    return pt.Schedule(tile={"k": 32}, warps=warps, stages=stages, loader=False, persistent=False)
+
+
+def solve_vector_precisely(call: pt.Call) -> pt.Schedule:
+    if _tpu.is_tpu(call.target):
+        return _for_tpu(call, tiled="kc")
+    return pt.Schedule(
+        tile={"k": 32, "c": 512}, warps=128 // call.target.warp_size, stages=1, loader=False, persistent=False
+    )
+
+
 def scalar_gradients(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="v")
@@ -52,6 +67,17 @@ def vector_gradients(call: pt.Call) -> pt.Schedule:
     return pt.Schedule(tile={"k": 32, "v": 32}, warps=4, stages=1, loader=False, persistent=False)
 
 
+def vector_delta_gradients(call: pt.Call) -> pt.Schedule:
+    if _tpu.is_tpu(call.target):
+        return _for_tpu(call, tiled="v")
+    if not has_wgmma(call.target, call.dtypes["q"]):
+        return pt.Schedule(tile={"v": 32}, warps=4, stages=1, loader=False, persistent=False)
+    if call.constants["precise"] or call.dtypes["q"] is pt.float16:  # a producer would cap the registers
+        return pt.Schedule(tile={"v": 32}, warps=8, stages=2, loader=False, persistent=True)
+    values = 32 if any(name.endswith("_rests") for name in call.dtypes) else 64
+    return pt.Schedule(tile={"v": values}, warps=8, stages=2, loader=True, lockstep=True, persistent=True)
+
+
 def sweep(call: pt.Call) -> pt.Schedule:
     across = "w" if "w" in call.sizes else "v"
     if _tpu.is_tpu(call.target):
@@ -66,15 +92,17 @@ def sweep(call: pt.Call) -> pt.Schedule:
         loader = False if call.constants["precise"] else None  # a producer warp would cap the registers
         tile = {"k": keys, across: values}
         schedule = pt.Schedule(tile=tile, warps=warps, stages=2, loader=loader, persistent=False)
-        return schedule if prefetches else _fitting.most_stages(call, schedule)
+        return schedule if prefetches and "reading" not in call.dtypes else _fitting.most_stages(call, schedule)
     heads = call.sizes["b"] * call.sizes.get("p", 1) * call.sizes["h"]
     paired = keys <= 128 and heads * cdiv(call.sizes["v"], 64) > target.multiprocessors and call.sizes["v"] >= 128
+    if call.constants["closely"] or (call.constants["precise"] and "reading" in call.dtypes):
+        paired = False  # it would spill, or have room for one stage only
     if call.constants["precise"] and call.constants["back"] and "firsts" in call.dtypes:
         paired = False  # its producer would be short of registers
     tile, warps = {"k": keys, across: 128 if paired else 64}, 8 if paired or keys > 128 else 4
     large = keys > 128 or (keys == 128 and (paired or call.constants["precise"]))  # these were timed with two stages
     schedule = pt.Schedule(tile=tile, warps=warps, stages=2 if large else 3, lockstep=True, persistent=False)
-    return _fitting.most_stages(call, schedule, staging=True)
+    return _fitting.most_stages(call, schedule, staging="reading" not in call.dtypes)
 
 
 def recur(call: pt.Call) -> pt.Schedule:

@@ -28,6 +28,12 @@ def chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
     return 16 if dtype is pt.float32 and keys > 64 else 32
 
 
+def vector_delta_chunk_size(target: Target | None, dtype: pt.DType, keys: int) -> int:
+    """A step of its precise sweeps holds five tiles as wide as k."""
+    is_wide = keys > 128 and target is not None and not _tpu.is_tpu(target)
+    return chunk_size(target, dtype, keys) // (2 if is_wide else 1)
+
+
 def segments(target: Target | None, dtype: pt.DType, shape: tuple[int, ...], chunks: int) -> int:
     """Into how many to cut each sequence, given the states' shape and the chunks of all sequences."""
     sequences, heads, keys, values = shape
@@ -49,6 +55,13 @@ def gradient_width(target: Target | None, dtype: pt.DType, keys: int) -> int:
     if target is None or has_wgmma(target, dtype):
         return 64 if keys <= 64 else 128
     return 32 if dtype is pt.float32 else 64
+
+
+def vector_gradient_width(target: Target | None, dtype: pt.DType) -> int:
+    """Columns of k in a program of `vector_delta_gradients`."""
+    if _tpu.is_tpu(target):
+        return _tpu.LANES
+    return 64 if target is None or has_wgmma(target, dtype) else 32
 
 
 def together(group: int) -> int:

@@ -11,6 +11,8 @@ import pantile as pt
 from pantile.ops.attention.walk import key_head
 from pantile.ops.linear_attention import chunks, schedules, sizes
 from pantile.ops.linear_attention.chunks import PARTIALS, Sequences
+from pantile.ops.linear_attention.gates import Gates
+from pantile.ops.linear_attention.state_cache import StateCache
 
 _SLOW_DECAY = 0.25
 
@@ -29,7 +31,8 @@ def _unit(column: pt.Tile, l2norm: bool) -> pt.Tile:
 
 
 @pt.kernel(
-    "Sequences, t g k, t g k, t h v, t h k?, t h?, b h k v? -> t h v: q?, b h k v: float32?, c h k v: float32?",
+    "Sequences, t g k, t g k, t h v, Gates, t h?, b h k v?, StateCache"
+    " -> t h v: q?, b h k v: float32?, c h k v: float32?",
     schedule=schedules.recur,
 )
 def recur(
@@ -37,9 +40,10 @@ def recur(
     q: pt.Tensor,
     k: pt.Tensor,
     values: pt.Tensor,
-    gates: pt.Tensor | None,
+    gates: Gates,
     beta: pt.Tensor | None,
     initial: pt.Tensor | None,
+    cache: StateCache,
     o: pt.Tensor | None,
     final: pt.Tensor | None,
     states: pt.Tensor | None,
@@ -50,14 +54,16 @@ def recur(
     """For the backward pass it writes each chunk's first state, in place of the output."""
     (b, h), v, size = pt.index("b h"), pt.tile("v"), sizes.STEPPED_CHUNK
     (whole, first), g = sequences.whole(b, size), key_head(h)
+    if cache.state_cache is not None:
+        initial, final, b = cache.state_cache, cache.state_cache, cache.slot(b)
     state = pt.zeros((pt.span("k"), v), pt.float32) if initial is None else initial[b, h, :, v].astype(pt.float32)
     for t in range(whole.start, whole.stop):
         if states is not None and (t - whole.start) % size == 0:
             states[first + (t - whole.start) // size, h, :, v] = state
         query, key, value = q[t, g, :, None], k[t, g, :, None], values[t, h, None, v]
         query, key = _unit(query, l2norm), _unit(key, l2norm)
-        if gates is not None:
-            gate = gates[t, h, :, None]
+        if gates.gates is not None:
+            gate = gates.of_token(t, h)
             state = _decayed(state, gate) if q.dtype is pt.float32 else state * chunks.decay(gate)
         if beta is not None:
             value = (value - pt.sum(state * key, 0, keepdims=True)) * beta[t, h]
@@ -69,8 +75,8 @@ def recur(
 
 
 @pt.kernel(
-    f"Sequences, t g k, t g k, t h v, t h, t h, t h v, c h k v, b h k v?"
-    f" -> t h p k: q, t h p k: q, {PARTIALS}, {PARTIALS}, t h v: q, b h k v: float32?",
+    f"Sequences, t g k, t g k, t h v, t h?, t h k?, t h, t h v, c h k v, b h k v?"
+    f" -> t h p k: q, t h p k: q, {PARTIALS}, {PARTIALS}, t h v: q, b h k v: float32?, t h p k: float32?",
     schedule=schedules.recur_back,
 )
 def recur_back(
@@ -78,7 +84,8 @@ def recur_back(
     q: pt.Tensor,
     k: pt.Tensor,
     values: pt.Tensor,
-    gates: pt.Tensor,
+    gates: pt.Tensor | None,
+    vector_gates: Any,
     beta: pt.Tensor,
     do: pt.Tensor,
     states: pt.Tensor,
@@ -89,6 +96,7 @@ def recur_back(
     dbeta: pt.Tensor | None,
     dv: pt.Tensor,
     dinitial: pt.Tensor | None,
+    dvectors: pt.Tensor | None,
     scale: float,
     *,
     width: int,
@@ -101,12 +109,16 @@ def recur_back(
     (b, h), v, size = pt.index("b h"), pt.tile("v", size=width), sizes.STEPPED_CHUNK
     (whole, first), g, split = sequences.whole(b, size), key_head(h), v.start // width
     grad = pt.zeros((pt.span("k"), v), pt.float32) if dfinal is None else dfinal[b, h, :, v].astype(pt.float32)
+
+    def decayed(x: pt.Tile, t: pt.Tile) -> pt.Tile:
+        return _decayed(x, vector_gates[t, h, :, None] if gates is None else gates[t, h])
+
     for chunk in reversed(range(pt.cdiv(whole.extent, size))):
         state, steps = states[first + chunk, h, :, v], []
         for i in pt.unroll(range(size)):
             t = whole.start + chunk * size + i
             t = pt.where(t < whole.stop, t, -1)  # a token of zeros changes nothing
-            key, state = _unit(k[t, g, :, None], l2norm), _decayed(state, gates[t, h])
+            key, state = _unit(k[t, g, :, None], l2norm), decayed(state, t)
             e = values[t, h, None, v] - pt.sum(state * key, 0, keepdims=True)
             steps.append((t, state, e))
             state = state + key * (e * beta[t, h])
@@ -122,6 +134,8 @@ def recur_back(
                 dbeta[split, t, h] = pt.sum(written * e)
             if dg is not None:
                 dg[split, t, h] = pt.sum(grad * before)
-            grad = _decayed(grad, gates[t, h])
+            if dvectors is not None:
+                dvectors[t, h, split, :] = pt.sum(grad * before, 1)
+            grad = decayed(grad, t)
     if dinitial is not None:
         dinitial[b, h, :, v] = grad

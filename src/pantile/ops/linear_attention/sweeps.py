@@ -17,9 +17,16 @@ _GIVEN = "Sequences, Prepared, t h v, b h k v?"
 _MADE = "t h v: q?, b h k v: float32?, c h v k: q?, c h v k: q?, t h v: q?"
 
 
-@pt.bundle(f"t g k, t g k, c h m m?, c h m m?, c h m m?, c h m m?, c h?, {FACTORS}?, c h?, c h k?, b g?")
+@pt.bundle(
+    f"t g k, t g k, c h m m?, c h m m?, c h m m?, c h m m?, c h?, {FACTORS}?, c h?, c h k?, b g?,"
+    " t g k?, t g k?, t g k?, t g k?, c h?"
+)
 class Prepared(NamedTuple):
-    """All that depends on no state. `scalars` or `vectors` has the decay through each chunk. Only GLA has `mixes`."""
+    """All that depends on no state. `scalars` or `vectors` has the decay through each chunk.
+
+    With a gate for each column there are `mixes`, and q and k hold their decays. The delta rule then has k a second
+    time as `reading`, and in `bounds` the most that a chunk leaves of a state.
+    """
 
     q: Any
     k: Any
@@ -32,13 +39,21 @@ class Prepared(NamedTuple):
     scalars: Any = None
     vectors: Any = None
     any_ill: Any = None
+    reading: Any = None
+    q_rests: Any = None
+    k_rests: Any = None
+    reading_rests: Any = None
+    bounds: Any = None
 
     @property
     def variants(self) -> list[tuple[bool, Prepared]]:
         """The values of `precise` to launch with, and what each reads. Each variant passes over the other's work."""
         if self.ill is None:
             return [(False, self)]
-        return [(False, self._replace(solve_rests=None)), (True, self)]
+        return [
+            (False, self._replace(**{name: None for name in self._fields if name.endswith("_rests")})),
+            (True, self),
+        ]
 
     def is_left(self, b: pt.Tile, h: pt.Tile, precise: bool) -> Any:
         """Whether a head of a sequence is left to the other variant."""
@@ -55,6 +70,7 @@ class _Chunk(NamedTuple):
     g: pt.Tile
     through: Any
     precise: bool
+    closely: bool
 
     def matrix(self, rounded: pt.Tensor, rests: pt.Tensor | None) -> list[pt.Tile]:
         """In halves, if there are rests. A well-conditioned chunk wrote none, and reads zeros from outside."""
@@ -82,15 +98,26 @@ class _Chunk(NamedTuple):
     def rows(self, x: pt.Tensor) -> pt.Tile:
         return x[self.tokens, self.g, :].pad(0)
 
+    def with_rests(self, rows: pt.Tile, rests: pt.Tensor | None) -> list[pt.Tile]:
+        """As `matrix`, for q or k with their decays."""
+        if rests is None:
+            return [rows]
+        return [rows, rests[self.tokens, pt.where(self.given.ill[self.slot, self.h] != 0, self.g, -1), :].pad(0)]
+
     def forward(self, state: pt.Tile, e: pt.Tile) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
-        """From a state and the values to the next state, the output and e. Unused GEMMs are dropped as dead code."""
+        """From a state and the values to the next state, the output and e. Unused GEMMs are dropped as dead code.
+
+        Where the last state is returned, the precise variant reads each state `closely`, in halves.
+        """
         given, dtype, precise = self.given, self.given.q.dtype, self.precise
         decays_early = (
             given.factors is None
         )  # no dot will have been waited for, and scaling beside one makes ptxas wait
         queries, keys, narrow = self.rows(given.q), self.rows(given.k), state.astype(dtype)
         state = state * self.through if decays_early else state
-        scores, known, asked = pt.dot(queries, keys.T), pt.dot(narrow, keys.T), pt.dot(narrow, queries.T)
+        reading = keys if given.reading is None else self.rows(given.reading)
+        read = halves(state, dtype) if self.closely else [narrow]  # keys that are alike all write back one error
+        scores, known, asked = pt.dot(queries, keys.T), chunks.dot(read, [reading.T]), pt.dot(read[0], queries.T)
         mix = self.mix(scores)
         if given.solves is not None:
             r = (e - self.scaled(known, READ_K)).astype(dtype)  # which only rounds v, so it needs no halves
@@ -98,20 +125,23 @@ class _Chunk(NamedTuple):
         asked, added = self.scaled(asked, READ_Q), halves(self.scaled(e, WRITE), dtype, precise)
         output = chunks.dot(halves(e, dtype, precise), [x.T for x in mix], asked)
         state = state if decays_early else state * self.through
-        return chunks.dot(added, [keys], state), output, e
+        return chunks.dot(added, self.with_rests(keys, given.k_rests), state), output, e
 
     def backward(self, state: pt.Tile, grad: pt.Tile) -> tuple[pt.Tile, pt.Tile, pt.Tile]:
         """From the gradients of the next state and the output to those of the state and v, which is also that of r."""
         given, dtype, precise = self.given, self.given.q.dtype, self.precise
         queries, keys = self.rows(given.q), self.rows(given.k)
-        narrow, state = state.astype(dtype), state * self.through
-        scores, back = pt.dot(queries, keys.T), pt.dot(narrow, keys.T)
+        read, state = halves(state, dtype, given.q_rests is not None), state * self.through
+        scores, back = pt.dot(queries, keys.T), chunks.dot(read, [keys.T])
         mix = self.mix(scores)
         back = chunks.dot([grad], mix, self.scaled(back, WRITE))
-        state = chunks.dot(halves(self.scaled(grad, READ_Q), dtype, precise), [queries], state)
+        state = chunks.dot(
+            halves(self.scaled(grad, READ_Q), dtype, precise), self.with_rests(queries, given.q_rests), state
+        )
         if given.solves is not None:
             back = chunks.dot(halves(back, dtype, precise), self.solve())
-            state = chunks.dot(halves(-self.scaled(back, READ_K), dtype, precise), [keys], state)
+            reading = self.with_rests(keys if given.reading is None else self.rows(given.reading), given.reading_rests)
+            state = chunks.dot(halves(-self.scaled(back, READ_K), dtype, precise), reading, state)
         return state, back, back
 
 
@@ -137,6 +167,7 @@ def _carry(
     v: pt.Span,
     back: bool,
     precise: bool,
+    closely: bool,
     made: tuple[pt.Tensor | None, ...] = (None,) * 5,
     memory: Any = None,
 ) -> tuple[pt.Tile, Any]:
@@ -160,7 +191,7 @@ def _carry(
         else:
             through, coming = coming, scalars[slot + step, h]
         _save(state, states, rests, (slot, h, v, slice(None)))
-        chunk = _Chunk(given, tokens, slot, h, g, through, precise)
+        chunk = _Chunk(given, tokens, slot, h, g, through, precise, closely)
         state, output, e = (chunk.backward if back else chunk.forward)(state, x[tokens, h, v.pad()].pad(0).T)
         _save(output.T, out, None, (tokens, h, v))
         _save(e.T, written, written_rests, (tokens, h, v))
@@ -188,6 +219,7 @@ def sweep(
     side: int | None,
     back: bool,
     precise: bool,
+    closely: bool,
 ) -> None:
     """Through the values x. For the backward pass it writes each chunk's first state and e, in place of the output.
 
@@ -205,7 +237,7 @@ def sweep(
         state = firsts[b, p, h, v, :].pad(0)
     part = segments.Part.of(sequences, b, size).segment(p, count, back)
     made, memory = (o, states, rests, written, written_rests), None if firsts is None else memories[b, p, h]
-    state, peaks = _carry(state, given, x, part, h, v, back, precise, made, memory)
+    state, peaks = _carry(state, given, x, part, h, v, back, precise, closely, made, memory)
     if firsts is not None and p < count - 1:
         guess = firsts[b, p + 1, h, v, :].pad(0)
         if segments.is_wrong(peaks, state, guess, memory > 0, given.q.dtype):
@@ -229,6 +261,7 @@ def summarise(
     side: int | None,
     back: bool,
     precise: bool,
+    closely: bool,
 ) -> None:
     """Gives each segment what the one before adds to its first state, and that one's transition if it is needed.
 
@@ -243,7 +276,9 @@ def summarise(
     state = _start(initial, pt.where((p == 1) & (memory == 0), b, -1), h, w)
     state = pt.where(w.pad().index[:, None] - values == pt.arange(state.shape[1])[None, :], 1.0, state)
     part = segments.Part.of(sequences, b, size).segment(p - 1, pt.size("p"), back)
-    state, _ = _carry(state, given, x, part.last(pt.where(memory > 0, memory, part.length), back), h, w, back, precise)
+    state, _ = _carry(
+        state, given, x, part.last(pt.where(memory > 0, memory, part.length), back), h, w, back, precise, closely
+    )
     firsts[b, p, h, w, :] = state
     if transitions is not None:
         transitions[b, p, h, w - values, :] = state

@@ -15,30 +15,30 @@ from pantile.ops.linear_attention import chunks, schedules
 from pantile.ops.linear_attention.chunks import Sequences, States, halves
 
 
-def _to_middle(i: pt.Tile, j: pt.Tile, half: Any) -> pt.Tile:
+def to_middle(i: pt.Tile, j: pt.Tile, half: Any) -> pt.Tile:
     """Whether gate j lies between token i and the middle of its block."""
     middle = (i | half) & -half
-    return _between(pt.minimum(i + 1, middle), pt.maximum(i + 1, middle), j)
+    return between(pt.minimum(i + 1, middle), pt.maximum(i + 1, middle), j)
 
 
 def _reaching(i: pt.Tile, j: pt.Tile, half: Any) -> pt.Tile:
-    """`_to_middle(j, i, half)`: whether gate i lies between token j and the middle of its block."""
+    """`to_middle(j, i, half)`: whether gate i lies between token j and the middle of its block."""
     start, asks = i & -half, i & half != 0
-    return _between(pt.where(asks, i, start), pt.where(asks, start + half, i), j)
+    return between(pt.where(asks, i, start), pt.where(asks, start + half, i), j)
 
 
 def _opposite(i: pt.Tile, j: pt.Tile, half: Any) -> pt.Tile:
     """Whether two tokens lie in the two halves of one block."""
     start = (i ^ half) & -half
-    return _between(start, start + half, j)
+    return between(start, start + half, j)
 
 
-def _between(first: pt.Tile, stop: pt.Tile, x: pt.Tile) -> pt.Tile:
+def between(first: pt.Tile, stop: pt.Tile, x: pt.Tile) -> pt.Tile:
     """In one comparison for each element."""
     return (x - first).bitcast(pt.uint32) < (stop - first).bitcast(pt.uint32)
 
 
-def _pieces(gates: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
+def cut(gates: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
     """Operands that add up to the gates, closely enough for results in `dtype`."""
     kept = pt.maximum(gates, chunks.TOTAL_DECAY)
     if dtype is pt.float32 or gates.dtype is pt.float32:
@@ -46,7 +46,7 @@ def _pieces(gates: pt.Tile, dtype: pt.DType) -> list[pt.Tile]:
     return [kept.astype(gates.dtype)]
 
 
-def _sums(chosen: pt.Tile, pieces: list[pt.Tile], total: Any = None) -> Any:
+def sums(chosen: pt.Tile, pieces: list[pt.Tile], total: Any = None) -> Any:
     """Adds to each row of `total` the rows of the pieces that it has chosen."""
     ones = pt.where(chosen, 1.0, 0.0).astype(pieces[0].dtype)
     for piece in pieces:
@@ -54,8 +54,8 @@ def _sums(chosen: pt.Tile, pieces: list[pt.Tile], total: Any = None) -> Any:
     return total
 
 
-def _decay(chosen: pt.Tile, pieces: list[pt.Tile]) -> pt.Tile:
-    return chunks.decay(_sums(chosen, pieces))
+def decay(chosen: pt.Tile, pieces: list[pt.Tile]) -> pt.Tile:
+    return chunks.decay(sums(chosen, pieces))
 
 
 @pt.kernel(
@@ -88,14 +88,14 @@ def mix_vector(
         (i, j), mix = chunks.grid(size), pt.zeros((size, size), pt.float32)
         for columns in pt.steps("k", size=side):
             queries, keys, gates = (x[tokens, h, columns].pad(0) for x in (q, k, g))
-            pieces = _pieces(gates, q.dtype)
+            pieces = cut(gates, q.dtype)
             throughs[slot, h, columns] = chunks.decay(pt.sum(gates, 0))
-            asking[tokens, h, columns] = queries * _decay(j <= i, pieces) * (scale if factors is None else 1.0)
-            writing[tokens, h, columns] = keys * _decay(j > i, pieces)
+            asking[tokens, h, columns] = queries * decay(j <= i, pieces) * (scale if factors is None else 1.0)
+            writing[tokens, h, columns] = keys * decay(j > i, pieces)
             mix += pt.where(i == j, pt.dot(queries, keys.T), 0.0)
             for level in range(size.bit_length() - 1):
                 half = 1 << level
-                x = (pt.where(i & half != 0, queries, keys) * _decay(_to_middle(i, j, half), pieces)).astype(q.dtype)
+                x = (pt.where(i & half != 0, queries, keys) * decay(to_middle(i, j, half), pieces)).astype(q.dtype)
                 mix += pt.where(_opposite(i, j, half), pt.dot(x, x.T), 0.0)
         own = pt.span("m", size=size)
         mixes[slot, h, own, own] = mix = pt.where(i >= j, mix * scale, 0.0)
@@ -145,21 +145,21 @@ def vector_gradients(
 
         i, j = chunks.grid(size)
         queries, keys, gates = (x[tokens, h, columns].pad(0) for x in (q, k, g))
-        pieces, both = _pieces(gates, q.dtype), pt.where(i >= j, dmix, transposed) * scale
+        pieces, both = cut(gates, q.dtype), pt.where(i >= j, dmix, transposed) * scale
         itself = pt.sum(pt.where(i == j, dmix, 0.0), 1, keepdims=True) * scale
 
-        asking, writing = asking * _decay(j <= i, pieces) * scale, writing * _decay(j > i, pieces)
-        dgates = _sums(i > j, halves(keys * writing, q.dtype), _sums(i <= j, halves(queries * asking, q.dtype)))
+        asking, writing = asking * decay(j <= i, pieces) * scale, writing * decay(j > i, pieces)
+        dgates = sums(i > j, halves(keys * writing, q.dtype), sums(i <= j, halves(queries * asking, q.dtype)))
         asking, writing = asking + itself * keys, writing + itself * queries
         for level in range(size.bit_length() - 1):
             half = 1 << level
-            asks, decay = i & half != 0, _decay(_to_middle(i, j, half), pieces)
-            x = (pt.where(asks, queries, keys) * decay).astype(q.dtype)
+            asks, left = i & half != 0, decay(to_middle(i, j, half), pieces)
+            x = (pt.where(asks, queries, keys) * left).astype(q.dtype)
             dx = pt.zeros(x.shape, pt.float32)
             for each in halves(pt.where(_opposite(i, j, half), both, 0.0), q.dtype):
                 dx = pt.dot(each, x, dx)
-            dx = dx * decay
-            dgates = _sums(_reaching(i, j, half), halves(pt.where(asks, queries, keys) * dx, q.dtype), dgates)
+            dx = dx * left
+            dgates = sums(_reaching(i, j, half), halves(pt.where(asks, queries, keys) * dx, q.dtype), dgates)
             asking, writing = pt.where(asks, asking + dx, asking), pt.where(asks, writing, writing + dx)
         dq[tokens, h, columns], dk[tokens, h, columns] = asking, writing
         dg[tokens, h, columns] = dgates + (kept * throughs[slot, h, columns].pad(0))[None, :]
