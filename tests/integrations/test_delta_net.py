@@ -1,12 +1,19 @@
-"""What is particular to Qwen3-Next's gated delta net. `test_families` compares the whole model with the stock one."""
+"""Delta nets: which functions are recognised, and their caches. `test_families` compares a whole model with stock."""
+
+import copy
+import importlib.util
+import inspect
 
 import pytest
 import torch
 from tests.integrations.test_families import SEEDS, eager, results, stacked
+from tests.integrations.test_packed_sequences import IDS as PACKED
+from tests.integrations.test_packed_sequences import POSITIONS, alone, assert_alone
 from tests.integrations.test_patch import IDS, in_float64
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 import pantile
+from model_sweep.building import tiny
 from pantile.runtime.inspection import observe
 from pantile.testing import assert_close
 
@@ -47,14 +54,84 @@ def test_adapters_and_checkpointing():
         assert_close(value, exact[name], baseline=plain[name])
 
 
+@torch.no_grad()
 @pytest.mark.parametrize(
-    ("options", "reason"),
-    [({"linear_key_head_dim": 12}, "head size of 12"), ({"hidden_act": "mish"}, "mish, is unknown")],
+    ("family", "kernel"),
+    [("qwen3_5", "solve_chunks"), ("olmo_hybrid", "solve_chunks"), ("kimi_linear", "solve_vector")],
 )
-def test_a_layer_that_the_operators_cannot_run_is_left(options, reason):
-    assert reason in pantile.patch(eager("qwen3_next", **options)).left[LAYER]
+def test_other_families_in_16_bits(family, kernel):
+    model = tiny(family).bfloat16()
+    mixer = next(each for each in model.modules() if hasattr(each, "conv1d"))
+    x = torch.randn(2, 70, model.config.hidden_size).bfloat16()
+    exact, plain = copy.deepcopy(mixer).double()(x.double()), mixer(x)
+    pantile.patch(model)
+    with observe() as launches:
+        assert_close(mixer(x), exact, baseline=plain)
+    assert {kernel, "causal_convolution", "gated_norm"} <= {launch.name for launch in launches}
+
+
+@torch.no_grad()
+@pytest.mark.slow
+def test_packed_sequences_that_the_host_does_not_count_with_a_gate_for_each_channel():
+    torch.compiler.reset()
+    stock = tiny("kimi_linear")
+    model = copy.deepcopy(stock)
+    pantile.patch(model)
+    found = torch.compile(model, fullgraph=True, backend="eager")(PACKED, position_ids=POSITIONS, use_cache=False)
+    assert_alone(found.logits, stock, lambda stock: alone(stock, PACKED))
+
+
+def test_a_layer_that_the_operator_cannot_run_is_left():
+    left = pantile.patch(eager("qwen3_next", linear_key_head_dim=12)).left
+    assert "head size of 12" in left[f"{LAYER}.torch_chunk_gated_delta_rule"]
 
 
 def test_a_replaced_function_is_kept(monkeypatch):
+    """The verdict on the stock one is not remembered for it."""
+    pantile.patch(eager("qwen3_next"))
     monkeypatch.setattr(modeling_qwen3_next, "l2norm", lambda x, **_: x)
-    assert "l2norm has been replaced" in pantile.patch(eager("qwen3_next")).left[LAYER]
+    left = pantile.patch(eager("qwen3_next")).left
+    assert "not the gated delta rule" in left[f"{LAYER}.torch_chunk_gated_delta_rule"]
+
+
+def recurrence(q, k, v, g, beta, initial_state=None, output_final_state=False):
+    """A user's own, with a gate for each channel."""
+    dtype, outputs = q.dtype, []
+    q, k, v, g, beta = (x.float() for x in (q, k, v, g, beta))
+    state = q.new_zeros(len(q), *k.shape[2:], v.shape[3]) if initial_state is None else initial_state
+    for t in range(q.shape[1]):
+        state = state * g[:, t, :, :, None].exp()
+        e = beta[:, t, :, None] * (v[:, t] - (k[:, t, :, :, None] * state).sum(2))
+        state = state + k[:, t, :, :, None] * e[:, :, None]
+        outputs.append((q[:, t, :, :, None] * state).sum(2)[:, None] * q.shape[3] ** -0.5)
+    return torch.cat(outputs, 1).to(dtype), state if output_final_state else None
+
+
+class Mixer(torch.nn.Module):
+    def forward(self, x):
+        return recurrence(x, x / 4, x, -x.abs(), x[..., 0].sigmoid())[0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", ""),
+        ("** -0.5", "** -1"),
+        (".exp()", ".clamp(min=-50).exp()"),
+        ("state = state * g", "state = state.detach() * g"),
+        ("* e[:, :, None]", "* e[:, :, None] * 1.01"),
+        ("range(q.shape[1])", "range(min(q.shape[1], 4096))"),
+        (".to(dtype)", ""),
+    ],
+)
+def test_a_users_function_is_taken_only_if_it_computes_the_rule(old, new, tmp_path):
+    source = "\n\n".join(["import torch", inspect.getsource(recurrence).replace(old, new), inspect.getsource(Mixer)])
+    (path := tmp_path / "own_mixer.py").write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    mixer, x = module.Mixer(), torch.randn(1, 5, 2, 8)
+    expected = mixer(x)
+    pantile.patch(mixer)
+    with observe() as launches:
+        torch.testing.assert_close(mixer(x), expected)
+    assert ("recur" in {launch.name for launch in launches}) == (old == new)

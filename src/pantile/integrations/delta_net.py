@@ -1,109 +1,149 @@
-"""The forward methods of Qwen3-Next's gated delta net and its norm."""
+"""The rule for the functions that run the gated delta rule, in chunks or a token at a time, with fla's arguments."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import inspect
+import itertools
 from typing import Any
 
 import torch
 
 from pantile import ops
-from pantile.integrations import varlen
-from pantile.integrations.replacements import Replacement, fit, is_watched
-from pantile.ops.short_convolution import MOST_TAPS
+from pantile.integrations import functions, probing
+from pantile.integrations.matches import Decision, Match
+from pantile.integrations.redirects import global_names, innermost
+from pantile.integrations.replacements import takes
+from pantile.ops.linear_attention import formulas
 
-_ACTIVATIONS = ("silu", "swish", "relu", "gelu")  # which mean the same to transformers and to `causal_conv1d`
+_OPERATORS = frozenset(
+    """add bmm cumsum div exp eye index_select linalg_solve_triangular masked_fill mul neg repeat_interleave rsqrt sqrt
+    sub sum tril triu""".split()  # noqa: SIM905
+)
+_STATES, _NORM = {"initial_state", "output_final_state"}, "use_qk_l2norm_in_kernel"
+_OPTIONS = {*_STATES, _NORM, "chunk_size"}
+_FOREIGN = ("scale", "A_log", "dt_bias", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "state_v_first", _NORM)
+"""Keywords that fla's kernels read, where the function itself may not."""
 
-
-def odd_delta_net(module: Any) -> str | None:
-    """Why this layer may compute something that the operators do not, if it may."""
-    if type(module.conv1d) is not torch.nn.Conv1d or is_watched(module.conv1d):
-        return "its convolution is unknown or has hooks"
-    if module.activation not in _ACTIVATIONS:
-        return f"its activation, {module.activation}, is unknown"
-    if module.conv_kernel_size > MOST_TAPS:
-        return f"a filter of {module.conv_kernel_size} taps"
-    for size in (module.head_k_dim, module.head_v_dim):
-        if size not in range(8, 257, 8):
-            return f"a head size of {size}"
-    return None
+_SIZES = range(8, 257, 8)
 
 
-class GatedDeltaNet(Replacement):
-    """It keeps transformers' cache as the stock code does, so that either can go on from the other."""
+@dataclasses.dataclass(frozen=True)
+class DeltaRule:
+    """Stands for `f(q, k, v, g, beta, ...)` on `[B, T, H, D]`, which gives the output and the last state or None.
 
-    keeps_apart = ("convolution", "recurrence")
-    layer_idx: int
-    activation: str
-    key_dim: int
-    value_dim: int
-    head_k_dim: int
-    head_v_dim: int
-    conv1d: torch.nn.Conv1d
-    A_log: torch.Tensor
-    dt_bias: torch.Tensor
-    in_proj_qkvz: torch.nn.Module
-    in_proj_ba: torch.nn.Module
-    norm: torch.nn.Module
-    out_proj: torch.nn.Module
-    fix_query_key_value_ordering: Any
+    Attributes:
+        forms: Those that were probed: whether there is a gate for each channel, and whether v has more heads than k.
+    """
 
-    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(("cache", "attention_mask"), args)), **kwargs}
-        cache = given.get("cache", given.get("cache_params"))  # its name in earlier versions of transformers
-        rolls_back = cache is not None and cache.layers[self.layer_idx].record_past
-        mask = given.get("attention_mask")
-        packed = given[varlen.ARGUMENT] if varlen.ARGUMENT in given else varlen.find(hidden_states, given, None)
-        if rolls_back or odd_delta_net(self) or not fit(self.conv1d.weight, hidden_states):
-            if packed is not None:
-                packed.refuse("they would see each other in a gated delta net that runs its stock code")
-            return super().forward(hidden_states, *args, **kwargs)
-        x = hidden_states if mask is None else (hidden_states * mask[..., None]).to(hidden_states)
-        if packed is not None and cache is not None and cache.has_previous_state(self.layer_idx):
-            packed.refuse("the cache holds earlier tokens")
+    signature: functions.Signature
+    forms: tuple[tuple[bool, bool], ...]
+    keeps_apart = ("recurrence",)
+
+    def _takes(self, given: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> bool:
+        state = given["initial_state"]
+        if not all(isinstance(x, torch.Tensor) and takes(x) for x in (q, k, v, g, beta, q if state is None else state)):
+            return False
+        if any(given.get(name) is not None for name in _FOREIGN if name not in self.signature.names):
+            return False
+        if not (q.ndim == v.ndim == 4 and q.shape == k.shape and q.dtype is k.dtype is v.dtype):
+            return False
+        is_whole = beta.shape == v.shape[:3] and g.shape in (beta.shape, (*beta.shape, q.shape[3]))  # not broadcast
+        is_sized = all(x.shape[3] % _SIZES.step == 0 and 0 < x.shape[3] < _SIZES.stop for x in (q, v))
+        return is_whole and is_sized and (g.ndim == 4, v.shape[2] > q.shape[2]) in self.forms
+
+    def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        given: Any = self.signature.bind(args, kwargs)
+        q, k, v, g, beta = inputs = [given and given[name] for name in self.signature.names[:5]]
+        if given is None or not self._takes(given, *inputs):
+            return functions.as_stock(function, args, kwargs, "delta rule")
+        state, keeps = given["initial_state"], bool(given["output_final_state"])
+        packed = functions.packed_sequences(q, {"cu_seq_lens_q": given.get("cu_seqlens"), **given})
+        if packed is not None and (state is not None or packed.first.shape != q.shape[:2]):
+            packed.refuse("the cache holds earlier tokens, or records past states")
             packed = None
-        return self._mix(x, cache, packed)
-
-    def _mix(self, x: torch.Tensor, cache: Any, packed: varlen.PackedSequences | None) -> Any:
-        *qkv, z, b, a = self.fix_query_key_value_ordering(self.in_proj_qkvz(x), self.in_proj_ba(x))
-        window, state = self._states(cache)
-        mixed = self._convolved(torch.cat([each.flatten(2) for each in qkv], -1), window, cache, packed)
-        q, k, v = mixed.split([self.key_dim, self.key_dim, self.value_dim], -1)
-        q, k, v = (t.unflatten(-1, (-1, n)) for t, n in zip((q, k, v), (*[self.head_k_dim] * 2, self.head_v_dim)))
-        g = -self.A_log.float().exp() * torch.nn.functional.softplus(a.float() + self.dt_bias)
-        options: Any = {"l2norm": True, "initial_state": state, "output_final_state": cache is not None}
+        options: Any = {"l2norm": bool(given.get(_NORM)), "output_final_state": keeps}
         if packed is not None and packed.counted:
-            rows = (each.flatten(0, 1)[None] for each in (q, k, v, g, b.sigmoid()))
-            o, state = ops.gated_delta_rule(*rows, cu_seqlens=packed.starts, **options)
-            state = None if cache is None else state[packed.first.sum(1).cumsum(0) - 1]  # each row's last
-        else:  # varlen would take a state for each possible sequence, so total decay starts one instead
-            g = g if packed is None else g.masked_fill(packed.first[..., None], -torch.inf)
-            o, state = ops.gated_delta_rule(q, k, v, g, b.sigmoid(), **options)
-        if cache is not None:
-            cache.update_recurrent_state(state, self.layer_idx)
-        return self.out_proj(self.norm(o.flatten(0, 2), z.flatten(0, 2)).view(*x.shape[:2], self.value_dim))
-
-    def _states(self, cache: Any) -> tuple[Any, ...]:
-        """The convolution's and the recurrence's. The cache is written in place, so a backward pass needs copies."""
-        if cache is None or not cache.has_previous_state(self.layer_idx):
-            return None, None
-        layer = cache.layers[self.layer_idx]
-        states = layer.conv_states[0], layer.recurrent_states[0]
-        return tuple(state.clone() for state in states) if torch.is_grad_enabled() else states
-
-    def _convolved(self, x: torch.Tensor, window: Any, cache: Any, packed: varlen.PackedSequences | None) -> Any:
-        weight, decoding = self.conv1d.weight[:, 0], window is not None and x.shape[1] == 1
-        options: Any = {"activation": self.activation, "initial_state": window, "output_final_state": decoding}
-        if packed is None:
-            y, window = ops.causal_conv1d(x, weight, self.conv1d.bias, **options)
-        else:
-            y, _ = ops.causal_conv1d(
-                x.flatten(0, 1)[None], weight, self.conv1d.bias, cu_seqlens=packed.starts, **options
+            o, state = ops.gated_delta_rule(
+                *(x.flatten(0, 1)[None] for x in inputs), cu_seqlens=packed.starts, **options
             )
-            y, x = y.view(x.shape), x if cache is None else x.where(packed.last()[..., None], 0)
-        if decoding:
-            cache.layers[self.layer_idx].conv_states[0].copy_(window)
-            if hasattr(cache, "increase_count"):  # earlier versions do not count this layer's tokens
-                cache.increase_count(self.layer_idx, 0)
-        elif cache is not None:
-            cache.update_conv_state(x.mT, self.layer_idx, conv_kernel_size=weight.shape[1])
-        return y
+            o, state = o.view(v.shape), state[packed.first.sum(1).cumsum(0) - 1] if keeps else None  # each row's last
+        else:
+            if packed is not None:  # varlen would take a state for each possible sequence, so total decay starts one
+                g = g.masked_fill(packed.first[(..., *[None] * (g.ndim - 2))], -torch.inf)
+            if state is not None and torch.is_grad_enabled():
+                state = state.clone()  # a cache is written in place
+            o, state = ops.gated_delta_rule(q, k, v, g, beta, initial_state=state, **options)
+        return o.to(q.dtype), state
+
+
+def _drawn(by_channel: bool, grouped: bool, tokens: int, scale: float, l2norm: bool) -> list[torch.Tensor]:
+    """q, k, v, g, beta and a state. The keys keep the state bounded, and the gates are faint or steep."""
+    values = 2, tokens, 4 if grouped else 2
+    shapes = *[(2, tokens, 2, 5)] * 2, (*values, 3), (*values, 5)[: 3 + by_channel], values, (2, values[2], 5, 3)
+    q, k, v, g, beta, state = (probing.values(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    return [q * scale, k * (scale if l2norm else 0.3), v * scale, -(g**4) / 4, 2 * beta.sigmoid(), state * scale]
+
+
+def _options(signature: functions.Signature, state: Any, l2norm: bool) -> dict[str, Any]:
+    options = {"chunk_size": 4, "initial_state": state, "output_final_state": state is not None, _NORM: l2norm}
+    return {name: each for name, each in options.items() if name in signature.names}
+
+
+def _agrees(function: Any, signature: Any, form: Any, tokens: int, scale: float, carries: bool, l2norm: bool) -> bool:
+    """In its results, within a share of each sequence's largest."""
+    *inputs, first = tensors = _drawn(*form, tokens, scale, l2norm)
+    state = first if carries else None
+    o, last = formulas.gated_delta_rule(*inputs, l2norm=l2norm, initial_state=state, output_final_state=carries)
+    found = functions.result(_OPERATORS, function, *inputs, **_options(signature, state, l2norm))
+    if not (isinstance(found, tuple) and len(found) == 2) or any(x._version for x in tensors):
+        return False
+    if [getattr(x, "shape", x) for x in found] != [o.shape, last.shape if carries else None]:
+        return False
+    return all(probing.agree(a.flatten(1), b.flatten(1), 1e-4) for a, b in zip(found, (o, last)) if b is not None)
+
+
+def _has_its_gradients_and_dtypes(function: Any, signature: Any, form: Any, l2norm: bool) -> bool:
+    *inputs, state = tensors = [x.requires_grad_() for x in _drawn(*form, 6, 1.0, l2norm)]
+    options, ours = _options(signature, state, l2norm), {"initial_state": state, "output_final_state": True}
+
+    def gradients(o: torch.Tensor, last: torch.Tensor) -> list[torch.Tensor]:
+        loss = o.square().sum() + last.square().sum()
+        return [x.flatten() for x in torch.autograd.grad(loss, tensors, materialize_grads=True)]
+
+    narrow = functions.result(_OPERATORS, function, *(x.detach().bfloat16() for x in inputs), **options)
+    if narrow is None or not narrow[0].requires_grad or [x.dtype for x in narrow] != [torch.bfloat16, torch.float32]:
+        return False
+    expected = gradients(*formulas.gated_delta_rule(*inputs, l2norm=l2norm, **ours))
+    return probing.agree(gradients(*function(*inputs, **options)), expected, 1e-4)
+
+
+@functools.cache
+def _recognise(function: Any, *callees: Any) -> DeltaRule | None:
+    """It is asked again if a function that it calls has been replaced."""
+    signature = functions.Signature.of(function) if functions.codes(function) else None
+    if signature is None or not _STATES <= set(signature.names[5:]) <= _OPTIONS:
+        return None
+    norms = (False, True) if _NORM in signature.names else (False,)
+    trials = [(11, scale, at % 2 == 0, norm) for at, scale in enumerate(probing.SCALES) for norm in norms]
+    trials.append((1, 1.0, True, norms[-1]))
+    forms = [
+        form
+        for form in itertools.product((False, True), repeat=2)
+        if all(_agrees(function, signature, form, *trial) for trial in trials)
+        and _has_its_gradients_and_dtypes(function, signature, form, norms[-1])
+    ]
+    return DeltaRule(signature, tuple(forms)) if forms else None
+
+
+def rule(function: Any, module: torch.nn.Module) -> Decision:
+    function = innermost(function)
+    names = set(function.__code__.co_varnames) if inspect.isfunction(function) else set()
+    if not names >= _STATES:
+        return None
+    callees = filter(inspect.isfunction, map(function.__globals__.get, global_names(function.__code__)))
+    if (found := _recognise(function, *callees)) is None:
+        return "it is not the gated delta rule that the operator computes" if "beta" in names else None
+    sizes = filter(None, map(vars(module).get, ("head_k_dim", "head_v_dim", "head_dim")))
+    return next((f"a head size of {size}" for size in sizes if size not in _SIZES), Match("gated_delta_rule", found))
