@@ -21,7 +21,7 @@ VALUES = {
 }
 """Options whose annotation does not say `float`."""
 
-SHAPES = {"dim", "k", "groups", "top_groups", "value_dim", "block", "stride", "padding", "dilation"}
+SHAPES = {"dim", "k", "count", "groups", "top_groups", "value_dim", "block", "stride", "padding", "dilation"}
 """These are sizes, or say how tensors are laid out."""
 
 BESIDE = {"alpha": {"limit": 7.0}, "seed": {"dropout_p": 0.5}}

@@ -14,6 +14,7 @@ import pantile as pt
 from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import cdiv
 from pantile.ops.attention import grids, wide
+from pantile.ops.attention.arguments import WIDEST
 from pantile.ops.attention.walk import Options
 from pantile.ops.attention.work import Work, head_tiles, width
 from pantile.targets import Target
@@ -44,7 +45,7 @@ def owned_and_stepped(schedule: pt.Schedule, by_keys: bool) -> tuple[int, int]:
 def choose(candidates: Candidates, by_keys: bool, call: pt.Call) -> pt.Schedule:
     """The first candidate that fits, of those with the tile that the host code has fixed, if it has."""
     if _tpu.is_tpu(call.target):
-        heads = {dim: _tpu.side(call.sizes[dim], 256) for dim in "de"}
+        heads = {dim: _tpu.side(call.sizes[dim], WIDEST) for dim in "de"}
         return pt.Schedule(tile={**{dim: _tpu.side(call.sizes[dim], TPU_TILE) for dim in "mn"}, **heads})
     options = call.constants["options"]
     fixed = options.rows, options.columns

@@ -37,8 +37,9 @@ def _tilings(call: pt.Call) -> Iterator[tuple[int, int, int]]:
         yield from ((_ROWS, keys, 8 if columns > 256 else 4) for keys in (64, 32))
     elif heads > _FEW_ROWS and target.has_cp_async:
         yield 32, 32, 8
-    is_narrow = call.sizes["d"] + columns <= 256
-    yield from ((_FEW_ROWS, keys, warps if columns > 128 else 4) for keys in (64, 32, 16)[not is_narrow :])
+    is_crowded = target.warp_size == 32 and not target.has_cp_async  # the next tile waits in few registers
+    steps = (64, 32, 16) if call.sizes["d"] + columns <= 256 else (32, 16)[is_crowded:]
+    yield from ((_FEW_ROWS, keys, warps if columns > 128 else 4) for keys in steps)
     yield 8, 8, warps
 
 
