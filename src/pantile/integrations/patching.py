@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 import torch
 
 from pantile.integrations import attention, fusions, loss
+from pantile.integrations.likeness import Likeness
 from pantile.integrations.matches import Decision, Match, Rule
 from pantile.integrations.quantization.modules import Quantized
 from pantile.integrations.redirects import Redirect, as_written, called_functions, is_switched_off
-from pantile.integrations.replacements import Replacement, forward_is_stock, rebased, replace, stock_class
+from pantile.integrations.replacements import Replacement, Rewrite, forward_is_stock, rebased, replace, stock_class
 from pantile.integrations.report import PatchReport, describe
 from pantile.integrations.rules import FUNCTION_RULES, module_rules
 
@@ -79,16 +81,43 @@ def _decide(
     model: torch.nn.Module, decisions: dict[Any, Decision], skip_logits: bool
 ) -> dict[Any, dict[str, Decision]]:
     """Fills in the decisions that are None. Gives those on the functions that each module calls."""
-    calls, rules, functions_of = {}, module_rules(skip_logits), functools.cache(called_functions)
     own = {module for module, decision in decisions.items() if decision is not None}
+    calls, rules = {}, _Rules(skip_logits, own)
     for module in [module for module in decisions if module not in own]:
-        decisions[module] = _settled(module)
-        if decisions[module] is None:
-            calls[module] = _decide_calls(module, functions_of(stock_class(module)))
-            decisions[module] = _decide_module(module, rules, calls[module], own)
+        decisions[module], calls[module] = rules.decide(module)
     attention.reconcile(model, decisions)
     loss.reconcile(decisions)
     return calls
+
+
+class _Rules:
+    """Pantile's own, for one call of `patch`. `own` has the modules that the caller's have taken."""
+
+    def __init__(self, skip_logits: bool, own: set[Any]) -> None:
+        self._rules, self._own, self._likeness = module_rules(skip_logits), own, Likeness(own)
+        self._functions = functools.cache(called_functions)
+        self._fused: dict[int, Decision] = {}
+
+    def decide(self, module: torch.nn.Module) -> tuple[Decision, dict[str, Decision]]:
+        """On the module, and on the functions that it calls."""
+        if (decision := _settled(module)) is not None:
+            return decision, {}
+        try:
+            calls = _decide_calls(module, self._functions(stock_class(module)))
+            return self._decide_module(module, calls), calls
+        except Exception as error:  # the rules run parts of its code on tensors that it was not written for
+            return f"looking into {stock_class(module).__name__} raised {error!r}", {}
+
+    def _decide_module(self, module: torch.nn.Module, calls: dict[str, Decision]) -> Decision:
+        decision = next(filter(None, (rule(module) for rule in self._rules)), None)
+        if decision is None:
+            if (key := self._likeness.of(module)) not in self._fused:
+                redirected = {each.operator for each in calls.values() if isinstance(each, Match)}
+                self._fused[key] = fusions.rule(module, self._own, redirected)
+            return self._fused[key]
+        if isinstance(decision, Match) and not self._own.isdisjoint(map(module.get_submodule, decision.fuses)):
+            return "it would pass over a child that one of your rules has taken"
+        return decision
 
 
 def _decide_calls(module: torch.nn.Module, functions: dict[str, Any]) -> dict[str, Decision]:
@@ -99,26 +128,29 @@ def _decide_calls(module: torch.nn.Module, functions: dict[str, Any]) -> dict[st
     return {name: each for name, each in found.items() if not is_switched_off(module, stock_class(module), name)}
 
 
-def _decide_module(
-    module: torch.nn.Module, rules: Sequence[Rule], calls: dict[str, Decision], own: set[Any]
-) -> Decision:
-    decision = next(filter(None, (rule(module) for rule in rules)), None)
-    if decision is None:
-        return fusions.rule(module, own, {each.operator for each in calls.values() if isinstance(each, Match)})
-    if isinstance(decision, Match) and not own.isdisjoint(map(module.get_submodule, decision.fuses)):
-        return "it would pass over a child that one of your rules has taken"
-    return decision
+def _redirects(calls: dict[str, Decision]) -> tuple[Redirect, ...]:
+    return tuple(Redirect(name, each.forward) for name, each in calls.items() if isinstance(each, Match))
 
 
 def _apply(module: Any, decision: Decision, calls: dict[str, Decision]) -> None:
-    redirects = tuple(Redirect(name, each.forward) for name, each in calls.items() if isinstance(each, Match))
     if not isinstance(decision, Match):
         _restore(module)  # an earlier call may have replaced it
-        decision = Match(None, Replacement if redirects else None)
+        decision = Match(None, Replacement if _redirects(calls) else None)
     if decision.forward is not None:
-        replace(module, decision.forward, redirects)
+        replace(module, decision.forward, _redirects(calls))
     if decision.form is not None:
         vars(module)["_form"] = decision.form
+
+
+def recognise_again(module: torch.nn.Module) -> None:
+    """Patches a module that has been unpickled, but not its children. Those with a function for a rule are called."""
+    own = {each for each in module.modules() if inspect.isfunction(getattr(each, "_recipe", [None])[0])}
+    with ThreadPoolExecutor(1) as thread:
+        decision, calls = thread.submit(_Rules(False, own).decide, module).result()
+    if isinstance(decision, Match) and isinstance(decision.forward, Rewrite):
+        _apply(module, decision, calls)
+    elif _redirects(calls):
+        replace(module, Replacement, _redirects(calls))
 
 
 def unpatch(model: torch.nn.Module) -> None:

@@ -15,6 +15,9 @@ from pantile.integrations.replacements import stock_class
 SCALES = (1e-3, 1.0, 30.0, 1e4)
 """Small values show an epsilon or an offset, and large ones a clamp."""
 
+ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+"""What code raises that does not take a probe's tensors, or reads more than it is given."""
+
 
 def values(*shape: int, scale: float = 1.0, seed: int = 0, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Normal values that leave PyTorch's own generator alone."""

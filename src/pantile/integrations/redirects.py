@@ -15,7 +15,7 @@ import torch
 _DEPTH = 3
 _MEMBER = "scaled_dot_product_attention"  # the one function of `torch.nn.functional` that rules are asked about
 _numbers = itertools.count()
-_CURRENT: Any = None  # stands for the name that is redirected
+_readers: dict[tuple[int, str], Any] = {}
 
 
 class Redirect(NamedTuple):
@@ -157,7 +157,7 @@ def _reached(code: types.CodeType, attributes: Mapping[str, Any]) -> set[str]:
         seen.add(at)
         step, is_attribute = (
             steps[at],
-            at > 1 and steps[at - 1].opname == "LOAD_ATTR" and steps[at - 2].argval == "self",
+            at > 1 and steps[at - 1].opname == "LOAD_ATTR" and steps[at - 2].argval in code.co_varnames[:1],
         )
         flag = attributes.get(steps[at - 1].argval) if is_attribute and step.opname.endswith("IF_FALSE") else None
         pending += [places.get(step.argval, at + 1)] if step.opcode in dis.hasjrel else []
@@ -173,15 +173,38 @@ def is_switched_off(module: Any, cls: type, name: str) -> bool:
     return bool(users) and not any(name in _reached(each, settings) for each in users)
 
 
+def reader(namespace: dict[str, Any], path: str) -> Any:
+    """A function that gives what a global, or an attribute of one, is now. `torch.compile` can follow it."""
+    if (key := (id(namespace), path)) not in _readers:
+        _readers[key] = eval(f"lambda: {path}", namespace)
+    return _readers[key]
+
+
+def has_code(function: Any, code: types.CodeType) -> bool:
+    """A notebook's autoreload gives new code to the functions that exist."""
+    return function.__code__ is code
+
+
+def snapshot(function: Any, depth: int = _DEPTH) -> tuple[tuple[Any, Any, types.CodeType], ...]:
+    """The Python functions that one calls, directly or not: each with a reader of its name, and its code."""
+    inner, found = innermost(as_written(function)), []
+    for name, callee in _callees(function).items() if depth else ():
+        if inspect.isfunction(callee):
+            found += [(reader(_homes(inner)[name], name), callee, callee.__code__), *snapshot(callee, depth - 1)]
+    return tuple(dict.fromkeys(found))
+
+
 def _dispatcher(redirect: Redirect, namespace: dict[str, Any]) -> Any:
-    function, substitute = namespace[redirect.name], redirect.substitute
+    current, function, substitute = reader(namespace, redirect.name), namespace[redirect.name], redirect.substitute
+    relied_on = ((current, function, function.__code__), *snapshot(function)) if inspect.isfunction(function) else ()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return substitute(function, *args, **kwargs) if _CURRENT is function else _CURRENT(*args, **kwargs)
+        is_same = current() is function
+        for read, callee, code in relied_on:
+            is_same = is_same and read() is callee and has_code(callee, code)
+        return substitute(function, *args, **kwargs) if is_same else current()(*args, **kwargs)
 
-    return types.FunctionType(
-        _renamed(call.__code__, {"_CURRENT": redirect.name}), namespace, redirect.name, None, call.__closure__
-    )
+    return call
 
 
 def redirected(cls: type, redirects: tuple[Redirect, ...]) -> dict[str, Any]:

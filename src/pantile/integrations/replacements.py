@@ -7,6 +7,7 @@ still knows the maths, and otherwise behaves as the module that `patch` would ha
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import linecache
 from typing import Any, ClassVar, NamedTuple
@@ -16,9 +17,19 @@ import torch
 from pantile import ops
 from pantile.frameworks.torch import rehearsal
 from pantile.integrations import gemms
-from pantile.integrations.redirects import Redirect, called_functions, innermost, redecorated, redirected
+from pantile.integrations.redirects import (
+    Redirect,
+    called_functions,
+    has_code,
+    innermost,
+    methods,
+    redecorated,
+    redirected,
+    snapshot,
+)
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_LINEAR = torch.nn.Linear.forward
 
 
 def stock_name(cls: type) -> str:
@@ -38,6 +49,14 @@ def takes(x: torch.Tensor) -> bool:
         x.is_cuda or x.is_cpu or (x.is_meta and not torch.compiler.is_compiling() and bool(rehearsal.active.get()))
     )
     return x.dtype in _DTYPES and is_served and not x.is_nested
+
+
+def is_ordered(x: torch.Tensor) -> bool:
+    """Whether its axes lie in memory in their own order. Only then is an elementwise result of it contiguous."""
+    if x.is_contiguous():
+        return True
+    strides = [stride for size, stride in zip(x.shape, x.stride()) if size != 1 and stride != 0]
+    return all(strides[at] >= strides[at + 1] for at in range(len(strides) - 1))
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -73,7 +92,7 @@ def forward_is_stock(module: torch.nn.Module, cls: type[torch.nn.Module]) -> boo
         return False
     forward = inspect.unwrap(cls.forward, stop=lambda wrapper: not _is_stock_decorator(wrapper))
     code = getattr(forward, "__code__", None)  # unlike a function's name, `functools.wraps` does not copy it
-    home = getattr(forward, "__globals__", {}).get("__name__"), getattr(code, "co_qualname", None)
+    home = getattr(forward, "__globals__", {}).get("__name__", "builtins"), getattr(code, "co_qualname", None)
     written = any((base.__module__, f"{base.__qualname__}.forward") == home for base in cls.__mro__)
     return "forward" not in vars(module) and (written or cls.forward is torch.nn.Module.forward)
 
@@ -101,7 +120,9 @@ class Rewrite(NamedTuple):
     constants: tuple[Any, ...]
 
     def build(self, stock: Any, unfused: Any) -> Any:
-        given = {"stock": stock, "traced": stock.forward, "unfused": innermost(unfused)}
+        written = innermost(stock.forward)
+        unfused = written if unfused is stock.forward else _until_changed(lambda: written, innermost(unfused))
+        given = {"stock": stock, "traced": stock.forward, "unfused": unfused}
         given |= {f"c{at}": x for at, x in enumerate(self.constants)}
         namespace = {self.prefix + name: value for name, value in given.items()}
         file = f"<{stock.__name__}.forward on Pantile, {len(_classes)}>"
@@ -119,11 +140,40 @@ class Replacement(torch.nn.Module):
     _keeps_name: ClassVar[bool] = False
     """For classes that other code knows by name and signature: checkpoints, device maps, `generate`, `Trainer`."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        # A registry must not take a patched class for a new one. transformers wraps each subclass's `forward`.
+        hook = super().__init_subclass__
+        if "_stock" not in vars(cls) or str(getattr(hook, "__module__", None)).startswith("transformers."):
+            hook(**options)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # The class is made at run time, so a pickle cannot name it.
         if "_stock" not in vars(type(self)):
             return super().__reduce_ex__(protocol)
-        return _blank, self._recipe, self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, (_Class(type(self)),), self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+class _Class:
+    """A class that was made at run time, which a pickle cannot name. A copy keeps it."""
+
+    def __init__(self, cls: type[Replacement]) -> None:
+        self.cls = cls
+
+    def __deepcopy__(self, memo: Any) -> _Class:
+        return self
+
+    def __reduce__(self) -> Any:
+        forward, stock, _ = self.cls._recipe
+        is_derived = forward is Replacement or isinstance(forward, Rewrite)
+        return replacement_class, (Unpickled, stock) if is_derived else self.cls._recipe
+
+
+class Unpickled(Replacement):
+    """What was derived from a module's code is not stored, since the code may have changed when it is loaded."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.__class__ = self._stock  # type: ignore[assignment]
+        self.__setstate__(state)
+        importlib.import_module("pantile.integrations.patching").recognise_again(self)
 
 
 _classes: dict[Any, type[Replacement]] = {}
@@ -132,7 +182,8 @@ _classes: dict[Any, type[Replacement]] = {}
 def replacement_class(forward: Any, stock: Any, redirects: tuple[Redirect, ...] = ()) -> type[Replacement]:
     """`forward` is a subclass of `Replacement`, a `Rewrite` or a function."""
     recipe = forward, stock, redirects
-    key = recipe, stock.forward, *(called_functions(stock)[each.name] for each in redirects)
+    copied = [(each, innermost(each).__code__, snapshot(each)) for each in methods(stock).values()] if redirects else []
+    key = recipe, stock.forward, *copied, *(called_functions(stock)[each.name] for each in redirects)
     if key not in _classes:
         mixin: Any = forward if inspect.isclass(forward) else Replacement
         members = redirected(stock, redirects)
@@ -142,7 +193,9 @@ def replacement_class(forward: Any, stock: Any, redirects: tuple[Redirect, ...] 
         if mixin is not forward:
             own = members.get("forward", stock.forward)
             members["forward"] = forward.build(stock, own) if isinstance(forward, Rewrite) else _like(own, forward)
-        elif members and mixin is not Replacement:  # the mixin's methods come first
+        for name in members.keys() - {"forward"} if mixin is not forward else members:
+            members[name] = _until_changed(lambda name=name: getattr(stock, name), members[name])
+        if members and mixin is forward and mixin is not Replacement:  # the mixin's methods come first
             base, members = type(stock.__name__, (stock,), likeness | members), {}
         if mixin._keeps_name and "forward" in vars(mixin):
             members["forward"] = _like(stock.forward, lambda *args, **kwargs: mixin.forward(*args, **kwargs))
@@ -158,6 +211,19 @@ def _like(stock: Any, function: Any) -> Any:
     # With `functools.wraps`, code that takes decorators off would reach the stock method.
     forward.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
     return forward
+
+
+def _until_changed(read: Any, copy: Any) -> Any:
+    """A method that runs a copy of the stock one, for as long as `read` gives that."""
+    original = read()
+    inner, code = innermost(original), innermost(original).__code__
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        current = read()
+        return (copy if current is original and has_code(inner, code) else current)(*args, **kwargs)
+
+    method.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+    return method
 
 
 def _own_members(cls: Any) -> dict[str, Any]:
@@ -194,8 +260,8 @@ def replace(module: torch.nn.Module, forward: Any, redirects: tuple[Redirect, ..
         module.__class__ = rebased(old, (old.__bases__[0], new))
 
 
-def _blank(*recipe: Any) -> Replacement:
-    return object.__new__(replacement_class(*recipe))
+def _blank(given: Any) -> Any:
+    return object.__new__(given.cls if isinstance(given, _Class) else given)
 
 
 class Linear(Replacement):
@@ -203,7 +269,8 @@ class Linear(Replacement):
     bias: torch.Tensor | None
 
     def forward(self, input: torch.Tensor) -> Any:
-        weight = self.weight
-        if not (fit(weight, input) and gemms.is_ours(input)):
+        if self._stock.forward is not _LINEAR:
             return super().forward(input)
-        return ops.linear(input, weight, self.bias)
+        weight, bias = self.weight, self.bias  # once, since a parametrization may compute them
+        is_ours = fit(weight, input) and gemms.is_ours(input)
+        return ops.linear(input, weight, bias) if is_ours else torch.nn.functional.linear(input, weight, bias)

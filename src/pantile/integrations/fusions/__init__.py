@@ -30,9 +30,10 @@ _MATCHERS = (
     softmax_attention.fuse,
 )
 _NAMED_FIRST = ("attention", "silu_mul", "gelu_mul", "rms_norm", "layer_norm", "route")
+_IDLE = (torch.nn.Dropout, torch.nn.Identity)
 # What a module may do between its children, and not be worth a line in the report.
 _PLUMBING = frozenset(
-    "call getitem getattr size add iadd view reshape flatten transpose to float type_as dropout".split()  # noqa: SIM905
+    "assert call getitem getattr size add iadd view reshape flatten transpose to float type_as dropout".split()  # noqa: SIM905
 )
 
 
@@ -59,7 +60,7 @@ def _why_not(graph: Graph, module: torch.nn.Module) -> str | None:
     for node, child in calls.items():
         is_function = next(child.children(), None) is None and all(each.ndim < 2 for each in child.parameters())
         is_linear = [calls.get(each) for each in node.inputs if isinstance(calls.get(each), torch.nn.Linear)]
-        if is_function and is_linear and not isinstance(child, torch.nn.Dropout) and "Norm" not in type(child).__name__:
+        if is_function and is_linear and not isinstance(child, _IDLE) and "Norm" not in type(child).__name__:
             if is_watched(child) or is_watched(is_linear[0]):  # type: ignore[arg-type]
                 return "its activation, or the linear before it, has hooks"
             return f"its activation, {type(child).__name__}, is unknown"
@@ -78,12 +79,15 @@ def rule(module: torch.nn.Module, kept: Container[torch.nn.Module], redirected: 
     try:
         paths = [(graph, _fusions(graph, module, kept)) for graph in map(routers.prepared, trace(module))]
     except Untraceable as error:
+        if _is_leaf(module) and cls.__module__.startswith("torch.nn."):
+            return f"no rule for {cls.__name__}"
         computes = any(isinstance(each, torch.nn.Linear) for each in module.children())
         return (
             f"{cls.__name__} cannot be traced: {error}" if not redirected and (computes or _is_leaf(module)) else None
         )
     fusions = [each for _, found in paths for each in found]
-    if redirected and not {each.operator for each in fusions} > redirected:
+    found, is_by_hand = {each.operator for each in fusions}, any(map(softmax_attention.made, fusions))
+    if redirected and not (found > redirected or (found == redirected and is_by_hand)):
         return None
     if not fusions:
         return _why_not(paths[0][0], module)
@@ -92,7 +96,7 @@ def rule(module: torch.nn.Module, kept: Container[torch.nn.Module], redirected: 
             return reason
     if any(each.dtype is torch.float64 for each in module.parameters()):
         return "float64 weights"
-    if cls.forward is torch.nn.Linear.forward:
+    if cls.forward is torch.nn.Linear.forward and found == {"linear"}:
         return Match("linear", Linear)
     operators = [each.operator for each in fusions]
     order = _NAMED_FIRST[::-1] if _is_leaf(module) else _NAMED_FIRST

@@ -27,6 +27,7 @@ FORMULAS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 # None has a threshold that the probe could miss.
 _SMOOTH = frozenset("add sub mul div neg pow square exp erf tanh sigmoid silu gelu relu".split())  # noqa: SIM905
+_DEEPEST = 9
 _found: dict[str, str | None] = {}
 
 
@@ -96,12 +97,13 @@ def _written_out(node: Any) -> Activation | None:
     return None
 
 
-def _bases(node: Node) -> list[Node]:
+def _bases(node: Node, depth: int = _DEEPEST) -> list[Node]:
     """The values that this one is an elementwise function of, each by itself, from itself outward."""
-    operands = [uncast(each) for each in node.inputs]
-    if node.op not in _SMOOTH or not operands:
+    operands = dict.fromkeys(uncast(each) for each in node.inputs)
+    has_tuple = any(isinstance(each, tuple | list) for each in node.args)  # as in a sum of shapes
+    if node.op not in _SMOOTH or not operands or has_tuple or not depth:
         return [node]
-    first, *others = map(_bases, operands)
+    first, *others = (_bases(each, depth - 1) for each in operands)
     return [node, *(each for each in first if all(each in other for other in others))]
 
 
@@ -113,7 +115,10 @@ def _without_casts(node: Node, x: Node) -> Any:
 
 def _probe(node: Node, x: Node) -> str | None:
     points = torch.cat([probing.values(64, scale=scale, dtype=torch.float64) for scale in (*probing.SCALES, 3, 1e30)])
-    found = evaluate(node, {x: points.clone()})
+    try:
+        found = evaluate(node, {x: points.clone()})
+    except probing.ERRORS:
+        return None
     for name, formula in FORMULAS.items():
         expected = formula(points)
         if ((found - expected).abs() <= 1e-7 * torch.maximum(expected.abs(), points.abs().clamp(max=1))).all():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from pantile.integrations.tracing.nodes import Node, apply, attribute
 
 # Under autocast on a GPU, these give float32.
 _WIDENED = ("layer_norm", "rms_norm", "pow", "square", "rsqrt", "reciprocal")
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _target(node: Any) -> Any:
@@ -28,6 +29,16 @@ def _target(node: Any) -> Any:
 
 def is_cast(node: Any) -> bool:
     return _target(node) is not None
+
+
+def lenders(nodes: Sequence[Node]) -> list[Node]:
+    """The other tensors whose dtypes these nodes cast to."""
+    return [x for x in dict.fromkeys(map(_target, nodes)) if isinstance(x, Node) and x not in nodes]
+
+
+def only_round(*given: Any) -> bool:
+    """Whether casts to the dtypes of these tensors can be looked through. One to integers or to FP8 quantises."""
+    return all(isinstance(x, torch.Tensor) and x.dtype in _FLOATS for x in given)
 
 
 def uncast(node: Any) -> Any:

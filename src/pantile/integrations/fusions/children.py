@@ -28,10 +28,18 @@ def is_still(child: Any, cls: type, forward: Any) -> bool:
     return is_alike and not is_watched(child) and cls.forward is forward  # type: ignore[attr-defined]
 
 
+def _has_no_global_hooks() -> bool:
+    home = torch.nn.modules.module
+    forward = home._global_forward_hooks or home._global_forward_pre_hooks
+    return not (forward or home._global_backward_hooks or home._global_backward_pre_hooks)
+
+
 def whole_graph(child: torch.nn.Module, name: Node) -> Graph | None:
     """The graph of a call with one tensor, in the parent's terms, if there is one and the call may be skipped."""
     cls = stock_class(child)
     if not (forward_is_stock(child, cls) and is_still(child, cls, cls.forward)) or hasattr(cls.forward, "__wrapped__"):
+        return None
+    if cls.__call__ is not torch.nn.Module.__call__ or cls._call_impl is not torch.nn.Module._call_impl:
         return None
     try:
         graph, *others = trace(child)
@@ -42,4 +50,4 @@ def whole_graph(child: torch.nn.Module, name: Node) -> Graph | None:
     if not set(graph.nodes) <= set(ancestors(graph.output)):
         return None
     graph = Graph(*substituted(tuple(graph), {SELF: name}))
-    return graph._replace(guards=(apply(is_still, name, cls, cls.forward), *graph.guards))
+    return graph._replace(guards=(apply(_has_no_global_hooks), apply(is_still, name, cls, cls.forward), *graph.guards))

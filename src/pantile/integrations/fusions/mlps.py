@@ -10,7 +10,7 @@ from pantile import ops
 from pantile.integrations.fusions import activations, casts, linears
 from pantile.integrations.fusions.children import child_of, whole_graph
 from pantile.integrations.fusions.source import Fusion
-from pantile.integrations.replacements import odd_weights, takes
+from pantile.integrations.replacements import is_ordered, odd_weights, takes
 from pantile.integrations.tracing.nodes import Graph, Node, apply, nodes_in
 
 _GATES = {"silu": "silu_mul", "gelu": "gelu_mul", "gelu_tanh": "gelu_mul"}
@@ -18,6 +18,8 @@ _GATES = {"silu": "silu_mul", "gelu": "gelu_mul", "gelu_tanh": "gelu_mul"}
 
 def gate(x: Any, up: Any, name: str, dtype: torch.dtype) -> Any:
     if not all(isinstance(each, torch.Tensor) and takes(each) for each in (x, up)) or x.shape != up.shape:
+        return None
+    if not (is_ordered(x) and is_ordered(up)):
         return None
     if x.dtype is not up.dtype or dtype is torch.float32:
         x, up = x.float(), up.float()
@@ -28,10 +30,10 @@ def gate(x: Any, up: Any, name: str, dtype: torch.dtype) -> Any:
     return y if y.dtype is dtype else y.to(dtype)
 
 
-def _is_scratch(x: Node, graph: Graph) -> bool:
-    """Whether it is a child's result that is used once, so that nothing would see it overwritten."""
+def _is_scratch(x: Node, graph: Graph, module: torch.nn.Module) -> bool:
+    """Whether it is a linear's result that is used once, so that nothing would see it overwritten."""
     uses = [*nodes_in(graph.output), *(each for node in graph.nodes for each in node.inputs)]
-    return x.op == "call" and uses.count(x) == 1
+    return isinstance(child_of(module, x), torch.nn.Linear) and uses.count(x) == 1
 
 
 def fuse_gated(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
@@ -41,7 +43,7 @@ def fuse_gated(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | No
         return None
     for activated, other in (product.args, product.args[::-1]):
         found, up = activations.recognise(activated, module), casts.uncast(other)
-        if found is not None and found.name in _GATES and (not found.writes or _is_scratch(found.x, graph)):
+        if found is not None and found.name in _GATES and (not found.writes or _is_scratch(found.x, graph, module)):
             sources = casts.sources(node, (found.x, up), casts.computed(node, (found.x, up)))
             call = apply(gate, found.x, up, found.name, casts.dtype_of(sources))
             return Fusion(_GATES[found.name], (node,), call, found.guards, found.fuses)

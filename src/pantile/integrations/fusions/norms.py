@@ -12,7 +12,7 @@ from pantile.integrations.fusions import casts
 from pantile.integrations.fusions.casts import same, uncast
 from pantile.integrations.fusions.children import child_of, tensor_or_child, whole_graph
 from pantile.integrations.fusions.source import Fusion
-from pantile.integrations.replacements import fit, takes
+from pantile.integrations.replacements import fit, is_ordered, takes
 from pantile.integrations.tracing.nodes import Graph, Node, ancestors, apply, evaluate, outline
 
 _POWERS = {"rsqrt": -0.5, "sqrt": 0.5, "reciprocal": -1.0, "square": 2.0}
@@ -149,7 +149,7 @@ def _is_confirmed(node: Node, norm: Norm) -> bool:
     if key not in _confirmed:
         try:
             _confirmed[key] = all(_agrees(node, norm, inputs, scale) for scale in probing.SCALES)
-        except (KeyError, IndexError, TypeError, RuntimeError):  # it reads more than a norm does
+        except probing.ERRORS:  # it reads more than a norm does
             _confirmed[key] = False
     return _confirmed[key]
 
@@ -179,14 +179,16 @@ def _fits(x: Any, *vectors: Any) -> bool:
 
 
 def normalise(
-    x: Any, weight: Any, bias: Any, eps: float, offset: float, centred: bool, dtype: torch.dtype, strided: bool
+    x: Any, weight: Any, bias: Any, eps: float, offset: float, centred: bool, size: Any, dtype: Any, strided: bool
 ) -> Any:
-    """If `strided`, heads that come before their tokens keep their order in memory, as they do in the stock code."""
-    if not _fits(x, weight, bias) or dtype is torch.float64:
+    """If `strided`, the result keeps the order that x has in memory, as that of a formula does."""
+    if not _fits(x, weight, bias) or dtype is torch.float64 or (size is not None and x.shape[-1] != size):
         return None
-    x = x.float() if dtype is torch.float32 else x
     swaps = strided and x.ndim == 4 and x.stride(1) < x.stride(2)
     x = x.transpose(1, 2) if swaps else x
+    if strided and not is_ordered(x):
+        return None
+    x = x.float() if dtype is torch.float32 else x
     if centred:
         y = ops.layer_norm(x, weight.float() + offset if offset else weight, bias, eps)
     else:
@@ -195,8 +197,10 @@ def normalise(
     return y if y.dtype is dtype else y.to(dtype)
 
 
-def add_and_normalise(a: Any, b: Any, weight: Any, eps: float) -> Any:
+def add_and_normalise(a: Any, b: Any, weight: Any, eps: float, widens: bool) -> Any:
     if not (_fits(a, weight) and _fits(b) and a.shape == b.shape and a.dtype is b.dtype is weight.dtype):
+        return None
+    if not (is_ordered(a) and is_ordered(b)) or (widens and casts.autocast_dtype(a) is not a.dtype):
         return None
     normed, total = ops.add_rms_norm(a, b, weight, eps)
     return total, normed
@@ -208,7 +212,9 @@ def fuse(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
         return None
     dtype = casts.dtype_of(_sources(node, norm), norm.x)
     strided = not any(each.op in _NATIVE for each in ancestors(node, norm.inputs))
-    call = apply(normalise, norm.x, norm.weight, norm.bias, norm.eps, norm.offset, norm.centred, dtype, strided)
+    call = apply(
+        normalise, norm.x, norm.weight, norm.bias, norm.eps, norm.offset, norm.centred, norm.size, dtype, strided
+    )
     return Fusion("layer_norm" if norm.centred else "rms_norm", (node,), call)
 
 
@@ -226,6 +232,6 @@ def fuse_sum(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None
     matrices = {each.dtype for each in module.parameters() if each.ndim == 2 and each.is_floating_point()}
     if matrices and tensor_or_child(module, norm.weight).dtype not in matrices:
         return None
-    total = node.args[1]
-    call = apply(add_and_normalise, total.args[1], total.args[0], norm.weight, norm.eps)
+    total, widens = node.args[1], "autocast" in _sources(inner.output, norm)
+    call = apply(add_and_normalise, total.args[1], total.args[0], norm.weight, norm.eps, widens)
     return Fusion("add_rms_norm", (total, node), call, inner.guards)

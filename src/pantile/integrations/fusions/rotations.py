@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from pantile.integrations.fusions import layouts
 from pantile.integrations.fusions.casts import is_cast
 from pantile.integrations.fusions.source import Fusion
 from pantile.integrations.rotary import probes
 from pantile.integrations.rotary.forms import Form, Rotation
-from pantile.integrations.tracing.nodes import Graph, Node, ancestors, apply, evaluate, nodes_in, outline, substituted
+from pantile.integrations.tracing.nodes import (
+    Graph,
+    Node,
+    ancestors,
+    apply,
+    evaluate,
+    leaves,
+    nodes_in,
+    outline,
+    substituted,
+)
 
 _JOINS = ("add", "sub", "cat", "concat", "stack", "flatten", "reshape", "view", "view_as", "view_as_real")
 _MOVES = (*_JOINS[2:], "getitem", "chunk", "split", "unbind", "unflatten", "neg", "contiguous", "view_as_complex")
@@ -37,11 +50,11 @@ def _products(node: Node, depth: int = 6) -> list[Node]:
     return [each for part in parts for each in part] if all(parts) else []
 
 
-def _origins(node: Node) -> list[Node]:
+def _origins(node: Node, depth: int = 8) -> list[Node]:
     """The values that this one only rearranges, from itself outward."""
-    if not (node.op in _MOVES or is_cast(node)) or not _operands(node):
+    if not (node.op in _MOVES or is_cast(node)) or not _operands(node) or not depth:
         return [node]
-    first, *others = map(_origins, _operands(node))
+    first, *others = (_origins(each, depth - 1) for each in _operands(node))
     return [node, *(each for each in first if all(each in other for other in others))]
 
 
@@ -67,16 +80,24 @@ def _recognise(node: Node, x: Node, tables: list[list[Node]]) -> Rotation | None
         def function(**given: Any) -> Any:
             return evaluate(node, dict(zip(inputs, (given[name] for name in names))))
 
-        slices = [part for each in ancestors(node, inputs) if each.op == "getitem" for part in _slices(each.args[1])]
-        named = [2 * each.stop for each in slices if type(each.stop) is int and 1 < each.stop <= 256]
-        kinds = itertools.product(("element", "pair") if len(tables) == 2 else ("complex",), (probes.SIZE, *named[:2]))
+        bounds = [bound for each in ancestors(node, inputs) for bound in _bounds(each)]
+        sizes = [size for size in (probes.SIZE, *(2 * each for each in bounds[:2])) if max([0, *bounds]) <= size <= 512]
+        kinds = itertools.product(("element", "pair") if len(tables) == 2 else ("complex",), dict.fromkeys(sizes))
         found = (probes.find(function, Rotation(Form(kind), names, names, ()), _LAYOUTS, size) for kind, size in kinds)
         _found[key] = next(filter(None, found), None)
     return _found[key]
 
 
-def _slices(index: Any) -> list[slice]:
-    return [each for each in (index if type(index) is tuple else [index]) if type(each) is slice]
+def _bounds(node: Node) -> list[Any]:
+    """The numbers at which it cuts a head. A probe might not reach a cut along another axis, so that is infinite."""
+    if node.op == "split":
+        return [
+            each if node.given(2, "dim") == -1 else math.inf for each in leaves(node.args[1:2]) if type(each) is int
+        ]
+    index = () if node.op != "getitem" else node.args[1] if type(node.args[1]) is tuple else node.args[1:]
+    last = len(index) - 1 if len(index) > 3 or (index and index[0] is ...) else None
+    cuts = [(at, x) for at, each in enumerate(index) if type(each) is slice for x in (each.start, each.stop)]
+    return [abs(x) if at == last else math.inf for at, x in cuts if type(x) is int and abs(x) > 1]
 
 
 def rotate(rotation: Rotation, x: Any, *tables: Any) -> Any:
@@ -88,7 +109,10 @@ def rotate(rotation: Rotation, x: Any, *tables: Any) -> Any:
 def fuse(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
     products = _products(node)
     for x, tables in _candidates(products) if len(products) in (1, 2, 4) and node.op != "mul" else ():
-        for order in (tables, tables[::-1])[: len(tables)] if len(tables) <= 2 else ():
+        for order in (tables, tables[::-1])[: len(tables)] if len(tables) == min(len(products), 2) else ():
             if rotation := _recognise(node, x, order):
+                rotation = (
+                    rotation if layouts.is_seen(node, graph, module) else dataclasses.replace(rotation, order=None)
+                )
                 return Fusion("rope", (node,), apply(rotate, rotation, x, *(group[0] for group in order)))
     return None

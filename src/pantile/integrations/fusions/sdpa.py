@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from pantile.integrations import huggingface
+from pantile.integrations.fusions import layouts
 from pantile.integrations.fusions.source import Fusion
 from pantile.integrations.matches import Decision, Match
-from pantile.integrations.replacements import takes
+from pantile.integrations.replacements import is_ordered, takes
 from pantile.integrations.tracing.nodes import Graph, Node, apply
 from pantile.nn.functional import scaled_dot_product_attention
 
@@ -24,10 +25,17 @@ def fuse(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
     """The same, in a `forward` that is written again for its other parts."""
     if not isinstance(rule(node.function, module), Match):
         return None
-    return Fusion("attention", (node,), apply(_attend, node.function, *node.args, **node.kwargs))
+    attend = _attend if layouts.is_seen(node, graph, module) else _attend_in_any_order
+    return Fusion("attention", (node,), apply(attend, node.function, *node.args, **node.kwargs))
 
 
 def _attend(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch lays out its result as the query is laid out."""
+    y = _attend_in_any_order(original, *args, **kwargs)
+    return y.contiguous() if not y.is_nested and is_ordered(args[0] if args else kwargs["query"]) else y
+
+
+def _attend_in_any_order(original: Any, *args: Any, **kwargs: Any) -> Any:
     return (scaled_dot_product_attention if _is_served(*args, **kwargs) else original)(*args, **kwargs)
 
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from pantile.integrations import huggingface, probing
+from pantile.integrations.fusions import layouts
 from pantile.integrations.fusions.casts import uncast
 from pantile.integrations.fusions.children import child_of, is_still
-from pantile.integrations.fusions.source import Fusion
+from pantile.integrations.fusions.source import Fusion, region
 from pantile.integrations.replacements import takes
 from pantile.integrations.tracing.nodes import Graph, Node, ancestors, apply, attribute, evaluate
 from pantile.nn.functional import scaled_dot_product_attention
@@ -64,7 +65,8 @@ def _scores(node: Any) -> Scores | None:
 def _dropped(node: Any, module: torch.nn.Module) -> tuple[Any, Any, tuple[Node, ...]]:
     """What goes into a dropout, its rate, and the guards on the child that it is."""
     if isinstance(node, Node) and node.op == "dropout" and type(rate := node.given(1, "p")) in (int, float):
-        return uncast(node.args[0]), rate if node.given(2, "training") is True else 0.0, ()
+        training = node.given(2, "training", node.kwargs.get("train"))
+        return (uncast(node.args[0]), rate * training, ()) if type(training) is bool else (node, 0.0, ())
     known = torch.nn.Dropout, torch.nn.Dropout.forward
     if isinstance(node, Node) and len(node.args) == 2 and is_still(child_of(module, node), *known):
         rate = apply(operator.mul, attribute(node.args[0], "p"), attribute(node.args[0], "training"))
@@ -80,7 +82,7 @@ def _is_confirmed(weights: Node, scores: Scores) -> bool:
         known |= dict.fromkeys(sizes, 8)
         try:
             found, expected = evaluate(weights, known), q @ keys * evaluate(scores.scale, known)
-        except (LookupError, TypeError, RuntimeError):
+        except probing.ERRORS:
             return False
         expected = expected if scores.bias is None else expected + bias
         expected = expected if scores.hidden is None else expected.masked_fill(bias > 1, -math.inf)
@@ -89,7 +91,7 @@ def _is_confirmed(weights: Node, scores: Scores) -> bool:
     return True
 
 
-def attend(q: Any, keys: Any, v: Any, scale: Any, hidden: Any, bias: Any, rate: float) -> Any:
+def attend(q: Any, keys: Any, v: Any, scale: Any, hidden: Any, bias: Any, rate: float, is_seen: bool) -> Any:
     if not all(isinstance(x, torch.Tensor) and takes(x) and x.ndim == q.ndim > 2 for x in (q, keys, v)):
         return None
     is_served = huggingface.takes_heads(q.shape[-1]) and huggingface.takes_heads(v.shape[-1]) and scale > 0
@@ -105,7 +107,12 @@ def attend(q: Any, keys: Any, v: Any, scale: Any, hidden: Any, bias: Any, rate: 
     is_alike = q.dtype is keys.dtype is v.dtype or torch.is_autocast_enabled(q.device.type)
     heads = [x if is_alike else x.float() for x in (q, keys.mT, v)]
     y = scaled_dot_product_attention(heads[0], heads[1], heads[2], mask, float(rate), scale=float(scale))
+    y = y.contiguous() if is_seen else y
     return y if is_alike else y.to(v.dtype)
+
+
+def made(fusion: Fusion) -> bool:
+    return fusion.call.function is attend
 
 
 def fuse(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
@@ -115,5 +122,6 @@ def fuse(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
     scores = _scores(weights.args[0])
     if scores is None or weights.kwargs.get("dtype") not in (None, torch.float32) or not _is_confirmed(weights, scores):
         return None
-    call = apply(attend, scores.q, scores.keys, node.args[1], *scores[2:], rate)
-    return Fusion("attention", (node,), call, guards, tuple(".".join(each.args[0].path) for each in guards))
+    call = apply(attend, scores.q, scores.keys, node.args[1], *scores[2:], rate, layouts.is_seen(node, graph, module))
+    fusion = Fusion("attention", (node,), call, guards, tuple(".".join(each.args[0].path) for each in guards))
+    return fusion if weights in (region(graph, fusion) or ()) else None  # weights that it returns must be those it used

@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from pantile.integrations.fusions import casts
 from pantile.integrations.replacements import Rewrite
-from pantile.integrations.tracing.nodes import Graph, Node, ancestors, nodes_in
+from pantile.integrations.tracing.nodes import Graph, Node, ancestors, apply, nodes_in
 
 _SIGNS = {"eq": "==", "ne": "!=", "is": "is", "is_not": "is not", "add": "+", "mul": "*"}
 
@@ -106,7 +107,9 @@ class _Writer:
 
     def fused(self, fusion: Fusion, own: list[Node]) -> Iterator[str]:
         result = f"{self.prefix}fused"
-        yield f"{result} = {self.expression(fusion.call)}"
+        lenders = [each for each in casts.lenders(own) if each not in fusion.call.inputs]
+        condition = f" if {self.text(apply(casts.only_round, *lenders))} else None" if lenders else ""
+        yield f"{result} = {self.expression(fusion.call)}{condition}"
         yield f"if {result} is None:"
         yield from (f"    {self.statement(node)}" for node in own)
         if inner := [self.names[node] for node in own if node not in fusion.outputs]:
@@ -125,6 +128,7 @@ class _Writer:
         listed, last = set(graph.nodes), {}
         for at, (fusion, own) in enumerate([*steps, (None, list(nodes_in(graph.output)))]):
             reads = ancestors([*(each for node in own for each in node.inputs), fusion and fusion.call], listed)
+            reads += [apply(casts.only_round, *casts.lenders(own))] if fusion else []
             last.update({each: at for node in (*own, *reads) for each in (node, *node.inputs)})
         hidden = fused - {node for each in fusions for node in each.outputs}
         for at, (fusion, own) in enumerate(steps):
@@ -146,7 +150,8 @@ def write(function: Any, paths: Sequence[tuple[Graph, Sequence[Fusion]]]) -> Rew
         heads.append(name if each.default is each.empty else f"{name}={writer.text(each.default)}")
         passed.append(f"{name}={name}" if each.kind is each.KEYWORD_ONLY else name)
     stock = f"{writer.prefix}stock.forward"
-    lines = [f"def forward({', '.join(heads)}):", f"    if {stock} is {writer.prefix}traced:"]
+    is_plain = "'parametrizations' not in self._modules"  # or each mention of a weight would compute it
+    lines = [f"def forward({', '.join(heads)}):", f"    if {stock} is {writer.prefix}traced and {is_plain}:"]
     lines += [f"        {line}" for graph, fusions in paths for line in writer.path(graph, fusions)]
     lines.append(f"        return {writer.prefix}unfused({', '.join(passed)})")
     lines.append(f"    return {stock}({', '.join(passed)})")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pantile.integrations.matches import Decision, Match
-from pantile.integrations.redirects import innermost, methods, nested
+from pantile.integrations.redirects import innermost, methods, nested, snapshot
 from pantile.integrations.replacements import stock_class
 from pantile.integrations.rotary import probes
 from pantile.integrations.rotary.forms import Form, Rotation
@@ -67,7 +67,7 @@ def _candidates(function: Any) -> Iterator[Rotation]:
 
 
 @functools.cache
-def _recognise(function: Any) -> Rotation | None:
+def _recognise(function: Any, *_: Any) -> Rotation | None:
     for candidate in _candidates(function) if _only_moves(function) else ():
         if found := probes.find(function, candidate, _layouts(candidate.defaults)):
             return found
@@ -75,7 +75,7 @@ def _recognise(function: Any) -> Rotation | None:
 
 
 def rule(function: Any, module: torch.nn.Module) -> Decision:
-    rotation = _recognise(function) if inspect.isfunction(function) else None
+    rotation = _recognise(function, function.__code__, snapshot(function)) if inspect.isfunction(function) else None
     if rotation is not None and any(each.dtype is torch.float64 for each in module.parameters()):
         return "float64 weights"
     return None if rotation is None else Match("rope", rotation)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pantile import ops
-from pantile.integrations.replacements import takes
+from pantile.integrations.replacements import is_ordered, takes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Rotation:
         partial: Whether it leaves the rest of a head as it is, if the tables are too narrow.
         cuts: The layouts in which it takes the first rows of tables that have more than there are tokens.
         promotes: Whether a result takes the dtype of the tables, if that is wider.
+        order: That of a result in memory: "contiguous", the same as its "input", or None if nothing depends on it.
     """
 
     form: Form
@@ -71,12 +72,14 @@ class Rotation:
     partial: bool = False
     cuts: tuple[Any, ...] = ()
     promotes: bool = False
+    order: str | None = None
 
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(self.parameters, args)), **kwargs}
         tensors = [given.get(name) for name in self.names]
         others = tuple([given.get(name, default) for name, default in self.defaults])
-        is_plain = all(isinstance(each, torch.Tensor) for each in tensors)
+        is_bound = len(given) == len(args) + len(kwargs) and all(name in self.parameters for name in kwargs)
+        is_plain = is_bound and all(isinstance(each, torch.Tensor) for each in tensors)
         is_plain = is_plain and all(each is None or isinstance(each, int) for each in others)
         result = self.rotated(tensors, others) if is_plain else None
         return function(*args, **kwargs) if result is None else result
@@ -96,7 +99,9 @@ class Rotation:
                 rows, count = -5 - axis if cos.ndim == q.ndim else -2, q.shape[-5 - axis]
                 is_long = (*layout, axis) in self.cuts and cos.shape[rows] > count
                 tables = [x.narrow(rows, 0, count) if is_long else x for x in (cos, sin)]
-                if self._fits(q, k, tables[0], axis):
+                is_turned = [self.order == "input" and not is_ordered(x) for x in heads]
+                is_laid_out = all(axis == -3 and is_ordered(x.transpose(-3, -2)) for x, t in zip(heads, is_turned) if t)
+                if is_laid_out and self._fits(q, k, tables[0], axis):
                     return self._call(heads, tables[0], tables[1], axis)
         return None
 
@@ -124,10 +129,11 @@ class Rotation:
             given.append(given[0].new_empty(*given[0].shape[:2], 0, given[0].shape[3]))
         options = {"interleaved": form.interleaved, "per_element": form.columns == "element"}
         results = []
-        for y, dtype in zip(ops.rope(given[0], given[1], *form.tables(cos, sin), **options), dtypes):
+        for y, x, dtype in zip(ops.rope(given[0], given[1], *form.tables(cos, sin), **options), heads, dtypes):
             y = _separated(y) if form.separates else y
             y = y if first.ndim == 4 else y[0]
             y = y.transpose(-3, -2) if axis == -3 else y
+            y = y.contiguous() if self.order == "contiguous" or (self.order and is_ordered(x)) else y
             results.append(y if dtype is common else y.to(dtype))
         return results[0] if len(results) == 1 else tuple(results)
 

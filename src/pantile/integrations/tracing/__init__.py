@@ -17,6 +17,7 @@ import torch
 from pantile.integrations.redirects import innermost
 from pantile.integrations.replacements import stock_class
 from pantile.integrations.tracing.nodes import SELF, Graph, Node, apply, equal
+from pantile.integrations.tracing.roots import with_roots
 from pantile.integrations.tracing.symbols import Recorder, Symbol, Untraceable, View, is_scalar
 from pantile.integrations.tracing.vetting import Vetting
 
@@ -66,14 +67,14 @@ def _paths(function: Any, module: Any, parameters: list[inspect.Parameter], fixe
         try:
             yield _run(function, module, parameters, fixed, recorder)
         except (AssertionError, ValueError) as error:  # the code's own check of its arguments
-            errors.append(error)
+            errors.append(type(error).__name__)
         except Exception as error:
             raise Untraceable(recorder.objection or "it computes with its input in Python") from error
         if recorder.objection:
             raise Untraceable(recorder.objection)
         pending += [[*recorder.choices[:at], False] for at in range(len(choices), recorder.branches)]
         if not pending and len(errors) == count:
-            raise Untraceable(f"it raises {type(errors[0]).__name__}")
+            raise Untraceable(f"it raises {errors[0]}")
         if not pending:
             return
     raise Untraceable("it has too many branches")
@@ -87,11 +88,21 @@ def _run(
     }
     run.guards += [equal(nodes.pop(name), value) for name, value in fixed.items()]
     vetting, owner = Vetting(run), () if module is None else (View(run, SELF, module),)
-    output = run.plain(vetting.run(function, *owner, **{name: Symbol(run, node) for name, node in nodes.items()}))
+    run.rely_on(function)
+    symbols = {name: Symbol(run, node) for name, node in nodes.items()}
+    output = run.plain(vetting.run(with_roots(function), *owner, **symbols))
     run.check_states()
     guards = [each for each in run.guards if vetting.asks_none or each not in run.present]
-    if "" in vetting.asked and any(each.op == "getitem" and each.args[0].op == "call" for each in run.nodes):
+    if run.has_text:
+        run.refuse("it makes text of its input")
+    asked = [each for each in (*nodes.values(), *run.nodes) if each in vetting.asked or None in vetting.asked]
+    if any(each.op != "argument" and _may_be_none(each) for each in asked):
         run.refuse("it asks whether results are None")
-    asked = [node for name, node in nodes.items() if name in vetting.asked or "" in vetting.asked]
-    guards[:0] = [apply(operator.is_not, node, None) for node in asked]
+    guards[:0] = [apply(operator.is_not, each, None) for each in asked if each.op == "argument"]
     return Graph(tuple(nodes.values()), tuple(run.nodes), output, tuple(guards))
+
+
+def _may_be_none(node: Node) -> bool:
+    if node.op == "getitem" and not isinstance(node.args[1], tuple | slice):
+        return isinstance(node.args[0], Node) and _may_be_none(node.args[0])
+    return node.op in ("argument", "call") or (node.path is not None and node.args[1] != "shape")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+_WRITES = ("iadd", "isub", "imul", "idiv", "ifloordiv", "imod", "ipow", "iand", "ior")
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -44,7 +46,7 @@ class Node:
     @property
     def writes(self) -> bool:
         """Whether it changes a tensor in place."""
-        is_named = self.op in ("iadd", "isub", "imul", "idiv") or self.op.endswith("_")
+        is_named = self.op in _WRITES or self.op.endswith("_")
         return is_named or bool(self.kwargs.get("inplace")) or "out" in self.kwargs
 
     def given(self, position: int, name: str, default: Any = None) -> Any:
@@ -79,7 +81,21 @@ def attribute(base: Node, *names: str) -> Node:
 
 
 def equal(node: Node, value: Any) -> Node:
-    return apply(operator.is_ if value is None or callable(value) else operator.eq, node, value)
+    if type(value) in (int, float):
+        return apply(_is_number, node, value)
+    return apply(operator.is_ if value is None or type(value) is bool or callable(value) else operator.eq, node, value)
+
+
+def _is_number(given: Any, number: float) -> bool:
+    """A tensor may equal a number, and cannot stand for it."""
+    return isinstance(given, type(number)) and given == number
+
+
+def is_shape(node: Any) -> bool:
+    """Whether it is a tensor's shape, or a part of one."""
+    if getattr(node, "op", None) == "getitem":
+        return is_shape(node.args[0])
+    return isinstance(node, Node) and (node.op == "size" or (node.op == "getattr" and node.args[1] == "shape"))
 
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -93,10 +109,14 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def nodes_in(value: Any) -> Iterator[Node]:
+def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     mapped(value, found.append)
-    return (each for each in found if isinstance(each, Node))
+    return found
+
+
+def nodes_in(value: Any) -> Iterator[Node]:
+    return (each for each in leaves(value) if isinstance(each, Node))
 
 
 def ancestors(value: Any, stops: Any = ()) -> list[Node]:

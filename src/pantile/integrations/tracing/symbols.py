@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import operator
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
+from pantile.integrations.redirects import has_code, innermost, methods
 from pantile.integrations.replacements import stock_class
-from pantile.integrations.tracing.nodes import Node, ancestors, apply, attribute, equal, mapped
+from pantile.integrations.tracing import bytecode
+from pantile.integrations.tracing.nodes import Node, ancestors, apply, attribute, equal, leaves, mapped
+from pantile.integrations.tracing.roots import with_roots
 
 _SCALARS = (type(None), bool, int, float, str, torch.dtype)
 _CONSTANTS = (*_SCALARS, type(...), torch.Size, torch.memory_format)
@@ -22,9 +24,10 @@ _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda")
 _PARTS = ("T", "mT", "real", "imag", "values", "indices")
 _MOST_NODES = 200
 _METHODS = ("size", "dim", "numel")
+_RESHAPES = ("as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "t_", "transpose_", "unsqueeze_")
 _WITH_INDICES = ("topk", "max", "min", "sort")
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or"
-_OTHERS = "neg eq ne lt le gt ge invert iadd isub imul itruediv"
+_OTHERS = "neg eq ne lt le gt ge invert iadd isub imul itruediv ifloordiv imod ipow iand ior"
 
 
 class Untraceable(Exception):
@@ -35,21 +38,55 @@ def is_scalar(value: Any) -> bool:
     return all(map(is_scalar, value)) if isinstance(value, tuple) else isinstance(value, _SCALARS)
 
 
+def _is_mutable(value: Any) -> bool:
+    return any(map(_is_mutable, value)) if type(value) is tuple else type(value) in (list, dict)
+
+
+def stand_ins(value: Any) -> list[Any]:
+    return [each for each in leaves(value) if type(each) in (Symbol, Star, View)]
+
+
+@functools.cache
+def _stored_by(cls: type) -> frozenset[str]:
+    return frozenset().union(*(bytecode.stored(innermost(each).__code__) for each in methods(cls).values()))
+
+
+def _has_method(owner: Any, cls: type, name: str, function: Any) -> bool:
+    return name not in owner.__dict__ and getattr(cls, name) is function
+
+
+def _has_length(value: Any, count: int) -> bool:
+    return isinstance(value, (tuple, list, torch.Tensor)) and len(value) == count
+
+
+def _check_length(value: Any, count: int) -> None:
+    if len(value) != count:
+        raise ValueError(f"expected {count} values to unpack, got {len(value)}")
+
+
 class Recorder:
     """One run of a function.
 
     Attributes:
         choices: What each branch on a shape, a dtype or `training` comes out as. Those that are not given are true.
         present: Guards that attributes are not None. They matter only to code that asks.
+        may_lack: Whether the code is in `getattr` or `hasattr`.
+        has_text: Whether it has made text of a stand-in, which is harmless only in an error.
+        follow: Calls a function as part of the traced code.
     """
+
+    follow: Callable[..., Any]
 
     def __init__(self, choices: Sequence[bool]) -> None:
         self.choices, self.branches, self.has_stars = list(choices), 0, False
+        self.may_lack = self.has_text = False
         self.nodes: list[Node] = []
         self.guards: list[Node] = []
         self.present: set[Node] = set()
         self.objection: str | None = None
         self._states: set[tuple[str, ...]] = set()
+        self._globals: set[str] = set()
+        self._stored: set[str] = set()
         self._methods: set[tuple[str, ...] | None] = set()
         self._read: dict[Any, Any] = {}
 
@@ -57,9 +94,14 @@ class Recorder:
         self.objection = self.objection or reason
         raise Untraceable(reason)
 
+    def finish(self) -> None:
+        """Breaks the cycles that would keep the module's weights until the collector runs."""
+        self._read.clear()
+        del self.follow
+
     def plain(self, value: Any) -> Any:
         def one(x: Any) -> Any:
-            if type(x) in (Symbol, View):
+            if type(x) in (Symbol, Star, View):
                 return object.__getattribute__(x, "_node")
             return x if isinstance(x, _CONSTANTS) else self.refuse(f"it passes on a {type(x).__name__}")
 
@@ -68,16 +110,30 @@ class Recorder:
     def record(self, op: str, args: Any, kwargs: Any = None, function: Any = None) -> Symbol:
         if len(self.nodes) == _MOST_NODES:
             self.refuse(f"it has over {_MOST_NODES} steps")
+        if op == "call" and _is_mutable((*args, *(kwargs or {}).values())):
+            self.refuse("it hands a call a list or a dict, which that may change")
         self.nodes.append(Node(op, self.plain(tuple(args)), self.plain(kwargs or {}), function))
         return Symbol(self, self.nodes[-1])
+
+    def rely_on(self, value: Any, name: str = "") -> None:
+        """Notes a global that was read, or a function that was run."""
+        self._globals.add(name)
+        if inspect.isfunction(value) and not str(value.__globals__.get("__name__")).startswith("torch."):
+            self.guards.append(apply(has_code, value, value.__code__))
+
+    def note_call(self, callee: Any) -> None:
+        for cls in {stock_class(each) for each in callee.modules()} if isinstance(callee, torch.nn.Module) else ():
+            self._stored |= _stored_by(cls)
 
     def check_states(self) -> None:
         """A graph does not say when an attribute is read, so no call in it may be able to change one."""
         callees = {node.args[0].path for node in self.nodes if node.op == "call"} - {None}
         owners = {path[:-1] if path in self._methods else path for path in callees if path}
         for path in self._states:
-            if any(path[:at] in owners for at in range(1, len(path))):
+            if any(path[:at] in owners for at in range(1, len(path))) or not self._stored.isdisjoint(path[-1:]):
                 self.refuse(f"it reads {'.'.join(path)}, which a call may change")
+        for name in self._globals & self._stored:
+            self.refuse(f"it reads {name}, which a call may change")
 
     def branch(self, condition: Node) -> bool:
         if self.branches == len(self.choices):
@@ -87,10 +143,14 @@ class Recorder:
         return choice
 
     def read(self, view: View, base: Node, owner: Any, name: str) -> Any:
+        member = getattr(type(owner), name, None)
+        if isinstance(owner, torch.nn.Module) and isinstance(member, property):
+            return self.follow(member.fget, view)
         if (base, name) not in self._read:
             if not hasattr(owner, name):
                 self.guards.append(apply(operator.not_, apply(hasattr, base, name)))
                 raise AttributeError(name)
+            self.guards += [apply(hasattr, base, name)] if self.may_lack else []
             self._read[base, name] = self._stand_in(view, attribute(base, name), owner, getattr(owner, name))
         return self._read[base, name]
 
@@ -107,7 +167,10 @@ class Recorder:
             if name in vars(owner):
                 self.guards.append(equal(attribute(node, "__func__"), value.__func__))
                 return types.MethodType(value.__func__, view)
-            return types.MethodType(getattr(stock_class(owner), name), view)
+            function = getattr(cls := stock_class(owner), name)
+            self.guards.append(apply(_has_method, node.args[0], cls, name, function))
+            self.rely_on(function)
+            return types.MethodType(with_roots(function), view)
         is_fixed = isinstance(value, torch.nn.Module | torch.nn.Parameter)
         if not is_fixed and not stock_class(owner).__module__.startswith("torch.nn."):
             self._states.add(node.path or ())
@@ -115,6 +178,8 @@ class Recorder:
             self.guards += [equal(apply(type, node), functools.partial), equal(attribute(node, "func"), value.func)]
             self.guards.append(equal(attribute(node, "keywords"), dict(value.keywords)))
             return value
+        if isinstance(value, torch.Tensor) and getattr(owner, name) is not value:
+            self.refuse(f"its {name} is computed whenever it is read")
         if is_scalar(value) or inspect.isroutine(value):
             self.guards.append(equal(node, value))
             return value
@@ -131,22 +196,41 @@ def _is_metadata(node: Node) -> bool:
     return is_operator and all(map(_is_metadata, node.inputs))
 
 
-class Symbol:
-    """A tensor, a size, or anything else that is known only in a call."""
-
+class _StandIn:
     def __init__(self, recorder: Recorder, node: Node) -> None:
         self._recorder, self._node = recorder, node
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Symbol:
-        found: list[Any] = []
-        mapped((args, kwargs), found.append)
-        symbol = next(each for each in found if type(each) is Symbol)
-        return symbol._recorder.record(function.__name__, args, kwargs, function)
+        raise NotImplementedError  # it lets PyTorch's functions take one as an argument, and a mode then records them
+
+    def __hash__(self) -> int:
+        self._recorder.refuse("it looks up its input in a set or a dict")
+
+    def __repr__(self) -> str:
+        self._recorder.has_text = True
+        return self._node.op
+
+
+class Star(_StandIn):
+    """Any number of values that were unpacked. It can only be passed on."""
+
+    __hash__ = _StandIn.__hash__
+
+    def __eq__(self, other: object = None) -> bool:
+        self._recorder.refuse("it looks into a list of unpacked sizes")
+
+    __bool__ = __eq__
+
+
+class Symbol(_StandIn):
+    """A tensor, a size, or anything else that is known only in a call."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__"):
             raise AttributeError(name)
+        if not bytecode.reads_member(sys._getframe(1)):
+            self._recorder.refuse(f"it asks whether a value has the attribute {name}")
         if self._node.op in _WITH_INDICES and name in ("values", "indices"):
             return self._recorder.record("getitem", (self, int(name == "indices")), None, operator.getitem)
         is_tensor = not (self._node.op == "getattr" and self._node.args[1] in _PROPERTIES)
@@ -159,29 +243,33 @@ class Symbol:
     def __call__(self, *args: Any, **kwargs: Any) -> Symbol:
         return self._recorder.record("call", (self, *args), kwargs)
 
+    def _is_known_ahead(self) -> bool:
+        is_reshaped = any(each.op in _RESHAPES for each in self._recorder.nodes)
+        return _is_metadata(self._node) and not (is_reshaped or any(each.op == "*" for each in ancestors(self._node)))
+
     def __bool__(self) -> bool:
-        if _is_metadata(self._node) and not any(each.op == "*" for each in ancestors(self._node)):
+        if self._is_known_ahead():
             return self._recorder.branch(self._node)
-        frame = sys._getframe(1)
-        after = [each.opname for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti]
-        jump, *rest = after[after[0] == "TO_BOOL" :]
-        if not (jump.endswith("IF_TRUE") and rest[:1] == ["LOAD_ASSERTION_ERROR"]):
+        if not bytecode.asserts(frame := sys._getframe(1)):
             self._recorder.refuse("it branches on its input")
         self._recorder.record(
             "assert", (self, f"{frame.f_code.co_qualname}, line {frame.f_lineno}"), None, torch._assert
         )
         return True
 
-    def __iter__(self) -> Iterator[Symbol]:
-        frame, recorder = sys._getframe(1), self._recorder
-        step = next(each for each in dis.get_instructions(frame.f_code) if each.offset == frame.f_lasti)
+    def __iter__(self) -> Iterator[Symbol | Star]:
+        step, recorder = bytecode.steps_from(sys._getframe(1))[0], self._recorder
         after, before = divmod(step.arg or 0, 256)
         if step.opname == "UNPACK_SEQUENCE":
+            if self._node.op == "argument" or self._is_known_ahead():
+                recorder.guards.append(apply(_has_length, self._node, before))
+            elif self._node.op == "call":
+                recorder.record("assert", (self, before), None, _check_length)
             return iter([self[at] for at in range(before)])
         if step.opname not in ("LIST_EXTEND", "UNPACK_EX"):
             recorder.refuse("it loops over its input")
         before, after, recorder.has_stars = (0, 0, True) if step.opname == "LIST_EXTEND" else (before, after, True)
-        star = Symbol(recorder, Node("*", ((self[before : -after or None] if before or after else self)._node,)))
+        star = Star(recorder, Node("*", ((self[before : -after or None] if before or after else self)._node,)))
         return iter([*(self[at] for at in range(before)), star, *(self[at] for at in range(-after, 0))])
 
     def __getitem__(self, index: Any) -> Symbol:
@@ -220,7 +308,9 @@ class View:
         _parts(self)[0].refuse(f"it sets the attribute {name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Symbol:
-        return _parts(self)[0].record("call", (self, *args), kwargs)
+        recorder, _, owner = _parts(self)
+        recorder.note_call(owner)
+        return recorder.record("call", (self, *args), kwargs)
 
     def __bool__(self) -> bool:
         recorder, node, _ = _parts(self)
@@ -228,6 +318,10 @@ class View:
 
     def __eq__(self, other: object) -> bool:
         _parts(self)[0].refuse("it compares objects")
+
+    def __repr__(self) -> str:
+        _parts(self)[0].has_text = True
+        return "object"
 
     def __iter__(self) -> Iterator[Any]:
         recorder, node, owner = _parts(self)
