@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from manual import accuracy, chart, kernels, reference, speed, stages, sweep
+from manual import accuracy, chart, kernels, models, reference, speed, stages, sweep
 from manual.families import FAMILIES
 from manual.results import FILE, Figures
 
@@ -44,7 +44,7 @@ def outdated(root: Path, figures: Figures) -> dict[Path, str]:
     """The right text of each file that lacks it. Raises ValueError if the pages or the results are not whole."""
     if figures.whole.errors is None:
         raise ValueError(f'{FILE} has no "errors": run tools/measure_errors.py, or take them back from git')
-    blocks, used = _blocks(figures) | {"kernels": kernels.figures(root)}, Counter()
+    blocks, used = _blocks(figures) | {"kernels": kernels.figures(root)} | models.blocks(root), Counter()
     texts = {
         path: _filled(path, path.read_text("utf-8"), blocks, used)
         for path in (root / "README.md", *sorted(root.glob("docs/*.md")))

@@ -28,13 +28,14 @@ def unpadded(model):
 def padded(model):
     """One row on each side. The padding before a row predicts nothing."""
     given = _text(model) | {"attention_mask": _PADDING}
+    live, targets = _PADDING == 1, labels(model, given)
     if "decoder_input_ids" in given:
-        return _trained(model, given, labels(model, given))
-    targets = labels(model, given).masked_fill(_PADDING.cumsum(1) == 1, -100)
+        live = torch.ones_like(live)
+    else:
+        targets = targets.masked_fill(_PADDING.cumsum(1) == 1, -100)
     results = _trained(model, given, targets)
-    with torch.no_grad():
-        logits = results["logits"] if "logits" in results else model.eval()(**given, **uncached(model)).logits
-    return results | {"logits": logits[:, -LENGTH:][_PADDING == 1]}
+    with torch.no_grad():  # training may have skipped them
+        return results | {"logits": model.eval()(**given, **uncached(model)).logits[:, -LENGTH:][live]}
 
 
 @torch.no_grad()
@@ -65,7 +66,7 @@ def generated(model):
     return {"logits": torch.stack(out.logits)}
 
 
-def packed(model, documents=(slice(0, LENGTH),)):
+def packed(model, documents=(slice(0, LENGTH),), use_cache=False):
     """Two documents in one row, marked as transformers' collator does."""
     ids, takes = _text(model)["input_ids"][:1].clamp(max=59), inspect.signature(model.forward).parameters
     marks = {"position_ids": torch.cat([_PLACES[each] - each.start for each in _DOCUMENTS])[None]}
@@ -75,13 +76,18 @@ def packed(model, documents=(slice(0, LENGTH),)):
         raise NotApplicable
     model.eval().zero_grad()
     calls = [{"input_ids": ids[:, each], **{name: x[:, each] for name, x in marks.items()}} for each in documents]
-    logits = torch.cat([model(**given, use_cache=False).logits for given in calls], 1)
+    logits = torch.cat([model(**given, use_cache=use_cache).logits for given in calls], 1)
     (logits * torch.arange(logits.numel()).view_as(logits).sin()).sum().backward()
     return {"logits": logits.detach(), **_gradients(model)}
 
 
 def alone(model):
     return packed(model, _DOCUMENTS)
+
+
+def packed_with_a_cache(model):
+    """transformers itself then lets the documents see each other."""
+    return packed(model, use_cache=True)
 
 
 def _text(model):

@@ -29,7 +29,7 @@ _RECURS = r"delta|ssd|gla|linear_attention|scan"
 
 
 class Trace(TorchDispatchMode):
-    """Notes each operator with the modules that it is called in. Pantile's give zeros, and run no kernel."""
+    """Notes each operator with the modules that it is called in. Pantile's give stand-ins, and run no kernel."""
 
     def __init__(self):
         super().__init__()
@@ -45,11 +45,17 @@ class Trace(TorchDispatchMode):
         if not is_ours:
             return function(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
-        return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), function(*args, **kwargs))
+        return tree_map_only(torch.Tensor, _stand_in, function(*args, **kwargs))
 
     def operators(self, module=None):
         """Pantile's that were called, in all or within a module."""
         return {name for inside, names in self.ours.items() if module is None or module in inside for name in names}
+
+
+def _stand_in(x):
+    """Indices are distinct, as those of a router are."""
+    zeros = torch.zeros_like(x, device="cpu")
+    return zeros + torch.arange(x.shape[-1], dtype=x.dtype) if x.dtype is torch.int32 and x.ndim else zeros
 
 
 def _name(module):

@@ -1,6 +1,5 @@
 """Which models the sweep has, and what it records of each."""
 
-import contextlib
 import copy
 
 import torch
@@ -62,24 +61,37 @@ def record(name, numbers=True):
 
 def _compared(call, stock, model):
     for function in _CALLS[call]:
-        try:
-            expected = function(stock)
-        except Exception:
-            continue
-        if all(map(torch.all, map(torch.isfinite, expected.values()))):
+        if (expected := _of_stock(function, stock)) is not None:
             break
     else:
         return NO_CALL
+    if call != "packed":
+        return _outcome(function, model, expected)
+    outcome = _outcome(comparing.packed, model, expected, stock)
+    if outcome == SAME and _of_stock(comparing.packed_with_a_cache, stock) is not None:
+        cached = _outcome(comparing.packed_with_a_cache, model, expected, stock)
+        return SAME if cached == REFUSED else cached
+    return outcome
+
+
+def _of_stock(function, stock):
+    """None if the stock model has no such call, or fails in it."""
     try:
-        found = comparing.packed(model) if call == "packed" else function(model)
+        results = function(stock)
+    except Exception:
+        return None
+    return results if all(each.isfinite().all() for each in results.values()) else None
+
+
+def _outcome(function, model, expected, stock=None):
+    """`stock` comes with packed documents, which a patched model may refuse, and a stock one may mix."""
+    try:
+        found = function(model)
     except Exception as error:
-        is_refusal = call == "packed" and isinstance(error, ValueError) and "pack" in str(error)
-        return REFUSED if is_refusal else _message(error)
+        return REFUSED if stock and isinstance(error, ValueError) and "pack" in str(error) else _message(error)
     difference = comparing.difference(found, expected)
-    with contextlib.suppress(ValueError):  # a stock model may refuse them
-        if difference and call == "packed" and not comparing.difference(found, comparing.packed(stock)):
-            return MIXED
-    return difference or SAME
+    mixed = _of_stock(function, stock) if stock and difference else None
+    return MIXED if mixed and not comparing.difference(found, mixed) else difference or SAME
 
 
 def _message(error):
