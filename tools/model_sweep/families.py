@@ -79,6 +79,7 @@ SMALL = {
     "codegen": {"n_head": 4},
     "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}},
     "dory": {
+        "initializer_range": 1.0,  # the unit of its scales, which noise would otherwise make chaotic
         "num_hidden_layers": 3,
         "layer_types": [*_WINDOW_AND_FULL, "full_attention"],
         **dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 1),
