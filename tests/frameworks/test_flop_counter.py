@@ -40,6 +40,11 @@ def test_products(ours, theirs, shapes, frozen):
     assert counts(ours, *tensors) == counts(theirs, *tensors)
 
 
+def test_a_packed_weight_has_no_gradient():
+    weight, product = ops.Int4Weight.quantize(make(24, 128, learns=False)), 2 * 5 * 128 * 24
+    assert counts(ops.int4_linear, make(5, 128), weight) == (product, product)
+
+
 def test_attention_counts_as_sdpa_does():
     product = 2 * 2 * 4 * 5 * 7 * 16
     assert counts(ops.attention, make(2, 5, 4, 16), *[make(2, 7, 2, 16)] * 2) == (2 * product, 5 * product)
@@ -76,6 +81,7 @@ def test_recurrences():
     q, v, gate, product = make(1, 5, 2, 16), make(1, 5, 2, 8), make(1, 5, 2), 2 * 5 * 2 * 16 * 8
     assert counts(ops.gla, q, q, v, q) == (2 * product, 4 * product)
     assert counts(ops.gated_delta_rule, q, q, v, gate, gate) == (3 * product, 6 * product)
+    assert counts(ops.ssd, v, gate, make(2), q, q) == (2 * product, 4 * product)
     assert counts(ops.causal_conv1d, make(1, 5, 16), make(16, 4)) == (2 * 80 * 4, 4 * 80 * 4)
 
 

@@ -6,37 +6,17 @@ import inspect
 
 import pytest
 import torch
-import transformers
 from tests.integrations.test_patch import build
 from transformers.models.auto import modeling_auto as auto
 
 import pantile
+from model_sweep import building
+from model_sweep.configurations import configuration
 from pantile import ops
 from pantile.integrations.huggingface import attend, register
 
 IDS = torch.randint(3, 60, (2, 12), generator=torch.Generator().manual_seed(0))
 LEFT = (torch.arange(12) >= torch.tensor([[0], [4]])).long()
-SIZES = {
-    32: "hidden_size d_model n_embd embed_dim embedding_size dim projection_dim out_hidden_size kv_lora_rank"
-    " intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff moe_intermediate_size o_lora_rank image_size"
-    " shared_expert_intermediate_size shared_intermediate_size dense_intermediate_size intermediate_size_mlp hidden_dim"
-    " word_embed_proj_dim ffn_hidden_size expert_ffn_hidden_size q_lora_rank qk_head_dim emb_dim lru_width",
-    16: "head_dim d_kv v_head_dim global_head_dim index_head_dim linear_key_head_dim linear_value_head_dim"
-    " qk_rope_head_dim qk_nope_head_dim",
-    8: "rotary_dim hidden_size_per_layer_input",
-    4: "sliding_window attention_chunk_size local_attention num_experts num_local_experts n_routed_experts index_topk",
-    2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers depth o_groups"
-    " num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads"
-    " num_experts_per_tok index_n_heads linear_num_key_heads linear_num_value_heads",
-    1: "n_group topk_group pad_token_id first_k_dense_replace decoder_start_token_id",
-    96: "vocab_size vocab_size_per_layer_input",
-}
-SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
-EXTRAS = {
-    "bigbird_pegasus": {"attention_type": "original_full"},
-    "pegasus_x": {"block_size": 4, "num_global_tokens": 2},
-    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}},
-}
 MAPPINGS = {
     "AutoModelForSeq2SeqLM": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForMaskedLM": auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -46,44 +26,9 @@ MAPPINGS = {
 }
 
 
-def shrunk(settings):
-    """A configuration's dict, with small sizes and two layers of different kinds."""
-    small, layers = {}, settings.get("num_hidden_layers")
-    for name, value in settings.items():
-        if name in ("per_layer_config", "out_features", "out_indices"):
-            continue
-        if isinstance(value, dict) and (name.endswith("_config") or name in ("encoder", "decoder")):
-            value = shrunk(value)
-        elif (
-            name == "rope_parameters"
-            and "_vl" in settings.get("model_type", "")
-            and "vision" not in settings["model_type"]
-        ):
-            value = value and value | {"mrope_section": [2, 3, 3]}
-        elif value is None and name in ("head_dim", "num_key_value_heads", "num_experts_per_tok"):
-            value = SMALL[name]
-        elif isinstance(value, list) and len(value) == layers:
-            value = [value[0], next((each for each in value if each != value[0]), value[0])]
-        elif name in SMALL and type(value) is int and value:
-            value = SMALL[name]
-        elif name == "initializer_range" or name == "init_std":
-            value = 0.2
-        small[name] = value
-    return small
-
-
 def tiny(family, kind=None, implementation="eager", **options):
     kind = kind or next(kind for kind, names in MAPPINGS.items() if family in names)
-    default = transformers.AutoConfig.for_model(family)
-    config = type(default).from_dict(shrunk(default.to_dict()) | EXTRAS.get(family, {}) | options)
-    with torch.device("meta"):
-        size = (
-            getattr(transformers, kind).from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
-        )
-    if size > 3 * 10**7:
-        raise MemoryError(f"{size} parameters")
-    torch.manual_seed(0)
-    return getattr(transformers, kind).from_config(config, attn_implementation=implementation).float().eval()
+    return building.tiny(family, kind, implementation, **options)
 
 
 @torch.no_grad()
@@ -132,7 +77,7 @@ def test_a_family_gives_the_stock_logits(family):
 
 @pytest.mark.parametrize("bidirectional", [True, False])
 def test_paligemma_2(bidirectional):
-    text = shrunk(transformers.Gemma2Config(use_bidirectional_attention=bidirectional).to_dict())
+    text = configuration("gemma2", {"use_bidirectional_attention": bidirectional}).to_dict()
     assert refusal("paligemma", text_config=text) is None
     model = tiny("paligemma", text_config=text)
     prefix = {"input_ids": IDS, "token_type_ids": (torch.arange(12) >= 5).long().expand(2, -1)}

@@ -22,8 +22,8 @@ def differences(record):
     return {call: outcome for call, outcome in calls.items() if outcome not in (SAME, REFUSED, MIXED, NO_CALL)}
 
 
-def _row(name, record):
-    parts, calls = record.get("parts", {}), record["calls"]
+def row(name, record):
+    parts, calls = record.get("parts", {}), record.get("calls", {})
     cells = {part: "**no**" if parts[part] else "yes" for part in parts}
     if record.get("skips_logits"):
         cells["loss"] = "fused"
@@ -35,7 +35,7 @@ def _row(name, record):
 
 
 def _table(records):
-    return table(("Class", *_COLUMNS.values(), "Agrees"), (_row(*each) for each in records.items()))
+    return table(("Class", *_COLUMNS.values(), "Agrees"), (row(*each) for each in records.items()))
 
 
 def blocks(root):

@@ -25,7 +25,7 @@ def tiny(family, kind=None, implementation="eager", *, device="cpu", **options):
     Args:
         family: A `model_type` of transformers.
         kind: The name of an auto class. By default, the first of `KINDS` that has the family.
-        implementation: Its attention's.
+        implementation: Its attention's. With None, the one that transformers prefers.
         device: On "meta" it has no weights, and is quicker to make.
         options: Settings of its configuration. A dict is merged with the one that is there.
     """

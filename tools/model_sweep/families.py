@@ -56,6 +56,7 @@ RELEASED = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "lfm2": {"full_attn_idxs": [2, 5]},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 30},
     "qwen3_vl": {"text_config": {"intermediate_size": 12288, "num_key_value_heads": 8}, "vision_config": _QWEN3_VL},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
@@ -113,6 +114,7 @@ SMALL = {
         }
     },
     "mamba2": {"num_heads": 4},
+    "minimax_m3_vl_text": {"index_n_heads": 1, "index_block_size": 2, "index_topk_blocks": 2},
     "pegasus_x": {"block_size": 4, "num_global_tokens": 2},
     "qwen3_5": {"vision_config": _VISION, "text_config": _HALF_MROPE},
     "qwen3_5_moe": {"vision_config": _VISION, "text_config": _HALF_MROPE},

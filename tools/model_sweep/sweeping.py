@@ -35,7 +35,7 @@ def record(name, numbers=True):
     family, kind = MODELS[name]
     found = {"family": family, "causal": kind == CAUSAL}
     try:
-        stock = tiny(family, kind)
+        stock = tiny(family, kind, implementation=None)
         model, given = copy.deepcopy(stock).train(), inputs(stock)
         given |= {"labels": labels(stock, given), **uncached(stock)}
         stock.train()(**given)
