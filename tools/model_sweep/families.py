@@ -69,7 +69,7 @@ _HALF_MROPE = {"rope_parameters": {"mrope_section": [2, 1, 1], "partial_rotary_f
 _VISION = {"patch_size": 4, "num_position_embeddings": 16}
 _DEEPSTACK = {"vision_config": _VISION | {"deepstack_visual_indexes": [0]}, "text_config": _MROPE}
 _SHARING = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "layer_types": [*_WINDOW_AND_FULL, "full_attention"]}
-_SHARING |= {"intermediate_size": [48] * 3, "activation_sparsity_pattern": [0.95, 0.0, 0.0]}
+_GEMMA3N = _SHARING | {"intermediate_size": [48] * 3, "activation_sparsity_pattern": [0.95, 0.0, 0.0]}
 _LOOPED = {"num_hidden_layers": 4, "layer_types": ["hybrid_sliding", "hybrid"] * 2, "n_layers_per_attn_res_block": 1}
 _ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 _ZAMBA |= {"attention_hidden_size": 64, "attention_head_dim": 32}
@@ -89,9 +89,12 @@ SMALL = {
     "dots3_note_text": {"head_dim": 32},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3": {"vision_config": {"patch_size": 8}, "mm_tokens_per_image": 4},
-    "gemma3n": {"text_config": _SHARING},
-    "gemma3n_text": _SHARING,
-    "gemma4": {"vision_config": {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 8}},
+    "gemma3n": {"text_config": _GEMMA3N},
+    "gemma3n_text": _GEMMA3N,
+    "gemma4": {
+        "vision_config": {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 8},
+        "text_config": _SHARING | {"per_layer_config": {1: {"head_dim": 32}, 2: {"head_dim": 32}}},
+    },
     "git": {"vision_config": {"patch_size": 16}},
     "got_ocr2": {"vision_config": {"patch_size": 4, "output_channels": 8}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
