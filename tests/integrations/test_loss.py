@@ -224,6 +224,19 @@ def test_a_checkpointed_loss_runs_twice_alike(skip_logits, reentrant):
     torch.testing.assert_close(step(model), expected)
 
 
+def test_the_input_of_a_frozen_head_may_change_before_the_loss():
+    class Reusing(Model):
+        def forward(self, ids, targets):
+            logits = self.out(x := self.embedding(ids) * self.temperature)
+            return x.zero_(), F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    model = Reusing(None)
+    model.out.requires_grad_(False)
+    expected = step(model)
+    pantile.patch(model, skip_logits=True)
+    torch.testing.assert_close(step(model), expected)
+
+
 def test_a_failed_call_leaves_nothing_behind():
     model = Model(lambda model, x, t: 1 / 0)
     pantile.patch(model, skip_logits=True)

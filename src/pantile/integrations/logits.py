@@ -96,7 +96,8 @@ class Logits(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any([each._note.call.is_traced_in_part() for each in _among((args, kwargs))]):  # noqa: C419
+        traced = _among((args, kwargs)) if torch.compiler.is_dynamo_compiling() else []
+        if traced and traced[0]._note.call.is_traced_in_part():
             return outside_compiler(cls.__torch_function__)(function, types, args, kwargs)
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if function is torch.nn.functional.cross_entropy and (loss := _loss(*args, **kwargs)) is not None:
@@ -139,7 +140,7 @@ def defer(call: Call, formula: Deferred, function: Any, args: tuple[Any, ...]) -
     else:
         with torch._C.DisableTorchFunction():
             like = {"dtype": formula.dtype, "device": formula.x.device, "requires_grad": True}
-            logits = torch.Tensor._make_wrapper_subclass(_Blank, deferred.shape_of(formula), **like)  # type: ignore[arg-type]
+            logits = torch.Tensor._make_wrapper_subclass(_Blank, deferred.shape_of(formula), **like)
             logits.register_hook(_refuse)  # type: ignore[no-untyped-call]
         logits._note = _Note(call, None, (function, args), formula)
     call.notes.append(logits._note)
@@ -214,8 +215,11 @@ def settled(result: Any, drops: bool) -> Any:
     if not _among(result):
         return result
     values = {key: settled(each, drops) for key, each in _fields(result).items()}
+    if isinstance(result, dict) and hasattr(result, "__dataclass_fields__"):  # transformers' leave None out when made
+        return type(result)(**values)
     if isinstance(result, dict):
-        return type(result)(**values) if hasattr(result, "__dataclass_fields__") else type(result)(values)
+        result.update(values)
+        return result
     if hasattr(result, "_fields"):
         return type(result)(*values.values())
     if isinstance(result, (tuple, list)):

@@ -101,6 +101,7 @@ class Head(Linear):
         if call is None or not call.is_of_this_thread():
             return super().forward(input)
         if call.may_defer() and is_plain(input) and takes(input):
+            input = input.clone()  # the model may go on to change its own in place
             x, weight = autocast([input, self.weight], (0, 1))
             if x.dtype == weight.dtype and x.ndim > 1:
                 return logits.defer(call, Deferred(x, weight, x.dtype), super().forward, (input,))
