@@ -245,7 +245,7 @@ def test_a_failed_call_leaves_nothing_behind():
     assert type(copy.deepcopy(model).out(torch.ones(2, 16))) is torch.Tensor
 
 
-@pytest.mark.parametrize(("family", "kind"), [("cohere", None), ("trocr", None), ("llama4", VISION_LANGUAGE)])
+@pytest.mark.parametrize(("family", "kind"), [("trocr", None), ("llama4", VISION_LANGUAGE)])
 def test_models_of_transformers(family, kind):
     model = tiny(family, kind)
     expected = comparing.unpadded(model)

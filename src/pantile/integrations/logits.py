@@ -121,7 +121,7 @@ class _Blank(Logits):
     """Has no memory. Its `__torch_dispatch__` keeps it out of Dynamo's graphs, and stops whatever would read it."""
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         _refuse()
 
 
@@ -139,7 +139,7 @@ def defer(call: Call, formula: Deferred, function: Any, args: tuple[Any, ...]) -
         logits = _noted(value, _Note(call, value, None, formula))
     else:
         with torch._C.DisableTorchFunction():
-            like = {"dtype": formula.dtype, "device": formula.x.device, "requires_grad": True}
+            like: Any = {"dtype": formula.dtype, "device": formula.x.device, "requires_grad": True}
             logits = torch.Tensor._make_wrapper_subclass(_Blank, deferred.shape_of(formula), **like)
             logits.register_hook(_refuse)  # type: ignore[no-untyped-call]
         logits._note = _Note(call, None, (function, args), formula)
