@@ -12,7 +12,7 @@ from model_sweep.building import KINDS, tiny
 from model_sweep.inputs import inputs
 
 STORED = json.loads((results.ROOT / models.FILE).read_text("utf-8"))
-SAMPLE = ["GPT2LMHeadModel", "DeepseekV3ForCausalLM", "Gemma4ForConditionalGeneration"]
+SAMPLE = ["GPT2LMHeadModel", "DeepseekV3ForCausalLM", "Qwen3VLForConditionalGeneration"]
 
 
 @pytest.mark.parametrize(
