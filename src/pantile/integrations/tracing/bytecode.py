@@ -7,12 +7,13 @@ import functools
 import inspect
 import itertools
 import math
+import re
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 _MEMBERS = ("LOAD_ATTR", "LOAD_METHOD")
 _STAR_MAKERS = ("LIST_EXTEND", "LIST_APPEND", "LIST_TO_TUPLE", "CALL_INTRINSIC_1")
-_STAR_USERS = ("LIST_EXTEND", "CALL_FUNCTION_EX", "PRECALL", "CALL")
+_STAR_USERS = ("LIST_EXTEND", "CALL_FUNCTION_EX", "CALL")
 _OBJECTIONS = {
     "PUSH_EXC_INFO": "it handles exceptions or enters a context",
     **dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "it matches a pattern"),
@@ -40,7 +41,14 @@ class Facts(NamedTuple):
 
 @functools.cache
 def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PRECALL")]
+    """Python 3.13 joins two loads or stores of variables in one instruction. Here they are two."""
+    steps = []
+    for step in dis.get_instructions(code):
+        if len(kinds := re.findall("(?:LOAD|STORE)_FAST", step.opname)) == 2:
+            steps += [step._replace(opname=kind, argval=name) for kind, name in zip(kinds, step.argval)]
+        elif step.opname not in ("EXTENDED_ARG", "PRECALL"):
+            steps.append(step)
+    return steps
 
 
 def steps_from(frame: FrameType) -> list[dis.Instruction]:
@@ -73,7 +81,7 @@ def facts(code: CodeType) -> Facts:
             objection = "it asks for a class"
     if code.co_flags & inspect.CO_VARKEYWORDS:
         rest = inspect.getargs(code).varkw
-        uses = [b for a, b in itertools.pairwise(steps) if "LOAD_FAST" in a.opname and rest in _names(a)]
+        uses = [b for a, b in itertools.pairwise(steps) if "LOAD_FAST" in a.opname and a.argval == rest]
         if rest in code.co_cellvars or any(each.opname != "DICT_MERGE" for each in uses):
             objection = f"it looks into its {rest}"
     if _looks_into_stars(steps):
@@ -100,7 +108,7 @@ def _operand(code: CodeType, at: int) -> str | None:
     before, step = _steps(code)[at - 1], _steps(code)[at]
     if step.opname == "LOAD_ATTR" or (step.opname == "CALL" and _is_none(before) and "getattr" in code.co_names):
         return None
-    return _names(step)[-1] if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF" else ""
+    return step.argval if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF" else ""
 
 
 def _path(steps: list[dis.Instruction]) -> tuple[str, ...]:
@@ -112,10 +120,6 @@ def _looks_into_stars(steps: list[dis.Instruction]) -> bool:
     """`*x.shape` is one element in the list that it goes to, so that list may only be passed on."""
     stores = [after for step, after in itertools.pairwise(steps) if step.opname in _STAR_MAKERS]
     stores += [steps[at + 1 + (step.arg or 0) % 256] for at, step in enumerate(steps) if step.opname == "UNPACK_EX"]
-    lists = {name for step in stores if step.opname.startswith("STORE") for name in _names(step)}
-    loads = [b for a, b in itertools.pairwise(steps) if "LOAD_FAST" in a.opname and _names(a)[-1] in lists]
+    lists = {step.argval for step in stores if step.opname.startswith("STORE")}
+    loads = [b for a, b in itertools.pairwise(steps) if "LOAD_FAST" in a.opname and a.argval in lists]
     return any(after.opname not in _STAR_USERS for after in loads)
-
-
-def _names(step: dis.Instruction) -> tuple[str, ...]:
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
