@@ -368,6 +368,16 @@ def test_a_root_of_a_size():
     assert assert_alike(module_of(forward), HEADS) > 0
 
 
+class Wide(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.float()).type_as(x)
+
+
+def test_a_change_to_a_base_class(monkeypatch):
+    assert assert_alike(Wide(16), X) == assert_alike(Wide(16), X.bfloat16()) == 1
+    assert_alike(Wide(16), X, change=lambda _: monkeypatch.setattr(nn.LayerNorm, "forward", lambda self, x: x))
+
+
 class Noisy(nn.Module):
     def forward(self, weight):
         return F.dropout(weight, 0.5)

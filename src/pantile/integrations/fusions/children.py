@@ -28,7 +28,7 @@ def is_still(child: Any, cls: type, forward: Any) -> bool:
     return is_alike and not is_watched(child) and cls.forward is forward  # type: ignore[attr-defined]
 
 
-def _has_no_global_hooks() -> bool:
+def has_no_global_hooks() -> bool:
     home = torch.nn.modules.module
     forward = home._global_forward_hooks or home._global_forward_pre_hooks
     return not (forward or home._global_backward_hooks or home._global_backward_pre_hooks)
@@ -50,4 +50,4 @@ def whole_graph(child: torch.nn.Module, name: Node) -> Graph | None:
     if not set(graph.nodes) <= set(ancestors(graph.output)):
         return None
     graph = Graph(*substituted(tuple(graph), {SELF: name}))
-    return graph._replace(guards=(apply(_has_no_global_hooks), apply(is_still, name, cls, cls.forward), *graph.guards))
+    return graph._replace(guards=(apply(has_no_global_hooks), apply(is_still, name, cls, cls.forward), *graph.guards))

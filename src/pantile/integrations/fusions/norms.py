@@ -164,7 +164,11 @@ def _agrees(node: Node, norm: Norm, inputs: tuple[Node, ...], scale: float) -> b
         x = x - x.mean(-1, keepdim=True) if norm.centred else x
         y = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
         y = y if norm.weight is None else y * (known[norm.weight].double() + norm.offset)
-        if not probing.agree(evaluate(node, known), y if norm.bias is None else y + known[norm.bias], tolerance):
+        try:
+            found = evaluate(node, known)
+        except RuntimeError:  # code that widens x, and not its weights, needs float32 ones
+            found = evaluate(node, {each: x if each is norm.x else x.float() for each, x in known.items()})
+        if not probing.agree(found, y if norm.bias is None else y + known[norm.bias], tolerance):
             return False
     return True
 

@@ -11,7 +11,7 @@ import torch
 from pantile.integrations import huggingface, probing
 from pantile.integrations.fusions import layouts
 from pantile.integrations.fusions.casts import uncast
-from pantile.integrations.fusions.children import child_of, is_still
+from pantile.integrations.fusions.children import child_of, has_no_global_hooks, is_still
 from pantile.integrations.fusions.source import Fusion, region
 from pantile.integrations.replacements import takes
 from pantile.integrations.tracing.nodes import Graph, Node, ancestors, apply, attribute, evaluate
@@ -123,5 +123,6 @@ def fuse(node: Node, graph: Graph, module: torch.nn.Module) -> Fusion | None:
     if scores is None or weights.kwargs.get("dtype") not in (None, torch.float32) or not _is_confirmed(weights, scores):
         return None
     call = apply(attend, scores.q, scores.keys, node.args[1], *scores[2:], rate, layouts.is_seen(node, graph, module))
-    fusion = Fusion("attention", (node,), call, guards, tuple(".".join(each.args[0].path) for each in guards))
+    fuses = tuple(".".join(each.args[0].path) for each in guards)
+    fusion = Fusion("attention", (node,), call, (*guards, apply(has_no_global_hooks)) if guards else (), fuses)
     return fusion if weights in (region(graph, fusion) or ()) else None  # weights that it returns must be those it used

@@ -89,6 +89,8 @@ def _run(
     run.guards += [equal(nodes.pop(name), value) for name, value in fixed.items()]
     vetting, owner = Vetting(run), () if module is None else (View(run, SELF, module),)
     run.rely_on(function)
+    if module is not None and "super" in function.__code__.co_names:
+        run.rely_on_method(SELF, stock_class(module), function.__name__)
     symbols = {name: Symbol(run, node) for name, node in nodes.items()}
     output = run.plain(vetting.run(with_roots(function), *owner, **symbols))
     run.check_states()

@@ -121,6 +121,15 @@ class Recorder:
         if inspect.isfunction(value) and not str(value.__globals__.get("__name__")).startswith("torch."):
             self.guards.append(apply(has_code, value, value.__code__))
 
+    def rely_on_method(self, owner: Node, cls: type, name: str) -> Any:
+        """Notes a method that is run, and those that it may reach by `super()`."""
+        function = getattr(cls, name)
+        is_chained = "super" in getattr(getattr(function, "__code__", None), "co_names", ())
+        for base in [cls, *(each for each in cls.__mro__[1:] if is_chained and name in vars(each))]:
+            self.guards.append(apply(_has_method, owner, base, name, getattr(base, name)))
+            self.rely_on(getattr(base, name))
+        return function
+
     def note_call(self, callee: Any) -> None:
         for cls in {stock_class(each) for each in callee.modules()} if isinstance(callee, torch.nn.Module) else ():
             self._stored |= _stored_by(cls)
@@ -167,9 +176,7 @@ class Recorder:
             if name in vars(owner):
                 self.guards.append(equal(attribute(node, "__func__"), value.__func__))
                 return types.MethodType(value.__func__, view)
-            function = getattr(cls := stock_class(owner), name)
-            self.guards.append(apply(_has_method, node.args[0], cls, name, function))
-            self.rely_on(function)
+            function = self.rely_on_method(node.args[0], stock_class(owner), name)
             return types.MethodType(with_roots(function), view)
         is_fixed = isinstance(value, torch.nn.Module | torch.nn.Parameter)
         if not is_fixed and not stock_class(owner).__module__.startswith("torch.nn."):
