@@ -7,9 +7,9 @@ import math
 import pickle
 import random
 import sys
-import time
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import pantile
+from pantile.integrations import fusions
 from pantile.runtime.inspection import observe
 
 LOG, TABLES = [], {}
@@ -470,11 +471,11 @@ class Expert(nn.Module):
         return self.down(self.act(self.gate(x)) * self.up(x))
 
 
-def test_a_thousand_experts_are_patched_quickly_and_each_on_its_merits():
-    model = nn.ModuleList(Expert() for _ in range(1000))
+def test_experts_that_are_alike_are_traced_once():
+    model = nn.ModuleList(Expert() for _ in range(100))
     model[7].act, model[8].up = nn.Softplus(), nn.Linear(8, 8, dtype=torch.float64)
     model[9].act.register_forward_hook(lambda *_: None)
-    start = time.process_time()
-    report = pantile.patch(model)
-    assert time.process_time() - start < 2
-    assert [at for at in range(1000) if report.replaced.get(str(at)) != "silu_mul"] == [7, 8, 9]
+    with mock.patch.object(fusions, "trace", wraps=fusions.trace) as trace:
+        report = pantile.patch(model)
+    assert 0 < trace.call_count < 12
+    assert [at for at in range(100) if report.replaced.get(str(at)) != "silu_mul"] == [7, 8, 9]
