@@ -21,6 +21,9 @@ CROSSINGS = {
     "solve_precisely": 3,
     "vector_gradients": 1,
     "scalar_gradients": 1,
+    "solve_vector": 1,
+    "solve_vector_precisely": 4,
+    "vector_delta_gradients": 1,
 }
 """The most tiles that change layout in each kernel of linear attention: gates, and the halves of an inverse."""
 
@@ -96,6 +99,8 @@ SPILLS = {
     ("sm_90a", "attention_backward"): 8,
     ("sm_90a", "vector_gradients"): 56,
     ("sm_90a", "precise scalar_gradients"): 48,
+    ("sm_90a", "vector_delta_gradients"): 64,
+    ("sm_90a", "precise vector_delta_gradients"): 92,
     ("sm_100", "scaled_gemm"): 32,
     ("sm_103", "scaled_gemm"): 32,
     ("sm_120", "int4_gemm"): 16,

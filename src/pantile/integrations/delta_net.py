@@ -28,17 +28,20 @@ _FOREIGN = ("scale", "A_log", "dt_bias", "use_gate_in_kernel", "use_beta_sigmoid
 
 _SIZES = range(8, 257, 8)
 
+Form = tuple[bool, ...]
+"""Whether there is a gate for each channel, and whether v has more heads than k."""
+
 
 @dataclasses.dataclass(frozen=True)
 class DeltaRule:
     """Stands for `f(q, k, v, g, beta, ...)` on `[B, T, H, D]`, which gives the output and the last state or None.
 
     Attributes:
-        forms: Those that were probed: whether there is a gate for each channel, and whether v has more heads than k.
+        forms: Those in which it agreed with the formula.
     """
 
     signature: functions.Signature
-    forms: tuple[tuple[bool, bool], ...]
+    forms: tuple[Form, ...]
     keeps_apart = ("recurrence",)
 
     def _takes(self, given: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> bool:
@@ -78,8 +81,9 @@ class DeltaRule:
         return o.to(q.dtype), state
 
 
-def _drawn(by_channel: bool, grouped: bool, tokens: int, scale: float, l2norm: bool) -> list[torch.Tensor]:
+def _drawn(form: Form, tokens: int, scale: float, l2norm: bool) -> list[torch.Tensor]:
     """q, k, v, g, beta and a state. The keys keep the state bounded, and the gates are faint or steep."""
+    by_channel, grouped = form
     values = 2, tokens, 4 if grouped else 2
     shapes = *[(2, tokens, 2, 5)] * 2, (*values, 3), (*values, 5)[: 3 + by_channel], values, (2, values[2], 5, 3)
     q, k, v, g, beta, state = (probing.values(*shape, seed=seed) for seed, shape in enumerate(shapes))
@@ -91,9 +95,9 @@ def _options(signature: functions.Signature, state: Any, l2norm: bool) -> dict[s
     return {name: each for name, each in options.items() if name in signature.names}
 
 
-def _agrees(function: Any, signature: Any, form: Any, tokens: int, scale: float, carries: bool, l2norm: bool) -> bool:
+def _agrees(function: Any, signature: Any, form: Form, tokens: int, scale: float, carries: bool, l2norm: bool) -> bool:
     """In its results, within a share of each sequence's largest."""
-    *inputs, first = tensors = _drawn(*form, tokens, scale, l2norm)
+    *inputs, first = tensors = _drawn(form, tokens, scale, l2norm)
     state = first if carries else None
     o, last = formulas.gated_delta_rule(*inputs, l2norm=l2norm, initial_state=state, output_final_state=carries)
     found = functions.result(_OPERATORS, function, *inputs, **_options(signature, state, l2norm))
@@ -104,8 +108,8 @@ def _agrees(function: Any, signature: Any, form: Any, tokens: int, scale: float,
     return all(probing.agree(a.flatten(1), b.flatten(1), 1e-4) for a, b in zip(found, (o, last)) if b is not None)
 
 
-def _has_its_gradients_and_dtypes(function: Any, signature: Any, form: Any, l2norm: bool) -> bool:
-    *inputs, state = tensors = [x.requires_grad_() for x in _drawn(*form, 6, 1.0, l2norm)]
+def _has_its_gradients_and_dtypes(function: Any, signature: Any, form: Form, l2norm: bool) -> bool:
+    *inputs, state = tensors = [x.requires_grad_() for x in _drawn(form, 6, 1.0, l2norm)]
     options, ours = _options(signature, state, l2norm), {"initial_state": state, "output_final_state": True}
 
     def gradients(o: torch.Tensor, last: torch.Tensor) -> list[torch.Tensor]:

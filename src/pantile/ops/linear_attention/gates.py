@@ -32,7 +32,7 @@ class Gates(NamedTuple):
     def of_chunk(self, tokens: pt.Span, h: pt.Tile, columns: pt.Span) -> pt.Tile:
         return activated(self.gates[tokens, h, columns], self.A_log, self.dt_bias, h, columns).pad(0)
 
-    def of_token(self, t: pt.Tile, h: pt.Tile) -> pt.Tile:
+    def of_token(self, t: Any, h: pt.Tile) -> pt.Tile:
         """As a column."""
         return activated(self.gates[t, h, :, None], self.A_log, self.dt_bias, h, slice(None), None)
 

@@ -38,7 +38,9 @@ def mix_vector(call: pt.Call) -> pt.Schedule:
 def solve_vector(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="k")
-    warps, stages = 128 // call.target.warp_size, 3 if call.target.has_cp_async else 1
+    warps, stages = (
+        (4, 3) if call.target.has_async_mma else (256 // call.target.warp_size, 1 + call.target.has_cp_async)
+    )
     return pt.Schedule(tile={"k": 32}, warps=warps, stages=stages, loader=False, persistent=False)
 
 
@@ -71,7 +73,7 @@ def vector_delta_gradients(call: pt.Call) -> pt.Schedule:
     if _tpu.is_tpu(call.target):
         return _for_tpu(call, tiled="v")
     if not has_wgmma(call.target, call.dtypes["q"]):
-        return pt.Schedule(tile={"v": 32}, warps=4, stages=1, loader=False, persistent=False)
+        return pt.Schedule(tile={"v": 32}, warps=256 // call.target.warp_size, stages=1, loader=False, persistent=False)
     if call.constants["precise"] or call.dtypes["q"] is pt.float16:  # a producer would cap the registers
         return pt.Schedule(tile={"v": 32}, warps=8, stages=2, loader=False, persistent=True)
     values = 32 if any(name.endswith("_rests") for name in call.dtypes) else 64
@@ -89,13 +91,16 @@ def sweep(call: pt.Call) -> pt.Schedule:
         prefetches = not target.has_cp_async  # into registers, which the delta rule then runs short of
         values = 32 if keys > 128 or prefetches or call.constants["precise"] else 64
         warps = 256 // target.warp_size if prefetches and "solves" in call.dtypes else 4
+        is_kda = "reading" in call.dtypes  # whose third tile leaves a warp of 32 no registers to prefetch into
+        stages = 1 if is_kda and prefetches and target.warp_size == 32 else 2
+        warps = 256 // target.warp_size if is_kda and call.constants["precise"] else warps
         loader = False if call.constants["precise"] else None  # a producer warp would cap the registers
         tile = {"k": keys, across: values}
-        schedule = pt.Schedule(tile=tile, warps=warps, stages=2, loader=loader, persistent=False)
-        return schedule if prefetches and "reading" not in call.dtypes else _fitting.most_stages(call, schedule)
+        schedule = pt.Schedule(tile=tile, warps=warps, stages=stages, loader=loader, persistent=False)
+        return schedule if prefetches and not is_kda else _fitting.most_stages(call, schedule)
     heads = call.sizes["b"] * call.sizes.get("p", 1) * call.sizes["h"]
     paired = keys <= 128 and heads * cdiv(call.sizes["v"], 64) > target.multiprocessors and call.sizes["v"] >= 128
-    if call.constants["closely"] or (call.constants["precise"] and "reading" in call.dtypes):
+    if call.constants["closely"] or ("reading" in call.dtypes and (call.constants["precise"] or across == "w")):
         paired = False  # it would spill, or have room for one stage only
     if call.constants["precise"] and call.constants["back"] and "firsts" in call.dtypes:
         paired = False  # its producer would be short of registers

@@ -236,7 +236,8 @@ def sweep(
     else:
         state = firsts[b, p, h, v, :].pad(0)
     part = segments.Part.of(sequences, b, size).segment(p, count, back)
-    made, memory = (o, states, rests, written, written_rests), None if firsts is None else memories[b, p, h]
+    memory: Any = None if firsts is None else memories[b, p, h]
+    made = o, states, rests, written, written_rests
     state, peaks = _carry(state, given, x, part, h, v, back, precise, closely, made, memory)
     if firsts is not None and p < count - 1:
         guess = firsts[b, p + 1, h, v, :].pad(0)

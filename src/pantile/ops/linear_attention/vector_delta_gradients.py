@@ -65,18 +65,18 @@ def vector_delta_gradients(
     written = pt.sum(written, 1)
 
     room = levels.room(queries, keys, write, pt.maximum(pt.abs(dmix), pt.abs(dlower)))
-    dmix, dlower = (levels.operands(x, q.dtype, precise) for x in (dmix, dlower))
+    triangles = [levels.operands(x, q.dtype, precise) for x in (dmix, dlower)]
     for depth in range(size.bit_length() - 1):
         level = levels.Level.of(pieces, depth, room)
-        by_mix, by_lower = ([pt.where(level.pairs, x, 0) for x in each] for each in (dmix, dlower))
+        by_mix, by_lower = ([pt.where(level.pairs, x, 0) for x in each] for each in triangles)
         later_q, later_k = (levels.operands(x * level.later, q.dtype, precise) for x in (queries, keys))
         earlier = levels.operands(keys * (level.earlier * write), q.dtype, precise)
-        for_q, for_k = chunks.dot(by_mix, earlier), chunks.dot(by_lower, earlier)
-        asking, reading = asking + for_q * level.later, reading + for_k * level.later
-        passing += for_q * sum(later_q) + for_k * sum(later_k)
         back = chunks.dot([x.T for x in by_lower], later_k, chunks.dot([x.T for x in by_mix], later_q))
         passing, back = passing - back * sum(earlier), back * level.earlier
         written, reading = written + pt.sum(back * keys, 1), reading + back * write
+        for_q, for_k = chunks.dot(by_mix, earlier), chunks.dot(by_lower, earlier)
+        asking, reading = asking + for_q * level.later, reading + for_k * level.later
+        passing += for_q * sum(later_q) + for_k * sum(later_k)
         if level.is_last:
             break
 
