@@ -58,6 +58,9 @@ def sum_over_values(
         if left.dr is not None:
             back = [x[tokens, h, v].pad(0) for x in (left.dr, left.dr_rests) if x is not None]
             dlower, reading = chunks.dot(back, [x.T for x in written], dlower), chunks.dot(back, [before], reading)
+        if by_columns and saved.state_rests is not None:  # a column's gradient has too few terms to hide a rounding
+            rests = saved.state_rests[at].pad(0)
+            asking, reading = pt.dot(grad, rests, asking), pt.dot(back[0], rests, reading)
         kept += pt.sum(saved.product(at, before, after), 0 if by_columns else None)
     return _Sums(dmix, dlower, asking, reading, writing, kept)
 

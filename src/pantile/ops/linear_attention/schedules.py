@@ -74,9 +74,11 @@ def vector_delta_gradients(call: pt.Call) -> pt.Schedule:
         return _for_tpu(call, tiled="v")
     if not has_wgmma(call.target, call.dtypes["q"]):
         return pt.Schedule(tile={"v": 32}, warps=256 // call.target.warp_size, stages=1, loader=False, persistent=False)
-    if call.constants["precise"] or call.dtypes["q"] is pt.float16:  # a producer would cap the registers
-        return pt.Schedule(tile={"v": 32}, warps=8, stages=2, loader=False, persistent=True)
     values = 32 if any(name.endswith("_rests") for name in call.dtypes) else 64
+    if call.constants["precise"] or call.dtypes["q"] is pt.float16 or call.dtypes["gates"] is pt.float32:
+        return pt.Schedule(
+            tile={"v": values}, warps=8, stages=2, loader=False, persistent=True
+        )  # halves need registers
     return pt.Schedule(tile={"v": values}, warps=8, stages=2, loader=True, lockstep=True, persistent=True)
 
 

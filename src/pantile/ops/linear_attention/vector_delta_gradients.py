@@ -64,13 +64,14 @@ def vector_delta_gradients(
     written, reading = writing * keys, reading + writing * write
     written = pt.sum(written, 1)
 
+    split = precise or g.gates.dtype is pt.float32  # whose gradient has no rounding of its own to hide the others
     room = levels.room(queries, keys, write, pt.maximum(pt.abs(dmix), pt.abs(dlower)))
-    triangles = [levels.operands(x, q.dtype, precise) for x in (dmix, dlower)]
+    triangles = [levels.operands(x, q.dtype, split) for x in (dmix, dlower)]
     for depth in range(size.bit_length() - 1):
         level = levels.Level.of(pieces, depth, room)
         by_mix, by_lower = ([pt.where(level.pairs, x, 0) for x in each] for each in triangles)
-        later_q, later_k = (levels.operands(x * level.later, q.dtype, precise) for x in (queries, keys))
-        earlier = levels.operands(keys * (level.earlier * write), q.dtype, precise)
+        later_q, later_k = (levels.operands(x * level.later, q.dtype, split) for x in (queries, keys))
+        earlier = levels.operands(keys * (level.earlier * write), q.dtype, split)
         back = chunks.dot([x.T for x in by_lower], later_k, chunks.dot([x.T for x in by_mix], later_q))
         passing, back = passing - back * sum(earlier), back * level.earlier
         written, reading = written + pt.sum(back * keys, 1), reading + back * write
