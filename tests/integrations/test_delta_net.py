@@ -57,7 +57,11 @@ def test_adapters_and_checkpointing():
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("family", "kernel"),
-    [("qwen3_5", "solve_chunks"), ("olmo_hybrid", "solve_chunks"), ("kimi_linear", "solve_vector")],
+    [
+        pytest.param("qwen3_5", "solve_chunks", marks=pytest.mark.slow),
+        ("olmo_hybrid", "solve_chunks"),
+        ("kimi_linear", "solve_vector"),
+    ],
 )
 def test_other_families_in_16_bits(family, kernel):
     model = tiny(family).bfloat16()

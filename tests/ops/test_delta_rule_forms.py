@@ -100,6 +100,7 @@ def test_a_state_that_moves_between_channels_is_not_forgotten(device):
 
 @each_device
 @pytest.mark.usefixtures("in_three_segments")
+@pytest.mark.slow
 def test_segments(device):
     """The first head forgets, and the second has one ill-conditioned chunk."""
     case = cases._kda([330, 20], 2, (16, 16), padding=(3, 2), final=True)
@@ -110,6 +111,7 @@ def test_segments(device):
 
 @each_device
 @each_form
+@pytest.mark.slow
 def test_padding_does_not_reach_the_gradients_of_the_gates_parameters(make, device):
     case = make([9, 11], 2, (8, 8), raw=True, padding=(2, 3))
     tensors = make_inputs(case, device)
@@ -133,6 +135,7 @@ def test_states_by_slot(lengths, make, device):
     assert same is cache and torch.equal(cache, expected) and torch.equal(found, o)
 
 
+@pytest.mark.slow
 def test_a_compiled_call_writes_the_cache():
     tensors, cache = make_inputs(cases._kda((2, 1), 1, (8, 8)), "cpu"), torch.randn(2, 1, 8, 8)
     o, last = ops.gated_delta_rule(**tensors, initial_state=cache, output_final_state=True)
@@ -140,6 +143,7 @@ def test_a_compiled_call_writes_the_cache():
     assert torch.equal(found, o) and torch.equal(cache, last)
 
 
+@pytest.mark.slow
 def test_jax_gets_a_new_cache():
     jax = pytest.importorskip("jax")
     tensors = make_inputs(cases._kda((2, 1), 1, (8, 8), dtype=pt.float32), None)

@@ -390,7 +390,7 @@ def test_a_state_that_grows_as_it_decays_is_not_forgotten(device, cut_into):
 
 @each_device
 @each_operator
-@pytest.mark.parametrize("value", [math.nan, math.inf, 2.0**100], ids=str)
+@pytest.mark.parametrize("value", [math.nan, pytest.param(math.inf, marks=pytest.mark.slow), 2.0**100], ids=str)
 def test_segments_keep_what_the_recurrence_keeps(name, value, device, cut_into):
     """Each of three segments decays by 2^-41 in its first chunk, or in its last. One element is far out of scale."""
     cut_into(3)
