@@ -6,7 +6,7 @@
 # Pantile must be importable by $PYTHON (python3), with pytest and pytest-xdist. Timings want an idle card.
 set -uo pipefail
 
-STAGES=(verify tests fuzz samples huge sanitize lowerings geglu tutorial errors bench models sweep)
+STAGES=(verify tests fuzz samples huge sanitize lowerings geglu tutorial errors bench models families sweep)
 PYTHON=${PYTHON:-python3}
 SECONDS_TO_BENCH=${SECONDS_TO_BENCH:-3600} # a stage that this cuts short goes on when it is run again
 
@@ -23,6 +23,7 @@ stage_errors() { "$PYTHON" tools/measure_errors.py && cp docs/results.json "$fol
 stage_bench() { bench --speed --host --first-call; }
 stage_sweep() { pantile bench --sweep -o "$folder/sweep.json" --resume --time-limit "$SECONDS_TO_BENCH"; }
 stage_models() { bench --decoding --layers 8 && bench --training --jax; }
+stage_families() { "$PYTHON" tools/bench_models.py -o "$folder/families.json"; }
 
 stage_tests() {
     local status=0 timed=(tests/testing/test_timing.py tests/tools/profile tests/tools/tune) # these need an idle card
