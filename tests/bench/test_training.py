@@ -31,7 +31,7 @@ def test_the_command_shows_and_saves_each_contender(monkeypatch, capsys, tmp_pat
     assert [each["contender"] for each in data["training"]] == list(training.CONTENDERS)
     for each in data["training"][1:3]:
         assert min(each["step"]["seconds"], each["forward_backward"]["seconds"], *each["differences"].values()) > 0
-    assert "rope" in {launch.name for launch in launches}
+    assert "rope_per_element" in {launch.name for launch in launches}
     assert "Liger: not installed" in text
     assert "torch.compile: failed (ZeroDivisionError" in text
 

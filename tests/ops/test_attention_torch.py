@@ -193,7 +193,7 @@ def test_the_module_compiles_whole():
         ({"dim": 32, "heads": 4, "kv_heads": 3}, "kv_heads"),
         ({"dim": 32, "heads": 0}, "heads"),
         ({"dim": 33, "heads": 4}, "dim must be a multiple of heads"),
-        ({"dim": 48, "heads": 4}, "head_dim"),
+        ({"dim": 513, "heads": 1}, "head_dim"),
         ({"dim": 32, "heads": 4, "dropout": 2}, "dropout"),
     ],
 )

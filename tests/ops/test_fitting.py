@@ -95,4 +95,4 @@ def test_segments_are_not_chained_where_the_padded_transition_is_too_large():
     """104 keys take a tile of 128, whose float32 square is all of the shared memory."""
     x, g = pt.TensorSpec((1, 8192, 2, 104), pt.bfloat16), pt.TensorSpec((1, 8192, 2), pt.float32)
     kernels = host.compile_call(pt.ops.simple_gla, x, x, x, g, target="gfx942")
-    assert [kernel.name for kernel in kernels] == ["solve_chunks", "remember", "summarise", "sweep"]
+    assert [kernel.name for kernel in kernels] == ["solve_chunks", "remember", "summarise", "sweep", "sweep"]

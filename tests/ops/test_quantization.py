@@ -162,5 +162,6 @@ def test_a_quantised_layer_under_torch_compile():
 
 def test_the_manual_runs():
     text = (Path(__file__).parents[2] / "docs" / "quantization.md").read_text()
+    text = text.partition("## Quantised checkpoints")[0]  # whose examples need one
     eight_bits, four_bits = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     exec(eight_bits + four_bits, {})

@@ -16,12 +16,14 @@ VALUES = {
     "window": [(i + 1, COUNT - i) for i in range(COUNT)],
     "ignore_index": [-i for i in range(COUNT)],
     "top_k": [i + 1 for i in range(COUNT)],
+    "dt_limit": [(low, 1 + low) for low in FRACTIONS],
     "seed": list(range(COUNT)),
     **dict.fromkeys(["temperature", "top_p", "min_p"], FRACTIONS),
 }
 """Options whose annotation does not say `float`."""
 
 SHAPES = {"dim", "k", "count", "groups", "top_groups", "value_dim", "block", "stride", "padding", "dilation"}
+SHAPES |= {"group_size"}
 """These are sizes, or say how tensors are laid out."""
 
 BESIDE = {"alpha": {"limit": 7.0}, "seed": {"dropout_p": 0.5}}

@@ -71,7 +71,7 @@ def test_a_named_model_is_never_swapped_for_random_weights():
 
 
 def test_wrong_kernels_fail_the_demo(monkeypatch):
-    monkeypatch.setattr(ops, "rms_norm", lambda x, *_: -x)
+    monkeypatch.setattr(ops, "rms_norm", lambda x, *_, **__: -x)
     same, text = generate()
     assert not same
     assert "the tokens differ" in text

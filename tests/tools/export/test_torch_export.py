@@ -35,7 +35,7 @@ def test_a_patched_model_keeps_every_operator(tmp_path):
     pt.patch(model)
     ids = torch.randint(64, (2, 7))
     program = torch.export.export(model, (ids,))
-    assert used(program) == {"rms_norm", "add_rms_norm", "linear", "rope", "attention", "silu_mul"}
+    assert used(program) == {"rms_norm", "add_rms_norm", "linear", "rope_per_element", "attention", "silu_mul"}
     torch.export.save(program, tmp_path / "model.pt2")
     assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(ids).logits, model(ids).logits)
 
