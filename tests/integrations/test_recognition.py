@@ -179,6 +179,19 @@ class Counting(nn.Module):
         return x
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2), (2, 1, 0), (0, 2, 1, 3), (0, 3, 2, 1), (0, 2, 3, 1)], ids=str)
+def test_a_norm_keeps_the_order_that_its_input_has_in_memory(order):
+    module = module_of(lambda self, x: x * root(x) * self.w)
+    x = torch.randn((2, 3, 4, 16)[-len(order) :]).permute(order).contiguous()
+    x = x.permute([*map(order.index, range(x.ndim))])
+    expected = outcome(module, x)
+    pantile.patch(module)
+    found = outcome(module, x)
+    assert kernels_run(module, x) and found[0].stride() == expected[0].stride() == x.stride()
+    for a, b in zip(found, expected, strict=True):
+        assert (a - b).abs().max() <= 1e-4 * b.abs().max()
+
+
 def test_a_childs_state_is_read_when_the_code_reads_it():
     module = module_of(lambda self, x: self.step(x * root(x)) * self.step.count, step=Counting())
     assert "step.count, which a call may change" in pantile.patch(module).left[""]

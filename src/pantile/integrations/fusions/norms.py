@@ -190,13 +190,13 @@ def normalise(
         return None
     swaps = strided and x.ndim == 4 and x.stride(1) < x.stride(2)
     x = x.transpose(1, 2) if swaps else x
-    if strided and not is_ordered(x):
-        return None
     x = x.float() if dtype is torch.float32 else x
     if centred:
         y = ops.layer_norm(x, weight.float() + offset if offset else weight, bias, eps)
     else:
         y = ops.rms_norm(x, weight, eps, weight_offset=offset)
+    if strided and not is_ordered(x):
+        y = torch.empty_like(x).copy_(y)
     y = y.transpose(1, 2) if swaps else y
     return y if y.dtype is dtype else y.to(dtype)
 
