@@ -180,3 +180,11 @@ def test_bad_caches_are_refused(argument, bad):
 def test_the_widest_heads_compile(target):
     tensors = make_inputs(cases._kda((1, 130), 1, (256, 256), raw=True, initial=True), "cpu")
     assert host.compile_call(ops.gated_delta_rule, **tensors, output_final_state=True, target=target, backward=True)
+
+
+def test_the_widest_heads_fit_in_64_kib():
+    """With a final state, correlated keys take the sweep that holds the state in two halves."""
+    tensors = make_inputs(cases._delta((1, 40), 1, (256, 40), final=True), "cpu")
+    tensors["k"][:] = tensors["k"][:, :1]
+    with pt.simulate("gfx942"):
+        assert_within_the_rule(tensors, backward=False, output_final_state=True)

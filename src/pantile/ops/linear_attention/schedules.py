@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import pantile as pt
 from pantile.ops import _fitting, _tpu
 from pantile.ops._rows import cdiv, power_of_two
@@ -76,9 +78,8 @@ def vector_delta_gradients(call: pt.Call) -> pt.Schedule:
         return pt.Schedule(tile={"v": 32}, warps=256 // call.target.warp_size, stages=1, loader=False, persistent=False)
     values = 32 if any(name.endswith("_rests") for name in call.dtypes) else 64
     if call.constants["precise"] or call.dtypes["q"] is pt.float16 or call.dtypes["gates"] is pt.float32:
-        return pt.Schedule(
-            tile={"v": values}, warps=8, stages=2, loader=False, persistent=True
-        )  # halves need registers
+        # Operands in halves need the registers that a producer would cap.
+        return pt.Schedule(tile={"v": values}, warps=8, stages=2, loader=False, persistent=True)
     return pt.Schedule(tile={"v": values}, warps=8, stages=2, loader=True, lockstep=True, persistent=True)
 
 
@@ -99,6 +100,8 @@ def sweep(call: pt.Call) -> pt.Schedule:
         loader = False if call.constants["precise"] else None  # a producer warp would cap the registers
         tile = {"k": keys, across: values}
         schedule = pt.Schedule(tile=tile, warps=warps, stages=stages, loader=loader, persistent=False)
+        if prefetches and call.constants["closely"] and not _fitting.fits(call, replace(schedule, stages=1)):
+            schedule = replace(schedule, tile={"k": keys, across: 16})  # both halves of the state pass through LDS
         return schedule if prefetches and not is_kda else _fitting.most_stages(call, schedule)
     heads = call.sizes["b"] * call.sizes.get("p", 1) * call.sizes["h"]
     paired = keys <= 128 and heads * cdiv(call.sizes["v"], 64) > target.multiprocessors and call.sizes["v"] >= 128
