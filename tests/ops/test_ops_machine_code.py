@@ -78,7 +78,7 @@ def test_benchmarked_schedules(entry, benchmark):
             crossings = [note for note in notes if "changes layout" in note][: CROSSINGS[kernel.name]]
             notes = notes[len(crossings) :]
         assert len(notes) == mma_sync, kernel  # such a result crosses shared memory, to be stored in wide pieces
-        if kernel.name == "product":
+        if kernel.name == "product" and dots_of(kernel):  # a split's second launch only sums
             assert re.search("HMMA" if mma_sync else "[HI]GMMA", kernel.assembly), kernel
             assert "UTMALDG" in kernel.assembly, kernel
     assert_loads_widely(kernels)

@@ -41,7 +41,7 @@ def _parts(x: Any, w1: Any, w2: Any, packed: Any, options: dict[str, Any]) -> li
     """The fields of each `Int4Weight`, whose scales and zeros it takes out of `options`."""
     return [
         (w, constant(options.pop(f"{name}_scale")), options.pop(f"{name}_zeros", None), None, columns, packed[1])
-        for name, w, columns in (("w1", w1, x.shape[-1]), ("w2", w2, packed[0]))
+        for name, w, columns in (("w1", w1, np.shape(x)[-1]), ("w2", w2, packed[0]))
     ]
 
 

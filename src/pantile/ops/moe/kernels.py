@@ -40,11 +40,10 @@ def gated_gemm(
             gate = accumulate(rows, matrix(w_gate, expert, k, n, height), gate)
             if w_up is not None:
                 up = accumulate(rows, matrix(w_up, expert, k, n, height), up)
-        if gates is not None:
-            gates[m, n] = gate
-        if ups is not None:
-            ups[m, n] = up
-        hidden[m, n] = gated(gate, None if w_up is None else up, activation, joint)
+        results = [(hidden, gated(gate, None if w_up is None else up, activation, joint)), (gates, gate), (ups, up)]
+        # All are rounded before any is stored, since a tall tile's two accumulators leave no registers for a store.
+        for tensor, tile in [(tensor, tile.astype(tensor.dtype)) for tensor, tile in results if tensor is not None]:
+            tensor[m, n] = tile
 
 
 @pt.kernel("m k, e k n, m q, e i j, t 4 -> m n", schedule=schedules.scaled_experts)
