@@ -469,3 +469,13 @@ def test_the_widest_heads_fit_in_shared_memory(name, target):
     specs = {key: pt.TensorSpec(x.shape, pt.float32 if "state" in key else pt.bfloat16) for key, x in tensors.items()}
     plan = record_call(getattr(ops, name), (), specs | {"output_final_state": True}, TARGETS[target], True)
     assert 0 < max(step.kernel.lowered_program.launch.shared_bytes for step in plan.steps) <= plan.target.shared_bytes
+
+
+@each_device
+@each_operator
+def test_a_float32_state_under_a_sum(name, device):
+    """With a scale of 1 and gradients of 1, plain PyTorch rounds nothing on its way to the state's gradient."""
+    (entry,) = entries([name])
+    case = entry.shaped(1, 72)
+    found = measure(entry, make_inputs(case, device), case.options | {"scale": 1.0}, True, torch.ones_like)
+    assert [str(each) for each in found if not each.passed] == []

@@ -135,3 +135,11 @@ def test_a_models_layer_takes_few_launches_and_spills_nothing():
     assert [kernel.name for kernel in kernels] == ["make_factors", "sweep", *backward]
     assert [(kernel.resources.spill_bytes, kernel.resources.notices) for kernel in kernels] == [(0, ())] * 8
     assert all(2 * (kernel.resources.shared_bytes + 1024) <= 228 << 10 for kernel in kernels if kernel.name == "sweep")
+
+
+@each_device
+def test_a_float32_state_under_a_sum(device):
+    """With gradients of 1, plain PyTorch rounds nothing on its way to the state's gradient."""
+    case = cases._case((1, 72), (2, 1), (16, 16), initial=True, final=True)
+    found = measure(*entries(["ssd"]), make_inputs(case, device), case.options, True, torch.ones_like)
+    assert [str(each) for each in found if not each.passed] == []

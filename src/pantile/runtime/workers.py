@@ -1,7 +1,7 @@
 """Other processes, which rank schedules and compile kernels into the disk cache before this one needs them.
 
-Both are mostly Python, so threads would only take turns. `worker_main` is the other side. Whatever goes wrong there, a
-job merely gives None, and the caller does the work itself.
+Both are mostly Python, so threads would only contend for the GIL. Workers run `worker_main`. Whatever goes wrong
+there, a job merely gives None, and the caller does the work itself.
 """
 
 from __future__ import annotations

@@ -282,6 +282,7 @@ _BY_CHANNEL = [
     _kda([70, 0, 1, 64, 0], 2, (32, 32), "resets", padding=(3, 5), **_STATES),
     _kda((3, 1), 2, (128, 128), group=2, l2norm=True, raw=True, **_STATES),
     _kda((1, 130), 1, (128, 128), "fast decay", gate_dtype=F32),
+    _kda((1, 100), 1, (32, 64), "steep decay", final=True),
     _kda((1, 100), 1, (32, 64), "steep decay", gate_dtype=F32, initial=True),
     _kda((1, 100), 1, (32, 64), "steep decay", gate_dtype=F32),
     _kda((1, 70), 2, (32, 32), "total decay", **_STATES),

@@ -117,6 +117,13 @@ def _chunked_gradients(
     return _scalar_gradients(problem, wanted, splits, problem.heads // together, launch, across=across, gain=gain)
 
 
+def _sweep_back_in_float32(given: Tensors, do: Array, dfinal: Any, dinitial: Array, **how: Any) -> None:
+    """Where do times q is exact, as under a sum, plain PyTorch gives a float32 state's gradient all its 24 bits."""
+    q, k, do = (host.copy(x, dtype=pt.float32) for x in (given.q, given.k, do))
+    problem = Problem(given._replace(q=q, k=k), **how)
+    problem.sweep(problem.prepare(Saved()), with_aligned_rows(do), dfinal, None, dinitial, back=True)
+
+
 def backward(
     grads: Sequence[Any], residuals: Sequence[Any], specs: Specs, *, output_final_state: bool, **how: Any
 ) -> Any:
@@ -130,7 +137,11 @@ def backward(
     gradients = _stepped_gradients if problem.is_stepped else partial(_chunked_gradients, saved=saved)
     activates = given.A_log is not None and (wanted.g or wanted.A_log or wanted.dt_bias)
     inner = wanted._replace(g=host.TensorSpec(given.g.shape, pt.float32)) if activates else wanted
-    found = gradients(problem, inner, do, dfinal, dv, dinitial) | {"v": dv, "initial_state": dinitial}
+    is_wider = dinitial and wanted.initial_state.dtype is pt.float32 and given.q.dtype is not pt.float32
+    if is_apart := is_wider and given.beta is None:
+        _sweep_back_in_float32(given, do, dfinal, dinitial, **how)
+    found = gradients(problem, inner, do, dfinal, dv, None if is_apart else dinitial)
+    found |= {"v": dv, "initial_state": dinitial}
     if activates:
         found |= gates.gradients(by_tokens(given.g), given.A_log, given.dt_bias, found["g"])
     return [spec and found[name].reshape(spec.shape) for name, spec in zip(Tensors._fields, specs)]

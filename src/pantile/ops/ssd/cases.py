@@ -141,7 +141,7 @@ def _benchmarks() -> list[Benchmark]:
 def _shaped(rows: int, columns: int) -> Case:
     """A very large batch gets the smallest state, of which the formula keeps several for each token."""
     heads, sizes = ((4, 2), (32, 32)) if rows < 1000 else ((2, 1), (8, 8))
-    return _case((rows, columns), heads, sizes, **_STATES).given(initial_state=(rows, heads[0], *sizes))
+    return _case((rows, columns), heads, sizes, **_STATES)
 
 
 _FORMULA = without_none(formulas.ssd)

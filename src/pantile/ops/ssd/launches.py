@@ -55,9 +55,12 @@ class _Problem:
         steps.make_factors(self.sequences, self.steps, out=factors, size=self.size, softplus=self.softplus)
         return factors
 
-    def sweep(self, tokens: Tokens, factors: Array, ends: Ends, *out: Array | None, back: bool = False) -> None:
+    def sweep(
+        self, tokens: Tokens, factors: Array, ends: Ends, *out: Array | None, back: bool = False, parts: int = 1
+    ) -> None:
         count, heads, keys, columns = shape = self.given.state_shape
-        inputs, how = (self.sequences, tokens, factors, ends), {"size": self.size, "side": self.side, "back": back}
+        inputs = self.sequences, tokens, factors, ends
+        how = {"size": self.size, "side": self.side, "back": back, "parts": parts}
         segments, summaries = schedules.segments(host.target(), shape, tokens.x.shape[0] // self.size), None
         if segments > 1:
             each = count, segments, heads
@@ -135,7 +138,9 @@ def backward(
     found = {"x": dx, "state": wanted.state and host.empty(given.state_shape, pt.float32)}
     saved = problem.room_for_states(wanted, dfinal)
     gradient = problem.tokens._replace(x=dy), factors, Ends(dfinal)
-    problem.sweep(*gradient, *found.values(), saved.dstates, saved.dstate_rests, back=True)
+    # Where dy times C is exact, as under a sum, plain PyTorch gives a float32 state's gradient all its 24 bits.
+    parts = 3 if wanted.state and wanted.state.dtype is pt.float32 and x.dtype is not pt.float32 else 1
+    problem.sweep(*gradient, *found.values(), saved.dstates, saved.dstate_rests, back=True, parts=parts)
     if saved.states is not None:
         problem.sweep(problem.tokens, factors, Ends(given.state), None, None, saved.states, saved.state_rests)
         found["B"], found["C"], *left = problem.gradients_of_chunks(factors, dy, saved)

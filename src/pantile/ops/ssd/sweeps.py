@@ -77,11 +77,15 @@ def _carry(
     h: pt.Tile,
     p: pt.Span,
     back: bool,
+    parts: int,
     y: pt.Tensor | None = None,
     states: pt.Tensor | None = None,
     rests: pt.Tensor | None = None,
 ) -> tuple[pt.Tile, pt.Tile]:
-    """Takes a state through a part of a sequence, and also gives the part's decay. That of a chunk is loaded early."""
+    """Takes a state through a part of a sequence, and also gives the part's decay. That of a chunk is loaded early.
+
+    What a chunk adds to the state enters the MMA in so many `parts`, each of which is what rounding left of the last.
+    """
     g, size, dtype = key_head(h), part.size, given.x.dtype
     own, skip = pt.span("m", size=size).pad(), None if given.D is None else given.D[h]
     left, coming = (
@@ -101,9 +105,13 @@ def _carry(
             rests[slot, h, p, :] = state - narrow
         asked, scores = pt.dot(narrow, asks.T), pt.dot(C, B.T)  # with no y, these are dropped as dead code
         mix = (scores * ask[:, None] * give[None, :] * chunks.between(high)).astype(dtype)
-        asked, added = asked * outward[None, :], (x * inward[None, :]).astype(dtype)
+        asked, added = asked * outward[None, :], x * inward[None, :]
+        rounded = [added.astype(dtype)]
+        for _ in pt.unroll(range(parts - 1)):
+            added = added - rounded[-1]
+            rounded.append(added.astype(dtype))
         output = pt.dot(x, mix if back else mix.T, asked if skip is None else asked + x * skip)
-        state, left = pt.dot(added, adds, state * through), left * through
+        state, left = chunks.dot(rounded, [adds], state * through), left * through
         if y is not None:
             y[tokens, h, p] = output.T
     return state, left
@@ -127,6 +135,7 @@ def sweep(
     size: int,
     side: int | None,
     back: bool,
+    parts: int,
 ) -> None:
     """Through a sequence, or with `summaries` one segment of it.
 
@@ -142,7 +151,7 @@ def sweep(
         for before in range(s + 1):
             state = state * summaries.left[b, before, h] + summaries.added[b, before, h, p, :].pad(0)
     part = Part.of(sequences, b, size).segment(s, count, back)
-    state, _ = _carry(state, given, factors, part, h, p, back, y, states, rests)
+    state, _ = _carry(state, given, factors, part, h, p, back, parts, y, states, rests)
     if s == count - 1:
         ends.finish(state, final, b, h, p)
 
@@ -158,12 +167,13 @@ def summarise(
     size: int,
     side: int | None,
     back: bool,
+    parts: int,
 ) -> None:
     b, s = pt.index("b s")
     h, p = pt.index("h"), pt.tile("p", size=side)
     state = ends.first(b, h, p) if s == 0 else pt.zeros((p.size, pt.span("n").size), pt.float32)
     part = Part.of(sequences, b, size).segment(s - 1, pt.size("s"), back)
-    state, left = _carry(state, given, factors, part.some(0, pt.where(s == 0, 0, part.length)), h, p, back)
+    state, left = _carry(state, given, factors, part.some(0, pt.where(s == 0, 0, part.length)), h, p, back, parts)
     summaries.added[b, s, h, p, :] = state
     if p.start == 0:
         summaries.left[b, s, h] = left
