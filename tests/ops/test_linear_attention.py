@@ -357,7 +357,8 @@ def test_sequences_cut_into_segments(name, case, cut_into):
     with observe() as launches:
         comparisons = measure(*entries([name]), make_inputs(case, "cpu"), case.options, backward=True)
     assert [str(each) for each in comparisons if not each.passed] == []
-    assert [kernel.name for kernel in launches].count("chain") == 3
+    sweeps = 4 if name == "simple_gla" else 3  # the gradient of its float32 initial state takes one more
+    assert [kernel.name for kernel in launches].count("chain") == sweeps
 
 
 @each_device
